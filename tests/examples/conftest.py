@@ -1,0 +1,23 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+# As when a script runs. Numba's cache remembers a module's name, so `common` must have only this one.
+sys.path.insert(0, str(EXAMPLES))
+
+
+@pytest.fixture
+def example(tmp_path):
+    """Runs an example in a new process, from another folder. Returns what it printed, or its complaint."""
+
+    def run(name, *arguments, status=0):
+        command = [sys.executable, str(EXAMPLES / f"{name}.py"), *map(str, arguments)]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+        assert result.returncode == status, result.stderr
+        assert "Traceback" not in result.stderr
+        return result.stderr if status else result.stdout
+
+    return run
