@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import re
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -11,13 +13,21 @@ _lock = threading.RLock()
 
 
 @functools.cache
-def _source_hash() -> str:
-    """A digest of every module of the package that holds kernels."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        source = path.read_bytes()
-        if b"@kernel" in source:
-            digest.update(source)
+def _source_hash(module: str) -> str:
+    """A digest of a module and of all that it imports from this package, directly or not."""
+    digest, names = hashlib.sha256(), [module]
+    for name in names:
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if file is None or not Path(file).is_file():
+            continue
+        source = Path(file).read_bytes()
+        digest.update(source)
+        for imported in re.findall(rb"^from (storage[\w.]*) import (\([^)]*\)|.*)", source, re.MULTILINE):
+            package, members = (part.decode() for part in imported)
+            found = (
+                [package] if package != "storage" else [f"storage.{m}" for m in re.findall(r"\w+", members)]
+            )
+            names += [each for each in found if each not in names]
     return digest.hexdigest()[:12]
 
 
@@ -45,7 +55,7 @@ class Kernel:
 
                 # Numba's cache watches only the function's own file. The name is part of its key,
                 # so the digest makes a change to a helper in another file compile again.
-                self._function.__qualname__ += "_" + _source_hash()
+                self._function.__qualname__ += "_" + _source_hash(self._function.__module__)
                 options = {"nogil": True, "error_model": "numpy", **self._options}
                 try:
                     self._compiled = numba.njit(cache=True, **options)(self._function)

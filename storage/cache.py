@@ -1,0 +1,152 @@
+"""The rows that changed since they were last written, and the budget that bounds them."""
+
+import weakref
+from typing import Protocol
+
+import numpy as np
+
+from storage import kernels
+from storage.kernels import TEXT_USED, TOTAL, USED, Memory
+from storage.keys import NO_SPANS, Keys
+from storage.segments import Batch, Shape, row_bytes
+
+MAX_ROWS = 1 << 29  # slots are int32
+
+
+class Cache:
+    """Rows in the order in which they came, found through a hash table. It is emptied as a whole.
+
+    The arrays grow in steps, but only the part that was ever filled takes memory, and counts.
+    """
+
+    def __init__(self, shape: Shape, total: int) -> None:
+        self.shape = shape
+        self.counters = np.array([0, 0, total], np.int64)
+        self.release()
+
+    @property
+    def row_bytes(self) -> int:
+        # 16 for tag and usage, up to 16 for buckets, 8 for the row's index entry when it is written.
+        return 40 + 16 * self.shape.text + sum(map(row_bytes, self.shape.columns))
+
+    @property
+    def touched_bytes(self) -> int:
+        return self.touched_rows * self.row_bytes + self.touched_text
+
+    @property
+    def used_bytes(self) -> int:
+        return int(self.counters[USED]) * self.row_bytes + int(self.counters[TEXT_USED])
+
+    def release(self) -> None:
+        """Gives back the memory of an empty cache."""
+        self.touched_rows = self.touched_text = 0
+        self._allocate(0, 0, None)
+
+    def clear(self) -> None:
+        self.counters[:TOTAL] = 0
+        self.memory.buckets[:] = 0
+
+    def reshape(self, shape: Shape) -> None:
+        """Adopts other state columns. Those that the old shape has too keep their content."""
+        old, used = dict(zip(self.shape.columns, self.arrays, strict=True)), self.counters[USED]
+        arrays = [old.get(column) for column in shape.columns]
+        for i, column in enumerate(shape.columns):
+            if arrays[i] is None:
+                arrays[i] = np.empty((len(self.memory.tags), column.width), column.dtype)
+                arrays[i][:used] = column.fill
+        self.shape = shape
+        self._adopt(arrays, self.memory)
+
+    def extend(self, rows: int, text: int, budget: int) -> None:
+        """Makes the first `rows` slots and `text` bytes usable."""
+        if rows > len(self.memory.tags) or text > len(self.memory.data):
+            most = min(MAX_ROWS, budget // self.row_bytes)
+            self._allocate(
+                max(len(self.memory.tags), _step(rows, most)),
+                max(len(self.memory.data), _step(text, budget) if text else 0),
+                self.batch(),
+            )
+        self.touched_rows, self.touched_text = max(self.touched_rows, rows), max(self.touched_text, text)
+
+    def _allocate(self, rows: int, text: int, old: Batch | None) -> None:
+        def moved(shape: tuple[int, ...], dtype: object, content: np.ndarray | None) -> np.ndarray:
+            if content is not None and content.base is not None and content.base.shape == shape:
+                return content.base
+            array = np.empty(shape, dtype)  # type: ignore[call-overload]
+            if content is not None:
+                array[: len(content)] = content
+            return array
+
+        memory = Memory(
+            np.zeros(1 << (2 * rows).bit_length(), np.int32),
+            moved((rows,), np.int64, old and old.keys.tags),
+            moved((rows, 2), np.int64, old and old.keys.spans) if self.shape.text else NO_SPANS,
+            moved((text,), np.uint8, old and old.keys.data),
+            moved((rows,), np.int64, old and old.usage),
+            NO_SPANS,
+            self.counters,
+        )
+        if old and len(old.usage):
+            kernels.fill_buckets(old.keys.tags, memory.buckets)
+        columns = enumerate(self.shape.columns)
+        self._adopt([moved((rows, c.width), c.dtype, old and old.arrays[i]) for i, c in columns], memory)
+
+    def _adopt(self, arrays: list[np.ndarray], memory: Memory) -> None:
+        blanks = [np.full(column.width, column.fill, column.dtype) for column in self.shape.columns]
+        addresses = [(a.ctypes.data, b.nbytes, b.ctypes.data) for a, b in zip(arrays, blanks, strict=True)]
+        memory = memory._replace(arrays=np.array(addresses, np.int64))
+        self.arrays, self.blanks, self.memory = arrays, blanks, memory
+
+    def batch(self) -> Batch:
+        """Views of the filled slots, deleted rows included."""
+        used, memory = self.counters[USED], self.memory
+        keys = Keys(memory.tags[:used], memory.spans[:used], memory.data[: self.counters[TEXT_USED]])
+        return Batch(keys, memory.usage[:used], [array[:used] for array in self.arrays])
+
+
+def _step(needed: int, most: int) -> int:
+    """Sizes go up by fours to `most`, so that a copy never holds more than a quarter of it twice."""
+    size = max(needed, most)
+    while size // 4 >= max(needed, 16):
+        size //= 4
+    return size
+
+
+class Spillable(Protocol):
+    cache: Cache
+
+    def spill(self) -> None: ...
+
+
+class Budget:
+    """Shares `limit` bytes among the caches of a store."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.members: weakref.WeakSet[Spillable] = weakref.WeakSet()
+        self.spills = 0
+
+    def touched(self) -> int:
+        return sum(member.cache.touched_bytes for member in self.members)
+
+    def reserve(self, member: Spillable, rows: int, text: int) -> None:
+        """Makes room for more rows. If they do not fit, every cache is written out."""
+        cache = member.cache
+        if not self._fits(cache, rows, text):
+            self.spills += 1
+            for other in list(self.members):
+                idle = 2 * other.cache.used_bytes < other.cache.touched_bytes
+                other.spill()
+                if idle:
+                    other.cache.release()
+            if not self._fits(cache, rows, text):
+                for other in self.members:
+                    other.cache.release()
+        used, text_used, _ = cache.counters.tolist()
+        cache.extend(used + rows, text_used + text, self.limit)
+
+    def _fits(self, cache: Cache, rows: int, text: int) -> bool:
+        used, text_used, _ = cache.counters.tolist()
+        more = max(0, used + rows - cache.touched_rows) * cache.row_bytes
+        more += max(0, text_used + text - cache.touched_text)
+        return self.touched() + more <= self.limit and used + rows <= MAX_ROWS

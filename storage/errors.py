@@ -1,0 +1,9 @@
+"""The package's own exceptions."""
+
+
+class StoreError(RuntimeError):
+    """A store cannot do what was asked: it is closed, read-only, in use, foreign or too new."""
+
+
+class CorruptStoreError(StoreError):
+    """A store's file is truncated or does not match its checksums."""

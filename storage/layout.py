@@ -1,0 +1,29 @@
+"""The numbers that define the file format. docs/storage-format.md explains them."""
+
+FORMAT = 1
+
+BLOCK_BYTES = 1 << 18  # the usual size of a blob, so that the pages of a dead one fit the next
+
+# A reference to a blob: its id, the word of the file where its payload starts, and size << 32 | CRC-32.
+ID, OFFSET, SEAL = range(3)
+
+# A row of the directory is a reference to a segment, these fields, and from DEAD on one bit per row.
+ROWS, LIVE, COLUMNS, DEAD = range(3, 7)
+
+# In memory only: how far a row of the directory can be trusted. In the list of index blocks, CHECKED is
+# the field after the reference, and holds how many of the block's entries are known to be in the file.
+UNLOADED, LOADED, CHECKED = 0, 1, 3
+
+# A run of the index.
+FIRST_BLOCK, CAPACITY, LENGTH, LAST_ID, ENTRIES = range(5)
+
+# An entry of a run is hash << PLACE_BITS | place, and a place is segment << row_bits | row.
+HASH_BITS, PLACE_BITS = 30, 33
+PLACE_MASK = (1 << PLACE_BITS) - 1
+EMPTY = (1 << 63) - 1
+
+# A row's usage is the table's update count when it last changed, one bit for "imported", and its count.
+COUNT_BITS = 23
+MAX_COUNT = (1 << COUNT_BITS) - 1
+IMPORTED = 1 << COUNT_BITS
+DELETED = -1  # in the cache only

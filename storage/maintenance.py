@@ -1,0 +1,186 @@
+"""Work on a whole store: snapshots, verification, compaction and statistics."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from storage import environment, layout
+from storage.copying import BUFFER_BYTES, copy_rows
+from storage.directory import live_rows
+from storage.environment import DATA_FILE
+from storage.layout import ID, LIVE, ROWS, SEAL
+from storage.rows import Rows
+from storage.session import Session
+from storage.shelf import Shelf
+
+
+@contextmanager
+def _last_commit(session: Session) -> Iterator[Session]:
+    """A reader of its own, which neither holds up the session nor moves with it."""
+    with session.gate():
+        session.check_open()
+        view = session.view if session.readonly else None
+        reader = Session(session.path, readonly=True, cache_bytes=0, view=view)
+    try:
+        yield reader
+    finally:
+        del view
+        reader.close(commit=False)
+
+
+def _all_tables(session: Session) -> list[Rows]:
+    with session.gate().alone:
+        return [rows for name in sorted(session.roots) if (rows := session.rows(name)) is not None]
+
+
+def _write_copy(session: Session, path: Path) -> None:
+    with _last_commit(session) as reader:
+        copy = Session(path, readonly=False, cache_bytes=2 * BUFFER_BYTES)
+        try:
+            for source in _all_tables(reader):
+                (target,) = copy_rows(source, [copy])
+                for shelf in target.shelves.values():
+                    shelf.spill()
+                    shelf.merge_index(everything=True)
+                target.token = source.token
+            for name, ids in reader.manifest["records"].items():
+                copy.records.pending[name] = reader.view.read(ids, f"record {name!r}")
+            copy.manifest["commit"] = reader.manifest["commit"] - 1
+            copy.commit()
+        finally:
+            copy.close(commit=False)
+
+
+def snapshot(session: Session, path: Path) -> None:
+    session.check_open()
+    if path.exists() and (not path.is_dir() or os.listdir(path)):
+        raise FileExistsError(f"a snapshot needs a new or empty folder, but {path} is in use")
+    draft = path.with_name(f".{path.name[:40]}.{os.urandom(4).hex()}.partial")
+    try:
+        _write_copy(session, draft)
+        draft.rename(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    environment.sync_folder(path.parent)
+
+
+def compact(session: Session) -> None:
+    with session.at_rest("compact"):
+        if session.has_changes():
+            session.commit_at_rest()
+        # A new file would lose the commit that is kept for rolling back, and what an import has written.
+        movable = not (session.records.keep_previous or session.staged)
+        if not (movable and session.view.environment.has_one_user() and _compact_to_new_file(session)):
+            _compact_in_place(session)
+
+
+def _compact_to_new_file(session: Session) -> bool:
+    draft = session.path / "compacting"
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        _write_copy(session, draft)
+        shutil.copymode(session.path / DATA_FILE, draft / DATA_FILE)
+        return session.replace_file(draft / DATA_FILE)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _compact_in_place(session: Session) -> None:
+    for rows in _all_tables(session):
+        for shelf in rows.shelves.values():
+            directory = shelf.loaded_directory()
+            numbers = directory.in_order()
+            entries = directory.entries[numbers]
+            stale_state = (entries[:, ID] < shelf.shape.state_since) & (entries[:, layout.COLUMNS] > 0)
+            wasteful = (entries[:, LIVE] < entries[:, ROWS]) | stale_state
+            rows.changed = True
+            if wasteful.any():  # all that follow move too, which keeps the rows' order
+                shelf.rewrite(numbers[wasteful.argmax() :])
+            shelf.merge_index(everything=True)
+    session.commit_at_rest()
+
+
+def verify(session: Session) -> dict[str, int]:
+    with _last_commit(session) as reader:
+        reader.view.environment.check_length()
+        tables, names = _all_tables(reader), reader.records.names()
+        for name in names:
+            reader.records.read(name)
+        for rows in tables:
+            for part, shelf in rows.shelves.items():
+                _verify_shelf(rows, part, shelf)
+        count = sum(len(rows.shelves.get("rows", ())) for rows in tables)
+        return {"tables": len(tables), "rows": count, "records": len(names)}
+
+
+def _verify_shelf(rows: Rows, part: str, shelf: Shelf) -> None:
+    view, directory = shelf.view, shelf.loaded_directory()
+    for block in shelf.index.blocks:
+        view.payload(block, f"the index of {shelf.what}", verify=True)
+    for entry in directory.entries[directory.in_order()]:
+        if len(live_rows(entry)) != entry[LIVE]:
+            raise view.damaged(f"the directory of {shelf.what} miscounts the rows of blob {entry[ID]}")
+    count = 0
+    for batch in rows.scan(part, whole=True)[1]:
+        values, present = shelf.read(batch.keys)
+        if not present.all() or values.tobytes() != batch.arrays[0].tobytes():
+            raise view.damaged(f"the index of {shelf.what} does not lead to all of its rows")
+        count += len(present)
+    if count != len(shelf):
+        raise view.damaged(f"{shelf.what} should have {len(shelf):,} rows, and has {count:,}")
+
+
+def stats(session: Session) -> dict[str, Any]:
+    with session.gate().alone:
+        session.check_open()
+        tables = {rows.name: _table_stats(rows) for rows in _all_tables(session)}
+        newest, readers = session.view.environment.readers()
+        oldest = min(readers, default=None)
+        return {
+            "format": layout.FORMAT,
+            "commit": session.manifest["commit"],
+            "uncommitted": session.has_changes(),
+            "file_bytes": session.view.environment.size(),
+            "live_bytes": sum(table["live_bytes"] for table in tables.values()),
+            "cache_bytes": session.budget.limit,
+            "cache_used_bytes": session.budget.touched(),
+            "spills": session.budget.spills,
+            "written_bytes": session.blobs.bytes_written,
+            "readers": len(readers),
+            "oldest_reader": oldest and {"pid": oldest[1], "transactions_behind": newest - oldest[0]},
+            "records": len(session.records.names()),
+            "tables": tables,
+        }
+
+
+def _table_stats(rows: Rows) -> dict[str, Any]:
+    settings, shelf = rows.settings, rows.shelves.get("rows")
+    live = stored = segments = 0
+    for each in rows.shelves.values():
+        entries = each.loaded_directory().entries
+        sizes = entries[:, SEAL] >> 32
+        live += int((sizes * entries[:, LIVE] // np.maximum(entries[:, ROWS], 1)).sum())
+        live += len(each.cache.batch().usage) * each.shape.stored_bytes
+        stored += int(sizes.sum() + (each.index.blocks[:, SEAL] >> 32).sum())
+        segments += int(np.count_nonzero(sizes))
+    return {
+        "rows": len(shelf or ()),
+        "dim": settings.dim,
+        "dtype": settings.dtype,
+        "keys": settings.keys,
+        "frozen": rows.frozen,
+        "optimizer": rows.rule,
+        "state": [] if shelf is None else [column.name for column in shelf.shape.columns[1:]],
+        "updates": rows.updates,
+        "awaiting_admission": len(rows.shelves.get("sightings", ())),
+        "cached_rows": 0 if shelf is None else len(shelf.cache.batch().usage),
+        "live_bytes": live,
+        "stored_bytes": stored,
+        "segments": segments,
+        "index_runs": 0 if shelf is None else len(shelf.index.runs),
+    }

@@ -1,0 +1,350 @@
+"""A table's rows, as `Table` and the layers and optimizers of `nn` use them."""
+
+import dataclasses
+import os
+import reprlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from storage import codec
+from storage import keys as key_forms
+from storage.blobs import Writer
+from storage.cache import Budget
+from storage.errors import StoreError
+from storage.keys import KeyList, Keys, pack
+from storage.layout import COUNT_BITS, IMPORTED, MAX_COUNT
+from storage.scan import Scan
+from storage.segments import Batch, Shape
+from storage.settings import Settings, whole_number
+from storage.shelf import Shelf
+from storage.types import Column, Record
+
+if TYPE_CHECKING:
+    from storage.session import Session
+
+Apply = Callable[[int, np.ndarray, np.ndarray, tuple[np.ndarray, ...]], object]
+SHELVES = ("rows", "sightings")
+
+
+class Rows:
+    """Keys come from `as_keys`. Every method may be called from any thread.
+
+    `shelves["rows"]` has the rows. `shelves["sightings"]` counts the keys that are not admitted yet, as
+    rows without values.
+    """
+
+    def __init__(
+        self, session: "Session", name: str, settings: Settings, budget: Budget | None = None
+    ) -> None:
+        self.session, self.name, self.settings = session, name, settings
+        self.what = f"table {reprlib.repr(name)}"
+        self.attachment: Any = None
+        self.frozen = False
+        self.shelves: dict[str, Shelf] = {}
+        self.gone = ""
+        self._budget = budget
+        self.reset()
+
+    @classmethod
+    def open(cls, session: "Session", name: str, root: Record) -> "Rows":
+        rows = cls(session, name, Settings(**root.meta["settings"]))
+        rows.adopt(root)
+        rows.frozen = root.meta["frozen"]
+        return rows
+
+    def reset(self) -> None:
+        """Becomes an empty table that is not stored yet."""
+        self.drop_shelves()
+        self.updates, self.changed = 0, True
+        self._rule: str | None = None
+        self.token: str | None = None
+
+    def adopt(self, root: Record) -> None:
+        """Becomes the table that a commit holds."""
+        session, meta = self.session, root.meta
+        self.drop_shelves()
+        self.settings = Settings(**meta["settings"])
+        for name in SHELVES:
+            if name in meta:
+                self.shelves[name] = Shelf.open(
+                    session.view, session.blobs, session.budget, root, name, self.what
+                )
+        self.updates, self._rule, self.token, self.changed = (
+            meta["updates"],
+            meta["rule"],
+            meta["version"],
+            False,
+        )
+
+    def drop_shelves(self) -> None:
+        for shelf in self.shelves.values():
+            shelf.leave()
+        self.shelves = {}
+
+    def save(self, writer: Writer) -> tuple[list[int], dict[str, list[int]]]:
+        """Gives the blobs of the new root, and each shelf's chunks."""
+        meta = {"settings": dataclasses.asdict(self.settings), "frozen": self.frozen, "updates": self.updates}
+        root = Record({**meta, "rule": self._rule, "version": self._token()}, {})
+        chunks = {name: shelf.save(writer, root, name) for name, shelf in self.shelves.items()}
+        return writer.add_bytes(codec.encode(root)), chunks
+
+    def blob_ids(self) -> list[int]:
+        return [blob for shelf in self.shelves.values() for blob in shelf.blob_ids()]
+
+    def check_open(self) -> None:
+        if self.session.closed or self.gone:
+            self.session.check_open()
+            raise StoreError(f"{self.what} of the store {self.session.path} {self.gone}")
+
+    def check_store_writable(self) -> None:
+        self.session.check_writable(f"change {self.what}")
+        self.check_open()
+
+    def check_writable(self) -> None:
+        """Raises what `update` would raise about the table."""
+        self.check_store_writable()
+        if self.settings.dtype == "float16":
+            raise StoreError(
+                f"{self.what} holds float16 rows, which are for serving and cannot be trained; "
+                "set table.frozen = True, or import the vectors as float32"
+            )
+
+    def as_keys(self, keys: Any) -> KeyList:
+        """Flat keys of the table's type: an int64 array or a list of str."""
+        return self.shaped_keys(keys)[0]
+
+    def shaped_keys(self, keys: Any) -> tuple[KeyList, tuple[int, ...]]:
+        try:
+            flat, shape = key_forms.flatten(keys)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{self.what}: {error}") from None
+        if not len(flat):
+            return [] if self.settings.keys == "str" else np.empty(0, np.int64), shape
+        self._check_type(isinstance(flat, list), flat[0])
+        return flat, shape
+
+    def _check_type(self, text: bool, example: Any = None) -> None:
+        if self.settings.keys == ("int" if text else "str"):
+            shown = "" if example is None else f" {reprlib.repr(str(example) if text else int(example))}"
+            got = f"the {'str' if text else 'int'} key{shown}"
+            raise TypeError(f"{self.what} has {self.settings.keys} keys, but got {got}")
+
+    def shelf_to_read(self, keys: Keys) -> Shelf | None:
+        """Like `shelf_to_write`, it needs the gate and a key or more, and guards the kernels."""
+        self.check_open()
+        self._check_type(len(keys.spans) > 0)
+        return self.shelves.get("rows")
+
+    def shelf_to_write(self, keys: Keys, name: str = "rows") -> Shelf:
+        self.check_store_writable()
+        text = len(keys.spans) > 0
+        self._check_type(text)
+        self.changed = True
+        if name not in self.shelves:
+            session = self.session
+            self.settings = dataclasses.replace(self.settings, keys="str" if text else "int")
+            shape = Shape.new(
+                Column("", self.settings.dim if name == "rows" else 0, self.settings.dtype), text
+            )
+            self.shelves[name] = Shelf(
+                session.view, session.blobs, self._budget or session.budget, shape, self.what
+            )
+        if name == "rows":
+            self.token = None
+        return self.shelves[name]
+
+    def is_padding(self, keys: KeyList) -> np.ndarray:
+        padding = self.settings.padding_key
+        if padding is None:
+            return np.zeros(len(keys), np.bool_)
+        return (
+            np.array([key == padding for key in keys], np.bool_)
+            if isinstance(keys, list)
+            else keys == padding
+        )
+
+    def fetch(self, keys: KeyList, create: bool) -> tuple[np.ndarray, np.ndarray]:
+        """A fresh (n, dim) array, with zeros for absent keys, and the (n,) mask of those present.
+
+        With `create`, unknown keys get their initial rows, unless the table is frozen or admits keys
+        only after several sightings.
+        """
+        packed = pack(keys)
+        with self.session.gate():
+            shelf = self.shelf_to_read(packed) if len(keys) else self.check_open()
+            settings = self.settings
+            if shelf is None:
+                rows, present = (
+                    np.zeros((len(keys), settings.dim), settings.dtype),
+                    np.zeros(len(keys), np.bool_),
+                )
+            else:
+                rows, present = shelf.read(packed)
+        if create and not self.frozen and settings.admit_after <= 1 and np.count_nonzero(present) < len(keys):
+            self._create(keys, packed, rows, present)
+        return rows.astype(np.float32) if rows.itemsize == 2 else rows, present
+
+    def _create(self, keys: KeyList, packed: Keys, rows: np.ndarray, present: np.ndarray) -> None:
+        missing = np.flatnonzero(~(present | self.is_padding(keys)))
+        if not len(missing):
+            return
+        if self.session.readonly:
+            self.session.check_writable(
+                f"create rows in {self.what} (to read unknown keys as zeros, use a graph with training=False)"
+            )
+        packed = packed.take(missing)
+        rows[missing] = initial = self.settings.initial_rows(packed.tags)
+        with self.session.gate().alone:
+            self.check_writable()
+            shelf = self.shelf_to_write(packed)
+            for span, slots, fresh in shelf.claim(packed, initial, now=self.updates):
+                if np.count_nonzero(fresh) < len(fresh):  # another thread came first, and may have stepped
+                    rows[missing[span]] = shelf.cache.arrays[0][slots]
+        present[missing] = True
+
+    def update(self, keys: KeyList, counts: np.ndarray, columns: Sequence[Column], apply: Apply) -> None:
+        """Lends the rows for one optimizer step, and counts the keys' sightings.
+
+        `apply(start, slots, values, state)` is called with the store locked, for as many keys at a time as
+        fit the cache. Key `start + i` has the row `values[slots[i]]` and the state `state[c][slots[i]]`,
+        or the slot -1 if it is to be skipped. A frozen table lends nothing.
+        """
+        packed = pack(keys)
+        if not (type(counts) is np.ndarray and counts.dtype == np.int64 and counts.flags.carray):
+            counts = np.array(counts, np.int64)
+        if counts.shape != packed.tags.shape:
+            raise ValueError(f"{self.what}: {len(packed.tags)} keys came with counts of shape {counts.shape}")
+        with self.session.gate().alone:
+            if self.frozen:
+                return self.check_open()
+            self.check_writable()
+            if not len(counts):
+                return None
+            shelf = self.shelf_to_write(packed)
+            numbers = self.column_numbers(shelf, columns)
+            self.updates += 1
+            unknown = []
+            for span, slots, _ in shelf.claim(packed, None, counts, self.updates):
+                if self.settings.admit_after > 1:
+                    unknown.append(slots < 0)
+                arrays = shelf.cache.arrays
+                apply(span.start, slots, arrays[0], tuple([arrays[number] for number in numbers]))
+            if unknown and len(missing := np.flatnonzero(np.concatenate(unknown) & ~self.is_padding(keys))):
+                self._admit(shelf, packed.take(missing), counts[missing])
+            return None
+
+    def _admit(self, shelf: Shelf, keys: Keys, counts: np.ndarray) -> None:
+        sightings = self.shelf_to_write(keys, "sightings")
+        totals = np.empty(len(counts), np.int64)
+        for span, slots, _ in sightings.claim(keys, np.empty((len(counts), 0)), counts, self.updates):
+            totals[span] = sightings.cache.memory.usage[slots] & MAX_COUNT
+            sightings.discard(slots[totals[span] >= self.settings.admit_after])
+        admitted = np.flatnonzero(totals >= self.settings.admit_after)
+        keys = keys.take(admitted)
+        for _ in shelf.claim(keys, self.settings.initial_rows(keys.tags), totals[admitted], self.updates):
+            pass
+
+    def column_numbers(self, shelf: Shelf, columns: Sequence[Column]) -> list[int]:
+        """Where the shelf has the columns. Those that it lacks are added."""
+        numbers = []
+        for column in columns:
+            known = shelf.shape.columns
+            number = next((i for i in range(1, len(known)) if known[i].name == column.name), len(known))
+            if number == len(known):
+                dtype = np.dtype(column.dtype)
+                if dtype.kind not in "biuf" or not dtype.isnative or not column.name:
+                    raise TypeError(
+                        f"{self.what}: a state column needs a name and a numeric type, got {column}"
+                    )
+                width = whole_number("a state column's width", column.width, 1, 1 << 25)
+                fill = dtype.type(column.fill).item()
+                shelf.set_columns((*known, Column(str(column.name), width, dtype.name, fill)))
+            elif known[number].width != column.width or shelf.cache.blanks[number].dtype != column.dtype:
+                raise ValueError(
+                    f"{self.what} holds the state {known[number]}, not {column}; clear its state first"
+                )
+            numbers.append(number)
+        return numbers
+
+    @property
+    def rule(self) -> str | None:
+        """The name of the optimizer that owns the state."""
+        with self.session.gate():
+            return self._rule
+
+    @rule.setter
+    def rule(self, name: str | None) -> None:
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"a rule's name must be a str or None, got {name!r}")
+        with self.session.gate().alone:
+            if name != self._rule:
+                self.check_store_writable()
+                self._rule, self.changed = name, True
+
+    def clear_state(self) -> None:
+        """Drops every state column, and the rule."""
+        with self.session.gate().alone:
+            self.check_open()
+            shelf = self.shelves.get("rows")
+            self.rule = None
+            if shelf is not None and len(shelf.shape.columns) > 1:
+                self.check_store_writable()
+                self.changed = True
+                shelf.set_columns(shelf.shape.columns[:1])
+
+    def read_state(self, keys: Any) -> dict[str, np.ndarray]:
+        """Each state column, (n, width). A row that is absent or has no state yet shows the fill."""
+        packed = pack(self.as_keys(keys))
+        with self.session.gate():
+            self.check_open()
+            shelf = self.shelf_to_read(packed) if len(packed.tags) else self.shelves.get("rows")
+            if shelf is None:
+                return {}
+            return {c.name: shelf.read(packed, i)[0] for i, c in enumerate(shelf.shape.columns) if i}
+
+    def version(self) -> str:
+        with self.session.gate().alone:
+            self.check_open()
+            return self._token()
+
+    def _token(self) -> str:
+        # Random, since a count would repeat after discarded changes, and in copies that go separate ways.
+        if self.token is None:
+            self.token = os.urandom(8).hex()
+        return self.token
+
+    def scan(
+        self, name: str = "rows", *, whole: bool = False, columns: int = 1
+    ) -> tuple[Shape | None, Iterator[Batch]]:
+        """A shelf as it is now, with its first `columns` arrays, or `whole` and checked against damage."""
+        with self.session.gate().alone:
+            self.check_open()
+            if name not in self.shelves:
+                return None, iter(())
+            shelf = self.shelves[name]
+            columns = len(shelf.shape.columns) if whole else columns
+            scan = Scan(shelf, columns=columns, writable=not self.session.readonly, verify=whole)
+
+        def step() -> Batch | None:
+            with self.session.gate():
+                self.session.check_open()
+                return scan.next()
+
+        return scan.shape, iter(step, None)
+
+    def prune(self, min_count: int | None, max_age: int | None, include_imported: bool) -> int:
+        def doomed(usage: np.ndarray) -> np.ndarray:
+            picked = usage & MAX_COUNT < (min_count or 0)
+            if max_age is not None:
+                picked |= usage >> (COUNT_BITS + 1) < self.updates - min(max_age, self.updates)
+            return picked if include_imported else picked & (usage & IMPORTED == 0)
+
+        with self.session.gate().alone:
+            self.check_store_writable()
+            token, self.token, self.changed = self.token, None, True
+            removed = {name: shelf.prune(doomed) for name, shelf in self.shelves.items()}.get("rows", 0)
+            if not removed:
+                self.token = token
+            return removed

@@ -1,0 +1,63 @@
+"""Reading a whole shelf as it is at one moment, while others go on changing it."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from storage import segments
+from storage.blobs import View
+from storage.layout import DELETED, LIVE
+from storage.segments import BATCH_BYTES, Batch
+from storage.shelf import Shelf
+
+
+class Scan:
+    """Make it with the store's gate held (alone, in a writer). Each `next` needs the gate shared."""
+
+    def __init__(self, shelf: Shelf, *, columns: int, writable: bool, verify: bool = False) -> None:
+        if shelf.cache.used_bytes > 4 * BATCH_BYTES:
+            shelf.spill()
+        self._view = View(shelf.view.environment, pinned=True) if writable else shelf.view
+        self.shape, self._what, self._columns, self._verify = shelf.shape, shelf.what, columns, verify
+        directory = shelf.loaded_directory()
+        order = directory.in_order()
+        self._entries = directory.entries[order[directory.entries[order, LIVE] > 0]]
+        self._groups = segments.grouped(self._entries, self.shape)
+        cached = shelf.cache.batch()
+        cached = cached._replace(arrays=cached.arrays[:columns]).take(np.flatnonzero(cached.usage != DELETED))
+        self._cached = [cached._replace(keys=cached.keys._replace(data=cached.keys.data.copy()))]
+
+    def next(self) -> Batch | None:
+        """A copy of some more rows, oldest first."""
+        self._view.check()
+        group = next(self._groups, None)
+        if group is None:
+            return self._cached.pop() if self._cached and len(self._cached[0].usage) else None
+        batch = segments.concatenate(
+            [
+                segments.read(
+                    self._view, self.shape, entry, self._what, columns=self._columns, verify=self._verify
+                )
+                for entry in self._entries[group]
+            ]
+        )
+        self._view.check()
+        return batch
+
+
+def resized(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
+    """The same rows in batches of `size`, but for the last."""
+    held: list[Batch] = []
+    count = 0
+    for batch in batches:
+        start = 0
+        while count + len(batch.usage) - start >= size:
+            stop = start + size - count
+            piece = batch.take(slice(start, stop))
+            yield segments.concatenate([*held, piece]) if held else piece
+            held, count, start = [], 0, stop
+        if start < len(batch.usage):
+            held.append(batch.take(slice(start, None)))
+            count += len(batch.usage) - start
+    if held:
+        yield segments.concatenate(held)

@@ -1,0 +1,282 @@
+"""A shelf: rows by key, in a cache and in segments. Tables keep their rows and their sightings on one."""
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from storage import kernels, segments
+from storage.blobs import Blobs, View, Writer
+from storage.cache import MAX_ROWS, Budget, Cache
+from storage.directory import Directory, live_rows
+from storage.gate import uninterrupted
+from storage.index import Index
+from storage.kernels import FAULT, SEGMENT_FAULT, TOTAL, USED, WORK_SHAPE, Disk
+from storage.keys import NO_BYTES, Keys
+from storage.layout import DELETED, ID, LIVE
+from storage.segments import Batch, Shape
+from storage.types import Column, Record
+
+NO_COUNTS = np.empty(0, np.int64)
+NO_SEGMENTS = np.empty(0, np.int64)
+
+# Compaction starts when segments take this many times the room of their live rows, and stops at the second.
+CROWDED, ROOMY = 1.6, 1.5
+SPARE_SEGMENTS = 4
+
+
+class Shelf:
+    """Reading needs the store's gate shared, and everything else needs it alone.
+
+    A row has exactly one live copy: in the cache, or else in a segment. A method that writes to the file
+    changes nothing in memory until the write has succeeded, so it can be tried again.
+    """
+
+    def __init__(self, view: View, blobs: Blobs, budget: Budget, shape: Shape, what: str) -> None:
+        self.view, self._blobs, self.what = view, blobs, what
+        self.cache = Cache(shape, 0)
+        self.directory = Directory(shape.row_bits, [], what)
+        self.index = Index.empty(what)
+        self._loading = threading.Lock()
+        self._budget = budget
+        budget.members.add(self)
+        self._changed()
+
+    @classmethod
+    def open(cls, view: View, blobs: Blobs, budget: Budget, root: Record, name: str, what: str) -> "Shelf":
+        meta = root.meta[name]
+        columns = tuple(Column(*column) for column in meta["columns"])
+        shelf = cls(
+            view, blobs, budget, Shape(meta["text"], columns, meta["row_bits"], meta["state_since"]), what
+        )
+        shelf.cache.counters[TOTAL] = meta["rows"]
+        shelf.directory = Directory(meta["row_bits"], root.arrays[f"{name}.chunks"].tolist(), what)
+        shelf.index = Index(
+            root.arrays[f"{name}.runs"], root.arrays[f"{name}.blocks"], meta["block_bits"], what
+        )
+        shelf._changed()
+        return shelf
+
+    def save(self, writer: Writer, root: Record, name: str) -> list[int]:
+        """Describes a shelf whose cache is empty in `root`. Gives the directory's new chunks."""
+        chunks = self.directory.save(writer)
+        root.meta[name] = {**self.shape._asdict(), "rows": len(self), "block_bits": self.index.block_bits}
+        root.arrays[f"{name}.chunks"] = np.array(chunks, np.int64)
+        root.arrays[f"{name}.runs"] = self.index.runs
+        root.arrays[f"{name}.blocks"] = self.index.blocks[:, :3]
+        return chunks
+
+    @property
+    def shape(self) -> Shape:
+        return self.cache.shape
+
+    def __len__(self) -> int:
+        return int(self.cache.counters[TOTAL])
+
+    def leave(self) -> None:
+        self._budget.members.discard(self)
+        self.cache.clear()
+        self.cache.release()
+
+    def blob_ids(self) -> list[int]:
+        entries = self.loaded_directory().entries
+        return [
+            *self.directory.chunks,
+            *entries[entries[:, ID] > 0, ID].tolist(),
+            *self.index.blocks[:, ID].tolist(),
+        ]
+
+    def loaded_directory(self) -> Directory:
+        with self._loading:
+            self.directory.load_all(self.view)
+        return self.directory
+
+    def _changed(self) -> None:
+        """Gathers what the kernels need."""
+        directory, index, file = self.directory, self.index, self.view.environment.file()
+        parts = (directory.entries, directory.status, directory.dirty, index.runs, index.blocks)
+        disk = Disk(file.view(np.int64), *parts, directory.row_bits, index.block_bits, self.shape.stride)
+        self._disk = (disk, file)
+
+    def _run(self, kernel: Callable[..., int], keys: Keys, *arguments: Any) -> None:
+        work, done, last_fault = np.empty(WORK_SHAPE, np.int64), 0, None
+        while True:
+            memory = self.cache.memory
+            done = kernel(*self._disk, memory, keys, self.shape.state_since, *arguments, work, done)
+            if done == len(keys.tags):
+                return self.view.check()
+            kind, number = fault = work[FAULT, :2].tolist()
+            with self._loading:
+                if kind == SEGMENT_FAULT and not self.directory.status[number]:
+                    self.directory.load(self.view, number)
+                    continue
+                if fault == last_fault:
+                    raise self.view.damaged(f"the directory of {self.what} contradicts its blobs")
+                references = self.directory.entries if kind == SEGMENT_FAULT else self.index.blocks
+                self.view.payload(references[number], self.what)
+                last_fault = fault
+                self._changed()
+
+    def read(self, keys: Keys, column: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """One column of the keys' rows, with its fill for absent ones, and which are present."""
+        blank = self.cache.blanks[column]
+        out, present = np.empty((len(keys.tags), len(blank)), blank.dtype), np.empty(len(keys.tags), np.bool_)
+        self._run(kernels.read, keys, column, out.reshape(-1).view(np.uint8), present)
+        return out, present
+
+    def contains(self, keys: Keys) -> np.ndarray:
+        present = np.empty(len(keys.tags), np.bool_)
+        self._run(kernels.read, keys, 0, NO_BYTES, present)
+        return present
+
+    def claim(
+        self, keys: Keys, new: np.ndarray | None = None, counts: np.ndarray = NO_COUNTS, now: int = 0
+    ) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """Brings rows into the cache, as many at a time as fit. Yields which keys, their slots, and which
+        of them were created. The slots hold until the next piece is asked for.
+
+        With `new`, a C array of the values' type, an unknown key i is created as `new[i]`.
+        """
+        cache, budget, total, start = self.cache, self._budget, len(keys.tags), 0
+        if not self.directory.complete:
+            self.loaded_directory()
+        most = min(max(1, budget.limit // 2 // cache.row_bytes), MAX_ROWS)
+        while start < total:
+            span = slice(start, min(start + most, total))
+            piece = keys if most >= total and not start else keys.take(span)
+            text = piece.text_bytes()
+            if text > budget.limit // 2:
+                fitting = np.searchsorted(np.cumsum(piece.spans[:, 1]), budget.limit // 2, "right")
+                span = slice(start, start + max(1, int(fitting)))
+                piece = keys.take(span)
+                text = piece.text_bytes()
+            count = span.stop - start
+            used, text_used, _ = cache.counters.tolist()
+            if used + count > cache.touched_rows or text_used + text > cache.touched_text:
+                budget.reserve(self, count, text)
+            slots, fresh = np.empty(count, np.int64), np.empty(count, np.bool_)
+            source = NO_BYTES if new is None else new[span].reshape(-1).view(np.uint8)
+            self._run(kernels.claim, piece, new is not None, source, counts[span], now, slots, fresh)
+            yield span, slots, fresh
+            start = span.stop
+
+    def discard(self, slots: np.ndarray) -> None:
+        """Deletes claimed rows."""
+        slots = np.unique(slots[slots >= 0])
+        self.cache.memory.usage[slots] = DELETED
+        self.cache.counters[TOTAL] -= len(slots)
+
+    def set_columns(self, columns: tuple[Column, ...]) -> None:
+        """Adds state columns at the end, or with only the values left, drops all state."""
+        since = self.shape.state_since if len(columns) > 1 else self._blobs.next_id
+        self.cache.reshape(self.shape._replace(columns=columns, state_since=since))
+
+    def spill(self) -> None:
+        """Writes out the cache, and compacts what was written since the last commit."""
+        if self.cache.counters[USED]:
+            self._flush()
+            # Moving a committed row would free nothing before the next commit.
+            self.compact(self._blobs.committed)
+
+    def _flush(self) -> None:
+        batch = self.cache.batch()
+        kept = batch.usage != DELETED
+        with uninterrupted():
+            self._append(batch, None if kept.all() else np.flatnonzero(kept))
+            self.cache.clear()
+
+    def settle(self) -> None:
+        """Gets ready for a commit."""
+        if self.cache.counters[USED]:
+            self._flush()
+        if self.directory.dirty.any():
+            self.compact()
+            self.merge_index(everything=False)
+
+    def _append(
+        self,
+        batch: Batch | None,
+        rows: np.ndarray | None = None,
+        replacing: np.ndarray = NO_SEGMENTS,
+        keep: int | None = None,
+    ) -> None:
+        """Writes segments, and a run that takes in the younger runs that are due."""
+        directory, index = self.loaded_directory(), self.index
+        live = index.live_counts(directory)
+        try:
+            with self._blobs.writing() as writer:
+                sizes = [] if batch is None else segments.write(writer, self.shape, batch, rows)
+                numbers = directory.free_numbers(len(sizes))
+                sources, new = [], sum(sizes)
+                if batch is not None and new:
+                    entries = np.arange(new)
+                    entries += np.repeat((numbers << directory.row_bits) - (np.cumsum(sizes) - sizes), sizes)
+                    kernels.index_entries(batch.keys.tags if rows is None else batch.keys.tags[rows], entries)
+                    entries.sort()
+                    sources.append(iter([entries]))
+                keep = index.runs_to_keep(live, new) if keep is None else keep
+                sources += [
+                    index.live_entries(self.view, directory, run)
+                    for run in range(keep, len(live))
+                    if live[run]
+                ]
+                count = new + int(live[keep:].sum())
+                capacity, length = index.write_run(writer, sources, count)
+                references = writer.references()
+            directory.add(numbers, references[: len(sizes)], sizes, len(self.shape.columns) - 1)
+            run = (capacity, length, self._blobs.next_id - 1, count)
+            self._blobs.release(index.replace(keep, references[len(sizes) :], run))
+            dead = np.flatnonzero((directory.entries[:, LIVE] == 0) & (directory.entries[:, ID] > 0))
+            self._blobs.release(directory.remove(np.concatenate([replacing, dead])))
+        finally:
+            self._changed()
+
+    def merge_index(self, *, everything: bool) -> None:
+        live = self.index.live_counts(self.loaded_directory())
+        keep = 0 if everything and len(live) > 1 else self.index.runs_to_keep(live, 0)
+        if keep < len(live):
+            with uninterrupted():
+                self._append(None, keep=keep)
+
+    def compact(self, first_id: int = 1) -> None:
+        """Rewrites the emptiest of the segments from `first_id` on, if together they are too empty."""
+        directory = self.loaded_directory()
+        numbers = np.flatnonzero(directory.entries[:, ID] >= first_id)
+        fullness = directory.fullness(numbers)
+        if len(numbers) > CROWDED * fullness.sum() + SPARE_SEGMENTS:
+            order = np.argsort(fullness, kind="stable")
+            left = len(numbers) - np.cumsum(1 - fullness[order])
+            count = np.searchsorted(-left, -(ROOMY * fullness.sum() + SPARE_SEGMENTS / 2)) + 1
+            self.rewrite(numbers[order[:count]])
+
+    def rewrite(self, numbers: np.ndarray) -> None:
+        """Moves the live rows of segments into new ones, in their order."""
+        numbers = numbers[np.argsort(self.directory.entries[numbers, ID])]
+        numbers = numbers[self.directory.entries[numbers, LIVE] > 0]  # each append drops the others
+        for group in segments.grouped(self.directory.entries[numbers], self.shape):
+            parts = [self._segment(number, len(self.shape.columns), verify=True) for number in numbers[group]]
+            with uninterrupted():
+                self._append(segments.concatenate(parts), replacing=numbers[group])
+        if not len(numbers):
+            with uninterrupted():
+                self._append(None)
+
+    def _segment(self, number: int, columns: int, *, verify: bool) -> Batch:
+        entry = self.directory.entries[number]
+        return segments.read(self.view, self.shape, entry, self.what, columns=columns, verify=verify)
+
+    def prune(self, doomed: Callable[[np.ndarray], np.ndarray]) -> int:
+        """Deletes the rows whose usage `doomed` picks, and gives their number."""
+        before, directory = len(self), self.loaded_directory()
+        usage = self.cache.batch().usage
+        with uninterrupted():
+            self.discard(np.flatnonzero((usage != DELETED) & doomed(usage)))
+            for number in np.flatnonzero(directory.entries[:, LIVE]).tolist():
+                rows = live_rows(directory.entries[number])[
+                    doomed(self._segment(number, 0, verify=False).usage)
+                ]
+                if len(rows):
+                    directory.kill(number, rows)
+                    self.cache.counters[TOTAL] -= len(rows)
+        return before - len(self)

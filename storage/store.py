@@ -1,0 +1,215 @@
+"""Store: tables and dense parameters in one folder, with one commit."""
+
+import dataclasses
+import os
+import reprlib
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from numpy.typing import DTypeLike
+
+from storage import maintenance, settings
+from storage.keys import pack
+from storage.rows import Rows
+from storage.session import Session
+from storage.table import Table
+
+
+class Store:
+    """A folder that holds tables, and the dense parameters that are committed with them.
+
+    Changes become durable, and visible to other Stores, as a unit at `commit()`. `close()` and a clean
+    exit from `with` commit; an exception out of `with` discards the changes.
+
+    A path has one writable Store at a time, which threads may share. Any number of read-only Stores, in
+    any process, each see one commit until `refresh()`. A forked or unpickled Store is read-only.
+
+    `cache_bytes` bounds the memory for changed rows, over all tables. Results do not depend on it.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, readonly: bool = False, cache_bytes: int = 256 << 20
+    ) -> None:
+        cache_bytes = settings.whole_number("cache_bytes", cache_bytes, 0)
+        self._session = Session(as_path(path), readonly=bool(readonly), cache_bytes=cache_bytes)
+        self._tables: dict[str, Table] = {}
+
+    @property
+    def path(self) -> Path:
+        return self._session.path
+
+    @property
+    def readonly(self) -> bool:
+        return self._session.readonly
+
+    @property
+    def closed(self) -> bool:
+        return self._session.closed
+
+    def table(
+        self,
+        name: str,
+        dim: int | None = None,
+        *,
+        keys: str | None = None,
+        dtype: DTypeLike | None = None,
+        init: str | None = None,
+        init_scale: float | None = None,
+        seed: int | None = None,
+        padding_key: int | str | None = None,
+        admit_after: int | None = None,
+    ) -> Table:
+        """Opens a table, or creates it if `dim` is given. The options are stored; None means "as stored".
+
+        keys: "int" or "str". By default the first stored key decides.
+        dtype: float32 (the default), float64, or float16, which is for serving and cannot be trained.
+        init: new rows are "uniform" in (-init_scale, init_scale), which is the default, "normal" with the
+            deviation init_scale, or "zeros". init_scale is 1 / dim by default.
+        seed: a new row depends on this and its key alone. By default it comes from the table's name.
+        padding_key: a key that never has a row and reads as zeros.
+        admit_after: training creates a key's row only once it has seen the key this many times.
+
+        `dim`, `keys`, `dtype` and a padding key must agree with an existing table. The other options
+        replace the stored ones, and apply to rows that are created from then on.
+        """
+        settings.check_name(name)
+        given = settings.checked(
+            dim=dim,
+            keys=keys,
+            dtype=dtype,
+            init=init,
+            init_scale=init_scale,
+            seed=seed,
+            padding_key=padding_key,
+            admit_after=admit_after,
+        )
+        session = self._session
+        with session.gate().alone:
+            session.check_open()
+            rows = session.rows(name)
+            if rows is not None:
+                _reconcile(rows, given)
+            elif dim is None:
+                raise self._no_table(name, "" if self.readonly else "; give `dim` to create it")
+            else:
+                session.check_writable(
+                    f"create table {name!r} (the tables are {reprlib.repr(self.tables())})"
+                )
+                rows = session.create_table(name, settings.with_defaults(name, given))
+            if name not in self._tables or self._tables[name]._rows is not rows:
+                self._tables[name] = Table(self, rows)
+            return self._tables[name]
+
+    def _no_table(self, name: str, cure: str = "") -> KeyError:
+        return KeyError(
+            f"the store {self.path} has no table {name!r}, only {reprlib.repr(self.tables())}{cure}"
+        )
+
+    def tables(self) -> list[str]:
+        """The tables' names, sorted."""
+        with self._session.gate():
+            self._session.check_open()
+            return sorted(self._session.roots)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.tables()
+
+    def delete_table(self, name: str) -> None:
+        """Removes a table with its rows. Like any change, this lasts only if it is committed."""
+        with self._session.gate().alone:
+            self._session.check_writable(f"delete table {name!r}")
+            rows = self._session.rows(name)
+            if rows is None:
+                raise self._no_table(name)
+            self._session.delete_table(rows)
+
+    def commit(self) -> None:
+        """Makes all changes since the last commit durable, as a unit, between optimizer steps.
+
+        If it raises, as on a full disk, the last commit is whole and the changes are still pending.
+        """
+        self._session.commit()
+
+    def refresh(self) -> bool:
+        """Moves a read-only store to the newest commit, and says whether that is another one."""
+        return self._session.refresh()
+
+    def snapshot(self, path: str | os.PathLike[str]) -> None:
+        """Writes a compact copy of the last commit as a new store, while training goes on.
+
+        `path` must be new or an empty folder. A read-only store copies the commit that it sees.
+        """
+        maintenance.snapshot(self._session, as_path(path))
+
+    def verify(self) -> dict[str, int]:
+        """Checks the last commit against its checksums, and that every row can be found by its key.
+
+        Raises CorruptStoreError, or returns the number of "tables", "rows" and "records" checked.
+        """
+        return maintenance.verify(self._session)
+
+    def compact(self) -> None:
+        """Commits, and reclaims all the space of dead rows.
+
+        If nobody else has the store open, the file is rewritten and shrinks. Otherwise the space stays in
+        the file, to be used again. Training reclaims space as it goes, and never needs this.
+        """
+        maintenance.compact(self._session)
+
+    def stats(self) -> dict[str, Any]:
+        """Sizes, the cache, readers and tables, as plain values. docs/tables.md lists them."""
+        return maintenance.stats(self._session)
+
+    def close(self) -> None:
+        """Commits and closes. If the commit fails, the store stays open. Closing twice is harmless."""
+        self._session.close(commit=True)
+
+    def __enter__(self) -> Self:
+        self._session.check_open()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            if kind is None:
+                self.close()
+        finally:
+            self._session.close(commit=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (str(self.path),)
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else "read-only" if self.readonly else "writable"
+        return f"<Store {self.path}, {state}>"
+
+
+def _unpickle(path: str) -> Store:
+    store = Store(path, readonly=True)
+    store._session.copied = "a pickled copy"
+    return store
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    if not os.fspath(path):
+        raise ValueError("a store's path cannot be empty")
+    return Path(os.fsdecode(path)).expanduser().resolve()
+
+
+def _reconcile(rows: Rows, given: dict[str, Any]) -> None:
+    for option in ("dim", "dtype", "keys", "padding_key"):
+        stored = getattr(rows.settings, option)
+        if stored is not None and given.get(option, stored) != stored:
+            raise ValueError(
+                f"{rows.what} has {option}={stored!r}, but {option}={given[option]!r} was asked for"
+            )
+    wanted = dataclasses.replace(rows.settings, **given)
+    if wanted.padding_key != rows.settings.padding_key and "rows" in rows.shelves:
+        if rows.shelves["rows"].contains(pack(rows.as_keys(wanted.padding_key)))[0]:
+            raise ValueError(
+                f"{rows.what} has a row for {wanted.padding_key!r}; delete it to make that the padding key"
+            )
+    if wanted != rows.settings:
+        rows.settings, rows.changed = wanted, True

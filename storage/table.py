@@ -1,0 +1,231 @@
+"""Table: rows of floats by key."""
+
+import reprlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from storage.keys import KeyList, pack, unpack
+from storage.layout import COUNT_BITS, IMPORTED, MAX_COUNT
+from storage.rows import Rows
+from storage.scan import resized
+from storage.settings import whole_number
+
+if TYPE_CHECKING:
+    from storage.store import Store
+
+
+class Table:
+    """Rows of `dim` floats, by keys that are all 64-bit integers or all str. `Store.table` makes one.
+
+    Wherever keys are taken, they can be one key, a list or other iterable, or an array of any shape.
+    A table may be shared by threads, and pickles as its store and name.
+    """
+
+    def __init__(self, store: "Store", rows: Rows) -> None:
+        self._store, self._rows = store, rows
+
+    @property
+    def store(self) -> "Store":
+        return self._store
+
+    @property
+    def name(self) -> str:
+        return self._rows.name
+
+    @property
+    def dim(self) -> int:
+        return self._rows.settings.dim
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type in which rows are stored. float16 rows are read as float32."""
+        return np.dtype(self._rows.settings.dtype)
+
+    @property
+    def key_type(self) -> str | None:
+        """ "int" or "str", or None until the first key is stored."""
+        return self._rows.settings.keys
+
+    @property
+    def padding_key(self) -> int | str | None:
+        """A key that never has a row, and always reads as zeros."""
+        return self._rows.settings.padding_key
+
+    @property
+    def frozen(self) -> bool:
+        """Training neither changes nor creates rows of a frozen table. `put` and `delete` still work."""
+        return self._rows.frozen
+
+    @frozen.setter
+    def frozen(self, frozen: bool) -> None:
+        rows = self._rows
+        with rows.session.gate().alone:
+            rows.check_open()
+            if rows.frozen != bool(frozen):
+                rows.frozen, rows.changed = bool(frozen), True
+
+    @property
+    def version(self) -> str:
+        """A token that differs whenever rows have changed. Commits, reopening and snapshots keep it."""
+        return self._rows.version()
+
+    def get(self, keys: Any, default: ArrayLike | None = None) -> np.ndarray:
+        """A copy of the keys' rows, of shape `keys.shape + (dim,)`.
+
+        A missing key is a KeyError, or reads as `default`: a number or a row.
+        """
+        flat, shape = self._rows.shaped_keys(keys)
+        if default is not None and np.shape(default) not in ((), (self.dim,)):
+            raise ValueError(f"default must be a number or have shape ({self.dim},), got {np.shape(default)}")
+        rows, present = self._rows.fetch(flat, False)
+        if np.count_nonzero(present) < len(flat):
+            missing = np.flatnonzero(~(present | self._rows.is_padding(flat)))
+            if default is not None:
+                rows[missing] = default
+            elif len(missing):
+                first = str(flat[missing[0]]) if isinstance(flat, list) else int(flat[missing[0]])
+                more = f" (and {len(missing) - 1:,} more of the {len(flat):,} asked for)" * (len(missing) > 1)
+                raise KeyError(f"{self._rows.what} has no key {reprlib.repr(first)}{more}")
+        return rows.reshape(*shape, self.dim)
+
+    def put(self, keys: Any, rows: ArrayLike) -> None:
+        """Sets the keys' rows, of shape `keys.shape + (dim,)`, and clears their optimizer state.
+
+        If a key repeats, its last row wins.
+        """
+        table = self._rows
+        flat, shape = table.shaped_keys(keys)
+        values = stored_form(table, rows, shape)
+        if table.is_padding(flat).any():
+            raise ValueError(
+                f"{self.padding_key!r} is the padding key of {table.what}, and cannot have a row"
+            )
+        packed = pack(flat)
+        with table.session.gate().alone:
+            table.check_store_writable()
+            if not len(flat):
+                return
+            shelf = table.shelf_to_write(packed)
+            for span, slots, fresh in shelf.claim(packed, values, now=table.updates):
+                if not fresh.all():
+                    cache = shelf.cache
+                    slots, last = np.unique(slots[::-1], return_index=True)
+                    cache.arrays[0][slots] = values[span][::-1][last]
+                    for array, blank in zip(cache.arrays[1:], cache.blanks[1:], strict=True):
+                        array[slots] = blank
+                    kept = cache.memory.usage[slots] & (IMPORTED | MAX_COUNT)
+                    cache.memory.usage[slots] = table.updates << (COUNT_BITS + 1) | kept
+
+    def delete(self, keys: Any) -> int:
+        """Removes the keys' rows, and returns how many there were. Missing keys are ignored."""
+        table = self._rows
+        packed = pack(table.as_keys(keys))
+        with table.session.gate().alone:
+            table.check_store_writable()
+            shelf = table.shelf_to_read(packed) if len(packed.tags) else None
+            if shelf is None or not len(found := np.flatnonzero(shelf.contains(packed))):
+                return 0
+            before = len(table.shelf_to_write(packed))
+            for _, slots, _ in shelf.claim(packed.take(found)):
+                shelf.discard(slots)
+            return before - len(shelf)
+
+    def prune(
+        self, *, min_count: int | None = None, max_age: int | None = None, include_imported: bool = False
+    ) -> int:
+        """Removes rare or stale rows, and returns how many.
+
+        A row goes if training has seen its key fewer than `min_count` times, or if more than `max_age`
+        optimizer steps have updated the table since the row last changed. Imported rows stay, unless
+        `include_imported`. The sightings of keys that await admission are forgotten by the same rule.
+        """
+        if min_count is None and max_age is None:
+            raise ValueError("prune needs min_count, max_age or both")
+        if min_count is not None:
+            min_count = whole_number("min_count", min_count, 0, MAX_COUNT)
+        if max_age is not None:
+            max_age = whole_number("max_age", max_age, 0)
+        return self._rows.prune(min_count, max_age, include_imported)
+
+    def keys(self) -> KeyList:
+        """All keys, as an int64 array or a list. Iterating over the table streams them instead."""
+        parts = list(self._key_batches())
+        if self.key_type == "str":
+            return [key for part in parts for key in part]
+        return np.concatenate([np.empty(0, np.int64), *parts])
+
+    def _key_batches(self) -> Iterator[KeyList]:
+        shape, batches = self._rows.scan(columns=0)
+        return (unpack(batch.keys, shape is not None and shape.text) for batch in batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (
+            key for part in self._key_batches() for key in (part if isinstance(part, list) else part.tolist())
+        )
+
+    def batches(self, size: int = 4096) -> Iterator[tuple[KeyList, np.ndarray]]:
+        """Streams (keys, rows) with rows of shape (size, dim), and fewer in the last, in bounded memory.
+
+        It shows the table as it was at the call, whatever changes later. An imported table comes in the
+        order of its file, until training changes it.
+        """
+        size = whole_number("size", size, 1)
+        shape, batches = self._rows.scan()
+        text, dtype = shape is not None and shape.text, np.promote_types(self.dtype, np.float32)
+        return (
+            (unpack(batch.keys, text), batch.arrays[0].astype(dtype, order="C", copy=False))
+            for batch in resized(batches, size)
+        )
+
+    def nearest(self, key_or_vector: Any, k: int = 10) -> Any:
+        """The `k` rows most similar by cosine to a key's row or to a vector, as (key, similarity) pairs."""
+        from storage.nearest import nearest
+
+        return nearest(self, key_or_vector, k)
+
+    def __len__(self) -> int:
+        with self._rows.session.gate():
+            self._rows.check_open()
+            return len(self._rows.shelves.get("rows", ()))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __contains__(self, key: object) -> bool:
+        table = self._rows
+        flat, shape = table.shaped_keys(key)
+        if shape:
+            raise TypeError(f"`in` takes one key, got {reprlib.repr(key)}")
+        packed = pack(flat)
+        with table.session.gate():
+            shelf = table.shelf_to_read(packed)
+            return shelf is not None and bool(shelf.contains(packed)[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._store.table, (self.name,)
+
+    def __repr__(self) -> str:
+        return f"<Table {self.name!r} of {self._store.path}: {self.key_type} keys, {self.dim} x {self.dtype}>"
+
+
+def stored_form(table: Rows, rows: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+    """Checks rows for keys of a shape, and gives them as a flat C array of the table's type."""
+    array, dim, dtype = np.asarray(rows), table.settings.dim, table.settings.dtype
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"rows for {table.what} must be real numbers, got {array.dtype}")
+    if array.shape != (*shape, dim) and not (array.shape == shape == (0,)):
+        raise ValueError(
+            f"{table.what} has dimension {dim}, so keys of shape {shape} need rows of shape {(*shape, dim)}, "
+            f"got {array.shape}"
+        )
+    try:
+        with np.errstate(over="raise", under="ignore"):
+            return np.require(array.reshape(-1, dim), dtype, "CAWE")
+    except FloatingPointError:
+        largest = np.abs(array[np.isfinite(array)]).max()
+        raise ValueError(
+            f"{table.what} holds {dtype}, for which the value {largest:g} is too large"
+        ) from None
