@@ -1,0 +1,158 @@
+"""`compile`: record a function once per shape, and replay it without the GIL."""
+
+import functools
+import itertools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ag.graph import check_seed, stream_key
+from ag.host import Later
+from ag.native.layout import aligned_bytes
+from ag.parameter import Trainable, chosen
+from ag.program import Program
+from ag.spec import BOOL, FLOAT32, FLOAT64, INT64, as_array
+
+_MOST_PROGRAMS, _MOST_ROWS = 256, 500_000  # Per function and thread.
+_READY = frozenset((FLOAT32, FLOAT64, INT64, BOOL))
+
+Watch = Callable[[], bool]
+
+
+def _unwatched(trainables: frozenset[Trainable]) -> Watch:
+    return lambda: True
+
+
+# `nn` sets this. It makes a test of whether the modules that hold these Params still hold the same ones.
+make_watch: Callable[[frozenset[Trainable]], Watch] = _unwatched
+
+
+class _Workspace:
+    """One thread's programs. They run one at a time, so they share their memory."""
+
+    def __init__(self) -> None:
+        self.memory = aligned_bytes(0)
+        self.busy = False
+        self.forget()
+
+    def forget(self) -> None:
+        self.programs: OrderedDict[tuple[Any, ...], tuple[Program, Watch]] = OrderedDict()
+        self.watches: dict[frozenset[Trainable], Watch] = {}
+        self.raggeds: list[frozenset[int]] = []
+        self.rows = 0
+
+    def find(self, signature: list[Any]) -> Program | None:
+        for ragged in self.raggeds:
+            key = _key(signature, ragged) if ragged else tuple(signature)
+            if found := self.programs.get(key):
+                program, watch = found
+                if watch() and (program.generation == Trainable.generation or program.trains_the_same()):
+                    self.programs.move_to_end(key)
+                    return program
+                self.forget()
+                break
+        return None
+
+    def add(self, signature: list[Any], program: Program) -> None:
+        trainables = frozenset(program.trainables)
+        if program.nbytes > len(self.memory):
+            # With room to spare, so that batches that grow do not each cause all shapes to be recorded again.
+            room = program.nbytes * 3 // 2 if self.programs else program.nbytes
+            self.forget()
+            self.memory = aligned_bytes(room)
+        elif trainables in self.watches and not self.watches[trainables]():
+            self.forget()
+        program.place(self.memory)
+        if trainables not in self.watches:
+            if len(self.watches) >= _MOST_PROGRAMS:
+                self.watches.clear()
+            self.watches[trainables] = make_watch(trainables)
+        if program.ragged not in self.raggeds:
+            self.raggeds.append(program.ragged)
+        self.programs[_key(signature, program.ragged)] = program, self.watches[trainables]
+        self.rows += len(program.tape.plans)
+        while len(self.programs) > _MOST_PROGRAMS or (self.rows > _MOST_ROWS and len(self.programs) > 1):
+            self.rows -= len(self.programs.popitem(last=False)[1][0].tape.plans)
+
+
+def _key(signature: list[Any], ragged: frozenset[int]) -> tuple[Any, ...]:
+    return tuple([part[1] if k in ragged and len(part[0]) == 1 else part for k, part in enumerate(signature)])
+
+
+class Compiled:
+    """What `ag.compile` returns. Call it with arrays, from any number of threads."""
+
+    def __init__(
+        self, fn: Callable[..., Any], training: bool, grad: bool, params: Any, seed: int | None
+    ) -> None:
+        if not callable(fn):
+            raise TypeError(f"compile: expected a function, got {type(fn).__name__}")
+        functools.update_wrapper(self, fn, updated=())
+        self._function, self._training, self._grad = fn, training, grad
+        self._chosen, self._seed = chosen(params), check_seed(seed)
+        self._calls = itertools.count()
+        self._local = threading.local()
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._run(arguments, self._next_key, 1.0, None)
+
+    def __repr__(self) -> str:
+        return f"<compiled {getattr(self._function, '__name__', type(self._function).__name__)}>"
+
+    def _next_key(self) -> int:
+        return stream_key(self._seed, next(self._calls))
+
+    def _run(self, arguments: Sequence[Any], key: Callable[[], int], scale: float, held: Later | None) -> Any:
+        """See `Program.run`. A trainer calls this to choose the random draws and the moment of delivery."""
+        try:
+            space = self._local.space
+        except AttributeError:
+            space = self._local.space = _Workspace()
+        if space.busy:  # The function has called itself, through a NumPy operator.
+            space = _Workspace()
+        arrays = [x if type(x) is np.ndarray and x.dtype in _READY else _prepare(x) for x in arguments]
+        signature = [(x.shape, x.dtype) if type(x) is np.ndarray else ((), type(x)) for x in arrays]
+        try:
+            space.busy = True
+            program = space.find(signature)
+            if program is None:
+                program = Program(self._function, arrays, self._training, self._grad, self._chosen)
+                space.add(signature, program)
+            return program.run(arrays, key, scale, held)
+        finally:
+            space.busy = False
+
+
+def _prepare(argument: Any) -> Any:
+    if argument is None or type(argument) is float:
+        return argument
+    try:
+        return as_array(argument)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"compile: in an argument, {error}") from None
+
+
+def compile(
+    fn: Callable[..., Any],
+    *,
+    training: bool = True,
+    grad: bool = True,
+    params: Any = None,
+    seed: int | None = None,
+) -> Compiled:
+    """Records `fn` once for each shape of its arguments, and replays it as native code without the GIL.
+
+    `fn` takes one node per argument, and returns a node or a tuple of nodes. The result takes arrays and returns
+    arrays. It sees later changes to Params: new values, freezing, and a module's Param or submodule being
+    replaced. Other Python values are fixed at recording, and reading a node's value there is an error.
+
+    Args:
+        training: As for `Graph`.
+        grad: Each call also runs backward from the first result, which must be one number.
+        params: A module or Params. No other Param or table gets a gradient.
+        seed: Fixes the sequence of random draws. The first call draws what `Graph(seed=seed)` does.
+    """
+    return Compiled(fn, training, grad, params, seed)

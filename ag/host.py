@@ -1,0 +1,69 @@
+"""Instructions that Python carries out: the executor returns, and resumes after them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ag.native import layout
+from ag.node import Node
+from ag.operands import AS_IS, coerce
+from ag.parameter import Trainable
+from ag.plan import Plan, Result
+from ag.spec import BOOL, Shape
+
+# Changes to shared state wait in such a list until the gradients are delivered.
+Later = list[Callable[[], None]]
+
+
+class HostCall:
+    """One row that Python computes. It keeps nothing between runs: `forward` returns what `backward` needs.
+
+    The arrays that it is given belong to the graph, which may reuse them after the backward pass.
+    """
+
+    name: str
+    differentiable: Sequence[int] = ()  # The operands that `backward` gives a gradient.
+    # 1-D operands whose length the result's shape does not depend on. `forward` must check their lengths.
+    ragged: Sequence[int] = ()
+    trainable: Trainable | None = None  # Receives gradients from `backward`, as a table does.
+
+    def forward(self, out: np.ndarray, inputs: list[Any], later: Later) -> Any:
+        raise NotImplementedError
+
+    def backward(self, saved: Any, d_out: np.ndarray, d_inputs: list[Any], later: Later | None) -> None:
+        """Adds to each of `d_inputs` that is not None. `later` is None if `trainable` is to get nothing."""
+        raise NotImplementedError
+
+    def record(self, inputs: Sequence[Node | None], shape: Shape, dtype: np.dtype) -> Node:
+        mask = 0
+        for k in self.differentiable:
+            if (x := inputs[k]) is not None and x._spec.dtype.kind == dtype.kind == "f":
+                mask |= 1 << min(k, layout.LAST_BIT)
+        kind = layout.HOST if self.trainable is None else layout.LOOKUP
+        graph = next(x for x in inputs if x is not None)._graph
+        return graph._record(_plan(self.name, kind, shape, dtype, len(inputs), mask), inputs, self)
+
+
+@functools.lru_cache(4096)
+def _plan(name: str, kind: int, shape: Shape, dtype: np.dtype, count: int, differentiable: int) -> Plan:
+    return Plan(name, kind, Result(shape, dtype), count, differentiable)
+
+
+class _Effect(HostCall):
+    name = "effect"
+
+    def __init__(self, action: Callable[..., None]) -> None:
+        self._action = action
+
+    def forward(self, out: np.ndarray, inputs: list[Any], later: Later) -> None:
+        later.append(functools.partial(self._action, *(x.copy() for x in inputs)))
+
+
+def effect(action: Callable[..., None], *inputs: Node) -> None:
+    """Calls `action(*values)` once per forward pass. This is how a layer updates running statistics.
+
+    A compiled function calls it when it delivers its gradients, which sync training does in batch order.
+    """
+    _Effect(action).record(coerce("effect", inputs, [("x", AS_IS)] * len(inputs))[1], (0,), BOOL)

@@ -1,0 +1,1 @@
+"""Everything in `ag` that compiles code or handles a raw address."""

@@ -1,0 +1,42 @@
+"""SciPy's BLAS, callable from cached kernels."""
+
+import functools
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import get_cython_function_address
+
+from ag.native.intrinsics import call_c, instruction
+
+
+def check_sizes(*sizes: int) -> None:
+    """For a planning function whose kernels multiply matrices of these sizes. BLAS counts with 32 bits."""
+    if max(sizes) >= 2**31:
+        raise ValueError(f"a matrix can have at most {2**31 - 1} rows or columns, got {max(sizes)}")
+
+
+@functools.cache
+def link() -> None:
+    """Kernels call BLAS by these names: an address would be wrong in the next process."""
+    for name in ("sgemm", "dgemm"):
+        binding.add_symbol(
+            f"threadgrad_{name}", get_cython_function_address("scipy.linalg.cython_blas", name)
+        )
+
+
+@instruction(types.none)
+def fortran_gemm(builder: Any, flip_a: Any, flip_b: Any, *values: Any) -> None:
+    """Column-major `gemm(flip_a, flip_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc)`."""
+
+    def by_reference(value: Any) -> Any:
+        if value.type == ir.IntType(64):
+            value = builder.trunc(value, ir.IntType(32))
+        return value if value.type.is_pointer else cgutils.alloca_once_value(builder, value)
+
+    letters = [
+        builder.select(flip, cgutils.int8_t(ord("T")), cgutils.int8_t(ord("N"))) for flip in (flip_a, flip_b)
+    ]
+    name = "sgemm" if values[3].type == ir.FloatType() else "dgemm"
+    call_c(builder, f"threadgrad_{name}", ir.VoidType(), *map(by_reference, (*letters, *values)))

@@ -1,0 +1,236 @@
+"""The memory of one Param: versions of its value, its gradient, and the locks that guard them.
+
+A reader pins the current version. A writer works in place if nobody has, and otherwise fills another
+version and swaps it in, so a pinned value never changes.
+
+The mutex guards the gradient and the optimizer's state, and is held by whoever writes the value. The
+latch guards only the choice of version. Its holder never waits for anything, so reading cannot deadlock.
+"""
+
+import ctypes
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from ag.native.intrinsics import (
+    Pointer,
+    atomic_add,
+    atomic_load,
+    copy_bytes,
+    free,
+    malloc,
+    pointer,
+    words,
+)
+from ag.native.jit import Native
+from ag.native.layout import ALIGNMENT, address, aligned_bytes
+from ag.native.locks import acquire, is_mine, release
+from ag.native.specialize import real
+
+MUTEX = 0
+LATCH = 1
+CURRENT = 2  # The address of the current version.
+SPARE = 3  # The version before it, kept for reuse, or 0.
+SIZE = 4  # In bytes.
+GRADIENT = 5  # The address of the gradient.
+HAS_GRADIENT = 6  # 0, FINITE or NOT_FINITE.
+TRAINABLE = 7
+CHANGES = 8  # Counts writes, so that a commit can skip what is unchanged.
+PAYLOAD = 9  # The address of the optimizer's state, or 0.
+_WORDS = 16
+
+FINITE, NOT_FINITE = 1, 2
+
+# Two words lie before the data of a version.
+_REFERENCES, _BLOCK = -1, -2
+
+T = TypeVar("T")
+
+
+def _new_version(size: int) -> int:
+    block = malloc(size + 2 * ALIGNMENT)
+    if block == 0:
+        return 0
+    version = (block + 2 * ALIGNMENT) & -ALIGNMENT
+    words(version)[_REFERENCES] = 1
+    words(version)[_BLOCK] = block
+    return version
+
+
+def pin(cell: Pointer) -> int:
+    acquire(cell + LATCH)
+    version = cell[CURRENT]
+    atomic_add(words(version) + _REFERENCES, 1)
+    release(cell + LATCH)
+    return version
+
+
+def unpin(version: int) -> None:
+    if version != 0 and atomic_add(words(version) + _REFERENCES, -1) == 1:
+        free(words(version)[_BLOCK])
+
+
+def _is_unpinned(version: int) -> bool:
+    return version != 0 and atomic_load(words(version) + _REFERENCES) == 1
+
+
+def begin_write(cell: Pointer) -> int:
+    """With the mutex held: where to change the value, or 0 without memory. `end_write` publishes it."""
+    acquire(cell + LATCH)
+    if _is_unpinned(cell[CURRENT]):
+        return cell[CURRENT]
+    release(cell + LATCH)
+    if not _is_unpinned(cell[SPARE]):
+        unpin(cell[SPARE])
+        cell[SPARE] = _new_version(cell[SIZE])
+    if cell[SPARE] != 0:
+        copy_bytes(cell[SPARE], cell[CURRENT], cell[SIZE])
+    return cell[SPARE]
+
+
+def end_write(cell: Pointer, version: int) -> None:
+    if version != cell[CURRENT]:
+        acquire(cell + LATCH)
+        cell[SPARE] = cell[CURRENT]
+        cell[CURRENT] = version
+    cell[CHANGES] += 1
+    release(cell + LATCH)
+
+
+def _sum_into(total: Pointer, term: Pointer, n: int, first: bool) -> bool:
+    """Also says whether the sum is finite, which saves the optimizer a pass over it."""
+    spoiled = 0
+    for i in range(n):
+        x = term[i] if first else total[i] + term[i]
+        total[i] = x
+        spoiled |= x - x != 0.0
+    return spoiled == 0
+
+
+def add_gradient(cell: Pointer, gradient: Pointer, n: int) -> None:
+    nested = is_mine(cell + MUTEX)
+    if not nested:
+        acquire(cell + MUTEX)
+    if cell[TRAINABLE]:
+        finite = _sum_into(pointer(cell[GRADIENT], real), gradient, n, cell[HAS_GRADIENT] == 0)
+        cell[HAS_GRADIENT] = FINITE if finite else NOT_FINITE
+    if not nested:
+        release(cell + MUTEX)
+
+
+@Native
+def _add_gradient(cell: int, gradient: int, n: int) -> None:
+    add_gradient(words(cell), pointer(gradient, real), n)
+
+
+@Native
+def _lock(cell: int) -> None:
+    acquire(words(cell) + MUTEX)
+
+
+@Native
+def _assign(at: int, source: int) -> bool:
+    cell = words(at)
+    acquire(cell + LATCH)
+    version = cell[CURRENT]
+    if not _is_unpinned(version):
+        release(cell + LATCH)
+        unpin(cell[SPARE])
+        version = cell[SPARE] = _new_version(cell[SIZE])
+        if version == 0:
+            return False
+    copy_bytes(version, source, cell[SIZE])
+    end_write(cell, version)
+    unpin(cell[SPARE])  # A checkpoint that is loaded should not leave the model in memory twice.
+    cell[SPARE] = 0
+    return True
+
+
+@Native
+def _pin(cell: int) -> int:
+    return pin(words(cell))
+
+
+# These never wait, and letting go of the GIL would cost more than they do.
+def _unlock_if_mine(cell: int) -> None:
+    if is_mine(words(cell) + MUTEX):
+        release(words(cell) + MUTEX)
+
+
+def _drop(version: int) -> None:
+    unpin(version)
+
+
+_unlock, _unpin = Native(_unlock_if_mine, nogil=False), Native(_drop, nogil=False)
+
+
+class Pin:
+    """Keeps one version unchanged. `np.asarray(pin)` is its bytes, read-only."""
+
+    __slots__ = ("_release", "_size", "address")
+
+    def __init__(self, cell: "Cell") -> None:
+        self.address = 0
+        self._release = _unpin.call
+        self._size = cell.nbytes
+        self.address = _pin.call(cell.address)
+
+    def __del__(self) -> None:
+        if self.address:
+            self._release(self.address)
+
+    @property
+    def __array_interface__(self) -> dict[str, object]:
+        return {"version": 3, "shape": (self._size,), "typestr": "|u1", "data": (self.address, True)}
+
+
+class Cell:
+    """See the module's description. `words` may be read at any time, and written with the mutex held."""
+
+    def __init__(self, value: np.ndarray) -> None:
+        self.shape, self.dtype, self.nbytes = value.shape, value.dtype, value.nbytes
+        self._release = _unpin.call
+        self._header = aligned_bytes(8 * _WORDS)
+        self.address = address(self._header)
+        self.words = (ctypes.c_int64 * _WORDS).from_buffer(self._header)
+        self._header[:] = 0
+        # Its pages cost nothing until a dense gradient arrives.
+        self.gradient = aligned_bytes(value.nbytes).view(value.dtype).reshape(value.shape)
+        self.words[SIZE], self.words[GRADIENT] = value.nbytes, address(self.gradient)
+        self.write(value)
+
+    def __del__(self) -> None:
+        if hasattr(self, "words"):
+            self._release(self.words[CURRENT])
+            self._release(self.words[SPARE])
+
+    def locked(self, action: Callable[[], T]) -> T:
+        """Runs `action` with the mutex held. It can be nested, and an interrupt cannot leave it locked."""
+        if self.words[MUTEX] == ctypes.c_int64(threading.get_ident()).value:
+            return action()
+        unlock = _unlock.call
+        try:
+            _lock.call(self.address)
+            return action()
+        finally:
+            unlock(self.address)
+
+    def read(self) -> np.ndarray:
+        return np.asarray(Pin(self)).view(self.dtype).reshape(self.shape)
+
+    def write(self, value: np.ndarray) -> None:
+        """With the mutex held."""
+        value = self._dense(value)
+        if not _assign.call(self.address, address(value)):
+            raise MemoryError(f"no memory for a Param of shape {self.shape}")
+
+    def add_gradient(self, gradient: np.ndarray) -> None:
+        gradient = self._dense(gradient)
+        _add_gradient[self.dtype](self.address, address(gradient), gradient.size)
+
+    def _dense(self, array: np.ndarray) -> np.ndarray:
+        if array.shape != self.shape:
+            raise ValueError(f"expected an array of shape {self.shape}, got {array.shape}")
+        return np.require(array, self.dtype, "CAE")

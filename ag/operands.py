@@ -1,0 +1,118 @@
+"""Turns what users pass to an operator into nodes of one graph, with the types that the operator takes."""
+
+import enum
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import ag
+from ag.node import Node
+from ag.parameter import Parameter
+from ag.spec import BOOL, FLOAT32, FLOAT64, INT64, STRING, as_array
+
+if TYPE_CHECKING:
+    from ag.graph import Graph
+
+
+class Kind(enum.Enum):
+    """What an operand may be. Operands of the first three kinds are brought to one common type."""
+
+    FLOAT = "floats"  # Integers and booleans are converted.
+    NUMBER = "numbers"  # Floats or integers. Booleans are converted.
+    ANY = "numbers or booleans"
+    INDEX = "integers"
+    MASK = "booleans"
+    AS_IS = "numbers or booleans, of any type"  # Never converted.
+    KEYS = "integers or strings"  # For host calls only.
+
+    def absent(self, real: np.dtype) -> np.dtype:
+        """The type of the null pointer that stands for an optional operand."""
+        return {Kind.INDEX: INT64, Kind.MASK: BOOL}.get(self, real)
+
+
+FLOAT, NUMBER, ANY, INDEX, MASK, AS_IS, KEYS = Kind
+_ACCEPTED = {INDEX: "i", MASK: "b", KEYS: "iO"}
+
+
+def graph_of(name: str, *inputs: Any) -> "Graph":
+    """The graph of the first node among an operator's inputs."""
+    for x in inputs:
+        if isinstance(x, Node):
+            return x._graph
+    raise TypeError(
+        f"{name}: no operand is a node, so there is no graph to record in. "
+        "Make one with g.constant(x), g.variable(x) or g.wrap(param), where g is an ag.Graph or a node's .graph"
+    )
+
+
+def as_nodes(name: str, *inputs: Any) -> list[Node]:
+    """Each input as a node of the same graph, for operators that are written with other operators."""
+    graph = graph_of(name, *inputs)
+    floats = next(
+        (x.dtype for x in inputs if isinstance(x, Node | Parameter) and x.dtype.kind == "f"), FLOAT32
+    )
+    return [_as_node(name, graph, x, floats) for x in inputs]
+
+
+def _as_node(name: str, graph: "Graph", x: Any, floats: np.dtype) -> Node:
+    if isinstance(x, Node):
+        graph._check(x, name)
+        return x
+    if isinstance(x, Parameter):
+        return graph.wrap(x)
+    try:
+        return graph._constant(as_array(x, floats))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def coerce(
+    name: str, inputs: Sequence[Any], kinds: Sequence[tuple[str, Kind]]
+) -> tuple["Graph", list[Node | None]]:
+    graph = graph_of(name, *inputs)
+    nodes: list[Any] = list(inputs)
+    floats: dict[np.dtype, str] = {}
+    level = 0  # The common type must hold booleans (0), integers (1) or floats (2).
+    for k, (x, (operand, kind)) in enumerate(zip(inputs, kinds, strict=True)):
+        if x is None:
+            continue
+        shared = kind is FLOAT or kind is NUMBER or kind is ANY
+        if shared and isinstance(x, int | float | np.number):
+            found = "b" if isinstance(x, bool) else "i" if isinstance(x, int | np.integer) else "f"
+        else:
+            node = nodes[k] = _as_node(
+                name, graph, x, _partner(inputs) if isinstance(x, list | tuple) else FLOAT32
+            )
+            dtype = node._spec.dtype
+            found = dtype.kind
+            if found not in _ACCEPTED.get(kind, "fib"):
+                raise TypeError(
+                    f"{name}: {operand} must hold {kind.value}, got {'strings' if dtype == STRING else dtype}"
+                )
+            if shared and found == "f" and node._id not in graph._tape.numbers:
+                floats[dtype] = operand
+        if shared:
+            level = max(level, "bif".index(found), 2 if kind is FLOAT else kind is NUMBER)
+    if len(floats) > 1:
+        which = (
+            "the inputs" if floats[FLOAT32] == floats[FLOAT64] else f"{floats[FLOAT32]} and {floats[FLOAT64]}"
+        )
+        raise TypeError(
+            f"{name}: {which} mix float32 and float64. Convert an array with .astype(np.float32) "
+            "or a node with .to(np.float32), or build the layers with dtype=np.float64"
+        )
+    common = (BOOL, INT64, next(iter(floats), FLOAT32))[level]
+    for k, (x, (_, kind)) in enumerate(zip(nodes, kinds, strict=True)):
+        if x is None or not (kind is FLOAT or kind is NUMBER or kind is ANY):
+            continue
+        if not isinstance(x, Node):
+            nodes[k] = graph._number(x, common)
+        elif x._spec.dtype != common:
+            nodes[k] = graph._widen(x) if x._id in graph._tape.numbers else ag.cast(x, common)
+    return graph, nodes
+
+
+def _partner(inputs: Sequence[Any]) -> np.dtype:
+    wide = any(isinstance(x, Node | Parameter | np.ndarray) and x.dtype == FLOAT64 for x in inputs)
+    return FLOAT64 if wide else FLOAT32

@@ -1,0 +1,142 @@
+"""Softmax cross-entropy, as one operator."""
+
+import math
+from math import inf
+from typing import Literal
+
+import numpy as np
+
+from ag.native.intrinsics import Pointer, larger, plus
+from ag.native.scalar import exp, log
+from ag.native.specialize import real
+from ag.node import Node, Operand
+from ag.operands import FLOAT, INDEX
+from ag.operator import Operator
+from ag.plan import Result, Scratch
+from ag.spec import Spec
+
+Reduction = Literal["mean", "sum", "none"]
+_NONE, _SUM, _MEAN = range(3)
+
+
+def _plan(
+    logits: Spec, target: Spec, weight: Spec | None, *, ignore_index: int, reduction: str, smoothing: float
+) -> Result:
+    if logits.ndim not in (1, 2) or logits.shape[-1] == 0:
+        raise ValueError(f"logits must have shape (classes,) or (batch, classes), got {logits.shape}")
+    classes = logits.shape[-1]
+    if target.shape != logits.shape[:-1]:
+        raise ValueError(
+            f"logits of shape {logits.shape} need labels of shape {logits.shape[:-1]}, got {target.shape}"
+        )
+    if weight and weight.shape != (classes,):
+        raise ValueError(f"{classes} classes need a weight of shape {(classes,)}, got {weight.shape}")
+    if reduction not in ("none", "sum", "mean"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, got {smoothing}")
+    return Result(
+        target.shape if reduction == "none" else (),
+        logits.dtype,
+        rows=math.prod(target.shape),
+        n=classes,
+        ignored=ignore_index,
+        reduction=("none", "sum", "mean").index(reduction),
+        smoothing=float(smoothing),
+        exps=Scratch(logits.size, logits.dtype),
+        sums=Scratch(target.size + 1, logits.dtype),  # Each row's sum of exps, then what a mean divides by.
+    )
+
+
+def _forward(
+    out: Pointer, logits: Pointer, target: Pointer, weight: Pointer, exps: Pointer, sums: Pointer,
+    rows: int, n: int, ignored: int, reduction: int, smoothing: float,
+) -> int:  # fmt: skip
+    # One long loop of exp is vectorised even where there are few classes.
+    for row in range(rows):
+        x, largest = logits + row * n, -inf
+        for j in range(n):
+            largest = larger(largest, x[j])
+        for j in range(n):
+            exps[row * n + j] = x[j] - largest
+        sums[row] = largest
+    for i in range(rows * n):
+        exps[i] = exp(exps[i])
+
+    total = total_weight = np.float64(0)
+    for row in range(rows):
+        label, x, largest, loss = target[row], logits + row * n, sums[row], 0.0
+        if label != ignored:
+            if label < 0 or label >= n:
+                return 1
+            exp_sum = 0.0
+            for j in range(n):
+                exp_sum = plus(exp_sum, exps[row * n + j])
+            sums[row] = exp_sum
+            log_sum, share = log(exp_sum), weight[label] if weight else 1.0
+            loss = (1.0 - smoothing) * share * (log_sum - (x[label] - largest))
+            if smoothing > 0.0:
+                spread = 0.0
+                for j in range(n):
+                    spread = plus(spread, (weight[j] if weight else 1.0) * (log_sum - (x[j] - largest)))
+                loss += smoothing * spread / real(n)
+            total_weight += share
+        total += loss
+        if reduction == _NONE:
+            out[row] = loss
+    sums[rows] = total_weight if reduction == _MEAN else 1.0
+    if reduction != _NONE:
+        out[0] = total / sums[rows]
+    return 0
+
+
+def _backward(
+    d_out: Pointer, d_logits: Pointer, target: Pointer, weight: Pointer, exps: Pointer, sums: Pointer,
+    rows: int, n: int, ignored: int, reduction: int, smoothing: float,
+) -> None:  # fmt: skip
+    even, all_weights = smoothing / real(n), real(n)
+    if weight and smoothing > 0.0:
+        all_weights = 0.0
+        for j in range(n):
+            all_weights += weight[j]
+    for row in range(rows):
+        label, d = target[row], d_logits + row * n
+        if label == ignored:
+            continue
+        g = d_out[row if reduction == _NONE else 0] / sums[rows]
+        share = (1.0 - smoothing) * (weight[label] if weight else 1.0)
+        scale = g * (share + even * all_weights) / sums[row]
+        for j in range(n):
+            d[j] += scale * exps[row * n + j]
+        if smoothing > 0.0:
+            for j in range(n):
+                d[j] -= g * even * (weight[j] if weight else 1.0)
+        d[label] -= g * share
+
+
+def _explain(
+    logits: np.ndarray, target: np.ndarray, weight: object, *, ignore_index: int, **others: object
+) -> Exception:
+    n, labels = logits.shape[-1], target.ravel()
+    at = np.flatnonzero(((labels < 0) | (labels >= n)) & (labels != ignore_index))[0]
+    return IndexError(f"label {labels[at]} at position {at} is out of range for {n} classes, 0 to {n - 1}")
+
+
+_CROSS_ENTROPY = Operator(
+    "cross_entropy", _plan, _forward, _backward, explain=_explain, logits=FLOAT, target=INDEX, weight=FLOAT
+)
+
+
+def cross_entropy(
+    logits: Operand,
+    target: Operand,
+    weight: Operand | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+) -> Node:
+    """`-log softmax(logits)[target]`, for logits (batch, classes) and integer labels (batch,)."""
+    return _CROSS_ENTROPY(
+        logits, target, weight, ignore_index=ignore_index, reduction=reduction, smoothing=label_smoothing
+    )

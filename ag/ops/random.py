@@ -1,0 +1,64 @@
+"""Random operators. A draw depends only on the graph's key, the draw's number and the element's position."""
+
+import numpy as np
+
+from ag.native.intrinsics import Pointer
+from ag.node import Node, Operand
+from ag.operands import FLOAT, INDEX, as_nodes
+from ag.operator import Operator
+from ag.plan import Result
+from ag.spec import Spec
+
+
+def _mix(z: np.uint64) -> np.uint64:
+    """The finaliser of SplitMix64 (Steele, Lea and Flood, 2014)."""
+    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return z ^ z >> np.uint64(31)
+
+
+def stream(key: Pointer, draw: Pointer) -> np.uint64:
+    """In a kernel whose operands `key` and `draw` came from `graph._draw()`: the start of its random numbers."""
+    return _mix(_mix(np.uint64(key[0])) + np.uint64(draw[0]))
+
+
+def uniform(start: np.uint64, i: int) -> float:
+    """Number i of a stream, from 0 up to but without 1. It is the same in float32 and float64."""
+    bits = _mix(start + np.uint64(i) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(40)
+    return np.float32(np.int32(bits)) * 5.9604644775390625e-08  # type: ignore[return-value]
+
+
+def check_probability(p: float) -> float:
+    if not 0 <= p <= 1:
+        raise ValueError(f"the probability of dropout must be between 0 and 1, got {p}")
+    return float(p)
+
+
+def _plan(x: Spec, key: Spec, draw: Spec, *, p: float) -> Result:
+    return Result(x.shape, x.dtype, n=x.size, p=p, scale=1 / (1 - p) if p < 1 else 0.0)
+
+
+def _dropout(out: Pointer, x: Pointer, key: Pointer, draw: Pointer, n: int, p: float, scale: float) -> None:
+    start = stream(key, draw)
+    for i in range(n):
+        out[i] = x[i] * (0.0 if uniform(start, i) < p else scale)
+
+
+def _dropout_backward(
+    d_out: Pointer, d_x: Pointer, key: Pointer, draw: Pointer, n: int, p: float, scale: float
+) -> None:
+    start = stream(key, draw)
+    for i in range(n):
+        d_x[i] += d_out[i] * (0.0 if uniform(start, i) < p else scale)
+
+
+_DROPOUT = Operator("dropout", _plan, _dropout, _dropout_backward, x=FLOAT, key=INDEX, draw=INDEX)
+
+
+def dropout(x: Operand, p: float = 0.5) -> Node:
+    """In a training graph, zeroes each element with probability `p` and scales the rest by `1 / (1 - p)`.
+
+    In any other graph it returns `x`. (Srivastava et al., 2014)
+    """
+    (x,), p = as_nodes("dropout", x), check_probability(p)
+    return _DROPOUT(x, *x.graph._draw(), p=p) if x.graph.training and p > 0 else x

@@ -1,0 +1,102 @@
+"""Sums and means over any axes."""
+
+import math
+
+import numpy as np
+
+from ag.broadcast import locate, strides_within, walk
+from ag.native.intrinsics import Pointer, plus
+from ag.native.specialize import real
+from ag.node import Node, Operand
+from ag.operands import FLOAT, NUMBER
+from ag.operator import Operator
+from ag.plan import Result, Scratch
+from ag.spec import FLOAT64, INT64, Dims, Shape, Spec
+
+
+def hashable(dims: Dims) -> Dims:
+    return tuple(dims) if isinstance(dims, list) else dims
+
+
+def reduced_shape(x: Spec, axes: tuple[int, ...], keepdim: bool) -> Shape:
+    return tuple(1 if axis in axes else n for axis, n in enumerate(x.shape) if keepdim or axis not in axes)
+
+
+def _accumulate(totals: Pointer, x: Pointer, size: int, rows: int, n: int, step: int, outer: Pointer) -> None:
+    for i in range(size):
+        totals[i] = 0
+    for row in range(rows):
+        total, run = totals + locate(outer, 0, row), x + row * n
+        if step == 0:
+            partial = total[0]
+            for i in range(n):
+                partial = plus(partial, type(partial)(run[i]))
+            total[0] = partial
+        else:
+            for i in range(n):
+                total[i] += run[i]
+
+
+def _sum_floats(
+    out: Pointer,
+    x: Pointer,
+    totals: Pointer,
+    size: int,
+    rows: int,
+    n: int,
+    step: int,
+    outer: Pointer,
+    count: int,
+) -> None:
+    _accumulate(totals, x, size, rows, n, step, outer)
+    for i in range(size):
+        out[i] = totals[i] / count
+
+
+def _sum_integers(out: Pointer, x: Pointer, size: int, rows: int, n: int, step: int, outer: Pointer) -> None:
+    _accumulate(out, x, size, rows, n, step, outer)
+
+
+def _spread(d_out: Pointer, d_x: Pointer, rows: int, n: int, step: int, outer: Pointer, count: int) -> None:
+    scale = real(np.float64(1) / count)
+    for row in range(rows):
+        g, run = d_out + locate(outer, 0, row), d_x + row * n
+        if step == 0:
+            for i in range(n):
+                run[i] += g[0] * scale
+        else:
+            for i in range(n):
+                run[i] += g[i] * scale
+
+
+def _plan(x: Spec, *, dims: Dims, keepdim: bool, mean: bool) -> Result:
+    axes = x.axes(dims)
+    kept = reduced_shape(x, axes, True)
+    rows, n, (step,), outer = walk(x.shape, [strides_within(kept, x.shape)])
+    size = math.prod(kept)
+    return Result(
+        reduced_shape(x, axes, keepdim),
+        x.dtype,
+        kernels=(_sum_integers, None) if x.dtype == INT64 else (_sum_floats, _spread),
+        totals=Scratch(size, FLOAT64),  # A float32 sum of millions of terms would lose most of its digits.
+        count=math.prod(x.shape[axis] for axis in axes) if mean else 1,
+        size=size,
+        rows=rows,
+        n=n,
+        step=step,
+        outer=outer,
+    )
+
+
+_SUM = Operator("sum", _plan, x=NUMBER)
+_MEAN = Operator("mean", _plan, x=FLOAT)
+
+
+def sum(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
+    """The sum over one axis, several, or by default all. With `keepdim` they stay, with size 1."""
+    return _SUM(x, dims=hashable(dim), keepdim=keepdim, mean=False)
+
+
+def mean(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
+    """The mean over one axis, several, or by default all. With `keepdim` they stay, with size 1."""
+    return _MEAN(x, dims=hashable(dim), keepdim=keepdim, mean=True)

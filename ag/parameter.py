@@ -1,0 +1,65 @@
+"""What a graph knows of the things that it trains. `nn` builds Params and tables on these."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ag.methods import Methods
+from ag.native import cell, layout
+from ag.plan import Plan, Result
+from ag.spec import Shape
+
+
+class Trainable:
+    """Something that receives gradients."""
+
+    # Changes when any of them is frozen, unfrozen or attached, so that caches need one comparison.
+    generation = 0
+    _generations = itertools.count(1)
+
+    @property
+    def requires_grad(self) -> bool:
+        raise NotImplementedError
+
+    @staticmethod
+    def _changed() -> None:
+        Trainable.generation = next(Trainable._generations)
+
+
+class Parameter(Trainable, Methods):
+    """A dense value that any number of graphs can wrap."""
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    def __init__(self, value: np.ndarray) -> None:
+        self._cell = cell.Cell(value)
+        result = Result(value.shape, value.dtype, cell=self._cell.address, size=value.size)
+        self._plan = Plan("param", layout.PARAM, result)
+
+    @property
+    def shape(self) -> Shape:
+        return self._cell.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._cell.dtype
+
+    @property
+    def grad(self) -> np.ndarray | None:
+        raise NotImplementedError
+
+
+def chosen(params: Any) -> frozenset[Trainable] | None:
+    """The argument `params=` as a set. It can be a module, one Param or several."""
+    if params is None:
+        return None
+    if hasattr(params, "parameters"):
+        params = params.parameters()
+    members = frozenset(params if isinstance(params, Iterable) else [params])
+    if strangers := [type(member).__name__ for member in members if not isinstance(member, Trainable)]:
+        raise TypeError(f"params must be a module or Params, got {strangers[0]}")
+    return members

@@ -1,0 +1,81 @@
+"""A plan: what one operator needs to run on operands of known shapes and types."""
+
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ag.native import layout
+from ag.native.binding import Source
+from ag.spec import Spec, spec
+
+Kernel = Callable[..., int | None]
+
+
+class Scratch(NamedTuple):
+    """Room for `size` elements beside a node's value. It starts undefined and lasts until backward."""
+
+    size: int
+    dtype: Any
+
+
+class Result:
+    """What an operator's planning function returns: the shape and dtype of its value, and kernel arguments.
+
+    An argument is an int, a float, a sequence of ints (a pointer in the kernel) or a `Scratch`.
+    `kernels=(forward, backward)` chooses other kernels than the operator's usual ones.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: Any,
+        /,
+        *,
+        kernels: tuple[Kernel, Kernel | None] | None = None,
+        **arguments: float | Sequence[int] | Scratch,
+    ) -> None:
+        self.spec = spec(tuple(map(operator.index, shape)), np.dtype(dtype))
+        self.kernels = kernels
+        self.arguments = arguments
+
+
+class Plan:
+    """The constant part of an instruction, shared by all rows that do the same thing."""
+
+    forward = 0  # The address of the forward kernel; 0 if Python computes the row.
+    small = False  # Whether the kernel is too quick to let go of the GIL for.
+    separates = False  # Whether an operand that is given twice must be copied.
+
+    def __init__(self, name: str, kind: int, result: Result, count: int = 0, differentiable: int = 0) -> None:
+        self.name, self.kind, self.spec, self.count = name, kind, result.spec, count
+        self.room = result.spec.nbytes  # The bytes of the value and its scratch space.
+        self.sources: dict[str, Source] = {}
+        words = [kind, 0, result.spec.nbytes, count, differentiable] + [0] * len(result.arguments)
+        for index, (key, argument) in enumerate(result.arguments.items()):
+            if isinstance(argument, Scratch):
+                scratch = Spec((operator.index(argument.size),), np.dtype(argument.dtype))
+                word, source = layout.padded(self.room), Source("scratch", index, scratch.dtype.name)
+                self.room = word + scratch.nbytes
+            elif isinstance(argument, float | np.floating):
+                word, source = struct.unpack("q", struct.pack("d", argument))[0], Source("float", index)
+            elif isinstance(argument, Sequence):
+                word, source = len(words), Source("list", index)
+                words += map(operator.index, argument)
+            else:
+                word, source = operator.index(argument), Source("int", index)
+            words[layout.ARGUMENTS + index] = word
+            self.sources[key] = source
+        self.words = np.array(words, np.int64)
+        self.address = layout.address(self.words)
+        self.pack_operands = struct.Struct(f"{count}q").pack_into
+
+    def backward(self) -> int:
+        """Compiles the gradient kernel and returns its address."""
+        raise NotImplementedError
+
+    def error(self, status: int, inputs: list[np.ndarray | None]) -> Exception:
+        """The exception for a forward kernel that returned `status`."""
+        raise NotImplementedError

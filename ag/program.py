@@ -1,0 +1,217 @@
+"""A recorded table with its buffers and its whole schedule, ready to be replayed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+import ag
+from ag.graph import Graph
+from ag.host import Later
+from ag.native import executor, layout
+from ag.node import Node
+from ag.parameter import Trainable
+from ag.spec import STRING, Shape
+
+
+class _Argument(Node):
+    __slots__ = ()
+
+    @property
+    def shape(self) -> Shape:
+        self._graph.measured.add(self._id)  # type: ignore[attr-defined]
+        return self._spec.shape
+
+
+class _Recording(Graph):
+    """The graph that a compiled function sees. It refuses what a replay could not repeat."""
+
+    def __init__(self, training: bool) -> None:
+        super().__init__(training=training, lazy=True, seed=0)
+        self.measured: set[int] = set()  # Arguments whose shape the function has looked at.
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            "compile: the function is recorded once and replayed, so it cannot read a node's value or gradient, "
+            "branch on it, or run the graph itself. Use ag.where to choose, return the node, or use an ag.Graph"
+        )
+
+    _value = _grad = backward = forward = replace_value = clear = _refuse
+
+    def _apply(self, later: Later) -> None:
+        pass  # Rows are computed here only to learn a shape. The replay has the effects.
+
+
+class Program:
+    """One function on arguments of fixed shapes. One thread at a time runs it."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        training: bool,
+        grad: bool,
+        chosen: frozenset[Trainable] | None,
+    ) -> None:
+        graph = _Recording(training)
+        nodes = [None if x is None else graph._node(graph.constant(x)._id, _Argument) for x in arguments]
+        outputs = self._outputs(graph, function(*nodes), grad)
+        tape = self.tape = graph._tape
+        self._results = [node._id for node in outputs]
+        self._key = tape.buffers[graph._shared["key"]] if "key" in graph._shared else None
+        self._arguments = [(k, node._id) for k, node in enumerate(nodes) if node is not None]
+
+        uses = self._uses()
+        # These arguments are read by Python alone, and may have any length.
+        self.ragged = frozenset(
+            k
+            for k, i in self._arguments
+            if tape.plans[i].spec.ndim == 1
+            and i not in graph.measured
+            and i not in self._results
+            and all(row in tape.hosts and place in tape.hosts[row].ragged for row, place in uses[i])
+        )
+        self._lent = [
+            (k, i) for k, i in self._arguments if k in self.ragged or tape.plans[i].spec.dtype == STRING
+        ]
+        self._offsets, self._value_bytes = self._lay_out(uses, reuse=not grad)
+
+        self.trainables = {
+            *tape.params.values(),
+            *(host.trainable for host in tape.hosts.values() if host.trainable),
+        }
+        self.generation = Trainable.generation
+        self._trained = self._now_trained()
+        self._backward = tape.plan_backward(self._results[0], 0, chosen, reuse=True) if grad else None
+        self.nbytes = self._value_bytes + (self._backward.nbytes if self._backward else 0)
+        self._schedule_all()
+
+    def _outputs(self, graph: Graph, returned: Any, grad: bool) -> list[Node]:
+        self._single = isinstance(returned, Node)
+        nodes = list(returned) if isinstance(returned, tuple | list) else [returned]
+        if not nodes or not all(isinstance(node, Node) for node in nodes):
+            found = ", ".join(type(node).__name__ for node in nodes) or "nothing"
+            raise TypeError(f"compile: the function must return a node or a tuple of nodes, got {found}")
+        for node in nodes:
+            graph._check(node, "compile")
+        if grad and (nodes[0]._spec.size != 1 or nodes[0].dtype.kind != "f"):
+            raise ValueError(
+                f"compile: the first result is the loss and must be one float, got {nodes[0]._spec}. "
+                "Reduce it, or pass grad=False"
+            )
+        # A Param is pinned only while the schedule runs, and results are read after that.
+        return [ag.clone(node) if node._id in graph._tape.params else node for node in nodes]
+
+    def _uses(self) -> dict[int, list[tuple[int, int]]]:
+        uses = defaultdict(list)
+        for i in range(len(self.tape.plans)):
+            for place, j in enumerate(self.tape.operands(i)):
+                uses[j].append((i, place))
+        return uses
+
+    def _lay_out(self, uses: dict[int, list[tuple[int, int]]], reuse: bool) -> tuple[dict[int, int], int]:
+        """Where each value lies. Without a backward pass, a buffer is reused after its last reader."""
+        plans, offsets, size = self.tape.plans, {}, 0
+        copied = {i for _, i in self._arguments} - {i for _, i in self._lent}
+        spare, ending = defaultdict(list), defaultdict(list)
+        for i, plan in enumerate(plans):
+            if i in copied or plan.kind in (layout.KERNEL, layout.HOST, layout.LOOKUP):
+                room = layout.padded(plan.room)
+                if spare[room]:
+                    offsets[i] = spare[room].pop()
+                else:
+                    offsets[i], size = size, size + room
+                if reuse and i not in self._results and i not in copied:
+                    ending[uses[i][-1][0] if uses[i] else i].append(i)
+            for j in ending.pop(i, ()):
+                spare[layout.padded(plans[j].room)].append(offsets[j])
+        return offsets, size
+
+    def _schedule_all(self) -> None:
+        tape, passes = self.tape, self._backward
+        computed = [i for i in self._offsets if tape.plans[i].kind != layout.CONSTANT]
+        parts = [
+            [(executor.kernel("pin"), i) for i in tape.params]
+            + [(tape.plans[i].forward, i) for i in computed],
+            passes.schedule if passes else [],
+            [(executor.kernel("unpin"), i) for i in tape.params],
+            tape.deliveries(passes) if passes else [],
+        ]
+        self.schedule = np.concatenate([np.array(part, np.int64).reshape(-1, 2) for part in parts])
+        self.turn, self._unpinning, self._delivery, self._end = np.cumsum(
+            [len(part) for part in parts]
+        ).tolist()
+        self._lookups = passes.lookups if passes else frozenset()
+
+    def place(self, memory: np.ndarray) -> None:
+        """Gives the program `nbytes` to work in. Nothing there has to last from one run to the next."""
+        tape, base = self.tape, layout.address(memory)
+        for i in tape.params:
+            tape.place(i, None, 0)
+        for i, offset in self._offsets.items():
+            plan = tape.plans[i]
+            buffer = memory[offset : offset + plan.room]
+            if plan.kind == layout.CONSTANT:
+                buffer = buffer.view(plan.spec.dtype).reshape(plan.spec.shape)
+            tape.place(i, buffer, base + offset)
+        self._inputs = [(k, tape.buffers[i]) for k, i in self._arguments if i in self._offsets]
+        self._inputs += [(k, tape.buffers[i + 1]) for k, i in self._arguments if i in tape.numbers]
+        self._seed = None
+        if self._backward and self._backward.nbytes:
+            tape.place_gradients(self._backward, memory[self._value_bytes :])
+            self._seed = tape.gradient(self._results[0])
+        self._views = [None if i in dict(self._lent).values() else tape.value(i) for i in self._results]
+
+    def _now_trained(self) -> set[Trainable]:
+        return {trainable for trainable in self.trainables if trainable.requires_grad}
+
+    def trains_the_same(self) -> bool:
+        self.generation = Trainable.generation
+        return self._trained == self._now_trained()
+
+    def run(self, arguments: Sequence[Any], key: Callable[[], int], scale: float, held: Later | None) -> Any:
+        """Forward and backward, with the loss weighed by `scale`.
+
+        If `held` is a list, what would change shared state goes there instead, to be called before the next run.
+        """
+        tape = self.tape
+        # Even an array that could be read in place is copied: another thread might change a checked index.
+        for k, buffer in self._inputs:
+            buffer[...] = arguments[k]
+        for k, i in self._lent:
+            tape.buffers[i] = np.array(arguments[k])
+        if self._key is not None:
+            self._key[...] = key()
+        if self._seed is not None:
+            self._seed.fill(scale)
+        later: Later = []
+        try:
+            tape.run(
+                self.schedule,
+                0,
+                self._end if held is None else self._delivery,
+                self.turn,
+                self._lookups,
+                later,
+            )
+        except BaseException:
+            tape.run(self.schedule, self._unpinning, self._delivery, self.turn, self._lookups, later)
+            raise
+        finally:
+            tape.saved.clear()
+        if held is None:
+            for action in later:
+                action()
+        else:
+            held += self._deliver, *later
+        if self._single and self._views[0] is not None:
+            return self._views[0].copy()
+        results = tuple(
+            (tape.value(i) if view is None else view).copy()
+            for i, view in zip(self._results, self._views, strict=True)
+        )
+        return results[0] if self._single else results
+
+    def _deliver(self) -> None:
+        self.tape.run(self.schedule, self._delivery, self._end, self.turn, self._lookups, [])

@@ -1,0 +1,132 @@
+"""Shapes and types of values, and how users' data becomes an array that kernels can read."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Dims = int | Sequence[int] | None
+
+FLOAT32, FLOAT64, INT64, BOOL, STRING = map(np.dtype, (np.float32, np.float64, np.int64, np.bool_, object))
+
+LARGEST_BYTES = 2**46
+
+
+class Spec:
+    """The shape and dtype of a value. `spec()` shares them, so that they are quick as dictionary keys."""
+
+    __slots__ = ("dtype", "nbytes", "ndim", "shape", "size")
+
+    def __init__(self, shape: Shape, dtype: np.dtype) -> None:
+        self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
+        self.size = math.prod(shape)
+        self.nbytes = self.size * dtype.itemsize
+        if any(n < 0 for n in shape):
+            raise ValueError(f"the shape {shape} has a negative size")
+        # Sizes are multiplied in int64 by kernels, also beside a size of 0.
+        if math.prod(n or 1 for n in shape) * dtype.itemsize > LARGEST_BYTES or len(shape) > 64:
+            raise ValueError(f"the shape {shape} is too large")
+
+    def __repr__(self) -> str:
+        return f"{'str' if self.dtype == STRING else self.dtype}{list(self.shape)}"
+
+    def axis(self, dim: int, extra: int = 0) -> int:
+        """`dim`, checked and counted from the front. `extra` allows for axes that are being added."""
+        ndim = max(self.ndim + extra, 1)  # As in PyTorch, a 0-d value takes 0 and -1.
+        if not -ndim <= operator.index(dim) < ndim:
+            raise IndexError(f"dim {dim} is out of range for shape {self.shape}")
+        return operator.index(dim) % ndim
+
+    def axes(self, dims: Dims) -> tuple[int, ...]:
+        """Several dims, checked and sorted. None stands for all."""
+        if dims is None:
+            return tuple(range(self.ndim))
+        axes = sorted(map(self.axis, dims if isinstance(dims, Sequence) else [dims]))
+        if len(set(axes)) < len(axes):
+            raise ValueError(f"dims {dims} name an axis twice")
+        return tuple(axes) if self.ndim else ()
+
+    def around(self, dim: int) -> tuple[int, int, int]:
+        """The numbers of elements before `dim`, along it, and after it."""
+        axis, shape = self.axis(dim), self.shape or (1,)
+        return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+@functools.lru_cache(1 << 14)
+def spec(shape: Shape, dtype: np.dtype) -> Spec:
+    return Spec(shape, dtype)
+
+
+def float_type(dtype: Any) -> np.dtype:
+    if dtype is None or np.dtype(dtype) not in (FLOAT32, FLOAT64):
+        raise TypeError(f"dtype must be float32 or float64, got {dtype and np.dtype(dtype)}")
+    return np.dtype(dtype)
+
+
+def as_array(data: Any, floats: np.dtype = FLOAT32) -> np.ndarray:
+    """`data` as float32, float64, int64, bool or strings. It may be the caller's own array, with any strides.
+
+    Python floats have no width of their own, and become `floats`.
+    """
+    if isinstance(data, list | tuple | range | str | float | int) and not isinstance(data, np.generic):
+        return _from_python(data, floats)
+    array = np.asarray(data)
+    kind, width = array.dtype.kind, array.dtype.itemsize
+    if kind == "f" and width <= 8:
+        return array.astype(FLOAT64 if width == 8 else FLOAT32, copy=False)
+    if kind in "iu":
+        return array.astype(INT64, copy=False)
+    if kind == "b":
+        return array
+    if kind in "UT" or (kind == "O" and array.ndim and set(map(type, array.flat)) <= {str, np.str_}):
+        return array.astype(STRING, copy=False)
+    if kind == "O" and array.ndim:
+        return _from_python(array.tolist(), floats)
+    what = f"an array of {array.dtype}" if isinstance(data, np.ndarray) else type(data).__name__
+    raise TypeError(f"expected numbers or strings, in an array or in lists; got {what}")
+
+
+def _from_python(data: Any, floats: np.dtype) -> np.ndarray:
+    first = data
+    while isinstance(first, list | tuple | range) and first:
+        first = first[0]
+    if isinstance(first, list | tuple | range):
+        return _rectangular(data, INT64)  # Empty: integers can serve as keys, and as floats too.
+    if isinstance(first, str):
+        # NumPy's own string type would drop trailing NULs, and turn numbers into text.
+        array = _rectangular(data, STRING)
+        if others := {kind for kind in set(map(type, array.flat)) if not issubclass(kind, str)}:
+            if others & {list, tuple}:
+                raise ValueError(_RAGGED)
+            raise TypeError(f"strings are mixed with {', '.join(sorted(kind.__name__ for kind in others))}")
+        return array
+    array = _rectangular(data, None)
+    if array.dtype.kind in "fO" and isinstance(first, int):
+        items = np.array(data, STRING)
+        if all(isinstance(item, int) for item in items.flat):  # 64-bit ids, which NumPy would round.
+            if large := [item for item in items.flat if not -(2**63) <= item < 2**64]:
+                raise ValueError(f"the integer {large[0]} does not fit in 64 bits")
+            return (
+                np.array([item % 2**64 for item in items.flat], np.uint64).astype(INT64).reshape(items.shape)
+            )
+    if array.dtype.kind not in "fiub":
+        kinds = sorted({type(item).__name__ for item in np.array(data, STRING).flat})
+        raise TypeError(f"expected only numbers or only strings, got {', '.join(kinds)}")
+    if array.dtype.kind == "f" and not isinstance(first, np.ndarray | np.generic):
+        with np.errstate(over="ignore"):
+            return array.astype(floats)
+    return as_array(array)
+
+
+_RAGGED = "the lists have different lengths; pad them, or give bags as flat keys with offsets"
+
+
+def _rectangular(data: Any, dtype: np.dtype | None) -> np.ndarray:
+    try:
+        return np.array(data, dtype)
+    except ValueError as error:
+        raise ValueError(_RAGGED) from error

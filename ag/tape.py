@@ -1,0 +1,184 @@
+"""The instruction table, and the Python side of running it."""
+
+import struct
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ag.native import backward, executor, layout
+from ag.native.layout import ABSENT, GRAD, MARK, OPERANDS, ROW, VALUE, address
+from ag.parameter import Parameter, Trainable
+from ag.plan import Plan
+from ag.spec import STRING
+
+if TYPE_CHECKING:
+    from ag.host import HostCall, Later
+
+_pack_row = struct.Struct("3q").pack_into  # PLAN, VALUE, OPERANDS
+
+
+class BackwardPass(NamedTuple):
+    schedule: np.ndarray
+    nbytes: int  # The room that the gradients need.
+    order: np.ndarray  # The rows that it reaches.
+    variables: list[int]
+    params: list[int]
+    lookups: frozenset[int]
+
+
+class Tape:
+    """Rows of integers for native code, and beside them the Python objects that the rows point to.
+
+    It refers to no node and no graph, so that dropping those frees it at once.
+    """
+
+    def __init__(self) -> None:
+        self.plans: list[Plan] = []
+        self.buffers: list[Any] = []  # What owns each row's value, or None.
+        self.params: dict[int, Parameter] = {}
+        self.hosts: dict[int, HostCall] = {}
+        self.saved: dict[int, Any] = {}  # What host calls keep for backward.
+        self.numbers: set[int] = set()  # Leaves made of a Python float. The next row holds it as float64.
+        self._operand_count = 0
+        self._passes = 0
+        self._gradients = np.empty(0, np.uint8)
+        self._rows = np.zeros((1, ROW), np.int64)
+        self._operands = np.zeros(0, np.int64)
+        self._grow(64, 128)
+
+    def _grow(self, rows: int, operands: int) -> None:
+        table, listed = np.zeros((rows + 1, ROW), np.int64), np.zeros(operands, np.int64)
+        table[: len(self._rows)], listed[: len(self._operands)] = self._rows, self._operands
+        self._rows, self._operands = table, listed
+        self.rows = table[1:]  # Row -1 is the row of zeros for ABSENT.
+        self.rows_at, self.operands_at = address(self.rows), address(listed)
+        self._row_bytes, self._operand_bytes = memoryview(self.rows).cast("B"), memoryview(listed).cast("B")
+        self._row_room, self._operand_room = rows, operands
+
+    def append(self, plan: Plan, operands: Sequence[int], buffer: Any, at: int) -> int:
+        """Adds a row whose value is at the address `at`, which `buffer` owns, and returns its number."""
+        i, start = len(self.plans), self._operand_count
+        end = start + plan.count
+        if i == self._row_room or end > self._operand_room:
+            self._grow(max(2 * i, self._row_room), max(2 * end, self._operand_room))
+        _pack_row(self._row_bytes, 8 * ROW * i, plan.address, at, start)
+        plan.pack_operands(self._operand_bytes, 8 * start, *operands)
+        self._operand_count = end
+        self.buffers.append(buffer)
+        self.plans.append(plan)
+        return i
+
+    def pop(self) -> None:
+        self._operand_count -= self.plans.pop().count
+        self.buffers.pop()
+        self.hosts.pop(len(self.plans), None)
+
+    def operands(self, i: int) -> list[int]:
+        start = self.rows[i, OPERANDS]
+        return self._operands[start : start + self.plans[i].count].tolist()
+
+    def place(self, i: int, buffer: Any, at: int) -> None:
+        self.buffers[i] = buffer
+        self.rows[i, VALUE] = at
+
+    def value(self, i: int) -> Any:
+        """Row i's value, not copied. None for an absent operand."""
+        if i == ABSENT:
+            return None
+        buffer, spec = self.buffers[i], self.plans[i].spec
+        if self.plans[i].kind in (layout.CONSTANT, layout.VARIABLE):
+            return buffer
+        if buffer is None:  # A Param that a compiled function has pinned.
+            return (
+                layout.copy_from(int(self.rows[i, VALUE]), spec.nbytes).view(spec.dtype).reshape(spec.shape)
+            )
+        assert spec.dtype != STRING
+        return np.ndarray(spec.shape, spec.dtype, np.asarray(buffer))
+
+    def gradient(self, i: int) -> Any:
+        """Row i's gradient from the last backward pass, not copied, or None."""
+        if i == ABSENT or self.rows[i, MARK] != self._passes or not (at := self.rows[i, GRAD]):
+            return None
+        spec = self.plans[i].spec
+        return np.ndarray(spec.shape, spec.dtype, self._gradients, at - address(self._gradients))
+
+    def failure(self, i: int, status: int) -> Exception:
+        return self.plans[i].error(status, [self.value(j) for j in self.operands(i)])
+
+    def call_host(self, i: int, later: "Later") -> Any:
+        return self.hosts[i].forward(self.value(i), [self.value(j) for j in self.operands(i)], later)
+
+    def plan_backward(
+        self, root: int, floor: int, chosen: frozenset[Trainable] | None, reuse: bool
+    ) -> BackwardPass:
+        """The backward pass from `root` through the rows from `floor` on. `place_gradients` completes it."""
+        self._passes += 1
+        most = (
+            root
+            - floor
+            + 1
+            + int(self.rows[root, OPERANDS] - self.rows[floor, OPERANDS])
+            + self.plans[root].count
+        )
+        order, ends = np.empty((2, most), np.int64)
+        reached, kept = backward.reach.typed(
+            self.rows_at, self.operands_at, root, floor, self._passes, order, ends
+        )
+        wanted: dict[int, list[int]] = {layout.VARIABLE: [], layout.PARAM: [], layout.LOOKUP: []}
+        for i in ends[:kept].tolist():
+            kind = self.plans[i].kind
+            target = (
+                self.params[i]
+                if kind == layout.PARAM
+                else self.hosts[i].trainable
+                if kind == layout.LOOKUP
+                else None
+            )
+            if target is None or (target.requires_grad and (chosen is None or target in chosen)):
+                wanted[kind].append(i)
+                self.rows[i, GRAD] = backward.WANTED
+        order, schedule = order[:reached], np.empty(4 * reached, np.int64)
+        clear = executor.kernel("clear")
+        steps, nbytes = backward.lay_out.typed(
+            self.rows_at, self.operands_at, order, clear, reuse, ends, schedule
+        )
+        variables, params, lookups = wanted.values()
+        return BackwardPass(
+            schedule[: 2 * steps].reshape(-1, 2), nbytes, order, variables, params, frozenset(lookups)
+        )
+
+    def place_gradients(self, planned: BackwardPass, memory: np.ndarray) -> None:
+        self._gradients = memory
+        backward.relocate.typed(self.rows_at, planned.order, address(memory))
+
+    def deliveries(self, planned: BackwardPass) -> np.ndarray:
+        """The schedule that adds the gradients of a pass to their Params."""
+        steps = [(executor.kernel("deliver", self.plans[i].spec.dtype), i) for i in reversed(planned.params)]
+        return np.array(steps, np.int64).reshape(-1, 2)
+
+    def run(
+        self, schedule: np.ndarray, start: int, stop: int, turn: int, lookups: frozenset[int], later: "Later"
+    ) -> None:
+        """Runs part of a schedule. Instructions before position `turn` go forwards, the others backwards."""
+        at = address(schedule)
+        while start < stop:
+            stopped = executor.run.call(at, start, stop, self.rows_at, self.operands_at)
+            start = stopped >> executor.STATUS_BITS
+            if start == stop:
+                return
+            i = int(schedule[start, 1])
+            if status := stopped - (start << executor.STATUS_BITS):
+                raise self.failure(i, status)
+            if i not in self.hosts:
+                schedule[start, 0] = self.plans[i].backward()
+                continue
+            if start < turn:
+                self.saved[i] = self.call_host(i, later)
+            else:
+                host, operands = self.hosts[i], self.operands(i)
+                d_inputs = [
+                    self.gradient(j) if k in host.differentiable else None for k, j in enumerate(operands)
+                ]
+                host.backward(self.saved[i], self.gradient(i), d_inputs, later if i in lookups else None)
+            start += 1

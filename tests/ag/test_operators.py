@@ -1,0 +1,78 @@
+"""Every operator against finite differences and PyTorch, in all three modes."""
+
+import numpy as np
+import pytest
+
+import ag
+from ag.operator import OPERATORS
+from tests.ag.harness import all_cases, as_tuple, assert_close, run, run_torch
+
+CASES = all_cases()
+MODES = ("eager", "lazy", "compiled")
+
+
+def cases(chosen):
+    return pytest.mark.parametrize("case", chosen, ids=lambda case: case.name)
+
+
+def record(case):
+    g = ag.Graph(lazy=True)
+    arrays = case.arrays(np.float64)
+    return g, as_tuple(case.ours(*(g.variable(x) if x.dtype.kind == "f" else g.constant(x) for x in arrays)))
+
+
+def test_every_operator_has_a_case():
+    import nn  # noqa: F401 (its operators register too)
+
+    used = {plan.name for case in CASES for plan in record(case)[0]._tape.plans}
+    assert set(OPERATORS) - used == set()
+
+
+@cases(CASES)
+def test_gradients_match_finite_differences_and_modes_agree(case):
+    for trial in range(3):
+        arrays = case.arrays(np.float64, trial)
+        eager, lazy, compiled = (run(case.ours, arrays, mode) for mode in MODES)
+        for other in (lazy, compiled):
+            for ours, theirs in zip(eager[0] + eager[1], other[0] + other[1], strict=True):
+                np.testing.assert_array_equal(ours, theirs, strict=True)
+        # Finite differences see through `detach`, and cannot resolve a result that is rounded to float32.
+        if eager[1] and any(y.dtype == np.float64 for y in eager[0]) and "detach" not in case.name:
+            assert ag.gradcheck(case.ours, *arrays, seed=trial)
+
+
+@cases(CASES)
+def test_wrong_shapes_and_indices_raise_alike_in_every_mode(case):
+    rng = np.random.default_rng(0)
+
+    def spoil(x):
+        if x.dtype.kind == "i" and x.size and rng.random() < 0.5:
+            x = x.copy()
+            x.flat[rng.integers(x.size)] = rng.choice([-(2**63), -1000, -1, 1000, 2**63 - 1])
+            return x
+        shape = list(x.shape)
+        at = rng.integers(len(shape) + 1)
+        shape[at : at + rng.integers(2)] = [rng.choice([0, 4, 7])] * rng.integers(2)
+        return np.resize(x, shape)
+
+    def outcome(arrays, mode):
+        try:
+            return [y.shape for y in run(case.ours, arrays, mode)[0]]
+        except (ValueError, TypeError, IndexError) as error:
+            return type(error), str(error)
+
+    for trial in range(8):
+        arrays = case.arrays(np.float64, trial)
+        k = rng.integers(len(arrays))
+        arrays[k] = spoil(arrays[k])
+        assert outcome(arrays, "eager") == outcome(arrays, "compiled")
+
+
+@cases([case for case in CASES if case.theirs])
+def test_values_and_gradients_match_pytorch(torch, case):
+    for dtype in (np.float32, np.float64):
+        for trial, mode in enumerate(MODES * 2):
+            arrays = case.arrays(dtype, trial % 3 if dtype == np.float64 else trial)
+            ours, theirs = run(case.ours, arrays, mode), run_torch(torch, case.theirs, arrays)
+            for found, expected in zip(ours[0] + ours[1], theirs[0] + theirs[1], strict=True):
+                assert_close(found, expected)
