@@ -49,7 +49,7 @@ class _Workspace:
             key = _key(signature, ragged) if ragged else tuple(signature)
             if found := self.programs.get(key):
                 program, watch = found
-                if watch() and (program.generation == Trainable.generation or program.trains_the_same()):
+                if watch() and program.trains_the_same():
                     self.programs.move_to_end(key)
                     return program
                 self.forget()
@@ -97,7 +97,7 @@ class Compiled:
         self._local = threading.local()
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._run(arguments, self._next_key, 1.0, None)
+        return self._run(arguments, self._next_key, None)
 
     def __repr__(self) -> str:
         return f"<compiled {getattr(self._function, '__name__', type(self._function).__name__)}>"
@@ -105,7 +105,7 @@ class Compiled:
     def _next_key(self) -> int:
         return stream_key(self._seed, next(self._calls))
 
-    def _run(self, arguments: Sequence[Any], key: Callable[[], int], scale: float, held: Later | None) -> Any:
+    def _run(self, arguments: Sequence[Any], key: Callable[[], int], held: Later | None) -> Any:
         """See `Program.run`. A trainer calls this to choose the random draws and the moment of delivery."""
         try:
             space = self._local.space
@@ -121,7 +121,7 @@ class Compiled:
             if program is None:
                 program = Program(self._function, arrays, self._training, self._grad, self._chosen)
                 space.add(signature, program)
-            return program.run(arrays, key, scale, held)
+            return program.run(arrays, key, held)
         finally:
             space.busy = False
 

@@ -18,6 +18,7 @@ class Trainable:
     # Changes when any of them is frozen, unfrozen or attached, so that caches need one comparison.
     generation = 0
     _generations = itertools.count(1)
+    _new_id = staticmethod(itertools.count().__next__)
 
     @property
     def requires_grad(self) -> bool:

@@ -11,7 +11,7 @@ from ag.graph import Graph
 from ag.host import Later
 from ag.native import executor, layout
 from ag.node import Node
-from ag.parameter import Trainable
+from ag.parameter import Parameter, Trainable
 from ag.spec import STRING, Shape
 
 
@@ -81,8 +81,10 @@ class Program:
             *tape.params.values(),
             *(host.trainable for host in tape.hosts.values() if host.trainable),
         }
-        self.generation = Trainable.generation
-        self._trained = self._now_trained()
+        self._generation = Trainable.generation
+        self._trained = {trainable: trainable.requires_grad for trainable in self.trainables}
+        # A table can be frozen through `storage`, which does not start a new generation.
+        self._tables = [trainable for trainable in self.trainables if not isinstance(trainable, Parameter)]
         self._backward = tape.plan_backward(self._results[0], 0, chosen, reuse=True) if grad else None
         self.nbytes = self._value_bytes + (self._backward.nbytes if self._backward else 0)
         self._schedule_all()
@@ -163,15 +165,17 @@ class Program:
             self._seed = tape.gradient(self._results[0])
         self._views = [None if i in dict(self._lent).values() else tape.value(i) for i in self._results]
 
-    def _now_trained(self) -> set[Trainable]:
-        return {trainable for trainable in self.trainables if trainable.requires_grad}
-
     def trains_the_same(self) -> bool:
-        self.generation = Trainable.generation
-        return self._trained == self._now_trained()
+        """Whether nothing was frozen or unfrozen since the backward pass was planned."""
+        generation = Trainable.generation
+        for trainable in self._tables if generation == self._generation else self._trained:
+            if trainable.requires_grad != self._trained[trainable]:
+                return False
+        self._generation = generation
+        return True
 
-    def run(self, arguments: Sequence[Any], key: Callable[[], int], scale: float, held: Later | None) -> Any:
-        """Forward and backward, with the loss weighed by `scale`.
+    def run(self, arguments: Sequence[Any], key: Callable[[], int], held: Later | None) -> Any:
+        """Forward and backward. `key` gives the key of the random draws.
 
         If `held` is a list, what would change shared state goes there instead, to be called before the next run.
         """
@@ -184,7 +188,7 @@ class Program:
         if self._key is not None:
             self._key[...] = key()
         if self._seed is not None:
-            self._seed.fill(scale)
+            self._seed.fill(1)
         later: Later = []
         try:
             tape.run(

@@ -1,0 +1,19 @@
+"""Dropout."""
+
+import ag
+from ag import Node, Operand
+from ag.ops.random import check_probability
+from nn.module import Module
+
+
+class Dropout(Module):
+    """In a training graph, zeroes each element with probability `p` and scales the rest by `1 / (1 - p)`.
+
+    Srivastava et al., "Dropout: a simple way to prevent neural networks from overfitting", 2014.
+    """
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = check_probability(p)
+
+    def forward(self, x: Operand) -> Node:
+        return ag.dropout(x, self.p)

@@ -1,0 +1,133 @@
+"""Embeddings, in memory and on disk. Only the rows that a batch uses get a gradient and an update."""
+
+from typing import Any, Literal, Self
+
+import numpy as np
+import numpy.typing as npt
+
+import storage
+from ag import Node, Operand
+from ag.operands import graph_of
+from nn import init
+from nn.module import Module
+from nn.param import Param
+from nn.sparse.lookup import MODES, look_up, look_up_bags
+from nn.sparse.sources import ParamRows, TableRows
+from nn.sparse.table_param import TableParam
+
+Mode = Literal["sum", "mean", "max"]
+
+
+def _checked(mode: Mode) -> Mode:
+    if mode not in MODES:
+        raise ValueError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")
+    return mode
+
+
+class _InMemory(Module):
+    def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None, dtype: npt.DTypeLike) -> None:
+        value = init.normal((num_embeddings, embedding_dim), dtype=dtype)
+        self._set_padding(padding_idx, num_embeddings)
+        if padding_idx is not None:
+            value[padding_idx] = 0
+        self.weight = Param(value, kind="weight")
+        self.weight._by_rows = True
+
+    def _set_padding(self, index: int | None, rows: int) -> None:
+        if index is not None and not -rows <= index < rows:
+            raise IndexError(f"padding_idx {index} is out of range for {rows} rows")
+        self.padding_idx = None if index is None else index % rows
+
+    @classmethod
+    def from_pretrained(cls, embeddings: npt.ArrayLike, freeze: bool = True, *, padding_idx: int | None = None, **options: Any) -> Self:
+        """A layer over a copy of a matrix (num_embeddings, embedding_dim)."""
+        weight = Param(embeddings, kind="weight", requires_grad=not freeze)
+        if len(weight.shape) != 2:
+            raise ValueError(f"embeddings must have shape (num_embeddings, embedding_dim), got {weight.shape}")
+        layer = cls(0, 0, **options)
+        layer._set_padding(padding_idx, weight.shape[0])
+        layer.weight = weight
+        return layer
+
+    @property
+    def num_embeddings(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.weight.shape[1]
+
+
+class Embedding(_InMemory):
+    """`weight[keys]`: integer keys (...) give (..., embedding_dim). The row `padding_idx` is never trained."""
+
+    def __init__(
+        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None, *, dtype: npt.DTypeLike = np.float32
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, padding_idx, dtype)
+
+    def forward(self, keys: Operand) -> Node:
+        return look_up("Embedding", ParamRows("Embedding", self.weight, self.padding_idx), keys)
+
+
+class EmbeddingBag(_InMemory):
+    """The sum, mean or maximum of each bag's rows, without `padding_idx`. An empty bag gives zeros.
+
+    Takes flat keys (n,) with the offset at which each bag starts (bags,), or keys (bags, n) alone, and gives
+    (bags, embedding_dim). With `include_last_offset` the offsets end with one more, the end of the last bag.
+    `per_sample_weights` have the keys' shape, and need mode "sum".
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        mode: Mode = "mean",
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        dtype: npt.DTypeLike = np.float32,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, padding_idx, dtype)
+        self.mode, self.include_last_offset = _checked(mode), include_last_offset
+
+    def forward(self, keys: Operand, offsets: Operand | None = None, per_sample_weights: Operand | None = None) -> Node:
+        source = ParamRows("EmbeddingBag", self.weight, self.padding_idx)
+        return look_up_bags("EmbeddingBag", source, self.mode, self.include_last_offset, keys, offsets, per_sample_weights)
+
+
+class _Stored(Module):
+    def __init__(self, table: storage.Table) -> None:
+        self.weight = TableParam(table)
+
+    @property
+    def table(self) -> storage.Table:
+        return self.weight.table
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.table.dim
+
+
+class StoredEmbedding(_Stored):
+    """The rows of a table: integer or string keys (...) give (..., table.dim).
+
+    A training graph creates the rows of unknown keys. Any other graph, and a frozen table, reads them as zeros.
+    """
+
+    def forward(self, keys: Operand) -> Node:
+        source = TableRows(self.weight, graph_of("StoredEmbedding", keys).training)
+        return look_up("StoredEmbedding", source, keys)
+
+
+class StoredEmbeddingBag(_Stored):
+    """`EmbeddingBag` over a table. Keys without a row are left out of their bag, also out of a mean."""
+
+    def __init__(self, table: storage.Table, mode: Mode = "mean", *, include_last_offset: bool = False) -> None:
+        super().__init__(table)
+        self.mode, self.include_last_offset = _checked(mode), include_last_offset
+
+    def forward(self, keys: Operand, offsets: Operand | None = None, per_sample_weights: Operand | None = None) -> Node:
+        name = "StoredEmbeddingBag"
+        source = TableRows(self.weight, graph_of(name, keys, offsets, per_sample_weights).training)
+        return look_up_bags(name, source, self.mode, self.include_last_offset, keys, offsets, per_sample_weights)

@@ -1,0 +1,142 @@
+"""The base of layers and models."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+from nn import summary, tree, watch
+from nn.param import Buffer, Param
+from nn.tree import Entry, named_state
+
+if TYPE_CHECKING:
+    from nn.checkpoint import LoadReport
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+
+Excluded = str | Iterable[str | Entry]
+Kinds = str | Iterable[str] | None
+_KINDS = ("weight", "bias", "undefined", "table")
+
+
+class _Forward(Protocol[P, R]):
+    def forward(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+
+class Module(tree.Branch):
+    """Holds Params and other modules, in attributes, lists, tuples and dicts, and computes in `forward`.
+
+    It needs no `super().__init__()`, and has no training switch: the mode is the graph's.
+
+    Several methods choose Params in the same way. Each of `patterns` is a dotted path, the path of a submodule,
+    or a glob such as "*.bias"; one that matches nothing is an error. `kind` is "weight", "bias", "undefined"
+    or "table", or several. `exclude` takes patterns or Params. A tied Param is chosen once.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        module = super().__new__(cls)
+        watch.register(module)
+        return module
+
+    def __init__(self) -> None:
+        pass
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not define forward()")
+
+    def __call__(self: _Forward[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.forward(*args, **kwargs)
+
+    def named_parameters(self, *patterns: str, kind: Kinds = None, exclude: Excluded = ()) -> list[tuple[str, Entry]]:
+        """Params and stored tables with their dotted paths. Frozen ones are included, buffers are not."""
+        pairs = [(path, entry) for path, entry in named_state(self) if not isinstance(entry, Buffer)]
+        kinds = _KINDS if kind is None else [kind] if isinstance(kind, str) else list(kind)
+        if unknown := set(kinds) - set(_KINDS):
+            raise ValueError(f"kind must be one of {', '.join(_KINDS)}; got {unknown.pop()!r}")
+        chosen = tree.matching(pairs, patterns) if patterns else {entry for _, entry in pairs}
+        chosen -= tree.matching(pairs, [exclude] if isinstance(exclude, str) else exclude)
+        named = tree.once((path, entry) for path, entry in pairs if entry in chosen and entry.kind in kinds)
+        for path, entry in named:
+            if isinstance(entry, Param) and len(path) > len(entry._path):
+                entry._path = path
+        return named
+
+    def parameters(self, *patterns: str, kind: Kinds = None, exclude: Excluded = ()) -> list[Entry]:
+        return [entry for _, entry in self.named_parameters(*patterns, kind=kind, exclude=exclude)]
+
+    def named_buffers(self) -> list[tuple[str, Buffer]]:
+        return tree.once((path, entry) for path, entry in named_state(self) if isinstance(entry, Buffer))
+
+    def buffers(self) -> list[Buffer]:
+        return [buffer for _, buffer in self.named_buffers()]
+
+    def named_modules(self) -> list[tuple[str, "Module"]]:
+        """This module, under the path "", and each one below it."""
+        return tree.once((path, value) for path, value in tree.walk(self) if isinstance(value, Module))
+
+    def modules(self) -> list["Module"]:
+        return [module for _, module in self.named_modules()]
+
+    def get_parameter(self, path: str) -> Param:
+        """The Param or buffer at a dotted path."""
+        return self._at(path, Param, "Param")
+
+    def get_submodule(self, path: str) -> "Module":
+        return self._at(path, Module, "module")
+
+    def _at(self, path: str, kind: type, what: str) -> Any:
+        found = {name: value for name, value in tree.walk(self) if isinstance(value, kind)}
+        if path not in found:
+            raise tree.no_such(what, path, list(found))
+        return found[path]
+
+    def map_parameters(
+        self, fn: Callable[[np.ndarray], npt.ArrayLike], *patterns: str, kind: Kinds = None, exclude: Excluded = ()
+    ) -> Self:
+        """Calls `update(fn)` on each chosen Param, which keeps its identity, its payload and its training.
+
+        Stored tables are left as they are.
+        """
+        for entry in self.parameters(*patterns, kind=kind, exclude=exclude):
+            if isinstance(entry, Param):
+                entry.update(fn)
+        return self
+
+    def freeze(self, *patterns: str, kind: Kinds = None, exclude: Excluded = ()) -> Self:
+        """Stops training the chosen Params and tables."""
+        for entry in self.parameters(*patterns, kind=kind, exclude=exclude):
+            entry.requires_grad = False
+        return self
+
+    def unfreeze(self, *patterns: str, kind: Kinds = None, exclude: Excluded = ()) -> Self:
+        for entry in self.parameters(*patterns, kind=kind, exclude=exclude):
+            entry.requires_grad = True
+        return self
+
+    def zero_grad(self) -> None:
+        for entry in self.parameters():
+            entry.zero_grad()
+
+    def num_parameters(self, *patterns: str, kind: Kinds = None, exclude: Excluded = (), trainable: bool = False) -> int:
+        """How many numbers the chosen Params and tables hold. With `trainable`, frozen ones do not count."""
+        chosen = self.parameters(*patterns, kind=kind, exclude=exclude)
+        return sum(summary.count(entry) for entry in chosen if entry.requires_grad or not trainable)
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """The values of Params and buffers by path, read-only. As in PyTorch, a tied one is under each path."""
+        return {path: entry.value for path, entry in named_state(self) if isinstance(entry, Param)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> "LoadReport":
+        """Sets all values or, after one error that lists every mismatch, none. See `nn.load`."""
+        from nn.checkpoint.assign import load_state
+
+        return load_state(self, state_dict, strict=strict)
+
+    def summary(self) -> str:
+        """A table of the Params, buffers and tables, with their shapes and totals, to print."""
+        return summary.table(tree.once(named_state(self)))
+
+    def __repr__(self) -> str:
+        return summary.outline(self)

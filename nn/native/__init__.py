@@ -1,0 +1,1 @@
+"""Everything in `nn` that handles a raw address."""

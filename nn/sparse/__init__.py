@@ -1,0 +1,1 @@
+"""Rows that are looked up by key: the one path that in-memory and stored embeddings share."""

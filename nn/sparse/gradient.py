@@ -1,0 +1,96 @@
+"""Gradients of single rows, from the backward pass until a step applies them."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nn.native import rows as kernels
+
+Keys = np.ndarray | list[str]  # Flat: int64, or strings.
+
+
+class Distinct(NamedTuple):
+    """Keys without repeats, how often each came, and for each of the original keys its place among them."""
+
+    keys: Keys
+    counts: np.ndarray
+    places: np.ndarray
+
+
+def distinct(keys: Keys) -> Distinct:
+    if isinstance(keys, list):
+        numbers = dict(zip(dict.fromkeys(keys), itertools.count()))
+        places = np.fromiter(map(numbers.__getitem__, keys), np.int64, len(keys))
+        return Distinct(list(numbers), np.bincount(places), places)
+    found, counts, places = np.empty((3, len(keys)), np.int64)
+    n = kernels.find_distinct.typed(keys, found, counts, places, np.zeros(2 << len(keys).bit_length(), np.int64))
+    return Distinct(found[:n], counts[:n], places)
+
+
+class RowGradient(NamedTuple):
+    """`rows[i]` is the gradient for `keys[i]`, which was seen `counts[i]` times. No key repeats."""
+
+    keys: Keys
+    counts: np.ndarray
+    rows: np.ndarray
+
+
+def merge(parts: Sequence[RowGradient]) -> RowGradient:
+    """The sum of gradients, taken in their order."""
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0].keys, list):
+        keys, _, places = distinct([key for part in parts for key in part.keys])
+    else:
+        keys, _, places = distinct(np.concatenate([part.keys for part in parts]))
+    dtype = parts[0].rows.dtype
+    total = RowGradient(keys, np.zeros(len(keys), np.int64), np.empty((len(keys), parts[0].rows.shape[1]), dtype))
+    start, present = 0, np.ones(len(keys), np.bool_)
+    for part in parts:
+        own = places[start : start + len(part.keys)]
+        kernels.sum_by_place[dtype](total.rows, part.rows, own, present, start == 0)
+        total.counts[own] += part.counts
+        start += len(own)
+    return total
+
+
+class Taken(NamedTuple):
+    """Gradients that a step is applying. They stay visible, and safe from an error, until `finish`."""
+
+    gradient: RowGradient
+    queue: deque[RowGradient]
+    parts: int
+
+    def finish(self) -> None:
+        for _ in range(self.parts):
+            self.queue.popleft()
+
+
+class PendingRows:
+    """Any thread may add at any time. A step holds `stepping` from `take` until it has finished."""
+
+    def __init__(self) -> None:
+        self.queue: deque[RowGradient] = deque()
+        self.stepping = threading.Lock()
+
+    def __bool__(self) -> bool:
+        return bool(self.queue)
+
+    def add(self, gradient: RowGradient) -> None:
+        if len(gradient.keys):
+            self.queue.append(gradient)
+
+    def peek(self) -> list[RowGradient]:
+        return list(self.queue)
+
+    def take(self) -> Taken | None:
+        queue = self.queue
+        parts = list(queue)
+        return Taken(merge(parts), queue, len(parts)) if parts else None
+
+    def clear(self) -> None:
+        self.queue = deque()  # A step in flight still has the old one.

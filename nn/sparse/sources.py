@@ -1,0 +1,80 @@
+"""Where looked-up rows come from, and where their gradients go."""
+
+from typing import Protocol
+
+import numpy as np
+
+from ag.parameter import Trainable
+from nn.native import rows as kernels
+from nn.param import Param
+from nn.sparse.gradient import Keys, RowGradient
+from nn.sparse.table_param import TableParam
+from storage.backend import rows_of
+
+
+class Source(Protocol):
+    dim: int
+    dtype: np.dtype
+    trainable: Trainable
+
+    def flatten(self, keys: np.ndarray) -> Keys:
+        """A graph's keys as flat keys of the right type."""
+
+    def fetch(self, keys: Keys) -> tuple[np.ndarray, np.ndarray]:
+        """Copies of the rows for keys without repeats, and which of them count as present."""
+
+    def deliver(self, gradient: RowGradient) -> None: ...
+
+
+class ParamRows:
+    """The rows of a matrix in memory."""
+
+    def __init__(self, name: str, weight: Param, padding: int | None) -> None:
+        if not isinstance(weight, Param) or len(weight.shape) != 2:
+            raise TypeError(f"{name}: the weight must be a Param of shape (rows, dim), got {weight!r}")
+        self._name, self._weight, self._padding = name, weight, padding
+        self.trainable: Trainable = weight
+        self.dim, self.dtype = weight.shape[1], weight.dtype
+        weight._by_rows = True
+
+    def flatten(self, keys: np.ndarray) -> Keys:
+        if keys.dtype == object:
+            raise TypeError(f"{self._name}: keys must be integers; for strings use a Stored{self._name}")
+        return keys.ravel()
+
+    def fetch(self, keys: Keys) -> tuple[np.ndarray, np.ndarray]:
+        rows, count = np.empty((len(keys), self.dim), self.dtype), self._weight.shape[0]
+        if (bad := kernels.copy_from_param[self.dtype](self._weight._cell.address, count, keys, rows)) >= 0:
+            raise IndexError(f"{self._name}: key {keys[bad]} is out of range for {count} rows, 0 to {count - 1}")
+        return rows, np.asarray(keys) != (-1 if self._padding is None else self._padding)
+
+    def deliver(self, gradient: RowGradient) -> None:
+        if self._padding is not None:  # Weight decay must not reach that row either.
+            kept = np.asarray(gradient.keys) != self._padding
+            gradient = RowGradient(*(np.asarray(part)[kept] for part in gradient))
+        if self._weight.requires_grad:
+            self._weight._rows.add(gradient)
+
+
+class TableRows:
+    """The rows of a stored table. With `create`, unknown keys get rows."""
+
+    def __init__(self, entry: TableParam, create: bool) -> None:
+        self._entry, self._create, self._rows = entry, create, rows_of(entry.table)
+        self.trainable: Trainable = entry
+        self.dim, self.dtype = entry.table.dim, entry.dtype
+
+    def flatten(self, keys: np.ndarray) -> Keys:
+        if keys.dtype == object:
+            return keys.ravel().tolist()
+        return keys.ravel()
+
+    def fetch(self, keys: Keys) -> tuple[np.ndarray, np.ndarray]:
+        rows, present = self._rows.fetch(self._rows.as_keys(keys), self._create)
+        if rows.shape[1] != self.dim or rows.dtype != self.dtype:
+            raise ValueError(f"{self._entry._label} was replaced by one of another width or type; build the model anew")
+        return rows, present
+
+    def deliver(self, gradient: RowGradient) -> None:
+        if self._entry.requires_grad:
+            self._entry._rows.add(gradient)

@@ -1,0 +1,86 @@
+"""Walks what a module holds: Params and modules, in its attributes and in lists, tuples and dicts."""
+
+import fnmatch
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from nn.param import Param
+from nn.sparse.table_param import TableParam
+
+Entry = Param | TableParam
+Patterns = str | Iterable[str]
+T = TypeVar("T")
+
+
+class Branch:
+    """The part of `Module` that the walk needs."""
+
+
+CONTAINERS = (list, tuple, dict)
+_MEMBERS = (Param, TableParam, Branch)
+
+
+def items(holder: Any) -> list[tuple[Any, Any]]:
+    """The members and containers in a module or a container, with their keys."""
+    if isinstance(holder, Branch):
+        holder = vars(holder)
+    values = list(holder.values() if isinstance(holder, dict) else holder)
+    # A vocabulary of a million words is passed over at the speed of C.
+    if not any(issubclass(kind, _MEMBERS + CONTAINERS) for kind in set(map(type, values))):
+        return []
+    pairs = list(holder.items()) if isinstance(holder, dict) else enumerate(values)
+    return [(key, value) for key, value in pairs if isinstance(value, _MEMBERS + CONTAINERS)]
+
+
+def walk(holder: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Every module, container and entry under every path to it. As in PyTorch, a module's own Params come first."""
+    yield path, holder
+    above += (id(holder),)
+    found = [(f"{path}.{key}" if path else str(key), value) for key, value in items(holder)]
+    yield from ((name, value) for name, value in found if isinstance(value, Entry))
+    for name, value in found:
+        if not isinstance(value, Entry) and id(value) not in above:  # A child may refer to its parent.
+            yield from walk(value, name, above)
+
+
+def named_state(model: Branch) -> Iterator[tuple[str, Entry]]:
+    """Each Param, buffer and table under every path to it, so a tied one comes several times."""
+    seen = set()
+    for path, value in walk(model):
+        if isinstance(value, Entry):
+            if path in seen:
+                raise ValueError(f"two Params of {type(model).__name__} have the path {path!r}; rename one of them")
+            seen.add(path)
+            yield path, value
+
+
+def once(pairs: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:
+    first: dict[int, tuple[str, T]] = {}
+    for path, value in pairs:
+        first.setdefault(id(value), (path, value))
+    return list(first.values())
+
+
+def matching(pairs: list[tuple[str, Entry]], patterns: Iterable[Any]) -> set[Entry]:
+    """What the patterns name. Each is a path, the path of a module, a glob, or an entry itself."""
+    chosen: set[Entry] = set()
+    for pattern in patterns:
+        if isinstance(pattern, Entry):
+            chosen.add(pattern)
+            continue
+        found = {
+            entry
+            for path, entry in pairs
+            if f"{path}.".startswith(f"{pattern}.") or any(fnmatch.fnmatchcase(path, glob) for glob in (pattern, f"{pattern}.*"))
+        }
+        if not found:
+            raise no_such("parameter", pattern, [path for path, _ in pairs])
+        chosen |= found
+    return chosen
+
+
+def no_such(what: str, path: str, known: list[str]) -> KeyError:
+    import difflib
+
+    near = difflib.get_close_matches(path, known, 3, 0.5) or known[:8]
+    return KeyError(f"no {what} matches {path!r}" + (f"; there are {', '.join(map(repr, near))}" if near else ""))
