@@ -5,7 +5,7 @@ from nn import packages  # noqa: F401 (first, to explain a failure of the import
 # isort: split
 from nn import init
 from nn.attachment import attach
-from nn.checkpoint import CheckpointError, read_checkpoint
+from nn.checkpoint import CheckpointError, load, read_checkpoint, save
 from nn.init import manual_seed
 from nn.layers.dropout import Dropout
 from nn.layers.embedding import Embedding, EmbeddingBag, StoredEmbedding, StoredEmbeddingBag
@@ -33,8 +33,10 @@ __all__ = [
     "TableParam",
     "attach",
     "init",
+    "load",
     "manual_seed",
     "parameters_to_vector",
     "read_checkpoint",
+    "save",
     "vector_to_parameters",
 ]

@@ -1,0 +1,139 @@
+"""Other ways to store a layer's tensors. Each adapter is chosen by the model's layer, never by the file."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from nn.checkpoint.contents import join
+from nn.checkpoint.errors import CheckpointError, prefixed
+from nn.checkpoint.names import matching, under
+from nn.checkpoint.problems import Problems
+from nn.checkpoint.source import Entries, Entry, as_array
+from nn.checkpoint.target import Target
+from nn.checkpoint.tensors import Computed, Tensor
+from nn.module import Module
+
+Adapter = Callable[[Any, dict[str, np.ndarray]], Mapping[str, Any]]
+Layers = type[Module] | str | Iterable[type[Module] | str]
+
+_OLD_NORM_NAMES = {"weight": "gamma", "bias": "beta"}
+_WEIGHT_NORM_NAMES = (("{}_g", "{}_v"), ("parametrizations.{}.original0", "parametrizations.{}.original1"))
+
+
+def adapt_spellings(entries: Entries, target: Target, problems: Problems) -> None:
+    """Fills names that the file lacks from spellings that can mean nothing else."""
+
+    def unclaimed(name: str) -> bool:
+        return name in entries and name not in target.slots and isinstance(entries[name].value, Tensor)
+
+    for name in target.slots:
+        if name in entries:
+            continue
+        path, _, last = name.rpartition(".")
+        if last in _OLD_NORM_NAMES and unclaimed(old := join(path, _OLD_NORM_NAMES[last])):
+            if _is_norm(target.layer_of(name)):
+                entries[name] = entries.pop(old)
+            continue
+        for spelling in _WEIGHT_NORM_NAMES:
+            g, v = (join(path, pattern.format(last)) for pattern in spelling)
+            if unclaimed(g) and unclaimed(v):
+                with problems.noting("Weight norm", name):
+                    entries[name] = _folded(entries.pop(g), entries.pop(v))
+                break
+
+
+def _is_norm(layer: Module) -> bool:
+    import nn
+
+    return isinstance(layer, (nn.BatchNorm1d, nn.BatchNorm2d, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm))
+
+
+def _folded(magnitude: Entry, direction: Entry) -> Entry:
+    """w = g v / |v|, with the norm over the axes in which g has one element (Salimans and Kingma, 2016)."""
+    g, v = magnitude.value, direction.value
+    assert isinstance(g, Tensor) and isinstance(v, Tensor)
+    shape = g.shape or (1,) * len(v.shape)
+    fits = len(shape) == len(v.shape) and all(a in (1, b) for a, b in zip(shape, v.shape, strict=True))
+    if not fits or sum(n != 1 for n in shape) > 1 or g.dtype.kind != "f" or v.dtype.kind != "f":
+        raise CheckpointError(
+            f"{magnitude.origin}, {g.stored_as} {g.shape}, is not the magnitude of "
+            f"{direction.origin}, {v.stored_as} {v.shape}"
+        )
+
+    def fold() -> np.ndarray:
+        weight, axes = v.read(), list(range(len(shape)))
+        with np.errstate(all="ignore"):
+            squares = np.einsum(
+                weight, axes, weight, axes, [a for a in axes if shape[a] != 1], dtype=np.float64
+            )
+            weight *= (g.read().reshape(shape) / np.sqrt(squares).reshape(shape)).astype(weight.dtype)
+        return weight
+
+    return Entry(f"{magnitude.origin} and {direction.origin}", Computed(v.shape, v.dtype, fold))
+
+
+def adapt_transposed(entries: Entries, target: Target, layers: Layers) -> None:
+    """Transposes the `weight` matrix of the layers of the given types or paths."""
+    choices = (
+        [layers]
+        if isinstance(layers, (type, str))
+        else list(layers)
+        if isinstance(layers, Iterable)
+        else [layers]
+    )
+    if strangers := [choice for choice in choices if not isinstance(choice, (type, str))]:
+        raise TypeError(f"transpose takes layer types such as nn.Linear, or paths, got {strangers[0]!r}")
+    types = tuple(choice for choice in choices if isinstance(choice, type))
+    named = matching("transpose", [choice for choice in choices if isinstance(choice, str)], target.slots)
+    for name, entry in entries.items():
+        is_weight = name in target.slots and name.rpartition(".")[2] == "weight"
+        is_matrix = is_weight and isinstance(entry.value, Tensor) and len(entry.value.shape) == 2
+        if is_matrix and (isinstance(target.layer_of(name), types) or name in named):
+            assert isinstance(entry.value, Tensor)
+            entries[name] = replace(entry, value=entry.value.transposed(), payload=None)
+
+
+def adapt_custom(entries: Entries, target: Target, adapters: Mapping[type[Module], Adapter]) -> list[str]:
+    """Replaces the tensors below each layer of a given type by what its function makes of them.
+
+    Returns the file's names for those that were dropped with nothing in their place.
+    """
+    if strangers := [cls for cls in adapters if not isinstance(cls, type)]:
+        raise TypeError(f"the keys of adapters must be layer types such as nn.Linear, got {strangers[0]!r}")
+    dropped: list[str] = []
+    calls: dict[str, tuple[Adapter, dict[str, Tensor]]] = {}
+
+    # Only one layer's results are held at a time, so they are made again when they are needed.
+    @lru_cache(maxsize=1)
+    def results(path: str) -> dict[str, np.ndarray]:
+        adapter, tensors = calls[path]
+        with prefixed(f"the adapter of {path or target.name}"):
+            made = adapter(target.layers[path], {name: tensor.read() for name, tensor in tensors.items()})
+            if not isinstance(made, Mapping):
+                raise CheckpointError(f"it returned {type(made).__name__}, not a dict of arrays")
+            return {name: as_array(name, value) for name, value in made.items()}
+
+    def result(path: str, name: str) -> np.ndarray:
+        return results(path)[name].copy()
+
+    for path, layer in target.layers.items():
+        adapter = next((adapters[cls] for cls in type(layer).__mro__ if cls in adapters), None)
+        if adapter is None:
+            continue
+        tensors = {name: e.value for name, e in under(entries, path).items() if isinstance(e.value, Tensor)}
+        if not tensors:
+            continue
+        calls[path] = adapter, tensors
+        before = {name: entries.pop(join(path, name)) for name in tensors}
+        consumed = [entry.origin for name, entry in before.items() if name not in results(path)]
+        if results(path).keys() <= before.keys():
+            dropped += consumed
+        for name, array in results(path).items():
+            origin = before[name].origin if name in before else " and ".join(consumed) or "an adapter"
+            entries[join(path, name)] = Entry(
+                origin, Computed(array.shape, array.dtype, partial(result, path, name))
+            )
+    return dropped

@@ -1,0 +1,18 @@
+"""What a file may declare. Each limit is checked before the memory or time is spent."""
+
+MIB = 1 << 20
+
+# A pickle, a safetensors header or a shard index: everything but the tensors' data.
+DESCRIPTION_BYTES = 64 * MIB
+PICKLE_INSTRUCTIONS = 4_000_000
+CONTAINERS = 1_000_000  # lists, dictionaries, sets and objects
+NESTING = 100
+# A few shared containers can spell out any number of names.
+NAMES = 1_000_000
+NAME_BYTES = 64 * MIB
+KEY_LENGTH = 4096
+DIMENSIONS = 32
+# Bytes that a file's tensors may have beyond those that it stores, through strides that repeat elements.
+EXPANSION_BYTES = 256 * MIB
+# A compressed archive may unpack to this many times its size, plus EXPANSION_BYTES.
+COMPRESSION_RATIO = 4

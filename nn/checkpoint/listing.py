@@ -1,0 +1,48 @@
+"""A checkpoint's contents as text, for `python -m nn inspect`."""
+
+import math
+import reprlib
+from collections.abc import Iterator
+
+from nn.checkpoint.errors import prefixed, printable, some
+from nn.checkpoint.extras import METADATA_KEY, Extras
+from nn.checkpoint.reader import Checkpoint
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.2f} GiB"
+
+
+def listing(checkpoint: Checkpoint) -> Iterator[str]:
+    contents = checkpoint._contents
+    with prefixed(checkpoint.path):
+        extras = Extras.from_metadata(contents.metadata)
+    infos = {name: checkpoint.info(name) for name in checkpoint}
+    rows = [("name", "shape", "dtype", "size")]
+    rows += [(printable(n) or '""', str(i.shape), i.dtype, _size(i.nbytes)) for n, i in infos.items()]
+    widths = [min(80, max(map(len, column))) for column in zip(*rows, strict=True)]
+    for name, shape, dtype, size in rows:
+        yield f"{name:<{widths[0]}}  {shape:<{widths[1]}}  {dtype:<{widths[2]}}  {size:>{widths[3]}}"
+    elements = sum(math.prod(info.shape) for info in infos.values() if info.nbytes)
+    yield ""
+    yield (
+        f"{contents.format}: {len(infos):,} tensor{'s' * (len(infos) != 1)}, {elements:,} elements, "
+        f"{_size(sum(info.nbytes for info in infos.values()))}"
+    )
+    notes = [f"tied: {alias} is {name}" for alias, name in extras.tied.items()]
+    notes += [f"stored table: {n} is {t.table!r} at version {t.version}" for n, t in extras.tables.items()]
+    if contents.groups:
+        notes.append(f"keys: {some(sorted(contents.groups, key=lambda group: group.count('.')))}")
+    for key, value in contents.metadata.items():
+        if key != METADATA_KEY:
+            huge = isinstance(value, int) and value.bit_length() > 256  # Python refuses to print some
+            notes.append(f"metadata: {key} = {'...' if huge else reprlib.repr(value)}")
+    if contents.stand_ins:
+        notes.append(
+            f"named in the pickle, never imported or called: {some(dict.fromkeys(contents.stand_ins), 20)}"
+        )
+    yield from map(printable, notes)

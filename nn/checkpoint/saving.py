@@ -1,0 +1,103 @@
+"""`save`: a model as one safetensors file, replaced atomically."""
+
+import os
+import stat
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from nn.checkpoint.extras import METADATA_KEY, Extras, PayloadReference, TableReference
+from nn.checkpoint.reader import PathLike
+from nn.checkpoint.target import Target
+from nn.module import Module
+from nn.param import Buffer
+from nn.sparse.table_param import TableParam
+
+_PAYLOADS = "__payloads__"
+_FLOAT16 = np.finfo(np.float16)
+
+
+def save(
+    model: Module,
+    path: PathLike,
+    *,
+    half: bool = False,
+    payloads: bool = False,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Writes the model's Params and buffers as safetensors, with PyTorch's names and a tied one once.
+
+    After a crash, `path` is either the old file or the whole new one. A stored table is not copied: the file
+    records its version, which `load` checks.
+
+    half: writes Params as float16. Buffers such as a running variance keep their type, as do payloads and
+        any Param whose values are too large or too small for float16.
+    payloads: also writes the optimizer's state for each Param, so that training can resume.
+    metadata: strings to keep in the header, which `read_checkpoint(path).metadata` returns.
+    """
+    slots, header = Target(model).slots, dict(metadata or {})
+    for name, text in header.items():
+        if not isinstance(name, str) or not isinstance(text, str):
+            raise TypeError(f"metadata maps str to str, got {name!r}: {text!r}")
+    arrays, extras = {}, Extras()
+    first_names: dict[int, str] = {}
+    for name, slot in slots.items():
+        if (first := first_names.setdefault(id(slot), name)) != name:
+            extras.tied[name] = first
+        elif isinstance(slot, TableParam):
+            extras.tables[name] = TableReference(slot.table.name, slot.table.version)
+        else:
+            value, payload = slot._snapshot() if payloads else (slot.value, None)
+            arrays[name] = _halved(value) if half and not isinstance(slot, Buffer) else value
+            if payload is not None:
+                names = {key: f"{_PAYLOADS}.{name}.{key}" for key in payload.data}
+                extras.payloads[name] = PayloadReference(payload.label, int(payload.step), names)
+                arrays |= {names[key]: array for key, array in payload.data.items()}
+    # Hugging Face's loaders ask for the format, by which they mean the layout of the weights.
+    _write(arrays, {"format": "pt", **header, METADATA_KEY: extras.to_json()}, Path(path))
+
+
+def _halved(value: np.ndarray) -> np.ndarray:
+    if value.dtype.kind != "f" or not value.size:
+        return value
+    largest = max(value.max(), -value.min())
+    if largest != 0 and not _FLOAT16.smallest_normal <= largest <= _FLOAT16.max:
+        return value
+    with np.errstate(under="ignore"):
+        return value.astype(np.float16)
+
+
+def _write(arrays: dict[str, np.ndarray], header: dict[str, str], path: Path) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    path = path.resolve()  # so that a link keeps pointing at the file
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot save {path}: the folder {path.parent} does not exist")
+    if path.exists() and not path.is_file():
+        raise OSError(f"cannot save {path}: it is not a regular file; give a name such as model.safetensors")
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
+        draft = Path(folder, "draft")
+        draft.touch()  # to learn the usual permissions, which safetensors does not give
+        mode = stat.S_IMODE((path if path.exists() else draft).stat().st_mode)
+        try:
+            save_file(
+                {name: np.require(array, requirements="C") for name, array in arrays.items()}, draft, header
+            )
+        except SafetensorError as error:
+            raise OSError(f"cannot save {path}: {error}") from error
+        _sync(draft, os.O_RDWR)
+        draft.chmod(mode)
+        draft.replace(path)
+    if os.name == "posix":
+        _sync(path.parent, os.O_RDONLY)
+
+
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,95 @@
+"""What a load can draw on, whether from a file or from a mapping in memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nn.checkpoint import limits
+from nn.checkpoint.contents import join
+from nn.checkpoint.errors import CheckpointError, prefixed
+from nn.checkpoint.extras import Extras, TableReference, damaged
+from nn.checkpoint.reader import Checkpoint
+from nn.checkpoint.tensors import InMemory, Tensor
+
+
+class SavedPayload(NamedTuple):
+    label: str
+    step: int
+    arrays: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Entry:
+    origin: str  # the name in the file, which renaming leaves alone
+    value: Tensor | TableReference
+    payload: SavedPayload | None = None
+    spare: bool = False  # another name for a tied weight, which the model need not have
+
+
+Entries = dict[str, Entry]
+
+
+@dataclass
+class Source:
+    label: str
+    entries: Entries
+    groups: list[str] = field(default_factory=list)
+    # A state dict in memory says nothing of stored tables, so they cannot be missing from it.
+    covers_tables: bool = True
+
+
+def source_of(state: Mapping[str, Any]) -> Source:
+    if isinstance(state, Checkpoint):
+        with prefixed(state.path):
+            return _from_file(state)
+    source = Source("the state dict", {}, covers_tables=False)
+    _add_mapping(source, state, "", 0)
+    return source
+
+
+def _from_file(checkpoint: Checkpoint) -> Source:
+    contents = checkpoint._contents
+    extras, tensors = Extras.from_metadata(contents.metadata), dict(contents.tensors)
+    payloads = {}
+    for name, saved in extras.payloads.items():
+        if not all(stored in tensors for stored in saved.arrays.values()):
+            raise damaged()
+        arrays = {key: contents.tensors[stored] for key, stored in saved.arrays.items()}
+        payloads[name] = SavedPayload(saved.label, saved.step, arrays)
+        for stored in set(saved.arrays.values()):
+            del tensors[stored]
+    entries = {name: Entry(name, tensor, payloads.get(name)) for name, tensor in tensors.items()}
+    entries |= {name: Entry(name, reference) for name, reference in extras.tables.items()}
+    for alias, name in extras.tied.items():
+        if name not in entries or alias in entries:
+            raise damaged()
+        entries[alias] = Entry(name, entries[name].value, entries[name].payload, spare=True)
+    return Source(str(checkpoint.path), entries, contents.groups)
+
+
+def _add_mapping(source: Source, state: Mapping[Any, Any], path: str, depth: int) -> None:
+    if depth > limits.NESTING:
+        raise CheckpointError(f"the state dict is nested more than the limit of {limits.NESTING} deep")
+    for key, value in state.items():
+        name = join(path, str(key))
+        if isinstance(value, Mapping):
+            source.groups.append(name)
+            _add_mapping(source, value, name, depth + 1)
+        elif name in source.entries:
+            raise CheckpointError(f"two arrays in the state dict have the dotted name {name!r}")
+        else:
+            source.entries[name] = Entry(name, InMemory(as_array(name, value)))
+
+
+def as_array(name: str, value: Any) -> np.ndarray:
+    """An array from a Param, a PyTorch tensor or anything else that NumPy takes."""
+    try:
+        if type(value).__module__.startswith("torch"):
+            value = value.detach().cpu()
+            value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
+            return value.numpy(force=True)
+        return np.asarray(value)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{name!r} is not an array ({error})") from error
