@@ -111,6 +111,8 @@ class KernelPlan(Plan):
                 self.sources[name] = source._replace(dtype=self._real.name)
         for k, (name, given) in enumerate([("out", result.spec), *zip(names, specs, strict=True)], -1):
             dtype = given.dtype if given else operator.operands[name].absent(self._real)
+            if dtype.kind == "b":  # Numba cannot write through a pointer to booleans: kernels see 0 or 1.
+                dtype = np.dtype(np.uint8)
             self.sources[name] = (
                 Source("inputs", 0, dtype.name) if name == "inputs" else Source("value", k, dtype.name)
             )
