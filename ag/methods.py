@@ -1,12 +1,20 @@
 """Python's operators, and the operators that are also methods. Each one forwards to a function of `ag`."""
 
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import ag
 
 if TYPE_CHECKING:
     from ag.node import Node, Operand
+    from ag.ops.extremes import Found
+    from ag.ops.shapes import Sizes
     from ag.spec import Dims
+
+
+def _one_sequence(values: tuple[Any, ...]) -> Any:
+    return values[0] if len(values) == 1 else values
 
 
 class Methods:
@@ -48,14 +56,279 @@ class Methods:
     def __neg__(self: Any) -> "Node":
         return ag.neg(self)
 
-    def to(self: Any, dtype: Any) -> "Node":
-        return ag.cast(self, dtype)
+    def __floordiv__(self: Any, other: "Operand") -> "Node":
+        return ag.floor_divide(self, other)
 
-    def detach(self: Any) -> "Node":
-        return ag.detach(self)
+    def __rfloordiv__(self: Any, other: "Operand") -> "Node":
+        return ag.floor_divide(other, self)
+
+    def __mod__(self: Any, other: "Operand") -> "Node":
+        return ag.remainder(self, other)
+
+    def __rmod__(self: Any, other: "Operand") -> "Node":
+        return ag.remainder(other, self)
+
+    def __pow__(self: Any, other: "Operand") -> "Node":
+        return ag.pow(self, other)
+
+    def __rpow__(self: Any, other: "Operand") -> "Node":
+        return ag.pow(other, self)
+
+    def __and__(self: Any, other: "Operand") -> "Node":
+        return ag.logical_and(self, other)
+
+    def __rand__(self: Any, other: "Operand") -> "Node":
+        return ag.logical_and(other, self)
+
+    def __or__(self: Any, other: "Operand") -> "Node":
+        return ag.logical_or(self, other)
+
+    def __ror__(self: Any, other: "Operand") -> "Node":
+        return ag.logical_or(other, self)
+
+    def __xor__(self: Any, other: "Operand") -> "Node":
+        return ag.logical_xor(self, other)
+
+    def __rxor__(self: Any, other: "Operand") -> "Node":
+        return ag.logical_xor(other, self)
+
+    def __lt__(self: Any, other: "Operand") -> "Node":
+        return ag.lt(self, other)
+
+    def __le__(self: Any, other: "Operand") -> "Node":
+        return ag.le(self, other)
+
+    def __gt__(self: Any, other: "Operand") -> "Node":
+        return ag.gt(self, other)
+
+    def __ge__(self: Any, other: "Operand") -> "Node":
+        return ag.ge(self, other)
+
+    def __invert__(self: Any) -> "Node":
+        return ag.logical_not(self)
+
+    def __abs__(self: Any) -> "Node":
+        return ag.abs(self)
+
+    def __getitem__(self: Any, key: Any) -> "Node":
+        return ag.index(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TypeError(
+            "values cannot be changed in place. Make a new node with ag.where, masked_fill or ag.cat; "
+            "change a Param with update or replace_value"
+        )
+
+    # Shapes. Sizes may be given one by one, or as one sequence.
+
+    def size(self: Any, dim: int | None = None) -> Any:
+        """The shape, or the size of one axis."""
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self: Any) -> int:
+        return len(self.shape)
+
+    def numel(self: Any) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def T(self: Any) -> "Node":
+        """With all axes in reverse order."""
+        return ag.permute(self, range(len(self.shape))[::-1])
+
+    @property
+    def mT(self: Any) -> "Node":
+        """With the last two axes swapped."""
+        return ag.transpose(self, -2, -1)
+
+    def contiguous(self) -> Self:
+        """Itself: every value is dense."""
+        return self
+
+    def reshape(self: Any, *sizes: Any) -> "Node":
+        return ag.reshape(self, _one_sequence(sizes))
+
+    def permute(self: Any, *dims: Any) -> "Node":
+        return ag.permute(self, _one_sequence(dims))
+
+    def expand(self: Any, *sizes: Any) -> "Node":
+        return ag.expand(self, _one_sequence(sizes))
+
+    def repeat(self: Any, *sizes: Any) -> "Node":
+        return ag.repeat(self, _one_sequence(sizes))
+
+    def flip(self: Any, *dims: Any) -> "Node":
+        return ag.flip(self, _one_sequence(dims))
+
+    view = reshape
+
+    def expand_as(self: Any, other: "Node") -> "Node":
+        return ag.expand(self, other.shape)
+
+    def flatten(self: Any, start_dim: int = 0, end_dim: int = -1) -> "Node":
+        return ag.flatten(self, start_dim, end_dim)
+
+    def unflatten(self: Any, dim: int, sizes: Sequence[int]) -> "Node":
+        return ag.unflatten(self, dim, sizes)
+
+    def squeeze(self: Any, dim: "Dims" = None) -> "Node":
+        return ag.squeeze(self, dim)
+
+    def unsqueeze(self: Any, dim: int) -> "Node":
+        return ag.unsqueeze(self, dim)
+
+    def transpose(self: Any, dim0: int, dim1: int) -> "Node":
+        return ag.transpose(self, dim0, dim1)
+
+    def repeat_interleave(self: Any, repeats: int, dim: int | None = None) -> "Node":
+        return ag.repeat_interleave(self, repeats, dim)
+
+    def roll(self: Any, shifts: "Sizes", dims: "Dims" = None) -> "Node":
+        return ag.roll(self, shifts, dims)
+
+    def split(self: Any, sizes: "Sizes", dim: int = 0) -> tuple["Node", ...]:
+        return ag.split(self, sizes, dim)
+
+    def chunk(self: Any, chunks: int, dim: int = 0) -> tuple["Node", ...]:
+        return ag.chunk(self, chunks, dim)
+
+    def unbind(self: Any, dim: int = 0) -> tuple["Node", ...]:
+        return ag.unbind(self, dim)
+
+    def gather(self: Any, dim: int, index: "Operand") -> "Node":
+        return ag.gather(self, dim, index)
+
+    def index_select(self: Any, dim: int, index: "Operand") -> "Node":
+        return ag.index_select(self, dim, index)
+
+    # Element by element
+
+    def abs(self: Any) -> "Node":
+        return ag.abs(self)
+
+    def sign(self: Any) -> "Node":
+        return ag.sign(self)
+
+    def square(self: Any) -> "Node":
+        return ag.square(self)
+
+    def sqrt(self: Any) -> "Node":
+        return ag.sqrt(self)
+
+    def rsqrt(self: Any) -> "Node":
+        return ag.rsqrt(self)
+
+    def exp(self: Any) -> "Node":
+        return ag.exp(self)
+
+    def log(self: Any) -> "Node":
+        return ag.log(self)
+
+    def relu(self: Any) -> "Node":
+        return ag.relu(self)
+
+    def sigmoid(self: Any) -> "Node":
+        return ag.sigmoid(self)
+
+    def tanh(self: Any) -> "Node":
+        return ag.tanh(self)
+
+    def sin(self: Any) -> "Node":
+        return ag.sin(self)
+
+    def cos(self: Any) -> "Node":
+        return ag.cos(self)
+
+    def pow(self: Any, exponent: "Operand") -> "Node":
+        return ag.pow(self, exponent)
+
+    def clamp(self: Any, min: "Operand | None" = None, max: "Operand | None" = None) -> "Node":
+        return ag.clamp(self, min, max)
+
+    def masked_fill(self: Any, mask: "Operand", value: "Operand") -> "Node":
+        return ag.masked_fill(self, mask, value)
+
+    def tril(self: Any, diagonal: int = 0) -> "Node":
+        return ag.tril(self, diagonal)
+
+    def triu(self: Any, diagonal: int = 0) -> "Node":
+        return ag.triu(self, diagonal)
+
+    # Along axes
 
     def sum(self: Any, dim: "Dims" = None, keepdim: bool = False) -> "Node":
         return ag.sum(self, dim, keepdim)
 
     def mean(self: Any, dim: "Dims" = None, keepdim: bool = False) -> "Node":
         return ag.mean(self, dim, keepdim)
+
+    def amax(self: Any, dim: "Dims" = None, keepdim: bool = False) -> "Node":
+        return ag.amax(self, dim, keepdim)
+
+    def amin(self: Any, dim: "Dims" = None, keepdim: bool = False) -> "Node":
+        return ag.amin(self, dim, keepdim)
+
+    def logsumexp(self: Any, dim: "Dims" = None, keepdim: bool = False) -> "Node":
+        return ag.logsumexp(self, dim, keepdim)
+
+    def any(self: Any, dim: "Dims" = None, keepdim: bool = False) -> "Node":
+        return ag.any(self, dim, keepdim)
+
+    def all(self: Any, dim: "Dims" = None, keepdim: bool = False) -> "Node":
+        return ag.all(self, dim, keepdim)
+
+    def var(self: Any, dim: "Dims" = None, *, correction: float = 1, keepdim: bool = False) -> "Node":
+        return ag.var(self, dim, correction=correction, keepdim=keepdim)
+
+    def std(self: Any, dim: "Dims" = None, *, correction: float = 1, keepdim: bool = False) -> "Node":
+        return ag.std(self, dim, correction=correction, keepdim=keepdim)
+
+    def norm(self: Any, p: float = 2, dim: "Dims" = None, keepdim: bool = False) -> "Node":
+        return ag.norm(self, p, dim, keepdim)
+
+    def max(self: Any, dim: Any = None, keepdim: bool = False) -> Any:
+        return ag.max(self, dim, keepdim)
+
+    def min(self: Any, dim: Any = None, keepdim: bool = False) -> Any:
+        return ag.min(self, dim, keepdim)
+
+    def argmax(self: Any, dim: int | None = None, keepdim: bool = False) -> "Node":
+        return ag.argmax(self, dim, keepdim)
+
+    def argmin(self: Any, dim: int | None = None, keepdim: bool = False) -> "Node":
+        return ag.argmin(self, dim, keepdim)
+
+    def topk(self: Any, k: int, dim: int = -1, largest: bool = True) -> "Found":
+        return ag.topk(self, k, dim, largest)
+
+    def cumsum(self: Any, dim: int) -> "Node":
+        return ag.cumsum(self, dim)
+
+    def softmax(self: Any, dim: int = -1) -> "Node":
+        return ag.softmax(self, dim)
+
+    def log_softmax(self: Any, dim: int = -1) -> "Node":
+        return ag.log_softmax(self, dim)
+
+    # Copies. These come last, since two of their names hide built-in types.
+
+    def clone(self: Any) -> "Node":
+        return ag.clone(self)
+
+    def detach(self: Any) -> "Node":
+        return ag.detach(self)
+
+    def to(self: Any, dtype: Any) -> "Node":
+        return ag.cast(self, dtype)
+
+    def float(self: Any) -> "Node":
+        return ag.cast(self, "float32")
+
+    def double(self: Any) -> "Node":
+        return ag.cast(self, "float64")
+
+    def long(self: Any) -> "Node":
+        return ag.cast(self, "int64")
+
+    def bool(self: Any) -> "Node":
+        return ag.cast(self, "bool")

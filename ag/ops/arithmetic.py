@@ -1,8 +1,15 @@
 """Arithmetic, element by element, with NumPy's broadcasting."""
 
+import math
+from collections.abc import Callable
+
+import numpy as np
+
 from ag.elementwise import Elementwise
+from ag.native.scalar import log
 from ag.node import Node, Operand
-from ag.operands import NUMBER
+from ag.operands import NUMBER, as_nodes
+from ag.ops.functions import reciprocal, rsqrt, sqrt
 
 _ADD = Elementwise("add", lambda x, y: x + y, lambda g, out, x, y: g, lambda g, out, x, y: g, kind=NUMBER)
 
@@ -44,3 +51,144 @@ _NEG = Elementwise("neg", lambda x: -x, lambda g, out, x: -g, kind=NUMBER)
 def neg(x: Operand) -> Node:
     """`-x`."""
     return _NEG(x)
+
+
+_SQUARE = Elementwise("square", lambda x: x * x, lambda g, out, x: g * (2.0 * x), kind=NUMBER)
+
+
+def square(x: Operand) -> Node:
+    """`x * x`."""
+    return _SQUARE(x)
+
+
+def _sign(x: float) -> float:
+    return 1.0 if x > 0.0 else -1.0 if x < 0.0 else 0.0
+
+
+_SIGN = Elementwise("sign", _sign, kind=NUMBER)
+
+
+def sign(x: Operand) -> Node:
+    """-1, 0 or 1. The sign of NaN is 0."""
+    return _SIGN(x)
+
+
+_ABS = Elementwise("abs", lambda x: np.abs(x), lambda g, out, x: g * _sign(x), kind=NUMBER)
+
+
+def abs(x: Operand) -> Node:
+    """The absolute value. Its gradient at 0 is 0."""
+    return _ABS(x)
+
+
+_POW = Elementwise(
+    "pow",
+    lambda x, y: math.pow(x, y),
+    lambda g, out, x, y: 0.0 if y == 0.0 else g * (y * math.pow(x, y - 1.0)),
+    lambda g, out, x, y: g * (0.0 if x == 0.0 and y >= 0.0 else out * log(x)),
+)
+_CUBE = Elementwise("cube", lambda x: x * x * x, lambda g, out, x: g * (3.0 * x * x), kind=NUMBER)
+# The C library's pow is many times slower than these.
+_POWERS: dict[float, Callable[[Operand], Node]] = {
+    2: square,
+    3: _CUBE,
+    0.5: sqrt,
+    -0.5: rsqrt,
+    -1: reciprocal,
+}
+
+
+def pow(x: Operand, y: Operand) -> Node:
+    """`x ** y`, always in floats."""
+    if isinstance(y, int | float) and y in _POWERS:
+        (x,) = as_nodes("pow", x)
+        if x.dtype.kind == "f":
+            return _POWERS[y](x)
+    return _POW(x, y)
+
+
+_FLOOR_DIVIDE = Elementwise("floor_divide", lambda x, y: np.floor_divide(x, y), kind=NUMBER)
+
+
+def floor_divide(x: Operand, y: Operand) -> Node:
+    """`x // y`. As in NumPy, an integer divided by 0 gives 0."""
+    return _FLOOR_DIVIDE(x, y)
+
+
+_REMAINDER = Elementwise(
+    "remainder",
+    lambda x, y: np.remainder(x, y),
+    lambda g, out, x, y: g,
+    lambda g, out, x, y: -g * np.floor_divide(x, y),
+    kind=NUMBER,
+)
+
+
+def remainder(x: Operand, y: Operand) -> Node:
+    """`x % y`, which has the sign of `y`."""
+    return _REMAINDER(x, y)
+
+
+def _share(g: float, loses: bool, ties: bool) -> float:
+    return 0.0 if loses else 0.5 * g if ties else g
+
+
+def _larger(x: float, y: float) -> float:
+    return x if (x > y) | (x != x) else y
+
+
+def _smaller(x: float, y: float) -> float:
+    return x if (x < y) | (x != x) else y
+
+
+_MAXIMUM = Elementwise(
+    "maximum",
+    _larger,
+    lambda g, out, x, y: _share(g, x < y, x == y),
+    lambda g, out, x, y: _share(g, y < x, x == y),
+    kind=NUMBER,
+)
+
+
+def maximum(x: Operand, y: Operand) -> Node:
+    """The larger of each pair, or NaN if either is. Ties share the gradient evenly."""
+    return _MAXIMUM(x, y)
+
+
+_MINIMUM = Elementwise(
+    "minimum",
+    _smaller,
+    lambda g, out, x, y: _share(g, x > y, x == y),
+    lambda g, out, x, y: _share(g, y > x, x == y),
+    kind=NUMBER,
+)
+
+
+def minimum(x: Operand, y: Operand) -> Node:
+    """The smaller of each pair, or NaN if either is. Ties share the gradient evenly."""
+    return _MINIMUM(x, y)
+
+
+_CLAMP_MIN = Elementwise(
+    "clamp_min",
+    _larger,
+    lambda g, out, x, y: g if x >= y else 0.0,
+    lambda g, out, x, y: g if x < y else 0.0,
+    kind=NUMBER,
+)
+_CLAMP_MAX = Elementwise(
+    "clamp_max",
+    _smaller,
+    lambda g, out, x, y: g if x <= y else 0.0,
+    lambda g, out, x, y: g if x > y else 0.0,
+    kind=NUMBER,
+)
+
+
+def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Node:
+    """`minimum(maximum(x, min), max)`. One bound may be None. At a bound, the gradient goes to `x`."""
+    if max is None:
+        if min is None:
+            raise ValueError("clamp: give min, max or both")
+        return _CLAMP_MIN(x, min)
+    return _CLAMP_MAX(x if min is None else _CLAMP_MIN(x, min), max)

@@ -39,6 +39,11 @@ def _truncate(out: Pointer, x: Pointer, n: int) -> None:
         out[i] = np.int64(x[i]) if abs(x[i]) < 9223372036854775808.0 else np.int64(-(2**63))
 
 
+def _test(out: Pointer, x: Pointer, n: int) -> None:
+    for i in range(n):
+        out[i] = x[i] != 0
+
+
 def _convert_back(d_out: Pointer, d_x: Pointer, n: int) -> None:
     for i in range(n):
         d_x[i] += d_out[i]
@@ -47,7 +52,7 @@ def _convert_back(d_out: Pointer, d_x: Pointer, n: int) -> None:
 def _plan_cast(x: Spec, *, dtype: np.dtype) -> Result:
     if dtype not in (FLOAT32, FLOAT64, INT64, BOOL):
         raise TypeError(f"dtype must be float32, float64, int64 or bool, got {dtype}")
-    forward = _truncate if dtype == INT64 and x.dtype.kind == "f" else _convert
+    forward = _test if dtype == BOOL else _truncate if dtype == INT64 and x.dtype.kind == "f" else _convert
     return Result(x.shape, dtype, kernels=(forward, _convert_back), n=x.size)
 
 

@@ -1,21 +1,19 @@
-"""Softmax cross-entropy, as one operator."""
+"""Softmax cross-entropy of rows and their labels, as one operator, and the labels of other losses."""
 
 import math
+import operator
 from math import inf
-from typing import Literal
 
 import numpy as np
 
 from ag.native.intrinsics import Pointer, larger, plus
 from ag.native.scalar import exp, log
 from ag.native.specialize import real
-from ag.node import Node, Operand
 from ag.operands import FLOAT, INDEX
 from ag.operator import Operator
 from ag.plan import Result, Scratch
 from ag.spec import Spec
 
-Reduction = Literal["mean", "sum", "none"]
 _NONE, _SUM, _MEAN = range(3)
 
 
@@ -40,7 +38,7 @@ def _plan(
         logits.dtype,
         rows=math.prod(target.shape),
         n=classes,
-        ignored=ignore_index,
+        ignored=operator.index(ignore_index),
         reduction=("none", "sum", "mean").index(reduction),
         smoothing=float(smoothing),
         exps=Scratch(logits.size, logits.dtype),
@@ -117,26 +115,35 @@ def _backward(
 def _explain(
     logits: np.ndarray, target: np.ndarray, weight: object, *, ignore_index: int, **others: object
 ) -> Exception:
-    n, labels = logits.shape[-1], target.ravel()
+    return _wrong_label(target, classes=logits.shape[-1], ignore_index=ignore_index)
+
+
+def _wrong_label(target: np.ndarray, *, classes: int, ignore_index: int) -> Exception:
+    n, labels = classes, target.ravel()
     at = np.flatnonzero(((labels < 0) | (labels >= n)) & (labels != ignore_index))[0]
     return IndexError(f"label {labels[at]} at position {at} is out of range for {n} classes, 0 to {n - 1}")
 
 
-_CROSS_ENTROPY = Operator(
+fused_cross_entropy = Operator(
     "cross_entropy", _plan, _forward, _backward, explain=_explain, logits=FLOAT, target=INDEX, weight=FLOAT
 )
 
 
-def cross_entropy(
-    logits: Operand,
-    target: Operand,
-    weight: Operand | None = None,
-    *,
-    ignore_index: int = -100,
-    reduction: Reduction = "mean",
-    label_smoothing: float = 0.0,
-) -> Node:
-    """`-log softmax(logits)[target]`, for logits (batch, classes) and integer labels (batch,)."""
-    return _CROSS_ENTROPY(
-        logits, target, weight, ignore_index=ignore_index, reduction=reduction, smoothing=label_smoothing
+def _plan_labels(target: Spec, *, classes: int, ignore_index: int) -> Result:
+    return Result(
+        target.shape, target.dtype, rows=target.size, n=classes, ignored=operator.index(ignore_index)
     )
+
+
+def _labels(out: Pointer, target: Pointer, rows: int, n: int, ignored: int) -> int:
+    for row in range(rows):
+        label = 0 if target[row] == ignored else target[row]
+        if label < 0 or label >= n:
+            return 1
+        out[row] = label
+    return 0
+
+
+def label_checker(name: str) -> Operator:
+    """An operator that checks labels in the name of a loss, and turns ignored ones into 0."""
+    return Operator(name, _plan_labels, _labels, explain=_wrong_label, target=INDEX)

@@ -1,4 +1,4 @@
-"""Sums and means over any axes."""
+"""Sums and means over any axes, and running sums."""
 
 import math
 
@@ -10,16 +10,10 @@ from ag.native.specialize import real
 from ag.node import Node, Operand
 from ag.operands import FLOAT, NUMBER
 from ag.operator import Operator
+from ag.ops.rows import along, reduced_shape, rows_of
+from ag.ops.shapes import hashable
 from ag.plan import Result, Scratch
-from ag.spec import FLOAT64, INT64, Dims, Shape, Spec
-
-
-def hashable(dims: Dims) -> Dims:
-    return tuple(dims) if isinstance(dims, list) else dims
-
-
-def reduced_shape(x: Spec, axes: tuple[int, ...], keepdim: bool) -> Shape:
-    return tuple(1 if axis in axes else n for axis, n in enumerate(x.shape) if keepdim or axis not in axes)
+from ag.spec import FLOAT64, INT64, Dims, Spec
 
 
 def _accumulate(totals: Pointer, x: Pointer, size: int, rows: int, n: int, step: int, outer: Pointer) -> None:
@@ -100,3 +94,32 @@ def sum(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
 def mean(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
     """The mean over one axis, several, or by default all. With `keepdim` they stay, with size 1."""
     return _MEAN(x, dims=hashable(dim), keepdim=keepdim, mean=True)
+
+
+def _running_sum(out: Pointer, x: Pointer, total: Pointer, rows: int, n: int) -> None:
+    for row in range(rows):
+        total[0] = 0
+        for j in range(n):
+            total[0] += x[row * n + j]
+            out[row * n + j] = total[0]
+
+
+def _running_sum_backward(d_out: Pointer, d_x: Pointer, rows: int, n: int) -> None:
+    for row in range(rows):
+        total = np.float64(0)
+        for j in range(n - 1, -1, -1):
+            total += d_out[row * n + j]
+            d_x[row * n + j] += total
+
+
+def _plan_cumsum(x: Spec) -> Result:
+    rows, n = rows_of(x)
+    return Result(x.shape, x.dtype, rows=rows, n=n, total=Scratch(1, INT64 if x.dtype == INT64 else FLOAT64))
+
+
+_CUMSUM = Operator("cumsum", _plan_cumsum, _running_sum, _running_sum_backward, x=NUMBER)
+
+
+def cumsum(x: Operand, dim: int) -> Node:
+    """The running sum along `dim`."""
+    return along("cumsum", _CUMSUM, x, dim)

@@ -1,0 +1,204 @@
+"""The largest and smallest elements, and where they are. NaN counts as both, as in PyTorch."""
+
+import functools
+import math
+import operator
+from math import inf
+from typing import NamedTuple, overload
+
+import numpy as np
+
+from ag.native.intrinsics import Pointer, larger
+from ag.native.specialize import real
+from ag.node import Node, Operand
+from ag.operands import NUMBER, as_nodes
+from ag.operator import Operator
+from ag.ops.indexing import gather
+from ag.ops.rows import along, reduce, rows_of
+from ag.plan import Result
+from ag.spec import INT64, Dims, Shape, Spec
+
+
+class Found(NamedTuple):
+    values: Node
+    indices: Node
+
+
+def _check_length(n: int) -> None:
+    if not n:
+        raise IndexError("an axis of size 0 has no largest or smallest element")
+
+
+def _plan_position(x: Spec, *, n: int, shape: Shape, largest: bool) -> Result:
+    _check_length(n)
+    return Result(shape, INT64, rows=math.prod(shape), n=n, largest=largest)
+
+
+def _position(out: Pointer, x: Pointer, rows: int, n: int, largest: int) -> None:
+    for row in range(rows):
+        at, best = 0, x[row * n]
+        for j in range(n):
+            value = x[row * n + j]
+            if value != value:
+                at = j
+                break
+            if value > best if largest else value < best:
+                at, best = j, value
+        out[row] = at
+
+
+_ARGMAX = functools.partial(Operator("argmax", _plan_position, _position, x=NUMBER), largest=True)
+_ARGMIN = functools.partial(Operator("argmin", _plan_position, _position, x=NUMBER), largest=False)
+
+
+def argmax(x: Operand, dim: int | None = None, keepdim: bool = False) -> Node:
+    """The index of the first largest element along `dim`, by default in the flattened `x`."""
+    return reduce("argmax", _ARGMAX, x, dim if dim is None else [dim], keepdim)
+
+
+def argmin(x: Operand, dim: int | None = None, keepdim: bool = False) -> Node:
+    """The index of the first smallest element along `dim`, by default in the flattened `x`."""
+    return reduce("argmin", _ARGMIN, x, dim if dim is None else [dim], keepdim)
+
+
+def _extreme(out: Pointer, x: Pointer, rows: int, n: int, sign: float) -> None:
+    for row in range(rows):
+        best = -inf
+        for j in range(n):
+            best = larger(best, sign * x[row * n + j])
+        out[row] = sign * best
+
+
+def _extreme_integer(out: Pointer, x: Pointer, rows: int, n: int, sign: float) -> None:
+    for row in range(rows):
+        best = x[row * n]
+        for j in range(n):
+            value = x[row * n + j]
+            best = value if (value > best) == (sign > 0.0) else best
+        out[row] = best
+
+
+def _share_among_ties(d_out: Pointer, out: Pointer, x: Pointer, d_x: Pointer, rows: int, n: int) -> None:
+    for row in range(rows):
+        best, ties = out[row], 0
+        for j in range(n):
+            ties += x[row * n + j] == best
+        share = d_out[row] / real(ties)
+        for j in range(n):
+            d_x[row * n + j] += share * (1.0 if x[row * n + j] == best else 0.0)
+
+
+def _plan_extreme(x: Spec, *, n: int, shape: Shape, sign: float) -> Result:
+    _check_length(n)
+    kernels = (_extreme_integer, None) if x.dtype == INT64 else (_extreme, _share_among_ties)
+    return Result(shape, x.dtype, kernels=kernels, rows=math.prod(shape), n=n, sign=sign)
+
+
+_AMAX = functools.partial(Operator("amax", _plan_extreme, x=NUMBER), sign=1.0)
+_AMIN = functools.partial(Operator("amin", _plan_extreme, x=NUMBER), sign=-1.0)
+
+
+def amax(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
+    """The largest element over one axis, several, or by default all. Ties share the gradient evenly."""
+    return reduce("amax", _AMAX, x, dim, keepdim)
+
+
+def amin(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
+    """The smallest element over one axis, several, or by default all. Ties share the gradient evenly."""
+    return reduce("amin", _AMIN, x, dim, keepdim)
+
+
+def _find(name: str, x: Operand, dim: int | None, keepdim: bool) -> Node | Found:
+    (x,) = as_nodes(name, x)
+    if dim is None:
+        return reduce(name, _AMAX if name == "max" else _AMIN, x, None, keepdim)
+    if not hasattr(dim, "__index__"):
+        raise TypeError(
+            f"{name}: dim must be an integer, got {type(dim).__name__}; "
+            f"use a{name} for several axes, and {name}imum for two operands"
+        )
+    indices = reduce(name, _ARGMAX if name == "max" else _ARGMIN, x, dim, True)
+    found = Found(gather(x, dim, indices) if x.ndim else x, indices)
+    return found if keepdim else Found(found.values.squeeze(dim), indices.squeeze(dim))
+
+
+@overload
+def max(x: Operand) -> Node: ...
+@overload
+def max(x: Operand, dim: int, keepdim: bool = False) -> Found: ...
+def max(x: Operand, dim: int | None = None, keepdim: bool = False) -> Node | Found:
+    """The largest of all elements; or with `dim`, `(values, indices)`, where the first of ties wins."""
+    return _find("max", x, dim, keepdim)
+
+
+@overload
+def min(x: Operand) -> Node: ...
+@overload
+def min(x: Operand, dim: int, keepdim: bool = False) -> Found: ...
+def min(x: Operand, dim: int | None = None, keepdim: bool = False) -> Node | Found:
+    """The smallest of all elements; or with `dim`, `(values, indices)`, where the first of ties wins."""
+    return _find("min", x, dim, keepdim)
+
+
+def _plan_order(x: Spec, *, k: int | None, descending: bool) -> Result:
+    rows, n = rows_of(x)
+    k = n if k is None else operator.index(k)
+    if not 0 <= k <= n:
+        raise ValueError(f"k must be between 0 and the size of the axis, {n}; got {k}")
+    return Result((*x.shape[:-1], k)[: x.ndim], INT64, rows=rows if k else 0, n=n, k=k, descending=descending)
+
+
+def _comes_after(x: Pointer, i: int, j: int, descending: int) -> bool:
+    a, b = (x[j], x[i]) if descending else (x[i], x[j])
+    if a > b or a < b:
+        return a > b
+    return i > j if (a != a) == (b != b) else a != a
+
+
+def _sift(heap: Pointer, size: int, at: int, item: int, x: Pointer, descending: int) -> None:
+    while (child := 2 * at + 1) < size:
+        if child + 1 < size and _comes_after(x, heap[child + 1], heap[child], descending):
+            child += 1
+        if not _comes_after(x, heap[child], item, descending):
+            break
+        heap[at], at = heap[child], child
+    heap[at] = item
+
+
+def _order(out: Pointer, x: Pointer, rows: int, n: int, k: int, descending: int) -> None:
+    for row in range(rows):
+        # A heap of the first k in order so far, with the last of them on top.
+        heap, values = out + row * k, x + row * n
+        for j in range(k - 1, -1, -1):
+            _sift(heap, k, j, j, values, descending)
+        for j in range(k, n):
+            if _comes_after(values, heap[0], j, descending):
+                _sift(heap, k, np.int64(0), j, values, descending)
+        for size in range(k - 1, 0, -1):
+            item, heap[size] = heap[size], heap[0]
+            _sift(heap, size, np.int64(0), item, values, descending)
+
+
+_ARGSORT = Operator("argsort", _plan_order, _order, x=NUMBER)
+_TOPK = Operator("topk", _plan_order, _order, x=NUMBER)
+
+
+def argsort(x: Operand, dim: int = -1, descending: bool = False) -> Node:
+    """The indices that sort `x` along `dim`. Equal elements keep their order, and NaN is the largest."""
+    return along("argsort", functools.partial(_ARGSORT, k=None, descending=bool(descending)), x, dim)
+
+
+def sort(x: Operand, dim: int = -1, descending: bool = False) -> Found:
+    """`(values, indices)`, sorted along `dim` as by `argsort`."""
+    (x,) = as_nodes("sort", x)
+    indices = argsort(x, dim, descending)
+    return Found(gather(x, dim, indices) if x.ndim else x, indices)
+
+
+def topk(x: Operand, k: int, dim: int = -1, largest: bool = True) -> Found:
+    """`(values, indices)` of the k largest elements along `dim`, or the k smallest, the most extreme first."""
+    (x,) = as_nodes("topk", x)
+    if not x.ndim and k != 1:
+        raise ValueError(f"topk: k must be 1 for a 0-d operand, got {k}")
+    indices = along("topk", functools.partial(_TOPK, k=k, descending=bool(largest)), x, dim)
+    return Found(gather(x, dim, indices) if x.ndim else x, indices)

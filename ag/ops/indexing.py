@@ -1,0 +1,297 @@
+"""`x[key]` by NumPy's rules, and the other operators that pick elements by index."""
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ag.broadcast import broadcast_shapes
+from ag.native.intrinsics import Pointer
+from ag.node import Node, Operand
+from ag.operands import AS_IS, INDEX, MASK, as_nodes
+from ag.operator import Operator
+from ag.ops.arithmetic import add
+from ag.ops.strided import picked, strided, strides_of
+from ag.plan import Result
+from ag.spec import BOOL, INT64, Shape, Spec, as_array
+
+# Offsets: checked indices, times the stride of their axis.
+
+
+def _plan_offsets(index: Spec, *, shape: Shape, axis: int, wraps: bool) -> Result:
+    size, stride = shape[axis], strides_of(shape)[axis]
+    return Result(index.shape, INT64, n=index.size, lowest=-size if wraps else 0, size=size, stride=stride)
+
+
+def _offsets(out: Pointer, index: Pointer, n: int, lowest: int, size: int, stride: int) -> int:
+    for i in range(n):
+        at = index[i]
+        if at < lowest or at >= size:
+            return 1
+        out[i] = (at + size if at < 0 else at) * stride
+    return 0
+
+
+def _out_of_range(index: int, shape: Shape, axis: int) -> IndexError:
+    return IndexError(f"index {index} is out of range for dim {axis} of shape {shape}")
+
+
+def _explain_offsets(index: np.ndarray, *, shape: Shape, axis: int, wraps: bool) -> Exception:
+    wrong = (index < (-shape[axis] if wraps else 0)) | (index >= shape[axis])
+    return _out_of_range(index[wrong][0], shape, axis)
+
+
+def _offsets_for(name: str) -> Operator:
+    return Operator(name, _plan_offsets, _offsets, explain=_explain_offsets, index=INDEX)
+
+
+def _plan_mask_offsets(mask: Spec, *, count: int, stride: int) -> Result:
+    return Result((count,), INT64, n=mask.size, count=count, stride=stride)
+
+
+def _mask_offsets(out: Pointer, mask: Pointer, n: int, count: int, stride: int) -> int:
+    found = 0
+    for i in range(n):
+        if mask[i]:
+            if found == count:
+                return 1
+            out[found] = i * stride
+            found += 1
+    return 0 if found == count else 1
+
+
+def _explain_mask(mask: np.ndarray, *, count: int, stride: int) -> Exception:
+    return ValueError(
+        f"the mask selected {count} elements when it was recorded, and now selects {mask.sum()}"
+    )
+
+
+_INDEX_OFFSETS = _offsets_for("index")
+_MASK_OFFSETS = Operator("index by mask", _plan_mask_offsets, _mask_offsets, explain=_explain_mask, mask=MASK)
+
+# x[key]. As a setting, a key holds ints, None, ..., slices as tuples, and a `_Picker` for each array.
+
+
+class _Picker(NamedTuple):
+    axes: int
+
+
+class _Selection(NamedTuple):
+    """What the slices and integers of a key select. The axes of its arrays go in at `place`."""
+
+    sizes: list[int]
+    strides: list[int]
+    start: int
+    place: int
+    picked_axes: list[int]  # The first axis of `x` that each array stands for.
+
+
+def _width(item: Any) -> int:
+    return item.axes if isinstance(item, _Picker) else int(item is not None and item is not ...)
+
+
+def _select(shape: Shape, key: tuple[Any, ...]) -> _Selection:
+    used = sum(map(_width, key))
+    if used > len(shape):
+        raise IndexError(f"{used} indices are too many for shape {shape}")
+    if key.count(...) > 1:
+        raise IndexError("an index can hold only one ...")
+    dense = strides_of(shape)
+    sizes: list[int] = []
+    strides: list[int] = []
+    picked_axes, places, start, axis = [], {}, 0, 0
+    for position, item in enumerate(key if ... in key else (*key, ...)):
+        if item is None:
+            sizes.append(1)
+            strides.append(0)
+        elif item is ...:
+            stop = axis + len(shape) - used
+            sizes += shape[axis:stop]
+            strides += dense[axis:stop]
+            axis = stop
+        elif isinstance(item, _Picker):
+            places[position] = len(sizes)
+            picked_axes.append(axis)
+        elif isinstance(item, tuple):
+            chosen = range(shape[axis])[slice(*item)]
+            sizes.append(len(chosen))
+            strides.append(chosen.step * dense[axis] if len(chosen) > 1 else 0)
+            start += chosen.start * dense[axis]
+        else:
+            if not -shape[axis] <= item < shape[axis]:
+                raise _out_of_range(item, shape, axis)
+            places[position] = len(sizes)
+            start += item % shape[axis] * dense[axis]
+        axis += _width(item)
+    # The axes of arrays and integers that stand together stay in their place; otherwise they come first.
+    together = places and max(places) - min(places) < len(places)
+    return _Selection(sizes, strides, start, places[min(places)] if together else 0, picked_axes)
+
+
+def _plan_slice(x: Spec, *, key: tuple[Any, ...]) -> Result:
+    return strided(x, *_select(x.shape, key)[:3])
+
+
+def _plan_pick(x: Spec, offsets: Spec, *, key: tuple[Any, ...]) -> Result:
+    sizes, strides, start, place, _ = _select(x.shape, key)
+    hops = [0] * len(sizes)
+    sizes[place:place] = offsets.shape
+    strides[place:place] = [0] * offsets.ndim
+    hops[place:place] = strides_of(offsets.shape)
+    return picked(x, sizes, strides, hops, start)
+
+
+_SLICE = Operator("slice", _plan_slice, x=AS_IS)
+_PICK = Operator("pick", _plan_pick, x=AS_IS, offsets=INDEX)
+
+
+def _bound(value: Any) -> int | None:
+    try:
+        return None if value is None else operator.index(value)
+    except TypeError:
+        raise TypeError(f"slice: bounds must be Python integers, got {type(value).__name__}") from None
+
+
+def _index_array(item: Any) -> Node | np.ndarray:
+    try:
+        array = item if isinstance(item, Node) else as_array(item)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"index: {error}") from None
+    if array.dtype not in (INT64, BOOL):
+        raise TypeError(
+            f"index: indices must be integers or booleans, got {item if np.isscalar(item) else array.dtype}"
+        )  # type: ignore[str-bytes-safe]
+    # Converted, such an index would count from the end.
+    if isinstance(array, np.ndarray) and getattr(item, "dtype", None) == np.uint64 and (array < 0).any():
+        raise IndexError(f"index: index {item.max()} is out of range")
+    return array
+
+
+def index(x: Operand, key: Any) -> Node:
+    """`x[key]`, where the key holds integers, slices, None, `...`, and arrays or nodes of integers or booleans."""
+    items: list[Any] = []
+    arrays = []
+    for item in key if isinstance(key, tuple) else (key,):
+        if isinstance(item, slice):
+            items.append((_bound(item.start), _bound(item.stop), _bound(item.step)))
+        elif item is None or item is ...:
+            items.append(item)
+        elif isinstance(item, int | np.integer) and not isinstance(item, bool):
+            items.append(int(item))
+        else:
+            arrays.append(array := _index_array(item))
+            items.append(_Picker(array.ndim if array.dtype == BOOL else 1))
+    return _pick(x, tuple(items), arrays) if arrays else _SLICE(x, key=tuple(items))
+
+
+def _pick(x: Operand, key: tuple[Any, ...], arrays: list[Node | np.ndarray]) -> Node:
+    x, *nodes = as_nodes("index", x, *arrays)
+    try:
+        axes = _select(x.shape, key).picked_axes
+    except (IndexError, ValueError) as error:
+        raise type(error)(f"index: {error}") from None
+    parts = []
+    for array, node, axis in zip(arrays, nodes, axes, strict=True):
+        if node.dtype == INT64:
+            parts.append(_INDEX_OFFSETS(node, shape=x.shape, axis=axis, wraps=True))
+            continue
+        stop = axis + node.ndim
+        if node.shape != x.shape[axis:stop]:
+            raise IndexError(
+                f"index: a mask of shape {node.shape} does not fit shape {x.shape} at dim {axis}"
+            )
+        parts.append(_MASK_OFFSETS(node, count=_count(array), stride=math.prod(x.shape[stop:])))
+    offsets = parts[0]
+    for part in parts[1:]:
+        try:
+            broadcast_shapes(offsets.shape, part.shape)
+        except ValueError as error:
+            raise IndexError(f"index: index arrays of {error}") from None
+        offsets = add(offsets, part)
+    return _PICK(x, offsets, key=key)
+
+
+def _count(mask: Node | np.ndarray) -> int:
+    try:
+        return int(np.count_nonzero(np.asarray(mask)))
+    except RuntimeError as error:
+        raise RuntimeError(
+            "index: the shape of x[mask] depends on the mask's values, so it cannot be compiled; "
+            "use ag.where or masked_fill, or pass integer indices"
+        ) from error
+
+
+def axis_of(name: str, x: Node, dim: int) -> int:
+    """`dim`, checked and counted from the front, for an operator that needs a real axis."""
+    try:
+        if not x.ndim:
+            raise IndexError(f"a 0-d operand has no dim {dim}")
+        return x._spec.axis(dim)
+    except (IndexError, TypeError) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+_SELECT_OFFSETS = _offsets_for("index_select")
+
+
+def index_select(x: Operand, dim: int, index: Operand) -> Node:
+    """The slices along `dim` that a 1-D `index` lists."""
+    x, index = as_nodes("index_select", x, index)
+    axis = axis_of("index_select", x, dim)
+    if index.ndim > 1:
+        raise ValueError(f"index_select: the index must have one axis, got shape {index.shape}")
+    offsets = _SELECT_OFFSETS(index if index.ndim else index[None], shape=x.shape, axis=axis, wraps=False)
+    return _PICK(x, offsets, key=((None, None, None),) * axis + (_Picker(1),))
+
+
+def _plan_gather(x: Spec, offsets: Spec, *, axis: int) -> Result:
+    strides = strides_of(x.shape)
+    strides[axis] = 0
+    return picked(x, offsets.shape, strides, strides_of(offsets.shape))
+
+
+_GATHER_OFFSETS = _offsets_for("gather")
+_GATHER = Operator("pick along", _plan_gather, x=AS_IS, offsets=INDEX)
+
+
+def gather(x: Operand, dim: int, index: Operand) -> Node:
+    """For `dim=1`, `out[i, j, k] = x[i, index[i, j, k], k]`. The result has the shape of `index`."""
+    x, index = as_nodes("gather", x, index)
+    axis = axis_of("gather", x, dim)
+    if index.ndim != x.ndim or any(n > x.shape[k] for k, n in enumerate(index.shape) if k != axis):
+        raise ValueError(
+            f"gather: an index of shape {index.shape} does not fit shape {x.shape}: "
+            f"it needs as many axes, and none longer but dim {dim}"
+        )
+    return _GATHER(x, _GATHER_OFFSETS(index, shape=x.shape, axis=axis, wraps=False), axis=axis)
+
+
+def _plan_one_hot(labels: Spec, *, classes: int) -> Result:
+    if operator.index(classes) < 1:
+        raise ValueError(f"num_classes must be at least 1, got {classes}")
+    return Result((*labels.shape, classes), INT64, rows=labels.size, n=classes)
+
+
+def _one_hot(out: Pointer, labels: Pointer, rows: int, n: int) -> int:
+    for row in range(rows):
+        label = labels[row]
+        if label < 0 or label >= n:
+            return 1
+        for j in range(n):
+            out[row * n + j] = j == label
+    return 0
+
+
+def _explain_one_hot(labels: np.ndarray, *, classes: int) -> Exception:
+    return IndexError(
+        f"label {labels[(labels < 0) | (labels >= classes)][0]} is out of range for {classes} classes"
+    )
+
+
+_ONE_HOT = Operator("one_hot", _plan_one_hot, _one_hot, explain=_explain_one_hot, labels=INDEX)
+
+
+def one_hot(labels: Operand, num_classes: int) -> Node:
+    """Integers (...) become int64 (..., num_classes), with a 1 at each label."""
+    return _ONE_HOT(labels, classes=num_classes)

@@ -1,0 +1,180 @@
+"""Operators that join values or take one apart, and those that are made of both: pad and roll."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from ag.native.binding import grad_of, value_of
+from ag.native.intrinsics import Pointer
+from ag.native.linalg import add_to, copy
+from ag.node import Node, Operand
+from ag.operands import ANY, as_nodes
+from ag.operator import Operator
+from ag.ops.indexing import axis_of
+from ag.ops.shapes import Sizes, expand, integers
+from ag.plan import Result
+from ag.spec import Shape, Spec
+
+
+def _join(out: Pointer, inputs: Any, count: int, rows: int, widths: Pointer, width: int) -> None:
+    for k in range(count):
+        x, n = value_of(inputs, k), widths[k]
+        for row in range(rows):
+            copy(out + row * width, x + row * n, n)
+        out = out + n
+
+
+def _hand_back(d_out: Pointer, inputs: Any, count: int, rows: int, widths: Pointer, width: int) -> None:
+    for k in range(count):
+        d_x, n = grad_of(inputs, k), widths[k]
+        if d_x:
+            for row in range(rows):
+                add_to(d_x + row * n, d_out + row * width, n)
+        d_out = d_out + n
+
+
+def _joined(inputs: Sequence[Spec], axis: int, shape: Shape) -> Result:
+    widths = [math.prod(x.shape[axis:]) for x in inputs]
+    rows = math.prod(shape[:axis]) if any(widths) else 0
+    return Result(shape, inputs[0].dtype, count=len(inputs), rows=rows, widths=widths, width=sum(widths))
+
+
+def _plan_cat(*inputs: Spec, dim: int) -> Result:
+    first = inputs[0].shape
+    if not all(x.ndim for x in inputs):
+        raise ValueError("0-d values have no axis to be joined along; use stack")
+    axis = inputs[0].axis(dim)
+    for k, x in enumerate(inputs):
+        if (x.ndim, x.shape[:axis], x.shape[axis + 1 :]) != (len(first), first[:axis], first[axis + 1 :]):
+            raise ValueError(
+                f"shapes may differ only in dim {dim}, but input 0 has {first} and input {k} {x.shape}"
+            )
+    return _joined(inputs, axis, (*first[:axis], sum(x.shape[axis] for x in inputs), *first[axis + 1 :]))
+
+
+def _plan_stack(*inputs: Spec, dim: int) -> Result:
+    first, axis = inputs[0].shape, inputs[0].axis(dim, extra=1)
+    for k, x in enumerate(inputs):
+        if x.shape != first:
+            raise ValueError(f"shapes must be equal, but input 0 has {first} and input {k} {x.shape}")
+    return _joined(inputs, axis, (*first[:axis], len(inputs), *first[axis:]))
+
+
+def _listed(name: str, inputs: Iterable[Operand]) -> list[Operand]:
+    if isinstance(inputs, Node) or not isinstance(inputs, Iterable):
+        raise TypeError(
+            f"{name}: expected a list of nodes, as in {name}([x, y]); got {type(inputs).__name__}"
+        )
+    listed = list(inputs)
+    if not listed:
+        raise ValueError(f"{name}: the list is empty")
+    if any(x is None for x in listed):
+        raise TypeError(f"{name}: the list holds None")
+    return listed
+
+
+_CAT = Operator("cat", _plan_cat, _join, _hand_back, inputs=ANY)
+
+
+def cat(inputs: Iterable[Operand], dim: int = 0) -> Node:
+    """Joins values along an axis that they have. Their other sizes must be equal."""
+    return _CAT(*_listed("cat", inputs), dim=dim)
+
+
+_STACK = Operator("stack", _plan_stack, _join, _hand_back, inputs=ANY)
+
+
+def stack(inputs: Iterable[Operand], dim: int = 0) -> Node:
+    """Joins values of one shape along a new axis."""
+    return _STACK(*_listed("stack", inputs), dim=dim)
+
+
+def _along(x: Node, axis: int, item: Any) -> Node:
+    return x[(slice(None),) * axis + (item,)]
+
+
+def split(x: Operand, sizes: Sizes, dim: int = 0) -> tuple[Node, ...]:
+    """Cuts `x` along `dim` into pieces of the listed sizes, or of one size with a shorter last piece."""
+    (x,) = as_nodes("split", x)
+    axis, lengths = axis_of("split", x, dim), integers("split", sizes)
+    n = x.shape[axis]
+    if not isinstance(sizes, Sequence) and sizes > 0:
+        lengths = tuple(min(sizes, n - start) for start in range(0, max(n, 1), sizes))
+    if sum(lengths) != n or min(lengths, default=0) < 0:
+        raise ValueError(f"split: dim {dim} of shape {x.shape} cannot be cut into pieces of {sizes}")
+    ends = itertools.accumulate(lengths, initial=0)
+    return tuple(_along(x, axis, slice(start, stop)) for start, stop in itertools.pairwise(ends))
+
+
+def chunk(x: Operand, chunks: int, dim: int = 0) -> tuple[Node, ...]:
+    """Cuts `x` along `dim` into pieces of size `ceil(n / chunks)`. There may be fewer than `chunks`."""
+    (x,) = as_nodes("chunk", x)
+    n, (chunks,) = x.shape[axis_of("chunk", x, dim)], integers("chunk", [chunks])
+    if chunks < 1:
+        raise ValueError(f"chunk: chunks must be at least 1, got {chunks}")
+    return split(x, -(-n // chunks) if n else [0] * chunks, dim)
+
+
+def unbind(x: Operand, dim: int = 0) -> tuple[Node, ...]:
+    """All slices along `dim`, each without that axis."""
+    (x,) = as_nodes("unbind", x)
+    axis = axis_of("unbind", x, dim)
+    return tuple(_along(x, axis, i) for i in range(x.shape[axis]))
+
+
+def roll(x: Operand, shifts: Sizes, dims: Sizes | None = None) -> Node:
+    """Shifts elements along `dims`; those that leave one end enter at the other. Without `dims`, as if flat."""
+    (x,) = as_nodes("roll", x)
+    if dims is None:
+        return roll(x.flatten(), shifts, 0).reshape(x.shape)
+    shifts, dims = integers("roll", shifts), integers("roll", dims)
+    if len(shifts) != len(dims):
+        raise ValueError(f"roll: shifts {shifts} and dims {dims} must be as many")
+    for shift, dim in zip(shifts, dims, strict=True):
+        axis = axis_of("roll", x, dim)
+        if cut := -shift % max(x.shape[axis], 1):
+            x = cat([_along(x, axis, slice(cut, None)), _along(x, axis, slice(cut))], axis)
+    return x
+
+
+_NUMPY_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+def pad(
+    x: Operand,
+    pad: Sequence[int],
+    mode: Literal["constant", "reflect", "replicate", "circular"] = "constant",
+    value: float = 0,
+) -> Node:
+    """Pads by `(before, after)` for the last axis, then for the one before it, and so on. Negative sizes crop."""
+    (x,), pad = as_nodes("pad", x), integers("pad", pad)
+    if len(pad) % 2 or len(pad) > 2 * x.ndim:
+        raise ValueError(f"pad: expected a pair of sizes for each of the last axes of {x.shape}, got {pad}")
+    if mode != "constant" and mode not in _NUMPY_MODES:
+        raise ValueError(f"pad: mode must be 'constant', 'reflect', 'replicate' or 'circular', got {mode!r}")
+    if mode != "constant" and value:
+        raise ValueError(f"pad: mode {mode!r} takes no value, got {value}")
+    for axis, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2], strict=False):
+        n = x.shape[axis]
+        most = {"reflect": n - 1, "circular": n, "replicate": math.inf if n else 0}.get(mode, math.inf)
+        if n + min(before, 0) + min(after, 0) < 0 or max(before, after) > max(most, 0):
+            raise ValueError(
+                f"pad: {mode} padding of {(before, after)} is too much for dim {axis}, of size {n}"
+            )
+        x = _grow(x, axis, max(before, 0), max(after, 0), mode, value)
+        if before < 0 or after < 0:
+            x = _along(x, axis, slice(max(-before, 0), x.shape[axis] + min(after, 0)))
+    return x
+
+
+def _grow(x: Node, axis: int, before: int, after: int, mode: str, value: float) -> Node:
+    if not before and not after:
+        return x
+    if mode != "constant":
+        return _along(x, axis, np.pad(np.arange(x.shape[axis]), (before, after), _NUMPY_MODES[mode]))
+    filler = x.graph.constant(np.array(value, x.dtype))
+    first, last = (expand(filler, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in (before, after))
+    return cat([first, x, last], axis)

@@ -1,0 +1,45 @@
+"""Lets an operator whose kernel works on rows, the last axis, work along any axes."""
+
+import math
+from collections.abc import Callable
+
+from ag.node import Node, Operand
+from ag.operands import as_nodes
+from ag.ops.shapes import hashable
+from ag.spec import Dims, Shape, Spec
+
+
+def axes_of(name: str, x: Node, dims: Dims) -> tuple[int, ...]:
+    try:
+        return x._spec.axes(hashable(dims))
+    except (IndexError, TypeError, ValueError) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def rows_of(x: Spec) -> tuple[int, int]:
+    """The number of rows that have elements, and their length."""
+    rows, n, _ = x.around(-1)
+    return rows if n else 0, n
+
+
+def reduced_shape(x: Spec, axes: tuple[int, ...], keepdim: bool) -> Shape:
+    return tuple(1 if axis in axes else n for axis, n in enumerate(x.shape) if keepdim or axis not in axes)
+
+
+def along(name: str, by_rows: Callable[[Node], Node], x: Operand, dim: int) -> Node:
+    """`by_rows(x)` with `dim` in the place of the last axis."""
+    (x,) = as_nodes(name, x)
+    if dim is None:
+        raise TypeError(f"{name}: dim must be an integer, got None")
+    if (type(dim) is int and dim == -1) or axes_of(name, x, [dim]) in ((), (x.ndim - 1,)):
+        return by_rows(x)
+    return by_rows(x.transpose(dim, -1)).transpose(dim, -1)
+
+
+def reduce(name: str, by_rows: Callable[..., Node], x: Operand, dims: Dims, keepdim: bool) -> Node:
+    """`by_rows(x, n=..., shape=...)`: a result of that shape, one element for each run of n in the reordered `x`."""
+    (x,) = as_nodes(name, x)
+    axes = axes_of(name, x, dims)
+    n, shape = math.prod(x.shape[axis] for axis in axes), reduced_shape(x._spec, axes, keepdim)
+    order = [axis for axis in range(x.ndim) if axis not in axes] + list(axes)
+    return by_rows(x if order == sorted(order) else x.permute(order), n=n, shape=shape)

@@ -1,0 +1,172 @@
+"""Softmax and its relatives. Each subtracts the largest element first, so none overflows."""
+
+import math
+from math import inf, nan
+
+import numpy as np
+
+from ag.native.intrinsics import Pointer, larger, plus
+from ag.native.linalg import dot
+from ag.native.scalar import exp, log
+from ag.native.specialize import real
+from ag.node import Node, Operand
+from ag.operands import FLOAT
+from ag.operator import Operator
+from ag.ops.rows import along, reduce, rows_of
+from ag.plan import Result, Scratch
+from ag.spec import Dims, Shape, Spec
+
+_BLOCK = 2048  # Elements that stay in the nearest cache between passes.
+
+
+def largest_of(x: Pointer, n: int) -> float:
+    largest = -inf
+    for j in range(n):
+        largest = larger(largest, x[j])
+    return largest
+
+
+def _sum_of(x: Pointer, n: int) -> float:
+    total = 0.0
+    for j in range(n):
+        total = plus(total, x[j])
+    return total
+
+
+def _sum_of_exps(x: Pointer, shift: float, n: int) -> float:
+    total = 0.0
+    for j in range(n):
+        total = plus(total, exp(x[j] - shift))
+    return total
+
+
+def _plan(x: Spec) -> Result:
+    rows, n = rows_of(x)
+    return Result(x.shape, x.dtype, rows=rows, n=n, block=max(_BLOCK // max(n, 1), 1))
+
+
+def _softmax(out: Pointer, x: Pointer, rows: int, n: int, block: int) -> None:
+    for first in range(0, rows, block):
+        stop = min(first + block, rows)
+        for row in range(first, stop):
+            largest = largest_of(x + row * n, n)
+            for j in range(n):
+                out[row * n + j] = x[row * n + j] - largest
+        # One long loop of exp is vectorised even where rows are short.
+        for i in range(first * n, stop * n):
+            out[i] = exp(out[i])
+        for row in range(first, stop):
+            scale = 1.0 / _sum_of(out + row * n, n)
+            for j in range(n):
+                out[row * n + j] *= scale
+
+
+def _softmax_backward(d_out: Pointer, out: Pointer, d_x: Pointer, rows: int, n: int) -> None:
+    for row in range(rows):
+        g, y, d = d_out + row * n, out + row * n, d_x + row * n
+        mean = dot(g, y, n)
+        for j in range(n):
+            d[j] += y[j] * (g[j] - mean)
+
+
+_SOFTMAX = Operator("softmax", _plan, _softmax, _softmax_backward, x=FLOAT)
+
+
+def softmax(x: Operand, dim: int = -1) -> Node:
+    """`exp(x) / sum(exp(x))` along `dim`."""
+    return along("softmax", _SOFTMAX, x, dim)
+
+
+def _log_softmax(out: Pointer, x: Pointer, rows: int, n: int) -> None:
+    for row in range(rows):
+        largest = largest_of(x + row * n, n)
+        log_sum = log(_sum_of_exps(x + row * n, largest, n))
+        for j in range(n):
+            out[row * n + j] = x[row * n + j] - largest - log_sum
+
+
+def _log_softmax_backward(d_out: Pointer, out: Pointer, d_x: Pointer, rows: int, n: int) -> None:
+    for row in range(rows):
+        g, y, d = d_out + row * n, out + row * n, d_x + row * n
+        total = _sum_of(g, n)
+        for j in range(n):
+            d[j] += g[j] - exp(y[j]) * total
+
+
+_LOG_SOFTMAX = Operator("log_softmax", _plan, _log_softmax, _log_softmax_backward, x=FLOAT)
+
+
+def log_softmax(x: Operand, dim: int = -1) -> Node:
+    """`x - logsumexp(x)` along `dim`."""
+    return along("log_softmax", _LOG_SOFTMAX, x, dim)
+
+
+def _plan_logsumexp(x: Spec, *, n: int, shape: Shape) -> Result:
+    rows = math.prod(shape)
+    return Result(shape, x.dtype, rows=rows, n=n, saved=Scratch(2 * rows, x.dtype))
+
+
+def _logsumexp(out: Pointer, x: Pointer, saved: Pointer, rows: int, n: int) -> None:
+    for row in range(rows):
+        largest = largest_of(x + row * n, n)
+        shift = largest if abs(largest) < inf else 0.0
+        total = _sum_of_exps(x + row * n, shift, n)
+        out[row] = shift + log(total)
+        # The gradient `exp(x - out)` would lose digits where out is large.
+        saved[2 * row], saved[2 * row + 1] = largest, total
+
+
+def _logsumexp_backward(d_out: Pointer, x: Pointer, d_x: Pointer, saved: Pointer, rows: int, n: int) -> None:
+    for row in range(rows):
+        largest, scale = saved[2 * row], d_out[row] / saved[2 * row + 1]
+        for j in range(n):
+            d_x[row * n + j] += scale * exp(x[row * n + j] - largest)
+
+
+_LOGSUMEXP = Operator("logsumexp", _plan_logsumexp, _logsumexp, _logsumexp_backward, x=FLOAT)
+
+
+def logsumexp(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
+    """`log(sum(exp(x)))` over one axis, several, or by default all."""
+    return reduce("logsumexp", _LOGSUMEXP, x, dim, keepdim)
+
+
+def _sparsemax(out: Pointer, x: Pointer, rows: int, n: int) -> None:
+    for row in range(rows):
+        z, largest = x + row * n, largest_of(x + row * n, n)
+        # Michelot's method: raise the threshold until no further element drops out. It starts from a lower bound.
+        threshold, kept = -1.0 if abs(largest) < inf else nan, n + 1
+        while threshold == threshold:
+            total, count = np.float64(0), 0
+            for j in range(n):
+                above = z[j] - largest > threshold
+                total = plus(total, np.float64(z[j] - largest if above else 0.0))
+                count += above
+            if count >= kept:
+                break
+            threshold, kept = real((total - 1) / count), count
+        for j in range(n):
+            out[row * n + j] = larger(z[j] - largest - threshold, 0.0)
+
+
+def _sparsemax_backward(d_out: Pointer, out: Pointer, d_x: Pointer, rows: int, n: int) -> None:
+    for row in range(rows):
+        g, y, d = d_out + row * n, out + row * n, d_x + row * n
+        total, count = 0.0, 0
+        for j in range(n):
+            total = plus(total, g[j] if y[j] > 0.0 else 0.0)
+            count += y[j] > 0.0
+        mean = total / real(count)
+        for j in range(n):
+            d[j] += 0.0 if y[j] == 0.0 else g[j] - mean
+
+
+_SPARSEMAX = Operator("sparsemax", _plan, _sparsemax, _sparsemax_backward, x=FLOAT)
+
+
+def sparsemax(x: Operand, dim: int = -1) -> Node:
+    """The probabilities nearest to `x` along `dim`: `max(x - t, 0)`, with t such that they sum to 1.
+
+    Unlike softmax it gives exact zeros. (Martins and Astudillo, 2016)
+    """
+    return along("sparsemax", _SPARSEMAX, x, dim)
