@@ -49,11 +49,12 @@ class Cache:
     def reshape(self, shape: Shape) -> None:
         """Adopts other state columns. Those that the old shape has too keep their content."""
         old, used = dict(zip(self.shape.columns, self.arrays, strict=True)), self.counters[USED]
-        arrays = [old.get(column) for column in shape.columns]
-        for i, column in enumerate(shape.columns):
-            if arrays[i] is None:
-                arrays[i] = np.empty((len(self.memory.tags), column.width), column.dtype)
-                arrays[i][:used] = column.fill
+        arrays = []
+        for column in shape.columns:
+            if column not in old:
+                old[column] = np.empty((len(self.memory.tags), column.width), column.dtype)
+                old[column][:used] = column.fill
+            arrays.append(old[column])
         self.shape = shape
         self._adopt(arrays, self.memory)
 

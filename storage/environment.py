@@ -56,7 +56,7 @@ def _map(descriptor: int, size: int) -> np.ndarray:
     _libc.madvise(address, size, mmap.MADV_RANDOM)
     buffer = (ctypes.c_uint8 * size).from_address(address)
     weakref.finalize(buffer, _libc.munmap, address, size).atexit = False
-    return np.frombuffer(buffer, np.uint8)
+    return np.frombuffer(memoryview(buffer), np.uint8)
 
 
 def _can_map(size: int) -> bool:

@@ -1,14 +1,14 @@
 """Finding rows by key, in the cache and in the file.
 
-Keys are taken in groups. Each pass over a group asks the processor for the memory that the next pass
-needs, so that a group waits for memory a few times and not a few times per key.
+Keys are taken in groups. Each pass over a group collects the addresses that the next pass will read, and
+asks for them all in one tight loop. So a group waits for memory a few times, not a few times per key.
 
 Nothing read from the file is trusted as an address: a blob is used only after its bounds and its stamp
-were checked. When that check fails, or a part of the directory is not loaded yet, the kernel notes it in
+were checked. When that check fails, or a part of the directory is not loaded yet, the kernel notes it at
 `work[FAULT]` and returns how many keys it has finished. The caller repairs that and calls it again.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from storage.layout import (
     FIRST_BLOCK,
     HASH_BITS,
     ID,
+    IMPORTED,
     LAST_ID,
     LENGTH,
     LIVE,
@@ -35,20 +36,22 @@ from storage.layout import (
     SEAL,
     UNLOADED,
 )
-from storage.native import bare_kernel, copy_bytes, helper, prefetch
+from storage.native import address_of, bare_kernel, copy_bytes, flat, helper, prefetch
 
+# `work` is a kernel's scratch space. For key k of a group, work[SLOT + k] is its slot in the cache, or
+# work[PLACE + k] its place in the file and work[START + k] the word at which that row starts.
 GROUP = 64
-SLOT, PLACE, HASH, POSITION, PENDING, FAULT = range(6)  # the rows of `work`
-WORK_SHAPE = (6, GROUP)
+SLOT, PLACE, START, MIXED, POSITION, PENDING, WANTED, FAULT, WORK_SIZE = range(0, 9 * GROUP, GROUP)
 SEGMENT_FAULT, BLOCK_FAULT = 1, 2
 USED, TEXT_USED, TOTAL = range(3)  # `Memory.counters`
-ABSENT, FAULTED = -1, -2
+ABSENT = -1
 
 
 class Disk(NamedTuple):
-    """The rows in the file. `stride` and all offsets count 8-byte words."""
+    """The rows in the file. `words` and `file` are the same memory. `stride` and offsets count words."""
 
     words: np.ndarray
+    file: np.ndarray
     directory: np.ndarray
     status: np.ndarray
     dirty: np.ndarray
@@ -57,11 +60,12 @@ class Disk(NamedTuple):
     row_bits: int
     block_bits: int
     stride: int
+    state_since: int
 
 
 class Memory(NamedTuple):
     """The rows in the cache. `buckets` holds slot + 1. Each row of `arrays` is (address, bytes per
-    row, address of a new row's content), for the values and then for each state column."""
+    row, address of a blank row), for the values and then for each state column."""
 
     buckets: np.ndarray
     tags: np.ndarray
@@ -73,309 +77,335 @@ class Memory(NamedTuple):
 
 
 @helper
-def _same_text(keys: Keys, i: int, data: np.ndarray, start: int, length: int) -> bool:
-    if length != keys.spans[i, 1]:
-        return False
-    differences = 0
-    for j in range(length):
-        differences |= data[np.uint64(start + j)] ^ keys.data[np.uint64(keys.spans[i, 0] + j)]
-    return differences == 0
+def _ask_for(work: Any, count: int, size: int) -> None:
+    """Prefetches the first `size` bytes at each wanted address.
+
+    A prefetch that misses the TLB holds up what follows it. Only in a loop this tight do misses overlap.
+    """
+    for line in range(0, min(size, 512), 64):
+        for k in range(count):
+            prefetch(work[WANTED + k] + line)
 
 
 @helper
-def _bucket(memory: Memory, keys: Keys, i: int) -> int:
+def _same_text(keys: Keys, i: int, data: Any, start: int, length: int) -> bool:
+    ours, at = flat(keys.data), flat(keys.spans)[2 * i]
+    if length != flat(keys.spans)[2 * i + 1]:
+        return False
+    j = 0
+    while j < length and data[start + j] == ours[at + j]:
+        j += 1
+    return j == length
+
+
+@helper
+def _bucket(memory: Memory, keys: Keys, i: int, mixed: int) -> int:
     """The bucket that holds key i, or the free one where it belongs."""
-    mask = len(memory.buckets) - 1
-    bucket = np.int64(mix(keys.tags[i])) & mask
-    while memory.buckets[bucket]:
-        slot = memory.buckets[bucket] - 1
-        if memory.tags[slot] == keys.tags[i] and (
+    buckets, spans, mask = flat(memory.buckets), flat(memory.spans), len(memory.buckets) - 1
+    bucket = mixed & mask
+    while buckets[bucket]:
+        slot = buckets[bucket] - 1
+        if flat(memory.tags)[slot] == flat(keys.tags)[i] and (
             len(keys.spans) == 0
-            or _same_text(keys, i, memory.data, memory.spans[slot, 0], memory.spans[slot, 1])
+            or _same_text(keys, i, flat(memory.data), spans[2 * slot], spans[2 * slot + 1])
         ):
             break
         bucket = (bucket + 1) & mask
-    return int(bucket)
-
-
-@helper
-def _is_stamped(words: np.ndarray, refs: np.ndarray, i: int, needed: int) -> bool:
-    start, size = refs[i, OFFSET], refs[i, SEAL] >> 35
-    if start < 2 or not 0 <= needed <= size or start > len(words) - size:
-        return False
-    return words[start - 2] == refs[i, ID] and words[start - 1] == refs[i, SEAL]
-
-
-@helper
-def _is_live(directory: np.ndarray, segment: int, row: int, last_id: int) -> bool:
-    # A segment that is younger than the run has taken over the number of one that is gone.
-    if row >= directory[segment, ROWS] or directory[segment, ID] > last_id:
-        return False
-    return (directory[segment, DEAD + (row >> 6)] >> (row & 63)) & 1 == 0
-
-
-@helper
-def _row_start(disk: Disk, place: int) -> int:
-    return disk.directory[place >> disk.row_bits, OFFSET] + (place & ((1 << disk.row_bits) - 1)) * disk.stride
+    return bucket
 
 
 @bare_kernel
-def _next_place(disk: Disk, run: int, work: np.ndarray, k: int) -> int:
-    """Moves on through a run to the next live place that has the hash of key k of the group."""
-    while work[POSITION, k] < disk.runs[run, LENGTH]:
-        block = disk.runs[run, FIRST_BLOCK] + (work[POSITION, k] >> disk.block_bits)
-        within = work[POSITION, k] & ((1 << disk.block_bits) - 1)
-        if within >= disk.blocks[block, CHECKED]:
-            if not _is_stamped(disk.words, disk.blocks, block, within + 1):
-                work[FAULT, 0], work[FAULT, 1] = BLOCK_FAULT, block
-                return FAULTED
-            disk.blocks[block, CHECKED] = disk.blocks[block, SEAL] >> 35
-        entry = disk.words[disk.blocks[block, OFFSET] + within]
-        if entry == EMPTY or entry >> PLACE_BITS > work[HASH, k]:
-            break
-        work[POSITION, k] += 1
-        place = entry & PLACE_MASK
-        segment = place >> disk.row_bits
-        if entry >> PLACE_BITS < work[HASH, k] or segment >= len(disk.status):
-            continue
-        usable = disk.status[segment] != UNLOADED
-        if usable and not _is_live(
-            disk.directory, segment, place - (segment << disk.row_bits), disk.runs[run, LAST_ID]
-        ):
-            continue
-        if usable and disk.status[segment] != CHECKED:
-            usable = _is_stamped(
-                disk.words, disk.directory, segment, disk.directory[segment, ROWS] * (disk.stride + 1)
-            )
-        if not usable:
-            work[FAULT, 0], work[FAULT, 1] = SEGMENT_FAULT, segment
-            return FAULTED
-        if disk.status[segment] != CHECKED:
-            disk.status[segment] = CHECKED
-        return place
-    return ABSENT
-
-
-@helper
-def _holds_key(disk: Disk, file: np.ndarray, place: int, keys: Keys, i: int) -> bool:
-    cell = disk.words[_row_start(disk, place)]
-    if len(keys.spans) == 0:
-        return cell == keys.tags[i]
-    segment = place >> disk.row_bits
-    start, length = (cell >> 32) & 0xFFFFFFFF, cell & 0xFFFFFFFF
-    if start + length > disk.directory[segment, SEAL] >> 32:
-        return False
-    return _same_text(keys, i, file, disk.directory[segment, OFFSET] * 8 + start, length)
-
-
-@bare_kernel
-def _find(
-    disk: Disk, file: np.ndarray, memory: Memory, keys: Keys, first: int, count: int, work: np.ndarray
-) -> bool:
-    """Gives each key of a group its slot in the cache, or else its place in the file. False on a fault."""
-    base, mask = np.int64(file.ctypes.data), len(memory.buckets) - 1
-    row_bytes = min(memory.arrays[0, 1], 512)
+def _find_cached(memory: Memory, keys: Keys, first: int, count: int, scratch: np.ndarray) -> int:
+    """Gives a group of keys their slots. Lists those without one as pending, and returns their number."""
+    work, buckets, mask = flat(scratch), flat(memory.buckets), len(memory.buckets) - 1
     for k in range(count):
-        mixed = mix(keys.tags[first + k])
-        work[HASH, k] = np.int64(mixed >> np.uint64(64 - HASH_BITS))
-        work[POSITION, k] = np.int64(mixed) & mask
-        prefetch(np.int64(memory.buckets.ctypes.data) + 4 * work[POSITION, k])
+        work[MIXED + k] = np.int64(mix(flat(keys.tags)[first + k]))
+        work[SLOT + k] = work[PLACE + k] = ABSENT
+        work[PENDING + k] = k
+        prefetch(address_of(buckets) + 4 * (work[MIXED + k] & mask))
+    if memory.counters[USED] == 0:
+        return count
     for k in range(count):
-        slot = memory.buckets[work[POSITION, k]] - 1
-        if slot >= 0:
-            prefetch(np.int64(memory.tags.ctypes.data) + 8 * slot)
-            prefetch(np.int64(memory.usage.ctypes.data) + 8 * slot)
-            if len(keys.spans):
-                prefetch(np.int64(memory.spans.ctypes.data) + 16 * slot)
+        slot = max(buckets[work[MIXED + k] & mask] - 1, 0)
+        prefetch(address_of(flat(memory.tags)) + 8 * slot)
+        prefetch(address_of(flat(memory.usage)) + 8 * slot)
+        if len(keys.spans):
+            prefetch(address_of(flat(memory.data)) + flat(memory.spans)[2 * slot])
     pending = 0
     for k in range(count):
-        work[SLOT, k] = memory.buckets[_bucket(memory, keys, first + k)] - 1
-        work[PLACE, k] = ABSENT
-        work[PENDING, pending] = k
-        pending += work[SLOT, k] < 0
+        work[SLOT + k] = slot = buckets[_bucket(memory, keys, first + k, work[MIXED + k])] - 1
+        work[PENDING + pending] = k
+        pending += slot < 0
+    return pending
 
+
+@helper
+def _is_stamped(words: np.ndarray, fields: Any, at: int, needed: int) -> bool:
+    """Whether the reference at `fields[at]` leads to its blob, which has the `needed` words."""
+    start, size = fields[at + OFFSET], fields[at + SEAL] >> 35
+    if start < 2 or not 0 <= needed <= size or start > len(words) - size:
+        return False
+    return flat(words)[start - 2] == fields[at + ID] and flat(words)[start - 1] == fields[at + SEAL]
+
+
+@helper
+def _is_live(directory: Any, at: int, row: int, last_id: int) -> bool:
+    # A segment that is younger than the run has taken over the number of one that is gone.
+    known = (row < directory[at + ROWS]) & (directory[at + ID] <= last_id)
+    return known & (directory[at + DEAD + (row >> 6)] >> (row & 63) & 1 == 0)
+
+
+@helper
+def _holds_key(disk: Disk, place: int, start: int, keys: Keys, i: int) -> bool:
+    cell = flat(disk.words)[start]
+    if len(keys.spans) == 0:
+        return cell == flat(keys.tags)[i]
+    directory, at = flat(disk.directory), (place >> disk.row_bits) * disk.directory.shape[1]
+    text, length = cell >> 32 & 0xFFFFFFFF, cell & 0xFFFFFFFF
+    inside = text + length <= directory[at + SEAL] >> 32
+    return inside and _same_text(keys, i, flat(disk.file), 8 * directory[at + OFFSET] + text, length)
+
+
+@bare_kernel
+def _find_stored(disk: Disk, keys: Keys, first: int, pending: int, scratch: np.ndarray) -> bool:
+    """Gives the pending keys of a group their places, if they have any. False on a fault."""
+    work, words, blocks, status = flat(scratch), flat(disk.words), flat(disk.blocks), flat(disk.status)
+    directory, width, base = flat(disk.directory), disk.directory.shape[1], address_of(flat(disk.words))
+    row_bits, block_bits = disk.row_bits, disk.block_bits
+    row_mask, block_mask = (1 << row_bits) - 1, (1 << block_bits) - 1
     for run in range(len(disk.runs) - 1, -1, -1):
+        fields = flat(disk.runs[run])
+        first_block, capacity, length, last_id = (
+            fields[FIRST_BLOCK],
+            fields[CAPACITY],
+            fields[LENGTH],
+            fields[LAST_ID],
+        )
         for p in range(pending):
-            k = work[PENDING, p]
-            position = work[POSITION, k] = (work[HASH, k] * disk.runs[run, CAPACITY]) >> HASH_BITS
-            block = disk.runs[run, FIRST_BLOCK] + (position >> disk.block_bits)
-            prefetch(base + 8 * (disk.blocks[block, OFFSET] + (position & ((1 << disk.block_bits) - 1))))
-        for p in range(pending):
-            k = work[PENDING, p]
-            place = work[PLACE, k] = _next_place(disk, run, work, k)
-            if place == FAULTED:
-                return False
-            if place >= 0:
-                for line in range(0, row_bytes + 64, 64):
-                    prefetch(base + 8 * _row_start(disk, place) + line)
-        for p in range(pending if len(keys.spans) else 0):
-            place = work[PLACE, work[PENDING, p]]
-            if place >= 0:
-                text = disk.words[_row_start(disk, place)] >> 32
-                prefetch(base + 8 * disk.directory[place >> disk.row_bits, OFFSET] + text)
-        left = 0
-        for p in range(pending):
-            k = work[PENDING, p]
-            while work[PLACE, k] >= 0 and not _holds_key(disk, file, work[PLACE, k], keys, first + k):
-                work[PLACE, k] = _next_place(disk, run, work, k)
-            if work[PLACE, k] == FAULTED:
-                return False
-            work[PENDING, left] = k
-            left += work[PLACE, k] == ABSENT
-        pending = left
+            k = work[PENDING + p]
+            hashed = work[MIXED + k] >> (64 - HASH_BITS) & ((1 << HASH_BITS) - 1)
+            work[POSITION + k] = position = hashed * capacity >> HASH_BITS
+            offset = blocks[4 * (first_block + (position >> block_bits)) + OFFSET]
+            work[WANTED + p] = base + 8 * (offset + (position & block_mask))
+        _ask_for(work, pending, 1)
+
+        mistaken = True
+        while mistaken:  # more than once only if another key has the hash of one of ours
+            found = 0
+            for p in range(pending):
+                k = work[PENDING + p]
+                hashed = work[MIXED + k] >> (64 - HASH_BITS) & ((1 << HASH_BITS) - 1)
+                position = work[POSITION + k]
+                while position < length:
+                    at, within = 4 * (first_block + (position >> block_bits)), position & block_mask
+                    if within >= blocks[at + CHECKED]:
+                        if not _is_stamped(disk.words, blocks, at, within + 1):
+                            work[FAULT], work[FAULT + 1] = BLOCK_FAULT, at // 4
+                            return False
+                        blocks[at + CHECKED] = blocks[at + SEAL] >> 35
+                    entry = words[blocks[at + OFFSET] + within]
+                    position += 1
+                    if entry >> PLACE_BITS < hashed:
+                        continue
+                    if entry >> PLACE_BITS > hashed or entry == EMPTY:
+                        position = length
+                        break
+                    place = entry & PLACE_MASK
+                    segment, row = place >> row_bits, place & row_mask
+                    at = segment * width
+                    if segment >= len(disk.status):
+                        continue
+                    known = status[segment]  # read once: another reader may be loading it right now
+                    if known != UNLOADED and not _is_live(directory, at, row, last_id):
+                        continue
+                    if known != CHECKED:
+                        needed = directory[at + ROWS] * (disk.stride + 1)
+                        if known == UNLOADED or not _is_stamped(disk.words, directory, at, needed):
+                            work[FAULT], work[FAULT + 1] = SEGMENT_FAULT, segment
+                            return False
+                        status[segment] = CHECKED
+                    work[PLACE + k], work[START + k] = place, directory[at + OFFSET] + row * disk.stride
+                    work[WANTED + found] = base + 8 * work[START + k]
+                    found += 1
+                    break
+                work[POSITION + k] = position
+            _ask_for(work, found, 8 * disk.stride + 56)
+
+            if len(keys.spans):
+                found = 0
+                for p in range(pending):
+                    k = work[PENDING + p]
+                    if work[PLACE + k] >= 0:
+                        offset = directory[(work[PLACE + k] >> row_bits) * width + OFFSET]
+                        work[WANTED + found] = base + 8 * offset + (words[work[START + k]] >> 32)
+                        found += 1
+                _ask_for(work, found, 1)
+
+            mistaken, left = False, 0
+            for p in range(pending):
+                k = work[PENDING + p]
+                if work[PLACE + k] >= 0 and not _holds_key(
+                    disk, work[PLACE + k], work[START + k], keys, first + k
+                ):
+                    work[PLACE + k], mistaken = ABSENT, True
+                work[PENDING + left] = k
+                left += work[PLACE + k] < 0
+            pending = left
     return True
 
 
 @helper
-def _state_start(disk: Disk, memory: Memory, place: int, column: int, state_since: int) -> int:
-    """The byte at which a row has one of its state columns (counted from 1), or ABSENT."""
-    segment = place >> disk.row_bits
-    if column > disk.directory[segment, COLUMNS] or disk.directory[segment, ID] < state_since:
-        return ABSENT
-    rows = disk.directory[segment, ROWS]
-    start = 8 * rows * (disk.stride + 1)
-    for earlier in range(1, column):
-        start += (rows * memory.arrays[earlier, 1] + 7) & ~7
-    start += (place - (segment << disk.row_bits)) * memory.arrays[column, 1]
-    if start + memory.arrays[column, 1] > disk.directory[segment, SEAL] >> 32:
-        return ABSENT
-    return 8 * disk.directory[segment, OFFSET] + start
+def _usage_word(disk: Disk, place: int) -> int:
+    directory, segment = flat(disk.directory), place >> disk.row_bits
+    at, row = segment * disk.directory.shape[1], place - (segment << disk.row_bits)
+    return directory[at + OFFSET] + directory[at + ROWS] * disk.stride + row
 
 
 @helper
-def _source(disk: Disk, memory: Memory, place: int, column: int, state_since: int) -> int:
-    """The address of what a row that is not in the cache has in a column. Column 0 is the values."""
-    start = ABSENT
-    if place >= 0 and column == 0:
-        start = 8 * _row_start(disk, place) + 8
-    elif place >= 0:
-        start = _state_start(disk, memory, place, column, state_since)
-    return memory.arrays[column, 2] if start == ABSENT else np.int64(disk.words.ctypes.data) + start
+def _source(disk: Disk, arrays: Any, work: Any, k: int, column: int) -> int:
+    """The address of what key k of a group has in a column, if it is not cached. Column 0 is the values."""
+    base, place, blank = address_of(flat(disk.words)), work[PLACE + k], arrays[3 * column + 2]
+    if place < 0:
+        return blank
+    if column == 0:
+        return base + 8 * work[START + k] + 8
+    directory, segment = flat(disk.directory), place >> disk.row_bits
+    at = segment * disk.directory.shape[1]
+    rows, size = directory[at + ROWS], arrays[3 * column + 1]
+    start = 8 * rows * (disk.stride + 1) + (place - (segment << disk.row_bits)) * size
+    earlier = 1
+    while earlier < column:
+        start += (rows * arrays[3 * earlier + 1] + 7) & ~7
+        earlier += 1
+    stored = (column <= directory[at + COLUMNS]) & (directory[at + ID] >= disk.state_since)
+    inside = start + size <= directory[at + SEAL] >> 32
+    return base + 8 * directory[at + OFFSET] + start if stored & inside else blank
 
 
 @bare_kernel
 def read(
     disk: Disk,
-    file: np.ndarray,
     memory: Memory,
     keys: Keys,
-    state_since: int,
     column: int,
     out: np.ndarray,
     present: np.ndarray,
-    work: np.ndarray,
+    scratch: np.ndarray,
     done: int,
 ) -> int:
     """Copies one column of the keys' rows into the bytes `out`, or only finds them if `out` is empty."""
-    cached, size = memory.arrays[column, 0], memory.arrays[column, 1]
+    work, arrays = flat(scratch), flat(memory.arrays)
+    cached, size = arrays[3 * column], arrays[3 * column + 1]
     for first in range(done, len(present), GROUP):
         count = min(GROUP, len(present) - first)
-        if not _find(disk, file, memory, keys, first, count, work):
+        pending = _find_cached(memory, keys, first, count, scratch)
+        if pending and not _find_stored(disk, keys, first, pending, scratch):
             return first
         for k in range(count):
-            if work[SLOT, k] >= 0 and memory.usage[work[SLOT, k]] == DELETED:
-                work[SLOT, k] = ABSENT
-            present[first + k] = work[SLOT, k] >= 0 or work[PLACE, k] >= 0
-            if work[SLOT, k] >= 0:
-                work[POSITION, k] = cached + work[SLOT, k] * size
-                for line in range(0, min(size, 512), 64):
-                    prefetch(work[POSITION, k] + line)
+            slot = work[SLOT + k]
+            if slot >= 0 and flat(memory.usage)[slot] != DELETED:
+                present[first + k], work[WANTED + k] = True, cached + slot * size
             else:
-                work[POSITION, k] = _source(disk, memory, work[PLACE, k], column, state_since)
-        for k in range(count if len(out) else 0):
-            copy_bytes(np.int64(out.ctypes.data) + (first + k) * size, work[POSITION, k], size)
+                present[first + k], work[WANTED + k] = (
+                    work[PLACE + k] >= 0,
+                    _source(disk, arrays, work, k, column),
+                )
+        if len(out):
+            if pending < count:
+                _ask_for(work, count, size)
+            for k in range(count):
+                copy_bytes(address_of(flat(out)) + (first + k) * size, work[WANTED + k], size)
     return len(present)
 
 
 @helper
-def _usage_start(disk: Disk, place: int) -> int:
-    segment = place >> disk.row_bits
-    row = place - (segment << disk.row_bits)
-    return disk.directory[segment, OFFSET] + disk.directory[segment, ROWS] * disk.stride + row
+def _add_key(memory: Memory, keys: Keys, i: int) -> int:
+    counters, spans = flat(memory.counters), flat(memory.spans)
+    slot = counters[USED]
+    counters[USED] += 1
+    flat(memory.tags)[slot], flat(memory.usage)[slot] = flat(keys.tags)[i], DELETED
+    if len(keys.spans):
+        start, length = counters[TEXT_USED], flat(keys.spans)[2 * i + 1]
+        counters[TEXT_USED] += length
+        spans[2 * slot], spans[2 * slot + 1] = start, length
+        source = address_of(flat(keys.data)) + flat(keys.spans)[2 * i]
+        copy_bytes(address_of(flat(memory.data)) + start, source, length)
+    return slot
 
 
 @helper
-def _add_key(memory: Memory, keys: Keys, i: int) -> int:
-    slot = memory.counters[USED]
-    memory.counters[USED] += 1
-    memory.tags[slot] = keys.tags[i]
-    memory.usage[slot] = DELETED
-    if len(keys.spans):
-        start, length = memory.counters[TEXT_USED], keys.spans[i, 1]
-        memory.counters[TEXT_USED] += length
-        memory.spans[slot, 0], memory.spans[slot, 1] = start, length
-        copy_bytes(
-            np.int64(memory.data.ctypes.data) + start,
-            np.int64(keys.data.ctypes.data) + keys.spans[i, 0],
-            length,
-        )
-    return slot
+def _kill(disk: Disk, place: int) -> None:
+    directory, segment = flat(disk.directory), place >> disk.row_bits
+    at, row = segment * disk.directory.shape[1], place - (segment << disk.row_bits)
+    directory[at + DEAD + (row >> 6)] |= 1 << (row & 63)
+    directory[at + LIVE] -= 1
+    disk.dirty[segment] = True
 
 
 @bare_kernel
 def claim(
     disk: Disk,
-    file: np.ndarray,
     memory: Memory,
     keys: Keys,
-    state_since: int,
     create: bool,
     new: np.ndarray,
     counts: np.ndarray,
     now: int,
     slots: np.ndarray,
     fresh: np.ndarray,
-    work: np.ndarray,
+    scratch: np.ndarray,
     done: int,
 ) -> int:
     """Moves the keys' rows into the cache, which has room for them, and gives their slots or ABSENT.
 
     A row has one live copy, so the one in the file dies. With `create`, unknown keys get their values
-    from the bytes `new` and are marked `fresh`. Any `counts` are added to the usage, whose time becomes `now`.
+    from the bytes `new` and are marked `fresh`. Any `counts` are added to the usage, which is dated `now`.
     """
+    work, arrays, usage, buckets = (
+        flat(scratch),
+        flat(memory.arrays),
+        flat(memory.usage),
+        flat(memory.buckets),
+    )
     for first in range(done, len(slots), GROUP):
         count = min(GROUP, len(slots) - first)
-        if not _find(disk, file, memory, keys, first, count, work):
+        pending = _find_cached(memory, keys, first, count, scratch)
+        if pending and not _find_stored(disk, keys, first, pending, scratch):
             return first
+        for column in range(len(memory.arrays) if pending else 0):
+            found = 0
+            for k in range(count):
+                if work[PLACE + k] >= 0:
+                    in_usage = address_of(flat(disk.words)) + 8 * _usage_word(disk, work[PLACE + k])
+                    work[WANTED + found] = _source(disk, arrays, work, k, column) if column else in_usage
+                    found += 1
+            _ask_for(work, found, arrays[3 * column + 1] if column else 1)
         for k in range(count):
-            if work[PLACE, k] >= 0:
-                prefetch(np.int64(file.ctypes.data) + 8 * _usage_start(disk, work[PLACE, k]))
-                for column in range(1, len(memory.arrays)):
-                    address = _source(disk, memory, work[PLACE, k], column, state_since)
-                    for line in range(0, min(memory.arrays[column, 1], 256), 64):
-                        prefetch(address + line)
-        for k in range(count):
-            i, slot, place = first + k, work[SLOT, k], work[PLACE, k]
+            i, slot, place = first + k, work[SLOT + k], work[PLACE + k]
             if slot < 0 and (create or place >= 0):
-                bucket = _bucket(memory, keys, i)  # looked up again: a key may repeat within the group
-                if memory.buckets[bucket] == 0:
-                    memory.buckets[bucket] = _add_key(memory, keys, i) + 1
-                slot = memory.buckets[bucket] - 1
-            fresh[i] = False
-            if slot >= 0 and memory.usage[slot] == DELETED:
+                bucket = _bucket(memory, keys, i, work[MIXED + k])  # again: a key may repeat in the group
+                if buckets[bucket] == 0:
+                    buckets[bucket] = _add_key(memory, keys, i) + 1
+                slot = buckets[bucket] - 1
+            is_new = False
+            if slot >= 0 and usage[slot] == DELETED:
                 if place >= 0:
-                    segment = place >> disk.row_bits
-                    row = place - (segment << disk.row_bits)
-                    disk.directory[segment, DEAD + (row >> 6)] |= 1 << (row & 63)
-                    disk.directory[segment, LIVE] -= 1
-                    disk.dirty[segment] = True
-                    memory.usage[slot] = disk.words[_usage_start(disk, place)] & EMPTY
+                    _kill(disk, place)
+                    usage[slot] = flat(disk.words)[_usage_word(disk, place)] & EMPTY
                 elif create:
-                    fresh[i] = True
-                    memory.counters[TOTAL] += 1
-                    memory.usage[slot] = now << (COUNT_BITS + 1)
+                    is_new, usage[slot] = True, now << (COUNT_BITS + 1)
+                    flat(memory.counters)[TOTAL] += 1
                 else:
                     slot = ABSENT
                 for column in range(len(memory.arrays) if slot >= 0 else 0):
-                    size = memory.arrays[column, 1]
-                    source = _source(disk, memory, place, column, state_since)
-                    if fresh[i] and column == 0:
-                        source = np.int64(new.ctypes.data) + i * size
-                    copy_bytes(memory.arrays[column, 0] + slot * size, source, size)
+                    size, source = arrays[3 * column + 1], _source(disk, arrays, work, k, column)
+                    if is_new and column == 0:
+                        source = address_of(flat(new)) + i * size
+                    copy_bytes(arrays[3 * column] + slot * size, source, size)
             if slot >= 0 and len(counts):
-                seen = min((memory.usage[slot] & MAX_COUNT) + min(max(counts[i], 0), MAX_COUNT), MAX_COUNT)
-                memory.usage[slot] = now << (COUNT_BITS + 1) | memory.usage[slot] & (MAX_COUNT + 1) | seen
-            slots[i] = slot
+                seen = min((usage[slot] & MAX_COUNT) + min(max(flat(counts)[i], 0), MAX_COUNT), MAX_COUNT)
+                usage[slot] = now << (COUNT_BITS + 1) | usage[slot] & IMPORTED | seen
+            flat(slots)[i], fresh[i] = slot, is_new
     return len(slots)
 
 
@@ -399,11 +429,11 @@ def index_entries(tags: np.ndarray, places: np.ndarray) -> None:
 @bare_kernel
 def sift(entries: np.ndarray, directory: np.ndarray, row_bits: int, last_id: int, out: np.ndarray) -> int:
     """Copies the entries that point at live rows, and returns their number."""
-    count = 0
+    count, row_mask = 0, (1 << row_bits) - 1
     for entry in entries:
         place = entry & PLACE_MASK
         segment = place >> row_bits
         if entry != EMPTY and segment < len(directory):
             out[count] = entry
-            count += _is_live(directory, segment, place - (segment << row_bits), last_id)
+            count += _is_live(flat(directory), segment * directory.shape[1], place & row_mask, last_id)
     return count

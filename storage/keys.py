@@ -97,7 +97,9 @@ def _encode(text: str) -> np.ndarray:
 def pack(keys: KeyList) -> Keys:
     """The kernels' form of what `flatten` returned."""
     if isinstance(keys, np.ndarray):
-        return Keys(np.require(keys, np.int64, "CAWE") if _unusual(keys) else keys, NO_SPANS, NO_BYTES)
+        return Keys(
+            np.require(keys, np.int64, ["C", "A", "W", "E"]) if _unusual(keys) else keys, NO_SPANS, NO_BYTES
+        )
     if not keys:
         return Keys(np.empty(0, np.int64), NO_SPANS, NO_BYTES)
     keys = list(keys)  # the kernel relies on the count, so nobody else may change it

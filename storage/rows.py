@@ -132,12 +132,14 @@ class Rows:
             raise TypeError(f"{self.what} has {self.settings.keys} keys, but got {got}")
 
     def shelf_to_read(self, keys: Keys) -> Shelf | None:
-        """Like `shelf_to_write`, it needs the gate and a key or more, and guards the kernels."""
+        """Needs the gate. The keys' type is checked here again, since the kernels rely on it."""
         self.check_open()
-        self._check_type(len(keys.spans) > 0)
+        if len(keys.tags):
+            self._check_type(len(keys.spans) > 0)
         return self.shelves.get("rows")
 
     def shelf_to_write(self, keys: Keys, name: str = "rows") -> Shelf:
+        """Needs the gate alone, and at least one key. The first key ever fixes the table's type."""
         self.check_store_writable()
         text = len(keys.spans) > 0
         self._check_type(text)
@@ -173,7 +175,7 @@ class Rows:
         """
         packed = pack(keys)
         with self.session.gate():
-            shelf = self.shelf_to_read(packed) if len(keys) else self.check_open()
+            shelf = self.shelf_to_read(packed)
             settings = self.settings
             if shelf is None:
                 rows, present = (
@@ -259,7 +261,7 @@ class Rows:
                         f"{self.what}: a state column needs a name and a numeric type, got {column}"
                     )
                 width = whole_number("a state column's width", column.width, 1, 1 << 25)
-                fill = dtype.type(column.fill).item()
+                fill = np.array(column.fill, dtype).item()
                 shelf.set_columns((*known, Column(str(column.name), width, dtype.name, fill)))
             elif known[number].width != column.width or shelf.cache.blanks[number].dtype != column.dtype:
                 raise ValueError(
@@ -298,8 +300,7 @@ class Rows:
         """Each state column, (n, width). A row that is absent or has no state yet shows the fill."""
         packed = pack(self.as_keys(keys))
         with self.session.gate():
-            self.check_open()
-            shelf = self.shelf_to_read(packed) if len(packed.tags) else self.shelves.get("rows")
+            shelf = self.shelf_to_read(packed)
             if shelf is None:
                 return {}
             return {c.name: shelf.read(packed, i)[0] for i, c in enumerate(shelf.shape.columns) if i}

@@ -325,7 +325,7 @@ class Session:
     def _disconnect(self) -> None:
         self.closed = True
         for rows in [*self.tables.values(), *self.staged]:
-            rows.drop_shelves()
+            rows.shelves = {}
         self.records.pending = {}
         self.records.bound.clear()
         for name in ("view", "blobs"):

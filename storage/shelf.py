@@ -12,7 +12,7 @@ from storage.cache import MAX_ROWS, Budget, Cache
 from storage.directory import Directory, live_rows
 from storage.gate import uninterrupted
 from storage.index import Index
-from storage.kernels import FAULT, SEGMENT_FAULT, TOTAL, USED, WORK_SHAPE, Disk
+from storage.kernels import FAULT, SEGMENT_FAULT, TOTAL, USED, WORK_SIZE, Disk
 from storage.keys import NO_BYTES, Keys
 from storage.layout import DELETED, ID, LIVE
 from storage.segments import Batch, Shape
@@ -96,17 +96,16 @@ class Shelf:
         """Gathers what the kernels need."""
         directory, index, file = self.directory, self.index, self.view.environment.file()
         parts = (directory.entries, directory.status, directory.dirty, index.runs, index.blocks)
-        disk = Disk(file.view(np.int64), *parts, directory.row_bits, index.block_bits, self.shape.stride)
-        self._disk = (disk, file)
+        sizes = (directory.row_bits, index.block_bits, self.shape.stride, self.shape.state_since)
+        self._disk = Disk(file.view(np.int64), file, *parts, *sizes)
 
     def _run(self, kernel: Callable[..., int], keys: Keys, *arguments: Any) -> None:
-        work, done, last_fault = np.empty(WORK_SHAPE, np.int64), 0, None
+        work, done, last_fault = np.empty(WORK_SIZE, np.int64), 0, None
         while True:
-            memory = self.cache.memory
-            done = kernel(*self._disk, memory, keys, self.shape.state_since, *arguments, work, done)
+            done = kernel(self._disk, self.cache.memory, keys, *arguments, work, done)
             if done == len(keys.tags):
                 return self.view.check()
-            kind, number = fault = work[FAULT, :2].tolist()
+            kind, number = fault = work[FAULT : FAULT + 2].tolist()
             with self._loading:
                 if kind == SEGMENT_FAULT and not self.directory.status[number]:
                     self.directory.load(self.view, number)
@@ -171,6 +170,7 @@ class Shelf:
         """Adds state columns at the end, or with only the values left, drops all state."""
         since = self.shape.state_since if len(columns) > 1 else self._blobs.next_id
         self.cache.reshape(self.shape._replace(columns=columns, state_since=since))
+        self._changed()
 
     def spill(self) -> None:
         """Writes out the cache, and compacts what was written since the last commit."""

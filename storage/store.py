@@ -206,10 +206,8 @@ def _reconcile(rows: Rows, given: dict[str, Any]) -> None:
                 f"{rows.what} has {option}={stored!r}, but {option}={given[option]!r} was asked for"
             )
     wanted = dataclasses.replace(rows.settings, **given)
-    if wanted.padding_key != rows.settings.padding_key and "rows" in rows.shelves:
-        if rows.shelves["rows"].contains(pack(rows.as_keys(wanted.padding_key)))[0]:
-            raise ValueError(
-                f"{rows.what} has a row for {wanted.padding_key!r}; delete it to make that the padding key"
-            )
+    padding, shelf = wanted.padding_key, rows.shelves.get("rows")
+    if padding != rows.settings.padding_key and shelf and shelf.contains(pack(rows.as_keys(padding)))[0]:
+        raise ValueError(f"{rows.what} has a row for {padding!r}; delete it to make that the padding key")
     if wanted != rows.settings:
         rows.settings, rows.changed = wanted, True

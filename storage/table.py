@@ -125,7 +125,7 @@ class Table:
         packed = pack(table.as_keys(keys))
         with table.session.gate().alone:
             table.check_store_writable()
-            shelf = table.shelf_to_read(packed) if len(packed.tags) else None
+            shelf = table.shelf_to_read(packed)
             if shelf is None or not len(found := np.flatnonzero(shelf.contains(packed))):
                 return 0
             before = len(table.shelf_to_write(packed))
@@ -223,7 +223,7 @@ def stored_form(table: Rows, rows: ArrayLike, shape: tuple[int, ...]) -> np.ndar
         )
     try:
         with np.errstate(over="raise", under="ignore"):
-            return np.require(array.reshape(-1, dim), dtype, "CAWE")
+            return np.require(array.reshape(-1, dim), dtype, ["C", "A", "W", "E"])
     except FloatingPointError:
         largest = np.abs(array[np.isfinite(array)]).max()
         raise ValueError(
