@@ -32,10 +32,19 @@ from nn.layers.activations import (
     Tanh,
     Threshold,
 )
+from nn.layers.attention import MultiheadAttention
+from nn.layers.bilinear import Bilinear
+from nn.layers.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+from nn.layers.crf import CRF
 from nn.layers.dropout import Dropout
 from nn.layers.embedding import Embedding, EmbeddingBag, StoredEmbedding, StoredEmbeddingBag
+from nn.layers.highway import Highway
 from nn.layers.linear import Linear
+from nn.layers.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from nn.layers.pooling import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
+from nn.layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from nn.layers.sequential import Sequential
+from nn.layers.transformer import SinusoidalPositions, TransformerEncoder, TransformerEncoderLayer
 from nn.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -59,37 +68,61 @@ from nn.training.trainer import Trainer
 from nn.vector import parameters_to_vector, vector_to_parameters
 
 __all__ = [
-    "Bags",
-    "Batches",
-    "History",
-    "Trainer",
-    "optim",
     "CELU",
+    "CRF",
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "SELU",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "Bags",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "Batches",
+    "Bilinear",
     "Buffer",
     "CheckpointError",
+    "Conv1d",
+    "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "Dropout",
     "Embedding",
     "EmbeddingBag",
     "Flatten",
+    "GRUCell",
+    "GroupNorm",
     "Hardsigmoid",
     "Hardswish",
     "Hardtanh",
+    "Highway",
+    "History",
     "Identity",
+    "LSTMCell",
+    "LayerNorm",
     "LeakyReLU",
     "Linear",
     "LogSigmoid",
     "LogSoftmax",
+    "MaxPool1d",
+    "MaxPool2d",
     "Mish",
     "Module",
+    "MultiheadAttention",
     "Param",
     "Payload",
+    "RMSNorm",
+    "RNNCell",
     "ReLU",
     "Sequential",
     "SiLU",
     "Sigmoid",
+    "SinusoidalPositions",
     "Softmax",
     "Softplus",
     "Softshrink",
@@ -100,6 +133,9 @@ __all__ = [
     "TableParam",
     "Tanh",
     "Threshold",
+    "Trainer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "attach",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
@@ -113,6 +149,7 @@ __all__ = [
     "manual_seed",
     "mse_loss",
     "nll_loss",
+    "optim",
     "parameters_to_vector",
     "read_checkpoint",
     "save",

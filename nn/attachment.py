@@ -75,7 +75,9 @@ def _keep(store: storage.Store, params: dict[str, Param]) -> dict[str, _Kept]:
     kept = {key: _Kept(param, store, key) for key, param in params.items()}
     for key, param in params.items():
         if param._store is not None and not param._store.closed:
-            raise ValueError(f"{key!r} is already kept in the store {param._store.path}; close that one first")
+            raise ValueError(
+                f"{key!r} is already kept in the store {param._store.path}; close that one first"
+            )
         if key in records.bound:
             raise ValueError(f"the name {key!r} is already in use in the store {store.path}; choose another")
         if (record := records.read(key)) is not None:
@@ -126,7 +128,10 @@ class _Attached:
 
 
 def is_attached(model: Module, store: storage.Store) -> bool:
-    return any(isinstance(dump, _Attached) and dump.model is model for dump, _ in list(records_of(store).bound.values()))
+    return any(
+        isinstance(dump, _Attached) and dump.model is model
+        for dump, _ in list(records_of(store).bound.values())
+    )
 
 
 def attach(model: Module, store: storage.Store, name: str = "model") -> None:
@@ -137,14 +142,18 @@ def attach(model: Module, store: storage.Store, name: str = "model") -> None:
     `store.refresh()` moves Params and rows together.
     """
     if not isinstance(model, Module) or not isinstance(store, storage.Store):
-        raise TypeError(f"attach takes a Module and a Store, got {type(model).__name__} and {type(store).__name__}")
+        raise TypeError(
+            f"attach takes a Module and a Store, got {type(model).__name__} and {type(store).__name__}"
+        )
     if not isinstance(name, str) or not name:
         raise ValueError(f"attach: the name must be a str that is not empty, got {name!r}")
     records = records_of(store)
     if bound := records.bound.get(_MODEL + name):
         if isinstance(bound[0], _Attached) and bound[0].model is model:
             return bound[0]()
-        raise ValueError(f"another model is attached to {store.path} as {name!r}; pass another name, or reopen the store")
+        raise ValueError(
+            f"another model is attached to {store.path} as {name!r}; pass another name, or reopen the store"
+        )
     if is_attached(model, store):
         raise ValueError(f"the model is already attached to {store.path} under another name than {name!r}")
     records.bind(_MODEL + name, _Attached(model, store, name), lambda record: None)

@@ -56,7 +56,9 @@ def _fans(shape: _Shape) -> dict[str, int]:
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     """The factor that keeps the variance through an activation. `param` is the slope of "leaky_relu"."""
-    gains = dict.fromkeys(("linear", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "sigmoid"), 1.0)
+    gains = dict.fromkeys(
+        ("linear", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "sigmoid"), 1.0
+    )
     slope = 0.01 if param is None else param
     gains |= {"tanh": 5 / 3, "relu": math.sqrt(2), "leaky_relu": math.sqrt(2 / (1 + slope**2)), "selu": 0.75}
     if nonlinearity not in gains:
@@ -79,7 +81,9 @@ def uniform(shape: _Shape, a: float = 0.0, b: float = 1.0, *, dtype: DTypeLike =
     return values
 
 
-def normal(shape: _Shape, mean: float = 0.0, std: float = 1.0, *, dtype: DTypeLike = np.float32) -> np.ndarray:
+def normal(
+    shape: _Shape, mean: float = 0.0, std: float = 1.0, *, dtype: DTypeLike = np.float32
+) -> np.ndarray:
     """Gaussian."""
     if not std >= 0:
         raise ValueError(f"std must not be negative, got {std}")
@@ -107,7 +111,12 @@ def _kaiming_std(shape: _Shape, a: float, mode: _Fan, nonlinearity: str) -> floa
 
 
 def kaiming_uniform(
-    shape: _Shape, a: float = 0, mode: _Fan = "fan_in", nonlinearity: str = "leaky_relu", *, dtype: DTypeLike = np.float32
+    shape: _Shape,
+    a: float = 0,
+    mode: _Fan = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    *,
+    dtype: DTypeLike = np.float32,
 ) -> np.ndarray:
     """Uniform within `gain * sqrt(3 / fan)` (He et al., 2015). `a` is the slope of "leaky_relu"."""
     bound = math.sqrt(3) * _kaiming_std(shape, a, mode, nonlinearity)
@@ -115,7 +124,12 @@ def kaiming_uniform(
 
 
 def kaiming_normal(
-    shape: _Shape, a: float = 0, mode: _Fan = "fan_in", nonlinearity: str = "leaky_relu", *, dtype: DTypeLike = np.float32
+    shape: _Shape,
+    a: float = 0,
+    mode: _Fan = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    *,
+    dtype: DTypeLike = np.float32,
 ) -> np.ndarray:
     """Gaussian with the deviation `gain / sqrt(fan)` (He et al., 2015). `a` is the slope of "leaky_relu"."""
     return normal(shape, 0, _kaiming_std(shape, a, mode, nonlinearity), dtype=dtype)
@@ -145,7 +159,12 @@ def achlioptas(shape: _Shape, *, dtype: DTypeLike = np.float32) -> np.ndarray:
 
 
 def sparse(
-    shape: _Shape, sparsity: float, std: float = 0.01, *, spectral_radius: float | None = None, dtype: DTypeLike = np.float32
+    shape: _Shape,
+    sparsity: float,
+    std: float = 0.01,
+    *,
+    spectral_radius: float | None = None,
+    dtype: DTypeLike = np.float32,
 ) -> np.ndarray:
     """A Gaussian matrix in which the share `sparsity` of each column is zero (Martens, 2010).
 
@@ -154,7 +173,9 @@ def sparse(
     """
     sizes = _sizes(shape, 2)
     if len(sizes) != 2 or not 0 <= sparsity <= 1:
-        raise ValueError(f"sparse needs the shape of a matrix and a sparsity from 0 to 1, got {shape} and {sparsity}")
+        raise ValueError(
+            f"sparse needs the shape of a matrix and a sparsity from 0 to 1, got {shape} and {sparsity}"
+        )
     ranks = _random.random(sizes).argsort(axis=0)
     values = np.where(ranks < math.ceil(sparsity * sizes[0]), 0, normal(sizes, 0, std, dtype=np.float64))
     if spectral_radius is not None:
@@ -162,6 +183,8 @@ def sparse(
             raise ValueError(f"only a square matrix has a spectral radius, got {shape}")
         radius = np.abs(np.linalg.eigvals(values)).max(initial=0)
         if radius <= 1e-6 * std:
-            raise ValueError(f"with a sparsity of {sparsity}, the matrix has no eigenvalue to scale; lower it")
+            raise ValueError(
+                f"with a sparsity of {sparsity}, the matrix has no eigenvalue to scale; lower it"
+            )
         values *= spectral_radius / radius
     return values.astype(float_type(dtype))

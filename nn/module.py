@@ -49,7 +49,9 @@ class Module(tree.Branch):
     def __call__(self: _Forward[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         return self.forward(*args, **kwargs)
 
-    def named_parameters(self, *patterns: str, kind: Kinds = None, exclude: Excluded = ()) -> list[tuple[str, Entry]]:
+    def named_parameters(
+        self, *patterns: str, kind: Kinds = None, exclude: Excluded = ()
+    ) -> list[tuple[str, Entry]]:
         """Params and stored tables with their dotted paths. Frozen ones are included, buffers are not."""
         pairs = [(path, entry) for path, entry in named_state(self) if not isinstance(entry, Buffer)]
         kinds = _KINDS if kind is None else [kind] if isinstance(kind, str) else list(kind)
@@ -93,7 +95,11 @@ class Module(tree.Branch):
         return found[path]
 
     def map_parameters(
-        self, fn: Callable[[np.ndarray], npt.ArrayLike], *patterns: str, kind: Kinds = None, exclude: Excluded = ()
+        self,
+        fn: Callable[[np.ndarray], npt.ArrayLike],
+        *patterns: str,
+        kind: Kinds = None,
+        exclude: Excluded = (),
     ) -> Self:
         """Calls `update(fn)` on each chosen Param, which keeps its identity, its payload and its training.
 
@@ -119,7 +125,9 @@ class Module(tree.Branch):
         for entry in self.parameters():
             entry.zero_grad()
 
-    def num_parameters(self, *patterns: str, kind: Kinds = None, exclude: Excluded = (), trainable: bool = False) -> int:
+    def num_parameters(
+        self, *patterns: str, kind: Kinds = None, exclude: Excluded = (), trainable: bool = False
+    ) -> int:
         """How many numbers the chosen Params and tables hold. With `trainable`, frozen ones do not count."""
         chosen = self.parameters(*patterns, kind=kind, exclude=exclude)
         return sum(summary.count(entry) for entry in chosen if entry.requires_grad or not trainable)

@@ -17,7 +17,6 @@ from nn.sparse.gradient import PendingRows
 Kind = Literal["weight", "bias", "undefined"]
 
 
-
 class Param(Parameter):
     """A value that is trained, its gradient, and its optimizer's state. Any number of threads may share it.
 
@@ -74,7 +73,9 @@ class Param(Parameter):
         if not isinstance(name, str):
             raise TypeError(f"a Param's name must be a str, got {type(name).__name__}")
         if self._stored_as is not None and self._stored_as == self._name != name:
-            raise ValueError(f"Param {self._name!r} is kept in a store under that name, so it cannot be renamed")
+            raise ValueError(
+                f"Param {self._name!r} is kept in a store under that name, so it cannot be renamed"
+            )
         self._name = name
 
     @property
@@ -103,20 +104,18 @@ class Param(Parameter):
         self._changed()
 
     @property
-    def size(self) -> int:
-        return self._plan.spec.size
-
-    @property
     def value(self) -> np.ndarray:
         """The current value, read-only and not copied. Later updates leave this array as it is."""
         return self._cell.read()
 
     @value.setter
     def value(self, value: Any) -> None:
-        raise AttributeError("a Param's value is read-only; call replace_value(v), or update(fn) to keep training")
+        raise AttributeError(
+            "a Param's value is read-only; call replace_value(v), or update(fn) to keep training"
+        )
 
     def item(self) -> Any:
-        if self.size != 1:
+        if self.numel() != 1:
             raise ValueError(f"{self._label} of shape {self.shape} is not one number")
         return self.value.item()
 
@@ -197,7 +196,9 @@ class Param(Parameter):
         return type(self)._revive, (value, payload, self._name, self._kind, self.requires_grad, self._by_rows)
 
     @classmethod
-    def _revive(cls, value: np.ndarray, payload: Payload | None, name: str, kind: Kind, trained: bool, by_rows: bool) -> Self:
+    def _revive(
+        cls, value: np.ndarray, payload: Payload | None, name: str, kind: Kind, trained: bool, by_rows: bool
+    ) -> Self:
         param = cls.__new__(cls)
         Param.__init__(param, value, name=name, kind=kind, requires_grad=trained)
         param._by_rows = by_rows
@@ -207,12 +208,18 @@ class Param(Parameter):
     @property
     def _label(self) -> str:
         name = self._name or self._path
-        return f"{type(self).__name__} {name!r}" if name else f"{type(self).__name__} #{self._id} {self._plan.spec}"
+        return (
+            f"{type(self).__name__} {name!r}"
+            if name
+            else f"{type(self).__name__} #{self._id} {self._plan.spec}"
+        )
 
     def _like(self, value: npt.ArrayLike, action: str) -> np.ndarray:
         array = as_array(value, self.dtype if self.dtype.kind == "f" else FLOAT32)
         if array.shape != self.shape:
-            raise ValueError(f"{action}: {self._label} has shape {self.shape}, but the array has {array.shape}")
+            raise ValueError(
+                f"{action}: {self._label} has shape {self.shape}, but the array has {array.shape}"
+            )
         if not np.can_cast(array.dtype, self.dtype, "same_kind"):
             raise TypeError(f"{action}: {self._label} holds {self.dtype}, but the array holds {array.dtype}")
         return array

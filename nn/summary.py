@@ -20,7 +20,9 @@ def columns(rows: list[list[str]], right: frozenset[int]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join(
-        "  ".join(cell.rjust(widths[k]) if k in right else cell.ljust(widths[k]) for k, cell in enumerate(row)).rstrip()
+        "  ".join(
+            cell.rjust(widths[k]) if k in right else cell.ljust(widths[k]) for k, cell in enumerate(row)
+        ).rstrip()
         for row in rows
     )
 
@@ -32,8 +34,12 @@ def table(entries: list[tuple[str, tree.Entry]]) -> str:
         role = "in buffers" if isinstance(entry, Buffer) else "trainable" if entry.requires_grad else "frozen"
         totals[role] += count(entry)
         kind = "buffer" if isinstance(entry, Buffer) else entry.kind
-        rows.append([path, str(_shape(entry)), str(entry.dtype), kind, f"{count(entry):,}", role * (role == "frozen")])
-    return f"{columns(rows, frozenset([4]))}\n" + ", ".join(f"{total:,} {role}" for role, total in totals.items())
+        rows.append(
+            [path, str(_shape(entry)), str(entry.dtype), kind, f"{count(entry):,}", role * (role == "frozen")]
+        )
+    return f"{columns(rows, frozenset([4]))}\n" + ", ".join(
+        f"{total:,} {role}" for role, total in totals.items()
+    )
 
 
 def outline(module: Any, above: tuple[Any, ...] = ()) -> str:
@@ -42,10 +48,13 @@ def outline(module: Any, above: tuple[Any, ...] = ()) -> str:
     settings = [
         f"{name}={value!r}"
         for name, value in vars(module).items()
-        if not name.startswith("_") and isinstance(value, int | float | str | tuple) and len(repr(value)) <= 30
+        if not name.startswith("_")
+        and isinstance(value, int | float | str | tuple)
+        and len(repr(value)) <= 30
     ]
     lines = [
-        f"{path}: {outline(child, (*above, module))}".replace("\n", "\n  ") for path, child in _children(module, "")
+        f"{path}: {outline(child, (*above, module))}".replace("\n", "\n  ")
+        for path, child in _children(module, "")
     ]
     inner = "".join(f"\n  {line}" for line in lines) + "\n" * bool(lines)
     return f"{type(module).__name__}({', '.join(settings)}{inner})"

@@ -49,7 +49,9 @@ def named_state(model: Branch) -> Iterator[tuple[str, Entry]]:
     for path, value in walk(model):
         if isinstance(value, Entry):
             if path in seen:
-                raise ValueError(f"two Params of {type(model).__name__} have the path {path!r}; rename one of them")
+                raise ValueError(
+                    f"two Params of {type(model).__name__} have the path {path!r}; rename one of them"
+                )
             seen.add(path)
             yield path, value
 
@@ -71,7 +73,8 @@ def matching(pairs: list[tuple[str, Entry]], patterns: Iterable[Any]) -> set[Ent
         found = {
             entry
             for path, entry in pairs
-            if f"{path}.".startswith(f"{pattern}.") or any(fnmatch.fnmatchcase(path, glob) for glob in (pattern, f"{pattern}.*"))
+            if f"{path}.".startswith(f"{pattern}.")
+            or any(fnmatch.fnmatchcase(path, glob) for glob in (pattern, f"{pattern}.*"))
         }
         if not found:
             raise no_such("parameter", pattern, [path for path, _ in pairs])
@@ -83,4 +86,6 @@ def no_such(what: str, path: str, known: list[str]) -> KeyError:
     import difflib
 
     near = difflib.get_close_matches(path, known, 3, 0.5) or known[:8]
-    return KeyError(f"no {what} matches {path!r}" + (f"; there are {', '.join(map(repr, near))}" if near else ""))
+    return KeyError(
+        f"no {what} matches {path!r}" + (f"; there are {', '.join(map(repr, near))}" if near else "")
+    )

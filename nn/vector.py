@@ -23,7 +23,7 @@ def parameters_to_vector(params: Module | Iterable[Entry]) -> np.ndarray:
 def vector_to_parameters(vector: npt.ArrayLike, params: Module | Iterable[Entry]) -> None:
     """The inverse of `parameters_to_vector`. It keeps the payloads."""
     dense, values = _dense(params), np.asarray(vector)
-    ends = np.cumsum([0, *(param.size for param in dense)])
+    ends = np.cumsum([0, *(param.numel() for param in dense)])
     if values.shape != (ends[-1],):
         raise ValueError(f"the Params hold {ends[-1]} numbers, but the vector has shape {values.shape}")
     for param, part in zip(dense, np.split(values, ends[1:-1]), strict=False):

@@ -12,6 +12,8 @@ from ag import compiled
 from ag.parameter import Trainable
 from nn import tree
 
+_LONGEST_PLAIN = 64  # A holder that fills with this many other values, such as a log, is watched no more.
+
 _modules: dict[int, weakref.ref[tree.Branch]] = {}
 
 
@@ -44,29 +46,34 @@ class Watch:
                         holders[id(value)] = vars(value)
                     elif isinstance(value, list | dict) and (not value or _counts(value)):
                         holders[id(value)] = value
-        self._holders = list(holders.values())
-        self._copies = [holder.copy() for holder in self._holders]
-        self._structures = [_structure(copy) for copy in self._copies]
+        copies = [holder.copy() for holder in holders.values()]
+        # One attribute, so that threads that share the watch see all three of the same moment.
+        self._seen = list(holders.values()), copies, list(map(_structure, copies))
 
     def __call__(self) -> bool:
+        holders, copies, structures = self._seen
         try:
-            if self._holders == self._copies:
+            if holders == copies:
                 return True
         except Exception:  # An array or a node was replaced, and has no plain ==.
             pass
-        copies = [holder.copy() for holder in self._holders]
-        for copy, before in zip(copies, self._structures, strict=True):
-            now = _structure(copy)
-            if len(now) != len(before) or any(a[0] != b[0] or a[1] is not b[1] for a, b in zip(now, before, strict=True)):
+        kept = []
+        for holder, before in zip(holders, structures, strict=True):
+            now = _structure(copy := holder.copy())
+            if [(key, id(value)) for key, value in now] != [(key, id(value)) for key, value in before]:
                 return False
-        self._copies = copies  # Only other values have changed.
+            if now or len(copy) < _LONGEST_PLAIN:
+                kept.append((holder, copy, before))
+        self._seen = tuple(map(list, zip(*kept, strict=True))) or ([], [], [])  # type: ignore[assignment]
         return True
 
 
 def _watch_holders_of(trainables: frozenset[Trainable]) -> Watch:
     """A function can reach a Param without calling its module, so all living modules are searched."""
     parents: dict[int, list[Any]] = {}
-    queue: list[Any] = [module for reference in list(_modules.values()) if (module := reference()) is not None]
+    queue: list[Any] = [
+        module for reference in list(_modules.values()) if (module := reference()) is not None
+    ]
     seen = set(map(id, queue))
     for holder in queue:
         for _, value in tree.items(holder):

@@ -25,7 +25,9 @@ def _checked(mode: Mode) -> Mode:
 
 
 class _InMemory(Module):
-    def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None, dtype: npt.DTypeLike) -> None:
+    def __init__(
+        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None, dtype: npt.DTypeLike
+    ) -> None:
         value = init.normal((num_embeddings, embedding_dim), dtype=dtype)
         self._set_padding(padding_idx, num_embeddings)
         if padding_idx is not None:
@@ -39,11 +41,15 @@ class _InMemory(Module):
         self.padding_idx = None if index is None else index % rows
 
     @classmethod
-    def from_pretrained(cls, embeddings: npt.ArrayLike, freeze: bool = True, *, padding_idx: int | None = None, **options: Any) -> Self:
+    def from_pretrained(
+        cls, embeddings: npt.ArrayLike, freeze: bool = True, *, padding_idx: int | None = None, **options: Any
+    ) -> Self:
         """A layer over a copy of a matrix (num_embeddings, embedding_dim)."""
         weight = Param(embeddings, kind="weight", requires_grad=not freeze)
         if len(weight.shape) != 2:
-            raise ValueError(f"embeddings must have shape (num_embeddings, embedding_dim), got {weight.shape}")
+            raise ValueError(
+                f"embeddings must have shape (num_embeddings, embedding_dim), got {weight.shape}"
+            )
         layer = cls(0, 0, **options)
         layer._set_padding(padding_idx, weight.shape[0])
         layer.weight = weight
@@ -62,7 +68,12 @@ class Embedding(_InMemory):
     """`weight[keys]`: integer keys (...) give (..., embedding_dim). The row `padding_idx` is never trained."""
 
     def __init__(
-        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None, *, dtype: npt.DTypeLike = np.float32
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        dtype: npt.DTypeLike = np.float32,
     ) -> None:
         super().__init__(num_embeddings, embedding_dim, padding_idx, dtype)
 
@@ -91,9 +102,13 @@ class EmbeddingBag(_InMemory):
         super().__init__(num_embeddings, embedding_dim, padding_idx, dtype)
         self.mode, self.include_last_offset = _checked(mode), include_last_offset
 
-    def forward(self, keys: Operand, offsets: Operand | None = None, per_sample_weights: Operand | None = None) -> Node:
+    def forward(
+        self, keys: Operand, offsets: Operand | None = None, per_sample_weights: Operand | None = None
+    ) -> Node:
         source = ParamRows("EmbeddingBag", self.weight, self.padding_idx)
-        return look_up_bags("EmbeddingBag", source, self.mode, self.include_last_offset, keys, offsets, per_sample_weights)
+        return look_up_bags(
+            "EmbeddingBag", source, self.mode, self.include_last_offset, keys, offsets, per_sample_weights
+        )
 
 
 class _Stored(Module):
@@ -123,11 +138,17 @@ class StoredEmbedding(_Stored):
 class StoredEmbeddingBag(_Stored):
     """`EmbeddingBag` over a table. Keys without a row are left out of their bag, also out of a mean."""
 
-    def __init__(self, table: storage.Table, mode: Mode = "mean", *, include_last_offset: bool = False) -> None:
+    def __init__(
+        self, table: storage.Table, mode: Mode = "mean", *, include_last_offset: bool = False
+    ) -> None:
         super().__init__(table)
         self.mode, self.include_last_offset = _checked(mode), include_last_offset
 
-    def forward(self, keys: Operand, offsets: Operand | None = None, per_sample_weights: Operand | None = None) -> Node:
+    def forward(
+        self, keys: Operand, offsets: Operand | None = None, per_sample_weights: Operand | None = None
+    ) -> Node:
         name = "StoredEmbeddingBag"
         source = TableRows(self.weight, graph_of(name, keys, offsets, per_sample_weights).training)
-        return look_up_bags(name, source, self.mode, self.include_last_offset, keys, offsets, per_sample_weights)
+        return look_up_bags(
+            name, source, self.mode, self.include_last_offset, keys, offsets, per_sample_weights
+        )

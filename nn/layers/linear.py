@@ -18,11 +18,17 @@ class Linear(Module):
     `weight` is (out_features, in_features). It and `bias` start uniform within 1 / sqrt(in_features).
     """
 
-    def __init__(self, in_features: int, out_features: int, bias: bool = True, *, dtype: npt.DTypeLike = np.float32) -> None:
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, *, dtype: npt.DTypeLike = np.float32
+    ) -> None:
         self.in_features, self.out_features = in_features, out_features
         bound = 1 / math.sqrt(in_features) if in_features > 0 else 0
-        self.weight = Param(init.uniform((out_features, in_features), -bound, bound, dtype=dtype), kind="weight")
-        self.bias = Param(init.uniform((out_features,), -bound, bound, dtype=dtype), kind="bias") if bias else None
+        self.weight = Param(
+            init.uniform((out_features, in_features), -bound, bound, dtype=dtype), kind="weight"
+        )
+        self.bias = (
+            Param(init.uniform((out_features,), -bound, bound, dtype=dtype), kind="bias") if bias else None
+        )
 
     def forward(self, x: Operand) -> Node:
         return ag.linear(x, self.weight, self.bias)

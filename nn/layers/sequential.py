@@ -57,7 +57,11 @@ class Sequential(Module):
 
 def _checked(layer: Any) -> Layer:
     if isinstance(layer, type):
-        raise TypeError(f"Sequential: got the class {layer.__name__}; pass an instance, {layer.__name__}(...)")
+        raise TypeError(
+            f"Sequential: got the class {layer.__name__}; pass an instance, {layer.__name__}(...)"
+        )
     if not callable(layer):
-        raise TypeError(f"Sequential: a layer must be callable, got {type(layer).__name__}; unpack a list with *")
+        raise TypeError(
+            f"Sequential: a layer must be callable, got {type(layer).__name__}; unpack a list with *"
+        )
     return layer

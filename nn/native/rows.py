@@ -26,7 +26,9 @@ def _row(matrix: Matrix, i: int) -> Vector:
 
 
 @Native
-def find_distinct(keys: Integers, distinct: Integers, counts: Integers, places: Integers, buckets: Integers) -> int:
+def find_distinct(
+    keys: Integers, distinct: Integers, counts: Integers, places: Integers, buckets: Integers
+) -> int:
     """Lists the keys in order of first appearance, with `keys[i] == distinct[places[i]]`. Returns how many.
 
     `buckets` is zeros, with a length that is a power of two above the number of keys.
@@ -34,7 +36,9 @@ def find_distinct(keys: Integers, distinct: Integers, counts: Integers, places: 
     found, mask = 0, len(buckets) - 1
     for i in range(len(keys)):
         mixed = np.uint64(keys[i]) * np.uint64(0x9E3779B97F4A7C15)
-        at = np.int64((mixed ^ mixed >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93) >> np.uint64(32)) & mask
+        at = (
+            np.int64((mixed ^ mixed >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93) >> np.uint64(32)) & mask
+        )
         while buckets[at] != 0 and distinct[buckets[at] - 1] != keys[i]:
             at = (at + 1) & mask
         if buckets[at] == 0:
@@ -86,7 +90,9 @@ def _end(offsets: Integers, bag: int, total: int) -> int:
 
 
 @Native
-def pool(out: Matrix, rows: Matrix, present: Flags, places: Integers, offsets: Integers, weights: Vector, mode: int) -> int:
+def pool(
+    out: Matrix, rows: Matrix, present: Flags, places: Integers, offsets: Integers, weights: Vector, mode: int
+) -> int:
     """Pools each bag's present rows. `weights` may be empty. Returns the position of a bad offset, or -1."""
     for bag in range(len(offsets)):
         if not (offsets[bag - 1] if bag else 0) <= offsets[bag] <= (len(places) if bag else 0):
@@ -113,7 +119,15 @@ def pool(out: Matrix, rows: Matrix, present: Flags, places: Integers, offsets: I
 
 
 @Native
-def unpool(d_rows: Matrix, d_out: Matrix, present: Flags, places: Integers, offsets: Integers, weights: Vector, mode: int) -> None:
+def unpool(
+    d_rows: Matrix,
+    d_out: Matrix,
+    present: Flags,
+    places: Integers,
+    offsets: Integers,
+    weights: Vector,
+    mode: int,
+) -> None:
     """The gradient of the rows, for sums and means."""
     fill(_row(d_rows, 0), 0.0, d_rows.size)
     for bag in range(len(d_out)):
@@ -123,11 +137,18 @@ def unpool(d_rows: Matrix, d_out: Matrix, present: Flags, places: Integers, offs
         share = 1.0 / real(count) if mode == MEAN else 1.0
         for i in range(start, end):
             if present[places[i]]:
-                add_scaled(_row(d_rows, places[i]), weights[i] if len(weights) else share, _row(d_out, bag), d_out.shape[1])
+                add_scaled(
+                    _row(d_rows, places[i]),
+                    weights[i] if len(weights) else share,
+                    _row(d_out, bag),
+                    d_out.shape[1],
+                )
 
 
 @Native
-def unpool_max(d_rows: Matrix, d_out: Matrix, rows: Matrix, present: Flags, places: Integers, offsets: Integers) -> None:
+def unpool_max(
+    d_rows: Matrix, d_out: Matrix, rows: Matrix, present: Flags, places: Integers, offsets: Integers
+) -> None:
     """Each column's gradient goes to the first row that holds its maximum."""
     fill(_row(d_rows, 0), 0.0, d_rows.size)
     for bag in range(len(d_out)):
@@ -141,7 +162,9 @@ def unpool_max(d_rows: Matrix, d_out: Matrix, rows: Matrix, present: Flags, plac
 
 
 @Native
-def weight_gradients(d_weights: Vector, d_out: Matrix, rows: Matrix, present: Flags, places: Integers, offsets: Integers) -> None:
+def weight_gradients(
+    d_weights: Vector, d_out: Matrix, rows: Matrix, present: Flags, places: Integers, offsets: Integers
+) -> None:
     for bag in range(len(d_out)):
         for i in range(offsets[bag], _end(offsets, bag, len(places))):
             if present[places[i]]:

@@ -37,7 +37,9 @@ class State:
             raise TypeError("a Payload is a str, a step count from 0, and a dict of arrays by name")
         self.label = label
         self.data = {name: np.array(array, order="C") for name, array in data.items()}
-        if odd := [name for name, x in self.data.items() if not isinstance(name, str) or x.dtype.kind not in "fiub"]:
+        if odd := [
+            name for name, x in self.data.items() if not isinstance(name, str) or x.dtype.kind not in "fiub"
+        ]:
             raise TypeError(f"a Payload holds arrays of numbers under str names, which {odd[0]!r} is not")
         self.words = np.array([0, step, 0, 0], np.int64)
         self.address = address(self.words)
@@ -45,7 +47,9 @@ class State:
     def payload(self) -> Payload:
         return Payload(self.label, int(self.words[STEP]), {name: x.copy() for name, x in self.data.items()})
 
-    def fit(self, rule: int, dtype: np.dtype, rows: int | None, wanted: dict[str, tuple[tuple[int, ...], float]]) -> None:
+    def fit(
+        self, rule: int, dtype: np.dtype, rows: int | None, wanted: dict[str, tuple[tuple[int, ...], float]]
+    ) -> None:
         """Checks the arrays against the shapes that a rule wants, and makes the missing ones from their fills.
 
         `rows` is None for a dense Param.

@@ -27,7 +27,9 @@ def distinct(keys: Keys) -> Distinct:
         places = np.fromiter(map(numbers.__getitem__, keys), np.int64, len(keys))
         return Distinct(list(numbers), np.bincount(places), places)
     found, counts, places = np.empty((3, len(keys)), np.int64)
-    n = kernels.find_distinct.typed(keys, found, counts, places, np.zeros(2 << len(keys).bit_length(), np.int64))
+    n = kernels.find_distinct.typed(
+        keys, found, counts, places, np.zeros(2 << len(keys).bit_length(), np.int64)
+    )
     return Distinct(found[:n], counts[:n], places)
 
 
@@ -48,7 +50,9 @@ def merge(parts: Sequence[RowGradient]) -> RowGradient:
     else:
         keys, _, places = distinct(np.concatenate([part.keys for part in parts]))
     dtype = parts[0].rows.dtype
-    total = RowGradient(keys, np.zeros(len(keys), np.int64), np.empty((len(keys), parts[0].rows.shape[1]), dtype))
+    total = RowGradient(
+        keys, np.zeros(len(keys), np.int64), np.empty((len(keys), parts[0].rows.shape[1]), dtype)
+    )
     start, present = 0, np.ones(len(keys), np.bool_)
     for part in parts:
         own = places[start : start + len(part.keys)]

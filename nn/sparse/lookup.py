@@ -29,7 +29,9 @@ class _Rows(HostCall):
         (keys, counts, places), present = saved
         if later is not None:
             d_rows = np.empty((len(keys), self._source.dim), d_out.dtype)
-            kernels.sum_by_place[d_out.dtype](d_rows, d_out.reshape(len(places), self._source.dim), places, present, True)
+            kernels.sum_by_place[d_out.dtype](
+                d_rows, d_out.reshape(len(places), self._source.dim), places, present, True
+            )
             later.append(functools.partial(self._source.deliver, RowGradient(keys, counts, d_rows)))
 
 
@@ -51,13 +53,17 @@ class _Bags(HostCall):
     def forward(self, out: np.ndarray, inputs: list[Any], later: Later) -> Any:
         keys, offsets, weights = inputs
         if weights is not None and weights.shape != keys.shape:
-            raise ValueError(f"{self.name}: keys of shape {keys.shape} came with weights of shape {weights.shape}")
+            raise ValueError(
+                f"{self.name}: keys of shape {keys.shape} came with weights of shape {weights.shape}"
+            )
         # A Param's value is read-only, which the kernels' signatures refuse.
         weights = self._no_weights if weights is None else weights.flatten()
         offsets = np.arange(len(keys)) * keys.shape[1] if offsets is None else offsets.copy()
         seen = distinct(self._source.flatten(keys))
         rows, present = self._source.fetch(seen.keys)
-        if (bad := kernels.pool[out.dtype](out, rows, present, seen.places, offsets, weights, self._mode)) >= 0:
+        if (
+            bad := kernels.pool[out.dtype](out, rows, present, seen.places, offsets, weights, self._mode)
+        ) >= 0:
             raise ValueError(
                 f"{self.name}: offsets must start at 0 and rise to at most the {keys.size} keys, "
                 f"but offset {bad} is {offsets[bad]}"
@@ -79,7 +85,13 @@ class _Bags(HostCall):
 
 
 def look_up_bags(
-    name: str, source: Source, mode: str, last_offset: bool, keys: Operand, offsets: Operand | None, weights: Operand | None
+    name: str,
+    source: Source,
+    mode: str,
+    last_offset: bool,
+    keys: Operand,
+    offsets: Operand | None,
+    weights: Operand | None,
 ) -> Node:
     """Flat keys (n,) with offsets (bags,), or keys (bags, n) alone, give (bags, dim)."""
     if isinstance(weights, list | tuple):
@@ -90,7 +102,12 @@ def look_up_bags(
     assert key_spec is not None
     if key_spec.ndim == 2 and offset_spec is None:
         bags = key_spec.shape[0]
-    elif key_spec.ndim == 1 and offset_spec is not None and offset_spec.ndim == 1 and offset_spec.size >= last_offset:
+    elif (
+        key_spec.ndim == 1
+        and offset_spec is not None
+        and offset_spec.ndim == 1
+        and offset_spec.size >= last_offset
+    ):
         bags = offset_spec.size - last_offset
     else:
         raise ValueError(
@@ -100,5 +117,7 @@ def look_up_bags(
     if weight_spec is not None and mode != "sum":
         raise ValueError(f"{name}: per_sample_weights need mode='sum', not {mode!r}")
     if weight_spec is not None and weight_spec.dtype != source.dtype:
-        raise TypeError(f"{name}: the rows are {source.dtype}, so per_sample_weights must be too, not {weight_spec.dtype}")
+        raise TypeError(
+            f"{name}: the rows are {source.dtype}, so per_sample_weights must be too, not {weight_spec.dtype}"
+        )
     return _Bags(name, source, MODES[mode]).record(nodes, (bags, source.dim), source.dtype)

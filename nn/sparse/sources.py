@@ -45,7 +45,9 @@ class ParamRows:
     def fetch(self, keys: Keys) -> tuple[np.ndarray, np.ndarray]:
         rows, count = np.empty((len(keys), self.dim), self.dtype), self._weight.shape[0]
         if (bad := kernels.copy_from_param[self.dtype](self._weight._cell.address, count, keys, rows)) >= 0:
-            raise IndexError(f"{self._name}: key {keys[bad]} is out of range for {count} rows, 0 to {count - 1}")
+            raise IndexError(
+                f"{self._name}: key {keys[bad]} is out of range for {count} rows, 0 to {count - 1}"
+            )
         return rows, np.asarray(keys) != (-1 if self._padding is None else self._padding)
 
     def deliver(self, gradient: RowGradient) -> None:
@@ -72,7 +74,9 @@ class TableRows:
     def fetch(self, keys: Keys) -> tuple[np.ndarray, np.ndarray]:
         rows, present = self._rows.fetch(self._rows.as_keys(keys), self._create)
         if rows.shape[1] != self.dim or rows.dtype != self.dtype:
-            raise ValueError(f"{self._entry._label} was replaced by one of another width or type; build the model anew")
+            raise ValueError(
+                f"{self._entry._label} was replaced by one of another width or type; build the model anew"
+            )
         return rows, present
 
     def deliver(self, gradient: RowGradient) -> None:

@@ -1,0 +1,45 @@
+"""A barrier that waits without the GIL and without sleeping, which would take longer than a small step."""
+
+import threading
+from collections.abc import Callable
+
+from ag.native.intrinsics import atomic_add, atomic_load, words
+from ag.native.jit import Native
+from ag.native.layout import address, aligned_bytes
+from ag.native.locks import back_off
+
+
+@Native
+def _wait_past(counter: int, value: int) -> None:
+    attempt = 0
+    while atomic_load(words(counter)) == value:
+        back_off(attempt)
+        attempt += 1
+
+
+@Native
+def _advance(counter: int) -> None:
+    atomic_add(words(counter), 1)
+
+
+class Barrier:
+    def __init__(self, parties: int) -> None:
+        self._parties, self._arrived, self._rounds = parties, 0, 0
+        self._lock = threading.Lock()
+        self._counter = aligned_bytes(8)
+        self._counter[:] = 0
+        self._at, self._wait_past, self._advance = address(self._counter), _wait_past.call, _advance.call
+
+    def wait(self, action: Callable[[], None]) -> None:
+        """Returns once all have called it, and the last of them has run `action`."""
+        with self._lock:
+            rounds = self._rounds
+            self._arrived += 1
+            last = self._arrived == self._parties
+        if not last:
+            return self._wait_past(self._at, rounds)
+        self._arrived, self._rounds = 0, rounds + 1
+        try:
+            action()
+        finally:
+            self._advance(self._at)

@@ -1,0 +1,24 @@
+"""Optimizers. Each rule is written once, and serves dense Params and the rows of tables."""
+
+from nn.optim import schedules
+from nn.optim.constraints import Clamp, MaxNorm, UnitNorm
+from nn.optim.optimizer import Combined, Optimizer
+from nn.optim.rules import LAMB, SGD, Adadelta, Adagrad, Adam, AdamW, RAdam, RMSprop, RowwiseAdagrad
+
+__all__ = [
+    "LAMB",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Clamp",
+    "Combined",
+    "MaxNorm",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "RowwiseAdagrad",
+    "UnitNorm",
+    "schedules",
+]

@@ -1,0 +1,251 @@
+"""The base of all optimizers."""
+
+import math
+import threading
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, TypedDict
+
+import numpy as np
+
+from ag.parameter import Trainable
+from nn.module import Module
+from nn.optim.constraints import Constraint
+from nn.optim.rule import Rule
+from nn.optim.stepper import Clipping, Stepper
+from nn.param import Buffer, Param
+from nn.payload import Payload
+from nn.tree import Entry
+from nn.watch import Watch
+
+Params = Module | Entry | Iterable[Entry]
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every optimizer takes. See `Optimizer`."""
+
+    clip_grad_norm: float | None
+    clip_grad_value: float | None
+    norm_type: float
+    constraint: Constraint | None
+
+
+class Optimizer:
+    """Applies a rule to Params and to the rows of tables. Any number of threads may call `step`.
+
+    Each setting is an attribute that can be assigned, and is a number or a function of `steps`. To add a rule,
+    subclass this, set the settings as attributes, call this constructor, and write `state` and `update`.
+
+    Args:
+        params: A module, which is followed when its Params are replaced, or Params.
+        clip_grad_norm: Scales all gradients, dense and sparse, so that their joint norm is at most this.
+        clip_grad_value: After that, clamps each element of a gradient to this size.
+        norm_type: The p of that norm, which may be `math.inf`.
+        constraint: Restored after each update: a `Clamp`, `MaxNorm` or `UnitNorm`.
+
+    Attributes:
+        steps: How many steps it has taken.
+        epoch: What schedules made with `by_epoch` count. A Trainer sets it.
+        grad_norm: With `clip_grad_norm`, the norm of the last step's gradients before clipping.
+    """
+
+    _ranges: ClassVar[dict[str, tuple[float, float]]] = {}
+    _usual_range: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
+
+    def __init__(
+        self,
+        params: Params,
+        *,
+        clip_grad_norm: float | None = None,
+        clip_grad_value: float | None = None,
+        norm_type: float = 2.0,
+        constraint: Constraint | None = None,
+    ) -> None:
+        self._source = params if isinstance(params, Module) else _listed(params)
+        self.clip_grad_norm, self.clip_grad_value, self.norm_type = clip_grad_norm, clip_grad_value, norm_type
+        self.constraint = constraint
+        self.steps = self.epoch = 0
+        self.grad_norm: float | None = None
+        self._start()
+        if not self._plan[0].owners:
+            raise ValueError(f"{type(self).__name__} was given no Params")
+        self._settings(self._plan[0], 0)
+
+    def state(self, width: int) -> Mapping[str, int | tuple[int, float]]:
+        """The arrays that the rule keeps for a row of `width` values: by name a length, or (length, first value).
+
+        They start as zeros unless a first value is given. A dense Param is one row.
+        """
+        return {}
+
+    @staticmethod
+    def update(*args: Any, **kwargs: Any) -> None:
+        """Changes one row in place. Numba compiles it, so write loops, or NumPy that Numba knows.
+
+        It asks for its arguments by name: the 1-D arrays `value`, `grad` and those of `state`; `step`, which
+        counts this row's updates from 1; and any setting, as a float64.
+        """
+        raise NotImplementedError
+
+    def step(self) -> None:
+        """Applies the gradients and clears them. Params without one are left alone.
+
+        If any gradient is not finite, it discards them all, changes nothing, and raises FloatingPointError.
+        """
+        self._step(1.0)
+
+    def zero_grad(self) -> None:
+        """Discards the gradients. `step` clears them too, so a usual loop does not need this."""
+        self._stepper().discard()
+
+    def parameters(self) -> list[Entry]:
+        return list(self._stepper().owners)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counts of steps and epochs, and each dense Param's payload by its position in `parameters()`.
+
+        Settings are not in it, and the state of stored rows is in their store.
+        """
+        payloads = {k: entry.payload for k, entry in enumerate(self.parameters()) if isinstance(entry, Param)}
+        state = {k: payload and payload._asdict() for k, payload in payloads.items()}
+        return {"steps": self.steps, "epoch": self.epoch, "state": state}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restores what `state_dict` gave, for the same Params in the same order. It checks all of it first."""
+        if not {"steps", "epoch", "state"} <= set(state_dict):
+            raise ValueError(
+                f"expected the keys 'steps', 'epoch' and 'state' of state_dict(), got {list(state_dict)}"
+            )
+        owners, state = self._stepper().owners, state_dict["state"]
+        params = {k: entry for k, entry in enumerate(owners) if isinstance(entry, Param)}
+        if set(params) != set(state):
+            raise ValueError(
+                f"the state is for {len(state)} Params, but the optimizer has {len(params)}, or others"
+            )
+        payloads = {k: state[k] and Payload(**state[k]) for k in params}
+        for k, param in params.items():
+            param._check_writable()
+            trial = Param(param.value, name=param.name or param._path)
+            trial.set_payload(payloads[k])
+            owners[param][0].prepare(trial, param._by_rows)
+        for k, param in params.items():
+            param.set_payload(payloads[k])
+        self.steps, self.epoch = int(state_dict["steps"]), int(state_dict["epoch"])
+
+    def __repr__(self) -> str:
+        settings = "".join(
+            f", {name}={getattr(self, name)}" for name in Rule(self).settings if name[0] != "_"
+        )
+        return f"{type(self).__name__}({len(self.parameters())} Params{settings})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_counting", "_plan", "_fixed")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
+
+    def _parts(self) -> list["Optimizer"]:
+        """The optimizers whose rules a step applies."""
+        return [self]
+
+    def _start(self) -> None:
+        self._counting = threading.Lock()
+        self._replan()
+
+    def _replan(self) -> Stepper:
+        parts = self._parts()
+        watch = Watch(part._source for part in parts if isinstance(part._source, Module))
+        groups = [
+            (Rule(p), p._source.parameters() if isinstance(p._source, Module) else p._source) for p in parts
+        ]
+        self._plan = Stepper(groups), watch
+        self._fixed: tuple[Any, Any] = (None, None)  # Settings without schedules, and what they came to.
+        return self._plan[0]
+
+    def _stepper(self) -> Stepper:
+        stepper, watch = self._plan
+        return stepper if stepper.generation == Trainable.generation and watch() else self._replan()
+
+    def _settings(self, stepper: Stepper, steps: int) -> tuple[Stepper, np.ndarray, Clipping]:
+        limits = self.clip_grad_value, self.clip_grad_norm, self.norm_type
+        given = [stepper, limits, *[rule.read(rule.optimizer) for rule in stepper.rules]]
+        if (fixed := self._fixed)[0] == given:
+            return fixed[1]
+        if not all(rule.is_current() for rule in stepper.rules):
+            return self._settings(self._replan(), steps)
+        for name, limit in zip(("clip_grad_value", "clip_grad_norm", "norm_type"), limits, strict=True):
+            if not (limit is None or (isinstance(limit, int | float | np.number) and limit > 0)):
+                raise ValueError(f"{name} must be a number above 0, got {limit!r}")
+        clipping = float(limits[0] or math.inf), float(limits[1] or math.inf), float(limits[2])
+        result = (
+            stepper,
+            np.array([x for rule in stepper.rules for x in rule.numbers(steps, self.epoch)], float),
+            clipping,
+        )
+        if not any(callable(setting) for settings in given[2:] for setting in settings):
+            self._fixed = given, result
+        return result
+
+    def _step(self, scale: float) -> None:
+        """A step on the gradients times `scale`."""
+        with self._counting:
+            steps, self.steps = self.steps, self.steps + 1
+        try:
+            stepper, settings, clipping = self._settings(self._stepper(), steps)
+            norm = stepper.step(settings, scale, clipping)
+        except BaseException:
+            with self._counting:
+                self.steps -= 1
+            raise
+        if self.clip_grad_norm is not None:
+            self.grad_norm = norm
+
+
+class Combined(Optimizer):
+    """One optimizer with different rules or settings for different Params.
+
+        Combined(Adagrad(model.parameters(kind="table")), Adam(model.parameters(exclude=tables)), clip_grad_norm=1)
+
+    A step checks and clips all gradients together, and schedules count its steps. A Param in two parts is an error.
+    """
+
+    def __init__(
+        self,
+        *optimizers: Optimizer,
+        clip_grad_norm: float | None = None,
+        clip_grad_value: float | None = None,
+        norm_type: float = 2.0,
+    ) -> None:
+        for optimizer in optimizers:
+            if not isinstance(optimizer, Optimizer):
+                raise TypeError(
+                    f"Combined takes optimizers, got {type(optimizer).__name__}; unpack a list with *"
+                )
+            if optimizer.clip_grad_norm or optimizer.clip_grad_value:
+                raise ValueError(
+                    f"clipping covers the whole step, so give it to Combined and not to {optimizer!r}"
+                )
+        self.optimizers = optimizers
+        super().__init__(
+            (), clip_grad_norm=clip_grad_norm, clip_grad_value=clip_grad_value, norm_type=norm_type
+        )
+
+    def _parts(self) -> list[Optimizer]:
+        return [part for optimizer in self.optimizers for part in optimizer._parts()]
+
+    def __repr__(self) -> str:
+        return f"Combined({', '.join(map(repr, self.optimizers))})"
+
+
+def _listed(params: Any) -> list[Entry]:
+    entries = list(params) if isinstance(params, Iterable) and not isinstance(params, Entry) else [params]
+    for entry in entries:
+        if isinstance(entry, Mapping):
+            raise TypeError(
+                "for groups of Params with their own settings, use nn.optim.Combined(Adam(a), Adam(b, lr=...))"
+            )
+        if not isinstance(entry, Entry) or isinstance(entry, Buffer):
+            raise TypeError(f"an optimizer takes a module or Params, got {type(entry).__name__}")
+    return list(dict.fromkeys(entries))

@@ -1,0 +1,177 @@
+"""An optimizer's rule, bound to its settings: how it meets a dense Param, rows in memory, and a table."""
+
+import inspect
+import itertools
+import math
+import numbers
+import operator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numba.core.errors import NumbaError
+
+from nn.native import state, step
+from nn.native.rule import rule_kernel
+from nn.optim.constraints import Constraint
+from nn.optim.schedules import ByEpoch
+from nn.param import Param
+from nn.payload import Payload
+from nn.sparse.gradient import RowGradient
+from nn.sparse.table_param import TableParam
+from storage.backend import Column, rows_of
+
+if TYPE_CHECKING:
+    from nn.optim.optimizer import Optimizer
+
+_layouts = itertools.count(1)
+_STEPS = Column(state.ROW_STEPS, 1, np.int64)
+_NONE = np.empty(0)
+
+
+class Scaling(NamedTuple):
+    """What is done to gradients before the rule sees them: times `scale`, then clamped to `limit`."""
+
+    scale: float
+    limit: float
+
+
+class Rule:
+    def __init__(self, optimizer: "Optimizer") -> None:
+        self.optimizer, self.label = optimizer, type(optimizer).__name__
+        self._update = inspect.getattr_static(optimizer, "update")
+        if not isinstance(self._update, staticmethod):
+            raise TypeError(f"{self.label}.update must be a @staticmethod, since it is compiled")
+        self._update = self._update.__func__
+        self.state = self._state(2)
+        names = tuple(inspect.signature(self._update).parameters)
+        self._counts_steps = "step" in names
+        self.settings = tuple(name for name in names if name not in ("value", "grad", "step", *self.state))
+        if missing := [name for name in self.settings if not hasattr(optimizer, name)]:
+            raise TypeError(
+                f"{self.label}.update takes {missing[0]!r}, which is neither in state() nor an attribute"
+            )
+        self.read = operator.attrgetter("constraint", "constraint", *self.settings)  # Always a tuple.
+        self.layout = next(_layouts)
+
+    def _state(self, width: int) -> dict[str, tuple[int, float]]:
+        wanted = self.optimizer.state(width).items()
+        return {name: size if isinstance(size, tuple) else (size, 0.0) for name, size in wanted}
+
+    def is_current(self) -> bool:
+        """False once a setting has changed which state there is, as a momentum that leaves 0 does."""
+        return self.state == self._state(2)
+
+    def numbers(self, steps: int, epoch: int) -> list[float]:
+        """The settings for one step, checked, as the kernel wants them."""
+        constraint, _, *settings = self.read(self.optimizer)
+        if not isinstance(constraint, Constraint | None):
+            raise TypeError(
+                f"constraint must be a Clamp, MaxNorm or UnitNorm of nn.optim, got {constraint!r}"
+            )
+        values = list(constraint._settings if constraint else (0, 0, 0))
+        for name, setting in zip(self.settings, settings, strict=True):
+            value = (
+                setting(epoch if isinstance(setting, ByEpoch) else steps) if callable(setting) else setting
+            )
+            if not isinstance(value, numbers.Real | np.bool_):
+                raise TypeError(
+                    f"{self.label}: {name} must be a number or a function of the step, got {value!r}"
+                )
+            low, high = self.optimizer._ranges.get(name, self.optimizer._usual_range)
+            if not (math.isfinite(value) and low <= value < high):
+                bounds = f" and at least {low}" * (low > -math.inf) + f" and below {high}" * (high < math.inf)
+                when = f" at step {steps}" * callable(setting)
+                raise ValueError(f"{self.label}: {name} must be finite{bounds}, got {value}{when}")
+            values.append(float(value))
+        return values
+
+    def kernel(self, dtype: np.dtype) -> int:
+        try:
+            return rule_kernel(self._update, tuple(self.state), self.settings, dtype)
+        except NumbaError as error:
+            raise TypeError(f"{self.label}.update cannot be compiled by Numba: {error}") from None
+
+    def _check_owner(self, entry: Param | TableParam, label: str | None) -> None:
+        if label not in (None, self.label):
+            raise ValueError(
+                f"{entry._label} carries the state of {label}, which {self.label} cannot use. To start afresh, "
+                "clear it: for p in model.parameters(): p.clear_payload()"
+            )
+
+    def prepare(self, param: Param, by_rows: bool) -> bool:
+        """Makes or checks a Param's payload, with its mutex held. Returns whether it is kept by rows."""
+        kept = param._state or state.State(Payload(self.label, 0, {}))
+        if kept.words[state.RULE] != self.layout:
+            self._check_owner(param, kept.label)
+            by_rows = len(param.shape) == 2 and (state.ROW_STEPS in kept.data or (by_rows and not kept.data))
+            rows, width = param.shape if by_rows else (1, param.numel())
+            wanted = {
+                name: (param.shape if size == width else (rows, size) if by_rows else (size,), fill)
+                for name, (size, fill) in self._state(width).items()
+            }
+            try:
+                kept.fit(self.layout, param.dtype, rows if by_rows else None, wanted)
+            except ValueError as error:
+                raise ValueError(
+                    f"{self.label} cannot step {param._label}: {error}. Call clear_payload()"
+                ) from None
+            param._set_state(kept)
+        return state.ROW_STEPS in kept.data
+
+    def check_table(self, entry: TableParam) -> None:
+        rows = rows_of(entry.table)
+        rows.check_writable()
+        self._check_owner(entry, rows.rule)
+        self.kernel(entry.dtype)
+
+    def update_param_rows(
+        self, param: Param, gradient: RowGradient, settings: np.ndarray, scaling: Scaling
+    ) -> None:
+        """With the mutex held."""
+        if not self.prepare(param, True):  # Another thread has just given it a dense payload.
+            self.fold(param, gradient)
+            return
+        kernel, keys = self.kernel(param.dtype), np.asarray(gradient.keys)
+        self.check(
+            step.update_param_rows(param._cell, kernel, gradient.rows, keys, settings, *scaling), param
+        )
+
+    def fold(self, param: Param, gradient: RowGradient) -> None:
+        dense = np.zeros(param.shape, param.dtype)
+        dense[gradient.keys] = gradient.rows
+        param.accumulate_grad(dense)
+
+    def update_table(
+        self, entry: TableParam, gradient: RowGradient, settings: np.ndarray, scaling: Scaling
+    ) -> None:
+        rows, dtype = rows_of(entry.table), gradient.rows.dtype
+        wanted = self._state(gradient.rows.shape[1])
+        columns = [Column(name, size, dtype, fill) for name, (size, fill) in wanted.items() if size]
+        # A rule without state has no use for step counts, and its tables stay as small as their rows.
+        counted = self._counts_steps and (bool(columns) or not wanted)
+        kernel = self.kernel(dtype)
+
+        def apply(start: int, slots: np.ndarray, values: np.ndarray, lent: tuple[np.ndarray, ...]) -> None:
+            given = iter(lent)
+            arrays = [next(given) if size else _NONE for size, _ in wanted.values()]
+            steps = next(given, None)
+            self.check(
+                step.update_lent_rows(
+                    values, arrays, steps, kernel, gradient.rows[start:], slots, settings, *scaling
+                ),
+                entry,
+            )
+
+        if rows.rule != self.label:
+            rows.rule = self.label
+        rows.update(gradient.keys, gradient.counts, (*columns, _STEPS) if counted else columns, apply)
+
+    def check(self, status: int, entry: Any) -> None:
+        if status == step.NO_MEMORY:
+            raise MemoryError(f"no memory for a new value of {entry._label}")
+        if status == step.FAILED:
+            raise RuntimeError(
+                f"{self.label}.update raised an exception on {entry._label}, which is printed above"
+            )
+        if status == step.NESTED:
+            raise RuntimeError(f"step() cannot be called from inside update() of {entry._label}")

@@ -1,0 +1,410 @@
+"""The update rules, with PyTorch's settings, defaults and names of state.
+
+Each works out its factors in float64, and converts them to the row's type, `real`, before its loop.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar, Unpack
+
+import numpy as np
+
+from ag.native.intrinsics import plus
+from nn.optim.optimizer import Optimizer, Options, Params
+from nn.optim.schedules import Setting
+
+Row = Any  # A 1-D array in compiled code.
+State = Mapping[str, int | tuple[int, float]]
+
+
+class _Builtin(Optimizer):
+    _usual_range = (0, math.inf)
+    _ranges: ClassVar = {"beta1": (0, 1), "beta2": (0, 1)}
+
+
+def _if_used(setting: Setting, width: int) -> int:
+    return width if callable(setting) or setting else 0
+
+
+class SGD(_Builtin):
+    """`b = momentum * b + (1 - dampening) * g; w -= lr * b`, or with `nesterov`, `w -= lr * (g + momentum * b)`.
+
+    Sutskever et al., "On the importance of initialization and momentum in deep learning", 2013.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Setting = 1e-3,
+        momentum: Setting = 0,
+        dampening: Setting = 0,
+        weight_decay: Setting = 0,
+        nesterov: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        if nesterov and (not momentum or dampening):
+            raise ValueError("SGD: nesterov needs a momentum and no dampening")
+        self.lr, self.momentum, self.dampening = lr, momentum, dampening
+        self.weight_decay, self.nesterov = weight_decay, nesterov
+        super().__init__(params, **options)
+
+    def state(self, width: int) -> State:
+        return {"momentum_buffer": _if_used(self.momentum, width)}
+
+    @staticmethod
+    def update(
+        value: Row, grad: Row, step: int, momentum_buffer: Row,
+        lr: float, momentum: float, dampening: float, weight_decay: float, nesterov: float,
+    ) -> None:  # fmt: skip
+        real = value.dtype.type
+        rate, decay, kept, taken = (
+            real(lr),
+            real(weight_decay),
+            real(momentum),
+            real(1 - dampening * (step > 1)),
+        )
+        if len(momentum_buffer) == 0 or momentum == 0:
+            for i in range(len(value)):
+                value[i] -= rate * (grad[i] + decay * value[i])
+            return
+        for i in range(len(value)):
+            g = grad[i] + decay * value[i]
+            b = momentum_buffer[i] = kept * momentum_buffer[i] + taken * g
+            value[i] -= rate * (g + kept * b if nesterov else b)
+
+
+class Adagrad(_Builtin):
+    """`s += g**2; w -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)`.
+
+    Duchi, Hazan and Singer, "Adaptive subgradient methods", 2011.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Setting = 1e-2,
+        lr_decay: Setting = 0,
+        weight_decay: Setting = 0,
+        initial_accumulator_value: float = 0,
+        eps: Setting = 1e-10,
+        **options: Unpack[Options],
+    ) -> None:
+        if not initial_accumulator_value >= 0:
+            raise ValueError(f"initial_accumulator_value must be at least 0, got {initial_accumulator_value}")
+        self.lr, self.lr_decay, self.weight_decay, self.eps = lr, lr_decay, weight_decay, eps
+        self.initial_accumulator_value = initial_accumulator_value
+        super().__init__(params, **options)
+
+    def state(self, width: int) -> State:
+        return {"sum": (width, self.initial_accumulator_value)}
+
+    @staticmethod
+    def update(
+        value: Row,
+        grad: Row,
+        step: int,
+        sum: Row,
+        lr: float,
+        lr_decay: float,
+        weight_decay: float,
+        eps: float,
+    ) -> None:
+        real = value.dtype.type
+        rate, decay, floor = real(lr / (1 + (step - 1) * lr_decay)), real(weight_decay), real(eps)
+        for i in range(len(value)):
+            g = grad[i] + decay * value[i]
+            s = sum[i] = sum[i] + g * g
+            value[i] -= rate * g / (np.sqrt(s) + floor)
+
+
+class RowwiseAdagrad(Adagrad):
+    """Adagrad with one number of state per row: `s += mean(g**2)`. A dense Param is one row.
+
+    Mudigere et al., "Software-hardware co-design for fast and scalable training of deep learning
+    recommendation models", 2022.
+    """
+
+    def state(self, width: int) -> State:
+        return {"sum": (1, self.initial_accumulator_value)}
+
+    @staticmethod
+    def update(
+        value: Row,
+        grad: Row,
+        step: int,
+        sum: Row,
+        lr: float,
+        lr_decay: float,
+        weight_decay: float,
+        eps: float,
+    ) -> None:
+        real = value.dtype.type
+        decay, squares = real(weight_decay), 0.0
+        for i in range(len(value)):
+            grad[i] += decay * value[i]
+            squares = plus(squares, np.float64(grad[i] * grad[i]))
+        sum[0] += squares / max(len(value), 1)
+        rate = real(lr / (1 + (step - 1) * lr_decay) / (np.sqrt(sum[0]) + eps))
+        for i in range(len(value)):
+            value[i] -= rate * grad[i]
+
+
+class Adadelta(_Builtin):
+    """`d = sqrt(u + eps) / sqrt(v + eps) * g; w -= lr * d`, where v and u are running means of g**2 and d**2.
+
+    Zeiler, "ADADELTA: an adaptive learning rate method", 2012.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Setting = 1.0,
+        rho: Setting = 0.9,
+        eps: Setting = 1e-6,
+        weight_decay: Setting = 0,
+        **options: Unpack[Options],
+    ) -> None:
+        self.lr, self.rho, self.eps, self.weight_decay = lr, rho, eps, weight_decay
+        super().__init__(params, **options)
+
+    _ranges: ClassVar = {"rho": (0, 1)}
+
+    def state(self, width: int) -> State:
+        return {"square_avg": width, "acc_delta": width}
+
+    @staticmethod
+    def update(
+        value: Row,
+        grad: Row,
+        square_avg: Row,
+        acc_delta: Row,
+        lr: float,
+        rho: float,
+        eps: float,
+        weight_decay: float,
+    ) -> None:
+        real = value.dtype.type
+        rate, decay, kept, taken, floor = real(lr), real(weight_decay), real(rho), real(1 - rho), real(eps)
+        for i in range(len(value)):
+            g = grad[i] + decay * value[i]
+            v = square_avg[i] = kept * square_avg[i] + taken * g * g
+            delta = np.sqrt((acc_delta[i] + floor) / (v + floor)) * g
+            acc_delta[i] = kept * acc_delta[i] + taken * delta * delta
+            value[i] -= rate * delta
+
+
+class RMSprop(_Builtin):
+    """`v = alpha * v + (1 - alpha) * g**2; b = momentum * b + g / (sqrt(v) + eps); w -= lr * b`.
+
+    Tieleman and Hinton, 2012. `centered` subtracts the squared mean of g from v (Graves, 2013).
+    """
+
+    _ranges: ClassVar = {"alpha": (0, 1)}
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Setting = 1e-2,
+        alpha: Setting = 0.99,
+        eps: Setting = 1e-8,
+        weight_decay: Setting = 0,
+        momentum: Setting = 0,
+        centered: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        self.lr, self.alpha, self.eps, self.weight_decay = lr, alpha, eps, weight_decay
+        self.momentum, self.centered = momentum, centered
+        super().__init__(params, **options)
+
+    def state(self, width: int) -> State:
+        return {
+            "square_avg": width,
+            "momentum_buffer": _if_used(self.momentum, width),
+            "grad_avg": width * self.centered,
+        }
+
+    @staticmethod
+    def update(
+        value: Row, grad: Row, square_avg: Row, momentum_buffer: Row, grad_avg: Row,
+        lr: float, alpha: float, eps: float, weight_decay: float, momentum: float,
+    ) -> None:  # fmt: skip
+        real = value.dtype.type
+        rate, decay, kept, taken, floor = (
+            real(lr),
+            real(weight_decay),
+            real(alpha),
+            real(1 - alpha),
+            real(eps),
+        )
+        centered, inert = len(grad_avg) > 0, len(momentum_buffer) > 0 and momentum > 0
+        for i in range(len(value)):
+            g = grad[i] + decay * value[i]
+            v = square_avg[i] = kept * square_avg[i] + taken * g * g
+            if centered:
+                mean = grad_avg[i] = kept * grad_avg[i] + taken * g
+                v = max(v - mean * mean, real(0))
+            move = g / (np.sqrt(v) + floor)
+            if inert:
+                move = momentum_buffer[i] = real(momentum) * momentum_buffer[i] + move
+            value[i] -= rate * move
+
+
+class _Moments(_Builtin):
+    """Rules on `m` and `v`, the running means of g and g**2. Their bias is corrected by each row's own steps."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Setting,
+        betas: tuple[Setting, Setting],
+        eps: Setting,
+        weight_decay: Setting,
+        options: Options,
+    ) -> None:
+        self.lr, self.betas, self.eps, self.weight_decay = lr, betas, eps, weight_decay
+        super().__init__(params, **options)
+
+    @property
+    def betas(self) -> tuple[Setting, Setting]:
+        return self.beta1, self.beta2
+
+    @betas.setter
+    def betas(self, betas: tuple[Setting, Setting]) -> None:
+        self.beta1, self.beta2 = betas
+
+    def state(self, width: int) -> State:
+        return {"exp_avg": width, "exp_avg_sq": width}
+
+
+def _moments(m: Any, v: Any, g: Any, beta1: float, beta2: float) -> tuple[Any, Any]:
+    real = type(g)
+    return m + real(1 - beta1) * (g - m), real(beta2) * v + real(1 - beta2) * g * g
+
+
+class Adam(_Moments):
+    """`w -= lr * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps)`. `weight_decay` is added to the gradient.
+
+    Kingma and Ba, "Adam: a method for stochastic optimization", 2015.
+    """
+
+    _decoupled = False
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Setting = 1e-3,
+        betas: tuple[Setting, Setting] = (0.9, 0.999),
+        eps: Setting = 1e-8,
+        weight_decay: Setting = 0,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, options)
+
+    @staticmethod
+    def update(
+        value: Row, grad: Row, step: int, exp_avg: Row, exp_avg_sq: Row,
+        lr: float, beta1: float, beta2: float, eps: float, weight_decay: float, _decoupled: float,
+    ) -> None:  # fmt: skip
+        real = value.dtype.type
+        root = math.sqrt(1 - beta2**step)
+        rate, floor = real(lr * root / (1 - beta1**step)), real(eps * root)
+        decay, shrink = real(weight_decay * (1 - _decoupled)), real(1 - lr * weight_decay * _decoupled)
+        for i in range(len(value)):
+            m, v = _moments(exp_avg[i], exp_avg_sq[i], grad[i] + decay * value[i], beta1, beta2)
+            exp_avg[i], exp_avg_sq[i] = m, v
+            value[i] = shrink * value[i] - rate * m / (np.sqrt(v) + floor)
+
+
+class AdamW(Adam):
+    """Adam with `w *= 1 - lr * weight_decay` in place of decay in the gradient.
+
+    Loshchilov and Hutter, "Decoupled weight decay regularization", 2019.
+    """
+
+    _decoupled = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Setting = 1e-3,
+        betas: tuple[Setting, Setting] = (0.9, 0.999),
+        eps: Setting = 1e-8,
+        weight_decay: Setting = 1e-2,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, **options)
+
+
+class RAdam(_Moments):
+    """Adam whose first steps use momentum alone, until the variance of v is small enough to rectify.
+
+    Liu et al., "On the variance of the adaptive learning rate and beyond", 2020.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Setting = 1e-3,
+        betas: tuple[Setting, Setting] = (0.9, 0.999),
+        eps: Setting = 1e-8,
+        weight_decay: Setting = 0,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, options)
+
+    @staticmethod
+    def update(
+        value: Row, grad: Row, step: int, exp_avg: Row, exp_avg_sq: Row,
+        lr: float, beta1: float, beta2: float, eps: float, weight_decay: float,
+    ) -> None:  # fmt: skip
+        real = value.dtype.type
+        power, most = beta2**step, 2 / (1 - beta2) - 1
+        length = most - 2 * step * power / (1 - power)
+        factor = lr / (1 - beta1**step)
+        if length > 5:
+            factor *= math.sqrt(
+                (1 - power) * (length - 4) * (length - 2) * most / ((most - 4) * (most - 2) * length)
+            )
+        rate, decay, floor = real(factor), real(weight_decay), real(eps)
+        for i in range(len(value)):
+            m, v = _moments(exp_avg[i], exp_avg_sq[i], grad[i] + decay * value[i], beta1, beta2)
+            exp_avg[i], exp_avg_sq[i] = m, v
+            value[i] -= rate * (m / (np.sqrt(v) + floor) if length > 5 else m)
+
+
+class LAMB(_Moments):
+    """`u = Adam's step + weight_decay * w; w -= lr * |w| / |u| * u`, with the norms of a dense Param or a row.
+
+    The ratio is 1 if either norm is 0. You et al., "Large batch optimization for deep learning", 2020.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Setting = 1e-3,
+        betas: tuple[Setting, Setting] = (0.9, 0.999),
+        eps: Setting = 1e-6,
+        weight_decay: Setting = 0,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, options)
+
+    @staticmethod
+    def update(
+        value: Row, grad: Row, step: int, exp_avg: Row, exp_avg_sq: Row,
+        lr: float, beta1: float, beta2: float, eps: float, weight_decay: float,
+    ) -> None:  # fmt: skip
+        real = value.dtype.type
+        first, second = real(1 / (1 - beta1**step)), real(1 / (1 - beta2**step))
+        value_squares = move_squares = 0.0
+        for i in range(len(value)):
+            m, v = _moments(exp_avg[i], exp_avg_sq[i], grad[i], beta1, beta2)
+            exp_avg[i], exp_avg_sq[i] = m, v
+            move = grad[i] = first * m / (np.sqrt(second * v) + real(eps)) + real(weight_decay) * value[i]
+            value_squares = plus(value_squares, np.float64(value[i]) * value[i])
+            move_squares = plus(move_squares, np.float64(move) * move)
+        rate = real(
+            lr * math.sqrt(value_squares / move_squares) if value_squares > 0 and move_squares > 0 else lr
+        )
+        for i in range(len(value)):
+            value[i] -= rate * grad[i]

@@ -1,0 +1,90 @@
+"""Shuffles and batches arrays."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ag.spec import as_array
+
+
+class Bags:
+    """A column of `Batches` whose examples differ in length. It becomes two arrays: flat keys, and offsets.
+
+    Give one sequence of keys per example, or flat keys with the offset at which each example starts.
+    """
+
+    def __init__(self, keys: Any, offsets: npt.ArrayLike | None = None) -> None:
+        if offsets is None:
+            if any(isinstance(bag, str) for bag in keys):
+                raise TypeError(
+                    "Bags takes a sequence of keys for each example, got a str; split it into words"
+                )
+            offsets = np.cumsum([0, *map(len, keys)])[:-1]
+            arrays = len(keys) and all(
+                isinstance(bag, np.ndarray) and bag.dtype == keys[0].dtype for bag in keys
+            )
+            keys = np.concatenate(keys) if arrays else list(itertools.chain.from_iterable(keys))
+        self._keys, starts = as_array(keys), as_array(offsets)
+        if self._keys.ndim != 1 or starts.ndim != 1 or starts.dtype.kind != "i":
+            raise ValueError("Bags takes flat keys, and integer offsets with one axis")
+        self._bounds = np.append(starts, len(self._keys))
+        if self._bounds[0] != 0 or (np.diff(self._bounds) < 0).any():
+            raise ValueError(f"offsets must start at 0 and rise to at most the {len(self._keys)} keys")
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def _take(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        starts = self._bounds[examples]
+        lengths = self._bounds[examples + 1] - starts
+        ends = lengths.cumsum()
+        offsets = ends - lengths
+        return self._keys.take((starts - offsets).repeat(lengths) + np.arange(ends[-1])), offsets
+
+
+class Batches:
+    """Tuples of `batch_size` examples from columns of one length: arrays, lists or `Bags`.
+
+    `batches(epoch)` gives one epoch, in an order that depends on `seed` and `epoch` alone, so that a resumed run
+    sees what an unbroken one would. A Trainer calls it so. Plain iteration gives epoch 0, then 1, and so on.
+    """
+
+    def __init__(
+        self,
+        *columns: npt.ArrayLike | Bags,
+        batch_size: int,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        self._columns: Sequence[Any] = [x if isinstance(x, Bags) else as_array(x) for x in columns]
+        lengths = [len(x) if isinstance(x, Bags) or x.ndim else None for x in self._columns]
+        if len(set(lengths)) != 1 or lengths[0] is None:
+            raise ValueError(
+                f"Batches needs one column or more, all of one length; got the lengths {lengths}"
+            )
+        if operator.index(batch_size) < 1:
+            raise ValueError(f"batch_size must be at least 1, got {batch_size}")
+        self._count, self._size, self._shuffle, self._seed = lengths[0], batch_size, shuffle, seed % 2**64
+        self._starts = range(0, self._count - (batch_size - 1) * drop_last, batch_size)
+        self._epochs = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __iter__(self) -> Iterator[tuple[np.ndarray, ...]]:
+        return iter(self(next(self._epochs)))
+
+    def __call__(self, epoch: int) -> Iterable[tuple[np.ndarray, ...]]:
+        order = np.arange(self._count)
+        if self._shuffle:
+            np.random.default_rng([self._seed, epoch]).shuffle(order)
+        for start in self._starts:
+            examples, batch = order[start : start + self._size], []
+            for column in self._columns:
+                batch += column._take(examples) if isinstance(column, Bags) else [column.take(examples, 0)]
+            yield tuple(batch)

@@ -1,0 +1,75 @@
+"""Follows one figure from epoch to epoch: which epoch was best, when to give up, and keeping that epoch."""
+
+import math
+import os
+import shutil
+from pathlib import Path
+
+import nn
+import storage
+from nn.sparse.table_param import TableParam
+
+
+class Monitor:
+    def __init__(self, name: str, maximize: bool | None, patience: int | None, needed: bool) -> None:
+        if patience is not None and patience < 1:
+            raise ValueError(f"patience must be at least 1, got {patience}")
+        self._name, self._patience, self._needed = name, patience, needed
+        self._sign = -1 if (not name.endswith("loss") if maximize is None else maximize) else 1
+
+    def check(self, figures: dict[str, float]) -> None:
+        if self._needed and self._name not in figures:
+            raise ValueError(f"there is no {self._name!r} to monitor; the epoch has {', '.join(figures)}")
+
+    def best_epoch(self, history: list[dict[str, float]]) -> int | None:
+        values = [(figures.get(self._name, math.nan), epoch) for epoch, figures in enumerate(history, 1)]
+        return min(((self._sign * x, epoch) for x, epoch in values if not math.isnan(x)), default=(0, None))[
+            1
+        ]
+
+    def has_given_up(self, history: list[dict[str, float]]) -> bool:
+        if self._patience is None or not any(self._name in figures for figures in history):
+            return False
+        return len(history) - (self.best_epoch(history) or 0) >= self._patience
+
+
+def check_place(path: Path, model: "nn.Module", store: storage.Store | None, started: bool) -> None:
+    """Before training, so that no epoch is spent on a run that cannot keep it, and nothing else is replaced."""
+    for entry in model.parameters():
+        if isinstance(entry, TableParam) and entry.requires_grad and entry.table.store is not store:
+            raise ValueError(
+                f"keep_best cannot keep the rows of {entry._label}; pass its store to the Trainer"
+            )
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"keep_best: the folder {path.parent} does not exist")
+    if store is None:
+        if path.is_dir():
+            raise IsADirectoryError(f"keep_best: without a store it is a file, but {path} is a folder")
+    elif path.resolve() in (Path(store.path).resolve(), *Path(store.path).resolve().parents):
+        raise ValueError(f"keep_best: {path} holds the store that is being trained; choose another folder")
+    elif path.exists() and not (started and _is_store(path)):
+        raise FileExistsError(
+            f"keep_best: {path} exists and is not from this run; remove it, or choose another"
+        )
+
+
+def _is_store(path: Path) -> bool:
+    try:
+        storage.Store(path, readonly=True).close()
+    except (OSError, storage.StoreError):
+        return False
+    return True
+
+
+def keep(path: Path, model: "nn.Module", store: storage.Store | None) -> None:
+    """Writes the store's last commit, or without one the model. What was there goes only once that is whole."""
+    if store is None:
+        return nn.save(model, path)
+    new, old = (path.with_name(f".{path.name}.{word}") for word in ("new", "old"))
+    shutil.rmtree(new, ignore_errors=True)
+    store.snapshot(new)
+    if path.exists():
+        shutil.rmtree(old, ignore_errors=True)
+        os.rename(path, old)
+    os.rename(new, path)
+    shutil.rmtree(old, ignore_errors=True)

@@ -1,0 +1,160 @@
+"""One epoch's steps, as the workers take them: in lock-step, or each on its own."""
+
+import contextlib
+import functools
+import itertools
+import math
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import ag
+from ag.graph import stream_key
+from ag.host import Later
+from nn.native.barrier import Barrier
+from nn.optim import Optimizer
+from nn.training.position import Position
+from nn.training.workers import Workers
+
+
+def arguments_of(batch: Any) -> tuple[Any, ...]:
+    if isinstance(batch, np.ndarray):
+        return (batch,)
+    if not isinstance(batch, tuple | list) or not batch:
+        raise TypeError(f"a batch must be a tuple of arrays, one per argument of the loss; got {batch!r:.80}")
+    return tuple(batch)
+
+
+def examples_in(arguments: tuple[Any, ...]) -> int:
+    """The length of a batch's last array, which usually holds the labels."""
+    for argument in reversed(arguments):
+        with contextlib.suppress(TypeError):
+            return len(argument)
+    return 1
+
+
+class Feed:
+    """Hands each batch, with its number, to one thread."""
+
+    def __init__(self, batches: Iterable[Any], skip: int = 0) -> None:
+        self._batches: Iterator[tuple[int, Any]] = itertools.islice(enumerate(batches), skip, None)
+        self._lock = threading.Lock()
+        self.finished = False
+
+    def take(self) -> tuple[int, tuple[Any, ...]] | None:
+        with self._lock:
+            number, batch = next(self._batches, (-1, None))
+        if number < 0:
+            self.finished = True
+            return None
+        return number, arguments_of(batch)
+
+
+class Job(NamedTuple):
+    """What stays the same during a `fit`."""
+
+    loss: ag.Compiled
+    optimizer: Optimizer
+    workers: Workers
+    seed: int
+    accumulate: int
+    gate: contextlib.AbstractContextManager[
+        Any
+    ]  # Holds off commits, so that the position moves with the weights.
+
+
+class Epoch:
+    """`work` runs in every worker, until the batches end, the workers are stopped, or `last_step` is reached."""
+
+    def __init__(self, job: Job, position: Position, batches: Iterable[Any]) -> None:
+        self.job, self.position = job, position
+        self.feed = Feed(batches, position.batch)
+        self.last_step = math.inf
+
+    def work(self) -> None:
+        raise NotImplementedError
+
+    def _should_pause(self) -> bool:
+        return self.feed.finished or self.job.workers.stopping or self.position.steps >= self.last_step
+
+    def _compute(self, number: int, arguments: tuple[Any, ...], held: Later | None) -> tuple[float, int]:
+        key = functools.partial(stream_key, self.job.seed, self.position.earlier_batches + number)
+        try:
+            result = self.job.loss._run(arguments, key, held)
+        except Exception as error:
+            error.add_note(f"in batch {number} (from 0) of epoch {self.position.epoch + 1}")
+            raise
+        return (result[0] if type(result) is tuple else result).item(), examples_in(arguments)
+
+
+class AsyncEpoch(Epoch):
+    """Each thread steps by itself, on whatever gradients have arrived."""
+
+    def __init__(self, job: Job, position: Position, batches: Iterable[Any]) -> None:
+        super().__init__(job, position, batches)
+        self._counting = threading.Lock()
+
+    def work(self) -> None:
+        job = self.job
+        while not self._should_pause():
+            results = []
+            while len(results) < job.accumulate and (taken := self.feed.take()):
+                results.append(self._compute(*taken, None))
+            if results:
+                with job.gate:
+                    job.optimizer._step(1 / len(results))
+                    with self._counting:
+                        self.position.advance(results, job.optimizer)
+
+
+class SyncEpoch(Epoch):
+    """In a round each thread takes one batch. The last to finish delivers them all, in the order of the batches.
+
+    So the sums, and with them every bit, do not depend on which thread was faster.
+    """
+
+    def __init__(self, job: Job, position: Position, batches: Iterable[Any]) -> None:
+        super().__init__(job, position, batches)
+        self._barrier = Barrier(job.workers.count)
+        self._round: list[tuple[int, tuple[float, int], Later]] = []
+        self._results: list[tuple[float, int]] = []  # Delivered, and waiting for a step.
+        self._failed = False
+        self._going = True
+
+    def work(self) -> None:
+        while True:
+            try:
+                if taken := self.feed.take():
+                    held: Later = []
+                    self._round.append((taken[0], self._compute(*taken, held), held))
+            except BaseException:
+                self._failed = True
+                raise
+            finally:
+                self._barrier.wait(self._end_round)
+            if not self._going:
+                return
+
+    def _end_round(self) -> None:
+        job, finished = self.job, sorted(self._round)
+        self._going = False
+        self._round.clear()
+        if self._failed:
+            return
+        with job.gate:
+            for _, result, held in finished:
+                self._results.append(result)
+                for action in held:
+                    action()
+            if self._results and (
+                self.feed.finished or len(self._results) >= job.accumulate * job.workers.count
+            ):
+                self._step()
+        self._going = bool(self._results) or not self._should_pause()
+
+    def _step(self) -> None:
+        self.job.optimizer._step(1 / len(self._results))
+        self.position.advance(self._results, self.job.optimizer)
+        self._results = []

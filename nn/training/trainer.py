@@ -1,0 +1,270 @@
+"""Training from several threads, with validation, commits and resuming."""
+
+import contextlib
+import math
+import numbers
+import operator
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from pathlib import Path
+from typing import Any, Literal
+
+import ag
+import storage
+from nn.attachment import attach, is_attached
+from nn.module import Module
+from nn.optim import Optimizer
+from nn.training import best
+from nn.training.epoch import AsyncEpoch, Epoch, Job, SyncEpoch
+from nn.training.evaluation import Evaluator
+from nn.training.history import History
+from nn.training.position import Run
+from nn.training.workers import Workers
+from storage.backend import records_of
+
+Data = Iterable[Any] | Callable[[int], Iterable[Any]]
+Metrics = Mapping[str, Callable[..., ag.Node]]
+Callback = Callable[[History], Mapping[str, float] | None]
+
+_COMMIT_SECONDS = 60
+
+
+class Trainer:
+    """Trains a model from several threads. With a store, a run survives being stopped or killed.
+
+    Args:
+        loss: Takes one node per array of a batch and returns the batch's mean loss. It is compiled.
+        optimizer: Only its Params get gradients.
+        mode: "sync": each thread takes one batch and one step uses the mean of their gradients. The same seed,
+            threads and machine give the same bits. "async": each thread steps by itself and waits for nobody.
+        seed: Fixes random draws, such as dropout's.
+        store: The model is attached to it. Weights, rows, optimizer state and the run's position are committed
+            together after each epoch, and within one each minute or every `commit_every` steps.
+        run: The name under which the store keeps the position. A new name starts at epoch 0, with the same weights.
+        progress: Shows a progress bar on standard error.
+        accumulate: How many batches each thread takes for one step.
+    """
+
+    def __init__(
+        self,
+        model: Module,
+        loss: Callable[..., Any],
+        optimizer: Optimizer,
+        *,
+        threads: int = 1,
+        mode: Literal["sync", "async"] = "sync",
+        seed: int = 0,
+        store: storage.Store | None = None,
+        run: str = "default",
+        progress: bool = True,
+        accumulate: int = 1,
+        commit_every: int | None = None,
+    ) -> None:
+        if not isinstance(model, Module) or not callable(loss) or not isinstance(optimizer, Optimizer):
+            kinds = ", ".join(type(x).__name__ for x in (model, loss, optimizer))
+            raise TypeError(f"Trainer takes a Module, a function and an Optimizer; got {kinds}")
+        if mode not in ("sync", "async"):
+            raise ValueError(f"mode must be 'sync' or 'async', got {mode!r}")
+        for name, count in (("threads", threads), ("accumulate", accumulate), ("commit_every", commit_every)):
+            if count is not None and operator.index(count) < 1:
+                raise ValueError(f"{name} must be at least 1, got {count}")
+        if store is not None and not is_attached(model, store):
+            attach(model, store)
+        self._model, self._optimizer, self._store, self._run = model, optimizer, store, run
+        self._loss = loss._function if isinstance(loss, ag.Compiled) else loss
+        self._threads, self._seed, self._accumulate = threads, operator.index(seed), accumulate
+        self._epoch_type = SyncEpoch if mode == "sync" else AsyncEpoch
+        self._progress, self._commit_every = progress, commit_every
+        self._stop_asked = False
+        self._workers: Workers | None = None
+
+    def fit(
+        self,
+        batches: Data,
+        epochs: int = 1,
+        *,
+        validation: Data | None = None,
+        metrics: Metrics | None = None,
+        callbacks: Iterable[Callback] = (),
+        monitor: str = "val_loss",
+        maximize: bool | None = None,
+        patience: int | None = None,
+        keep_best: str | os.PathLike[str] | None = None,
+    ) -> History:
+        """Trains for `epochs`. With a store it resumes the run, until that has had `epochs` in all.
+
+        Ctrl-C finishes the step, commits, and raises KeyboardInterrupt. A worker's exception is raised here.
+
+        Args:
+            batches: Tuples of arrays, from something that can be iterated again, or from a function of the epoch
+                (from 0). They are read as needed. To resume in mid-epoch, the order must be repeatable.
+            validation: Batches to evaluate after each epoch, giving "val_loss".
+            metrics: By name, functions like the loss. On the validation batches each gives "val_<name>".
+            callbacks: Each is called with the history after each epoch, and may return more figures for it.
+            monitor: The figure that says which epoch is best.
+            maximize: Whether more of it is better. By default yes, unless its name ends in "loss".
+            patience: Stops after this many epochs without a better figure.
+            keep_best: Where to keep the best epoch: a snapshot of the store, or without one a file for `nn.load`.
+        """
+        if operator.index(epochs) < 0:
+            raise ValueError(f"epochs must not be negative, got {epochs}")
+        _check_data("batches", batches, epochs)
+        callbacks = list(callbacks)
+        if validation is not None:
+            _check_data("validation", validation, epochs)
+        elif metrics or ((patience or keep_best) and monitor == "val_loss" and not callbacks):
+            raise ValueError(
+                "metrics, patience and keep_best need validation=, or another figure to monitor="
+            )
+        if self._store is not None and self._store.readonly:
+            raise ValueError(f"the store {self._store.path} is read-only, so a run cannot be kept in it")
+        watched = best.Monitor(
+            monitor, maximize, patience, needed=bool(patience or keep_best) or monitor != "val_loss"
+        )
+        evaluator = Evaluator(self._loss, metrics or {})
+        place = None if keep_best is None else Path(keep_best)
+
+        self._stop_asked = False
+        with Run(self._store, self._run, self._optimizer.steps) as run, Workers(self._threads) as workers:
+            if place is not None:
+                best.check_place(place, self._model, self._store, started=run.position.epoch > 0)
+            self._optimizer.steps, self._workers = run.position.steps, workers
+            self._keep_if_best(run, watched, place)
+            if run.resumed and (run.position.epoch >= epochs or watched.has_given_up(run.position.history)):
+                cure = "Ask for more epochs" if run.position.epoch >= epochs else "Ask for more patience"
+                message = f"Run {self._run!r} has finished, after {run.position.epoch} epochs. {cure}, or name a new run."
+                print(message, file=sys.stderr)
+            gate = contextlib.nullcontext() if self._store is None else records_of(self._store).steps
+            loss = ag.compile(self._loss, params=self._optimizer.parameters())
+            job = Job(loss, self._optimizer, workers, self._seed, self._accumulate, gate)
+            try:
+                while run.position.epoch < epochs and not (
+                    self._stop_asked or watched.has_given_up(run.position.history)
+                ):
+                    with self._bar(run, epochs, batches) as bar:
+                        if self._train_epoch(job, run, batches, bar):
+                            figures = (
+                                evaluator.run(workers, _of_epoch(validation, 0))
+                                if validation is not None
+                                else {}
+                            )
+                            self._end_epoch(run, figures, callbacks, watched, bar)
+                    self._commit()
+                    self._keep_if_best(run, watched, place)
+            except BaseException as error:
+                if workers.idle:  # After a second Ctrl-C they are not.
+                    self._optimizer.zero_grad()
+                    if isinstance(error, KeyboardInterrupt):
+                        self._commit()
+                raise
+        history = run.position.history
+        return History(history, watched.best_epoch(history), watched.has_given_up(history))
+
+    def evaluate(self, batches: Data, metrics: Metrics | None = None) -> dict[str, float]:
+        """The "loss" and each metric, with `training=False`, as means in which each batch counts by its examples."""
+        _check_data("batches", batches, 1)
+        with Workers(self._threads) as workers:
+            return Evaluator(self._loss, metrics or {}).run(workers, _of_epoch(batches, 0))
+
+    def stop(self) -> None:
+        """Makes `fit` return after the current step, as a callback or another thread may want."""
+        self._stop_asked = True
+        if self._workers is not None:
+            self._workers.stopping = True
+
+    def _commit(self) -> None:
+        if self._store is not None:
+            self._store.commit()
+
+    def _bar(self, run: Run, epochs: int, batches: Data) -> Any:
+        from tqdm.auto import tqdm
+
+        return tqdm(
+            desc=f"epoch {run.position.epoch + 1}/{epochs}",
+            total=len(batches) if isinstance(batches, Sized) else None,
+            initial=run.position.batch,
+            unit="batch",
+            disable=not self._progress,
+            mininterval=0.1 if sys.stderr and sys.stderr.isatty() else 10,  # A log keeps every line.
+        )
+
+    def _train_epoch(self, job: Job, run: Run, batches: Data, bar: Any) -> bool:
+        """Returns whether the epoch was completed. Workers pause for each commit."""
+        position = run.position
+        self._optimizer.epoch = position.epoch
+        epoch: Epoch = self._epoch_type(job, position, _of_epoch(batches, position.epoch))
+        by_time = self._store is not None and self._commit_every is None
+
+        def meanwhile() -> None:
+            bar.set_postfix(loss=f"{position.loss:.4g}", refresh=False)
+            bar.update(position.batch - bar.n)
+            if self._stop_asked or (by_time and time.perf_counter() - start > _COMMIT_SECONDS):
+                job.workers.stopping = True
+
+        while not self._stop_asked:
+            epoch.last_step = position.steps + (self._commit_every or math.inf)
+            start = time.perf_counter()
+            job.workers.run(epoch.work, meanwhile)
+            position.seconds += time.perf_counter() - start
+            meanwhile()
+            if epoch.feed.finished:
+                if not position.batch:
+                    raise ValueError(f"epoch {position.epoch + 1} has no batches")
+                return True
+            self._commit()
+        return False
+
+    def _end_epoch(
+        self,
+        run: Run,
+        validated: dict[str, float],
+        callbacks: list[Callback],
+        watched: best.Monitor,
+        bar: Any,
+    ) -> None:
+        position = run.position
+        figures = {name: getattr(position, name) for name in ("steps", "examples", "seconds", "loss")}
+        figures = {
+            "epoch": position.epoch + 1,
+            **figures,
+            **{f"val_{name}": x for name, x in validated.items()},
+        }
+        history = [*position.history, figures]
+        for callback in callbacks:
+            added = callback(History(history, watched.best_epoch(history)))
+            for name, value in added.items() if isinstance(added, Mapping) else ():
+                figures[str(name)] = int(value) if isinstance(value, numbers.Integral) else float(value)
+        watched.check(figures)
+        run.position = position.after_epoch(figures)
+        self._optimizer.epoch = run.position.epoch
+        bar.set_postfix({name: f"{x:.4g}" for name, x in list(figures.items())[4:]}, refresh=False)
+
+    def _keep_if_best(self, run: Run, watched: best.Monitor, place: Path | None) -> None:
+        """Also on resuming, since a run can be killed between an epoch's commit and its snapshot."""
+        position = run.position
+        if (
+            place
+            and not position.batch
+            and position.kept_epoch < position.epoch == watched.best_epoch(position.history)
+        ):
+            self._commit()
+            best.keep(place, self._model, self._store)
+            position.kept_epoch = position.epoch
+
+
+def _of_epoch(data: Any, epoch: int) -> Iterable[Any]:
+    return data(epoch) if callable(data) else data
+
+
+def _check_data(name: str, data: Any, epochs: int) -> None:
+    if not callable(data) and not isinstance(data, Iterable):
+        raise TypeError(
+            f"{name} must be an iterable of tuples of arrays, or a function of the epoch; got {type(data).__name__}"
+        )
+    if isinstance(data, Iterator) and epochs > 1:
+        raise ValueError(
+            f"{name} is an iterator, which would be empty after the first of {epochs} epochs. "
+            "Pass a list, nn.Batches, or a function of the epoch that makes a new iterator"
+        )
