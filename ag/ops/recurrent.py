@@ -1,0 +1,257 @@
+"""A recurrent cell run over whole sequences, as one operator for RNN, LSTM and GRU.
+
+The kernels pack the sequences: longest first, step after step, without padding. The sequences that are still
+running at any step are then the first rows of the state. Only the product with the state is taken step by
+step. The input's projection, and each weight's gradient, is one product for all steps.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ag.native.blas import check_sizes
+from ag.native.intrinsics import Pointer, flush_denormals, restore_denormals
+from ag.native.linalg import add_to, copy, fill, gemm
+from ag.node import Node, Operand
+from ag.operands import FLOAT, INDEX
+from ag.operator import Operator
+from ag.ops.cells import elman, elman_backward, gru, gru_backward, lstm, lstm_backward
+from ag.ops.lengths import check_lengths, explain_lengths, length_of, lengths_fit
+from ag.plan import Result, Scratch
+from ag.spec import INT64, Spec
+
+GATES = {"tanh": 1, "relu": 1, "lstm": 4, "gru": 3}
+_TANH, _RELU, _LSTM, _GRU = range(4)
+_STEPS_TO_REPAY_TRANSPOSING = 8
+
+
+def _plan(
+    x: Spec, w_ih: Spec, w_hh: Spec, b_ih: Spec | None, b_hh: Spec | None, h0: Spec | None, c0: Spec | None,
+    lengths: Spec | None, *, cell: str, reverse: bool,
+) -> Result:  # fmt: skip
+    if x.ndim != 3 or w_hh.ndim != 2:
+        raise ValueError(f"the input must have 3 axes and weight_hh 2, got shapes {x.shape} and {w_hh.shape}")
+    (steps, batch, features), n = x.shape, w_hh.shape[1]
+    width, rows, is_lstm, is_gru = GATES[cell] * n, steps * batch, cell == "lstm", cell == "gru"
+    for name, given, shape in (
+        ("weight_ih", w_ih, (width, features)),
+        ("weight_hh", w_hh, (width, n)),
+        ("bias_ih", b_ih, (width,)),
+        ("bias_hh", b_hh, (width,)),
+        ("the initial h", h0, (batch, n)),
+        ("the initial c", c0, (batch, n)),
+    ):
+        if given and given.shape != shape:
+            raise ValueError(
+                f"for an input of shape {x.shape} and a hidden size of {n}, "
+                f"{name} must have shape {shape}, got {given.shape}"
+            )
+    check_lengths(lengths, batch)
+    check_sizes(steps, batch, rows, width, features)
+    floats = {
+        "packed": x.size,
+        "turned": w_hh.size * (steps >= _STEPS_TO_REPAY_TRANSPOSING),
+        "state": 2 * batch * n,  # h, then c. In backward, their gradients.
+        "before": rows * n,  # The h that each step starts from.
+        "gates": rows * width,
+        "kept": rows * (2 * n * is_lstm + width * is_gru),  # What else the cell's gradient needs.
+        "delta": rows * width * (1 + is_gru),  # The gradients of the gates' sums.
+        "spread": x.size,  # The gradient of `packed`.
+    }
+    integers = {"order": batch, "running": steps + 1, "places": rows + steps + 1}
+    return Result(
+        (steps + 1 + is_lstm, batch, n),
+        x.dtype,
+        cell=list(GATES).index(cell),
+        reverse=reverse,
+        steps=steps,
+        batch=batch,
+        features=features,
+        n=n,
+        width=width,
+        **{name: Scratch(size, x.dtype) for name, size in floats.items()},  # type: ignore[arg-type]
+        **{name: Scratch(size, INT64) for name, size in integers.items()},  # type: ignore[arg-type]
+    )
+
+
+def _pack(
+    order: Pointer, running: Pointer, places: Pointer, lengths: Pointer, steps: int, batch: int, reverse: int
+) -> int:
+    """Finds the sequences' order, how many run at each step, and each packed row's place in the input.
+
+    Returns the number of packed rows. This is a counting sort, which borrows `places` for its counts.
+    """
+    for t in range(steps + 1):
+        places[t] = 0
+    for b in range(batch):
+        places[length_of(lengths, b, steps)] += 1
+    longer = 0
+    for t in range(steps, -1, -1):
+        running[t] = longer
+        longer += places[t]
+        places[t] = running[t]
+    for b in range(batch):
+        length = length_of(lengths, b, steps)
+        order[places[length]] = b
+        places[length] += 1
+    rows = 0
+    for t in range(steps):
+        for k in range(running[t]):
+            b = order[k]
+            places[rows] = (length_of(lengths, b, steps) - 1 - t if reverse else t) * batch + b
+            rows += 1
+    return rows
+
+
+def _gather(target: Pointer, source: Pointer, places: Pointer, rows: int, n: int) -> None:
+    """An absent source reads as zeros."""
+    for row in range(rows):
+        for j in range(n):
+            target[row * n + j] = source[places[row] * n + j] if source else 0.0
+
+
+def _scatter_add(target: Pointer, source: Pointer, places: Pointer, rows: int, n: int) -> None:
+    if target:
+        for row in range(rows):
+            add_to(target + places[row] * n, source + row * n, n)
+
+
+def _transpose(target: Pointer, source: Pointer, rows: int, columns: int) -> None:
+    for first in range(0, rows, 16):  # A cache line of the target at a time.
+        for j in range(columns):
+            for i in range(first, min(first + 16, rows)):
+                target[j * rows + i] = source[i * columns + j]
+
+
+def _start_sums(sums: Pointer, bias: Pointer, other: Pointer, both: bool, rows: int, width: int) -> None:
+    for row in range(rows):
+        for j in range(width):
+            sums[row * width + j] = (bias[j] if bias else 0.0) + (other[j] if both else 0.0)
+
+
+def _forward(
+    out: Pointer, x: Pointer, w_ih: Pointer, w_hh: Pointer, b_ih: Pointer, b_hh: Pointer, h0: Pointer,
+    c0: Pointer, lengths: Pointer, packed: Pointer, turned: Pointer, state: Pointer, before: Pointer,
+    gates: Pointer, kept: Pointer, order: Pointer, running: Pointer, places: Pointer,
+    cell: int, reverse: int, steps: int, batch: int, features: int, n: int, width: int,
+) -> int:  # fmt: skip
+    if not lengths_fit(lengths, batch, steps):
+        return 1
+    rows = _pack(order, running, places, lengths, steps, batch, reverse)
+    h, c = state, state + batch * n
+    _gather(h, h0, order, batch, n)
+    _gather(c, c0, order, batch, n)
+    _gather(packed, x, places, rows, features)
+    _start_sums(gates, b_ih, b_hh, bool(b_hh) and cell != _GRU, rows, width)
+    gemm(rows, width, features, packed, features, False, w_ih, features, True, gates, width, True)
+
+    echo = gates  # Where the state's share of the sums goes.
+    if cell == _GRU:
+        echo = kept
+        _start_sums(echo, b_hh, b_hh, cell != _GRU, rows, width)
+    flip = steps < _STEPS_TO_REPAY_TRANSPOSING
+    if not flip:
+        _transpose(turned, w_hh, width, n)
+    weight, stride = (w_hh, n) if flip else (turned, width)
+    first_zero = 0 if rows < steps * batch else steps  # Padding comes out as zeros.
+    fill(out + first_zero * batch * n, 0.0, (steps - first_zero + 1 + (cell == _LSTM)) * batch * n)
+
+    row = 0
+    for t in range(steps):
+        copy(before + row * n, h, running[t] * n)
+        gemm(running[t], width, n, h, n, False, weight, stride, flip, echo + row * width, width, True)
+        for k in range(running[t]):
+            sums, own = gates + row * width, h + k * n
+            if cell == _LSTM:
+                lstm(sums, own, c + k * n, kept + 2 * row * n, kept + (2 * row + 1) * n, n)
+            elif cell == _GRU:
+                gru(sums, sums + 2 * n, own, kept + row * width, n)
+            else:
+                elman(sums, own, n, cell == _RELU)
+            copy(out + places[row] * n, own, n)
+            row += 1
+    for part in range(1 + (cell == _LSTM)):
+        _scatter_add(out + (steps + part) * batch * n, state + part * batch * n, order, batch, n)
+    return 0
+
+
+def _backward(
+    d_out: Pointer, d_x: Pointer, d_w_ih: Pointer, d_w_hh: Pointer, d_b_ih: Pointer, d_b_hh: Pointer,
+    d_h0: Pointer, d_c0: Pointer, w_ih: Pointer, w_hh: Pointer, packed: Pointer, state: Pointer,
+    before: Pointer, gates: Pointer, kept: Pointer, delta: Pointer, spread: Pointer, order: Pointer,
+    running: Pointer, places: Pointer, cell: int, steps: int, batch: int, features: int, n: int, width: int,
+) -> None:  # fmt: skip
+    mode = flush_denormals()  # Gradients that fade over many steps would be slow.
+    rows = 0
+    for t in range(steps):
+        rows += running[t]
+    d_h, d_c = state, state + batch * n
+    for part in range(1 + (cell == _LSTM)):
+        _gather(state + part * batch * n, d_out + (steps + part) * batch * n, order, batch, n)
+    d_echo = delta + (rows * width if cell == _GRU else 0)
+
+    first = rows
+    for t in range(steps - 1, -1, -1):
+        first -= running[t]
+        for k in range(running[t]):
+            row, own = first + k, d_h + k * n
+            d, e, values = delta + row * width, d_echo + row * width, gates + row * width
+            add_to(own, d_out + places[row] * n, n)
+            if cell == _LSTM:
+                saved = kept + 2 * row * n
+                lstm_backward(d, d + n, d + 2 * n, d + 3 * n, own, d_c + k * n, values, saved, saved + n, n)
+            elif cell == _GRU:
+                gru_backward(
+                    d, d + n, d + 2 * n, e + 2 * n, own, values, kept + row * width, before + row * n, n
+                )
+                copy(e, d, 2 * n)
+            else:
+                elman_backward(d, own, values, n, cell == _RELU)
+            if d_b_ih:
+                add_to(d_b_ih, d, width)
+            if d_b_hh:
+                add_to(d_b_hh, e, width)
+        if t or d_h0:
+            gemm(running[t], n, width, d_echo + first * width, width, False, w_hh, n, False, d_h, n, True)
+
+    _scatter_add(d_h0, d_h, order, batch, n)
+    if cell == _LSTM:
+        _scatter_add(d_c0, d_c, order, batch, n)
+    if d_w_ih:
+        gemm(width, features, rows, delta, width, True, packed, features, False, d_w_ih, features, True)
+    if d_w_hh:
+        gemm(width, n, rows, d_echo, width, True, before, n, False, d_w_hh, n, True)
+    if d_x:
+        gemm(rows, features, width, delta, width, False, w_ih, features, False, spread, features, False)
+        _scatter_add(d_x, spread, places, rows, features)
+    restore_denormals(mode)
+
+
+def _explain(x: np.ndarray, *others: Any, **settings: object) -> Exception:
+    return explain_lengths(others[-1], len(x))
+
+
+_RECURRENCE = Operator(
+    "recurrence", _plan, _forward, _backward, explain=_explain,
+    x=FLOAT, w_ih=FLOAT, w_hh=FLOAT, b_ih=FLOAT, b_hh=FLOAT, h0=FLOAT, c0=FLOAT, lengths=INDEX,
+)  # fmt: skip
+
+
+def recurrence(
+    x: Operand,
+    w_ih: Operand,
+    w_hh: Operand,
+    b_ih: Operand | None = None,
+    b_hh: Operand | None = None,
+    h0: Operand | None = None,
+    c0: Operand | None = None,
+    *,
+    lengths: Operand | None = None,
+    cell: str,
+    reverse: bool = False,
+) -> Node:
+    """Runs a cell ("tanh", "relu", "lstm" or "gru") over `x` (steps, batch, features).
+
+    The result stacks each step's h (batch, hidden), then the last h, then an LSTM's last c.
+    """
+    return _RECURRENCE(x, w_ih, w_hh, b_ih, b_hh, h0, c0, lengths, cell=cell, reverse=reverse)
