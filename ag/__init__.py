@@ -40,6 +40,9 @@ from ag.ops.arithmetic import (
     square,
     sub,
 )
+from ag.ops.attention import scaled_dot_product_attention
+from ag.ops.bilinear import bilinear
+from ag.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from ag.ops.copies import cast, clone, detach
 from ag.ops.extremes import amax, amin, argmax, argmin, argsort, max, min, sort, topk
 from ag.ops.functions import (
@@ -78,6 +81,15 @@ from ag.ops.logic import (
     triu,
     where,
 )
+from ag.ops.normalization import batch_norm, group_norm, layer_norm, rms_norm
+from ag.ops.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    avg_pool1d,
+    avg_pool2d,
+    max_pool1d,
+    max_pool2d,
+)
 from ag.ops.products import linear, matmul
 from ag.ops.random import dropout
 from ag.ops.shapes import (
@@ -103,6 +115,8 @@ __all__ = [
     "Node",
     "Operand",
     "abs",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
     "add",
     "all",
     "amax",
@@ -111,6 +125,10 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "avg_pool1d",
+    "avg_pool2d",
+    "batch_norm",
+    "bilinear",
     "cast",
     "cat",
     "ceil",
@@ -119,6 +137,10 @@ __all__ = [
     "clamp",
     "clone",
     "compile",
+    "conv1d",
+    "conv2d",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "cos",
     "cosine_similarity",
     "cumsum",
@@ -139,6 +161,7 @@ __all__ = [
     "ge",
     "gelu",
     "gradcheck",
+    "group_norm",
     "gt",
     "hardsigmoid",
     "hardswish",
@@ -147,6 +170,7 @@ __all__ = [
     "index_select",
     "isfinite",
     "isnan",
+    "layer_norm",
     "le",
     "leaky_relu",
     "linear",
@@ -163,6 +187,8 @@ __all__ = [
     "masked_fill",
     "matmul",
     "max",
+    "max_pool1d",
+    "max_pool2d",
     "maximum",
     "mean",
     "min",
@@ -183,9 +209,11 @@ __all__ = [
     "repeat",
     "repeat_interleave",
     "reshape",
+    "rms_norm",
     "roll",
     "round",
     "rsqrt",
+    "scaled_dot_product_attention",
     "selu",
     "sigmoid",
     "sign",

@@ -1,0 +1,175 @@
+"""Attention, a block of queries at a time. Backward computes a block's weights again, so none are kept.
+
+Every operand is a stack of matrices, found by a walk over the batch and head axes, with a stride between rows.
+Heads are therefore read where a projection left them, and nothing is transposed.
+"""
+
+from math import inf
+
+import numpy as np
+
+from ag.broadcast import locate
+from ag.native.intrinsics import Pointer, larger, plus
+from ag.native.linalg import gemm
+from ag.native.scalar import exp
+from ag.native.specialize import out_of_line
+from ag.ops.random import stream, uniform
+
+QUERIES = 128  # In a block.
+
+# Operands, in the order of the walk. `strides` has the stride of each one's rows, then of the mask's columns.
+_Q, _K, _V, _OUT, _MASK, _MASK_COLUMN = range(6)
+
+
+@out_of_line
+def _weigh(
+    probs: Pointer, q: Pointer, k: Pointer, mask: Pointer, mask_at: int, strides: Pointer,
+    first: int, m: int, n: int, depth: int, scale: float, causal: int,
+) -> None:  # fmt: skip
+    """The (m, n) softmax of the scores of m queries, from number `first` on."""
+    gemm(m, n, depth, q, strides[_Q], False, k, strides[_K], True, probs, n, False)
+    for i in range(m):
+        row, largest = probs + i * n, -inf
+        seen = min(first + i + 1, n) if causal else n
+        if mask:
+            added, step = mask + (mask_at + (first + i) * strides[_MASK]), strides[_MASK_COLUMN]
+            for j in range(seen):
+                row[j] = row[j] * scale + (added[j] if step else added[0])
+                largest = larger(largest, row[j])
+        else:
+            for j in range(seen):
+                row[j] *= scale
+                largest = larger(largest, row[j])
+        largest = 0.0 if largest == -inf else largest
+        for j in range(n):
+            row[j] = row[j] - largest if j < seen else -inf
+    for i in range(m * n):  # One long loop is vectorised well even where rows are short.
+        probs[i] = exp(probs[i])
+    for i in range(m):
+        row, total = probs + i * n, 0.0
+        for j in range(n):
+            total = plus(total, row[j])
+        inverse = 0.0 if total == 0.0 else 1.0 / total  # A query that may see no key gets zeros.
+        for j in range(n):
+            row[j] *= inverse
+
+
+@out_of_line
+def _drop(
+    block: Pointer, start: np.uint64, row: int, m: int, n: int, keys: int, p: float, boost: float
+) -> None:
+    for i in range(m):
+        for j in range(n):
+            block[i * n + j] *= 0.0 if uniform(start, (row + i) * keys + j) < p else boost
+
+
+def forward(
+    out: Pointer, q: Pointer, k: Pointer, v: Pointer, mask: Pointer, key: Pointer, draw: Pointer, probs: Pointer,
+    count: int, outer: Pointer, strides: Pointer, queries: int, keys: int, depth: int, width: int, packed: int,
+    scale: float, causal: int, p: float, boost: float, weights: int,
+) -> None:  # fmt: skip
+    """With `weights` the result is the weights. Without k, the keys and then the values follow q by `packed`."""
+    for head in range(count):
+        head_k = (k if k else q + packed) + locate(outer, _K, head)
+        head_v = (v if v else q + 2 * packed) + locate(outer, _V, head)
+        for first in range(0, queries, QUERIES):
+            m = min(QUERIES, queries - first)
+            n = min(first + m, keys) if causal else keys
+            block_q = q + (locate(outer, _Q, head) + first * strides[_Q])
+            y, mask_at = out + (locate(outer, _OUT, head) + first * strides[_OUT]), locate(outer, _MASK, head)
+            _weigh(probs, block_q, head_k, mask, mask_at, strides, first, m, n, depth, scale, causal)
+            if key:
+                _drop(probs, stream(key, draw), head * queries + first, m, n, keys, p, boost)
+            if weights:
+                for i in range(m):
+                    for j in range(keys):
+                        y[i * keys + j] = probs[i * n + j] if j < n else 0.0
+            else:
+                gemm(m, width, n, probs, n, False, head_v, strides[_V], False, y, strides[_OUT], False)
+
+
+def backward(
+    d_out: Pointer, q: Pointer, k: Pointer, v: Pointer, mask: Pointer, key: Pointer, draw: Pointer,
+    d_q: Pointer, d_k: Pointer, d_v: Pointer, d_mask: Pointer, probs: Pointer, slopes: Pointer,
+    count: int, outer: Pointer, strides: Pointer, queries: int, keys: int, depth: int, width: int, packed: int,
+    scale: float, causal: int, p: float, boost: float, weights: int,
+) -> None:  # fmt: skip
+    all_k, all_v, d_keys, d_values = (k, v, d_k, d_v) if k else (q, q, d_q, d_q)
+    for head in range(count):
+        k_at, v_at = locate(outer, _K, head) + packed, locate(outer, _V, head) + 2 * packed
+        for first in range(0, queries, QUERIES):
+            m = min(QUERIES, queries - first)
+            n = min(first + m, keys) if causal else keys
+            q_at, mask_at = locate(outer, _Q, head) + first * strides[_Q], locate(outer, _MASK, head)
+            g = d_out + (locate(outer, _OUT, head) + first * strides[_OUT])
+            _weigh(probs, q + q_at, all_k + k_at, mask, mask_at, strides, first, m, n, depth, scale, causal)
+
+            if weights:
+                for i in range(m):
+                    for j in range(n):
+                        slopes[i * n + j] = g[i * keys + j]
+            else:
+                if d_values:
+                    if key:
+                        for i in range(m * n):
+                            slopes[i] = probs[i]
+                        _drop(slopes, stream(key, draw), head * queries + first, m, n, keys, p, boost)
+                    used = slopes if key else probs
+                    gemm(
+                        n,
+                        width,
+                        m,
+                        used,
+                        n,
+                        True,
+                        g,
+                        strides[_OUT],
+                        False,
+                        d_values + v_at,
+                        strides[_V],
+                        True,
+                    )
+                gemm(m, n, width, g, strides[_OUT], False, all_v + v_at, strides[_V], True, slopes, n, False)
+            if key:
+                _drop(slopes, stream(key, draw), head * queries + first, m, n, keys, p, boost)
+
+            for i in range(m):
+                row, slope, mean = probs + i * n, slopes + i * n, 0.0
+                for j in range(n):
+                    mean = plus(mean, row[j] * slope[j])
+                if d_mask:
+                    added = d_mask + (mask_at + (first + i) * strides[_MASK])
+                    for j in range(n):
+                        added[j * strides[_MASK_COLUMN]] += row[j] * (slope[j] - mean)
+                for j in range(n):
+                    slope[j] = row[j] * (slope[j] - mean) * scale
+            if d_q:
+                gemm(
+                    m,
+                    depth,
+                    n,
+                    slopes,
+                    n,
+                    False,
+                    all_k + k_at,
+                    strides[_K],
+                    False,
+                    d_q + q_at,
+                    strides[_Q],
+                    True,
+                )
+            if d_keys:
+                gemm(
+                    n,
+                    depth,
+                    m,
+                    slopes,
+                    n,
+                    True,
+                    q + q_at,
+                    strides[_Q],
+                    False,
+                    d_keys + k_at,
+                    strides[_K],
+                    True,
+                )

@@ -1,0 +1,288 @@
+"""Max, average and adaptive average pooling over one or two axes."""
+
+import math
+from math import inf
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ag.native.intrinsics import Pointer, plus
+from ag.native.specialize import out_of_line, real
+from ag.native.tiles import add_run, copy_run
+from ag.native.window_maxima import maxima_by_one, maxima_by_two
+from ag.node import Node, Operand
+from ag.operands import FLOAT
+from ag.operator import Operator
+from ag.ops.windows import Sizes, per_axis, spatial_shape
+from ag.plan import Result, Scratch
+from ag.spec import INT64, Shape, Spec
+
+OutputSizes = int | tuple[int | None, ...] | list[int | None] | None
+
+
+class _Axis(NamedTuple):
+    """`windows` windows over `size` elements. Without a kernel size they are spread evenly."""
+
+    size: int = 1
+    windows: int = 1
+    kernel: int = 0
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+    count_padding: bool = False
+
+
+def _slide(
+    sizes: Shape,
+    kernel: Shape,
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
+    ceil: bool,
+    count_padding: bool,
+) -> list[_Axis]:
+    axes = []
+    for size, k, s, p, d in zip(sizes, kernel, stride, padding, dilation, strict=True):
+        if p > k // 2:
+            raise ValueError(f"padding {padding} can be at most half of kernel_size {kernel}")
+        count = (size + 2 * p - (k - 1) * d - 1 + (s - 1) * ceil) // s + 1
+        count -= ceil and (count - 1) * s >= size + p  # No window starts in the padding at the end.
+        if count < 1:
+            raise ValueError(f"an input of size {sizes} leaves no output with kernel_size {kernel}")
+        axes.append(_Axis(size, count, k, s, p, d, count_padding))
+    return axes
+
+
+def _arguments(x: Spec, axes: list[_Axis]) -> tuple[Shape, dict[str, Any]]:
+    leading = x.shape[: -len(axes)]
+    h, w = [_Axis(), *axes][-2:]
+    if h.windows == w.windows == 1 and not w.kernel:  # A whole plane is one run.
+        h, w = _Axis(), _Axis(h.size * w.size)
+    return (*leading, *(axis.windows for axis in axes)), {
+        "planes": math.prod(leading),
+        "area": h.size * w.size,
+        "width": w.size,
+        "rows": h.windows,
+        "columns": w.windows,
+        "h": h,
+        "w": w,
+        "down": Scratch(3 * h.windows, INT64),
+        "across": Scratch(3 * w.windows, INT64),
+    }
+
+
+@out_of_line
+def _list_windows(table: Pointer, axis: Pointer) -> None:
+    """For each window of an `_Axis`: its first tap within the input, how many are, and what a mean divides by."""
+    size, count, kernel, padding, dilation = axis[0], axis[1], axis[2], axis[4], axis[5]
+    for i in range(count):
+        origin = i * axis[3] - padding
+        if kernel:
+            start = origin % dilation if origin < 0 else origin
+            taps = max(min(origin + kernel * dilation, size) - start + dilation - 1, 0) // dilation
+        else:
+            start = i * size // count
+            taps = ((i + 1) * size + count - 1) // count - start
+        table[3 * i], table[3 * i + 1] = start, taps
+        table[3 * i + 2] = min(kernel, size + padding - origin) if axis[6] else taps
+
+
+# Maxima
+
+
+def _plan_max(
+    x: Spec, *, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape, ceil: bool
+) -> Result:
+    sizes = spatial_shape(x, len(kernel))
+    if math.prod(n + 2 * k * d for n, k, d in zip(sizes, kernel, dilation, strict=True)) >= 2**30:
+        raise ValueError(f"size {sizes} with kernel_size {kernel} and dilation {dilation} is too large")
+    shape, given = _arguments(x, _slide(sizes, kernel, stride, padding, dilation, ceil, False))
+    return Result(
+        shape,
+        x.dtype,
+        places=Scratch(math.prod(shape), np.int32),  # Of each maximum in its plane, or -1.
+        gap_down=dilation[0] * x.shape[-1],
+        gap=dilation[-1],
+        taps=kernel[-1],
+        before=padding[-1],
+        vector_stride=stride[-1] if shape[-1] > 2 else 0,
+        **given,
+    )
+
+
+def _max(
+    out: Pointer, x: Pointer, places: Pointer, planes: int, area: int, width: int, rows: int, columns: int,
+    h: Pointer, w: Pointer, down: Pointer, across: Pointer, gap_down: int, gap: int, taps: int, before: int,
+    vector_stride: int,
+) -> None:  # fmt: skip
+    _list_windows(down, h)
+    _list_windows(across, w)
+    for plane in range(planes):
+        image = x + plane * area
+        for row in range(rows):
+            at, top, lines = (plane * rows + row) * columns, down[3 * row] * width, down[3 * row + 1]
+            y, found = out + at, places + at
+            if vector_stride == 1:
+                maxima_by_one(y, found, columns, image, width, top, lines, gap_down, before, taps, gap)
+            elif vector_stride == 2:
+                maxima_by_two(y, found, columns, image, width, top, lines, gap_down, before, taps, gap)
+            else:
+                for column in range(columns):
+                    best, place = -inf, -1
+                    for i in range(lines):
+                        for j in range(across[3 * column + 1]):
+                            here = top + i * gap_down + across[3 * column] + j * gap
+                            wins = (image[here] > best) | (image[here] != image[here]) | (place < 0)
+                            best, place = image[here] if wins else best, here if wins else place
+                    y[column], found[column] = best, place
+
+
+def _max_backward(
+    d_out: Pointer, d_x: Pointer, places: Pointer, planes: int, area: int, rows: int, columns: int
+) -> None:
+    for plane in range(planes):
+        for i in range(plane * rows * columns, (plane + 1) * rows * columns):
+            if places[i] >= 0:
+                d_x[plane * area + places[i]] += d_out[i]
+
+
+# Averages
+
+
+def _plan_average(
+    x: Spec, *, kernel: Shape, stride: Shape, padding: Shape, ceil: bool, count_padding: bool, divisor: int | None
+) -> Result:  # fmt: skip
+    if divisor == 0:
+        raise ValueError("divisor_override cannot be 0")
+    sizes = spatial_shape(x, len(kernel))
+    axes = _slide(sizes, kernel, stride, padding, (1,) * len(kernel), ceil, count_padding)
+    shape, given = _arguments(x, axes)
+    return Result(shape, x.dtype, divisor=divisor or 0, line=Scratch(x.shape[-1], x.dtype), **given)
+
+
+def _plan_adaptive(x: Spec, *, output: tuple[int | None, ...]) -> Result:
+    axes = [_Axis(size, n or size) for size, n in zip(spatial_shape(x, len(output)), output, strict=True)]
+    if max(axis.size * axis.windows for axis in axes) >= 2**62:
+        raise ValueError(f"output_size {output} is too large for an input of shape {x.shape}")
+    shape, given = _arguments(x, axes)
+    return Result(shape, x.dtype, divisor=0, line=Scratch(given["width"], x.dtype), **given)
+
+
+def _average(
+    out: Pointer, x: Pointer, line: Pointer, planes: int, area: int, width: int, rows: int, columns: int,
+    h: Pointer, w: Pointer, down: Pointer, across: Pointer, divisor: int,
+) -> None:  # fmt: skip
+    _list_windows(down, h)
+    _list_windows(across, w)
+    for plane in range(planes):
+        for row in range(rows):
+            top, y = x + (plane * area + down[3 * row] * width), out + (plane * rows + row) * columns
+            copy_run(line, top, width, 0.0)
+            for i in range(1, down[3 * row + 1]):
+                add_run(line, top + i * width, width)
+            for column in range(columns):
+                window, total = across + 3 * column, 0.0
+                for j in range(window[1]):
+                    total = plus(total, line[window[0] + j])
+                y[column] = total / real(divisor if divisor else down[3 * row + 2] * window[2])
+
+
+def _average_backward(
+    d_out: Pointer, d_x: Pointer, line: Pointer, planes: int, area: int, width: int, rows: int, columns: int,
+    down: Pointer, across: Pointer, divisor: int,
+) -> None:  # fmt: skip
+    for plane in range(planes):
+        for row in range(rows):
+            top, g = d_x + (plane * area + down[3 * row] * width), d_out + (plane * rows + row) * columns
+            for j in range(width):
+                line[j] = 0.0
+            for column in range(columns):
+                window = across + 3 * column
+                share = g[column] / real(divisor if divisor else down[3 * row + 2] * window[2])
+                for j in range(window[1]):
+                    line[window[0] + j] += share
+            for i in range(down[3 * row + 1]):
+                add_run(top + i * width, line, width)
+
+
+_POOLS = {
+    name: Operator(name, plan, forward, backward, x=FLOAT)  # type: ignore[arg-type]
+    for kind, plan, forward, backward in (
+        ("max", _plan_max, _max, _max_backward),
+        ("avg", _plan_average, _average, _average_backward),
+        ("adaptive_avg", _plan_adaptive, _average, _average_backward),
+    )
+    for name in (f"{kind}_pool1d", f"{kind}_pool2d")
+}
+
+
+def _pool(
+    name: str, count: int, x: Operand, kernel: Sizes, stride: Sizes | None, padding: Sizes, **others: Any
+) -> Node:
+    return _POOLS[name](
+        x,
+        kernel=per_axis(f"{name}: kernel_size", kernel, count),
+        stride=per_axis(f"{name}: stride", kernel if stride is None else stride, count),
+        padding=per_axis(f"{name}: padding", padding, count, 0),
+        **others,
+    )
+
+
+def max_pool1d(
+    x: Operand, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> Node:  # fmt: skip
+    """`max_pool2d` over the last axis of ([batch,] channels, length)."""
+    dilation = per_axis("max_pool1d: dilation", dilation, 1)
+    return _pool("max_pool1d", 1, x, kernel_size, stride, padding, dilation=dilation, ceil=bool(ceil_mode))
+
+
+def max_pool2d(
+    x: Operand, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> Node:  # fmt: skip
+    """The largest element of each window of ([batch,] channels, h, w). The first of equals gets the gradient.
+
+    `stride` defaults to `kernel_size`. Sizes follow `conv2d`; `ceil_mode` rounds them up instead of down.
+    """
+    dilation = per_axis("max_pool2d: dilation", dilation, 2)
+    return _pool("max_pool2d", 2, x, kernel_size, stride, padding, dilation=dilation, ceil=bool(ceil_mode))
+
+
+def avg_pool1d(
+    x: Operand, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Node:  # fmt: skip
+    """`avg_pool2d` over the last axis of ([batch,] channels, length)."""
+    modes = {"ceil": bool(ceil_mode), "count_padding": bool(count_include_pad), "divisor": None}
+    return _pool("avg_pool1d", 1, x, kernel_size, stride, padding, **modes)
+
+
+def avg_pool2d(
+    x: Operand, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, ceil_mode: bool = False,
+    count_include_pad: bool = True, divisor_override: int | None = None,
+) -> Node:  # fmt: skip
+    """The mean of each window of ([batch,] channels, h, w), with sizes as in `max_pool2d`.
+
+    The zeros of the padding count in the mean unless `count_include_pad` is False.
+    """
+    modes = {"ceil": bool(ceil_mode), "count_padding": bool(count_include_pad), "divisor": divisor_override}
+    return _pool("avg_pool2d", 2, x, kernel_size, stride, padding, **modes)
+
+
+def adaptive_avg_pool1d(x: Operand, output_size: Sizes) -> Node:
+    """Means that take ([batch,] channels, length) to ([batch,] channels, output_size)."""
+    return _POOLS["adaptive_avg_pool1d"](
+        x, output=per_axis("adaptive_avg_pool1d: output_size", output_size, 1)
+    )
+
+
+def adaptive_avg_pool2d(x: Operand, output_size: OutputSizes) -> Node:
+    """Means that take ([batch,] channels, h, w) to ([batch,] channels, *output_size). None keeps a size.
+
+    Element i of m covers the inputs from `floor(i h / m)` up to but without `ceil((i + 1) h / m)`.
+    """
+    given = list(output_size) if isinstance(output_size, tuple | list) else [output_size]
+    sizes = per_axis("adaptive_avg_pool2d: output_size", [1 if n is None else n for n in given], 2)
+    output = tuple(None if given[k % len(given)] is None else n for k, n in enumerate(sizes))
+    return _POOLS["adaptive_avg_pool2d"](x, output=output)
