@@ -3,5 +3,14 @@
 from storage.errors import CorruptStoreError, StoreError
 from storage.store import Store
 from storage.table import Table
+from storage.vectors import ImportReport, export_vectors, import_vectors
 
-__all__ = ["CorruptStoreError", "Store", "StoreError", "Table"]
+__all__ = [
+    "CorruptStoreError",
+    "ImportReport",
+    "Store",
+    "StoreError",
+    "Table",
+    "export_vectors",
+    "import_vectors",
+]

@@ -1,0 +1,153 @@
+"""Looks into a store, and moves word vectors in and out of it."""
+
+import argparse
+import json
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from storage import Store, StoreError, export_vectors, import_vectors
+from storage.vectors import FORMATS
+
+PROGRAM = "python -m storage"
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if count < 1024 or unit == "TiB":
+            break
+        count /= 1024
+    return f"{count:.{unit != 'B':d}f} {unit}"
+
+
+def _shown(key: str | int) -> str:
+    """A key as it is, unless it would be invisible or would act on the terminal."""
+    text = str(key)
+    return text if text and text.isprintable() and text == text.strip() else repr(text)
+
+
+def _info(options: argparse.Namespace) -> None:
+    with Store(options.store, readonly=True) as store:
+        stats = store.stats()
+    if options.json:
+        print(json.dumps(stats, indent=2))
+        return
+    print(
+        f"{options.store}: {_size(stats['file_bytes'])}, commit {stats['commit']}, "
+        f"tables: {len(stats['tables'])}, other records: {stats['records']}"
+    )
+    lines = [["table", "rows", "dim", "dtype", "keys", "size", "optimizer"]]
+    for name, table in stats["tables"].items():
+        training = (table["optimizer"] or "-") + " (frozen)" * table["frozen"]
+        shape = [f"{table['rows']:,}", str(table["dim"]), table["dtype"], table["keys"] or "-"]
+        lines.append([_shown(name), *shape, _size(table["live_bytes"]), training])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines if stats["tables"] else ():
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def _import(options: argparse.Namespace) -> None:
+    os.stat(options.file)  # A mistyped name should not leave a new, empty store.
+    names = ("format", "dim", "dtype", "keys", "key_file", "member", "replace")
+    with Store(options.store) as store:
+        print(import_vectors(store, options.table, options.file, **{n: getattr(options, n) for n in names}))
+
+
+def _export(options: argparse.Namespace) -> None:
+    with Store(options.store, readonly=True) as store:
+        count = export_vectors(store.table(options.table), options.file, format=options.format)
+    print(f"{count:,} rows written to {options.file}")
+
+
+def _nearest(options: argparse.Namespace) -> None:
+    with Store(options.store, readonly=True) as store:
+        table, key = store.table(options.table), options.key
+        if table.key_type == "int":
+            if not re.fullmatch(r"-?\d{1,20}", key) or not -(2**63) <= int(key) < 2**64:
+                raise ValueError(f"table {table.name!r} has 64-bit integer keys, and {key!r} is not one")
+            key = int(key)
+        for neighbour, cosine in table.nearest(key, options.k):
+            print(f"{cosine:.4f}\t{_shown(neighbour)}")
+
+
+def _verify(options: argparse.Namespace) -> None:
+    with Store(options.store, readonly=True) as store:
+        print("intact; " + ", ".join(f"{name}: {count:,}" for name, count in store.verify().items()))
+
+
+def _compact(options: argparse.Namespace) -> None:
+    with Store(options.store, readonly=True) as store:  # Opening to write would create a missing store.
+        before = store.stats()["file_bytes"]
+    with Store(options.store) as store:
+        store.compact()
+        print(f"{_size(before)} before, {_size(store.stats()['file_bytes'])} now")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=PROGRAM, description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Callable[[argparse.Namespace], None], purpose: str, *names: str) -> Callable:
+        subparser = commands.add_parser(function.__name__[1:], help=purpose, description=purpose)
+        subparser.set_defaults(function=function)
+        subparser.add_argument("store", metavar="STORE", help="the store's folder")
+        for name in names:
+            subparser.add_argument(name, metavar=name.upper(), type=Path if name == "file" else str)
+        return subparser.add_argument
+
+    option = command(_info, "list the tables and their sizes")
+    option("--json", action="store_true", help="print all statistics, as JSON")
+
+    option = command(_import, "read a word-vector file into a new table", "table", "file")
+    option("--format", choices=FORMATS, help="(default: told from the content)")
+    option("--dim", type=int, help="values in a row, for text whose keys end in numbers")
+    option("--dtype", choices=("float16", "float32", "float64"), default="float32", help="(default: float32)")
+    option("--keys", choices=("str", "int"), help="(default: str, or int for an array's row numbers)")
+    option("--key-file", metavar="FILE", help="the keys of a .npy array, one on each line")
+    option("--member", metavar="NAME", help="which file of a zip archive to read")
+    option("--replace", action="store_true", help="replace a table of the same name")
+
+    option = command(_export, "write a table to a word-vector file", "table", "file")
+    option("--format", choices=FORMATS, help="(default: by the name, word2vec unless .bin or .npy)")
+
+    option = command(_nearest, "list the rows most similar to a key's, by cosine", "table", "key")
+    option("-k", type=int, default=10, help="how many (default: 10)")
+
+    command(_verify, "check every checksum of the last commit")
+    command(_compact, "reclaim the space of dead rows")
+    return parser
+
+
+def _complaint(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    message = error.args[0] if isinstance(error, KeyError) else str(error)
+    # The library's messages name its keywords. Here those are options.
+    message = message.replace("replace=True", "`replace`")
+    return re.sub(r"`(dim|member|replace|key_file)`", lambda name: "--" + name[1].replace("_", "-"), message)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
+            options.function(options)
+    except KeyboardInterrupt:
+        print(f"{PROGRAM}: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # As under `| head`. Python's last flush must not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (OSError, ValueError, KeyError, StoreError) as error:
+        print(f"{PROGRAM}: error: {_complaint(error)}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.exit(main())

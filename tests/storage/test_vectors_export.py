@@ -1,0 +1,128 @@
+import gzip
+
+import numpy as np
+import pytest
+
+import storage
+from storage.vectors import FORMATS
+
+
+@pytest.fixture
+def store(tmp_path):
+    with storage.Store(tmp_path / "store") as store:
+        yield store
+
+
+@pytest.fixture
+def out(tmp_path):
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out"
+
+
+def filled(store, keys, rows, name="words"):
+    table = store.table(name, dim=rows.shape[1], dtype=rows.dtype)
+    table.put(keys, rows)
+    return table
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_float32_comes_back_with_the_same_bits(store, out, rng, format):
+    anything = rng.integers(0, 2**32, 20_000, np.uint32).view(np.float32)
+    powers = np.float32([10.0**n for n in range(-14, 11)] + [2.0**n for n in range(-45, 35)])
+    edges = [powers, np.nextafter(powers, 0), np.nextafter(powers, np.inf), [0, -0.0, np.inf, -np.inf]]
+    values = np.concatenate([anything[~np.isnan(anything)], rng.normal(size=5000), *edges], dtype=np.float32)
+    keys = [f"w{i}" for i in range(len(values))]
+    assert storage.export_vectors(filled(store, keys, values[:, None]), out / "w", format=format) == len(keys)
+    report = storage.import_vectors(store, "again", out / "w")
+    assert (report.format, report.rows) == (format, len(keys))
+    assert report.table.get(keys).tobytes() == values.tobytes()
+
+
+def test_text_is_short_and_plain(store, out):
+    table = filled(store, ["é"], np.float32([[0.418, -0.00066023, 12, 0, 1 / 3, 1234567]]))
+    storage.export_vectors(table, out / "w.vec.gz")
+    text = gzip.decompress((out / "w.vec.gz").read_bytes()).decode()
+    assert text == "1 6\né 0.418 -0.00066023 12.0 0.0 0.33333334 1234567.0\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "dtype"),
+    [
+        ("w.txt.bz2", "word2vec", "float64"),
+        ("w.vec.zip", "word2vec", "float16"),
+        ("w.BIN.xz", "word2vec-binary", "float16"),
+        ("w.npy.gz", "npy", "float64"),
+    ],
+)
+def test_the_name_chooses_format_and_compression(store, out, rng, name, format, dtype):
+    keys, rows = rng.integers(-(2**63), 2**63, 50), rng.normal(size=(50, 7)).astype(dtype)
+    storage.export_vectors(filled(store, keys, rows), out / name)
+    report = storage.import_vectors(store, "again", out / name, keys="int", dtype=dtype)
+    assert report.format == format
+    np.testing.assert_array_equal(report.table.get(keys), rows)
+
+
+def test_numpy_opens_an_exported_array(store, out):
+    storage.export_vectors(filled(store, ["a b", "c"], np.float32([[1, 2], [3, 4]])), out / "w.npy")
+    found = zip((out / "w.keys.txt").read_text().splitlines(), np.load(out / "w.npy").tolist(), strict=True)
+    assert dict(found) == {"a b": [1, 2], "c": [3, 4]}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_odd_key_comes_back_or_is_refused(store, out, format):
+    refused = []
+    for i, key in enumerate(["", " ", "a b", "a\tb", "a\nb", "a\r", "\xa0", "caf\udce9", "v 0.1234", "a "]):
+        table = filled(store, ["first", key, "last"], np.float32([[1, 2], [3, 4], [5, 6]]), f"t{i}")
+        try:
+            storage.export_vectors(table, out / "w", format=format)
+        except ValueError as error:
+            assert "cannot hold the key" in str(error)
+            refused.append(key)
+        else:
+            again = storage.import_vectors(store, "again", out / "w", replace=True).table
+            assert again.get([key, "last"]).tolist() == [[3, 4], [5, 6]]
+    with_spaces = [" ", "a b", "a\nb", "v 0.1234", "a "]
+    assert refused == {"glove": ["a\nb", "v 0.1234"], "npy": ["a\nb", "a\r"]}.get(format, with_spaces)
+
+
+@pytest.mark.parametrize("name", ["w.vec", "w.npy", "w.bin.gz"])
+def test_a_refused_export_leaves_the_old_file_and_nothing_else(store, out, name):
+    (out / name).write_text("old")
+    with pytest.raises(ValueError, match=r"cannot hold the key 'a\\nb'"):
+        storage.export_vectors(filled(store, ["fine", "a\nb"], np.ones((2, 2), np.float32)), out / name)
+    assert {path.name: path.read_text() for path in out.iterdir()} == {name: "old"}
+
+
+def test_what_cannot_be_written_is_named(store, out):
+    table = filled(store, ["a"], np.ones((1, 2)))
+    with pytest.raises(ValueError, match="holds float32"):
+        storage.export_vectors(table, out / "w.bin")
+    with pytest.raises(ValueError, match="format must be one of .*'csv'"):
+        storage.export_vectors(table, out / "w", format="csv")
+    with pytest.raises(ValueError, match="not a regular file"):
+        storage.export_vectors(table, out)
+    with pytest.raises(FileNotFoundError, match="absent"):
+        storage.export_vectors(table, out / "absent" / "w")
+
+
+def test_an_empty_table_needs_a_header(store, out):
+    table = store.table("words", dim=3)
+    for name in ("w.vec", "w.bin", "w.npy"):
+        storage.export_vectors(table, out / name)
+        report = storage.import_vectors(store, name, out / name)
+        assert (report.rows, report.dim) == (0, 3)
+    with pytest.raises(ValueError, match="empty table"):
+        storage.export_vectors(table, out / "w", format="glove")
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("name", ["w.vec", "w.bin", "w.bin.gz", "w.glove"])
+def test_gensim_opens_an_export(store, out, rng, name):
+    from gensim.models import KeyedVectors
+
+    keys, rows = [f"слово{i}" for i in range(300)], rng.normal(size=(300, 20)).astype(np.float32)
+    is_glove = name == "w.glove"
+    storage.export_vectors(filled(store, keys, rows), out / name, format="glove" if is_glove else None)
+    theirs = KeyedVectors.load_word2vec_format(str(out / name), binary="bin" in name, no_header=is_glove)
+    assert len(theirs) == 300
+    assert theirs[keys].tobytes() == rows.tobytes()
