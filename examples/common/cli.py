@@ -1,6 +1,7 @@
 """Command-line manners: one-line errors, checked options, and a store that may be temporary."""
 
 import argparse
+import hashlib
 import math
 import os
 import sys
@@ -9,7 +10,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+import nn
 import storage
 
 
@@ -41,6 +46,13 @@ def make_parser(doc: str) -> argparse.ArgumentParser:
     threads = min(os.cpu_count() or 1, 2)
     parser.add_argument("--threads", type=count, default=threads, help="(default: %(default)s)")
     parser.add_argument("--seed", type=whole, default=0, help="(default: %(default)s)")
+    parser.add_argument(
+        "--mode",
+        choices=("sync", "async"),
+        default="sync",
+        help="sync (the default) gives the same result each time; async threads wait for nobody",
+    )
+    parser.add_argument("--quiet", action="store_true", help="show no progress bars")
     return parser
 
 
@@ -65,3 +77,20 @@ def writable_store(path: str | None) -> Iterator[storage.Store]:
     """The store at `path`, or without a path one that is deleted afterwards."""
     with tempfile.TemporaryDirectory() as folder, storage.Store(path or Path(folder, "store")) as store:
         yield store
+
+
+def training(options: argparse.Namespace, *data: list[str] | np.ndarray) -> dict[str, Any]:
+    """A Trainer's options. The run is named after its data, so that only the same data resumes it."""
+    digest = hashlib.sha256()
+    for part in data:
+        digest.update(part.tobytes() if isinstance(part, np.ndarray) else "\0".join(part).encode())
+    run = f"data-{digest.hexdigest()[:12]}-seed-{options.seed}"
+    chosen = {name: getattr(options, name) for name in ("threads", "mode", "seed")}
+    return {**chosen, "run": run, "progress": not options.quiet}
+
+
+def report(history: nn.History, unit: str, per_example: int = 1) -> None:
+    """Prints the speed of the median epoch: the first one also compiles."""
+    rate = np.median(np.divide(history["examples"], history["seconds"])) * per_example
+    seconds = sum(history["seconds"])
+    print(f"{len(history)} epochs in {seconds:.1f} s, {rate:,.0f} {unit} per second")

@@ -24,7 +24,7 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold().replace("’", "'")
 
 
-class Bags:
+class NGrams:
     """Holds the texts, and hashes a batch when asked: the keys would take several times the memory."""
 
     def __init__(self, texts: Sequence[str]) -> None:

@@ -52,13 +52,15 @@ def _encoding(head: bytes) -> str | None:
         return "utf-16-le"
     if re.match(rb"(\0[^\0]){4}", head):
         return "utf-16-be"
-    return None if b"\0" in head[:64] else "utf-8-sig"
+    return None if head[:256].count(0) > 2 else "utf-8-sig"
 
 
 def name(cell: str) -> str:
     """A label or an id, which must not be empty. Spellings that look the same become the same."""
     if not cell:
         raise ValueError("is empty")
+    if cell.endswith(".0") and cell[:-2].removeprefix("-").isdecimal():
+        return cell[:-2]  # pandas writes whole numbers so, once a column has had a gap.
     return unicodedata.normalize("NFC", " ".join(cell.split()))
 
 
@@ -67,7 +69,7 @@ def number(cell: str) -> float:
     if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell):
         raise ValueError(f"is {cell!r}, where the comma may mark decimals or thousands; write it without")
     try:
-        value = float(name(cell).replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+        value = float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
     except ValueError:
         value = math.nan
     if not math.isfinite(value):

@@ -96,3 +96,7 @@ def test_numbers(read):
     for cell, message in (("1,234", "decimals or thousands"), ("nan", "not a number"), ("", "not a number")):
         with pytest.raises(ValueError, match=f"line 2: 'rating' is '{cell}'.* {message}"):
             read(f"userid;rating\na;{cell}\n", columns)
+
+
+def test_a_whole_number_is_one_label_with_or_without_a_point(read):
+    assert read("text,label\na,7\nb,7.0\nc,07\nd,v7.0\n")[1] == ["7", "7", "07", "v7.0"]
