@@ -1,4 +1,4 @@
-"""Losses. Each takes predictions and then targets, and gives their mean, their sum, or with "none" every term."""
+"""Losses. Each takes predictions and targets, and gives the mean, the sum, or with "none" every term."""
 
 import math
 from collections.abc import Callable
@@ -26,7 +26,7 @@ def _pair(name: str, prediction: Operand, target: Operand) -> list[Node]:
     x, y = nodes = as_nodes(name, prediction, target)
     if x.shape != y.shape:
         raise ValueError(
-            f"{name}: the prediction has shape {x.shape} and the target {y.shape}; reshape one to match the other"
+            f"{name}: the prediction has shape {x.shape} and the target {y.shape}; reshape one of them"
         )
     return nodes
 
@@ -53,7 +53,8 @@ def _labelled(name: str, x: Node, target: Node) -> Node:
     if target.shape != scores.shape[:-1]:
         hint = "; classes are in dim 1, so flatten or transpose first" * (target.shape == x.shape[:-1])
         raise ValueError(
-            f"{name}: scores of shape {x.shape} need labels of shape {scores.shape[:-1]}, got {target.shape}{hint}"
+            f"{name}: scores of shape {x.shape} need labels of shape {scores.shape[:-1]}, "
+            f"got {target.shape}{hint}"
         )
     return scores
 
@@ -130,7 +131,7 @@ def _over_labels(
     ignore_index: int,
     reduction: str,
 ) -> Node:
-    """Weighs and reduces `loss(scores, labels)` as `cross_entropy` does. Both have the classes as their last axis."""
+    """Weighs and reduces `loss(scores, labels)` as `cross_entropy` does. Classes are their last axis."""
     scores, target = as_nodes(name, scores, target)
     scores = _labelled(name, scores, target)
     labels = _CHECKERS[name](target, classes=scores.shape[-1], ignore_index=ignore_index)
@@ -191,9 +192,10 @@ def sparsemax_loss(
     ignore_index: int = -100,
     reduction: Reduction = "mean",
 ) -> Node:
-    """`p . z - z[target] + (1 - p . p) / 2` for logits z and `p = sparsemax(z)`; its gradient is `p - one_hot`.
+    """`p . z - z[target] + (1 - p . p) / 2` for logits z and `p = sparsemax(z)`.
 
-    Shapes and options are those of `cross_entropy`. (Martins and Astudillo, 2016)
+    Its gradient is `p - one_hot(target)`. Shapes and options are those of `cross_entropy`.
+    (Martins and Astudillo, 2016)
     """
 
     def loss(scores: Node, labels: Node) -> Node:
@@ -275,8 +277,8 @@ def kl_div(
 ) -> Node:
     """`target * (log(target) - log_probabilities)`, for equal shapes. With `log_target`, both are logarithms.
 
-    "batchmean" divides the sum by the size of the first axis, which gives the mean Kullback-Leibler divergence of
-    a batch. "mean" divides by the number of elements, as in PyTorch.
+    "batchmean" divides the sum by the size of the first axis, which gives a batch's mean Kullback-Leibler
+    divergence. "mean" divides by the number of elements, as in PyTorch.
     """
     x, y = _pair("kl_div", log_probabilities, target)
     losses = terms.log_divergence(x, y) if log_target else terms.divergence(x, y)

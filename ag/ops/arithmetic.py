@@ -117,7 +117,8 @@ def floor_divide(x: Operand, y: Operand) -> Node:
 
 _REMAINDER = Elementwise(
     "remainder",
-    lambda x, y: np.remainder(x, y),
+    # The lowest integer modulo -1 traps the processor. Modulo 1 it is 0 just the same.
+    lambda x, y: np.remainder(x, -y if y == -1 and x == -(2**63) else y),
     lambda g, out, x, y: g,
     lambda g, out, x, y: -g * np.floor_divide(x, y),
     kind=NUMBER,

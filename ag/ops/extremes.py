@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from math import inf
-from typing import NamedTuple, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
@@ -148,6 +148,9 @@ def _plan_order(x: Spec, *, k: int | None, descending: bool) -> Result:
     return Result((*x.shape[:-1], k)[: x.ndim], INT64, rows=rows if k else 0, n=n, k=k, descending=descending)
 
 
+_TOP: Any = np.int64(0)  # For a literal 0, Numba would compile `_sift` again.
+
+
 def _comes_after(x: Pointer, i: int, j: int, descending: int) -> bool:
     a, b = (x[j], x[i]) if descending else (x[i], x[j])
     if a > b or a < b:
@@ -156,7 +159,8 @@ def _comes_after(x: Pointer, i: int, j: int, descending: int) -> bool:
 
 
 def _sift(heap: Pointer, size: int, at: int, item: int, x: Pointer, descending: int) -> None:
-    while (child := 2 * at + 1) < size:
+    while 2 * at + 1 < size:
+        child = 2 * at + 1
         if child + 1 < size and _comes_after(x, heap[child + 1], heap[child], descending):
             child += 1
         if not _comes_after(x, heap[child], item, descending):
@@ -173,10 +177,10 @@ def _order(out: Pointer, x: Pointer, rows: int, n: int, k: int, descending: int)
             _sift(heap, k, j, j, values, descending)
         for j in range(k, n):
             if _comes_after(values, heap[0], j, descending):
-                _sift(heap, k, np.int64(0), j, values, descending)
+                _sift(heap, k, _TOP, j, values, descending)
         for size in range(k - 1, 0, -1):
             item, heap[size] = heap[size], heap[0]
-            _sift(heap, size, np.int64(0), item, values, descending)
+            _sift(heap, size, _TOP, item, values, descending)
 
 
 _ARGSORT = Operator("argsort", _plan_order, _order, x=NUMBER)
@@ -196,7 +200,7 @@ def sort(x: Operand, dim: int = -1, descending: bool = False) -> Found:
 
 
 def topk(x: Operand, k: int, dim: int = -1, largest: bool = True) -> Found:
-    """`(values, indices)` of the k largest elements along `dim`, or the k smallest, the most extreme first."""
+    """`(values, indices)` of the k largest elements along `dim`, or the k smallest, in order."""
     (x,) = as_nodes("topk", x)
     if not x.ndim and k != 1:
         raise ValueError(f"topk: k must be 1 for a 0-d operand, got {k}")

@@ -159,9 +159,8 @@ def _index_array(item: Any) -> Node | np.ndarray:
     except (TypeError, ValueError) as error:
         raise type(error)(f"index: {error}") from None
     if array.dtype not in (INT64, BOOL):
-        raise TypeError(
-            f"index: indices must be integers or booleans, got {item if np.isscalar(item) else array.dtype}"
-        )  # type: ignore[str-bytes-safe]
+        found = repr(item) if np.isscalar(item) else array.dtype
+        raise TypeError(f"index: indices must be integers or booleans, got {found}")
     # Converted, such an index would count from the end.
     if isinstance(array, np.ndarray) and getattr(item, "dtype", None) == np.uint64 and (array < 0).any():
         raise IndexError(f"index: index {item.max()} is out of range")
@@ -169,7 +168,7 @@ def _index_array(item: Any) -> Node | np.ndarray:
 
 
 def index(x: Operand, key: Any) -> Node:
-    """`x[key]`, where the key holds integers, slices, None, `...`, and arrays or nodes of integers or booleans."""
+    """`x[key]`. A key holds integers, slices, None, `...`, and arrays or nodes of integers or booleans."""
     items: list[Any] = []
     arrays = []
     for item in key if isinstance(key, tuple) else (key,):

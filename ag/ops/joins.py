@@ -126,7 +126,7 @@ def unbind(x: Operand, dim: int = 0) -> tuple[Node, ...]:
 
 
 def roll(x: Operand, shifts: Sizes, dims: Sizes | None = None) -> Node:
-    """Shifts elements along `dims`; those that leave one end enter at the other. Without `dims`, as if flat."""
+    """Shifts elements along `dims`, around the ends. Without `dims`, it shifts as if `x` were flat."""
     (x,) = as_nodes("roll", x)
     if dims is None:
         return roll(x.flatten(), shifts, 0).reshape(x.shape)
@@ -149,7 +149,10 @@ def pad(
     mode: Literal["constant", "reflect", "replicate", "circular"] = "constant",
     value: float = 0,
 ) -> Node:
-    """Pads by `(before, after)` for the last axis, then for the one before it, and so on. Negative sizes crop."""
+    """Pads by `(before, after)` for the last axis, then the one before it, and so on.
+
+    A negative size crops.
+    """
     (x,), pad = as_nodes("pad", x), integers("pad", pad)
     if len(pad) % 2 or len(pad) > 2 * x.ndim:
         raise ValueError(f"pad: expected a pair of sizes for each of the last axes of {x.shape}, got {pad}")

@@ -37,7 +37,7 @@ def along(name: str, by_rows: Callable[[Node], Node], x: Operand, dim: int) -> N
 
 
 def reduce(name: str, by_rows: Callable[..., Node], x: Operand, dims: Dims, keepdim: bool) -> Node:
-    """`by_rows(x, n=..., shape=...)`: a result of that shape, one element for each run of n in the reordered `x`."""
+    """`by_rows(x, n=..., shape=...)`: one element of that shape for each run of n in a reordered `x`."""
     (x,) = as_nodes(name, x)
     axes = axes_of(name, x, dims)
     n, shape = math.prod(x.shape[axis] for axis in axes), reduced_shape(x._spec, axes, keepdim)

@@ -134,7 +134,7 @@ def logsumexp(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
 def _sparsemax(out: Pointer, x: Pointer, rows: int, n: int) -> None:
     for row in range(rows):
         z, largest = x + row * n, largest_of(x + row * n, n)
-        # Michelot's method: raise the threshold until no further element drops out. It starts from a lower bound.
+        # Michelot's method: raise the threshold from a lower bound until no further element drops out.
         threshold, kept = -1.0 if abs(largest) < inf else nan, n + 1
         while threshold == threshold:
             total, count = np.float64(0), 0

@@ -18,8 +18,9 @@ def strides_of(shape: Shape) -> list[int]:
 
 
 def _read(
-    out: Pointer, x: Pointer, start: int, blocks: int, outer: Pointer, m: int, stride: int, n: int, step: int
-) -> None:
+    out: Pointer, x: Pointer,
+    start: int, blocks: int, outer: Pointer, m: int, stride: int, n: int, step: int,
+) -> None:  # fmt: skip
     for block in range(blocks):
         source, target = x + (start + locate(outer, 0, block)), out + block * m * n
         if step == 1:
@@ -33,7 +34,8 @@ def _read(
 
 
 def _add_back(
-    d_out: Pointer, d_x: Pointer, start: int, blocks: int, outer: Pointer, m: int, stride: int, n: int, step: int
+    d_out: Pointer, d_x: Pointer,
+    start: int, blocks: int, outer: Pointer, m: int, stride: int, n: int, step: int,
 ) -> None:  # fmt: skip
     for block in range(blocks):
         target, source = d_x + (start + locate(outer, 0, block)), d_out + block * m * n
@@ -50,7 +52,7 @@ def _add_back(
 def strided(
     x: Spec, sizes: Sequence[int], strides: Sequence[int], start: int = 0, shape: Sequence[int] | None = None
 ) -> Result:
-    """The plan of a dense copy of what `sizes`, `strides` and `start` select. It has `shape`, or else `sizes`."""
+    """Plans a copy of what `sizes`, `strides` and `start` select. It has `shape`, or else `sizes`."""
     rows, n, (step,), (axes, width, *outer) = walk(tuple(sizes), [strides])
     m, stride = outer[:2] if axes else (1, 0)  # The kernels take the two innermost axes as one block.
     return Result(
@@ -73,7 +75,8 @@ def reshaped(x: Spec, shape: Sequence[int]) -> Result:
 
 
 def _pick(
-    out: Pointer, x: Pointer, offsets: Pointer, start: int, rows: int, outer: Pointer, n: int, step: int, hop: int
+    out: Pointer, x: Pointer, offsets: Pointer,
+    start: int, rows: int, outer: Pointer, n: int, step: int, hop: int,
 ) -> None:  # fmt: skip
     for row in range(rows):
         source, at, run = x + (start + locate(outer, 0, row)), offsets + locate(outer, 1, row), out + row * n
@@ -85,7 +88,8 @@ def _pick(
 
 
 def _add_to_picked(
-    d_out: Pointer, d_x: Pointer, offsets: Pointer, start: int, rows: int, outer: Pointer, n: int, step: int, hop: int
+    d_out: Pointer, d_x: Pointer, offsets: Pointer,
+    start: int, rows: int, outer: Pointer, n: int, step: int, hop: int,
 ) -> None:  # fmt: skip
     for row in range(rows):
         target, at = d_x + (start + locate(outer, 0, row)), offsets + locate(outer, 1, row)
@@ -100,11 +104,12 @@ def _add_to_picked(
 def picked(
     x: Spec, sizes: Sequence[int], strides: Sequence[int], hops: Sequence[int], start: int = 0
 ) -> Result:
-    """Like `strided`, with a further offset for each element, from an operand `offsets` whose strides are `hops`.
+    """Like `strided`, with each element moved on by the operand `offsets`, whose strides are `hops`.
 
     The kernels trust the offsets, so they must come from an operator that has checked them.
     """
     rows, n, (step, hop), outer = walk(tuple(sizes), [strides, hops])
+    kernels = _pick, _add_to_picked
     return Result(
-        sizes, x.dtype, kernels=(_pick, _add_to_picked), start=start, rows=rows, outer=outer, n=n, step=step, hop=hop
-    )  # fmt: skip
+        sizes, x.dtype, kernels=kernels, start=start, rows=rows, outer=outer, n=n, step=step, hop=hop
+    )

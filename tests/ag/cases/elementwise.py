@@ -40,7 +40,7 @@ FUNCTIONS = [
 ON_POSITIVES = ["log1p", "sqrt", "rsqrt", "reciprocal"]
 ACTIVATIONS = [
     *("gelu", "silu", "mish", "elu", "celu", "selu", "leaky_relu", "softplus", "logsigmoid", "softsign"),
-    *("softshrink", "hardtanh", "hardsigmoid", "hardswish"),
+    *("softshrink", "hardtanh", "hardswish"),
 ]
 UNARY = [
     *(named(name, wide) for name in FUNCTIONS + ACTIVATIONS),
@@ -48,7 +48,9 @@ UNARY = [
     named("tan", lambda rng: [rng.uniform(-1.3, 1.3, 9)]),
     named("gelu", wide, approximate="tanh"),
     named("elu", wide, 0.7),
-    named("celu", wide, 0.7),
+    named("celu", wide, 0.5),
+    # In float64 too, PyTorch's own gradient has the float32 nearest to 1 / 6.
+    Case("hardsigmoid", ag.hardsigmoid, lambda t, x: t.nn.functional.relu6(x + 3) / 6, wide),
     named("leaky_relu", wide, 0.2),
     named("softplus", wide, 2.0, 5.0),
     named("softshrink", wide, 1.0),
