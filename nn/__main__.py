@@ -19,7 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         with read_checkpoint(options.file, options.key) as checkpoint:
-            print("\n".join(listing(checkpoint)), flush=True)
+            text, encoding = "\n".join(listing(checkpoint)), sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except BrokenPipeError:  # as in `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (CheckpointError, OSError) as error:

@@ -9,16 +9,18 @@ import numpy as np
 
 from nn.checkpoint.contents import join
 from nn.checkpoint.errors import CheckpointError, prefixed
-from nn.checkpoint.names import matching, under
+from nn.checkpoint.names import matching
 from nn.checkpoint.problems import Problems
-from nn.checkpoint.source import Entries, Entry, as_array
+from nn.checkpoint.source import Entries, Entry, as_array, under
 from nn.checkpoint.target import Target
 from nn.checkpoint.tensors import Computed, Tensor
+from nn.layers.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from nn.module import Module
 
 Adapter = Callable[[Any, dict[str, np.ndarray]], Mapping[str, Any]]
 Layers = type[Module] | str | Iterable[type[Module] | str]
 
+_NORMS = (BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm)
 _OLD_NORM_NAMES = {"weight": "gamma", "bias": "beta"}
 _WEIGHT_NORM_NAMES = (("{}_g", "{}_v"), ("parametrizations.{}.original0", "parametrizations.{}.original1"))
 
@@ -34,7 +36,7 @@ def adapt_spellings(entries: Entries, target: Target, problems: Problems) -> Non
             continue
         path, _, last = name.rpartition(".")
         if last in _OLD_NORM_NAMES and unclaimed(old := join(path, _OLD_NORM_NAMES[last])):
-            if _is_norm(target.layer_of(name)):
+            if isinstance(target.layer_of(name), _NORMS):
                 entries[name] = entries.pop(old)
             continue
         for spelling in _WEIGHT_NORM_NAMES:
@@ -43,12 +45,6 @@ def adapt_spellings(entries: Entries, target: Target, problems: Problems) -> Non
                 with problems.noting("Weight norm", name):
                     entries[name] = _folded(entries.pop(g), entries.pop(v))
                 break
-
-
-def _is_norm(layer: Module) -> bool:
-    import nn
-
-    return isinstance(layer, (nn.BatchNorm1d, nn.BatchNorm2d, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm))
 
 
 def _folded(magnitude: Entry, direction: Entry) -> Entry:

@@ -13,10 +13,10 @@ from typing import Any
 from nn.checkpoint.adapters import Adapter, Layers, adapt_custom, adapt_spellings, adapt_transposed
 from nn.checkpoint.contents import below
 from nn.checkpoint.errors import prefixed, some
-from nn.checkpoint.names import Patterns, Renamer, Renames, choose_key, matching, under
+from nn.checkpoint.names import Patterns, Renamer, Renames, choose_key, matching
 from nn.checkpoint.problems import Problems
 from nn.checkpoint.reader import PathLike, read_checkpoint
-from nn.checkpoint.source import Entries, Source, source_of
+from nn.checkpoint.source import Entries, Source, source_of, under
 from nn.checkpoint.target import Target
 from nn.checkpoint.transfers import RowKeys, TableTransfer, Transfer, plan, same_values
 from nn.module import Module

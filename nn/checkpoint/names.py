@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 
-from nn.checkpoint.contents import below, join, no_such_key
+from nn.checkpoint.contents import join, no_such_key
 from nn.checkpoint.errors import CheckpointError, some
 from nn.checkpoint.problems import Problems
-from nn.checkpoint.source import Entries, Source
+from nn.checkpoint.source import Entries, Source, under
 from nn.checkpoint.target import Target, ancestors
 
 Replacement = str | Callable[[re.Match[str]], str]
@@ -77,10 +77,6 @@ class Renamer:
         return ".".join([*kept, last])
 
 
-def under(entries: Entries, key: str) -> Entries:
-    return {rest: entry for name, entry in entries.items() if (rest := below(name, key)) is not None}
-
-
 def choose_key(source: Source, key: str | None, renamer: Renamer, target: Target) -> str:
     """The given key, or else the one container in the file whose contents fit the model best."""
     if key is not None:
@@ -110,8 +106,8 @@ def choose_key(source: Source, key: str | None, renamer: Renamer, target: Target
     if best[0] == 0:  # Nothing fits, so an error follows. It is more useful if it looks in the usual place.
         return next((group for group in _USUAL_KEYS if group in members), "")
     tied = [group for group in fits if fits[group] == best]
-    if "" in tied:
-        return ""
+    if "" in tied:  # DeepSpeed's key is `module`, which fits from the top too, as a wrapper's prefix.
+        return "module" if "module" in tied else ""
     outermost = [group for group in tied if set(ancestors(group)).isdisjoint(tied)]
     if len(outermost) > 1:
         raise CheckpointError(

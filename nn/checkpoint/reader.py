@@ -30,9 +30,10 @@ class Checkpoint(Mapping[str, np.ndarray]):
     The file stays open until `close()`, the end of a `with` block, or garbage collection.
     """
 
-    def __init__(self, path: Path, contents: Contents, files: list[File]) -> None:
+    def __init__(self, path: Path, whole: Contents, key: str, files: list[File]) -> None:
         self.path = path
-        self._contents, self._files = contents, files
+        self._whole, self._key, self._files = whole, key, files
+        self._contents = _descend(whole, key) if key else whole
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -106,11 +107,9 @@ def read_checkpoint(path: PathLike, key: str | None = None) -> Checkpoint:
             with prefixed(path):
                 path = find_in_folder(path)
         with prefixed(path):
-            contents = read_contents(path, open_file)
-            if key:
-                contents = _descend(contents, key)
+            checkpoint = Checkpoint(path, read_contents(path, open_file), key or "", files)
         on_failure.pop_all()
-    return Checkpoint(path, contents, files)
+    return checkpoint
 
 
 def _descend(whole: Contents, key: str) -> Contents:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nn.checkpoint import limits
-from nn.checkpoint.contents import join
+from nn.checkpoint.contents import below, join
 from nn.checkpoint.errors import CheckpointError, prefixed
 from nn.checkpoint.extras import Extras, TableReference, damaged
 from nn.checkpoint.reader import Checkpoint
-from nn.checkpoint.tensors import InMemory, Tensor
+from nn.checkpoint.tensors import InMemory, Tensor, Unreadable
 
 
 class SavedPayload(NamedTuple):
@@ -40,6 +40,10 @@ class Source:
     covers_tables: bool = True
 
 
+def under(entries: Entries, key: str) -> Entries:
+    return {rest: entry for name, entry in entries.items() if (rest := below(name, key)) is not None}
+
+
 def source_of(state: Mapping[str, Any]) -> Source:
     if isinstance(state, Checkpoint):
         with prefixed(state.path):
@@ -50,7 +54,7 @@ def source_of(state: Mapping[str, Any]) -> Source:
 
 
 def _from_file(checkpoint: Checkpoint) -> Source:
-    contents = checkpoint._contents
+    contents = checkpoint._whole
     extras, tensors = Extras.from_metadata(contents.metadata), dict(contents.tensors)
     payloads = {}
     for name, saved in extras.payloads.items():
@@ -66,7 +70,7 @@ def _from_file(checkpoint: Checkpoint) -> Source:
         if name not in entries or alias in entries:
             raise damaged()
         entries[alias] = Entry(name, entries[name].value, entries[name].payload, spare=True)
-    return Source(str(checkpoint.path), entries, contents.groups)
+    return Source(str(checkpoint.path), under(entries, checkpoint._key), checkpoint._contents.groups)
 
 
 def _add_mapping(source: Source, state: Mapping[Any, Any], path: str, depth: int) -> None:
@@ -80,16 +84,23 @@ def _add_mapping(source: Source, state: Mapping[Any, Any], path: str, depth: int
         elif name in source.entries:
             raise CheckpointError(f"two arrays in the state dict have the dotted name {name!r}")
         else:
-            source.entries[name] = Entry(name, InMemory(as_array(name, value)))
+            source.entries[name] = Entry(name, _in_memory(name, value))
+
+
+def _in_memory(name: str, value: Any) -> Tensor:
+    try:
+        return InMemory(as_array(name, value))
+    except CheckpointError as error:  # It may be metadata that nobody asks for.
+        return Unreadable(type(value).__name__, str(error))
 
 
 def as_array(name: str, value: Any) -> np.ndarray:
     """An array from a Param, a PyTorch tensor or anything else that NumPy takes."""
     try:
-        if type(value).__module__.startswith("torch"):
+        if hasattr(value, "cpu"):
             value = value.detach().cpu()
             value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
             return value.numpy(force=True)
         return np.asarray(value)
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise CheckpointError(f"{name!r} is not an array ({error})") from error

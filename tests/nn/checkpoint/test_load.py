@@ -94,12 +94,14 @@ def test_a_read_only_store_is_found_before_anything_changes(model, state, tmp_pa
         model.load_state_dict(state)
 
 
-def test_the_key_that_fits_is_found(model, state, path):
-    saved = {"epoch": 1, "optimizer": {"state": {0: {"m": state["head.bias"]}}}, "any_name": state}
+@pytest.mark.parametrize("key", ["any_name", "module"])
+def test_the_key_that_fits_is_found(key, model, state, path):
+    saved = {"epoch": 1, "optimizer": {"state": {0: {"m": state["head.bias"]}}}, key: state}
     report = nn.load(model, w.write_zip(path, saved))
     w.assert_same(model.state_dict(), state)
-    assert (report.key, report.skipped) == ("any_name", ["optimizer.state.0.m"])
-    assert report.loaded["head.bias"] == "any_name.head.bias"
+    assert (report.key, report.skipped) == (key, ["optimizer.state.0.m"])
+    assert report.loaded["head.bias"] == f"{key}.head.bias"
+    assert model.load_state_dict(saved | {"ragged": [[1], []]}).key == key
 
 
 def test_keys_that_fit_equally_are_listed(model, state, path):

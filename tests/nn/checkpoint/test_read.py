@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import subprocess
@@ -274,3 +275,9 @@ def test_inspect(path, capsys):
     ]
     assert main(["inspect", str(path), "--key", "net"]) == 1
     assert "the candidates are 'model'" in capsys.readouterr().err
+
+
+def test_inspect_on_an_ascii_terminal(path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["inspect", str(w.write_zip(path, ARRAYS))]) == 0
+    assert rb"gr\xf6\xdfe" in sys.stdout.buffer.getvalue()

@@ -35,6 +35,15 @@ def test_a_tied_weight_is_saved_once_and_loads_under_either_name(path):
         assert all(np.array_equal(value, model.out.weight.value) for value in other.state_dict().values())
 
 
+def test_a_part_of_a_file_keeps_its_ties_and_payloads(path):
+    model, other = tied(), nn.Linear(3, 5, bias=False)
+    model.out.weight.set_payload(nn.Payload("sgd", 2, {"velocity": np.ones((5, 3), np.float32)}))
+    nn.save(Net(inner=Net(model=model)), path, payloads=True)
+    nn.load(other, nn.read_checkpoint(path, key="inner"), key="model.out")
+    w.assert_same(other.state_dict(), model.out.state_dict())
+    assert other.weight.payload.step == 2
+
+
 def test_half_precision_leaves_what_it_would_spoil(path):
     norm = nn.BatchNorm1d(2)
     norm.running_var.replace_value([1e-9, 1.0])
