@@ -1,12 +1,12 @@
 """Compiles an update rule into one kernel that serves dense Params and rows."""
 
 import functools
-from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
-import numba
 import numpy as np
 from numba import types
+from numba.extending import intrinsic
 
 from ag.native.intrinsics import Pointer, plus, pointer, words
 from ag.native.jit import c_function
@@ -57,50 +57,72 @@ def _constrain(value: Pointer, n: int, span: int, settings: Pointer, kind: Any) 
                 row[i] *= scale
 
 
+@intrinsic
+def _array(typing: Any, data: Any, length: Any) -> Any:
+    """Like `numba.carray`, which a kernel's fingerprint cannot describe, so that it would never be cached."""
+    kind = types.Array(data.dtype, 1, "C")
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, size = context.make_array(kind)(context, builder), data.dtype.bitwidth // 8
+        stride = context.get_constant(types.intp, size)
+        context.populate_array(
+            array, data=arguments[0], shape=[arguments[1]], strides=[stride], itemsize=stride, meminfo=None
+        )
+        return array._getvalue()
+
+    return kind(data, types.intp), build
+
+
+# Each rule's copy of `_kernel` has its own. They are globals, since a closure over a function is never cached.
+_apply: Any = None
+_kind: Any = None
+_columns = 0
+
+
+def _kernel(job: Pointer, scale: float, limit: float) -> int:
+    values, gradients, slots = (
+        pointer(job[VALUES], _kind),
+        pointer(job[GRADIENTS], _kind),
+        words(job[SLOTS]),
+    )
+    block, numbers, width = words(job[BLOCK]), pointer(job[SETTINGS], np.float64), job[WIDTH]
+    steps = words(block[0])
+    for i in range(job[COUNT]):
+        row = slots[i] if slots else i
+        ahead = slots[i + AHEAD] if bool(slots) & (i + AHEAD < job[COUNT]) else -1
+        if ahead >= 0:
+            prefetch_row(values + ahead * width, width)
+            prefetch_row(steps + ahead, 1)
+            for k in range(_columns):
+                prefetch_row(pointer(block[2 * k + 1], _kind) + ahead * block[2 * k + 2], block[2 * k + 2])
+        if row < 0:
+            continue
+        step = job[STEP]
+        if steps:
+            step = steps[row] = steps[row] + 1
+        value, grad = values + row * width, gradients + i * width
+        if scale != 1.0 or limit < np.inf:
+            _rescale(grad, width, _kind(scale), _kind(limit))
+        _apply(value, grad, row, step, width, block, numbers)
+        if numbers[CONSTRAINT] != 0.0:
+            _constrain(value, width, job[SPAN], numbers, _kind)
+    return DONE
+
+
 @functools.cache
 def rule_kernel(update: Any, state: tuple[str, ...], settings: tuple[str, ...], dtype: np.dtype) -> int:
     """The address of `kernel(job, scale, limit)`, which scales and clamps gradients, then calls `update` by row."""
-    sources = {"value": "carray(value, width)", "grad": "carray(grad, width)", "step": "step"}
+    sources = {"value": "array(value, width)", "grad": "array(grad, width)", "step": "step"}
     for k, name in enumerate(state):
         sources[name] = (
-            f"carray(pointer(block[{2 * k + 1}], kind) + row * block[{2 * k + 2}], block[{2 * k + 2}])"
+            f"array(pointer(block[{2 * k + 1}], kind) + row * block[{2 * k + 2}], block[{2 * k + 2}])"
         )
     sources |= {name: f"settings[{FIRST_SETTING + k}]" for k, name in enumerate(settings)}
     names = update.__code__.co_varnames[: update.__code__.co_argcount]
-    kind, columns = dtype.type, len(state)
-    scope = {"__name__": __name__, "update": update, "carray": numba.carray, "pointer": pointer, "kind": kind}
+    scope = {"__name__": __name__, "update": update, "array": _array, "pointer": pointer, "kind": dtype.type}
     exec(_SOURCE.format(arguments=", ".join(sources[name] for name in names)), scope)
-    apply: Callable[..., None] = scope["apply"]  # type: ignore[assignment]
-
-    def kernel(job: Pointer, scale: float, limit: float) -> int:
-        values, gradients, slots = (
-            pointer(job[VALUES], kind),
-            pointer(job[GRADIENTS], kind),
-            words(job[SLOTS]),
-        )
-        block, numbers, width = words(job[BLOCK]), pointer(job[SETTINGS], np.float64), job[WIDTH]
-        steps = words(block[0])
-        for i in range(job[COUNT]):
-            row = slots[i] if slots else i
-            ahead = slots[i + AHEAD] if bool(slots) & (i + AHEAD < job[COUNT]) else -1
-            if ahead >= 0:
-                prefetch_row(values + ahead * width, width)
-                prefetch_row(steps + ahead, 1)
-                for k in range(columns):
-                    prefetch_row(pointer(block[2 * k + 1], kind) + ahead * block[2 * k + 2], block[2 * k + 2])
-            if row < 0:
-                continue
-            step = job[STEP]
-            if steps:
-                step = steps[row] = steps[row] + 1
-            value, grad = values + row * width, gradients + i * width
-            if scale != 1.0 or limit < np.inf:
-                _rescale(grad, width, kind(scale), kind(limit))
-            apply(value, grad, row, step, width, block, numbers)
-            if numbers[CONSTRAINT] != 0.0:
-                _constrain(value, width, job[SPAN], numbers, kind)
-        return DONE
-
+    own = {"_apply": scope["apply"], "_kind": dtype.type, "_columns": len(state)}
+    kernel = FunctionType(_kernel.__code__, globals() | own)
     kernel.__name__ = update.__qualname__.split(".")[-2:][0].strip("<>")
     # The indices of users' rules are checked. Literals stay float64, so that 1 - beta**step keeps its digits.
     checked = not update.__module__.startswith("nn.optim.")
