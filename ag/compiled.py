@@ -15,6 +15,7 @@ from ag.native.layout import aligned_bytes
 from ag.parameter import Trainable, chosen
 from ag.program import Program
 from ag.spec import BOOL, FLOAT32, FLOAT64, INT64, as_array
+from ag.tape import Timer
 
 _MOST_PROGRAMS, _MOST_ROWS = 256, 500_000  # Per function and thread.
 _READY = frozenset((FLOAT32, FLOAT64, INT64, BOOL))
@@ -92,15 +93,21 @@ class Compiled:
             raise TypeError(f"compile: expected a function, got {type(fn).__name__}")
         functools.update_wrapper(self, fn, updated=())
         self._function, self._training, self._grad = fn, training, grad
-        self._chosen, self._seed = chosen(params), check_seed(seed)
+        self._seed, members = check_seed(seed), chosen(params)
+        # A module is asked again at each recording, since its Params may have been replaced.
+        self._params = params if hasattr(params, "parameters") else members
         self._calls = itertools.count()
         self._local = threading.local()
+        self._timer: Timer | None = None
 
     def __call__(self, *arguments: Any) -> Any:
         return self._run(arguments, self._next_key, None)
 
     def __repr__(self) -> str:
         return f"<compiled {getattr(self._function, '__name__', type(self._function).__name__)}>"
+
+    def _set_timer(self, timer: Timer | None) -> None:
+        self._timer = timer
 
     def _next_key(self) -> int:
         return stream_key(self._seed, next(self._calls))
@@ -119,8 +126,9 @@ class Compiled:
             space.busy = True
             program = space.find(signature)
             if program is None:
-                program = Program(self._function, arrays, self._training, self._grad, self._chosen)
+                program = Program(self._function, arrays, self._training, self._grad, chosen(self._params))
                 space.add(signature, program)
+            program.tape.timer = self._timer
             return program.run(arrays, key, held)
         finally:
             space.busy = False
