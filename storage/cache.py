@@ -19,15 +19,12 @@ class Cache:
     The arrays grow in steps, but only the part that was ever filled takes memory, and counts.
     """
 
-    def __init__(self, shape: Shape, total: int) -> None:
-        self.shape = shape
-        self.counters = np.array([0, 0, total], np.int64)
-        self.release()
+    row_bytes: int
 
-    @property
-    def row_bytes(self) -> int:
-        # 16 for tag and usage, up to 16 for buckets, 8 for the row's index entry when it is written.
-        return 40 + 16 * self.shape.text + sum(map(row_bytes, self.shape.columns))
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.counters = np.zeros(3, np.int64)
+        self.release()
 
     @property
     def touched_bytes(self) -> int:
@@ -97,6 +94,8 @@ class Cache:
         addresses = [(a.ctypes.data, b.nbytes, b.ctypes.data) for a, b in zip(arrays, blanks, strict=True)]
         memory = memory._replace(arrays=np.array(addresses, np.int64))
         self.arrays, self.blanks, self.memory = arrays, blanks, memory
+        # 16 for tag and usage, up to 16 for buckets, 8 for the row's index entry when it is written.
+        self.row_bytes = 40 + 16 * self.shape.text + sum(map(row_bytes, self.shape.columns))
 
     def batch(self) -> Batch:
         """Views of the filled slots, deleted rows included."""

@@ -46,12 +46,13 @@ class Load:
             if not len(values):
                 return
             shelf = table.shelf_to_write(packed)
-            before, known = len(shelf), shelf.contains(packed)
-            if known.any():  # claiming these would move them out of their order
-                packed, values = packed.take(~known), values[~known]
-            for _, slots, _ in shelf.claim(packed, values):
-                shelf.cache.memory.usage[slots] = IMPORTED
-            self.duplicates += len(known) - (len(shelf) - before)
+            before = len(shelf)
+            for span, piece, _ in shelf.pieces(packed):
+                known = shelf.contains(piece)  # claiming these would move them out of their order
+                new = np.flatnonzero(~known) if known.any() else slice(None)
+                for _, slots, _ in shelf.claim(piece.take(new), values[span][new]):
+                    shelf.cache.memory.usage[slots] = IMPORTED
+            self.duplicates += len(values) - (len(shelf) - before)
 
 
 @contextmanager

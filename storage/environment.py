@@ -176,7 +176,7 @@ class Environment:
             self._check(signature)
             self._handle.close()
         locking = os.access(lock_file if lock_file.exists() else self.path, os.W_OK)
-        self.writable = locking and os.access(self.path / DATA_FILE, os.W_OK)
+        writable = locking and os.access(self.path / DATA_FILE, os.W_OK)
         if not locking:
             # A writer cannot know of a reader that is not in the lock file, so keep writers out.
             self._folder_lock = lock_folder(self.path, shared=True)
@@ -184,7 +184,7 @@ class Environment:
                 raise StoreError(
                     f"reading {self.path} beside its writer needs permission to write {LOCK_FILE}"
                 )
-        self._start(readonly=not self.writable, lock=locking)
+        self._start(readonly=not writable, lock=locking)
         if locking:
             self._handle.reader_check()
         self._check(signature)

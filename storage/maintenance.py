@@ -15,7 +15,7 @@ from storage.directory import live_rows
 from storage.environment import DATA_FILE
 from storage.layout import ID, LIVE, ROWS, SEAL
 from storage.rows import Rows
-from storage.session import Session
+from storage.session import COMPACTING, Session
 from storage.shelf import Shelf
 
 
@@ -80,8 +80,7 @@ def compact(session: Session) -> None:
 
 
 def _compact_to_new_file(session: Session) -> bool:
-    draft = session.path / "compacting"
-    shutil.rmtree(draft, ignore_errors=True)
+    draft = session.path / COMPACTING
     try:
         _write_copy(session, draft)
         shutil.copymode(session.path / DATA_FILE, draft / DATA_FILE)

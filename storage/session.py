@@ -3,6 +3,7 @@
 import gc
 import os
 import reprlib
+import shutil
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ FIRST_MANIFEST: Manifest = {
     "retained": [],
     "orphans": [],
 }
+COMPACTING = ".threadgrad-compacting"
 LITTER = {DATA_FILE + ".new", LOCK_FILE, "lost+found", ".DS_Store"}
 
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
@@ -62,6 +64,8 @@ class Session:
             if not readonly:
                 self._become_writer()
             self._connect(view)
+            if not readonly:  # a compaction may have been killed
+                shutil.rmtree(path / COMPACTING, ignore_errors=True)
         except BaseException:
             self._disconnect()
             raise
@@ -70,6 +74,9 @@ class Session:
 
     def _become_writer(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
+        files = [self.path / DATA_FILE, self.path / LOCK_FILE]
+        if not all(os.access(file if file.exists() else self.path, os.W_OK) for file in files):
+            raise PermissionError(f"no permission to write to the store {self.path}; try readonly=True")
         self._lock = environment.lock_folder(self.path)
         if self._lock is None:
             gc.collect()  # the holder may be a store that was dropped without closing
@@ -89,10 +96,6 @@ class Session:
     def _connect(self, view: View | None = None) -> None:
         if self._environment is None:
             self._environment = environment.acquire(self.path, MANIFEST)
-        if not self.readonly and not self._environment.writable:
-            raise PermissionError(
-                f"no permission to write to the store {self.path}; open it with readonly=True"
-            )
         self._stand_on(view or View(self._environment, pinned=self.readonly))
 
     def _stand_on(self, view: View, *, keep_absent: bool = False) -> None:

@@ -1,6 +1,7 @@
 """A shelf: rows by key, in a cache and in segments. Tables keep their rows and their sightings on one."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from storage import kernels, segments
 from storage.blobs import Blobs, View, Writer
 from storage.cache import MAX_ROWS, Budget, Cache
 from storage.directory import Directory, live_rows
+from storage.errors import CorruptStoreError
 from storage.gate import uninterrupted
 from storage.index import Index
 from storage.kernels import FAULT, SEGMENT_FAULT, TOTAL, USED, WORK_SIZE, Disk
@@ -35,7 +37,7 @@ class Shelf:
 
     def __init__(self, view: View, blobs: Blobs, budget: Budget, shape: Shape, what: str) -> None:
         self.view, self._blobs, self.what = view, blobs, what
-        self.cache = Cache(shape, 0)
+        self.cache = Cache(shape)
         self.directory = Directory(shape.row_bits, [], what)
         self.index = Index.empty(what)
         self._loading = threading.Lock()
@@ -137,27 +139,33 @@ class Shelf:
 
         With `new`, a C array of the values' type, an unknown key i is created as `new[i]`.
         """
-        cache, budget, total, start = self.cache, self._budget, len(keys.tags), 0
+        cache = self.cache
         if not self.directory.complete:
             self.loaded_directory()
-        most = min(max(1, budget.limit // 2 // cache.row_bytes), MAX_ROWS)
-        while start < total:
-            span = slice(start, min(start + most, total))
-            piece = keys if most >= total and not start else keys.take(span)
-            text = piece.text_bytes()
-            if text > budget.limit // 2:
-                fitting = np.searchsorted(np.cumsum(piece.spans[:, 1]), budget.limit // 2, "right")
-                span = slice(start, start + max(1, int(fitting)))
-                piece = keys.take(span)
-                text = piece.text_bytes()
-            count = span.stop - start
+        for span, piece, text in self.pieces(keys):
+            count = len(piece.tags)
             used, text_used, _ = cache.counters.tolist()
             if used + count > cache.touched_rows or text_used + text > cache.touched_text:
-                budget.reserve(self, count, text)
+                self._budget.reserve(self, count, text)
             slots, fresh = np.empty(count, np.int64), np.empty(count, np.bool_)
             source = NO_BYTES if new is None else new[span].reshape(-1).view(np.uint8)
             self._run(kernels.claim, piece, new is not None, source, counts[span], now, slots, fresh)
             yield span, slots, fresh
+
+    def pieces(self, keys: Keys) -> Iterator[tuple[slice, Keys, int]]:
+        """Cuts keys into pieces that fit the cache: which keys, the keys, and their bytes of text."""
+        half, total, start = self._budget.limit // 2, len(keys.tags), 0
+        most = min(max(1, half // self.cache.row_bytes), MAX_ROWS)
+        while start < total:
+            span = slice(start, min(start + most, total))
+            piece = keys if most >= total and not start else keys.take(span)
+            text = piece.text_bytes()
+            if text > half:
+                fitting = np.searchsorted(np.cumsum(piece.spans[:, 1]), half, "right")
+                span = slice(start, start + max(1, int(fitting)))
+                piece = keys.take(span)
+                text = piece.text_bytes()
+            yield span, piece, text
             start = span.stop
 
     def discard(self, slots: np.ndarray) -> None:
@@ -248,7 +256,10 @@ class Shelf:
             order = np.argsort(fullness, kind="stable")
             left = len(numbers) - np.cumsum(1 - fullness[order])
             count = np.searchsorted(-left, -(ROOMY * fullness.sum() + SPARE_SEGMENTS / 2)) + 1
-            self.rewrite(numbers[order[:count]])
+            try:
+                self.rewrite(numbers[order[:count]])
+            except CorruptStoreError as error:  # saving the work in hand matters more than space
+                warnings.warn(f"space is not being reclaimed, since {error}", RuntimeWarning, stacklevel=1)
 
     def rewrite(self, numbers: np.ndarray) -> None:
         """Moves the live rows of segments into new ones, in their order."""

@@ -170,7 +170,7 @@ class Table:
         """Streams (keys, rows) with rows of shape (size, dim), and fewer in the last, in bounded memory.
 
         It shows the table as it was at the call, whatever changes later. An imported table comes in the
-        order of its file, until training changes it.
+        order of its file, until rows are changed or deleted.
         """
         size = whole_number("size", size, 1)
         shape, batches = self._rows.scan()

@@ -16,11 +16,11 @@ BATCHES = 500  # between them they touch most rows, so that neither side reads f
 
 
 def words(numbers: np.ndarray) -> list[str]:
-    """A different word of 5 to 12 letters for each number."""
-    digits = numbers[:, None] // 26 ** np.arange(5) % 26
-    letters = np.hstack([digits, digits[:, ::-1], digits[:, :2]]).astype(np.uint8) + ord("a")
-    letters[np.arange(12) >= 5 + numbers[:, None] % 8] = 0
-    return letters.view("S12").ravel().astype(str).tolist()
+    """A different word of 6 to 13 letters for each number below 26 ** 6."""
+    digits = numbers[:, None] // 26 ** np.arange(6) % 26
+    letters = np.hstack([digits, digits[:, ::-1], digits[:, :1]]).astype(np.uint8) + ord("a")
+    letters[np.arange(13) >= 6 + numbers[:, None] % 8] = 0
+    return letters.view("S13").ravel().astype(str).tolist()
 
 
 def _compare(name: str, text: bool, required: float, goal: float) -> Result:

@@ -1,0 +1,355 @@
+"""Kills, failed writes and damaged files."""
+
+import errno
+import gc
+import os
+import re
+import resource
+import shutil
+import signal
+import struct
+import subprocess
+import sys
+import time
+
+import lmdb
+import numpy as np
+import pytest
+
+from storage import CorruptStoreError, Store, StoreError
+from storage.backend import Record, importing, records_of, rows_of
+from storage.blobs import MANIFEST, Writer
+from tests.storage.helpers import (
+    add,
+    assert_no_blob_is_leaked,
+    contents,
+    in_child,
+    load_kernels,
+    make_keys,
+    rows_for,
+    start_child,
+    use_small_blocks,
+)
+
+KILLS = int(os.environ.get("THREADGRAD_KILLS", 15))
+ROWS = 1500
+
+
+def filled(path, count=2000):
+    with Store(path) as store:
+        store.table("t", 4).put(range(count), rows_for(range(count)))
+        records_of(store).write("r", Record({}, {"a": np.full(4, 1234.5)}))
+    return path / "data.mdb"
+
+
+def numbers_of(generation):
+    return np.unique(np.random.default_rng(generation).integers(ROWS, size=500))
+
+
+def write_for_ever(path, report):
+    """Each commit is one generation: two tables, their state and a record move together."""
+    store = Store(path, cache_bytes=20_000)
+    records = records_of(store)
+    generation = records.read("position").meta["generation"]
+    while True:
+        generation += 1
+        for kind in ("int", "str"):
+            keys = make_keys(kind, numbers_of(generation))
+            rows_of(store.table(kind)).fetch(keys, True)
+            add(store.table(kind), keys)
+        records.write("position", Record({"generation": generation}, {}))
+        records.keep_previous = generation % 4 == 0
+        if generation % 7 == 0:
+            with importing(store, "imported", 4, keys="int", replace=True) as load:
+                load.add(range(300), np.full((300, 4), generation))
+        else:
+            store.compact() if generation % 5 in (0, 1) and generation % 3 else store.commit()
+        os.write(report, struct.pack("q", generation))
+
+
+def test_a_kill_leaves_a_whole_commit(tmp_path, monkeypatch, rng):
+    """THREADGRAD_KILLS=200 is the long form."""
+    load_kernels(tmp_path)
+    use_small_blocks(monkeypatch, 4096)
+    monkeypatch.setattr("storage.blobs.TRANSACTION_BYTES", 30_000)
+    monkeypatch.setattr("storage.copying.BUFFER_BYTES", 10_000)
+    path, steps, reached = tmp_path / "db", np.zeros(ROWS), 0
+    with Store(path) as store:
+        store.table("int", 4, init="zeros"), store.table("str", 4, init="zeros")
+        records_of(store).write("position", Record({"generation": 0}, {}))
+    for _ in range(KILLS):
+        reading, writing = os.pipe()
+        pid, wait = start_child(lambda writing=writing: write_for_ever(path, writing))
+        os.close(writing)
+        with os.fdopen(reading, "rb") as pipe:
+            reports = pipe.read(8 * int(rng.integers(2)))
+            time.sleep(rng.uniform(0, 0.25))
+            os.kill(pid, signal.SIGKILL)
+            assert wait() == -signal.SIGKILL
+            returned = max([reached, *np.frombuffer(reports + pipe.read(), np.int64)])
+        with Store(path, readonly=True) as store:
+            generation = records_of(store).read("position").meta["generation"]
+            assert generation in (returned, returned + 1)
+            for reached in range(reached + 1, generation + 1):  # noqa: B020
+                steps[numbers_of(reached)] += 1
+            for kind in ("int", "str"):
+                table, keys = store.table(kind), make_keys(kind, range(ROWS))
+                assert len(table) == np.count_nonzero(steps)
+                assert (table.get(keys, default=0) == steps[:, None]).all()
+                assert generation == 0 or (rows_of(table).read_state(keys)["steps"].ravel() == steps).all()
+            if generation >= 7:
+                assert (store.table("imported").get(range(300)) == generation // 7 * 7).all()
+            store.verify()
+    assert reached > 0
+    with Store(path) as store:
+        store.commit()
+        assert_no_blob_is_leaked(store)
+    assert sorted(os.listdir(path)) == ["data.mdb", "lock.mdb"]
+
+
+def test_commit_syncs_before_it_returns(tmp_path):
+    if not shutil.which("strace") or subprocess.run(["strace", "true"], capture_output=True).returncode:
+        pytest.skip("strace is absent or not allowed")
+    program = """
+import os, sys, storage, storage.backend as b
+store = storage.Store(sys.argv[1])
+b.records_of(store).write("r", b.Record({}, {}))
+os.write(1, b"BEFORE"); store.commit(); os.write(1, b"AFTER")
+"""
+    calls = "trace=openat,write,writev,pwrite64,pwritev,fsync,fdatasync"
+    command = [
+        "strace",
+        "-y",
+        "-o",
+        tmp_path / "log",
+        "-e",
+        calls,
+        sys.executable,
+        "-c",
+        program,
+        tmp_path / "db",
+    ]
+    subprocess.run(command, check=True, capture_output=True)
+    log = (tmp_path / "log").read_text()
+    synchronous = re.findall(r'data\.mdb", \S*O_D?SYNC.* = (\d+)', log)
+    during = re.findall(r"^(\w+)\((\d+)<[^>]*data\.mdb>", log[log.index("BEFORE") : log.index("AFTER")], re.M)
+    events = "".join("s" if "sync" in call else "M" if fd in synchronous else "w" for call, fd in during)
+    assert re.fullmatch("w+sM", events)  # the data, a sync, and then the root through an O_DSYNC descriptor
+
+
+def test_the_environment_has_safe_flags(tmp_path):
+    with Store(tmp_path) as store:
+        handle = store._session.view.environment._handle
+        flags = handle.flags()
+        assert flags["sync"] and flags["metasync"] and not flags["writemap"] and not flags["readahead"]
+        assert handle.max_readers() > 1000 and handle.lib_version()[0] == 0
+
+
+@pytest.mark.parametrize("room", [0, 50_000, 400_000])
+def test_a_failed_write_keeps_the_last_commit_and_can_be_retried(tmp_path, room):
+    load_kernels(tmp_path)
+    path = tmp_path / "db"
+    size = filled(path).stat().st_size
+
+    def fail_then_retry():
+        with Store(path) as store:
+            table = store.table("t")
+            table.put(range(30_000), -rows_for(range(30_000)))
+            dumps = [None, None, Record({"once": True}, {})]
+            records_of(store).bind("bound", lambda: dumps.pop() if dumps else None, print)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size + room, resource.RLIM_INFINITY))
+            for attempt in (store.commit, store.close):
+                with pytest.raises(OSError, match="last commit is unharmed") as caught:
+                    attempt()
+                assert caught.value.errno in (errno.EFBIG, errno.EIO, errno.ENOSPC)
+            with Store(path, readonly=True) as reader:
+                assert reader.verify()["rows"] == 2000
+                np.testing.assert_array_equal(reader.table("t").get(range(2000)), rows_for(range(2000)))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+            store.commit()
+            assert_no_blob_is_leaked(store)
+
+    assert in_child(fail_then_retry) is None
+    with Store(path) as store:
+        np.testing.assert_array_equal(store.table("t").get(range(30_000)), -rows_for(range(30_000)))
+        assert records_of(store).read("bound").meta == {"once": True}
+
+
+@pytest.mark.parametrize("failure", ["full disk", "ctrl-c"])
+def test_a_commit_may_fail_at_any_blob(tmp_path, monkeypatch, failure):
+    use_small_blocks(monkeypatch, 4096)
+    monkeypatch.setattr("storage.blobs.TRANSACTION_BYTES", 20_000)
+    filled(tmp_path, 600)
+    original, countdown = Writer.add, [0]
+
+    def failing(writer):
+        countdown[0] -= 1
+        if countdown[0] == 0 and failure == "ctrl-c":
+            signal.raise_signal(signal.SIGINT)
+        elif countdown[0] == 0:
+            raise OSError(errno.ENOSPC, "the disk is full")
+        return original(writer)
+
+    monkeypatch.setattr(Writer, "add", failing)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with Store(tmp_path) as store:
+            table, expected = store.table("t"), rows_for(range(600))
+            for attempt in range(1, 14):
+                numbers = np.arange(attempt % 3, 600, 1 + attempt % 2)
+                add(table, numbers)
+                expected[numbers] += 1
+                countdown[0] = attempt
+                try:
+                    store.commit()
+                except (OSError, KeyboardInterrupt):
+                    store.verify()
+                    store.commit()
+                else:
+                    assert attempt > 5
+                countdown[0] = 0
+                assert_no_blob_is_leaked(store)
+                with Store(tmp_path, readonly=True) as reader:
+                    np.testing.assert_array_equal(reader.table("t").get(range(600)), expected)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def test_an_exception_discards_changes_even_after_spills(tmp_path):
+    filled(tmp_path, 10)
+    with pytest.raises(ZeroDivisionError), Store(tmp_path, cache_bytes=10_000) as store:
+        store.table("t").put(range(1000), np.zeros((1000, 4)))
+        store.table("new", 2)
+        raise ZeroDivisionError
+    with Store(tmp_path) as store:
+        assert store.tables() == ["t"]
+        assert contents(store.table("t")) == dict(enumerate(rows_for(range(10)).tolist()))
+        store.commit()
+        assert_no_blob_is_leaked(store)
+
+
+@pytest.mark.parametrize("change", ["rows", "step"])
+def test_a_dropped_store_warns_and_commits_nothing(tmp_path, change):
+    store = Store(tmp_path)
+    records_of(store).bind("p", lambda store=store: None, print)
+    if change == "rows":
+        store.table("t", 1).put(1, [1])
+    else:
+        with records_of(store).steps:
+            pass
+    with pytest.warns(RuntimeWarning, match="uncommitted changes"):
+        del store
+        gc.collect()
+    with Store(tmp_path) as store:
+        assert store.tables() == []
+
+
+@pytest.mark.parametrize("readonly", [False, True])
+@pytest.mark.parametrize("keep", [0, 100, 5000, 20_000, -4096, -1])
+def test_a_truncated_file_is_refused(tmp_path, keep, readonly):
+    file = filled(tmp_path)
+    os.truncate(file, keep % file.stat().st_size)
+    before = file.read_bytes()
+    with pytest.raises(CorruptStoreError, match="truncated"):
+        Store(tmp_path, readonly=readonly)
+    assert file.read_bytes() == before
+
+
+@pytest.mark.parametrize("lock", [False, True])
+def test_a_foreign_database_is_refused_untouched(tmp_path, lock):
+    with lmdb.open(str(tmp_path), lock=lock) as environment, environment.begin(write=True) as transaction:
+        transaction.put(b"theirs", b"1")
+    before = sorted(os.listdir(tmp_path)), (tmp_path / "data.mdb").read_bytes()
+    with pytest.raises(StoreError, match="another program"):
+        Store(tmp_path)
+    assert (sorted(os.listdir(tmp_path)), (tmp_path / "data.mdb").read_bytes()) == before
+
+
+def test_paths_that_are_no_store(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(StoreError, match="not a store, and not empty.*notes.txt"):
+        Store(tmp_path)
+    with pytest.raises(NotADirectoryError, match="is a file"):
+        Store(tmp_path / "notes.txt")
+    with pytest.raises(FileNotFoundError, match="no store at"):
+        Store(tmp_path / "absent", readonly=True)
+    assert os.listdir(tmp_path) == ["notes.txt"]
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    filled(tmp_path)
+    with lmdb.open(str(tmp_path)) as environment, environment.begin(write=True) as transaction:
+        transaction.put(MANIFEST, struct.pack("<I", 2) + b"anything")
+    with pytest.raises(StoreError, match="format 2.*upgrade"):
+        Store(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [
+        (rows_for([1234]).tobytes(), "table 't'"),
+        (np.full(4, 1234.5).tobytes(), "record 'r'"),
+        (b'"admit_after"', "table 't'"),
+        (b'"tables":{"t"', "manifest"),
+    ],
+    ids=["row", "record", "root", "manifest"],
+)
+def test_verify_finds_a_flipped_byte(tmp_path, target, name):
+    file = filled(tmp_path / "db")
+    data = bytearray(file.read_bytes())
+    data[data.index(target) + 2] ^= 1
+    file.write_bytes(data)
+    for check in (Store.verify, lambda store: store.snapshot(tmp_path / "copy")):
+        with pytest.raises(CorruptStoreError, match=f"{name}.*checksum"), Store(tmp_path / "db") as store:
+            check(store)
+    assert os.listdir(tmp_path) == ["db"]
+
+
+@pytest.mark.parametrize("kind", ["int", "str"])
+def test_noise_in_segments_and_index_never_crashes_a_lookup(tmp_path, monkeypatch, rng, kind):
+    use_small_blocks(monkeypatch, 4096)
+    keys = make_keys(kind, range(2000))
+    with Store(tmp_path) as store:
+        store.table("t", 4).put(keys, rows_for(range(2000)))
+        store.commit()
+        shelf = rows_of(store.table("t")).shelves["rows"]
+        references = [*shelf.directory.entries[shelf.directory.in_order(), :3], *shelf.index.blocks[:, :3]]
+    words = np.fromfile(tmp_path / "data.mdb", np.int64)
+    for _, offset, seal in references:
+        hit = offset + rng.integers(seal >> 35, size=40)
+        words[hit] ^= np.int64(1) << rng.integers(64, size=40)
+    words.tofile(tmp_path / "data.mdb")
+    with Store(tmp_path, readonly=True) as store:
+        assert 1000 < rows_of(store.table("t")).fetch(keys, False)[1].sum() < 2000
+        with pytest.raises(CorruptStoreError):
+            store.verify()
+
+
+def test_damage_does_not_stop_commits_and_is_not_hidden_by_them(tmp_path, monkeypatch):
+    use_small_blocks(monkeypatch, 4096)
+    file = filled(tmp_path)
+    data = bytearray(file.read_bytes())
+    data[data.index(rows_for([1230]).tobytes())] ^= 1
+    file.write_bytes(data)
+    with Store(tmp_path) as store:
+        add(store.table("t"), [n for n in range(2000) if (n % 10 and 1100 < n < 1400) or n % 2])
+        store.table("t").delete([n for n in range(2000) if n % 10])
+        with pytest.warns(RuntimeWarning, match="checksum"):
+            store.commit()
+        with pytest.raises(CorruptStoreError, match="checksum"):
+            store.verify()
+
+
+def test_a_copy_by_lmdb_itself_still_works(tmp_path, monkeypatch):
+    """Its compacting copy moves every value, so every stored offset is wrong."""
+    use_small_blocks(monkeypatch, 4096)
+    for _ in range(2):
+        filled(tmp_path / "db")
+    (tmp_path / "copy").mkdir()
+    with lmdb.open(str(tmp_path / "db")) as environment:
+        environment.copy(str(tmp_path / "copy"), compact=True)
+    for extra in range(2):
+        with Store(tmp_path / "copy") as store:
+            np.testing.assert_array_equal(store.table("t").get(range(1000)), rows_for(range(1000)) + extra)
+            add(store.table("t"), range(1000))
+            store.verify()

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+
+from storage import Store, StoreError
+from storage.backend import Record, records_of
+from tests.storage.helpers import assert_no_blob_is_leaked, contents
+
+
+def test_records_of_any_size_and_name(tmp_path, rng):
+    arrays = {
+        "big": rng.random((700, 300)).T,
+        "scalar": np.float32(2),
+        "empty": np.empty((0, 3), np.int8),
+        "odd": np.array([True, False, True]),
+        "swapped": np.arange(3, dtype=">i4"),
+    }
+    name = "ü" * 2000
+    with Store(tmp_path) as store:
+        records = records_of(store)
+        for each in (name, "", "gone"):
+            records.write(each, Record({"k": [1, None]}, arrays))
+        records.read(name).arrays["big"][:] = 0
+        store.commit()
+        records.delete("gone")
+        with pytest.raises(TypeError, match="numeric arrays"):
+            records.write("bad", Record({}, {"a": np.array([print])}))
+    with Store(tmp_path) as store:
+        records = records_of(store)
+        assert records.names() == ["", name] and records.read("gone") is None
+        assert records.read(name).meta == {"k": [1, None]}
+        for key, array in records.read(name).arrays.items():
+            np.testing.assert_array_equal(array, arrays[key], strict=True)
+        assert_no_blob_is_leaked(store)
+
+
+def test_binding(tmp_path):
+    with Store(tmp_path) as store:
+        records, dumps = records_of(store), [None, Record({"n": 1}, {})]
+        records.bind("p", dumps.pop, print)
+        with pytest.raises(ValueError, match="'p' is already in use"):
+            records.bind("p", dumps.pop, print)
+        store.commit(), store.commit()
+        records.unbind("p")
+        records.bind("q", lambda: Record({"n": 2}, {}), print)
+    with Store(tmp_path) as store:
+        records = records_of(store)
+        assert [records.read(name).meta["n"] for name in "pq"] == [1, 2] and records.commit_id == 3
+
+
+def test_rolling_back_after_reopening(tmp_path):
+    with Store(tmp_path) as store:
+        records = records_of(store)
+        records.keep_previous = True
+        for n in (1, 2, 3):
+            store.table("t", 1).put([0, n], [[n], [n]])
+            records.write("p", Record({"n": n}, {}))
+            if n == 3:
+                store.table("late", 1).put(1, [1])
+            store.commit()
+    with Store(tmp_path) as store:
+        records, table, late, loaded = records_of(store), store.table("t"), store.table("late"), []
+        records.bind("p", lambda: None, lambda record: loaded.append(record.meta["n"]))
+        table.put(9, [9])
+        records.roll_back()
+        assert (records.commit_id, loaded, len(late)) == (2, [2], 0)
+        assert contents(table) == {0: [2], 1: [1], 2: [2]}
+        with Store(tmp_path, readonly=True) as reader:
+            assert contents(reader.table("t")) == contents(table) and reader.tables() == ["t"]
+        with pytest.raises(StoreError, match="has not kept the commit before 2"):
+            records.roll_back()
+        late.put(5, [5])
+        store.commit()
+        assert_no_blob_is_leaked(store)
