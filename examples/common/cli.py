@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+import io
 import math
 import os
 import sys
@@ -22,7 +23,8 @@ def run(main: Callable[[], None]) -> None:
     """Calls `main`, and reports a fault of the input in one line. `python -X dev` shows the traceback."""
     program = Path(sys.argv[0]).name
     warnings.formatwarning = lambda message, *_, **__: f"{program}: warning: {message}\n"
-    sys.stdout.reconfigure(errors="backslashreplace")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A label may be beyond the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main()
     except KeyboardInterrupt:
@@ -76,6 +78,8 @@ def positive(text: str) -> float:
 def writable_store(path: str | None) -> Iterator[storage.Store]:
     """The store at `path`, or without a path one that is deleted afterwards."""
     with tempfile.TemporaryDirectory() as folder, storage.Store(path or Path(folder, "store")) as store:
+        if store.tables():
+            print(f"going on from the model in {path}")
         yield store
 
 
@@ -83,7 +87,8 @@ def training(options: argparse.Namespace, *data: list[str] | np.ndarray) -> dict
     """A Trainer's options. The run is named after its data, so that only the same data resumes it."""
     digest = hashlib.sha256()
     for part in data:
-        digest.update(part.tobytes() if isinstance(part, np.ndarray) else "\0".join(part).encode())
+        is_numbers = isinstance(part, np.ndarray) and part.dtype != object
+        digest.update(part.tobytes() if is_numbers else "\0".join(part).encode())
     run = f"data-{digest.hexdigest()[:12]}-seed-{options.seed}"
     chosen = {name: getattr(options, name) for name in ("threads", "mode", "seed")}
     return {**chosen, "run": run, "progress": not options.quiet}

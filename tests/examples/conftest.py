@@ -1,3 +1,4 @@
+import importlib
 import subprocess
 import sys
 from pathlib import Path
@@ -21,3 +22,24 @@ def example(tmp_path):
         return result.stderr if status else result.stdout
 
     return run
+
+
+@pytest.fixture
+def example_here(tmp_path, monkeypatch, capsys):
+    """Like `example`, but in this process, which is quicker. A complaint is a SystemExit."""
+
+    def run(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [f"{name}.py", "--quiet", *map(str, arguments)])
+        module = importlib.import_module(name)
+        module.cli.run(module.main)
+        printed = capsys.readouterr()
+        return printed.out + printed.err
+
+    return run
+
+
+@pytest.fixture
+def figure():
+    """The number that follows a title in what was printed."""
+    return lambda printed, title: float(printed.split(f"{title}: ")[1].split()[0])

@@ -1,0 +1,130 @@
+"""Predicts ratings by matrix factorisation (Koren et al., 2009), with users and items in tables on disk.
+
+    python examples/recommend.py
+    python examples/recommend.py ratings.csv --store ratings.db --user 196
+
+The CSV file has the columns `user`, `item` and `rating`. Ids are used as they are, 64-bit integers or any
+text, with no step that renumbers them. With no file, the ratings are synthetic. A tenth is held out to test.
+The same command resumes a run that was stopped.
+"""
+
+import argparse
+
+import numpy as np
+from common import cli, files
+from common.ratings import Ratings, made_up_ratings, read_ratings
+
+import ag
+import nn
+import storage
+
+
+class Factorisation(nn.Module):
+    """A row is a bias and then the factors. An unknown id reads as zeros, which leaves the other's bias."""
+
+    def __init__(self, store: storage.Store, ratings: Ratings, factors: int) -> None:
+        self.users = nn.StoredEmbedding(table_for(store, "users", ratings.users, 1 + factors))
+        self.items = nn.StoredEmbedding(table_for(store, "items", ratings.items, 1 + factors))
+        # Ratings are learnt in standard units, so that the defaults suit any scale.
+        self.mean, self.deviation = float(ratings.values.mean()), float(ratings.values.std())
+
+    def forward(self, users: ag.Node, items: ag.Node) -> tuple[ag.Node, ag.Node]:
+        """Each pair's rating in standard units, and the squared size of the rows that gave it."""
+        user, item = self.users(users), self.items(items)
+        score = user[:, 0] + item[:, 0] + (user[:, 1:] * item[:, 1:]).sum(1)
+        return score, (user * user + item * item).sum(1)
+
+    def predict(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        scores = []
+        for batch in nn.Batches(users, items, batch_size=8192, shuffle=False):
+            g = ag.Graph(training=False, grad=False)
+            scores.append(self(*map(g.constant, batch))[0].value)
+        return self.mean + self.deviation * np.concatenate(scores, dtype=np.float64)
+
+
+def table_for(store: storage.Store, name: str, ids: np.ndarray, dim: int) -> storage.Table:
+    keys = "str" if ids.dtype == object else "int"
+    if name in store and store.table(name).key_type != keys:
+        raise ValueError(f"the {name} in {store.path} have ids of another kind; choose another --store")
+    return store.table(name, dim, keys=keys)
+
+
+def train(store: storage.Store, ratings: Ratings, options: argparse.Namespace) -> Factorisation:
+    model = Factorisation(store, ratings, options.factors)
+    targets = ((ratings.values - model.mean) / model.deviation).astype(np.float32)
+    batch_size = min(1024, max(8, len(targets) // 32))
+    batches = nn.Batches(ratings.users, ratings.items, targets, batch_size=batch_size, seed=options.seed)
+
+    def loss(users: ag.Node, items: ag.Node, targets: ag.Node) -> ag.Node:
+        score, size = model(users, items)
+        return nn.mse_loss(score, targets) + options.penalty * size.mean()
+
+    optimizer = nn.optim.RowwiseAdagrad(model, lr=options.lr)
+    trainer = nn.Trainer(model, loss, optimizer, store=store, **cli.training(options, *ratings))
+    cli.report(trainer.fit(batches, options.epochs), "ratings")
+    return model
+
+
+def item_means(known: Ratings, items: np.ndarray) -> np.ndarray:
+    """The baseline: each item's mean rating, drawn toward the overall mean as by five more ratings."""
+    _, numbers = np.unique(np.concatenate([known.items, items]), return_inverse=True)
+    rated, asked = np.split(numbers, [len(known.items)])
+    sums, counts = (np.bincount(rated, x, minlength=numbers.max() + 1) for x in (known.values, None))
+    return ((sums + 5 * known.values.mean()) / (counts + 5))[asked]
+
+
+def recommend(model: Factorisation, ratings: Ratings, user: str) -> None:
+    theirs = ratings.users.astype(str) == user
+    unseen = np.setdiff1d(ratings.items, ratings.items[theirs])
+    print(f"best of the {len(unseen):,} items that user {user} has not rated:")
+    if len(unseen):
+        scores = model.predict(ratings.users[theirs][:1].repeat(len(unseen)), unseen)
+        for place in np.argsort(-scores)[:10]:
+            print(f"{scores[place]:.2f}\t{unseen[place]}")
+
+
+def parse_options() -> argparse.Namespace:
+    parser = cli.make_parser(__doc__)
+    add = parser.add_argument
+    add("ratings", nargs="?", help="a CSV file")
+    add("--user", metavar="ID", type=files.name, help="print ten recommendations for this user")
+    for column in ("user", "item", "rating"):
+        add(f"--{column}-column", metavar="NAME", help=f"(default: {column})")
+    add("--factors", type=cli.count, default=31, help="(default: 31)")
+    add("--penalty", type=cli.positive, default=0.05, help="on the size of rows; more for few ratings (0.05)")
+    add("--epochs", type=cli.count, default=10, help="(default: 10)")
+    add("--lr", type=cli.positive, default=0.1, help="(default: 0.1)")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    if options.ratings:
+        ratings = read_ratings(
+            options.ratings, options.user_column, options.item_column, options.rating_column
+        )
+    else:
+        ratings = made_up_ratings()
+    count = len(ratings.values)
+    held_out = np.random.default_rng(0).permutation(count) < count // 10
+    known, test = ratings.subset(~held_out), ratings.subset(held_out)
+    if count < 10 or not np.ptp(known.values):
+        raise ValueError(f"{options.ratings} needs at least 10 ratings, and they must not all be the same")
+    if options.user and options.user not in ratings.users.astype(str):
+        raise ValueError(f"no rating is by the user {options.user!r}")
+    kind = "ratings" if options.ratings else "synthetic ratings"
+    print(f"{count:,} {kind} by {len(set(ratings.users)):,} users of {len(set(ratings.items)):,} items")
+
+    def error(predictions: np.ndarray) -> float:
+        return np.sqrt(np.mean((predictions.clip(known.values.min(), known.values.max()) - test.values) ** 2))
+
+    with cli.writable_store(options.store) as store:
+        model = train(store, known, options)
+        print(f"test RMSE: {error(model.predict(test.users, test.items)):.4f}")
+        print(f"item-mean baseline: {error(item_means(known, test.items)):.4f}")
+        if options.user:
+            recommend(model, ratings, options.user)
+
+
+if __name__ == "__main__":
+    cli.run(main)

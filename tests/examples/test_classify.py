@@ -1,0 +1,157 @@
+import re
+from collections import Counter
+
+import numpy as np
+import pytest
+from common import stdlib
+from common.features import NGrams
+
+import storage
+
+TINY = """text,label
+I love this film,good
+"great, really great",good
+what a lovely story,good
+I hate this film,bad
+"awful, really awful",bad
+what a dull story,bad
+"""
+
+
+@pytest.fixture
+def classify(example_here, tmp_path):
+    (tmp_path / "tiny.csv").write_text(TINY)
+    return lambda *arguments: example_here("classify", *arguments)
+
+
+def guesses(printed):
+    return re.findall(r"^(.+)\t[\d.]+$", printed, re.MULTILINE)
+
+
+def rows(path):
+    with storage.Store(path, readonly=True) as store:
+        table = store.table("ngrams")
+        return table.get(np.sort(table.keys()))
+
+
+def test_banking77_from_two_threads_and_then_from_a_new_process(classify, example, figure, data):
+    train, test = data / "banking77" / "train.csv", data / "banking77" / "test.csv"
+    printed = classify("--train", train, "--test", test, "--threads", 2, "--store", "db")
+    assert figure(printed, "test accuracy") >= 0.9
+    assert re.search(r"[\d,]+ examples per second", printed)
+    again = example("classify", "--store", "db", "--test", test, "--predict", "My new card has not arrived")
+    assert figure(again, "test accuracy") == figure(printed, "test accuracy")
+    assert guesses(again) == ["card_arrival"]
+
+
+def test_the_demo_beats_its_baseline(classify, figure):
+    printed = classify()
+    assert figure(printed, "test accuracy") > figure(printed, "majority baseline") + 0.15
+
+
+def test_the_demo_tests_on_lines_that_it_never_saw():
+    (train_lines, train_labels), (test_lines, test_labels) = stdlib.labelled_lines()
+    assert set(train_lines).isdisjoint(test_lines)
+    assert set(train_labels) == set(test_labels) >= {"asyncio", "email", "xml"}
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_six_texts_are_enough(classify, mode):
+    printed = classify("--train", "tiny.csv", "--mode", mode, "--predict", "LOVELY!", "--predict", "so dull")
+    assert guesses(printed) == ["good", "bad"]
+    assert "accuracy" not in printed
+
+
+def test_without_a_test_file_a_tenth_is_held_out(classify, figure, tmp_path):
+    lines = [f"{word} {i};{word[0]}" for word in ("red", "green") for i in range(100)]
+    (tmp_path / "colours.csv").write_text("\n".join(["Phrase;Kind", *lines, "blue;b"]))
+    printed = classify("--train", "colours.csv", "--text-column", "phrase", "--label-column", "kind")
+    assert "181 texts with 3 labels, and 20 to test" in printed
+    assert figure(printed, "test accuracy") == 1
+
+
+def test_a_stopped_run_resumes_to_the_same_bits(classify, tmp_path, monkeypatch):
+    classify("--train", "tiny.csv", "--store", "unbroken")
+    take, calls = NGrams.take, iter(range(1000))
+
+    def failing(*arguments, **options):
+        if next(calls) == 21:
+            raise OSError("the power failed")
+        return take(*arguments, **options)
+
+    monkeypatch.setattr(NGrams, "take", failing)
+    with pytest.raises(SystemExit, match="the power failed"):
+        classify("--train", "tiny.csv", "--store", "broken")
+    assert not np.array_equal(rows(tmp_path / "broken"), rows(tmp_path / "unbroken"))
+    classify("--train", "tiny.csv", "--store", "broken")
+    assert "has finished" in classify("--train", "tiny.csv", "--store", "broken")
+    np.testing.assert_array_equal(rows(tmp_path / "broken"), rows(tmp_path / "unbroken"))
+
+
+def test_other_texts_train_further_and_other_labels_are_refused(classify, tmp_path):
+    classify("--train", "tiny.csv", "--store", "db")
+    (tmp_path / "more.csv").write_text("text,label\nsplendid,good\nwretched,bad\n")
+    asked = ["--predict=splendid", "--predict=wretched", "--predict=I love it", "--predict=I hate it"]
+    printed = classify("--train", "more.csv", "--store", "db", *asked)
+    assert "going on from the model" in printed
+    assert guesses(printed) == ["good", "bad"] * 2
+
+    before = rows(tmp_path / "db")
+    (tmp_path / "other.csv").write_text("text,label\nfine,good\nso so,middling\n")
+    with pytest.raises(SystemExit, match="without the label 'middling'; choose another --store"):
+        classify("--train", "other.csv", "--store", "db")
+    with pytest.raises(SystemExit, match="dim=64, but dim=8"):
+        classify("--train", "more.csv", "--store", "db", "--dim", 8)
+    assert "never saw: 1, such as 'middling'" in classify("--store", "db", "--test", "other.csv")
+    np.testing.assert_array_equal(rows(tmp_path / "db"), before)
+
+
+def test_faults_are_named_and_leave_no_store(classify, tmp_path, capsys):
+    (tmp_path / "one.csv").write_text("text,label\na,x\nb,x\n")
+    storage.Store(tmp_path / "empty").close()
+    for arguments, message in {
+        "--train absent.csv --store db": "absent.csv: No such file",
+        "--train tiny.csv --test absent.csv --store db": "absent.csv: No such file",
+        "--train tiny.csv --label-column intent --store db": "no column named 'intent'",
+        "--train one.csv": "needs two labels",
+        "--predict hello --store db": "no store at .*db",
+        "--predict hello --store empty": "holds no classifier",
+    }.items():
+        with pytest.raises(SystemExit, match=f"classify.py: error: .*{message}"):
+            classify(*arguments.split())
+    assert not (tmp_path / "db").exists()
+    for arguments, message in {"--predict hello": "need a model", "--threads 0": "at least 1"}.items():
+        with pytest.raises(SystemExit):
+            classify(*arguments.split())
+        assert message in capsys.readouterr().err
+
+
+def bags(texts, **options):
+    keys, offsets = NGrams(texts).take(np.arange(len(texts)), **options)
+    return [bag.tolist() for bag in np.split(keys, offsets[1:])]
+
+
+def test_keys_are_equal_just_where_ngrams_are(rng):
+    def spelled(text):
+        words = text.split()
+        runs = [f" {word} "[i : i + 4] for word in words for i in range(len(word) - 1)]
+        return [*runs, *((word,) for word in words), *zip(["", *words], [*words, ""], strict=True)]
+
+    texts = ["".join(rng.choice(list("abé "), length)) for length in rng.integers(0, 15, 200)]
+    ours, expected = [Counter(bag) for bag in bags(texts)], [Counter(spelled(text)) for text in texts]
+    assert [[(a & b).total() for a in ours] for b in ours] == [
+        [(a & b).total() for a in expected] for b in expected
+    ]
+
+
+def test_spelling_is_folded_and_every_script_is_split():
+    assert bags(["I’M  at the CAFE\u0301!"]) == bags(["i ' m at the café !"])
+    assert bags(["我的卡"]) == bags(["我 的 卡"])
+
+
+def test_dropout_keeps_about_its_share_of_the_keys():
+    texts = [f"text number {i}" for i in range(500)]
+    whole, kept = bags(texts), bags(texts, keep=0.3, seed=1)
+    assert all(set(some) <= set(every) for some, every in zip(kept, whole, strict=True))
+    assert sum(map(len, kept)) / sum(map(len, whole)) == pytest.approx(0.3, abs=0.02)
+    assert kept == bags(texts, keep=0.3, seed=1) != bags(texts, keep=0.3, seed=2)

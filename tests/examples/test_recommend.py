@@ -1,0 +1,51 @@
+import pytest
+from common.ratings import as_ids
+
+import storage
+
+
+@pytest.fixture
+def recommend(example_here):
+    return lambda *arguments: example_here("recommend", *arguments)
+
+
+def test_the_default_ratings_beat_the_baseline(recommend, figure):
+    printed = recommend("--threads", 2)
+    assert figure(printed, "test RMSE") < 0.8 * figure(printed, "item-mean baseline")
+
+
+@pytest.mark.parametrize(("user_of", "key_type"), [(lambda n: 2**64 - 1 - n, "int"), ("{:03}".format, "str")])
+def test_raw_ids_on_any_scale(recommend, figure, tmp_path, rng, user_of, key_type):
+    """Even users like even films, and odd users odd ones."""
+    pairs = [(user, film) for user in range(60) for film in range(60) if rng.random() < 0.5]
+    lines = [f"{user_of(user)};film {film};{'10,5' if (user + film) % 2 else 90}" for user, film in pairs]
+    (tmp_path / "r.csv").write_text("\n".join(["userId;movieId;Rating", *lines]))
+    printed = recommend("r.csv", "--store", "db", "--user", user_of(1))
+    assert figure(printed, "test RMSE") < 10 < 35 < figure(printed, "item-mean baseline")
+    films = [int(line.split()[-1]) for line in printed.splitlines() if "\tfilm" in line]
+    assert len(films) == 10
+    assert all(film % 2 and (1, film) not in pairs for film in films)
+    with storage.Store(tmp_path / "db", readonly=True) as store:
+        assert (store.table("users").key_type, len(store.table("users"))) == (key_type, 60)
+    with pytest.raises(SystemExit, match="no rating is by the user 'nobody'"):
+        recommend("r.csv", "--user", "nobody")
+    (tmp_path / "numbered.csv").write_text("\n".join(["user;item;rating", *lines]).replace("film ", ""))
+    with pytest.raises(SystemExit, match="ids of another kind"):
+        recommend("numbered.csv", "--store", "db")
+
+
+@pytest.mark.parametrize(
+    "cells", [["7", "007"], ["-1", str(2**64 - 1)], ["0", "-0"], [str(2**64)], ["٣", "3"]]
+)
+def test_different_ids_stay_different(cells):
+    assert as_ids(cells).tolist() == cells
+
+
+def test_faults_are_named(recommend, tmp_path):
+    for rows, message in {
+        "a,b,good\n": "line 2: 'rating' is 'good'",
+        "a,b,1\n" * 20: "all be the same",
+    }.items():
+        (tmp_path / "r.csv").write_text("user,item,rating\n" + rows)
+        with pytest.raises(SystemExit, match=message):
+            recommend("r.csv")
