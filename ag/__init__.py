@@ -2,6 +2,7 @@
 
 from ag.checking import gradcheck
 from ag.compiled import Compiled, compile
+from ag.custom import elementwise_operator, numpy_operator
 from ag.graph import Graph
 from ag.node import Node, Operand
 from ag.ops.activations import (
@@ -108,12 +109,14 @@ from ag.ops.shapes import (
 from ag.ops.softmax import log_softmax, logsumexp, softmax, sparsemax
 from ag.ops.statistics import all, any, cosine_similarity, norm, normalize, std, var
 from ag.ops.sums import cumsum, mean, sum
+from ag.profiling import Profile, profile
 
 __all__ = [
     "Compiled",
     "Graph",
     "Node",
     "Operand",
+    "Profile",
     "abs",
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
@@ -147,6 +150,7 @@ __all__ = [
     "detach",
     "div",
     "dropout",
+    "elementwise_operator",
     "elu",
     "eq",
     "erf",
@@ -199,10 +203,12 @@ __all__ = [
     "neg",
     "norm",
     "normalize",
+    "numpy_operator",
     "one_hot",
     "pad",
     "permute",
     "pow",
+    "profile",
     "reciprocal",
     "relu",
     "remainder",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,7 +55,7 @@ def locate(outer: Pointer, k: int, row: int) -> int:
         return 0
     axis, offset = outer + 2, 0
     for _ in range(outer[0] - 1):
-        rest = np.int64(np.uint64(row) // np.uint64(axis[0]))
+        rest: Any = np.int64(np.uint64(row) // np.uint64(axis[0]))  # Unsigned division is quicker.
         offset += (row - rest * axis[0]) * axis[1 + k]
         row = rest
         axis = axis + outer[1]

@@ -48,8 +48,7 @@ class Elementwise(Operator):
                 shape, dtype or specs[shared].dtype, kernels=kernels, rows_=rows, n_=n, outer_=outer
             )
 
-        plan.__module__ = function.__module__
-        super().__init__(name, plan, **operands)
+        super().__init__(name, plan, explain=None, **operands)
 
 
 @functools.cache
@@ -104,4 +103,4 @@ def _kernels(
             )
             source += f"      d_{x}[at_{x}] += sum_\n"
     exec(compile(source, f"<kernels of {name}>", "exec"), scope)
-    return scope["forward"], scope["backward"] if given else None  # type: ignore[return-value]
+    return scope["forward"], scope["backward"] if given else None

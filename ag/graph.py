@@ -4,6 +4,7 @@ import bisect
 import functools
 import operator
 import os
+import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -14,14 +15,14 @@ import numpy.typing as npt
 
 import ag
 from ag import dot
-from ag.native import executor, layout
+from ag.native import layout
 from ag.native.cell import Pin
 from ag.native.layout import ABSENT, address
 from ag.node import Node, TransientNode
 from ag.parameter import Parameter, chosen
 from ag.plan import Plan, Result
 from ag.spec import FLOAT32, FLOAT64, INT64, Shape, as_array
-from ag.tape import Tape
+from ag.tape import Tape, Timer
 
 if TYPE_CHECKING:
     from ag.host import HostCall, Later
@@ -126,6 +127,8 @@ class Graph:
             pin = Pin(param._cell) if self._immediate else None
             i = self._tape.append(param._plan, (), pin, pin.address if pin else 0)
             self._tape.params[i] = param
+            if not (self._immediate or self._lazy):
+                self._compute_last()
         node = self._node(i, Node)
         self._wrapped[param] = i, weakref.ref(node)
         return node
@@ -147,7 +150,7 @@ class Graph:
                 f"forward: no time steps from {start} up to {stop}; the graph has 0 to {self.time_step}"
             )
         if self._keeps:
-            self._outdate(start)
+            self._outdate(self._step_starts[start])
         elif not self._lazy:
             raise RuntimeError("forward: a graph with grad=False keeps nothing that it could compute again")
         self._compute(self._step_starts[stop] if stop <= self.time_step else len(self._tape.plans))
@@ -179,7 +182,7 @@ class Graph:
             array = np.array(array, spec.dtype, order="C")
             tape.place(row, array, address(array))
         self._grads.pop(i, None)
-        self._outdate(self._step_of(i))
+        self._outdate(self._step_starts[self._step_of(i)])
 
     def backward(
         self,
@@ -227,9 +230,11 @@ class Graph:
 
     def clear(self) -> None:
         """Drops all nodes and returns to time step 0. Random draws go on with new values."""
+        timer = self._tape.timer
         self._tape.__init__()  # type: ignore[misc]  # Nodes that users still hold must not keep it all alive.
         self._clears += 1
         self._start()
+        self._set_timer(timer)
 
     def to_dot(self) -> str:
         """The graph in Graphviz's DOT language, with names, shapes, and a colour for each time step."""
@@ -254,13 +259,13 @@ class Graph:
             if x._tape is not tape:
                 self._check(x, plan.name)
             # A kernel may assume that the gradients of its operands lie apart.
-            repeated = plan.separates and x._id in operands and self._keeps and x._spec.dtype.kind == "f"
-            operands.append(ag.clone(x)._id if repeated else x._id)
+            if plan.separates and x._id in operands and self._keeps and x._spec.dtype.kind == "f":
+                x = ag.clone(x)
+            operands.append(x._id)
         if self._immediate and plan.forward:
             buffer = np.empty(plan.room, _BYTE)
-            i = tape.append(plan, operands, buffer, address(buffer))
-            run = executor.run_small_row if plan.small else executor.run_large_row
-            if status := run.call(plan.forward, i, tape.rows_at, tape.operands_at):
+            i = tape.append(plan, operands, buffer, 0)
+            if status := plan.run(plan.forward, id(buffer), i, tape.rows_at, tape.operands_at):
                 error = tape.failure(i, status)
                 tape.pop()
                 raise error
@@ -290,7 +295,7 @@ class Graph:
         return self._node(self._leaf(layout.CONSTANT, array), self._node_type)
 
     def _number(self, number: Any, dtype: np.dtype) -> Node:
-        key = (repr(number), dtype)  # The number itself would confuse 0.0 with -0.0.
+        key = (number or repr(number), dtype)  # The number itself would confuse 0.0 with -0.0.
         if key not in self._shared:
             with np.errstate(over="ignore"):
                 array = as_array(number, FLOAT64).astype(dtype) if dtype == INT64 else np.array(number, dtype)
@@ -328,20 +333,23 @@ class Graph:
     def _step_of(self, i: int) -> int:
         return bisect.bisect_right(self._step_starts, i) - 1
 
-    def _outdate(self, step: int) -> None:
+    def _outdate(self, row: int) -> None:
+        """Leaves the rows from this one on to `_compute`."""
         computed = len(self._tape.plans) if self._immediate else self._computed
-        self._immediate, self._computed = False, min(computed, self._step_starts[step])
+        self._immediate, self._computed = False, min(computed, row)
+
+    def _set_timer(self, timer: Timer | None) -> None:
+        self._tape.timer = timer
+        self._outdate(len(self._tape.plans))
 
     def _compute_last(self) -> None:
         """In an eager graph. If the new row fails, the graph is as it was before."""
         last = len(self._tape.plans) - 1
-        if self._immediate:
-            self._immediate, self._computed = False, last
+        self._outdate(last)
         try:
             self._compute(last + 1)
         except BaseException:
             self._tape.pop()
-            self._immediate = self._computed == last
             raise
 
     def _compute(self, stop: int) -> None:
@@ -355,17 +363,19 @@ class Graph:
                 pin = Pin(tape.params[i]._cell)
                 tape.place(i, pin, pin.address)
             elif plan.kind not in (layout.CONSTANT, layout.VARIABLE):
+                began = time.perf_counter()
                 self._compute_row(i, plan)
+                if tape.timer:
+                    tape.timer(plan.name, True, time.perf_counter() - began, 1)
             self._computed = i + 1
-        self._immediate = not self._lazy and self._computed == len(tape.plans)
+        self._immediate = not self._lazy and self._computed == len(tape.plans) and tape.timer is None
 
     def _compute_row(self, i: int, plan: Plan) -> None:
         tape = self._tape
         buffer = np.empty(plan.room, _BYTE)
         tape.place(i, buffer, address(buffer))
         if plan.forward:
-            run = executor.run_small_row if plan.small else executor.run_large_row
-            if status := run.call(plan.forward, i, tape.rows_at, tape.operands_at):
+            if status := plan.run(plan.forward, id(buffer), i, tape.rows_at, tape.operands_at):
                 raise tape.failure(i, status)
         else:
             later: Later = []
@@ -404,13 +414,10 @@ class Graph:
         if node._tape is not self._tape:
             return f"<Node {node._id} of a cleared graph>"
         text = f"<Node {node._id}: {dot.label(self._tape, node._id)} {node._spec}"
-        if not self._is_readable(node):
+        if not self._immediate and node._id >= self._computed:
             return f"{text}, not computed>"
         value = np.array2string(node.value, threshold=24, precision=4)
         return text + ("\n" if node.ndim > 1 else " ") + value + ">"
-
-    def _is_readable(self, node: Node) -> bool:
-        return self._immediate or node._id < self._computed
 
 
 def _output_grad(node: Node, output_grad: npt.ArrayLike | None) -> Any:

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ag.native import layout
+from ag.native import executor, layout
 from ag.native.binding import Source, bind
 from ag.node import Node
 from ag.operands import Kind, coerce
+from ag.parameter import Parameter
 from ag.plan import Kernel, Plan, Result
 from ag.spec import FLOAT64, Spec
 
-OPERATORS: dict[str, "Operator"] = {}
+OPERATORS: dict[str, "Operator"] = {}  # The built-in ones. A test requires a case for each.
 
 _MOST_PLANS = 2048  # Per operator.
 _SMALL_BYTES = 16384
@@ -51,20 +52,34 @@ class Operator:
         self.kernels, self.explain = (forward, backward), explain
         self._plan = plan
         self._plans: dict[tuple[Any, ...], Plan] = {}
-        if plan.__module__.startswith(("ag.", "nn.")):
-            OPERATORS[name] = self
+        self._register()
+
+    def _register(self) -> None:
+        OPERATORS[self.name] = self
 
     def __call__(self, *inputs: Any, **settings: Any) -> Node:
         """Records the operator in the graph of its inputs. Settings must be hashable."""
+        # The usual case, in which nodes and Params meet as they have before, needs no checks.
+        key: list[Spec | None] = []
+        graph, has_params = None, False
         try:
-            specs = [None if x is None else x._spec for x in inputs]
-            plan = self._plans[(*specs, *settings.values())]
-        except (AttributeError, KeyError, TypeError):
+            for x in inputs:
+                if isinstance(x, Node):
+                    graph = x._graph if graph is None else graph
+                    key.append(x._spec)
+                elif x is None:
+                    key.append(None)
+                else:
+                    key.append(x._plan.spec)
+                    has_params = True
+            plan = self._plans.get((*key, *settings.values()) if settings else tuple(key))
+        except (AttributeError, TypeError):
+            plan = None
+        if plan is None or graph is None:
             return self._call_slowly(inputs, settings)
-        for x in inputs:
-            if x is not None:
-                break
-        return x._graph._record(plan, inputs)
+        if has_params:
+            return graph._record(plan, [graph.wrap(x) if isinstance(x, Parameter) else x for x in inputs])
+        return graph._record(plan, inputs)
 
     def kinds(self, count: int) -> list[tuple[str, Kind]]:
         return list(self.operands.items()) * (count if "inputs" in self.operands else 1)
@@ -101,7 +116,8 @@ class KernelPlan(Plan):
         self.operator, self.settings = operator, settings
         self.separates = differentiable.bit_count() > 1 and "inputs" not in names
         present = [given for given in specs if given]
-        self.small = self.room + sum(given.nbytes for given in present) <= _SMALL_BYTES
+        small = self.room + sum(given.nbytes for given in present) <= _SMALL_BYTES
+        self.run = (executor.run_small_row if small else executor.run_large_row).call
         self._real = next(
             (given.dtype for given in (result.spec, *present) if given.dtype.kind == "f"), FLOAT64
         )

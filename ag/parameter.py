@@ -60,7 +60,7 @@ def chosen(params: Any) -> frozenset[Trainable] | None:
         return None
     if hasattr(params, "parameters"):
         params = params.parameters()
-    members = frozenset(params if isinstance(params, Iterable) else [params])
+    members = list(params) if isinstance(params, Iterable) and not isinstance(params, Trainable) else [params]
     if strangers := [type(member).__name__ for member in members if not isinstance(member, Trainable)]:
         raise TypeError(f"params must be a module or Params, got {strangers[0]}")
-    return members
+    return frozenset(members)

@@ -46,7 +46,7 @@ class Plan:
     """The constant part of an instruction, shared by all rows that do the same thing."""
 
     forward = 0  # The address of the forward kernel; 0 if Python computes the row.
-    small = False  # Whether the kernel is too quick to let go of the GIL for.
+    run: Callable[..., int]  # With a forward kernel: `executor.run_small_row` or `run_large_row`.
     separates = False  # Whether an operand that is given twice must be copied.
 
     def __init__(self, name: str, kind: int, result: Result, count: int = 0, differentiable: int = 0) -> None:

@@ -116,7 +116,8 @@ class Program:
         """Where each value lies. Without a backward pass, a buffer is reused after its last reader."""
         plans, offsets, size = self.tape.plans, {}, 0
         copied = {i for _, i in self._arguments} - {i for _, i in self._lent}
-        spare, ending = defaultdict(list), defaultdict(list)
+        spare: dict[int, list[int]] = defaultdict(list)  # Offsets by size.
+        ending: dict[int, list[int]] = defaultdict(list)  # Rows by their last reader.
         for i, plan in enumerate(plans):
             if i in copied or plan.kind in (layout.KERNEL, layout.HOST, layout.LOOKUP):
                 room = layout.padded(plan.room)

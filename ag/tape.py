@@ -1,7 +1,8 @@
 """The instruction table, and the Python side of running it."""
 
 import struct
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,9 @@ from ag.spec import STRING
 
 if TYPE_CHECKING:
     from ag.host import HostCall, Later
+
+# Is told (an operator's name, whether it ran forward, seconds, how many calls to count).
+Timer = Callable[[str, bool, float, int], None]
 
 _pack_row = struct.Struct("3q").pack_into  # PLAN, VALUE, OPERANDS
 
@@ -40,6 +44,7 @@ class Tape:
         self.hosts: dict[int, HostCall] = {}
         self.saved: dict[int, Any] = {}  # What host calls keep for backward.
         self.numbers: set[int] = set()  # Leaves made of a Python float. The next row holds it as float64.
+        self.timer: Timer | None = None
         self._operand_count = 0
         self._passes = 0
         self._gradients = np.empty(0, np.uint8)
@@ -53,7 +58,7 @@ class Tape:
         self._rows, self._operands = table, listed
         self.rows = table[1:]  # Row -1 is the row of zeros for ABSENT.
         self.rows_at, self.operands_at = address(self.rows), address(listed)
-        self._row_bytes, self._operand_bytes = memoryview(self.rows).cast("B"), memoryview(listed).cast("B")
+        self._row_bytes, self._operand_bytes = self.rows.data.cast("B"), listed.data.cast("B")
         self._row_room, self._operand_room = rows, operands
 
     def append(self, plan: Plan, operands: Sequence[int], buffer: Any, at: int) -> int:
@@ -114,29 +119,16 @@ class Tape:
     ) -> BackwardPass:
         """The backward pass from `root` through the rows from `floor` on. `place_gradients` completes it."""
         self._passes += 1
-        most = (
-            root
-            - floor
-            + 1
-            + int(self.rows[root, OPERANDS] - self.rows[floor, OPERANDS])
-            + self.plans[root].count
-        )
-        order, ends = np.empty((2, most), np.int64)
+        edges = int(self.rows[root, OPERANDS] - self.rows[floor, OPERANDS]) + self.plans[root].count
+        order, ends = np.empty((2, root + 1 - floor + edges), np.int64)
         reached, kept = backward.reach.typed(
             self.rows_at, self.operands_at, root, floor, self._passes, order, ends
         )
         wanted: dict[int, list[int]] = {layout.VARIABLE: [], layout.PARAM: [], layout.LOOKUP: []}
         for i in ends[:kept].tolist():
-            kind = self.plans[i].kind
-            target = (
-                self.params[i]
-                if kind == layout.PARAM
-                else self.hosts[i].trainable
-                if kind == layout.LOOKUP
-                else None
-            )
+            target = self.hosts[i].trainable if i in self.hosts else self.params.get(i)
             if target is None or (target.requires_grad and (chosen is None or target in chosen)):
-                wanted[kind].append(i)
+                wanted[self.plans[i].kind].append(i)
                 self.rows[i, GRAD] = backward.WANTED
         order, schedule = order[:reached], np.empty(4 * reached, np.int64)
         clear = executor.kernel("clear")
@@ -161,6 +153,18 @@ class Tape:
         self, schedule: np.ndarray, start: int, stop: int, turn: int, lookups: frozenset[int], later: "Later"
     ) -> None:
         """Runs part of a schedule. Instructions before position `turn` go forwards, the others backwards."""
+        if (timer := self.timer) is None:
+            return self._run(schedule, start, stop, turn, lookups, later)
+        for position, (kernel, i) in enumerate(schedule[start:stop].tolist(), start):
+            if kernel == 0 and i not in self.hosts:
+                schedule[position, 0] = self.plans[i].backward()
+            began = time.perf_counter()
+            self._run(schedule, position, position + 1, turn, lookups, later)
+            timer(self.plans[i].name, position < turn, time.perf_counter() - began, position < turn)
+
+    def _run(
+        self, schedule: np.ndarray, start: int, stop: int, turn: int, lookups: frozenset[int], later: "Later"
+    ) -> None:
         at = address(schedule)
         while start < stop:
             stopped = executor.run.call(at, start, stop, self.rows_at, self.operands_at)

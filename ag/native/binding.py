@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from ag.native.intrinsics import Pointer, pointer
-from ag.native.jit import c_function
+from ag.native.jit import c_function, from_template
 from ag.native.layout import ARGUMENTS, GRAD, OPERANDS, PLAN, ROW, VALUE
 
 _WORDS = types.CPointer(types.int64)
@@ -36,13 +36,17 @@ def instruction_kernel(function: Callable[..., int], dtype: np.dtype) -> int:
 
 def bind(body: Callable[..., int | None], sources: tuple[Source, ...], dtype: np.dtype) -> int:
     """The address of an instruction kernel that calls `body` with its arguments from `sources`."""
-    unpack = _unpacker(sources)
+    return instruction_kernel(
+        from_template(_entry, body.__name__, _body=body, _unpack=_unpacker(sources)), dtype
+    )
 
-    def kernel(row: Pointer, rows: Pointer, operands: Pointer) -> int:
-        return _status(body(*unpack(row, rows, operands)))
 
-    kernel.__name__ = body.__name__.strip("<>")
-    return instruction_kernel(kernel, dtype)
+_body: Any = None
+_unpack: Any = None
+
+
+def _entry(row: Pointer, rows: Pointer, operands: Pointer) -> int:
+    return _status(_body(*_unpack(row, rows, operands)))
 
 
 def value_of(inputs: Any, k: int) -> Pointer:

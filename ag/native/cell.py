@@ -194,7 +194,7 @@ class Cell:
         self._release = _unpin.call
         self._header = aligned_bytes(8 * _WORDS)
         self.address = address(self._header)
-        self.words = (ctypes.c_int64 * _WORDS).from_buffer(self._header)
+        self.words = (ctypes.c_int64 * _WORDS).from_buffer(self._header.data)
         self._header[:] = 0
         # Its pages cost nothing until a dense gradient arrives.
         self.gradient = aligned_bytes(value.nbytes).view(value.dtype).reshape(value.shape)
@@ -233,4 +233,4 @@ class Cell:
     def _dense(self, array: np.ndarray) -> np.ndarray:
         if array.shape != self.shape:
             raise ValueError(f"expected an array of shape {self.shape}, got {array.shape}")
-        return np.require(array, self.dtype, "CAE")
+        return np.require(array, self.dtype, ("C", "A", "E"))

@@ -12,7 +12,7 @@ from ag.native.binding import instruction_kernel
 from ag.native.cell import add_gradient, pin, unpin
 from ag.native.intrinsics import Pointer, call, pointer, words, zero_bytes
 from ag.native.jit import Native
-from ag.native.layout import ARGUMENTS, GRAD, NBYTES, PLAN, ROW, VALUE
+from ag.native.layout import ARGUMENTS, ARRAY_DATA, GRAD, NBYTES, PLAN, ROW, VALUE
 from ag.native.specialize import real
 
 STATUS_BITS = 8
@@ -33,8 +33,11 @@ def run(schedule: int, position: int, stop: int, rows: int, operands: int) -> in
     return stop << STATUS_BITS
 
 
-def _run_row(kernel: int, row: int, rows: int, operands: int) -> int:
-    return call(kernel, words(rows) + row * ROW, words(rows), words(operands))
+def _run_row(kernel: int, array: int, i: int, rows: int, operands: int) -> int:
+    """Computes one row into the NumPy array with this `id`."""
+    row = words(rows) + i * ROW
+    row[VALUE] = words(array + ARRAY_DATA)[0]
+    return call(kernel, row, words(rows), words(operands))
 
 
 # To hand the GIL to another thread and wait for its return takes longer than a small kernel does.

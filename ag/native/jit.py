@@ -3,8 +3,10 @@
 import functools
 import hashlib
 import inspect
+import pickle
 from collections.abc import Callable
 from pathlib import Path
+from types import FunctionType
 from typing import Annotated, Any
 
 import numba
@@ -28,7 +30,7 @@ _loaded: dict[str, Any] = {}  # Code is never unloaded: tables hold its address.
 def _toolchain() -> str:
     """A hash of the files that emit LLVM instructions, which a function's fingerprint cannot see into."""
     folder = Path(__file__).parent
-    names = ("intrinsics.py", "specialize.py", "binding.py", "layout.py", "blas.py", "simd.py")
+    names = ("intrinsics.py", "specialize.py", "binding.py", "layout.py", "blas.py")
     return hashlib.sha256(b"".join((folder / name).read_bytes() for name in names)).hexdigest()[:8]
 
 
@@ -45,15 +47,30 @@ def _compile(
             source.__qualname__ = name
             try:
                 _loaded[name] = decorator(cache=not fingerprint(function).startswith("x"), **OPTIONS)(source)
-            except (RuntimeError, OSError, EOFError):  # No folder is writable, or the disk is full.
+            except (
+                RuntimeError,
+                OSError,
+                EOFError,
+                pickle.UnpicklingError,
+            ):  # The cache is unwritable or damaged.
                 _loaded[name] = decorator(cache=False, **OPTIONS)(source)
         return _loaded[name]
+
+
+def from_template(template: Any, name: str, **values: Any) -> Any:
+    """A copy of a module-level function, with some of its globals replaced.
+
+    A closure would be simpler. But Numba keys its cache by a pickle of the closure, and a compiled helper
+    pickles differently in each process.
+    """
+    return FunctionType(template.__code__, template.__globals__ | values, name.strip("<>"))
 
 
 def c_function(
     function: Any, arguments: tuple[Any, ...], dtype: np.dtype = _FLOAT64, checked: bool = False
 ) -> int:
     """The address of `function` as a C function of these Numba types, which returns an int64."""
+    assert not function.__closure__, "see from_template"
     decorator = functools.partial(numba.cfunc, types.int64(*arguments))
     return int(_compile(decorator, function, dtype, "c", checked).address)
 

@@ -31,12 +31,12 @@ CONSTANT, KERNEL, HOST, LOOKUP, VARIABLE, PARAM = range(6)
 ALIGNMENT = 64
 
 _word_at = ctypes.c_int64.from_address
-_DATA = object.__basicsize__  # An array's data pointer follows the object header, by NumPy's ABI.
+ARRAY_DATA = object.__basicsize__  # An array's data pointer follows the object header, by NumPy's ABI.
 
 
 def address(array: np.ndarray) -> int:
     """`array.ctypes.data`, at a tenth of the cost."""
-    return _word_at(id(array) + _DATA).value
+    return _word_at(id(array) + ARRAY_DATA).value
 
 
 def padded(nbytes: int) -> int:

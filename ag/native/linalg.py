@@ -34,7 +34,8 @@ def dot(a: Pointer, b: Pointer, n: int) -> float:
 
 @out_of_line
 def _gemm(
-    m: int, n: int, k: int, a: Pointer, lda: int, flip_a: bool, b: Pointer, ldb: int, flip_b: bool, c: Pointer, ldc: int, add: bool
+    m: int, n: int, k: int, a: Pointer, lda: int, flip_a: bool, b: Pointer, ldb: int, flip_b: bool,
+    c: Pointer, ldc: int, add: bool
 ) -> None:  # fmt: skip
     if m > 1 and n > 0 and k > 1:
         # Row-major C = A B is column-major C' = B' A'.
@@ -60,7 +61,8 @@ def _gemm(
 
 
 def gemm(
-    m: int, n: int, k: int, a: Pointer, lda: int, flip_a: bool, b: Pointer, ldb: int, flip_b: bool, c: Pointer, ldc: int, add: bool
+    m: int, n: int, k: int, a: Pointer, lda: int, flip_a: bool, b: Pointer, ldb: int, flip_b: bool,
+    c: Pointer, ldc: int, add: bool
 ) -> None:  # fmt: skip
     """`C (m, n) = A (m, k) @ B (k, n)`, or `C += ...` with `add`. Any size may be 0.
 

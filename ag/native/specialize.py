@@ -14,7 +14,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType
 from typing import Any
 
 import numba
@@ -88,11 +88,10 @@ def _describe(value: Any) -> str:
         return repr(value.resolve(np.dtype(np.float32)))
     if isinstance(value, _Intrinsic | CodeType):
         return getattr(value, "__name__", "code")
-    if value is math or value is np or isinstance(value, BuiltinFunctionType | np.ufunc):
+    if value is math or value is np or isinstance(value, BuiltinFunctionType | FunctionType | np.ufunc):
         return f"{getattr(value, '__module__', '')}.{value.__name__}"
     if value is None or isinstance(value, int | float | str | bytes | np.generic | numba.types.Type | type):
         return repr(value)
-    assert not isinstance(value, ModuleType) or not value.__name__.startswith("ag."), "import helpers by name"
     return f"\0{id(value)}"
 
 
@@ -126,6 +125,7 @@ def specialized(function: Any, dtype: np.dtype, checked: bool = False) -> Any:
 @functools.lru_cache(4096)
 def helper(function: Any, dtype: np.dtype, checked: bool = False) -> Any:
     """The function as other compiled code calls it. With `checked`, array indices are checked."""
+    checked = checked or getattr(function, "check_indices", False)
     return numba.njit(
         specialized(function, dtype, checked),
         pipeline_class=_Restricted,
@@ -135,6 +135,12 @@ def helper(function: Any, dtype: np.dtype, checked: bool = False) -> Any:
         no_cfunc_wrapper=True,
         **OPTIONS,
     )
+
+
+def check_indices(function: Any) -> Any:
+    """Marks a function that calls users' code, so that every array index from there on is checked."""
+    function.check_indices = True
+    return function
 
 
 def out_of_line(function: Any) -> Any:

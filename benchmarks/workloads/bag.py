@@ -1,0 +1,140 @@
+"""Training steps of a bag of embeddings from a large table, with a linear head."""
+
+import itertools
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import ag
+import nn
+import storage
+from benchmarks.harness import compare, workload
+
+CLASSES = 10
+COMMIT_EVERY = 500
+
+
+def make_batches(rows, bags, length, count):
+    """Keys follow Zipf's law with exponent 1.1, and the frequent ones are scattered over the table."""
+    rng = np.random.default_rng(0)
+    odds = np.arange(1, rows + 1) ** -1.1
+    keys = rng.permutation(rows)[rng.choice(rows, (count, bags * length), p=odds / odds.sum())]
+    return [(flat, np.arange(bags) * length, rng.integers(CLASSES, size=bags)) for flat in keys]
+
+
+def stored_model(store, values):
+    table = store.table("rows", values.shape[1])
+    for start in range(0, len(values), 50_000):
+        table.put(np.arange(start, min(start + 50_000, len(values))), values[start : start + 50_000])
+    model = nn.Sequential(nn.StoredEmbeddingBag(table), nn.Linear(values.shape[1], CLASSES))
+    nn.attach(model, store)
+    store.commit()
+    return model
+
+
+def our_step(model, optimizer, batches):
+    compiled = ag.compile(lambda keys, offsets, labels: nn.cross_entropy(model(keys, offsets), labels))
+    batches = itertools.cycle(batches)
+
+    def step():
+        loss = compiled(*next(batches))
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def torch_step(torch, values, head, optimizers, batches):
+    bag = torch.nn.EmbeddingBag.from_pretrained(torch.from_numpy(values), freeze=False, sparse=True)
+    linear = torch.nn.Linear(*head.weight.shape[::-1])
+    linear.load_state_dict({name: torch.tensor(value) for name, value in head.state_dict().items()})
+    optimizers = optimizers(bag.parameters(), linear.parameters())
+    batches = itertools.cycle([tuple(map(torch.from_numpy, batch)) for batch in batches])
+
+    def step():
+        keys, offsets, labels = next(batches)
+        loss = torch.nn.functional.cross_entropy(linear(bag(keys, offsets)), labels)
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def check(ours, theirs, rtol):
+    for _ in range(5):
+        np.testing.assert_allclose(ours(), theirs(), rtol=rtol)
+
+
+def race_in_cache(name, rows, dim, bags, length):
+    import torch
+
+    def adam(table, head):
+        return torch.optim.SparseAdam(table), torch.optim.Adam(head, fused=True)
+
+    values = np.random.default_rng(1).standard_normal((rows, dim), np.float32)
+    batches = make_batches(rows, bags, length, 1000)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        storage.Store(Path(folder, "db"), cache_bytes=2 << 30) as store,
+    ):
+        model = stored_model(store, values)
+        theirs = torch_step(torch, values, model[1], adam, batches)
+        ours = our_step(model, nn.optim.Adam(model), batches)
+        check(ours, theirs, 1e-3)  # SparseAdam has one step count for all rows, so new rows move differently.
+        return compare(name, ours, theirs, peer="PyTorch in memory", required=3, goal=8, seconds=0.5)
+
+
+def race_spilling(name, rows, dim, bags, length):
+    import torch
+
+    def sgd(table, head):
+        return [torch.optim.SGD([*table, *head], lr=0.1)]
+
+    values = np.random.default_rng(1).standard_normal((rows, dim), np.float32)
+    batches = make_batches(rows, bags, length, 4 * COMMIT_EVERY)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        storage.Store(Path(folder, "db"), cache_bytes=32 << 20) as store,
+    ):
+        model = stored_model(store, values)
+        mapped = np.memmap(Path(folder, "rows"), np.float32, "w+", shape=values.shape)
+        mapped[:] = values
+        mapped.flush()
+        theirs = torch_step(torch, mapped, model[1], sgd, batches)
+        ours = our_step(model, nn.optim.SGD(model, lr=0.1), batches)
+        check(ours, theirs, 1e-5)
+
+        def until_commit(step, commit):
+            def run():
+                for _ in range(COMMIT_EVERY):
+                    step()
+                commit()
+
+            return run
+
+        return compare(
+            name,
+            until_commit(ours, store.commit),
+            until_commit(theirs, mapped.flush),
+            peer="PyTorch over np.memmap",
+            required=1,
+            goal=3,
+            rounds=5,
+            note=lambda seconds: f"for {COMMIT_EVERY} steps and a commit",
+        )
+
+
+@workload
+def bag():
+    yield race_in_cache("bag", 1_000_000, 64, 256, 20)
+    yield race_in_cache("  800,000 x 50, 200 x 27", 800_000, 50, 200, 27)
+
+
+@workload
+def bag_spill():
+    yield race_spilling("bag-spill", 1_000_000, 64, 256, 20)
+    yield race_spilling("  800,000 x 50, 200 x 27", 800_000, 50, 200, 27)

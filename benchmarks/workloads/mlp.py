@@ -1,0 +1,141 @@
+"""Training steps of perceptrons with ReLU, cross-entropy and Adam."""
+
+import functools
+import itertools
+
+import numpy as np
+
+import ag
+import nn
+from benchmarks.harness import compare, seconds_per_call, workload
+
+CHECKED_STEPS = 5
+
+
+def make_batches(sizes, batch):
+    """Enough different batches that the model does not learn them by heart while it is timed."""
+    rng = np.random.default_rng(0)
+    count = max(8, 2**23 // (batch * sizes[0]))
+    return [
+        (rng.standard_normal((batch, sizes[0]), np.float32), rng.integers(sizes[-1], size=batch))
+        for _ in range(count)
+    ]
+
+
+def layers(library, sizes):
+    pairs = [(library.Linear(m, n), library.ReLU()) for m, n in itertools.pairwise(sizes)]
+    return library.Sequential(*[layer for pair in pairs for layer in pair][:-1])
+
+
+def our_step(model, batches):
+    optimizer, batches = nn.optim.Adam(model), itertools.cycle(batches)
+    compiled = ag.compile(lambda x, y: nn.cross_entropy(model(x), y))
+
+    def step():
+        loss = compiled(*next(batches))
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def torch_step(sizes, state, batches):
+    import torch
+
+    model = layers(torch.nn, sizes)
+    model.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    batches = itertools.cycle([tuple(map(torch.from_numpy, batch)) for batch in batches])
+
+    def step():
+        x, y = next(batches)
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def jax_step(sizes, state, batches):
+    import jax
+    import jax.numpy as jnp
+
+    def loss_of(params, x, y):
+        for k in range(0, len(params), 2):
+            x = (jax.nn.relu(x) if k else x) @ params[k] + params[k + 1]
+        return -jnp.take_along_axis(jax.nn.log_softmax(x), y[:, None], 1).mean()
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def adam(carried, x, y):
+        params, means, squares, t = carried
+        loss, grads = jax.value_and_grad(loss_of)(params, x, y)
+        means = [0.9 * m + 0.1 * g for m, g in zip(means, grads, strict=True)]
+        squares = [0.999 * v + 0.001 * g * g for v, g in zip(squares, grads, strict=True)]
+        moves = [
+            m / (1 - 0.9**t) / (jnp.sqrt(v / (1 - 0.999**t)) + 1e-8)
+            for m, v in zip(means, squares, strict=True)
+        ]
+        return ([p - 1e-3 * move for p, move in zip(params, moves, strict=True)], means, squares, t + 1), loss
+
+    params = [jnp.array(value.T) for value in state.values()]
+    carried = params, *([jnp.zeros_like(p) for p in params] for _ in range(2)), jnp.float32(1)
+    batches = itertools.cycle([(jnp.array(x), jnp.array(y.astype(np.int32))) for x, y in batches])
+
+    def step():
+        nonlocal carried
+        carried, loss = adam(carried, *next(batches))
+        return loss.block_until_ready()
+
+    return step
+
+
+@functools.cache
+def sgemm_rate():
+    """Operations per second of BLAS on a large square product."""
+    a = np.ones((1536, 1536), np.float32)
+    return 2 * 1536**3 / min(seconds_per_call(lambda: a @ a, 0.1) for _ in range(3))
+
+
+def race(name, sizes, batch, peer=torch_step, **targets):
+    nn.manual_seed(0)
+    model, batches = layers(nn, sizes), make_batches(sizes, batch)
+    theirs, ours = peer(sizes, model.state_dict(), batches), our_step(model, batches)
+    for _ in range(CHECKED_STEPS):
+        np.testing.assert_allclose(ours(), theirs(), rtol=1e-3)
+    products = [m * n for m, n in itertools.pairwise(sizes)]
+    operations = 2 * batch * (3 * sum(products) - products[0])  # The input needs no gradient.
+
+    def share(seconds):
+        return (
+            f"{operations / seconds / sgemm_rate():.0%} of the sgemm rate, {sgemm_rate() / 1e9:.0f} GFLOP/s"
+        )
+
+    return compare(
+        name, ours, theirs, peer="PyTorch" if peer is torch_step else "jax.jit", note=share, **targets
+    )
+
+
+@workload
+def mlp_small():
+    yield race("mlp-small", (64, 64, 64, 10), 32, required=4, goal=10)
+    yield race("  50-70-60-7, batch 29", (50, 70, 60, 7), 29, required=4, goal=10)
+
+
+@workload
+def mlp_small_jax():
+    yield race("mlp-small-jax", (64, 64, 64, 10), 32, jax_step, required=1.3, goal=3)
+    yield race("  50-70-60-7, batch 29", (50, 70, 60, 7), 29, jax_step, required=1.3, goal=3)
+
+
+@workload
+def mlp_medium():
+    yield race("mlp-medium", (784, 256, 128, 10), 128, required=1.2, goal=1.7)
+    yield race("  700-300-100-12, 100", (700, 300, 100, 12), 100, required=1.2, goal=1.7)
+
+
+@workload
+def mlp_large():
+    yield race("mlp-large", (1024, 1024, 1024, 10), 256, required=0.95)
+    yield race("  1000-1100-900-12, 250", (1000, 1100, 900, 12), 250, required=0.95)
