@@ -124,25 +124,29 @@ def _soft_cross_entropy(
 
 def _over_labels(
     name: str,
-    loss: Callable[[Node, Node], Node],
+    loss: Callable[[Node, Node, Node], Node],
     scores: Operand,
     target: Operand,
     weight: Operand | None,
     ignore_index: int,
     reduction: str,
 ) -> Node:
-    """Weighs and reduces `loss(scores, labels)` as `cross_entropy` does. Classes are their last axis."""
+    """Weighs and reduces `loss(scores, labels, counts)` as `cross_entropy` does.
+
+    Classes are the last axis, which has size 1 in the labels and in the mask of those that count. A loss that
+    reads whole rows blanks the others, or a row of -inf would get a gradient of NaN.
+    """
     scores, target = as_nodes(name, scores, target)
     scores = _labelled(name, scores, target)
     labels = _CHECKERS[name](target, classes=scores.shape[-1], ignore_index=ignore_index)
     counts = target != ignore_index
-    losses, shares = ag.where(counts, loss(scores, labels.unsqueeze(-1)).squeeze(-1), 0.0), counts
+    losses = loss(scores, labels.unsqueeze(-1), counts.unsqueeze(-1)).squeeze(-1)
+    losses, shares = ag.where(counts, losses, 0.0), counts
     if weight is not None:
         shares = ag.where(counts, _class_weights(name, scores, weight)[labels], 0.0)
         losses = losses * shares
     if reduction != "mean":
         return _reduce(name, losses, reduction)
-    # If every label is ignored the mean is NaN, but no gradient is.
     return losses.sum() / shares.sum()
 
 
@@ -156,7 +160,7 @@ def nll_loss(
 ) -> Node:
     """`-weight[target] * log_probabilities[target]`. Shapes and options are those of `cross_entropy`."""
 
-    def loss(scores: Node, labels: Node) -> Node:
+    def loss(scores: Node, labels: Node, counts: Node) -> Node:
         return -scores.gather(-1, labels)
 
     return _over_labels("nll_loss", loss, log_probabilities, target, weight, ignore_index, reduction)
@@ -178,8 +182,8 @@ def focal_loss(
     if not 0 <= gamma < math.inf:
         raise ValueError(f"focal_loss: gamma must be a finite number from 0 up, got {gamma}")
 
-    def loss(scores: Node, labels: Node) -> Node:
-        return terms.focal(scores.log_softmax(-1).gather(-1, labels), gamma)
+    def loss(scores: Node, labels: Node, counts: Node) -> Node:
+        return terms.focal(ag.where(counts, scores, 0.0).log_softmax(-1).gather(-1, labels), gamma)
 
     return _over_labels("focal_loss", loss, logits, target, weight, ignore_index, reduction)
 
@@ -198,10 +202,9 @@ def sparsemax_loss(
     (Martins and Astudillo, 2016)
     """
 
-    def loss(scores: Node, labels: Node) -> Node:
-        # p maximises the expression, so no gradient need pass through it.
-        z = scores - scores.detach().amax(-1, keepdim=True)
-        p = ag.sparsemax(z.detach())
+    def loss(scores: Node, labels: Node, counts: Node) -> Node:
+        z = ag.where(counts, scores - scores.detach().amax(-1, keepdim=True), 0.0)
+        p = ag.sparsemax(z.detach())  # It maximises the expression, so no gradient need pass through it.
         return terms.weighed(p, z - 0.5 * p).sum(-1, keepdim=True) - z.gather(-1, labels) + 0.5
 
     return _over_labels("sparsemax_loss", loss, logits, target, weight, ignore_index, reduction)

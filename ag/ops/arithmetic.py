@@ -107,7 +107,7 @@ def pow(x: Operand, y: Operand) -> Node:
     return _POW(x, y)
 
 
-_FLOOR_DIVIDE = Elementwise("floor_divide", lambda x, y: np.floor_divide(x, y), kind=NUMBER)
+_FLOOR_DIVIDE = Elementwise("floor_divide", lambda x, y: x // y, kind=NUMBER)
 
 
 def floor_divide(x: Operand, y: Operand) -> Node:
@@ -117,10 +117,9 @@ def floor_divide(x: Operand, y: Operand) -> Node:
 
 _REMAINDER = Elementwise(
     "remainder",
-    # The lowest integer modulo -1 traps the processor. Modulo 1 it is 0 just the same.
-    lambda x, y: np.remainder(x, -y if y == -1 and x == -(2**63) else y),
+    lambda x, y: x % y,  # Numba's np.remainder traps the processor on the lowest integer and -1.
     lambda g, out, x, y: g,
-    lambda g, out, x, y: -g * np.floor_divide(x, y),
+    lambda g, out, x, y: -g * (x // y),
     kind=NUMBER,
 )
 

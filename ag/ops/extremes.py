@@ -14,7 +14,7 @@ from ag.node import Node, Operand
 from ag.operands import NUMBER, as_nodes
 from ag.operator import Operator
 from ag.ops.indexing import gather
-from ag.ops.rows import along, reduce, rows_of
+from ag.ops.rows import along, axes_of, reduce, rows_of
 from ag.plan import Result
 from ag.spec import INT64, Dims, Shape, Spec
 
@@ -117,6 +117,8 @@ def _find(name: str, x: Operand, dim: int | None, keepdim: bool) -> Node | Found
             f"{name}: dim must be an integer, got {type(dim).__name__}; "
             f"use a{name} for several axes, and {name}imum for two operands"
         )
+    if any(not x.shape[axis] for axis in axes_of(name, x, dim)):
+        raise IndexError(f"{name}: dim {dim} of shape {x.shape} is empty")
     indices = reduce(name, _ARGMAX if name == "max" else _ARGMIN, x, dim, True)
     found = Found(gather(x, dim, indices) if x.ndim else x, indices)
     return found if keepdim else Found(found.values.squeeze(dim), indices.squeeze(dim))

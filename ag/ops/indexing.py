@@ -161,9 +161,9 @@ def _index_array(item: Any) -> Node | np.ndarray:
     if array.dtype not in (INT64, BOOL):
         found = repr(item) if np.isscalar(item) else array.dtype
         raise TypeError(f"index: indices must be integers or booleans, got {found}")
-    # Converted, such an index would count from the end.
-    if isinstance(array, np.ndarray) and getattr(item, "dtype", None) == np.uint64 and (array < 0).any():
-        raise IndexError(f"index: index {item.max()} is out of range")
+    # As int64, such an index would count from the end.
+    if isinstance(array, np.ndarray) and (array < 0).any() and np.max(item) >= 2**63:
+        raise IndexError(f"index: index {np.max(item)} is out of range")
     return array
 
 

@@ -16,7 +16,7 @@ from ag.operator import Operator
 from ag.ops.indexing import axis_of
 from ag.ops.shapes import Sizes, expand, integers
 from ag.plan import Result
-from ag.spec import Shape, Spec
+from ag.spec import LARGEST_BYTES, Shape, Spec
 
 
 def _join(out: Pointer, inputs: Any, count: int, rows: int, widths: Pointer, width: int) -> None:
@@ -167,6 +167,11 @@ def pad(
             raise ValueError(
                 f"pad: {mode} padding of {(before, after)} is too much for dim {axis}, of size {n}"
             )
+        if (
+            math.prod(size or 1 for size in x.shape) // (n or 1) * (n + max(before, after))
+            > LARGEST_BYTES // 16
+        ):
+            raise ValueError(f"pad: padding of {(before, after)} makes the shape {x.shape} too large")
         x = _grow(x, axis, max(before, 0), max(after, 0), mode, value)
         if before < 0 or after < 0:
             x = _along(x, axis, slice(max(-before, 0), x.shape[axis] + min(after, 0)))
