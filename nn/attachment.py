@@ -103,7 +103,13 @@ class _Attached:
     def __init__(self, model: Module, store: storage.Store, name: str) -> None:
         self.model, self._store, self._name = model, store, name
         self._kept: dict[str, _Kept] = {}
-        self._kept = _keep(store, self._params())
+        self.extend()
+
+    def extend(self) -> None:
+        """Keeps the Params at new paths. The stored value wins there, unlike over a Param that replaces one."""
+        kept = {entry.param for entry in self._kept.values()}
+        new = {key: p for key, p in self._params().items() if key not in self._kept and p not in kept}
+        self._kept |= _keep(self._store, new)
 
     def _params(self) -> dict[str, Param]:
         """By key, without those that the store has under another name."""
@@ -150,6 +156,7 @@ def attach(model: Module, store: storage.Store, name: str = "model") -> None:
     records = records_of(store)
     if bound := records.bound.get(_MODEL + name):
         if isinstance(bound[0], _Attached) and bound[0].model is model:
+            bound[0].extend()
             return bound[0]()
         raise ValueError(
             f"another model is attached to {store.path} as {name!r}; pass another name, or reopen the store"

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 
-Excluded = str | Iterable[str | Entry]
+Pattern = str | Entry | tree.Branch
+Excluded = Pattern | Iterable[Pattern]
 Kinds = str | Iterable[str] | None
 _KINDS = ("weight", "bias", "undefined", "table")
 
@@ -31,8 +32,8 @@ class Module(tree.Branch):
     It needs no `super().__init__()`, and has no training switch: the mode is the graph's.
 
     Several methods choose Params in the same way. Each of `patterns` is a dotted path, the path of a submodule,
-    or a glob such as "*.bias"; one that matches nothing is an error. `kind` is "weight", "bias", "undefined"
-    or "table", or several. `exclude` takes patterns or Params. A tied Param is chosen once.
+    a glob such as "*.bias", or the Param or submodule itself; a path that matches nothing is an error. `kind` is
+    "weight", "bias", "undefined" or "table", or several. `exclude` takes patterns too. A tied Param is chosen once.
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -50,7 +51,7 @@ class Module(tree.Branch):
         return self.forward(*args, **kwargs)
 
     def named_parameters(
-        self, *patterns: str, kind: Kinds = None, exclude: Excluded = ()
+        self, *patterns: Pattern, kind: Kinds = None, exclude: Excluded = ()
     ) -> list[tuple[str, Entry]]:
         """Params and stored tables with their dotted paths. Frozen ones are included, buffers are not."""
         pairs = [(path, entry) for path, entry in named_state(self) if not isinstance(entry, Buffer)]
@@ -58,14 +59,14 @@ class Module(tree.Branch):
         if unknown := set(kinds) - set(_KINDS):
             raise ValueError(f"kind must be one of {', '.join(_KINDS)}; got {unknown.pop()!r}")
         chosen = tree.matching(pairs, patterns) if patterns else {entry for _, entry in pairs}
-        chosen -= tree.matching(pairs, [exclude] if isinstance(exclude, str) else exclude)
+        chosen -= tree.matching(pairs, exclude)
         named = tree.once((path, entry) for path, entry in pairs if entry in chosen and entry.kind in kinds)
         for path, entry in named:
             if isinstance(entry, Param) and len(path) > len(entry._path):
                 entry._path = path
         return named
 
-    def parameters(self, *patterns: str, kind: Kinds = None, exclude: Excluded = ()) -> list[Entry]:
+    def parameters(self, *patterns: Pattern, kind: Kinds = None, exclude: Excluded = ()) -> list[Entry]:
         return [entry for _, entry in self.named_parameters(*patterns, kind=kind, exclude=exclude)]
 
     def named_buffers(self) -> list[tuple[str, Buffer]]:
@@ -97,7 +98,7 @@ class Module(tree.Branch):
     def map_parameters(
         self,
         fn: Callable[[np.ndarray], npt.ArrayLike],
-        *patterns: str,
+        *patterns: Pattern,
         kind: Kinds = None,
         exclude: Excluded = (),
     ) -> Self:
@@ -110,13 +111,13 @@ class Module(tree.Branch):
                 entry.update(fn)
         return self
 
-    def freeze(self, *patterns: str, kind: Kinds = None, exclude: Excluded = ()) -> Self:
+    def freeze(self, *patterns: Pattern, kind: Kinds = None, exclude: Excluded = ()) -> Self:
         """Stops training the chosen Params and tables."""
         for entry in self.parameters(*patterns, kind=kind, exclude=exclude):
             entry.requires_grad = False
         return self
 
-    def unfreeze(self, *patterns: str, kind: Kinds = None, exclude: Excluded = ()) -> Self:
+    def unfreeze(self, *patterns: Pattern, kind: Kinds = None, exclude: Excluded = ()) -> Self:
         for entry in self.parameters(*patterns, kind=kind, exclude=exclude):
             entry.requires_grad = True
         return self
@@ -126,7 +127,7 @@ class Module(tree.Branch):
             entry.zero_grad()
 
     def num_parameters(
-        self, *patterns: str, kind: Kinds = None, exclude: Excluded = (), trainable: bool = False
+        self, *patterns: Pattern, kind: Kinds = None, exclude: Excluded = (), trainable: bool = False
     ) -> int:
         """How many numbers the chosen Params and tables hold. With `trainable`, frozen ones do not count."""
         chosen = self.parameters(*patterns, kind=kind, exclude=exclude)

@@ -29,6 +29,7 @@ class Param(Parameter):
     """
 
     _takes_integers = False
+    _name: str
 
     def __init__(
         self,
@@ -173,7 +174,7 @@ class Param(Parameter):
     @property
     def payload(self) -> Payload | None:
         """A copy of the optimizer's state, or None before the first step."""
-        return self._cell.locked(lambda: self._state and self._state.payload())
+        return self._cell.locked(lambda: self._state.payload() if self._state else None)
 
     def set_payload(self, payload: Payload | None) -> None:
         """Sets the optimizer's state to a copy of `payload`. The next step checks that it fits the rule."""
@@ -231,8 +232,9 @@ class Param(Parameter):
     def _check_writable(self) -> None:
         """A change that its store could never keep would be lost without a word."""
         if (store := self._store) is not None and (store.closed or store.readonly):
+            condition = "closed" if store.closed else "read-only"
             raise ValueError(
-                f"{self._label} is kept in the store {store.path}, which is {'closed' if store.closed else 'read-only'}. "
+                f"{self._label} is kept in the store {store.path}, which is {condition}. "
                 "Open it for writing and attach the model, or change a copy.deepcopy of the Param"
             )
 
@@ -241,7 +243,7 @@ class Param(Parameter):
 
     def _restore(self, value: np.ndarray | None, payload: Payload | None) -> None:
         """With the mutex held."""
-        state = payload and State(payload)
+        state = State(payload) if payload else None
         if value is not None:
             self._cell.write(value)
         self._set_state(state)

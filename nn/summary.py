@@ -45,9 +45,10 @@ def table(entries: list[tuple[str, tree.Entry]]) -> str:
 def outline(module: Any, above: tuple[Any, ...] = ()) -> str:
     if any(module is other for other in above):
         return f"{type(module).__name__}(...)"
+    values = {name: getattr(module, name) for name in getattr(module, "_shown", ())} | vars(module)
     settings = [
         f"{name}={value!r}"
-        for name, value in vars(module).items()
+        for name, value in values.items()
         if not name.startswith("_")
         and isinstance(value, int | float | str | tuple)
         and len(repr(value)) <= 30

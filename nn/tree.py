@@ -8,7 +8,6 @@ from nn.param import Param
 from nn.sparse.table_param import TableParam
 
 Entry = Param | TableParam
-Patterns = str | Iterable[str]
 T = TypeVar("T")
 
 
@@ -63,13 +62,15 @@ def once(pairs: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:
     return list(first.values())
 
 
-def matching(pairs: list[tuple[str, Entry]], patterns: Iterable[Any]) -> set[Entry]:
-    """What the patterns name. Each is a path, the path of a module, a glob, or an entry itself."""
+def matching(pairs: list[tuple[str, Entry]], patterns: Any) -> set[Entry]:
+    """What one pattern or several name. Each is a path, the path of a module, a glob, an entry or a module."""
     chosen: set[Entry] = set()
-    for pattern in patterns:
-        if isinstance(pattern, Entry):
-            chosen.add(pattern)
+    for pattern in [patterns] if isinstance(patterns, str | Entry | Branch) else patterns:
+        if isinstance(pattern, Entry | Branch):
+            chosen.update(value for _, value in walk([pattern]) if isinstance(value, Entry))
             continue
+        if not isinstance(pattern, str):
+            raise TypeError(f"expected a path, a glob, a Param or a module, got {pattern!r:.80}")
         found = {
             entry
             for path, entry in pairs

@@ -6,13 +6,13 @@ them with copies instead, which Python does in C, by identity first.
 
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ag import compiled
 from ag.parameter import Trainable
 from nn import tree
 
-_LONGEST_PLAIN = 64  # A holder that fills with this many other values, such as a log, is watched no more.
+_LONGEST_PLAIN = 64  # A list or dict of this many other values, such as a log, is not watched.
 
 _modules: dict[int, weakref.ref[tree.Branch]] = {}
 
@@ -34,37 +34,45 @@ def _counts(value: Any) -> bool:
     return isinstance(value, tree.Entry) or callable(value)
 
 
+class _Snapshot(NamedTuple):
+    holders: list[Any]
+    copies: list[Any]  # They also keep alive what `structure` has the ids of.
+    structure: list[tuple[int, Any, int]]
+
+
+def _snapshot(modules: list[tree.Branch]) -> _Snapshot:
+    holders: dict[int, Any] = {}
+    queue: list[Any] = list(modules)
+    for value in queue:
+        if isinstance(value, tree.Entry) or id(value) in holders:
+            continue
+        if isinstance(value, tree.Branch) or len(value) < _LONGEST_PLAIN or _counts(value):
+            if not isinstance(value, tuple):
+                holders[id(value)] = vars(value) if isinstance(value, tree.Branch) else value
+            queue += [member for _, member in tree.items(value)]
+    copies = {number: holder.copy() for number, holder in holders.items()}
+    structure = [(n, key, id(value)) for n, copy in copies.items() for key, value in _structure(copy)]
+    return _Snapshot(list(holders.values()), list(copies.values()), structure)
+
+
 class Watch:
     """Calling it says whether these modules still hold the same Params and submodules."""
 
     def __init__(self, modules: Iterable[tree.Branch]) -> None:
-        holders = {}
-        for module in modules:
-            if id(module) not in holders:
-                for _, value in tree.walk(module):
-                    if isinstance(value, tree.Branch):
-                        holders[id(value)] = vars(value)
-                    elif isinstance(value, list | dict) and (not value or _counts(value)):
-                        holders[id(value)] = value
-        copies = [holder.copy() for holder in holders.values()]
-        # One attribute, so that threads that share the watch see all three of the same moment.
-        self._seen = list(holders.values()), copies, list(map(_structure, copies))
+        self._modules = list(modules)
+        self._seen = _snapshot(self._modules)
 
     def __call__(self) -> bool:
-        holders, copies, structures = self._seen
+        holders, copies, structure = self._seen
         try:
             if holders == copies:
                 return True
         except Exception:  # An array or a node was replaced, and has no plain ==.
             pass
-        kept = []
-        for holder, before in zip(holders, structures, strict=True):
-            now = _structure(copy := holder.copy())
-            if [(key, id(value)) for key, value in now] != [(key, id(value)) for key, value in before]:
-                return False
-            if now or len(copy) < _LONGEST_PLAIN:
-                kept.append((holder, copy, before))
-        self._seen = tuple(map(list, zip(*kept, strict=True))) or ([], [], [])  # type: ignore[assignment]
+        now = _snapshot(self._modules)
+        if now.structure != structure:
+            return False
+        self._seen = now
         return True
 
 

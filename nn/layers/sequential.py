@@ -1,5 +1,6 @@
 """Layers in a row."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -31,7 +32,8 @@ class Sequential(Module):
         self._names.append(name)
 
     def append(self, layer: Layer) -> Self:
-        self._add(str(len(self)), layer)
+        # A slice keeps its layers' names, so the next number may be taken.
+        self._add(next(str(n) for n in itertools.count(len(self)) if str(n) not in self._names), layer)
         return self
 
     def forward(self, x: Operand, *others: Operand | None) -> Node:
