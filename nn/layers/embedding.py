@@ -1,5 +1,6 @@
 """Embeddings, in memory and on disk. Only the rows that a batch uses get a gradient and an update."""
 
+import operator
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -25,6 +26,8 @@ def _checked(mode: Mode) -> Mode:
 
 
 class _InMemory(Module):
+    _shown = ("num_embeddings", "embedding_dim")
+
     def __init__(
         self, num_embeddings: int, embedding_dim: int, padding_idx: int | None, dtype: npt.DTypeLike
     ) -> None:
@@ -38,13 +41,15 @@ class _InMemory(Module):
     def _set_padding(self, index: int | None, rows: int) -> None:
         if index is not None and not -rows <= index < rows:
             raise IndexError(f"padding_idx {index} is out of range for {rows} rows")
-        self.padding_idx = None if index is None else index % rows
+        self.padding_idx = None if index is None else operator.index(index) % rows
 
     @classmethod
     def from_pretrained(
         cls, embeddings: npt.ArrayLike, freeze: bool = True, *, padding_idx: int | None = None, **options: Any
     ) -> Self:
         """A layer over a copy of a matrix (num_embeddings, embedding_dim)."""
+        if "dtype" in options:
+            embeddings = np.asarray(embeddings, options["dtype"])
         weight = Param(embeddings, kind="weight", requires_grad=not freeze)
         if len(weight.shape) != 2:
             raise ValueError(
@@ -52,7 +57,7 @@ class _InMemory(Module):
             )
         layer = cls(0, 0, **options)
         layer._set_padding(padding_idx, weight.shape[0])
-        layer.weight = weight
+        layer.weight, weight._by_rows = weight, True
         return layer
 
     @property
@@ -112,6 +117,8 @@ class EmbeddingBag(_InMemory):
 
 
 class _Stored(Module):
+    _shown = ("embedding_dim",)
+
     def __init__(self, table: storage.Table) -> None:
         self.weight = TableParam(table)
 

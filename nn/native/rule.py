@@ -1,7 +1,6 @@
 """Compiles an update rule into one kernel that serves dense Params and rows."""
 
 import functools
-from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from ag.native.intrinsics import Pointer, plus, pointer, words
-from ag.native.jit import c_function
+from ag.native.jit import c_function, from_template
 from nn.native.rows import AHEAD, prefetch_row
 
 # A job is what a kernel is to do. Every field is an int64, most of them addresses.
@@ -73,7 +72,7 @@ def _array(typing: Any, data: Any, length: Any) -> Any:
     return kind(data, types.intp), build
 
 
-# Each rule's copy of `_kernel` has its own. They are globals, since a closure over a function is never cached.
+# Each rule's copy of `_kernel` has its own.
 _apply: Any = None
 _kind: Any = None
 _columns = 0
@@ -121,9 +120,8 @@ def rule_kernel(update: Any, state: tuple[str, ...], settings: tuple[str, ...], 
     names = update.__code__.co_varnames[: update.__code__.co_argcount]
     scope = {"__name__": __name__, "update": update, "array": _array, "pointer": pointer, "kind": dtype.type}
     exec(_SOURCE.format(arguments=", ".join(sources[name] for name in names)), scope)
-    own = {"_apply": scope["apply"], "_kind": dtype.type, "_columns": len(state)}
-    kernel = FunctionType(_kernel.__code__, globals() | own)
-    kernel.__name__ = update.__qualname__.split(".")[-2:][0].strip("<>")
+    label = update.__qualname__.split(".")[-2:][0]
+    kernel = from_template(_kernel, label, _apply=scope["apply"], _kind=dtype.type, _columns=len(state))
     # The indices of users' rules are checked. Literals stay float64, so that 1 - beta**step keeps its digits.
     checked = not update.__module__.startswith("nn.optim.")
     return c_function(kernel, (types.CPointer(types.int64), types.float64, types.float64), checked=checked)

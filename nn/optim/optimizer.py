@@ -1,9 +1,10 @@
 """The base of all optimizers."""
 
 import math
+import operator
 import threading
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar, NoReturn, TypedDict
 
 import numpy as np
 
@@ -11,20 +12,21 @@ from ag.parameter import Trainable
 from nn.module import Module
 from nn.optim.constraints import Constraint
 from nn.optim.rule import Rule
+from nn.optim.schedules import Setting, value_of
 from nn.optim.stepper import Clipping, Stepper
 from nn.param import Buffer, Param
 from nn.payload import Payload
 from nn.tree import Entry
 from nn.watch import Watch
 
-Params = Module | Entry | Iterable[Entry]
+Params = Module | Entry | Iterable[Module | Entry]
 
 
 class Options(TypedDict, total=False):
     """The keywords that every optimizer takes. See `Optimizer`."""
 
-    clip_grad_norm: float | None
-    clip_grad_value: float | None
+    clip_grad_norm: Setting | None
+    clip_grad_value: Setting | None
     norm_type: float
     constraint: Constraint | None
 
@@ -36,7 +38,7 @@ class Optimizer:
     subclass this, set the settings as attributes, call this constructor, and write `state` and `update`.
 
     Args:
-        params: A module, which is followed when its Params are replaced, or Params.
+        params: Modules, Params or a list of both. A module is followed when its Params are replaced.
         clip_grad_norm: Scales all gradients, dense and sparse, so that their joint norm is at most this.
         clip_grad_value: After that, clamps each element of a gradient to this size.
         norm_type: The p of that norm, which may be `math.inf`.
@@ -50,17 +52,18 @@ class Optimizer:
 
     _ranges: ClassVar[dict[str, tuple[float, float]]] = {}
     _usual_range: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
+    _rule: Rule | None = None
 
     def __init__(
         self,
         params: Params,
         *,
-        clip_grad_norm: float | None = None,
-        clip_grad_value: float | None = None,
+        clip_grad_norm: Setting | None = None,
+        clip_grad_value: Setting | None = None,
         norm_type: float = 2.0,
         constraint: Constraint | None = None,
     ) -> None:
-        self._source = params if isinstance(params, Module) else _listed(params)
+        self._sources = _listed(params)
         self.clip_grad_norm, self.clip_grad_value, self.norm_type = clip_grad_norm, clip_grad_value, norm_type
         self.constraint = constraint
         self.steps = self.epoch = 0
@@ -121,6 +124,7 @@ class Optimizer:
             raise ValueError(
                 f"the state is for {len(state)} Params, but the optimizer has {len(params)}, or others"
             )
+        steps, epoch = operator.index(state_dict["steps"]), operator.index(state_dict["epoch"])
         payloads = {k: state[k] and Payload(**state[k]) for k in params}
         for k, param in params.items():
             param._check_writable()
@@ -129,7 +133,7 @@ class Optimizer:
             owners[param][0].prepare(trial, param._by_rows)
         for k, param in params.items():
             param.set_payload(payloads[k])
-        self.steps, self.epoch = int(state_dict["steps"]), int(state_dict["epoch"])
+        self.steps, self.epoch = steps, epoch
 
     def __repr__(self) -> str:
         settings = "".join(
@@ -139,7 +143,9 @@ class Optimizer:
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            name: value for name, value in vars(self).items() if name not in ("_counting", "_plan", "_fixed")
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_counting", "_plan", "_fixed", "_rule")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -152,17 +158,25 @@ class Optimizer:
 
     def _start(self) -> None:
         self._counting = threading.Lock()
+        self._fixed: tuple[Any, Any] = (None, None)  # Settings without schedules, and what they came to.
         self._replan()
 
     def _replan(self) -> Stepper:
         parts = self._parts()
-        watch = Watch(part._source for part in parts if isinstance(part._source, Module))
-        groups = [
-            (Rule(p), p._source.parameters() if isinstance(p._source, Module) else p._source) for p in parts
-        ]
-        self._plan = Stepper(groups), watch
-        self._fixed: tuple[Any, Any] = (None, None)  # Settings without schedules, and what they came to.
-        return self._plan[0]
+        watch = Watch(source for part in parts for source in part._sources if isinstance(source, Module))
+        stepper = Stepper([(part._current_rule(), part._entries()) for part in parts])
+        self._plan = stepper, watch
+        return stepper
+
+    def _current_rule(self) -> Rule:
+        """With a new rule every payload is checked and copied, which freezing a layer should not cause."""
+        if self._rule is None or not self._rule.is_current():
+            self._rule = Rule(self)
+        return self._rule
+
+    def _entries(self) -> list[Entry]:
+        groups = (source.parameters() if isinstance(source, Module) else [source] for source in self._sources)
+        return list(dict.fromkeys(entry for group in groups for entry in group))
 
     def _stepper(self) -> Stepper:
         stepper, watch = self._plan
@@ -170,31 +184,40 @@ class Optimizer:
 
     def _settings(self, stepper: Stepper, steps: int) -> tuple[Stepper, np.ndarray, Clipping]:
         limits = self.clip_grad_value, self.clip_grad_norm, self.norm_type
-        given = [stepper, limits, *[rule.read(rule.optimizer) for rule in stepper.rules]]
+        given: list[Any] = [stepper, limits, *[rule.read(rule.optimizer) for rule in stepper.rules]]
         if (fixed := self._fixed)[0] == given:
             return fixed[1]
         if not all(rule.is_current() for rule in stepper.rules):
             return self._settings(self._replan(), steps)
-        for name, limit in zip(("clip_grad_value", "clip_grad_norm", "norm_type"), limits, strict=True):
-            if not (limit is None or (isinstance(limit, int | float | np.number) and limit > 0)):
-                raise ValueError(f"{name} must be a number above 0, got {limit!r}")
-        clipping = float(limits[0] or math.inf), float(limits[1] or math.inf), float(limits[2])
+        clipping = (
+            self._limit("clip_grad_value", limits[0], steps),
+            self._limit("clip_grad_norm", limits[1], steps),
+            self._limit("norm_type", limits[2], steps),
+        )
         result = (
             stepper,
             np.array([x for rule in stepper.rules for x in rule.numbers(steps, self.epoch)], float),
             clipping,
         )
-        if not any(callable(setting) for settings in given[2:] for setting in settings):
+        if not any(callable(setting) for settings in given[1:] for setting in settings):
             self._fixed = given, result
         return result
 
-    def _step(self, scale: float) -> None:
-        """A step on the gradients times `scale`."""
+    def _limit(self, name: str, setting: Setting | None, steps: int) -> float:
+        if setting is None and name != "norm_type":
+            return math.inf
+        limit = value_of(setting, steps, self.epoch)
+        if not (isinstance(limit, (float, int, np.floating, np.integer)) and limit > 0):
+            raise ValueError(f"{name} must be a number above 0, got {limit!r}")
+        return float(limit)
+
+    def _step(self, scale: float, tables: float | None = None) -> None:
+        """A step on the gradients times `scale`. For `tables`, see `Stepper.step`."""
         with self._counting:
             steps, self.steps = self.steps, self.steps + 1
         try:
             stepper, settings, clipping = self._settings(self._stepper(), steps)
-            norm = stepper.step(settings, scale, clipping)
+            norm = stepper.step(settings, scale, clipping, tables)
         except BaseException:
             with self._counting:
                 self.steps -= 1
@@ -209,13 +232,14 @@ class Combined(Optimizer):
         Combined(Adagrad(model.parameters(kind="table")), Adam(model.parameters(exclude=tables)), clip_grad_norm=1)
 
     A step checks and clips all gradients together, and schedules count its steps. A Param in two parts is an error.
+    Assigning `lr` sets it in every part.
     """
 
     def __init__(
         self,
         *optimizers: Optimizer,
-        clip_grad_norm: float | None = None,
-        clip_grad_value: float | None = None,
+        clip_grad_norm: Setting | None = None,
+        clip_grad_value: Setting | None = None,
         norm_type: float = 2.0,
     ) -> None:
         for optimizer in optimizers:
@@ -232,6 +256,15 @@ class Combined(Optimizer):
             (), clip_grad_norm=clip_grad_norm, clip_grad_value=clip_grad_value, norm_type=norm_type
         )
 
+    @property
+    def lr(self) -> NoReturn:
+        raise AttributeError("each part of a Combined has its own lr: use optimizer.optimizers[i].lr")
+
+    @lr.setter
+    def lr(self, lr: Setting) -> None:
+        for part in self._parts():
+            part.lr = lr  # type: ignore[attr-defined]
+
     def _parts(self) -> list[Optimizer]:
         return [part for optimizer in self.optimizers for part in optimizer._parts()]
 
@@ -239,13 +272,14 @@ class Combined(Optimizer):
         return f"Combined({', '.join(map(repr, self.optimizers))})"
 
 
-def _listed(params: Any) -> list[Entry]:
-    entries = list(params) if isinstance(params, Iterable) and not isinstance(params, Entry) else [params]
+def _listed(params: Any) -> list[Module | Entry]:
+    several = isinstance(params, Iterable) and not isinstance(params, Entry | Module)
+    entries = list(params) if several else [params]
     for entry in entries:
         if isinstance(entry, Mapping):
             raise TypeError(
                 "for groups of Params with their own settings, use nn.optim.Combined(Adam(a), Adam(b, lr=...))"
             )
-        if not isinstance(entry, Entry) or isinstance(entry, Buffer):
+        if not isinstance(entry, Entry | Module) or isinstance(entry, Buffer):
             raise TypeError(f"an optimizer takes a module or Params, got {type(entry).__name__}")
-    return list(dict.fromkeys(entries))
+    return entries

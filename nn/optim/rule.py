@@ -1,9 +1,9 @@
 """An optimizer's rule, bound to its settings: how it meets a dense Param, rows in memory, and a table."""
 
+import dis
 import inspect
 import itertools
 import math
-import numbers
 import operator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,7 +13,7 @@ from numba.core.errors import NumbaError
 from nn.native import state, step
 from nn.native.rule import rule_kernel
 from nn.optim.constraints import Constraint
-from nn.optim.schedules import ByEpoch
+from nn.optim.schedules import value_of
 from nn.param import Param
 from nn.payload import Payload
 from nn.sparse.gradient import RowGradient
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 _layouts = itertools.count(1)
 _STEPS = Column(state.ROW_STEPS, 1, np.int64)
 _NONE = np.empty(0)
+_NUMBERS = (float, int, np.floating, np.integer, np.bool_)
+_RESERVED = ("value", "grad", "step", state.ROW_STEPS)
 
 
 class Scaling(NamedTuple):
@@ -33,6 +35,16 @@ class Scaling(NamedTuple):
 
     scale: float
     limit: float
+
+
+def _rebound(function: Any) -> set[str]:
+    """The local names that a function assigns to, other than by an operator such as `-=`."""
+    return {
+        now.argval if isinstance(now.argval, str) else now.argval[0]
+        for before, now in itertools.pairwise(dis.get_instructions(function))
+        if now.opname.startswith("STORE_FAST")
+        and not (before.opname == "BINARY_OP" and before.argrepr.endswith("="))
+    }
 
 
 class Rule:
@@ -43,7 +55,18 @@ class Rule:
             raise TypeError(f"{self.label}.update must be a @staticmethod, since it is compiled")
         self._update = self._update.__func__
         self.state = self._state(2)
+        self._check_state()
         names = tuple(inspect.signature(self._update).parameters)
+        if "value" not in names or len(names) != self._update.__code__.co_argcount:
+            raise TypeError(
+                f"{self.label} needs a @staticmethod update(value, grad, ...) whose arguments are plain names"
+            )
+        if lost := _rebound(self._update) & {"value", *self.state}:
+            name = min(lost)
+            raise TypeError(
+                f"{self.label}.update assigns to the name {name!r}, which would not change the array; "
+                f"write {name}[:] = ... instead"
+            )
         self._counts_steps = "step" in names
         self.settings = tuple(name for name in names if name not in ("value", "grad", "step", *self.state))
         if missing := [name for name in self.settings if not hasattr(optimizer, name)]:
@@ -56,6 +79,14 @@ class Rule:
     def _state(self, width: int) -> dict[str, tuple[int, float]]:
         wanted = self.optimizer.state(width).items()
         return {name: size if isinstance(size, tuple) else (size, 0.0) for name, size in wanted}
+
+    def _check_state(self) -> None:
+        for name, (size, _) in self.state.items():
+            if name in _RESERVED or not isinstance(size, int | np.integer) or size < 0:
+                raise ValueError(
+                    f"{self.label}.state must give lengths from 0, under names other than "
+                    f"{', '.join(_RESERVED)}; got {name!r}: {size!r}"
+                )
 
     def is_current(self) -> bool:
         """False once a setting has changed which state there is, as a momentum that leaves 0 does."""
@@ -70,10 +101,8 @@ class Rule:
             )
         values = list(constraint._settings if constraint else (0, 0, 0))
         for name, setting in zip(self.settings, settings, strict=True):
-            value = (
-                setting(epoch if isinstance(setting, ByEpoch) else steps) if callable(setting) else setting
-            )
-            if not isinstance(value, numbers.Real | np.bool_):
+            value: Any = value_of(setting, steps, epoch)
+            if not isinstance(value, _NUMBERS):
                 raise TypeError(
                     f"{self.label}: {name} must be a number or a function of the step, got {value!r}"
                 )

@@ -50,11 +50,14 @@ class Stepper:
         stores = [e._store if isinstance(e, Param) else e.table.store for e in self._entries]
         self._stores = sorted({store for store in stores if store is not None}, key=id)
 
-    def step(self, settings: np.ndarray, scale: float, clipping: Clipping) -> float:
-        """Returns the gradients' norm, if they are clipped by it."""
+    def step(self, settings: np.ndarray, scale: float, clipping: Clipping, tables: float | None) -> float:
+        """Returns the gradients' norm, if they are clipped by it.
+
+        Where tables are spread over processes, `tables` is their whole share of what that norm is the root of.
+        """
         sparse = [entry for entry in self._entries if entry._rows.queue]
         if not sparse and not self._stores:
-            return self._step_dense(settings, scale, clipping, 0.0)[1]
+            return self._step_dense(settings, scale, clipping, tables or 0.0)[1]
         with contextlib.ExitStack() as held:
             for store in self._stores:
                 held.enter_context(records_of(store).steps)  # Commits fall between steps.
@@ -64,7 +67,7 @@ class Stepper:
                             param._check_writable()
             for entry in sparse:
                 held.enter_context(entry._rows.stepping)
-            return self._step_all(sparse, settings, scale, clipping)
+            return self._step_all(sparse, settings, scale, clipping, tables)
 
     def discard(self) -> None:
         for entry in self._entries:
@@ -76,9 +79,16 @@ class Stepper:
             f"the gradient of {entry._label} is not finite, so this step's gradients were discarded and nothing changed"
         )
 
-    def _step_all(self, sparse: list[Entry], settings: np.ndarray, scale: float, clipping: Clipping) -> float:
+    def _step_all(
+        self,
+        sparse: list[Entry],
+        settings: np.ndarray,
+        scale: float,
+        clipping: Clipping,
+        tables: float | None,
+    ) -> float:
         due: list[tuple[Any, Taken]] = []
-        total = 0.0
+        total = tables or 0.0
         for entry in sparse:
             if (taken := entry._rows.take()) is None:
                 continue
@@ -93,7 +103,7 @@ class Stepper:
             elif not entry._cell.locked(functools.partial(_stays_sparse, rule, entry, taken)):
                 continue
             due.append((entry, taken))
-            if clipping[1] < math.inf:
+            if clipping[1] < math.inf and (tables is None or isinstance(entry, Param)):
                 total = step.add_power_sum(total, rows, clipping[2])
 
         scale, norm = self._step_dense(settings, scale, clipping, total)

@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +10,8 @@ import numpy as np
 from nn.native import rows as kernels
 
 Keys = np.ndarray | list[str]  # Flat: int64, or strings.
+
+_MERGE_EVERY = 64  # So many gradients may wait before it is worth summing them.
 
 
 class Distinct(NamedTuple):
@@ -66,19 +67,18 @@ class Taken(NamedTuple):
     """Gradients that a step is applying. They stay visible, and safe from an error, until `finish`."""
 
     gradient: RowGradient
-    queue: deque[RowGradient]
+    queue: list[RowGradient]
     parts: int
 
     def finish(self) -> None:
-        for _ in range(self.parts):
-            self.queue.popleft()
+        del self.queue[: self.parts]
 
 
 class PendingRows:
     """Any thread may add at any time. A step holds `stepping` from `take` until it has finished."""
 
     def __init__(self) -> None:
-        self.queue: deque[RowGradient] = deque()
+        self.queue: list[RowGradient] = []
         self.stepping = threading.Lock()
 
     def __bool__(self) -> bool:
@@ -87,6 +87,17 @@ class PendingRows:
     def add(self, gradient: RowGradient) -> None:
         if len(gradient.keys):
             self.queue.append(gradient)
+            if len(self.queue) % _MERGE_EVERY == 0 and not self.stepping.locked():
+                self._shorten()
+
+    def _shorten(self) -> None:
+        """Keeps the memory of a table that nobody steps in proportion to its rows, not to the batches."""
+        with self.stepping:
+            queue = self.queue
+            parts = list(queue)
+            # Until the newer parts outweigh the sum so far, copying that sum would not pay.
+            if parts and sum(len(part.keys) for part in parts) >= 2 * len(parts[0].keys):
+                queue[: len(parts)] = [merge(parts)]
 
     def peek(self) -> list[RowGradient]:
         return list(self.queue)
@@ -97,4 +108,4 @@ class PendingRows:
         return Taken(merge(parts), queue, len(parts)) if parts else None
 
     def clear(self) -> None:
-        self.queue = deque()  # A step in flight still has the old one.
+        self.queue = []  # A step in flight still has the old one.

@@ -110,9 +110,10 @@ def look_up_bags(
     ):
         bags = offset_spec.size - last_offset
     else:
+        offsets_found = f"offsets of shape {offset_spec.shape}" if offset_spec else "no offsets"
         raise ValueError(
             f"{name}: expected flat keys with an offset for each bag, or keys of shape (bags, n) alone; "
-            f"got keys of shape {key_spec.shape} and {f'offsets of shape {offset_spec.shape}' if offset_spec else 'no offsets'}"
+            f"got keys of shape {key_spec.shape} and {offsets_found}"
         )
     if weight_spec is not None and mode != "sum":
         raise ValueError(f"{name}: per_sample_weights need mode='sum', not {mode!r}")

@@ -1,15 +1,21 @@
 """Where looked-up rows come from, and where their gradients go."""
 
+import weakref
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
 
+import storage
 from ag.parameter import Trainable
 from nn.native import rows as kernels
 from nn.param import Param
 from nn.sparse.gradient import Keys, RowGradient
 from nn.sparse.table_param import TableParam
 from storage.backend import rows_of
+
+# For each store whose rows are spread over several processes, how to fetch them: (table, keys, create).
+routers = weakref.WeakKeyDictionary[storage.Store, Callable[..., tuple[np.ndarray, np.ndarray]]]()
 
 
 class Source(Protocol):
@@ -40,7 +46,7 @@ class ParamRows:
     def flatten(self, keys: np.ndarray) -> Keys:
         if keys.dtype == object:
             raise TypeError(f"{self._name}: keys must be integers; for strings use a Stored{self._name}")
-        return keys.ravel()
+        return keys.flatten()  # A Buffer's value is read-only, which the kernels' signatures refuse.
 
     def fetch(self, keys: Keys) -> tuple[np.ndarray, np.ndarray]:
         rows, count = np.empty((len(keys), self.dim), self.dtype), self._weight.shape[0]
@@ -65,13 +71,16 @@ class TableRows:
         self._entry, self._create, self._rows = entry, create, rows_of(entry.table)
         self.trainable: Trainable = entry
         self.dim, self.dtype = entry.table.dim, entry.dtype
+        self._router = routers.get(entry.table.store)
 
     def flatten(self, keys: np.ndarray) -> Keys:
         if keys.dtype == object:
             return keys.ravel().tolist()
-        return keys.ravel()
+        return keys.flatten()
 
     def fetch(self, keys: Keys) -> tuple[np.ndarray, np.ndarray]:
+        if self._router:
+            return self._router(self._entry, self._rows.as_keys(keys), self._create)
         rows, present = self._rows.fetch(self._rows.as_keys(keys), self._create)
         if rows.shape[1] != self.dim or rows.dtype != self.dtype:
             raise ValueError(
@@ -80,5 +89,7 @@ class TableRows:
         return rows, present
 
     def deliver(self, gradient: RowGradient) -> None:
+        if not self._create:  # Only training counts towards a key's admission.
+            gradient = gradient._replace(counts=np.zeros_like(gradient.counts))
         if self._entry.requires_grad:
             self._entry._rows.add(gradient)
