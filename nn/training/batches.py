@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ class Bags:
 
     def __init__(self, keys: Any, offsets: npt.ArrayLike | None = None) -> None:
         if offsets is None:
+            keys = list(keys)
             if any(isinstance(bag, str) for bag in keys):
                 raise TypeError(
                     "Bags takes a sequence of keys for each example, got a str; split it into words"
@@ -29,9 +30,9 @@ class Bags:
             )
             keys = np.concatenate(keys) if arrays else list(itertools.chain.from_iterable(keys))
         self._keys, starts = as_array(keys), as_array(offsets)
-        if self._keys.ndim != 1 or starts.ndim != 1 or starts.dtype.kind != "i":
+        if self._keys.ndim != 1 or starts.ndim != 1 or (starts.size and starts.dtype.kind != "i"):
             raise ValueError("Bags takes flat keys, and integer offsets with one axis")
-        self._bounds = np.append(starts, len(self._keys))
+        self._bounds = np.append(starts.astype(np.int64), len(self._keys))
         if self._bounds[0] != 0 or (np.diff(self._bounds) < 0).any():
             raise ValueError(f"offsets must start at 0 and rise to at most the {len(self._keys)} keys")
 
@@ -79,12 +80,27 @@ class Batches:
     def __iter__(self) -> Iterator[tuple[np.ndarray, ...]]:
         return iter(self(next(self._epochs)))
 
-    def __call__(self, epoch: int) -> Iterable[tuple[np.ndarray, ...]]:
+    def __call__(self, epoch: int) -> Sequence[tuple[np.ndarray, ...]]:
         order = np.arange(self._count)
         if self._shuffle:
             np.random.default_rng([self._seed, epoch]).shuffle(order)
-        for start in self._starts:
-            examples, batch = order[start : start + self._size], []
-            for column in self._columns:
-                batch += column._take(examples) if isinstance(column, Bags) else [column.take(examples, 0)]
-            yield tuple(batch)
+        return _Ordered(self, order)
+
+
+class _Ordered(Sequence[tuple[np.ndarray, ...]]):
+    """One epoch. A batch is made when it is asked for, so skipping some costs nothing."""
+
+    def __init__(self, batches: Batches, order: np.ndarray) -> None:
+        self._batches, self._order = batches, order
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[k] for k in range(len(self))[index]]
+        start, batch = self._batches._starts[index], list[np.ndarray]()
+        examples = self._order[start : start + self._batches._size]
+        for column in self._batches._columns:
+            batch += column._take(examples) if isinstance(column, Bags) else [column.take(examples, 0)]
+        return tuple(batch)

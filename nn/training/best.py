@@ -23,9 +23,8 @@ class Monitor:
 
     def best_epoch(self, history: list[dict[str, float]]) -> int | None:
         values = [(figures.get(self._name, math.nan), epoch) for epoch, figures in enumerate(history, 1)]
-        return min(((self._sign * x, epoch) for x, epoch in values if not math.isnan(x)), default=(0, None))[
-            1
-        ]
+        ranked = [(self._sign * x, epoch) for x, epoch in values if not math.isnan(x)]
+        return min(ranked)[1] if ranked else None
 
     def has_given_up(self, history: list[dict[str, float]]) -> bool:
         if self._patience is None or not any(self._name in figures for figures in history):
@@ -45,8 +44,10 @@ def check_place(path: Path, model: "nn.Module", store: storage.Store | None, sta
     if store is None:
         if path.is_dir():
             raise IsADirectoryError(f"keep_best: without a store it is a file, but {path} is a folder")
-    elif path.resolve() in (Path(store.path).resolve(), *Path(store.path).resolve().parents):
+    elif path.resolve() in (store.path, *store.path.parents):
         raise ValueError(f"keep_best: {path} holds the store that is being trained; choose another folder")
+    elif store.path in path.resolve().parents:
+        raise ValueError(f"keep_best: {path} lies in the store that is being trained; choose another folder")
     elif path.exists() and not (started and _is_store(path)):
         raise FileExistsError(
             f"keep_best: {path} exists and is not from this run; remove it, or choose another"

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,9 @@ from nn.native.barrier import Barrier
 from nn.optim import Optimizer
 from nn.training.position import Position
 from nn.training.workers import Workers
+
+# A batch's number, its loss and number of examples, and what it has yet to deliver.
+Computed = tuple[int, tuple[float, int], Later]
 
 
 def arguments_of(batch: Any) -> tuple[Any, ...]:
@@ -35,11 +38,20 @@ def examples_in(arguments: tuple[Any, ...]) -> int:
     return 1
 
 
+def numbered(
+    batches: Iterable[Any], start: int = 0, wanted: Callable[[int], bool] = lambda number: True
+) -> Iterator[tuple[int, Any]]:
+    """The wanted batches from `start` on, with their numbers. Of a sequence, the others are never made."""
+    if isinstance(batches, Sequence):
+        return ((number, batches[number]) for number in range(start, len(batches)) if wanted(number))
+    return (pair for pair in itertools.islice(enumerate(batches), start, None) if wanted(pair[0]))
+
+
 class Feed:
     """Hands each batch, with its number, to one thread."""
 
-    def __init__(self, batches: Iterable[Any], skip: int = 0) -> None:
-        self._batches: Iterator[tuple[int, Any]] = itertools.islice(enumerate(batches), skip, None)
+    def __init__(self, batches: Iterator[tuple[int, Any]]) -> None:
+        self._batches = batches
         self._lock = threading.Lock()
         self.finished = False
 
@@ -51,6 +63,10 @@ class Feed:
             return None
         return number, arguments_of(batch)
 
+    def drain(self, workers: Workers, function: Callable[..., Any], results: dict[int, Any]) -> None:
+        while not workers.failing and (taken := self.take()):
+            results[taken[0]] = function(*taken[1])
+
 
 class Job(NamedTuple):
     """What stays the same during a `fit`."""
@@ -60,24 +76,26 @@ class Job(NamedTuple):
     workers: Workers
     seed: int
     accumulate: int
-    gate: contextlib.AbstractContextManager[
-        Any
-    ]  # Holds off commits, so that the position moves with the weights.
+    # Holds off commits, so that the position moves with the weights.
+    gate: contextlib.AbstractContextManager[Any]
 
 
 class Epoch:
     """`work` runs in every worker, until the batches end, the workers are stopped, or `last_step` is reached."""
 
-    def __init__(self, job: Job, position: Position, batches: Iterable[Any]) -> None:
-        self.job, self.position = job, position
-        self.feed = Feed(batches, position.batch)
+    def __init__(self, job: Job, position: Position, feed: Feed) -> None:
+        self.job, self.position, self.feed = job, position, feed
         self.last_step = math.inf
+
+    @property
+    def finished(self) -> bool:
+        return self.feed.finished
 
     def work(self) -> None:
         raise NotImplementedError
 
     def _should_pause(self) -> bool:
-        return self.feed.finished or self.job.workers.stopping or self.position.steps >= self.last_step
+        return self.finished or self.job.workers.stopping or self.position.steps >= self.last_step
 
     def _compute(self, number: int, arguments: tuple[Any, ...], held: Later | None) -> tuple[float, int]:
         key = functools.partial(stream_key, self.job.seed, self.position.earlier_batches + number)
@@ -92,8 +110,8 @@ class Epoch:
 class AsyncEpoch(Epoch):
     """Each thread steps by itself, on whatever gradients have arrived."""
 
-    def __init__(self, job: Job, position: Position, batches: Iterable[Any]) -> None:
-        super().__init__(job, position, batches)
+    def __init__(self, job: Job, position: Position, feed: Feed) -> None:
+        super().__init__(job, position, feed)
         self._counting = threading.Lock()
 
     def work(self) -> None:
@@ -115,20 +133,19 @@ class SyncEpoch(Epoch):
     So the sums, and with them every bit, do not depend on which thread was faster.
     """
 
-    def __init__(self, job: Job, position: Position, batches: Iterable[Any]) -> None:
-        super().__init__(job, position, batches)
+    def __init__(self, job: Job, position: Position, feed: Feed) -> None:
+        super().__init__(job, position, feed)
         self._barrier = Barrier(job.workers.count)
-        self._round: list[tuple[int, tuple[float, int], Later]] = []
+        self._round: list[Computed] = []
         self._results: list[tuple[float, int]] = []  # Delivered, and waiting for a step.
+        self._rounds = 0  # Since the last step.
         self._failed = False
         self._going = True
 
     def work(self) -> None:
         while True:
             try:
-                if taken := self.feed.take():
-                    held: Later = []
-                    self._round.append((taken[0], self._compute(*taken, held), held))
+                self._turn()
             except BaseException:
                 self._failed = True
                 raise
@@ -137,24 +154,30 @@ class SyncEpoch(Epoch):
             if not self._going:
                 return
 
+    def _turn(self) -> None:
+        if taken := self.feed.take():
+            held: Later = []
+            self._round.append((taken[0], self._compute(*taken, held), held))
+
     def _end_round(self) -> None:
-        job, finished = self.job, sorted(self._round)
+        computed, self._round = sorted(self._round), []
         self._going = False
-        self._round.clear()
         if self._failed:
             return
-        with job.gate:
-            for _, result, held in finished:
-                self._results.append(result)
-                for action in held:
-                    action()
-            if self._results and (
-                self.feed.finished or len(self._results) >= job.accumulate * job.workers.count
-            ):
+        with self.job.gate:
+            self._deliver(computed)
+            self._rounds += 1
+            if self._results and (self.finished or self._rounds >= self.job.accumulate):
                 self._step()
+                self._results, self._rounds = [], 0
         self._going = bool(self._results) or not self._should_pause()
+
+    def _deliver(self, computed: list[Computed]) -> None:
+        for _, result, held in computed:
+            self._results.append(result)
+            for action in held:
+                action()
 
     def _step(self) -> None:
         self.job.optimizer._step(1 / len(self._results))
         self.position.advance(self._results, self.job.optimizer)
-        self._results = []

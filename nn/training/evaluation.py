@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import ag
-from nn.training.epoch import Feed, examples_in
+from nn.training.epoch import examples_in
+from nn.training.team import Team
 from nn.training.workers import Workers
 
 
@@ -27,21 +28,15 @@ class Evaluator:
             means.append(node.mean())
         return means
 
-    def run(self, workers: Workers, batches: Iterable[Any]) -> dict[str, float]:
-        feed = Feed(batches)
-        results: dict[int, tuple[int, list[float]]] = {}
+    def _measure(self, *arguments: Any) -> tuple[int, list[float]]:
+        examples = examples_in(arguments)
+        return examples, [mean.item() for mean in self._compiled(*arguments)] if examples else []
 
-        def work() -> None:
-            while not workers.failing and (taken := feed.take()):
-                number, arguments = taken
-                if examples := examples_in(arguments):
-                    results[number] = examples, [mean.item() for mean in self._compiled(*arguments)]
-
-        workers.run(work)
+    def run(self, team: Team, workers: Workers, batches: Iterable[Any]) -> dict[str, float]:
+        results = [result for result in team.map(workers, self._measure, batches) if result[0]]
         if not results:
             raise ValueError("there are no examples to evaluate")
-        ordered = [results[number] for number in sorted(results)]  # So that the sums repeat to the bit.
-        total = sum(examples for examples, _ in ordered)
+        total = sum(examples for examples, _ in results)
         return {
-            name: sum(n * means[k] for n, means in ordered) / total for k, name in enumerate(self._functions)
+            name: sum(n * means[k] for n, means in results) / total for k, name in enumerate(self._functions)
         }

@@ -1,6 +1,7 @@
 """What a run measured, epoch by epoch."""
 
 import math
+import os
 from typing import TYPE_CHECKING
 
 from nn.summary import columns
@@ -47,7 +48,7 @@ class History:
         cells = [[f"{x:,}" if isinstance(x, int) else f"{x:.4g}" for x in self[name]] for name in names]
         return columns([names, *map(list, zip(*cells, strict=True))], frozenset(range(len(names))))
 
-    def plot(self, path: str | None = None) -> "Figure":
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """One panel per figure, with training and validation together. With `path` it is also saved there."""
         try:
             from matplotlib import pyplot

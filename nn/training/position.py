@@ -12,9 +12,7 @@ from storage.backend import Record, records_of
 class Position:
     epoch: int = 0  # Finished epochs.
     batch: int = 0  # Batches of the current epoch that steps have used.
-    earlier_batches: int = (
-        0  # Batches of finished epochs. Random draws depend on a batch's number in the run.
-    )
+    earlier_batches: int = 0  # Of finished epochs. Random draws depend on a batch's number in the run.
     steps: int = 0  # The optimizer's, which schedules count.
     loss_sum: float = 0.0  # Over this epoch's examples, as are the next two.
     examples: int = 0
@@ -25,7 +23,7 @@ class Position:
     def advance(self, results: list[tuple[float, int]], optimizer: Optimizer) -> None:
         """Counts batches, each given as its loss and its number of examples."""
         for loss, examples in results:
-            self.loss_sum += loss * examples
+            self.loss_sum += loss * examples if examples else 0.0  # An empty batch's mean is NaN.
             self.examples += examples
         self.batch += len(results)
         self.steps = optimizer.steps
@@ -47,13 +45,14 @@ class Position:
 class Run:
     """A named position. While it is entered, every commit of the store includes it, whoever makes the commit."""
 
-    def __init__(self, store: storage.Store | None, name: str, steps: int) -> None:
+    def __init__(self, store: storage.Store | None, name: str, start: Position) -> None:
+        """`start` is the position unless the store has one."""
         self._store, self._key = store, f"run:{name}"
         self._records = None if store is None else records_of(store)
         record = self._records.read(self._key) if self._records else None
         self.resumed = bool(record)
         # As text, since a figure may be NaN, which JSON proper does not have.
-        self.position = Position(**json.loads(record.meta["position"])) if record else Position(steps=steps)
+        self.position = Position(**json.loads(record.meta["position"])) if record else start
         self._saved = self._text()
 
     def __enter__(self) -> "Run":

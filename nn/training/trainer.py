@@ -17,10 +17,12 @@ from nn.attachment import attach, is_attached
 from nn.module import Module
 from nn.optim import Optimizer
 from nn.training import best
-from nn.training.epoch import AsyncEpoch, Epoch, Job, SyncEpoch
+from nn.training.batches import Batches
+from nn.training.epoch import Job
 from nn.training.evaluation import Evaluator
 from nn.training.history import History
-from nn.training.position import Run
+from nn.training.position import Position, Run
+from nn.training.team import Team
 from nn.training.workers import Workers
 from storage.backend import records_of
 
@@ -45,6 +47,8 @@ class Trainer:
         run: The name under which the store keeps the position. A new name starts at epoch 0, with the same weights.
         progress: Shows a progress bar on standard error.
         accumulate: How many batches each thread takes for one step.
+        comm: An mpi4py communicator. Its ranks train together, as one process would with all their threads.
+            The store is then a `nn.distributed.Shard`.
     """
 
     def __init__(
@@ -61,6 +65,7 @@ class Trainer:
         progress: bool = True,
         accumulate: int = 1,
         commit_every: int | None = None,
+        comm: Any = None,
     ) -> None:
         if not isinstance(model, Module) or not callable(loss) or not isinstance(optimizer, Optimizer):
             kinds = ", ".join(type(x).__name__ for x in (model, loss, optimizer))
@@ -70,13 +75,22 @@ class Trainer:
         for name, count in (("threads", threads), ("accumulate", accumulate), ("commit_every", commit_every)):
             if count is not None and operator.index(count) < 1:
                 raise ValueError(f"{name} must be at least 1, got {count}")
+        if not isinstance(store, storage.Store | None):
+            raise TypeError(f"store must be a storage.Store, got {store!r:.80}")
+        if comm is None:
+            self._team = Team(mode, store)
+        else:
+            from nn.distributed.ranks import Ranks
+
+            self._team = Ranks(comm, mode, store)
         if store is not None and not is_attached(model, store):
             attach(model, store)
         self._model, self._optimizer, self._store, self._run = model, optimizer, store, run
         self._loss = loss._function if isinstance(loss, ag.Compiled) else loss
         self._threads, self._seed, self._accumulate = threads, operator.index(seed), accumulate
-        self._epoch_type = SyncEpoch if mode == "sync" else AsyncEpoch
-        self._progress, self._commit_every = progress, commit_every
+        self._progress, self._commit_every = progress and self._team.leads, commit_every
+        # Of earlier fits without a store, so that the next one repeats neither their draws nor their shuffles.
+        self._earlier_epochs = self._earlier_batches = 0
         self._stop_asked = False
         self._workers: Workers | None = None
 
@@ -111,7 +125,8 @@ class Trainer:
         if operator.index(epochs) < 0:
             raise ValueError(f"epochs must not be negative, got {epochs}")
         _check_data("batches", batches, epochs)
-        callbacks = list(callbacks)
+        if not isinstance(callbacks, Iterable) or not all(map(callable, callbacks := list(callbacks))):
+            raise TypeError(f"callbacks must be functions of the history, in a list; got {callbacks!r:.80}")
         if validation is not None:
             _check_data("validation", validation, epochs)
         elif metrics or ((patience or keep_best) and monitor == "val_loss" and not callbacks):
@@ -124,55 +139,86 @@ class Trainer:
             monitor, maximize, patience, needed=bool(patience or keep_best) or monitor != "val_loss"
         )
         evaluator = Evaluator(self._loss, metrics or {})
-        place = None if keep_best is None else Path(keep_best)
 
         self._stop_asked = False
-        with Run(self._store, self._run, self._optimizer.steps) as run, Workers(self._threads) as workers:
+        start = Position(steps=self._optimizer.steps, earlier_batches=self._earlier_batches)
+        with (
+            self._team.working(self.stop),
+            Run(self._store, self._run, start) as run,
+            Workers(self._threads) as workers,
+            self._leaving_tidy(run, workers),
+        ):
+            place = None if keep_best is None else self._team.own_part(Path(keep_best))
             if place is not None:
                 best.check_place(place, self._model, self._store, started=run.position.epoch > 0)
-            self._optimizer.steps, self._workers = run.position.steps, workers
+            self._optimizer.steps, self._optimizer.epoch = run.position.steps, run.position.epoch
+            self._align(epochs=epochs, seed=self._seed, accumulate=self._accumulate, steps=run.position.steps)
             self._keep_if_best(run, watched, place)
-            if run.resumed and (run.position.epoch >= epochs or watched.has_given_up(run.position.history)):
-                cure = "Ask for more epochs" if run.position.epoch >= epochs else "Ask for more patience"
-                message = f"Run {self._run!r} has finished, after {run.position.epoch} epochs. {cure}, or name a new run."
-                print(message, file=sys.stderr)
+            if run.resumed and self._team.leads:
+                self._say_if_finished(run.position, epochs, watched)
             gate = contextlib.nullcontext() if self._store is None else records_of(self._store).steps
             loss = ag.compile(self._loss, params=self._optimizer.parameters())
             job = Job(loss, self._optimizer, workers, self._seed, self._accumulate, gate)
-            try:
-                while run.position.epoch < epochs and not (
-                    self._stop_asked or watched.has_given_up(run.position.history)
-                ):
-                    with self._bar(run, epochs, batches) as bar:
-                        if self._train_epoch(job, run, batches, bar):
-                            figures = (
-                                evaluator.run(workers, _of_epoch(validation, 0))
-                                if validation is not None
-                                else {}
-                            )
-                            self._end_epoch(run, figures, callbacks, watched, bar)
-                    self._commit()
-                    self._keep_if_best(run, watched, place)
-            except BaseException as error:
-                if workers.idle:  # After a second Ctrl-C they are not.
-                    self._optimizer.zero_grad()
-                    if isinstance(error, KeyboardInterrupt):
-                        self._commit()
-                raise
+            while run.position.epoch < epochs and not (
+                self._should_stop() or watched.has_given_up(run.position.history)
+            ):
+                with self._bar(run, epochs, batches) as bar:
+                    if self._train_epoch(job, run, batches, bar):
+                        figures = {}
+                        if validation is not None:
+                            figures = evaluator.run(self._team, workers, of_epoch(validation, 0))
+                        self._end_epoch(run, figures, callbacks, watched, bar)
+                self._commit()
+                self._keep_if_best(run, watched, place)
         history = run.position.history
-        return History(history, watched.best_epoch(history), watched.has_given_up(history))
+        return History(
+            history, watched.best_epoch(history), len(history) < epochs and watched.has_given_up(history)
+        )
 
     def evaluate(self, batches: Data, metrics: Metrics | None = None) -> dict[str, float]:
         """The "loss" and each metric, with `training=False`, as means in which each batch counts by its examples."""
         _check_data("batches", batches, 1)
-        with Workers(self._threads) as workers:
-            return Evaluator(self._loss, metrics or {}).run(workers, _of_epoch(batches, 0))
+        with self._team.working(None), Workers(self._threads) as workers:
+            self._align()
+            return Evaluator(self._loss, metrics or {}).run(self._team, workers, of_epoch(batches, 0))
 
     def stop(self) -> None:
         """Makes `fit` return after the current step, as a callback or another thread may want."""
         self._stop_asked = True
-        if self._workers is not None:
-            self._workers.stopping = True
+        if (workers := self._workers) is not None:
+            workers.stopping = True
+
+    def _should_stop(self) -> bool:
+        return self._team.any(self._stop_asked)
+
+    def _align(self, **settings: int) -> None:
+        self._team.align(self._model, self._optimizer, threads=self._threads, **settings)
+
+    @contextlib.contextmanager
+    def _leaving_tidy(self, run: Run, workers: Workers) -> Iterator[None]:
+        self._workers = workers
+        try:
+            yield
+        except BaseException as error:
+            if workers.idle:  # After a second Ctrl-C they are not.
+                self._optimizer.zero_grad()
+                if isinstance(error, KeyboardInterrupt):
+                    self._commit()
+            raise
+        finally:
+            self._workers = None
+            if self._store is None:
+                self._earlier_epochs += run.position.epoch + bool(run.position.batch)
+                self._earlier_batches = run.position.earlier_batches + run.position.batch
+
+    def _say_if_finished(self, position: Position, epochs: int, watched: best.Monitor) -> None:
+        if position.epoch >= epochs or watched.has_given_up(position.history):
+            more = "epochs" if position.epoch >= epochs else "patience"
+            print(
+                f"Run {self._run!r} has finished, after epoch {position.epoch}. "
+                f"Ask for more {more}, or name a new run.",
+                file=sys.stderr,
+            )
 
     def _commit(self) -> None:
         if self._store is not None:
@@ -193,8 +239,8 @@ class Trainer:
     def _train_epoch(self, job: Job, run: Run, batches: Data, bar: Any) -> bool:
         """Returns whether the epoch was completed. Workers pause for each commit."""
         position = run.position
-        self._optimizer.epoch = position.epoch
-        epoch: Epoch = self._epoch_type(job, position, _of_epoch(batches, position.epoch))
+        number = position.epoch + (self._earlier_epochs if isinstance(batches, Batches) else 0)
+        epoch = self._team.epoch(job, position, of_epoch(batches, number))
         by_time = self._store is not None and self._commit_every is None
 
         def meanwhile() -> None:
@@ -203,13 +249,15 @@ class Trainer:
             if self._stop_asked or (by_time and time.perf_counter() - start > _COMMIT_SECONDS):
                 job.workers.stopping = True
 
-        while not self._stop_asked:
+        while not self._should_stop():
             epoch.last_step = position.steps + (self._commit_every or math.inf)
             start = time.perf_counter()
-            job.workers.run(epoch.work, meanwhile)
-            position.seconds += time.perf_counter() - start
+            try:
+                job.workers.run(epoch.work, meanwhile)
+            finally:
+                position.seconds += time.perf_counter() - start
             meanwhile()
-            if epoch.feed.finished:
+            if epoch.finished:
                 if not position.batch:
                     raise ValueError(f"epoch {position.epoch + 1} has no batches")
                 return True
@@ -236,6 +284,7 @@ class Trainer:
             added = callback(History(history, watched.best_epoch(history)))
             for name, value in added.items() if isinstance(added, Mapping) else ():
                 figures[str(name)] = int(value) if isinstance(value, numbers.Integral) else float(value)
+        figures = self._team.from_leader(figures)
         watched.check(figures)
         run.position = position.after_epoch(figures)
         self._optimizer.epoch = run.position.epoch
@@ -254,7 +303,7 @@ class Trainer:
             position.kept_epoch = position.epoch
 
 
-def _of_epoch(data: Any, epoch: int) -> Iterable[Any]:
+def of_epoch(data: Any, epoch: int) -> Iterable[Any]:
     return data(epoch) if callable(data) else data
 
 

@@ -1,0 +1,59 @@
+"""All that a Trainer needs to know about other processes. `nn.distributed` has the form for several."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import storage
+from nn.module import Module
+from nn.optim import Optimizer
+from nn.training.epoch import AsyncEpoch, Epoch, Feed, Job, SyncEpoch, numbered
+from nn.training.position import Position
+from nn.training.workers import Workers
+from storage.backend import records_of
+
+T = TypeVar("T")
+
+SHARD_RECORD = "shard:"  # A store with this record has only some of each table's rows.
+
+
+class Team:
+    """A process that trains alone. In a team of several, all make the same calls in the same order."""
+
+    leads = True
+
+    def __init__(self, mode: str, store: storage.Store | None) -> None:
+        if store is not None and records_of(store).read(SHARD_RECORD):
+            raise ValueError(
+                f"the store {store.path} is one shard of several; pass comm=, "
+                "or join the shards with `python -m nn.distributed merge`"
+            )
+        self._mode = mode
+
+    def working(self, stop: Callable[[], None] | None) -> contextlib.AbstractContextManager[None]:
+        """Surrounds a whole `fit`, which `stop` ends early, or a whole `evaluate`."""
+        return contextlib.nullcontext()
+
+    def align(self, model: Module, optimizer: Optimizer, **settings: int) -> None:
+        """Gives everyone the leader's weights, and checks that all have the same settings."""
+
+    def any(self, flag: bool) -> bool:
+        return flag
+
+    def from_leader(self, value: T) -> T:
+        return value
+
+    def own_part(self, place: Path) -> Path | None:
+        """Where this process writes what it has of a kept epoch, if it has to."""
+        return place
+
+    def epoch(self, job: Job, position: Position, batches: Iterable[Any]) -> Epoch:
+        feed = Feed(numbered(batches, position.batch))
+        return (SyncEpoch if self._mode == "sync" else AsyncEpoch)(job, position, feed)
+
+    def map(self, workers: Workers, function: Callable[..., T], batches: Iterable[Any]) -> list[T]:
+        """`function(*batch)` for each batch, in their order."""
+        feed, results = Feed(numbered(batches)), dict[int, T]()
+        workers.run(lambda: feed.drain(workers, function, results))
+        return [results[number] for number in sorted(results)]
