@@ -12,6 +12,7 @@ import numpy as np
 from ag.native.blas import check_sizes
 from ag.native.intrinsics import Pointer, flush_denormals, restore_denormals
 from ag.native.linalg import add_to, copy, fill, gemm
+from ag.native.specialize import out_of_line
 from ag.node import Node, Operand
 from ag.operands import FLOAT, INDEX
 from ag.operator import Operator
@@ -74,6 +75,7 @@ def _plan(
     )
 
 
+@out_of_line
 def _pack(
     order: Pointer, running: Pointer, places: Pointer, lengths: Pointer, steps: int, batch: int, reverse: int
 ) -> int:
@@ -103,6 +105,7 @@ def _pack(
     return rows
 
 
+@out_of_line
 def _gather(target: Pointer, source: Pointer, places: Pointer, rows: int, n: int) -> None:
     """An absent source reads as zeros."""
     for row in range(rows):
@@ -110,12 +113,14 @@ def _gather(target: Pointer, source: Pointer, places: Pointer, rows: int, n: int
             target[row * n + j] = source[places[row] * n + j] if source else 0.0
 
 
+@out_of_line
 def _scatter_add(target: Pointer, source: Pointer, places: Pointer, rows: int, n: int) -> None:
     if target:
         for row in range(rows):
             add_to(target + places[row] * n, source + row * n, n)
 
 
+@out_of_line
 def _transpose(target: Pointer, source: Pointer, rows: int, columns: int) -> None:
     for first in range(0, rows, 16):  # A cache line of the target at a time.
         for j in range(columns):
@@ -123,6 +128,7 @@ def _transpose(target: Pointer, source: Pointer, rows: int, columns: int) -> Non
                 target[j * rows + i] = source[i * columns + j]
 
 
+@out_of_line
 def _start_sums(sums: Pointer, bias: Pointer, other: Pointer, both: bool, rows: int, width: int) -> None:
     for row in range(rows):
         for j in range(width):
