@@ -107,6 +107,7 @@ def load_encoder(folder: Path, store: storage.Store) -> SentenceEncoder:
         raise ValueError(f"{folder} holds a {config.get('model_type')} model, and this example builds BERT")
     encoder = SentenceEncoder(config, store.table("words", dim=config["hidden_size"]))
     with nn.read_checkpoint(folder) as checkpoint:
+        # Sentence vectors need neither of these, and not every file has them.
         unused = [
             name for name in ("pooler", "embeddings.position_ids") if any(name in key for key in checkpoint)
         ]

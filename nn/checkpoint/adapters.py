@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nn.checkpoint.contents import join
-from nn.checkpoint.errors import CheckpointError, prefixed
+from nn.checkpoint.errors import CheckpointError, prefixed, some
 from nn.checkpoint.names import matching
 from nn.checkpoint.problems import Problems
 from nn.checkpoint.source import Entries, Entry, as_array, under
@@ -107,7 +107,12 @@ def adapt_custom(entries: Entries, target: Target, adapters: Mapping[type[Module
     def results(path: str) -> dict[str, np.ndarray]:
         adapter, tensors = calls[path]
         with prefixed(f"the adapter of {path or target.name}"):
-            made = adapter(target.layers[path], {name: tensor.read() for name, tensor in tensors.items()})
+            arrays = {name: tensor.read() for name, tensor in tensors.items()}
+            try:
+                made = adapter(target.layers[path], arrays)
+            except Exception as error:
+                error.add_note(f"The adapter of {path or target.name} was given {some(tensors, 20)}.")
+                raise
             if not isinstance(made, Mapping):
                 raise CheckpointError(f"it returned {type(made).__name__}, not a dict of arrays")
             return {name: as_array(name, value) for name, value in made.items()}

@@ -95,9 +95,8 @@ def load(
         adapt_transposed(entries, target, transpose)
 
         names = entries.keys() | target.slots.keys()
-        wanted = (names if include is None else matching("include", include, names)) - matching(
-            "exclude", exclude, names
-        )
+        wanted = set(names) if include is None else matching("include", include, names)
+        wanted -= matching("exclude", exclude, names)
         pairs = {name: entries[name] for name in target.slots if name in entries and name in wanted}
         report = _report(target, source, key, entries, pairs, wanted)
         report.skipped += dropped

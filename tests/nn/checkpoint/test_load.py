@@ -281,6 +281,9 @@ def test_own_adapter(model, state, path):
     w.assert_same(model.state_dict(), state)
     assert report.loaded["head.bias"] == "head.joined"
 
+    with pytest.raises(KeyError, match="adapter of body.0 was given 'weight', 'bias'"):
+        nn.load(model, state, adapters={nn.Linear: split})
+
     def drop(layer, arrays):
         return {name: arrays[name] for name in layer.state_dict()}
 

@@ -115,6 +115,14 @@ def test_half_precision_widens_exactly_from_any_device(write, device, path):
     assert checkpoint.info("b").dtype == "bfloat16"
 
 
+def test_what_early_versions_of_pytorch_wrote_from_python_2(path):
+    """Keys as byte strings, an OrderedDict made from pairs, and a tensor in a view of its storage."""
+    storage = b"(U\x07storagectorch\nFloatStorage\nU\x011U\x03cpuK\x0c(U\x012K\x04K\x08ttQ"
+    tensor = b"ctorch._utils\n_rebuild_tensor\n(" + storage + b"K\x00K\x02K\x04\x86K\x04K\x01\x86tR"
+    data = b"\x80\x02ccollections\nOrderedDict\n]](U\x01w" + tensor + b"ea\x85R."
+    w.assert_same(nn.read_checkpoint(w.write_legacy(path, w.Pickled(data, {"1": W}))), {"w": W[1:]})
+
+
 def test_big_endian_archive(path):
     w.assert_same(nn.read_checkpoint(w.write_zip(path, ARRAYS, order="big")), ARRAYS)
 
