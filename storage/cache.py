@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from storage import kernels
-from storage.kernels import TEXT_USED, TOTAL, USED, Memory
+from storage.finding import TEXT_USED, TOTAL, USED, Memory
 from storage.keys import NO_SPANS, Keys
 from storage.segments import Batch, Shape, row_bytes
 

@@ -3,6 +3,7 @@
 FORMAT = 1
 
 BLOCK_BYTES = 1 << 18  # the usual size of a blob, so that the pages of a dead one fit the next
+MAX_PART_BYTES = 1 << 29  # of a key, and of a row with its state: a blob's size must fit in 31 bits
 
 # A reference to a blob: its id, the word of the file where its payload starts, and size << 32 | CRC-32.
 ID, OFFSET, SEAL = range(3)

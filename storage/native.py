@@ -83,6 +83,21 @@ def prefetch(typing: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
+@_Intrinsic
+def madvise(typing: Any, address: Any, size: Any, advice: Any) -> Any:
+    """The system call. Its result is dropped, since advice may fail."""
+    from llvmlite import ir
+    from numba import types
+    from numba.core import cgutils
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(32), [argument.type for argument in arguments])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "madvise"), arguments)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.int32), generate
+
+
 # Kernels that allocate nothing need no reference counts, which would cost more than their work.
 bare_kernel = kernel(_nrt=False, no_cfunc_wrapper=True)
 helper = kernel(_nrt=False, no_cfunc_wrapper=True, no_cpython_wrapper=True, forceinline=True)

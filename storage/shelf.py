@@ -1,5 +1,7 @@
 """A shelf: rows by key, in a cache and in segments. Tables keep their rows and their sightings on one."""
 
+import mmap
+import resource
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,11 +14,11 @@ from storage.blobs import Blobs, View, Writer
 from storage.cache import MAX_ROWS, Budget, Cache
 from storage.directory import Directory, live_rows
 from storage.errors import CorruptStoreError
+from storage.finding import FAULT, PAGE, SEGMENT_FAULT, TOTAL, USED, WORK_SIZE, Disk
 from storage.gate import uninterrupted
 from storage.index import Index
-from storage.kernels import FAULT, SEGMENT_FAULT, TOTAL, USED, WORK_SIZE, Disk
 from storage.keys import NO_BYTES, Keys
-from storage.layout import DELETED, ID, LIVE
+from storage.layout import DELETED, ID, LIVE, MAX_PART_BYTES
 from storage.segments import Batch, Shape
 from storage.types import Column, Record
 
@@ -26,6 +28,12 @@ NO_SEGMENTS = np.empty(0, np.int64)
 # Compaction starts when segments take this many times the room of their live rows, and stops at the second.
 CROWDED, ROOMY = 1.6, 1.5
 SPARE_SEGMENTS = 4
+FEW_KEYS = 16
+
+
+def _blocks_read() -> int:
+    """How many blocks of 512 bytes this thread has read from disks."""
+    return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_inblock
 
 
 class Shelf:
@@ -41,7 +49,7 @@ class Shelf:
         self.directory = Directory(shape.row_bits, [], what)
         self.index = Index.empty(what)
         self._loading = threading.Lock()
-        self._budget = budget
+        self._budget, self._cold = budget, True
         budget.members.add(self)
         self._changed()
 
@@ -102,22 +110,29 @@ class Shelf:
         self._disk = Disk(file.view(np.int64), file, *parts, *sizes)
 
     def _run(self, kernel: Callable[..., int], keys: Keys, *arguments: Any) -> None:
-        work, done, last_fault = np.empty(WORK_SIZE, np.int64), 0, None
-        while True:
-            done = kernel(self._disk, self.cache.memory, keys, *arguments, work, done)
-            if done == len(keys.tags):
-                return self.view.check()
-            kind, number = fault = work[FAULT : FAULT + 2].tolist()
-            with self._loading:
-                if kind == SEGMENT_FAULT and not self.directory.status[number]:
-                    self.directory.load(self.view, number)
-                    continue
-                if fault == last_fault:
-                    raise self.view.damaged(f"the directory of {self.what} contradicts its blobs")
-                references = self.directory.entries if kind == SEGMENT_FAULT else self.index.blocks
-                self.view.payload(references[number], self.what)
-                last_fault = fault
-                self._changed()
+        work, count, done, last_fault = np.empty(WORK_SIZE, np.int64), len(keys.tags), 0, None
+        work[PAGE] = mmap.PAGESIZE if self._cold and count >= FEW_KEYS else 0
+        blocks_read = _blocks_read() if count >= FEW_KEYS else None
+        while (done := kernel(self._disk, self.cache.memory, keys, *arguments, work, done)) < count:
+            last_fault = self._repair(work[FAULT : FAULT + 2].tolist(), last_fault)
+        if blocks_read is not None:
+            # Announcing reads costs a system call each, which pays once a page in 64 comes from the disk.
+            self._cold = _blocks_read() - blocks_read > count // 8
+        self.view.check()
+
+    def _repair(self, fault: list[int], last: list[int] | None) -> list[int] | None:
+        """Loads or corrects what a kernel could not use. Gives the fault, if it must not come again."""
+        kind, number = fault
+        with self._loading:
+            if kind == SEGMENT_FAULT and not self.directory.status[number]:
+                self.directory.load(self.view, number)
+                return last
+            if fault == last:
+                raise self.view.damaged(f"the directory of {self.what} contradicts its blobs")
+            references = self.directory.entries if kind == SEGMENT_FAULT else self.index.blocks
+            self.view.payload(references[number], self.what)
+            self._changed()
+            return fault
 
     def read(self, keys: Keys, column: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """One column of the keys' rows, with its fill for absent ones, and which are present."""
@@ -160,6 +175,8 @@ class Shelf:
             span = slice(start, min(start + most, total))
             piece = keys if most >= total and not start else keys.take(span)
             text = piece.text_bytes()
+            if text > MAX_PART_BYTES and piece.spans[:, 1].max() > MAX_PART_BYTES:
+                raise ValueError(f"a key for {self.what} is longer than {MAX_PART_BYTES:,} bytes")
             if text > half:
                 fitting = np.searchsorted(np.cumsum(piece.spans[:, 1]), half, "right")
                 span = slice(start, start + max(1, int(fitting)))
@@ -176,6 +193,8 @@ class Shelf:
 
     def set_columns(self, columns: tuple[Column, ...]) -> None:
         """Adds state columns at the end, or with only the values left, drops all state."""
+        if sum(map(segments.row_bytes, columns)) > MAX_PART_BYTES:
+            raise ValueError(f"a row of {self.what} and its state would exceed {MAX_PART_BYTES:,} bytes")
         since = self.shape.state_since if len(columns) > 1 else self._blobs.next_id
         self.cache.reshape(self.shape._replace(columns=columns, state_since=since))
         self._changed()
