@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from ag.native.intrinsics import Pointer, larger
+from ag.native.linalg import fill
 from ag.native.specialize import real
 from ag.node import Node, Operand
-from ag.operands import NUMBER, as_nodes
+from ag.operands import FLOAT, NUMBER, as_nodes
 from ag.operator import Operator
 from ag.ops.indexing import gather
-from ag.ops.rows import along, axes_of, reduce, rows_of
-from ag.plan import Result
+from ag.ops.rows import along, axes_of, reduce, reduced_shape, rows_of
+from ag.plan import Result, Scratch
 from ag.spec import INT64, Dims, Shape, Spec
 
 
@@ -88,6 +89,44 @@ def _share_among_ties(d_out: Pointer, out: Pointer, x: Pointer, d_x: Pointer, ro
             d_x[row * n + j] += share * (1.0 if x[row * n + j] == best else 0.0)
 
 
+def _column_extremes(out: Pointer, x: Pointer, blocks: int, n: int, width: int, sign: float) -> None:
+    for block in range(blocks):
+        best = out + block * width
+        fill(best, -inf, width)
+        for j in range(n):
+            row = x + (block * n + j) * width
+            for i in range(width):
+                best[i] = larger(best[i], sign * row[i])
+        for i in range(width):
+            best[i] *= sign
+
+
+def _share_in_columns(
+    d_out: Pointer, out: Pointer, x: Pointer, d_x: Pointer, shares: Pointer, blocks: int, n: int, width: int
+) -> None:
+    for block in range(blocks):
+        best, start = out + block * width, block * n * width
+        fill(shares, 0.0, width)
+        for j in range(n):
+            for i in range(width):
+                shares[i] += 1.0 if x[start + j * width + i] == best[i] else 0.0
+        for i in range(width):
+            shares[i] = d_out[block * width + i] / shares[i]
+        for j in range(n):
+            at = start + j * width
+            for i in range(width):
+                d_x[at + i] += shares[i] * (1.0 if x[at + i] == best[i] else 0.0)
+
+
+def _plan_columns(x: Spec, *, axis: int, keepdim: bool, sign: float) -> Result:
+    blocks, n, width = x.around(axis)
+    shape, shares = reduced_shape(x, (axis,), keepdim), Scratch(width, x.dtype)
+    return Result(shape, x.dtype, blocks=blocks, n=n, width=width, sign=sign, shares=shares)
+
+
+_COLUMNS = Operator("extremes of columns", _plan_columns, _column_extremes, _share_in_columns, x=FLOAT)
+
+
 def _plan_extreme(x: Spec, *, n: int, shape: Shape, sign: float) -> Result:
     _check_length(n)
     kernels = (_extreme_integer, None) if x.dtype == INT64 else (_extreme, _share_among_ties)
@@ -98,14 +137,23 @@ _AMAX = functools.partial(Operator("amax", _plan_extreme, x=NUMBER), sign=1.0)
 _AMIN = functools.partial(Operator("amin", _plan_extreme, x=NUMBER), sign=-1.0)
 
 
+def _extremes(name: str, x: Operand, dim: Dims, keepdim: bool) -> Node:
+    (x,) = as_nodes(name, x)
+    axes, largest = axes_of(name, x, dim), name == "amax"
+    if len(axes) == 1 and axes[0] < x.ndim - 1 and x.dtype.kind == "f" and x.numel():
+        # Pooling over time is common, and a transposition would take most of its time.
+        return _COLUMNS(x, axis=axes[0], keepdim=keepdim, sign=1.0 if largest else -1.0)
+    return reduce(name, _AMAX if largest else _AMIN, x, dim, keepdim)
+
+
 def amax(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
     """The largest element over one axis, several, or by default all. Ties share the gradient evenly."""
-    return reduce("amax", _AMAX, x, dim, keepdim)
+    return _extremes("amax", x, dim, keepdim)
 
 
 def amin(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
     """The smallest element over one axis, several, or by default all. Ties share the gradient evenly."""
-    return reduce("amin", _AMIN, x, dim, keepdim)
+    return _extremes("amin", x, dim, keepdim)
 
 
 def _find(name: str, x: Operand, dim: int | None, keepdim: bool) -> Node | Found:

@@ -9,7 +9,8 @@ from ag.native.linalg import add_to, copy
 from ag.plan import Result
 from ag.spec import Shape, Spec
 
-_TILE = 16  # Elements. A transposition goes in strips this wide, so that it uses whole cache lines.
+# A transposition goes in strips of so many rows, forwards and backwards, to use whole cache lines.
+_BAND, _BAND_BACK = 64, 16
 
 
 def strides_of(shape: Shape) -> list[int]:
@@ -27,9 +28,14 @@ def _read(
             for i in range(m):
                 copy(target + i * n, source + i * stride, n)
         else:
-            for first in range(0, m, _TILE):
-                for j in range(n):
-                    for i in range(first, min(first + _TILE, m)):
+            for first in range(0, m, _BAND):
+                stop = min(first + _BAND, m)
+                for j in range(0, n - 7, 8):  # A fixed count is unrolled into one wide store.
+                    for i in range(first, stop):
+                        for k in range(8):
+                            target[i * n + j + k] = source[i * stride + (j + k) * step]
+                for j in range(n - n % 8, n):
+                    for i in range(first, stop):
                         target[i * n + j] = source[i * stride + j * step]
 
 
@@ -43,9 +49,9 @@ def _add_back(
             for i in range(m):
                 add_to(target + i * stride, source + i * n, n)
         else:
-            for first in range(0, m, _TILE):
+            for first in range(0, m, _BAND_BACK):
                 for j in range(n):
-                    for i in range(first, min(first + _TILE, m)):
+                    for i in range(first, min(first + _BAND_BACK, m)):
                         target[i * stride + j * step] += source[i * n + j]
 
 

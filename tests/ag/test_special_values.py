@@ -68,6 +68,7 @@ def test_functions_of_two_operands(torch, case):
 @cases(
     *(named(name, None, 1) for name in ("softmax", "log_softmax", "logsumexp", "cumsum", "var", "std")),
     *(named(name, None, 1) for name in ("max", "min", "amax", "amin", "argmax", "argmin")),
+    same("amax-of-columns", lambda x: x.T.amax(0), None),
     same("norm", lambda x: x.norm(2, 1), None),
     Case(
         "sort",
