@@ -117,7 +117,7 @@ class AsyncEpoch(Epoch):
     def work(self) -> None:
         job = self.job
         while not self._should_pause():
-            results = []
+            results: list[tuple[float, int]] = []
             while len(results) < job.accumulate and (taken := self.feed.take()):
                 results.append(self._compute(*taken, None))
             if results:

@@ -268,7 +268,7 @@ class Trainer:
         self,
         run: Run,
         validated: dict[str, float],
-        callbacks: list[Callback],
+        callbacks: Iterable[Callback],
         watched: best.Monitor,
         bar: Any,
     ) -> None:

@@ -1,0 +1,104 @@
+"""One rank's part of a store."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any
+
+import storage
+from nn.distributed import checkpoints, lookups
+from nn.distributed.checkpoints import Stamp
+from nn.distributed.link import known_to_all, link_of
+from nn.sparse import sources
+from storage.backend import records_of
+from storage.store import as_path
+
+
+class Shard(storage.Store):
+    """This rank's part of a store whose tables are spread over the ranks of `comm`, by a hash of the key.
+
+    It is the store `path/shard-<rank>`, so `path` may be on each machine's own disk. It has all dense Params,
+    and this rank's rows: `table.get`, `len(table)` and the like see only those.
+
+    Opening, `commit()` and `close()` are collective: all ranks must call them, from one thread, and not while a
+    Trainer is taking steps. After a crash, opening brings all shards to the last commit that all of them have.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], comm: Any, *, readonly: bool = False, cache_bytes: int = 256 << 20
+    ) -> None:
+        link = self._link = link_of(comm)
+        self._torn = False  # Whether a step failed after other ranks may have taken it.
+        with contextlib.ExitStack() as undo, link.together("opening shards"):
+            folder = as_path(path)
+            if checkpoints.is_store(folder):
+                raise storage.StoreError(
+                    f"{folder} is one store; make shards of it: "
+                    f"python -m nn.distributed split {folder} NEW --ranks {link.size}"
+                )
+            own = checkpoints.shard_path(folder, link.rank)
+            commit = checkpoints.last_whole_commit(
+                folder, link.gather("finding shards", checkpoints.peek(own))
+            )
+            super().__init__(own, readonly=readonly, cache_bytes=cache_bytes)
+            undo.push(self._discard_after_error)
+            self._last_commit = commit
+            checkpoints.go_back(self, commit)
+            records_of(self).keep_previous = True
+            if not commit:
+                self.commit()  # An empty one, so that a shard that is lost later is not taken for a new one.
+        self._number = lookups.register(link, self)
+        sources.routers[self] = functools.partial(lookups.ask, link, self._number)
+
+    def commit(self) -> None:
+        """Commits all shards. If a rank dies meanwhile, the next opening finds this commit or the last, whole."""
+        link = self._link
+        with link.together("finishing a commit"):
+            offers = link.gather("committing", (checkpoints.new_commit(), self._torn))
+            if any(torn for _, torn in offers):
+                raise known_to_all(
+                    storage.StoreError(
+                        f"a step or a commit failed on some ranks only, so the shards in {self.path.parent} "
+                        "cannot be committed; open them again to go on from their last commit"
+                    )
+                )
+            self._session.check_writable("commit")
+            Stamp(link.rank, link.size, offers[0][0], self._last_commit).write(self)
+            self._torn = True
+            super().commit()
+        self._torn, self._last_commit = False, offers[0][0]
+
+    def close(self) -> None:
+        if not self.closed:
+            if self.readonly:
+                self._link.meet("closing shards")
+            else:
+                self.commit()
+            self._session.close(commit=False)
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """In this block, which all ranks must enter, the calling thread can use the model without a Trainer.
+
+        Ranks may look up different keys, or none. Each serves its rows until all have left the block.
+        """
+        with self._link.together("serving rows"), lookups.Meeting(self._link, 1).attended():
+            yield
+
+    def _discard_after_error(self, kind: type[BaseException] | None, *error: object) -> None:
+        if kind is not None:
+            self._session.close(commit=False)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        super().__exit__(kind, error, traceback)
+        if error is not None:
+            self._link.tell(error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(
+            f"a Shard cannot be pickled, since it has only some of the rows in {self.path.parent}"
+        )

@@ -1,0 +1,204 @@
+"""Programs for the ranks: `python -m tests.nn.distributed.jobs NAME FOLDER ...`, and what they share with tests."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+
+import ag
+import nn
+import storage
+from benchmarks.launch import mpiexec
+from nn import distributed
+from tests.nn.training.models import Classifier, linear, regression, texts
+
+
+def launch(ranks, job, folder, *arguments):
+    options = mpiexec(ranks, "-m", "tests.nn.distributed.jobs", job.__name__, folder, *arguments)
+    with subprocess.Popen(**options, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        try:
+            output = process.communicate(timeout=400)[0]
+        finally:
+            process.terminate()  # Unlike a kill, this lets mpiexec end its ranks.
+    return process.returncode, output
+
+
+def results(ranks, job, folder, *arguments):
+    status, output = launch(ranks, job, folder, *arguments)
+    assert status == 0, output
+    return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(ranks)]
+
+
+def trainer_for(store, comm, norm_type=2.0, admit_after=3, **options):
+    """Ranks start from different weights, which the Trainer must replace by those of rank 0."""
+    model = Classifier(store, admit_after=admit_after, seed=comm.rank if comm else 0)
+    lr = nn.optim.schedules.cosine(0.05, 40)
+    optimizer = nn.optim.Adam(model, lr=lr, weight_decay=0.01, clip_grad_norm=0.3, norm_type=norm_type)
+    options = {"store": store, "comm": comm, "progress": False, **options}
+    return model, nn.Trainer(model, model.loss, optimizer, **options)
+
+
+def fit(model, trainer, batches=None, epochs=2, **options):
+    batches = batches or texts(8 * 13 - 3)  # No number of ranks or threads divides 13.
+    metrics = {"accuracy": model.accuracy}
+    return trainer.fit(batches, epochs, validation=texts(37, seed=1), metrics=metrics, **options)
+
+
+def scores(model):
+    g = ag.Graph(training=False)
+    return model(*map(g.constant, texts(40, 40, seed=2)(0)[0][:-1])).value
+
+
+def wide():
+    """Has a gradient that is large enough to travel alone, and a layer that only some batches use."""
+    nn.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 20_000), nn.Linear(20_000, 1), nn.Linear(4, 1))
+
+    def loss(x, y):
+        return nn.mse_loss(model[2](x) if x.shape[0] == 3 else model[1](model[0](x)), y)
+
+    batches = [[x.astype(np.float32) for x in regression(size, size)] for size in (8, 3, 9, 7, 6)]
+    return model, loss, nn.optim.SGD(model, lr=1e-5, momentum=0.9), batches
+
+
+SETTINGS = {
+    "plain": {"threads": 1},
+    "threads": {"threads": 2, "admit_after": 1, "norm_type": np.inf},
+    "accumulate": {"threads": 1, "accumulate": 2, "commit_every": 1},
+}
+
+
+def training(comm, folder):
+    found = {}
+    for name, options in SETTINGS.items():
+        with distributed.Shard(folder / name, comm) as store:
+            model, trainer = trainer_for(store, comm, **options)
+            history = fit(model, trainer)
+            with store.serving():
+                served = scores(model) if comm.rank == comm.size - 1 else None
+            found[name] = {"history": history.epochs, "dense": model.state_dict(), "scores": served}
+            found[name]["keys"] = list(store.table("words")) + list(store.table("users"))
+
+    model, loss, optimizer, batches = wide()
+    before = distributed.bytes_sent(comm)
+    nn.Trainer(model, loss, optimizer, comm=comm, progress=False).fit(batches, 2)
+    found["wide"], found["bytes"] = model.state_dict(), distributed.bytes_sent(comm) - before
+
+    with distributed.Shard(folder / "own", comm) as store:
+        model, trainer = trainer_for(store, comm, threads=2)
+        own = distributed.Own(texts(8 * 7 * comm.rank, seed=comm.rank))  # Rank 0 has none.
+        callbacks = [lambda history: {"score": [1, 3, 2][len(history) - 1] * (-1) ** comm.rank}]
+        history = fit(model, trainer, own, 3, callbacks=callbacks, monitor="score", keep_best=folder / "best")
+        found["own"] = history.epochs, trainer.evaluate(own), model.state_dict()
+    return found
+
+
+def errors(comm, folder):
+    """Every rank goes on after each error, which shows that none is left waiting."""
+    found, last = {}, comm.rank == comm.size - 1
+
+    def attempt(name, action):
+        try:
+            action()
+        except (Exception, KeyboardInterrupt) as error:
+            found[name] = type(error).__name__, "\n".join([str(error), *getattr(error, "__notes__", ())])
+
+    def failing(batches):
+        for k, batch in enumerate(batches):
+            if k == 5 and last:
+                raise LookupError("the sixth batch is missing")
+            yield batch
+
+    with distributed.Shard(folder / "run", comm) as store:
+        model, trainer = trainer_for(store, comm, threads=2)
+        fit(model, trainer, epochs=1)
+        bad = [list(batch) for batch in texts(64)(0)]
+        bad[3][-1] = bad[3][-1] + 9
+        attempt("label", lambda: fit(model, trainer, bad))
+        attempt("evaluation", lambda: trainer.evaluate(failing(texts(64))))
+        attempt("batch", lambda: fit(model, trainer, lambda epoch: failing(texts(64))))
+        attempt("lookup in a batch", lambda: trainer.evaluate(scores(model) for _ in range(4)))
+        attempt("callback", lambda: fit(model, trainer, callbacks=[lambda history: 1 / (not last)]))
+        attempt(
+            "lone commit", lambda: fit(model, trainer, callbacks=[lambda history: last and store.commit()])
+        )
+        attempt("lone lookup", lambda: scores(model))
+        attempt("epochs", lambda: fit(model, trainer, epochs=5 + last))
+
+        table = nn.Sequential(nn.StoredEmbedding(store.table("one", 1, dtype=np.float64)))
+        table.w = nn.Param(np.ones(()))
+        optimizer = nn.optim.SGD(table, lr=1)
+        lone = nn.Trainer(
+            table, lambda k, x: (table[0](k) * x).sum() + table.w, optimizer, comm=comm, progress=False
+        )
+        attempt("infinite row", lambda: lone.fit([([7], np.array([np.inf])), ([8], np.ones(1))]))
+        found["after an infinite row"] = table.w.item(), optimizer.steps
+
+    def train(model, **options):
+        nn.Trainer(model, lambda x: model(x).sum(), nn.optim.SGD(model, lr=1), comm=comm, **options).fit([])
+
+    attempt("shapes", lambda: train(nn.Linear(2, 3 + last)))
+    attempt("async", lambda: train(nn.Linear(2, 3), mode="async"))
+    with storage.Store(folder / f"plain-{comm.rank}") as store:
+        attempt("plain store", lambda: train(nn.Linear(2, 3), store=store))
+        attempt("plain table", lambda: train(nn.StoredEmbedding(store.table("t", 2))))
+    attempt("not shards", lambda: distributed.Shard(folder / "plain-0", comm))
+    attempt("wrong number", lambda: distributed.Shard(folder / "run", comm.Split(comm.rank)))
+    return found
+
+
+def dying(comm, folder, how):
+    model, loss = linear()
+    if comm.rank == 1:
+        if how == "exit":
+            sys.exit("rank 1 gives up")
+        raise LookupError("rank 1 has no data")
+    if how == "barrier":  # which is not the library's, and so hears nothing
+        comm.Barrier()
+    nn.Trainer(model, loss, nn.optim.SGD(model, lr=0.1), comm=comm).fit([regression()] * 4)
+
+
+def resumable(comm, folder, how="never", victim=0, when=0, delay=0):
+    """`how` says where the rank `victim` gets a signal: at a batch, or in a commit that only it has made."""
+    commit, commits = storage.Store.commit, []
+
+    def strike(place, count, number=signal.SIGKILL):
+        if (place, count, comm.rank) == (how, int(when), int(victim)):
+            timer = threading.Timer(float(delay), os.kill, (os.getpid(), number))
+            timer.start()
+            if not float(delay):
+                timer.join()
+
+    def watched_commit(store):
+        commits.append(store)
+        if how == "after" and len(commits) == int(when) and comm.rank != int(victim):
+            threading.Event().wait(60)
+        commit(store)
+        strike("after", len(commits))
+
+    def batches(epoch):
+        for k, batch in enumerate(texts(8 * 41)(epoch)):
+            strike("batch", 41 * epoch + k)
+            strike("ctrl-c", 41 * epoch + k, signal.SIGINT)
+            yield batch
+
+    storage.Store.commit = watched_commit
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with distributed.Shard(folder / "run", comm, cache_bytes=1 << 14) as store:
+        model, trainer = trainer_for(store, comm, threads=2, commit_every=2, progress=True)
+        history = fit(model, trainer, batches, 4)
+    return [{name: x for name, x in epoch.items() if name != "seconds"} for epoch in history.epochs]
+
+
+if __name__ == "__main__":
+    name, folder, *arguments = sys.argv[1:]
+    if name == "dying":
+        distributed.link._PATIENCE = 2 if arguments == ["barrier"] else 300
+    comm = distributed.world()
+    result = globals()[name](comm, Path(folder), *arguments)
+    Path(folder, f"result-{comm.rank}").write_bytes(pickle.dumps(result))

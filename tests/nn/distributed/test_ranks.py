@@ -1,0 +1,136 @@
+"""Under a real mpiexec. Starting a job is slow, so each does many things."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import nn
+import storage
+from nn import distributed
+from nn.distributed.checkpoints import peek
+from tests.nn.distributed import jobs
+from tests.nn.training.models import assert_same, contents, state_of
+
+pytestmark = pytest.mark.parity
+
+
+def merged(folder):
+    target = folder.with_name(folder.name + "-merged")
+    distributed.merge(folder, target)
+    with storage.Store(target, readonly=True) as store:
+        return contents(store)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_train_as_one_process_would(tmp_path, ranks):
+    found = jobs.results(ranks, jobs.training, tmp_path)
+    for name, options in jobs.SETTINGS.items():
+        with storage.Store(tmp_path / f"{name}-alone") as store:
+            model, trainer = jobs.trainer_for(
+                store, None, **{**options, "threads": ranks * options["threads"]}
+            )
+            history = jobs.fit(model, trainer)
+            assert_same(merged(tmp_path / name), state_of(model), 1e-9)
+            np.testing.assert_allclose(found[-1][name]["scores"], jobs.scores(model), atol=1e-9)
+            keys = [key for rank in found for key in rank[name]["keys"]]
+            assert len(keys) == len(set(keys)) == len(store.table("words")) + len(store.table("users"))
+        for ours, theirs in zip(found[0][name]["history"], history.epochs, strict=True):
+            assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0})
+        for rank in found:
+            assert rank[name]["keys"] and rank[name]["history"] == found[0][name]["history"]
+            assert_same(rank[name]["dense"], found[0][name]["dense"])
+
+    model, loss, optimizer, batches = jobs.wide()
+    nn.Trainer(model, loss, optimizer, threads=ranks, progress=False).fit(batches, 2)
+    assert_same(found[1]["wide"], model.state_dict(), 1e-6)
+    expected = optimizer.steps * 2 * (ranks - 1) / ranks * 4 * model.num_parameters()
+    assert found[1]["bytes"] == pytest.approx(expected, rel=0.01)
+
+    history, figures, weights = found[0]["own"]
+    assert [epoch["examples"] for epoch in history] == [8 * 7 * sum(range(ranks))] * 3
+    assert [epoch["score"] for epoch in history] == [1, 3, 2]
+    assert found[-1]["own"][:2] == (history, figures)
+    assert_same(found[-1]["own"][2], weights)
+    distributed.merge(tmp_path / "best", tmp_path / "best-merged")
+    with storage.Store(tmp_path / "best-merged") as store:
+        model, trainer = jobs.trainer_for(store, None)
+        assert trainer.evaluate(jobs.texts(37, seed=1))["loss"] == pytest.approx(history[1]["val_loss"])
+
+
+def test_an_error_on_one_rank_is_raised_on_all(tmp_path):
+    found = jobs.results(2, jobs.errors, tmp_path)
+    expected = {
+        "label": (("IndexError", "ValueError"), "in batch 3 (from 0) of epoch 2"),
+        "evaluation": ("LookupError", "the sixth batch is missing"),
+        "batch": ("LookupError", "the sixth batch is missing"),
+        "lookup in a batch": ("RuntimeError", "spread over the ranks"),
+        "callback": ("ZeroDivisionError", "division by zero"),
+        "lone commit": ("RuntimeError", "rank 1 is committing"),
+        "lone lookup": ("RuntimeError", "with store.serving():"),
+        "epochs": ("ValueError", "rank 1 has epochs=6 where rank 0 has epochs=5"),
+        "infinite row": ("FloatingPointError", "table 'one' is not finite"),
+        "shapes": ("ValueError", "rank 1 has weight (float32[4, 2]"),
+        "async": ("ValueError", "must be 'sync'"),
+        "plain store": ("ValueError", "nn.distributed.Shard(path, comm)"),
+        "plain table": ("ValueError", "table 't' would be trained differently"),
+        "not shards": ("StoreError", "is one store"),
+        "wrong number": ("StoreError", "holds shards for 2 ranks, but there are 1"),
+    }
+    for rank in found:
+        assert rank["after an infinite row"] == (1, 0)
+        for name, (kinds, message) in expected.items():
+            assert rank[name][0] in kinds and message in rank[name][1], (name, rank[name])
+    assert "on rank 1" in found[0]["batch"][1] and "in failing" in found[0]["batch"][1]
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("raise", "on rank 1: rank 1 has no data"),
+        ("exit", "rank 1 is exiting"),
+        ("barrier", "rank 1 has no data"),
+    ],
+)
+def test_a_rank_that_ends_ends_the_job(tmp_path, how, message):
+    status, output = jobs.launch(2, jobs.dying, tmp_path, how)
+    assert status != 0 and message in output
+
+
+def test_a_job_that_is_killed_and_restarted_ends_with_the_same_bits(tmp_path, rng):
+    unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
+    history = jobs.results(2, jobs.resumable, unbroken)[0]
+
+    def kill(*arguments):
+        status, output = jobs.launch(2, jobs.resumable, broken, *arguments)
+        assert status != 0, output
+        return [peek(broken / "run" / f"shard-{rank}") for rank in range(2)], output
+
+    (first, second), _ = kill("after", 1, 3)
+    assert first.commit == second.previous
+    shutil.copytree(broken / "run", tmp_path / "torn")
+    assert merged(tmp_path / "torn")["days.weight:row_steps"].max() == 2
+    (first, second), _ = kill("after", 0, 2)
+    assert first.previous == second.commit
+    kill("batch", rng.integers(2), rng.integers(45, 60), rng.uniform(0.001, 0.02))
+    (first, second), output = kill("ctrl-c", 1, 110)
+    assert first.commit == second.commit and output.count("KeyboardInterrupt") >= 2
+    assert jobs.results(2, jobs.resumable, broken) == [history, history]
+    assert_same(merged(broken / "run"), merged(unbroken / "run"))
+
+
+def test_a_run_goes_on_with_another_number_of_ranks(tmp_path):
+    def train(store, epochs):
+        model, trainer = jobs.trainer_for(store, None, threads=4)
+        jobs.fit(model, trainer, jobs.texts(8 * 41), epochs)
+        return state_of(model)
+
+    with storage.Store(tmp_path / "whole") as store:
+        expected = train(store, 4)
+    with storage.Store(tmp_path / "half") as store:
+        train(store, 2)
+    distributed.split(tmp_path / "half", tmp_path / "three", 3)
+    distributed.split(tmp_path / "three", tmp_path / "run", 2)
+    status, output = jobs.launch(2, jobs.resumable, tmp_path)
+    assert status == 0 and output.count("epoch 3/4: 0batch") == 1, output  # Only rank 0 draws a bar.
+    assert_same(merged(tmp_path / "run"), expected, 1e-8)
