@@ -8,7 +8,6 @@ import mmap
 import os
 import resource
 import threading
-import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,57 +19,22 @@ import numpy as np
 
 from storage.errors import CorruptStoreError, StoreError
 from storage.gate import Gate
+from storage.system import can_map, identity, lock_folder, map_file, open_shared, sync_folder
 
 DATA_FILE, LOCK_FILE = "data.mdb", "lock.mdb"
 MAX_READERS = 2046
 RESERVE = 1 << 40  # address space for LMDB's map; it costs no memory
 PAGE_HEADER = 16
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [
-    ctypes.c_void_p,
-    ctypes.c_size_t,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_int64,
-]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-
 _registry: dict[tuple[int, int], "Environment"] = {}
 _registry_lock = threading.Lock()
 _released: deque["Environment"] = deque()
 
 
-def _map(descriptor: int, size: int) -> np.ndarray:
-    """Maps a file read-only, with room to grow, for as long as an array refers to the mapping.
-
-    This is apart from LMDB's own map, so neither closing nor resizing that one can pull memory from
-    under a kernel. Python's `mmap` cannot reach past the end of a file.
-    """
-    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-    if address == -1:
-        raise OSError(ctypes.get_errno(), f"no address space is left to map {size:,} bytes of a store")
-    _libc.madvise(address, size, mmap.MADV_RANDOM)
-    buffer = (ctypes.c_uint8 * size).from_address(address)
-    weakref.finalize(buffer, _libc.munmap, address, size).atexit = False
-    return np.frombuffer(memoryview(buffer), np.uint8)
-
-
-def _can_map(size: int) -> bool:
-    try:
-        mmap.mmap(-1, size, mmap.MAP_PRIVATE, prot=0).close()
-    except OSError:
-        return False
-    return True
-
-
 def _map_size(needed: int) -> int:
     modest = (max(2 * needed, 1 << 26) >> 20) << 20
     unlimited = resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
-    return max(modest, RESERVE) if unlimited and _can_map(2 * RESERVE) else modest
+    return max(modest, RESERVE) if unlimited and can_map(2 * RESERVE) else modest
 
 
 @contextmanager
@@ -89,32 +53,6 @@ def translated(path: Path) -> Iterator[None]:
         raise StoreError(f"LMDB failed on the store {path}: {error}") from error
 
 
-def lock_folder(path: Path, *, shared: bool = False) -> int | None:
-    """Takes the lock that makes a writer the only one, and gives its descriptor, or None if it is taken."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except OSError as error:
-        os.close(descriptor)
-        if isinstance(error, BlockingIOError):
-            return None
-        raise
-    return descriptor
-
-
-def unlock_folder(descriptor: int) -> None:
-    fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing alone would wait for a child that has just forked
-    os.close(descriptor)
-
-
-def sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def create(path: Path, key: bytes, value: bytes) -> None:
     """Makes a data file with one entry. It takes its name only when whole, so a kill leaves no half."""
     draft = path / (DATA_FILE + ".new")
@@ -131,20 +69,6 @@ def create(path: Path, key: bytes, value: bytes) -> None:
     sync_folder(path.parent)
 
 
-def _identity(status: os.stat_result) -> tuple[int, int]:
-    return status.st_dev, status.st_ino
-
-
-def _open_shared(file: Path) -> int:
-    """Every process holds a shared lock on the data file, so that compaction can tell when it is alone."""
-    while True:
-        descriptor = os.open(file, os.O_RDONLY)
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
-        if _identity(os.fstat(descriptor)) == _identity(os.stat(file)):
-            return descriptor
-        os.close(descriptor)
-
-
 class Environment:
     """One open data file. Get it from `acquire`, and `release` it. Calls into LMDB share `_gate`."""
 
@@ -157,8 +81,8 @@ class Environment:
         self._pin_lock = threading.Lock()
         self._handle: Any = None
         self._folder_lock: int | None = None
-        self._descriptor = _open_shared(path / DATA_FILE)
-        self._identity = _identity(os.fstat(self._descriptor))
+        self._descriptor = open_shared(path / DATA_FILE)
+        self._identity = identity(os.fstat(self._descriptor))
         self._mapping = np.empty(0, np.uint8)
         try:
             with translated(path):
@@ -234,7 +158,7 @@ class Environment:
         """The bytes that the data file has now. The array must not be written to."""
         size, mapping = self.size() & ~7, self._mapping
         if size > len(mapping):
-            mapping = self._mapping = _map(self._descriptor, 1 << max(26, size.bit_length()))
+            mapping = self._mapping = map_file(self._descriptor, 1 << max(26, size.bit_length()))
         return mapping[:size]
 
     def will_read(self, start: int, size: int) -> None:
@@ -246,7 +170,7 @@ class Environment:
         with self._gate.alone:
             size = _map_size(needed)
             if size > self._handle.info()["map_size"]:
-                if not _can_map(size):  # a resize that fails would destroy the handle
+                if not can_map(size):  # a resize that fails would destroy the handle
                     raise OSError(
                         errno.ENOMEM, f"no address space is left for {size:,} bytes", str(self.path)
                     )
@@ -402,7 +326,7 @@ def acquire(path: Path, signature: bytes) -> Environment:
     """Opens or shares the environment in a folder. One without the key `signature` is refused."""
     with _registry_lock:
         _close_released()
-        environment = _registry.get(_identity(os.stat(path / DATA_FILE)))
+        environment = _registry.get(identity(os.stat(path / DATA_FILE)))
         if environment is None:
             environment = Environment(path, signature)
             _registry[environment._identity] = environment

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from storage import environment, layout
+from storage import layout, system
 from storage.copying import BUFFER_BYTES, copy_rows
 from storage.directory import live_rows
 from storage.environment import DATA_FILE
@@ -66,7 +66,7 @@ def snapshot(session: Session, path: Path) -> None:
         draft.rename(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    environment.sync_folder(path.parent)
+    system.sync_folder(path.parent)
 
 
 def compact(session: Session) -> None:

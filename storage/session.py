@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from storage import blobs, codec, environment
+from storage import blobs, codec, environment, system
 from storage.blobs import MANIFEST, PREVIOUS, Blobs, Manifest, View, encode_manifest
 from storage.cache import Budget
 from storage.environment import DATA_FILE, LOCK_FILE, Environment
@@ -77,10 +77,10 @@ class Session:
         files = [self.path / DATA_FILE, self.path / LOCK_FILE]
         if not all(os.access(file if file.exists() else self.path, os.W_OK) for file in files):
             raise PermissionError(f"no permission to write to the store {self.path}; try readonly=True")
-        self._lock = environment.lock_folder(self.path)
+        self._lock = system.lock_folder(self.path)
         if self._lock is None:
             gc.collect()  # the holder may be a store that was dropped without closing
-            self._lock = environment.lock_folder(self.path)
+            self._lock = system.lock_folder(self.path)
         if self._lock is None:
             ours = any(s.path == self.path and not s.closed and not s.readonly for s in list(_sessions))
             holder, cure = (
@@ -308,7 +308,7 @@ class Session:
                 return False
             self._environment = None
             try:
-                environment.sync_folder(self.path)
+                system.sync_folder(self.path)
                 self._connect()
             except BaseException:
                 self._disconnect()
@@ -336,7 +336,7 @@ class Session:
         if self._environment is not None:
             self._environment.release()
         if self._lock is not None:
-            environment.unlock_folder(self._lock)
+            system.unlock_folder(self._lock)
         self._environment = self._lock = None
 
     def __del__(self) -> None:

@@ -86,8 +86,7 @@ class Shelf:
 
     def leave(self) -> None:
         self._budget.members.discard(self)
-        self.cache.clear()
-        self.cache.release()
+        self.cache = Cache(self.shape)
 
     def blob_ids(self) -> list[int]:
         entries = self.loaded_directory().entries
@@ -193,8 +192,12 @@ class Shelf:
 
     def set_columns(self, columns: tuple[Column, ...]) -> None:
         """Adds state columns at the end, or with only the values left, drops all state."""
-        if sum(map(segments.row_bytes, columns)) > MAX_PART_BYTES:
+        before, after = (sum(map(segments.row_bytes, each)) for each in (self.shape.columns, columns))
+        if after > MAX_PART_BYTES:
             raise ValueError(f"a row of {self.what} and its state would exceed {MAX_PART_BYTES:,} bytes")
+        if self._budget.touched() + (after - before) * self.cache.touched_rows > self._budget.limit:
+            self.spill()
+            self.cache.release()
         since = self.shape.state_since if len(columns) > 1 else self._blobs.next_id
         self.cache.reshape(self.shape._replace(columns=columns, state_since=since))
         self._changed()

@@ -202,6 +202,15 @@ def test_tables_share_one_cache(tmp_path):
         assert store.stats()["spills"] < 30
 
 
+def test_new_state_does_not_outgrow_the_cache(tmp_path):
+    with Store(tmp_path, cache_bytes=200_000) as store:
+        table = store.table("t", 16)
+        table.put(range(1500), rows_for(range(1500), 16))
+        rows_of(table).update(np.array([1]), np.array([1]), (Column("m", 32, np.float32),), lambda *_: None)
+        assert store.stats()["cache_used_bytes"] <= 200_000
+        np.testing.assert_array_equal(table.get(range(1500)), rows_for(range(1500), 16))
+
+
 def test_a_tiny_table_takes_little_memory(tmp_path):
     with Store(tmp_path) as store:
         store.table("t", 64).put(range(10), np.ones((10, 64)))

@@ -1,0 +1,86 @@
+"""Maps, locks and syncs, as the operating system provides them."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [
+    ctypes.c_void_p,
+    ctypes.c_size_t,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_int64,
+]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def map_file(descriptor: int, size: int) -> np.ndarray:
+    """Maps a file read-only, with room to grow, for as long as an array refers to the mapping.
+
+    This is apart from LMDB's own map, so neither closing nor resizing that one can pull memory from
+    under a kernel. Python's `mmap` cannot reach past the end of a file.
+    """
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), f"no address space is left to map {size:,} bytes of a store")
+    _libc.madvise(address, size, mmap.MADV_RANDOM)
+    buffer = (ctypes.c_uint8 * size).from_address(address)
+    weakref.finalize(buffer, _libc.munmap, address, size).atexit = False
+    return np.frombuffer(memoryview(buffer), np.uint8)
+
+
+def can_map(size: int) -> bool:
+    try:
+        mmap.mmap(-1, size, mmap.MAP_PRIVATE, prot=0).close()
+    except OSError:
+        return False
+    return True
+
+
+def lock_folder(path: Path, *, shared: bool = False) -> int | None:
+    """Takes the lock that makes a writer the only one, and gives its descriptor, or None if it is taken."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except OSError as error:
+        os.close(descriptor)
+        if isinstance(error, BlockingIOError):
+            return None
+        raise
+    return descriptor
+
+
+def unlock_folder(descriptor: int) -> None:
+    fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing alone would wait for a child that has just forked
+    os.close(descriptor)
+
+
+def sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def identity(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino
+
+
+def open_shared(file: Path) -> int:
+    """Every process holds a shared lock on the data file, so that compaction can tell when it is alone."""
+    while True:
+        descriptor = os.open(file, os.O_RDONLY)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        if identity(os.fstat(descriptor)) == identity(os.stat(file)):
+            return descriptor
+        os.close(descriptor)
