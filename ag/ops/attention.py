@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ag
-from ag.broadcast import broadcast_shapes, strides_within, walk
+from ag.broadcast import broadcast_shapes, walk
 from ag.native.blas import check_sizes
 from ag.node import Node, Operand
 from ag.operands import FLOAT, INDEX, as_nodes
@@ -58,12 +58,9 @@ def _plan(
         raise ValueError(f"{shapes} do not fit: a key is as wide as a query, and each key has one value")
     batch = broadcast_shapes(*(view.shape[:-2] for view in views))
     scores = (*batch, queries, keys)
-    masked = _view((1, 1, *mask.shape)[-max(mask.ndim, 2) :] if mask else (1, 1))
-    if mask and (
-        mask.ndim > len(scores)
-        or any(n not in (1, m) for n, m in zip(mask.shape[::-1], scores[::-1], strict=False))
-    ):
-        raise ValueError(f"a mask of shape {mask.shape} cannot be broadcast to scores of shape {scores}")
+    masked = _view((1,) * (len(scores) - mask.ndim) + mask.shape if mask else (1, keys))
+    if masked.shape[-1] != keys or broadcast_shapes(masked.shape, scores) != scores:
+        raise ValueError(f"a mask of shape {masked.shape} cannot be broadcast to scores of shape {scores}")
 
     if weights or heads is None:
         out = _view(shape := scores if weights else (*batch, queries, width))
@@ -71,9 +68,7 @@ def _plan(
         leading = (*batch[:-1], queries) if batch_first else (queries, *batch[:-1])
         out = _view(shape := (*leading, heads * width), heads, batch_first)
     count, _, _, outer = walk(batch, [view.strides_in(batch) for view in (*views, out, masked)], runs=False)
-    strides = [view.strides[-2] for view in (*views, out)] + strides_within(
-        masked.shape[-2:], (queries, keys)
-    )
+    strides = [view.strides[-2] for view in (*views, out)] + [keys if masked.shape[-2] > 1 else 0]
     check_sizes(queries, keys, depth, width, *strides)
     block = Scratch(min(queries, QUERIES) * keys, q.dtype)
     return Result(
@@ -141,6 +136,8 @@ def scaled_dot_product_attention(
     """
     q, k, v, *given = as_nodes("attention", query, key, value, *([] if attn_mask is None else [attn_mask]))
     mask = additive_mask("attn_mask", given[0], q, true_hides=False) if given else None
+    if mask is not None and mask.shape[-1:] in ((), (1,)) and k.ndim > 1:
+        mask = mask + np.zeros(k.shape[-2], mask.dtype)  # The kernels read one number for each key.
     if enable_gqa:
         if num_heads is not None:
             raise ValueError(

@@ -5,20 +5,22 @@ Heads are therefore read where a projection left them, and nothing is transposed
 """
 
 from math import inf
+from typing import cast
 
 import numpy as np
 
 from ag.broadcast import locate
-from ag.native.intrinsics import Pointer, larger, plus
+from ag.native.intrinsics import Pointer, plus
 from ag.native.linalg import gemm
 from ag.native.scalar import exp
+from ag.native.softmax_rows import lower, lower_masked, normalize
 from ag.native.specialize import out_of_line
 from ag.ops.random import stream, uniform
 
 QUERIES = 128  # In a block.
 
-# Operands, in the order of the walk. `strides` has the stride of each one's rows, then of the mask's columns.
-_Q, _K, _V, _OUT, _MASK, _MASK_COLUMN = range(6)
+# Operands, in the order of the walk and of `strides`, which has the stride of each one's rows.
+_Q, _K, _V, _OUT, _MASK = cast(list[int], np.arange(5))  # Each plain int would compile its own `locate`.
 
 
 @out_of_line
@@ -29,29 +31,17 @@ def _weigh(
     """The (m, n) softmax of the scores of m queries, from number `first` on."""
     gemm(m, n, depth, q, strides[_Q], False, k, strides[_K], True, probs, n, False)
     for i in range(m):
-        row, largest = probs + i * n, -inf
-        seen = min(first + i + 1, n) if causal else n
+        row, seen = probs + i * n, min(first + i + 1, n) if causal else n
         if mask:
-            added, step = mask + (mask_at + (first + i) * strides[_MASK]), strides[_MASK_COLUMN]
-            for j in range(seen):
-                row[j] = row[j] * scale + (added[j] if step else added[0])
-                largest = larger(largest, row[j])
+            lower_masked(row, seen, scale, mask + (mask_at + (first + i) * strides[_MASK]))
         else:
-            for j in range(seen):
-                row[j] *= scale
-                largest = larger(largest, row[j])
-        largest = 0.0 if largest == -inf else largest
-        for j in range(n):
-            row[j] = row[j] - largest if j < seen else -inf
+            lower(row, seen, scale)
+        for j in range(seen, n):
+            row[j] = -inf
     for i in range(m * n):  # One long loop is vectorised well even where rows are short.
         probs[i] = exp(probs[i])
     for i in range(m):
-        row, total = probs + i * n, 0.0
-        for j in range(n):
-            total = plus(total, row[j])
-        inverse = 0.0 if total == 0.0 else 1.0 / total  # A query that may see no key gets zeros.
-        for j in range(n):
-            row[j] *= inverse
+        normalize(probs + i * n, n)
 
 
 @out_of_line
@@ -140,7 +130,7 @@ def backward(
                 if d_mask:
                     added = d_mask + (mask_at + (first + i) * strides[_MASK])
                     for j in range(n):
-                        added[j * strides[_MASK_COLUMN]] += row[j] * (slope[j] - mean)
+                        added[j] += row[j] * (slope[j] - mean)
                 for j in range(n):
                     slope[j] = row[j] * (slope[j] - mean) * scale
             if d_q:

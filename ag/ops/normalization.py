@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -85,7 +86,7 @@ _LAYER_NORM, _RMS_NORM = (
 
 
 def as_shape(sizes: Sizes) -> Shape:
-    return tuple(map(operator.index, sizes if isinstance(sizes, tuple | list) else [sizes]))  # type: ignore[list-item]
+    return tuple(map(operator.index, sizes if isinstance(sizes, Sequence) else [sizes]))
 
 
 def layer_norm(

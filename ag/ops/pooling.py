@@ -124,6 +124,8 @@ def _max(
             y, found = out + at, places + at
             if vector_stride == 1:
                 maxima_by_one(y, found, columns, image, width, top, lines, gap_down, before, taps, gap)
+            elif vector_stride == 2 and lines == 2 and taps == 2 and gap == 1:  # The usual window, unrolled.
+                maxima_by_two(y, found, columns, image, width, top, 2, gap_down, before, 2, 1)
             elif vector_stride == 2:
                 maxima_by_two(y, found, columns, image, width, top, lines, gap_down, before, taps, gap)
             else:
@@ -206,7 +208,7 @@ def _average_backward(
 
 
 _POOLS = {
-    name: Operator(name, plan, forward, backward, x=FLOAT)  # type: ignore[arg-type]
+    name: Operator(name, plan, forward, backward, x=FLOAT)
     for kind, plan, forward, backward in (
         ("max", _plan_max, _max, _max_backward),
         ("avg", _plan_average, _average, _average_backward),

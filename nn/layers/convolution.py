@@ -1,6 +1,7 @@
 """Convolutions and their transposes."""
 
 import math
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,7 +14,8 @@ from nn import init
 from nn.module import Module
 from nn.param import Param
 
-_PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+PaddingMode = Literal["zeros", "reflect", "replicate", "circular"]
+_PADDING_MODES = get_args(PaddingMode)
 
 
 class _Filters(Module):
@@ -47,7 +49,7 @@ class _Conv(_Filters):
     def __init__(
         self, in_channels: int, out_channels: int, kernel_size: Sizes, stride: Sizes = 1,
         padding: Sizes | str = 0, dilation: Sizes = 1, groups: int = 1, bias: bool = True,
-        padding_mode: str = "zeros", *, dtype: DTypeLike = np.float32,
+        padding_mode: PaddingMode = "zeros", *, dtype: DTypeLike = np.float32,
     ) -> None:  # fmt: skip
         name = type(self).__name__
         if padding_mode not in _PADDING_MODES:

@@ -1,0 +1,138 @@
+"""Convolution and pooling on random settings, against direct sums and against PyTorch."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import ag
+from tests.ag.harness import assert_close, output_grad, run, run_torch
+
+
+def pair(rng, *choices):
+    return tuple(int(n) for n in rng.choice(choices, 2))
+
+
+def random_convolution(rng):
+    groups, c, m = (int(rng.choice(n)) for n in ([1, 1, 2, 3], [1, 2, 9], [1, 3, 8, 17]))
+    x = rng.standard_normal((rng.choice([0, 1, 2, 11]), groups * c, *pair(rng, 1, 2, 5, 8, 14, 37)))
+    weight = rng.standard_normal((groups * m, c, *pair(rng, 1, 2, 3, 5)))
+    settings = {
+        "stride": pair(rng, 1, 1, 2, 3),
+        "padding": pair(rng, 0, 1, 2, 7),
+        "dilation": pair(rng, 1, 1, 2, 4),
+    }
+    return x, weight, settings | {"groups": groups}
+
+
+def direct(x, weight, stride, padding, dilation, groups):
+    """A convolution from its definition, or None if the filter does not fit."""
+    x = np.pad(x, [(0, 0), (0, 0), *((p, p) for p in padding)])
+    reach = [(k - 1) * d + 1 for k, d in zip(weight.shape[2:], dilation, strict=True)]
+    if reach[0] > x.shape[2] or reach[1] > x.shape[3]:
+        return None
+    patches = np.lib.stride_tricks.sliding_window_view(x, reach, (2, 3))
+    patches = patches[:, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
+    parts = zip(np.split(patches, groups, 1), np.split(weight, groups), strict=True)
+    return np.concatenate([np.einsum("bchwuv,ocuv->bohw", p, w, optimize=True) for p, w in parts], 1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_convolution_is_the_direct_sum_and_the_rest_are_its_adjoints(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(60):
+        x, weight, settings = random_convolution(rng)
+        g = ag.Graph()
+        nodes = g.variable(x), g.variable(weight)
+        if (expected := direct(x, weight, **settings)) is None:
+            with pytest.raises(ValueError, match="leaves no output"):
+                ag.conv2d(*nodes, **settings)
+            continue
+        y = ag.conv2d(*nodes, **settings)
+        assert_close(y.value, expected)
+        d_y = output_grad(0, y.shape, y.dtype)
+        g.backward(y, d_y)
+        other_x, other_weight = rng.standard_normal(x.shape), rng.standard_normal(weight.shape)
+        for node, other, moved in (
+            (nodes[0], other_x, direct(other_x, weight, **settings)),
+            (nodes[1], other_weight, direct(x, other_weight, **settings)),
+        ):
+            assert (node.grad * other).sum() == pytest.approx((moved * d_y).sum(), abs=1e-8)
+
+        axes = zip(x.shape[2:], weight.shape[2:], *list(settings.values())[:3], strict=True)
+        extra = [(n + 2 * p - d * (k - 1) - 1) % s for n, k, s, p, d in axes]
+        narrow, filters = g.variable(d_y), g.variable(weight)
+        back = ag.conv_transpose2d(narrow, filters, output_padding=extra, **settings)
+        assert_close(back.value, nodes[0].grad)
+        g.backward(back, x)
+        assert_close(narrow.grad, expected)
+        assert_close(filters.grad, nodes[1].grad)
+
+
+def test_a_filter_as_wide_as_the_image_wastes_nothing():
+    g = ag.Graph(lazy=True)
+    x = g.constant(np.zeros((1, 1, 64, 300)))
+    y = ag.conv2d(x, np.zeros((100, 1, 3, 300)))
+    assert g._tape.plans[y.id].room < 3 * x.value.nbytes
+
+
+def agree(torch, name, arrays, *settings):
+    try:
+        theirs = run_torch(torch, lambda t, *xs: getattr(t.nn.functional, name)(*xs, *settings), arrays)
+    except RuntimeError:
+        return False
+    ours = run(lambda *xs: getattr(ag, name)(*xs, *settings), arrays, "eager")
+    for found, expected in zip(ours[0] + ours[1], theirs[0] + theirs[1], strict=True):
+        assert_close(found, expected)
+    return True
+
+
+def test_random_float32_convolutions_match_pytorch(torch, rng):
+    compared = 0
+    for _ in range(100):
+        x, weight, settings = random_convolution(rng)
+        arrays = [a.astype(np.float32) for a in (x, weight, rng.standard_normal(len(weight)))]
+        compared += agree(torch, "conv2d", arrays, *settings.values())
+    assert compared > 50
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_random_pooling_matches_pytorch_with_ties_and_nan(torch, rng, dtype):
+    compared = 0
+    for ceil, include, _ in itertools.product((False, True), (False, True), range(40)):
+        x = rng.integers(-3, 3, (2, 3, *pair(rng, 4, 7, 16, 33, 70))).astype(dtype)
+        kernel = pair(rng, 1, 2, 3, 4)
+        window = kernel, pair(rng, 1, 2, 2, 3), tuple(int(rng.integers(k // 2 + 1)) for k in kernel)
+        compared += agree(torch, "avg_pool2d", [x], *window, ceil, include)
+        compared += agree(torch, "adaptive_avg_pool2d", [x], pair(rng, 1, 3, 9))
+        x[x == -3] = -np.inf
+        x[rng.random(x.shape) < 0.05] = np.nan
+        with np.errstate(invalid="ignore"):
+            compared += agree(torch, "max_pool2d", [x], *window, pair(rng, 1, 1, 2), ceil)
+    assert compared > 450
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (lambda x, w: ag.conv2d(x, w, stride=0), ValueError, "conv2d: stride must be at least 1"),
+        (lambda x, w: ag.conv2d(x, w, stride=1.5), TypeError, "stride must be an integer"),
+        (lambda x, w: ag.conv2d(x, w, padding=(1, 1, 1)), ValueError, "one integer or 2"),
+        (lambda x, w: ag.conv2d(x, w, padding="full"), ValueError, "'same', 'valid'"),
+        (lambda x, w: ag.conv2d(x, w, None, 2, "same"), ValueError, "needs a stride of 1"),
+        (lambda x, w: ag.conv2d(x, w, padding=2**30), ValueError, "too large"),
+        (lambda x, w: ag.conv2d(x, w, groups=0), ValueError, "into 0 groups"),
+        (lambda x, w: ag.conv2d(x, w, groups=2), ValueError, "has 2 channels.* takes 4"),
+        (lambda x, w: ag.conv1d(x, w), ValueError, r"conv1d: .*\(batch, channels, length\)"),
+        (lambda x, w: ag.conv_transpose2d(x, w, output_padding=1), ValueError, "below the stride"),
+        (lambda x, w: ag.conv_transpose2d(x, w, padding=9), ValueError, "leaves no output"),
+        (lambda x, w: ag.max_pool2d(x, 6), ValueError, "max_pool2d: .*leaves no output"),
+        (lambda x, w: ag.max_pool2d(x, 2, padding=2), ValueError, "at most half"),
+        (lambda x, w: ag.max_pool2d(x, 2**30, padding=2**29), ValueError, "too large"),
+        (lambda x, w: ag.avg_pool2d(x, 2, divisor_override=0), ValueError, "cannot be 0"),
+        (lambda x, w: ag.adaptive_avg_pool2d(x, -1), ValueError, "output_size must be at least 1"),
+    ],
+)
+def test_bad_settings_are_named(function, error, message):
+    with pytest.raises(error, match=message):
+        function(ag.Graph(lazy=True).constant(np.zeros((1, 2, 5, 5))), np.zeros((2, 2, 3, 3)))
