@@ -1,5 +1,6 @@
 """The promises of docs/threads.md, in their order."""
 
+import contextlib
 import copy
 import os
 import subprocess
@@ -225,7 +226,9 @@ def test_7_a_killed_run_leaves_a_whole_commit(tmp_path, rng, pytestconfig):
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-@pytest.mark.parametrize(("part", "name"), enumerate(["Param 'dense'", "'memory.weight'", "table 'rows'"]))
+@pytest.mark.parametrize(
+    ("part", "name"), [(0, "Param 'dense'"), (1, "'memory.weight'"), (2, "table 'rows'")]
+)
 def test_8_a_step_with_a_gradient_that_is_not_finite_changes_nothing(store, part, name, bad):
     model = Counters(store, 3)
     train = trainer(model, optimizer := SGD(model, lr=1, momentum=0.5))
@@ -242,19 +245,16 @@ def test_8_a_step_with_a_gradient_that_is_not_finite_changes_nothing(store, part
 
 
 def test_8_nor_can_such_a_gradient_slip_in_after_the_check():
-    params = [nn.Param(np.zeros(WIDE, "f4")) for _ in range(4)]
-    optimizer, good, bad = SGD(params, lr=1), np.ones(WIDE, "f4"), np.full(WIDE, np.nan, "f4")
+    # A step checks both, and is then busy with the large one for a while.
+    large, small = nn.Param(np.zeros(1 << 20, "f4")), nn.Param(np.zeros(1, "f4"))
+    optimizer, ones = SGD([large, small], lr=1), np.ones(large.shape, "f4")
 
-    def work(k):
-        refused = 0
-        for t in range(100):
-            for param in params:
-                param.accumulate_grad(bad if param is params[-1] and t % 8 == k else good)
-            try:
-                optimizer.step()
-            except FloatingPointError:
-                refused += 1
-        return refused
+    def train():
+        large.accumulate_grad(ones)
+        small.accumulate_grad([1])
+        with contextlib.suppress(FloatingPointError):
+            optimizer.step()
 
-    assert sum(together(work)) > 0
-    assert (nn.parameters_to_vector(params) < 0).all()
+    train()
+    while_training(train, lambda: (time.sleep(0.005), small.accumulate_grad([np.nan])))
+    assert small.item() < 0
