@@ -3,6 +3,7 @@
     python examples/classify.py
     python examples/classify.py --train train.csv --test test.csv --store intents.db
     python examples/classify.py --store intents.db --predict "my card has not arrived"
+    mpiexec -n 2 python examples/classify.py --distributed --threads 1 --store shards
 
 A CSV file needs a header with the columns `text` and `label` (or `category`). With no files, the task is to
 tell which package of Python's standard library a line of source comes from.
@@ -12,6 +13,9 @@ The same command resumes a run that was stopped. Other texts with the same label
 
 import argparse
 import math
+import os
+import sys
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 
@@ -40,7 +44,9 @@ class Classifier(nn.Module):
         return self.out(self.ngrams(keys, offsets))
 
 
-def train(store: storage.Store, data: Labelled, options: argparse.Namespace) -> Classifier:
+def train(
+    store: storage.Store, data: Labelled, options: argparse.Namespace, comm: object = None
+) -> Classifier:
     texts, labels = data
     create_tables(store, sorted(set(labels)), options.dim)
     nn.manual_seed(options.seed)
@@ -66,9 +72,29 @@ def train(store: storage.Store, data: Labelled, options: argparse.Namespace) -> 
     optimizer = nn.optim.Combined(
         nn.optim.RowwiseAdagrad(model.ngrams, lr=falling(1.0)), nn.optim.Adam(model.out, lr=falling(0.01))
     )
-    trainer = nn.Trainer(model, loss, optimizer, store=store, **cli.training(options, texts, labels))
+    trainer = nn.Trainer(
+        model, loss, optimizer, store=store, comm=comm, **cli.training(options, texts, labels)
+    )
     cli.report(trainer.fit(batches, epochs), "examples")
     return model
+
+
+def train_on_ranks(data: Labelled, test: Labelled | None, options: argparse.Namespace) -> None:
+    """Each rank keeps a shard of the n-grams. `python -m nn.distributed merge` makes one store of them."""
+    comm = nn.distributed.world()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        nn.distributed.Shard(options.store or folder, comm) as store,
+    ):
+        if "labels" in store:  # Every rank needs them all, but splitting a store deals them out.
+            for part in comm.allgather(
+                {label: store.table("labels").get(label) for label in store.table("labels")}
+            ):
+                store.table("labels").put(list(part), list(part.values()))
+        model = train(store, data, options, comm)
+        with store.serving():
+            if comm.rank == 0:
+                answer(model, test, options.predict)
 
 
 def create_tables(store: storage.Store, labels: list[str], dim: int | None) -> None:
@@ -136,7 +162,14 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--epochs", type=cli.count, help="(default: 4 to 30, by the number of texts)")
     add("--dim", type=cli.count, help="the width of an embedding (default: 64)")
     add("--lr", type=cli.positive, default=1.0, help="scales the learning rates (default: 1)")
+    add(
+        "--distributed", action="store_true", help="train on all the ranks of mpiexec, with --store in shards"
+    )
     options = parser.parse_args(arguments)
+    if options.distributed and (options.predict or options.test) and not options.train:
+        parser.error(
+            "--distributed is for training; to answer from shards, use python -m nn.distributed merge"
+        )
     if (options.predict or options.test) and not (options.train or options.store):
         parser.error("--predict and --test need a model: give --store with a trained one, or --train")
     return options
@@ -144,6 +177,8 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
+    if options.distributed and nn.distributed.world().rank > 0:
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115 (rank 0 speaks for all)
     test = read(options.test, options) if options.test else None
     if not options.train and (test or options.predict):
         with storage.Store(options.store, readonly=True) as store:
@@ -160,6 +195,8 @@ def main() -> None:
     print(
         f"{len(data[0]):,} texts with {len(set(data[1]))} labels, and {len(test[0]) if test else 0:,} to test"
     )
+    if options.distributed:
+        return train_on_ranks(data, test, options)
     with cli.writable_store(options.store) as store:
         answer(train(store, data, options), test, options.predict)
 

@@ -3,7 +3,7 @@
 from nn import packages  # noqa: F401 (first, to explain a failure of the imports below)
 
 # isort: split
-from nn import init, optim
+from nn import distributed, init, optim
 from nn.attachment import attach
 from nn.checkpoint import CheckpointError, load, read_checkpoint, save
 from nn.init import manual_seed
@@ -140,6 +140,7 @@ __all__ = [
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
+    "distributed",
     "focal_loss",
     "huber_loss",
     "init",

@@ -26,6 +26,12 @@ def new_commit() -> str:
     return os.urandom(8).hex()
 
 
+def as_folder(path: str | os.PathLike[str]) -> Path:
+    if not os.fspath(path):
+        raise ValueError("the path of a store or of its shards cannot be empty")
+    return Path(path).expanduser().resolve()
+
+
 def shard_path(folder: Path, rank: int) -> Path:
     return folder / f"shard-{rank}"
 

@@ -1,54 +1,55 @@
 """Which rank owns a key, and the form in which keys travel."""
 
+import itertools
+import zlib
+
 import numpy as np
 
 from nn.sparse.gradient import Keys
-from storage.keys import Keys as Packed
-from storage.keys import join_text, pack, spans_of, unpack
 
 _NO_TEXT = np.empty(0, np.uint8)
 
 
+def encode(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-8", "surrogatepass"), np.uint8)
+
+
+def decode(data: np.ndarray) -> str:
+    return data.tobytes().decode("utf-8", "surrogatepass")
+
+
 def owners(keys: Keys, ranks: int) -> np.ndarray:
-    return _owners(pack(keys).tags, ranks)
-
-
-def _owners(tags: np.ndarray, ranks: int) -> np.ndarray:
     """Shards on disk depend on this, so it must never change.
 
-    It is MurmurHash3's finalizer. With the hash that a store uses inside, a shard's keys would crowd together.
+    It mixes as MurmurHash3 does. With the hash that a store uses inside, a shard's keys would crowd together.
     """
-    x = tags.view(np.uint64)
+    if isinstance(keys, list):
+        keys = np.array([zlib.crc32(key.encode("utf-8", "surrogatepass")) for key in keys], np.int64)
+    x = keys.view(np.uint64)
     for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
         x = (x ^ x >> np.uint64(33)) * np.uint64(factor)
     return ((x >> np.uint64(32)) * np.uint64(ranks) >> np.uint64(32)).view(np.int64)
 
 
 def route(keys: Keys, ranks: int) -> list[tuple[np.ndarray, list[np.ndarray]]]:
-    """For each rank: where its keys are among `keys`, and those keys as two arrays for `arrived`.
-
-    Integers are themselves and nothing. Strings are their lengths and their bytes, with one more byte, so that
-    there always is one.
-    """
-    packed = pack(keys)
-    owner = _owners(packed.tags, ranks)
+    """For each rank: where its keys are among `keys`, and those keys as two arrays for `arrived`."""
+    owner = owners(keys, ranks)
     order = owner.astype(np.min_scalar_type(ranks)).argsort(kind="stable")  # Short integers get a radix sort.
-    routes, start = [], 0
-    for count in np.bincount(owner, minlength=ranks).tolist():
-        places = order[start : start + count]
-        start += count
-        if len(packed.spans):
-            spans = packed.spans[places]
-            routes.append((places, [spans[:, 1], np.append(join_text(packed.data, spans), np.uint8(0))]))
-        else:
-            routes.append((places, [packed.tags[places], _NO_TEXT]))
-    return routes
+    bounds = itertools.pairwise([0, *np.bincount(owner, minlength=ranks).cumsum().tolist()])
+    return [(order[start:end], _packed(keys, order[start:end])) for start, end in bounds]
 
 
-def arrived(numbers: np.ndarray, text: np.ndarray) -> Keys:
+def _packed(keys: Keys, places: np.ndarray) -> list[np.ndarray]:
+    """Integers and nothing, or the lengths of strings and their text. The text ends in a dot, so it is never empty."""
+    if not isinstance(keys, list):
+        return [keys[places], _NO_TEXT]
+    chosen = [keys[k] for k in places.tolist()]
+    return [np.fromiter(map(len, chosen), np.int64, len(chosen)), encode("".join(chosen) + ".")]
+
+
+def arrived(numbers: np.ndarray, data: np.ndarray) -> Keys:
     numbers = numbers.view(np.int64)
-    if not len(text):
+    if not len(data):
         return numbers
-    if (numbers < 0).any() or numbers.sum() != len(text) - 1:
-        raise ValueError("string keys arrived with lengths that do not fit their bytes")
-    return unpack(Packed(numbers, spans_of(numbers), text), True)
+    text = decode(data)
+    return [text[start:end] for start, end in itertools.pairwise([0, *numbers.cumsum().tolist()])]

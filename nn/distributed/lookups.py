@@ -143,7 +143,7 @@ class Meeting:
             shard = _shards[self.link][number]()
             if shard is None:
                 raise RuntimeError("another rank asked for rows of a store that this rank has dropped")
-            rows = rows_of(shard.table(name.tobytes().decode("utf-8", "surrogatepass")))
+            rows = rows_of(shard.table(wire.decode(name)))
             answer += rows.fetch(rows.as_keys(wire.arrived(numbers, text)), bool(create))
         return answer
 
@@ -159,7 +159,7 @@ class _Order:
             joined = list(itertools.chain(*parts)) if isinstance(keys, list) else np.concatenate(parts)
             keys, _, self._places = distinct(joined)
         self._count, self._routes = len(keys), wire.route(keys, ranks)
-        name = np.frombuffer(first.entry.name.encode("utf-8", "surrogatepass"), np.uint8)
+        name = wire.encode(first.entry.name)
         self._head: list[np.ndarray] = [np.array([first.shard, first.create], np.int64), name]
 
     def parcel(self, rank: int) -> list[np.ndarray]:

@@ -3,8 +3,6 @@
 import contextlib
 import hashlib
 import itertools
-import signal
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +13,7 @@ import storage
 from nn import tree
 from nn.distributed.checkpoints import shard_path
 from nn.distributed.epoch import RanksEpoch
+from nn.distributed.interrupts import noting_ctrl_c
 from nn.distributed.link import known_to_all, link_of
 from nn.distributed.lookups import Meeting, without_lookups
 from nn.distributed.shard import Shard
@@ -63,9 +62,10 @@ class Ranks(Team):
 
     @contextlib.contextmanager
     def working(self, stop: Callable[[], None] | None) -> Iterator[None]:
-        with self._link.together("leaving the Trainer"), _ctrl_c_calling(stop) as pressed:
+        noting = noting_ctrl_c(stop) if stop else contextlib.nullcontext(list[int]())
+        with self._link.together("leaving the Trainer"), noting as noted:
             yield
-            if self.any(pressed.is_set()):
+            if self.any(bool(noted)):
                 raise known_to_all(KeyboardInterrupt())
 
     def align(self, model: Module, optimizer: Optimizer, **settings: int) -> None:
@@ -137,27 +137,6 @@ class Ranks(Team):
             share = ((number * size + rank, batch) for number, batch in own)
             return Feed(without_lookups(share))
         return Feed(without_lookups(numbered(batches, start, lambda k: (k - start) // run % size == rank)))
-
-
-@contextlib.contextmanager
-def _ctrl_c_calling(stop: Callable[[], None] | None) -> Iterator[threading.Event]:
-    """The signal reaches the ranks at different moments, so it must not raise before they have agreed to stop."""
-    pressed = threading.Event()
-    usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    if stop is None or not usual or threading.current_thread() is not threading.main_thread():
-        yield pressed
-        return
-
-    def handle(*arguments: object) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        pressed.set()
-        stop()
-
-    signal.signal(signal.SIGINT, handle)
-    try:
-        yield pressed
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _describe(path: str, entry: Entry, number: int | None) -> str:

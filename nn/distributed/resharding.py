@@ -11,13 +11,11 @@ import numpy as np
 
 import storage
 from nn.distributed import checkpoints
-from nn.distributed.checkpoints import Stamp, shard_path
+from nn.distributed.checkpoints import Stamp, as_folder, shard_path
 from nn.distributed.keys import owners
 from nn.sparse.gradient import Keys
 from nn.training.team import SHARD_RECORD
 from storage.backend import copy_table, records_of
-from storage.environment import sync_folder
-from storage.store import as_path
 
 _CACHE_BYTES = 256 << 20  # For all the new stores together.
 _MOST_RANKS = 4096
@@ -26,8 +24,8 @@ _MOST_RANKS = 4096
 def merge(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
     """Writes the shards in the folder `source` as one new store: rows, Params, optimizer state and runs."""
     with (
-        _opened(as_path(source)) as sources,
-        _drafted(as_path(target)) as draft,
+        _opened(as_folder(source)) as sources,
+        _drafted(as_folder(target)) as draft,
         storage.Store(draft / "new", cache_bytes=_CACHE_BYTES) as store,
     ):
         _copy(sources, [store], draft)
@@ -38,8 +36,8 @@ def split(source: str | os.PathLike[str], target: str | os.PathLike[str], ranks:
     if not 1 <= operator.index(ranks) <= _MOST_RANKS:
         raise ValueError(f"ranks must be from 1 to {_MOST_RANKS}, got {ranks}")
     with (
-        _opened(as_path(source)) as sources,
-        _drafted(as_path(target)) as draft,
+        _opened(as_folder(source)) as sources,
+        _drafted(as_folder(target)) as draft,
         contextlib.ExitStack() as stack,
     ):
         paths = [shard_path(draft / "new", rank) for rank in range(ranks)]
@@ -93,7 +91,11 @@ def _drafted(target: Path) -> Iterator[Path]:
         (draft / "new").rename(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    sync_folder(target.parent)
+    parent = os.open(target.parent, os.O_RDONLY)
+    try:
+        os.fsync(parent)  # The source may be deleted next, so the new name must outlast a power cut.
+    finally:
+        os.close(parent)
 
 
 def _copy(sources: Sequence[storage.Store], targets: Sequence[storage.Store], draft: Path) -> None:

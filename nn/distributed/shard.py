@@ -13,7 +13,6 @@ from nn.distributed.checkpoints import Stamp
 from nn.distributed.link import known_to_all, link_of
 from nn.sparse import sources
 from storage.backend import records_of
-from storage.store import as_path
 
 
 class Shard(storage.Store):
@@ -32,7 +31,7 @@ class Shard(storage.Store):
         link = self._link = link_of(comm)
         self._torn = False  # Whether a step failed after other ranks may have taken it.
         with contextlib.ExitStack() as undo, link.together("opening shards"):
-            folder = as_path(path)
+            folder = checkpoints.as_folder(path)
             if checkpoints.is_store(folder):
                 raise storage.StoreError(
                     f"{folder} is one store; make shards of it: "

@@ -1,12 +1,16 @@
 """Under a real mpiexec. Starting a job is slow, so each does many things."""
 
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import nn
 import storage
+from benchmarks.launch import mpiexec
 from nn import distributed
 from nn.distributed.checkpoints import peek
 from tests.nn.distributed import jobs
@@ -134,3 +138,21 @@ def test_a_run_goes_on_with_another_number_of_ranks(tmp_path):
     status, output = jobs.launch(2, jobs.resumable, tmp_path)
     assert status == 0 and output.count("epoch 3/4: 0batch") == 1, output  # Only rank 0 draws a bar.
     assert_same(merged(tmp_path / "run"), expected, 1e-8)
+
+
+def test_the_classifier_on_two_ranks_matches_one_process_and_its_merged_store(tmp_path, data):
+    def accuracy(output):
+        (line,) = [line for line in output.splitlines() if line.startswith("test accuracy: ")]
+        return float(line.split()[-1])
+
+    def run(*arguments):
+        return subprocess.check_output([sys.executable, *map(str, arguments)], text=True, timeout=400)
+
+    program = Path(__file__).parents[3] / "examples" / "classify.py"
+    test = [program, "--quiet", "--test", data / "banking77" / "test.csv", "--predict", "where is my card"]
+    train = [*test, "--train", data / "banking77" / "train.csv", "--epochs", 3]
+    job = mpiexec(2, *train, "--distributed", "--threads", 1, "--store", tmp_path / "shards")
+    on_ranks = subprocess.check_output(**job, timeout=400)
+    assert accuracy(on_ranks) == pytest.approx(accuracy(run(*train, "--threads", 2)), abs=0.005)
+    distributed.merge(tmp_path / "shards", tmp_path / "one")
+    assert accuracy(on_ranks) > 0.85 and on_ranks.endswith(run(*test, "--store", tmp_path / "one"))

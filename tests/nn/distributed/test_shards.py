@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import zlib
 
 import numpy as np
 import pytest
@@ -30,9 +31,7 @@ def test_keys_are_spread_evenly_and_arrive_unchanged(given, ranks):
 
 def test_owners_follow_the_documented_hash():
     def owner(key):
-        x = key % 2**64 if isinstance(key, int) else 0xCBF29CE484222325
-        for byte in b"" if isinstance(key, int) else key.encode():
-            x = (x ^ byte) * 0x100000001B3 % 2**64
+        x = key % 2**64 if isinstance(key, int) else zlib.crc32(key.encode())
         x = (x ^ x >> 33) * 0xFF51AFD7ED558CCD % 2**64
         x = (x ^ x >> 33) * 0xC4CEB9FE1A85EC53 % 2**64
         return (x >> 32) * 1000 >> 32
