@@ -12,11 +12,9 @@ import numba
 import numpy as np
 
 # Punctuation, symbols, emoji, and the scripts that are written without spaces: one token a character.
-_ALONE = r"!-/:-@\[-`{-\xbf\u2010-\u2bff\u2e80-\u9fff\U0001f000-\U0003ffff"
-_TOKEN = re.compile(rf"[^\s{_ALONE}]+|\S")
-_RUN = 4
+_ALONE = re.compile(r"([!-/:-@\[-`{-\xbf\u2010-\u2bff\u2e80-\u9fff\U0001f000-\U0003ffff])")
 _SPACE = ord(" ")
-_WORD, _PAIR, _CHARACTERS = np.arange(1, 4, dtype=np.uint64) << np.uint64(32)
+_WORD, _PAIR, _RUN = np.arange(1, 4, dtype=np.uint64) << np.uint64(56)  # Each kind hashes apart.
 
 
 def fold(text: str) -> str:
@@ -28,7 +26,7 @@ class NGrams:
     """Holds the texts, and hashes a batch when asked: the keys would take several times the memory."""
 
     def __init__(self, texts: Sequence[str]) -> None:
-        spaced = [" ".join(["", *_TOKEN.findall(fold(text)), ""]) for text in texts]
+        spaced = [" ".join(["", *" ".join(_ALONE.split(fold(text))).split(), ""]) for text in texts]
         self._characters = np.frombuffer("".join(spaced).encode("utf-32-le", "surrogatepass"), np.uint32)
         self._lengths = np.array([len(text) for text in spaced], np.int64)
         self._starts = np.cumsum(self._lengths) - self._lengths
@@ -64,27 +62,26 @@ def _hash_texts(
     keys: np.ndarray,
     offsets: np.ndarray,
 ) -> int:
-    count, noise = 0, _mix(_WORD, seed)
+    count, noise, threshold = 0, _mix(_WORD, seed), np.uint64(keep * 2**32)
     for text in range(len(starts)):
         offsets[text] = end = count
         previous = word = _WORD
-        last_space = starts[text]
+        run, length = np.uint64(_SPACE), 1
         for at in range(starts[text] + 1, starts[text] + lengths[text]):
-            if at - last_space >= _RUN - 1:  # A run may start or end with a space, but not cross one.
-                run = _CHARACTERS
-                for back in range(_RUN):
-                    run = _mix(run, characters[at - back])
-                keys[end] = run
-                end += 1
-            if characters[at] == _SPACE:
+            # The last four characters, at 16 bits each. They may start or end with a space, not cross one.
+            character = np.uint64(characters[at])
+            run, length = run << np.uint64(16) | character & np.uint64(0xFFFF), length + 1
+            keys[end] = _mix(_RUN, run)
+            end += length >= 4
+            if character == _SPACE:
                 keys[end], keys[end + 1] = word, _mix(_mix(_PAIR, previous), word)
                 end += 2
-                previous, word, last_space = word, _WORD, at
+                previous, word, length = word, _WORD, 1
             else:
-                word = _mix(word, characters[at])
+                word = _mix(word, character)
         keys[end] = _mix(_mix(_PAIR, previous), _WORD)  # The last word, paired with the end.
         for at in range(count, end + 1):
-            noise = _mix(noise, at + 1)
+            noise = noise * np.uint64(6364136223846793005) + np.uint64(1)
             keys[count] = keys[at]
-            count += (noise >> np.uint64(40)) < keep * 2**24
+            count += noise >> np.uint64(32) < threshold
     return count

@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import functools
 import io
 import math
 import re
@@ -55,6 +56,7 @@ def _encoding(head: bytes) -> str | None:
     return None if head[:256].count(0) > 2 else "utf-8-sig"
 
 
+@functools.lru_cache(4096)
 def name(cell: str) -> str:
     """A label or an id, which must not be empty. Spellings that look the same become the same."""
     if not cell:
@@ -140,19 +142,20 @@ def _read_rows(
         lines[start:], delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
     )
     values: list[list[Any]] = [[] for _ in columns]
-    line = start + 1
+    wanted = list(zip(columns, places, values, strict=True))
+    line, last = start + 1, max(places)
     try:
         header = [cell.strip() for cell in next(reader)]
         width = max(place for place, title in enumerate(header) if title) + 1
         line = start + reader.line_num + 1
         for row in reader:
-            cells = [cell.strip() for cell in row]
+            cells = list(map(str.strip, row))
             # Files that were joined repeat the header, and DOS ends a file with Ctrl-Z.
             if any(cells) and cells != ["\x1a"] and [cells[0].lstrip("\ufeff"), *cells[1:]] != header:
-                if len(cells) <= max(places) or any(cells[width:]):
+                if len(cells) <= last or any(cells[width:]):
                     advice = f"; put quotes round a value that holds {delimiter!r}" * (len(cells) > width)
                     raise ValueError(f"line {line}: expected {width} cells, found {len(cells)}{advice}")
-                for column, place, found in zip(columns, places, values, strict=True):
+                for column, place, found in wanted:
                     try:
                         found.append(column.parse(cells[place]))
                     except ValueError as error:

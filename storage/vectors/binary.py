@@ -1,6 +1,5 @@
 """Reads the two binary formats: word2vec's records, and NumPy's `.npy`."""
 
-import shutil
 import tempfile
 from collections.abc import Iterator
 from itertools import islice
@@ -82,7 +81,7 @@ def _row_major(stream: Stream, count: int, dim: int, dtype: np.dtype) -> Iterato
 def _column_major(stream: Stream, count: int, dim: int, dtype: np.dtype) -> Iterator[np.ndarray]:
     # The first row ends where the file does, so the stream has to be laid on disk first.
     with tempfile.TemporaryFile() as file:
-        shutil.copyfileobj(stream, file, CHUNK_BYTES)  # type: ignore[misc]
+        file.writelines(iter(lambda: stream.read(CHUNK_BYTES), b""))
         file.flush()
         if file.tell() < count * dim * dtype.itemsize:
             raise _cut_short(count)

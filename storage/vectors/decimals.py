@@ -4,6 +4,8 @@ A whole number below 2**53 and a power of ten up to 1e22 are both exact in float
 quotient is rounded once, correctly (Clinger, "How to read floating point numbers accurately", 1990).
 """
 
+from typing import Any
+
 import numpy as np
 
 from storage.jit import kernel
@@ -13,6 +15,7 @@ _SIGNS = np.array([1.0, -1.0])
 _TAB, _NEWLINE, _RETURN, _SPACE, _PLUS, _MINUS, _POINT, _ZERO, _E = b"\t\n\r +-.0e"
 # Unsigned positions spare each read Numba's test for a negative index.
 _U = np.uint64
+_I: Any = np.int64  # Python's `int` would leave an unsigned value unsigned in a kernel.
 _ONE, _TEN = _U(1), _U(10)
 
 MAX_NUMBER_BYTES = 26  # With its space; also enough for the repr of any float64.
@@ -61,14 +64,14 @@ def parse_lines(
             while _digit(text[at]) < _TEN:
                 whole = whole * _TEN + _digit(text[at])
                 at += _ONE
-            digits = np.int64(at - first)
+            digits = _I(at - first)
             if text[at] == _POINT:
                 at += _ONE
                 point = at
                 while _digit(text[at]) < _TEN:
                     whole = whole * _TEN + _digit(text[at])
                     at += _ONE
-                exponent = -np.int64(at - point)
+                exponent = -_I(at - point)
                 digits -= exponent
             if digits > 19:  # `whole` has wrapped round, unless the excess is leading zeros.
                 while text[first] == _ZERO or text[first] == _POINT:
@@ -85,7 +88,7 @@ def parse_lines(
                 at += _U(text[at] == _MINUS or text[at] == _PLUS)
                 power, first = 0, at
                 while power < 1000 and _digit(text[at]) < _TEN:
-                    power = power * 10 + np.int64(_digit(text[at]))
+                    power = power * 10 + _I(_digit(text[at]))
                     at += _ONE
                 if at == first:
                     return start, count
@@ -106,7 +109,7 @@ def parse_lines(
             return start, count
         count += 1
         offsets[count] = key_end
-        start = np.int64(at) + 1
+        start = _I(at) + 1
     return start, count
 
 
@@ -129,10 +132,10 @@ def format_rows(rows: np.ndarray, text: np.ndarray, ends: np.ndarray) -> None:
             places = 1
             while size != 0 and size * _POWERS[places] < 1e5:
                 places += 1
-            whole = np.int64(np.rint(size * _POWERS[places]))
+            whole = _I(np.rint(size * _POWERS[places]))
             while np.float32(whole / _POWERS[places]) != size:
                 places += 1
-                whole = np.int64(np.rint(size * _POWERS[places]))
+                whole = _I(np.rint(size * _POWERS[places]))
             while places > 1 and whole % 10 == 0:
                 whole //= 10
                 places -= 1
