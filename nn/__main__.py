@@ -1,4 +1,4 @@
-"""`python -m nn inspect FILE` lists what a checkpoint holds."""
+"""`python -m nn inspect FILE` lists what a checkpoint holds. `python -m nn precompile` fills the kernel cache."""
 
 import argparse
 import os
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from nn.checkpoint import CheckpointError, read_checkpoint
 from nn.checkpoint.listing import listing
+from nn.precompile import PARTS, precompile
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,7 +17,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     inspect = commands.add_parser("inspect", help=summary, description=summary)
     inspect.add_argument("file", help="a safetensors or PyTorch file, a shard index, or a folder with one")
     inspect.add_argument("--key", help="list only what lies below this dotted name")
+    summary = "compile the common kernels now and keep them in Numba's cache, as for a container image"
+    ahead = commands.add_parser("precompile", help=summary, description=summary)
+    ahead.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    ahead.add_argument("--dtype", choices=("float32", "float64"), default="float32")
     options = parser.parse_args(arguments)
+    if options.command == "precompile":
+        if unknown := [part for part in options.parts if part not in PARTS]:
+            ahead.error(f"no part named {unknown[0]!r}; choose from {', '.join(PARTS)}")
+        precompile(options.parts or PARTS, options.dtype)
+        return 0
     try:
         with read_checkpoint(options.file, options.key) as checkpoint:
             text, encoding = "\n".join(listing(checkpoint)), sys.stdout.encoding or "utf-8"

@@ -114,9 +114,11 @@ class _Attached:
     def _params(self) -> dict[str, Param]:
         """By key, without those that the store has under another name."""
         own = {entry.param for entry in self._kept.values()}
+        # A tied Param goes under the path that sorts first, whatever order the attributes are set in.
+        pairs = sorted(tree.named_state(self.model), key=lambda pair: pair[0])
         return {
             f"{self._name}.{path}": entry
-            for path, entry in tree.once(tree.named_state(self.model))
+            for path, entry in tree.once(pairs)
             if isinstance(entry, Param) and (entry._store is not self._store or entry in own)
         }
 

@@ -26,7 +26,12 @@ class Flatten(Module):
         return ag.flatten(x, self.start_dim, self.end_dim)
 
 
-class ReLU(Module):
+class _Plain(Module):
+    def __init__(self, inplace: bool = False) -> None:
+        """Here and below, `inplace` has no effect. Models that are ported from PyTorch pass it."""
+
+
+class ReLU(_Plain):
     """`max(x, 0)`."""
 
     def forward(self, x: Operand) -> Node:
@@ -36,7 +41,7 @@ class ReLU(Module):
 class LeakyReLU(Module):
     """`x` if positive, else `negative_slope * x`."""
 
-    def __init__(self, negative_slope: float = 0.01) -> None:
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         self.negative_slope = negative_slope
 
     def forward(self, x: Operand) -> Node:
@@ -53,14 +58,14 @@ class GELU(Module):
         return ag.gelu(x, self.approximate)
 
 
-class SiLU(Module):
+class SiLU(_Plain):
     """`x * sigmoid(x)`."""
 
     def forward(self, x: Operand) -> Node:
         return ag.silu(x)
 
 
-class Mish(Module):
+class Mish(_Plain):
     """`x * tanh(softplus(x))`."""
 
     def forward(self, x: Operand) -> Node:
@@ -70,7 +75,7 @@ class Mish(Module):
 class ELU(Module):
     """`x` if positive, else `alpha * (exp(x) - 1)`."""
 
-    def __init__(self, alpha: float = 1.0) -> None:
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         self.alpha = alpha
 
     def forward(self, x: Operand) -> Node:
@@ -80,14 +85,14 @@ class ELU(Module):
 class CELU(Module):
     """`x` if positive, else `alpha * (exp(x / alpha) - 1)`."""
 
-    def __init__(self, alpha: float = 1.0) -> None:
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         self.alpha = alpha
 
     def forward(self, x: Operand) -> Node:
         return ag.celu(x, self.alpha)
 
 
-class SELU(Module):
+class SELU(_Plain):
     """`1.0507 * elu(x, 1.6733)`."""
 
     def forward(self, x: Operand) -> Node:
@@ -145,21 +150,21 @@ class Softshrink(Module):
 class Hardtanh(Module):
     """`x` within two bounds."""
 
-    def __init__(self, min_val: float = -1.0, max_val: float = 1.0) -> None:
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         self.min_val, self.max_val = min_val, max_val
 
     def forward(self, x: Operand) -> Node:
         return ag.hardtanh(x, self.min_val, self.max_val)
 
 
-class Hardsigmoid(Module):
+class Hardsigmoid(_Plain):
     """`x / 6 + 1 / 2`, within 0 and 1."""
 
     def forward(self, x: Operand) -> Node:
         return ag.hardsigmoid(x)
 
 
-class Hardswish(Module):
+class Hardswish(_Plain):
     """`x * hardsigmoid(x)`."""
 
     def forward(self, x: Operand) -> Node:
@@ -169,7 +174,7 @@ class Hardswish(Module):
 class Threshold(Module):
     """`x` where it is above `threshold`, and `value` elsewhere."""
 
-    def __init__(self, threshold: float, value: float) -> None:
+    def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
         self.threshold, self.value = threshold, value
 
     def forward(self, x: Operand) -> Node:

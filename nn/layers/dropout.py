@@ -12,7 +12,7 @@ class Dropout(Module):
     Srivastava et al., "Dropout: a simple way to prevent neural networks from overfitting", 2014.
     """
 
-    def __init__(self, p: float = 0.5) -> None:
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         self.p = check_probability(p)
 
     def forward(self, x: Operand) -> Node:

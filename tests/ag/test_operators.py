@@ -22,8 +22,6 @@ def record(case):
 
 
 def test_every_operator_has_a_case():
-    import nn  # noqa: F401 (its operators register too)
-
     used = {plan.name for case in CASES for plan in record(case)[0]._tape.plans}
     assert set(OPERATORS) - used == set()
 

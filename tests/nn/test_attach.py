@@ -141,3 +141,17 @@ def test_copies_share_the_table_and_are_not_kept(tmp_path):
         revived.words.table.store.close()
     with Store(tmp_path) as store:
         assert answer(attached(store)) == expected
+
+
+def test_a_tied_param_is_found_again_whatever_the_order_of_its_attributes(tmp_path):
+    def tied(names, value):
+        model, param = nn.Module(), nn.Param([value])
+        for name in names:
+            setattr(model, name, param)
+        return model
+
+    with storage.Store(tmp_path / "db") as store:
+        nn.attach(tied(["encoder", "decoder"], 1.0), store)
+    with storage.Store(tmp_path / "db") as store:
+        nn.attach(model := tied(["decoder", "encoder"], 2.0), store)
+    assert model.encoder.item() == 1
