@@ -123,7 +123,8 @@ class Shelf:
         """Loads or corrects what a kernel could not use. Gives the fault, if it must not come again."""
         kind, number = fault
         with self._loading:
-            if kind == SEGMENT_FAULT and not self.directory.status[number]:
+            # An entry without an id is not loaded, or is free and was loaded by another thread just now.
+            if kind == SEGMENT_FAULT and not self.directory.entries[number, ID]:
                 self.directory.load(self.view, number)
                 return last
             if fault == last:

@@ -17,7 +17,16 @@ import pytest
 from storage import Store, StoreError
 from storage.backend import Record, records_of, rows_of
 from storage.gate import Gate
-from tests.storage.helpers import add, contents, in_child, load_kernels, rows_for, start_child
+from storage.shelf import Shelf
+from tests.storage.helpers import (
+    add,
+    contents,
+    in_child,
+    load_kernels,
+    rows_for,
+    start_child,
+    use_small_blocks,
+)
 
 KEYS = np.arange(500)
 
@@ -205,6 +214,23 @@ def test_closing_while_threads_read(store, jumpy_threads, readonly):
             opened.close()
             for future in futures:
                 future.result()
+
+
+def test_two_readers_may_need_the_same_part_of_the_directory(tmp_path, monkeypatch):
+    use_small_blocks(monkeypatch)
+    with Store(tmp_path) as store:
+        store.table("t", 4).put(KEYS, rows_for(KEYS))
+        store.commit()
+        store.table("t").delete(KEYS[:100])  # the index still leads to these segments, which are gone
+    repair = Shelf._repair
+
+    def after_another_thread(shelf, *arguments):
+        shelf.loaded_directory()
+        return repair(shelf, *arguments)
+
+    monkeypatch.setattr(Shelf, "_repair", after_another_thread)
+    with Store(tmp_path, readonly=True) as store:
+        assert 0 not in store.table("t") and 100 in store.table("t")
 
 
 def test_a_closed_store_says_so(store):
