@@ -150,8 +150,8 @@ def test_a_tied_param_is_found_again_whatever_the_order_of_its_attributes(tmp_pa
             setattr(model, name, param)
         return model
 
-    with storage.Store(tmp_path / "db") as store:
+    with Store(tmp_path / "db") as store:
         nn.attach(tied(["encoder", "decoder"], 1.0), store)
-    with storage.Store(tmp_path / "db") as store:
+    with Store(tmp_path / "db") as store:
         nn.attach(model := tied(["decoder", "encoder"], 2.0), store)
     assert model.encoder.item() == 1
