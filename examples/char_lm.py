@@ -15,7 +15,6 @@ import argparse
 import math
 import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -91,14 +90,16 @@ def bits_per_character(model: CharModel, text: np.ndarray) -> float:
     return total / (len(lanes) - 1) / math.log(2)
 
 
-def sample(model: CharModel, prompt: bytes, options: argparse.Namespace) -> Iterator[int]:
+def sample(model: CharModel, options: argparse.Namespace) -> str:
     predict, rng = ag.compile(model, training=False, grad=False), np.random.default_rng(options.seed)
-    text, state = list(prompt or b"\n"), fresh_state(1)
+    text = list(options.prompt.encode(errors="surrogateescape") or b"\n")
+    unread, state = text, fresh_state(1)
     for _ in range(options.length):
-        scores, *state = predict(np.array(text)[:, None], *state)
+        scores, *state = predict(np.array(unread)[:, None], *state)
         # The largest score after Gumbel noise is a draw from the softmax.
-        text = [int(np.argmax(scores[-1, 0] + options.temperature * rng.gumbel(size=BYTES)))]
-        yield text[0]
+        unread = [int(np.argmax(scores[-1, 0] + options.temperature * rng.gumbel(size=BYTES)))]
+        text += unread
+    return bytes(text).decode(errors="replace")
 
 
 def read(path: str | None) -> np.ndarray:
@@ -136,21 +137,29 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     nn.manual_seed(options.seed)
-    model, prompt = CharModel(), options.prompt.encode(errors="surrogateescape")
-    text = read(options.text) if options.steps else None
-    with (
-        cli.writable_store(options.store)
-        if options.steps
-        else storage.Store(options.store, readonly=True) as store
-    ):
+    model = CharModel()
+    if not options.steps:
+        with storage.Store(options.store, readonly=True) as store:
+            try:
+                nn.attach(model, store)
+            except KeyError:
+                raise ValueError(
+                    f"{options.store} holds no character model; train one with --steps"
+                ) from None
+            return print(sample(model, options))
+
+    text = read(options.text)
+    seen, held_out = np.split(text, [-min(len(text) // 20, 100_000)])
+    with cli.writable_store(options.store) as store:
         nn.attach(model, store)
-        if options.steps:
-            seen, held_out = np.split(text, [-min(len(text) // 20, 100_000)])
+        try:
             train(model, seen, options)
-            shares = (np.bincount(seen, minlength=BYTES) + 1) / (len(seen) + BYTES)
-            print(f"held-out bits per character: {bits_per_character(model, held_out):.3f}")
-            print(f"by frequency alone: {-np.log2(shares[held_out]).mean():.3f}\n")
-        print((prompt + bytes(sample(model, prompt, options))).decode(errors="replace"))
+        finally:
+            store.commit()  # Ctrl-C keeps what was learned.
+        shares = (np.bincount(seen, minlength=BYTES) + 1) / (len(seen) + BYTES)
+        print(f"held-out bits per character: {bits_per_character(model, held_out):.3f}")
+        print(f"by frequency alone: {-np.log2(shares[held_out]).mean():.3f}\n")
+        print(sample(model, options))
 
 
 if __name__ == "__main__":

@@ -65,18 +65,20 @@ class Corpus:
     """Sentences, in padded batches of similar lengths."""
 
     def __init__(self, sentences: list[Sentence], tags: list[str]) -> None:
-        counts = Counter(word for sentence in sentences for word in sentence.words)
-        word_ids, tag_ids = ({name: k for k, name in enumerate(names)} for names in (counts, tags))
-        keys = [keys_of(word) for word in counts]
+        words = [word for sentence in sentences for word in sentence.words]
+        word_ids = {word: k for k, word in enumerate(dict.fromkeys(words))}
+        tag_ids = {tag: k for k, tag in enumerate(tags)}
+        keys = [keys_of(word) for word in word_ids]
         self.keys = np.array([*keys, [NOTHING] * len(keys[0])], object)  # The last row is for padding.
-        self.counts = np.array([*counts.values(), 1])
-        self.words = np.array([word_ids[word] for sentence in sentences for word in sentence.words])
+        seen = Counter(key for word in words for key in keys[word_ids[word]])
+        self.rarity = np.array([[2 / (2 + seen[key]) for key in row] for row in self.keys])
+        self.words = np.array([word_ids[word] for word in words])
         self.tags = np.array([tag_ids.get(tag, -1) for sentence in sentences for tag in sentence.tags])
         self.lengths = np.array([len(sentence.words) for sentence in sentences])
         self.starts = np.cumsum(self.lengths) - self.lengths
 
     def batches(self, rng: np.random.Generator | None = None) -> Iterator[tuple[np.ndarray, ...]]:
-        """With `rng` they are for training: shuffled, and with keys of rare words hidden at times."""
+        """With `rng` they are for training: shuffled, and with keys hidden at times, most of all rare ones."""
         # Blurred lengths mix the batches differently in each epoch.
         order = np.argsort(self.lengths * (rng.uniform(1, 1.2, len(self.lengths)) if rng else 1))
         batch_of = np.cumsum(self.lengths[order]) // WORDS_PER_BATCH
@@ -89,8 +91,7 @@ class Corpus:
             words = np.where(real, self.words[places], -1)
             keys = self.keys[words]
             if rng:  # This teaches the model to tag unknown words (Kiperwasser and Goldberg, 2016).
-                keys[rng.random(words.shape) < 0.1 + 0.5 / (1 + self.counts[words]), 0] = NOTHING
-                keys[..., 1:][rng.random(keys[..., 1:].shape) < 0.15] = NOTHING
+                keys[rng.random(keys.shape) < 0.1 + self.rarity[words]] = NOTHING
             tags = np.where(real, self.tags[places], -1)
             yield keys[..., 0], keys[..., 1:].reshape(words.size, -1), lengths, tags
 
@@ -149,8 +150,8 @@ def parse_options() -> argparse.Namespace:
     add("--dev", metavar="CONLLU", help="sentences to measure on after each epoch")
     add("--test", metavar="CONLLU", help="sentences to measure on at the end")
     add("--predict", metavar="TEXT", action="append", default=[], help="tag words that are split by spaces")
-    add("--epochs", type=cli.count, default=12, help="(default: %(default)s)")
-    add("--lr", type=cli.positive, default=0.005, help="the first learning rate (default: %(default)s)")
+    add("--epochs", type=cli.count, default=10, help="(default: %(default)s)")
+    add("--lr", type=cli.positive, default=0.004, help="the first learning rate (default: %(default)s)")
     options = parser.parse_args()
     if not options.train and not (options.store and (options.dev or options.test or options.predict)):
         parser.error(

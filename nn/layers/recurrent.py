@@ -35,7 +35,7 @@ class _Recurrent(Module):
 
     def _add_params(self, suffix: str, features: int, n: int, bias: bool, dtype: npt.DTypeLike) -> None:
         width, bound = GATES[self._cell] * n, 1 / math.sqrt(n)
-        for name, shape in zip(_NAMES, [(width, features), (width, n), width, width], strict=True):
+        for name, shape in zip(_NAMES, [(width, features), (width, n), (width,), (width,)], strict=True):
             kind: Any = name.partition("_")[0]
             wanted = bias or kind == "weight"
             param = Param(init.uniform(shape, -bound, bound, dtype=dtype), kind=kind) if wanted else None

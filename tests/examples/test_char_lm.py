@@ -5,6 +5,8 @@ import tracemalloc
 import char_lm
 import numpy as np
 
+import storage
+
 
 def test_it_learns_a_text_and_continues_it_from_the_store(example, tmp_path):
     line = "the quick brown fox jumps över the lazy dog. "
@@ -24,6 +26,11 @@ def test_the_default_text_needs_no_download():
 def test_a_short_text_is_refused(example, tmp_path):
     (tmp_path / "text").write_text("too short")
     assert "has 9 bytes" in example("char_lm", "--text", "text", status=1)
+
+
+def test_a_store_without_a_model_is_refused(example, tmp_path):
+    storage.Store(tmp_path / "db").close()
+    assert "holds no character model" in example("char_lm", "--store", "db", "--steps", 0, status=1)
 
 
 def test_memory_does_not_grow_with_the_steps(rng):
