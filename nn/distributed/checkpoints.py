@@ -95,3 +95,5 @@ def go_back(store: storage.Store, commit: str) -> None:
                 f"{store.path} has a commit that other shards lack; open the shards for writing once, to undo it"
             )
         records_of(store).roll_back()
+        if (stamp := stamp_of(store)) is None or stamp.commit != commit:
+            raise storage.StoreError(f"{store.path} is ahead of the other shards, and cannot go back to them")

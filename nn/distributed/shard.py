@@ -69,6 +69,11 @@ class Shard(storage.Store):
             super().commit()
         self._torn, self._last_commit = False, offers[0][0]
 
+    def compact(self) -> None:
+        """Commits all shards, and reclaims the space of dead rows in each. It is collective."""
+        self.commit()  # Or each shard would commit its changes by itself.
+        super().compact()
+
     def close(self) -> None:
         if not self.closed:
             if self.readonly:

@@ -95,6 +95,19 @@ def training(comm, folder):
         callbacks = [lambda history: {"score": [1, 3, 2][len(history) - 1] * (-1) ** comm.rank}]
         history = fit(model, trainer, own, 3, callbacks=callbacks, monitor="score", keep_best=folder / "best")
         found["own"] = history.epochs, trainer.evaluate(own), model.state_dict()
+        store.compact()
+
+    def stopping(epoch):
+        for k, batch in enumerate(texts(8 * 7 * comm.rank, seed=comm.rank)(epoch)):
+            if (epoch, k) == (1, 3) and not stops:
+                stops.append(trainer.stop())
+            yield batch
+
+    stops = []
+    for attempt in ("stopped", "resumed"):
+        with distributed.Shard(folder / "own-again", comm) as store:
+            model, trainer = trainer_for(store, comm, threads=2)
+            found[attempt] = len(fit(model, trainer, distributed.Own(stopping), 3)), model.state_dict()
     return found
 
 

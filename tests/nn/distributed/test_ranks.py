@@ -56,6 +56,8 @@ def test_ranks_train_as_one_process_would(tmp_path, ranks):
     assert [epoch["score"] for epoch in history] == [1, 3, 2]
     assert found[-1]["own"][:2] == (history, figures)
     assert_same(found[-1]["own"][2], weights)
+    assert (found[0]["stopped"][0], found[0]["resumed"][0]) == (1, 3)
+    assert_same(found[0]["resumed"][1], weights)
     distributed.merge(tmp_path / "best", tmp_path / "best-merged")
     with storage.Store(tmp_path / "best-merged") as store:
         model, trainer = jobs.trainer_for(store, None)

@@ -1,0 +1,83 @@
+"""Examples per second on two MPI ranks of this machine, against one process without MPI. Each has one thread.
+
+Both sides run in one job, in turn: while rank 0 trains alone, rank 1 sleeps.
+"""
+
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import nn
+import storage
+from benchmarks.harness import workload
+from benchmarks.launch import mpiexec
+from benchmarks.workloads import bag, threads
+from nn import distributed
+
+ROUNDS = 11
+
+
+def perceptron(open_store):
+    return threads.perceptron((784, 256, 128, 10), 128)
+
+
+def bags(open_store):
+    """Rows are made when they are first used, which the warm-up does."""
+    nn.manual_seed(0)
+    table = open_store().table("rows", 64, init="normal", init_scale=1)
+    model = nn.Sequential(nn.StoredEmbeddingBag(table), nn.Linear(64, bag.CLASSES))
+    return threads.classification(model, bag.make_batches(threads.BAG_ROWS, 256, 20, 1000))
+
+
+def measure(build, folder, stack):
+    comm, cache = distributed.world(), 2 << 30
+    shared = build(lambda: stack.enter_context(distributed.Shard(folder / "shards", comm, cache_bytes=cache)))
+    together, alone = shared.trainer(comm=comm), None
+    loss = together.fit(shared.batches)["loss"]
+    if comm.rank == 0:
+        task = build(lambda: stack.enter_context(storage.Store(folder / "one", cache_bytes=cache)))
+        np.testing.assert_allclose(task.trainer(accumulate=2).fit(task.batches)["loss"], loss, rtol=1e-3)
+        alone = task.trainer(mode="async")  # The quickest form of one thread.
+    steps, found = 200, {"one": [], "two": []}
+    before = distributed.bytes_sent(comm)
+    for _ in range(ROUNDS + 1):
+        for side, trainer, batches in (("one", alone, steps), ("two", together, 2 * steps)):
+            if trainer:
+                found[side].append(
+                    batches * shared.examples / trainer.fit(shared.take(batches))["seconds"][0]
+                )
+    if comm.rank == 0:
+        print(json.dumps({**found, "bytes": (distributed.bytes_sent(comm) - before) / steps / (ROUNDS + 1)}))
+
+
+def race(name, build, required=None):
+    with tempfile.TemporaryDirectory() as folder:
+        job = mpiexec(2, "-m", "benchmarks.workloads.ranks", build.__name__, folder)
+        found = json.loads(subprocess.run(**job, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+    one, two = found["one"][1:], found["two"][1:]
+    text = (
+        f"{statistics.median(two):,.0f} examples/s; one process {statistics.median(one):,.0f}; "
+        f"a rank sends {found['bytes']:,.0f} bytes a step"
+    )
+    return threads.scaling(name, np.divide(two, one).tolist(), text, required)
+
+
+@workload
+def ranks_mlp_medium():
+    yield race("mlp-medium, 2 ranks", perceptron, required=1.4)
+
+
+@workload
+def ranks_bag():
+    yield race("bag, 2 ranks", bags)
+
+
+if __name__ == "__main__":
+    with contextlib.ExitStack() as stores:
+        measure(globals()[sys.argv[1]], Path(sys.argv[2]), stores)
