@@ -30,19 +30,16 @@ _loaded: dict[str, Any] = {}  # Code is never unloaded: tables hold its address.
 def _toolchain() -> str:
     """A hash of the files that emit LLVM instructions, which a function's fingerprint cannot see into."""
     folder = Path(__file__).parent
-    names = ("intrinsics.py", "specialize.py", "binding.py", "layout.py", "blas.py")
+    names = ("intrinsics.py", "specialize.py", "binding.py", "layout.py", "linalg.py")
     return hashlib.sha256(b"".join((folder / name).read_bytes() for name in names)).hexdigest()[:8]
 
 
 def _compile(
     decorator: Callable[..., Any], function: Any, dtype: np.dtype, variant: str, checked: bool
 ) -> Any:
-    from ag.native import blas
-
     name = f"{function.__name__.strip('_')}_{variant}_{dtype}_{fingerprint(function)}_{_toolchain()}"
     with global_compiler_lock:
         if name not in _loaded:
-            blas.link()
             source = specialized(function, dtype, checked)
             source.__qualname__ = name
             try:

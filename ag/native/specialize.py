@@ -23,13 +23,15 @@ from numba.core.compiler import Compiler
 from numba.core.extending import _Intrinsic
 
 
-class _Placeholder:
-    def __init__(self, resolve: Callable[[np.dtype], object]) -> None:
-        self.resolve = resolve
+class Placeholder:
+    """A global that each kernel sees as `resolve(its float type)`."""
+
+    def __init__(self, name: str, resolve: Callable[[np.dtype], object]) -> None:
+        self.name, self.resolve = name, resolve
 
 
-real: Any = _Placeholder(lambda dtype: dtype.type)
-SINGLE: Any = _Placeholder(lambda dtype: dtype == np.float32)
+real: Any = Placeholder("real", lambda dtype: dtype.type)
+SINGLE: Any = Placeholder("single", lambda dtype: dtype == np.float32)
 
 # "contract" allows fused multiply-adds. The other fast-math flags would break NaN, infinity or precision.
 OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy"}
@@ -84,8 +86,8 @@ def _describe(value: Any) -> str:
         return "\0" + digest if digest.startswith("x") else digest
     if isinstance(value, tuple):
         return f"({','.join(map(_describe, value))})"
-    if isinstance(value, _Placeholder):
-        return repr(value.resolve(np.dtype(np.float32)))
+    if isinstance(value, Placeholder):
+        return value.name
     if isinstance(value, _Intrinsic | CodeType):
         return getattr(value, "__name__", "code")
     if value is math or value is np or isinstance(value, BuiltinFunctionType | FunctionType | np.ufunc):
@@ -102,7 +104,7 @@ def _translate(value: Any, dtype: np.dtype, checked: bool) -> Any:
         return tuple(_translate(item, dtype, checked) for item in value)
     if isinstance(value, CodeType):
         return value.replace(co_consts=_translate(value.co_consts, dtype, checked))
-    if isinstance(value, _Placeholder):
+    if isinstance(value, Placeholder):
         return value.resolve(dtype)
     return helper(value, dtype, checked) if _is_helper(value) else value
 
@@ -126,7 +128,7 @@ def specialized(function: Any, dtype: np.dtype, checked: bool = False) -> Any:
 def helper(function: Any, dtype: np.dtype, checked: bool = False) -> Any:
     """The function as other compiled code calls it. With `checked`, array indices are checked."""
     checked = checked or getattr(function, "check_indices", False)
-    return numba.njit(
+    dispatcher = numba.njit(
         specialized(function, dtype, checked),
         pipeline_class=_Restricted,
         boundscheck=checked,
@@ -135,6 +137,10 @@ def helper(function: Any, dtype: np.dtype, checked: bool = False) -> Any:
         no_cfunc_wrapper=True,
         **OPTIONS,
     )
+    # Numba would compile it again for each constant that it is called with. Inlining makes use of them anyway.
+    typed = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda args, keywords: typed([*map(numba.types.unliteral, args)], keywords)
+    return dispatcher
 
 
 def check_indices(function: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from ag.native.tiles import Vectors, vector_instruction
+from ag.native.vectors import Vectors, vector_instruction
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 

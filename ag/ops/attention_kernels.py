@@ -5,7 +5,6 @@ Heads are therefore read where a projection left them, and nothing is transposed
 """
 
 from math import inf
-from typing import cast
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from ag.ops.random import stream, uniform
 QUERIES = 128  # In a block.
 
 # Operands, in the order of the walk and of `strides`, which has the stride of each one's rows.
-_Q, _K, _V, _OUT, _MASK = cast(list[int], np.arange(5))  # Each plain int would compile its own `locate`.
+_Q, _K, _V, _OUT, _MASK = range(5)
 
 
 @out_of_line
