@@ -8,6 +8,7 @@ an error instead of waiting for ever.
 import atexit
 import builtins
 import contextlib
+import itertools
 import math
 import os
 import pickle
@@ -28,6 +29,7 @@ Parcel = Sequence[np.ndarray]  # Arrays of any type, which arrive as flat bytes.
 
 _FAILED, _EXITING = "failed", "exiting"
 _PATIENCE = 30  # Seconds for which a rank waits to tell the others of its error, before it aborts the job.
+_LONG_BYTES = 64 << 10
 _BUSY_SECONDS = 0.005  # Longer waits sleep, so that idle ranks leave their cores to others.
 
 _links: list["Link"] = []
@@ -113,6 +115,7 @@ class Link:
         self.size: int = comm.Get_size()
         self.bytes_sent = 0
         self._said, self._heard = np.zeros((2, self.size, 2), np.int64)
+        self._scratch = np.empty(0, np.uint8)
         self._process, self._report = os.getpid(), sys.excepthook
         sys.excepthook = self._uncaught
         atexit.register(self._exit)
@@ -154,13 +157,36 @@ class Link:
         return parts
 
     def add_up(self, purpose: str, arrays: Sequence[np.ndarray]) -> None:
-        """Replaces each array by its sum over the ranks."""
+        """Replaces each flat array by its sum over the ranks."""
         total = sum(array.nbytes for array in arrays)
         with delaying_ctrl_c():
             self._open(f"{purpose} ({total:,} bytes)")
-            for request in [self._comm.Iallreduce(self._mpi.IN_PLACE, array) for array in arrays]:
-                _wait(request.Test)
+            for array in arrays:
+                if array.nbytes < _LONG_BYTES:
+                    _wait(self._comm.Iallreduce(self._mpi.IN_PLACE, array).Test)
+                else:
+                    self._add_up_in_parts(array)
         self.bytes_sent += 2 * total * (self.size - 1) // self.size
+
+    def _add_up_in_parts(self, array: np.ndarray) -> None:
+        """An all-reduce as its two halves: each rank sums one part, and then all gather the parts.
+
+        The traffic is the same, but MPICH's own takes several times as long on a long array.
+        """
+        bounds = [len(array) * rank // self.size for rank in range(self.size + 1)]
+        starts, lengths = bounds[:-1], [end - start for start, end in itertools.pairwise(bounds)]
+        own = array[bounds[self.rank] : bounds[self.rank + 1]]
+        room = own.nbytes * (self.size - 1)
+        if len(self._scratch) < room:
+            self._scratch = np.empty(room, np.uint8)
+        terms = self._scratch[:room].view(array.dtype).reshape(self.size - 1, len(own))
+        going, coming = list(lengths), [len(own)] * self.size
+        going[self.rank] = coming[self.rank] = 0
+        _wait(self._comm.Ialltoallv([array, (going, starts)], [terms, coming]).Test)
+        with np.errstate(all="ignore"):  # The step reports what is not finite.
+            for term in terms:
+                own += term
+        _wait(self._comm.Iallgatherv(self._mpi.IN_PLACE, [array, (lengths, starts)]).Test)
 
     def relay(self, purpose: str, first: T, change: Callable[[T], T]) -> T:
         """Passes a value from rank to rank, through each one's `change`. All get the last result."""
