@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test parity lint bench clean
+.PHONY: demo test parity lint wheel bench clean
 
 demo: $(VENV)/.library
 	$(BIN)/python examples/classify.py --threads 2
@@ -17,6 +17,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+wheel:
+	PYTHON=$(PYTHON) tests/wheel/check
 
 # `make bench ONLY="chain bag"` runs the named workloads.
 bench: $(VENV)/.peers

@@ -5,13 +5,14 @@ import itertools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
 
 from ag.graph import check_seed, stream_key
 from ag.host import Later
 from ag.native.layout import aligned_bytes
+from ag.node import Node
 from ag.parameter import Trainable, chosen
 from ag.program import Program
 from ag.spec import BOOL, FLOAT32, FLOAT64, INT64, as_array
@@ -20,6 +21,7 @@ from ag.tape import Timer
 _MOST_PROGRAMS, _MOST_ROWS = 256, 500_000  # Per function and thread.
 _READY = frozenset((FLOAT32, FLOAT64, INT64, BOOL))
 
+R = TypeVar("R")
 Watch = Callable[[], bool]
 
 
@@ -83,7 +85,7 @@ def _key(signature: list[Any], ragged: frozenset[int]) -> tuple[Any, ...]:
     return tuple([part[1] if k in ragged and len(part[0]) == 1 else part for k, part in enumerate(signature)])
 
 
-class Compiled:
+class Compiled(Generic[R]):
     """What `ag.compile` returns. Call it with arrays, from any number of threads."""
 
     def __init__(
@@ -100,7 +102,7 @@ class Compiled:
         self._local = threading.local()
         self._timer: Timer | None = None
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: Any) -> R:
         return self._run(arguments, self._next_key, None)
 
     def __repr__(self) -> str:
@@ -143,6 +145,24 @@ def _prepare(argument: Any) -> Any:
         raise type(error)(f"compile: in an argument, {error}") from None
 
 
+@overload
+def compile(
+    fn: Callable[..., Node],
+    *,
+    training: bool = ...,
+    grad: bool = ...,
+    params: Any = ...,
+    seed: int | None = ...,
+) -> Compiled[np.ndarray]: ...
+@overload
+def compile(
+    fn: Callable[..., Sequence[Node]],
+    *,
+    training: bool = ...,
+    grad: bool = ...,
+    params: Any = ...,
+    seed: int | None = ...,
+) -> Compiled[tuple[np.ndarray, ...]]: ...
 def compile(
     fn: Callable[..., Any],
     *,
@@ -150,7 +170,7 @@ def compile(
     grad: bool = True,
     params: Any = None,
     seed: int | None = None,
-) -> Compiled:
+) -> Compiled[Any]:
     """Records `fn` once for each shape of its arguments, and replays it as native code without the GIL.
 
     `fn` takes one node per argument, and returns a node or a tuple of nodes. The result takes arrays and returns

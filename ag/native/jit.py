@@ -1,9 +1,9 @@
 """Compiles kernels at their first use, and keeps them in Numba's cache on disk."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
-import pickle
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
@@ -12,7 +12,11 @@ from typing import Annotated, Any
 import numba
 import numpy as np
 from numba import types
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 
 from ag.native.specialize import OPTIONS, fingerprint, specialized
 
@@ -28,30 +32,57 @@ _loaded: dict[str, Any] = {}  # Code is never unloaded: tables hold its address.
 
 @functools.cache
 def _toolchain() -> str:
-    """A hash of the files that emit LLVM instructions, which a function's fingerprint cannot see into."""
+    """A hash of what a fingerprint cannot see: the files that emit LLVM instructions, and the processor."""
     folder = Path(__file__).parent
     names = ("intrinsics.py", "specialize.py", "binding.py", "layout.py", "linalg.py")
-    return hashlib.sha256(b"".join((folder / name).read_bytes() for name in names)).hexdigest()[:8]
+    processor = repr(cpu_target.target_context.codegen().magic_tuple()).encode()
+    return hashlib.sha256(b"".join((folder / name).read_bytes() for name in names) + processor).hexdigest()[
+        :8
+    ]
+
+
+class _Cache(FunctionCache):
+    """Numba's cache, except that a damaged file or a full disk only costs a compilation."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba would first import everything that it can compile, and SciPy, which takes half of a cold start.
+        rtsys.initialize(context)
+        try:
+            return self._load_overload(signature, context)
+        except Exception:
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with contextlib.suppress(OSError):
+            super().save_overload(signature, result)
 
 
 def _compile(
-    decorator: Callable[..., Any], function: Any, dtype: np.dtype, variant: str, checked: bool
+    function: Any, dtype: np.dtype, arguments: tuple[Any, ...], caller: str, checked: bool = False
 ) -> Any:
-    name = f"{function.__name__.strip('_')}_{variant}_{dtype}_{fingerprint(function)}_{_toolchain()}"
+    """`caller` is "c", or Python with the "gil" held or "nogil"."""
+    name = f"{function.__name__.strip('_')}_{caller}_{dtype}_{fingerprint(function)}_{_toolchain()}"
     with global_compiler_lock:
-        if name not in _loaded:
-            source = specialized(function, dtype, checked)
-            source.__qualname__ = name
-            try:
-                _loaded[name] = decorator(cache=not fingerprint(function).startswith("x"), **OPTIONS)(source)
-            except (
-                RuntimeError,
-                OSError,
-                EOFError,
-                pickle.UnpicklingError,
-            ):  # The cache is unwritable or damaged.
-                _loaded[name] = decorator(cache=False, **OPTIONS)(source)
-        return _loaded[name]
+        if name in _loaded:
+            return _loaded[name]
+        source = specialized(function, dtype, checked)
+        source.__qualname__ = name
+        if caller == "c":
+            compiled = CFunc(source, (arguments, types.int64), {}, dict(OPTIONS))
+        else:
+            compiled = numba.njit(source, nogil=caller == "nogil", no_cfunc_wrapper=True, **OPTIONS)
+        if not fingerprint(function).startswith("x"):
+            with contextlib.suppress(RuntimeError):  # No folder is writable.
+                compiled._cache = _Cache(source)
+        if caller == "c":
+            compiled.compile()
+        else:
+            compiled.compile(arguments)
+            compiled.disable_compile()
+        _loaded[name] = compiled
+        return compiled
 
 
 def from_template(template: Any, name: str, **values: Any) -> Any:
@@ -68,8 +99,7 @@ def c_function(
 ) -> int:
     """The address of `function` as a C function of these Numba types, which returns an int64."""
     assert not function.__closure__, "see from_template"
-    decorator = functools.partial(numba.cfunc, types.int64(*arguments))
-    return int(_compile(decorator, function, dtype, "c", checked).address)
+    return int(_compile(function, dtype, arguments, "c", checked).address)
 
 
 class Native:
@@ -91,9 +121,9 @@ class Native:
             signature = tuple(
                 numbers.get(p.annotation) or p.annotation.__metadata__[0](dtype) for p in parameters
             )
-            decorator = functools.partial(numba.njit, signature, nogil=self._nogil, no_cfunc_wrapper=True)
-            variant = "nogil" if self._nogil else "gil"
-            self._compiled[dtype] = _compile(decorator, self._function, dtype, variant, False)
+            self._compiled[dtype] = _compile(
+                self._function, dtype, signature, "nogil" if self._nogil else "gil"
+            )
         return self._compiled[dtype]
 
     @functools.cached_property

@@ -18,9 +18,7 @@ _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else 
 
 BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
 REGISTERS = 32 if BYTES == 64 or "+neon" in _FEATURES else 16
-LANES: Any = Placeholder(
-    "lanes", lambda dtype: BYTES // dtype.itemsize
-)  # In a kernel: the floats in a vector.
+LANES: Any = Placeholder("lanes", lambda dtype: BYTES // dtype.itemsize)  # The floats in a vector.
 
 
 class Vectors:

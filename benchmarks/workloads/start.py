@@ -1,5 +1,6 @@
 """A new process that imports the library and takes one small gradient."""
 
+import os
 import subprocess
 import sys
 
@@ -25,8 +26,15 @@ print(f"{w.grad.sum():.5f}")
 def start():
     import torch  # noqa: F401 (to report it as missing)
 
+    # Both sides start from bytecode, as installed packages do. The warm-up writes ours.
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+
     def running(program):
-        return lambda: subprocess.run([sys.executable, "-c", program], check=True, capture_output=True).stdout
+        return lambda: (
+            subprocess.run(
+                [sys.executable, "-c", program], env=environment, check=True, capture_output=True
+            ).stdout
+        )
 
     ours, theirs = running(OURS), running(THEIRS)
     assert ours() == theirs()

@@ -6,8 +6,6 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-# As when a script runs. Numba's cache remembers a module's name, so `common` must have only this one.
-sys.path.insert(0, str(EXAMPLES))
 
 
 @pytest.fixture
