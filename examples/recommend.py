@@ -11,12 +11,12 @@ The same command resumes a run that was stopped.
 import argparse
 
 import numpy as np
-from common import cli, files
-from common.ratings import Ratings, made_up_ratings, read_ratings
 
 import ag
 import nn
 import storage
+from common import cli, files
+from common.ratings import Ratings, made_up_ratings, read_ratings
 
 
 class Factorisation(nn.Module):

@@ -7,10 +7,10 @@ Arjovsky, Chintala and Bottou, "Wasserstein GAN", 2017.
 import argparse
 
 import numpy as np
-from common import cli
 
 import ag
 import nn
+from common import cli
 from nn.optim import Clamp, RMSprop, schedules
 
 ANGLES = np.arange(8) * np.pi / 4

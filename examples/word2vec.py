@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from common import cli, files, stdlib
-from common.corpus import read_words
-from common.features import fold
 
 import ag
 import nn
 import storage
+from common import cli, files, stdlib
+from common.corpus import read_words
+from common.features import fold
 
 SPAN = 32  # Words of running text in one example.
 NOISE = 16  # Noise words that a span shares.

@@ -70,7 +70,7 @@ def _compile(
         source = specialized(function, dtype, checked)
         source.__qualname__ = name
         if caller == "c":
-            compiled = CFunc(source, (arguments, types.int64), {}, dict(OPTIONS))
+            compiled: Any = CFunc(source, (arguments, types.int64), {}, dict(OPTIONS))
         else:
             compiled = numba.njit(source, nogil=caller == "nogil", no_cfunc_wrapper=True, **OPTIONS)
         if not fingerprint(function).startswith("x"):

@@ -3,9 +3,10 @@ import gzip
 import io
 
 import pytest
-from common.files import Column, name, number, read_csv
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from common.files import Column, name, number, read_csv
 
 COLUMNS = Column(["text"]), Column(["label", "category"], name)
 CLEAN = 'text,label\n"Où, ça?",café\n"two\nlines, ""quoted""",b\n'

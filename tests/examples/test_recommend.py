@@ -1,7 +1,7 @@
 import pytest
-from common.ratings import as_ids
 
 import storage
+from common.ratings import as_ids
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import pytest
+
 from common.corpus import read_words
 
 TOPICS = [[f"{topic}{i}" for i in range(8)] for topic in ("fruit", "outil", "зверь", "city")]
