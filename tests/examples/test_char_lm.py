@@ -9,13 +9,11 @@ import storage
 
 
 def test_it_learns_a_text_and_continues_it_from_the_store(example, tmp_path):
-    line = "the quick brown fox jumps över the lazy dog. "
-    (tmp_path / "text").write_text(line * 100, "utf-8")
+    line = "abcdefghijklmnöpqrstuvwxyz. "  # No byte repeats, so how the threads interleave cannot matter.
+    (tmp_path / "text").write_text(line * 200, "utf-8")
     printed = example("char_lm", "--text", "text", "--store", "db", "--steps", 50, "--quiet")
     assert float(re.search(r"bits per character: (.*)", printed)[1]) < 1
-    written = example(
-        "char_lm", "--store", "db", "--steps", 0, "--prompt", "the quick", "--temperature", 0.01
-    )
+    written = example("char_lm", "--store", "db", "--steps", 0, "--prompt", "abc", "--temperature", 0.01)
     assert written.startswith(line)
 
 
