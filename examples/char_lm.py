@@ -18,13 +18,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from common import cli, files, stdlib
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 import ag
 import nn
 import storage
+from common import cli, files, stdlib
 
 BYTES, DIM, HIDDEN, LANES, WINDOW = 256, 32, 256, 16, 64
 SHORTEST_TEXT = 20 * LANES * 2  # So that each lane of the held-out part has something to predict.

@@ -14,12 +14,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
-from common import cli
-from common.conllu import Sentence, read_conllu
 
 import ag
 import nn
 import storage
+from common import cli
+from common.conllu import Sentence, read_conllu
 
 NOTHING = ""  # The padding key. It reads as zeros, as does a word that training never met.
 DIM, HIDDEN, DROPOUT, WORDS_PER_BATCH = 64, 128, 0.3, 400

@@ -2,6 +2,7 @@ import re
 
 import numpy as np
 import pytest
+
 from common.conllu import Sentence, read_conllu
 
 
