@@ -44,7 +44,7 @@ def measure(build, folder, stack):
         task = build(lambda: stack.enter_context(storage.Store(folder / "one", cache_bytes=cache)))
         np.testing.assert_allclose(task.trainer(accumulate=2).fit(task.batches)["loss"], loss, rtol=1e-3)
         alone = task.trainer(mode="async")  # The quickest form of one thread.
-    steps, found = 200, {"one": [], "two": []}
+    steps, found = 100, {"one": [], "two": []}
     before = distributed.bytes_sent(comm)
     for _ in range(ROUNDS + 1):
         for side, trainer, batches in (("one", alone, steps), ("two", together, 2 * steps)):

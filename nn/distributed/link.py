@@ -278,7 +278,7 @@ def _wait(is_done: Callable[[], bool], patience: float = math.inf) -> bool:
         if waited < _BUSY_SECONDS:
             os.sched_yield()
         else:
-            time.sleep(1e-4)
+            time.sleep(min(waited / 50, 0.002))
     return True
 
 
