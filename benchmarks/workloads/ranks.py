@@ -5,6 +5,7 @@ Both sides run in one job, in turn: while rank 0 trains alone, rank 1 sleeps.
 
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -37,6 +38,9 @@ def bags(open_store):
 
 def measure(build, folder, stack):
     comm, cache = distributed.world(), 2 << 30
+    if hasattr(os, "sched_setaffinity"):  # As `mpiexec -bind-to core` does, so that ranks never share one.
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[comm.rank % len(cores)]])
     shared = build(lambda: stack.enter_context(distributed.Shard(folder / "shards", comm, cache_bytes=cache)))
     together, alone = shared.trainer(comm=comm), None
     loss = together.fit(shared.batches)["loss"]
