@@ -8,10 +8,10 @@ demo: $(VENV)/.library
 	$(BIN)/python examples/classify.py --threads 2
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto -m "not parity"
+	$(BIN)/python -m pytest -q -n auto --dist worksteal -m "not parity"
 
 parity: $(VENV)/.parity
-	$(BIN)/python -m pytest -q -n auto -m parity
+	$(BIN)/python -m pytest -q -n auto --dist worksteal -m parity
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

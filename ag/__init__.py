@@ -1,5 +1,6 @@
 """Automatic differentiation on an explicit graph, run by compiled kernels."""
 
+from ag import habits
 from ag.checking import gradcheck
 from ag.compiled import Compiled, compile
 from ag.custom import elementwise_operator, numpy_operator
@@ -252,3 +253,5 @@ __all__ = [
     "var",
     "where",
 ]
+
+globals()["__getattr__"] = habits.module_getattr(__name__, habits.AG)

@@ -102,7 +102,9 @@ class Compiled(Generic[R]):
         self._local = threading.local()
         self._timer: Timer | None = None
 
-    def __call__(self, *arguments: Any) -> R:
+    def __call__(self, *arguments: Any, **named: Any) -> R:
+        if named:
+            return self._run((*arguments, *named.values()), self._next_key, None, tuple(named))
         return self._run(arguments, self._next_key, None)
 
     def __repr__(self) -> str:
@@ -114,8 +116,17 @@ class Compiled(Generic[R]):
     def _next_key(self) -> int:
         return stream_key(self._seed, next(self._calls))
 
-    def _run(self, arguments: Sequence[Any], key: Callable[[], int], held: Later | None) -> Any:
-        """See `Program.run`. A trainer calls this to choose the random draws and the moment of delivery."""
+    def _run(
+        self,
+        arguments: Sequence[Any],
+        key: Callable[[], int],
+        held: Later | None,
+        names: tuple[str, ...] = (),
+    ) -> Any:
+        """See `Program.run`. A trainer calls this to choose the random draws and the moment of delivery.
+
+        The last arguments are passed by their `names`.
+        """
         try:
             space = self._local.space
         except AttributeError:
@@ -124,16 +135,24 @@ class Compiled(Generic[R]):
             space = _Workspace()
         arrays = [x if type(x) is np.ndarray and x.dtype in _READY else _prepare(x) for x in arguments]
         signature = [(x.shape, x.dtype) if type(x) is np.ndarray else ((), type(x)) for x in arrays]
+        if names:
+            signature.append(((), names))
         try:
             space.busy = True
             program = space.find(signature)
             if program is None:
-                program = Program(self._function, arrays, self._training, self._grad, chosen(self._params))
+                function = functools.partial(_call_by_name, self._function, names)
+                program = Program(function, arrays, self._training, self._grad, chosen(self._params))
                 space.add(signature, program)
             program.tape.timer = self._timer
             return program.run(arrays, key, held)
         finally:
             space.busy = False
+
+
+def _call_by_name(function: Callable[..., Any], names: tuple[str, ...], *nodes: Node | None) -> Any:
+    first = len(nodes) - len(names)
+    return function(*nodes[:first], **dict(zip(names, nodes[first:], strict=True)))
 
 
 def _prepare(argument: Any) -> Any:

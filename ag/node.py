@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 import ag
+from ag import habits
 from ag.methods import Methods
 from ag.parameter import Parameter
 from ag.spec import Shape, Spec
@@ -86,6 +87,9 @@ class Node(Methods):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("a 0-d node has no length")
@@ -107,6 +111,9 @@ class Node(Methods):
 
     def __repr__(self) -> str:
         return self._graph._describe(self)
+
+
+habits.explain_in_class(Node, habits.NODE)
 
 
 class TransientNode(Node):

@@ -40,10 +40,10 @@ def graph_of(name: str, *inputs: Any) -> "Graph":
     for x in inputs:
         if isinstance(x, Node):
             return x._graph
-    raise TypeError(
-        f"{name}: no operand is a node, so there is no graph to record in. "
-        "Make one with g.constant(x), g.variable(x) or g.wrap(param), where g is an ag.Graph or a node's .graph"
-    )
+    cure = "Make one with g.constant(x) or g.variable(x), where g is an ag.Graph, or call a model through ag.compile"
+    if isinstance(inputs[0] if inputs else None, Parameter):
+        cure = "A Param belongs to no graph: write x.graph.wrap(param).T for param.T, where x is any node, or g.wrap(param)"
+    raise TypeError(f"{name}: no operand is a node, so there is no graph to record in. {cure}")
 
 
 def as_nodes(name: str, *inputs: Any) -> list[Node]:
@@ -96,7 +96,9 @@ def coerce(
             level = max(level, "bif".index(found), 2 if kind is FLOAT else kind is NUMBER)
     if len(floats) > 1:
         which = (
-            "the inputs" if floats[FLOAT32] == floats[FLOAT64] else f"{floats[FLOAT32]} and {floats[FLOAT64]}"
+            "the inputs"
+            if floats[FLOAT32] == floats[FLOAT64]
+            else f"{floats[FLOAT32]} (float32) and {floats[FLOAT64]} (float64)"
         )
         raise TypeError(
             f"{name}: {which} mix float32 and float64. Convert an array with .astype(np.float32) "

@@ -77,10 +77,7 @@ class Program:
         ]
         self._offsets, self._value_bytes = self._lay_out(uses, reuse=not grad)
 
-        self.trainables = {
-            *tape.params.values(),
-            *(host.trainable for host in tape.hosts.values() if host.trainable),
-        }
+        self.trainables = tape.trainables()
         self._generation = Trainable.generation
         self._trained = {trainable: trainable.requires_grad for trainable in self.trainables}
         # A table can be frozen through `storage`, which does not start a new generation.

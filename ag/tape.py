@@ -83,6 +83,9 @@ class Tape:
         start = self.rows[i, OPERANDS]
         return self._operands[start : start + self.plans[i].count].tolist()
 
+    def trainables(self) -> set[Trainable]:
+        return {*self.params.values(), *(host.trainable for host in self.hosts.values() if host.trainable)}
+
     def place(self, i: int, buffer: Any, at: int) -> None:
         self.buffers[i] = buffer
         self.rows[i, VALUE] = at

@@ -20,12 +20,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
-from common import cli, files, stdlib
-from common.features import NGrams
 
 import ag
 import nn
 import storage
+from common import cli, files, stdlib
+from common.features import NGrams
 
 Labelled = tuple[list[str], list[str]]  # Texts, and the label of each.
 

@@ -3,7 +3,8 @@
 from nn import packages  # noqa: F401 (first, to explain a failure of the imports below)
 
 # isort: split
-from nn import distributed, init, optim
+from ag.habits import module_getattr
+from nn import distributed, habits, init, optim
 from nn.attachment import attach
 from nn.checkpoint import CheckpointError, load, read_checkpoint, save
 from nn.init import manual_seed
@@ -158,3 +159,5 @@ __all__ = [
     "sparsemax_loss",
     "vector_to_parameters",
 ]
+
+globals()["__getattr__"] = module_getattr(__name__, habits.NN)

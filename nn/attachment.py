@@ -1,11 +1,14 @@
 """Keeps dense Params in a store, in the same commits as its rows."""
 
+import warnings
+
 import storage
 from ag.native import cell
-from nn import tree
+from nn import tree, watch
 from nn.module import Module
 from nn.param import Param
 from nn.payload import Payload
+from nn.sparse.table_param import TableParam
 from storage.backend import Record, records_of
 
 _VALUE, _STATE = "value", "state."
@@ -83,7 +86,8 @@ def _keep(store: storage.Store, params: dict[str, Param]) -> dict[str, _Kept]:
         if (record := records.read(key)) is not None:
             kept[key].check(record)
         elif store.readonly:
-            raise tree.no_such(f"entry of the read-only store {store.path}", key, records.names())
+            error = tree.no_such(f"entry of the read-only store {store.path}", key, records.names())
+            raise KeyError(f"{error.args[0]}. Was the model attached, under this name, when it was trained?")
     for key, entry in kept.items():
         if (record := records.read(key)) is not None:  # Read again, so that the model is not in memory twice.
             entry.load(record)
@@ -109,7 +113,15 @@ class _Attached:
         """Keeps the Params at new paths. The stored value wins there, unlike over a Param that replaces one."""
         kept = {entry.param for entry in self._kept.values()}
         new = {key: p for key, p in self._params().items() if key not in self._kept and p not in kept}
+        names = set(records_of(self._store).names()) if new else set()
         self._kept |= _keep(self._store, new)
+        unused = sorted(key for key in names - self._kept.keys() if key.startswith(f"{self._name}."))
+        if unused and (fresh := sorted(new.keys() - names)):
+            warnings.warn(
+                f"{self._store.path} has nothing for {', '.join(fresh[:4])}, which start afresh, while its "
+                f"{', '.join(unused[:4])} match no Param. If a layer was renamed, give it its old name",
+                stacklevel=4,
+            )
 
     def _params(self) -> dict[str, Param]:
         """By key, without those that the store has under another name."""
@@ -133,6 +145,23 @@ class _Attached:
                 self._kept[key] = entry
                 if not self._store.readonly and (record := entry.dump()):
                     records_of(self._store).write(key, record)
+
+
+def warn_if_left_unattached(entry: TableParam) -> None:
+    """Serving trained rows through layers that still have their random weights gives nonsense, and no error."""
+    store = entry.table.store
+    stored = {key.partition(".")[2] for key in records_of(store).names()}
+    for model in watch.holders_of([entry]) if stored else ():
+        params = {
+            path: param for path, param in tree.once(tree.named_state(model)) if isinstance(param, Param)
+        }
+        untouched = all(p._store is None and p._cell.words[cell.CHANGES] == 1 for p in params.values())
+        if params and untouched and params.keys() <= stored:
+            return warnings.warn(
+                f"{store.path} holds weights for this {type(model).__name__}, which still has its initial ones; "
+                "call nn.attach(model, store)",
+                stacklevel=2,
+            )
 
 
 def is_attached(model: Module, store: storage.Store) -> bool:

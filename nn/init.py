@@ -11,7 +11,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ag.habits import module_getattr
 from ag.spec import float_type
+from nn import habits
 
 __all__ = [
     "achlioptas",
@@ -27,6 +29,8 @@ __all__ = [
     "xavier_normal",
     "xavier_uniform",
 ]
+
+globals()["__getattr__"] = module_getattr(__name__, habits.INIT)
 
 _Shape = int | Sequence[int]
 _Fan = Literal["fan_in", "fan_out"]

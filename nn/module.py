@@ -1,12 +1,13 @@
 """The base of layers and models."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, Self, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
-from nn import summary, tree, watch
+from ag.habits import explain_in_class
+from nn import habits, summary, tree, watch
 from nn.param import Buffer, Param
 from nn.tree import Entry, named_state
 
@@ -149,3 +150,16 @@ class Module(tree.Branch):
 
     def __repr__(self) -> str:
         return summary.outline(self)
+
+
+class _NoSwitch:
+    """`model.training = False` would otherwise be accepted, and do nothing."""
+
+    def __get__(self, *arguments: Any) -> NoReturn:
+        raise AttributeError(f"a Module has no training switch; {habits.MODE}")
+
+    __set__ = __get__
+
+
+explain_in_class(Module, habits.MODULE)
+setattr(Module, "training", _NoSwitch())  # noqa: B010 (unseen by type checkers, which then report it too)

@@ -7,9 +7,11 @@ import numpy as np
 import numpy.typing as npt
 
 import storage
+from ag.habits import explain_in_class
 from ag.native import cell
 from ag.parameter import Parameter
 from ag.spec import FLOAT32, INT64, as_array
+from nn import habits
 from nn.native.state import State
 from nn.payload import Payload
 from nn.sparse.gradient import PendingRows
@@ -253,6 +255,9 @@ class Param(Parameter):
         self._state = state
         self._cell.words[cell.PAYLOAD] = state.address if state else 0
         self._cell.words[cell.CHANGES] += 1
+
+
+explain_in_class(Param, habits.PARAM)
 
 
 class Buffer(Param):

@@ -76,8 +76,8 @@ class Watch:
         return True
 
 
-def _watch_holders_of(trainables: frozenset[Trainable]) -> Watch:
-    """A function can reach a Param without calling its module, so all living modules are searched."""
+def holders_of(trainables: Iterable[Trainable]) -> list[tree.Branch]:
+    """The living modules that hold any of these, at any depth."""
     parents: dict[int, list[Any]] = {}
     queue: list[Any] = [
         module for reference in list(_modules.values()) if (module := reference()) is not None
@@ -92,7 +92,8 @@ def _watch_holders_of(trainables: frozenset[Trainable]) -> Watch:
     found: list[Any] = list(trainables)
     for member in found:
         found += parents.pop(id(member), ())
-    return Watch(holder for holder in reversed(found) if isinstance(holder, tree.Branch))
+    return [holder for holder in reversed(found) if isinstance(holder, tree.Branch)]
 
 
-compiled.make_watch = _watch_holders_of
+# A function can reach a Param without calling its module, so the modules are found from the Params.
+compiled.make_watch = lambda trainables: Watch(holders_of(trainables))

@@ -18,7 +18,9 @@ def resident_mib():
 @workload
 def flat_memory():
     rng = np.random.default_rng(0)
-    model = nn.Sequential(nn.EmbeddingBag(1000, 16), nn.Linear(16, 16), nn.ReLU(), nn.Dropout(), nn.Linear(16, 4))
+    model = nn.Sequential(
+        nn.EmbeddingBag(1000, 16), nn.Linear(16, 16), nn.ReLU(), nn.Dropout(), nn.Linear(16, 4)
+    )
     optimizer = nn.optim.Adam(model)
 
     def loss(keys, offsets, labels):
@@ -37,7 +39,9 @@ def flat_memory():
             optimizer.step()
             if number % 10_000 == 9_999:
                 sizes.append(resident_mib())
-        yield limit(name, max(sizes) - sizes[0], at_most=8, unit="MiB more than after 10,000 of 100,000 steps")
+        yield limit(
+            name, max(sizes) - sizes[0], at_most=8, unit="MiB more than after 10,000 of 100,000 steps"
+        )
 
 
 @workload
@@ -54,5 +58,7 @@ def million_nodes():
 
     seconds(1000)
     small, large = np.median([(seconds(100_000), seconds(1_000_000)) for _ in range(5)], axis=0)
-    text = f"{large:.2f} s forward and backward, {large / small:.1f}x the time of 100,000 nodes  [at most 15x]"
+    text = (
+        f"{large:.2f} s forward and backward, {large / small:.1f}x the time of 100,000 nodes  [at most 15x]"
+    )
     yield Result("million-nodes", text, bool(large <= 15 * small))

@@ -81,7 +81,8 @@ def load(
     strict: False lets missing and unexpected names pass, into the report. A wrong shape is still an error.
     payloads: False leaves out the optimizer's state, if `save` wrote it.
     table_keys: from a stored table's name in the model to a key for each row. By default 0, 1, 2 and so on.
-    allow_changed_tables: True accepts a stored table whose rows have changed since `save`.
+    allow_changed_tables: True accepts a stored table whose rows have changed since `save`, and lets a
+        matrix overwrite rows that have been trained.
     """
     target = Target(model)
     renamer, problems = Renamer(rename, target), Problems(target)

@@ -17,6 +17,7 @@ from nn.param import Param
 from nn.payload import Payload
 from nn.sparse.table_param import TableParam
 from storage import Table
+from storage.backend import rows_of
 
 RowKeys = Sequence[str] | Sequence[int] | np.ndarray
 
@@ -110,6 +111,10 @@ def plan(
         elif not isinstance(entry.value, TableReference):
             keys = next((given for n, given in table_keys.items() if target.slots[n] is slot), None)
             transfer = _plan_table(name, slot.table, entry, keys, problems)
+            # A program that loads at its start, and is run again to resume, would lose its training.
+            if not allow_changed_tables and (rule := rows_of(slot.table).rule):
+                cure = "load only into a new table, or pass allow_changed_tables=True to overwrite its rows"
+                problems.add("Stored tables", name, f"{slot._label} has been trained by {rule}; {cure}")
         elif not allow_changed_tables:
             _check_reference(name, slot.table, entry.value, problems)
         if transfer is not None:

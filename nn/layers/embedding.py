@@ -7,9 +7,10 @@ import numpy as np
 import numpy.typing as npt
 
 import storage
-from ag import Node, Operand
+from ag import Graph, Node, Operand
 from ag.operands import graph_of
 from nn import init
+from nn.attachment import warn_if_left_unattached
 from nn.module import Module
 from nn.param import Param
 from nn.sparse.lookup import MODES, look_up, look_up_bags
@@ -117,6 +118,8 @@ class EmbeddingBag(_InMemory):
 
 
 class _Stored(Module):
+    _served = False
+
     _shown = ("embedding_dim",)
 
     def __init__(self, table: storage.Table) -> None:
@@ -130,6 +133,12 @@ class _Stored(Module):
     def embedding_dim(self) -> int:
         return self.table.dim
 
+    def _source(self, graph: Graph) -> TableRows:
+        if not (graph.training or self._served):
+            self._served = True
+            warn_if_left_unattached(self.weight)
+        return TableRows(self.weight, graph.training)
+
 
 class StoredEmbedding(_Stored):
     """The rows of a table: integer or string keys (...) give (..., table.dim).
@@ -138,7 +147,7 @@ class StoredEmbedding(_Stored):
     """
 
     def forward(self, keys: Operand) -> Node:
-        source = TableRows(self.weight, graph_of("StoredEmbedding", keys).training)
+        source = self._source(graph_of("StoredEmbedding", keys))
         return look_up("StoredEmbedding", source, keys)
 
 
@@ -155,7 +164,7 @@ class StoredEmbeddingBag(_Stored):
         self, keys: Operand, offsets: Operand | None = None, per_sample_weights: Operand | None = None
     ) -> Node:
         name = "StoredEmbeddingBag"
-        source = TableRows(self.weight, graph_of(name, keys, offsets, per_sample_weights).training)
+        source = self._source(graph_of(name, keys, offsets, per_sample_weights))
         return look_up_bags(
             name, source, self.mode, self.include_last_offset, keys, offsets, per_sample_weights
         )

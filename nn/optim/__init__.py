@@ -1,5 +1,7 @@
 """Optimizers. Each rule is written once, and serves dense Params and the rows of tables."""
 
+from ag.habits import module_getattr
+from nn import habits
 from nn.optim import schedules
 from nn.optim.constraints import Clamp, MaxNorm, UnitNorm
 from nn.optim.optimizer import Combined, Optimizer
@@ -22,3 +24,5 @@ __all__ = [
     "UnitNorm",
     "schedules",
 ]
+
+globals()["__getattr__"] = module_getattr(__name__, habits.OPTIM)

@@ -3,12 +3,15 @@
 import math
 import operator
 import threading
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NoReturn, TypedDict
 
 import numpy as np
 
+from ag.habits import explain_in_class
 from ag.parameter import Trainable
+from nn import habits
 from nn.module import Module
 from nn.optim.constraints import Constraint
 from nn.optim.rule import Rule
@@ -20,6 +23,12 @@ from nn.tree import Entry
 from nn.watch import Watch
 
 Params = Module | Entry | Iterable[Module | Entry]
+
+
+_WASTED = (
+    "zero_grad() keeps discarding the gradients just before step(), so nothing is trained. A compiled function "
+    "has run backward when it returns, and step() clears the gradients: remove zero_grad()"
+)
 
 
 class Options(TypedDict, total=False):
@@ -50,6 +59,7 @@ class Optimizer:
         grad_norm: With `clip_grad_norm`, the norm of the last step's gradients before clipping.
     """
 
+    _discarded, _wasted_steps = False, 0
     _ranges: ClassVar[dict[str, tuple[float, float]]] = {}
     _usual_range: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
     _rule: Rule | None = None
@@ -94,11 +104,19 @@ class Optimizer:
 
         If any gradient is not finite, it discards them all, changes nothing, and raises FloatingPointError.
         """
+        if self._discarded:
+            self._discarded = False
+            if not any(entry.has_grad for entry in self.parameters()):
+                self._wasted_steps += 1
+                if self._wasted_steps == 5:
+                    warnings.warn(_WASTED, stacklevel=2)
         self._step(1.0)
 
     def zero_grad(self) -> None:
         """Discards the gradients. `step` clears them too, so a usual loop does not need this."""
-        self._stepper().discard()
+        stepper = self._stepper()
+        self._discarded = any(entry.has_grad for entry in stepper.owners)
+        stepper.discard()
 
     def parameters(self) -> list[Entry]:
         return list(self._stepper().owners)
@@ -224,6 +242,9 @@ class Optimizer:
             raise
         if self.clip_grad_norm is not None:
             self.grad_norm = norm
+
+
+explain_in_class(Optimizer, habits.OPTIMIZER)
 
 
 class Combined(Optimizer):

@@ -93,6 +93,7 @@ class Trainer:
         self._earlier_epochs = self._earlier_batches = 0
         self._stop_asked = False
         self._workers: Workers | None = None
+        self._last_length: int | None = None  # The batches of the last epoch: a guess for the progress bar.
 
     def fit(
         self,
@@ -157,7 +158,7 @@ class Trainer:
             if run.resumed and self._team.leads:
                 self._say_if_finished(run.position, epochs, watched)
             gate = contextlib.nullcontext() if self._store is None else records_of(self._store).steps
-            loss = ag.compile(self._loss, params=self._optimizer.parameters())
+            loss = ag.compile(self._checked_loss, params=self._optimizer)
             job = Job(loss, self._optimizer, workers, self._seed, self._accumulate, gate)
             while run.position.epoch < epochs and not (
                 self._should_stop() or watched.has_given_up(run.position.history)
@@ -187,6 +188,14 @@ class Trainer:
         self._stop_asked = True
         if (workers := self._workers) is not None:
             workers.stopping = True
+
+    def _checked_loss(self, *nodes: ag.Node) -> Any:
+        result = self._loss(*nodes)
+        if nodes[0].graph._tape.trainables().isdisjoint(self._optimizer.parameters()):
+            raise ValueError(
+                "the loss uses none of the optimizer's Params; it takes a batch, and must call the model"
+            )
+        return result
 
     def _should_stop(self) -> bool:
         return self._team.any(self._stop_asked)
@@ -229,7 +238,7 @@ class Trainer:
 
         return tqdm(
             desc=f"epoch {run.position.epoch + 1}/{epochs}",
-            total=len(batches) if isinstance(batches, Sized) else None,
+            total=len(batches) if isinstance(batches, Sized) else self._last_length,
             initial=run.position.batch,
             unit="batch",
             disable=not self._progress,
@@ -244,7 +253,10 @@ class Trainer:
         by_time = self._store is not None and self._commit_every is None
 
         def meanwhile() -> None:
-            bar.set_postfix(loss=f"{position.loss:.4g}", refresh=False)
+            if position.examples:
+                bar.set_postfix(loss=f"{position.loss:.4g}", refresh=False)
+            elif not bar.disable and not bar.postfix and time.perf_counter() - start > 2:
+                bar.set_postfix_str("a first run compiles its kernels")
             bar.update(position.batch - bar.n)
             if self._stop_asked or (by_time and time.perf_counter() - start > _COMMIT_SECONDS):
                 job.workers.stopping = True
@@ -258,6 +270,7 @@ class Trainer:
                 position.seconds += time.perf_counter() - start
             meanwhile()
             if epoch.finished:
+                self._last_length = position.batch
                 if not position.batch:
                     raise ValueError(f"epoch {position.epoch + 1} has no batches")
                 return True

@@ -152,7 +152,9 @@ def test_types_of_leaves_and_numbers():
     assert (g.constant([1, 2]) * 0.5).value.tolist() == [0.5, 1]
     assert (wide * g.constant([True, False])).value.tolist() == [1, 0]
     assert np.signbit((narrow * 0.0).value + 0).sum() == 0 < np.signbit((narrow * -0.0).value).sum()
-    with pytest.raises(TypeError, match=r"add: x and y mix float32 and float64.*astype"):
+    with pytest.raises(
+        TypeError, match=r"add: x \(float32\) and y \(float64\) mix float32 and float64.*astype"
+    ):
         narrow + wide
     with pytest.raises(TypeError, match="only floats have gradients"):
         g.variable(np.arange(3))
@@ -194,7 +196,7 @@ def test_an_operator_needs_a_node():
         lambda: w * 2,
         lambda: nn.Linear(1, 1)([1.0]),
     ):
-        with pytest.raises(TypeError, match=r"no operand is a node.*g\.constant"):
+        with pytest.raises(TypeError, match=r"no operand is a node.*g\.(constant|wrap)"):
             use()
     with pytest.raises(TypeError, match="tanh: x must hold floats, got strings"):
         ag.tanh(ag.Graph().constant(["a"]))

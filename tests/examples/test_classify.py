@@ -3,10 +3,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from common import stdlib
-from common.features import NGrams
 
 import storage
+from common import stdlib
+from common.features import NGrams
 
 TINY = """text,label
 I love this film,good
