@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
 
+from ag import recording
 from ag.graph import check_seed, stream_key
 from ag.host import Later
 from ag.native.layout import aligned_bytes
@@ -22,15 +23,6 @@ _MOST_PROGRAMS, _MOST_ROWS = 256, 500_000  # Per function and thread.
 _READY = frozenset((FLOAT32, FLOAT64, INT64, BOOL))
 
 R = TypeVar("R")
-Watch = Callable[[], bool]
-
-
-def _unwatched(trainables: frozenset[Trainable]) -> Watch:
-    return lambda: True
-
-
-# `nn` sets this. It makes a test of whether the modules that hold these Params still hold the same ones.
-make_watch: Callable[[frozenset[Trainable]], Watch] = _unwatched
 
 
 class _Workspace:
@@ -42,8 +34,8 @@ class _Workspace:
         self.forget()
 
     def forget(self) -> None:
-        self.programs: OrderedDict[tuple[Any, ...], tuple[Program, Watch]] = OrderedDict()
-        self.watches: dict[frozenset[Trainable], Watch] = {}
+        self.programs: OrderedDict[tuple[Any, ...], tuple[Program, Callable[[], bool]]] = OrderedDict()
+        self.watches: dict[frozenset[Trainable], recording.Watch] = {}
         self.raggeds: list[frozenset[int]] = []
         self.rows = 0
 
@@ -72,10 +64,14 @@ class _Workspace:
         if trainables not in self.watches:
             if len(self.watches) >= _MOST_PROGRAMS:
                 self.watches.clear()
-            self.watches[trainables] = make_watch(trainables)
+            self.watches[trainables] = recording.watch_holders(trainables)
         if program.ragged not in self.raggeds:
             self.raggeds.append(program.ragged)
-        self.programs[_key(signature, program.ragged)] = program, self.watches[trainables]
+        # Modules that it called count too: one may hold no Param, or have changed while it was being recorded.
+        main = self.watches[trainables]
+        others = [watch for watch in program.watches if not (watch.covered <= main.covered and watch())]
+        check = (lambda: main() and all(watch() for watch in others)) if others else main
+        self.programs[_key(signature, program.ragged)] = program, check
         self.rows += len(program.tape.plans)
         while len(self.programs) > _MOST_PROGRAMS or (self.rows > _MOST_ROWS and len(self.programs) > 1):
             self.rows -= len(self.programs.popitem(last=False)[1][0].tape.plans)

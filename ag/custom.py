@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numba.core.errors import NumbaError
 
+from ag import recording
 from ag.elementwise import Elementwise
 from ag.host import HostCall, Later
-from ag.native.specialize import check_indices
+from ag.native.specialize import check_indices, frozen
 from ag.node import Node, Operand
 from ag.operands import as_nodes
 from ag.spec import STRING, as_array
@@ -22,6 +23,11 @@ class _OwnElementwise(Elementwise):
 
 def _guarded(function: Callable[..., float]) -> Callable[..., float]:
     """A kernel cannot raise, so an element on which `function` raises becomes NaN."""
+
+    try:
+        function = frozen(function)
+    except RecursionError:
+        raise TypeError(f"{function.__name__} is recursive, which a kernel cannot be; write a loop") from None
 
     @check_indices
     def guarded(*operands: float) -> float:
@@ -69,7 +75,7 @@ def elementwise_operator(
             plan = node._tape.plans[node._id]
             if node._graph._keeps and any(derivatives):
                 plan.backward()  # Now, so that a mistake in a derivative is reported with the operator.
-        except (NumbaError, RecursionError) as error:
+        except NumbaError as error:
             raise TypeError(
                 f"{label}: Numba cannot compile it; ag.numpy_operator takes any code. {error}"
             ) from None
@@ -147,8 +153,9 @@ def numpy_operator(
         graph = nodes[0]._graph
         with_settings = backward and functools.partial(backward, **settings)
         call = _NumPyCall(label, functools.partial(forward, **settings), with_settings, len(nodes))
-        graph._compute(max(node._id for node in nodes) + 1)
-        result = call.compute([graph._tape.value(node._id) for node in nodes])
+        with recording.collecting(None):  # NumPy code runs again at each replay, so it may read Params.
+            graph._compute(max(node._id for node in nodes) + 1)
+            result = call.compute([graph._tape.value(node._id) for node in nodes])
         if not graph._lazy:
             call.first = result
         return call.record(nodes, result.shape, result.dtype)

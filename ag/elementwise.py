@@ -39,8 +39,6 @@ class Elementwise(Operator):
         shared = next(k for k, name in enumerate(names) if name not in kinds)
 
         def plan(*specs: Spec) -> Result:
-            if not all(specs):
-                raise TypeError("an operand is None")
             shape = broadcast_shapes(*(x.shape for x in specs))
             rows, n, steps, outer = walk(shape, [strides_within(x.shape, shape) for x in specs])
             kernels = _kernels(name, names, function, gradients, tuple(map(bool, steps)), rows == 1)

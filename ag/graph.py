@@ -144,6 +144,7 @@ class Graph:
         Params that were first used in those steps are read anew. Dropout keeps its masks. No node is ever
         stale: those of later steps are computed when they are next read.
         """
+        self._check_idle("forward")
         stop = self.time_step + 1 if stop is None else stop
         if not 0 <= start < stop <= self.time_step + 1:
             raise IndexError(
@@ -161,6 +162,7 @@ class Graph:
         The graph is computed again from the leaf's time step on, by `forward` or when it is next read.
         """
         self._check(leaf, "replace_value")
+        self._check_idle("replace_value")
         tape, i = self._tape, leaf._id
         if not self._keeps:
             raise RuntimeError(
@@ -201,6 +203,7 @@ class Graph:
             params: A module or Params. No other Param or table gets a gradient.
         """
         self._check(node, "backward")
+        self._check_idle("backward")
         if not self._keeps:
             raise RuntimeError("backward: this graph was made with grad=False, and keeps nothing for it")
         seed = _output_grad(node, output_grad)
@@ -230,6 +233,7 @@ class Graph:
 
     def clear(self) -> None:
         """Drops all nodes and returns to time step 0. Random draws go on with new values."""
+        self._check_idle("clear")
         timer = self._tape.timer
         self._tape.__init__()  # type: ignore[misc]  # Nodes that users still hold must not keep it all alive.
         self._clears += 1
@@ -328,6 +332,12 @@ class Graph:
                 f"{name}: node {node._id} was dropped when its graph was cleared; keep its .value instead"
             )
 
+    def _check_idle(self, name: str) -> None:
+        if self._tape.in_host:
+            raise RuntimeError(
+                f"{name}: the graph is in the middle of running the NumPy operator that asks for this"
+            )
+
     # Computing
 
     def _step_of(self, i: int) -> int:
@@ -394,7 +404,8 @@ class Graph:
 
     def _value(self, node: Node) -> np.ndarray:
         self._check(node, "value")
-        self._compute(node._id + 1)
+        if node._id >= self._computed:  # All of it, since a layer updates its statistics after its result.
+            self._compute(len(self._tape.plans))
         value = self._tape.value(node._id).view()
         value.flags.writeable = False
         return value

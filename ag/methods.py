@@ -17,7 +17,7 @@ def _one_sequence(values: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-class Methods:
+class Operators:
     """Shared by nodes and Params. A Param has no graph, so it needs a node as its partner."""
 
     __slots__ = ()
@@ -119,8 +119,6 @@ class Methods:
             "change a Param with update or replace_value"
         )
 
-    # Shapes. Sizes may be given one by one, or as one sequence.
-
     def size(self: Any, dim: int | None = None) -> Any:
         """The shape, or the size of one axis."""
         return self.shape if dim is None else self.shape[dim]
@@ -130,6 +128,12 @@ class Methods:
 
     def numel(self: Any) -> int:
         return math.prod(self.shape)
+
+
+class Methods(Operators):
+    """A node's own. Sizes may be given one by one, or as one sequence."""
+
+    __slots__ = ()
 
     @property
     def T(self: Any) -> "Node":
@@ -154,8 +158,8 @@ class Methods:
     def expand(self: Any, *sizes: Any) -> "Node":
         return ag.expand(self, _one_sequence(sizes))
 
-    def repeat(self: Any, *sizes: Any) -> "Node":
-        return ag.repeat(self, _one_sequence(sizes))
+    def repeat(self: Any, *repeats: Any) -> "Node":
+        return ag.repeat(self, _one_sequence(repeats))
 
     def flip(self: Any, *dims: Any) -> "Node":
         return ag.flip(self, _one_sequence(dims))
@@ -239,8 +243,8 @@ class Methods:
     def cos(self: Any) -> "Node":
         return ag.cos(self)
 
-    def pow(self: Any, exponent: "Operand") -> "Node":
-        return ag.pow(self, exponent)
+    def pow(self: Any, y: "Operand") -> "Node":
+        return ag.pow(self, y)
 
     def clamp(self: Any, min: "Operand | None" = None, max: "Operand | None" = None) -> "Node":
         return ag.clamp(self, min, max)

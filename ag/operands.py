@@ -8,7 +8,7 @@ import numpy as np
 
 import ag
 from ag.node import Node
-from ag.parameter import Parameter
+from ag.parameter import NO_GRAPH, Parameter
 from ag.spec import BOOL, FLOAT32, FLOAT64, INT64, STRING, as_array
 
 if TYPE_CHECKING:
@@ -40,10 +40,10 @@ def graph_of(name: str, *inputs: Any) -> "Graph":
     for x in inputs:
         if isinstance(x, Node):
             return x._graph
-    cure = "Make one with g.constant(x) or g.variable(x), where g is an ag.Graph, or call a model through ag.compile"
+    cure = "make one with g.constant(x) or g.variable(x), where g is an ag.Graph, or call a model through ag.compile"
     if isinstance(inputs[0] if inputs else None, Parameter):
-        cure = "A Param belongs to no graph: write x.graph.wrap(param).T for param.T, where x is any node, or g.wrap(param)"
-    raise TypeError(f"{name}: no operand is a node, so there is no graph to record in. {cure}")
+        cure = NO_GRAPH
+    raise TypeError(f"{name}: no operand is a node, so there is no graph to record in; {cure}")
 
 
 def as_nodes(name: str, *inputs: Any) -> list[Node]:

@@ -26,7 +26,8 @@ class Operator:
     `operands` names the operands in order, each with its `Kind`. One named `inputs` stands for any number.
 
     `plan(*specs, **settings)` checks everything that the kernels rely on, raises if it is wrong, and returns a
-    `Result`. An optional operand that is left out is None there, and a null pointer in the kernels.
+    `Result`. An operand that it annotates as optional may be left out. That is None there,
+    and a null pointer in the kernels.
 
     A kernel asks for its arguments by name: `out` and `d_out`, an operand `x` and its gradient `d_x`, and
     the arguments of the `Result`. `forward` fills `out`. `backward` adds to each `d_x` that is not null. It
@@ -86,6 +87,9 @@ class Operator:
 
     def _call_slowly(self, inputs: Sequence[Any], settings: dict[str, Any]) -> Node:
         graph, nodes = coerce(self.name, inputs, self.kinds(len(inputs)))
+        for x, (name, _) in zip(nodes, self.kinds(len(nodes)), strict=True):
+            if x is None and "None" not in str(self._plan.__annotations__.get(name)):
+                raise TypeError(f"{self.name}: {name} must be given, and is None")
         specs = [None if x is None else x._spec for x in nodes]
         key = (*specs, *settings.values())
         try:

@@ -6,17 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from ag.methods import Methods
+from ag.habits import explain_in_class
+from ag.methods import Methods, Operators
 from ag.native import cell, layout
 from ag.plan import Plan, Result
 from ag.spec import Shape
+
+NO_GRAPH = "a Param belongs to no graph, so use x.graph.wrap(param), where x is any node, or g.wrap(param)"
 
 
 class Trainable:
     """Something that receives gradients."""
 
     # Changes when any of them is frozen, unfrozen or attached, so that caches need one comparison.
-    generation = 0
+    _generation = 0
     _generations = itertools.count(1)
     _new_id = staticmethod(itertools.count().__next__)
 
@@ -26,10 +29,10 @@ class Trainable:
 
     @staticmethod
     def _changed() -> None:
-        Trainable.generation = next(Trainable._generations)
+        Trainable._generation = next(Trainable._generations)
 
 
-class Parameter(Trainable, Methods):
+class Parameter(Trainable, Operators):
     """A dense value that any number of graphs can wrap."""
 
     @property
@@ -46,12 +49,19 @@ class Parameter(Trainable, Methods):
         return self._cell.shape
 
     @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
     def dtype(self) -> np.dtype:
         return self._cell.dtype
 
     @property
     def grad(self) -> np.ndarray | None:
         raise NotImplementedError
+
+
+explain_in_class(Parameter, {" ".join(name for name in vars(Methods) if name[0] != "_"): NO_GRAPH})
 
 
 def chosen(params: Any) -> frozenset[Trainable] | None:

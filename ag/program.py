@@ -7,12 +7,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 import ag
+from ag import recording
 from ag.graph import Graph
 from ag.host import Later
 from ag.native import executor, layout
 from ag.node import Node
 from ag.parameter import Parameter, Trainable
 from ag.spec import STRING, Shape
+from ag.tape import Tape
 
 
 class _Argument(Node):
@@ -33,11 +35,14 @@ class _Recording(Graph):
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(
-            "compile: the function is recorded once and replayed, so it cannot read a node's value or gradient, "
-            "branch on it, or run the graph itself. Use ag.where to choose, return the node, or use an ag.Graph"
+            f"{recording.REPLAYED} a node's value or gradient, branch on it, or run the graph itself. "
+            "Use ag.where to choose, return the node, or use an ag.Graph"
         )
 
     _value = _grad = backward = forward = replace_value = clear = _refuse
+
+    def constant(self, value: Any) -> Node:
+        return ag.detach(self.wrap(value)) if isinstance(value, Parameter) else super().constant(value)
 
     def _apply(self, later: Later) -> None:
         pass  # Rows are computed here only to learn a shape. The replay has the effects.
@@ -56,8 +61,12 @@ class Program:
     ) -> None:
         graph = _Recording(training)
         nodes = [None if x is None else graph._node(graph.constant(x)._id, _Argument) for x in arguments]
-        outputs = self._outputs(graph, function(*nodes), grad)
-        tape = self.tape = graph._tape
+        self.watches: list[recording.Watch] = []
+        with recording.collecting(self.watches):
+            outputs = self._outputs(graph, function(*nodes), grad)
+        # Nodes that the function has kept now count as cleared, and cannot reach the program's buffers.
+        tape, graph._tape = graph._tape, Tape()
+        self.tape = tape
         self._results = [node._id for node in outputs]
         self._key = tape.buffers[graph._shared["key"]] if "key" in graph._shared else None
         self._arguments = [(k, node._id) for k, node in enumerate(nodes) if node is not None]
@@ -78,7 +87,7 @@ class Program:
         self._offsets, self._value_bytes = self._lay_out(uses, reuse=not grad)
 
         self.trainables = tape.trainables()
-        self._generation = Trainable.generation
+        self._generation = Trainable._generation
         self._trained = {trainable: trainable.requires_grad for trainable in self.trainables}
         # A table can be frozen through `storage`, which does not start a new generation.
         self._tables = [trainable for trainable in self.trainables if not isinstance(trainable, Parameter)]
@@ -165,7 +174,7 @@ class Program:
 
     def trains_the_same(self) -> bool:
         """Whether nothing was frozen or unfrozen since the backward pass was planned."""
-        generation = Trainable.generation
+        generation = Trainable._generation
         for trainable in self._tables if generation == self._generation else self._trained:
             if trainable.requires_grad != self._trained[trainable]:
                 return False

@@ -44,6 +44,7 @@ class Tape:
         self.hosts: dict[int, HostCall] = {}
         self.saved: dict[int, Any] = {}  # What host calls keep for backward.
         self.numbers: set[int] = set()  # Leaves made of a Python float. The next row holds it as float64.
+        self.in_host = False  # Whether Python code is running in the middle of a pass.
         self.timer: Timer | None = None
         self._operand_count = 0
         self._passes = 0
@@ -78,13 +79,15 @@ class Tape:
         self._operand_count -= self.plans.pop().count
         self.buffers.pop()
         self.hosts.pop(len(self.plans), None)
+        self.params.pop(len(self.plans), None)
 
     def operands(self, i: int) -> list[int]:
         start = self.rows[i, OPERANDS]
         return self._operands[start : start + self.plans[i].count].tolist()
 
     def trainables(self) -> set[Trainable]:
-        return {*self.params.values(), *(host.trainable for host in self.hosts.values() if host.trainable)}
+        looked_up = (host.trainable for host in self.hosts.values())
+        return {*self.params.values(), *(trainable for trainable in looked_up if trainable is not None)}
 
     def place(self, i: int, buffer: Any, at: int) -> None:
         self.buffers[i] = buffer
@@ -115,7 +118,16 @@ class Tape:
         return self.plans[i].error(status, [self.value(j) for j in self.operands(i)])
 
     def call_host(self, i: int, later: "Later") -> Any:
-        return self.hosts[i].forward(self.value(i), [self.value(j) for j in self.operands(i)], later)
+        return self._in_host(
+            self.hosts[i].forward, self.value(i), [self.value(j) for j in self.operands(i)], later
+        )
+
+    def _in_host(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            self.in_host = True
+            return function(*arguments)
+        finally:
+            self.in_host = False
 
     def plan_backward(
         self, root: int, floor: int, chosen: frozenset[Trainable] | None, reuse: bool
@@ -187,5 +199,7 @@ class Tape:
                 d_inputs = [
                     self.gradient(j) if k in host.differentiable else None for k, j in enumerate(operands)
                 ]
-                host.backward(self.saved[i], self.gradient(i), d_inputs, later if i in lookups else None)
+                self._in_host(
+                    host.backward, self.saved[i], self.gradient(i), d_inputs, later if i in lookups else None
+                )
             start += 1

@@ -43,10 +43,10 @@ class Factorisation(nn.Module):
 
 
 def table_for(store: storage.Store, name: str, ids: np.ndarray, dim: int) -> storage.Table:
-    keys = "str" if ids.dtype == object else "int"
-    if name in store and store.table(name).key_type != keys:
+    key_type = "str" if ids.dtype == object else "int"
+    if name in store and store.table(name).key_type != key_type:
         raise ValueError(f"the {name} in {store.path} have ids of another kind; choose another --store")
-    return store.table(name, dim, keys=keys)
+    return store.table(name, dim, key_type=key_type)
 
 
 def train(store: storage.Store, ratings: Ratings, options: argparse.Namespace) -> Factorisation:

@@ -6,7 +6,7 @@ from nn import packages  # noqa: F401 (first, to explain a failure of the import
 from ag.habits import module_getattr
 from nn import distributed, habits, init, optim
 from nn.attachment import attach
-from nn.checkpoint import CheckpointError, load, read_checkpoint, save
+from nn.checkpoint import Checkpoint, CheckpointError, LoadReport, load, read_checkpoint, save
 from nn.init import manual_seed
 from nn.layers.activations import (
     CELU,
@@ -87,6 +87,7 @@ __all__ = [
     "Batches",
     "Bilinear",
     "Buffer",
+    "Checkpoint",
     "CheckpointError",
     "Conv1d",
     "Conv2d",
@@ -108,6 +109,7 @@ __all__ = [
     "LayerNorm",
     "LeakyReLU",
     "Linear",
+    "LoadReport",
     "LogSigmoid",
     "LogSoftmax",
     "MaxPool1d",

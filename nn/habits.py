@@ -1,6 +1,6 @@
 """What to write in place of PyTorch's names. See `ag.habits`."""
 
-MODE = "the mode is the graph's: ag.Graph(training=False), ag.compile(fn, training=False), or x.graph.training in forward"
+MODE = "the mode is the graph's: pass training=False to ag.Graph or ag.compile, and read x.graph.training"
 
 MODULE = {
     "train eval": MODE,
@@ -32,7 +32,7 @@ OPTIM = {
 }
 
 INIT = {
-    "uniform_ normal_ constant_ zeros_ ones_ xavier_uniform_ xavier_normal_ kaiming_uniform_ kaiming_normal_ orthogonal_": (
+    "uniform_ normal_ constant_ zeros_ xavier_uniform_ xavier_normal_ kaiming_uniform_ kaiming_normal_": (
         "initializers return arrays: param.replace_value(nn.init.xavier_uniform(param.shape))"
     )
 }

@@ -1,11 +1,12 @@
 """The base of layers and models."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, Self, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
 
+from ag import recording
 from ag.habits import explain_in_class
 from nn import habits, summary, tree, watch
 from nn.param import Buffer, Param
@@ -49,6 +50,8 @@ class Module(tree.Branch):
         raise NotImplementedError(f"{type(self).__name__} does not define forward()")
 
     def __call__(self: _Forward[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        if (watches := recording.state.watches) is not None:
+            watch.note_call(cast(Module, self), watches)
         return self.forward(*args, **kwargs)
 
     def named_parameters(
@@ -68,12 +71,15 @@ class Module(tree.Branch):
         return named
 
     def parameters(self, *patterns: Pattern, kind: Kinds = None, exclude: Excluded = ()) -> list[Entry]:
+        """`named_parameters` without the paths."""
         return [entry for _, entry in self.named_parameters(*patterns, kind=kind, exclude=exclude)]
 
     def named_buffers(self) -> list[tuple[str, Buffer]]:
+        """Each buffer once, with its dotted path."""
         return tree.once((path, entry) for path, entry in named_state(self) if isinstance(entry, Buffer))
 
     def buffers(self) -> list[Buffer]:
+        """`named_buffers` without the paths."""
         return [buffer for _, buffer in self.named_buffers()]
 
     def named_modules(self) -> list[tuple[str, "Module"]]:
@@ -81,6 +87,7 @@ class Module(tree.Branch):
         return tree.once((path, value) for path, value in tree.walk(self) if isinstance(value, Module))
 
     def modules(self) -> list["Module"]:
+        """`named_modules` without the paths."""
         return [module for _, module in self.named_modules()]
 
     def get_parameter(self, path: str) -> Param:
@@ -88,6 +95,7 @@ class Module(tree.Branch):
         return self._at(path, Param, "Param")
 
     def get_submodule(self, path: str) -> "Module":
+        """The module at a dotted path."""
         return self._at(path, Module, "module")
 
     def _at(self, path: str, kind: type, what: str) -> Any:
@@ -119,11 +127,13 @@ class Module(tree.Branch):
         return self
 
     def unfreeze(self, *patterns: Pattern, kind: Kinds = None, exclude: Excluded = ()) -> Self:
+        """Trains the chosen Params and tables again."""
         for entry in self.parameters(*patterns, kind=kind, exclude=exclude):
             entry.requires_grad = True
         return self
 
     def zero_grad(self) -> None:
+        """Discards the gradients of all Params and tables."""
         for entry in self.parameters():
             entry.zero_grad()
 

@@ -1,12 +1,13 @@
 """A trainable value with its gradient and its optimizer's state."""
 
 from collections.abc import Callable
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, NoReturn, Self, get_args
 
 import numpy as np
 import numpy.typing as npt
 
 import storage
+from ag import recording
 from ag.habits import explain_in_class
 from ag.native import cell
 from ag.parameter import Parameter
@@ -109,6 +110,10 @@ class Param(Parameter):
     @property
     def value(self) -> np.ndarray:
         """The current value, read-only and not copied. Later updates leave this array as it is."""
+        if recording.state.watches is not None:
+            raise RuntimeError(
+                f"{recording.REPLAYED} the value of {self._label}. Use the Param itself as an operand"
+            )
         return self._cell.read()
 
     @value.setter
@@ -121,6 +126,12 @@ class Param(Parameter):
         if self.numel() != 1:
             raise ValueError(f"{self._label} of shape {self.shape} is not one number")
         return self.value.item()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"{self._label} is neither true nor false; test `is not None`, or read .item()")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.value, dtype, copy=copy)
@@ -241,7 +252,7 @@ class Param(Parameter):
             )
 
     def _snapshot(self) -> tuple[np.ndarray, Payload | None]:
-        return self._cell.locked(lambda: (self.value, self.payload))
+        return self._cell.locked(lambda: (self._cell.read(), self.payload))
 
     def _restore(self, value: np.ndarray | None, payload: Payload | None) -> None:
         """With the mutex held."""

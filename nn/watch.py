@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ag import compiled
+from ag import recording
 from ag.parameter import Trainable
 from nn import tree
 
@@ -55,12 +55,13 @@ def _snapshot(modules: list[tree.Branch]) -> _Snapshot:
     return _Snapshot(list(holders.values()), list(copies.values()), structure)
 
 
-class Watch:
+class Watch(recording.Watch):
     """Calling it says whether these modules still hold the same Params and submodules."""
 
     def __init__(self, modules: Iterable[tree.Branch]) -> None:
         self._modules = list(modules)
         self._seen = _snapshot(self._modules)
+        self.covered = frozenset(map(id, self._seen.holders))
 
     def __call__(self) -> bool:
         holders, copies, structure = self._seen
@@ -74,6 +75,11 @@ class Watch:
             return False
         self._seen = now
         return True
+
+
+def note_call(module: tree.Branch, watches: list[recording.Watch]) -> None:
+    if not any(id(vars(module)) in watch.covered for watch in watches):
+        watches.append(Watch([module]))
 
 
 def holders_of(trainables: Iterable[Trainable]) -> list[tree.Branch]:
@@ -96,4 +102,4 @@ def holders_of(trainables: Iterable[Trainable]) -> list[tree.Branch]:
 
 
 # A function can reach a Param without calling its module, so the modules are found from the Params.
-compiled.make_watch = lambda trainables: Watch(holders_of(trainables))
+recording.watch_holders = lambda trainables: Watch(holders_of(trainables))

@@ -42,7 +42,7 @@ def _info(options: argparse.Namespace) -> None:
     lines = [["table", "rows", "dim", "dtype", "keys", "size", "optimizer"]]
     for name, table in stats["tables"].items():
         training = (table["optimizer"] or "-") + " (frozen)" * table["frozen"]
-        shape = [f"{table['rows']:,}", str(table["dim"]), table["dtype"], table["keys"] or "-"]
+        shape = [f"{table['rows']:,}", str(table["dim"]), table["dtype"], table["key_type"] or "-"]
         lines.append([_shown(name), *shape, _size(table["live_bytes"]), training])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines if stats["tables"] else ():
@@ -51,7 +51,7 @@ def _info(options: argparse.Namespace) -> None:
 
 def _import(options: argparse.Namespace) -> None:
     os.stat(options.file)  # A mistyped name should not leave a new, empty store.
-    names = ("format", "dim", "dtype", "keys", "key_file", "member", "replace")
+    names = ("format", "dim", "dtype", "key_type", "key_file", "member", "replace")
     with Store(options.store) as store:
         print(import_vectors(store, options.table, options.file, **{n: getattr(options, n) for n in names}))
 
@@ -105,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--format", choices=FORMATS, help="(default: told from the content)")
     option("--dim", type=int, help="values in a row, for text whose keys end in numbers")
     option("--dtype", choices=("float16", "float32", "float64"), default="float32", help="(default: float32)")
-    option("--keys", choices=("str", "int"), help="(default: str, or int for an array's row numbers)")
+    option("--key-type", choices=("str", "int"), help="(default: str, or int for an array's row numbers)")
     option("--key-file", metavar="FILE", help="the keys of a .npy array, one on each line")
     option("--member", metavar="NAME", help="which file of a zip archive to read")
     option("--replace", action="store_true", help="replace a table of the same name")

@@ -57,14 +57,14 @@ class Load:
 
 @contextmanager
 def importing(
-    store: "Store", name: str, dim: int, *, keys: str, dtype: DTypeLike = "float32", replace: bool = False
+    store: "Store", name: str, dim: int, *, key_type: str, dtype: DTypeLike = "float32", replace: bool = False
 ) -> Iterator[Load]:
     """Builds a table out of sight. A clean exit commits it, together with the store's other changes.
 
     After an exception or a kill there is no trace of it, and a table that it was to replace is whole.
     """
     session = store._session
-    given = settings.checked(dim=dim, keys=keys, dtype=dtype)
+    given = settings.checked(dim=dim, key_type=key_type, dtype=dtype)
 
     def check_free() -> None:
         session.check_writable(f"import table {name!r}")

@@ -1,5 +1,6 @@
 """The decorator for the package's Numba kernels."""
 
+import contextlib
 import functools
 import hashlib
 import re
@@ -31,6 +32,25 @@ def _source_hash(module: str) -> str:
     return digest.hexdigest()[:12]
 
 
+def _forgive(cache: Any) -> None:
+    """Makes a damaged file in Numba's cache, or a full disk, cost only a compilation."""
+    load, save = cache.load_overload, cache.save_overload
+
+    def load_overload(*arguments: Any) -> Any:
+        try:
+            return load(*arguments)
+        except Exception:
+            with contextlib.suppress(OSError):
+                cache.flush()
+            return None
+
+    def save_overload(*arguments: Any) -> None:
+        with contextlib.suppress(OSError):
+            save(*arguments)
+
+    cache.load_overload, cache.save_overload = load_overload, save_overload
+
+
 class Kernel:
     """A function that Numba compiles at its first call, from Python or from another kernel."""
 
@@ -57,10 +77,11 @@ class Kernel:
                 # so the digest makes a change to a helper in another file compile again.
                 self._function.__qualname__ += "_" + _source_hash(self._function.__module__)
                 options = {"nogil": True, "error_model": "numpy", **self._options}
-                try:
-                    self._compiled = numba.njit(cache=True, **options)(self._function)
-                except RuntimeError:  # no folder is writable
-                    self._compiled = numba.njit(**options)(self._function)
+                compiled = numba.njit(**options)(self._function)
+                with contextlib.suppress(RuntimeError):  # no folder is writable
+                    compiled.enable_caching()
+                    _forgive(compiled._cache)
+                self._compiled = compiled
             return self._compiled
 
 

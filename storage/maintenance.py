@@ -171,7 +171,7 @@ def _table_stats(rows: Rows) -> dict[str, Any]:
         "rows": len(shelf or ()),
         "dim": settings.dim,
         "dtype": settings.dtype,
-        "keys": settings.keys,
+        "key_type": settings.key_type,
         "frozen": rows.frozen,
         "optimizer": rows.rule,
         "state": [] if shelf is None else [column.name for column in shelf.shape.columns[1:]],

@@ -121,15 +121,15 @@ class Rows:
         except (TypeError, ValueError) as error:
             raise type(error)(f"{self.what}: {error}") from None
         if not len(flat):
-            return [] if self.settings.keys == "str" else np.empty(0, np.int64), shape
+            return [] if self.settings.key_type == "str" else np.empty(0, np.int64), shape
         self._check_type(isinstance(flat, list), flat[0])
         return flat, shape
 
     def _check_type(self, text: bool, example: Any = None) -> None:
-        if self.settings.keys == ("int" if text else "str"):
+        if self.settings.key_type == ("int" if text else "str"):
             shown = "" if example is None else f" {reprlib.repr(str(example) if text else int(example))}"
             got = f"the {'str' if text else 'int'} key{shown}"
-            raise TypeError(f"{self.what} has {self.settings.keys} keys, but got {got}")
+            raise TypeError(f"{self.what} has {self.settings.key_type} keys, but got {got}")
 
     def shelf_to_read(self, keys: Keys) -> Shelf | None:
         """Needs the gate. The keys' type is checked here again, since the kernels rely on it."""
@@ -146,7 +146,7 @@ class Rows:
         self.changed = True
         if name not in self.shelves:
             session = self.session
-            self.settings = dataclasses.replace(self.settings, keys="str" if text else "int")
+            self.settings = dataclasses.replace(self.settings, key_type="str" if text else "int")
             shape = Shape.new(
                 Column("", self.settings.dim if name == "rows" else 0, self.settings.dtype), text
             )

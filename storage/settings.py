@@ -21,7 +21,7 @@ DTYPES = ("float32", "float64", "float16")
 @dataclasses.dataclass(frozen=True)
 class Settings:
     dim: int
-    keys: str | None
+    key_type: str | None
     dtype: str
     init: str
     init_scale: float
@@ -81,9 +81,11 @@ def checked(**options: Any) -> dict[str, Any]:
             given[name] = whole_number(name, given[name], least, most)
     if given.get("admit_after") == 0:
         given["admit_after"] = 1
-    if "keys" in given:
-        keys = given["keys"]
-        given["keys"] = _one_of("keys", keys.__name__ if keys is int or keys is str else keys, ("int", "str"))
+    if "key_type" in given:
+        keys = given["key_type"]
+        given["key_type"] = _one_of(
+            "key_type", keys.__name__ if keys is int or keys is str else keys, ("int", "str")
+        )
     if "dtype" in given:
         given["dtype"] = _one_of("dtype", np.dtype(given["dtype"]).name, DTYPES)
     if "init" in given:
@@ -99,14 +101,14 @@ def checked(**options: Any) -> dict[str, Any]:
             raise TypeError(f"padding_key must be one key, got {reprlib.repr(given['padding_key'])}")
         kind = "str" if isinstance(flat, list) else "int"
         given["padding_key"] = str(flat[0]) if kind == "str" else int(flat[0])
-        if given.setdefault("keys", kind) != kind:
-            raise TypeError(f"padding_key {given['padding_key']!r} does not suit {given['keys']} keys")
+        if given.setdefault("key_type", kind) != kind:
+            raise TypeError(f"padding_key {given['padding_key']!r} does not suit {given['key_type']} keys")
     return given
 
 
 def with_defaults(name: str, given: dict[str, Any]) -> Settings:
     defaults = {
-        "keys": None,
+        "key_type": None,
         "dtype": "float32",
         "init": "uniform",
         "init_scale": 1 / given["dim"],

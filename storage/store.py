@@ -52,7 +52,7 @@ class Store:
         name: str,
         dim: int | None = None,
         *,
-        keys: str | None = None,
+        key_type: str | None = None,
         dtype: DTypeLike | None = None,
         init: str | None = None,
         init_scale: float | None = None,
@@ -62,7 +62,7 @@ class Store:
     ) -> Table:
         """Opens a table, or creates it if `dim` is given. The options are stored; None means "as stored".
 
-        keys: "int" or "str". By default the first stored key decides.
+        key_type: "int" or "str". By default the first stored key decides.
         dtype: float32 (the default), float64, or float16, which is for serving and cannot be trained.
         init: new rows are "uniform" in (-init_scale, init_scale), which is the default, "normal" with the
             deviation init_scale, or "zeros". init_scale is 1 / dim by default.
@@ -70,13 +70,13 @@ class Store:
         padding_key: a key that never has a row and reads as zeros.
         admit_after: training creates a key's row only once it has seen the key this many times.
 
-        `dim`, `keys`, `dtype` and a padding key must agree with an existing table. The other options
+        `dim`, `key_type`, `dtype` and a padding key must agree with an existing table. The other options
         replace the stored ones, and apply to rows that are created from then on.
         """
         settings.check_name(name)
         given = settings.checked(
             dim=dim,
-            keys=keys,
+            key_type=key_type,
             dtype=dtype,
             init=init,
             init_scale=init_scale,
@@ -199,7 +199,7 @@ def as_path(path: str | os.PathLike[str]) -> Path:
 
 
 def _reconcile(rows: Rows, given: dict[str, Any]) -> None:
-    for option in ("dim", "dtype", "keys", "padding_key"):
+    for option in ("dim", "dtype", "key_type", "padding_key"):
         stored = getattr(rows.settings, option)
         if stored is not None and given.get(option, stored) != stored:
             raise ValueError(

@@ -47,7 +47,7 @@ class Table:
     @property
     def key_type(self) -> str | None:
         """ "int" or "str", or None until the first key is stored."""
-        return self._rows.settings.keys
+        return self._rows.settings.key_type
 
     @property
     def padding_key(self) -> int | str | None:

@@ -1,5 +1,6 @@
 """The public interface as text. `python -m tests.interface` writes the committed list and the API reference."""
 
+import dataclasses
 import importlib
 import inspect
 import re
@@ -10,6 +11,9 @@ ROOT = Path(__file__).parents[1]
 LIST, REFERENCE = ROOT / "tests" / "public_interface.txt", ROOT / "docs" / "reference.md"
 PACKAGES = ("ag", "nn", "storage")
 MODULES = ("ag", "nn", "nn.init", "nn.optim", "nn.optim.schedules", "nn.distributed", "storage")
+MADE_BY_THE_LIBRARY = ("Checkpoint", "Compiled", "History", "ImportReport", "LoadReport", "Profile", "Table")
+PLUMBING = ("init", "new", "del", "repr", "reduce", "reduce_ex", "deepcopy", "getstate", "setstate")
+ALIASES = {"ag.Operand": "What an operator takes: a node, a Param, an array, a list or a number."}
 
 
 def exported(name):
@@ -31,12 +35,23 @@ def signature(value):
     if not is_ours(value) or (isinstance(value, type) and issubclass(value, Exception)):
         return ""
     if isinstance(value, type):
+        if value.__name__ in MADE_BY_THE_LIBRARY:
+            return ""
         value = value.__new__ if value.__init__ is object.__init__ else value.__init__
         if not isinstance(value, FunctionType):
             return ""
     parameters = inspect.signature(value).parameters.values()
     kept = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "cls", "_cls")]
-    return re.sub(r"<class 'numpy\.(\w+)'>", r"np.\1", str(inspect.Signature(kept)))
+    text = re.sub(r"<class 'numpy\.(\w+)'>", r"np.\1", str(inspect.Signature(kept)))
+    return re.sub(r"<function (\w+) at \w+>", r"\1", text)
+
+
+def is_promised(kind, name):
+    if name.startswith("__"):
+        made_by_python = dataclasses.is_dataclass(kind) or issubclass(kind, tuple)
+        return name.strip("_") not in PLUMBING and not made_by_python
+    is_builtin_rule = kind.__module__ == "nn.optim.rules" and name in ("state", "update")
+    return name[0] != "_" and not is_builtin_rule
 
 
 def members(kind, public):
@@ -46,7 +61,9 @@ def members(kind, public):
     for owner in reversed(kind.__mro__):
         if is_ours(owner) and owner not in inherited:
             for name, value in vars(owner).items():
-                if isinstance(value, FunctionType | classmethod | staticmethod | property) and name[0] != "_":
+                if isinstance(value, FunctionType | classmethod | staticmethod | property) and is_promised(
+                    kind, name
+                ):
                     found[name] = getattr(kind, name)
     return dict(sorted(found.items()))
 
@@ -70,7 +87,9 @@ def listing():
 
 
 def reference():
-    def own_text(value):
+    def own_text(value, name=""):
+        if name in ALIASES:
+            return ALIASES[name]
         return inspect.cleandoc(value.__doc__ or "") if is_ours(value) or isinstance(value, property) else ""
 
     def indented(text, depth):
@@ -90,7 +109,7 @@ def reference():
                 "",
                 "```text",
                 title,
-                *indented(own_text(value), 4),
+                *indented(own_text(value, title), 4),
             ]
             lines += [""] * bool(inner)
             for name, member in inner.items():

@@ -16,7 +16,8 @@ def test_the_reference_is_current():
 
 
 def test_every_public_name_has_a_docstring():
-    assert [name for name, value in interface.everything().items() if not value.__doc__] == []
+    bare = {name for name, value in interface.everything().items() if not value.__doc__}
+    assert bare - set(interface.ALIASES) == set()
 
 
 def imports(folder):

@@ -201,10 +201,9 @@ class Cell:
         self.words[SIZE], self.words[GRADIENT] = value.nbytes, address(self.gradient)
         self.write(value)
 
-    def __del__(self) -> None:
-        if hasattr(self, "words"):
-            self._release(self.words[CURRENT])
-            self._release(self.words[SPARE])
+    def __del__(self, versions: tuple[int, int] = (CURRENT, SPARE)) -> None:  # At exit, globals may be gone.
+        for version in versions if "words" in self.__dict__ else ():
+            self._release(self.words[version])
 
     def locked(self, action: Callable[[], T]) -> T:
         """Runs `action` with the mutex held. It can be nested, and an interrupt cannot leave it locked."""

@@ -12,6 +12,7 @@ Two rules for such functions:
 import dis
 import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType
@@ -35,6 +36,8 @@ SINGLE: Any = Placeholder("single", lambda dtype: dtype == np.float32)
 
 # "contract" allows fused multiply-adds. The other fast-math flags would break NaN, infinity or precision.
 OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy"}
+
+_unknowns = itertools.count()
 
 
 class _Restricted(Compiler):
@@ -94,7 +97,23 @@ def _describe(value: Any) -> str:
         return f"{getattr(value, '__module__', '')}.{value.__name__}"
     if value is None or isinstance(value, int | float | str | bytes | np.generic | numba.types.Type | type):
         return repr(value)
-    return f"\0{id(value)}"
+    if type(value) is np.ndarray and value.nbytes <= 1 << 16 and not value.dtype.hasobject:
+        return f"{value.dtype}{value.shape}{hashlib.sha256(value.tobytes()).hexdigest()}"
+    return f"\0{next(_unknowns)}"
+
+
+def frozen(function: Any) -> Any:
+    """A copy of users' code that keeps the values which its globals have now. A fingerprint is taken only once."""
+    if isinstance(function, np.ndarray):
+        return function.copy()
+    if type(function) is tuple:
+        return tuple(map(frozen, function))
+    if not _is_helper(function):
+        return function
+    scope = {name: frozen(value) for name, value in _globals_of(function).items()}
+    closure = tuple(CellType(frozen(value)) for value in _closure_of(function))
+    scope["__name__"] = function.__module__
+    return FunctionType(function.__code__, scope, function.__name__, frozen(function.__defaults__), closure)
 
 
 def _translate(value: Any, dtype: np.dtype, checked: bool) -> Any:

@@ -169,9 +169,9 @@ def _plan_repeat(x: Spec, *, counts: Shape) -> Result:
 _REPEAT = Operator("repeat", _plan_repeat, x=AS_IS)
 
 
-def repeat(x: Operand, counts: Sizes) -> Node:
-    """Tiles `x`, `counts[k]` times along axis k. Further counts add axes in front."""
-    return _REPEAT(x, counts=integers("repeat", counts))
+def repeat(x: Operand, repeats: Sizes) -> Node:
+    """Tiles `x`, `repeats[k]` times along axis k. Further ones add axes in front."""
+    return _REPEAT(x, counts=integers("repeat", repeats))
 
 
 def _plan_interleave(x: Spec, *, count: int, dim: int | None) -> Result:

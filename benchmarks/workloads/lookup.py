@@ -40,7 +40,7 @@ def _compare(name: str, text: bool, required: float, goal: float) -> Result:
         rows = rng.random((ROWS, DIM), np.float32)
         with (
             storage.Store(ours_path) as store,
-            importing(store, "rows", DIM, keys="str" if text else "int") as load,
+            importing(store, "rows", DIM, key_type="str" if text else "int") as load,
         ):
             load.add(keys_of(np.arange(ROWS)), rows)
         with (

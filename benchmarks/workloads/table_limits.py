@@ -37,7 +37,7 @@ def _apart(function: Callable, *arguments: object):
 
 def _build(path: Path, rows: int) -> None:
     values = np.random.default_rng(0).random((100_000, DIM), np.float32)
-    with storage.Store(path) as store, importing(store, "rows", DIM, keys="str") as load:
+    with storage.Store(path) as store, importing(store, "rows", DIM, key_type="str") as load:
         for start in range(0, rows, len(values)):
             load.add(words(np.arange(start, start + len(values))), values)
 

@@ -152,7 +152,10 @@ class StoredEmbedding(_Stored):
 
 
 class StoredEmbeddingBag(_Stored):
-    """`EmbeddingBag` over a table. Keys without a row are left out of their bag, also out of a mean."""
+    """`EmbeddingBag` over a table: keys (n,) with offsets (bags,), or keys (bags, n), give (bags, table.dim).
+
+    Keys without a row are left out of their bag, also out of a mean.
+    """
 
     def __init__(
         self, table: storage.Table, mode: Mode = "mean", *, include_last_offset: bool = False

@@ -95,7 +95,7 @@ class BatchNorm2d(_BatchNorm):
 class LayerNorm(Module):
     """`y = (x - mean) / sqrt(var + eps) * weight + bias`, over the last axes, which have `normalized_shape`.
 
-    Ba, Kiros and Hinton, "Layer normalization", 2016.
+    (..., *normalized_shape) keeps its shape. Ba, Kiros and Hinton, "Layer normalization", 2016.
     """
 
     def __init__(
@@ -113,7 +113,7 @@ class LayerNorm(Module):
 class RMSNorm(Module):
     """`y = x / sqrt(mean(x**2) + eps) * weight`, over the last axes. `eps` defaults to that of the float type.
 
-    Zhang and Sennrich, "Root mean square layer normalization", 2019.
+    (..., *normalized_shape) keeps its shape. Zhang and Sennrich, "Root mean square layer normalization", 2019.
     """
 
     def __init__(

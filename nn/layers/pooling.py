@@ -17,14 +17,14 @@ class _MaxPool(Module):
 
 
 class MaxPool1d(_MaxPool):
-    """The largest element of each window along the last axis. See `ag.max_pool2d`."""
+    """The largest element of each window: (N, C, L) gives (N, C, L'). See `ag.max_pool2d`."""
 
     def forward(self, x: Operand) -> Node:
         return ag.max_pool1d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
 
 
 class MaxPool2d(_MaxPool):
-    """The largest element of each window over the last two axes. See `ag.max_pool2d`."""
+    """The largest element of each window: (N, C, H, W) gives (N, C, H', W'). See `ag.max_pool2d`."""
 
     def forward(self, x: Operand) -> Node:
         return ag.max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
@@ -40,7 +40,7 @@ class _AvgPool(Module):
 
 
 class AvgPool1d(_AvgPool):
-    """The mean of each window along the last axis. See `ag.avg_pool2d`."""
+    """The mean of each window: (N, C, L) gives (N, C, L'). See `ag.avg_pool2d`."""
 
     def forward(self, x: Operand) -> Node:
         return ag.avg_pool1d(
@@ -49,7 +49,7 @@ class AvgPool1d(_AvgPool):
 
 
 class AvgPool2d(_AvgPool):
-    """The mean of each window over the last two axes. See `ag.avg_pool2d`."""
+    """The mean of each window: (N, C, H, W) gives (N, C, H', W'). See `ag.avg_pool2d`."""
 
     def __init__(
         self, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, ceil_mode: bool = False,
@@ -64,7 +64,7 @@ class AvgPool2d(_AvgPool):
 
 
 class AdaptiveAvgPool1d(Module):
-    """Means that bring the last axis to `output_size`, whatever its length."""
+    """Means that bring (N, C, L) to (N, C, output_size), whatever L is."""
 
     def __init__(self, output_size: Sizes) -> None:
         self.output_size = output_size
@@ -74,7 +74,7 @@ class AdaptiveAvgPool1d(Module):
 
 
 class AdaptiveAvgPool2d(Module):
-    """Means that bring the last two axes to `output_size`, whatever their sizes. None keeps a size."""
+    """Means that bring (N, C, H, W) to (N, C, *output_size), whatever H and W are. None keeps a size."""
 
     def __init__(self, output_size: OutputSizes) -> None:
         self.output_size = output_size

@@ -69,7 +69,7 @@ class TransformerEncoderLayer(Module):
 class TransformerEncoder(Module):
     """`num_layers` copies of `encoder_layer` in turn, then `norm` if there is one.
 
-    As in PyTorch, all copies start with the same values.
+    (length, batch, d_model) keeps its shape. As in PyTorch, all copies start with the same values.
     """
 
     def __init__(self, encoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:

@@ -108,7 +108,11 @@ def _kernel(job: Pointer, scale: float, limit: float) -> int:
     return DONE
 
 
-@functools.cache
+def is_builtin(update: Any) -> bool:
+    return (update.__module__ or "").startswith("nn.optim.")
+
+
+@functools.lru_cache(256)
 def rule_kernel(update: Any, state: tuple[str, ...], settings: tuple[str, ...], dtype: np.dtype) -> int:
     """The address of `kernel(job, scale, limit)`, which scales and clamps gradients, then calls `update` by row."""
     sources = {"value": "array(value, width)", "grad": "array(grad, width)", "step": "step"}
@@ -123,5 +127,5 @@ def rule_kernel(update: Any, state: tuple[str, ...], settings: tuple[str, ...], 
     label = update.__qualname__.split(".")[-2:][0]
     kernel = from_template(_kernel, label, _apply=scope["apply"], _kind=dtype.type, _columns=len(state))
     # The indices of users' rules are checked. Literals stay float64, so that 1 - beta**step keeps its digits.
-    checked = not update.__module__.startswith("nn.optim.")
+    checked = not is_builtin(update)
     return c_function(kernel, (types.CPointer(types.int64), types.float64, types.float64), checked=checked)

@@ -119,6 +119,7 @@ class Optimizer:
         stepper.discard()
 
     def parameters(self) -> list[Entry]:
+        """The Params and tables that it steps."""
         return list(self._stepper().owners)
 
     def state_dict(self) -> dict[str, Any]:
@@ -198,7 +199,7 @@ class Optimizer:
 
     def _stepper(self) -> Stepper:
         stepper, watch = self._plan
-        return stepper if stepper.generation == Trainable.generation and watch() else self._replan()
+        return stepper if stepper.generation == Trainable._generation and watch() else self._replan()
 
     def _settings(self, stepper: Stepper, steps: int) -> tuple[Stepper, np.ndarray, Clipping]:
         limits = self.clip_grad_value, self.clip_grad_norm, self.norm_type

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numba.core.errors import NumbaError
 
+from ag.native.specialize import frozen
 from nn.native import state, step
-from nn.native.rule import rule_kernel
+from nn.native.rule import is_builtin, rule_kernel
 from nn.optim.constraints import Constraint
 from nn.optim.schedules import value_of
 from nn.param import Param
@@ -54,6 +55,8 @@ class Rule:
         if not isinstance(self._update, staticmethod):
             raise TypeError(f"{self.label}.update must be a @staticmethod, since it is compiled")
         self._update = self._update.__func__
+        if not is_builtin(self._update):
+            self._update = frozen(self._update)
         self.state = self._state(2)
         self._check_state()
         names = tuple(inspect.signature(self._update).parameters)

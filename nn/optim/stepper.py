@@ -27,7 +27,7 @@ class Stepper:
     """Steps a fixed set of Params and tables. Threads share it, and it is made anew when that set changes."""
 
     def __init__(self, groups: Sequence[tuple[Rule, Sequence[Entry]]]) -> None:
-        self.generation = Trainable.generation
+        self.generation = Trainable._generation
         self.rules = [rule for rule, _ in groups]
         self.owners: dict[Entry, tuple[Rule, int]] = {}  # With where the rule's settings start.
         start = 0

@@ -68,7 +68,7 @@ def import_vectors(
     format: str | None = None,
     dim: int | None = None,
     dtype: DTypeLike = "float32",
-    keys: str | None = None,
+    key_type: str | None = None,
     key_file: str | os.PathLike[str] | None = None,
     member: str | None = None,
     replace: bool = False,
@@ -83,7 +83,7 @@ def import_vectors(
             is told from the content, as gzip, bz2, xz and zip always are.
         dim: The number of values in a row, for text whose keys end in numbers.
         dtype: The table's type.
-        keys: "str", or "int" for keys that are whole numbers. The default is "int" only for an array
+        key_type: "str", or "int" for keys that are whole numbers. The default is "int" only for an array
             without a key file, whose keys are its row numbers.
         key_file: The keys of a `.npy` array, one on each line. For `x.npy` the default is `x.keys.txt`,
             if that exists.
@@ -92,8 +92,8 @@ def import_vectors(
         progress: Whether to show a bar. By default, only on a terminal.
     """
     check_format(format)
-    if keys not in (None, "str", "int"):
-        raise ValueError(f'keys must be "str" or "int", not {keys!r}')
+    if key_type not in (None, "str", "int"):
+        raise ValueError(f'key_type must be "str" or "int", not {key_type!r}')
     if dim is not None and not 1 <= dim <= MAX_DIM:
         raise ValueError(f"dim must be from 1 to {MAX_DIM:,}, not {dim}")
     path, dtype, started = Path(path), np.dtype(dtype), time.perf_counter()
@@ -109,14 +109,16 @@ def import_vectors(
                 key_stream = as_utf8(stack.enter_context(unpacked(stack.enter_context(open(key_file, "rb")))))
             precision = np.dtype(np.float64 if dtype == np.float64 else np.float32)
             contents = recognise(stream, format=format, dim=dim, dtype=precision, key_stream=key_stream)
-            keys = keys or ("int" if contents.format == "npy" and key_file is None else "str")
+            key_type = key_type or ("int" if contents.format == "npy" and key_file is None else "str")
 
             size = os.fstat(file.fileno()).st_size if file.seekable() else None
             bar = stack.enter_context(progress_bar(progress, path.name, size, "B" if size else " rows"))
-            with importing(store, name, contents.dim, keys=keys, dtype=dtype, replace=replace) as load:
+            with importing(
+                store, name, contents.dim, key_type=key_type, dtype=dtype, replace=replace
+            ) as load:
                 for batch_keys, rows in contents.batches:
                     rows, faulty = _cast(rows, dtype, count)
-                    load.add(_as_integers(batch_keys) if keys == "int" else _as_strings(batch_keys), rows)
+                    load.add(_as_integers(batch_keys) if key_type == "int" else _as_strings(batch_keys), rows)
                     count, not_finite = count + len(rows), not_finite + faulty
                     bar.update((file.tell() if size else count) - bar.n)
                 if contents.declared and not count:

@@ -156,3 +156,51 @@ def test_the_profile_counts_operators_in_graphs_and_compiled_functions():
         assert [report.operators[name].calls for name in ("linear", "tanh", "sum")] == [2, 1, 1]
         assert min(report.operators["linear"]) > 0
         assert str(report).splitlines()[-1].split()[::4] == ["total", "100.0%"]
+
+
+@pytest.mark.parametrize("read", [lambda w: w.value, lambda w: w.item(), np.asarray, float])
+def test_reading_a_param_while_recording_is_an_error(read):
+    w = nn.Param(1.0, name="scale")
+    with pytest.raises(RuntimeError, match="cannot read the value of Param 'scale'"):
+        ag.compile(lambda x: x * read(w))(1.0)
+    assert w.item() == 1
+
+
+def test_params_that_are_read_as_constants_or_by_numpy_code_stay_current():
+    w = nn.Param(1.0)
+    scaled = ag.numpy_operator(lambda x: x * w.value)
+    f = ag.compile(lambda x: scaled(x) * x.graph.constant(w))
+    assert f(1.0) == 1
+    w.replace_value(3.0)
+    assert (f(1.0), w.grad) == (9, None)
+
+
+def test_a_change_in_a_module_without_params_is_seen():
+    model = nn.Sequential(nn.Identity())
+    f = ag.compile(model, grad=False)
+    assert f(-1.0) == -1
+    model.append(nn.ReLU())
+    assert f(-1.0) == 0
+
+
+def test_a_replacement_during_the_recording_is_seen():
+    model, replacements = nn.Linear(1, 1, bias=False), [nn.Param([[5.0]])]
+
+    def function(x):
+        y = model(x)
+        if replacements:  # As another thread might.
+            model.weight = replacements.pop()
+        return y
+
+    f = ag.compile(function, grad=False)
+    f([1.0])
+    assert f([1.0]) == 5
+
+
+def test_a_node_that_is_kept_from_a_recording_is_dead():
+    kept = []
+    f = ag.compile(lambda x: kept.append(x * 2) or kept[0], grad=False)
+    f(1.0)
+    with pytest.raises(ValueError, match="cleared"):
+        ag.numpy_operator(np.copy)(kept[0])
+    assert f(5.0) == 10

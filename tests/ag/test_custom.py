@@ -89,3 +89,20 @@ def test_a_gradient_of_the_wrong_shape_is_named():
 def test_gradcheck_can_fail(rng, backward):
     with pytest.raises(AssertionError, match="argument 1"):
         ag.gradcheck(lambda a, x: a + ag.numpy_operator(np.square, backward)(x), *rng.standard_normal((2, 5)))
+
+
+def test_globals_are_read_when_the_operator_is_made(monkeypatch):
+    def function(x):
+        return WEIGHTS[0] * x
+
+    before = ag.elementwise_operator(function, None)
+    monkeypatch.setitem(globals(), "WEIGHTS", np.array([7.0]))
+    after, x = ag.elementwise_operator(function, None), ag.Graph().constant(np.ones(()))
+    assert (before(x).item(), after(x).item()) == (1, 7)
+
+
+def test_numpy_code_cannot_pull_the_graph_from_under_itself():
+    g = ag.Graph()
+    y = ag.numpy_operator(np.copy, lambda *arrays: g.clear())(ag.tanh(g.variable(1.0)))
+    with pytest.raises(RuntimeError, match="clear: the graph is in the middle"):
+        g.backward(y)

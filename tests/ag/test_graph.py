@@ -402,3 +402,30 @@ def test_random_graphs_agree_with_finite_differences_and_when_compiled(seed):
         )
     for param, leaf in zip(params, leaves[1:], strict=True):
         assert_array_equal(param.grad, leaf.grad)
+
+
+def test_a_wrap_that_fails_leaves_nothing_behind():
+    g, w = ag.Graph(), nn.Param([7.0])
+    labels = g.constant([0])
+    nn.cross_entropy(g.constant([[1.0]]), labels)
+    g.replace_value(labels, [5])
+    with pytest.raises(IndexError):
+        g.wrap(w)
+    g.replace_value(labels, [0])
+    x = g.variable([1.0])
+    g.backward(x * 3)
+    assert (x.grad, w.grad) == (3, None)
+
+
+@both
+def test_reading_a_result_updates_running_statistics(lazy):
+    norm = nn.BatchNorm1d(1, dtype=np.float64)
+    norm(ag.Graph(lazy=lazy).constant(np.array([[2.0], [4.0]]))).value.sum()
+    assert_allclose(norm.running_mean.value, [0.3])
+
+
+def test_none_for_an_operand_and_the_truth_of_a_param_are_errors():
+    with pytest.raises(TypeError, match="linear: weight must be given"):
+        ag.linear(ag.Graph().constant([1.0]), None)
+    with pytest.raises(TypeError, match="neither true nor false"):
+        bool(nn.Buffer(0))

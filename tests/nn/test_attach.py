@@ -124,7 +124,7 @@ def test_mistakes_in_attaching(tmp_path):
     with Store(tmp_path / "a") as store:
         wide = Net(store, width=3)
         before = wide.a.weight.value
-        with pytest.raises(ValueError, match=r"'model.out.weight' is float32\[3, 2\].*float32\[2, 2\]"):
+        with pytest.raises(ValueError, match=r"'model.out.bias' is float32\[3\].*float32\[2\]"):
             nn.attach(wide, store)
         assert_array_equal(wide.a.weight.value, before)
         assert_array_equal(attached(store).a.weight.value, model.a.weight.value)

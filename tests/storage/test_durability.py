@@ -60,7 +60,7 @@ def write_for_ever(path, report):
         records.write("position", Record({"generation": generation}, {}))
         records.keep_previous = generation % 4 == 0
         if generation % 7 == 0:
-            with importing(store, "imported", 4, keys="int", replace=True) as load:
+            with importing(store, "imported", 4, key_type="int", replace=True) as load:
                 load.add(range(300), np.full((300, 4), generation))
         else:
             store.compact() if generation % 5 in (0, 1) and generation % 3 else store.commit()

@@ -156,7 +156,7 @@ def test_admission_counts_exactly_across_spills_and_reopening(tmp_path, rng, kin
 @pytest.mark.parametrize("commit", [False, True])
 def test_pruning_by_count_and_age_spares_imported_rows(tmp_path, commit):
     with Store(tmp_path) as store:
-        with importing(store, "t", 4, keys="int") as load:
+        with importing(store, "t", 4, key_type="int") as load:
             load.add([100, 101], rows_for([100, 101]))
         table = load.table
         rows_of(table).fetch(np.arange(4), True)
@@ -247,7 +247,7 @@ def test_an_import_keeps_order_and_the_first_of_duplicates(tmp_path, monkeypatch
     numbers = rng.integers(3000, size=4000)
     first = np.sort(np.unique(numbers, return_index=True)[1])
     with Store(tmp_path / "db", cache_bytes=0) as store:
-        with importing(store, "t", 4, keys="str") as load:
+        with importing(store, "t", 4, key_type="str") as load:
             for start in range(0, 4000, 500):
                 load.add(make_keys("str", numbers[start : start + 500]), rows_for(range(start, start + 500)))
                 store.commit()
@@ -267,7 +267,7 @@ def test_an_import_keeps_order_and_the_first_of_duplicates(tmp_path, monkeypatch
 def test_packed_keys_are_read_with_surrogateescape(tmp_path, tokens):
     data, offsets = np.frombuffer(b"".join(tokens), np.uint8), np.cumsum([0, *map(len, tokens)])
     with Store(tmp_path) as store:
-        with importing(store, "t", 4, keys="str") as load:
+        with importing(store, "t", 4, key_type="str") as load:
             load.add(PackedKeys(data, offsets), rows_for(range(len(tokens))))
             with pytest.raises(ValueError, match="offsets"):
                 load.add(PackedKeys(data, offsets + 1), rows_for(range(len(tokens))))
@@ -281,16 +281,16 @@ def test_an_interrupted_import_leaves_the_old_table(tmp_path, monkeypatch):
     with Store(tmp_path) as store:
         table = store.table("t", 4)
         table.put([1], rows_for([1]))
-        with pytest.raises(ValueError, match="replace=True"), importing(store, "t", 4, keys="int"):
+        with pytest.raises(ValueError, match="replace=True"), importing(store, "t", 4, key_type="int"):
             pass
-        with pytest.raises(KeyboardInterrupt), importing(store, "t", 4, keys="int", replace=True) as load:
+        with pytest.raises(KeyboardInterrupt), importing(store, "t", 4, key_type="int", replace=True) as load:
             load.add(range(1000), rows_for(range(1000)))
             store.commit()
             raise KeyboardInterrupt
         assert list(table) == [1]
         store.commit()
         assert_no_blob_is_leaked(store)
-        with importing(store, "t", 4, keys="int", replace=True) as load:
+        with importing(store, "t", 4, key_type="int", replace=True) as load:
             load.add([2], rows_for([2]))
         assert load.table is table and list(table) == [2]
         assert_no_blob_is_leaked(store)

@@ -15,7 +15,7 @@ MIB = 1 << 20
 
 
 def imported(path, count, kind="int"):
-    with Store(path) as store, importing(store, "t", 64, keys=kind) as load:
+    with Store(path) as store, importing(store, "t", 64, key_type=kind) as load:
         load.add(make_keys(kind, range(count)), np.ones((count, 64), np.float32))
     return path / "data.mdb"
 

@@ -117,7 +117,7 @@ def test_missing_keys(store):
         (lambda t: t.batches(0), ValueError, "size must be at least 1"),
         (lambda t: t.prune(), ValueError, "min_count, max_age or both"),
         (lambda t: t.store.table("t", 3), ValueError, "dim=2, but dim=3"),
-        (lambda t: t.store.table("t", keys="str"), ValueError, "keys='int'"),
+        (lambda t: t.store.table("t", key_type="str"), ValueError, "key_type='int'"),
         (lambda t: t.store.table("t", dtype="float64"), ValueError, "dtype='float32'"),
         (lambda t: t.store.table("t", padding_key=1), ValueError, "has a row for 1"),
         (lambda t: t.store.table("u"), KeyError, "no table 'u', only .'t'.; give `dim`"),
@@ -126,7 +126,11 @@ def test_missing_keys(store):
         (lambda t: t.store.table("u", 2, init="he"), ValueError, "'uniform', 'normal', 'zeros'"),
         (lambda t: t.store.table("u", 2, init_scale=np.nan), ValueError, "init_scale"),
         (lambda t: t.store.table("u", 2, dtype=int), ValueError, "dtype must be one of"),
-        (lambda t: t.store.table("u", 2, keys="int", padding_key=""), TypeError, "does not suit int keys"),
+        (
+            lambda t: t.store.table("u", 2, key_type="int", padding_key=""),
+            TypeError,
+            "does not suit int keys",
+        ),
     ],
 )
 def test_bad_input_is_named_and_changes_nothing(store, call, error, message):
@@ -226,4 +230,4 @@ def test_deleting_a_table(store):
         table.get(1)
     with pytest.raises(KeyError, match="no table 't'"):
         store.delete_table("t")
-    assert len(store.table("t", 2, keys="str")) == 0
+    assert len(store.table("t", 2, key_type="str")) == 0

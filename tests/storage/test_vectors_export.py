@@ -57,7 +57,7 @@ def test_text_is_short_and_plain(store, out):
 def test_the_name_chooses_format_and_compression(store, out, rng, name, format, dtype):
     keys, rows = rng.integers(-(2**63), 2**63, 50), rng.normal(size=(50, 7)).astype(dtype)
     storage.export_vectors(filled(store, keys, rows), out / name)
-    report = storage.import_vectors(store, "again", out / name, keys="int", dtype=dtype)
+    report = storage.import_vectors(store, "again", out / name, key_type="int", dtype=dtype)
     assert report.format == format
     np.testing.assert_array_equal(report.table.get(keys), rows)
 

@@ -181,14 +181,17 @@ def test_values_are_rounded_as_python_rounds_them(load, rng, dtype):
     fields += [f"{x:.{digits}f}" for x in rng.normal(size=50) / 1000 for digits in range(30)]
     fields += ["1e-400", "0e99999", "-0.0", "3.4028235e38", "18446744073709551617", "9007199254740993"]
     content = "".join(f"{i} {field}\n" for i, field in enumerate(fields))
-    table = load(content.encode(), dtype=dtype, keys="int").table
+    table = load(content.encode(), dtype=dtype, key_type="int").table
     assert table.get(np.arange(len(fields))).tobytes() == np.array(list(map(float, fields)), dtype).tobytes()
 
 
 def test_integer_keys(load):
-    assert contents(load(b"-5 1 2\n18446744073709551615 3 4\n", keys="int").table) == {-5: [1, 2], -1: [3, 4]}
+    assert contents(load(b"-5 1 2\n18446744073709551615 3 4\n", key_type="int").table) == {
+        -5: [1, 2],
+        -1: [3, 4],
+    }
     with pytest.raises(ValueError, match="'the' is not a 64-bit integer"):
-        load(CLEAN, keys="int")
+        load(CLEAN, key_type="int")
 
 
 def test_half_precision_refuses_to_overflow(load):

@@ -101,7 +101,7 @@ def test_the_padding_row_is_left_out(keys, store):
     [
         ({}, ROWS[:, :2], None, r"the model has \(any, 3\), the file has \(5, 2\)"),
         ({}, ROWS.astype(np.int64), None, "Wrong dtype"),
-        ({"keys": "str"}, ROWS, None, "has str keys; give one for each row"),
+        ({"key_type": "str"}, ROWS, None, "has str keys; give one for each row"),
         ({}, ROWS, list("abc"), "3 keys for 5 rows"),
         ({}, ROWS, list("abcda"), "1 repeated keys"),
         ({}, ROWS, [1, 2, 3, 4, "a"], "all str or all"),
