@@ -1,0 +1,47 @@
+"""What each released format wrote still opens whole."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nn
+import storage
+from tests.released.make import IDS, contents, model_on, train
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*")), ids=lambda path: path.name)
+def folder(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "copy")
+
+
+def assert_holds(found, path, tolerance=0.0):
+    expected = np.load(path)
+    assert set(found) == set(expected)
+    for name, array in found.items():
+        if array.dtype.kind == "f":
+            np.testing.assert_allclose(array, expected[name], rtol=tolerance, atol=tolerance, strict=True)
+        else:
+            np.testing.assert_array_equal(array, expected[name])
+
+
+def test_the_store_opens_whole(folder):
+    with storage.Store(folder / "store", readonly=True) as store:
+        store.verify()
+        nn.attach(model := model_on(store), store)
+        assert_holds(contents(model, store), folder / "stored.npz")
+        assert (sorted(store.table("ids")), store.table("ids").frozen) == (IDS, True)
+        assert nn.Param(np.zeros(2), name="bare", store=store).value.tolist() == [0, 1]
+
+
+def test_the_run_resumes_with_its_optimizer_state_schedule_and_sightings(folder):
+    with storage.Store(folder / "store") as store:
+        assert train(model := model_on(store), store, 2)["steps"] == [4, 8]
+        assert_holds(contents(model, store), folder / "resumed.npz", tolerance=1e-3)
+
+
+def test_the_checkpoint_loads_whole(folder):
+    with storage.Store(folder / "store", readonly=True) as store:
+        nn.load(model := model_on(store), folder / "model.safetensors")
+        assert_holds(contents(model, store), folder / "stored.npz")
