@@ -11,6 +11,7 @@ import numpy as np
 import ag
 import nn
 import storage
+from ag.native.waiting import PART
 
 
 def _run(function: Callable[..., Any], dtype: str, *shapes: tuple[int, ...]) -> None:
@@ -64,8 +65,8 @@ def _layers(dtype: str) -> None:
 
 def _rules(dtype: str) -> None:
     for rule in (nn.optim.SGD, nn.optim.Adagrad, nn.optim.RowwiseAdagrad, nn.optim.RMSprop, nn.optim.Adam):
-        param = nn.Param(np.ones(2, dtype))
-        param.accumulate_grad([1.0, 1.0])
+        param = nn.Param(np.ones(2 * PART, dtype))  # Large gradients have a kernel of their own.
+        param.accumulate_grad(param.value)
         rule(param).step()
 
 

@@ -4,7 +4,7 @@ Each pass takes time in proportion to the rows that it covers, however long the 
 """
 
 from ag.native.intrinsics import Pointer, words
-from ag.native.jit import Integers, Native
+from ag.native.jit import Integers, holding_the_gil
 from ag.native.layout import (
     ABSENT,
     ALIGNMENT,
@@ -35,7 +35,7 @@ def _carries_gradient(rows: Pointer, i: int, k: int) -> bool:
     return _field(rows, i, DIFFERENTIABLE) >> min(k, LAST_BIT) & 1 == 1
 
 
-@Native
+@holding_the_gil
 def reach(
     table: int, operand_list: int, root: int, floor: int, mark: int, order: Integers, ends: Integers
 ) -> tuple[int, int]:
@@ -86,7 +86,7 @@ def _room(rows: Pointer, i: int) -> int:
     return max((_field(rows, i, NBYTES) + ALIGNMENT - 1) & -ALIGNMENT, ALIGNMENT)
 
 
-@Native
+@holding_the_gil
 def lay_out(
     table: int,
     operand_list: int,
@@ -135,7 +135,7 @@ def lay_out(
     return steps, size
 
 
-@Native
+@holding_the_gil
 def relocate(table: int, order: Integers, base: int) -> None:
     """Turns the offsets of `lay_out` into addresses."""
     rows = words(table)

@@ -16,6 +16,7 @@ import numpy as np
 
 from ag.native.intrinsics import (
     Pointer,
+    address_of,
     atomic_add,
     atomic_load,
     copy_bytes,
@@ -24,10 +25,11 @@ from ag.native.intrinsics import (
     pointer,
     words,
 )
-from ag.native.jit import Native
+from ag.native.jit import Native, holding_the_gil, part_kernel
 from ag.native.layout import ALIGNMENT, address, aligned_bytes
 from ag.native.locks import acquire, is_mine, release
 from ag.native.specialize import real
+from ag.native.waiting import PART, cut, share
 
 MUTEX = 0
 LATCH = 1
@@ -39,6 +41,7 @@ HAS_GRADIENT = 6  # 0, FINITE or NOT_FINITE.
 TRAINABLE = 7
 CHANGES = 8  # Counts writes, so that a commit can skip what is unchanged.
 PAYLOAD = 9  # The address of the optimizer's state, or 0.
+_SUMMER, _TERM, _LENGTH, _PARTS = range(10, 14)  # The job of adding to a large gradient in parts.
 _WORDS = 16
 
 FINITE, NOT_FINITE = 1, 2
@@ -109,12 +112,22 @@ def _sum_into(total: Pointer, term: Pointer, n: int, first: bool) -> bool:
     return spoiled == 0
 
 
+def _sum_part(cell: Pointer, part: int) -> int:
+    start, end = cut(cell[_LENGTH], part, cell[_PARTS], ALIGNMENT)
+    total, term = pointer(cell[GRADIENT], real) + start, pointer(cell[_TERM], real) + start
+    return 0 if _sum_into(total, term, end - start, cell[HAS_GRADIENT] == 0) else 1
+
+
 def add_gradient(cell: Pointer, gradient: Pointer, n: int) -> None:
     nested = is_mine(cell + MUTEX)
     if not nested:
         acquire(cell + MUTEX)
     if cell[TRAINABLE]:
-        finite = _sum_into(pointer(cell[GRADIENT], real), gradient, n, cell[HAS_GRADIENT] == 0)
+        if cell[_SUMMER]:
+            cell[_TERM], cell[_LENGTH], cell[_PARTS] = address_of(gradient), n, n // PART
+            finite = share(cell[_SUMMER], cell, n // PART) == 0
+        else:
+            finite = _sum_into(pointer(cell[GRADIENT], real), gradient, n, cell[HAS_GRADIENT] == 0)
         cell[HAS_GRADIENT] = FINITE if finite else NOT_FINITE
     if not nested:
         release(cell + MUTEX)
@@ -153,17 +166,15 @@ def _pin(cell: int) -> int:
     return pin(words(cell))
 
 
-# These never wait, and letting go of the GIL would cost more than they do.
-def _unlock_if_mine(cell: int) -> None:
+@holding_the_gil
+def _unlock(cell: int) -> None:
     if is_mine(words(cell) + MUTEX):
         release(words(cell) + MUTEX)
 
 
-def _drop(version: int) -> None:
+@holding_the_gil
+def _unpin(version: int) -> None:
     unpin(version)
-
-
-_unlock, _unpin = Native(_unlock_if_mine, nogil=False), Native(_drop, nogil=False)
 
 
 class Pin:
@@ -199,6 +210,8 @@ class Cell:
         # Its pages cost nothing until a dense gradient arrives.
         self.gradient = aligned_bytes(value.nbytes).view(value.dtype).reshape(value.shape)
         self.words[SIZE], self.words[GRADIENT] = value.nbytes, address(self.gradient)
+        if value.size >= 2 * PART and value.dtype.kind == "f":
+            self.words[_SUMMER] = part_kernel(_sum_part, value.dtype)
         self.write(value)
 
     def __del__(self, versions: tuple[int, int] = (CURRENT, SPARE)) -> None:  # At exit, globals may be gone.

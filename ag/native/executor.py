@@ -11,7 +11,7 @@ import numpy as np
 from ag.native.binding import instruction_kernel
 from ag.native.cell import add_gradient, pin, unpin
 from ag.native.intrinsics import Pointer, call, pointer, words, zero_bytes
-from ag.native.jit import Native
+from ag.native.jit import Native, holding_the_gil
 from ag.native.layout import ARGUMENTS, ARRAY_DATA, GRAD, NBYTES, PLAN, ROW, VALUE
 from ag.native.specialize import real
 
@@ -40,8 +40,7 @@ def _run_row(kernel: int, array: int, i: int, rows: int, operands: int) -> int:
     return call(kernel, row, words(rows), words(operands))
 
 
-# To hand the GIL to another thread and wait for its return takes longer than a small kernel does.
-run_large_row, run_small_row = Native(_run_row), Native(_run_row, nogil=False)
+run_large_row, run_small_row = Native(_run_row), holding_the_gil(_run_row)
 
 
 def _clear_gradient(row: Pointer, rows: Pointer, operands: Pointer) -> int:

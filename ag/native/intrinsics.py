@@ -4,14 +4,17 @@ These are built from LLVM instructions, and can be called from compiled code onl
 """
 
 import operator
+import os
 import platform
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, type_callable
+
+from ag.native.layout import address, aligned_bytes
 
 # In a kernel `p[i]` reads or writes, `p + n` moves on by n elements, and a null pointer is false.
 Pointer = Any
@@ -140,6 +143,18 @@ def zero_bytes(builder: Any, target: Any, size: Any) -> None:
 
 
 # Threads
+
+_SYMBOL = "threadgrad_process_words"
+_process_words = aligned_bytes(128)
+_process_words.fill(0)
+binding.add_symbol(_SYMBOL, address(_process_words))
+os.register_at_fork(after_in_child=lambda: _process_words.fill(0))  # The threads that used them are gone.
+
+
+@instruction(types.CPointer(types.int64))
+def process_words(builder: Any) -> Any:
+    """Two cache lines that all kernels share: the first for `baton`, the second for `waiting`."""
+    return builder.module.globals.get(_SYMBOL) or ir.GlobalVariable(builder.module, _I64, _SYMBOL)
 
 
 @instruction(types.int64)

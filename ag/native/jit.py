@@ -18,6 +18,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 
+from ag.native.baton import pick_up, put_down
 from ag.native.specialize import OPTIONS, fingerprint, specialized
 
 # Annotations for the arguments of a `Native`, besides int and float. All are C-contiguous.
@@ -102,6 +103,21 @@ def c_function(
     return int(_compile(function, dtype, arguments, "c", checked).address)
 
 
+def part_kernel(function: Any, dtype: np.dtype = _FLOAT64, checked: bool = False) -> int:
+    """The address of `function(job, part)`, as `waiting.share` calls it."""
+    return c_function(function, (types.CPointer(types.int64), types.int64), dtype, checked)
+
+
+def _passing_the_baton(function: Any) -> Any:
+    names = ", ".join(inspect.signature(function).parameters)
+    source = (
+        f"def {function.__name__}({names}): put_down(); result_ = work_({names}); pick_up(); return result_"
+    )
+    scope = {"__name__": __name__, "put_down": put_down, "pick_up": pick_up, "work_": function}
+    exec(compile(source, __file__, "exec"), scope)  # Numba caches only what has a file.
+    return scope[function.__name__]
+
+
 class Native:
     """A compiled function that Python calls. Its annotations are its signature.
 
@@ -121,9 +137,8 @@ class Native:
             signature = tuple(
                 numbers.get(p.annotation) or p.annotation.__metadata__[0](dtype) for p in parameters
             )
-            self._compiled[dtype] = _compile(
-                self._function, dtype, signature, "nogil" if self._nogil else "gil"
-            )
+            function = _passing_the_baton(self._function) if self._nogil else self._function
+            self._compiled[dtype] = _compile(function, dtype, signature, "nogil" if self._nogil else "gil")
         return self._compiled[dtype]
 
     @functools.cached_property
@@ -134,3 +149,8 @@ class Native:
     def call(self) -> Callable[..., Any]:
         (compiled,) = self.typed.overloads.values()
         return compiled.entry_point
+
+
+def holding_the_gil(function: Callable[..., Any]) -> Native:
+    """A `Native` that never waits, and is so quick that letting go of the GIL would cost more."""
+    return Native(function, nogil=False)

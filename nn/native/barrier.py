@@ -4,20 +4,19 @@ import threading
 from collections.abc import Callable
 
 from ag.native.intrinsics import atomic_add, atomic_load, words
-from ag.native.jit import Native
+from ag.native.jit import Native, holding_the_gil
 from ag.native.layout import address, aligned_bytes
-from ag.native.locks import back_off
+from ag.native.waiting import help_or_pause
 
 
 @Native
 def _wait_past(counter: int, value: int) -> None:
     attempt = 0
     while atomic_load(words(counter)) == value:
-        back_off(attempt)
-        attempt += 1
+        attempt = help_or_pause(attempt)
 
 
-@Native
+@holding_the_gil
 def _advance(counter: int) -> None:
     atomic_add(words(counter), 1)
 

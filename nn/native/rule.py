@@ -1,14 +1,16 @@
 """Compiles an update rule into one kernel that serves dense Params and rows."""
 
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from ag.native.intrinsics import Pointer, plus, pointer, words
-from ag.native.jit import c_function, from_template
+from ag.native.intrinsics import Pointer, address_of, flush_denormals, plus, pointer, restore_denormals, words
+from ag.native.jit import from_template, part_kernel
+from ag.native.layout import ALIGNMENT
+from ag.native.waiting import PART, cut
 from nn.native.rows import AHEAD, prefetch_row
 
 # A job is what a kernel is to do. Every field is an int64, most of them addresses.
@@ -21,16 +23,21 @@ BLOCK = 5  # See nn.native.state.block. Without step counts there, STEP holds fo
 STEP = 6
 SETTINGS = 7
 SPAN = 8  # How many values a constraint takes as one row.
-JOB = 9
+SCALE, LIMIT = 9, 10  # float64: gradients are multiplied by the one, and clamped to the other.
+PARTS = 11  # Parts are ranges of rows, or of the elements of a single row.
+JOB = 12
 
 # Settings are float64: the constraint, then those of the rule.
 CONSTRAINT, LOW, HIGH, FIRST_SETTING = range(4)
 CLAMP, MAX_NORM, UNIT_NORM = 1, 2, 3
 
+COUNT_PARTS = -1  # In place of a part, this asks a kernel into how many parts the job can be cut.
 DONE = 1  # A kernel that raised returns 0.
 
+F = TypeVar("F")
+
 _SOURCE = """
-def apply(value, grad, row, step, width, block, settings):
+def apply(value, grad, row, step, start, skipped, n, block, settings):
     update({arguments})
 """
 
@@ -76,9 +83,20 @@ def _array(typing: Any, data: Any, length: Any) -> Any:
 _apply: Any = None
 _kind: Any = None
 _columns = 0
+_builtin = _elementwise = False
 
 
-def _kernel(job: Pointer, scale: float, limit: float) -> int:
+def _count_parts(job: Pointer, builtin: bool, elementwise: bool) -> int:
+    """Users' rules stay in the thread that called, since they may raise."""
+    parts = max(job[COUNT] * job[WIDTH] // PART, 1)
+    if job[COUNT] > 1:
+        return min(parts, job[COUNT]) if builtin else 1
+    return parts if elementwise and pointer(job[SETTINGS], np.float64)[CONSTRAINT] <= CLAMP else 1
+
+
+def _kernel(job: Pointer, part: int) -> int:
+    if part == COUNT_PARTS:
+        return _count_parts(job, _builtin, _elementwise)
     values, gradients, slots = (
         pointer(job[VALUES], _kind),
         pointer(job[GRADIENTS], _kind),
@@ -86,7 +104,11 @@ def _kernel(job: Pointer, scale: float, limit: float) -> int:
     )
     block, numbers, width = words(job[BLOCK]), pointer(job[SETTINGS], np.float64), job[WIDTH]
     steps = words(block[0])
-    for i in range(job[COUNT]):
+    scale, limit = pointer(address_of(job), np.float64)[SCALE], pointer(address_of(job), np.float64)[LIMIT]
+    first, last = (0, 1) if job[COUNT] == 1 else cut(job[COUNT], part, job[PARTS], 1)
+    start, end = cut(width, part, job[PARTS], ALIGNMENT) if job[COUNT] == 1 else (0, width)
+    mode = flush_denormals()
+    for i in range(first, last):
         row = slots[i] if slots else i
         ahead = slots[i + AHEAD] if bool(slots) & (i + AHEAD < job[COUNT]) else -1
         if ahead >= 0:
@@ -99,13 +121,20 @@ def _kernel(job: Pointer, scale: float, limit: float) -> int:
         step = job[STEP]
         if steps:
             step = steps[row] = steps[row] + 1
-        value, grad = values + row * width, gradients + i * width
+        value, grad, n = values + row * width + start, gradients + i * width + start, end - start
         if scale != 1.0 or limit < np.inf:
-            _rescale(grad, width, _kind(scale), _kind(limit))
-        _apply(value, grad, row, step, width, block, numbers)
+            _rescale(grad, n, _kind(scale), _kind(limit))
+        _apply(value, grad, row, step, start, width - n, n, block, numbers)
         if numbers[CONSTRAINT] != 0.0:
-            _constrain(value, width, job[SPAN], numbers, _kind)
+            _constrain(value, n, job[SPAN], numbers, _kind)
+    restore_denormals(mode)
     return DONE
+
+
+def elementwise(update: F) -> F:
+    """Marks an `update` that treats each element by itself, so that threads can share one long row."""
+    vars(update)["elementwise"] = True
+    return update
 
 
 def is_builtin(update: Any) -> bool:
@@ -114,18 +143,25 @@ def is_builtin(update: Any) -> bool:
 
 @functools.lru_cache(256)
 def rule_kernel(update: Any, state: tuple[str, ...], settings: tuple[str, ...], dtype: np.dtype) -> int:
-    """The address of `kernel(job, scale, limit)`, which scales and clamps gradients, then calls `update` by row."""
-    sources = {"value": "array(value, width)", "grad": "array(grad, width)", "step": "step"}
+    """The address of `kernel(job, part)`, which scales and clamps gradients, then calls `update` by row."""
+    sources = {"value": "array(value, n)", "grad": "array(grad, n)", "step": "step"}
     for k, name in enumerate(state):
-        sources[name] = (
-            f"array(pointer(block[{2 * k + 1}], kind) + row * block[{2 * k + 2}], block[{2 * k + 2}])"
-        )
+        first, width = f"pointer(block[{2 * k + 1}], kind)", f"block[{2 * k + 2}]"
+        sources[name] = f"array({first} + row * {width} + start, max({width} - skipped, 0))"
     sources |= {name: f"settings[{FIRST_SETTING + k}]" for k, name in enumerate(settings)}
     names = update.__code__.co_varnames[: update.__code__.co_argcount]
     scope = {"__name__": __name__, "update": update, "array": _array, "pointer": pointer, "kind": dtype.type}
     exec(_SOURCE.format(arguments=", ".join(sources[name] for name in names)), scope)
     label = update.__qualname__.split(".")[-2:][0]
-    kernel = from_template(_kernel, label, _apply=scope["apply"], _kind=dtype.type, _columns=len(state))
+    builtin = is_builtin(update)
+    kernel = from_template(
+        _kernel,
+        label,
+        _apply=scope["apply"],
+        _kind=dtype.type,
+        _columns=len(state),
+        _builtin=builtin,
+        _elementwise=builtin and "elementwise" in vars(update),
+    )
     # The indices of users' rules are checked. Literals stay float64, so that 1 - beta**step keeps its digits.
-    checked = not is_builtin(update)
-    return c_function(kernel, (types.CPointer(types.int64), types.float64, types.float64), checked=checked)
+    return part_kernel(kernel, checked=not builtin)

@@ -20,9 +20,25 @@ from ag.native.intrinsics import (
 )
 from ag.native.jit import Native
 from ag.native.layout import address
-from ag.native.locks import back_off, is_mine, release, try_lock
-from nn.native import rule, state
-from nn.native.rule import BLOCK, COUNT, DONE, GRADIENTS, JOB, SETTINGS, SPAN, STEP, VALUES, WIDTH
+from ag.native.locks import is_mine, release, try_lock
+from ag.native.waiting import help_or_pause, share
+from nn.native import state
+from nn.native.rule import (
+    BLOCK,
+    COUNT,
+    COUNT_PARTS,
+    DONE,
+    GRADIENTS,
+    JOB,
+    LIMIT,
+    PARTS,
+    SCALE,
+    SETTINGS,
+    SPAN,
+    STEP,
+    VALUES,
+    WIDTH,
+)
 
 # A Param's entry is a job, which is guarded by the Param's mutex, and then these fields.
 CELL, KERNEL, LAYOUT, FIRST_SETTING, SIZE, IS_SINGLE, ENTRY = range(JOB, JOB + 7)
@@ -78,8 +94,7 @@ def _lock_all(entries: Pointer, n: int) -> None:
             k += 1
         else:
             _unlock_all(entries, k)
-            back_off(attempt)
-            k, attempt = 0, attempt + 1
+            k, attempt = 0, help_or_pause(attempt)
 
 
 def _is_due(cell: Pointer) -> bool:
@@ -89,9 +104,12 @@ def _is_due(cell: Pointer) -> bool:
 def _run(kernel: int, job: Pointer, scale: float, limit: float) -> int:
     # State that decays towards zero would otherwise spend thousands of steps as slow denormals.
     mode = flush_denormals()
-    done = call(kernel, job, scale, limit)
-    restore_denormals(mode)
-    return OK if done == DONE else FAILED
+    numbers = pointer(address_of(job), np.float64)
+    numbers[SCALE], numbers[LIMIT] = scale, limit
+    parts = job[PARTS] = call(kernel, job, COUNT_PARTS)
+    done = share(kernel, job, parts)
+    restore_denormals(mode)  # A kernel does this too, for the sake of helpers, but not if it raises.
+    return OK if done == DONE * parts else FAILED
 
 
 def _update(cell: Pointer, job: Pointer, kernel: int, scale: float, limit: float) -> int:
@@ -190,8 +208,7 @@ def _job(
     assert slots.dtype == np.int64 and slots.flags.c_contiguous and len(slots) <= len(gradients)
     width = gradients.shape[1]
     job = [values, address(gradients), address(slots), len(slots), width, block, 0, address(settings), width]
-    assert len(job) == rule.JOB
-    return np.array(job, np.int64)
+    return np.array(job + [0] * (JOB - len(job)), np.int64)
 
 
 def update_param_rows(

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Unpack
 import numpy as np
 
 from ag.native.intrinsics import plus
+from nn.native.rule import elementwise
 from nn.optim.optimizer import Optimizer, Options, Params
 from nn.optim.schedules import Setting
 
@@ -52,6 +53,7 @@ class SGD(_Builtin):
         return {"momentum_buffer": _if_used(self.momentum, width)}
 
     @staticmethod
+    @elementwise
     def update(
         value: Row, grad: Row, step: int, momentum_buffer: Row,
         lr: float, momentum: float, dampening: float, weight_decay: float, nesterov: float,
@@ -99,6 +101,7 @@ class Adagrad(_Builtin):
         return {"sum": (width, self.initial_accumulator_value)}
 
     @staticmethod
+    @elementwise
     def update(
         value: Row,
         grad: Row,
@@ -173,6 +176,7 @@ class Adadelta(_Builtin):
         return {"square_avg": width, "acc_delta": width}
 
     @staticmethod
+    @elementwise
     def update(
         value: Row,
         grad: Row,
@@ -224,6 +228,7 @@ class RMSprop(_Builtin):
         }
 
     @staticmethod
+    @elementwise
     def update(
         value: Row, grad: Row, square_avg: Row, momentum_buffer: Row, grad_avg: Row,
         lr: float, alpha: float, eps: float, weight_decay: float, momentum: float,
@@ -281,6 +286,16 @@ def _moments(m: Any, v: Any, g: Any, beta1: float, beta2: float) -> tuple[Any, A
     return m + real(1 - beta1) * (g - m), real(beta2) * v + real(1 - beta2) * g * g
 
 
+def _powers(beta1: float, beta2: float, step: int) -> tuple[float, float]:
+    """By squaring, without the branches of `**`: each row of a table has its own step, so they are mispredicted."""
+    first = second = 1.0
+    while step:
+        odd, step = step & 1, step >> 1
+        first, second = first * (odd * beta1 + (1 - odd)), second * (odd * beta2 + (1 - odd))
+        beta1, beta2 = beta1 * beta1, beta2 * beta2
+    return first, second
+
+
 class Adam(_Moments):
     """`w -= lr * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps)`. `weight_decay` is added to the gradient.
 
@@ -301,13 +316,15 @@ class Adam(_Moments):
         super().__init__(params, lr, betas, eps, weight_decay, options)
 
     @staticmethod
+    @elementwise
     def update(
         value: Row, grad: Row, step: int, exp_avg: Row, exp_avg_sq: Row,
         lr: float, beta1: float, beta2: float, eps: float, weight_decay: float, _decoupled: float,
     ) -> None:  # fmt: skip
         real = value.dtype.type
-        root = math.sqrt(1 - beta2**step)
-        rate, floor = real(lr * root / (1 - beta1**step)), real(eps * root)
+        first, second = _powers(beta1, beta2, step)
+        root = math.sqrt(1 - second)
+        rate, floor = real(lr * root / (1 - first)), real(eps * root)
         decay, shrink = real(weight_decay * (1 - _decoupled)), real(1 - lr * weight_decay * _decoupled)
         for i in range(len(value)):
             m, v = _moments(exp_avg[i], exp_avg_sq[i], grad[i] + decay * value[i], beta1, beta2)
@@ -353,6 +370,7 @@ class RAdam(_Moments):
         super().__init__(params, lr, betas, eps, weight_decay, options)
 
     @staticmethod
+    @elementwise
     def update(
         value: Row, grad: Row, step: int, exp_avg: Row, exp_avg_sq: Row,
         lr: float, beta1: float, beta2: float, eps: float, weight_decay: float,

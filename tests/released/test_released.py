@@ -37,7 +37,8 @@ def test_the_store_opens_whole(folder):
 
 def test_the_run_resumes_with_its_optimizer_state_schedule_and_sightings(folder):
     with storage.Store(folder / "store") as store:
-        assert train(model := model_on(store), store, 2)["steps"] == [4, 8]
+        model = model_on(store)
+        assert train(model, store, 2)["steps"] == [4, 8]
         assert_holds(contents(model, store), folder / "resumed.npz", tolerance=1e-3)
 
 
