@@ -1,5 +1,6 @@
 """A barrier that waits without the GIL and without sleeping, which would take longer than a small step."""
 
+import sys
 import threading
 from collections.abc import Callable
 
@@ -10,9 +11,10 @@ from ag.native.waiting import help_or_pause
 
 
 @Native
-def _wait_past(counter: int, value: int) -> None:
+def wait_past(counter: int, value: int, patience: int) -> None:
+    """Until the counter changes, or `patience` attempts in a row have found nothing to help with."""
     attempt = 0
-    while atomic_load(words(counter)) == value:
+    while atomic_load(words(counter)) == value and attempt < patience:
         attempt = help_or_pause(attempt)
 
 
@@ -27,7 +29,7 @@ class Barrier:
         self._lock = threading.Lock()
         self._counter = aligned_bytes(8)
         self._counter[:] = 0
-        self._at, self._wait_past, self._advance = address(self._counter), _wait_past.call, _advance.call
+        self._at, self._wait_past, self._advance = address(self._counter), wait_past.call, _advance.call
 
     def wait(self, action: Callable[[], None]) -> None:
         """Returns once all have called it, and the last of them has run `action`."""
@@ -36,7 +38,7 @@ class Barrier:
             self._arrived += 1
             last = self._arrived == self._parties
         if not last:
-            return self._wait_past(self._at, rounds)
+            return self._wait_past(self._at, rounds, sys.maxsize)
         self._arrived, self._rounds = 0, rounds + 1
         try:
             action()

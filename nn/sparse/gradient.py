@@ -1,13 +1,13 @@
 """Gradients of single rows, from the backward pass until a step applies them."""
 
 import itertools
-import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from nn.native import rows as kernels
+from nn.native.busy import BusyLock
 
 Keys = np.ndarray | list[str]  # Flat: int64, or strings.
 
@@ -79,7 +79,7 @@ class PendingRows:
 
     def __init__(self) -> None:
         self.queue: list[RowGradient] = []
-        self.stepping = threading.Lock()
+        self.stepping = BusyLock()
 
     def __bool__(self) -> bool:
         return bool(self.queue)

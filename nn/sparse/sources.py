@@ -81,6 +81,7 @@ class TableRows:
     def fetch(self, keys: Keys) -> tuple[np.ndarray, np.ndarray]:
         if self._router:
             return self._router(self._entry, self._rows.as_keys(keys), self._create)
+        self._entry._rows.stepping.wait()  # A step holds the table, and helping it beats sleeping on it.
         rows, present = self._rows.fetch(self._rows.as_keys(keys), self._create)
         if rows.shape[1] != self.dim or rows.dtype != self.dtype:
             raise ValueError(
