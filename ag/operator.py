@@ -34,6 +34,9 @@ class Operator:
     changes nothing else that it will read again, since it may run twice. An operand without a `d_x` has no
     gradient. Kernels are plain functions, compiled as `ag.native.specialize` describes.
 
+    A `backward` that also asks for `unset_x` saves the clearing of `d_x`. Where that is true, `d_x` holds
+    garbage, and the kernel must overwrite all of it.
+
     What only the values can show, such as an index out of range, `forward` reports by returning a code from 1
     to 255. `explain(*arrays, **settings)` then returns the exception.
     """
@@ -137,6 +140,9 @@ class KernelPlan(Plan):
                 Source("inputs", 0, dtype.name) if name == "inputs" else Source("value", k, dtype.name)
             )
             self.sources[f"d_{name}"] = Source("grad", k, dtype.name)
+            if f"unset_{name}" in wanted:
+                self.sources[f"unset_{name}"] = Source("unset", k)
+                self.words[layout.SETS] |= 1 << k
         self.forward = self._compile(forward)
 
     def backward(self) -> int:

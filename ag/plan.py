@@ -53,7 +53,7 @@ class Plan:
         self.name, self.kind, self.spec, self.count = name, kind, result.spec, count
         self.room = result.spec.nbytes  # The bytes of the value and its scratch space.
         self.sources: dict[str, Source] = {}
-        words = [kind, 0, result.spec.nbytes, count, differentiable] + [0] * len(result.arguments)
+        words = [kind, 0, result.spec.nbytes, count, differentiable, 0] + [0] * len(result.arguments)
         for index, (key, argument) in enumerate(result.arguments.items()):
             if isinstance(argument, Scratch):
                 scratch = Spec((operator.index(argument.size),), np.dtype(argument.dtype))

@@ -20,6 +20,8 @@ from ag.native.layout import (
     OPERANDS,
     PLAN,
     ROW,
+    SETS,
+    UNSET,
     VARIABLE,
 )
 
@@ -112,6 +114,7 @@ def lay_out(
     for i in order:
         if rows[i * ROW + GRAD] == 0 or _field(rows, i, KIND) >= VARIABLE:
             continue
+        rows[i * ROW + UNSET] = 0
         for k in range(_field(rows, i, COUNT)):
             j = operands[rows[i * ROW + OPERANDS] + k]
             if rows[j * ROW + GRAD] != WANTED or not _carries_gradient(rows, i, k):
@@ -125,8 +128,11 @@ def lay_out(
             else:
                 rows[j * ROW + GRAD] = size
                 size += _room(rows, j)
-            schedule[2 * steps], schedule[2 * steps + 1] = clear, j
-            steps += 1
+            if _field(rows, i, SETS) >> min(k, LAST_BIT) & 1:
+                rows[i * ROW + UNSET] |= 1 << k
+            else:
+                schedule[2 * steps], schedule[2 * steps + 1] = clear, j
+                steps += 1
         schedule[2 * steps], schedule[2 * steps + 1] = _field(rows, i, BACKWARD), i
         steps += 1
         if reuse and i != root:

@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 
 from ag.native.intrinsics import Pointer, pointer
 from ag.native.jit import c_function, from_template
-from ag.native.layout import ARGUMENTS, GRAD, OPERANDS, PLAN, ROW, VALUE
+from ag.native.layout import ARGUMENTS, GRAD, OPERANDS, PLAN, ROW, UNSET, VALUE
 
 _WORDS = types.CPointer(types.int64)
 _I64 = ir.IntType(64)
@@ -21,7 +21,8 @@ class Source(NamedTuple):
     """Where one argument of a kernel comes from.
 
     `kind` is "value" or "grad" (of operand `index`, or of the row itself for -1), "inputs" (all operands),
-    or one that reads argument `index` of the plan: "int", "float", "list" or "scratch".
+    "unset" (of operand `index`), or one that reads argument `index` of the plan: "int", "float", "list" or
+    "scratch".
     """
 
     kind: str
@@ -72,7 +73,7 @@ def _type_of(source: Source) -> Any:
     element = numba.from_dtype(np.dtype(source.dtype))
     if source.kind == "inputs":
         return types.Tuple((_WORDS, _WORDS, types.CPointer(element)))
-    return element if source.kind in ("int", "float") else types.CPointer(element)
+    return element if source.kind in ("int", "float", "unset") else types.CPointer(element)
 
 
 def _unpacker(sources: tuple[Source, ...]) -> Any:
@@ -96,6 +97,8 @@ def _unpacker(sources: tuple[Source, ...]) -> Any:
                 if source.index >= 0:
                     owner = builder.gep(rows, [builder.mul(word(operands, source.index), _I64(ROW))])
                 return builder.inttoptr(word(owner, VALUE if source.kind == "value" else GRAD), llvm_type)
+            if source.kind == "unset":
+                return builder.and_(word(row, UNSET), _I64(1 << source.index))
             argument = word(plan, ARGUMENTS + source.index)
             if source.kind == "float":
                 return context.cast(builder, builder.bitcast(argument, ir.DoubleType()), types.float64, kind)

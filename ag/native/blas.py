@@ -1,5 +1,6 @@
 """SciPy's BLAS, callable from cached kernels."""
 
+import ctypes
 import functools
 from typing import Any
 
@@ -9,6 +10,7 @@ from numba.core import cgutils
 from numba.extending import get_cython_function_address
 
 from ag.native.intrinsics import call_c, instruction
+from ag.native.jit import c_function
 
 
 def check_sizes(*sizes: int) -> None:
@@ -24,6 +26,27 @@ def link() -> None:
         binding.add_symbol(
             f"threadgrad_{name}", get_cython_function_address("scipy.linalg.cython_blas", name)
         )
+    binding.add_symbol("threadgrad_openblas_threads", _thread_counter())
+
+
+def _thread_counter() -> int:
+    from scipy.linalg import cython_blas
+
+    library = ctypes.CDLL(cython_blas.__file__)
+    for name in ("scipy_openblas_get_num_threads", "openblas_get_num_threads"):
+        if hasattr(library, name):
+            return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+    return c_function(_none, ())
+
+
+def _none() -> int:
+    return 0
+
+
+@instruction(types.int32)
+def openblas_threads(builder: Any) -> Any:
+    """How many threads OpenBLAS may use just now, or 0 with another BLAS."""
+    return call_c(builder, "threadgrad_openblas_threads", ir.IntType(32))
 
 
 @instruction(types.none)

@@ -1,7 +1,8 @@
 """The matrix product behind `linalg.gemm`: BLAS for large ones, and register tiles for the rest.
 
 BLAS repacks both operands on every call and takes a global lock, which costs a small product more than its
-arithmetic. The tiles read A where it lies, and pack only B, one panel at a time.
+arithmetic. The tiles read A where it lies, and pack only B, one panel at a time. A tall A would leave the cache
+between panels, so it is taken in bands, each against several panels.
 """
 
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from ag.native.blas import fortran_gemm
+from ag.native.blas import fortran_gemm, openblas_threads
 from ag.native.intrinsics import Pointer, instruction
 from ag.native.specialize import out_of_line
 from ag.native.vectors import BYTES, LANES, REGISTERS, Vectors, vector_instruction
@@ -18,13 +19,18 @@ _I64 = ir.IntType(64)
 _WIDE = REGISTERS // 8  # A tile is 6 rows of this many vectors, which leaves a few registers free.
 _DEPTH = 256  # The rows of a panel of B.
 _BLAS_FROM = 2**28  # Multiplications. From about here BLAS is as fast, and can use several cores.
+_BEATS_ONE_THREAD = (
+    BYTES == 64
+)  # With AVX-512 the tiles stay ahead of OpenBLAS on one core. With AVX2 they do not.
+_TALL, _BAND, _PANELS = 192, 12, 4
+_FAR = 512  # Steps of this many floats meet in the same few sets of a cache.
 
 
 @instruction(lambda like: like)
-def _panel(builder: Any, like: Any) -> Any:
-    """Room for a panel, on the stack."""
+def _room(builder: Any, like: Any) -> Any:
+    """Room on the stack for a panel of A, and then those of B."""
     with builder.goto_entry_block():
-        room = builder.alloca(ir.ArrayType(ir.IntType(8), _DEPTH * _WIDE * BYTES))
+        room = builder.alloca(ir.ArrayType(ir.IntType(8), (1 + _PANELS) * _DEPTH * _WIDE * BYTES))
         room.align = BYTES
     return builder.bitcast(room, like.type)
 
@@ -134,7 +140,7 @@ def multiply(
     m: int, n: int, k: int, a: Pointer, lda: int, flip_a: int, b: Pointer, ldb: int, flip_b: int,
     c: Pointer, ldc: int, add: int,
 ) -> int:  # fmt: skip
-    if m * n * k >= _BLAS_FROM and min(m, n, k) > 1:
+    if m * n * k >= _BLAS_FROM and min(m, n, k) > 1 and not (_BEATS_ONE_THREAD and openblas_threads() == 1):
         # Row-major C = A B is column-major C' = B' A'.
         fortran_gemm(flip_b != 0, flip_a != 0, n, m, k, 1.0, b, ldb, a, lda, 1.0 if add else 0.0, c, ldc)
         return 0
@@ -145,18 +151,27 @@ def multiply(
         for i in range(m):
             _row_by_rows(c + i * ldc, add != 0, a + i * a_row, b, ldb, n, k)
         return 0
-    panel, width = _panel(c), _WIDE * LANES
+    room, width = _room(c), _WIDE * LANES
+    packs_a, packs_b = a_step >= _FAR and flip_a != 0 and n > 2 * width, flip_b != 0 or m > 12
+    band = width - width % 6 if packs_a else _BAND if m >= _TALL else max(m, 1)
+    span = _PANELS * width if packs_a or band < m else width
     for p in range(0, max(k, 1), _DEPTH):
-        depth = min(_DEPTH, k - p)
-        for j in range(0, n, width):
-            columns, right, stride = min(width, n - j), panel, width
-            if flip_b:
-                for q in range(0, columns, LANES):
-                    _turn_columns(panel + q, b + ((j + q) * ldb + p), ldb, columns - q, depth)
-            elif m > 12:
-                _pack_panel(panel, b + (p * ldb + j), ldb, columns, depth)
-            else:
-                right, stride = b + (p * ldb + j), ldb
-            adds, left = add != 0 or p > 0, a + p * a_step
-            _multiply_panel(c + j, ldc, adds, left, a_row, m, a_step, right, stride, columns, depth)
+        depth, adds = min(_DEPTH, k - p), add != 0 or p > 0
+        for start in range(0, n, span):
+            for i in range(0, m, band):
+                rows, left, step = min(band, m - i), a + (i * a_row + p * a_step), a_step
+                if packs_a:
+                    _pack_panel(room, left, lda, rows, depth)
+                    left, step = room, width
+                for j in range(start, min(start + span, n), width):
+                    columns, right, stride = min(width, n - j), room + (width + j - start) * _DEPTH, width
+                    if not packs_b:
+                        right, stride = b + (p * ldb + j), ldb
+                    elif i == 0 and flip_b:
+                        for q in range(0, columns, LANES):
+                            _turn_columns(right + q, b + ((j + q) * ldb + p), ldb, columns - q, depth)
+                    elif i == 0:
+                        _pack_panel(right, b + (p * ldb + j), ldb, columns, depth)
+                    target = c + (i * ldc + j)
+                    _multiply_panel(target, ldc, adds, left, a_row, rows, step, right, stride, columns, depth)
     return 0

@@ -95,14 +95,16 @@ def _linear_backward(
     d_x: Pointer,
     d_weight: Pointer,
     d_bias: Pointer,
+    unset_x: int,
+    unset_weight: int,
     m: int,
     n: int,
     k: int,
 ) -> None:
     if d_x:
-        gemm(m, k, n, d_out, n, False, weight, k, False, d_x, k, True)
+        gemm(m, k, n, d_out, n, False, weight, k, False, d_x, k, not unset_x)
     if d_weight:
-        gemm(n, k, m, d_out, n, True, x, k, False, d_weight, k, True)
+        gemm(n, k, m, d_out, n, True, x, k, False, d_weight, k, not unset_weight)
     if d_bias:
         for i in range(m):
             add_to(d_bias, d_out + i * n, n)

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import threadpoolctl
 
 import ag
 
@@ -33,7 +34,27 @@ def check_random_products(dtype):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_products_of_every_size_around_the_tiles(dtype):
     check_random_products(dtype)
-    check_products(dtype, [(700, 650, 600)])  # Large enough for BLAS.
+    check_products(dtype, [(200, 515, 600), (515, 700, 13), (13, 520, 300)])  # In bands, with A packed.
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_products_large_enough_for_blas(dtype, threads):
+    check_products(dtype, [(1, 1, 1)])  # Loads BLAS, so that the limit reaches it.
+    with threadpoolctl.threadpool_limits(threads, "blas"):
+        check_products(dtype, [(700, 650, 600)])
+
+
+@pytest.mark.parametrize("batch", [0, 3])
+def test_linear_sets_a_gradient_only_where_it_comes_first(batch):
+    x, w = np.arange(batch * 4.0).reshape(batch, 4), np.arange(16.0).reshape(4, 4)
+    g, ones = ag.Graph(), np.ones((batch, 4))
+    left, right = g.variable(x), g.variable(w)
+    inner = ag.linear(left, right)
+    g.backward(ag.linear(inner, right).sum() + inner.sum() + ag.linear(right, right).sum())
+    d_inner = ones @ w + 1
+    np.testing.assert_array_equal(left.grad, d_inner @ w)
+    np.testing.assert_array_equal(right.grad, ones.T @ (x @ w.T) + d_inner.T @ x + 2 * np.ones((4, 4)) @ w)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for an older x86 processor")
