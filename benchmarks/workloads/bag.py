@@ -1,15 +1,14 @@
 """Training steps of a bag of embeddings from a large table, with a linear head."""
 
-import itertools
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-import ag
 import nn
 import storage
 from benchmarks.harness import compare, workload
+from benchmarks.steps import check, our_step, torch_step, with_state
 
 CLASSES = 10
 COMMIT_EVERY = 500
@@ -33,40 +32,21 @@ def stored_model(store, values):
     return model
 
 
-def our_step(model, optimizer, batches):
-    compiled = ag.compile(lambda keys, offsets, labels: nn.cross_entropy(model(keys, offsets), labels))
-    batches = itertools.cycle(batches)
+def stored_step(model, optimizer, batches):
+    def loss(keys, offsets, labels):
+        return nn.cross_entropy(model(keys, offsets), labels)
 
-    def step():
-        loss = compiled(*next(batches))
-        optimizer.step()
-        return loss
-
-    return step
+    return our_step(model, loss, batches, optimizer)
 
 
-def torch_step(torch, values, head, optimizers, batches):
+def their_step(torch, values, head, optimizers, batches):
     bag = torch.nn.EmbeddingBag.from_pretrained(torch.from_numpy(values), freeze=False, sparse=True)
-    linear = torch.nn.Linear(*head.weight.shape[::-1])
-    linear.load_state_dict({name: torch.tensor(value) for name, value in head.state_dict().items()})
-    optimizers = optimizers(bag.parameters(), linear.parameters())
-    batches = itertools.cycle([tuple(map(torch.from_numpy, batch)) for batch in batches])
+    linear = with_state(torch.nn.Linear(*head.weight.shape[::-1]), head.state_dict())
 
-    def step():
-        keys, offsets, labels = next(batches)
-        loss = torch.nn.functional.cross_entropy(linear(bag(keys, offsets)), labels)
-        loss.backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-        return loss.detach()
+    def loss(keys, offsets, labels):
+        return torch.nn.functional.cross_entropy(linear(bag(keys, offsets)), labels)
 
-    return step
-
-
-def check(ours, theirs, rtol):
-    for _ in range(5):
-        np.testing.assert_allclose(ours(), theirs(), rtol=rtol)
+    return torch_step(linear, loss, batches, optimizers(bag.parameters(), linear.parameters()))
 
 
 def race_in_cache(name, rows, dim, bags, length):
@@ -82,8 +62,8 @@ def race_in_cache(name, rows, dim, bags, length):
         storage.Store(Path(folder, "db"), cache_bytes=2 << 30) as store,
     ):
         model = stored_model(store, values)
-        theirs = torch_step(torch, values, model[1], adam, batches)
-        ours = our_step(model, nn.optim.Adam(model), batches)
+        theirs = their_step(torch, values, model[1], adam, batches)
+        ours = stored_step(model, nn.optim.Adam(model), batches)
         check(ours, theirs, 1e-3)  # SparseAdam has one step count for all rows, so new rows move differently.
         return compare(name, ours, theirs, peer="PyTorch in memory", required=3, goal=8, seconds=0.5)
 
@@ -104,8 +84,8 @@ def race_spilling(name, rows, dim, bags, length):
         mapped = np.memmap(Path(folder, "rows"), np.float32, "w+", shape=values.shape)
         mapped[:] = values
         mapped.flush()
-        theirs = torch_step(torch, mapped, model[1], sgd, batches)
-        ours = our_step(model, nn.optim.SGD(model, lr=0.1), batches)
+        theirs = their_step(torch, mapped, model[1], sgd, batches)
+        ours = stored_step(model, nn.optim.SGD(model, lr=0.1), batches)
         check(ours, theirs, 1e-5)
 
         def until_commit(step, commit):

@@ -9,6 +9,7 @@ import numpy as np
 import ag
 import nn
 from benchmarks.harness import Result, compare, workload
+from benchmarks.steps import check, our_step, torch_step
 
 
 def _network(library, channels: tuple[int, int, int], size: int):
@@ -34,38 +35,14 @@ def _training(
         model = _network(nn, channels, size)
         model.load_state_dict({key: value.numpy() for key, value in peer.state_dict().items()})
         tensors = [(torch.tensor(x).to(memory_format=memory_format), torch.tensor(y)) for x, y in batches]
-        ours, theirs = _our_step(model, batches), _their_step(peer, tensors)
-        for _ in range(3):
-            np.testing.assert_allclose(ours(), theirs().item(), rtol=1e-3)
+        ours = our_step(model, partial(_loss, nn, model), batches)
+        theirs = torch_step(peer, partial(_loss, torch.nn.functional, peer), tensors)
+        check(ours, theirs, 1e-3)
         yield compare(name, ours, theirs, peer=f"PyTorch{layout}", **targets)
 
 
-def _our_step(model, batches):
-    optimizer, stream = nn.optim.Adam(model, lr=1e-3), itertools.cycle(batches)
-    loss = ag.compile(lambda x, y: nn.cross_entropy(model(x), y))
-
-    def step():
-        value = loss(*next(stream))
-        optimizer.step()
-        return value
-
-    return step
-
-
-def _their_step(model, batches):
-    import torch
-
-    optimizer, stream = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True), itertools.cycle(batches)
-
-    def step():
-        x, y = next(stream)
-        optimizer.zero_grad()
-        value = torch.nn.functional.cross_entropy(model(x), y)
-        value.backward()
-        optimizer.step()
-        return value
-
-    return step
+def _loss(functions, model, x, y):
+    return functions.cross_entropy(model(x), y)
 
 
 @workload

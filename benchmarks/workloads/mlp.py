@@ -5,11 +5,9 @@ import itertools
 
 import numpy as np
 
-import ag
 import nn
 from benchmarks.harness import compare, seconds_per_call, workload
-
-CHECKED_STEPS = 5
+from benchmarks.steps import check, our_step, torch_step, with_state
 
 
 def make_batches(sizes, batch):
@@ -27,35 +25,11 @@ def layers(library, sizes):
     return library.Sequential(*[layer for pair in pairs for layer in pair][:-1])
 
 
-def our_step(model, batches):
-    optimizer, batches = nn.optim.Adam(model), itertools.cycle(batches)
-    compiled = ag.compile(lambda x, y: nn.cross_entropy(model(x), y))
-
-    def step():
-        loss = compiled(*next(batches))
-        optimizer.step()
-        return loss
-
-    return step
-
-
-def torch_step(sizes, state, batches):
+def their_step(sizes, state, batches):
     import torch
 
-    model = layers(torch.nn, sizes)
-    model.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
-    optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    batches = itertools.cycle([tuple(map(torch.from_numpy, batch)) for batch in batches])
-
-    def step():
-        x, y = next(batches)
-        optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(model(x), y)
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    return step
+    model = with_state(layers(torch.nn, sizes), state)
+    return torch_step(model, lambda x, y: torch.nn.functional.cross_entropy(model(x), y), batches)
 
 
 def jax_step(sizes, state, batches):
@@ -98,12 +72,12 @@ def sgemm_rate():
     return 2 * 1536**3 / min(seconds_per_call(lambda: a @ a, 0.1) for _ in range(3))
 
 
-def race(name, sizes, batch, peer=torch_step, **targets):
+def race(name, sizes, batch, peer=their_step, **targets):
     nn.manual_seed(0)
     model, batches = layers(nn, sizes), make_batches(sizes, batch)
-    theirs, ours = peer(sizes, model.state_dict(), batches), our_step(model, batches)
-    for _ in range(CHECKED_STEPS):
-        np.testing.assert_allclose(ours(), theirs(), rtol=1e-3)
+    theirs = peer(sizes, model.state_dict(), batches)
+    ours = our_step(model, lambda x, y: nn.cross_entropy(model(x), y), batches)
+    check(ours, theirs, 1e-3)
     products = [m * n for m, n in itertools.pairwise(sizes)]
     operations = 2 * batch * (3 * sum(products) - products[0])  # The input needs no gradient.
 
@@ -113,7 +87,7 @@ def race(name, sizes, batch, peer=torch_step, **targets):
         )
 
     return compare(
-        name, ours, theirs, peer="PyTorch" if peer is torch_step else "jax.jit", note=share, **targets
+        name, ours, theirs, peer="PyTorch" if peer is their_step else "jax.jit", note=share, **targets
     )
 
 

@@ -3,15 +3,12 @@
 The loss is the mean squared error between the state and a target at every step.
 """
 
-import itertools
-
 import numpy as np
 
 import ag
 import nn
 from benchmarks.harness import compare, workload
-
-CHECKED_STEPS = 5
+from benchmarks.steps import check, our_step, torch_step, with_state
 
 
 def lstm(library, functions, width):
@@ -42,43 +39,16 @@ def make_batches(width, steps, batch):
     return np.random.default_rng(0).standard_normal((count, 2, steps, batch, width), np.float32)
 
 
-def our_step(model, run, batches):
-    optimizer, batches = nn.optim.Adam(model), itertools.cycle(map(tuple, batches))
-    compiled = ag.compile(lambda x, y: nn.mse_loss(run(x), y))
-
-    def step():
-        loss = compiled(*next(batches))
-        optimizer.step()
-        return loss
-
-    return step
-
-
-def torch_step(build, width, state, batches):
+def race(name, build, width, steps, batch, **targets):
     import torch
 
-    model, run = build(torch.nn, torch, width)
-    model.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
-    optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    batches = itertools.cycle(map(tuple, torch.from_numpy(batches)))
-
-    def step():
-        x, y = next(batches)
-        optimizer.zero_grad()
-        loss = torch.nn.functional.mse_loss(run(x), y)
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    return step
-
-
-def race(name, build, width, steps, batch, **targets):
     nn.manual_seed(0)
-    (model, run), batches = build(nn, ag, width), make_batches(width, steps, batch)
-    theirs, ours = torch_step(build, width, model.state_dict(), batches), our_step(model, run, batches)
-    for _ in range(CHECKED_STEPS):
-        np.testing.assert_allclose(ours(), theirs(), rtol=2e-5)
+    (model, run), batches = build(nn, ag, width), list(map(tuple, make_batches(width, steps, batch)))
+    peer, peer_run = build(torch.nn, torch, width)
+    with_state(peer, model.state_dict())
+    theirs = torch_step(peer, lambda x, y: torch.nn.functional.mse_loss(peer_run(x), y), batches)
+    ours = our_step(model, lambda x, y: nn.mse_loss(run(x), y), batches)
+    check(ours, theirs, 2e-5)
     return compare(name, ours, theirs, peer="PyTorch", **targets)
 
 

@@ -30,13 +30,16 @@ def run(main: Callable[[], None]) -> None:
     except KeyboardInterrupt:
         print(f"{program}: interrupted", file=sys.stderr)
         sys.exit(130)
-    except (OSError, ValueError, FloatingPointError, storage.StoreError) as error:
+    except (OSError, ValueError, KeyError, FloatingPointError, storage.StoreError) as error:
         if sys.flags.dev_mode:
             raise
-        about_file = isinstance(error, OSError) and error.filename
-        sys.exit(
-            f"{program}: error: " + (f"{error.filename}: {error.strerror}" if about_file else str(error))
-        )
+        sys.exit(f"{program}: error: {_message(error)}")
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error.args[0] if isinstance(error, KeyError) and error.args else error)
 
 
 def make_parser(doc: str) -> argparse.ArgumentParser:

@@ -109,6 +109,9 @@ def test_other_texts_train_further_and_other_labels_are_refused(classify, tmp_pa
 def test_faults_are_named_and_leave_no_store(classify, tmp_path, capsys):
     (tmp_path / "one.csv").write_text("text,label\na,x\nb,x\n")
     storage.Store(tmp_path / "empty").close()
+    with storage.Store(tmp_path / "foreign") as store:
+        store.table("labels", dim=1).put(["a"], [[0]])
+        store.table("ngrams", dim=4)
     for arguments, message in {
         "--train absent.csv --store db": "absent.csv: No such file",
         "--train tiny.csv --test absent.csv --store db": "absent.csv: No such file",
@@ -116,6 +119,7 @@ def test_faults_are_named_and_leave_no_store(classify, tmp_path, capsys):
         "--train one.csv": "needs two labels",
         "--predict hello --store db": "no store at .*db",
         "--predict hello --store empty": "holds no classifier",
+        "--predict hello --store foreign": "no entry of the read-only store",
     }.items():
         with pytest.raises(SystemExit, match=f"classify.py: error: .*{message}"):
             classify(*arguments.split())

@@ -44,6 +44,15 @@ def test_the_cache_is_used_and_never_stale(tmp_path):
     assert run(PROGRAM, tmp_path) == ["2", "0"]
 
 
+def test_a_damaged_cache_only_costs_a_compilation(tmp_path):
+    cache = tiny_package(tmp_path) / "__pycache__"
+    run(PROGRAM, tmp_path)
+    for suffix in ("nbc", "nbi"):
+        for file in cache.glob(f"*.{suffix}"):
+            file.write_bytes(file.read_bytes()[:20])
+        assert [run(PROGRAM, tmp_path) for _ in range(2)] == [["1", "0"], ["1", "1"]]
+
+
 def test_kernels_run_where_no_folder_is_writable(tmp_path):
     blocked = tiny_package(tmp_path) / "__pycache__"
     blocked.write_text("a file, so that no folder can be made here or below")
