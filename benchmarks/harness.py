@@ -79,4 +79,4 @@ def compare(
 
 
 def limit(name: str, value: float, *, at_most: float, unit: str) -> Result:
-    return Result(name, f"{value:.4g} {unit}  [at most {at_most:.4g} {unit}]", value <= at_most)
+    return Result(name, f"{value:,.5g} {unit}  [at most {at_most:,.5g}]", value <= at_most)

@@ -23,6 +23,8 @@ Computed = tuple[int, tuple[float, int], Later]
 
 
 def arguments_of(batch: Any) -> tuple[Any, ...]:
+    if type(batch) is tuple and batch:
+        return batch
     if isinstance(batch, np.ndarray):
         return (batch,)
     if not isinstance(batch, tuple | list) or not batch:
@@ -32,9 +34,11 @@ def arguments_of(batch: Any) -> tuple[Any, ...]:
 
 def examples_in(arguments: tuple[Any, ...]) -> int:
     """The length of a batch's last array, which usually holds the labels."""
-    for argument in reversed(arguments):
-        with contextlib.suppress(TypeError):
+    for argument in arguments[::-1]:
+        try:  # noqa: SIM105 (`suppress` costs three calls in every step)
             return len(argument)
+        except TypeError:
+            pass
     return 1
 
 
@@ -115,16 +119,23 @@ class AsyncEpoch(Epoch):
         self._counting = threading.Lock()
 
     def work(self) -> None:
-        job = self.job
+        # Each object that both threads touch moves between their cores, while the other waits for the GIL.
+        _, optimizer, _, _, accumulate, gate = self.job
+        take, compute, counting, advance = (
+            self.feed.take,
+            self._compute,
+            self._counting,
+            self.position.advance,
+        )
         while not self._should_pause():
             results: list[tuple[float, int]] = []
-            while len(results) < job.accumulate and (taken := self.feed.take()):
-                results.append(self._compute(*taken, None))
+            while len(results) < accumulate and (taken := take()):
+                results.append(compute(taken[0], taken[1], None))
             if results:
-                with job.gate:
-                    job.optimizer._step(1 / len(results))
-                    with self._counting:
-                        self.position.advance(results, job.optimizer)
+                with gate:
+                    optimizer._step(1 / len(results))
+                    with counting:
+                        advance(results, optimizer)
 
 
 class SyncEpoch(Epoch):
