@@ -35,7 +35,7 @@ def arguments_of(batch: Any) -> tuple[Any, ...]:
 def examples_in(arguments: tuple[Any, ...]) -> int:
     """The length of a batch's last array, which usually holds the labels."""
     for argument in arguments[::-1]:
-        try:  # noqa: SIM105 (`suppress` costs three calls in every step)
+        try:  # `suppress` would cost three calls in every step.
             return len(argument)
         except TypeError:
             pass
