@@ -10,11 +10,8 @@ import nn
 
 def our_step(model, loss, batches, optimizer=None):
     """`loss(*batch)` is compiled. The optimizer is Adam, unless another is given."""
-    compiled, optimizer, stream = (
-        ag.compile(loss),
-        optimizer or nn.optim.Adam(model),
-        itertools.cycle(batches),
-    )
+    optimizer = optimizer or nn.optim.Adam(model)
+    compiled, stream = ag.compile(loss), itertools.cycle(batches)
 
     def step():
         value = compiled(*next(stream))

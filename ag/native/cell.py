@@ -41,7 +41,7 @@ HAS_GRADIENT = 6  # 0, FINITE or NOT_FINITE.
 TRAINABLE = 7
 CHANGES = 8  # Counts writes, so that a commit can skip what is unchanged.
 PAYLOAD = 9  # The address of the optimizer's state, or 0.
-_SUMMER, _TERM, _LENGTH, _PARTS = range(10, 14)  # The job of adding to a large gradient in parts.
+_SUMMER, _TERM, _LENGTH = range(10, 13)  # The job of adding to a large gradient in parts.
 _WORDS = 16
 
 FINITE, NOT_FINITE = 1, 2
@@ -113,7 +113,7 @@ def _sum_into(total: Pointer, term: Pointer, n: int, first: bool) -> bool:
 
 
 def _sum_part(cell: Pointer, part: int) -> int:
-    start, end = cut(cell[_LENGTH], part, cell[_PARTS], ALIGNMENT)
+    start, end = cut(cell[_LENGTH], part, cell[_LENGTH] // PART, ALIGNMENT)
     total, term = pointer(cell[GRADIENT], real) + start, pointer(cell[_TERM], real) + start
     return 0 if _sum_into(total, term, end - start, cell[HAS_GRADIENT] == 0) else 1
 
@@ -124,7 +124,7 @@ def add_gradient(cell: Pointer, gradient: Pointer, n: int) -> None:
         acquire(cell + MUTEX)
     if cell[TRAINABLE]:
         if cell[_SUMMER]:
-            cell[_TERM], cell[_LENGTH], cell[_PARTS] = address_of(gradient), n, n // PART
+            cell[_TERM], cell[_LENGTH] = address_of(gradient), n
             finite = share(cell[_SUMMER], cell, n // PART) == 0
         else:
             finite = _sum_into(pointer(cell[GRADIENT], real), gradient, n, cell[HAS_GRADIENT] == 0)

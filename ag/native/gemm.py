@@ -1,8 +1,8 @@
 """The matrix product behind `linalg.gemm`: BLAS for large ones, and register tiles for the rest.
 
 BLAS repacks both operands on every call and takes a global lock, which costs a small product more than its
-arithmetic. The tiles read A where it lies, and pack only B, one panel at a time. A tall A would leave the cache
-between panels, so it is taken in bands, each against several panels.
+arithmetic. The tiles pack B in panels, and read A where it lies unless it is transposed with a far stride. A tall
+A would leave the cache between panels, so it is taken in bands, each against several panels.
 """
 
 from typing import Any
@@ -19,10 +19,9 @@ _I64 = ir.IntType(64)
 _WIDE = REGISTERS // 8  # A tile is 6 rows of this many vectors, which leaves a few registers free.
 _DEPTH = 256  # The rows of a panel of B.
 _BLAS_FROM = 2**28  # Multiplications. From about here BLAS is as fast, and can use several cores.
-_BEATS_ONE_THREAD = (
-    BYTES == 64
-)  # With AVX-512 the tiles stay ahead of OpenBLAS on one core. With AVX2 they do not.
-_TALL, _BAND, _PANELS = 192, 12, 4
+# With AVX-512 the tiles stay ahead of OpenBLAS on one core. With AVX2 they do not.
+_BEATS_ONE_THREAD = BYTES == 64
+_TALL, _BAND, _PANELS = 192, 12, 4  # From so many rows, A goes in bands of so many, against so many panels.
 _FAR = 512  # Steps of this many floats meet in the same few sets of a cache.
 
 

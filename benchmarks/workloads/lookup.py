@@ -23,12 +23,11 @@ def words(numbers: np.ndarray) -> list[str]:
     return letters.view("S13").ravel().astype(str).tolist()
 
 
-def _bring_into_memory(folder: str) -> None:
-    """Some systems drop idle pages within seconds, which would send the side that was built first to the disk."""
-    for path in Path(folder).glob("*/data.mdb"):
-        with path.open("rb", buffering=0) as file:
-            while file.read(1 << 20):
-                pass
+def read_into_page_cache(path: Path) -> None:
+    buffer = bytearray(8 << 20)
+    with open(path / "data.mdb", "rb", buffering=0) as file:
+        while file.readinto(buffer):
+            pass
 
 
 def _compare(name: str, text: bool, required: float, goal: float) -> Result:
@@ -76,7 +75,9 @@ def _compare(name: str, text: bool, required: float, goal: float) -> Result:
                 found = cursor.getmulti(next(their_batches))
                 return np.frombuffer(b"".join([value for _, value in found]), np.float32).reshape(-1, DIM)
 
-            _bring_into_memory(folder)
+            # Some systems drop idle pages within seconds, which would send the side built first to the disk.
+            read_into_page_cache(ours_path)
+            read_into_page_cache(Path(theirs_path))
             for _ in range(WARM_UP):
                 np.testing.assert_array_equal(ours(), theirs())
             return compare(

@@ -18,7 +18,7 @@ import numpy as np
 
 import storage
 from benchmarks.harness import Result, duration, limit, workload
-from benchmarks.workloads.lookup import words
+from benchmarks.workloads.lookup import read_into_page_cache, words
 from storage.backend import Column, importing, rows_of
 
 DIM, BATCH, MIB = 64, 4096, 1 << 20
@@ -49,13 +49,6 @@ def _file_bytes(path: Path) -> int:
 def _drop_from_page_cache(path: Path) -> None:
     with open(path / "data.mdb", "rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def _read_into_page_cache(path: Path) -> None:
-    buffer = bytearray(8 * MIB)
-    with open(path / "data.mdb", "rb", buffering=0) as file:
-        while file.readinto(buffer):
-            pass
 
 
 def _opening_seconds(paths: list[Path]) -> list[float]:
@@ -139,7 +132,7 @@ def _measure(path: Path, rows: int, peaks: list[int]) -> Iterator[Result]:
     _drop_from_page_cache(path)
     yield _rate(f"read-cold-{size}", _apart(_read_rate, path, rows, 5, 0))
     _drop_from_page_cache(path)
-    _read_into_page_cache(path)
+    read_into_page_cache(path)
     yield _rate(f"read-{size}", _apart(_read_rate, path, rows, 200, 100))
 
     rate, peak, changed = _apart(_train, path, rows, STEPS)

@@ -23,13 +23,11 @@ Computed = tuple[int, tuple[float, int], Later]
 
 
 def arguments_of(batch: Any) -> tuple[Any, ...]:
-    if type(batch) is tuple and batch:
-        return batch
+    if isinstance(batch, (tuple, list)) and batch:
+        return tuple(batch)
     if isinstance(batch, np.ndarray):
         return (batch,)
-    if not isinstance(batch, tuple | list) or not batch:
-        raise TypeError(f"a batch must be a tuple of arrays, one per argument of the loss; got {batch!r:.80}")
-    return tuple(batch)
+    raise TypeError(f"a batch must be a tuple of arrays, one per argument of the loss; got {batch!r:.80}")
 
 
 def examples_in(arguments: tuple[Any, ...]) -> int:
@@ -119,23 +117,16 @@ class AsyncEpoch(Epoch):
         self._counting = threading.Lock()
 
     def work(self) -> None:
-        # Each object that both threads touch moves between their cores, while the other waits for the GIL.
-        _, optimizer, _, _, accumulate, gate = self.job
-        take, compute, counting, advance = (
-            self.feed.take,
-            self._compute,
-            self._counting,
-            self.position.advance,
-        )
+        job = self.job
         while not self._should_pause():
             results: list[tuple[float, int]] = []
-            while len(results) < accumulate and (taken := take()):
-                results.append(compute(taken[0], taken[1], None))
+            while len(results) < job.accumulate and (taken := self.feed.take()):
+                results.append(self._compute(*taken, None))
             if results:
-                with gate:
-                    optimizer._step(1 / len(results))
-                    with counting:
-                        advance(results, optimizer)
+                with job.gate:
+                    job.optimizer._step(1 / len(results))
+                    with self._counting:
+                        self.position.advance(results, job.optimizer)
 
 
 class SyncEpoch(Epoch):
