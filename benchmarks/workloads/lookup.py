@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import storage
-from benchmarks.harness import Result, compare, workload
+from benchmarks.harness import Result, compare, seconds_per_call, workload
 from storage.backend import importing
 
 ROWS, DIM, BATCH, WARM_UP = 2_000_000, 64, 4096, 50
@@ -28,6 +28,16 @@ def read_into_page_cache(path: Path) -> None:
     with open(path / "data.mdb", "rb", buffering=0) as file:
         while file.readinto(buffer):
             pass
+
+
+def _rates(seconds: float) -> str:
+    """Random rows cannot be read faster than memory copies a long array."""
+    source, target = np.ones((2, 256 << 20), np.uint8)
+    bandwidth = len(source) / min(seconds_per_call(lambda: np.copyto(target, source), 0.1) for _ in range(3))
+    share = BATCH * DIM * 4 / seconds / bandwidth
+    return (
+        f"{BATCH / seconds / 1e6:.1f} M rows/s, {share:.0%} of the copying rate, {bandwidth / 1e9:.1f} GB/s"
+    )
 
 
 def _compare(name: str, text: bool, required: float, goal: float) -> Result:
@@ -87,7 +97,7 @@ def _compare(name: str, text: bool, required: float, goal: float) -> Result:
                 peer="LMDB getmulti",
                 required=required,
                 goal=goal,
-                note=lambda seconds: f"{BATCH / seconds / 1e6:.1f} M rows/s",
+                note=_rates,
             )
 
 
