@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 from typing import Any
 
 from llvmlite import binding, ir
@@ -12,9 +13,11 @@ from numba.extending import get_cython_function_address
 from ag.native.intrinsics import call_c, instruction
 from ag.native.jit import c_function
 
+_OPENMP = 2  # What `openblas_get_parallel` returns for a build that uses it.
+
 
 def check_sizes(*sizes: int) -> None:
-    """For a planning function whose kernels multiply matrices of these sizes. BLAS counts with 32 bits."""
+    """For a planning function whose kernels multiply matrices of these sizes. Most BLAS count with 32 bits."""
     if max(sizes) >= 2**31:
         raise ValueError(f"a matrix can have at most {2**31 - 1} rows or columns, got {max(sizes)}")
 
@@ -33,9 +36,16 @@ def _thread_counter() -> int:
     from scipy.linalg import cython_blas
 
     library = ctypes.CDLL(cython_blas.__file__)
-    for name in ("scipy_openblas_get_num_threads", "openblas_get_num_threads"):
-        if hasattr(library, name):
-            return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+    for prefix, suffix in itertools.product(("scipy_", ""), ("", "64_", "_64")):  # ILP64 builds add a suffix.
+        if parallel := getattr(library, f"{prefix}openblas_get_parallel{suffix}", None):
+            # An OpenMP build follows the calling thread's limit, which only OpenMP knows.
+            name = (
+                "omp_get_max_threads"
+                if parallel() == _OPENMP
+                else f"{prefix}openblas_get_num_threads{suffix}"
+            )
+            if hasattr(library, name):
+                return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
     return c_function(_none, ())
 
 
@@ -51,11 +61,13 @@ def openblas_threads(builder: Any) -> Any:
 
 @instruction(types.none)
 def fortran_gemm(builder: Any, flip_a: Any, flip_b: Any, *values: Any) -> None:
-    """Column-major `gemm(flip_a, flip_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc)`."""
+    """Column-major `gemm(flip_a, flip_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc)`.
+
+    SciPy's integers have 32 bits, or 64 in an ILP64 build. Sizes are passed as 64, which suits both: they are below
+    2**31, and on the little-endian processors that Numba supports the low half comes first.
+    """
 
     def by_reference(value: Any) -> Any:
-        if value.type == ir.IntType(64):
-            value = builder.trunc(value, ir.IntType(32))
         return value if value.type.is_pointer else cgutils.alloca_once_value(builder, value)
 
     letters = [

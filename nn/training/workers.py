@@ -3,36 +3,9 @@
 import concurrent.futures
 import threading
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
-import threadpoolctl
-
-from ag.native import blas
-
-
-class _OneBlasThread:
-    """BLAS has a pool of its own, which would fight ours for the cores. Trainers in several threads may overlap."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._limits: Any = None
-
-    def enter(self) -> None:
-        with self._lock:
-            if not self._users:
-                blas.link()  # A library that is not loaded yet cannot be limited.
-                self._limits = threadpoolctl.threadpool_limits(1, "blas")
-            self._users += 1
-
-    def leave(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._limits.restore_original_limits()
-
-
-_one_blas_thread = _OneBlasThread()
+from nn.training import blas_limit
 
 
 class Workers:
@@ -51,13 +24,13 @@ class Workers:
         # A pool each, since the jobs of sync training wait for each other and must never share a thread.
         self._pools = [concurrent.futures.ThreadPoolExecutor(1, f"threadgrad-{k}") for k in range(self.count)]
         for pool in self._pools:
-            pool.submit(int).result()
-        _one_blas_thread.enter()
+            pool.submit(blas_limit.enter).result()
         return self
 
     def __exit__(self, *error: object) -> None:
         self.stopping = True
-        _one_blas_thread.leave()
+        for pool in self._pools:
+            pool.submit(blas_limit.leave)
         for pool in self._pools:
             pool.shutdown()
 
