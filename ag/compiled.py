@@ -9,17 +9,19 @@ from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
 
-from ag import recording
+from ag import callers, recording
 from ag.graph import check_seed, stream_key
 from ag.host import Later
+from ag.native import reads
 from ag.native.layout import aligned_bytes
 from ag.node import Node
-from ag.parameter import Trainable, chosen
+from ag.parameter import StructureGuard, Trainable, chosen, guard_holders
 from ag.program import Program
 from ag.spec import BOOL, FLOAT32, FLOAT64, INT64, as_array
 from ag.tape import Timer
 
 _MOST_PROGRAMS, _MOST_ROWS = 256, 500_000  # Per function and thread.
+_MOST_REPEATS = 10  # After so many recordings in a row that were never replayed, the user is told.
 _READY = frozenset((FLOAT32, FLOAT64, INT64, BOOL))
 
 R = TypeVar("R")
@@ -31,50 +33,74 @@ class _Workspace:
     def __init__(self) -> None:
         self.memory = aligned_bytes(0)
         self.busy = False
+        self._repeats = 0
         self.forget()
 
     def forget(self) -> None:
-        self.programs: OrderedDict[tuple[Any, ...], tuple[Program, Callable[[], bool]]] = OrderedDict()
-        self.watches: dict[frozenset[Trainable], recording.Watch] = {}
+        self.programs: OrderedDict[tuple[Any, ...], Program] = OrderedDict()
+        self._holders: dict[frozenset[Trainable], StructureGuard | None] = {}
+        self._latest: StructureGuard | None = None  # The one of those that the last recording used.
         self.raggeds: list[frozenset[int]] = []
         self.rows = 0
 
     def find(self, signature: list[Any]) -> Program | None:
         for ragged in self.raggeds:
             key = _key(signature, ragged) if ragged else tuple(signature)
-            if found := self.programs.get(key):
-                program, watch = found
-                if watch() and program.trains_the_same():
-                    self.programs.move_to_end(key)
-                    return program
-                self.forget()
-                break
+            if program := self.programs.get(key):
+                if not program.holds():
+                    self.forget()
+                    return None
+                for guard in program.read_guards:
+                    if not guard.holds():
+                        self._drop(key)
+                        self._count_repeat(guard)
+                        return None
+                self.programs.move_to_end(key)
+                return program
         return None
 
-    def add(self, signature: list[Any], program: Program) -> None:
-        trainables = frozenset(program.trainables)
+    def _drop(self, key: tuple[Any, ...]) -> None:
+        self.rows -= len(self.programs.pop(key).tape.plans)
+
+    def _count_repeat(self, failed: recording.ReadGuard) -> None:
+        self._repeats = 0 if failed.has_held else self._repeats + 1
+        if self._repeats == _MOST_REPEATS:
+            callers.warn(
+                f"compile: the function is recorded again at every call, which is slow, because what it reads at "
+                f"{failed.line} keeps changing. Pass that as an argument, or compute it from the function's nodes"
+            )
+
+    def new_dependencies(self) -> recording.Dependencies:
+        if self._latest and not self._latest.holds():
+            self.forget()
+        return recording.Dependencies(self._latest)
+
+    def add(self, signature: list[Any], program: Program, dependencies: recording.Dependencies) -> None:
+        trainables = frozenset(program.trainables | dependencies.trainables)
         if program.nbytes > len(self.memory):
             # With room to spare, so that batches that grow do not each cause all shapes to be recorded again.
             room = program.nbytes * 3 // 2 if self.programs else program.nbytes
             self.forget()
             self.memory = aligned_bytes(room)
-        elif trainables in self.watches and not self.watches[trainables]():
+        elif (known := self._holders.get(trainables)) and not known.holds():
             self.forget()
         program.place(self.memory)
-        if trainables not in self.watches:
-            if len(self.watches) >= _MOST_PROGRAMS:
-                self.watches.clear()
-            self.watches[trainables] = recording.watch_holders(trainables)
+        if trainables not in self._holders:
+            if len(self._holders) >= _MOST_PROGRAMS:
+                self._holders.clear()
+            self._holders[trainables] = guard_holders(trainables)
         if program.ragged not in self.raggeds:
             self.raggeds.append(program.ragged)
+        holders = self._latest = self._holders[trainables]
+        program.structure_guards = [holders] if holders else []
         # Modules that it called count too: one may hold no Param, or have changed while it was being recorded.
-        main = self.watches[trainables]
-        others = [watch for watch in program.watches if not (watch.covered <= main.covered and watch())]
-        check = (lambda: main() and all(watch() for watch in others)) if others else main
-        self.programs[_key(signature, program.ragged)] = program, check
+        for guard in dependencies.structures:
+            if not (holders and guard.modules.keys() <= holders.modules.keys() and guard.holds()):
+                program.structure_guards.append(guard)
+        self.programs[_key(signature, program.ragged)] = program
         self.rows += len(program.tape.plans)
         while len(self.programs) > _MOST_PROGRAMS or (self.rows > _MOST_ROWS and len(self.programs) > 1):
-            self.rows -= len(self.programs.popitem(last=False)[1][0].tape.plans)
+            self._drop(next(iter(self.programs)))
 
 
 def _key(signature: list[Any], ragged: frozenset[int]) -> tuple[Any, ...]:
@@ -135,15 +161,27 @@ class Compiled(Generic[R]):
             signature.append(((), names))
         try:
             space.busy = True
-            program = space.find(signature)
-            if program is None:
-                function = functools.partial(_call_by_name, self._function, names)
-                program = Program(function, arrays, self._training, self._grad, chosen(self._params))
-                space.add(signature, program)
+            program = space.find(signature) or self._record(space, signature, arrays, names)
             program.tape.timer = self._timer
-            return program.run(arrays, key, held)
+            if reads.state.listener is None:
+                return program.run(arrays, key, held)
+            program.report_dependencies()
+            with reads.listening(None):
+                return program.run(arrays, key, held)
         finally:
             space.busy = False
+
+    def _record(
+        self, space: _Workspace, signature: list[Any], arrays: list[Any], names: tuple[str, ...]
+    ) -> Program:
+        dependencies = space.new_dependencies()
+        dependencies.draws.search(self._function)
+        dependencies.draws.search_globals()
+        function = functools.partial(_call_by_name, self._function, names)
+        program = Program(function, arrays, self._training, self._grad, chosen(self._params), dependencies)
+        dependencies.draws.warn()
+        space.add(signature, program, dependencies)
+        return program
 
 
 def _call_by_name(function: Callable[..., Any], names: tuple[str, ...], *nodes: Node | None) -> Any:
@@ -190,7 +228,8 @@ def compile(
 
     `fn` takes one node per argument, and returns a node or a tuple of nodes. The result takes arrays and returns
     arrays. It sees later changes to Params: new values, freezing, and a module's Param or submodule being
-    replaced. Other Python values are fixed at recording, and reading a node's value there is an error.
+    replaced. It is recorded again when a gradient, a table or another compiled function that it read has changed.
+    Other Python values are fixed at recording, and reading a node's value there is an error.
 
     Args:
         training: As for `Graph`.

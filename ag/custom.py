@@ -153,7 +153,7 @@ def numpy_operator(
         graph = nodes[0]._graph
         with_settings = backward and functools.partial(backward, **settings)
         call = _NumPyCall(label, functools.partial(forward, **settings), with_settings, len(nodes))
-        with recording.collecting(None):  # NumPy code runs again at each replay, so it may read Params.
+        with recording.repeated_by_replay():
             graph._compute(max(node._id for node in nodes) + 1)
             result = call.compute([graph._tape.value(node._id) for node in nodes])
         if not graph._lazy:

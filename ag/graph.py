@@ -14,8 +14,8 @@ import numpy as np
 import numpy.typing as npt
 
 import ag
-from ag import dot
-from ag.native import layout
+from ag import callers, cuts, dot, recording
+from ag.native import layout, reads
 from ag.native.cell import Pin
 from ag.native.layout import ABSENT, address
 from ag.node import Node, TransientNode
@@ -72,6 +72,8 @@ class Graph:
         self._shared: dict[object, int] = {}  # Rows of constants that operators asked for.
         self._grads: dict[int, np.ndarray] = {}
         self._draws = 0
+        self._gradient_read: cuts.GradientRead | None = None  # The first since the last backward pass.
+        self._nested = reads.state.listener is not None  # Whether a function that is being compiled uses it.
         # With grad=False, rows that wait to be computed keep their own node and their operands alive.
         self._waiting: deque[tuple[Node, Sequence[Node | None]]] = deque()
 
@@ -90,7 +92,10 @@ class Graph:
         Lists of Python floats become float32. So does a single one, until it meets a float64 operand.
         """
         if isinstance(value, Parameter):
+            recording.depend_on(value)
             value = value._cell.read()
+        elif isinstance(value, Node):
+            value = value.value
         node = self._constant(as_array(value))
         if type(value) is float:
             self._tape.numbers.add(node._id)
@@ -101,7 +106,7 @@ class Graph:
         """A leaf whose `grad` sums the gradients of all backward passes. Python numbers become float32."""
         if isinstance(value, Parameter):
             raise TypeError("variable: to use a Param in a graph, call g.wrap(param)")
-        array = as_array(value)
+        array = as_array(value.value if isinstance(value, Node) else value)
         if array.dtype == INT64 and not isinstance(value, np.ndarray):
             array = array.astype(FLOAT32)
         if array.dtype.kind != "f":
@@ -124,6 +129,8 @@ class Graph:
             if node is not None:
                 return node
         else:
+            if self._nested:
+                recording.depend_on(param)
             pin = Pin(param._cell) if self._immediate else None
             i = self._tape.append(param._plan, (), pin, pin.address if pin else 0)
             self._tape.params[i] = param
@@ -212,7 +219,11 @@ class Graph:
         floor = 0 if truncate is None else self._step_starts[max(self._step_of(node._id) + 1 - truncate, 0)]
         tape = self._tape
         self._compute(len(tape.plans))
+        if self._gradient_read:
+            self._check_loss(node, self._gradient_read)
         planned = tape.plan_backward(node._id, floor, chosen(params), reuse=False)
+        if self._nested and (planned.params or planned.lookups):
+            recording.never_replay()
         self._wrapped.clear()
         if not planned.nbytes:
             return
@@ -279,6 +290,10 @@ class Graph:
         i = tape.append(plan, operands, None, 0)
         if host is not None:
             tape.hosts[i] = host
+            if self._nested and host.trainable is not None:
+                recording.depend_on(host.trainable)
+            elif self._nested:
+                recording.never_replay()
         if not self._lazy:
             self._compute_last()
         node = self._node(i, self._node_type)
@@ -313,6 +328,8 @@ class Graph:
 
     def _draw(self) -> tuple[Node, Node]:
         """What a random operator makes its values of: the graph's key, and a number that no other draw has."""
+        if self._nested and (self._seed is None or self._clears):
+            recording.never_replay()
         if "key" not in self._shared:
             key = stream_key(check_seed(self._seed), self._clears)
             self._shared["key"] = self._leaf(layout.CONSTANT, np.array(key, INT64))
@@ -331,6 +348,13 @@ class Graph:
             raise ValueError(
                 f"{name}: node {node._id} was dropped when its graph was cleared; keep its .value instead"
             )
+
+    def _check_loss(self, loss: Node, read: cuts.GradientRead) -> None:
+        tape, self._gradient_read = self._tape, None
+        gradients = [gradient for i in read.nodes if (gradient := self._gradient(i)) is not None]
+        numbers = ((key[0], i) for key, i in self._shared.items() if isinstance(key, tuple))
+        literals = {i for number, i in numbers if type(number) in (int, str) or number == 1}
+        cuts.warn_of_loss_on_gradient(tape, loss._id, read, gradients, literals)
 
     def _check_idle(self, name: str) -> None:
         if self._tape.in_host:
@@ -410,9 +434,23 @@ class Graph:
         value.flags.writeable = False
         return value
 
+    def _convert(self, node: Node) -> np.ndarray:
+        """The value, for NumPy code that was given the node itself."""
+        value = self._value(node)
+        if self._keeps:
+            cuts.warn_of_conversion(self._tape, node._id)
+        return value
+
     def _grad(self, node: Node) -> np.ndarray | None:
         self._check(node, "grad")
-        tape, i = self._tape, node._id
+        if (gradient := self._gradient(node._id)) is not None:
+            if self._gradient_read is None:
+                self._gradient_read = cuts.GradientRead(len(self._tape.plans), callers.user_line(), set())
+            self._gradient_read.nodes.add(node._id)
+        return gradient
+
+    def _gradient(self, i: int) -> np.ndarray | None:
+        tape = self._tape
         if i in tape.params:
             return tape.params[i].grad
         if tape.plans[i].kind == layout.VARIABLE:

@@ -46,8 +46,12 @@ NODE = {
 
 AG = {
     "no_grad inference_mode": "use ag.Graph(training=False, grad=False), or the same arguments to ag.compile",
-    "tensor Tensor from_numpy zeros ones arange zeros_like ones_like randn rand full": (
+    "tensor Tensor from_numpy zeros ones arange zeros_like ones_like full": (
         "make a NumPy array. An operator takes it beside a node, and g.constant(array) makes it one"
+    ),
+    "randn rand randint randn_like rand_like": (
+        "draw a NumPy array, and use it as an operand. A compiled function must take it as an argument, "
+        "since a draw inside it is fixed at recording"
     ),
     "cross_entropy mse_loss nll_loss binary_cross_entropy_with_logits": "the losses are in nn",
     "bmm mm dot einsum": "use @, which takes batches and vectors, with permute and sum",

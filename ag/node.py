@@ -76,7 +76,7 @@ class Node(Methods):
         return self.value.item()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.value, dtype, copy=copy)
+        return np.array(self._graph._convert(self), dtype, copy=copy)
 
     def __bool__(self) -> bool:
         return bool(self.item())

@@ -1,8 +1,8 @@
 """What a graph knows of the things that it trains. `nn` builds Params and tables on these."""
 
 import itertools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,6 +13,18 @@ from ag.plan import Plan, Result
 from ag.spec import Shape
 
 NO_GRAPH = "a Param belongs to no graph, so use x.graph.wrap(param), where x is any node, or g.wrap(param)"
+
+
+class StructureGuard(Protocol):
+    """Holds while some modules have the same Params and submodules. `nn` makes these."""
+
+    @property
+    def modules(self) -> Mapping[int, Any]:
+        """All that it covers, by id."""
+
+    def add(self, module: Any) -> None: ...
+
+    def holds(self) -> bool: ...
 
 
 class Trainable:
@@ -30,6 +42,23 @@ class Trainable:
     @staticmethod
     def _changed() -> None:
         Trainable._generation = next(Trainable._generations)
+
+    def _version(self) -> Hashable:
+        raise NotImplementedError
+
+    @staticmethod
+    def _guard_holders(trainables: Iterable["Trainable"]) -> StructureGuard:
+        raise NotImplementedError
+
+
+def version_of(trainable: Trainable) -> Hashable:
+    """Differs whenever its value has changed."""
+    return trainable._version()
+
+
+def guard_holders(trainables: Collection[Trainable]) -> StructureGuard | None:
+    """A guard on the modules that hold any of these."""
+    return next(iter(trainables))._guard_holders(trainables) if trainables else None
 
 
 class Parameter(Trainable, Operators):
@@ -59,6 +88,13 @@ class Parameter(Trainable, Operators):
     @property
     def grad(self) -> np.ndarray | None:
         raise NotImplementedError
+
+    def _version(self) -> int:
+        return self._cell.words[cell.CHANGES]
+
+    def _gradient_bytes(self) -> bytes | None:
+        """Stands in for a version of the gradient, since nothing counts its changes."""
+        return None if (gradient := self.grad) is None else gradient.tobytes()
 
 
 explain_in_class(Parameter, {" ".join(name for name in vars(Methods) if name[0] != "_"): NO_GRAPH})

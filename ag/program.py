@@ -10,9 +10,9 @@ import ag
 from ag import recording
 from ag.graph import Graph
 from ag.host import Later
-from ag.native import executor, layout
+from ag.native import executor, layout, reads
 from ag.node import Node
-from ag.parameter import Parameter, Trainable
+from ag.parameter import Parameter, StructureGuard, Trainable
 from ag.spec import STRING, Shape
 from ag.tape import Tape
 
@@ -31,6 +31,7 @@ class _Recording(Graph):
 
     def __init__(self, training: bool) -> None:
         super().__init__(training=training, lazy=True, seed=0)
+        self._nested = False  # Its own Params and draws are read at each replay.
         self.measured: set[int] = set()  # Arguments whose shape the function has looked at.
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -58,11 +59,11 @@ class Program:
         training: bool,
         grad: bool,
         chosen: frozenset[Trainable] | None,
+        dependencies: recording.Dependencies,
     ) -> None:
         graph = _Recording(training)
         nodes = [None if x is None else graph._node(graph.constant(x)._id, _Argument) for x in arguments]
-        self.watches: list[recording.Watch] = []
-        with recording.collecting(self.watches):
+        with reads.listening(dependencies):
             outputs = self._outputs(graph, function(*nodes), grad)
         # Nodes that the function has kept now count as cleared, and cannot reach the program's buffers.
         tape, graph._tape = graph._tape, Tape()
@@ -86,6 +87,8 @@ class Program:
         ]
         self._offsets, self._value_bytes = self._lay_out(uses, reuse=not grad)
 
+        self.read_guards = list(dependencies.reads.values())
+        self.structure_guards: list[StructureGuard] = []  # The workspace sets them: programs share some.
         self.trainables = tape.trainables()
         self._generation = Trainable._generation
         self._trained = {trainable: trainable.requires_grad for trainable in self.trainables}
@@ -172,14 +175,28 @@ class Program:
             self._seed = tape.gradient(self._results[0])
         self._views = [None if i in dict(self._lent).values() else tape.value(i) for i in self._results]
 
-    def trains_the_same(self) -> bool:
-        """Whether nothing was frozen or unfrozen since the backward pass was planned."""
+    def holds(self) -> bool:
+        """Whether its modules have the same parts, and nothing was frozen or unfrozen since it was recorded."""
+        for guard in self.structure_guards:
+            if not guard.holds():
+                return False
         generation = Trainable._generation
         for trainable in self._tables if generation == self._generation else self._trained:
             if trainable.requires_grad != self._trained[trainable]:
                 return False
         self._generation = generation
         return True
+
+    def report_dependencies(self) -> None:
+        """Makes the function that is being recorded, and that calls this one, depend on all that this one does."""
+        recording.require(self.holds)
+        for guard in self.read_guards:
+            recording.require(guard.holds)
+        for trainable in self.trainables:
+            recording.depend_on(trainable)
+        has_python = any(host.trainable is None for host in self.tape.hosts.values())
+        if has_python or self._key is not None or (self._backward and self._backward.nbytes):
+            recording.never_replay()
 
     def run(self, arguments: Sequence[Any], key: Callable[[], int], held: Later | None) -> Any:
         """Forward and backward. `key` gives the key of the random draws.

@@ -1,40 +1,99 @@
-"""What `compile` learns from the code that it records, besides the operators.
+"""What a recording depends on besides its operators, and the guards that check that it still holds.
 
-That code can reach a Param or a module without touching the graph, so they report here instead.
+The recorded code can reach a Param, a table or a module without touching the graph. They report that through
+`ag.native.reads`, whose listener is a `Dependencies` while this thread records.
 """
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from ag import callers
+from ag.draws import Draws
+from ag.native import reads
+from ag.parameter import StructureGuard, Trainable, version_of
 
 REPLAYED = "compile: the function is recorded once and replayed, so it cannot read"
 
 
-class Watch:
-    """Calling it says whether some modules still hold the same Params and submodules. `nn` makes real ones."""
+class ReadGuard:
+    """Holds while something that the recorded code read has the version that it had then."""
 
-    covered: frozenset[int] = frozenset()  # The ids of what it looks at.
+    def __init__(self, version: Callable[..., Any], arguments: tuple[Hashable, ...]) -> None:
+        self._version, self._arguments = version, arguments
+        self.line = callers.user_line()
+        self.has_held = False
+        with reads.listening(None):  # A version may be the very read that reports.
+            self._seen = version(*arguments)
 
-    def __call__(self) -> bool:
+    def holds(self) -> bool:
+        try:
+            if self._version(*self._arguments) != self._seen:
+                return False
+        except Exception as error:  # The table's store has been closed, for example.
+            callers.warn(
+                f"compile: the function keeps what it read at {self.line}, which cannot be read again ({error}). "
+                "Read it outside the function, and pass it as an argument"
+            )
+        self.has_held = True
         return True
 
 
-class _State(threading.local):
-    watches: list[Watch] | None = (
-        None  # While this thread records: one for each outermost module that it calls.
-    )
+class Dependencies:
+    """Collects them during one recording.
 
+    Args:
+        earlier: A guard from an earlier recording that still holds. It saves a new look at its modules.
+    """
 
-state = _State()
+    def __init__(self, earlier: StructureGuard | None) -> None:
+        self.reads: dict[Hashable, ReadGuard] = {}
+        self.trainables: set[Trainable] = set()  # Those whose values were read outside the recorded graph.
+        self.draws = Draws()
+        self.structures: list[StructureGuard] = []  # They cover every module that was called.
+        self._earlier = earlier
+        self._called: StructureGuard | None = None
 
-# `nn` sets this: a watch on the modules that hold any of some Params and tables.
-watch_holders: Callable[[frozenset], Watch] = lambda trainables: Watch()  # noqa: E731
+    def read(self, version: Callable[..., Any], *arguments: Hashable) -> None:
+        if (key := (version, *arguments)) not in self.reads:
+            self.reads[key] = ReadGuard(version, arguments)
+
+    def call(self, module: Any, new_guard: Callable[[], StructureGuard]) -> None:
+        """A module is about to be called."""
+        self.draws.search(module.forward)
+        if self._earlier and id(module) in self._earlier.modules:
+            guard = self._earlier
+        else:
+            guard = self._called = self._called or new_guard()
+            guard.add(module)
+        if guard not in self.structures:
+            self.structures.append(guard)
 
 
 @contextlib.contextmanager
-def collecting(watches: list[Watch] | None) -> Iterator[None]:
-    before, state.watches = state.watches, watches
-    try:
+def repeated_by_replay() -> Iterator[None]:
+    """For NumPy operators. Their code runs again at each replay, so it may read Params and draw numbers."""
+    dependencies = reads.state.listener
+    with reads.listening(None), dependencies.draws.ignored() if dependencies else contextlib.nullcontext():
         yield
-    finally:
-        state.watches = before
+
+
+def depend_on(trainable: Trainable) -> None:
+    """Another graph or compiled function uses its value, and the result may become a constant of the recording."""
+    if (dependencies := reads.state.listener) is not None:
+        dependencies.trainables.add(trainable)
+        dependencies.read(version_of, trainable)
+
+
+def require(holds: Callable[[], bool]) -> None:
+    """Adds another recording's guard to this one."""
+    reads.report(_version_while, holds)
+
+
+def _version_while(holds: Callable[[], bool]) -> object:
+    return holds() or object()
+
+
+def never_replay() -> None:
+    """Another graph or compiled function does what must happen in every call, such as dropout or backward."""
+    reads.report(object)  # Each new object differs from the last.

@@ -4,7 +4,8 @@ import warnings
 
 import storage
 from ag.native import cell
-from nn import tree, watch
+from nn import tree
+from nn.holders import holders_of
 from nn.module import Module
 from nn.param import Param
 from nn.payload import Payload
@@ -151,7 +152,7 @@ def warn_if_left_unattached(entry: TableParam) -> None:
     """Serving trained rows through layers that still have their random weights gives nonsense, and no error."""
     store = entry.table.store
     stored = {key.partition(".")[2] for key in records_of(store).names()}
-    for model in watch.holders_of([entry]) if stored else ():
+    for model in holders_of([entry]) if stored else ():
         params = {
             path: param for path, param in tree.once(tree.named_state(model)) if isinstance(param, Param)
         }

@@ -1,14 +1,16 @@
 """The base of layers and models."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, Self, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
-from ag import recording
 from ag.habits import explain_in_class
-from nn import habits, summary, tree, watch
+from ag.native import reads
+from nn import habits, summary, tree
+from nn.guards import ModuleGuard
+from nn.holders import Branch
 from nn.param import Buffer, Param
 from nn.tree import Entry, named_state
 
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 
-Pattern = str | Entry | tree.Branch
+Pattern = str | Entry | Branch
 Excluded = Pattern | Iterable[Pattern]
 Kinds = str | Iterable[str] | None
 _KINDS = ("weight", "bias", "undefined", "table")
@@ -28,7 +30,7 @@ class _Forward(Protocol[P, R]):
     def forward(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
 
-class Module(tree.Branch):
+class Module(Branch):
     """Holds Params and other modules, in attributes, lists, tuples and dicts, and computes in `forward`.
 
     It needs no `super().__init__()`, and has no training switch: the mode is the graph's.
@@ -38,11 +40,6 @@ class Module(tree.Branch):
     "weight", "bias", "undefined" or "table", or several. `exclude` takes patterns too. A tied Param is chosen once.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        module = super().__new__(cls)
-        watch.register(module)
-        return module
-
     def __init__(self) -> None:
         pass
 
@@ -50,8 +47,8 @@ class Module(tree.Branch):
         raise NotImplementedError(f"{type(self).__name__} does not define forward()")
 
     def __call__(self: _Forward[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-        if (watches := recording.state.watches) is not None:
-            watch.note_call(cast(Module, self), watches)
+        if reads.state.listener is not None:
+            reads.state.listener.call(self, ModuleGuard)
         return self.forward(*args, **kwargs)
 
     def named_parameters(

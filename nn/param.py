@@ -9,10 +9,10 @@ import numpy.typing as npt
 import storage
 from ag import recording
 from ag.habits import explain_in_class
-from ag.native import cell
+from ag.native import cell, reads
 from ag.parameter import Parameter
 from ag.spec import FLOAT32, INT64, as_array
-from nn import habits
+from nn import guards, habits
 from nn.native.state import State
 from nn.payload import Payload
 from nn.sparse.gradient import PendingRows
@@ -32,6 +32,7 @@ class Param(Parameter):
     """
 
     _takes_integers = False
+    _guard_holders = staticmethod(guards.guard_holders)
     _name: str
 
     def __init__(
@@ -95,6 +96,7 @@ class Param(Parameter):
     @property
     def requires_grad(self) -> bool:
         """Assign False to freeze it, which also discards its gradient."""
+        reads.report(getattr, self, "requires_grad")
         return bool(self._cell.words[cell.TRAINABLE])
 
     @requires_grad.setter
@@ -110,7 +112,7 @@ class Param(Parameter):
     @property
     def value(self) -> np.ndarray:
         """The current value, read-only and not copied. Later updates leave this array as it is."""
-        if recording.state.watches is not None:
+        if reads.state.listener is not None:
             raise RuntimeError(
                 f"{recording.REPLAYED} the value of {self._label}. Use the Param itself as an operand"
             )
@@ -138,6 +140,7 @@ class Param(Parameter):
 
     @property
     def has_grad(self) -> bool:
+        reads.report(getattr, self, "has_grad")
         return bool(self._cell.words[cell.HAS_GRADIENT] or self._rows)
 
     @property
@@ -153,6 +156,7 @@ class Param(Parameter):
                 total[part.keys] += part.rows
             return total
 
+        reads.report(self._gradient_bytes)
         return self._cell.locked(read)
 
     def accumulate_grad(self, gradient: npt.ArrayLike) -> None:
@@ -187,6 +191,7 @@ class Param(Parameter):
     @property
     def payload(self) -> Payload | None:
         """A copy of the optimizer's state, or None before the first step."""
+        reads.report(self._version)
         return self._cell.locked(lambda: self._state.payload() if self._state else None)
 
     def set_payload(self, payload: Payload | None) -> None:

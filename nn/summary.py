@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from nn import tree
+from nn import holders, tree
 from nn.param import Buffer, Param
 
 
@@ -63,9 +63,9 @@ def outline(module: Any, above: tuple[Any, ...] = ()) -> str:
 
 def _children(holder: Any, prefix: str, above: tuple[int, ...] = ()) -> list[tuple[str, Any]]:
     found = []
-    for key, value in tree.items(holder):
-        if isinstance(value, tree.Branch):
+    for key, value in holders.items(holder):
+        if isinstance(value, holders.Branch):
             found.append((f"{prefix}{key}", value))
-        elif isinstance(value, tree.CONTAINERS) and id(value) not in above:
+        elif isinstance(value, holders.CONTAINERS) and id(value) not in above:
             found += _children(value, f"{prefix}{key}.", (*above, id(value)))
     return found

@@ -4,31 +4,12 @@ import fnmatch
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+from nn.holders import Branch, items
 from nn.param import Param
 from nn.sparse.table_param import TableParam
 
 Entry = Param | TableParam
 T = TypeVar("T")
-
-
-class Branch:
-    """The part of `Module` that the walk needs."""
-
-
-CONTAINERS = (list, tuple, dict)
-_MEMBERS = (Param, TableParam, Branch)
-
-
-def items(holder: Any) -> list[tuple[Any, Any]]:
-    """The members and containers in a module or a container, with their keys."""
-    if isinstance(holder, Branch):
-        holder = vars(holder)
-    values = list(holder.values() if isinstance(holder, dict) else holder)
-    # A vocabulary of a million words is passed over at the speed of C.
-    if not any(issubclass(kind, _MEMBERS + CONTAINERS) for kind in set(map(type, values))):
-        return []
-    pairs = list(holder.items()) if isinstance(holder, dict) else enumerate(values)
-    return [(key, value) for key, value in pairs if isinstance(value, _MEMBERS + CONTAINERS)]
 
 
 def walk(holder: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:

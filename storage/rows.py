@@ -310,6 +310,10 @@ class Rows:
             self.check_open()
             return self._token()
 
+    def quick_version(self) -> str:
+        """`version`, without a lock unless rows have changed since it was last asked for."""
+        return self.token or self.version()
+
     def _token(self) -> str:
         # Random, since a count would repeat after discarded changes, and in copies that go separate ways.
         if self.token is None:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from numpy.typing import DTypeLike
 
+from ag.native import reads
 from storage import maintenance, settings
 from storage.keys import pack
 from storage.rows import Rows
@@ -108,6 +109,7 @@ class Store:
 
     def tables(self) -> list[str]:
         """The tables' names, sorted."""
+        reads.report(self.tables)
         with self._session.gate():
             self._session.check_open()
             return sorted(self._session.roots)

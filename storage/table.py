@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ag.native import reads
 from storage.keys import KeyList, pack, unpack
 from storage.layout import COUNT_BITS, IMPORTED, MAX_COUNT
 from storage.rows import Rows
@@ -47,6 +48,7 @@ class Table:
     @property
     def key_type(self) -> str | None:
         """ "int" or "str", or None until the first key is stored."""
+        reads.report(getattr, self, "key_type")
         return self._rows.settings.key_type
 
     @property
@@ -57,6 +59,7 @@ class Table:
     @property
     def frozen(self) -> bool:
         """Training neither changes nor creates rows of a frozen table. `put` and `delete` still work."""
+        reads.report(getattr, self, "frozen")
         return self._rows.frozen
 
     @frozen.setter
@@ -70,6 +73,7 @@ class Table:
     @property
     def version(self) -> str:
         """A token that differs whenever rows have changed. Commits, reopening and snapshots keep it."""
+        reads.report(self._rows.quick_version)
         return self._rows.version()
 
     def get(self, keys: Any, default: ArrayLike | None = None) -> np.ndarray:
@@ -77,6 +81,7 @@ class Table:
 
         A missing key is a KeyError, or reads as `default`: a number or a row.
         """
+        reads.report(self._rows.quick_version)
         flat, shape = self._rows.shaped_keys(keys)
         if default is not None and np.shape(default) not in ((), (self.dim,)):
             raise ValueError(f"default must be a number or have shape ({self.dim},), got {np.shape(default)}")
@@ -158,6 +163,7 @@ class Table:
         return np.concatenate([np.empty(0, np.int64), *parts])
 
     def _key_batches(self) -> Iterator[KeyList]:
+        reads.report(self._rows.quick_version)
         shape, batches = self._rows.scan(columns=0)
         return (unpack(batch.keys, shape is not None and shape.text) for batch in batches)
 
@@ -173,6 +179,7 @@ class Table:
         order of its file, until rows are changed or deleted.
         """
         size = whole_number("size", size, 1)
+        reads.report(self._rows.quick_version)
         shape, batches = self._rows.scan()
         text, dtype = shape is not None and shape.text, np.promote_types(self.dtype, np.float32)
         return (
@@ -187,6 +194,7 @@ class Table:
         return nearest(self, key_or_vector, k)
 
     def __len__(self) -> int:
+        reads.report(len, self)
         with self._rows.session.gate():
             self._rows.check_open()
             return len(self._rows.shelves.get("rows", ()))
@@ -199,6 +207,7 @@ class Table:
         flat, shape = table.shaped_keys(key)
         if shape:
             raise TypeError(f"`in` takes one key, got {reprlib.repr(key)}")
+        reads.report(self.__contains__, flat[0])
         packed = pack(flat)
         with table.session.gate():
             shelf = table.shelf_to_read(packed)

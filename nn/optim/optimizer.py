@@ -12,6 +12,7 @@ import numpy as np
 from ag.habits import explain_in_class
 from ag.parameter import Trainable
 from nn import habits
+from nn.guards import ModuleGuard
 from nn.module import Module
 from nn.optim.constraints import Constraint
 from nn.optim.rule import Rule
@@ -20,7 +21,6 @@ from nn.optim.stepper import Clipping, Stepper
 from nn.param import Buffer, Param
 from nn.payload import Payload
 from nn.tree import Entry
-from nn.watch import Watch
 
 Params = Module | Entry | Iterable[Module | Entry]
 
@@ -182,9 +182,11 @@ class Optimizer:
 
     def _replan(self) -> Stepper:
         parts = self._parts()
-        watch = Watch(source for part in parts for source in part._sources if isinstance(source, Module))
+        guard = ModuleGuard(
+            source for part in parts for source in part._sources if isinstance(source, Module)
+        )
         stepper = Stepper([(part._current_rule(), part._entries()) for part in parts])
-        self._plan = stepper, watch
+        self._plan = stepper, guard
         return stepper
 
     def _current_rule(self) -> Rule:
@@ -198,8 +200,8 @@ class Optimizer:
         return list(dict.fromkeys(entry for group in groups for entry in group))
 
     def _stepper(self) -> Stepper:
-        stepper, watch = self._plan
-        return stepper if stepper.generation == Trainable._generation and watch() else self._replan()
+        stepper, guard = self._plan
+        return stepper if stepper.generation == Trainable._generation and guard.holds() else self._replan()
 
     def _settings(self, stepper: Stepper, steps: int) -> tuple[Stepper, np.ndarray, Clipping]:
         limits = self.clip_grad_value, self.clip_grad_norm, self.norm_type

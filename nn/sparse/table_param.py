@@ -6,7 +6,9 @@ from typing import Any, Self
 import numpy as np
 
 import storage
+from ag.native import reads
 from ag.parameter import Trainable
+from nn import guards
 from nn.sparse.gradient import PendingRows
 from storage.backend import rows_of
 
@@ -20,6 +22,7 @@ class TableParam(Trainable):
     table: storage.Table
     _id: int
     _rows: PendingRows
+    _guard_holders = staticmethod(guards.guard_holders)
 
     def __new__(cls, table: storage.Table) -> "TableParam":
         if not isinstance(table, storage.Table):
@@ -56,6 +59,7 @@ class TableParam(Trainable):
 
     @property
     def has_grad(self) -> bool:
+        reads.report(getattr, self, "has_grad")
         return bool(self._rows)
 
     def zero_grad(self) -> None:
@@ -65,6 +69,9 @@ class TableParam(Trainable):
         """Drops the optimizer's state of every row."""
         with self._rows.stepping:
             rows_of(self.table).clear_state()
+
+    def _version(self) -> str:
+        return rows_of(self.table).quick_version()
 
     @property
     def _label(self) -> str:

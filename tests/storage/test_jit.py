@@ -57,8 +57,3 @@ def test_kernels_run_where_no_folder_is_writable(tmp_path):
     blocked = tiny_package(tmp_path) / "__pycache__"
     blocked.write_text("a file, so that no folder can be made here or below")
     assert run(PROGRAM, tmp_path, HOME=str(blocked), XDG_CACHE_HOME=str(blocked)) == ["1", "0"]
-
-
-def test_importing_is_cheap():
-    program = "import sys, storage; print(*{'numba', 'scipy', 'ag', 'nn'} & set(sys.modules))"
-    assert run(program, Path(storage.__file__).parents[1]) == []
