@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from storage.copying import Load, Owner, copy_rows, importing
+from storage.drafts import drafting
 from storage.records import Records
 from storage.rows import Rows
 from storage.store import Store
@@ -17,6 +18,7 @@ __all__ = [
     "Records",
     "Rows",
     "copy_table",
+    "drafting",
     "importing",
     "records_of",
     "rows_of",

@@ -11,7 +11,7 @@ import numpy as np
 
 from storage import layout
 from storage.environment import Environment
-from storage.errors import CorruptStoreError, StoreError
+from storage.errors import RESTORE, CorruptStoreError, StoreError
 from storage.layout import ID, OFFSET, SEAL
 
 MANIFEST, PREVIOUS = b"threadgrad.manifest", b"threadgrad.previous"
@@ -53,7 +53,7 @@ class View:
 
     def damaged(self, what: str) -> CorruptStoreError:
         self.check()
-        return CorruptStoreError(f"the store {self.environment.path} is damaged: {what}")
+        return CorruptStoreError(f"the store {self.environment.path} is damaged: {what}; {RESTORE}")
 
     def manifest(self, key: bytes = MANIFEST) -> Manifest | None:
         value = self.environment.get(key, self._pin)

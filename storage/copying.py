@@ -110,7 +110,7 @@ def copy_rows(source: Rows, sessions: Sequence[Session], owner: Owner | None = N
             if owner is None:
                 _absorb(targets[0], part, shape, batch)
                 continue
-            owners = np.asarray(owner(unpack(batch.keys, shape.text)))
+            owners = np.asarray(owner(unpack(batch.keys, shape.text, source.where)))
             if owners.shape != batch.usage.shape or not np.isin(owners, range(len(targets))).all():
                 raise ValueError(f"owner must give each key a number below {len(targets)}, got {owners}")
             for number in np.unique(owners).tolist():

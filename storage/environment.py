@@ -1,32 +1,33 @@
 """A store's LMDB environment, which a process may open only once and must not carry through a fork."""
 
-import ctypes
 import errno
 import fcntl
 import itertools
-import mmap
 import os
 import resource
 import threading
+import warnings
+import weakref
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import lmdb
 import numpy as np
 
-from storage.errors import CorruptStoreError, StoreError
+from storage import lockfile, pages
+from storage.errors import RESTORE, CorruptStoreError, StoreError
 from storage.gate import Gate
-from storage.system import can_map, identity, lock_folder, map_file, open_shared, sync_folder
+from storage.lockfile import LOCK_FILE, PID_LIMIT, LockFile
+from storage.system import can_map, is_at, lock_folder, map_file, open_shared, sync
 
-DATA_FILE, LOCK_FILE = "data.mdb", "lock.mdb"
-MAX_READERS = 2046
+DATA_FILE = "data.mdb"
 RESERVE = 1 << 40  # address space for LMDB's map; it costs no memory
-PAGE_HEADER = 16
 
-_registry: dict[tuple[int, int], "Environment"] = {}
+_registry: dict[int, "Environment"] = {}  # The key is the environment's id().
 _registry_lock = threading.Lock()
 _released: deque["Environment"] = deque()
 
@@ -42,8 +43,15 @@ def translated(path: Path) -> Iterator[None]:
     """Turns LMDB's exceptions into ones that name the store and the cause."""
     try:
         yield
-    except (lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.InvalidError) as error:
-        raise CorruptStoreError(f"the store {path} is truncated, damaged or not LMDB: {error}") from error
+    except (pages.PageError, lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.InvalidError) as error:
+        raise CorruptStoreError(
+            f"the store {path} is truncated, damaged or not LMDB: in {DATA_FILE}, {error}; {RESTORE}"
+        ) from error
+    except lmdb.ReadersFullError as error:
+        raise StoreError(
+            f"the store {path} has as many readers as its {LOCK_FILE} can list. Each read-only Store and each "
+            "unfinished iteration is one, in any process; close some, or share one Store among threads"
+        ) from error
     except lmdb.Error as error:
         for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO):
             if str(error).endswith(os.strerror(number)):
@@ -65,91 +73,185 @@ def create(path: Path, key: bytes, value: bytes) -> None:
         transaction.put(key, value)
     (path / LOCK_FILE).touch()
     draft.rename(path / DATA_FILE)
-    sync_folder(path)
-    sync_folder(path.parent)
+    sync(path)
+    sync(path.parent)
+
+
+@dataclass
+class _Pin:
+    """A read transaction keeps a writer from reusing the pages that `meta` leads to."""
+
+    transaction: Any
+    meta: pages.Meta
 
 
 class Environment:
-    """One open data file. Get it from `acquire`, and `release` it. Calls into LMDB share `_gate`."""
+    """One open data file. Get it from `acquire`, and `release` it. Calls into LMDB share `_gate`.
 
-    def __init__(self, path: Path, signature: bytes) -> None:
+    LMDB writes the file and keeps the list of its readers. Values are read by `pages`.
+    """
+
+    def __init__(self, path: Path, signature: bytes, *, writable: bool) -> None:
         self.path = path
         self._users = 0
         self._gate = Gate()
-        self._pins: dict[int, Any] = {}  # the only references to lasting read transactions
+        self._pins: dict[int, _Pin] = {}  # the only references to lasting read transactions
         self._pin_numbers = itertools.count()
-        self._pin_lock = threading.Lock()
         self._handle: Any = None
+        self._lock_file: LockFile | None = None
         self._folder_lock: int | None = None
-        self._descriptor = open_shared(path / DATA_FILE)
-        self._identity = identity(os.fstat(self._descriptor))
+        # Opening a file of a container's image to write copies all of it, so a reader must not. Elsewhere
+        # than on Linux its pins could not outlast the reopening that a writer in this process would need.
+        self._writable = writable or (
+            not lockfile.SUPPORTED and self._may_lock() and os.access(path / DATA_FILE, os.W_OK)
+        )
+        self._descriptor = open_shared(path / DATA_FILE, writable=self._writable)
         self._mapping = np.empty(0, np.uint8)
         try:
             with translated(path):
-                self._open(signature)
+                self._check(signature)  # first, so as to leave nothing in a folder that is not ours
+                self._open()
         except BaseException:
             self._close()
             raise
 
-    def _open(self, signature: bytes) -> None:
-        if not self.size():
-            raise CorruptStoreError(f"the store {self.path} is truncated: {DATA_FILE} is empty")
-        lock_file = self.path / LOCK_FILE
-        if not lock_file.exists():  # look first, so as to leave nothing in a folder that is not ours
-            self._start(readonly=True, lock=False)
-            self._check(signature)
-            self._handle.close()
-        locking = os.access(lock_file if lock_file.exists() else self.path, os.W_OK)
-        writable = locking and os.access(self.path / DATA_FILE, os.W_OK)
-        if not locking:
-            # A writer cannot know of a reader that is not in the lock file, so keep writers out.
-            self._folder_lock = lock_folder(self.path, shared=True)
-            if self._folder_lock is None:
-                raise StoreError(
-                    f"reading {self.path} beside its writer needs permission to write {LOCK_FILE}"
-                )
-        self._start(readonly=not writable, lock=locking)
-        if locking:
-            self._handle.reader_check()
-        self._check(signature)
-
-    def _start(self, **options: bool) -> None:
-        self._handle = lmdb.open(
-            str(self.path),
-            map_size=_map_size(self.size()),
-            create=False,
-            readahead=False,
-            max_readers=MAX_READERS,
-            max_spare_txns=0,
-            mode=0o666,
-            **options,
-        )
-        self.page_size: int = self._handle.stat()["psize"]
-
     def _check(self, signature: bytes) -> None:
-        self.check_length()
-        if self.get(signature) is None:
-            raise StoreError(f"{self.path} is an LMDB database of another program, not a store")
+        while True:
+            meta = self._newest()
+            try:
+                self.check_length()
+                if pages.find(self._descriptor, meta, signature) is None:
+                    last = pages.last_key(self._descriptor, meta)
+                    if len(last) == 9 and last[0] == 0xFF:  # This is the form of a blob's key.
+                        raise pages.PageError("the manifest is missing")
+                    raise StoreError(f"{self.path} is an LMDB database of another program, not a store")
+            except (pages.PageError, StoreError):
+                if self._newest() == meta:  # Otherwise a writer may have reused the pages meanwhile.
+                    raise
+            else:
+                self.page_size = meta.page_size
+                return
+
+    def _may_lock(self) -> bool:
+        lock_file = self.path / LOCK_FILE
+        return os.access(lock_file if lock_file.exists() else self.path, os.W_OK)
+
+    def _open(self) -> None:
+        if not self._may_lock():
+            return self._open_unlisted(f"permission to write {LOCK_FILE}")
+        try:
+            if lockfile.SUPPORTED:
+                self._lock_file = LockFile(self.path)
+            self._start()
+        except OSError as error:
+            if self._writable or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self._close_handle()
+            self._open_unlisted(f"room for {LOCK_FILE}, and the disk is full")
+            text = f"the disk is too full for {self.path / LOCK_FILE}, so this reader keeps writers out"
+            warnings.warn(text, RuntimeWarning, stacklevel=1)
+        else:
+            if self._writable:  # LMDB would write from the transaction that the lock file names.
+                with suppress(lmdb.ReadersFullError):
+                    self._begin_pin()
+
+    def _open_unlisted(self, need: str) -> None:
+        """A writer cannot know of a reader that is not in the lock file, so this keeps writers out."""
+        self._folder_lock = lock_folder(self.path, shared=True)
+        if self._folder_lock is None:
+            raise StoreError(f"reading {self.path} beside its writer needs {need}")
+        self._start()
+
+    def _start(self) -> None:
+        def start() -> Any:
+            return lmdb.open(
+                str(self.path),
+                map_size=_map_size(self.size()),
+                readonly=not self._writable,
+                lock=self._folder_lock is None,
+                create=False,
+                readahead=False,
+                max_readers=lockfile.MAX_READERS,
+                max_spare_txns=0,
+                mode=0o666,
+            )
+
+        if any(other is not self and other._uses_lock_file_of(self.path) for other in _registry.values()):
+            raise self._replaced_alone()
+        self._handle = start() if self._lock_file is None else self._lock_file.open(start)
+
+    def _uses_lock_file_of(self, path: Path) -> bool:
+        return self._lock_file is not None and self._lock_file.is_in(path)
+
+    def _replaced_alone(self) -> StoreError:
+        return StoreError(
+            f"{DATA_FILE} in {self.path} was replaced while the store was open, and {LOCK_FILE} belongs to "
+            "the old one; close the store in every process and open it again. To replace a store that is in "
+            "use, rename its whole folder"
+        )
+
+    def _make_writable(self) -> None:
+        """Reopens what was opened for readers. The caller is the only writer, so no page is reused meanwhile."""
+        if self._lock_file is None:
+            raise StoreError(
+                f"close this process's read-only Stores of {self.path} before opening it to write"
+            )
+        with translated(self.path), self._gate.alone:
+            self._reopen_descriptor(writable=True)
+            self._lock_file.check_pid()
+            self._lock_file.close_handle(self._handle)
+            try:
+                self._writable = True
+                self._start()
+                for pin in list(self._pins.values()):
+                    pin.transaction = self._lock_file.begin(self._handle, since=pin.meta.transaction)
+            except BaseException:
+                self._pins.clear()
+                self._lock_file.close_handle(self._handle)
+                self._writable = False
+                self._start()
+                raise
+
+    def _reopen_descriptor(self, *, writable: bool) -> None:
+        """In overlayfs the first writer gets a copy of the file, which older descriptors do not map."""
+        descriptor = open_shared(self.path / DATA_FILE, writable=writable)
+        try:
+            if os.path.sameopenfile(descriptor, self._descriptor):
+                os.dup2(descriptor, self._descriptor, inheritable=False)
+                self._mapping = np.empty(0, np.uint8)
+        finally:
+            os.close(descriptor)
+
+    def is_at(self, path: Path) -> bool:
+        """False once the store was moved or removed, or another has taken its place."""
+        return is_at(self._descriptor, path / DATA_FILE)
+
+    def _newest(self) -> pages.Meta:
+        return pages.metas(self._descriptor)[1]
 
     def check_length(self) -> None:
         """Reading past the end of a mapped file would be a bus error."""
-        needed, size = self._used(), self.size()
-        if size < needed and not (needed - size <= 16 * self.page_size and self._lacks_only_free_pages()):
+        with translated(self.path):
+            meta = self._newest()
+        needed, size = meta.file_size, self.size()
+        if size < needed and not (needed - size <= 16 * meta.page_size and self._lacks_only_free_pages()):
             raise CorruptStoreError(
-                f"the store {self.path} is truncated: {DATA_FILE} has {size:,} bytes of {needed:,}"
+                f"the store {self.path} is truncated: {DATA_FILE} has {size:,} bytes of {needed:,}; {RESTORE}"
             )
 
     def _lacks_only_free_pages(self) -> bool:
         """True after a kill between a commit and the padding that `writing` adds."""
-        from lmdb import verify
-
         try:
-            return not verify.verify(str(self.path))
-        except verify.VerifyError:
+            pages.check(self._descriptor)
+        except pages.PageError:
             return False
+        return True
 
-    def _used(self) -> int:
-        return (self._handle.info()["last_pgno"] + 1) * self.page_size
+    def check_pages(self) -> None:
+        """Checks LMDB's own pages, which no checksum covers. The caller holds a pin."""
+        self.check_length()
+        with translated(self.path):
+            pages.check(self._descriptor)
 
     def size(self) -> int:
         return os.fstat(self._descriptor).st_size
@@ -178,25 +280,41 @@ class Environment:
                 self._handle.set_mapsize(size)
 
     def _begin(self) -> Any:
-        """A read transaction, or None if another process has outgrown this one's map."""
-        try:
-            return self._handle.begin(buffers=True)
-        except lmdb.MapResizedError:
-            return None
-        except lmdb.ReadersFullError:
-            self._handle.reader_check()
-            return self._handle.begin(buffers=True)
+        return self._handle.begin() if self._lock_file is None else self._lock_file.begin(self._handle)
+
+    def _begin_pin(self) -> _Pin:
+        missed = None
+        while True:
+            try:
+                transaction = self._begin()
+            except lmdb.ReadersFullError:
+                self._handle.reader_check()
+                transaction = self._begin()
+            number = transaction.id()
+            for meta in pages.metas(self._descriptor):
+                if meta.transaction == number:
+                    return _Pin(transaction, meta)
+            transaction.abort()
+            if missed == number:  # Otherwise a writer has committed twice since the transaction began.
+                raise self._replaced_alone()
+            missed = number
 
     def pin(self) -> int:
         """Keeps the file as it is now readable, until `unpin`."""
         while True:
-            with translated(self.path), self._gate:
+            with translated(self.path), self._gate, suppress(lmdb.MapResizedError):
+                pin = self._begin_pin()
+                if not self._writable and not self._maps(pin.meta):
+                    self._reopen_descriptor(writable=False)
                 number = next(self._pin_numbers)
-                self._pins[number] = self._begin()
-                if self._pins[number] is not None:
-                    return number
-                del self._pins[number]
-            self._grow(self.size())
+                self._pins[number] = pin
+                return number
+            self._grow(self.size())  # Another process has outgrown this one's map.
+
+    def _maps(self, meta: pages.Meta) -> bool:
+        """Whether `file()` shows a transaction. It does not if it maps what overlayfs has since copied."""
+        start = meta.transaction % 2 * meta.page_size
+        return pages.META.unpack_from(self.file().data, start)[-1] >= meta.transaction
 
     def unpin(self, pin: int) -> None:
         self._pins.pop(pin, None)
@@ -208,38 +326,35 @@ class Environment:
                 "call refresh() or start the iteration again"
             )
 
-    @contextmanager
-    def _reading(self, key: bytes, pin: int | None) -> Iterator[memoryview | None]:
-        own = self.pin() if pin is None else pin
-        try:
-            with translated(self.path), self._gate, self._pin_lock:
-                self.check_pin(own)
-                yield self._pins[own].get(key)
-        finally:
-            if pin is None:
-                self.unpin(own)
+    def _meta(self, pin: int | None) -> pages.Meta:
+        if pin is None:
+            return self._newest()
+        self.check_pin(pin)
+        return self._pins[pin].meta
 
-    def get(self, key: bytes, pin: int | None = None) -> bytes | None:
-        with self._reading(key, pin) as value:
-            return None if value is None else bytes(value)
+    def get(self, key: bytes, pin: int | None) -> bytes | None:
+        """Only the writer may read without a pin, and not while it commits in another thread."""
+        with translated(self.path), self._gate:
+            return pages.read(self._descriptor, self._meta(pin), key)
 
-    def locate(self, key: bytes, pin: int | None = None) -> int | None:
-        """Where in the file a value starts that has pages of its own. This reads all of them."""
-        with self._reading(key, pin) as value:
-            if value is None:
-                return None
-            address = np.frombuffer(value, np.uint8).ctypes.data
-            if address % self.page_size % mmap.PAGESIZE != PAGE_HEADER:
-                return None
-            page_number = ctypes.c_uint64.from_address(address - PAGE_HEADER).value
-            return page_number * self.page_size + PAGE_HEADER
+    def locate(self, key: bytes, pin: int | None) -> int | None:
+        """Where in the file the value starts that `get` would give."""
+        with translated(self.path), self._gate:
+            place = pages.find(self._descriptor, self._meta(pin), key)
+            return None if place is None else place[0]
 
     @contextmanager
     def writing(self, size: int) -> Iterator[Any]:
         """A write transaction with room for `size` bytes, which is on the disk when the block ends."""
+        if not self.is_at(self.path):
+            text = (
+                f"the store {self.path} was moved, removed or replaced while this writer had it open, so its "
+                "commits do not go to that path; snapshot() can save them elsewhere"
+            )
+            warnings.warn(text, RuntimeWarning, stacklevel=1)
         with translated(self.path):
             with self._gate:
-                needed = self._used() + 2 * size + (1 << 24)
+                needed = self._newest().file_size + 2 * size + (1 << 24)
                 cramped = needed > self._handle.info()["map_size"]
                 self._handle.reader_check()  # a killed reader would pin its pages for ever
             if cramped:
@@ -248,8 +363,8 @@ class Environment:
                 with self._handle.begin(write=True) as transaction:
                     yield transaction
                 # LMDB does not write a last page that it freed again, which would look like truncation.
-                if self.size() < self._used():
-                    os.truncate(self.path / DATA_FILE, self._used())
+                if self.size() < (used := self._newest().file_size):
+                    os.ftruncate(self._descriptor, used)
 
     def readers(self) -> tuple[int, list[tuple[int, int]]]:
         """The newest transaction, and the (transaction, process) of each reader."""
@@ -257,12 +372,16 @@ class Environment:
             if self._folder_lock is None:
                 self._handle.reader_check()
             lines = [line.split() for line in self._handle.readers().splitlines()]
-            found = [(int(line[2]), int(line[0])) for line in lines if len(line) == 3 and line[2].isdigit()]
-            return self._handle.info()["last_txnid"], found
+            found = [
+                (int(line[2]), int(line[0]) % PID_LIMIT)
+                for line in lines
+                if len(line) == 3 and line[2].isdigit()
+            ]
+            return self._newest().transaction, found
 
     def _lock_out_others(self) -> bool:
         _close_released()
-        if self._users > 1 or self._pins:
+        if self._users > 1 or self._pins or not self.is_at(self.path):
             return False
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -282,14 +401,29 @@ class Environment:
         with _registry_lock:
             if not self._lock_out_others():
                 return False
-            try:
-                file.rename(self.path / DATA_FILE)
-            except BaseException:
-                fcntl.flock(self._descriptor, fcntl.LOCK_SH)
-                raise
-            del _registry[self._identity]
-            self._close()
+            with open(file, "rb") as new:
+                try:
+                    # Nobody may open the new file until the lock file, which describes the old one, is closed.
+                    fcntl.flock(new, fcntl.LOCK_EX)
+                    file.rename(self.path / DATA_FILE)
+                except BaseException:
+                    fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+                    raise
+                del _registry[id(self)]
+                self._close()
             return True
+
+    def share(self) -> "Environment":
+        """Adds a user, who must `release` it."""
+        with _registry_lock:
+            self._users += 1
+        return self
+
+    def release_after_pins(self) -> None:
+        """Like `release`, but iterations that are under way can finish."""
+        for pin in list(self._pins.values()):
+            weakref.finalize(pin, self.share().release).atexit = False
+        self.release()
 
     def release(self) -> None:
         """Never waits, since the garbage collector may call it while any lock is held."""
@@ -300,12 +434,18 @@ class Environment:
             finally:
                 _registry_lock.release()
 
+    def _close_handle(self) -> None:
+        if self._lock_file is not None:
+            self._lock_file.close(self._handle)
+        elif self._handle is not None:
+            self._handle.close()
+        self._lock_file = None
+
     def _close(self) -> None:
         # In a forked child the order matters: py-lmdb lets go of a parent's transaction when it is
         # dropped, but closing the handle over it would free the parent's place among the readers.
         self._pins.clear()
-        if self._handle is not None:
-            self._handle.close()
+        self._close_handle()
         for descriptor in (self._descriptor, self._folder_lock):
             if descriptor is not None:
                 os.close(descriptor)
@@ -317,22 +457,27 @@ def _close_released() -> None:
     while _released:
         environment = _released.popleft()
         environment._users -= 1
-        if not environment._users and _registry.get(environment._identity) is environment:
-            del _registry[environment._identity]
+        if not environment._users and id(environment) in _registry:
+            del _registry[id(environment)]
             environment._close()
 
 
-def acquire(path: Path, signature: bytes) -> Environment:
+def acquire(path: Path, signature: bytes, *, writable: bool) -> Environment:
     """Opens or shares the environment in a folder. One without the key `signature` is refused."""
     with _registry_lock:
         _close_released()
-        environment = _registry.get(identity(os.stat(path / DATA_FILE)))
-        if environment is None:
-            environment = Environment(path, signature)
-            _registry[environment._identity] = environment
-        else:
+        environment = next((each for each in _registry.values() if each.is_at(path)), None)
+        if environment is not None:
             environment.path = path
             environment.check_length()
+            if writable and not environment._writable:
+                environment._make_writable()
+        while environment is None:
+            environment = Environment(path, signature, writable=writable)
+            if not environment.is_at(path):  # The folder was replaced, and LMDB may have opened either.
+                environment._close()
+                environment = None
+        _registry[id(environment)] = environment
         environment._users += 1
         return environment
 

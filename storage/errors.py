@@ -1,5 +1,7 @@
 """The package's own exceptions."""
 
+RESTORE = "restore it from a snapshot or a backup"
+
 
 class StoreError(RuntimeError):
     """A store cannot do what was asked: it is closed, read-only, in use, foreign or too new."""

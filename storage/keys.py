@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from storage.errors import RESTORE, CorruptStoreError
 from storage.native import bare_kernel, helper
 from storage.types import PackedKeys
 
@@ -145,12 +146,17 @@ def _is_utf8(raw: bytes) -> bool:
     return True
 
 
-def unpack(keys: Keys, text: bool) -> KeyList:
+def unpack(keys: Keys, text: bool, where: str) -> KeyList:
+    """Stored keys as users see them. `where` names their table and store."""
     if not text:
         return keys.tags.copy()
     raw = join_text(keys.data, keys.spans).tobytes()
     bounds = itertools.pairwise([0, *np.cumsum(keys.spans[:, 1]).tolist()])
-    return [raw[start:stop].decode("utf-8", "surrogatepass") for start, stop in bounds]
+    try:
+        return [raw[start:stop].decode("utf-8", "surrogatepass") for start, stop in bounds]
+    except UnicodeDecodeError as error:
+        key = reprlib.repr(error.object)
+        raise CorruptStoreError(f"{where} is damaged: the key {key} is not UTF-8; {RESTORE}") from None
 
 
 def concatenate(parts: list[Keys]) -> Keys:

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from storage import layout, system
+from storage import layout
+from storage.blobs import View
 from storage.copying import BUFFER_BYTES, copy_rows
 from storage.directory import live_rows
+from storage.drafts import drafting
 from storage.environment import DATA_FILE
 from storage.layout import ID, LIVE, ROWS, SEAL
 from storage.rows import Rows
@@ -24,7 +26,7 @@ def _last_commit(session: Session) -> Iterator[Session]:
     """A reader of its own, which neither holds up the session nor moves with it."""
     with session.gate():
         session.check_open()
-        view = session.view if session.readonly else None
+        view = session.view if session.readonly else View(session.view.environment, pinned=True)
         reader = Session(session.path, readonly=True, cache_bytes=0, view=view)
     try:
         yield reader
@@ -60,13 +62,9 @@ def snapshot(session: Session, path: Path) -> None:
     session.check_open()
     if path.exists() and (not path.is_dir() or os.listdir(path)):
         raise FileExistsError(f"a snapshot needs a new or empty folder, but {path} is in use")
-    draft = path.with_name(f".{path.name[:40]}.{os.urandom(4).hex()}.partial")
-    try:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with drafting(path, local=True) as draft:
         _write_copy(session, draft)
-        draft.rename(path)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    system.sync_folder(path.parent)
 
 
 def compact(session: Session) -> None:
@@ -106,7 +104,7 @@ def _compact_in_place(session: Session) -> None:
 
 def verify(session: Session) -> dict[str, int]:
     with _last_commit(session) as reader:
-        reader.view.environment.check_length()
+        reader.view.environment.check_pages()
         tables, names = _all_tables(reader), reader.records.names()
         for name in names:
             reader.records.read(name)

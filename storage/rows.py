@@ -93,10 +93,14 @@ class Rows:
     def blob_ids(self) -> list[int]:
         return [blob for shelf in self.shelves.values() for blob in shelf.blob_ids()]
 
+    @property
+    def where(self) -> str:
+        return f"{self.what} of the store {self.session.path}"
+
     def check_open(self) -> None:
         if self.session.closed or self.gone:
             self.session.check_open()
-            raise StoreError(f"{self.what} of the store {self.session.path} {self.gone}")
+            raise StoreError(f"{self.where} {self.gone}")
 
     def check_store_writable(self) -> None:
         self.session.check_writable(f"change {self.what}")

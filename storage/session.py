@@ -13,9 +13,10 @@ from pathlib import Path
 from storage import blobs, codec, environment, system
 from storage.blobs import MANIFEST, PREVIOUS, Blobs, Manifest, View, encode_manifest
 from storage.cache import Budget
-from storage.environment import DATA_FILE, LOCK_FILE, Environment
+from storage.environment import DATA_FILE, Environment
 from storage.errors import StoreError
 from storage.gate import Gate, uninterrupted
+from storage.lockfile import LOCK_FILE
 from storage.records import Records
 from storage.rows import Rows
 from storage.settings import Settings
@@ -60,7 +61,10 @@ class Session:
         self._lock: int | None = None
         self._environment: Environment | None = None
         try:
-            _check_folder(path, readonly)
+            if view is None:
+                _check_folder(path, readonly)
+            else:
+                self._environment = view.environment.share()
             if not readonly:
                 self._become_writer()
             self._connect(view)
@@ -95,7 +99,7 @@ class Session:
 
     def _connect(self, view: View | None = None) -> None:
         if self._environment is None:
-            self._environment = environment.acquire(self.path, MANIFEST)
+            self._environment = environment.acquire(self.path, MANIFEST, writable=not self.readonly)
         self._stand_on(view or View(self._environment, pinned=self.readonly))
 
     def _stand_on(self, view: View, *, keep_absent: bool = False) -> None:
@@ -283,11 +287,18 @@ class Session:
                 if record is not None:
                     self.records.write(name, record)
 
-    def refresh(self) -> bool:
+    def refresh(self, path: Path) -> bool:
+        """`path` is where the name that the store was opened by leads now."""
         with self.gate().alone:
             self.check_open()
             if not self.readonly:
                 return False
+            if not self.view.environment.is_at(path):
+                if (path / DATA_FILE).is_file():
+                    self._move_to(path)
+                    return True
+                text = f"there is no store at {path} any longer; this reader stays on the one that it opened"
+                warnings.warn(text, RuntimeWarning, stacklevel=3)
             view = View(self.view.environment, pinned=True)
             moved = view.manifest() != self.manifest
             with uninterrupted():
@@ -301,6 +312,19 @@ class Session:
                             shelf.view = view
             return moved
 
+    def _move_to(self, path: Path) -> None:
+        """Moves to a store that has taken the place of this one."""
+        with uninterrupted():
+            old, new = self.view.environment, environment.acquire(path, MANIFEST, writable=False)
+            try:
+                self._stand_on(View(new, pinned=True))
+            except BaseException:
+                new.release()
+                raise
+            self.path, self._environment = path, new
+            old.release_after_pins()
+            self.records.load_bound()
+
     def replace_file(self, file: Path) -> bool:
         """Carries on with a copy of the last commit, if nobody else has the store open."""
         with uninterrupted():
@@ -308,7 +332,7 @@ class Session:
                 return False
             self._environment = None
             try:
-                system.sync_folder(self.path)
+                system.sync(self.path)
                 self._connect()
             except BaseException:
                 self._disconnect()

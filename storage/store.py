@@ -34,6 +34,7 @@ class Store:
     ) -> None:
         cache_bytes = settings.whole_number("cache_bytes", cache_bytes, 0)
         self._session = Session(as_path(path), readonly=bool(readonly), cache_bytes=cache_bytes)
+        self._name = Path(os.fsdecode(path)).expanduser().absolute()  # Its links may be changed later.
         self._tables: dict[str, Table] = {}
 
     @property
@@ -134,8 +135,11 @@ class Store:
         self._session.commit()
 
     def refresh(self) -> bool:
-        """Moves a read-only store to the newest commit, and says whether that is another one."""
-        return self._session.refresh()
+        """Moves a read-only store to the newest commit, and says whether that is another one.
+
+        If another store has been renamed to its path, or a link in the path leads to another, it moves there.
+        """
+        return self._session.refresh(self._name.resolve())
 
     def snapshot(self, path: str | os.PathLike[str]) -> None:
         """Writes a compact copy of the last commit as a new store, while training goes on.
@@ -145,7 +149,7 @@ class Store:
         maintenance.snapshot(self._session, as_path(path))
 
     def verify(self) -> dict[str, int]:
-        """Checks the last commit against its checksums, and that every row can be found by its key.
+        """Checks the last commit against its checksums, LMDB's pages, and that each key finds its row.
 
         Raises CorruptStoreError, or returns the number of "tables", "rows" and "records" checked.
         """

@@ -1,6 +1,7 @@
 """Maps, locks and syncs, as the operating system provides them."""
 
 import ctypes
+import errno
 import fcntl
 import mmap
 import os
@@ -64,23 +65,40 @@ def unlock_folder(descriptor: int) -> None:
     os.close(descriptor)
 
 
-def sync_folder(path: Path) -> None:
+def sync(path: Path) -> None:
+    """Returns when a file's content, or a folder's list of names, would survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
+        if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync leaves the data in the drive's cache.
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+                return
+            except OSError as error:
+                if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
+                    raise
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL or not path.is_dir():  # Some file systems cannot sync a folder.
+            raise
     finally:
         os.close(descriptor)
 
 
-def identity(status: os.stat_result) -> tuple[int, int]:
-    return status.st_dev, status.st_ino
+def is_at(descriptor: int, path: Path) -> bool:
+    """Whether a path still names an open file."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
-def open_shared(file: Path) -> int:
+def open_shared(file: Path, *, writable: bool) -> int:
     """Every process holds a shared lock on the data file, so that compaction can tell when it is alone."""
     while True:
-        descriptor = os.open(file, os.O_RDONLY)
+        descriptor = os.open(file, os.O_RDWR if writable else os.O_RDONLY)
         fcntl.flock(descriptor, fcntl.LOCK_SH)
-        if identity(os.fstat(descriptor)) == identity(os.stat(file)):
+        if is_at(descriptor, file):
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
             return descriptor
         os.close(descriptor)

@@ -165,7 +165,7 @@ class Table:
     def _key_batches(self) -> Iterator[KeyList]:
         reads.report(self._rows.quick_version)
         shape, batches = self._rows.scan(columns=0)
-        return (unpack(batch.keys, shape is not None and shape.text) for batch in batches)
+        return (unpack(batch.keys, shape is not None and shape.text, self._rows.where) for batch in batches)
 
     def __iter__(self) -> Iterator[Any]:
         return (
@@ -183,7 +183,7 @@ class Table:
         shape, batches = self._rows.scan()
         text, dtype = shape is not None and shape.text, np.promote_types(self.dtype, np.float32)
         return (
-            (unpack(batch.keys, text), batch.arrays[0].astype(dtype, order="C", copy=False))
+            (unpack(batch.keys, text, self._rows.where), batch.arrays[0].astype(dtype, order="C", copy=False))
             for batch in resized(batches, size)
         )
 

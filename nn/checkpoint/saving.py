@@ -1,8 +1,6 @@
 """`save`: a model as one safetensors file, replaced atomically."""
 
-import os
 import stat
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from nn.checkpoint.target import Target
 from nn.module import Module
 from nn.param import Buffer
 from nn.sparse.table_param import TableParam
+from storage.backend import drafting
 
 _PAYLOADS = "__payloads__"
 _FLOAT16 = np.finfo(np.float16)
@@ -78,26 +77,13 @@ def _write(arrays: dict[str, np.ndarray], header: dict[str, str], path: Path) ->
         raise FileNotFoundError(f"cannot save {path}: the folder {path.parent} does not exist")
     if path.exists() and not path.is_file():
         raise OSError(f"cannot save {path}: it is not a regular file; give a name such as model.safetensors")
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
-        draft = Path(folder, "draft")
+    with drafting(path) as draft:
         draft.touch()  # to learn the usual permissions, which safetensors does not give
-        mode = stat.S_IMODE((path if path.exists() else draft).stat().st_mode)
+        mode = stat.S_IMODE(draft.stat().st_mode)
         try:
             save_file(
                 {name: np.require(array, requirements="C") for name, array in arrays.items()}, draft, header
             )
         except SafetensorError as error:
             raise OSError(f"cannot save {path}: {error}") from error
-        _sync(draft, os.O_RDWR)
         draft.chmod(mode)
-        draft.replace(path)
-    if os.name == "posix":
-        _sync(path.parent, os.O_RDONLY)
-
-
-def _sync(path: Path, flags: int) -> None:
-    descriptor = os.open(path, flags)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

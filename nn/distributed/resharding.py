@@ -3,7 +3,6 @@
 import contextlib
 import operator
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from nn.distributed.checkpoints import Stamp, as_folder, shard_path
 from nn.distributed.keys import owners
 from nn.sparse.gradient import Keys
 from nn.training.team import SHARD_RECORD
-from storage.backend import copy_table, records_of
+from storage.backend import copy_table, drafting, records_of
 
 _CACHE_BYTES = 256 << 20  # For all the new stores together.
 _MOST_RANKS = 4096
@@ -26,7 +25,7 @@ def merge(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> Non
     with (
         _opened(as_folder(source)) as sources,
         _drafted(as_folder(target)) as draft,
-        storage.Store(draft / "new", cache_bytes=_CACHE_BYTES) as store,
+        storage.Store(draft, cache_bytes=_CACHE_BYTES) as store,
     ):
         _copy(sources, [store], draft)
 
@@ -40,7 +39,7 @@ def split(source: str | os.PathLike[str], target: str | os.PathLike[str], ranks:
         _drafted(as_folder(target)) as draft,
         contextlib.ExitStack() as stack,
     ):
-        paths = [shard_path(draft / "new", rank) for rank in range(ranks)]
+        paths = [shard_path(draft, rank) for rank in range(ranks)]
         stores = [
             stack.enter_context(storage.Store(path, cache_bytes=_CACHE_BYTES // ranks)) for path in paths
         ]
@@ -82,25 +81,17 @@ def _opened(folder: Path) -> Iterator[list[storage.Store]]:
 
 @contextlib.contextmanager
 def _drafted(target: Path) -> Iterator[Path]:
-    """A scratch folder. Its "new" becomes the target, so an interrupted copy never looks whole."""
+    """A path in a scratch folder. It becomes the target, so an interrupted copy never looks whole."""
     if target.exists() and (not target.is_dir() or os.listdir(target)):
         raise FileExistsError(f"{target} is in use; give a new or empty folder")
-    draft = target.with_name(f".{target.name[:40]}.{os.urandom(4).hex()}.partial")
-    try:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with drafting(target, local=True) as draft:
         yield draft
-        (draft / "new").rename(target)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    parent = os.open(target.parent, os.O_RDONLY)
-    try:
-        os.fsync(parent)  # The source may be deleted next, so the new name must outlast a power cut.
-    finally:
-        os.close(parent)
 
 
 def _copy(sources: Sequence[storage.Store], targets: Sequence[storage.Store], draft: Path) -> None:
     # If every rank has imported the same vectors, each has rows that it does not own, and never trained.
-    with storage.Store(draft / "not owned", cache_bytes=16 << 20) as not_owned:
+    with storage.Store(draft.with_name("not owned"), cache_bytes=16 << 20) as not_owned:
         for rank, source in enumerate(sources):
 
             def destination(keys: Keys, rank: int = rank) -> np.ndarray:

@@ -5,8 +5,6 @@ import codecs
 import errno
 import gzip
 import lzma
-import os
-import secrets
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -14,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+from storage.drafts import drafting
 from storage.vectors.formats import CHUNK_BYTES, MAX_LINE_BYTES, MalformedError
 
 _DECOMPRESSORS: dict[tuple[bytes, ...], Callable[..., Any]] = {
@@ -145,18 +144,8 @@ def replacing(path: Path) -> Iterator[Any]:
         raise FileNotFoundError(errno.ENOENT, "No such folder", str(path.parent))
     if path.exists() and not path.is_file():
         raise ValueError(f"cannot write to {path}: it is not a regular file")
-    partial = target.with_name(f".{secrets.token_hex(6)}.partial")
-    try:
-        with open(partial, "xb") as file:
-            with ExitStack() as stack:
-                yield _compressing(file, path, stack)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            partial.chmod(target.stat().st_mode)
-        os.replace(partial, target)
-    finally:
-        partial.unlink(missing_ok=True)
+    with drafting(target) as draft, open(draft, "xb") as file, ExitStack() as stack:
+        yield _compressing(file, path, stack)
 
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zip")

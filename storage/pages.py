@@ -1,0 +1,260 @@
+"""Reads and checks the pages of LMDB's data file, in the format of LMDB 0.9.
+
+LMDB follows the offsets and sizes in its pages through a memory map, so a flipped bit there can end the
+process with a signal. Here every page is read with a system call, and every offset is checked.
+"""
+
+import bisect
+import itertools
+import os
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+HEADER = struct.Struct("<Q2xHHH")  # The page's number, its kind, and the start and end of its free space.
+_OVERFLOW_HEADER = struct.Struct("<Q2xHI")  # The first page's number, its kind, and the number of pages.
+META = struct.Struct("<16xII16x48s48sQQ")
+_TREE = struct.Struct("<IHHQQQQQ")
+_NODE = struct.Struct("<IHH")  # The value's size, flags, and the key's size. The key and the value follow.
+_MAGIC, _VERSION = 0xBEEFC0DE, 1
+_BRANCH, _LEAF, _OVERFLOW = 1, 2, 4
+_INTEGER_KEYS, _NO_FOLDER = 0x08, 0x4000
+_BIG = 1  # The flag of a node that holds the number of its value's first page.
+_NO_PAGE = 2**64 - 1
+_MAX_DEPTH = 32
+_PAGE_SIZES = [1 << bits for bits in range(9, 16)]
+
+
+class PageError(Exception):
+    """The file is not as LMDB leaves it."""
+
+
+class Tree(NamedTuple):
+    page_size: int  # Only the tree of free pages has it.
+    flags: int
+    depth: int
+    branches: int
+    leaves: int
+    overflow_pages: int
+    entries: int
+    root: int
+
+
+class Meta(NamedTuple):
+    """A meta page, which describes the file as one transaction left it."""
+
+    free: Tree
+    values: Tree
+    last_page: int
+    transaction: int
+
+    @property
+    def page_size(self) -> int:
+        return self.free.page_size
+
+    @property
+    def file_size(self) -> int:
+        return (self.last_page + 1) * self.page_size
+
+
+def _read(descriptor: int, start: int, size: int) -> bytes:
+    data = os.pread(descriptor, size, start)
+    if len(data) < size:
+        raise PageError(f"it ends before byte {start + size:,}")
+    return data
+
+
+def _meta_at(descriptor: int, start: int) -> Meta:
+    magic, version, free, values, *rest = META.unpack(_read(descriptor, start, META.size))
+    meta = Meta(Tree(*_TREE.unpack(free)), Tree(*_TREE.unpack(values)), *rest)
+    if (magic, version) != (_MAGIC, _VERSION) or meta.page_size not in _PAGE_SIZES:
+        raise PageError("it lacks the header of LMDB 0.9")
+    return meta
+
+
+def metas(descriptor: int) -> tuple[Meta, Meta]:
+    """The last two transactions, the newest last. A writer overwrites their pages in turn."""
+    seen = None
+    while True:
+        even = _meta_at(descriptor, 0)
+        odd = _meta_at(descriptor, even.page_size)
+        consecutive = abs(even.transaction - odd.transaction) == 1 and odd.transaction % 2
+        if (consecutive or even.transaction == odd.transaction == 0) and even.page_size == odd.page_size:
+            return (even, odd) if even.transaction < odd.transaction else (odd, even)
+        if seen == (even, odd):  # Otherwise a writer may have come between the two reads.
+            raise PageError("its two meta pages contradict each other")
+        seen = even, odd
+
+
+class _Page:
+    """A branch or leaf of a tree."""
+
+    def __init__(self, descriptor: int, meta: Meta, number: int, depth: int) -> None:
+        self.number = number
+        if not 2 <= number <= meta.last_page or depth > _MAX_DEPTH or meta.file_size >= 1 << 62:
+            raise PageError(f"its tree leads to page {number}, which cannot be part of it")
+        self.data = _read(descriptor, number * meta.page_size, meta.page_size)
+        stamped, kind, lower, self.upper = HEADER.unpack_from(self.data)
+        self.require(stamped == number and kind in (_BRANCH, _LEAF))
+        self.require(HEADER.size < lower <= self.upper <= meta.page_size and lower % 2 == 0)
+        self.is_leaf = kind == _LEAF
+        self.nodes = memoryview(self.data)[HEADER.size : lower].cast("H")
+
+    def require(self, condition: bool) -> None:
+        if not condition:
+            raise PageError(f"page {self.number} of its tree is malformed")
+
+    def key(self, node: int) -> bytes:
+        self.require(self.upper <= node <= len(self.data) - _NODE.size)
+        start = node + _NODE.size
+        return self.data[start : start + _NODE.unpack_from(self.data, node)[2]]
+
+    def child(self, node: int) -> int:
+        """A branch keeps a page's number in the place of a size and flags."""
+        return int.from_bytes(self.data[node : node + 6], "little")
+
+    def value(self, node: int) -> tuple[int, int]:
+        """Where in the file a leaf's value starts, and its size."""
+        size, flags, key_size = _NODE.unpack_from(self.data, node)
+        self.require(flags in (0, _BIG) and self.end(node) <= len(self.data))
+        at = node + _NODE.size + key_size
+        if flags == _BIG:
+            return int.from_bytes(self.data[at : at + 8], "little") * len(self.data) + HEADER.size, size
+        return self.number * len(self.data) + at, size
+
+    def end(self, node: int) -> int:
+        size, flags, key_size = _NODE.unpack_from(self.data, node)
+        end = node + _NODE.size + key_size + (0 if not self.is_leaf else 8 if flags == _BIG else size)
+        return end + end % 2
+
+
+def _seek(descriptor: int, meta: Meta, key: bytes) -> tuple[_Page, int]:
+    """The leaf and the node where a key is, if the tree has it. Otherwise a node next to that place."""
+    number, depth = meta.values.root, 1
+    while True:
+        page = _Page(descriptor, meta, number, depth)
+        # A branch's first child takes all the keys that are less than the second's.
+        node = page.nodes[bisect.bisect_right(page.nodes, key, 1, key=page.key) - 1]
+        if page.is_leaf:
+            return page, node
+        number, depth = page.child(node), depth + 1
+
+
+def last_key(descriptor: int, meta: Meta) -> bytes:
+    """The greatest key, which is empty if there is none."""
+    if meta.values.root == _NO_PAGE:
+        return b""
+    page, node = _seek(descriptor, meta, b"\xff" * meta.page_size)
+    return page.key(node)
+
+
+def find(descriptor: int, meta: Meta, key: bytes) -> tuple[int, int] | None:
+    """Where in the file a key's value starts, and its size."""
+    if meta.values.root == _NO_PAGE:
+        return None
+    page, node = _seek(descriptor, meta, key)
+    if page.key(node) != key:
+        return None
+    start, size = page.value(node)
+    page.require(start + size <= meta.file_size)
+    return start, size
+
+
+def read(descriptor: int, meta: Meta, key: bytes) -> bytes | None:
+    place = find(descriptor, meta, key)
+    return None if place is None else _read(descriptor, *place)
+
+
+def check(descriptor: int) -> None:
+    """Raises unless LMDB can safely write to the file. Beside a writer, this needs a read transaction."""
+    for attempts_left in reversed(range(5)):
+        before = metas(descriptor)
+        try:
+            return _check(descriptor, *before)
+        except PageError:
+            # A commit at the wrong moment may reuse the pages of the older transaction.
+            if not attempts_left or metas(descriptor) == before:
+                raise
+
+
+def _check(descriptor: int, older: Meta, newest: Meta) -> None:
+    """`lmdb.verify` will not do: it rejects the spare pages that LMDB leaves in a value that has shrunk."""
+    if newest.values.flags or newest.free.flags & ~_NO_FOLDER != _INTEGER_KEYS:
+        raise PageError("its meta page has unknown flags")
+    _Walk(descriptor, older, free=True)  # This tells whether it is truly the older one.
+    free, values = _Walk(descriptor, newest, free=True), _Walk(descriptor, newest, free=False)
+    used = np.array(free.extents + values.extents, np.int64).reshape(-1, 2)
+    if used.max(initial=0) * newest.page_size > os.fstat(descriptor).st_size:
+        raise PageError("it ends before its last page in use")
+    extents = np.concatenate([used, *(listed[:, None] + [0, 1] for listed in free.listed)])
+    extents = extents[np.argsort(extents[:, 0])]
+    if len(shared := np.flatnonzero(extents[1:, 0] < extents[:-1, 1])):
+        raise PageError(f"page {extents[shared[0] + 1, 0]} has two uses")
+
+
+class _Walk:
+    """Checks the tree of values, or the tree in which each transaction lists the pages that it freed.
+
+    `extents` has the first page and the end of each piece of the tree, and `listed` the free pages.
+    """
+
+    def __init__(self, descriptor: int, meta: Meta, *, free: bool) -> None:
+        self._descriptor, self._meta, self._free = descriptor, meta, free
+        self._tree = tree = meta.free if free else meta.values
+        self._branches = self._leaves = self._overflow_pages = self._entries = 0
+        self.extents: list[tuple[int, int]] = []
+        self.listed: list[np.ndarray] = []
+        if tree.root != _NO_PAGE:
+            first, last = self._visit(tree.root, 1)
+            # Every transaction frees at least the old root of the values, which a store always has.
+            if free and not (int.from_bytes(first) > 0 and int.from_bytes(last) == meta.transaction):
+                raise PageError(f"the pages that transaction {meta.transaction} freed have another number")
+        counts = (self._branches, self._leaves, self._overflow_pages, self._entries)
+        if counts != (tree.branches, tree.leaves, tree.overflow_pages, tree.entries):
+            raise PageError("its meta page miscounts a tree")
+
+    def _visit(self, number: int, depth: int) -> tuple[bytes, bytes]:
+        """Gives the least and the greatest key, with integers made big-endian so that they compare as bytes."""
+        page = _Page(self._descriptor, self._meta, number, depth)
+        self.extents.append((number, number + 1))
+        keys = [page.key(node)[:: -1 if self._free else 1] for node in page.nodes]
+        starts = sorted(page.nodes)
+        page.require([page.upper, *map(page.end, starts)] == [*starts, self._meta.page_size])
+        page.require(page.is_leaf == (depth == self._tree.depth))
+        page.require(not self._free or all(len(key) == 8 for key in keys[not page.is_leaf :]))
+        if page.is_leaf:
+            self._leaves += 1
+            page.require(all(left < right for left, right in itertools.pairwise(keys)))
+            for node in page.nodes:
+                self._visit_value(page, *page.value(node))
+            return keys[0], keys[-1]
+        self._branches += 1
+        ranges = [self._visit(page.child(node), depth + 1) for node in page.nodes]
+        for key, (left, right) in zip(keys[1:], itertools.pairwise(ranges), strict=True):
+            page.require(left[1] < key <= right[0])
+        return ranges[0][0], ranges[-1][1]
+
+    def _visit_value(self, leaf: _Page, start: int, size: int) -> None:
+        self._entries += 1
+        page_size, last_page = self._meta.page_size, self._meta.last_page
+        first = start // page_size
+        if start % page_size == HEADER.size:  # It has pages of its own.
+            leaf.require(2 <= first <= last_page)
+            stamped, kind, count = _OVERFLOW_HEADER.unpack(
+                _read(self._descriptor, first * page_size, HEADER.size)
+            )
+            end = first + count
+            if (stamped, kind) != (
+                first,
+                _OVERFLOW,
+            ) or not start + size <= end * page_size <= self._meta.file_size:
+                raise PageError(f"page {first} does not start the value that page {leaf.number} expects")
+            self._overflow_pages += count
+            self.extents.append((first, end))
+        if self._free:  # The value is a count, and then that many page numbers in falling order.
+            leaf.require(size >= 8 and size % 8 == 0)
+            words = np.frombuffer(_read(self._descriptor, start, size), np.int64)
+            bounded = np.concatenate([[last_page + 1], words[1:], [1]])
+            leaf.require(words[0] == len(words) - 1 and bool((bounded[1:] < bounded[:-1]).all()))
+            self.listed.append(words[1:])
