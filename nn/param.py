@@ -273,6 +273,21 @@ class Param(Parameter):
         self._cell.words[cell.CHANGES] += 1
 
 
+def restore_payload(param: Param, payload: Payload | None) -> None:
+    """`set_payload`, for a payload that belongs with weights that may be loaded after it."""
+    param.set_payload(payload)
+    if state := param._state:
+        state.mark_restored()
+
+
+def load_value(param: Param, value: np.ndarray) -> None:
+    """`replace_value`, except that a payload from `restore_payload` stays if no step has used it."""
+    if (state := param._state) and state.is_restored:
+        param.update(lambda _: value)
+    else:
+        param.replace_value(value)
+
+
 explain_in_class(Param, habits.PARAM)
 
 

@@ -13,7 +13,7 @@ from nn.checkpoint.problems import Problems
 from nn.checkpoint.source import Entries, Entry, SavedPayload
 from nn.checkpoint.target import Target
 from nn.checkpoint.tensors import Tensor, Unreadable
-from nn.param import Param
+from nn.param import Param, load_value
 from nn.payload import Payload
 from nn.sparse.table_param import TableParam
 from storage import Table
@@ -40,7 +40,7 @@ class DenseTransfer:
             array.verify(array.dtype)
 
     def apply(self) -> None:
-        self.param.replace_value(self.tensor.read(self.dtype).reshape(self.param.shape))
+        load_value(self.param, self.tensor.read(self.dtype).reshape(self.param.shape))
         if self.payload:
             arrays = {name: array.read() for name, array in self.payload.arrays.items()}
             self.param.set_payload(Payload(self.payload.label, self.payload.step, arrays))

@@ -43,6 +43,15 @@ class State:
             raise TypeError(f"a Payload holds arrays of numbers under str names, which {odd[0]!r} is not")
         self.words = np.array([0, step, 0, 0], np.int64)
         self.address = address(self.words)
+        self._restored_at: int | None = None
+
+    def mark_restored(self) -> None:
+        self._restored_at = int(self.words[STEP])
+
+    @property
+    def is_restored(self) -> bool:
+        """Whether an optimizer's `load_state_dict` set it, and no step has used it since."""
+        return self._restored_at == int(self.words[STEP])
 
     def payload(self) -> Payload:
         return Payload(self.label, int(self.words[STEP]), {name: x.copy() for name, x in self.data.items()})

@@ -18,7 +18,7 @@ from nn.optim.constraints import Constraint
 from nn.optim.rule import Rule
 from nn.optim.schedules import Setting, value_of
 from nn.optim.stepper import Clipping, Stepper
-from nn.param import Buffer, Param
+from nn.param import Buffer, Param, restore_payload
 from nn.payload import Payload
 from nn.tree import Entry
 
@@ -151,7 +151,7 @@ class Optimizer:
             trial.set_payload(payloads[k])
             owners[param][0].prepare(trial, param._by_rows)
         for k, param in params.items():
-            param.set_payload(payloads[k])
+            restore_payload(param, payloads[k])
         self.steps, self.epoch = steps, epoch
 
     def __repr__(self) -> str:

@@ -242,6 +242,31 @@ def test_state_dict_resumes_exactly(rng):
     assert_array_equal(nn.parameters_to_vector(twin), nn.parameters_to_vector(model))
 
 
+@pytest.mark.parametrize("weights_first", [True, False])
+def test_weights_and_state_load_in_either_order(weights_first):
+    def build():
+        model = nn.Sequential(nn.Embedding(4, 3), nn.Linear(3, 2))
+        return model, Adam(model, lr=0.1)
+
+    def train(model, optimizer):
+        for _ in range(3):
+            g = ag.Graph()
+            g.backward(model(g.constant([0, 2])).square().mean())
+            optimizer.step()
+
+    (model, optimizer), (twin, other) = build(), build()
+    train(model, optimizer)
+    weights, state = model.state_dict(), optimizer.state_dict()
+    loads = [lambda: nn.load(twin, weights), lambda: other.load_state_dict(state)]
+    for load in loads if weights_first else [*reversed(loads), loads[0]]:
+        load()
+    train(model, optimizer)
+    train(twin, other)
+    assert_array_equal(nn.parameters_to_vector(twin), nn.parameters_to_vector(model))
+    nn.load(twin, weights)  # By now the state describes other weights.
+    assert [param.payload for param in twin.parameters()] == [None] * 3
+
+
 def test_empty_params_can_be_stepped():
     params = [nn.Param(np.zeros(shape, "f4")) for shape in [(0,), (0, 3), (3, 0)]]
     for param in params:
