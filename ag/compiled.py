@@ -40,6 +40,7 @@ class _Workspace:
         self.programs: OrderedDict[tuple[Any, ...], Program] = OrderedDict()
         self._holders: dict[frozenset[Trainable], StructureGuard | None] = {}
         self._latest: StructureGuard | None = None  # The one of those that the last recording used.
+        self._newest: Program | None = None  # The last of `programs`.
         self.raggeds: list[frozenset[int]] = []
         self.rows = 0
 
@@ -55,7 +56,9 @@ class _Workspace:
                         self._drop(key)
                         self._count_repeat(guard)
                         return None
-                self.programs.move_to_end(key)
+                if program is not self._newest:
+                    self.programs.move_to_end(key)
+                    self._newest = program
                 return program
         return None
 
@@ -97,7 +100,7 @@ class _Workspace:
         for guard in dependencies.structures:
             if not (holders and guard.modules.keys() <= holders.modules.keys() and guard.holds()):
                 program.structure_guards.append(guard)
-        self.programs[_key(signature, program.ragged)] = program
+        self.programs[_key(signature, program.ragged)] = self._newest = program
         self.rows += len(program.tape.plans)
         while len(self.programs) > _MOST_PROGRAMS or (self.rows > _MOST_ROWS and len(self.programs) > 1):
             self._drop(next(iter(self.programs)))
@@ -155,8 +158,13 @@ class Compiled(Generic[R]):
             space = self._local.space = _Workspace()
         if space.busy:  # The function has called itself, through a NumPy operator.
             space = _Workspace()
-        arrays = [x if type(x) is np.ndarray and x.dtype in _READY else _prepare(x) for x in arguments]
-        signature = [(x.shape, x.dtype) if type(x) is np.ndarray else ((), type(x)) for x in arrays]
+        arrays: list[Any] = []
+        signature: list[Any] = []
+        for x in arguments:  # One loop is quicker than two comprehensions, which shows in a small step.
+            if type(x) is not np.ndarray or x.dtype not in _READY:
+                x = _prepare(x)
+            arrays.append(x)
+            signature.append((x.shape, x.dtype) if type(x) is np.ndarray else ((), type(x)))
         if names:
             signature.append(((), names))
         try:
@@ -176,7 +184,8 @@ class Compiled(Generic[R]):
     ) -> Program:
         dependencies = space.new_dependencies()
         dependencies.draws.search(self._function)
-        dependencies.draws.search_globals()
+        if not space.programs:  # Reading their states would slow down the recording of each further shape.
+            dependencies.draws.search_globals()
         function = functools.partial(_call_by_name, self._function, names)
         program = Program(function, arrays, self._training, self._grad, chosen(self._params), dependencies)
         dependencies.draws.warn()
