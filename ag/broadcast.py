@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ag.native.intrinsics import Pointer
+from ag.native.summation import SHORT
 from ag.spec import Shape
 
 
@@ -21,6 +22,11 @@ def strides_within(shape: Shape, whole: Shape) -> list[int]:
     """The strides, in elements, of a dense array of `shape` that is broadcast to `whole`."""
     padded = (1,) * (len(whole) - len(shape)) + shape
     return [0 if n == 1 else math.prod(padded[axis + 1 :]) for axis, n in enumerate(padded)]
+
+
+def is_repeated(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether a walk with these strides can meet an element so often that the sum of its gradient needs `carry`."""
+    return math.prod(n for n, stride in zip(shape, strides, strict=True) if stride == 0) > SHORT
 
 
 class Walk(NamedTuple):

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ag.broadcast import broadcast_shapes, locate, strides_within, walk
+from ag.broadcast import broadcast_shapes, is_repeated, locate, strides_within, walk
 from ag.native.intrinsics import plus
 from ag.native.specialize import real
+from ag.native.summation import carry, finish
 from ag.operands import FLOAT, Kind
 from ag.operator import Operator
 from ag.plan import Kernel, Result
@@ -40,11 +41,12 @@ class Elementwise(Operator):
 
         def plan(*specs: Spec) -> Result:
             shape = broadcast_shapes(*(x.shape for x in specs))
-            rows, n, steps, outer = walk(shape, [strides_within(x.shape, shape) for x in specs])
+            strides = [strides_within(x.shape, shape) for x in specs]
+            rows, n, steps, outer = walk(shape, strides)
+            repeated = sum(is_repeated(shape, own) << k for k, own in enumerate(strides))
             kernels = _kernels(name, names, function, gradients, tuple(map(bool, steps)), rows == 1)
-            return Result(
-                shape, dtype or specs[shared].dtype, kernels=kernels, rows_=rows, n_=n, outer_=outer
-            )
+            sizes: dict[str, Any] = {"rows_": rows, "n_": n, "outer_": outer, "repeated_": repeated}
+            return Result(shape, dtype or specs[shared].dtype, kernels=kernels, **sizes)
 
         super().__init__(name, plan, explain=None, **operands)
 
@@ -80,6 +82,8 @@ def _kernels(
         "__name__": __name__,
         "locate_": locate,
         "plus_": plus,
+        "carry_": carry,
+        "finish_": finish,
         "double_": np.float64,
         "real_": real,
         "function_": function,
@@ -89,7 +93,9 @@ def _kernels(
         (x, moves, gradient) for x, moves, gradient in zip(names, moving, gradients, strict=False) if gradient
     ]
     parameters = ", ".join([*names, *(f"d_{x}" for x, _, _ in given)])
-    source += f"def backward({parameters}, out, d_out, rows_, n_, outer_):\n{each_run}"
+    source += (
+        f"def backward({parameters}, out, d_out, rows_, n_, outer_, repeated_):\n  totals_ = 0\n{each_run}"
+    )
     for x, moves, gradient in given:
         scope[f"gradient_{x}"] = gradient
         share = f"gradient_{x}(d_out[at_out + i_], out[at_out + i_], {elements})"
@@ -100,5 +106,9 @@ def _kernels(
                 f"    if d_{x}:\n      sum_ = double_(0)\n      {each} sum_ = plus_(sum_, double_({share}))\n"
             )
             source += f"      d_{x}[at_{x}] += sum_\n"
+        if not flat:
+            source += f"      if repeated_ & {1 << names.index(x)}:\n"
+            source += f"        totals_ = carry_(totals_, row_, d_{x} + at_{x}, {'n_' if moves else 1})\n"
+    source += "" if flat else "  finish_(totals_)\n"
     exec(compile(source, f"<kernels of {name}>", "exec"), scope)
     return scope["forward"], scope["backward"] if given else None

@@ -1,4 +1,4 @@
-"""The matrix product behind `linalg.gemm`: BLAS for large ones, and register tiles for the rest.
+"""The matrix product: BLAS for large ones, and register tiles for the rest. Matrices are row-major.
 
 BLAS repacks both operands on every call and takes a global lock, which costs a small product more than its
 arithmetic. The tiles pack B in panels, and read A where it lies unless it is transposed with a far stride. A tall
@@ -10,9 +10,11 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from ag.native.blas import fortran_gemm, openblas_threads
+from ag.native.blas import fortran_gemm, link, openblas_threads
 from ag.native.intrinsics import Pointer, instruction
+from ag.native.linking import linked
 from ag.native.specialize import out_of_line
+from ag.native.summation import finish, set_aside
 from ag.native.vectors import BYTES, LANES, REGISTERS, Vectors, vector_instruction
 
 _I64 = ir.IntType(64)
@@ -22,6 +24,7 @@ _BLAS_FROM = 2**28  # Multiplications. From about here BLAS is as fast, and can 
 # With AVX-512 the tiles stay ahead of OpenBLAS on one core. With AVX2 they do not.
 _BEATS_ONE_THREAD = BYTES == 64
 _TALL, _BAND, _PANELS = 192, 12, 4  # From so many rows, A goes in bands of so many, against so many panels.
+_LONG = 256 * _DEPTH  # A product with a longer inner axis is summed in parts of this length.
 _FAR = 512  # Steps of this many floats meet in the same few sets of a cache.
 
 
@@ -131,11 +134,12 @@ _multiply_panel, _turn_columns, _pack_panel, _dot_rows = map(
 
 @out_of_line
 def _row_by_rows(c: Pointer, add: bool, a: Pointer, b: Pointer, ldb: int, n: int, k: int) -> None:
-    for j in range(0, n, LANES):
-        _dot_rows(c + j, add, a, b + j * ldb, ldb, n - j, k)
+    for p in range(0, max(k, 1), _DEPTH * LANES):  # No lane sums more terms than in a tile.
+        for j in range(0, n, LANES):
+            _dot_rows(c + j, add or p > 0, a + p, b + (j * ldb + p), ldb, n - j, min(_DEPTH * LANES, k - p))
 
 
-def multiply(
+def _multiply_short(
     m: int, n: int, k: int, a: Pointer, lda: int, flip_a: int, b: Pointer, ldb: int, flip_b: int,
     c: Pointer, ldc: int, add: int,
 ) -> int:  # fmt: skip
@@ -174,3 +178,35 @@ def multiply(
                     target = c + (i * ldc + j)
                     _multiply_panel(target, ldc, adds, left, a_row, rows, step, right, stride, columns, depth)
     return 0
+
+
+_short = linked(_multiply_short, link)
+
+
+def _multiply_long(
+    m: int, n: int, k: int, a: Pointer, lda: int, flip_a: int, b: Pointer, ldb: int, flip_b: int,
+    c: Pointer, ldc: int, add: int,
+) -> int:  # fmt: skip
+    totals = 0
+    for p in range(0, k, _LONG):
+        left, right = a + p * (lda if flip_a else 1), b + p * (1 if flip_b else ldb)
+        _short(m, n, min(_LONG, k - p), left, lda, flip_a, right, ldb, flip_b, c, ldc, add | p)
+        for i in range(m):
+            totals = set_aside(totals, c + i * ldc, n)
+    finish(totals)
+    return 0
+
+
+_long = linked(_multiply_long)
+
+
+def gemm(m: int, n: int, k: int, *matrices: Any) -> None:
+    """`gemm(m, n, k, a, lda, flip_a, b, ldb, flip_b, c, ldc, add)` is `C (m, n) = A (m, k) @ B (k, n)`.
+
+    With `add` it is `C += ...`. Any size may be 0. With `flip_a`, A is stored transposed, as (k, m); likewise B.
+    `lda` is the stride of A as stored.
+    """
+    if k > _LONG:
+        _long(m, n, k, *matrices)
+    else:
+        _short(m, n, k, *matrices)

@@ -35,7 +35,7 @@ _loaded: dict[str, Any] = {}  # Code is never unloaded: tables hold its address.
 def _toolchain() -> str:
     """A hash of what a fingerprint cannot see: the files that emit LLVM instructions, and the processor."""
     folder = Path(__file__).parent
-    names = ("intrinsics.py", "specialize.py", "binding.py", "layout.py", "linalg.py")
+    names = ("intrinsics.py", "specialize.py", "binding.py", "layout.py", "linking.py")
     processor = repr(cpu_target.target_context.codegen().magic_tuple()).encode()
     return hashlib.sha256(b"".join((folder / name).read_bytes() for name in names) + processor).hexdigest()[
         :8

@@ -7,6 +7,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from ag.native.summation import RUN
 from ag.native.vectors import Vectors, vector_instruction
 
 _I64 = ir.IntType(64)
@@ -50,9 +51,15 @@ def _lower(v: Vectors, masked: int, row: Any, n: Any, scale: Any, *added: Any) -
 
 
 def _normalize(v: Vectors, row: Any, n: Any) -> None:
-    b, totals = v.builder, cgutils.alloca_once_value(v.builder, v.zero)
-    _each(v, n, lambda j, mask: b.store(b.fadd(b.load(totals), v.load(v.at(row, j), mask)), totals))
-    total = b.extract_element(_fold(v, b.load(totals), b.fadd), _I64(0))
+    b, double = v.builder, ir.DoubleType()
+    whole = cgutils.alloca_once_value(b, double(0.0))
+    with cgutils.for_range_slice(b, _I64(0), n, _I64(RUN)) as (first, _):
+        lanes, run, rest = cgutils.alloca_once_value(b, v.zero), v.at(row, first), b.sub(n, first)
+        length = b.select(b.icmp_signed("<", rest, _I64(RUN)), rest, _I64(RUN))
+        _each(v, length, lambda j, mask: b.store(b.fadd(b.load(lanes), v.load(v.at(run, j), mask)), lanes))
+        partial = b.extract_element(_fold(v, b.load(lanes), b.fadd), _I64(0))
+        b.store(b.fadd(b.load(whole), b.fpext(partial, double)), whole)
+    total = b.fptrunc(b.load(whole), v.element)
     zero = v.element(0.0)
     inverse = v.splat(b.select(b.fcmp_ordered("==", total, zero), zero, b.fdiv(v.element(1.0), total)))
     _each(v, n, lambda j, mask: v.store(v.at(row, j), b.fmul(v.load(v.at(row, j), mask), inverse), mask))

@@ -10,10 +10,14 @@ from numba.core import cgutils
 
 from ag.native.intrinsics import Pointer
 from ag.native.specialize import out_of_line
+from ag.native.summation import carry, finish
 from ag.native.vectors import LANES, REGISTERS, Vectors, vector_instruction
 
 _I64 = ir.IntType(64)
 _ROWS = REGISTERS // 4  # A tile is 3 vectors wide.
+_DEPTH = (
+    512  # The terms that a tile sums before it adds them to C, so that long filters keep their precision.
+)
 
 BLOCK = 16  # A multiple of every vector's length. Buffers are padded to it.
 
@@ -21,15 +25,22 @@ BLOCK = 16  # A multiple of every vector's length. Buffers are padded to it.
 def _product_tile(
     v: Vectors, rows: int, vectors: int, c: Any, ldc: Any, a: Any, lda: Any, b: Any, terms: Any, k: Any
 ) -> None:
-    builder, totals, left = v.builder, v.accumulators(rows, vectors), v.rows(a, lda, rows)
-    with cgutils.for_range(builder, k) as loop:
-        in_a, in_b = (builder.load(v.at(terms, loop.index, loop.index, side)) for side in (0, 1))
-        right = [v.load(v.at(b, in_b, j * v.lanes)) for j in range(vectors)]
-        for row, start in zip(totals, left, strict=True):
-            v.add_products(row, v.splat(builder.load(v.at(start, in_a))), right)
-    for row, start in zip(totals, v.rows(c, ldc, rows), strict=True):
-        for j, total in enumerate(row):
-            v.store(v.at(start, j * v.lanes), builder.load(total))
+    builder, left, part = v.builder, v.rows(a, lda, rows), _I64(_DEPTH)
+    with cgutils.for_range_slice(builder, _I64(0), k, part) as (first, _):
+        totals, end = v.accumulators(rows, vectors), builder.add(first, part)
+        stop = builder.select(builder.icmp_signed("<", end, k), end, k)
+        with cgutils.for_range(builder, stop, start=first) as loop:
+            in_a, in_b = (builder.load(v.at(terms, loop.index, loop.index, side)) for side in (0, 1))
+            right = [v.load(v.at(b, in_b, j * v.lanes)) for j in range(vectors)]
+            for row, start in zip(totals, left, strict=True):
+                v.add_products(row, v.splat(builder.load(v.at(start, in_a))), right)
+        starts = zip(totals, v.rows(c, ldc, rows), strict=True)
+        cells = [(total, v.at(start, j * v.lanes)) for row, start in starts for j, total in enumerate(row)]
+        with builder.if_then(builder.icmp_signed(">", first, _I64(0))):
+            for total, target in cells:
+                builder.store(builder.fadd(builder.load(total), v.load(target)), total)
+        for total, target in cells:
+            v.store(target, builder.load(total))
 
 
 def _dot_tile(
@@ -94,9 +105,9 @@ def product(
 def product_gradient(
     m: int, n: int, k: int, d_c: Pointer, ldc: int, d_a: Pointer, lda: int, b: Pointer, terms: Pointer
 ) -> None:
-    """Adds the gradient of `a` in `product` to `d_a`."""
+    """Adds the gradient of `a` in `product` to `d_a`, whose m rows are dense."""
     pieces = (n + 1023) // 1024  # The rows of a tile stay in the first cache, and each sum stays short.
-    piece = (n // BLOCK + pieces - 1) // pieces * BLOCK
+    piece, totals = (n // BLOCK + pieces - 1) // pieces * BLOCK, 0
     for q in range(0, n, piece):
         i, length = 0, min(piece, n - q)
         while i < m:
@@ -112,3 +123,5 @@ def product_gradient(
                 else:
                     _dot_least(target, lda, g, ldc, b + q, terms + 2 * p, length)
             i += _ROWS if tall else 1
+        totals = carry(totals, q // piece, d_a, m * lda)
+    finish(totals)

@@ -9,11 +9,12 @@ from math import inf
 import numpy as np
 
 from ag.broadcast import locate
-from ag.native.intrinsics import Pointer, plus
-from ag.native.linalg import gemm
+from ag.native.gemm import gemm
+from ag.native.intrinsics import Pointer
 from ag.native.scalar import exp
 from ag.native.softmax_rows import lower, lower_masked, normalize
 from ag.native.specialize import out_of_line
+from ag.native.summation import carry, dot, finish, is_due, set_aside
 from ag.ops.random import stream, uniform
 
 QUERIES = 128  # In a block.
@@ -52,6 +53,12 @@ def _drop(
             block[i * n + j] *= 0.0 if uniform(start, (row + i) * keys + j) < p else boost
 
 
+def _set_rows_aside(totals: int, gradient: Pointer, at: int, rows: int, stride: int, n: int) -> int:
+    for i in range(rows if gradient else 0):
+        totals = set_aside(totals, gradient + (at + i * stride), n)
+    return totals
+
+
 def forward(
     out: Pointer, q: Pointer, k: Pointer, v: Pointer, mask: Pointer, key: Pointer, draw: Pointer, probs: Pointer,
     count: int, outer: Pointer, strides: Pointer, queries: int, keys: int, depth: int, width: int, packed: int,
@@ -84,6 +91,7 @@ def backward(
     scale: float, causal: int, p: float, boost: float, weights: int,
 ) -> None:  # fmt: skip
     all_k, all_v, d_keys, d_values = (k, v, d_k, d_v) if k else (q, q, d_q, d_q)
+    totals = blocks = 0
     for head in range(count):
         k_at, v_at = locate(outer, _K, head) + packed, locate(outer, _V, head) + 2 * packed
         for first in range(0, queries, QUERIES):
@@ -123,13 +131,13 @@ def backward(
                 _drop(slopes, stream(key, draw), head * queries + first, m, n, keys, p, boost)
 
             for i in range(m):
-                row, slope, mean = probs + i * n, slopes + i * n, 0.0
-                for j in range(n):
-                    mean = plus(mean, row[j] * slope[j])
+                row, slope = probs + i * n, slopes + i * n
+                mean = dot(n, row, slope)
                 if d_mask:
                     added = d_mask + (mask_at + (first + i) * strides[_MASK])
                     for j in range(n):
                         added[j] += row[j] * (slope[j] - mean)
+                    totals = carry(totals, head * queries + first + i, added, keys)
                 for j in range(n):
                     slope[j] = row[j] * (slope[j] - mean) * scale
             if d_q:
@@ -162,3 +170,11 @@ def backward(
                     strides[_K],
                     True,
                 )
+            if is_due(
+                blocks
+            ):  # Keys and values get a term from each block, and any operand may be broadcast.
+                totals = _set_rows_aside(totals, d_q, q_at, m, strides[_Q], depth)
+                totals = _set_rows_aside(totals, d_keys, k_at, n, strides[_K], depth)
+                totals = _set_rows_aside(totals, d_values, v_at, n, strides[_V], width)
+            blocks += 1
+    finish(totals)

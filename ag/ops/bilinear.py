@@ -3,8 +3,10 @@
 import math
 
 from ag.native.blas import check_sizes
+from ag.native.gemm import gemm
 from ag.native.intrinsics import Pointer
-from ag.native.linalg import add_scaled, dot, gemm
+from ag.native.linalg import add_scaled
+from ag.native.summation import carry, dot, finish
 from ag.node import Node, Operand
 from ag.operands import FLOAT
 from ag.operator import Operator
@@ -36,13 +38,14 @@ def _forward(
     for o in range(outputs):
         gemm(m, n, k, x1, k, False, weight + o * k * n, n, False, half, n, False)
         for i in range(m):
-            out[i * outputs + o] = dot(half + i * n, x2 + i * n, n) + (bias[o] if bias else 0.0)
+            out[i * outputs + o] = dot(n, half + i * n, x2 + i * n) + (bias[o] if bias else 0.0)
 
 
 def _backward(
     d_out: Pointer, x1: Pointer, x2: Pointer, weight: Pointer, d_x1: Pointer, d_x2: Pointer, d_weight: Pointer,
     d_bias: Pointer, half: Pointer, m: int, n: int, k: int, outputs: int,
 ) -> None:  # fmt: skip
+    totals = 0
     for o in range(outputs):
         if d_x2:
             gemm(m, n, k, x1, k, False, weight + o * k * n, n, False, half, n, False)
@@ -52,12 +55,17 @@ def _backward(
                 add_scaled(d_x2 + i * n, g, half + i * n, n)
             if d_bias:
                 d_bias[o] += g
+                totals = carry(totals, i, d_bias + o, 1)
             for j in range(n):
                 half[i * n + j] = g * x2[i * n + j]
+        if d_x2:
+            totals = carry(totals, o, d_x2, m * n)
         if d_x1:
             gemm(m, k, n, half, n, False, weight + o * k * n, n, True, d_x1, k, True)
+            totals = carry(totals, o, d_x1, m * k)
         if d_weight:
             gemm(k, n, m, x1, k, True, half, n, False, d_weight + o * k * n, n, True)
+    finish(totals)
 
 
 _BILINEAR = Operator("bilinear", _plan, _forward, _backward, x1=FLOAT, x2=FLOAT, weight=FLOAT, bias=FLOAT)

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ag.native.intrinsics import Pointer, plus, zero_bytes
+from ag.native.intrinsics import Pointer, zero_bytes
 from ag.native.linalg import fill
 from ag.native.specialize import SINGLE, out_of_line
+from ag.native.summation import carry, finish, sum_of
 from ag.native.tiles import BLOCK, add_run, copy_run, product, product_gradient
 from ag.plan import Scratch
 
@@ -226,6 +227,7 @@ def backward(
     narrow: Pointer, onward: Pointer, back: Pointer, transposed: int,
 ) -> None:  # fmt: skip
     m, k, side = narrow[_CHANNELS], wide[_CHANNELS] * taps, wide if transposed else narrow
+    totals = 0
     for first in range(0, batch, images):
         count = min(images, batch - first)
         for group in range(wide[_GROUPS]):
@@ -238,6 +240,7 @@ def backward(
                 product_gradient(
                     m, _reach(narrow, count), k, g, narrow[_SPAN], target, k, staged_wide, onward
                 )
+                totals = carry(totals, first // images, target, m * k)
             if d_x and transposed:
                 _to_narrow(staged_narrow, staged_wide, weight + group * m * k, narrow, onward, k, count)
                 _unstage(d_x, staged_narrow, narrow, first, count, group, weight, bool(1))
@@ -246,8 +249,8 @@ def backward(
                 _unstage(d_x, staged_wide, wide, first, count, group, weight, bool(1))
         if d_bias:
             channels = side[_CHANNELS] * side[_GROUPS]
-            for i in range(first * channels, (first + count) * channels):
-                total, run = 0.0, d_out + i * side[_AREA]
-                for j in range(side[_AREA]):
-                    total = plus(total, run[j])
-                d_bias[i % channels] += total
+            for image in range(first, first + count):
+                for i in range(channels):
+                    d_bias[i] += sum_of(side[_AREA], d_out + (image * channels + i) * side[_AREA])
+                totals = carry(totals, image, d_bias, channels)
+    finish(totals)

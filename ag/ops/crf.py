@@ -12,6 +12,7 @@ import numpy as np
 from ag.native.intrinsics import Pointer, larger, plus
 from ag.native.linalg import add_to, fill
 from ag.native.scalar import exp, log
+from ag.native.summation import carry, finish
 from ag.node import Node, Operand
 from ag.operands import FLOAT, INDEX
 from ag.operator import Operator
@@ -131,6 +132,7 @@ def _likelihood_backward(
     lengths: Pointer, pairs: Pointer, last: Pointer, work: Pointer, steps: int, batch: int, n: int,
 ) -> None:  # fmt: skip
     # Each score's gradient is how often the given tags use it, less how often the model expects to.
+    totals = 0
     for b in range(batch):
         length, g, expected, earlier, d = length_of(lengths, b, steps), d_out[b], work, work + n, work + 2 * n
         for t in range(length - 1, -1, -1):
@@ -142,6 +144,7 @@ def _likelihood_backward(
                 add_to(d_x + row * n, d, n)
             if d_end and t == length - 1:
                 add_to(d_end, d, n)
+                totals = carry(totals, b, d_end, n)
             if t:
                 for i in range(n):
                     pair, total = pairs + (row * n + i) * n, 0.0
@@ -152,8 +155,11 @@ def _likelihood_backward(
                     earlier[i] = total
                 if d_transitions:
                     d_transitions[tags[row - batch] * n + tags[row]] += g
+                    totals = carry(totals, b * steps + t, d_transitions, n * n)
             elif d_start:
                 add_to(d_start, d, n)
+                totals = carry(totals, b, d_start, n)
+    finish(totals)
 
 
 def _explain_likelihood(x: np.ndarray, *others: Any) -> Exception:

@@ -6,9 +6,10 @@ from math import inf
 
 import numpy as np
 
-from ag.native.intrinsics import Pointer, larger, plus
+from ag.native.intrinsics import Pointer, larger
 from ag.native.scalar import exp, log
 from ag.native.specialize import real
+from ag.native.summation import sum_of, summing
 from ag.operands import FLOAT, INDEX
 from ag.operator import Operator
 from ag.plan import Result, Scratch
@@ -46,6 +47,11 @@ def _plan(
     )
 
 
+_loss_of_all_classes = summing(
+    lambda j, x, weight, largest, log_sum: (weight[j] if weight else 1.0) * (log_sum - (x[j] - largest))
+)
+
+
 def _forward(
     out: Pointer, logits: Pointer, target: Pointer, weight: Pointer, exps: Pointer, sums: Pointer,
     rows: int, n: int, ignored: int, reduction: int, smoothing: float,
@@ -67,17 +73,11 @@ def _forward(
         if label != ignored:
             if label < 0 or label >= n:
                 return 1
-            exp_sum = 0.0
-            for j in range(n):
-                exp_sum = plus(exp_sum, exps[row * n + j])
-            sums[row] = exp_sum
+            exp_sum = sums[row] = sum_of(n, exps + row * n)
             log_sum, share = log(exp_sum), weight[label] if weight else 1.0
             loss = (1.0 - smoothing) * share * (log_sum - (x[label] - largest))
             if smoothing > 0.0:
-                spread = 0.0
-                for j in range(n):
-                    spread = plus(spread, (weight[j] if weight else 1.0) * (log_sum - (x[j] - largest)))
-                loss += smoothing * spread / real(n)
+                loss += smoothing * _loss_of_all_classes(n, x, weight, largest, log_sum) / real(n)
             total_weight += share
         total += loss
         if reduction == _NONE:
@@ -94,9 +94,7 @@ def _backward(
 ) -> None:  # fmt: skip
     even, all_weights = smoothing / real(n), real(n)
     if weight and smoothing > 0.0:
-        all_weights = 0.0
-        for j in range(n):
-            all_weights += weight[j]
+        all_weights = sum_of(n, weight)
     for row in range(rows):
         label, d = target[row], d_logits + row * n
         if label == ignored:

@@ -11,6 +11,7 @@ import numpy as np
 from ag.native.intrinsics import Pointer, larger
 from ag.native.linalg import fill
 from ag.native.specialize import real
+from ag.native.summation import carry, finish
 from ag.node import Node, Operand
 from ag.operands import FLOAT, NUMBER, as_nodes
 from ag.operator import Operator
@@ -107,9 +108,12 @@ def _share_in_columns(
     for block in range(blocks):
         best, start = out + block * width, block * n * width
         fill(shares, 0.0, width)
+        totals = 0
         for j in range(n):
             for i in range(width):
                 shares[i] += 1.0 if x[start + j * width + i] == best[i] else 0.0
+            totals = carry(totals, j, shares, width)
+        finish(totals)
         for i in range(width):
             shares[i] = d_out[block * width + i] / shares[i]
         for j in range(n):

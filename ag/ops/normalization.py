@@ -8,6 +8,7 @@ import numpy as np
 
 from ag.native.intrinsics import Pointer, plus
 from ag.native.specialize import real
+from ag.native.summation import RUN, carry, finish, summing
 from ag.node import Node, Operand
 from ag.operands import FLOAT, as_nodes
 from ag.operator import Operator
@@ -39,19 +40,22 @@ def _plan_rows(
     return Result(x.shape, x.dtype, rows=rows, n=math.prod(shape), eps=eps, centre=centre, saved=saved)
 
 
+_deviations = summing(lambda j, x, mean: x[j] - mean)
+_squares = summing(lambda j, x, mean: (x[j] - mean) * (x[j] - mean))
+
+
 def _rows(
     out: Pointer, x: Pointer, weight: Pointer, bias: Pointer, saved: Pointer, rows: int, n: int, eps: float,
     centre: int,
 ) -> None:  # fmt: skip
     for row in range(rows):
-        run, y, mean, squares = x + row * n, out + row * n, 0.0, 0.0
-        if centre:
-            for j in range(n):
-                mean = plus(mean, run[j])
-            mean /= real(n)
-        for j in range(n):
-            squares = plus(squares, (run[j] - mean) * (run[j] - mean))
-        scale = 1.0 / math.sqrt(squares / real(n) + eps)
+        run, y = x + row * n, out + row * n
+        mean = _deviations(n, run, 0.0) / real(n) if centre else 0.0
+        variance = _squares(n, run, mean) / real(n)
+        if mean * mean > 64.0 * variance:  # The rounding of so large a mean would pass for a deviation.
+            error = _deviations(n, run, mean) / real(n)
+            mean, variance = mean + error, max(variance - error * error, 0.0)
+        scale = 1.0 / math.sqrt(variance + eps)
         saved[2 * row], saved[2 * row + 1] = mean, scale
         for j in range(n):
             y[j] = (run[j] - mean) * scale * (weight[j] if weight else 1.0) + (bias[j] if bias else 0.0)
@@ -61,22 +65,31 @@ def _rows_backward(
     d_out: Pointer, x: Pointer, weight: Pointer, d_x: Pointer, d_weight: Pointer, d_bias: Pointer,
     saved: Pointer, rows: int, n: int, centre: int,
 ) -> None:  # fmt: skip
+    totals = 0
     for row in range(rows):
         run, g, mean, scale = x + row * n, d_out + row * n, saved[2 * row], saved[2 * row + 1]
         if d_x:
-            d, total, along = d_x + row * n, 0.0, 0.0
-            for j in range(n):
-                share = g[j] * (weight[j] if weight else 1.0)
-                total, along = plus(total, share), plus(along, share * (run[j] - mean))
-            total, along = total / real(n) if centre else 0.0, along * scale * scale / real(n)
+            d, shares, products = d_x + row * n, np.float64(0), np.float64(0)
+            first = 0
+            while first < n:  # Two sums in one pass, each in parts as in `summing`.
+                total = along = 0.0
+                for i in range(min(RUN, n - first)):
+                    j = first + i
+                    share = g[j] * (weight[j] if weight else 1.0)
+                    total, along = plus(total, share), plus(along, share * (run[j] - mean))
+                shares, products, first = shares + total, products + along, first + RUN
+            total, along = real(shares) / real(n) if centre else 0.0, real(products) * scale * scale / real(n)
             for j in range(n):
                 d[j] += scale * (g[j] * (weight[j] if weight else 1.0) - total - along * (run[j] - mean))
         if d_weight:
             for j in range(n):
                 d_weight[j] += g[j] * (run[j] - mean) * scale
+            totals = carry(totals, row, d_weight, n)
         if d_bias:
             for j in range(n):
                 d_bias[j] += g[j]
+            totals = carry(totals, row, d_bias, n)
+    finish(totals)
 
 
 _LAYER_NORM, _RMS_NORM = (
@@ -217,6 +230,7 @@ def _channels_backward(
     eps: float,
 ) -> None:  # fmt: skip
     shifts, slopes, products = factors + channels, factors + 2 * channels, sums + channels
+    totals = 0
     for sample in range(samples):
         centres, start = mean + sample * 2 * channels, sample * rows * channels * n
         spreads = var if var else centres + channels
@@ -230,6 +244,10 @@ def _channels_backward(
             factors[c] = scale * (weight[c] if weight else 1.0)
             sums[c] *= factors[c]
             products[c] *= factors[c] * scale * scale
+        if d_weight:
+            totals = carry(totals, sample, d_weight, channels)
+        if d_bias:
+            totals = carry(totals, sample, d_bias, channels)
         if not d_x:
             continue
         _pool_groups(sums, channels, width, rows * n * width)
@@ -247,6 +265,7 @@ def _channels_backward(
                 for j in range(n):
                     moved = shifts[c] + slopes[c] * (x[at + j] - centres[c])
                     d_x[at + j] += factors[c] * d_out[at + j] - (0.0 if var else moved)
+    finish(totals)
 
 
 _BATCH_MOMENTS, _GROUP_MOMENTS = (

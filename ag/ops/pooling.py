@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ag.native.intrinsics import Pointer, plus
+from ag.native.intrinsics import Pointer
 from ag.native.specialize import out_of_line, real
+from ag.native.summation import SHORT, carry, finish, sum_of
 from ag.native.tiles import add_run, copy_run
 from ag.native.window_maxima import maxima_by_one, maxima_by_two
 from ag.node import Node, Operand
@@ -53,6 +54,15 @@ def _slide(
     return axes
 
 
+def _overlap(axis: _Axis) -> int:
+    """About how many windows hold one element."""
+    return (
+        min(-(-axis.kernel // axis.stride), axis.windows)
+        if axis.kernel
+        else -(-axis.windows // max(axis.size, 1))
+    )
+
+
 def _arguments(x: Spec, axes: list[_Axis]) -> tuple[Shape, dict[str, Any]]:
     leading = x.shape[: -len(axes)]
     h, w = [_Axis(), *axes][-2:]
@@ -64,6 +74,7 @@ def _arguments(x: Spec, axes: list[_Axis]) -> tuple[Shape, dict[str, Any]]:
         "width": w.size,
         "rows": h.windows,
         "columns": w.windows,
+        "repeated": _overlap(h) * _overlap(w) > SHORT,
         "h": h,
         "w": w,
         "down": Scratch(3 * h.windows, INT64),
@@ -140,12 +151,17 @@ def _max(
 
 
 def _max_backward(
-    d_out: Pointer, d_x: Pointer, places: Pointer, planes: int, area: int, rows: int, columns: int
-) -> None:
+    d_out: Pointer, d_x: Pointer, places: Pointer, planes: int, area: int, rows: int, columns: int,
+    repeated: int,
+) -> None:  # fmt: skip
+    totals = 0
     for plane in range(planes):
         for i in range(plane * rows * columns, (plane + 1) * rows * columns):
             if places[i] >= 0:
                 d_x[plane * area + places[i]] += d_out[i]
+                if repeated:
+                    totals = carry(totals, i, d_x + (plane * area + places[i]), 1)
+    finish(totals)
 
 
 # Averages
@@ -180,31 +196,41 @@ def _average(
         for row in range(rows):
             top, y = x + (plane * area + down[3 * row] * width), out + (plane * rows + row) * columns
             copy_run(line, top, width, 0.0)
+            totals = 0
             for i in range(1, down[3 * row + 1]):
                 add_run(line, top + i * width, width)
+                totals = carry(totals, i, line, width)
+            finish(totals)
             for column in range(columns):
-                window, total = across + 3 * column, 0.0
-                for j in range(window[1]):
-                    total = plus(total, line[window[0] + j])
+                window = across + 3 * column
+                total = sum_of(window[1], line + window[0])
                 y[column] = total / real(divisor if divisor else down[3 * row + 2] * window[2])
 
 
 def _average_backward(
     d_out: Pointer, d_x: Pointer, line: Pointer, planes: int, area: int, width: int, rows: int, columns: int,
-    down: Pointer, across: Pointer, divisor: int,
+    down: Pointer, across: Pointer, divisor: int, repeated: int,
 ) -> None:  # fmt: skip
+    totals = 0
     for plane in range(planes):
         for row in range(rows):
             top, g = d_x + (plane * area + down[3 * row] * width), d_out + (plane * rows + row) * columns
             for j in range(width):
                 line[j] = 0.0
+            line_totals = 0
             for column in range(columns):
                 window = across + 3 * column
                 share = g[column] / real(divisor if divisor else down[3 * row + 2] * window[2])
                 for j in range(window[1]):
                     line[window[0] + j] += share
+                if repeated:
+                    line_totals = carry(line_totals, column, line + window[0], window[1])
+            finish(line_totals)
             for i in range(down[3 * row + 1]):
                 add_run(top + i * width, line, width)
+            if repeated:
+                totals = carry(totals, row, top, down[3 * row + 1] * width)
+    finish(totals)
 
 
 _POOLS = {

@@ -4,8 +4,10 @@ import math
 
 from ag.broadcast import broadcast_shapes, locate, strides_within, walk
 from ag.native.blas import check_sizes
+from ag.native.gemm import gemm
 from ag.native.intrinsics import Pointer
-from ag.native.linalg import add_to, copy, gemm
+from ag.native.linalg import add_to, copy
+from ag.native.summation import SHORT, carry, finish
 from ag.node import Node, Operand
 from ag.operands import FLOAT
 from ag.operator import Operator
@@ -29,7 +31,8 @@ def _plan_matmul(x: Spec, y: Spec) -> Result:
     else:
         count, _, _, outer = walk(batch, [strides_within(z.shape[:-2], batch) for z in (x, y)], runs=False)
     check_sizes(m, n, k)
-    return Result(shape, x.dtype, count=count, outer=outer, m=m, n=n, k=k)
+    repeated = count > SHORT * min(math.prod(z.shape[:-2]) for z in (x, y))
+    return Result(shape, x.dtype, count=count, outer=outer, m=m, n=n, k=k, repeated=repeated)
 
 
 def _matmul(out: Pointer, x: Pointer, y: Pointer, count: int, outer: Pointer, m: int, n: int, k: int) -> None:
@@ -49,13 +52,20 @@ def _matmul_backward(
     m: int,
     n: int,
     k: int,
+    repeated: int,
 ) -> None:
+    totals = 0
     for i in range(count):
         left, right, g = locate(outer, 0, i) * m * k, locate(outer, 1, i) * k * n, d_out + i * m * n
         if d_x:
             gemm(m, k, n, g, n, False, y + right, n, True, d_x + left, k, True)
+            if repeated:
+                totals = carry(totals, i, d_x + left, m * k)
         if d_y:
             gemm(k, n, m, x + left, k, True, g, n, False, d_y + right, n, True)
+            if repeated:
+                totals = carry(totals, i, d_y + right, k * n)
+    finish(totals)
 
 
 _MATMUL = Operator("matmul", _plan_matmul, _matmul, _matmul_backward, x=FLOAT, y=FLOAT)
@@ -106,8 +116,11 @@ def _linear_backward(
     if d_weight:
         gemm(n, k, m, d_out, n, True, x, k, False, d_weight, k, not unset_weight)
     if d_bias:
+        totals = 0
         for i in range(m):
             add_to(d_bias, d_out + i * n, n)
+            totals = carry(totals, i, d_bias, n)
+        finish(totals)
 
 
 _LINEAR = Operator("linear", _plan_linear, _linear, _linear_backward, x=FLOAT, weight=FLOAT, bias=FLOAT)

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from ag.native.blas import check_sizes
+from ag.native.gemm import gemm
 from ag.native.intrinsics import Pointer, flush_denormals, restore_denormals
-from ag.native.linalg import add_to, copy, fill, gemm
+from ag.native.linalg import add_to, copy, fill
 from ag.native.specialize import out_of_line
+from ag.native.summation import carry, finish
 from ag.node import Node, Operand
 from ag.operands import FLOAT, INDEX
 from ag.operator import Operator
@@ -196,7 +198,7 @@ def _backward(
         _gather(state + part * batch * n, d_out + (steps + part) * batch * n, order, batch, n)
     d_echo = delta + (rows * width if cell == _GRU else 0)
 
-    first = rows
+    first, totals = rows, 0
     for t in range(steps - 1, -1, -1):
         first -= running[t]
         for k in range(running[t]):
@@ -215,10 +217,13 @@ def _backward(
                 elman_backward(d, own, values, n, cell == _RELU)
             if d_b_ih:
                 add_to(d_b_ih, d, width)
+                totals = carry(totals, row, d_b_ih, width)
             if d_b_hh:
                 add_to(d_b_hh, e, width)
+                totals = carry(totals, row, d_b_hh, width)
         if t or d_h0:
             gemm(running[t], n, width, d_echo + first * width, width, False, w_hh, n, False, d_h, n, True)
+    finish(totals)
 
     _scatter_add(d_h0, d_h, order, batch, n)
     if cell == _LSTM:

@@ -6,9 +6,9 @@ from math import inf, nan
 import numpy as np
 
 from ag.native.intrinsics import Pointer, larger, plus
-from ag.native.linalg import dot
 from ag.native.scalar import exp, log
 from ag.native.specialize import real
+from ag.native.summation import dot, sum_of, summing
 from ag.node import Node, Operand
 from ag.operands import FLOAT
 from ag.operator import Operator
@@ -26,18 +26,8 @@ def largest_of(x: Pointer, n: int) -> float:
     return largest
 
 
-def _sum_of(x: Pointer, n: int) -> float:
-    total = 0.0
-    for j in range(n):
-        total = plus(total, x[j])
-    return total
-
-
-def _sum_of_exps(x: Pointer, shift: float, n: int) -> float:
-    total = 0.0
-    for j in range(n):
-        total = plus(total, exp(x[j] - shift))
-    return total
+_sum_of_exps = summing(lambda j, x, shift: exp(x[j] - shift))
+_sum_where_positive = summing(lambda j, x, y: x[j] if y[j] > 0.0 else 0.0)
 
 
 def _plan(x: Spec) -> Result:
@@ -56,7 +46,7 @@ def _softmax(out: Pointer, x: Pointer, rows: int, n: int, block: int) -> None:
         for i in range(first * n, stop * n):
             out[i] = exp(out[i])
         for row in range(first, stop):
-            scale = 1.0 / _sum_of(out + row * n, n)
+            scale = 1.0 / sum_of(n, out + row * n)
             for j in range(n):
                 out[row * n + j] *= scale
 
@@ -64,7 +54,7 @@ def _softmax(out: Pointer, x: Pointer, rows: int, n: int, block: int) -> None:
 def _softmax_backward(d_out: Pointer, out: Pointer, d_x: Pointer, rows: int, n: int) -> None:
     for row in range(rows):
         g, y, d = d_out + row * n, out + row * n, d_x + row * n
-        mean = dot(g, y, n)
+        mean = dot(n, g, y)
         for j in range(n):
             d[j] += y[j] * (g[j] - mean)
 
@@ -80,7 +70,7 @@ def softmax(x: Operand, dim: int = -1) -> Node:
 def _log_softmax(out: Pointer, x: Pointer, rows: int, n: int) -> None:
     for row in range(rows):
         largest = largest_of(x + row * n, n)
-        log_sum = log(_sum_of_exps(x + row * n, largest, n))
+        log_sum = log(_sum_of_exps(n, x + row * n, largest))
         for j in range(n):
             out[row * n + j] = x[row * n + j] - largest - log_sum
 
@@ -88,7 +78,7 @@ def _log_softmax(out: Pointer, x: Pointer, rows: int, n: int) -> None:
 def _log_softmax_backward(d_out: Pointer, out: Pointer, d_x: Pointer, rows: int, n: int) -> None:
     for row in range(rows):
         g, y, d = d_out + row * n, out + row * n, d_x + row * n
-        total = _sum_of(g, n)
+        total = sum_of(n, g)
         for j in range(n):
             d[j] += g[j] - exp(y[j]) * total
 
@@ -110,7 +100,7 @@ def _logsumexp(out: Pointer, x: Pointer, saved: Pointer, rows: int, n: int) -> N
     for row in range(rows):
         largest = largest_of(x + row * n, n)
         shift = largest if abs(largest) < inf else 0.0
-        total = _sum_of_exps(x + row * n, shift, n)
+        total = _sum_of_exps(n, x + row * n, shift)
         out[row] = shift + log(total)
         # The gradient `exp(x - out)` would lose digits where out is large.
         saved[2 * row], saved[2 * row + 1] = largest, total
@@ -152,11 +142,10 @@ def _sparsemax(out: Pointer, x: Pointer, rows: int, n: int) -> None:
 def _sparsemax_backward(d_out: Pointer, out: Pointer, d_x: Pointer, rows: int, n: int) -> None:
     for row in range(rows):
         g, y, d = d_out + row * n, out + row * n, d_x + row * n
-        total, count = 0.0, 0
+        count = 0
         for j in range(n):
-            total = plus(total, g[j] if y[j] > 0.0 else 0.0)
             count += y[j] > 0.0
-        mean = total / real(count)
+        mean = _sum_where_positive(n, g, y) / real(count)
         for j in range(n):
             d[j] += 0.0 if y[j] == 0.0 else g[j] - mean
 

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from ag.broadcast import locate, walk
+from ag.broadcast import is_repeated, locate, walk
 from ag.native.intrinsics import Pointer
 from ag.native.linalg import add_to, copy
+from ag.native.summation import carry, finish, sum_of
 from ag.plan import Result
 from ag.spec import Shape, Spec
 
@@ -55,6 +56,24 @@ def _add_back(
                         target[i * stride + j * step] += source[i * n + j]
 
 
+def _add_back_repeated(
+    d_out: Pointer, d_x: Pointer,
+    start: int, blocks: int, outer: Pointer, m: int, stride: int, n: int, step: int,
+) -> None:  # fmt: skip
+    """`_add_back` for elements that were copied many times. Only transpositions have other steps than 0 and 1."""
+    totals = 0
+    for block in range(blocks):
+        first = d_x + (start + locate(outer, 0, block))
+        for i in range(m):
+            row = block * m + i
+            if step:
+                add_to(first + i * stride, d_out + row * n, n)
+            else:
+                first[i * stride] += sum_of(n, d_out + row * n)
+            totals = carry(totals, row, first + i * stride, n if step else 1)
+    finish(totals)
+
+
 def strided(
     x: Spec, sizes: Sequence[int], strides: Sequence[int], start: int = 0, shape: Sequence[int] | None = None
 ) -> Result:
@@ -64,7 +83,7 @@ def strided(
     return Result(
         sizes if shape is None else shape,
         x.dtype,
-        kernels=(_read, _add_back),
+        kernels=(_read, _add_back_repeated if step in (0, 1) and is_repeated(sizes, strides) else _add_back),
         start=start,
         blocks=rows // m if rows else 0,
         outer=[max(axes - 1, 0), width, *outer[2:]],
@@ -95,16 +114,23 @@ def _pick(
 
 def _add_to_picked(
     d_out: Pointer, d_x: Pointer, offsets: Pointer,
-    start: int, rows: int, outer: Pointer, n: int, step: int, hop: int,
+    start: int, rows: int, outer: Pointer, n: int, step: int, hop: int, repeated: int,
 ) -> None:  # fmt: skip
+    totals = 0
     for row in range(rows):
         target, at = d_x + (start + locate(outer, 0, row)), offsets + locate(outer, 1, row)
         run = d_out + row * n
         if step == 1 and hop == 0:
             add_to(target + at[0], run, n)
+            if repeated:
+                totals = carry(totals, row, target + at[0], n)
         else:
             for i in range(n):
-                target[i * step + at[i * hop]] += run[i]
+                place = target + (i * step + at[i * hop])
+                place[0] += run[i]
+                if repeated:
+                    totals = carry(totals, row * n + i, place, 1)
+    finish(totals)
 
 
 def picked(
@@ -115,7 +141,8 @@ def picked(
     The kernels trust the offsets, so they must come from an operator that has checked them.
     """
     rows, n, (step, hop), outer = walk(tuple(sizes), [strides, hops])
-    kernels = _pick, _add_to_picked
+    kernels, repeated = (_pick, _add_to_picked), is_repeated(sizes, strides)
     return Result(
-        sizes, x.dtype, kernels=kernels, start=start, rows=rows, outer=outer, n=n, step=step, hop=hop
-    )
+        sizes, x.dtype, kernels=kernels, start=start, rows=rows, outer=outer, n=n, step=step, hop=hop,
+        repeated=repeated,
+    )  # fmt: skip

@@ -7,9 +7,10 @@ import numpy as np
 from ag.native.cell import CURRENT, LATCH
 from ag.native.intrinsics import address_of, pointer, prefetch, words
 from ag.native.jit import Flags, Integers, Matrix, Native, Vector
-from ag.native.linalg import add_scaled, add_to, copy, dot, fill
+from ag.native.linalg import add_scaled, add_to, copy, fill
 from ag.native.locks import acquire, release
 from ag.native.specialize import real
+from ag.native.summation import carry, dot, finish
 
 SUM, MEAN, MAX = range(3)
 AHEAD = 8  # Rows lie far apart, so each is asked for this many rows before it is needed.
@@ -72,9 +73,13 @@ def sum_by_place(totals: Matrix, rows: Matrix, places: Integers, present: Flags,
     """`totals[places[i]] += rows[i]` where that place is present. With `first`, totals start from zero."""
     if first:
         fill(_row(totals, 0), 0.0, totals.size)
+    carried = 0
     for i in range(len(places)):
         if present[places[i]]:
-            add_to(_row(totals, places[i]), _row(rows, i), rows.shape[1])
+            total = _row(totals, places[i])
+            add_to(total, _row(rows, i), rows.shape[1])
+            carried = carry(carried, i, total, rows.shape[1])
+    finish(carried)
 
 
 @Native
@@ -99,7 +104,7 @@ def pool(
             return bag
     n = out.shape[1]
     for bag in range(len(out)):
-        total, count = _row(out, bag), 0
+        total, count, carried = _row(out, bag), 0, 0
         fill(total, -inf if mode == MAX else 0.0, n)
         for i in range(offsets[bag], _end(offsets, bag, len(places))):
             if present[places[i]]:
@@ -110,6 +115,8 @@ def pool(
                         total[j] = row[j] if (row[j] > total[j]) | (row[j] != row[j]) else total[j]
                 else:
                     add_scaled(total, weights[i] if len(weights) else 1.0, row, n)
+                    carried = carry(carried, count, total, n)
+        finish(carried)
         if count == 0:
             fill(total, 0.0, n)
         elif mode == MEAN:
@@ -130,6 +137,7 @@ def unpool(
 ) -> None:
     """The gradient of the rows, for sums and means."""
     fill(_row(d_rows, 0), 0.0, d_rows.size)
+    n, carried = d_out.shape[1], 0
     for bag in range(len(d_out)):
         start, end, count = offsets[bag], _end(offsets, bag, len(places)), 0
         for i in range(start, end):
@@ -137,12 +145,10 @@ def unpool(
         share = 1.0 / real(count) if mode == MEAN else 1.0
         for i in range(start, end):
             if present[places[i]]:
-                add_scaled(
-                    _row(d_rows, places[i]),
-                    weights[i] if len(weights) else share,
-                    _row(d_out, bag),
-                    d_out.shape[1],
-                )
+                total = _row(d_rows, places[i])
+                add_scaled(total, weights[i] if len(weights) else share, _row(d_out, bag), n)
+                carried = carry(carried, i, total, n)
+    finish(carried)
 
 
 @Native
@@ -151,6 +157,7 @@ def unpool_max(
 ) -> None:
     """Each column's gradient goes to the first row that holds its maximum."""
     fill(_row(d_rows, 0), 0.0, d_rows.size)
+    carried = 0
     for bag in range(len(d_out)):
         for j in range(d_out.shape[1]):
             best = -1
@@ -159,6 +166,8 @@ def unpool_max(
                     best = places[i]
             if best >= 0:
                 d_rows[best, j] += d_out[bag, j]
+                carried = carry(carried, bag, _row(d_rows, best) + j, 1)
+    finish(carried)
 
 
 @Native
@@ -168,4 +177,4 @@ def weight_gradients(
     for bag in range(len(d_out)):
         for i in range(offsets[bag], _end(offsets, bag, len(places))):
             if present[places[i]]:
-                d_weights[i] += dot(_row(d_out, bag), _row(rows, places[i]), d_out.shape[1])
+                d_weights[i] += dot(d_out.shape[1], _row(d_out, bag), _row(rows, places[i]))
