@@ -5,6 +5,7 @@ process with a signal. Here every page is read with a system call, and every off
 """
 
 import bisect
+import functools
 import itertools
 import os
 import struct
@@ -65,8 +66,9 @@ def _read(descriptor: int, start: int, size: int) -> bytes:
     return data
 
 
-def _meta_at(descriptor: int, start: int) -> Meta:
-    magic, version, free, values, *rest = META.unpack(_read(descriptor, start, META.size))
+@functools.lru_cache(maxsize=16)  # A writer reads the same two before each search.
+def _parse_meta(data: bytes) -> Meta:
+    magic, version, free, values, *rest = META.unpack(data)
     meta = Meta(Tree(*_TREE.unpack(free)), Tree(*_TREE.unpack(values)), *rest)
     if (magic, version) != (_MAGIC, _VERSION) or meta.page_size not in _PAGE_SIZES:
         raise PageError("it lacks the header of LMDB 0.9")
@@ -77,8 +79,8 @@ def metas(descriptor: int) -> tuple[Meta, Meta]:
     """The last two transactions, the newest last. A writer overwrites their pages in turn."""
     seen = None
     while True:
-        even = _meta_at(descriptor, 0)
-        odd = _meta_at(descriptor, even.page_size)
+        even = _parse_meta(_read(descriptor, 0, META.size))
+        odd = _parse_meta(_read(descriptor, even.page_size, META.size))
         consecutive = abs(even.transaction - odd.transaction) == 1 and odd.transaction % 2
         if (consecutive or even.transaction == odd.transaction == 0) and even.page_size == odd.page_size:
             return (even, odd) if even.transaction < odd.transaction else (odd, even)
