@@ -52,7 +52,7 @@ def structural_bytes(data, size):
 
 
 def test_a_flipped_bit_is_reported_or_harmless(tmp_path, monkeypatch, rng):
-    """THREADGRAD_FLIPS=3000 is the long form."""
+    """THREADGRAD_FLIPS=600 is the long form."""
     load_kernels(tmp_path)
     use_small_blocks(monkeypatch)
     with Store(tmp_path / "good") as store:
