@@ -1,7 +1,7 @@
-"""Saving and loading models: safetensors out; safetensors and PyTorch's formats in.
+"""Saving and loading models: safetensors out; safetensors, `.npz` and PyTorch's formats in.
 
 `formats` lists a file's tensors without reading them, and `reader` shows them as a mapping. `assign` matches
-them to a model through `names` and `adapters`, and `transfers` moves the values.
+them to a model through `names`, `adapters` and `folding`, and `transfers` moves the values.
 """
 
 from nn.checkpoint.assign import LoadReport, load

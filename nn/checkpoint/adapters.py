@@ -10,7 +10,6 @@ import numpy as np
 from nn.checkpoint.contents import join
 from nn.checkpoint.errors import CheckpointError, prefixed, some
 from nn.checkpoint.names import matching
-from nn.checkpoint.problems import Problems
 from nn.checkpoint.source import Entries, Entry, as_array, under
 from nn.checkpoint.target import Target
 from nn.checkpoint.tensors import Computed, Tensor
@@ -22,53 +21,16 @@ Layers = type[Module] | str | Iterable[type[Module] | str]
 
 _NORMS = (BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm)
 _OLD_NORM_NAMES = {"weight": "gamma", "bias": "beta"}
-_WEIGHT_NORM_NAMES = (("{}_g", "{}_v"), ("parametrizations.{}.original0", "parametrizations.{}.original1"))
 
 
-def adapt_spellings(entries: Entries, target: Target, problems: Problems) -> None:
-    """Fills names that the file lacks from spellings that can mean nothing else."""
-
-    def unclaimed(name: str) -> bool:
-        return name in entries and name not in target.slots and isinstance(entries[name].value, Tensor)
-
+def adapt_norm_names(entries: Entries, target: Target) -> None:
+    """Fills a norm layer's `weight` and `bias` from their old names."""
     for name in target.slots:
-        if name in entries:
-            continue
         path, _, last = name.rpartition(".")
-        if last in _OLD_NORM_NAMES and unclaimed(old := join(path, _OLD_NORM_NAMES[last])):
-            if isinstance(target.layer_of(name), _NORMS):
+        if name not in entries and last in _OLD_NORM_NAMES and isinstance(target.layer_of(name), _NORMS):
+            old = join(path, _OLD_NORM_NAMES[last])
+            if old in entries and old not in target.slots and isinstance(entries[old].value, Tensor):
                 entries[name] = entries.pop(old)
-            continue
-        for spelling in _WEIGHT_NORM_NAMES:
-            g, v = (join(path, pattern.format(last)) for pattern in spelling)
-            if unclaimed(g) and unclaimed(v):
-                with problems.noting("Weight norm", name):
-                    entries[name] = _folded(entries.pop(g), entries.pop(v))
-                break
-
-
-def _folded(magnitude: Entry, direction: Entry) -> Entry:
-    """w = g v / |v|, with the norm over the axes in which g has one element (Salimans and Kingma, 2016)."""
-    g, v = magnitude.value, direction.value
-    assert isinstance(g, Tensor) and isinstance(v, Tensor)
-    shape = g.shape or (1,) * len(v.shape)
-    fits = len(shape) == len(v.shape) and all(a in (1, b) for a, b in zip(shape, v.shape, strict=True))
-    if not fits or sum(n != 1 for n in shape) > 1 or g.dtype.kind != "f" or v.dtype.kind != "f":
-        raise CheckpointError(
-            f"{magnitude.origin}, {g.stored_as} {g.shape}, is not the magnitude of "
-            f"{direction.origin}, {v.stored_as} {v.shape}"
-        )
-
-    def fold() -> np.ndarray:
-        weight, axes = v.read(), list(range(len(shape)))
-        with np.errstate(all="ignore"):
-            squares = np.einsum(
-                weight, axes, weight, axes, [a for a in axes if shape[a] != 1], dtype=np.float64
-            )
-            weight *= (g.read().reshape(shape) / np.sqrt(squares).reshape(shape)).astype(weight.dtype)
-        return weight
-
-    return Entry(f"{magnitude.origin} and {direction.origin}", Computed(v.shape, v.dtype, fold))
 
 
 def adapt_transposed(entries: Entries, target: Target, layers: Layers) -> None:

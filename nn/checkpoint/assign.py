@@ -10,15 +10,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from nn.checkpoint.adapters import Adapter, Layers, adapt_custom, adapt_spellings, adapt_transposed
+from nn.checkpoint.adapters import Adapter, Layers, adapt_custom, adapt_norm_names, adapt_transposed
 from nn.checkpoint.contents import below
 from nn.checkpoint.errors import prefixed, some
+from nn.checkpoint.folding import fold_weights
 from nn.checkpoint.names import Patterns, Renamer, Renames, choose_key, matching
 from nn.checkpoint.problems import Problems
 from nn.checkpoint.reader import PathLike, read_checkpoint
 from nn.checkpoint.source import Entries, Source, source_of, under
 from nn.checkpoint.target import Target
 from nn.checkpoint.transfers import RowKeys, TableTransfer, Transfer, plan, same_values
+from nn.checkpoint.unfoldable import check_unfoldable
 from nn.module import Module
 from nn.sparse.table_param import TableParam
 
@@ -75,7 +77,8 @@ def load(
     rename: regular expressions and their replacements, as a dict or as pairs, applied one after another.
         After that, `module.` and `_orig_mod.` are dropped wherever the model has no such part.
     adapters: from a layer type to `fn(layer, arrays) -> arrays`, both dicts by name within the layer.
-        It may be called several times. A norm's `gamma` and `beta`, and weight norm, need no adapter.
+        It may be called several times. A norm's `gamma` and `beta`, weight norm, spectral norm, pruning and
+        scaled float8 need no adapter.
     transpose: layer types or globs whose `weight` the file stores transposed.
     include, exclude: globs over the model's names, such as "encoder" or "*.bias". They filter both sides.
     strict: False lets missing and unexpected names pass, into the report. A wrong shape is still an error.
@@ -92,18 +95,22 @@ def load(
             key = choose_key(source, key, renamer, target)
         entries = renamer.apply(under(source.entries, key), problems)
         dropped = adapt_custom(entries, target, adapters or {})
-        adapt_spellings(entries, target, problems)
+        stored_names = set(entries)
+        adapt_norm_names(entries, target)
+        dropped += fold_weights(entries, target, problems)
         adapt_transposed(entries, target, transpose)
 
-        names = entries.keys() | target.slots.keys()
+        names = stored_names | entries.keys() | target.slots.keys()
         wanted = set(names) if include is None else matching("include", include, names)
         wanted -= matching("exclude", exclude, names)
         pairs = {name: entries[name] for name in target.slots if name in entries and name in wanted}
         report = _report(target, source, key, entries, pairs, wanted)
         report.skipped += dropped
+        explained = check_unfoldable(entries, target, wanted, problems, strict)
+        pairs = {name: entry for name, entry in pairs.items() if name not in explained}
         if strict:
-            problems.unmatched(report.missing_keys, report.unexpected_keys, entries)
-        if source.groups and not pairs:
+            problems.unmatched(report.missing_keys, report.unexpected_keys, entries, explained)
+        if source.groups and not pairs and not explained:
             problems.hints.append(f"The candidates for key= are {some(source.groups, 20)}.")
 
         transfers = plan(target, pairs, problems, payloads, table_keys or {}, allow_changed_tables)

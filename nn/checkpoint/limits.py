@@ -12,6 +12,7 @@ NAMES = 1_000_000
 NAME_BYTES = 64 * MIB
 KEY_LENGTH = 4096
 DIMENSIONS = 32
+NPY_HEADER_BYTES = 4096
 # Bytes that a file's tensors may have beyond those that it stores, through strides that repeat elements.
 EXPANSION_BYTES = 256 * MIB
 # A compressed archive may unpack to this many times its size, plus EXPANSION_BYTES.

@@ -35,7 +35,13 @@ class Problems:
         except CheckpointError as error:
             self.add(heading, name, str(error))
 
-    def unmatched(self, missing: list[str], unexpected: list[str], entries: Entries) -> None:
+    def unmatched(
+        self, missing: list[str], unexpected: list[str], entries: Entries, explained: set[str]
+    ) -> None:
+        """`explained` has the names whose cause is listed already. Renaming those would load wrong weights."""
+        missing, unexpected = (
+            [name for name in names if name not in explained] for names in (missing, unexpected)
+        )
         candidates = {name: _trigrams(name) for name in unexpected or entries}
         for count, name in enumerate(missing):
             text = f"shape {self._target.shape_of(name)}"
@@ -51,7 +57,7 @@ class Problems:
             )
         elif prefix := _common_prefix(missing, unexpected):
             self.hints.append(f"The model's names have the prefix {prefix!r}: load into that part of it.")
-        elif missing or unexpected:
+        elif (missing or unexpected) and not explained:
             self.hints.append("rename= maps names; exclude= or strict=False loads a part.")
 
     def raise_any(self, source: str) -> None:

@@ -87,8 +87,8 @@ def read_checkpoint(path: PathLike, key: str | None = None) -> Checkpoint:
     """Opens a checkpoint as a lazy mapping of dotted names to arrays. No code from the file ever runs.
 
     `path` is a safetensors file, a file from `torch.save` (a state dict, anything nested around one, or a
-    whole model), the JSON index of a sharded checkpoint, or a folder that holds one of these. The format is
-    told by content. A file that is one bare tensor has the name `""`.
+    whole model), an `.npz`, the JSON index of a sharded checkpoint, or a folder that holds one of these. The
+    format is told by content. A file that is one bare tensor has the name `""`.
 
     With `key`, such as `"state_dict"` or `"model.encoder"`, the mapping has only the tensors below that
     name, without it. Floats narrower than 32 bits come out as float32, exactly.

@@ -89,9 +89,12 @@ def _add_mapping(source: Source, state: Mapping[Any, Any], path: str, depth: int
 
 def _in_memory(name: str, value: Any) -> Tensor:
     try:
-        return InMemory(as_array(name, value))
+        tensor = InMemory(as_array(name, value))
     except CheckpointError as error:  # It may be metadata that nobody asks for.
         return Unreadable(type(value).__name__, str(error))
+    if "float8" in (stored_as := str(getattr(value, "dtype", ""))):  # It was widened, and may have a scale.
+        tensor.stored_as = stored_as.removeprefix("torch.")
+    return tensor
 
 
 def as_array(name: str, value: Any) -> np.ndarray:

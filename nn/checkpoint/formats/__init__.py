@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 from nn.checkpoint.contents import Contents
 from nn.checkpoint.errors import CheckpointError, prefixed, some
 from nn.checkpoint.files import File
-from nn.checkpoint.formats import safetensors, torch_legacy, torch_zip
+from nn.checkpoint.formats import npz, safetensors, torch_legacy, torch_zip, zip_archive
 from nn.checkpoint.formats.jsontext import looks_like_json, read_json
 
 # In order of preference. Hugging Face folders often hold the same weights in several formats.
@@ -21,6 +21,7 @@ _IN_A_FOLDER = (
     "*.pth",
     "*.ckpt",
     "*.bin",
+    "*.npz",
 )
 # Where each mark lies, and what a file with it is.
 _MISTAKES = (
@@ -30,11 +31,19 @@ _MISTAKES = (
     (0, b"\x1f\x8b", "compressed with gzip; unpack it first"),
     (0, b"\xfd7zxz", "compressed with xz; unpack it first"),
     (0, b"bzh", "compressed with bzip2; unpack it first"),
-    (0, b"\x89hdf", "an HDF5 file"),
-    (0, b"gguf", "a GGUF file"),
-    (0, b"\x93numpy", "a NumPy file; read it with numpy.load"),
+    (0, b"(\xb5/\xfd", "compressed with Zstandard; unpack it first"),
+    (0, b"7z\xbc\xaf", "a 7-Zip archive; unpack it first"),
+    (0, b"\x89hdf", "an HDF5 file; read its arrays with h5py, and pass them as a dict"),
+    (0, b"gguf", "a GGUF file, which is usually quantised; use the checkpoint that it was made from"),
+    (4, b"tfl3", "a TensorFlow Lite model; use the checkpoint that it was made from"),
+    (2, b"\x12\x07pytorch", "an ONNX model; read its initializers with onnx, and pass them as a dict"),
+    (0, b"\x93numpy", "a NumPy file of one array; read it with numpy.load, and pass it in a dict"),
     (257, b"ustar", "a tar archive; unpack it or, if PyTorch 0.1 wrote it, save it again with a later one"),
-    (0, b"\x80", "a plain pickle, which torch.save did not write"),
+    (
+        0,
+        b"\x80",
+        "a plain pickle, which torch.save did not write; if you trust it, unpickle it and pass the dict",
+    ),
 )
 
 
@@ -53,8 +62,9 @@ def find_in_folder(folder: Path) -> Path:
 def read_contents(path: Path, open_file: Callable[[Path], File], *, shard: bool = False) -> Contents:
     file = open_file(path)
     head = file.read(0, min(file.size, 512))
-    if torch_zip.recognises(head):
-        return torch_zip.read(file)
+    if zip_archive.recognises(head):
+        archive = zip_archive.Archive(file)
+        return npz.read(archive) if npz.recognises(archive) else torch_zip.read(archive)
     if torch_legacy.recognises(head):
         return torch_legacy.read(file)
     if safetensors.recognises(head):

@@ -165,7 +165,9 @@ _TENSORS: dict[str, Callable[[StandIn], Any]] = {
     "torch._utils._rebuild_sparse_tensor": _unreadable("sparse", "save tensor.to_dense()"),
     "torch._utils._rebuild_qtensor": _unreadable("quantized", "save tensor.dequantize()"),
     "torch._utils._rebuild_nested_tensor": _unreadable("nested", "save tensor.unbind()"),
-    "torch._utils._rebuild_wrapper_subclass": _unreadable("wrapped", "save plain tensors"),
+    "torch._utils._rebuild_wrapper_subclass": _unreadable(
+        "wrapped", "save plain tensors, and dequantize() those that are quantised"
+    ),
     "torch._utils._rebuild_meta_tensor_no_storage": _unreadable("meta", "they have no values"),
 }
 ORDERED_DICT = "collections.OrderedDict"

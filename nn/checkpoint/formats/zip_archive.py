@@ -1,0 +1,114 @@
+"""Reads the members of a zip archive on demand, with their checksums."""
+
+import struct
+import zipfile
+import zlib
+from typing import IO
+
+from nn.checkpoint import limits
+from nn.checkpoint.errors import CheckpointError, parsing
+from nn.checkpoint.files import Blob, File, Region
+
+_SIGNATURE = b"PK\x03\x04"
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of the name and the extra field
+_PIECE = limits.MIB
+
+
+def recognises(head: bytes) -> bool:
+    return head.startswith(_SIGNATURE)
+
+
+class _Stored(Region):
+    """A member as PyTorch and NumPy write it, without compression, read in place."""
+
+    def __init__(self, file: File, info: zipfile.ZipInfo) -> None:
+        signature, *lengths = _LOCAL_HEADER.unpack(file.read(info.header_offset, _LOCAL_HEADER.size))
+        if signature != _SIGNATURE or info.compress_size != info.file_size:
+            raise CheckpointError(f"the zip archive is damaged at {info.filename!r}")
+        super().__init__(file, info.header_offset + _LOCAL_HEADER.size + sum(lengths), info.file_size)
+        self._info = info
+        self._verified = info.CRC == 0  # as PyTorch writes when told to skip checksums
+
+    def verify(self) -> None:
+        super().verify()
+        if self._verified:
+            return
+        checksum, buffer = 0, memoryview(bytearray(min(self.size, _PIECE)))
+        for start in range(0, self.size, _PIECE):
+            piece = buffer[: self.size - start]
+            self.read_into(start, piece)
+            checksum = zlib.crc32(piece, checksum)
+        if checksum != self._info.CRC:
+            raise CheckpointError(f"the file is damaged: {self._info.filename!r} fails its checksum")
+        self._verified = True
+
+
+class Archive:
+    def __init__(self, file: File) -> None:
+        self.file = file
+        with parsing("the zip archive"):
+            self._zip = zipfile.ZipFile(file.stream)
+        self.members = {info.filename: info for info in self._zip.infolist()}
+        self._blobs: dict[str, Blob] = {}
+        self._unpacking: tuple[zipfile.ZipInfo, IO[bytes]] | None = None
+        unpacked = sum(info.file_size for info in self.members.values())
+        allowed = limits.COMPRESSION_RATIO * file.size + limits.EXPANSION_BYTES
+        if unpacked > allowed:
+            raise CheckpointError(
+                f"the zip archive declares {unpacked:,} bytes; the limit for its size is {allowed:,}"
+            )
+
+    def blob(self, name: str) -> Blob:
+        if name not in self.members:
+            raise CheckpointError(f"the zip archive has no member {name!r}")
+        if name not in self._blobs:
+            info = self.members[name]
+            if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise CheckpointError(
+                    f"{name!r} is encrypted, or compressed with something other than deflate"
+                )
+            self._blobs[name] = _Deflated(self, info) if info.compress_type else _Stored(self.file, info)
+        return self._blobs[name]
+
+    def read(self, name: str) -> bytes:
+        blob = self.blob(name)
+        if blob.size > limits.DESCRIPTION_BYTES:
+            raise CheckpointError(
+                f"{name!r} declares {blob.size:,} bytes; the limit is {limits.DESCRIPTION_BYTES:,}"
+            )
+        blob.verify()
+        data = bytearray(blob.size)
+        blob.read_into(0, memoryview(data))
+        return bytes(data)
+
+    def unpack_into(self, info: zipfile.ZipInfo, start: int, out: memoryview) -> None:
+        """Keeps the last member open, so that reading one from front to back unpacks it once."""
+        self.file.check_unchanged()
+        with self.file.lock, parsing(f"the member {info.filename!r}"):
+            last, self._unpacking = self._unpacking, None  # forgotten if this read fails
+            stream = last[1] if last and last[0] is info else self._zip.open(info)
+            stream.seek(start)
+            for at in range(0, len(out), _PIECE):
+                piece = out[at : at + _PIECE]
+                data = stream.read(len(piece))
+                if len(data) < len(piece):
+                    raise EOFError("it ends too early")
+                piece[:] = data
+            self._unpacking = info, stream
+
+
+class _Deflated:
+    """A member of a TorchScript archive, a compressed .npz, or a file that was packed again."""
+
+    def __init__(self, archive: Archive, info: zipfile.ZipInfo) -> None:
+        self.size, self._archive, self._info = info.file_size, archive, info
+        self._verified = info.file_size == 0
+
+    def verify(self) -> None:
+        self._archive.file.check_unchanged()
+        if not self._verified:
+            self.read_into(self.size - 1, memoryview(bytearray(1)))  # zipfile checks the sum at the end
+            self._verified = True
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        self._archive.unpack_into(self._info, start, out)
