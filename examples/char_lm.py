@@ -24,7 +24,8 @@ from tqdm import tqdm
 import ag
 import nn
 import storage
-from common import cli, files, stdlib
+from common import cli, stdlib
+from common.text import open_text
 
 BYTES, DIM, HIDDEN, LANES, WINDOW = 256, 32, 256, 16, 64
 SHORTEST_TEXT = 20 * LANES * 2  # So that each lane of the held-out part has something to predict.
@@ -102,9 +103,9 @@ def sample(model: CharModel, options: argparse.Namespace) -> str:
     return bytes(text).decode(errors="replace")
 
 
-def read(path: str | None) -> np.ndarray:
+def read(path: str | None, encoding: str | None = None) -> np.ndarray:
     if path:
-        with files.open_text(path) as file:
+        with open_text(path, encoding) as file:
             text = file.read().encode()
     else:
         text = "".join(stdlib.read(paths[0]) for paths in stdlib.source_files().values()).encode()
@@ -119,6 +120,7 @@ def parse_options() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--text", metavar="FILE", help="the text to learn from")
+    cli.add_encoding(parser)
     add("--store", metavar="DIR", help="where the model is kept; one that is there is trained further")
     add("--steps", type=cli.whole, default=2000, help="0 only writes a sample (default: %(default)s)")
     add("--lr", type=cli.positive, default=0.01, help="the first learning rate (default: %(default)s)")
@@ -148,7 +150,7 @@ def main() -> None:
                 ) from None
             return print(sample(model, options))
 
-    text = read(options.text)
+    text = read(options.text, options.encoding)
     seen, held_out = np.split(text, [-min(len(text) // 20, 100_000)])
     with cli.writable_store(options.store) as store:
         nn.attach(model, store)

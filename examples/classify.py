@@ -5,8 +5,10 @@
     python examples/classify.py --store intents.db --predict "my card has not arrived"
     mpiexec -n 2 python examples/classify.py --distributed --threads 1 --store shards
 
-A CSV file needs a header with the columns `text` and `label` (or `category`). With no files, the task is to
-tell which package of Python's standard library a line of source comes from.
+A CSV file has the columns `text` and `label` (or `category`). For one without a header, give --no-header and the
+columns' numbers. fastText's lines, `__label__a __label__b text`, need no option; a guess is then right if it is
+any of a text's labels. Files may be compressed, up to 256 MiB unpacked. With no files, the task is to tell which
+package of Python's standard library a line of source comes from.
 
 The same command resumes a run that was stopped. Other texts with the same labels train a stored model further.
 """
@@ -24,10 +26,9 @@ import numpy as np
 import ag
 import nn
 import storage
-from common import cli, files, stdlib
+from common import cli, stdlib
 from common.features import NGrams
-
-Labelled = tuple[list[str], list[str]]  # Texts, and the label of each.
+from common.labelled import Labelled, each, one_label_each, read_labelled
 
 
 class Classifier(nn.Module):
@@ -47,7 +48,7 @@ class Classifier(nn.Module):
 def train(
     store: storage.Store, data: Labelled, options: argparse.Namespace, comm: object = None
 ) -> Classifier:
-    texts, labels = data
+    texts, labels = one_label_each(data)
     create_tables(store, sorted(set(labels)), options.dim)
     nn.manual_seed(options.seed)
     model = Classifier(store)
@@ -118,15 +119,16 @@ def probabilities(model: Classifier, texts: list[str]) -> Iterator[np.ndarray]:
 def accuracy(model: Classifier, data: Labelled) -> float:
     texts, labels = data
     guesses = (model.labels[row.argmax()] for row in probabilities(model, texts))
-    return sum(map(str.__eq__, guesses, labels)) / len(labels)
+    return sum(guess in each(label) for guess, label in zip(guesses, labels, strict=True)) / len(labels)
 
 
 def answer(model: Classifier, test: Labelled | None, texts: list[str]) -> None:
     if test:
-        if unknown := Counter(test[1]).keys() - model.labels:
+        counts = Counter(one_label_each(test)[1])
+        if unknown := counts.keys() - model.labels:
             print(f"test labels that the model never saw: {len(unknown)}, such as {min(unknown)!r}")
         print(f"test accuracy: {accuracy(model, test):.4f}")
-        print(f"majority baseline: {max(Counter(test[1]).values()) / len(test[1]):.4f}")
+        print(f"majority baseline: {max(counts.values()) / len(test[1]):.4f}")
     for row in probabilities(model, texts) if texts else ():
         print(f"{model.labels[row.argmax()]}\t{row.max():.4f}")
 
@@ -135,20 +137,17 @@ def hold_out(data: Labelled) -> tuple[Labelled, Labelled | None]:
     """Splits off every tenth text of each label, so that a rare label keeps all of its texts."""
     parts, seen = (([], []), ([], [])), Counter()
     for text, label in zip(*data, strict=True):
-        seen[label] += 1
-        texts, labels = parts[seen[label] % 10 == 0]
+        first = each(label)[0]
+        seen[first] += 1
+        texts, labels = parts[seen[first] % 10 == 0]
         texts.append(text)
         labels.append(label)
     return parts if len(parts[1][0]) >= 20 else (data, None)  # Fewer would measure nothing.
 
 
 def read(path: str, options: argparse.Namespace) -> Labelled:
-    text = files.Column([options.text_column])
-    label = files.Column(
-        [options.label_column] if options.label_column else ["label", "category"], files.name
-    )
-    texts, labels = files.read_csv(path, text, label)
-    return texts, labels
+    columns = options.text_column, options.label_column
+    return read_labelled(path, *columns, header=not options.no_header, encoding=options.encoding)
 
 
 def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
@@ -157,8 +156,10 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--train", metavar="CSV", help="labelled texts to learn from")
     add("--test", metavar="CSV", help="labelled texts to measure on (default: a tenth of --train, held out)")
     add("--predict", metavar="TEXT", action="append", default=[], help="print a text's label and probability")
-    add("--text-column", metavar="NAME", default="text", help="(default: text)")
-    add("--label-column", metavar="NAME", help="(default: label or category)")
+    add("--text-column", metavar="COLUMN", help="a name, or a number from 1 (default: text)")
+    add("--label-column", metavar="COLUMN", help="a name, or a number from 1 (default: label or category)")
+    add("--no-header", action="store_true", help="the first line is a row like the others")
+    cli.add_encoding(parser)
     add("--epochs", type=cli.count, help="(default: 4 to 30, by the number of texts)")
     add("--dim", type=cli.count, help="the width of an embedding (default: 64)")
     add("--lr", type=cli.positive, default=1.0, help="scales the learning rates (default: 1)")
@@ -192,9 +193,8 @@ def main() -> None:
     else:
         print("task: which package of the standard library is a line from? Tested on other files.")
         data, test = stdlib.labelled_lines()
-    print(
-        f"{len(data[0]):,} texts with {len(set(data[1]))} labels, and {len(test[0]) if test else 0:,} to test"
-    )
+    labels = set(one_label_each(data)[1])
+    print(f"{len(data[0]):,} texts with {len(labels)} labels, and {len(test[0]) if test else 0:,} to test")
     if options.distributed:
         return train_on_ranks(data, test, options)
     with cli.writable_store(options.store) as store:

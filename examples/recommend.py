@@ -3,8 +3,10 @@
     python examples/recommend.py
     python examples/recommend.py ratings.csv --store ratings.db --user 196
 
-The CSV file has the columns `user`, `item` and `rating`. Ids are used as they are, 64-bit integers or any
-text, with no step that renumbers them. With no file, the ratings are synthetic. A tenth is held out to test.
+The CSV file has the columns `user`, `item` and `rating`; with --no-header they are the first three, as in
+MovieLens's `u.data` and `ratings.dat`. It may be compressed, up to 256 MiB unpacked. Rows without a rating are left
+out, with a warning. Ids are used as they are, 64-bit integers or any text, with no step that renumbers them. With
+no file, the ratings are synthetic. A tenth is held out to test.
 The same command resumes a run that was stopped.
 """
 
@@ -89,7 +91,9 @@ def parse_options() -> argparse.Namespace:
     add("ratings", nargs="?", help="a CSV file")
     add("--user", metavar="ID", type=files.name, help="print ten recommendations for this user")
     for column in ("user", "item", "rating"):
-        add(f"--{column}-column", metavar="NAME", help=f"(default: {column})")
+        add(f"--{column}-column", metavar="COLUMN", help=f"a name, or a number from 1 (default: {column})")
+    add("--no-header", action="store_true", help="the first line is a row like the others")
+    cli.add_encoding(parser)
     add("--factors", type=cli.count, default=31, help="(default: 31)")
     add("--penalty", type=cli.positive, default=0.05, help="on the size of rows; more for few ratings (0.05)")
     add("--epochs", type=cli.count, default=10, help="(default: 10)")
@@ -100,8 +104,9 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     if options.ratings:
+        columns = options.user_column, options.item_column, options.rating_column
         ratings = read_ratings(
-            options.ratings, options.user_column, options.item_column, options.rating_column
+            options.ratings, *columns, header=not options.no_header, encoding=options.encoding
         )
     else:
         ratings = made_up_ratings()

@@ -150,6 +150,7 @@ def parse_options() -> argparse.Namespace:
     add("--dev", metavar="CONLLU", help="sentences to measure on after each epoch")
     add("--test", metavar="CONLLU", help="sentences to measure on at the end")
     add("--predict", metavar="TEXT", action="append", default=[], help="tag words that are split by spaces")
+    cli.add_encoding(parser)
     add("--epochs", type=cli.count, default=10, help="(default: %(default)s)")
     add("--lr", type=cli.positive, default=0.004, help="the first learning rate (default: %(default)s)")
     options = parser.parse_args()
@@ -165,9 +166,13 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    held_out = {name: read_conllu(path) for name in ("dev", "test") if (path := getattr(options, name))}
+    held_out = {
+        name: read_conllu(path, options.encoding)
+        for name in ("dev", "test")
+        if (path := getattr(options, name))
+    }
     if options.train:
-        sentences = read_conllu(options.train)
+        sentences = read_conllu(options.train, options.encoding)
         with cli.writable_store(options.store) as store:
             answer(train(store, sentences, held_out.get("dev"), options), held_out, options.predict)
     else:

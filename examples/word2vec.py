@@ -16,9 +16,10 @@ import numpy as np
 import ag
 import nn
 import storage
-from common import cli, files, stdlib
+from common import cli, stdlib
 from common.corpus import read_words
 from common.features import fold
+from common.text import open_text
 
 SPAN = 32  # Words of running text in one example.
 NOISE = 16  # Noise words that a span shares.
@@ -97,7 +98,8 @@ def parse_options() -> argparse.Namespace:
     parser = cli.make_parser(__doc__)
     add = parser.add_argument
     add("text", nargs="?", help="a text file, with spaces between its words")
-    add("--export", metavar="FILE", help="write the vectors as word2vec text, or as binary for .bin")
+    cli.add_encoding(parser)
+    add("--export", metavar="FILE", help="write the vectors in the format that the suffix names")
     add("--nearest", metavar="WORD", action="append", help="print the words most like this one")
     add("--dim", type=cli.count, help="the width of a vector (default: 100)")
     add("--window", type=cli.count, default=5, help="how far a neighbour may be (default: 5)")
@@ -115,7 +117,7 @@ def main() -> None:
         if options.text and Path(options.export).resolve() == Path(options.text).resolve():
             raise ValueError(f"--export {options.export} would overwrite the text")
     if options.text:
-        with files.open_text(options.text) as file:
+        with open_text(options.text, options.encoding) as file:
             words, text = read_words(iter(lambda: file.read(1 << 20), ""), options.min_count)
     else:
         paths = [path for package in stdlib.source_files().values() for path in package]

@@ -1,6 +1,7 @@
 """Command-line manners: one-line errors, checked options, and a store that may be temporary."""
 
 import argparse
+import codecs
 import hashlib
 import io
 import math
@@ -59,6 +60,23 @@ def make_parser(doc: str) -> argparse.ArgumentParser:
     )
     parser.add_argument("--quiet", action="store_true", help="show no progress bars")
     return parser
+
+
+def add_encoding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encoding",
+        type=encoding,
+        help="of the files, such as cp1251 (default: UTF-8, UTF-16 or Windows-1252)",
+    )
+
+
+def encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"the encoding {name!r} is unknown") from None
+    # Windows puts a byte-order mark before UTF-8, and Python drops it only under this name.
+    return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
 
 
 def whole(text: str, least: int = 0) -> int:

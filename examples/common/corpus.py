@@ -18,7 +18,7 @@ _WORD = re.compile(rf"(?:{_LETTER})+(?:'(?:{_LETTER})+)?")
 def read_words(pieces: Iterable[str], min_count: int) -> tuple[np.ndarray, np.ndarray]:
     """The distinct words, commonest first, and the text as indices into them. Rare words are left out.
 
-    A piece may end in mid-word. The text takes four bytes a word, and is never in memory as text.
+    A piece may end in mid-word. The result takes four bytes a word, and one piece is held at a time.
     """
     numbers: dict[str, int] = defaultdict(count().__next__)
     text, rest = array("i"), ""

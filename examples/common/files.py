@@ -1,59 +1,28 @@
-"""Reads text and CSV files as people and spreadsheets save them."""
+"""Reads CSV files as people and spreadsheets save them."""
 
-import codecs
 import csv
 import functools
-import io
 import math
 import re
+import statistics
 import unicodedata
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
-DELIMITERS = ",;\t|"
+from common.text import open_text
+
+DELIMITERS = ("\t", "::", ";", "|", ",")  # Of two that fit equally, the earlier is rarer inside a cell.
 MAX_TITLE_LINES = 30
 MAX_CELL = 1 << 20
-_NOT_TEXT = {
-    (
-        b"PK\x03\x04",
-        b"\xd0\xcf\x11\xe0",
-    ): "a spreadsheet or an archive; save or unpack it as plain text or CSV",
-    (b"\x1f\x8b\x08", b"BZh91AY", b"\xfd7zXZ"): "compressed; unpack it first",
+_SAMPLE_ROWS = 100
+_MISSING = {"", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "none", "null", "\\n"}
+_OTHER_FORMATS = {
+    r'\s*\[?\s*\{\s*"': "JSON; convert it to CSV, as with pandas.read_json",
+    r"(?i)\s*<(\?xml|!doctype|html)": "XML or a web page; download or save the data as CSV",
+    r"(?i)(\s*%.*\n)*\s*@relation ": "ARFF; convert it to CSV, as with scipy.io.arff",
 }
-
-
-def _as_windows_1252(error: UnicodeDecodeError) -> tuple[str, int]:
-    warnings.warn("a file is not UTF-8; its other bytes are read as Windows-1252", stacklevel=1)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("windows-1252", _as_windows_1252)
-
-
-def open_text(path: str) -> TextIO:
-    """Opens UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ends."""
-    file = open(path, "rb")  # noqa: SIM115
-    head = file.peek(4096)
-    fault = next((fault for starts, fault in _NOT_TEXT.items() if head.startswith(starts)), None)
-    encoding = None if fault else _encoding(head)
-    if encoding is None:
-        file.close()
-        raise ValueError(f"{path} is {fault or 'not a text file'}")
-    return io.TextIOWrapper(file, encoding, "windows-1252" if encoding == "utf-8-sig" else "replace")
-
-
-def _encoding(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if re.match(rb"([^\0]\0){4}", head):
-        return "utf-16-le"
-    if re.match(rb"(\0[^\0]){4}", head):
-        return "utf-16-be"
-    return None if head[:256].count(0) > 2 else "utf-8-sig"
 
 
 @functools.lru_cache(4096)
@@ -80,91 +49,242 @@ def number(cell: str) -> float:
 
 
 class Column(NamedTuple):
-    """The names that a column may have, the preferred one first, and how to read its cells."""
+    """The names that a column may have, the preferred one first, and how to read its cells.
+
+    A name that is not in the header may be the column's number, from 1.
+    """
 
     names: Sequence[str]
     parse: Callable[[str], Any] = str
+    may_be_missing: bool = False  # Whether a few rows without this value are left out, with a warning.
 
 
-def read_csv(path: str, *columns: Column) -> list[list[Any]]:
+class _Layout(NamedTuple):
+    start: int  # The number of lines above the header, or above the first row if there is none.
+    delimiter: str
+    places: list[int]
+
+
+class _Row(NamedTuple):
+    line: int
+    last_line: int
+    cells: list[str]
+
+
+def read_lines(path: str, encoding: str | None = None) -> list[str]:
+    with open_text(path, encoding) as file:
+        return file.readlines()
+
+
+def read_csv(
+    path: str, *columns: Column, header: bool = True, encoding: str | None = None
+) -> list[list[Any]]:
     """The values of each column. The delimiter is found, and so is the header, below any title."""
-    with open_text(path) as file:
-        lines = file.readlines()
+    return parse_csv(path, read_lines(path, encoding), *columns, header=header)
+
+
+def parse_csv(path: str, lines: list[str], *columns: Column, header: bool = True) -> list[list[Any]]:
+    """`read_csv`, for a file that has been read."""
+    if not any(map(str.strip, lines)):
+        raise ValueError(f"{path} is empty")
+    for start, what in _OTHER_FORMATS.items():
+        if re.match(start, "".join(lines[:_SAMPLE_ROWS])):
+            raise ValueError(f"{path} is {what}")
     csv.field_size_limit(MAX_CELL)
-    start, delimiter, places = _find_header(path, lines, columns)
+    by_number = all(column.names[0].isdecimal() for column in columns)
+    layout = (_find_header(path, lines, columns) if header else None) or _find_delimiter(path, lines, columns)
+    if len(set(layout.places)) < len(columns):
+        raise ValueError(f"{path}: one column cannot serve two purposes")
     try:
-        return _read_rows(lines, start, delimiter, places, columns, csv.QUOTE_MINIMAL)
+        values, notes = _read_rows(lines, layout, columns, header, by_number)
     except ValueError as error:
-        if delimiter == "\t" and isinstance(error.__cause__, csv.Error):
-            # Many tab-separated files do not quote, so a text may start with a quotation mark.
-            try:
-                return _read_rows(lines, start, delimiter, places, columns, csv.QUOTE_NONE)
-            except ValueError:
-                pass
         raise ValueError(f"{path}: {error}") from None
+    for note in notes:
+        warnings.warn(f"{path}: {note}", stacklevel=1)
+    return values
 
 
 def _plain(title: str) -> str:
     return re.sub(r"[\s_\-\ufeff\u200b]", "", unicodedata.normalize("NFKC", title)).casefold()
 
 
-def _find_header(path: str, lines: list[str], columns: Sequence[Column]) -> tuple[int, str, list[int]]:
-    """The header's line, the delimiter, and the place of each column."""
-    closest: tuple[int, list[str], Column] | None = None
-    filled = ((start, line) for start, line in enumerate(lines) if line.strip())
-    for start, line in islice(filled, MAX_TITLE_LINES):
-        for delimiter in DELIMITERS:
-            titles = next(csv.reader([line[:MAX_CELL]], delimiter=delimiter, skipinitialspace=True))
-            plain = [_plain(title) for title in titles]
-            found = [next((n for n in map(_plain, c.names) if n in plain), None) for c in columns]
-            if None not in found:
-                if twice := [title for title in found if plain.count(title) > 1]:
-                    raise ValueError(f"{path}: line {start + 1}: two columns are named {twice[0]!r}")
-                if len(set(found)) < len(found):
-                    raise ValueError(f"{path}: one column cannot serve two purposes: {', '.join(found)}")
-                return start, delimiter, [plain.index(title) for title in found]
-            score = 2 * (len(found) - found.count(None)) + (len(titles) > 1)
-            if closest is None or score > closest[0]:
-                closest = score, titles, columns[found.index(None)]
-    if closest is None:
-        raise ValueError(f"{path} is empty")
-    _, titles, missing = closest
-    raise ValueError(
-        f"{path} has no column named {' or '.join(map(repr, missing.names))}; its header seems to be "
-        f"{', '.join(repr(title[:40]) for title in titles[:20])} (see --help for how to name other columns)"
-    )
+def _rows(
+    lines: list[str], delimiter: str, start: int = 0, *, quoted: bool = True, most: int = 0
+) -> Iterator[_Row]:
+    """The rows that are not blank. Cells apart by spaces are at most `most`, the last taking the rest."""
+    if delimiter in ("::", " ") or not quoted:
+        split = (line.split(delimiter.strip(" ") or None, most - 1) for line in lines[start:])
+        rows = (_Row(line, line, cells) for line, cells in enumerate(split, start + 1))
+    else:
+        rows = _quoted_rows(lines, delimiter, start)
+    for line, last_line, cells in rows:
+        cells = list(map(str.strip, cells))
+        if any(cells) and cells != ["\x1a"]:  # DOS ends a file with Ctrl-Z.
+            yield _Row(line, last_line, cells)
 
 
-def _read_rows(
-    lines: list[str], start: int, delimiter: str, places: list[int], columns: Sequence[Column], quoting: int
-) -> list[list[Any]]:
-    reader = csv.reader(
-        lines[start:], delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
-    )
-    values: list[list[Any]] = [[] for _ in columns]
-    wanted = list(zip(columns, places, values, strict=True))
-    line, last = start + 1, max(places)
+def _quoted_rows(lines: list[str], delimiter: str, start: int) -> Iterator[_Row]:
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = start + 1
     try:
-        header = [cell.strip() for cell in next(reader)]
-        width = max(place for place, title in enumerate(header) if title) + 1
-        line = start + reader.line_num + 1
-        for row in reader:
-            cells = list(map(str.strip, row))
-            # Files that were joined repeat the header, and DOS ends a file with Ctrl-Z.
-            if any(cells) and cells != ["\x1a"] and [cells[0].lstrip("\ufeff"), *cells[1:]] != header:
-                if len(cells) <= last or any(cells[width:]):
-                    advice = f"; put quotes round a value that holds {delimiter!r}" * (len(cells) > width)
-                    raise ValueError(f"line {line}: expected {width} cells, found {len(cells)}{advice}")
-                for column, place, found in wanted:
-                    try:
-                        found.append(column.parse(cells[place]))
-                    except ValueError as error:
-                        raise ValueError(f"line {line}: {header[place]!r} {error}") from None
+        for cells in reader:
+            yield _Row(line, start + reader.line_num, cells)
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(
             f"line {line}: a quotation mark is unmatched, or a cell too long ({error})"
-        ) from error
-    if not values[0]:
+        ) from None
+
+
+def _cells(lines: list[str], delimiter: str) -> list[list[str]]:
+    """A first look at some lines, which stray quotation marks do not stop."""
+    lines = [line[: MAX_CELL // _SAMPLE_ROWS] for line in lines]
+    if delimiter == "::" or (delimiter == "\t" and len(lines) > 1):
+        return [line.rstrip("\n").split(delimiter) for line in lines if line.strip()]
+    return [
+        row for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True) if "".join(row).strip()
+    ]
+
+
+def _find_header(path: str, lines: list[str], columns: Sequence[Column]) -> _Layout | None:
+    """None if the columns are only numbered, so that no name tells the header."""
+    closest: tuple[int, list[str], Column] | None = None
+    filled = ((start, line) for start, line in enumerate(lines) if line.strip())
+    named = [column for column in columns if not column.names[0].isdecimal()]
+    for start, line in islice(filled, MAX_TITLE_LINES if named else 1):
+        for delimiter in reversed(DELIMITERS):
+            titles = next(iter(_cells([line], delimiter)), [])
+            plain = [_plain(title) for title in titles]
+            found = [next((n for n in map(_plain, c.names) if n in plain), None) for c in columns]
+            places = [
+                plain.index(title) if title is not None else _place(column, len(titles) if named else 0)
+                for column, title in zip(columns, found, strict=True)
+            ]
+            if None not in places:
+                if twice := [title for title in found if plain.count(title) > 1]:
+                    raise ValueError(f"{path}: line {start + 1}: two columns are named {twice[0]!r}")
+                return _Layout(start, delimiter, places)
+            score = 2 * (len(places) - places.count(None)) + (len(titles) > 1)
+            if closest is None or score > closest[0]:
+                closest = score, titles, columns[places.index(None)]
+    if not named:
+        return None
+    _, titles, missing = closest
+    raise ValueError(
+        f"{path} has no column named {' or '.join(map(repr, missing.names))}; its header seems to be "
+        f"{', '.join(repr(title[:40]) for title in titles[:20])} (see --help for how to name other columns; "
+        "if the file has no header, give --no-header and the columns' numbers)"
+    )
+
+
+def _place(column: Column, width: float) -> int | None:
+    wanted = column.names[0]
+    return int(wanted) - 1 if wanted.isdecimal() and 1 <= int(wanted) <= width else None
+
+
+def _find_delimiter(path: str, lines: list[str], columns: Sequence[Column]) -> _Layout:
+    """For numbered columns: the delimiter that gives most rows enough cells, and the same number."""
+    places = [_place(column, math.inf) for column in columns]
+    if None in places:
+        wanted = columns[places.index(None)].names[0]
+        raise ValueError(f"{path}: without a header, a column is a number from 1, not {wanted!r}")
+    regularity, widest = {}, 1
+    for delimiter in DELIMITERS:
+        widths = list(map(len, _cells(lines[:_SAMPLE_ROWS], delimiter))) or [1]
+        if statistics.median_low(widths) > 1 and widths.count(1) <= max(2, len(widths) // 10):
+            usual = statistics.mode(widths)
+            regularity[delimiter] = usual > max(places), round(widths.count(usual) / len(widths), 1)
+            widest = max(widest, usual)
+    if 1 < widest <= max(places):
+        raise ValueError(f"{path} has {widest} columns, so there is no column {max(places) + 1}")
+    return _Layout(0, max(regularity, key=regularity.get, default=" "), places)
+
+
+def _split_rows(lines: list[str], layout: _Layout, most: int, notes: list[str]) -> list[_Row]:
+    """Many tab-separated files do not quote, so that a text may start or end with a quotation mark."""
+    start, delimiter, _ = layout
+    try:
+        rows = list(_rows(lines, delimiter, start, most=most))
+    except ValueError:
+        if delimiter != "\t":
+            raise
+        return list(_rows(lines, delimiter, start, quoted=False))
+    for line, last_line, cells in rows:
+        spanned = [text for text in lines[line - 1 : last_line] if text.strip()] if last_line > line else []
+        if len(spanned) > 1 and all(_is_full_row(text, delimiter, len(cells)) for text in spanned):
+            if delimiter == "\t":
+                notes.append(
+                    f"the quotation mark in line {line} would join whole rows, so quotes are read as text"
+                )
+                return list(_rows(lines, delimiter, start, quoted=False))
+            if len(spanned) > 2:
+                notes.append(
+                    f"lines {line} to {last_line} look like rows, but quotation marks join them into one"
+                )
+                break
+    return rows
+
+
+def _is_full_row(line: str, delimiter: str, width: int) -> bool:
+    cells = [cell.strip('" \n') for cell in line.split(delimiter)]
+    return len(cells) == width and sum(map(bool, cells)) > 1
+
+
+def _read_rows(
+    lines: list[str], layout: _Layout, columns: Sequence[Column], has_header: bool, by_number: bool
+) -> tuple[list[list[Any]], list[str]]:
+    """The values of each column, and warnings."""
+    places, last, notes = layout.places, max(layout.places), []
+    ends_in_text = layout.delimiter == " " and columns[places.index(last)].parse is str
+    rows = _split_rows(lines, layout, last + 1 if ends_in_text else 0, notes)
+    header = rows.pop(0).cells if has_header else []
+    # Files that were joined repeat the header.
+    rows = [row for row in rows if [row.cells[0].lstrip("\ufeff"), *row.cells[1:]] != header]
+    if not rows:
         raise ValueError("there are no rows below the header")
-    return values
+    widths = [len(row.cells) for row in rows]
+    if not has_header:
+        header = [f"column {place + 1}" for place in range(max(statistics.mode(widths), last + 1))]
+    elif len(header) <= last:
+        raise ValueError(f"the header has no column {last + 1}; if the first line is a title, remove it")
+    elif len(rows) > 1 and min(widths) == max(widths) > len(header):
+        if widths[0] == len(header) + 1 and all(row.cells[0] == str(n) for n, row in enumerate(rows, 1)):
+            header, places, last = (
+                ["row", *header],
+                [place + 1 for place in places],
+                last + 1,
+            )  # As R writes it.
+        header += [""] * (widths[0] - len(header))
+    if has_header and by_number and any(row.cells[p : p + 1] == [header[p]] for row in rows for p in places):
+        notes.append("the first line looks like a row, but is taken for the header; see --no-header")
+    width = max(last, *(place for place, title in enumerate(header) if title)) + 1
+    if unnamed := next((row for row in rows if any(row.cells[width:])), None):
+        notes.append(f"cells in columns without a name are left out, as in line {unnamed.line}")
+
+    values: list[list[Any]] = [[] for _ in columns]
+    wanted = list(zip(columns, places, values, strict=True))
+    optional = [place for column, place, _ in wanted if column.may_be_missing]
+    left_out: list[tuple[int, int]] = []
+    for line, _, cells in rows:
+        if len(cells) == last and last in optional:
+            cells.append("")
+        if len(cells) <= last or any(cells[len(header) :]):
+            advice = f"; put quotes round a value that holds {layout.delimiter!r}" * (len(cells) > width)
+            raise ValueError(f"line {line}: expected {width} cells, found {len(cells)}{advice}")
+        if gaps := [(line, place) for place in optional if cells[place].lower() in _MISSING]:
+            left_out.append(gaps[0])
+            continue
+        for column, place, found in wanted:
+            try:
+                found.append(column.parse(cells[place]))
+            except ValueError as error:
+                raise ValueError(f"line {line}: {header[place]!r} {error}") from None
+    if left_out:
+        line, place = left_out[0]
+        message = (
+            f"{len(left_out):,} of {len(rows):,} rows have no value for {header[place]!r}, as in line {line}"
+        )
+        if 2 * len(left_out) >= len(rows):
+            raise ValueError(f"{message}; remove them, or choose another column")
+        notes.append(f"{message}, and are left out")
+    return values, notes

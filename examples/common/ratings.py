@@ -21,12 +21,25 @@ class Ratings(NamedTuple):
         return Ratings(self.users[which], self.items[which], self.values[which])
 
 
-def read_ratings(path: str, user: str | None, item: str | None, rating: str | None) -> Ratings:
+def read_ratings(
+    path: str,
+    user: str | None,
+    item: str | None,
+    rating: str | None,
+    *,
+    header: bool = True,
+    encoding: str | None = None,
+) -> Ratings:
+    """Without a header, the columns are by default the first three."""
+    if not header:
+        user, item, rating = user or "1", item or "2", rating or "3"
     users, items, values = files.read_csv(
         path,
         files.Column([user] if user else ["user", "user_id"], files.name),
         files.Column([item] if item else ["item", "item_id", "movie_id", "product_id"], files.name),
-        files.Column([rating or "rating"], files.number),
+        files.Column([rating or "rating"], files.number, may_be_missing=True),
+        header=header,
+        encoding=encoding,
     )
     return Ratings(as_ids(users), as_ids(items), np.array(values))
 

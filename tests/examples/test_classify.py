@@ -159,3 +159,13 @@ def test_dropout_keeps_about_its_share_of_the_keys():
     assert all(set(some) <= set(every) for some, every in zip(kept, whole, strict=True))
     assert sum(map(len, kept)) / sum(map(len, whole)) == pytest.approx(0.3, abs=0.02)
     assert kept == bags(texts, keep=0.3, seed=1) != bags(texts, keep=0.3, seed=2)
+
+
+def test_a_guess_is_right_if_it_is_any_of_several_labels(classify, figure, tmp_path):
+    (tmp_path / "train.txt").write_text("__label__a __label__b red\n__label__c blue\n" * 8)
+    (tmp_path / "test.txt").write_text(
+        "__label__b __label__a red\n__label__a __label__c blue\n__label__c red\n"
+    )
+    printed = classify("--train", "train.txt", "--test", "test.txt")
+    assert "16 texts with 3 labels, and 3 to test" in printed
+    assert figure(printed, "test accuracy") == 0.6667

@@ -1,12 +1,18 @@
+import bz2
 import csv
 import gzip
 import io
+import lzma
+import zipfile
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from common import text
 from common.files import Column, name, number, read_csv
+from common.labelled import read_labelled
+from common.ratings import read_ratings
 
 COLUMNS = Column(["text"]), Column(["label", "category"], name)
 CLEAN = 'text,label\n"Où, ça?",café\n"two\nlines, ""quoted""",b\n'
@@ -17,13 +23,25 @@ def with_delimiter(delimiter):
     return CLEAN.replace('",', f'"{delimiter}').replace("text,", f"text{delimiter}")
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(content, columns=COLUMNS):
-        (tmp_path / "in.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_csv(str(tmp_path / "in.csv"), *columns)
+def zipped(*names):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for member in names:
+            archive.writestr(member, CLEAN)
+    return buffer.getvalue()
 
-    return read
+
+@pytest.fixture
+def saved(tmp_path):
+    def saved(content):
+        (tmp_path / "in.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+        return str(tmp_path / "in.csv")
+
+    return saved
+
+
+@pytest.fixture
+def read(saved):
+    return lambda content, columns=COLUMNS, **options: read_csv(saved(content), *columns, **options)
 
 
 SPELLINGS = {
@@ -41,10 +59,14 @@ SPELLINGS = {
     "joined files": CLEAN.replace("café\n", "café\n\ufefftext,label\n"),
     "trailing delimiters": CLEAN.replace("label\n", "label,\n").replace("café", "café,,"),
     "other columns": 'id,label,category,text\n1,café,x,"Où, ça?"\n2, b ,x,"two\nlines, ""quoted"""\n',
+    **{module.__name__: module.compress(CLEAN.encode("utf-16")) for module in (gzip, bz2, lzma)},
+    "zip": zipped("README", "a/in.csv"),
+    "R's row names": 'text,label\n"1","Où, ça?",café\n"2","two\nlines, ""quoted""",b\n',
     "decomposed label": CLEAN.replace("café", "cafe\u0301"),
 }
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_a_file_as_people_save_it_reads_like_a_clean_one(read, spelling):
     assert read(SPELLINGS[spelling]) == EXPECTED
@@ -63,11 +85,11 @@ def test_tabs_without_quoting(read):
 @given(st.lists(st.text('ab ,;\t|"\n\\é'), min_size=1), st.sampled_from(",;\t|"))
 def test_reads_what_the_csv_module_writes(tmp_path_factory, texts, delimiter):
     csv.writer(buffer := io.StringIO(), delimiter=delimiter).writerows(
-        [("text", "label"), *((text, "x") for text in texts)]
+        [("text", "label"), *((cell, "x") for cell in texts)]
     )
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_bytes(buffer.getvalue().encode())
-    assert read_csv(str(path), *COLUMNS)[0] == [text.strip() for text in texts]
+    assert read_csv(str(path), *COLUMNS)[0] == [cell.strip() for cell in texts]
 
 
 FAULTS = {
@@ -79,8 +101,12 @@ FAULTS = {
     "line 5: expected 2 cells, found 1": CLEAN + "one\n",
     "line 5: 'label' is empty": CLEAN + "one,\n",
     "line 5: a quotation mark is unmatched": CLEAN + '"one,a\ntwo,b\n',
-    "a spreadsheet": b"PK\x03\x04\x14\0",
-    "compressed": gzip.compress(CLEAN.encode()),
+    "a spreadsheet": zipped("[Content_Types].xml"),
+    "unpack the one that you want": zipped("train.csv", "test.csv"),
+    "compressed, and damaged": gzip.compress(CLEAN.encode())[:-4],
+    "is JSON": '{"text": "a", "label": "b"}\n',
+    "a Parquet": b"PAR1\x15\x04",
+    "give --no-header": "ham\tsee you\n",
     "not a text file": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
 }
 
@@ -89,6 +115,88 @@ FAULTS = {
 def test_a_fault_is_named_with_its_file(read, message):
     with pytest.raises(ValueError, match=f"in.csv.*{message}"):
         read(FAULTS[message])
+
+
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.parametrize("code", ["utf-8", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("last", ["é", "£20", "it’s “fine” – …", "plain\x1b[0m"])
+def test_one_odd_character_at_the_end_of_a_long_file(read, code, last):
+    assert read(("text,label\n" + f"{'plain ' * 50},a\n" * 1000 + f"{last},b").encode(code))[0][-1] == last
+
+
+def test_another_encoding_is_an_option(read):
+    content = "text,label\nпривет,да\n".encode("cp1251")
+    assert read(content, encoding="cp1251") == [["привет"], ["да"]]
+    with pytest.raises(ValueError, match="needs another --encoding"):
+        read(content, encoding="utf-8")
+
+
+def test_a_compressed_file_has_a_limit(read, monkeypatch):
+    monkeypatch.setattr(text, "MAX_UNPACKED_BYTES", 10)
+    with pytest.raises(ValueError, match="limit of 10 bytes"):
+        read(gzip.compress(CLEAN.encode()))
+
+
+def test_stray_quotes_do_not_join_tabbed_rows(read):
+    with pytest.warns(UserWarning, match="line 2 would join whole rows"):
+        assert read('text\tlabel\n"no\ta\nyes\tb\n12"\tc\n') == [['"no', "yes", '12"'], ["a", "b", "c"]]
+
+
+@pytest.mark.parametrize("content", ["label,text,,\na,one,,\nb,two,x,\n", "label,text\na,one,x\nb,two,x\n"])
+def test_unnamed_columns_are_left_out_with_a_warning(read, content):
+    with pytest.warns(UserWarning, match="columns without a name"):
+        assert read(content) == [["one", "two"], ["a", "b"]]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("content", "columns", "header"),
+    [
+        ('a\tsix, by the gate\nb\t"win\n', "21", False),
+        ('"a","x","six, by the gate"\n"b","y","""win"\n', "31", False),
+        ('a six, by the gate\nb "win\n', "21", False),
+        ('v1;v2\na;six, by the gate\nb;"""win"\n', "21", True),
+        ('label;v2\na;six, by the gate\nb;"""win"\n', ["2"], True),
+        ('__label__a six, by the gate\n\n"win __label__b\n', [], True),
+    ],
+)
+def test_texts_without_the_usual_header(saved, content, columns, header):
+    assert read_labelled(saved(content), *columns, header=header) == (
+        ["six, by the gate", '"win'],
+        ["a", "b"],
+    )
+
+
+def test_a_row_that_is_taken_for_the_header_is_reported(saved):
+    with pytest.warns(UserWarning, match="see --no-header"):
+        assert read_labelled(saved("a,one\nb,two\na,three\n"), "2", "1")[0] == ["two", "three"]
+
+
+def test_slips_in_labels_and_texts(saved):
+    with pytest.warns(UserWarning, match="differ only in case.*'SPAM' and 'spam'"):
+        assert read_labelled(saved("text,label\na,spam\nb,SPAM\n"))[1] == ["spam", "SPAM"]
+    with pytest.raises(ValueError, match="every text is empty"):
+        read_labelled(saved("text,label\n,a\n,b\n"))
+    with pytest.raises(ValueError, match="line 2 has no __label__"):
+        read_labelled(saved("__label__a one\ntwo\n"))
+    with pytest.raises(ValueError, match="2 columns, so there is no column 3"):
+        read_labelled(saved("a,one two three\n"), "3", "1", header=False)
+
+
+@pytest.mark.parametrize("delimiter", ["\t", "::", ",", ";", " "])
+def test_ratings_without_a_header(saved, delimiter):
+    ratings = read_ratings(
+        saved("7|031|4.5|900\n8|31|2|901\n".replace("|", delimiter)), *[None] * 3, header=False
+    )
+    assert [column.tolist() for column in ratings] == [[7, 8], ["031", "31"], [4.5, 2]]
+
+
+def test_a_few_rows_without_a_rating_are_left_out(saved):
+    gaps = "user,item,rating\n1,1,\n2,2,NA\n3,3\n"
+    with pytest.warns(UserWarning, match="3 of 7 rows have no value for 'rating', as in line 2"):
+        assert read_ratings(saved(gaps + "4,4,5\n" * 4), None, None, None).users.tolist() == [4] * 4
+    with pytest.raises(ValueError, match="3 of 4 rows"):
+        read_ratings(saved(gaps + "4,4,5\n"), None, None, None)
 
 
 def test_numbers(read):

@@ -42,8 +42,10 @@ def read(tmp_path, content):
         SAMPLE.expandtabs(),
         SAMPLE.replace("é", "e\u0301"),
         SAMPLE.replace("\n2\t", "\n2-3\tdon't" + "\t_" * 8 + "\n1.1\tgone" + "\t_" * 8 + "\n2\t"),
+        '# global.columns = UPOS ID FORM\nPUNCT\t1\t"\nNOUN\t2\tCafé\nSYM\t3\t#\n\nSYM\t1\t_\nPART\t2\t’s\n',
+        '# global.columns = FORM UPOS\n"\tPUNCT\nCafé\tNOUN\n#\tSYM\n\n# a comment\n_\tSYM\n’s\tPART\n',
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_files_as_people_save_them_read_alike(tmp_path, content):
     assert read(tmp_path, content) == EXPECTED
@@ -53,12 +55,13 @@ def test_files_as_people_save_them_read_alike(tmp_path, content):
     ("content", "message"),
     [
         ("# only a comment\n", "has no sentences"),
+        ("# global.columns = ID FORM\n", "line 1: global.columns has no UPOS"),
         ("word,tag\n", "line 1: expected the 10 tab-separated columns"),
         (SAMPLE.replace("3\t#", "4\t#"), "line 4: expected the id 3, found '4'"),
         (SAMPLE.replace("NOUN", "_"), "line 3: the word 'Café' has no UPOS tag"),
         (SAMPLE.replace("Café", ""), "line 3: the word, in column 2, is empty"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_broken_file_is_refused_with_its_line(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
