@@ -13,6 +13,10 @@ from storage import Store, StoreError, export_vectors, import_vectors
 from storage.vectors import FORMATS
 
 PROGRAM = "python -m storage"
+_IMPORT_OPTIONS = (
+    *("format", "dim", "dtype", "key_type", "key_file", "member"),
+    *("header", "key_column", "value_columns", "encoding", "replace"),
+)
 
 
 def _size(count: float) -> str:
@@ -51,9 +55,9 @@ def _info(options: argparse.Namespace) -> None:
 
 def _import(options: argparse.Namespace) -> None:
     os.stat(options.file)  # A mistyped name should not leave a new, empty store.
-    names = ("format", "dim", "dtype", "key_type", "key_file", "member", "replace")
+    chosen = {name: getattr(options, name) for name in _IMPORT_OPTIONS}
     with Store(options.store) as store:
-        print(import_vectors(store, options.table, options.file, **{n: getattr(options, n) for n in names}))
+        print(import_vectors(store, options.table, options.file, **chosen))
 
 
 def _export(options: argparse.Namespace) -> None:
@@ -103,15 +107,23 @@ def _parser() -> argparse.ArgumentParser:
 
     option = command(_import, "read a word-vector file into a new table", "table", "file")
     option("--format", choices=FORMATS, help="(default: told from the content)")
-    option("--dim", type=int, help="values in a row, for text whose keys end in numbers")
+    option("--dim", type=int, help="values in a row, for text whose keys are or end in numbers")
     option("--dtype", choices=("float16", "float32", "float64"), default="float32", help="(default: float32)")
-    option("--key-type", choices=("str", "int"), help="(default: str, or int for an array's row numbers)")
-    option("--key-file", metavar="FILE", help="the keys of a .npy array, one on each line")
-    option("--member", metavar="NAME", help="which file of a zip archive to read")
+    option(
+        "--key-type",
+        choices=("str", "int"),
+        help="(default: str, or int for row numbers and stored integers)",
+    )
+    option("--key-file", metavar="FILE", help="the keys of a matrix that has none, one on each line")
+    option("--member", metavar="NAME", help="which file of an archive, or which matrix, to read")
+    option("--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns")
+    option("--key-column", metavar="COLUMN", help="a name, or a number from 1")
+    option("--value-columns", metavar="COLUMN", nargs="+", default=(), help="names, globs or numbers from 1")
+    option("--encoding", help="of text, such as cp1252 (default: UTF-8, or UTF-16 with a byte-order mark)")
     option("--replace", action="store_true", help="replace a table of the same name")
 
     option = command(_export, "write a table to a word-vector file", "table", "file")
-    option("--format", choices=FORMATS, help="(default: by the name, word2vec unless .bin or .npy)")
+    option("--format", choices=FORMATS, help="(default: the one that the suffix names, or else word2vec)")
 
     option = command(_nearest, "list the rows most similar to a key's, by cosine", "table", "key")
     option("-k", type=int, default=10, help="how many (default: 10)")
@@ -124,17 +136,24 @@ def _parser() -> argparse.ArgumentParser:
 def _complaint(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
-    message = error.args[0] if isinstance(error, KeyError) else str(error)
-    # The library's messages name its keywords. Here those are options.
+    return _with_flags(error.args[0] if isinstance(error, KeyError) else str(error))
+
+
+def _with_flags(message: str) -> str:
+    """The library's messages name its keywords. Here those are options."""
     message = message.replace("replace=True", "`replace`")
-    return re.sub(r"`(dim|member|replace|key_file)`", lambda name: "--" + name[1].replace("_", "-"), message)
+    message = message.replace("`header=True`", "--header").replace("`header=False`", "--no-header")
+    keyword = rf"`({'|'.join(_IMPORT_OPTIONS)})`"
+    return re.sub(keyword, lambda name: "--" + name[1].replace("_", "-"), message)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
+            warnings.showwarning = lambda text, *_, **__: print(
+                f"warning: {_with_flags(str(text))}", file=sys.stderr
+            )
             options.function(options)
     except KeyboardInterrupt:
         print(f"{PROGRAM}: interrupted", file=sys.stderr)
@@ -142,7 +161,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As under `| head`. Python's last flush must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (OSError, ValueError, KeyError, StoreError) as error:
+    except (OSError, ValueError, KeyError, ImportError, StoreError) as error:
         print(f"{PROGRAM}: error: {_complaint(error)}", file=sys.stderr)
         return 1
     return 0

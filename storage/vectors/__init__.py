@@ -1,4 +1,4 @@
-"""Word-vector files: GloVe, word2vec text and binary, fastText `.vec`, and `.npy`."""
+"""Word-vector files: GloVe, word2vec, CSV, Parquet, and arrays from NumPy or safetensors."""
 
 from storage.vectors.exporting import export_vectors
 from storage.vectors.formats import FORMATS

@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,18 +9,19 @@ import numpy as np
 from storage.vectors.formats import (
     CHUNK_BYTES,
     MAX_LINE_BYTES,
+    Batches,
     Contents,
     MalformedError,
     check_dim,
     decode_key,
     excerpt,
 )
-from storage.vectors.streams import Stream, whole_lines
+from storage.vectors.streams import Stream
 
 NPY_MAGIC = b"\x93NUMPY"
 
 
-def read_records(stream: Stream, dim: int) -> Iterator[tuple[list[str], np.ndarray]]:
+def read_records(stream: Stream, dim: int) -> Batches:
     """A record is a key, a space, `dim` little-endian float32 values, and perhaps a newline."""
     size, rest, count = 4 * dim, b"", 0
     while chunk := stream.read(CHUNK_BYTES):
@@ -44,8 +44,8 @@ def read_records(stream: Stream, dim: int) -> Iterator[tuple[list[str], np.ndarr
         )
 
 
-def read_npy(stream: Stream, key_stream: Stream | None) -> Contents:
-    """The rows of a 2-D array, under the lines of `key_stream` or else under their numbers."""
+def read_npy_header(stream: Stream) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, whether the array is in Fortran order, and the type."""
     headers = np.lib.format
     file: Any = stream
     try:
@@ -53,24 +53,28 @@ def read_npy(stream: Stream, key_stream: Stream | None) -> Contents:
         if major > 1 and int.from_bytes(stream.peek(4), "little") > MAX_LINE_BYTES:
             raise ValueError("it is too long")
         read_header = headers.read_array_header_1_0 if major == 1 else headers.read_array_header_2_0
-        shape, by_columns, dtype = read_header(file)
+        return read_header(file)
     except Exception as error:  # NumPy lets several kinds through from Python's parser.
         raise MalformedError(f"the .npy header cannot be read: {error}") from error
+
+
+def read_npy(stream: Stream) -> Contents:
+    shape, by_columns, dtype = read_npy_header(stream)
     if len(shape) != 2 or shape[0] < 0 or dtype.kind not in "fiu":
         raise MalformedError(f"expected a 2-D array of numbers, found shape {shape} and type {dtype}")
     count, dim = shape
     check_dim(dim)
-    blocks = (_column_major if by_columns and count else _row_major)(stream, count, dim, dtype)
-    return Contents("npy", dim, count, _with_keys(blocks, key_stream, count))
+    blocks = (_column_major if by_columns and count else row_major)(stream, count, dim, dtype)
+    return Contents("npy", dim, count, ((None, rows) for rows in blocks), key_type=None)
 
 
 def _cut_short(count: int) -> MalformedError:
     return MalformedError(f"the file is cut short: it does not hold the {count:,} rows that it declares")
 
 
-def _row_major(stream: Stream, count: int, dim: int, dtype: np.dtype) -> Iterator[np.ndarray]:
+def row_major(stream: Stream, count: int, dim: int, dtype: np.dtype) -> Iterator[np.ndarray]:
     row_bytes = dim * dtype.itemsize
-    step = CHUNK_BYTES // row_bytes
+    step = CHUNK_BYTES // row_bytes or 1
     for start in range(0, count, step):
         size = min(step, count - start) * row_bytes
         if len(data := stream.read(size)) < size:
@@ -89,24 +93,3 @@ def _column_major(stream: Stream, count: int, dim: int, dtype: np.dtype) -> Iter
         step = CHUNK_BYTES // (dim * dtype.itemsize)
         for start in range(0, count, step):
             yield np.array(array[start : start + step], order="C")
-
-
-def _with_keys(
-    blocks: Iterator[np.ndarray], key_stream: Stream | None, count: int
-) -> Iterator[tuple[Any, np.ndarray]]:
-    lines = _key_lines(key_stream) if key_stream else iter(())
-    done = 0
-    for rows in blocks:
-        keys = list(islice(lines, len(rows))) if key_stream else np.arange(done, done + len(rows))
-        done += len(keys)
-        if len(keys) < len(rows):
-            raise MalformedError(f"the array has {count:,} rows, but the key file has {done:,} lines")
-        yield keys, rows
-    if extra := sum(map(bool, lines)):
-        raise MalformedError(f"the array has {count:,} rows, but the key file has {count + extra:,} lines")
-
-
-def _key_lines(stream: Stream) -> Iterator[str]:
-    for data, end in whole_lines(stream):
-        for line in data[: end - 1].split(b"\n"):
-            yield decode_key(line.removesuffix(b"\r"))

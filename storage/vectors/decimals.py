@@ -12,7 +12,7 @@ from storage.jit import kernel
 
 _POWERS = np.array([float(10**n) for n in range(64)])
 _SIGNS = np.array([1.0, -1.0])
-_TAB, _NEWLINE, _RETURN, _SPACE, _PLUS, _MINUS, _POINT, _ZERO, _E = b"\t\n\r +-.0e"
+_TAB, _NEWLINE, _RETURN, _SPACE, _PLUS, _MINUS, _POINT, _ZERO, _E, _QUOTE = b'\t\n\r +-.0e"'
 # Unsigned positions spare each read Numba's test for a negative index.
 _U = np.uint64
 _I: Any = np.int64  # Python's `int` would leave an unsigned value unsigned in a kernel.
@@ -31,7 +31,10 @@ def _digit(byte: int) -> np.uint64:
 def parse_lines(
     text: np.ndarray,
     start: int,
+    separator: int,
+    keyed: bool,
     padded: bool,
+    quoted: bool,
     rows: np.ndarray,
     keys: np.ndarray,
     offsets: np.ndarray,
@@ -39,22 +42,27 @@ def parse_lines(
 ) -> tuple[int, int]:
     """Appends lines of the form "key number number ..." to `rows` and `keys`, up to the first unusual one.
 
+    The arguments from `separator` to `quoted` are the fields of `text.Dialect`.
     `text` must end with a newline, which stops every scan, and `keys` must be as long as `text`.
     Returns the position of the first unread line and the new count of rows.
     """
     single = rows.itemsize == 4
+    # Spaces and tabs stand for each other between values, but only a tab ends the key of a tabbed file.
+    one, other = (_SPACE, _TAB) if separator <= _SPACE else (separator, separator)
     while start < len(text) and count < len(rows):
         at, key_end = _U(start), offsets[count]
-        while text[at] > _SPACE:
-            keys[key_end] = text[at]
-            key_end += 1
-            at += _ONE
-        if at == _U(start):
-            return start, count
-        for column in range(rows.shape[1]):
-            if text[at] != _SPACE and text[at] != _TAB:
+        if keyed:
+            while text[at] >= _SPACE and text[at] != separator:
+                keys[key_end] = text[at]
+                key_end += 1
+                at += _ONE
+            if at == _U(start) or text[at - _ONE] == _SPACE or (quoted and text[start] == _QUOTE):
                 return start, count
-            at += _ONE
+        for column in range(rows.shape[1]):
+            if keyed or column:
+                if text[at] != one and text[at] != other:
+                    return start, count
+                at += _ONE
             while padded and (text[at] == _SPACE or text[at] == _TAB):
                 at += _ONE
             negative = _U(text[at] == _MINUS)

@@ -4,38 +4,46 @@ from __future__ import annotations
 
 import os
 import re
-from contextlib import ExitStack
-from itertools import chain, pairwise
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from storage.vectors.decimals import MAX_NUMBER_BYTES, format_rows
+from storage.vectors.decimals import MAX_NUMBER_BYTES
 from storage.vectors.formats import (
     MAX_DIM,
     MAX_LINE_BYTES,
     STRAY_VALUE,
+    Batches,
     check_format,
     encode_key,
     excerpt,
-    key_file_of,
     progress_bar,
 )
-from storage.vectors.streams import COMPRESSED_SUFFIXES, replacing
+from storage.vectors.streams import COMPRESSED_SUFFIXES
+from storage.vectors.writers import WRITERS, Header
 
 if TYPE_CHECKING:
     from storage import Table
 
 _BATCH_VALUES = 1 << 18
 _MAX_KEY_BYTES = MAX_LINE_BYTES - MAX_DIM * MAX_NUMBER_BYTES
+# The csv module reads no longer cell, and in an .npz file every key takes the room of the longest.
+_LOWER_KEY_LIMITS = {"csv": 131_072, "tsv": 131_072, "npz": 4096}
 # What each format's readers would take for the end of the key.
 _FORBIDDEN = {
     "word2vec": re.compile(rb"[ \n]|" + STRAY_VALUE.pattern),
     "word2vec-binary": re.compile(rb"[ \n]"),
     "glove": re.compile(rb"\n|" + STRAY_VALUE.pattern),
-    "npy": re.compile(rb"[\r\n]"),
+    **dict.fromkeys(("npy", "csv", "tsv", "safetensors"), re.compile(rb"[\r\n]")),
+    "npz": re.compile(rb"\0\Z"),
 }
+_BY_SUFFIX = {
+    ".bin": "word2vec-binary",
+    **{f".{format}": format for format in ("npy", "csv", "tsv", "parquet", "npz", "safetensors")},
+}
+_OTHER_SUFFIXES = re.compile(r"\.(7z|arrow|feather|h5|hdf5|jsonl?|kv|pickle|pkl|pth?|tar|tgz|xlsx?|zst)")
 
 
 def export_vectors(
@@ -47,8 +55,9 @@ def export_vectors(
     the format cannot hold is an error. A final `.gz`, `.bz2`, `.xz` or `.zip` compresses the file.
 
     Args:
-        format: "word2vec", "word2vec-binary", "glove" or "npy". The default is "word2vec-binary" for
-            `.bin`, "npy" for `.npy`, and otherwise "word2vec". The keys of `x.npy` go to `x.keys.txt`.
+        format: "word2vec", "word2vec-binary", "glove", "npy", "csv", "tsv", "parquet", "npz" or
+            "safetensors". The default is the one that the suffix names, "word2vec-binary" for `.bin`, and
+            otherwise "word2vec". The keys of `x.npy` go to `x.keys.txt`.
         progress: Whether to show a bar. By default, only on a terminal.
     """
     check_format(format)
@@ -61,27 +70,16 @@ def export_vectors(
         raise ValueError("the word2vec-binary format holds float32; export float64 rows as text or .npy")
     if format == "glove" and not count:
         raise ValueError("the glove format has no header, so it cannot hold an empty table")
+    if format in ("parquet", "npz", "safetensors") and path.suffix.lower() in COMPRESSED_SUFFIXES:
+        raise ValueError(f"a {format} file cannot be read once compressed; leave {path.suffix} off its name")
+    header = Header(format, count, dim, dtype, has_integer_keys=table.key_type == "int")
 
-    with ExitStack() as stack:
-        bar = stack.enter_context(progress_bar(progress, path.name, count, " rows"))
-        key_file = stack.enter_context(replacing(key_file_of(path))) if format == "npy" else None
-        file = stack.enter_context(replacing(path))
-        if format == "npy":
-            header = {"descr": dtype.str, "fortran_order": False, "shape": (count, dim)}
-            np.lib.format.write_array_header_1_0(file, header)
-        elif format != "glove":
-            file.write(b"%d %d\n" % (count, dim))
-
+    def batches() -> Batches:
         written = 0
-        for batch_keys, rows in table.batches(min(_BATCH_VALUES // dim, 1 << 14)):
-            keys = [encode_key(key) for key in batch_keys]
-            _check_keys(keys, format, starts_file=written == 0 and format in ("glove", "npy"))
-            if key_file is not None:
-                key_file.write(b"".join(key + b"\n" for key in keys))
-                file.write(rows.astype(dtype, copy=False).tobytes())
-            else:
-                vectors = _packed(rows) if format == "word2vec-binary" else _spelled(rows)
-                file.write(b"".join(chain.from_iterable(zip(keys, vectors, strict=True))))
+        for keys, rows in table.batches(min(_BATCH_VALUES // dim, 1 << 14)):
+            encoded = [encode_key(key) for key in keys]
+            _check_keys(encoded, format, starts_file=written == 0 and format in ("glove", "npy"))
+            yield encoded, rows
             written += len(keys)
             bar.update(len(keys))
         if written != count:
@@ -89,41 +87,35 @@ def export_vectors(
                 f"the table went from {count:,} to {written:,} rows during the export; "
                 "export from a read-only Store or a snapshot while training goes on"
             )
+
+    with progress_bar(progress, path.name, count, " rows") as bar:
+        WRITERS[format](path, header, batches())
     return count
 
 
 def _format_of(path: Path) -> str:
     inner = Path(path.stem) if path.suffix.lower() in COMPRESSED_SUFFIXES else path
-    return {".bin": "word2vec-binary", ".npy": "npy"}.get(inner.suffix.lower(), "word2vec")
+    suffix = inner.suffix.lower()
+    if _OTHER_SUFFIXES.fullmatch(suffix):
+        warnings.warn(
+            f"{suffix} files cannot be written, so {path} is word2vec text; see `format`", stacklevel=3
+        )
+    return _BY_SUFFIX.get(suffix, "word2vec")
 
 
 def _check_keys(keys: list[bytes], format: str, *, starts_file: bool) -> None:
     def refuse(key: bytes, reason: str) -> ValueError:
         return ValueError(f"the {format} format cannot hold the key {excerpt(key)}: {reason}")
 
+    limit, forbidden = _LOWER_KEY_LIMITS.get(format, _MAX_KEY_BYTES), _FORBIDDEN.get(format)
     for key in keys:
-        if len(key) > _MAX_KEY_BYTES:
-            raise refuse(key, f"it is longer than {_MAX_KEY_BYTES:,} bytes")
-        if found := _FORBIDDEN[format].search(key):
+        if len(key) > limit:
+            raise refuse(key, f"it is longer than {limit:,} bytes")
+        if format == "parquet" and key.decode(errors="ignore").encode() != key:
+            raise refuse(key, "it is not UTF-8")
+        if forbidden and (found := forbidden.search(key)):
             able = [other for other, pattern in _FORBIDDEN.items() if not pattern.search(key)]
             advice = f"; {' or '.join(able)} can" if able else ""
             raise refuse(key, f"it contains {excerpt(found[0])}{advice}")
     if starts_file and keys and keys[0].startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")):
         raise refuse(keys[0], "at the start of a file it would be read as a byte-order mark")
-
-
-def _packed(rows: np.ndarray) -> list[bytes]:
-    return [b" %b\n" % row.tobytes() for row in rows.astype("<f4", copy=False)]
-
-
-def _spelled(rows: np.ndarray) -> list[bytes]:
-    def slowly(row: np.ndarray) -> bytes:
-        return f" {' '.join(map(str, row))}\n".encode()
-
-    if rows.dtype == np.float64:
-        return [slowly(row.tolist()) for row in rows]
-    rows = np.array(rows, np.float32, order="C")
-    text, ends = np.empty(rows.size * MAX_NUMBER_BYTES + len(rows), np.uint8), np.empty(len(rows), np.int64)
-    format_rows(rows, text, ends)
-    spans = pairwise([0, *ends.tolist()])
-    return [text[start:end].tobytes() or slowly(row) for row, (start, end) in zip(rows, spans, strict=True)]

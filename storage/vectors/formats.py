@@ -1,17 +1,18 @@
 """What the readers and the writers agree on: format names, limits, and the shape of a batch."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-FORMATS = ("word2vec", "word2vec-binary", "glove", "npy")
+FORMATS = ("word2vec", "word2vec-binary", "glove", "npy", "csv", "tsv", "parquet", "npz", "safetensors")
 MAX_DIM = 65_536
 MAX_LINE_BYTES = 4 << 20
 CHUNK_BYTES = 2 << 20
+MAX_MEMBERS = 10_000  # Files in a tar archive, or arrays in an .npz or safetensors file.
 
 # A key may hold spaces and numbers ("windows 95", "web 2.0"). One with a field like 0.418 is far
 # more likely a line with too many values.
@@ -22,6 +23,26 @@ class MalformedError(ValueError):
     """A fault in a file's content. `import_vectors` adds the file's name."""
 
 
+Batches = Iterator[tuple[Any, np.ndarray]]
+
+
+@dataclass
+class Options:
+    """What the caller of `import_vectors` has settled, and the warnings that the readers have for them."""
+
+    format: str | None
+    dim: int | None
+    precision: np.dtype  # What text is parsed to.
+    key_type: str | None
+    has_key_file: bool
+    member: str | None
+    header: bool | None
+    key_column: str | int | None
+    value_columns: Sequence[str | int]
+    encoding: str | None
+    warnings: list[str] = field(default_factory=list)
+
+
 @dataclass
 class Contents:
     """A recognised file. `batches` yields (keys, rows), the keys in any form that a bulk load takes."""
@@ -29,7 +50,8 @@ class Contents:
     format: str
     dim: int
     declared: int | None
-    batches: Iterator[tuple[Any, np.ndarray]]
+    batches: Batches
+    key_type: str | None = "str"  # None if the file has no keys; those in `batches` then mean nothing.
 
 
 def check_format(format: str | None) -> None:
@@ -48,6 +70,11 @@ def decode_key(key: bytes) -> str:
 
 def encode_key(key: str | int) -> bytes:
     return str(key).encode("utf-8", "surrogateescape")
+
+
+def listing(names: Sequence[str]) -> str:
+    shown = ", ".join(repr(name[:60]) for name in names[:20]) or "nothing"
+    return shown + f" and {len(names) - 20:,} more" * (len(names) > 20)
 
 
 def excerpt(text: bytes) -> str:

@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 import time
 import warnings
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from storage.backend import PackedKeys, importing
-from storage.vectors.binary import NPY_MAGIC
-from storage.vectors.formats import (
-    MAX_DIM,
-    MalformedError,
-    check_format,
-    decode_key,
-    key_file_of,
-    progress_bar,
-)
+from storage.backend import importing
+from storage.vectors.formats import MAX_DIM, MalformedError, Options, check_format, key_file_of, progress_bar
+from storage.vectors.keys import read_key_file, typed_keys, with_keys
 from storage.vectors.recognising import recognise
-from storage.vectors.streams import as_utf8, unpacked
+from storage.vectors.unpacking import unpacked
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -71,6 +65,10 @@ def import_vectors(
     key_type: str | None = None,
     key_file: str | os.PathLike[str] | None = None,
     member: str | None = None,
+    header: bool | None = None,
+    key_column: str | int | None = None,
+    value_columns: str | Sequence[str | int] = (),
+    encoding: str | None = None,
     replace: bool = False,
     progress: bool | None = None,
 ) -> ImportReport:
@@ -79,15 +77,20 @@ def import_vectors(
     The table appears whole or not at all. Of rows with the same key, the first is kept.
 
     Args:
-        format: "word2vec" (also fastText's `.vec`), "word2vec-binary", "glove" or "npy". By default it
-            is told from the content, as gzip, bz2, xz and zip always are.
-        dim: The number of values in a row, for text whose keys end in numbers.
+        format: "word2vec" (also fastText's `.vec`), "word2vec-binary", "glove", "npy", "csv", "tsv",
+            "parquet", "npz" or "safetensors". By default it is told from the content, as gzip, bz2, xz,
+            zip and tar always are.
+        dim: The number of values in a row, for text whose keys are numbers or end in them.
         dtype: The table's type.
-        key_type: "str", or "int" for keys that are whole numbers. The default is "int" only for an array
-            without a key file, whose keys are its row numbers.
-        key_file: The keys of a `.npy` array, one on each line. For `x.npy` the default is `x.keys.txt`,
-            if that exists.
-        member: Which file of a zip archive to read, if it holds several.
+        key_type: "str", or "int" for keys that are whole numbers. The default is "int" for row numbers,
+            for keys that the file stores as integers, and for a CSV column `id` of integers.
+        key_file: The keys of a matrix that has none, one on each line. Without it they are the row
+            numbers. For `x.npy` the default is `x.keys.txt`, if that exists.
+        member: Which file of an archive to read, or which matrix of an `.npz` or safetensors file.
+        header: Whether text starts with a row of column names. By default it is told from the content.
+        key_column: The name of the column or array that holds the keys, or the column's number from 1.
+        value_columns: The columns that hold the values: names, globs such as "dim_*", or numbers from 1.
+        encoding: Of text and of the key file. The default is UTF-8, or UTF-16 after its byte-order mark.
         replace: Allows `name` to exist already.
         progress: Whether to show a bar. By default, only on a terminal.
     """
@@ -96,34 +99,54 @@ def import_vectors(
         raise ValueError(f'key_type must be "str" or "int", not {key_type!r}')
     if dim is not None and not 1 <= dim <= MAX_DIM:
         raise ValueError(f"dim must be from 1 to {MAX_DIM:,}, not {dim}")
+    try:
+        encoding = encoding and codecs.lookup(encoding).name
+    except LookupError:
+        raise ValueError(f"the encoding {encoding!r} is unknown") from None
     path, dtype, started = Path(path), np.dtype(dtype), time.perf_counter()
+    options = Options(
+        format=format,
+        dim=dim,
+        precision=np.dtype(np.float64 if dtype == np.float64 else np.float32),
+        key_type=key_type,
+        has_key_file=key_file is not None,
+        member=member,
+        header=header,
+        key_column=key_column,
+        value_columns=[value_columns] if isinstance(value_columns, str) else value_columns,
+        encoding=encoding,
+    )
     count = not_finite = 0
     try:
         with ExitStack() as stack:
             file = stack.enter_context(open(path, "rb"))
-            stream = stack.enter_context(unpacked(file, member))
-            if key_file is None and stream.peek(len(NPY_MAGIC)) == NPY_MAGIC and key_file_of(path).exists():
+            contents = stack.enter_context(recognise(file, options))
+            batches, own_type = contents.batches, contents.key_type
+            if key_file is None and contents.format == "npy" and key_file_of(path).exists():
                 key_file = key_file_of(path)
-            key_stream = None
             if key_file is not None:
-                key_stream = as_utf8(stack.enter_context(unpacked(stack.enter_context(open(key_file, "rb")))))
-            precision = np.dtype(np.float64 if dtype == np.float64 else np.float32)
-            contents = recognise(stream, format=format, dim=dim, dtype=precision, key_stream=key_stream)
-            key_type = key_type or ("int" if contents.format == "npy" and key_file is None else "str")
+                if own_type is not None:
+                    raise MalformedError("`key_file` goes with a .npy array or another matrix without keys")
+                key_stream = stack.enter_context(unpacked(stack.enter_context(open(key_file, "rb"))))
+                batches, own_type = with_keys(batches, read_key_file(key_stream, options)), "str"
+            key_type = key_type or own_type or "int"
+            batches = typed_keys(batches, key_type, options, numbered=own_type is None)
 
             size = os.fstat(file.fileno()).st_size if file.seekable() else None
             bar = stack.enter_context(progress_bar(progress, path.name, size, "B" if size else " rows"))
             with importing(
                 store, name, contents.dim, key_type=key_type, dtype=dtype, replace=replace
             ) as load:
-                for batch_keys, rows in contents.batches:
+                for batch_keys, rows in batches:
                     rows, faulty = _cast(rows, dtype, count)
-                    load.add(_as_integers(batch_keys) if key_type == "int" else _as_strings(batch_keys), rows)
+                    load.add(batch_keys, rows)
                     count, not_finite = count + len(rows), not_finite + faulty
                     bar.update((file.tell() if size else count) - bar.n)
                 if contents.declared and not count:
                     raise MalformedError(f"the header declares {contents.declared:,} rows, but none follow")
                 # Before the commit, so that a program that makes warnings errors gets no table.
+                for message in options.warnings:
+                    warnings.warn(f"{path}: {message}", stacklevel=2)
                 if contents.declared not in (None, count):
                     message = f"{path} holds {count:,} rows, but its header declares {contents.declared:,}"
                     warnings.warn(message, stacklevel=2)
@@ -151,19 +174,3 @@ def _cast(rows: np.ndarray, dtype: np.dtype, rows_before: int) -> tuple[np.ndarr
     for row, column in np.argwhere(np.isfinite(rows) & ~finite)[:1]:
         raise MalformedError(f"row {rows_before + row + 1:,}: {rows[row, column]} is too large for {dtype}")
     return cast, int((~finite.all(axis=1)).sum())
-
-
-def _as_strings(keys: Any) -> Any:
-    return list(map(str, keys.tolist())) if isinstance(keys, np.ndarray) else keys
-
-
-def _as_integers(keys: Any) -> np.ndarray:
-    if isinstance(keys, np.ndarray):
-        return keys
-    if isinstance(keys, PackedKeys):
-        data = keys.data.tobytes()
-        keys = [decode_key(data[start:end]) for start, end in pairwise(keys.offsets.tolist())]
-    for key in keys:
-        if not (len(key) <= 21 and key.removeprefix("-").isdecimal() and -(2**63) <= int(key) < 2**64):
-            raise MalformedError(f"the key {key[:60]!r} is not a 64-bit integer")
-    return np.array([int(key) % 2**64 for key in keys], np.uint64).view(np.int64)

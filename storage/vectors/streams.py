@@ -1,36 +1,22 @@
-"""Bytes in and out: compression, archives, text encodings, and files that appear whole or not at all."""
+"""Bytes in and out: streams, text encodings, lines, and files that appear whole or not at all."""
 
 import bz2
 import codecs
 import errno
 import gzip
 import lzma
+import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO, Any
 
 from storage.drafts import drafting
 from storage.vectors.formats import CHUNK_BYTES, MAX_LINE_BYTES, MalformedError
 
-_DECOMPRESSORS: dict[tuple[bytes, ...], Callable[..., Any]] = {
-    (b"\x1f\x8b\x08",): gzip.open,
-    tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): bz2.open,
-    (b"\xfd7zXZ\x00",): lzma.open,
-}
-_UNSUPPORTED = {
-    b"\x28\xb5\x2f\xfd": "this is a Zstandard file; unpack it first",
-    b"7z\xbc\xaf\x27\x1c": "this is a 7-Zip archive; unpack it first",
-    b"\xba\x16\x4f\x2f": "this is a fastText model, not a word2vec .bin; import its .vec file instead",
-    b"version https://git-lfs": "this is a Git LFS pointer; `git lfs pull` fetches the file itself",
-    **{
-        bytes([0x80, protocol, opcode]): "this is a pickle; in gensim, write it with save_word2vec_format"
-        for protocol, opcode in ((2, ord("c")), (3, ord("c")), (4, 0x95), (5, 0x95))
-    },
-}
-_MAX_LAYERS = 3
+_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 
 
 class Stream:
@@ -54,67 +40,29 @@ class Stream:
     def _more(self, size: int) -> bytes:
         try:
             return self._read(size)
-        except (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        except _DAMAGE as error:
             if getattr(error, "errno", None):  # The disk failed; gzip and bz2 set no number.
                 raise
             raise MalformedError(f"the file is damaged or cut short ({error})") from error
 
 
-@contextmanager
-def unpacked(file: IO[bytes], member: str | None = None) -> Iterator[Stream]:
-    """The content of a file that may be compressed or archived, told by its first bytes."""
-    with ExitStack() as stack:
-        stream = Stream(file.read)
-        if stream.peek(4) in (b"PK\x03\x04", b"PK\x05\x06"):
-            stream = Stream(stack.enter_context(_zip_member(file, member)).read)
-        elif member is not None:
-            raise MalformedError(f"this is not a zip archive, so it has no member {member!r}")
-        for _ in range(_MAX_LAYERS):
-            for magic, decompressor in _DECOMPRESSORS.items():
-                if stream.peek(10).startswith(magic):
-                    stream = Stream(stack.enter_context(decompressor(stream, "rb")).read)
-                    break
-        head = stream.peek(263)
-        if head[257:] in (b"ustar\0", b"ustar ") and b"\0" in head[:100]:
-            raise MalformedError("this is a tar archive; unpack it first")
-        for start, complaint in _UNSUPPORTED.items():
-            if head.startswith(start):
-                raise MalformedError(complaint)
-        yield stream
-
-
-def _zip_member(file: IO[bytes], member: str | None) -> IO[bytes]:
-    def is_data(name: str) -> bool:
-        base = PurePosixPath(name).name.upper()
-        return not name.endswith("/") and not base.startswith((".", "README", "LICEN", "COPYING"))
-
-    if not file.seekable():
-        raise MalformedError("a zip archive cannot be read from a pipe")
-    try:
-        archive = zipfile.ZipFile(file)
-        names = archive.namelist()
-        chosen = [name for name in names if (is_data(name) if member is None else name == member)]
-        if len(chosen) != 1:
-            listing = ", ".join(map(repr, names[:20])) or "nothing"
-            absent = "" if member is None else f" has no {member!r}; it"
-            raise MalformedError(f"the archive{absent} holds {listing}: choose one file with `member`")
-        return archive.open(chosen[0])
-    except (zipfile.BadZipFile, OSError, RuntimeError, UnicodeError) as error:
-        raise MalformedError(f"the zip archive is damaged, cut short or locked ({error})") from error
-
-
-def as_utf8(stream: Stream) -> Stream:
-    """Drops a byte-order mark, recodes UTF-16, and turns old Mac line ends into newlines."""
-    if stream.peek(3) == codecs.BOM_UTF8:
-        stream.read(3)
-    elif stream.peek(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        wide, decoder = stream, codecs.getincrementaldecoder("utf-16")()
+def as_utf8(stream: Stream, encoding: str | None) -> Stream:
+    """Recodes text, drops a byte-order mark, and turns old Mac line ends into newlines."""
+    if encoding is None and stream.peek(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        encoding = "utf-16"
+    if encoding is not None:
+        source = stream
+        pieces = codecs.iterdecode(iter(lambda: source.read(CHUNK_BYTES), b""), encoding)
 
         def recode(size: int) -> bytes:
-            data = wide.read(CHUNK_BYTES)
-            return decoder.decode(data, final=len(data) < CHUNK_BYTES).encode()
+            try:
+                return next(pieces, "").encode()
+            except UnicodeError as error:
+                raise MalformedError(f"the text is damaged, or its `encoding` is another ({error})") from None
 
         stream = Stream(recode)
+    if stream.peek(3) == codecs.BOM_UTF8:
+        stream.read(3)
     head = stream.peek(MAX_LINE_BYTES)
     if b"\n" not in head and b"\r" in head:
         return Stream(lambda size: stream.read(size).replace(b"\r", b"\n"))

@@ -53,6 +53,12 @@ def test_a_wrong_count_is_a_warning(cli):
     assert "warning: short.vec holds 1 rows" in cli("import db words short.vec --replace")
 
 
+def test_options_for_columns(cli):
+    Path("t.csv").write_text("gene,1,2,3,4\na,0.5,0,0,0\n")
+    assert "give --no-header" in cli("import db t t.csv")
+    assert cli("import db u t.csv --no-header --key-column 1 --value-columns 2 3").startswith("2 rows of 2")
+
+
 def test_verify_finds_a_flipped_byte(cli):
     assert cli("verify db").startswith("intact; tables: 1, rows: 3")
     path = Path("db/data.mdb")

@@ -1,7 +1,11 @@
+import csv
 import gzip
+import warnings
 
 import numpy as np
+import pyarrow.parquet
 import pytest
+import safetensors.numpy
 
 import storage
 from storage.vectors import FORMATS
@@ -68,6 +72,7 @@ def test_numpy_opens_an_exported_array(store, out):
     assert dict(found) == {"a b": [1, 2], "c": [3, 4]}
 
 
+@pytest.mark.filterwarnings("ignore:.*not UTF-8")
 @pytest.mark.parametrize("format", FORMATS)
 def test_an_odd_key_comes_back_or_is_refused(store, out, format):
     refused = []
@@ -82,7 +87,60 @@ def test_an_odd_key_comes_back_or_is_refused(store, out, format):
             again = storage.import_vectors(store, "again", out / "w", replace=True).table
             assert again.get([key, "last"]).tolist() == [[3, 4], [5, 6]]
     with_spaces = [" ", "a b", "a\nb", "v 0.1234", "a "]
-    assert refused == {"glove": ["a\nb", "v 0.1234"], "npy": ["a\nb", "a\r"]}.get(format, with_spaces)
+    expected = {
+        **dict.fromkeys(("npy", "csv", "tsv", "safetensors"), ("a\nb", "a\r")),
+        "glove": ["a\nb", "v 0.1234"],
+        "parquet": ["caf\udce9"],
+        "npz": [],
+    }
+    assert refused == list(expected.get(format, with_spaces))
+
+
+def opened_by_its_own_library(path):
+    match path.suffix:
+        case ".csv" | ".tsv":
+            with path.open(newline="") as file:
+                _, *lines = csv.reader(file, delimiter="," if path.suffix == ".csv" else "\t")
+            return [line[0] for line in lines], [np.float32(line[1:]) for line in lines]
+        case ".parquet":
+            return pyarrow.parquet.read_table(path).to_pydict().values()
+        case ".npz":
+            with np.load(path) as arrays:
+                return arrays["keys"], arrays["vectors"]
+    arrays = safetensors.numpy.load_file(path)
+    keys = arrays["keys"] if "keys" in arrays else arrays["key_lines"].tobytes().decode().splitlines()
+    return keys, arrays["vectors"]
+
+
+@pytest.mark.parametrize("format", ["csv", "tsv", "parquet", "npz", "safetensors"])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        [7, -(2**63), 2**63 - 1],
+        ["7", "8", "9"],
+        ["0.5", "1.5", "nan"],
+        ['"', 'a,"b"\t', " é "],
+        ["[1, 2]", "a;1", ""],
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_the_name_says_what_is_written_and_keys_keep_their_type(store, out, rng, format, keys, dtype):
+    rows = rng.normal(size=(3, 5)).astype(dtype)
+    storage.export_vectors(filled(store, keys, rows), path := out / f"w.{format}")
+    found = {str(key): list(row) for key, row in zip(*opened_by_its_own_library(path), strict=True)}
+    assert found == dict(zip(map(str, keys), rows.tolist(), strict=True))
+    with warnings.catch_warnings(action="error"):
+        report = storage.import_vectors(store, "again", path)
+    assert (report.format, set(report.table)) == (format, set(keys))
+    np.testing.assert_array_equal(report.table.get(keys), rows)
+
+
+def test_a_name_that_cannot_be_honoured_is_not_passed_over(store, out):
+    table = filled(store, ["a"], np.ones((1, 2)))
+    with pytest.warns(UserWarning, match=".h5 files cannot be written"):
+        storage.export_vectors(table, out / "w.h5")
+    with pytest.raises(ValueError, match="leave .gz off"):
+        storage.export_vectors(table, out / "w.parquet.gz")
 
 
 @pytest.mark.parametrize("name", ["w.vec", "w.npy", "w.bin.gz"])
@@ -97,8 +155,8 @@ def test_what_cannot_be_written_is_named(store, out):
     table = filled(store, ["a"], np.ones((1, 2)))
     with pytest.raises(ValueError, match="holds float32"):
         storage.export_vectors(table, out / "w.bin")
-    with pytest.raises(ValueError, match="format must be one of .*'csv'"):
-        storage.export_vectors(table, out / "w", format="csv")
+    with pytest.raises(ValueError, match="format must be one of .*'json'"):
+        storage.export_vectors(table, out / "w", format="json")
     with pytest.raises(ValueError, match="not a regular file"):
         storage.export_vectors(table, out)
     with pytest.raises(FileNotFoundError, match="absent"):
@@ -107,7 +165,7 @@ def test_what_cannot_be_written_is_named(store, out):
 
 def test_an_empty_table_needs_a_header(store, out):
     table = store.table("words", dim=3)
-    for name in ("w.vec", "w.bin", "w.npy"):
+    for name in ("w.vec", "w.bin", "w.npy", "w.csv", "w.parquet", "w.npz", "w.safetensors"):
         storage.export_vectors(table, out / name)
         report = storage.import_vectors(store, name, out / name)
         assert (report.rows, report.dim) == (0, 3)

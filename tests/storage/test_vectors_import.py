@@ -1,16 +1,20 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
 import os
 import pickle
+import sys
 import tarfile
 import threading
 import zipfile
 from decimal import Decimal
 
 import numpy as np
+import pyarrow.parquet
 import pytest
+import safetensors.numpy
 
 import storage
 from storage.vectors import binary, streams
@@ -38,11 +42,24 @@ def zipped(members):
     return buffer.getvalue()
 
 
-def tarred(content):
+def tarred(members):
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
-        entry = tarfile.TarInfo("words.txt")
-        entry.size = len(content)
-        archive.addfile(entry, io.BytesIO(content))
+        for name, content in members.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def npz(**arrays):
+    np.savez_compressed(buffer := io.BytesIO(), **arrays)
+    return buffer.getvalue()
+
+
+def parquet(columns, metadata=None):
+    pyarrow.parquet.write_table(
+        pyarrow.table(columns, metadata=metadata), buffer := io.BytesIO(), compression="zstd"
+    )
     return buffer.getvalue()
 
 
@@ -66,6 +83,8 @@ def load(store, tmp_path):
     return load
 
 
+CSV = b'word,v1,v2,v3\nthe,0.5,-1.25,3\nof,0.001,2,-0.0\n",",7,8,9\n'
+KEYS, ROWS = list(EXPECTED), np.float32(list(EXPECTED.values()))
 SPELLINGS = {
     "clean": CLEAN,
     "header": b"3 3\n" + CLEAN,
@@ -89,9 +108,30 @@ SPELLINGS = {
     "bz2": bz2.compress(CLEAN),
     "xz": lzma.compress(records(EXPECTED)),
     "zip": zipped({"a/": b"", "a/w.txt": CLEAN, "__MACOSX/a/._w.txt": b"x", "README.md": b"x"}),
+    "tar": tarred({"README": b"x", "a/w.txt.gz": gzip.compress(CLEAN), "a/._w": b"x"}),
+    "minus sign": CLEAN.replace(b"-", "\N{MINUS SIGN}".encode()),
+    "csv": CSV,
+    "csv without a header": CSV.partition(b"\n")[2],
+    "csv with crlf and a mark": b"\xef\xbb\xbf" + CSV.replace(b"\n", b"\r\n"),
+    "csv below a title": b"sep=,\nMy vectors,,,\n,,,\n" + CSV + b",,,\n",
+    "csv files joined": CSV.replace(b"v1,v2,v3", b"0,1,2").replace(b"\nof", b"\nword,0,1,2\nof"),
+    "csv with spaces": b'word, a, b, c\nthe, 0.5, -1.25, 3\nof, 0.001, 2, 0.0\n",", 7, 8, 9\n',
+    "csv with an index": b',word,0,1,2\n0,the,0.5,-1.25,3\n1,of,0.001,2,0\n2,",",7,8,9\n',
+    "csv reversed": b'v3,v2,v1,word\n3,-1.25,0.5,the\n0,2,0.001,of\n9,8,7,","\n',
+    "decimal commas": b"the;0,5;-1,25;3,0;\nof;0,001;2;0;\n,;7;8;9;\n",
+    "decimal commas and spaces": CLEAN.replace(b".", b",").replace(b"3", b"3,0"),
+    "a list in a cell": b'text,embedding\nthe,"[0.5, -1.25, 3]"\nof,"[1e-3 2.\n 0. ]"\n",","[7,8,9]"\n',
+    "commas after a tab": b"the\t0.5,-1.25,3\nof\t0.001,2,0\n,\t7,8,9\n",
+    "pandas with tabs": b"\t0\t1\t2\n" + CLEAN.replace(b" ", b"\t"),
+    "pandas with spaces": b" 0 1 2\n" + CLEAN,
+    "R's write.table": b'"V1" "V2" "V3"\n"the" 0.5 -1.25 3\n"of" 0.001 2 0\n"," 7 8 9\n',
+    "npz": npz(vocab=KEYS, counts=[5, 4, 3], vectors=np.asfortranarray(ROWS)),
+    "parquet of lists": parquet({"embedding": ROWS.tolist(), "word": KEYS}),
+    "parquet of columns": parquet({**dict(zip("xyz", ROWS.T, strict=True)), "__index_level_0__": KEYS}),
 }
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_ordinary_variations_read_like_a_clean_file(load, spelling):
     report = load(SPELLINGS[spelling])
@@ -103,12 +143,22 @@ def test_ordinary_variations_read_like_a_clean_file(load, spelling):
 def test_chunks_may_end_anywhere(load, monkeypatch, chunk):
     monkeypatch.setattr(streams, "CHUNK_BYTES", chunk)
     monkeypatch.setattr(binary, "CHUNK_BYTES", chunk)
-    for spelling in ("crlf", "blank lines", "no last newline", "utf-16", "binary", "binary without newlines"):
+    for spelling in (
+        "crlf",
+        "blank lines",
+        "no last newline",
+        "utf-16",
+        "binary",
+        "binary without newlines",
+        "a list in a cell",
+        "csv files joined",
+    ):
         assert contents(load(SPELLINGS[spelling]).table) == EXPECTED
     with pytest.raises(ValueError, match="line 7"):
         load(b"\n4 3\n" + CLEAN + b"\nshort 1\n")
 
 
+@pytest.mark.filterwarnings("ignore:.*not UTF-8")
 @pytest.mark.parametrize("header", [b"", b"17 2\n"])
 def test_any_bytes_can_be_a_key(load, header):
     keys = [
@@ -218,12 +268,100 @@ def test_arrays_take_their_keys_from_a_file(load, tmp_path):
             load(array, key_file=key_file)
 
 
-def test_one_of_several_files_in_a_zip_must_be_chosen(load):
-    archive = zipped({"50d.txt": b"a 1\n", "100d.txt": CLEAN})
+@pytest.mark.parametrize("pack", [zipped, tarred])
+def test_one_of_several_files_in_an_archive_must_be_chosen(load, pack):
+    archive = pack({"50d.txt": b"a 1\n", "100d.txt": CLEAN})
     for options in ({}, {"member": "300d.txt"}):
         with pytest.raises(ValueError, match="holds '50d.txt', '100d.txt'"):
             load(archive, **options)
     assert contents(load(archive, member="100d.txt").table) == EXPECTED
+
+
+@pytest.mark.parametrize("header", [b"", b"2 2\n"])
+@pytest.mark.parametrize("between", [b"\t", b" "])
+def test_a_tab_ends_a_key_that_ends_in_a_number(load, header, between):
+    content = header + b"item 1\t0.5%b0.25\nitem 2\t0.5%b0.75\n" % (between, between)
+    expected = {"item 1": [0.5, 0.25], "item 2": [0.5, 0.75]}
+    assert contents(load(content).table) == expected
+    assert contents(load(b"word\t0\t1\nitem 1\t0.5\t0.25\nitem 2\t0.5\t0.75\n").table) == expected
+
+
+@pytest.mark.parametrize("keys", [["a|NOUN", "b|VERB"], ["user|17", "user|18"], ["a,1", "b,2"], ['"', '"a"']])
+def test_delimiters_and_quotes_in_glove_keys_are_text(load, keys):
+    content = "".join(f"{key} 0.5 0.25\n" for key in keys)
+    assert contents(load(content.encode()).table) == {key: [0.5, 0.25] for key in keys}
+
+
+@pytest.mark.parametrize("delimiter", [" ", "\t", ",", "   "])
+def test_a_matrix_without_keys_keeps_its_first_column(load, tmp_path, delimiter):
+    np.savetxt(buffer := io.BytesIO(), ROWS, delimiter=delimiter)
+    with pytest.warns(UserWarning, match="no keys.*`key_file`.*`dim` 2"):
+        assert contents(load(buffer.getvalue()).table) == dict(enumerate(ROWS.tolist()))
+    (tmp_path / "keys").write_text("\n".join(KEYS))
+    assert contents(load(buffer.getvalue(), key_file=tmp_path / "keys").table) == EXPECTED
+
+
+def test_the_dimension_says_whether_numbers_are_keys(load):
+    assert contents(load(b"250.01 1 2\n401.9 3 4\n", dim=2).table) == {"250.01": [1, 2], "401.9": [3, 4]}
+    with pytest.warns(UserWarning, match="first column is taken for the keys"):
+        assert contents(load(b"5,1,2\n6,3,4\n").table) == {"5": [1, 2], "6": [3, 4]}
+    assert contents(load(b"5,1,2\n6,3,4\n", dim=3).table) == {0: [5, 1, 2], 1: [6, 3, 4]}
+
+
+def test_a_row_that_may_be_a_header_is_reported(load):
+    with pytest.warns(UserWarning, match="taken for a header.*header=False"):
+        assert contents(load(b"gene 0 1 2\na 0.5 1 2\n").table) == {"a": [0.5, 1, 2]}
+    assert len(load(b"gene 0 1 2\na 0.5 1 2\n", header=False).table) == 2
+    with pytest.warns(UserWarning, match="taken for a vector.*header=True"):
+        assert len(load(b"gene 0 1 2\na 5 1 2\n").table) == 2
+    assert contents(load(b"gene 0 1 2\na 5 1 2\n", header=True).table) == {"a": [5, 1, 2]}
+
+
+@pytest.mark.parametrize("chunk", [16, 4096])
+def test_a_total_row_is_left_out_but_the_word_is_not(load, monkeypatch, chunk):
+    monkeypatch.setattr(streams, "CHUNK_BYTES", chunk)
+    for content in (CSV + b"Total,7.50,8.75,12.00\n", CLEAN + b"SUM 7.501 8.75 12\n"):
+        with pytest.warns(UserWarning, match="sum of the others, and is left out"):
+            assert contents(load(content).table) == EXPECTED
+    assert contents(load(CSV + b"Total,1,2,3\n").table) == EXPECTED | {"Total": [1, 2, 3]}
+
+
+def test_other_columns_are_reported_and_can_be_chosen(load):
+    content = b"id,word,count,d0,d1\n4,a,90,0.5,1.5\n5,b,80,2.5,3.5\n"
+    with pytest.warns(UserWarning, match="keys are 'word', and 'id', 'count' is left out"):
+        assert contents(load(content).table) == {"a": [0.5, 1.5], "b": [2.5, 3.5]}
+    assert contents(load(content, key_column=1, value_columns="d*").table) == {4: [0.5, 1.5], 5: [2.5, 3.5]}
+    with pytest.raises(ValueError, match="no column 'name'"):
+        load(content, key_column="name")
+    with pytest.raises(ValueError, match="'007' is not a 64-bit integer"):
+        load(b"id,0\n" + b"".join(b"%d,0.5\n" % n for n in range(99)) + b"007,0.5\n")
+
+
+def test_evenly_spaced_row_labels_of_pandas_are_keys(load):
+    index = json.dumps({"index_columns": [{"kind": "range", "start": 100, "stop": 104, "step": 2}]})
+    assert contents(load(parquet({"v": [[1.0], [2.0]]}, {"pandas": index})).table) == {100: [1], 102: [2]}
+
+
+def test_parquet_without_pyarrow_names_the_extra(load, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    with pytest.raises(ImportError, match=r"threadgrad\[parquet\]"):
+        load(SPELLINGS["parquet of lists"])
+
+
+def test_one_matrix_of_a_model_in_bfloat16(load):
+    content = safetensors.numpy.save({"words": np.uint16([[0x3F80, 0xC020]]), "other": ROWS})
+    size = int.from_bytes(content[:8], "little") + 1
+    content = size.to_bytes(8, "little") + content[8:].replace(b"U16", b"BF16")
+    assert contents(load(content, member="words").table) == {0: [1, -2.5]}
+
+
+def test_the_encoding_of_keys(load):
+    content = "café,0.5\n".encode("cp1252")
+    with pytest.warns(UserWarning, match="not UTF-8.*`encoding`"):
+        assert list(load(content).table) == ["caf\udce9"]
+    assert list(load(content, encoding="cp1252").table) == ["café"]
+    with pytest.raises(ValueError, match="its `encoding` is another"):
+        load(content, encoding="utf-8")
 
 
 def test_a_pipe_can_be_read(store, tmp_path):
@@ -251,7 +389,37 @@ FAULTS = {
     "damaged or cut short .Compressed": bz2.compress(CLEAN)[:-6],
     "damaged or cut short .CRC": gzip.compress(CLEAN)[:-8] + bytes(8),
     "zip archive is damaged": zipped({"w.txt": CLEAN})[:-30],
-    "tar archive": tarred(CLEAN),
+    "damaged or cut short .CRC check": tarred({"w": CLEAN})[:-8] + bytes(8),
+    "tar header is longer than the limit": tarred({"w" * (2 << 20): CLEAN}),
+    "limit of 10,000 members": tarred({f".{n}": b"" for n in range(10_001)}),
+    "line 2: .* 'n/a' is not a number": CSV.replace(b"0.5", b"n/a"),
+    "line 1: .* 'n/a' is not a number": b"n/a,0.5\n0.5,0.5\n1.5,0.5\n",
+    "line 5: expected 4 cells, found 5; put quotes": CSV + b"a,b,1,2,3\n",
+    "line 5: expected 4 cells, found 3": CSV + b"a,1,2\n",
+    "line 5: a quotation mark is never closed": CSV + b'"a,1,2,3\nb,1,2,3\n',
+    "line 5: .* a key would hold whole rows": CSV + b'",1,2,3\n",1,2,3\n',
+    "line 5: .* cell too long": CSV + b'"%b",1,2,3\n' % (b"a" * 2**21),
+    "line 3: expected a key and 2 values, found 1": b"a\t1.5\t2\nb\t1.5\t2\nitem 7\t2\n",
+    "'1,234' is not a number": b"a;1,234;1.5\nb;2.5;1.5\n",
+    "dimension is 65,537": b"a" + b",0.5" * (MAX_DIM + 1),
+    "dimension is 65,537;": parquet({"v": [np.zeros(MAX_DIM + 1)]}),
+    "'v' differ in length": parquet({"v": [[1.0], [1.0, 2.0, 3.0]]}),
+    "a key is missing": parquet({"key": ["a", None], "v": [[1.0], [2.0]]}),
+    "'a', 'b' all hold vectors; choose one": parquet({"a": [[1.0]], "b": [[1.0]]}),
+    "Parquet file is damaged": SPELLINGS["parquet of lists"][:-9],
+    "parquet file cannot be read from a pipe or archive": gzip.compress(SPELLINGS["parquet of lists"]),
+    "type object; save them with astype": npz(words=np.array(KEYS, object), vectors=ROWS),
+    "3 rows, but 'words' has the shape .2,.": npz(words=KEYS[:2], vectors=ROWS),
+    "matrices are 'a', 'b': choose one": npz(a=ROWS, b=ROWS),
+    "probably quantised": safetensors.numpy.save({"w": np.ones((2, 2), np.int8)}),
+    "safetensors header is damaged": safetensors.numpy.save({"w": ROWS})[:-1],
+    "safetensors header is longer than the limit": (1 << 30).to_bytes(8, "little") + b"{",
+    "PyTorch checkpoint": zipped({"archive/data.pkl": b""}),
+    "a spreadsheet; save it as CSV": zipped({"xl/workbook.xml": b""}),
+    "an HDF5 file": b"\x89HDF\r\n\x1a\n",
+    "this is JSON": json.dumps({"a": [0.5, 1]}, indent=1).encode(),
+    "this is JSON;": b'{"word": "a", "vector": [0.5, 1.5, 1]}\n',
+    "rows are sparse": b"2 900\nfog 4:0.25 17:1.5\nfen 9:0.75\n",
     "fastText model.* .vec file": gzip.compress(b"\xba\x16\x4f\x2f\x0c\0\0\0" + bytes(50)),
     "this is a pickle": pickle.dumps(EXPECTED, 4),
     "dimension is 65,537; it must be from 1 to 65,536": b"1 %d\n" % (MAX_DIM + 1),

@@ -1,0 +1,171 @@
+"""One writer for each format. Each takes batches of keys as bytes with their rows, and holds one at a time."""
+
+import csv
+import io
+import json
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable
+from itertools import chain, islice, pairwise
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from storage.vectors.decimals import MAX_NUMBER_BYTES, format_rows
+from storage.vectors.formats import CHUNK_BYTES, Batches, decode_key, encode_key, key_file_of
+from storage.vectors.named_arrays import KEY_LINES
+from storage.vectors.parquet import pyarrow
+from storage.vectors.streams import replacing
+
+_SAFETENSORS_HEADER_BYTES = 504  # More than two entries can take, and with its length a multiple of 8.
+
+
+class Header(NamedTuple):
+    format: str
+    rows: int
+    dim: int
+    dtype: np.dtype
+    has_integer_keys: bool
+
+
+def _write_words(path: Path, header: Header, batches: Batches) -> None:
+    with replacing(path) as file:
+        if header.format != "glove":
+            file.write(b"%d %d\n" % (header.rows, header.dim))
+        for keys, rows in batches:
+            vectors = _packed(rows) if header.format == "word2vec-binary" else _spelled(rows)
+            file.write(b"".join(chain.from_iterable(zip(keys, vectors, strict=True))))
+
+
+def _write_delimited(path: Path, header: Header, batches: Batches) -> None:
+    delimiter = "\t" if header.format == "tsv" else ","
+    names = ["id" if header.has_integer_keys else "key", *map(str, range(header.dim))]
+    with replacing(path) as file:
+        file.write(delimiter.join(names).encode() + b"\n")
+        for keys, rows in batches:
+            # The csv module quotes the keys. Numbers need no quotes, and our own spelling of them is faster.
+            writer = csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n")
+            writer.writerows([decode_key(key)] for key in keys)
+            cells = encode_key(text.getvalue()).split(b"\n")[:-1]
+            vectors = [vector.replace(b" ", delimiter.encode()) for vector in _spelled(rows)]
+            file.write(b"".join(chain.from_iterable(zip(cells, vectors, strict=True))))
+
+
+def _write_npy(path: Path, header: Header, batches: Batches) -> None:
+    with replacing(key_file_of(path)) as key_file, replacing(path) as file:
+        _write_npy_header(file, (header.rows, header.dim), header.dtype)
+        for keys, rows in batches:
+            key_file.write(_lines(keys))
+            file.write(rows.astype(header.dtype, copy=False).tobytes())
+
+
+def _write_npz(path: Path, header: Header, batches: Batches) -> None:
+    # A zip archive is written one member at a time, so the keys wait on disk.
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive, _spool(path) as spool:
+        longest = 1
+        with archive.open("vectors.npy", "w", force_zip64=True) as member:
+            _write_npy_header(member, (header.rows, header.dim), header.dtype)
+            for keys, rows in batches:
+                member.write(rows.astype(header.dtype, copy=False).tobytes())
+                longest = max(longest, *map(len, keys))
+                spool.write(b"".join(key.hex().encode() + b"\n" for key in keys))
+        spool.seek(0)
+        dtype = np.dtype("<i8" if header.has_integer_keys else f"<U{longest}")
+        archive.compression = zipfile.ZIP_DEFLATED  # Text is padded to the longest key.
+        with archive.open("keys.npy", "w", force_zip64=True) as member:
+            _write_npy_header(member, (header.rows,), dtype)
+            while lines := list(islice(spool, CHUNK_BYTES // (4 * longest))):
+                member.write(
+                    np.array([decode_key(bytes.fromhex(x.decode())) for x in lines], dtype).tobytes()
+                )
+
+
+def _write_safetensors(path: Path, header: Header, batches: Batches) -> None:
+    """The safetensors package would need the whole matrix in memory."""
+    data_start, size = 8 + _SAFETENSORS_HEADER_BYTES, header.rows * header.dim * header.dtype.itemsize
+    # Each tensor must be aligned to its type: integer keys go before the values, and text after them.
+    vectors_at, keys_at = (8 * header.rows, 0) if header.has_integer_keys else (0, size)
+    with replacing(path) as file, _spool(path) as spool:
+        file.seek(data_start + vectors_at)
+        for keys, rows in batches:
+            file.write(rows.astype(header.dtype.newbyteorder("<"), copy=False).tobytes())
+            spool.write(_integers(keys).tobytes() if header.has_integer_keys else _lines(keys))
+        key_bytes = spool.tell()
+        spool.seek(0)
+        file.seek(data_start + keys_at)
+        shutil.copyfileobj(spool, file)
+
+        def entry(dtype: str, shape: list[int], start: int, size: int) -> dict[str, object]:
+            return {"dtype": dtype, "shape": shape, "data_offsets": [start, start + size]}
+
+        entries = {
+            "vectors": entry(f"F{8 * header.dtype.itemsize}", [header.rows, header.dim], vectors_at, size)
+        }
+        if header.has_integer_keys:
+            entries["keys"] = entry("I64", [header.rows], keys_at, key_bytes)
+        else:
+            entries[KEY_LINES] = entry("U8", [key_bytes], keys_at, key_bytes)
+        file.seek(0)
+        file.write(_SAFETENSORS_HEADER_BYTES.to_bytes(8, "little"))
+        file.write(json.dumps(entries).ljust(_SAFETENSORS_HEADER_BYTES).encode())
+
+
+def _write_parquet(path: Path, header: Header, batches: Batches) -> None:
+    pa = pyarrow()
+    dtype = np.promote_types(header.dtype, np.float32)  # Few readers know Parquet's float16.
+    key_type = pa.int64() if header.has_integer_keys else pa.string()
+    schema = pa.schema({"key": key_type, "vector": pa.list_(pa.from_numpy_dtype(dtype), header.dim)})
+    with (
+        replacing(path) as file,
+        pa.parquet.ParquetWriter(file, schema, use_dictionary=False, write_page_checksum=True) as writer,
+    ):
+        for keys, rows in batches:
+            key_column = pa.array(_integers(keys) if header.has_integer_keys else keys, key_type)
+            vectors = pa.FixedSizeListArray.from_arrays(pa.array(rows.ravel()), header.dim)
+            writer.write_batch(pa.record_batch([key_column, vectors], schema=schema))
+
+
+WRITERS: dict[str, Callable[[Path, Header, Batches], None]] = {
+    **dict.fromkeys(("word2vec", "word2vec-binary", "glove"), _write_words),
+    **dict.fromkeys(("csv", "tsv"), _write_delimited),
+    "npy": _write_npy,
+    "npz": _write_npz,
+    "safetensors": _write_safetensors,
+    "parquet": _write_parquet,
+}
+
+
+def _spool(path: Path) -> IO[bytes]:
+    """A scratch file beside `path`. The system's temporary folder may be in memory."""
+    return tempfile.TemporaryFile(dir=path.resolve().parent)
+
+
+def _write_npy_header(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype) -> None:
+    np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+
+
+def _lines(keys: list[bytes]) -> bytes:
+    return b"".join(key + b"\n" for key in keys)
+
+
+def _integers(keys: list[bytes]) -> np.ndarray:
+    return np.array(list(map(int, keys)), "<i8")
+
+
+def _packed(rows: np.ndarray) -> list[bytes]:
+    return [b" %b\n" % row.tobytes() for row in rows.astype("<f4", copy=False)]
+
+
+def _spelled(rows: np.ndarray) -> list[bytes]:
+    def slowly(row: np.ndarray) -> bytes:
+        return f" {' '.join(map(str, row))}\n".encode()
+
+    if rows.dtype == np.float64:
+        return [slowly(row.tolist()) for row in rows]
+    rows = np.array(rows, np.float32, order="C")
+    text, ends = np.empty(rows.size * MAX_NUMBER_BYTES + len(rows), np.uint8), np.empty(len(rows), np.int64)
+    format_rows(rows, text, ends)
+    spans = pairwise([0, *ends.tolist()])
+    return [text[start:end].tobytes() or slowly(row) for row, (start, end) in zip(rows, spans, strict=True)]
