@@ -42,6 +42,12 @@ def read_labelled(
         texts, labels = files.parse_csv(path, lines, text, label, header=header)
     if not any(texts):
         raise ValueError(f"{path}: every text is empty; --text-column chooses another column")
+    if empty := texts.count(""):
+        label = labels[texts.index("")]
+        warnings.warn(f"{path}: empty texts: {empty:,}, such as one with the label {label!r}", stacklevel=1)
+    if len(set(labels)) > len(set(texts)):
+        message = f"{path} has more labels than different texts; check --text-column and --label-column"
+        warnings.warn(message, stacklevel=1)
     _warn_of_like_labels(path, {one for label in set(labels) for one in each(label)})
     return texts, labels
 

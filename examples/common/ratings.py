@@ -1,6 +1,7 @@
 """Ratings from a CSV file, or made up."""
 
 import re
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from common import files
 
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
+_GROUPED_DIGITS = re.compile(r"[1-9][0-9]{0,2}([,. ][0-9]{3})+")
 
 
 class Ratings(NamedTuple):
@@ -41,6 +43,11 @@ def read_ratings(
         header=header,
         encoding=encoding,
     )
+    for ids in (set(users), set(items)):
+        others = {id for id in ids if not id.isdecimal()}
+        if others and all(map(_GROUPED_DIGITS.fullmatch, others)):
+            message = f"{path}: ids such as {min(others)!r} are kept as text, with their thousands separators"
+            warnings.warn(message, stacklevel=1)
     return Ratings(as_ids(users), as_ids(items), np.array(values))
 
 

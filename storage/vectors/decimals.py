@@ -47,22 +47,29 @@ def parse_lines(
     Returns the position of the first unread line and the new count of rows.
     """
     single = rows.itemsize == 4
-    # Spaces and tabs stand for each other between values, but only a tab ends the key of a tabbed file.
-    one, other = (_SPACE, _TAB) if separator <= _SPACE else (separator, separator)
     while start < len(text) and count < len(rows):
         at, key_end = _U(start), offsets[count]
         if keyed:
-            while text[at] >= _SPACE and text[at] != separator:
+            in_quotes = quoted and text[at] == _QUOTE
+            closing = _QUOTE if in_quotes else separator
+            at += _U(in_quotes)
+            while text[at] >= _SPACE and text[at] != closing:
                 keys[key_end] = text[at]
                 key_end += 1
                 at += _ONE
-            if at == _U(start) or text[at - _ONE] == _SPACE or (quoted and text[start] == _QUOTE):
+            if at == _U(start) or text[at - _ONE] == _SPACE or (in_quotes and text[at] != _QUOTE):
                 return start, count
+            at += _U(in_quotes)
+        elif text[at] == separator and separator != _SPACE:
+            return start, count
         for column in range(rows.shape[1]):
-            if keyed or column:
-                if text[at] != one and text[at] != other:
-                    return start, count
+            # Spaces and tabs stand for each other between values. This order of tests measured fastest.
+            if text[at] == _SPACE and separator <= _SPACE:  # noqa: SIM114
                 at += _ONE
+            elif text[at] == separator or (text[at] == _TAB and separator == _SPACE):
+                at += _ONE
+            elif keyed or column:
+                return start, count
             while padded and (text[at] == _SPACE or text[at] == _TAB):
                 at += _ONE
             negative = _U(text[at] == _MINUS)

@@ -15,6 +15,7 @@ import numpy as np
 
 from storage.vectors.columns import INDEX_NAME, KEY_NAME, Column, Kind, choose_columns
 from storage.vectors.formats import (
+    MAX_DIM,
     MAX_LINE_BYTES,
     Contents,
     MalformedError,
@@ -24,7 +25,7 @@ from storage.vectors.formats import (
     encode_key,
 )
 from storage.vectors.streams import Stream
-from storage.vectors.text import Dialect, OpenQuoteError, fill, read_text
+from storage.vectors.text import MAX_QUOTED_LINES, Dialect, OpenQuoteError, fill, read_text
 
 _DELIMITERS = "\t;|, "  # Of two that fit equally, the earlier is less likely to be part of a key.
 _SAMPLE_ROWS, _SAMPLE_BYTES = 50, 1 << 17
@@ -35,7 +36,9 @@ _DECIMAL_COMMA = re.compile(r"\s*[-+\u2212]?\d+,\d+(?:[eE][-+\u2212]?\d+)?\s*")
 _THOUSANDS = re.compile(r"\s*[-+\u2212]?[1-9]\d{0,2},\d{3}\s*")
 _NUMBER = re.compile(rf"\s*{_FLOAT}\s*|{_DECIMAL_COMMA.pattern}")
 _BARE_LIST = re.compile(rf"\s*(?:{_FLOAT}(?:,\s*|\s+))++{_FLOAT}")
-_BRACKETED_LIST = re.compile(rf"\s*[\[({{]\s*{_FLOAT}[\s,\])}}]")
+_BRACKETED_LIST = re.compile(
+    rf"\s*(?:[\[{{]\s*{_FLOAT}[\s,\]}}]|\({_FLOAT}, )"
+)  # "(0.5)" is -0.5 in accounts.
 _SWAP_POINT_AND_COMMA = str.maketrans(",.", ".,")
 
 
@@ -90,26 +93,30 @@ class _Sample:
         ]
         self.first_numbers = next((place for place, count in enumerate(counts) if count), len(counts))
         data = counts[self.first_numbers :]
-        is_table = data and statistics.median_low(data) and self.first_numbers <= max(len(data), _TITLE_ROWS)
+        is_table = 2 * data.count(0) < len(data) and self.first_numbers <= max(len(data), _TITLE_ROWS)
         self.score = sum(counts) if is_table else 0  # The delimiter that gives the most values is chosen.
 
     def _rows(self, lines: list[str]) -> Iterator[_Row]:
-        start = 0
+        start = tries = 0
         for stop in range(1, len(lines) + 1):
             if stop > start + 1 and '"' not in lines[stop - 1]:
                 continue
             try:
                 cells = _split("\n".join(lines[start:stop]), self.delimiter, self.spaced)
             except OpenQuoteError:
+                if (tries := tries + 1) > MAX_QUOTED_LINES:
+                    return
                 continue
             except MalformedError:
                 cells = []
+            if len(cells) > 2 * MAX_DIM:  # Too many to be worth a look at each.
+                check_dim(len(cells) - 1)
             if any(cell.strip() for cell in cells):
                 yield _Row(cells, start)
-            start = stop
+            start, tries = stop, 0
 
     def column_kind(self, place: int, first: int) -> Kind:
-        """By the majority, so that a faulty cell is reported and does not turn its column into the keys."""
+        """Lenient, so that faulty cells are reported, and do not turn a column of values into one of text."""
         kinds = [row[place] for row in self.kinds[first:] if place < len(row) and row[place] != "other"]
         numbers = kinds.count("int") + kinds.count("float")
         if not kinds:
@@ -117,7 +124,8 @@ class _Sample:
         if 2 * kinds.count("list") > len(kinds):
             return "list"
         # Many keys are numbers, and the first column is where keys are expected.
-        mostly = 2 * kinds.count("float") > len(kinds) if place == 0 else 2 * numbers >= len(kinds)
+        floats = kinds.count("float")
+        mostly = 2 * floats > len(kinds) if place == 0 else max(2 * numbers, 5 * floats) >= len(kinds)
         if numbers == len(kinds) or mostly:
             return "float" if "float" in kinds else "int"
         return "text"
@@ -206,8 +214,8 @@ class _Layout:
         return encode_key(key)
 
 
-def read(stream: Stream, options: Options, *, is_glove: bool) -> Contents | None:
-    """None for text without columns. `is_glove` says that the lines can be read as a key and numbers."""
+def read(stream: Stream, options: Options, *, glove_dim: int) -> Contents | None:
+    """None for text without columns. `glove_dim` is the count of numbers that end the usual line."""
     head = stream.peek(MAX_LINE_BYTES)
     end = head.find(b"\n", _SAMPLE_BYTES)
     raw_lines = (head if end < 0 else head[:end]).split(b"\n")
@@ -234,13 +242,10 @@ def read(stream: Stream, options: Options, *, is_glove: bool) -> Contents | None
     if is_plain and numbers_only and columns[0].kind == "int":
         _warn_of_integer_keys(sample.rows[first:], columns, options)
     commas = sum(any(map(_DECIMAL_COMMA.fullmatch, row.cells[1:])) for row in sample.rows)
-    if (
-        is_plain
-        and is_glove
-        and 2 * commas <= len(sample.rows)
-        and sample.delimiter in "\t "
-        and options.format is None
-    ):
+    inner_numbers = sum(column.kind == "float" for column in columns[1:])
+    has_faulty_cells = sample.delimiter == "\t" and inner_numbers > glove_dim and options.dim is None
+    is_glove = glove_dim and 2 * commas <= len(sample.rows) and not has_faulty_cells
+    if is_plain and is_glove and sample.delimiter in "\t " and options.format is None:
         says_keyless = options.has_key_file or options.dim == len(columns)
         looks_keyless = columns[0].kind == "float" and options.dim is None
         if not (numbers_only and (says_keyless or looks_keyless)):

@@ -145,6 +145,10 @@ def import_vectors(
                 if contents.declared and not count:
                     raise MalformedError(f"the header declares {contents.declared:,} rows, but none follow")
                 # Before the commit, so that a program that makes warnings errors gets no table.
+                if load.duplicates > count // 2:
+                    options.warnings.append(
+                        "most keys repeat, so most rows are left out; see `key_column` and `dim`"
+                    )
                 for message in options.warnings:
                     warnings.warn(f"{path}: {message}", stacklevel=2)
                 if contents.declared not in (None, count):

@@ -115,7 +115,7 @@ def _recognise_text(stream: Stream, options: Options) -> Contents:
         raise MalformedError("the file is empty")
     elif not found and _JSON.match(head):
         raise MalformedError("this is JSON; convert it to CSV or Parquet, as with pandas.read_json")
-    elif format != "glove" and (contents := delimited.read(stream, options, is_glove=found > 0)):
+    elif format != "glove" and (contents := delimited.read(stream, options, glove_dim=found)):
         contents.batches = without_total(contents.batches, options)
         return contents
     elif not (dim := given_dim or found):
@@ -133,7 +133,7 @@ def _recognise_text(stream: Stream, options: Options) -> Contents:
         options.precision,
         first_line=1 + (header[0].count(b"\n") if header else 0),
         dialect=dialect,
-        parse=partial(parse_words, dialect=dialect, trust_dim=given_dim is not None),
+        parse=partial(parse_words, dialect=dialect, options=options),
     )
     if not header and format is None:
         batches = without_total(batches, options)

@@ -9,10 +9,12 @@ import numpy as np
 
 from storage.backend import PackedKeys
 from storage.vectors.decimals import parse_lines
-from storage.vectors.formats import MAX_LINE_BYTES, STRAY_VALUE, Batches, MalformedError, excerpt
+from storage.vectors.formats import MAX_LINE_BYTES, STRAY_VALUE, Batches, MalformedError, Options, excerpt
 from storage.vectors.streams import Stream, whole_lines
 
+MAX_QUOTED_LINES = 200  # In one row. The row is parsed anew at each line that might close its quote.
 _BLANKS = b" \t\r"
+_TAB_IN_KEY = "some lines have extra cells, which are taken as part of the key; give `dim` if that is right"
 _MINUS_SIGN = "\N{MINUS SIGN}".encode()
 
 
@@ -22,7 +24,7 @@ class Dialect(NamedTuple):
     separator: int
     keyed: bool
     padded: bool  # Whether blanks may come before a value.
-    quoted: bool  # Whether a key that starts with a quotation mark is unusual.
+    quoted: bool  # Whether quotation marks round a key are dropped.
 
 
 class OpenQuoteError(MalformedError):
@@ -38,7 +40,11 @@ def number(field: bytes) -> float | None:
 
 def fill(row: np.ndarray, fields: list[bytes]) -> None:
     """Parses one field for each value of `row`."""
-    values = list(map(number, fields))
+    values: list[float | None]
+    try:
+        values = list(map(number if b"_" in b"".join(fields) else float, fields))
+    except ValueError:
+        values = list(map(number, fields))
     if None in values:
         field = fields[values.index(None)]
         raise MalformedError(f"expected {len(row)} values, but {excerpt(field)} is not a number")
@@ -92,17 +98,20 @@ def _split(line: bytes, dim: int) -> tuple[bytes, list[bytes]]:
     return line[: line.index(fields[0], len(head) - 1) - 1], fields
 
 
-def parse_words(line: bytes, row: np.ndarray, *, dialect: Dialect, trust_dim: bool) -> bytes:
+def parse_words(line: bytes, row: np.ndarray, *, dialect: Dialect, options: Options) -> bytes:
     """Fills `row` from a line that the kernel declined, and returns the key."""
     dim = len(row)
     key, fields = _split(line, dim)
-    if dialect.separator == ord("\t") and (tab := line.rstrip(_BLANKS).find(b"\t")) > len(key):
+    tabbed = dialect.separator == ord("\t")
+    if tabbed and (tab := line.rstrip(_BLANKS).find(b"\t")) > len(key):
         fields = line[tab:].split()
     if len(fields) < dim:
         raise MalformedError(f"expected a key and {dim} values, found {len(fields)}")
     fill(row, fields)
-    if not trust_dim and STRAY_VALUE.search(key):
+    if options.dim is None and STRAY_VALUE.search(key):
         raise MalformedError(f"more than {dim} values; if the extra ones are part of the key, give `dim`")
+    if tabbed and options.dim is None and b"\t" in key.strip() and _TAB_IN_KEY not in options.warnings:
+        options.warnings.append(_TAB_IN_KEY)
     return (key.rstrip(b" \t") or key) if dialect.padded else key
 
 
@@ -131,7 +140,7 @@ def read_text(
         text = np.frombuffer(data, np.uint8, end)
         rows = np.empty((end // (2 * dim) + 1, dim), dtype)  # A value takes two bytes or more.
         keys, offsets = np.empty(end, np.uint8), np.zeros(len(rows) + 1, np.int64)
-        start = stop = count = 0
+        start = stop = count = tries = 0
         while start < end:
             if dialect is not None and stop <= start:
                 start, count = parse_lines(text, start, *dialect, rows, keys, offsets, count)
@@ -142,13 +151,16 @@ def read_text(
             try:
                 key = parse(line, rows[count]) if line.strip(b" \t\r\v\f\x1a") else None
             except MalformedError as error:
-                if not isinstance(error, OpenQuoteError) or end - start > 2 * MAX_LINE_BYTES:
+                tries += 1
+                is_too_long = tries > MAX_QUOTED_LINES or end - start > 2 * MAX_LINE_BYTES
+                if is_too_long or not isinstance(error, OpenQuoteError):
                     raise MalformedError(f"line {line_number + count}: {error}: {excerpt(line)}") from None
                 if (stop := data.find(b'"', stop, end)) < 0:
                     rest = data[start:end]
                     break
                 continue
             start, line_number = stop + 1, line_number + line.count(b"\n") + (key is None)
+            tries = 0
             if key is not None:
                 offsets[count + 1] = offsets[count] + len(key)
                 keys[offsets[count] : offsets[count + 1]] = np.frombuffer(key, np.uint8)

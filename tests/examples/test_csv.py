@@ -175,6 +175,10 @@ def test_a_row_that_is_taken_for_the_header_is_reported(saved):
 def test_slips_in_labels_and_texts(saved):
     with pytest.warns(UserWarning, match="differ only in case.*'SPAM' and 'spam'"):
         assert read_labelled(saved("text,label\na,spam\nb,SPAM\n"))[1] == ["spam", "SPAM"]
+    with pytest.warns(UserWarning, match="empty texts: 1, such as one with the label 'Report'"):
+        read_labelled(saved("Report,\na,one\n"), "2", "1", header=False)
+    with pytest.warns(UserWarning, match="more labels than different texts"):
+        read_labelled(saved("a,one\na,two\n"), "1", "2", header=False)
     with pytest.raises(ValueError, match="every text is empty"):
         read_labelled(saved("text,label\n,a\n,b\n"))
     with pytest.raises(ValueError, match="line 2 has no __label__"):
@@ -197,6 +201,13 @@ def test_a_few_rows_without_a_rating_are_left_out(saved):
         assert read_ratings(saved(gaps + "4,4,5\n" * 4), None, None, None).users.tolist() == [4] * 4
     with pytest.raises(ValueError, match="3 of 4 rows"):
         read_ratings(saved(gaps + "4,4,5\n"), None, None, None)
+
+
+def test_ids_with_thousands_separators_are_reported(saved):
+    with pytest.warns(UserWarning, match="ids such as '1.205'"):
+        assert read_ratings(saved("user;item;rating\n1.205;1;5\n"), None, None, None).users.tolist() == [
+            "1.205"
+        ]
 
 
 def test_numbers(read):

@@ -337,6 +337,16 @@ def test_other_columns_are_reported_and_can_be_chosen(load):
         load(b"id,0\n" + b"".join(b"%d,0.5\n" % n for n in range(99)) + b"007,0.5\n")
 
 
+def test_keys_that_may_be_slips_are_reported(load, tmp_path):
+    with pytest.warns(UserWarning, match="extra cells"):
+        assert list(load(b"a\t0.5\nb\tabout 0.5\n").table) == ["a", "b\tabout"]
+    with pytest.warns(UserWarning, match="most keys repeat"):
+        assert load(b"word,0\n,0.5\n,1.5\n,2.5\n").rows == 1
+    (tmp_path / "keys").write_text("a \nb \nc \n")
+    with pytest.warns(UserWarning, match="end in blanks"):
+        assert list(load(npy(ROWS), key_file=tmp_path / "keys").table) == ["a ", "b ", "c "]
+
+
 def test_evenly_spaced_row_labels_of_pandas_are_keys(load):
     index = json.dumps({"index_columns": [{"kind": "range", "start": 100, "stop": 104, "step": 2}]})
     assert contents(load(parquet({"v": [[1.0], [2.0]]}, {"pandas": index})).table) == {100: [1], 102: [2]}
@@ -397,9 +407,11 @@ FAULTS = {
     "line 5: expected 4 cells, found 5; put quotes": CSV + b"a,b,1,2,3\n",
     "line 5: expected 4 cells, found 3": CSV + b"a,1,2\n",
     "line 5: a quotation mark is never closed": CSV + b'"a,1,2,3\nb,1,2,3\n',
+    "line 5: a quotation mark is never closed:": CSV + b'"' + b'""\n' * 300 + b'",1,2,3\n',
     "line 5: .* a key would hold whole rows": CSV + b'",1,2,3\n",1,2,3\n',
-    "line 5: .* cell too long": CSV + b'"%b",1,2,3\n' % (b"a" * 2**21),
+    "line 5: .* cell too long": CSV + b'"""%b",1,2,3\n' % (b"a" * 2**21),
     "line 3: expected a key and 2 values, found 1": b"a\t1.5\t2\nb\t1.5\t2\nitem 7\t2\n",
+    "'.0.5.' is not a number": b"a\t(0.5)\t1.5\nb\t(0.5)\t1.5\nc\t0.5\t1.5\n",
     "'1,234' is not a number": b"a;1,234;1.5\nb;2.5;1.5\n",
     "dimension is 65,537": b"a" + b",0.5" * (MAX_DIM + 1),
     "dimension is 65,537;": parquet({"v": [np.zeros(MAX_DIM + 1)]}),
