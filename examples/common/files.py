@@ -8,7 +8,7 @@ import statistics
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from common.text import open_text
@@ -56,7 +56,7 @@ class Column(NamedTuple):
 
     names: Sequence[str]
     parse: Callable[[str], Any] = str
-    may_be_missing: bool = False  # Whether a few rows without this value are left out, with a warning.
+    may_be_missing: bool = False  # Whether a few rows without this value are left out. For one column only.
 
 
 class _Layout(NamedTuple):
@@ -65,10 +65,7 @@ class _Layout(NamedTuple):
     places: list[int]
 
 
-class _Row(NamedTuple):
-    line: int
-    last_line: int
-    cells: list[str]
+_Row = tuple[int, int, list[str]]  # The numbers of its first and last line, and its cells.
 
 
 def read_lines(path: str, encoding: str | None = None) -> list[str]:
@@ -108,28 +105,19 @@ def _plain(title: str) -> str:
     return re.sub(r"[\s_\-\ufeff\u200b]", "", unicodedata.normalize("NFKC", title)).casefold()
 
 
-def _rows(
-    lines: list[str], delimiter: str, start: int = 0, *, quoted: bool = True, most: int = 0
-) -> Iterator[_Row]:
-    """The rows that are not blank. Cells apart by spaces are at most `most`, the last taking the rest."""
-    if delimiter in ("::", " ") or not quoted:
-        split = (line.split(delimiter.strip(" ") or None, most - 1) for line in lines[start:])
-        rows = (_Row(line, line, cells) for line, cells in enumerate(split, start + 1))
-    else:
-        rows = _quoted_rows(lines, delimiter, start)
-    for line, last_line, cells in rows:
-        cells = list(map(str.strip, cells))
-        if any(cells) and cells != ["\x1a"]:  # DOS ends a file with Ctrl-Z.
-            yield _Row(line, last_line, cells)
-
-
-def _quoted_rows(lines: list[str], delimiter: str, start: int) -> Iterator[_Row]:
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+def _rows(lines: list[str], layout: _Layout, *, quoted: bool, most: int = 0) -> Iterator[_Row]:
+    """The rows that are not blank. Without quoting there are `most` cells at most, the last taking the rest."""
+    start, delimiter, _ = layout
+    reader: Any = (text.split(delimiter.strip(" ") or None, most - 1) for text in lines[start:])
+    if quoted:
+        reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     line = start + 1
     try:
-        for cells in reader:
-            yield _Row(line, start + reader.line_num, cells)
-            line = start + reader.line_num + 1
+        for row in reader:
+            cells, last_line = list(map(str.strip, row)), start + reader.line_num if quoted else line
+            if any(cells) and cells != ["\x1a"]:  # DOS ends a file with Ctrl-Z.
+                yield line, last_line, cells
+            line = last_line + 1
     except csv.Error as error:
         raise ValueError(
             f"line {line}: a quotation mark is unmatched, or a cell too long ({error})"
@@ -200,29 +188,28 @@ def _find_delimiter(path: str, lines: list[str], columns: Sequence[Column]) -> _
     return _Layout(0, max(regularity, key=regularity.get, default=" "), places)
 
 
-def _split_rows(lines: list[str], layout: _Layout, most: int, notes: list[str]) -> list[_Row]:
+def _is_quoted(lines: list[str], layout: _Layout, notes: list[str]) -> bool:
     """Many tab-separated files do not quote, so that a text may start or end with a quotation mark."""
-    start, delimiter, _ = layout
+    delimiter = layout.delimiter
+    if delimiter in ("::", " ") or not any('"' in line for line in lines):
+        return False
     try:
-        rows = list(_rows(lines, delimiter, start, most=most))
+        for line, last_line, cells in _rows(lines, layout, quoted=True):
+            spanned = [text for text in lines[line - 1 : last_line] if text.strip()]
+            if len(spanned) > 1 and all(_is_full_row(text, delimiter, len(cells)) for text in spanned):
+                if delimiter == "\t":
+                    notes.append(
+                        f"the quotation mark in line {line} would join whole rows, so quotes are read as text"
+                    )
+                    return False
+                if len(spanned) > 2:
+                    notes.append(
+                        f"lines {line} to {last_line} look like rows, but quotation marks join them into one"
+                    )
+                    break
     except ValueError:
-        if delimiter != "\t":
-            raise
-        return list(_rows(lines, delimiter, start, quoted=False))
-    for line, last_line, cells in rows:
-        spanned = [text for text in lines[line - 1 : last_line] if text.strip()] if last_line > line else []
-        if len(spanned) > 1 and all(_is_full_row(text, delimiter, len(cells)) for text in spanned):
-            if delimiter == "\t":
-                notes.append(
-                    f"the quotation mark in line {line} would join whole rows, so quotes are read as text"
-                )
-                return list(_rows(lines, delimiter, start, quoted=False))
-            if len(spanned) > 2:
-                notes.append(
-                    f"lines {line} to {last_line} look like rows, but quotation marks join them into one"
-                )
-                break
-    return rows
+        return delimiter != "\t"
+    return True
 
 
 def _is_full_row(line: str, delimiter: str, width: int) -> bool:
@@ -236,43 +223,45 @@ def _read_rows(
     """The values of each column, and warnings."""
     places, last, notes = layout.places, max(layout.places), []
     ends_in_text = layout.delimiter == " " and columns[places.index(last)].parse is str
-    rows = _split_rows(lines, layout, last + 1 if ends_in_text else 0, notes)
-    header = rows.pop(0).cells if has_header else []
+    rows = _rows(lines, layout, quoted=_is_quoted(lines, layout, notes), most=last + 1 if ends_in_text else 0)
+    header = next(rows, (0, 0, []))[2] if has_header else []
     # Files that were joined repeat the header.
-    rows = [row for row in rows if [row.cells[0].lstrip("\ufeff"), *row.cells[1:]] != header]
-    if not rows:
+    first, rest = header[:1], header[1:]
+    rows = (row for row in rows if row[2][1:] != rest or [row[2][0].lstrip("\ufeff")] != first)
+    first_rows = list(islice(rows, _SAMPLE_ROWS))
+    sample = [cells for _, _, cells in first_rows]
+    if not sample:
         raise ValueError("there are no rows below the header")
-    widths = [len(row.cells) for row in rows]
+    widths = list(map(len, sample))
     if not has_header:
         header = [f"column {place + 1}" for place in range(max(statistics.mode(widths), last + 1))]
     elif len(header) <= last:
         raise ValueError(f"the header has no column {last + 1}; if the first line is a title, remove it")
-    elif len(rows) > 1 and min(widths) == max(widths) > len(header):
-        if widths[0] == len(header) + 1 and all(row.cells[0] == str(n) for n, row in enumerate(rows, 1)):
-            header, places, last = (
-                ["row", *header],
-                [place + 1 for place in places],
-                last + 1,
-            )  # As R writes it.
-        header += [""] * (widths[0] - len(header))
-    if has_header and by_number and any(row.cells[p : p + 1] == [header[p]] for row in rows for p in places):
+    elif len(sample) > 1 and min(widths) == max(widths) > len(header):
+        if widths[0] == len(header) + 1 and all(cells[0] == str(n) for n, cells in enumerate(sample, 1)):
+            # R numbers the rows in a first column that has no name.
+            header, places, last = ["row", *header], [place + 1 for place in places], last + 1
+        header = header + [""] * (widths[0] - len(header))
+    if has_header and by_number and any(cells[p : p + 1] == [header[p]] for cells in sample for p in places):
         notes.append("the first line looks like a row, but is taken for the header; see --no-header")
     width = max(last, *(place for place, title in enumerate(header) if title)) + 1
-    if unnamed := next((row for row in rows if any(row.cells[width:])), None):
-        notes.append(f"cells in columns without a name are left out, as in line {unnamed.line}")
 
     values: list[list[Any]] = [[] for _ in columns]
     wanted = list(zip(columns, places, values, strict=True))
-    optional = [place for column, place, _ in wanted if column.may_be_missing]
-    left_out: list[tuple[int, int]] = []
-    for line, _, cells in rows:
-        if len(cells) == last and last in optional:
+    optional = next((place for column, place, _ in wanted if column.may_be_missing), None)
+    left_out: list[int] = []
+    has_unnamed = False
+    for line, _, cells in chain(first_rows, rows):
+        if len(cells) == last == optional:
             cells.append("")
         if len(cells) <= last or any(cells[len(header) :]):
             advice = f"; put quotes round a value that holds {layout.delimiter!r}" * (len(cells) > width)
             raise ValueError(f"line {line}: expected {width} cells, found {len(cells)}{advice}")
-        if gaps := [(line, place) for place in optional if cells[place].lower() in _MISSING]:
-            left_out.append(gaps[0])
+        if not has_unnamed and any(cells[width:]):
+            has_unnamed = True
+            notes.append(f"cells in columns without a name are left out, as in line {line}")
+        if optional is not None and cells[optional].lower() in _MISSING:
+            left_out.append(line)
             continue
         for column, place, found in wanted:
             try:
@@ -280,11 +269,10 @@ def _read_rows(
             except ValueError as error:
                 raise ValueError(f"line {line}: {header[place]!r} {error}") from None
     if left_out:
-        line, place = left_out[0]
-        message = (
-            f"{len(left_out):,} of {len(rows):,} rows have no value for {header[place]!r}, as in line {line}"
-        )
-        if 2 * len(left_out) >= len(rows):
+        count = len(left_out) + len(values[0])
+        title, line = header[optional], left_out[0]
+        message = f"{len(left_out):,} of {count:,} rows have no value for {title!r}, as in line {line}"
+        if 2 * len(left_out) >= count:
             raise ValueError(f"{message}; remove them, or choose another column")
         notes.append(f"{message}, and are left out")
     return values, notes

@@ -69,9 +69,10 @@ def _kind(cell: str, delimiter: str) -> Kind:
         return "int" if _INTEGER.fullmatch(cell) else "float"
     if _BRACKETED_LIST.match(cell):
         return "list"
-    # In "user|17 0.5 0.25" the 17 belongs to a key, and the line has no columns.
+    # In "user|17 0.5 0.25" and in "user 17,0.5,0.25" the 17 belongs to the key.
     if (delimiter != " " or "," in cell) and _BARE_LIST.fullmatch(cell.rstrip()):
-        return "list" if delimiter == "\t" or "," in cell or "." in cell.split()[0] else "text"
+        is_clear = delimiter == "\t" or (delimiter != " " and "," in cell) or "." in _list_fields(cell)[0]
+        return "list" if is_clear else "text"
     return "text" if cell.strip() else "other"
 
 
@@ -249,6 +250,10 @@ def read(stream: Stream, options: Options, *, glove_dim: int) -> Contents | None
         says_keyless = options.has_key_file or options.dim == len(columns)
         looks_keyless = columns[0].kind == "float" and options.dim is None
         if not (numbers_only and (says_keyless or looks_keyless)):
+            if all(re.match(r'".+"\s', lines[row.start]) for row in sample.rows):
+                options.warnings.append(
+                    "the keys keep their quotation marks; give csv as `format` to drop them"
+                )
             return None
 
     key, values = choose_columns(columns, options)

@@ -283,6 +283,7 @@ def test_a_tab_ends_a_key_that_ends_in_a_number(load, header, between):
     content = header + b"item 1\t0.5%b0.25\nitem 2\t0.5%b0.75\n" % (between, between)
     expected = {"item 1": [0.5, 0.25], "item 2": [0.5, 0.75]}
     assert contents(load(content).table) == expected
+    assert contents(load(b"item 1,0.5,0.25\nitem 2,0.5,0.75\n").table) == expected
     assert contents(load(b"word\t0\t1\nitem 1\t0.5\t0.25\nitem 2\t0.5\t0.75\n").table) == expected
 
 
@@ -340,6 +341,9 @@ def test_other_columns_are_reported_and_can_be_chosen(load):
 def test_keys_that_may_be_slips_are_reported(load, tmp_path):
     with pytest.warns(UserWarning, match="extra cells"):
         assert list(load(b"a\t0.5\nb\tabout 0.5\n").table) == ["a", "b\tabout"]
+    with pytest.warns(UserWarning, match="keep their quotation marks"):
+        assert list(load(b'"a b" 0.5\n').table) == ['"a b"']
+    assert list(load(b'"a b" 0.5\n', format="csv").table) == ["a b"]
     with pytest.warns(UserWarning, match="most keys repeat"):
         assert load(b"word,0\n,0.5\n,1.5\n,2.5\n").rows == 1
     (tmp_path / "keys").write_text("a \nb \nc \n")
