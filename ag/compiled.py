@@ -11,7 +11,7 @@ import numpy as np
 
 from ag import callers, recording
 from ag.graph import check_seed, stream_key
-from ag.host import Later
+from ag.host import Pending
 from ag.native import reads
 from ag.native.layout import aligned_bytes
 from ag.node import Node
@@ -32,7 +32,6 @@ class _Workspace:
 
     def __init__(self) -> None:
         self.memory = aligned_bytes(0)
-        self.busy = False
         self._repeats = 0
         self.forget()
 
@@ -145,19 +144,13 @@ class Compiled(Generic[R]):
         self,
         arguments: Sequence[Any],
         key: Callable[[], int],
-        held: Later | None,
+        held: Pending | None,
         names: tuple[str, ...] = (),
     ) -> Any:
         """See `Program.run`. A trainer calls this to choose the random draws and the moment of delivery.
 
         The last arguments are passed by their `names`.
         """
-        try:
-            space = self._local.space
-        except AttributeError:
-            space = self._local.space = _Workspace()
-        if space.busy:  # The function has called itself, through a NumPy operator.
-            space = _Workspace()
         arrays: list[Any] = []
         signature: list[Any] = []
         for x in arguments:  # One loop is quicker than two comprehensions, which shows in a small step.
@@ -167,8 +160,10 @@ class Compiled(Generic[R]):
             signature.append((x.shape, x.dtype) if type(x) is np.ndarray else ((), type(x)))
         if names:
             signature.append(((), names))
+        # A workspace is taken while in use, since a NumPy operator may call the function again.
+        idle = self._local.__dict__
+        space = idle.pop("space", None) or _Workspace()
         try:
-            space.busy = True
             program = space.find(signature) or self._record(space, signature, arrays, names)
             program.tape.timer = self._timer
             if reads.state.listener is None:
@@ -176,8 +171,12 @@ class Compiled(Generic[R]):
             program.report_dependencies()
             with reads.listening(None):
                 return program.run(arrays, key, held)
+        except BaseException as error:
+            if not isinstance(error, Exception) or isinstance(error, MemoryError):
+                space.forget()  # It may have come in the middle of a change to the workspace.
+            raise
         finally:
-            space.busy = False
+            idle["space"] = space
 
     def _record(
         self, space: _Workspace, signature: list[Any], arrays: list[Any], names: tuple[str, ...]

@@ -9,7 +9,7 @@ from numba.core.errors import NumbaError
 
 from ag import recording
 from ag.elementwise import Elementwise
-from ag.host import HostCall, Later
+from ag.host import HostCall, Pending
 from ag.native.specialize import check_indices, frozen
 from ag.node import Node, Operand
 from ag.operands import as_nodes
@@ -105,7 +105,7 @@ class _NumPyCall(HostCall):
             raise TypeError(f"{self.name}: forward must return numbers, got strings")
         return as_array(returned, floats).astype(floats) if floats and result.dtype.kind == "f" else result
 
-    def forward(self, out: np.ndarray, inputs: list[Any], later: Later) -> Any:
+    def forward(self, out: np.ndarray, inputs: list[Any], pending: Pending) -> Any:
         result, self.first = self.compute(inputs) if self.first is None else self.first, None
         if (result.shape, result.dtype) != (out.shape, out.dtype):
             raise ValueError(
@@ -115,7 +115,7 @@ class _NumPyCall(HostCall):
         out[...] = result
         return out, inputs
 
-    def backward(self, saved: Any, d_out: np.ndarray, d_inputs: list[Any], later: Later | None) -> None:
+    def backward(self, saved: Any, d_out: np.ndarray, d_inputs: list[Any], pending: Pending | None) -> None:
         assert self._backward
         out, inputs = saved
         returned = self._backward(d_out.copy(), out.copy(), *(x.copy() for x in inputs))

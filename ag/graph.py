@@ -8,13 +8,14 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 import ag
 from ag import callers, cuts, dot, recording
+from ag.host import HostCall, Pending
 from ag.native import layout, reads
 from ag.native.cell import Pin
 from ag.native.layout import ABSENT, address
@@ -23,9 +24,6 @@ from ag.parameter import Parameter, chosen
 from ag.plan import Plan, Result
 from ag.spec import FLOAT32, FLOAT64, INT64, Shape, as_array
 from ag.tape import Tape, Timer
-
-if TYPE_CHECKING:
-    from ag.host import HostCall, Later
 
 _BYTE = np.dtype(np.uint8)
 
@@ -229,15 +227,19 @@ class Graph:
             return
         tape.place_gradients(planned, layout.aligned_bytes(planned.nbytes))
         tape.gradient(node._id)[...] = seed
-        schedule = (
-            np.concatenate([planned.schedule, tape.deliveries(planned)])
-            if planned.params
-            else planned.schedule
-        )
-        later: Later = []
-        tape.run(schedule, 0, len(schedule), 0, planned.lookups, later)
-        for action in later:
-            action()
+        pending = Pending()
+        if planned.lookups:
+            tape.run(planned.schedule, 0, len(planned.schedule), 0, planned.lookups, pending)
+            deliveries = tape.deliveries(planned)
+            pending.gradients.append(
+                lambda: tape.run(deliveries, 0, len(deliveries), 0, frozenset(), pending)
+            )
+            pending.apply()
+        else:
+            schedule = planned.schedule
+            if planned.params:
+                schedule = np.concatenate([schedule, tape.deliveries(planned)])
+            tape.run(schedule, 0, len(schedule), 0, planned.lookups, pending)
         for i in planned.variables:
             total = self._grads[i] = np.asarray(tape.gradient(i) + self._grads.get(i, 0))
             total.flags.writeable = False
@@ -412,17 +414,17 @@ class Graph:
             if status := plan.run(plan.forward, id(buffer), i, tape.rows_at, tape.operands_at):
                 raise tape.failure(i, status)
         else:
-            later: Later = []
-            saved = tape.call_host(i, later)
+            pending = Pending()
+            saved = tape.call_host(i, pending)
             if self._keeps:
                 tape.saved[i] = saved
-            self._apply(later)
+            self._apply(pending)
         if self._waiting:
             self._waiting.popleft()
 
-    def _apply(self, later: "Later") -> None:
-        for action in later:
-            action()
+    def _apply(self, pending: "Pending") -> None:
+        if pending.effects:
+            pending.apply()
 
     # Reading
 

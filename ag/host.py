@@ -7,14 +7,35 @@ from typing import Any
 import numpy as np
 
 from ag.native import layout
+from ag.native.critical import critical
 from ag.node import Node
 from ag.operands import AS_IS, coerce
 from ag.parameter import Trainable
 from ag.plan import Plan, Result
 from ag.spec import BOOL, Shape
 
-# Changes to shared state wait in such a list until the gradients are delivered.
-Later = list[Callable[[], None]]
+
+class Pending:
+    """Changes to shared state that a pass has computed, and that wait until it has succeeded."""
+
+    __slots__ = ("effects", "gradients")
+
+    def __init__(self) -> None:
+        self.gradients: list[
+            Callable[[], None]
+        ] = []  # Each adds to some Params or to a table, and cannot fail.
+        self.effects: list[Callable[[], None]] = []  # Such as updates of running statistics.
+
+    def deliver(self) -> None:
+        """The caller keeps signal handlers out, so that all the gradients arrive or none."""
+        for add in self.gradients:
+            add()
+
+    def apply(self) -> None:
+        with critical:
+            self.deliver()
+            for effect in self.effects:
+                effect()
 
 
 class HostCall:
@@ -29,11 +50,11 @@ class HostCall:
     ragged: Sequence[int] = ()
     trainable: Trainable | None = None  # Receives gradients from `backward`, as a table does.
 
-    def forward(self, out: np.ndarray, inputs: list[Any], later: Later) -> Any:
+    def forward(self, out: np.ndarray, inputs: list[Any], pending: Pending) -> Any:
         raise NotImplementedError
 
-    def backward(self, saved: Any, d_out: np.ndarray, d_inputs: list[Any], later: Later | None) -> None:
-        """Adds to each of `d_inputs` that is not None. `later` is None if `trainable` is to get nothing."""
+    def backward(self, saved: Any, d_out: np.ndarray, d_inputs: list[Any], pending: Pending | None) -> None:
+        """Adds to each of `d_inputs` that is not None. `pending` is None if `trainable` is to get nothing."""
         raise NotImplementedError
 
     def record(self, inputs: Sequence[Node | None], shape: Shape, dtype: np.dtype) -> Node:
@@ -57,8 +78,8 @@ class _Effect(HostCall):
     def __init__(self, action: Callable[..., None]) -> None:
         self._action = action
 
-    def forward(self, out: np.ndarray, inputs: list[Any], later: Later) -> None:
-        later.append(functools.partial(self._action, *(x.copy() for x in inputs)))
+    def forward(self, out: np.ndarray, inputs: list[Any], pending: Pending) -> None:
+        pending.effects.append(functools.partial(self._action, *(x.copy() for x in inputs)))
 
 
 def effect(action: Callable[..., None], *inputs: Node) -> None:

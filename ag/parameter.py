@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Hashable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -27,6 +28,16 @@ class StructureGuard(Protocol):
     def holds(self) -> bool: ...
 
 
+class Keeper(Protocol):
+    """The store that keeps a Param or a table. If it is read-only, another thread may move it to a new commit."""
+
+    @property
+    def readonly(self) -> bool: ...
+
+    def hold(self, for_rows: bool) -> AbstractContextManager[None]:
+        """Keeps it on its commit during a block."""
+
+
 class Trainable:
     """Something that receives gradients."""
 
@@ -42,6 +53,9 @@ class Trainable:
     @staticmethod
     def _changed() -> None:
         Trainable._generation = next(Trainable._generations)
+
+    def _keeper(self) -> Keeper | None:
+        raise NotImplementedError
 
     def _version(self) -> Hashable:
         raise NotImplementedError

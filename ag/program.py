@@ -1,5 +1,6 @@
 """A recorded table with its buffers and its whole schedule, ready to be replayed."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -9,10 +10,11 @@ import numpy as np
 import ag
 from ag import recording
 from ag.graph import Graph
-from ag.host import Later
+from ag.host import Pending
 from ag.native import executor, layout, reads
+from ag.native.critical import critical
 from ag.node import Node
-from ag.parameter import Parameter, StructureGuard, Trainable
+from ag.parameter import Keeper, Parameter, StructureGuard, Trainable
 from ag.spec import STRING, Shape
 from ag.tape import Tape
 
@@ -45,7 +47,7 @@ class _Recording(Graph):
     def constant(self, value: Any) -> Node:
         return ag.detach(self.wrap(value)) if isinstance(value, Parameter) else super().constant(value)
 
-    def _apply(self, later: Later) -> None:
+    def _apply(self, pending: Pending) -> None:
         pass  # Rows are computed here only to learn a shape. The replay has the effects.
 
 
@@ -94,6 +96,7 @@ class Program:
         self._trained = {trainable: trainable.requires_grad for trainable in self.trainables}
         # A table can be frozen through `storage`, which does not start a new generation.
         self._tables = [trainable for trainable in self.trainables if not isinstance(trainable, Parameter)]
+        self._find_keepers()
         self._backward = tape.plan_backward(self._results[0], 0, chosen, reuse=True) if grad else None
         self.nbytes = self._value_bytes + (self._backward.nbytes if self._backward else 0)
         self._schedule_all()
@@ -184,8 +187,16 @@ class Program:
         for trainable in self._tables if generation == self._generation else self._trained:
             if trainable.requires_grad != self._trained[trainable]:
                 return False
-        self._generation = generation
+        if generation != self._generation:
+            self._find_keepers()
+            self._generation = generation
         return True
+
+    def _find_keepers(self) -> None:
+        """Every thread holds stores in the same order."""
+        with_rows = {table._keeper() for table in self._tables}
+        keepers = {keeper for trainable in self.trainables if (keeper := trainable._keeper()) is not None}
+        self._keepers: list[tuple[Keeper, bool]] = [(k, k in with_rows) for k in sorted(keepers, key=id)]
 
     def report_dependencies(self) -> None:
         """Makes the function that is being recorded, and that calls this one, depend on all that this one does."""
@@ -198,11 +209,19 @@ class Program:
         if has_python or self._key is not None or (self._backward and self._backward.nbytes):
             recording.never_replay()
 
-    def run(self, arguments: Sequence[Any], key: Callable[[], int], held: Later | None) -> Any:
+    def run(self, arguments: Sequence[Any], key: Callable[[], int], held: Pending | None) -> Any:
         """Forward and backward. `key` gives the key of the random draws.
 
-        If `held` is a list, what would change shared state goes there instead, to be called before the next run.
+        What would change shared state goes into `held`, if given, and must be delivered before the next run.
         """
+        if self._keepers and (readers := [pair for pair in self._keepers if pair[0].readonly]):
+            with critical, contextlib.ExitStack() as stack:
+                for keeper, for_rows in readers:
+                    stack.enter_context(keeper.hold(for_rows))
+                return self._run(arguments, key, held)
+        return self._run(arguments, key, held)
+
+    def _run(self, arguments: Sequence[Any], key: Callable[[], int], held: Pending | None) -> Any:
         tape = self.tape
         # Even an array that could be read in place is copied: another thread might change a checked index.
         for k, buffer in self._inputs:
@@ -213,26 +232,23 @@ class Program:
             self._key[...] = key()
         if self._seed is not None:
             self._seed.fill(1)
-        later: Later = []
+        pending = Pending() if held is None else held
+        # One native call is whole whatever interrupts it. With Python between the parts, delivery comes apart.
+        at_once = held is None and not tape.hosts
         try:
             tape.run(
-                self.schedule,
-                0,
-                self._end if held is None else self._delivery,
-                self.turn,
-                self._lookups,
-                later,
+                self.schedule, 0, self._end if at_once else self._delivery, self.turn, self._lookups, pending
             )
         except BaseException:
-            tape.run(self.schedule, self._unpinning, self._delivery, self.turn, self._lookups, later)
+            tape.run(self.schedule, self._unpinning, self._delivery, self.turn, self._lookups, pending)
             raise
         finally:
             tape.saved.clear()
-        if held is None:
-            for action in later:
-                action()
-        else:
-            held += self._deliver, *later
+        if not at_once:
+            if self._end > self._delivery:
+                pending.gradients.append(self._deliver)
+            if held is None and (pending.gradients or pending.effects):
+                pending.apply()
         if self._single and self._views[0] is not None:
             return self._views[0].copy()
         results = tuple(
@@ -242,4 +258,4 @@ class Program:
         return results[0] if self._single else results
 
     def _deliver(self) -> None:
-        self.tape.run(self.schedule, self._delivery, self._end, self.turn, self._lookups, [])
+        self.tape.run(self.schedule, self._delivery, self._end, self.turn, self._lookups, Pending())

@@ -9,12 +9,13 @@ import numpy as np
 
 from ag.native import backward, executor, layout
 from ag.native.layout import ABSENT, GRAD, MARK, OPERANDS, ROW, VALUE, address
+from ag.native.signals import deferred
 from ag.parameter import Parameter, Trainable
 from ag.plan import Plan
 from ag.spec import STRING
 
 if TYPE_CHECKING:
-    from ag.host import HostCall, Later
+    from ag.host import HostCall, Pending
 
 # Is told (an operator's name, whether it ran forward, seconds, how many calls to count).
 Timer = Callable[[str, bool, float, int], None]
@@ -67,11 +68,12 @@ class Tape:
         i, start = len(self.plans), self._operand_count
         end = start + plan.count
         if i == self._row_room or end > self._operand_room:
-            self._grow(max(2 * i, self._row_room), max(2 * end, self._operand_room))
+            with deferred:
+                self._grow(max(2 * i, self._row_room), max(2 * end, self._operand_room))
         _pack_row(self._row_bytes, 8 * ROW * i, plan.address, at, start)
         plan.pack_operands(self._operand_bytes, 8 * start, *operands)
         self._operand_count = end
-        self.buffers.append(buffer)
+        self.buffers[i:] = (buffer,)  # Not `append`: Ctrl-C may have left a buffer here without its plan.
         self.plans.append(plan)
         return i
 
@@ -117,9 +119,9 @@ class Tape:
     def failure(self, i: int, status: int) -> Exception:
         return self.plans[i].error(status, [self.value(j) for j in self.operands(i)])
 
-    def call_host(self, i: int, later: "Later") -> Any:
+    def call_host(self, i: int, pending: "Pending") -> Any:
         return self._in_host(
-            self.hosts[i].forward, self.value(i), [self.value(j) for j in self.operands(i)], later
+            self.hosts[i].forward, self.value(i), [self.value(j) for j in self.operands(i)], pending
         )
 
     def _in_host(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -165,20 +167,32 @@ class Tape:
         return np.array(steps, np.int64).reshape(-1, 2)
 
     def run(
-        self, schedule: np.ndarray, start: int, stop: int, turn: int, lookups: frozenset[int], later: "Later"
+        self,
+        schedule: np.ndarray,
+        start: int,
+        stop: int,
+        turn: int,
+        lookups: frozenset[int],
+        pending: "Pending",
     ) -> None:
         """Runs part of a schedule. Instructions before position `turn` go forwards, the others backwards."""
         if (timer := self.timer) is None:
-            return self._run(schedule, start, stop, turn, lookups, later)
+            return self._run(schedule, start, stop, turn, lookups, pending)
         for position, (kernel, i) in enumerate(schedule[start:stop].tolist(), start):
             if kernel == 0 and i not in self.hosts:
                 schedule[position, 0] = self.plans[i].backward()
             began = time.perf_counter()
-            self._run(schedule, position, position + 1, turn, lookups, later)
+            self._run(schedule, position, position + 1, turn, lookups, pending)
             timer(self.plans[i].name, position < turn, time.perf_counter() - began, position < turn)
 
     def _run(
-        self, schedule: np.ndarray, start: int, stop: int, turn: int, lookups: frozenset[int], later: "Later"
+        self,
+        schedule: np.ndarray,
+        start: int,
+        stop: int,
+        turn: int,
+        lookups: frozenset[int],
+        pending: "Pending",
     ) -> None:
         at = address(schedule)
         while start < stop:
@@ -193,13 +207,17 @@ class Tape:
                 schedule[start, 0] = self.plans[i].backward()
                 continue
             if start < turn:
-                self.saved[i] = self.call_host(i, later)
+                self.saved[i] = self.call_host(i, pending)
             else:
                 host, operands = self.hosts[i], self.operands(i)
                 d_inputs = [
                     self.gradient(j) if k in host.differentiable else None for k, j in enumerate(operands)
                 ]
                 self._in_host(
-                    host.backward, self.saved[i], self.gradient(i), d_inputs, later if i in lookups else None
+                    host.backward,
+                    self.saved[i],
+                    self.gradient(i),
+                    d_inputs,
+                    pending if i in lookups else None,
                 )
             start += 1

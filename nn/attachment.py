@@ -1,9 +1,11 @@
 """Keeps dense Params in a store, in the same commits as its rows."""
 
 import warnings
+from collections.abc import Callable
 
 import storage
 from ag.native import cell
+from ag.native.critical import critical
 from nn import tree
 from nn.holders import holders_of
 from nn.module import Module
@@ -17,7 +19,7 @@ _MODEL = "attached:"  # Reserves a model's name. No record is written under it.
 
 
 class _Kept:
-    """One Param under one name. The store asks it for a record at each commit."""
+    """One Param under one name. The store has it saved at each commit."""
 
     def __init__(self, param: Param, store: storage.Store, key: str) -> None:
         self.param, self._store, self._key = param, store, key
@@ -32,36 +34,37 @@ class _Kept:
                 "name. Build the model as it was stored, or use another name or another store"
             )
 
-    def load(self, record: Record) -> None:
+    def prepare_load(self, record: Record) -> Callable[[], None]:
         self.check(record)
         payload = None
         if "label" in record.meta:
             data = {name.removeprefix(_STATE): x for name, x in record.arrays.items() if name != _VALUE}
             payload = Payload(record.meta["label"], record.meta["step"], data)
+        memory = self.param._cell
+        restore = memory.locked(lambda: self.param._prepare_restore(record.arrays[_VALUE], payload))
 
-        def restore() -> None:
-            self.param._restore(record.arrays[_VALUE], payload)
-            self._saved = self.param._cell.words[cell.CHANGES]
+        def load() -> None:
+            restore()
+            self._saved = memory.words[cell.CHANGES]
 
-        self.param._cell.locked(restore)
+        return lambda: memory.locked(load)
 
-    def dump(self) -> Record | None:
-        return self.param._cell.locked(self._dump) if self.param._stored_as == self._key else None
-
-    def _dump(self) -> Record | None:
-        changes = self.param._cell.words[cell.CHANGES]
-        if changes == self._saved:
-            return None
+    def save(self) -> None:
+        changes = self.param._cell.words[
+            cell.CHANGES
+        ]  # Read first, so that a change meanwhile is saved again.
+        if changes == self._saved or self.param._stored_as != self._key:
+            return
         value, payload = self.param._snapshot()
         record = Record({}, {_VALUE: value})
         if payload:
             record.meta.update(label=payload.label, step=payload.step)
             record.arrays.update({_STATE + name: x for name, x in payload.data.items()})
+        records_of(self._store).write(self._key, record)
         self._saved = changes
-        return record
 
     def bind(self) -> None:
-        records_of(self._store).bind(self._key, self.dump, self.load)
+        records_of(self._store).bind(self._key, self)
         self.param._store, self.param._stored_as = self._store, self._key
         Param._changed()
 
@@ -89,10 +92,11 @@ def _keep(store: storage.Store, params: dict[str, Param]) -> dict[str, _Kept]:
         elif store.readonly:
             error = tree.no_such(f"entry of the read-only store {store.path}", key, records.names())
             raise KeyError(f"{error.args[0]}. Was the model attached, under this name, when it was trained?")
-    for key, entry in kept.items():
-        if (record := records.read(key)) is not None:  # Read again, so that the model is not in memory twice.
-            entry.load(record)
-        entry.bind()
+    with store.hold():
+        for key, entry in kept.items():
+            if (record := records.read(key)) is not None:  # Read again, so as not to hold the model twice.
+                entry.prepare_load(record)()
+            entry.bind()
     return kept
 
 
@@ -135,7 +139,10 @@ class _Attached:
             if isinstance(entry, Param) and (entry._store is not self._store or entry in own)
         }
 
-    def __call__(self) -> None:
+    def prepare_load(self, record: Record) -> Callable[[], None]:
+        return lambda: None
+
+    def save(self) -> None:
         params = self._params()
         for key in [key for key, entry in self._kept.items() if params.get(key) is not entry.param]:
             self._kept.pop(key).unbind()
@@ -144,8 +151,8 @@ class _Attached:
                 entry = _Kept(param, self._store, key)
                 entry.bind()
                 self._kept[key] = entry
-                if not self._store.readonly and (record := entry.dump()):
-                    records_of(self._store).write(key, record)
+                if not self._store.readonly:
+                    entry.save()
 
 
 def warn_if_left_unattached(entry: TableParam) -> None:
@@ -166,10 +173,8 @@ def warn_if_left_unattached(entry: TableParam) -> None:
 
 
 def is_attached(model: Module, store: storage.Store) -> bool:
-    return any(
-        isinstance(dump, _Attached) and dump.model is model
-        for dump, _ in list(records_of(store).bound.values())
-    )
+    owners = list(records_of(store).bound.values())
+    return any(isinstance(owner, _Attached) and owner.model is model for owner in owners)
 
 
 def attach(model: Module, store: storage.Store, name: str = "model") -> None:
@@ -187,12 +192,14 @@ def attach(model: Module, store: storage.Store, name: str = "model") -> None:
         raise ValueError(f"attach: the name must be a str that is not empty, got {name!r}")
     records = records_of(store)
     if bound := records.bound.get(_MODEL + name):
-        if isinstance(bound[0], _Attached) and bound[0].model is model:
-            bound[0].extend()
-            return bound[0]()
+        if isinstance(bound, _Attached) and bound.model is model:
+            with critical:
+                bound.extend()
+                return bound.save()
         raise ValueError(
             f"another model is attached to {store.path} as {name!r}; pass another name, or reopen the store"
         )
     if is_attached(model, store):
         raise ValueError(f"the model is already attached to {store.path} under another name than {name!r}")
-    records.bind(_MODEL + name, _Attached(model, store, name), lambda record: None)
+    with critical:
+        records.bind(_MODEL + name, _Attached(model, store, name))

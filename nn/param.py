@@ -10,12 +10,13 @@ import storage
 from ag import recording
 from ag.habits import explain_in_class
 from ag.native import cell, reads
-from ag.parameter import Parameter
+from ag.parameter import Keeper, Parameter
 from ag.spec import FLOAT32, INT64, as_array
 from nn import guards, habits
 from nn.native.state import State
 from nn.payload import Payload
 from nn.sparse.gradient import PendingRows
+from storage.backend import records_of
 
 Kind = Literal["weight", "bias", "undefined"]
 
@@ -182,7 +183,7 @@ class Param(Parameter):
     def replace_value(self, value: npt.ArrayLike) -> None:
         """Sets a new value of the same shape. Clears the payload, which described the old one."""
         array = self._like(value, "replace_value")
-        self._change(lambda: self._restore(array, None))
+        self._change(lambda: self._prepare_restore(array, None)())
 
     def update(self, fn: Callable[[np.ndarray], npt.ArrayLike]) -> None:
         """Sets the value to `fn(value)`, with no other update in between. Keeps the payload and the gradient."""
@@ -198,7 +199,7 @@ class Param(Parameter):
         """Sets the optimizer's state to a copy of `payload`. The next step checks that it fits the rule."""
         if not isinstance(payload, Payload | None):
             raise TypeError(f"set_payload: expected an nn.Payload, got {type(payload).__name__}")
-        self._change(lambda: self._restore(None, payload))
+        self._change(lambda: self._prepare_restore(None, payload)())
 
     def clear_payload(self) -> None:
         self.set_payload(None)
@@ -247,6 +248,9 @@ class Param(Parameter):
         self._check_writable()
         self._cell.locked(action)
 
+    def _keeper(self) -> Keeper | None:
+        return None if self._store is None else records_of(self._store)
+
     def _check_writable(self) -> None:
         """A change that its store could never keep would be lost without a word."""
         if (store := self._store) is not None and (store.closed or store.readonly):
@@ -259,12 +263,17 @@ class Param(Parameter):
     def _snapshot(self) -> tuple[np.ndarray, Payload | None]:
         return self._cell.locked(lambda: (self._cell.read(), self.payload))
 
-    def _restore(self, value: np.ndarray | None, payload: Payload | None) -> None:
-        """With the mutex held."""
+    def _prepare_restore(self, value: np.ndarray | None, payload: Payload | None) -> Callable[[], None]:
+        """Allocates, and gives the function that sets the value and the payload. Both need the mutex."""
         state = State(payload) if payload else None
-        if value is not None:
-            self._cell.write(value)
-        self._set_state(state)
+        write = None if value is None else self._cell.prepare_write(value)
+
+        def restore() -> None:
+            if write is not None:
+                write()
+            self._set_state(state)
+
+        return restore
 
     def _set_state(self, state: State | None) -> None:
         self._cell.words[cell.PAYLOAD] = 0  # Native code must never see the address of a state that is gone.

@@ -9,6 +9,7 @@ from storage.rows import Rows
 from storage.store import Store
 from storage.table import Table
 from storage.types import Column, PackedKeys, Record
+from storage.updates import Update, prepare
 
 __all__ = [
     "Column",
@@ -17,9 +18,11 @@ __all__ = [
     "Record",
     "Records",
     "Rows",
+    "Update",
     "copy_table",
     "drafting",
     "importing",
+    "prepare",
     "records_of",
     "rows_of",
 ]

@@ -1,11 +1,15 @@
 """The rows that changed since they were last written, and the budget that bounds them."""
 
+import functools
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 
+from ag.native.layout import address
 from storage import kernels
+from storage import slots as slot_kernels
 from storage.finding import TEXT_USED, TOTAL, USED, Memory
 from storage.keys import NO_SPANS, Keys
 from storage.segments import Batch, Shape, row_bytes
@@ -36,12 +40,28 @@ class Cache:
 
     def release(self) -> None:
         """Gives back the memory of an empty cache."""
-        self.touched_rows = self.touched_text = 0
         self._allocate(0, 0, None)
+        self.touched_rows = self.touched_text = 0
 
     def clear(self) -> None:
-        self.counters[:TOTAL] = 0
-        self.memory.buckets[:] = 0
+        self.counters[:TOTAL].fill(0)
+        self.memory.buckets.fill(0)
+
+    # Each of the next three gives a function that changes claimed slots, and cannot fail.
+
+    def filling(
+        self, slots: np.ndarray, values: np.ndarray, stamp: int = 0, *, overwrite: bool = False
+    ) -> Callable[[], None]:
+        """`values` is a C array of the rows' type. See `slots.fill`."""
+        kernel, memory = slot_kernels.fill.typed, self.memory
+        columns = address(memory.arrays), len(memory.arrays)
+        return lambda: kernel(memory.usage, self.counters, *columns, slots, address(values), stamp, overwrite)
+
+    def counting(self, slots: np.ndarray, counts: np.ndarray, now: int) -> Callable[[], None]:
+        return functools.partial(slot_kernels.count.typed, self.memory.usage, slots, counts, now)
+
+    def discarding(self, slots: np.ndarray) -> Callable[[], None]:
+        return functools.partial(slot_kernels.discard.typed, self.memory.usage, self.counters, slots)
 
     def reshape(self, shape: Shape) -> None:
         """Adopts other state columns. Those that the old shape has too keep their content."""
@@ -52,8 +72,7 @@ class Cache:
                 old[column] = np.empty((len(self.memory.tags), column.width), column.dtype)
                 old[column][:used] = column.fill
             arrays.append(old[column])
-        self.shape = shape
-        self._adopt(arrays, self.memory)
+        self._adopt(shape, arrays, self.memory)
 
     def extend(self, rows: int, text: int, budget: int) -> None:
         """Makes the first `rows` slots and `text` bytes usable."""
@@ -87,13 +106,14 @@ class Cache:
         if old and len(old.usage):
             kernels.fill_buckets(old.keys.tags, memory.buckets)
         columns = enumerate(self.shape.columns)
-        self._adopt([moved((rows, c.width), c.dtype, old and old.arrays[i]) for i, c in columns], memory)
+        arrays = [moved((rows, c.width), c.dtype, old and old.arrays[i]) for i, c in columns]
+        self._adopt(self.shape, arrays, memory)
 
-    def _adopt(self, arrays: list[np.ndarray], memory: Memory) -> None:
-        blanks = [np.full(column.width, column.fill, column.dtype) for column in self.shape.columns]
+    def _adopt(self, shape: Shape, arrays: list[np.ndarray], memory: Memory) -> None:
+        blanks = [np.full(column.width, column.fill, column.dtype) for column in shape.columns]
         addresses = [(a.ctypes.data, b.nbytes, b.ctypes.data) for a, b in zip(arrays, blanks, strict=True)]
         memory = memory._replace(arrays=np.array(addresses, np.int64))
-        self.arrays, self.blanks, self.memory = arrays, blanks, memory
+        self.shape, self.arrays, self.blanks, self.memory = shape, arrays, blanks, memory
         # 16 for tag and usage, up to 16 for buckets, 8 for the row's index entry when it is written.
         self.row_bytes = 40 + 16 * self.shape.text + sum(map(row_bytes, self.shape.columns))
 
@@ -129,24 +149,29 @@ class Budget:
     def touched(self) -> int:
         return sum(member.cache.touched_bytes for member in self.members)
 
-    def reserve(self, member: Spillable, rows: int, text: int) -> None:
-        """Makes room for more rows. If they do not fit, every cache is written out."""
-        cache = member.cache
-        if not self._fits(cache, rows, text):
+    def reserve(self, requests: Sequence[tuple[Spillable, int, int]]) -> None:
+        """Makes room in each cache for more rows and bytes of text. If they do not fit, every cache is written out."""
+        if not self._fits(requests):
             self.spills += 1
             for other in list(self.members):
                 idle = 2 * other.cache.used_bytes < other.cache.touched_bytes
                 other.spill()
                 if idle:
                     other.cache.release()
-            if not self._fits(cache, rows, text):
+            if not self._fits(requests):
                 for other in self.members:
                     other.cache.release()
-        used, text_used, _ = cache.counters.tolist()
-        cache.extend(used + rows, text_used + text, self.limit)
+        for member, rows, text in requests:
+            used, text_used, _ = member.cache.counters.tolist()
+            member.cache.extend(used + rows, text_used + text, self.limit)
 
-    def _fits(self, cache: Cache, rows: int, text: int) -> bool:
-        used, text_used, _ = cache.counters.tolist()
-        more = max(0, used + rows - cache.touched_rows) * cache.row_bytes
-        more += max(0, text_used + text - cache.touched_text)
-        return self.touched() + more <= self.limit and used + rows <= MAX_ROWS
+    def _fits(self, requests: Sequence[tuple[Spillable, int, int]]) -> bool:
+        more = 0
+        for member, rows, text in requests:
+            cache = member.cache
+            used, text_used, _ = cache.counters.tolist()
+            if used + rows > MAX_ROWS:
+                return False
+            more += max(0, used + rows - cache.touched_rows) * cache.row_bytes
+            more += max(0, text_used + text - cache.touched_text)
+        return not more or self.touched() + more <= self.limit

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from ag.native.signals import check_interrupt
 from storage import settings
 from storage.cache import Budget
-from storage.gate import uninterrupted
 from storage.keys import KeyList, pack, pack_bytes, unpack
 from storage.layout import IMPORTED
 from storage.rows import SHELVES, Rows
@@ -41,17 +41,17 @@ class Load:
         table = self._rows
         packed = pack_bytes(keys) if isinstance(keys, PackedKeys) else pack(table.as_keys(keys))
         values = stored_form(table, rows, packed.tags.shape)
-        with table.session.gate().alone:
+        with table.session.lock().exclusive:
             table.check_store_writable()
             if not len(values):
                 return
             shelf = table.shelf_to_write(packed)
             before = len(shelf)
-            for span, piece, _ in shelf.pieces(packed):
+            for span, piece in shelf.pieces(packed):
                 known = shelf.contains(piece)  # claiming these would move them out of their order
                 new = np.flatnonzero(~known) if known.any() else slice(None)
-                for _, slots, _ in shelf.claim(piece.take(new), values[span][new]):
-                    shelf.cache.memory.usage[slots] = IMPORTED
+                for part, slots in shelf.claim_in_pieces(piece.take(new), create=True):
+                    shelf.cache.filling(slots, values[span][new][part], IMPORTED)()
             self.duplicates += len(values) - (len(shelf) - before)
 
 
@@ -75,13 +75,13 @@ def importing(
 
     settings.check_name(name)
     rows = Rows(session, name, settings.with_defaults(name, given), Budget(BUFFER_BYTES))
-    with session.gate().alone:
+    with session.lock().exclusive:
         check_free()
         session.staged.append(rows)
     try:
         load = Load(rows)
         yield load
-        with session.gate().alone:
+        with session.lock().exclusive:
             check_free()
             for shelf in rows.shelves.values():
                 shelf.spill()
@@ -90,7 +90,7 @@ def importing(
             check_free()
             session.commit_at_rest(rows)
     finally:
-        with session.gate().alone, uninterrupted():
+        with session.lock().exclusive:
             if rows in session.staged and not session.closed:
                 session.staged.remove(rows)
                 session.blobs.release(rows.blob_ids())
@@ -101,12 +101,13 @@ def importing(
 
 def copy_rows(source: Rows, sessions: Sequence[Session], owner: Owner | None = None) -> list[Rows]:
     """Copies whole rows and sightings into the table of the same name in each session."""
-    with source.session.gate().alone:
+    with source.session.lock().exclusive:
         scans = {part: source.scan(part, whole=True) for part in SHELVES}
         targets = [_counterpart(source, session) for session in sessions]
     for part, (shape, batches) in scans.items():
         for batch in batches:
             assert shape is not None
+            check_interrupt()
             if owner is None:
                 _absorb(targets[0], part, shape, batch)
                 continue
@@ -119,7 +120,7 @@ def copy_rows(source: Rows, sessions: Sequence[Session], owner: Owner | None = N
 
 
 def _counterpart(source: Rows, session: Session) -> Rows:
-    with session.gate().alone:
+    with session.lock().exclusive:
         session.check_writable(f"copy {source.what}")
         target = session.rows(source.name)
         if target is None:
@@ -138,14 +139,12 @@ def _counterpart(source: Rows, session: Session) -> Rows:
 
 
 def _absorb(target: Rows, part: str, shape: Shape, batch: Batch) -> None:
-    with target.session.gate().alone:
+    with target.session.lock().exclusive:
         shelf = target.shelf_to_write(batch.keys, part)
-        numbers = [0, *target.column_numbers(shelf, shape.columns[1:])]
-        for span, slots, fresh in shelf.claim(batch.keys, np.ascontiguousarray(batch.arrays[0])):
+        numbers = target.column_numbers(shelf, shape.columns[1:])
+        for span, slots in shelf.claim_in_pieces(batch.keys, create=True):
             cache = shelf.cache
+            cache.filling(slots, np.ascontiguousarray(batch.arrays[0][span]), overwrite=True)()
             cache.memory.usage[slots] = batch.usage[span]
-            for number in range(int(fresh.all()), len(cache.arrays)):
-                given = number in numbers
-                cache.arrays[number][slots] = (
-                    batch.arrays[numbers.index(number)][span] if given else cache.blanks[number]
-                )
+            for number, state in zip(numbers, batch.arrays[1:], strict=True):
+                cache.arrays[number][slots] = state[span]

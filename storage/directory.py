@@ -70,18 +70,20 @@ class Directory:
         self.entries, self.status, self.dirty = entries, status, dirty
         return self.free_numbers(count)
 
-    def add(self, segments: np.ndarray, references: np.ndarray, rows: list[int], columns: int) -> None:
-        self.entries[segments, :ROWS] = references
-        self.entries[segments, ROWS] = self.entries[segments, LIVE] = rows
-        self.entries[segments, COLUMNS] = columns
-        self.status[segments], self.dirty[segments] = LOADED, True
+    def new_entries(self, references: np.ndarray, rows: list[int], columns: int) -> np.ndarray:
+        entries = np.zeros((len(rows), self.entries.shape[1]), np.int64)
+        entries[:, :ROWS], entries[:, COLUMNS] = references, columns
+        entries[:, ROWS] = entries[:, LIVE] = rows
+        return entries
 
-    def remove(self, segments: np.ndarray) -> list[int]:
-        """Frees the numbers, and gives the ids of their blobs."""
-        blobs = self.entries[segments, ID].tolist()
-        self.entries[segments] = 0
-        self.status[segments], self.dirty[segments] = LOADED, True
-        return blobs
+    def replace(self, removed: list[int], added: list[int], entries: np.ndarray) -> None:
+        """Frees some numbers, and gives others their entries. Going row by row needs no memory, so it cannot fail."""
+        for segment in removed:
+            self.entries[segment].fill(0)
+        for segment, entry in zip(added, entries, strict=True):
+            self.entries[segment] = entry
+        for segment in removed + added:
+            self.status[segment], self.dirty[segment] = LOADED, True
 
     def kill(self, segment: int, rows: np.ndarray) -> None:
         """Marks live rows as dead."""
@@ -105,7 +107,7 @@ class Directory:
 
     def saved(self, chunks: list[int]) -> None:
         self.chunks = chunks
-        self.dirty[:] = False
+        self.dirty.fill(False)
 
 
 def live_rows(entry: np.ndarray) -> np.ndarray:

@@ -18,9 +18,10 @@ from typing import Any
 import lmdb
 import numpy as np
 
+from ag.native.critical import critical
+from ag.native.rwlock import RWLock
 from storage import lockfile, pages
 from storage.errors import RESTORE, CorruptStoreError, StoreError
-from storage.gate import Gate
 from storage.lockfile import LOCK_FILE, PID_LIMIT, LockFile
 from storage.system import can_map, is_at, lock_folder, map_file, open_shared, sync
 
@@ -86,7 +87,7 @@ class _Pin:
 
 
 class Environment:
-    """One open data file. Get it from `acquire`, and `release` it. Calls into LMDB share `_gate`.
+    """One open data file. Get it from `acquire`, and `release` it. Calls into LMDB share `_lock`.
 
     LMDB writes the file and keeps the list of its readers. Values are read by `pages`.
     """
@@ -94,7 +95,7 @@ class Environment:
     def __init__(self, path: Path, signature: bytes, *, writable: bool) -> None:
         self.path = path
         self._users = 0
-        self._gate = Gate()
+        self._lock = RWLock()
         self._pins: dict[int, _Pin] = {}  # the only references to lasting read transactions
         self._pin_numbers = itertools.count()
         self._handle: Any = None
@@ -196,7 +197,7 @@ class Environment:
             raise StoreError(
                 f"close this process's read-only Stores of {self.path} before opening it to write"
             )
-        with translated(self.path), self._gate.alone:
+        with translated(self.path), self._lock.exclusive:
             self._reopen_descriptor(writable=True)
             self._lock_file.check_pid()
             self._lock_file.close_handle(self._handle)
@@ -269,7 +270,7 @@ class Environment:
             os.posix_fadvise(self._descriptor, start, size, os.POSIX_FADV_WILLNEED)
 
     def _grow(self, needed: int) -> None:
-        with self._gate.alone:
+        with self._lock.exclusive:
             size = _map_size(needed)
             if size > self._handle.info()["map_size"]:
                 if not can_map(size):  # a resize that fails would destroy the handle
@@ -302,7 +303,7 @@ class Environment:
     def pin(self) -> int:
         """Keeps the file as it is now readable, until `unpin`."""
         while True:
-            with translated(self.path), self._gate, suppress(lmdb.MapResizedError):
+            with translated(self.path), self._lock.shared, suppress(lmdb.MapResizedError):
                 pin = self._begin_pin()
                 if not self._writable and not self._maps(pin.meta):
                     self._reopen_descriptor(writable=False)
@@ -334,12 +335,12 @@ class Environment:
 
     def get(self, key: bytes, pin: int | None) -> bytes | None:
         """Only the writer may read without a pin, and not while it commits in another thread."""
-        with translated(self.path), self._gate:
+        with translated(self.path), self._lock.shared:
             return pages.read(self._descriptor, self._meta(pin), key)
 
     def locate(self, key: bytes, pin: int | None) -> int | None:
         """Where in the file the value starts that `get` would give."""
-        with translated(self.path), self._gate:
+        with translated(self.path), self._lock.shared:
             place = pages.find(self._descriptor, self._meta(pin), key)
             return None if place is None else place[0]
 
@@ -353,22 +354,24 @@ class Environment:
             )
             warnings.warn(text, RuntimeWarning, stacklevel=1)
         with translated(self.path):
-            with self._gate:
+            with self._lock.shared:
                 needed = self._newest().file_size + 2 * size + (1 << 24)
                 cramped = needed > self._handle.info()["map_size"]
                 self._handle.reader_check()  # a killed reader would pin its pages for ever
             if cramped:
                 self._grow(needed)
-            with self._gate:
+            with self._lock.shared:
                 with self._handle.begin(write=True) as transaction:
                     yield transaction
                 # LMDB does not write a last page that it freed again, which would look like truncation.
-                if self.size() < (used := self._newest().file_size):
-                    os.ftruncate(self._descriptor, used)
+                # The transaction is durable by now, so a failure here must not be taken for its failure.
+                with suppress(OSError):
+                    if self.size() < (used := self._newest().file_size):
+                        os.ftruncate(self._descriptor, used)
 
     def readers(self) -> tuple[int, list[tuple[int, int]]]:
         """The newest transaction, and the (transaction, process) of each reader."""
-        with translated(self.path), self._gate:
+        with translated(self.path), self._lock.shared:
             if self._folder_lock is None:
                 self._handle.reader_check()
             lines = [line.split() for line in self._handle.readers().splitlines()]
@@ -391,14 +394,14 @@ class Environment:
         return True
 
     def has_one_user(self) -> bool:
-        with _registry_lock:
+        with critical, _registry_lock:
             alone = self._lock_out_others()
             fcntl.flock(self._descriptor, fcntl.LOCK_SH)
             return alone
 
     def replace_file(self, file: Path) -> bool:
         """Swaps in another data file and ends this environment, unless anybody else is using it."""
-        with _registry_lock:
+        with critical, _registry_lock:
             if not self._lock_out_others():
                 return False
             with open(file, "rb") as new:
@@ -415,7 +418,7 @@ class Environment:
 
     def share(self) -> "Environment":
         """Adds a user, who must `release` it."""
-        with _registry_lock:
+        with critical, _registry_lock:
             self._users += 1
         return self
 
@@ -428,11 +431,12 @@ class Environment:
     def release(self) -> None:
         """Never waits, since the garbage collector may call it while any lock is held."""
         _released.append(self)
-        if _registry_lock.acquire(blocking=False):
-            try:
-                _close_released()
-            finally:
-                _registry_lock.release()
+        with critical:
+            if _registry_lock.acquire(blocking=False):
+                try:
+                    _close_released()
+                finally:
+                    _registry_lock.release()
 
     def _close_handle(self) -> None:
         if self._lock_file is not None:
@@ -464,7 +468,7 @@ def _close_released() -> None:
 
 def acquire(path: Path, signature: bytes, *, writable: bool) -> Environment:
     """Opens or shares the environment in a folder. One without the key `signature` is refused."""
-    with _registry_lock:
+    with critical, _registry_lock:
         _close_released()
         environment = next((each for each in _registry.values() if each.is_at(path)), None)
         if environment is not None:
@@ -482,26 +486,10 @@ def acquire(path: Path, signature: bytes, *, writable: bool) -> Environment:
         return environment
 
 
-def _before_fork() -> None:
-    _registry_lock.acquire()
-    for environment in _registry.values():
-        environment._gate.alone.__enter__()  # so that the child inherits no transaction under way
-
-
-def _after_fork_in_parent() -> None:
-    for environment in _registry.values():
-        environment._gate.alone.__exit__()
-    _registry_lock.release()
-
-
 def _after_fork_in_child() -> None:
     for environment in _registry.values():
-        environment._gate.reset()
         environment._close()
     _registry.clear()
-    _registry_lock.release()
 
 
-os.register_at_fork(
-    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
-)
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -81,13 +81,15 @@ class Index:
             emit(min(size, length - at))
         return capacity, length
 
-    def replace(self, keep: int, blocks: np.ndarray, run: tuple[int, int, int, int]) -> list[int]:
-        """Puts one run (capacity, length, last id, entries) after the first `keep`. Gives the freed ids."""
+    def replaced(
+        self, keep: int, blocks: np.ndarray, run: tuple[int, int, int, int]
+    ) -> tuple["Index", list[int]]:
+        """The index with one run (capacity, length, last id, entries) after the first `keep`, and the freed ids."""
         first = int(self.runs[keep, FIRST_BLOCK]) if keep < len(self.runs) else len(self.blocks)
-        freed = self.blocks[first:, ID].tolist()
-        self.blocks = np.concatenate([self.blocks[:first], np.pad(blocks, ((0, 0), (0, 1)))])
-        self.runs = np.concatenate([self.runs[:keep], [[first, *run]]]) if len(blocks) else self.runs[:keep]
-        return freed
+        runs = np.concatenate([self.runs[:keep], [[first, *run]]]) if len(blocks) else self.runs[:keep]
+        index = Index(runs, np.concatenate([self.blocks[:first, :3], blocks]), self.block_bits, self.what)
+        index.blocks[:first] = self.blocks[:first]
+        return index, self.blocks[first:, ID].tolist()
 
 
 def _merged(sources: list[Iterator[np.ndarray]], step: int) -> Iterator[np.ndarray]:

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ag.native.critical import critical
+
 _lock = threading.RLock()
 
 
@@ -69,7 +71,7 @@ class Kernel:
         return self._dispatcher()._numba_type_
 
     def _dispatcher(self) -> Any:
-        with _lock:
+        with critical, _lock:
             if self._compiled is None:
                 import numba
 

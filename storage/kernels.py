@@ -12,7 +12,6 @@ from storage.finding import (
     SLOT,
     START,
     TEXT_USED,
-    TOTAL,
     USED,
     WANTED,
     Disk,
@@ -27,15 +26,12 @@ from storage.finding import (
 from storage.keys import Keys, mix
 from storage.layout import (
     COLUMNS,
-    COUNT_BITS,
     DEAD,
     DELETED,
     EMPTY,
     HASH_BITS,
     ID,
-    IMPORTED,
     LIVE,
-    MAX_COUNT,
     OFFSET,
     PLACE_BITS,
     PLACE_MASK,
@@ -135,22 +131,12 @@ def _kill(disk: Disk, place: int) -> None:
 
 @bare_kernel
 def claim(
-    disk: Disk,
-    memory: Memory,
-    keys: Keys,
-    create: bool,
-    new: np.ndarray,
-    counts: np.ndarray,
-    now: int,
-    slots: np.ndarray,
-    fresh: np.ndarray,
-    scratch: np.ndarray,
-    done: int,
+    disk: Disk, memory: Memory, keys: Keys, create: bool, slots: np.ndarray, scratch: np.ndarray, done: int
 ) -> int:
     """Moves the keys' rows into the cache, which has room for them, and gives their slots or ABSENT.
 
-    A row has one live copy, so the one in the file dies. With `create`, unknown keys get their values
-    from the bytes `new` and are marked `fresh`. Any `counts` are added to the usage, which is dated `now`.
+    A row has one live copy, so the one in the file dies. With `create`, an unknown key gets an empty slot, which
+    `fill` can turn into a row. So nothing changes that a lookup or a commit could show.
     """
     work, arrays, usage, buckets = (
         flat(scratch),
@@ -178,25 +164,16 @@ def claim(
                 if buckets[bucket] == 0:
                     buckets[bucket] = _add_key(memory, keys, i) + 1
                 slot = buckets[bucket] - 1
-            is_new = False
             if slot >= 0 and usage[slot] == DELETED:
                 if place >= 0:
                     _kill(disk, place)
                     usage[slot] = flat(disk.words)[_usage_word(disk, place)] & EMPTY
-                elif create:
-                    is_new, usage[slot] = True, now << (COUNT_BITS + 1)
-                    flat(memory.counters)[TOTAL] += 1
-                else:
+                    for column in range(len(memory.arrays)):
+                        size, source = arrays[3 * column + 1], _source(disk, arrays, work, k, column)
+                        copy_bytes(arrays[3 * column] + slot * size, source, size)
+                elif not create:
                     slot = ABSENT
-                for column in range(len(memory.arrays) if slot >= 0 else 0):
-                    size, source = arrays[3 * column + 1], _source(disk, arrays, work, k, column)
-                    if is_new and column == 0:
-                        source = address_of(flat(new)) + i * size
-                    copy_bytes(arrays[3 * column] + slot * size, source, size)
-            if slot >= 0 and len(counts):
-                seen = min((usage[slot] & MAX_COUNT) + min(max(flat(counts)[i], 0), MAX_COUNT), MAX_COUNT)
-                usage[slot] = now << (COUNT_BITS + 1) | usage[slot] & IMPORTED | seen
-            flat(slots)[i], fresh[i] = slot, is_new
+            flat(slots)[i] = slot
     return len(slots)
 
 

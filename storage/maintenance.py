@@ -24,7 +24,7 @@ from storage.shelf import Shelf
 @contextmanager
 def _last_commit(session: Session) -> Iterator[Session]:
     """A reader of its own, which neither holds up the session nor moves with it."""
-    with session.gate():
+    with session.lock().shared:
         session.check_open()
         view = session.view if session.readonly else View(session.view.environment, pinned=True)
         reader = Session(session.path, readonly=True, cache_bytes=0, view=view)
@@ -36,7 +36,7 @@ def _last_commit(session: Session) -> Iterator[Session]:
 
 
 def _all_tables(session: Session) -> list[Rows]:
-    with session.gate().alone:
+    with session.lock().exclusive:
         return [rows for name in sorted(session.roots) if (rows := session.rows(name)) is not None]
 
 
@@ -97,7 +97,7 @@ def _compact_in_place(session: Session) -> None:
             wasteful = (entries[:, LIVE] < entries[:, ROWS]) | stale_state
             rows.changed = True
             if wasteful.any():  # all that follow move too, which keeps the rows' order
-                shelf.rewrite(numbers[wasteful.argmax() :])
+                shelf.rewrite(numbers[wasteful.argmax() :], interruptible=True)
             shelf.merge_index(everything=True)
     session.commit_at_rest()
 
@@ -133,7 +133,7 @@ def _verify_shelf(rows: Rows, part: str, shelf: Shelf) -> None:
 
 
 def stats(session: Session) -> dict[str, Any]:
-    with session.gate().alone:
+    with session.lock().exclusive:
         session.check_open()
         tables = {rows.name: _table_stats(rows) for rows in _all_tables(session)}
         newest, readers = session.view.environment.readers()

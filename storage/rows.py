@@ -3,14 +3,14 @@
 import dataclasses
 import os
 import reprlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from storage import codec
 from storage import keys as key_forms
-from storage.blobs import Writer
+from storage.blobs import Blobs, View, Writer
 from storage.cache import Budget
 from storage.errors import StoreError
 from storage.keys import KeyList, Keys, pack
@@ -24,7 +24,6 @@ from storage.types import Column, Record
 if TYPE_CHECKING:
     from storage.session import Session
 
-Apply = Callable[[int, np.ndarray, np.ndarray, tuple[np.ndarray, ...]], object]
 SHELVES = ("rows", "sightings")
 
 
@@ -50,7 +49,7 @@ class Rows:
     @classmethod
     def open(cls, session: "Session", name: str, root: Record) -> "Rows":
         rows = cls(session, name, Settings(**root.meta["settings"]))
-        rows.adopt(root)
+        rows.adopt(root, rows.open_shelves(root, session.view, session.blobs))
         rows.frozen = root.meta["frozen"]
         return rows
 
@@ -61,16 +60,15 @@ class Rows:
         self._rule: str | None = None
         self.token: str | None = None
 
-    def adopt(self, root: Record) -> None:
-        """Becomes the table that a commit holds."""
-        session, meta = self.session, root.meta
+    def open_shelves(self, root: Record, view: View, blobs: Blobs) -> dict[str, Shelf]:
+        parts = [name for name in SHELVES if name in root.meta]
+        return {name: Shelf.open(view, blobs, self.session.budget, root, name, self.what) for name in parts}
+
+    def adopt(self, root: Record, shelves: dict[str, Shelf]) -> None:
+        """Becomes the table that a commit holds, given its `open_shelves`. It cannot fail."""
+        meta = root.meta
         self.drop_shelves()
-        self.settings = Settings(**meta["settings"])
-        for name in SHELVES:
-            if name in meta:
-                self.shelves[name] = Shelf.open(
-                    session.view, session.blobs, session.budget, root, name, self.what
-                )
+        self.settings, self.shelves = Settings(**meta["settings"]), shelves
         self.updates, self._rule, self.token, self.changed = (
             meta["updates"],
             meta["rule"],
@@ -136,14 +134,14 @@ class Rows:
             raise TypeError(f"{self.what} has {self.settings.key_type} keys, but got {got}")
 
     def shelf_to_read(self, keys: Keys) -> Shelf | None:
-        """Needs the gate. The keys' type is checked here again, since the kernels rely on it."""
+        """Needs the lock. The keys' type is checked here again, since the kernels rely on it."""
         self.check_open()
         if len(keys.tags):
             self._check_type(len(keys.spans) > 0)
         return self.shelves.get("rows")
 
     def shelf_to_write(self, keys: Keys, name: str = "rows") -> Shelf:
-        """Needs the gate alone, and at least one key. The first key ever fixes the table's type."""
+        """Needs the lock exclusively, and at least one key. The first key ever fixes the table's type."""
         self.check_store_writable()
         text = len(keys.spans) > 0
         self._check_type(text)
@@ -178,7 +176,7 @@ class Rows:
         only after several sightings.
         """
         packed = pack(keys)
-        with self.session.gate():
+        with self.session.lock().shared:
             shelf = self.shelf_to_read(packed)
             settings = self.settings
             if shelf is None:
@@ -201,56 +199,20 @@ class Rows:
                 f"create rows in {self.what} (to read unknown keys as zeros, use a graph with training=False)"
             )
         packed = packed.take(missing)
-        rows[missing] = initial = self.settings.initial_rows(packed.tags)
-        with self.session.gate().alone:
+        initial = self.settings.initial_rows(packed.tags)
+        with self.session.lock().exclusive:
             self.check_writable()
             shelf = self.shelf_to_write(packed)
-            for span, slots, fresh in shelf.claim(packed, initial, now=self.updates):
-                if np.count_nonzero(fresh) < len(fresh):  # another thread came first, and may have stepped
-                    rows[missing[span]] = shelf.cache.arrays[0][slots]
+            for span, slots in shelf.claim_in_pieces(packed, create=True):
+                shelf.cache.filling(slots, initial[span], self.stamp())()
+                rows[missing[span]] = shelf.cache.arrays[0].take(
+                    slots, 0
+                )  # Another thread may have come first.
         present[missing] = True
 
-    def update(self, keys: KeyList, counts: np.ndarray, columns: Sequence[Column], apply: Apply) -> None:
-        """Lends the rows for one optimizer step, and counts the keys' sightings.
-
-        `apply(start, slots, values, state)` is called with the store locked, for as many keys at a time as
-        fit the cache. Key `start + i` has the row `values[slots[i]]` and the state `state[c][slots[i]]`,
-        or the slot -1 if it is to be skipped. A frozen table lends nothing.
-        """
-        packed = pack(keys)
-        if not (type(counts) is np.ndarray and counts.dtype == np.int64 and counts.flags.carray):
-            counts = np.array(counts, np.int64)
-        if counts.shape != packed.tags.shape:
-            raise ValueError(f"{self.what}: {len(packed.tags)} keys came with counts of shape {counts.shape}")
-        with self.session.gate().alone:
-            if self.frozen:
-                return self.check_open()
-            self.check_writable()
-            if not len(counts):
-                return None
-            shelf = self.shelf_to_write(packed)
-            numbers = self.column_numbers(shelf, columns)
-            self.updates += 1
-            unknown = []
-            for span, slots, _ in shelf.claim(packed, None, counts, self.updates):
-                if self.settings.admit_after > 1:
-                    unknown.append(slots < 0)
-                arrays = shelf.cache.arrays
-                apply(span.start, slots, arrays[0], tuple([arrays[number] for number in numbers]))
-            if unknown and len(missing := np.flatnonzero(np.concatenate(unknown) & ~self.is_padding(keys))):
-                self._admit(shelf, packed.take(missing), counts[missing])
-            return None
-
-    def _admit(self, shelf: Shelf, keys: Keys, counts: np.ndarray) -> None:
-        sightings = self.shelf_to_write(keys, "sightings")
-        totals = np.empty(len(counts), np.int64)
-        for span, slots, _ in sightings.claim(keys, np.empty((len(counts), 0)), counts, self.updates):
-            totals[span] = sightings.cache.memory.usage[slots] & MAX_COUNT
-            sightings.discard(slots[totals[span] >= self.settings.admit_after])
-        admitted = np.flatnonzero(totals >= self.settings.admit_after)
-        keys = keys.take(admitted)
-        for _ in shelf.claim(keys, self.settings.initial_rows(keys.tags), totals[admitted], self.updates):
-            pass
+    def stamp(self) -> int:
+        """The usage of a row that is set now."""
+        return self.updates << (COUNT_BITS + 1)
 
     def column_numbers(self, shelf: Shelf, columns: Sequence[Column]) -> list[int]:
         """Where the shelf has the columns. Those that it lacks are added."""
@@ -277,21 +239,21 @@ class Rows:
     @property
     def rule(self) -> str | None:
         """The name of the optimizer that owns the state."""
-        with self.session.gate():
+        with self.session.lock().shared:
             return self._rule
 
     @rule.setter
     def rule(self, name: str | None) -> None:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"a rule's name must be a str or None, got {name!r}")
-        with self.session.gate().alone:
+        with self.session.lock().exclusive:
             if name != self._rule:
                 self.check_store_writable()
                 self._rule, self.changed = name, True
 
     def clear_state(self) -> None:
         """Drops every state column, and the rule."""
-        with self.session.gate().alone:
+        with self.session.lock().exclusive:
             self.check_open()
             shelf = self.shelves.get("rows")
             self.rule = None
@@ -303,14 +265,14 @@ class Rows:
     def read_state(self, keys: Any) -> dict[str, np.ndarray]:
         """Each state column, (n, width). A row that is absent or has no state yet shows the fill."""
         packed = pack(self.as_keys(keys))
-        with self.session.gate():
+        with self.session.lock().shared:
             shelf = self.shelf_to_read(packed)
             if shelf is None:
                 return {}
             return {c.name: shelf.read(packed, i)[0] for i, c in enumerate(shelf.shape.columns) if i}
 
     def version(self) -> str:
-        with self.session.gate().alone:
+        with self.session.lock().exclusive:
             self.check_open()
             return self._token()
 
@@ -328,7 +290,7 @@ class Rows:
         self, name: str = "rows", *, whole: bool = False, columns: int = 1
     ) -> tuple[Shape | None, Iterator[Batch]]:
         """A shelf as it is now, with its first `columns` arrays, or `whole` and checked against damage."""
-        with self.session.gate().alone:
+        with self.session.lock().exclusive:
             self.check_open()
             if name not in self.shelves:
                 return None, iter(())
@@ -337,7 +299,7 @@ class Rows:
             scan = Scan(shelf, columns=columns, writable=not self.session.readonly, verify=whole)
 
         def step() -> Batch | None:
-            with self.session.gate():
+            with self.session.lock().shared:
                 self.session.check_open()
                 return scan.next()
 
@@ -350,7 +312,7 @@ class Rows:
                 picked |= usage >> (COUNT_BITS + 1) < self.updates - min(max_age, self.updates)
             return picked if include_imported else picked & (usage & IMPORTED == 0)
 
-        with self.session.gate().alone:
+        with self.session.lock().exclusive:
             self.check_store_writable()
             token, self.token, self.changed = self.token, None, True
             removed = {name: shelf.prune(doomed) for name, shelf in self.shelves.items()}.get("rows", 0)

@@ -12,7 +12,7 @@ from storage.shelf import Shelf
 
 
 class Scan:
-    """Make it with the store's gate held (alone, in a writer). Each `next` needs the gate shared."""
+    """Make it with the store's lock held (exclusively, in a writer). Each `next` needs it shared."""
 
     def __init__(self, shelf: Shelf, *, columns: int, writable: bool, verify: bool = False) -> None:
         if shelf.cache.used_bytes > 4 * BATCH_BYTES:

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ag.native.critical import critical
+from ag.native.rwlock import RWLock
 from storage import blobs, codec, environment, system
 from storage.blobs import MANIFEST, PREVIOUS, Blobs, Manifest, View, encode_manifest
 from storage.cache import Budget
 from storage.environment import DATA_FILE, Environment
 from storage.errors import StoreError
-from storage.gate import Gate, uninterrupted
 from storage.lockfile import LOCK_FILE
 from storage.records import Records
 from storage.rows import Rows
@@ -37,7 +38,7 @@ _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
 class Session:
-    """Locks are taken in the order `records.steps`, `gate()`. Reading shares the gate.
+    """Locks are taken in the order `records.commit_lock`, `lock()`. Reading shares the second.
 
     `roots` has the blobs that describe each table, or none for a table that was never committed.
     `tables` has those that were opened, and `staged` those that an import is filling.
@@ -56,25 +57,26 @@ class Session:
         self.tables: dict[str, Rows] = {}
         self.staged: list[Rows] = []
         self.copied = ""  # why a store is read-only that was not opened so
-        self._gate = Gate()
+        self._rwlock = RWLock()
         self._forked = False
         self._lock: int | None = None
         self._environment: Environment | None = None
         try:
-            if view is None:
-                _check_folder(path, readonly)
-            else:
-                self._environment = view.environment.share()
-            if not readonly:
-                self._become_writer()
-            self._connect(view)
-            if not readonly:  # a compaction may have been killed
-                shutil.rmtree(path / COMPACTING, ignore_errors=True)
+            with critical:
+                if view is None:
+                    _check_folder(path, readonly)
+                else:
+                    self._environment = view.environment.share()
+                if not readonly:
+                    self._become_writer()
+                self._connect(view)
+                if not readonly:  # a compaction may have been killed
+                    shutil.rmtree(path / COMPACTING, ignore_errors=True)
+                self.closed = False
+                _sessions.add(self)
         except BaseException:
             self._disconnect()
             raise
-        self.closed = False
-        _sessions.add(self)
 
     def _become_writer(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -98,52 +100,63 @@ class Session:
             environment.create(self.path, MANIFEST, encode_manifest(FIRST_MANIFEST))
 
     def _connect(self, view: View | None = None) -> None:
+        self._stand_on(view or self._newest_view())
+
+    def _newest_view(self) -> View:
         if self._environment is None:
             self._environment = environment.acquire(self.path, MANIFEST, writable=not self.readonly)
-        self._stand_on(view or View(self._environment, pinned=self.readonly))
+        return View(self._environment, pinned=self.readonly)
 
-    def _stand_on(self, view: View, *, keep_absent: bool = False) -> None:
-        """Moves to the commit that a view shows, with every open table. If that fails, nothing moves."""
+    def _stand_on(self, view: View, *, load: bool = False, keep_absent: bool = False) -> None:
+        """Moves to the commit that a view shows, with every open table. If that fails, nothing moves.
+
+        With `load`, the owners of records move too.
+        """
         manifest = view.manifest()
         if manifest is None:
             raise view.damaged("its manifest is missing")
+        account = Blobs(view, manifest)
         roots = {name: _root(view, manifest["tables"].get(name), name) for name in self.tables}
-        self.view, self.manifest, self.roots = view, manifest, dict(manifest["tables"])
-        self.blobs = Blobs(view, manifest)
+        shelves = {
+            name: self.tables[name].open_shelves(root, view, account)
+            for name, root in roots.items()
+            if root is not None and _is_alike(self.tables[name].settings, root)
+        }
+        loads = self.records.prepare_loads(view, manifest) if load else []
+
+        self.view, self.manifest, self.roots, self.blobs = view, manifest, dict(manifest["tables"]), account
         self.records.pending = {}
         for name, root in roots.items():
             rows = self.tables[name]
-            if root is not None and _is_alike(rows.settings, root):
-                rows.adopt(root)
+            if root is not None and name in shelves:
+                rows.adopt(root, shelves[name])
             elif root is None and keep_absent:
                 rows.reset()
                 self.roots[name] = []
             else:
                 self._forget(name, "is not in this commit" if root is None else "was replaced; open it again")
+        for take_on in loads:
+            take_on()
 
     def _forget(self, name: str, reason: str) -> None:
         rows = self.tables.pop(name)
         rows.gone = reason
         rows.drop_shelves()
 
-    def gate(self) -> Gate:
+    def lock(self) -> RWLock:
         if self._forked:
             self._reconnect()
-        return self._gate
+        return self._rwlock
 
     def _reconnect(self) -> None:
         """A forked child opens the store afresh, when it first uses it."""
-        with self._gate.alone:
+        with self._rwlock.exclusive:
             if self._forked and not self.closed:
-                before = None if self.copied else self.manifest
-                self._connect()
+                view = self._newest_view()
+                self._stand_on(view, load=bool(self.copied) or view.manifest() != self.manifest)
                 self._forked = False
-                if self.manifest != before:
-                    self.records.load_bound()
 
     def after_fork(self) -> None:
-        self._gate.reset()
-        self.records.steps.reset()
         if self._lock is not None:
             os.close(self._lock)
         if not self.readonly:
@@ -161,7 +174,7 @@ class Session:
             raise StoreError(f"cannot {action}: the store {self.path} is read-only{reason}")
 
     def rows(self, name: str) -> Rows | None:
-        """Opens a table. Needs the gate alone."""
+        """Opens a table. Needs the lock exclusively."""
         if name not in self.tables:
             root = _root(self.view, self.roots.get(name), name)
             if root is None:
@@ -174,9 +187,8 @@ class Session:
         return self.tables[name]
 
     def delete_table(self, rows: Rows) -> None:
-        with uninterrupted():
-            self.blobs.release(rows.blob_ids() + self.roots.pop(rows.name))
-            self._forget(rows.name, "was deleted")
+        self.blobs.release(rows.blob_ids() + self.roots.pop(rows.name))
+        self._forget(rows.name, "was deleted")
 
     def has_changes(self) -> bool:
         tables_differ = self.roots != self.manifest["tables"] or any(r.changed for r in self.tables.values())
@@ -185,10 +197,10 @@ class Session:
     @contextmanager
     def at_rest(self, action: str) -> Iterator[None]:
         """Holds off steps and every other use of the store, with the bound records brought up to date."""
-        with self.records.steps.alone:
+        with self.records.commit_lock.exclusive:
             self.check_writable(action)
-            self.records.collect()  # before the gate: dumping takes its owners' locks
-            with self._gate.alone:
+            self.records.collect()  # Before the lock, since saving takes its owners' locks
+            with self._rwlock.exclusive:
                 yield
 
     def commit(self) -> None:
@@ -203,9 +215,8 @@ class Session:
         for rows in changed.values():
             for shelf in rows.shelves.values():
                 shelf.settle()
-        with uninterrupted():
-            self._publish(changed, incoming)
-        self.records.steps.used = False
+        self._publish(changed, incoming)
+        self.records.stepped = False
 
     def _publish(self, changed: dict[str, Rows], incoming: Rows | None) -> None:
         old, keep = self.manifest, bool(self.records.keep_previous)
@@ -250,16 +261,16 @@ class Session:
             self._take_over(incoming.name)
 
     def _take_over(self, name: str) -> None:
-        if name in self.tables:
+        """An open table goes on with the rows that were imported under its name, if they are like its own."""
+        if (rows := self.tables.get(name)) is not None:
+            self._forget(name, "was replaced; open it again")
             root = _root(self.view, self.roots[name], name)
-            if root is not None and _is_alike(self.tables[name].settings, root):
-                self.tables[name].adopt(root)
-                self.tables[name].frozen = False
-            else:
-                self._forget(name, "was replaced; open it again")
+            if root is not None and _is_alike(rows.settings, root):
+                rows.adopt(root, rows.open_shelves(root, self.view, self.blobs))
+                self.tables[name], rows.gone, rows.frozen = rows, "", False
 
     def roll_back(self) -> None:
-        with self.at_rest("roll back"), uninterrupted():
+        with self.at_rest("roll back"):
             previous = self.view.manifest(PREVIOUS)
             if previous is None:
                 raise StoreError(
@@ -280,8 +291,7 @@ class Session:
                 blobs.delete_from(transaction, previous["next_blob"])
                 transaction.delete(PREVIOUS)
                 transaction.put(MANIFEST, manifest)
-            self._stand_on(self.view, keep_absent=True)
-            self.records.load_bound()
+            self._stand_on(self.view, load=True, keep_absent=True)
             # These have no earlier value, and their owners believe that they are stored.
             for name, record in newer.items():
                 if record is not None:
@@ -289,64 +299,60 @@ class Session:
 
     def refresh(self, path: Path) -> bool:
         """`path` is where the name that the store was opened by leads now."""
-        with self.gate().alone:
+        self.check_open()
+        if not self.readonly:
+            return False
+        with self.records.commit_lock.exclusive, self.lock().exclusive:
             self.check_open()
-            if not self.readonly:
-                return False
             if not self.view.environment.is_at(path):
                 if (path / DATA_FILE).is_file():
                     self._move_to(path)
                     return True
                 text = f"there is no store at {path} any longer; this reader stays on the one that it opened"
                 warnings.warn(text, RuntimeWarning, stacklevel=3)
-            view = View(self.view.environment, pinned=True)
-            moved = view.manifest() != self.manifest
-            with uninterrupted():
-                if moved:
-                    self._stand_on(view)
-                    self.records.load_bound()
-                else:  # the newer view lets the writer reuse what it has freed since
-                    self.view = self.blobs.view = view
-                    for rows in self.tables.values():
-                        for shelf in rows.shelves.values():
-                            shelf.view = view
-            return moved
+            view = self._newest_view()
+            if view.manifest() != self.manifest:
+                self._stand_on(view, load=True)
+                return True
+            # The newer view lets the writer reuse what it has freed since.
+            self.view = self.blobs.view = view
+            for rows in self.tables.values():
+                for shelf in rows.shelves.values():
+                    shelf.view = view
+            return False
 
     def _move_to(self, path: Path) -> None:
         """Moves to a store that has taken the place of this one."""
-        with uninterrupted():
-            old, new = self.view.environment, environment.acquire(path, MANIFEST, writable=False)
-            try:
-                self._stand_on(View(new, pinned=True))
-            except BaseException:
-                new.release()
-                raise
-            self.path, self._environment = path, new
-            old.release_after_pins()
-            self.records.load_bound()
+        old, new = self.view.environment, environment.acquire(path, MANIFEST, writable=False)
+        try:
+            self._stand_on(View(new, pinned=True), load=True)
+        except BaseException:
+            new.release()
+            raise
+        self.path, self._environment = path, new
+        old.release_after_pins()
 
     def replace_file(self, file: Path) -> bool:
-        """Carries on with a copy of the last commit, if nobody else has the store open."""
-        with uninterrupted():
-            if not self.view.environment.replace_file(file):
-                return False
-            self._environment = None
-            try:
-                system.sync(self.path)
-                self._connect()
-            except BaseException:
-                self._disconnect()
-                raise
-            return True
+        """Carries on with a copy of the last commit, if nobody else has the store open. Needs the store at rest."""
+        if not self.view.environment.replace_file(file):
+            return False
+        self._environment = None
+        try:
+            system.sync(self.path)
+            self._connect()
+        except BaseException:
+            self._disconnect()
+            raise
+        return True
 
     def close(self, *, commit: bool) -> None:
-        with self.records.steps.alone:
+        with self.records.commit_lock.exclusive:
             if commit and not self.closed and not self.readonly:
                 with self.at_rest("commit"):
                     if self.has_changes():
                         self.commit_at_rest()
                     self._disconnect()
-            with self._gate.alone:
+            with self._rwlock.exclusive:
                 self._disconnect()
 
     def _disconnect(self) -> None:
@@ -366,7 +372,7 @@ class Session:
     def __del__(self) -> None:
         if self.closed:
             return
-        stepped = not self.readonly and self.records.bound and self.records.steps.used
+        stepped = not self.readonly and self.records.bound and self.records.stepped
         lost = stepped or self.has_changes()
         self._disconnect()
         if lost:

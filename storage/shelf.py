@@ -9,20 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from ag.native.signals import check_interrupt
 from storage import kernels, segments
 from storage.blobs import Blobs, View, Writer
 from storage.cache import MAX_ROWS, Budget, Cache
 from storage.directory import Directory, live_rows
 from storage.errors import CorruptStoreError
 from storage.finding import FAULT, PAGE, SEGMENT_FAULT, TOTAL, USED, WORK_SIZE, Disk
-from storage.gate import uninterrupted
 from storage.index import Index
 from storage.keys import NO_BYTES, Keys
 from storage.layout import DELETED, ID, LIVE, MAX_PART_BYTES
 from storage.segments import Batch, Shape
 from storage.types import Column, Record
 
-NO_COUNTS = np.empty(0, np.int64)
 NO_SEGMENTS = np.empty(0, np.int64)
 
 # Compaction starts when segments take this many times the room of their live rows, and stops at the second.
@@ -37,10 +36,10 @@ def _blocks_read() -> int:
 
 
 class Shelf:
-    """Reading needs the store's gate shared, and everything else needs it alone.
+    """Reading needs the store's lock shared, and everything else needs it exclusively.
 
-    A row has exactly one live copy: in the cache, or else in a segment. A method that writes to the file
-    changes nothing in memory until the write has succeeded, so it can be tried again.
+    A row has exactly one live copy: in the cache, or else in a segment. A method changes nothing in memory
+    until it has made its last write and its last allocation, so after a failure it can be tried again.
     """
 
     def __init__(self, view: View, blobs: Blobs, budget: Budget, shape: Shape, what: str) -> None:
@@ -50,6 +49,7 @@ class Shelf:
         self.index = Index.empty(what)
         self._loading = threading.Lock()
         self._budget, self._cold = budget, True
+        self._file = view.environment.file()
         budget.members.add(self)
         self._changed()
 
@@ -86,7 +86,6 @@ class Shelf:
 
     def leave(self) -> None:
         self._budget.members.discard(self)
-        self.cache = Cache(self.shape)
 
     def blob_ids(self) -> list[int]:
         entries = self.loaded_directory().entries
@@ -103,7 +102,7 @@ class Shelf:
 
     def _changed(self) -> None:
         """Gathers what the kernels need."""
-        directory, index, file = self.directory, self.index, self.view.environment.file()
+        directory, index, file = self.directory, self.index, self._file
         parts = (directory.entries, directory.status, directory.dirty, index.runs, index.blocks)
         sizes = (directory.row_bits, index.block_bits, self.shape.stride, self.shape.state_since)
         self._disk = Disk(file.view(np.int64), file, *parts, *sizes)
@@ -131,6 +130,7 @@ class Shelf:
                 raise self.view.damaged(f"the directory of {self.what} contradicts its blobs")
             references = self.directory.entries if kind == SEGMENT_FAULT else self.index.blocks
             self.view.payload(references[number], self.what)
+            self._file = self.view.environment.file()
             self._changed()
             return fault
 
@@ -146,50 +146,43 @@ class Shelf:
         self._run(kernels.read, keys, 0, NO_BYTES, present)
         return present
 
-    def claim(
-        self, keys: Keys, new: np.ndarray | None = None, counts: np.ndarray = NO_COUNTS, now: int = 0
-    ) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-        """Brings rows into the cache, as many at a time as fit. Yields which keys, their slots, and which
-        of them were created. The slots hold until the next piece is asked for.
+    def room_for(self, keys: Keys) -> tuple[int, int]:
+        """The rows and the bytes of text that claiming these keys may add to the cache."""
+        text = keys.text_bytes()
+        if text > MAX_PART_BYTES and keys.spans[:, 1].max() > MAX_PART_BYTES:
+            raise ValueError(f"a key for {self.what} is longer than {MAX_PART_BYTES:,} bytes")
+        return len(keys.tags), text
 
-        With `new`, a C array of the values' type, an unknown key i is created as `new[i]`.
+    def claim(self, keys: Keys, *, create: bool = False) -> np.ndarray:
+        """Brings rows into the cache, where room was reserved, and gives their slots. They hold until a spill.
+
+        An unknown key gets the slot -1, or with `create` an empty one.
         """
-        cache = self.cache
         if not self.directory.complete:
             self.loaded_directory()
-        for span, piece, text in self.pieces(keys):
-            count = len(piece.tags)
-            used, text_used, _ = cache.counters.tolist()
-            if used + count > cache.touched_rows or text_used + text > cache.touched_text:
-                self._budget.reserve(self, count, text)
-            slots, fresh = np.empty(count, np.int64), np.empty(count, np.bool_)
-            source = NO_BYTES if new is None else new[span].reshape(-1).view(np.uint8)
-            self._run(kernels.claim, piece, new is not None, source, counts[span], now, slots, fresh)
-            yield span, slots, fresh
+        slots = np.empty(len(keys.tags), np.int64)
+        self._run(kernels.claim, keys, create, slots)
+        return slots
 
-    def pieces(self, keys: Keys) -> Iterator[tuple[slice, Keys, int]]:
-        """Cuts keys into pieces that fit the cache: which keys, the keys, and their bytes of text."""
+    def claim_in_pieces(self, keys: Keys, *, create: bool = False) -> Iterator[tuple[slice, np.ndarray]]:
+        """Claims as many keys at a time as fit the cache. Yields which keys, and their slots."""
+        for span, piece in self.pieces(keys):
+            self._budget.reserve([(self, *self.room_for(piece))])
+            yield span, self.claim(piece, create=create)
+
+    def pieces(self, keys: Keys) -> Iterator[tuple[slice, Keys]]:
+        """Cuts keys into pieces that fit the cache."""
         half, total, start = self._budget.limit // 2, len(keys.tags), 0
         most = min(max(1, half // self.cache.row_bytes), MAX_ROWS)
         while start < total:
             span = slice(start, min(start + most, total))
             piece = keys if most >= total and not start else keys.take(span)
-            text = piece.text_bytes()
-            if text > MAX_PART_BYTES and piece.spans[:, 1].max() > MAX_PART_BYTES:
-                raise ValueError(f"a key for {self.what} is longer than {MAX_PART_BYTES:,} bytes")
-            if text > half:
+            if piece.text_bytes() > half:
                 fitting = np.searchsorted(np.cumsum(piece.spans[:, 1]), half, "right")
                 span = slice(start, start + max(1, int(fitting)))
                 piece = keys.take(span)
-                text = piece.text_bytes()
-            yield span, piece, text
+            yield span, piece
             start = span.stop
-
-    def discard(self, slots: np.ndarray) -> None:
-        """Deletes claimed rows."""
-        slots = np.unique(slots[slots >= 0])
-        self.cache.memory.usage[slots] = DELETED
-        self.cache.counters[TOTAL] -= len(slots)
 
     def set_columns(self, columns: tuple[Column, ...]) -> None:
         """Adds state columns at the end, or with only the values left, drops all state."""
@@ -213,9 +206,8 @@ class Shelf:
     def _flush(self) -> None:
         batch = self.cache.batch()
         kept = batch.usage != DELETED
-        with uninterrupted():
-            self._append(batch, None if kept.all() else np.flatnonzero(kept))
-            self.cache.clear()
+        self._append(batch, None if kept.all() else np.flatnonzero(kept))
+        self.cache.clear()
 
     def settle(self) -> None:
         """Gets ready for a commit."""
@@ -255,11 +247,16 @@ class Shelf:
                 count = new + int(live[keep:].sum())
                 capacity, length = index.write_run(writer, sources, count)
                 references = writer.references()
-            directory.add(numbers, references[: len(sizes)], sizes, len(self.shape.columns) - 1)
-            run = (capacity, length, self._blobs.next_id - 1, count)
-            self._blobs.release(index.replace(keep, references[len(sizes) :], run))
-            dead = np.flatnonzero((directory.entries[:, LIVE] == 0) & (directory.entries[:, ID] > 0))
-            self._blobs.release(directory.remove(np.concatenate([replacing, dead])))
+                run = (capacity, length, self._blobs.next_id - 1, count)
+                index, freed = index.replaced(keep, references[len(sizes) :], run)
+                added = directory.new_entries(references[: len(sizes)], sizes, len(self.shape.columns) - 1)
+                dead = np.flatnonzero((directory.entries[:, LIVE] == 0) & (directory.entries[:, ID] > 0))
+                removed = [*replacing.tolist(), *dead.tolist()]
+                freed += directory.entries[removed, ID].tolist()
+                self._file = self.view.environment.file()
+            directory.replace(removed, numbers.tolist(), added)
+            self.index = index
+            self._blobs.release(freed)
         finally:
             self._changed()
 
@@ -267,8 +264,7 @@ class Shelf:
         live = self.index.live_counts(self.loaded_directory())
         keep = 0 if everything and len(live) > 1 else self.index.runs_to_keep(live, 0)
         if keep < len(live):
-            with uninterrupted():
-                self._append(None, keep=keep)
+            self._append(None, keep=keep)
 
     def compact(self, first_id: int = 1) -> None:
         """Rewrites the emptiest of the segments from `first_id` on, if together they are too empty."""
@@ -284,17 +280,17 @@ class Shelf:
             except CorruptStoreError as error:  # saving the work in hand matters more than space
                 warnings.warn(f"space is not being reclaimed, since {error}", RuntimeWarning, stacklevel=1)
 
-    def rewrite(self, numbers: np.ndarray) -> None:
+    def rewrite(self, numbers: np.ndarray, *, interruptible: bool = False) -> None:
         """Moves the live rows of segments into new ones, in their order."""
         numbers = numbers[np.argsort(self.directory.entries[numbers, ID])]
         numbers = numbers[self.directory.entries[numbers, LIVE] > 0]  # each append drops the others
         for group in segments.grouped(self.directory.entries[numbers], self.shape):
             parts = [self._segment(number, len(self.shape.columns), verify=True) for number in numbers[group]]
-            with uninterrupted():
-                self._append(segments.concatenate(parts), replacing=numbers[group])
+            self._append(segments.concatenate(parts), replacing=numbers[group])
+            if interruptible:
+                check_interrupt()
         if not len(numbers):
-            with uninterrupted():
-                self._append(None)
+            self._append(None)
 
     def _segment(self, number: int, columns: int, *, verify: bool) -> Batch:
         entry = self.directory.entries[number]
@@ -304,13 +300,10 @@ class Shelf:
         """Deletes the rows whose usage `doomed` picks, and gives their number."""
         before, directory = len(self), self.loaded_directory()
         usage = self.cache.batch().usage
-        with uninterrupted():
-            self.discard(np.flatnonzero((usage != DELETED) & doomed(usage)))
-            for number in np.flatnonzero(directory.entries[:, LIVE]).tolist():
-                rows = live_rows(directory.entries[number])[
-                    doomed(self._segment(number, 0, verify=False).usage)
-                ]
-                if len(rows):
-                    directory.kill(number, rows)
-                    self.cache.counters[TOTAL] -= len(rows)
+        self.cache.discarding(np.flatnonzero((usage != DELETED) & doomed(usage)))()
+        for number in np.flatnonzero(directory.entries[:, LIVE]).tolist():
+            rows = live_rows(directory.entries[number])[doomed(self._segment(number, 0, verify=False).usage)]
+            if len(rows):
+                directory.kill(number, rows)
+                self.cache.counters[TOTAL] -= len(rows)
         return before - len(self)

@@ -1,5 +1,6 @@
 """Store: tables and dense parameters in one folder, with one commit."""
 
+import contextlib
 import dataclasses
 import os
 import reprlib
@@ -10,6 +11,7 @@ from typing import Any, Self
 from numpy.typing import DTypeLike
 
 from ag.native import reads
+from ag.native.signals import deferred
 from storage import maintenance, settings
 from storage.keys import pack
 from storage.rows import Rows
@@ -87,7 +89,7 @@ class Store:
             admit_after=admit_after,
         )
         session = self._session
-        with session.gate().alone:
+        with session.lock().exclusive:
             session.check_open()
             rows = session.rows(name)
             if rows is not None:
@@ -111,7 +113,7 @@ class Store:
     def tables(self) -> list[str]:
         """The tables' names, sorted."""
         reads.report(self.tables)
-        with self._session.gate():
+        with self._session.lock().shared:
             self._session.check_open()
             return sorted(self._session.roots)
 
@@ -120,7 +122,7 @@ class Store:
 
     def delete_table(self, name: str) -> None:
         """Removes a table with its rows. Like any change, this lasts only if it is committed."""
-        with self._session.gate().alone:
+        with self._session.lock().exclusive:
             self._session.check_writable(f"delete table {name!r}")
             rows = self._session.rows(name)
             if rows is None:
@@ -140,6 +142,14 @@ class Store:
         If another store has been renamed to its path, or a link in the path leads to another, it moves there.
         """
         return self._session.refresh(self._name.resolve())
+
+    def hold(self) -> contextlib.AbstractContextManager[None]:
+        """A block that no `commit()` or `refresh()` can fall into. Any number of threads can be in one at a time.
+
+        Put it around an eager request that must see one commit, or around changes that must be committed together.
+        Signal handlers, Ctrl-C included, also wait until it ends, so keep it short.
+        """
+        return self._session.records.hold(for_rows=True)
 
     def snapshot(self, path: str | os.PathLike[str]) -> None:
         """Writes a compact copy of the last commit as a new store, while training goes on.
@@ -178,11 +188,12 @@ class Store:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        try:
-            if kind is None:
-                self.close()
-        finally:
-            self._session.close(commit=False)
+        with deferred:
+            try:
+                if kind is None:
+                    self.close()
+            finally:
+                self._session.close(commit=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (str(self.path),)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from ag.native import reads
 from storage.keys import KeyList, pack, unpack
-from storage.layout import COUNT_BITS, IMPORTED, MAX_COUNT
+from storage.layout import MAX_COUNT
 from storage.rows import Rows
 from storage.scan import resized
 from storage.settings import whole_number
@@ -65,7 +65,7 @@ class Table:
     @frozen.setter
     def frozen(self, frozen: bool) -> None:
         rows = self._rows
-        with rows.session.gate().alone:
+        with rows.session.lock().exclusive:
             rows.check_open()
             if rows.frozen != bool(frozen):
                 rows.frozen, rows.changed = bool(frozen), True
@@ -109,33 +109,26 @@ class Table:
                 f"{self.padding_key!r} is the padding key of {table.what}, and cannot have a row"
             )
         packed = pack(flat)
-        with table.session.gate().alone:
+        with table.session.lock().exclusive:
             table.check_store_writable()
             if not len(flat):
                 return
             shelf = table.shelf_to_write(packed)
-            for span, slots, fresh in shelf.claim(packed, values, now=table.updates):
-                if not fresh.all():
-                    cache = shelf.cache
-                    slots, last = np.unique(slots[::-1], return_index=True)
-                    cache.arrays[0][slots] = values[span][::-1][last]
-                    for array, blank in zip(cache.arrays[1:], cache.blanks[1:], strict=True):
-                        array[slots] = blank
-                    kept = cache.memory.usage[slots] & (IMPORTED | MAX_COUNT)
-                    cache.memory.usage[slots] = table.updates << (COUNT_BITS + 1) | kept
+            for span, slots in shelf.claim_in_pieces(packed, create=True):
+                shelf.cache.filling(slots, values[span], table.stamp(), overwrite=True)()
 
     def delete(self, keys: Any) -> int:
         """Removes the keys' rows, and returns how many there were. Missing keys are ignored."""
         table = self._rows
         packed = pack(table.as_keys(keys))
-        with table.session.gate().alone:
+        with table.session.lock().exclusive:
             table.check_store_writable()
             shelf = table.shelf_to_read(packed)
             if shelf is None or not len(found := np.flatnonzero(shelf.contains(packed))):
                 return 0
             before = len(table.shelf_to_write(packed))
-            for _, slots, _ in shelf.claim(packed.take(found)):
-                shelf.discard(slots)
+            for _, slots in shelf.claim_in_pieces(packed.take(found)):
+                shelf.cache.discarding(slots)()
             return before - len(shelf)
 
     def prune(
@@ -195,7 +188,7 @@ class Table:
 
     def __len__(self) -> int:
         reads.report(len, self)
-        with self._rows.session.gate():
+        with self._rows.session.lock().shared:
             self._rows.check_open()
             return len(self._rows.shelves.get("rows", ()))
 
@@ -209,7 +202,7 @@ class Table:
             raise TypeError(f"`in` takes one key, got {reprlib.repr(key)}")
         reads.report(self.__contains__, flat[0])
         packed = pack(flat)
-        with table.session.gate():
+        with table.session.lock().shared:
             shelf = table.shelf_to_read(packed)
             return shelf is not None and bool(shelf.contains(packed)[0])
 

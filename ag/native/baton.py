@@ -8,17 +8,18 @@ The baton guards nothing. Its holder may be blocked or gone, so the spinning is 
 """
 
 from ag.native.intrinsics import atomic_load, atomic_store, compare_and_swap, process_words, thread_id
+from ag.native.process import GIL_HOLDER
 from ag.native.waiting import pause
 
 _PATIENCE = 300  # Attempts: about 50 microseconds.
 
 
 def put_down() -> None:
-    atomic_store(process_words(), 0)
+    atomic_store(process_words() + GIL_HOLDER, 0)
 
 
 def pick_up() -> None:
-    baton, me = process_words(), thread_id()
+    baton, me = process_words() + GIL_HOLDER, thread_id()
     for attempt in range(_PATIENCE):
         holder = atomic_load(baton)
         if holder == me or (holder == 0 and compare_and_swap(baton, 0, me)):

@@ -8,12 +8,12 @@ latch guards only the choice of version. Its holder never waits for anything, so
 """
 
 import ctypes
-import threading
 from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
 
+from ag.native.critical import critical
 from ag.native.intrinsics import (
     Pointer,
     address_of,
@@ -27,7 +27,7 @@ from ag.native.intrinsics import (
 )
 from ag.native.jit import Native, holding_the_gil, part_kernel
 from ag.native.layout import ALIGNMENT, address, aligned_bytes
-from ag.native.locks import acquire, is_mine, release
+from ag.native.locks import acquire, holder_name, is_mine, release
 from ag.native.specialize import real
 from ag.native.waiting import PART, cut, share
 
@@ -79,16 +79,21 @@ def _is_unpinned(version: int) -> bool:
     return version != 0 and atomic_load(words(version) + _REFERENCES) == 1
 
 
-def begin_write(cell: Pointer) -> int:
-    """With the mutex held: where to change the value, or 0 without memory. `end_write` publishes it."""
+def reserve(cell: Pointer) -> bool:
+    """With the mutex held: makes sure that the next write needs no memory. Unused pages cost nothing."""
+    if not _is_unpinned(cell[SPARE]):
+        unpin(cell[SPARE])
+        cell[SPARE] = _new_version(cell[SIZE])
+    return cell[SPARE] != 0
+
+
+def begin_write(cell: Pointer, keep: bool) -> int:
+    """After `reserve`: where to write, which holds the value if it is to be kept. `end_write` publishes it."""
     acquire(cell + LATCH)
     if _is_unpinned(cell[CURRENT]):
         return cell[CURRENT]
     release(cell + LATCH)
-    if not _is_unpinned(cell[SPARE]):
-        unpin(cell[SPARE])
-        cell[SPARE] = _new_version(cell[SIZE])
-    if cell[SPARE] != 0:
+    if keep:
         copy_bytes(cell[SPARE], cell[CURRENT], cell[SIZE])
     return cell[SPARE]
 
@@ -145,19 +150,16 @@ def _lock(cell: int) -> None:
 
 @Native
 def _assign(at: int, source: int) -> bool:
+    """Without a source it only reserves the memory."""
     cell = words(at)
-    acquire(cell + LATCH)
-    version = cell[CURRENT]
-    if not _is_unpinned(version):
-        release(cell + LATCH)
-        unpin(cell[SPARE])
-        version = cell[SPARE] = _new_version(cell[SIZE])
-        if version == 0:
-            return False
-    copy_bytes(version, source, cell[SIZE])
-    end_write(cell, version)
-    unpin(cell[SPARE])  # A checkpoint that is loaded should not leave the model in memory twice.
-    cell[SPARE] = 0
+    if not reserve(cell):
+        return False
+    if source:
+        version = begin_write(cell, False)
+        copy_bytes(version, source, cell[SIZE])
+        end_write(cell, version)
+        unpin(cell[SPARE])  # A checkpoint that is loaded should not leave the model in memory twice.
+        cell[SPARE] = 0
     return True
 
 
@@ -219,23 +221,32 @@ class Cell:
             self._release(self.words[version])
 
     def locked(self, action: Callable[[], T]) -> T:
-        """Runs `action` with the mutex held. It can be nested, and an interrupt cannot leave it locked."""
-        if self.words[MUTEX] == ctypes.c_int64(threading.get_ident()).value:
+        """Runs `action` with the mutex held, as a critical section. It can be nested."""
+        if self.words[MUTEX] == holder_name():
             return action()
-        unlock = _unlock.call
-        try:
+        with critical:
+            unlock = _unlock.call
             _lock.call(self.address)
-            return action()
-        finally:
-            unlock(self.address)
+            try:
+                return action()
+            finally:
+                unlock(self.address)
 
     def read(self) -> np.ndarray:
         return np.asarray(Pin(self)).view(self.dtype).reshape(self.shape)
 
     def write(self, value: np.ndarray) -> None:
         """With the mutex held."""
+        self.prepare_write(value)()
+
+    def prepare_write(self, value: np.ndarray) -> Callable[[], None]:
+        """Allocates all that the write needs, and gives the function that makes it. Both need the mutex."""
         value = self._dense(value)
-        if not _assign.call(self.address, address(value)):
+        self._assign(0)
+        return lambda: self._assign(address(value))
+
+    def _assign(self, source: int) -> None:
+        if not _assign.call(self.address, source):
             raise MemoryError(f"no memory for a Param of shape {self.shape}")
 
     def add_gradient(self, gradient: np.ndarray) -> None:

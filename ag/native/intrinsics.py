@@ -3,8 +3,8 @@
 These are built from LLVM instructions, and can be called from compiled code only.
 """
 
+import ctypes
 import operator
-import os
 import platform
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, type_callable
 
-from ag.native.layout import address, aligned_bytes
+from ag.native import process
 
 # In a kernel `p[i]` reads or writes, `p + n` moves on by n elements, and a null pointer is false.
 Pointer = Any
@@ -145,15 +145,12 @@ def zero_bytes(builder: Any, target: Any, size: Any) -> None:
 # Threads
 
 _SYMBOL = "threadgrad_process_words"
-_process_words = aligned_bytes(128)
-_process_words.fill(0)
-binding.add_symbol(_SYMBOL, address(_process_words))
-os.register_at_fork(after_in_child=lambda: _process_words.fill(0))  # The threads that used them are gone.
+binding.add_symbol(_SYMBOL, ctypes.addressof(process.WORDS))
 
 
 @instruction(types.CPointer(types.int64))
 def process_words(builder: Any) -> Any:
-    """Two cache lines that all kernels share: the first for `baton`, the second for `waiting`."""
+    """The words that `process` describes."""
     return builder.module.globals.get(_SYMBOL) or ir.GlobalVariable(builder.module, _I64, _SYMBOL)
 
 

@@ -19,6 +19,7 @@ from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 
 from ag.native.baton import pick_up, put_down
+from ag.native.critical import critical
 from ag.native.specialize import OPTIONS, fingerprint, specialized
 
 # Annotations for the arguments of a `Native`, besides int and float. All are C-contiguous.
@@ -65,7 +66,7 @@ def _compile(
 ) -> Any:
     """`caller` is "c", or Python with the "gil" held or "nogil"."""
     name = f"{function.__name__.strip('_')}_{caller}_{dtype}_{fingerprint(function)}_{_toolchain()}"
-    with global_compiler_lock:
+    with critical, global_compiler_lock:
         if name in _loaded:
             return _loaded[name]
         source = specialized(function, dtype, checked)
@@ -125,10 +126,22 @@ class Native:
     the types of their arguments. `f.call(...)` is quicker, for arguments that are all numbers.
     """
 
+    typed: Any
+    call: Callable[..., Any]
+
     def __init__(self, function: Callable[..., Any], *, nogil: bool = True) -> None:
         self._function = function
         self._nogil = nogil
         self._compiled: dict[np.dtype, Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        # Unlike `functools.cached_property`, this takes no lock that an interrupt or a fork could leave held.
+        if name == "typed":
+            self.typed = self[_FLOAT64]
+        elif name == "call":
+            (compiled,) = self.typed.overloads.values()
+            self.call = compiled.entry_point
+        return object.__getattribute__(self, name)
 
     def __getitem__(self, dtype: np.dtype) -> Any:
         if dtype not in self._compiled:
@@ -140,15 +153,6 @@ class Native:
             function = _passing_the_baton(self._function) if self._nogil else self._function
             self._compiled[dtype] = _compile(function, dtype, signature, "nogil" if self._nogil else "gil")
         return self._compiled[dtype]
-
-    @functools.cached_property
-    def typed(self) -> Any:
-        return self[_FLOAT64]
-
-    @functools.cached_property
-    def call(self) -> Callable[..., Any]:
-        (compiled,) = self.typed.overloads.values()
-        return compiled.entry_point
 
 
 def holding_the_gil(function: Callable[..., Any]) -> Native:

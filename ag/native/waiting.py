@@ -18,11 +18,12 @@ from ag.native.intrinsics import (
     words,
     yield_core,
 )
+from ag.native.process import JOB_BOARD
 
 PART = 1 << 14  # Elements: some microseconds of work, and so far more than it costs to claim them.
 
 # Words of the process. The open parts are a range: its start in the low half, and its end in the high half.
-_TAKEN, _KERNEL, _JOB, _OPEN, _FINISHED, _TOTAL = range(8, 14)
+_TAKEN, _KERNEL, _JOB, _OPEN, _FINISHED, _TOTAL = range(JOB_BOARD, JOB_BOARD + 6)
 _HALF = 32
 
 

@@ -1,28 +1,24 @@
 """One epoch of sync training, with each round spread over the ranks."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ag.host import Later
 from ag.native import cell
 from nn.distributed import gradients
 from nn.distributed.link import Link
 from nn.distributed.lookups import Meeting, open_shards
 from nn.param import Buffer, Param
-from nn.sparse.gradient import RowGradient
 from nn.training.epoch import Computed, Feed, Job, SyncEpoch
-from nn.training.position import Position
+from nn.training.position import Position, Result
 
 
 class _Report(NamedTuple):
     """What a rank tells the others after a round."""
 
-    results: list[tuple[float, int]]
-    last_batch: int
+    results: list[Result]
     dense: bytes
     has_rows: bool
     has_effects: bool
@@ -43,7 +39,6 @@ class RanksEpoch(SyncEpoch):
         meeting = Meeting(link, job.workers.count)
         self._attended = meeting.attended if self._shards else contextlib.nullcontext
         self._reports: list[_Report] = []
-        self._last_batch = position.batch - 1
 
     @property
     def finished(self) -> bool:
@@ -56,18 +51,12 @@ class RanksEpoch(SyncEpoch):
         with self._attended():
             super()._turn()
 
-    def _deliver(self, computed: list[Computed]) -> None:
-        effects: Later = []
-        for _, _, (dense, *others) in computed:
-            dense()
-            for action in others:
-                if _delivers_rows(action):
-                    action()
-                else:
-                    effects.append(action)
+    def _deliver(self, computed: Sequence[Computed]) -> None:
+        effects = [effect for _, held in computed for effect in held.effects]
+        for _, held in computed:
+            held.deliver()
         report = _Report(
-            [result for _, result, _ in computed],
-            computed[-1][0] if computed else -1,
+            [result for result, _ in computed],
             gradients.dense_flags(self._params),
             any(entry._rows for entry in self._entries),
             bool(effects),
@@ -77,11 +66,10 @@ class RanksEpoch(SyncEpoch):
         self._reports = list(map(_Report._make, self._link.gather("ending a round", tuple(report))))
         for report in self._reports:
             self._results += report.results
-            self._last_batch = max(self._last_batch, report.last_batch)
         if any(report.has_effects for report in self._reports):
             self._apply_in_order(effects)
 
-    def _apply_in_order(self, effects: Later) -> None:
+    def _apply_in_order(self, effects: list[Callable[[], None]]) -> None:
         """Running statistics take the batches one after another, as they would in one process."""
 
         def adopt(values: dict[int, np.ndarray]) -> None:
@@ -98,22 +86,23 @@ class RanksEpoch(SyncEpoch):
 
         adopt(self._link.relay("updating buffers", {}, advance))
 
-    def _step(self) -> None:
+    def _step(self, scale: float) -> None:
         link, optimizer, tables = self._link, self.job.optimizer, None
+        results, self._results = self._results, []
         gradients.add_dense(link, self._params, [report.dense for report in self._reports])
         if any(report.has_rows for report in self._reports):
             tables = gradients.check_tables(link, optimizer, gradients.send_rows(link, self._entries))
-        try:
-            optimizer._step(1 / len(self._results), tables)
-        except FloatingPointError:  # All ranks have the same dense gradients, so none has changed anything.
-            raise
-        except BaseException:
-            for shard in self._shards:
-                shard._torn = True
-            raise
-        self.position.advance(self._results, optimizer)
-        self.position.batch = self._last_batch + 1  # Numbers have gaps once a rank has run out of its own.
-
-
-def _delivers_rows(action: Callable[[], None]) -> bool:
-    return isinstance(action, functools.partial) and any(isinstance(x, RowGradient) for x in action.args)
+        with self._between_commits:
+            try:
+                optimizer._step(scale, tables)
+            except (
+                FloatingPointError
+            ):  # All ranks have the same dense gradients, so none has changed anything.
+                raise
+            except BaseException:
+                for shard in self._shards:
+                    shard._torn = True
+                raise
+            self.position.advance(results, optimizer.steps)
+            # Numbers have gaps once a rank has run out of its own batches.
+            self.position.batch, self.position.ahead = max(results)[0] + 1, []

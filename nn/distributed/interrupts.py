@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def noting_ctrl_c(action: Callable[[], None] = lambda: None) -> Iterator[list[int]]:
+def noting_ctrl_c(action: Callable[[], None]) -> Iterator[list[int]]:
     """The first Ctrl-C only calls `action` and goes into the list. A program's own handler is left alone."""
     noted: list[int] = []
     in_main_thread = threading.current_thread() is threading.main_thread()
@@ -25,11 +25,3 @@ def noting_ctrl_c(action: Callable[[], None] = lambda: None) -> Iterator[list[in
         yield noted
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-@contextlib.contextmanager
-def delaying_ctrl_c() -> Iterator[None]:
-    with noting_ctrl_c() as noted:
-        yield
-    if noted:
-        raise KeyboardInterrupt

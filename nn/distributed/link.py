@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from nn.distributed.interrupts import delaying_ctrl_c
+from ag.native.signals import deferred
 
 T = TypeVar("T")
 
@@ -127,7 +127,7 @@ class Link:
 
     def broadcast(self, purpose: str, value: T, root: int = 0) -> T:
         data = pickle.dumps(value) if self.rank == root else b""
-        with delaying_ctrl_c():
+        with deferred:
             size = self._open(purpose, len(data))[root]
             buffer = np.frombuffer(data, np.uint8) if data else np.empty(size, np.uint8)
             _wait(self._comm.Ibcast(buffer, root).Test)
@@ -135,7 +135,7 @@ class Link:
         return value if self.rank == root else pickle.loads(buffer.data)
 
     def meet(self, purpose: str) -> None:
-        with delaying_ctrl_c():
+        with deferred:
             self._open(purpose)
 
     def exchange(self, purpose: str, parcels: Sequence[Parcel]) -> list[list[np.ndarray]]:
@@ -143,7 +143,7 @@ class Link:
         pieces = [_pieces(parcel) for parcel in parcels]
         sizes = [sum(map(len, part)) for part in pieces] or [0] * self.size
         outgoing = np.concatenate([_PADDING[:0], *(piece for part in pieces for piece in part)])
-        with delaying_ctrl_c():
+        with deferred:
             coming = self._open(purpose, sizes)
             if not any(coming):
                 return []
@@ -159,7 +159,7 @@ class Link:
     def add_up(self, purpose: str, arrays: Sequence[np.ndarray]) -> None:
         """Replaces each flat array by its sum over the ranks."""
         total = sum(array.nbytes for array in arrays)
-        with delaying_ctrl_c():
+        with deferred:
             self._open(f"{purpose} ({total:,} bytes)")
             for array in arrays:
                 if array.nbytes < _LONG_BYTES:
@@ -191,7 +191,7 @@ class Link:
     def relay(self, purpose: str, first: T, change: Callable[[T], T]) -> T:
         """Passes a value from rank to rank, through each one's `change`. All get the last result."""
         value = first
-        with delaying_ctrl_c():
+        with deferred:
             self._open(purpose)
             if self.rank > 0:
                 _wait(lambda: self._comm.iprobe(self.rank - 1))
@@ -219,7 +219,7 @@ class Link:
         """Makes the other ranks' next collective raise."""
         if "_known_to_all" in vars(error):
             return
-        with delaying_ctrl_c():
+        with deferred:
             if not self._announce(_FAILED, 0, _PATIENCE):  # They wait for us in some call that is not ours.
                 print(
                     f"Rank {self.rank} ends the job:\n{_Failure.of(error).traceback}",

@@ -2,6 +2,7 @@
 
 import threading
 
+from ag.native.critical import critical
 from ag.native.layout import address, aligned_bytes
 from nn.native.barrier import wait_past
 
@@ -25,8 +26,10 @@ class BusyLock:
 
     def __enter__(self) -> None:
         self.wait()
+        critical.__enter__()
         self._lock.acquire()
 
     def __exit__(self, *exception: object) -> None:
         self._lock.release()
         self._releases[0] += 1
+        critical.__exit__()

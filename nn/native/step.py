@@ -1,17 +1,19 @@
 """One optimizer step: on all dense Params in one call, and on rows."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
 
 import numpy as np
 
 from ag.native import cell as cells
-from ag.native.cell import GRADIENT, HAS_GRADIENT, MUTEX, NOT_FINITE, PAYLOAD, begin_write, end_write
+from ag.native.cell import GRADIENT, HAS_GRADIENT, MUTEX, NOT_FINITE, PAYLOAD, begin_write, end_write, reserve
 from ag.native.intrinsics import (
     Pointer,
     address_of,
+    atomic_add,
     call,
+    compare_and_swap,
     flush_denormals,
     plus,
     pointer,
@@ -20,7 +22,7 @@ from ag.native.intrinsics import (
 )
 from ag.native.jit import Native
 from ag.native.layout import address
-from ag.native.locks import is_mine, release, try_lock
+from ag.native.locks import enter_critical, is_mine, leave_critical, release, try_lock
 from ag.native.waiting import help_or_pause, share
 from nn.native import state
 from nn.native.rule import (
@@ -34,6 +36,7 @@ from nn.native.rule import (
     PARTS,
     SCALE,
     SETTINGS,
+    SLOTS,
     SPAN,
     STEP,
     VALUES,
@@ -41,11 +44,17 @@ from nn.native.rule import (
 )
 
 # A Param's entry is a job, which is guarded by the Param's mutex, and then these fields.
-CELL, KERNEL, LAYOUT, FIRST_SETTING, SIZE, IS_SINGLE, ENTRY = range(JOB, JOB + 7)
+CELL, KERNEL, LAYOUT, FIRST_SETTING, SIZE, IS_SINGLE, HAS_ROWS, ENTRY = range(JOB, JOB + 8)
 _RULE, _STEP, _ROWS, _BLOCK = state.RULE, state.STEP, state.ROWS, state.BLOCK
 
-# Why a step stopped. Only after the last two may it have changed something.
-OK, SPOILED, UNPREPARED, NESTED, NO_MEMORY, FAILED = range(6)
+# Why a step stopped. Only after the last may it have changed something.
+OK, SPOILED, UNPREPARED, NESTED, NO_MEMORY, OVERTAKEN, FAILED = range(7)
+
+# A step with rows is taken in parts: BEGIN, then APPLY or CANCEL, then END. The Params are locked in between.
+BEGIN, APPLY, END, CANCEL = 1, 2, 4, 8
+WHOLE = BEGIN | APPLY | END
+
+ANY_NUMBER = -1  # The settings do not depend on the number of the step.
 
 
 def _power_sum(x: Pointer, n: int, p: float) -> float:
@@ -87,10 +96,11 @@ def _unlock_all(entries: Pointer, n: int) -> None:
 
 
 def _lock_all(entries: Pointer, n: int) -> None:
-    """Locks each Param that has a gradient. It never waits while it holds a lock, so it cannot deadlock."""
+    """Locks each Param that may have a gradient. It never waits while it holds a lock, so it cannot deadlock."""
     k = attempt = 0
     while k < n:
-        if _cell(entries, k)[HAS_GRADIENT] == 0 or try_lock(_cell(entries, k) + MUTEX):
+        cell = _cell(entries, k)
+        if cell[HAS_GRADIENT] | entries[k * ENTRY + HAS_ROWS] == 0 or try_lock(cell + MUTEX):
             k += 1
         else:
             _unlock_all(entries, k)
@@ -113,11 +123,9 @@ def _run(kernel: int, job: Pointer, scale: float, limit: float) -> int:
 
 
 def _update(cell: Pointer, job: Pointer, kernel: int, scale: float, limit: float) -> int:
-    """With the mutex held, and the payload prepared."""
+    """With the mutex held, the payload prepared, and memory reserved."""
     payload = words(cell[PAYLOAD])
-    job[VALUES] = begin_write(cell)
-    if job[VALUES] == 0:
-        return NO_MEMORY
+    job[VALUES] = begin_write(cell, True)
     payload[_STEP] += 1
     job[STEP], job[BLOCK] = payload[_STEP], payload[_BLOCK]
     status = _run(kernel, job, scale, limit)
@@ -125,107 +133,153 @@ def _update(cell: Pointer, job: Pointer, kernel: int, scale: float, limit: float
     return status
 
 
-@Native
-def _step(
-    at: int, n: int, settings: int, scale: float, limit: float, max_norm: float, p: float, total: float
-) -> tuple[int, int, float, float]:
-    entries = words(at)
-    for k in range(n):
-        if is_mine(_cell(entries, k) + MUTEX):
-            return NESTED, k, scale, 0.0
-    _lock_all(entries, n)
-    for k in range(n):
-        cell = _cell(entries, k)
-        if _is_due(cell) and cell[HAS_GRADIENT] == NOT_FINITE:
-            for other in range(n):
-                if _is_due(_cell(entries, other)):
-                    _cell(entries, other)[HAS_GRADIENT] = 0
-            _unlock_all(entries, n)
-            return SPOILED, k, scale, 0.0
+def _check(entries: Pointer, n: int) -> tuple[int, int]:
+    """With the Params locked: why the step cannot be taken, and the Param that is the cause."""
+    status = cause = 0
     for k in range(n):
         entry, cell = entries + k * ENTRY, _cell(entries, k)
-        if not _is_due(cell):
+        if not is_mine(cell + MUTEX):
             continue
-        if cell[PAYLOAD] == 0 or words(cell[PAYLOAD])[_RULE] != entry[LAYOUT] or entry[KERNEL] == 0:
-            _unlock_all(entries, n)
-            return UNPREPARED, k, scale, 0.0
-        if max_norm < inf:
-            total = _add_power_sum(total, cell[GRADIENT], entry[SIZE], entry[IS_SINGLE], p)
-    norm = scale * (total if p == inf else total ** (1.0 / p))
-    if max_norm < inf:
-        scale *= min(max_norm / (norm + 1e-6), 1.0)
+        if cell[HAS_GRADIENT] == NOT_FINITE:
+            return SPOILED, k
+        if not reserve(cell):
+            status, cause = NO_MEMORY, k
+        elif cell[HAS_GRADIENT] and (
+            cell[PAYLOAD] == 0 or words(cell[PAYLOAD])[_RULE] != entry[LAYOUT] or entry[KERNEL] == 0
+        ):
+            status, cause = UNPREPARED, k
+    return status, cause
+
+
+def _apply(entries: Pointer, n: int, settings: int, scale: float, limit: float) -> tuple[int, int]:
     for k in range(n):
         entry, cell = entries + k * ENTRY, _cell(entries, k)
         if _is_due(cell):
             entry[COUNT] = words(cell[PAYLOAD])[_ROWS]
             entry[WIDTH] = entry[SIZE] // max(entry[COUNT], 1)
-            entry[GRADIENTS], entry[SETTINGS] = (
-                cell[GRADIENT],
-                address_of(words(settings) + entry[FIRST_SETTING]),
-            )
+            entry[GRADIENTS], entry[SETTINGS] = cell[GRADIENT], settings + 8 * entry[FIRST_SETTING]
             status = _update(cell, entry, entry[KERNEL], scale, limit)
             cell[HAS_GRADIENT] = 0
             if status != OK:
-                _unlock_all(entries, n)
-                return status, k, scale, norm
-        if is_mine(cell + MUTEX):
-            release(cell + MUTEX)
-    return OK, 0, scale, norm
+                return status, k
+            if not entry[HAS_ROWS]:
+                release(cell + MUTEX)
+    return OK, 0
+
+
+@Native
+def _step(
+    at: int,
+    n: int,
+    counter: int,
+    parts: int,
+    number: int,
+    settings: int,
+    scale: float,
+    limit: float,
+    max_norm: float,
+    p: float,
+    total: float,
+) -> tuple[int, int, float, float]:
+    entries, status, cause, norm = words(at), OK, 0, 0.0
+    for k in range(n if parts & BEGIN else 0):
+        if is_mine(_cell(entries, k) + MUTEX):
+            return NESTED, k, scale, norm
+    if parts == WHOLE:
+        enter_critical()
+    if parts & BEGIN:
+        _lock_all(entries, n)
+        status, cause = _check(entries, n)
+        if status == OK and number == ANY_NUMBER:
+            atomic_add(words(counter), 1)
+        elif status == OK and not compare_and_swap(words(counter), number, number + 1):
+            status = OVERTAKEN
+        for k in range(n):
+            entry, cell = entries + k * ENTRY, _cell(entries, k)
+            if status == SPOILED and _is_due(cell):
+                cell[HAS_GRADIENT] = 0
+            if status == OK and max_norm < inf and _is_due(cell):
+                total = _add_power_sum(total, cell[GRADIENT], entry[SIZE], entry[IS_SINGLE], p)
+        if max_norm < inf:
+            norm = scale * (total if p == inf else total ** (1.0 / p))
+            scale *= min(max_norm / (norm + 1e-6), 1.0)
+    if parts & APPLY and status == OK:
+        status, cause = _apply(entries, n, settings, scale, limit)
+    if parts & CANCEL or status == FAILED:
+        atomic_add(words(counter), -1)
+    if parts & END or status != OK:
+        _unlock_all(entries, n)
+    if parts == WHOLE:
+        leave_critical()
+    return status, cause, scale, norm
 
 
 class DenseStep:
     """The table of the Params that an optimizer steps. Threads share it."""
 
-    def __init__(self, members: Sequence[tuple[cells.Cell, int, int]]) -> None:
-        """Each member is a Param's cell, the number of its state's layout, and where its settings start."""
+    def __init__(self, members: Sequence[tuple[cells.Cell, int, int]], counter: np.ndarray) -> None:
+        """Each member is a Param's cell, the number of its state's layout, and where its settings start.
+
+        A step adds 1 to `counter` in the call that takes it, so that no interrupt can come between the two.
+        """
+        self._counter = counter
         self._entries = np.zeros((len(members), ENTRY), np.int64)
         for entry, (cell, layout, first_setting) in zip(self._entries, members, strict=True):
             size = cell.gradient.size
             entry[CELL], entry[LAYOUT], entry[FIRST_SETTING] = cell.address, layout, first_setting
             entry[SIZE], entry[IS_SINGLE] = size, cell.dtype == np.float32
             entry[SPAN] = size // max(cell.shape[0], 1) if len(cell.shape) > 1 else size
-        # Call it with (the settings' address, scale, limit, max_norm, p, the rows' power sum).
-        # It returns (a status, the number of the Param that caused it, the scale after clipping, the norm).
-        self.run = functools.partial(_step.call, address(self._entries), len(members))
+        # Call it with (which parts, the step's number, the settings' address, scale, limit, max_norm, p, the rows'
+        # power sum). It returns (a status, the Param that caused it, the scale after clipping, the norm).
+        self.run = functools.partial(_step.call, address(self._entries), len(members), address(counter))
+
+    def lock_for_rows(self, k: int) -> None:
+        """From now on, steps lock this Param even if it has no dense gradient."""
+        self._entries[k, HAS_ROWS] = 1
 
     def set_kernel(self, k: int, kernel: int) -> None:
         self._entries[k, KERNEL] = kernel
 
 
 @Native
-def _run_job(kernel: int, job: int, scale: float, limit: float) -> int:
+def _run_job(cell: int, kernel: int, job: int, scale: float, limit: float) -> int:
+    if cell:
+        return _update(words(cell), words(job), kernel, scale, limit)
     return _run(kernel, words(job), scale, limit)
 
 
-@Native
-def _run_job_on_param(cell: int, kernel: int, job: int, scale: float, limit: float) -> int:
-    return _update(words(cell), words(job), kernel, scale, limit)
+# Takes the gradients' scale and limit, updates some rows, and returns a status. It allocates nothing.
+RowJob = Callable[[float, float], int]
 
 
-def _job(
-    values: int, gradients: np.ndarray, slots: np.ndarray, block: int, settings: np.ndarray
-) -> np.ndarray:
-    assert slots.dtype == np.int64 and slots.flags.c_contiguous and len(slots) <= len(gradients)
-    width = gradients.shape[1]
-    job = [values, address(gradients), address(slots), len(slots), width, block, 0, address(settings), width]
-    return np.array(job + [0] * (JOB - len(job)), np.int64)
-
-
-def update_param_rows(
-    cell: cells.Cell,
+def _row_job(
+    cell: int,
     kernel: int,
     gradients: np.ndarray,
-    keys: np.ndarray,
+    slots: np.ndarray,
     settings: np.ndarray,
-    scale: float,
-    limit: float,
-) -> int:
-    """With the mutex held, and the payload prepared by rows. Returns a status."""
-    job = _job(0, gradients, keys, 0, settings)
-    return _run_job_on_param.call(cell.address, kernel, address(job), scale, limit)
+    lent: Sequence[np.ndarray],
+) -> RowJob:
+    """`lent` is a table's values and block, or empty for the rows of a Param."""
+    assert slots.dtype == np.int64 and slots.flags.c_contiguous and len(slots) == len(gradients)
+    job, run = np.zeros(JOB, np.int64), _run_job.call
+    job[GRADIENTS], job[SLOTS], job[SETTINGS] = address(gradients), address(slots), address(settings)
+    job[COUNT], job[WIDTH] = gradients.shape
+    job[SPAN] = job[WIDTH]
+    if lent:
+        job[VALUES], job[BLOCK] = map(address, lent)
+    alive = gradients, slots, settings, lent
+    return lambda scale, limit, alive=alive: run(cell, kernel, address(job), scale, limit)  # type: ignore[misc]
 
 
-def update_lent_rows(
+def param_rows_job(
+    cell: cells.Cell, kernel: int, gradients: np.ndarray, keys: np.ndarray, settings: np.ndarray
+) -> RowJob:
+    """For a Param that the step has locked, and whose payload is prepared by rows."""
+    return _row_job(cell.address, kernel, gradients, keys, settings, ())
+
+
+def lent_rows_job(
     values: np.ndarray,
     arrays: Sequence[np.ndarray],
     steps: np.ndarray | None,
@@ -233,12 +287,9 @@ def update_lent_rows(
     gradients: np.ndarray,
     slots: np.ndarray,
     settings: np.ndarray,
-    scale: float,
-    limit: float,
-) -> int:
-    """Updates rows that a table has lent, with their state arrays and step counts. Returns a status."""
+) -> RowJob:
+    """For rows that a table has lent, with their state arrays and step counts."""
     if (values.dtype, values.shape[1]) != (gradients.dtype, gradients.shape[1]):
         raise ValueError("the table was replaced by one of another width or type since the backward pass")
     block = state.block(0 if steps is None else address(steps), arrays, len(values))
-    job = _job(address(values), gradients, slots, address(block), settings)
-    return _run_job.call(kernel, address(job), scale, limit)
+    return _row_job(0, kernel, gradients, slots, settings, (values, block))

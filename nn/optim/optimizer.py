@@ -2,7 +2,6 @@
 
 import math
 import operator
-import threading
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NoReturn, TypedDict
@@ -10,14 +9,16 @@ from typing import Any, ClassVar, NoReturn, TypedDict
 import numpy as np
 
 from ag.habits import explain_in_class
+from ag.native.critical import critical
 from ag.parameter import Trainable
 from nn import habits
 from nn.guards import ModuleGuard
 from nn.module import Module
+from nn.native.step import ANY_NUMBER
 from nn.optim.constraints import Constraint
 from nn.optim.rule import Rule
 from nn.optim.schedules import Setting, value_of
-from nn.optim.stepper import Clipping, Stepper
+from nn.optim.stepper import Settings, Stepper
 from nn.param import Buffer, Param, restore_payload
 from nn.payload import Payload
 from nn.tree import Entry
@@ -54,7 +55,6 @@ class Optimizer:
         constraint: Restored after each update: a `Clamp`, `MaxNorm` or `UnitNorm`.
 
     Attributes:
-        steps: How many steps it has taken.
         epoch: What schedules made with `by_epoch` count. A Trainer sets it.
         grad_norm: With `clip_grad_norm`, the norm of the last step's gradients before clipping.
     """
@@ -76,12 +76,21 @@ class Optimizer:
         self._sources = _listed(params)
         self.clip_grad_norm, self.clip_grad_value, self.norm_type = clip_grad_norm, clip_grad_value, norm_type
         self.constraint = constraint
-        self.steps = self.epoch = 0
+        self.epoch = 0
         self.grad_norm: float | None = None
-        self._start()
+        self._start(0)
         if not self._plan[0].owners:
             raise ValueError(f"{type(self).__name__} was given no Params")
-        self._settings(self._plan[0], 0)
+        self._settings(self._plan[0])
+
+    @property
+    def steps(self) -> int:
+        """How many steps it has taken. It can be assigned."""
+        return self._counter.item()
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._counter[0] = steps
 
     def state(self, width: int) -> Mapping[str, int | tuple[int, float]]:
         """The arrays that the rule keeps for a row of `width` values: by name a length, or (length, first value).
@@ -150,9 +159,10 @@ class Optimizer:
             trial = Param(param.value, name=param.name or param._path)
             trial.set_payload(payloads[k])
             owners[param][0].prepare(trial, param._by_rows)
-        for k, param in params.items():
-            restore_payload(param, payloads[k])
-        self.steps, self.epoch = steps, epoch
+        with critical:
+            for k, param in params.items():
+                restore_payload(param, payloads[k])
+            self.steps, self.epoch = steps, epoch
 
     def __repr__(self) -> str:
         settings = "".join(
@@ -161,22 +171,21 @@ class Optimizer:
         return f"{type(self).__name__}({len(self.parameters())} Params{settings})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("_counting", "_plan", "_fixed", "_rule")
+        derived = "_counter", "_plan", "_fixed", "_rule"
+        return {name: value for name, value in vars(self).items() if name not in derived} | {
+            "steps": self.steps
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._start()
+        self._start(vars(self).pop("steps"))
 
     def _parts(self) -> list["Optimizer"]:
         """The optimizers whose rules a step applies."""
         return [self]
 
-    def _start(self) -> None:
-        self._counting = threading.Lock()
+    def _start(self, steps: int) -> None:
+        self._counter = np.array([steps], np.int64)
         self._fixed: tuple[Any, Any] = (None, None)  # Settings without schedules, and what they came to.
         self._replan()
 
@@ -185,7 +194,7 @@ class Optimizer:
         guard = ModuleGuard(
             source for part in parts for source in part._sources if isinstance(source, Module)
         )
-        stepper = Stepper([(part._current_rule(), part._entries()) for part in parts])
+        stepper = Stepper([(part._current_rule(), part._entries()) for part in parts], self._counter)
         self._plan = stepper, guard
         return stepper
 
@@ -203,25 +212,23 @@ class Optimizer:
         stepper, guard = self._plan
         return stepper if stepper.generation == Trainable._generation and guard.holds() else self._replan()
 
-    def _settings(self, stepper: Stepper, steps: int) -> tuple[Stepper, np.ndarray, Clipping]:
+    def _settings(self, stepper: Stepper) -> tuple[Stepper, Settings]:
         limits = self.clip_grad_value, self.clip_grad_norm, self.norm_type
         given: list[Any] = [stepper, limits, *[rule.read(rule.optimizer) for rule in stepper.rules]]
         if (fixed := self._fixed)[0] == given:
             return fixed[1]
         if not all(rule.is_current() for rule in stepper.rules):
-            return self._settings(self._replan(), steps)
+            return self._settings(self._replan())
+        steps = self.steps
         clipping = (
             self._limit("clip_grad_value", limits[0], steps),
             self._limit("clip_grad_norm", limits[1], steps),
             self._limit("norm_type", limits[2], steps),
         )
-        result = (
-            stepper,
-            np.array([x for rule in stepper.rules for x in rule.numbers(steps, self.epoch)], float),
-            clipping,
-        )
-        if not any(callable(setting) for settings in given[1:] for setting in settings):
-            self._fixed = given, result
+        numbers = np.array([x for rule in stepper.rules for x in rule.numbers(steps, self.epoch)], float)
+        if any(callable(setting) for settings in given[1:] for setting in settings):
+            return stepper, Settings(numbers, clipping, steps)
+        self._fixed = given, (result := (stepper, Settings(numbers, clipping, ANY_NUMBER)))
         return result
 
     def _limit(self, name: str, setting: Setting | None, steps: int) -> float:
@@ -234,15 +241,10 @@ class Optimizer:
 
     def _step(self, scale: float, tables: float | None = None) -> None:
         """A step on the gradients times `scale`. For `tables`, see `Stepper.step`."""
-        with self._counting:
-            steps, self.steps = self.steps, self.steps + 1
-        try:
-            stepper, settings, clipping = self._settings(self._stepper(), steps)
-            norm = stepper.step(settings, scale, clipping, tables)
-        except BaseException:
-            with self._counting:
-                self.steps -= 1
-            raise
+        norm = None
+        while norm is None:
+            stepper, settings = self._settings(self._stepper())
+            norm = stepper.step(settings, scale, tables)
         if self.clip_grad_norm is not None:
             self.grad_norm = norm
 

@@ -5,7 +5,7 @@ import inspect
 import itertools
 import math
 import operator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numba.core.errors import NumbaError
@@ -19,7 +19,7 @@ from nn.param import Param
 from nn.payload import Payload
 from nn.sparse.gradient import RowGradient
 from nn.sparse.table_param import TableParam
-from storage.backend import Column, rows_of
+from storage.backend import Column, Update, rows_of
 
 if TYPE_CHECKING:
     from nn.optim.optimizer import Optimizer
@@ -29,13 +29,6 @@ _STEPS = Column(state.ROW_STEPS, 1, np.int64)
 _NONE = np.empty(0)
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 _RESERVED = ("value", "grad", "step", state.ROW_STEPS)
-
-
-class Scaling(NamedTuple):
-    """What is done to gradients before the rule sees them: times `scale`, then clamped to `limit`."""
-
-    scale: float
-    limit: float
 
 
 def _rebound(function: Any) -> set[str]:
@@ -156,47 +149,32 @@ class Rule:
         self._check_owner(entry, rows.rule)
         self.kernel(entry.dtype)
 
-    def update_param_rows(
-        self, param: Param, gradient: RowGradient, settings: np.ndarray, scaling: Scaling
-    ) -> None:
-        """With the mutex held."""
-        if not self.prepare(param, True):  # Another thread has just given it a dense payload.
-            self.fold(param, gradient)
-            return
+    def param_job(self, param: Param, gradient: RowGradient, settings: np.ndarray) -> step.RowJob | None:
+        """With the mutex held. None if another thread has just given the Param a dense payload."""
+        if not self.prepare(param, True):
+            return None
         kernel, keys = self.kernel(param.dtype), np.asarray(gradient.keys)
-        self.check(
-            step.update_param_rows(param._cell, kernel, gradient.rows, keys, settings, *scaling), param
-        )
+        return step.param_rows_job(param._cell, kernel, gradient.rows, keys, settings)
 
     def fold(self, param: Param, gradient: RowGradient) -> None:
         dense = np.zeros(param.shape, param.dtype)
         dense[gradient.keys] = gradient.rows
         param.accumulate_grad(dense)
 
-    def update_table(
-        self, entry: TableParam, gradient: RowGradient, settings: np.ndarray, scaling: Scaling
-    ) -> None:
-        rows, dtype = rows_of(entry.table), gradient.rows.dtype
-        wanted = self._state(gradient.rows.shape[1])
+    def table_update(self, entry: TableParam, gradient: RowGradient) -> Update:
+        wanted, dtype = self._state(gradient.rows.shape[1]), gradient.rows.dtype
         columns = [Column(name, size, dtype, fill) for name, (size, fill) in wanted.items() if size]
         # A rule without state has no use for step counts, and its tables stay as small as their rows.
-        counted = self._counts_steps and (bool(columns) or not wanted)
-        kernel = self.kernel(dtype)
+        if self._counts_steps and (columns or not wanted):
+            columns.append(_STEPS)
+        return Update(rows_of(entry.table), gradient.keys, gradient.counts, columns, self.label)
 
-        def apply(start: int, slots: np.ndarray, values: np.ndarray, lent: tuple[np.ndarray, ...]) -> None:
-            given = iter(lent)
-            arrays = [next(given) if size else _NONE for size, _ in wanted.values()]
-            steps = next(given, None)
-            self.check(
-                step.update_lent_rows(
-                    values, arrays, steps, kernel, gradient.rows[start:], slots, settings, *scaling
-                ),
-                entry,
-            )
-
-        if rows.rule != self.label:
-            rows.rule = self.label
-        rows.update(gradient.keys, gradient.counts, (*columns, _STEPS) if counted else columns, apply)
+    def table_job(self, update: Update, gradient: RowGradient, settings: np.ndarray) -> step.RowJob:
+        """For a prepared update."""
+        given, kernel = iter(update.state), self.kernel(gradient.rows.dtype)
+        arrays = [next(given) if size else _NONE for size, _ in self._state(gradient.rows.shape[1]).values()]
+        steps = next(given, None)
+        return step.lent_rows_job(update.values, arrays, steps, kernel, gradient.rows, update.slots, settings)
 
     def check(self, status: int, entry: Any) -> None:
         if status == step.NO_MEMORY:

@@ -1,32 +1,53 @@
-"""What one step does, in order: take the gradients, check them all, clip them, and apply each one's rule."""
+"""What one step does, in order: take the gradients, check them all, clip them, and apply each one's rule.
+
+Every allocation and every write to the disk comes before the first change, so a step is whole or has not happened.
+"""
 
 import contextlib
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ag.native import cell
+from ag.native.critical import critical
 from ag.native.layout import address
 from ag.parameter import Trainable
 from nn.native import rows as row_kernels
 from nn.native import step
 from nn.native.rule import FIRST_SETTING
-from nn.optim.rule import Rule, Scaling
+from nn.optim.rule import Rule
 from nn.param import Param
 from nn.sparse.gradient import Taken
+from nn.sparse.table_param import TableParam
 from nn.tree import Entry
-from storage.backend import records_of
+from storage.backend import Update, prepare, records_of, rows_of
 
 Clipping = tuple[float, float, float]  # The largest value, the largest norm, and that norm's p.
+
+
+class Settings(NamedTuple):
+    """The numbers for one step. If they come from schedules, `number` is the step that they hold for."""
+
+    rules: np.ndarray
+    clipping: Clipping
+    number: int
+
+
+class _Change(NamedTuple):
+    """One table's or matrix's part of a step, ready to be made."""
+
+    entry: Entry
+    job: step.RowJob
+    finish: list[Callable[[], None]]
 
 
 class Stepper:
     """Steps a fixed set of Params and tables. Threads share it, and it is made anew when that set changes."""
 
-    def __init__(self, groups: Sequence[tuple[Rule, Sequence[Entry]]]) -> None:
+    def __init__(self, groups: Sequence[tuple[Rule, Sequence[Entry]]], counter: np.ndarray) -> None:
         self.generation = Trainable._generation
         self.rules = [rule for rule, _ in groups]
         self.owners: dict[Entry, tuple[Rule, int]] = {}  # With where the rule's settings start.
@@ -43,35 +64,45 @@ class Stepper:
         # Every optimizer takes its locks in this order.
         self._entries = sorted(self.owners, key=lambda entry: entry.id)
         self._params = [entry for entry in self._entries if isinstance(entry, Param)]
+        self._places = {param: k for k, param in enumerate(self._params)}
         self._dense = step.DenseStep(
-            [(p._cell, self.owners[p][0].layout, self.owners[p][1]) for p in self._params]
+            [(p._cell, self.owners[p][0].layout, self.owners[p][1]) for p in self._params], counter
         )
         self._stored = [param for param in self._params if param._store is not None]
         stores = [e._store if isinstance(e, Param) else e.table.store for e in self._entries]
-        self._stores = sorted({store for store in stores if store is not None}, key=id)
+        self._stores = sorted(
+            {store for store in stores if store is not None}, key=lambda s: id(records_of(s))
+        )
 
-    def step(self, settings: np.ndarray, scale: float, clipping: Clipping, tables: float | None) -> float:
-        """Returns the gradients' norm, if they are clipped by it.
+    def step(self, settings: Settings, scale: float, tables: float | None) -> float | None:
+        """Returns the gradients' norm if they are clipped by it, or None if another thread took the step's number.
 
         Where tables are spread over processes, `tables` is their whole share of what that norm is the root of.
         """
         sparse = [entry for entry in self._entries if entry._rows.queue]
         if not sparse and not self._stores:
-            return self._step_dense(settings, scale, clipping, tables or 0.0)[1]
-        with contextlib.ExitStack() as held:
+            begun = self._begin(step.WHOLE, settings, scale, tables or 0.0)
+            return begun and begun[1]
+        with critical, contextlib.ExitStack() as held:
             for store in self._stores:
-                held.enter_context(records_of(store).steps)  # Commits fall between steps.
+                held.enter_context(records_of(store).hold(for_rows=False))
+                records_of(store).stepped = True
                 if store.closed or store.readonly:
                     for param in self._stored:
                         if param.has_grad:
                             param._check_writable()
             for entry in sparse:
                 held.enter_context(entry._rows.stepping)
-            return self._step_all(sparse, settings, scale, clipping, tables)
+            due, total = self._take_rows(sparse, settings.clipping, tables)
+            if (begun := self._begin(step.BEGIN, settings, scale, total)) is None:
+                return None
+            self._apply(due, settings, begun[0], held)
+            return begun[1]
 
     def discard(self) -> None:
-        for entry in self._entries:
-            entry.zero_grad()
+        with critical:
+            for entry in self._entries:
+                entry.zero_grad()
 
     def _spoiled(self, entry: Entry) -> FloatingPointError:
         self.discard()
@@ -79,16 +110,11 @@ class Stepper:
             f"the gradient of {entry._label} is not finite, so this step's gradients were discarded and nothing changed"
         )
 
-    def _step_all(
-        self,
-        sparse: list[Entry],
-        settings: np.ndarray,
-        scale: float,
-        clipping: Clipping,
-        tables: float | None,
-    ) -> float:
-        due: list[tuple[Any, Taken]] = []
-        total = tables or 0.0
+    def _take_rows(
+        self, sparse: list[Entry], clipping: Clipping, tables: float | None
+    ) -> tuple[dict[Entry, Taken], float]:
+        """The checked row gradients, and their share of what the norm is the root of."""
+        due, total = {}, tables or 0.0
         for entry in sparse:
             if (taken := entry._rows.take()) is None:
                 continue
@@ -100,37 +126,90 @@ class Stepper:
                 raise self._spoiled(entry)
             if not isinstance(entry, Param):
                 rule.check_table(entry)
-            elif not entry._cell.locked(functools.partial(_stays_sparse, rule, entry, taken)):
+            elif entry._cell.locked(functools.partial(_stays_sparse, rule, entry, taken)):
+                self._dense.lock_for_rows(self._places[entry])
+            else:
                 continue
-            due.append((entry, taken))
+            due[entry] = taken
             if clipping[1] < math.inf and (tables is None or isinstance(entry, Param)):
                 total = step.add_power_sum(total, rows, clipping[2])
+        return due, total
 
-        scale, norm = self._step_dense(settings, scale, clipping, total)
-        for entry, taken in due:
-            rule, start = self.owners[entry]
-            arguments = rule, entry, taken, settings[start:], Scaling(scale, clipping[0])
-            if isinstance(entry, Param):
-                entry._cell.locked(functools.partial(_update_rows, *arguments))
-            else:
-                _update_rows(*arguments)
-        return norm
-
-    def _step_dense(
-        self, settings: np.ndarray, scale: float, clipping: Clipping, total: float
-    ) -> tuple[float, float]:
+    def _begin(
+        self, parts: int, settings: Settings, scale: float, total: float
+    ) -> tuple[float, float] | None:
+        """Gives the scale after clipping, and the norm. A Param's first step has to make its payload here."""
+        numbers, clipping, number = settings
         while True:
-            status, k, clipped, norm = self._dense.run(address(settings), scale, *clipping, total)
+            status, k, clipped, norm = self._dense.run(
+                parts, number, address(numbers), scale, *clipping, total
+            )
             if status == step.OK:
                 return clipped, norm
+            if status == step.OVERTAKEN:
+                return None
             if status == step.SPOILED:
                 raise self._spoiled(self._params[k])
-            self.owners[self._params[k]][0].check(status, self._params[k])
+            self._check(status, self._params[k])
             for k, param in enumerate(self._params):
                 if param._cell.words[cell.HAS_GRADIENT]:
                     rule = self.owners[param][0]
                     self._dense.set_kernel(k, rule.kernel(param.dtype))
                     param._cell.locked(functools.partial(rule.prepare, param, param._by_rows))
+
+    def _apply(
+        self, due: dict[Entry, Taken], settings: Settings, scale: float, held: contextlib.ExitStack
+    ) -> None:
+        """Goes on from BEGIN, and unlocks the Params."""
+        limit = settings.clipping[0]
+        arguments = 0, address(settings.rules), scale, limit, 0.0, 0.0, 0.0
+        try:
+            changes = self._prepare(due, settings.rules, held) if due else []
+        except BaseException:
+            self._dense.run(step.CANCEL | step.END, *arguments)
+            raise
+        status, k, _, _ = self._dense.run(step.APPLY if changes else step.APPLY | step.END, *arguments)
+        if status != step.OK:
+            self._check(status, self._params[k])
+        for k, (entry, job, finish) in enumerate(changes, 1):
+            status = job(scale, limit)
+            for (
+                action
+            ) in finish:  # If a user's rule has raised, some rows have moved, and must not move twice.
+                action()
+            if status != step.OK or k == len(changes):
+                self._dense.run(step.END if status == step.OK else step.CANCEL | step.END, *arguments)
+                self._check(status, entry)
+
+    def _prepare(
+        self, due: dict[Entry, Taken], numbers: np.ndarray, held: contextlib.ExitStack
+    ) -> list[_Change]:
+        """Locks the stores and brings the rows into memory. Only then is it known that they can all be changed."""
+        updates: dict[Entry, Update] = {}
+        for store in self._stores:
+            if tables := [
+                entry for entry in due if isinstance(entry, TableParam) and entry.table.store is store
+            ]:
+                held.enter_context(rows_of(tables[0].table).session.lock().exclusive)
+                own = {
+                    e: self.owners[e][0].table_update(e, due[e].gradient) for e in tables if e.requires_grad
+                }
+                prepare(list(own.values()))
+                updates.update(own.items())
+        changes = []
+        for entry, taken in due.items():
+            rule, start = self.owners[entry]
+            if entry in updates:
+                table_job = rule.table_job(updates[entry], taken.gradient, numbers[start:])
+                changes.append(_Change(entry, table_job, [updates[entry].finish, taken.finish]))
+            elif not isinstance(entry, Param):  # Another thread has just frozen the table.
+                taken.finish()
+            elif job := rule.param_job(entry, taken.gradient, numbers[start:]):
+                changes.append(_Change(entry, job, [taken.finish]))
+        return changes
+
+    def _check(self, status: int, entry: Entry) -> None:
+        self.owners[entry][0].check(status, entry)
 
 
 def _stays_sparse(rule: Rule, param: Param, taken: Taken) -> bool:
@@ -141,13 +220,3 @@ def _stays_sparse(rule: Rule, param: Param, taken: Taken) -> bool:
     rule.fold(param, taken.gradient)
     taken.finish()
     return False
-
-
-def _update_rows(rule: Rule, entry: Entry, taken: Taken, settings: np.ndarray, scaling: Scaling) -> None:
-    try:
-        if isinstance(entry, Param):
-            rule.update_param_rows(entry, taken.gradient, settings, scaling)
-        else:
-            rule.update_table(entry, taken.gradient, settings, scaling)
-    finally:
-        taken.finish()  # After a failure some rows may have moved, and must not move twice.

@@ -1,5 +1,6 @@
 """Gradients of single rows, from the backward pass until a step applies them."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -88,7 +89,8 @@ class PendingRows:
         if len(gradient.keys):
             self.queue.append(gradient)
             if len(self.queue) % _MERGE_EVERY == 0 and not self.stepping.locked():
-                self._shorten()
+                with contextlib.suppress(MemoryError):  # Other gradients of this batch have been delivered.
+                    self._shorten()
 
     def _shorten(self) -> None:
         """Keeps the memory of a table that nobody steps in proportion to its rows, not to the batches."""

@@ -1,11 +1,10 @@
 """Lookups as instructions of a graph. Each fetches a key's row once, however often the key repeats."""
 
-import functools
 from typing import Any
 
 import numpy as np
 
-from ag.host import HostCall, Later
+from ag.host import HostCall, Pending
 from ag.node import Node, Operand
 from ag.operands import FLOAT, INDEX, KEYS, coerce
 from nn.native import rows as kernels
@@ -19,20 +18,20 @@ class _Rows(HostCall):
     def __init__(self, name: str, source: Source) -> None:
         self.name, self._source, self.trainable = name, source, source.trainable
 
-    def forward(self, out: np.ndarray, inputs: list[Any], later: Later) -> Any:
+    def forward(self, out: np.ndarray, inputs: list[Any], pending: Pending) -> Any:
         seen = distinct(self._source.flatten(inputs[0]))
         rows, present = self._source.fetch(seen.keys)
         rows.take(seen.places, 0, out.reshape(len(seen.places), self._source.dim), "clip")
         return seen, present
 
-    def backward(self, saved: Any, d_out: np.ndarray, d_inputs: list[Any], later: Later | None) -> None:
+    def backward(self, saved: Any, d_out: np.ndarray, d_inputs: list[Any], pending: Pending | None) -> None:
         (keys, counts, places), present = saved
-        if later is not None:
+        if pending is not None:
             d_rows = np.empty((len(keys), self._source.dim), d_out.dtype)
             kernels.sum_by_place[d_out.dtype](
                 d_rows, d_out.reshape(len(places), self._source.dim), places, present, True
             )
-            later.append(functools.partial(self._source.deliver, RowGradient(keys, counts, d_rows)))
+            pending.gradients.append(self._source.delivery(RowGradient(keys, counts, d_rows)))
 
 
 def look_up(name: str, source: Source, keys: Operand) -> Node:
@@ -50,7 +49,7 @@ class _Bags(HostCall):
         self.name, self._source, self.trainable, self._mode = name, source, source.trainable, mode
         self._no_weights = np.empty(0, source.dtype)
 
-    def forward(self, out: np.ndarray, inputs: list[Any], later: Later) -> Any:
+    def forward(self, out: np.ndarray, inputs: list[Any], pending: Pending) -> Any:
         keys, offsets, weights = inputs
         if weights is not None and weights.shape != keys.shape:
             raise ValueError(
@@ -70,18 +69,18 @@ class _Bags(HostCall):
             )
         return seen, present, offsets, weights, rows if len(weights) or self._mode == kernels.MAX else None
 
-    def backward(self, saved: Any, d_out: np.ndarray, d_inputs: list[Any], later: Later | None) -> None:
+    def backward(self, saved: Any, d_out: np.ndarray, d_inputs: list[Any], pending: Pending | None) -> None:
         (keys, counts, places), present, offsets, weights, rows = saved
         dtype = d_out.dtype
         if d_inputs[2] is not None and len(weights):
             kernels.weight_gradients[dtype](d_inputs[2].reshape(-1), d_out, rows, present, places, offsets)
-        if later is not None:
+        if pending is not None:
             d_rows = np.empty((len(keys), self._source.dim), dtype)
             if self._mode == kernels.MAX:
                 kernels.unpool_max[dtype](d_rows, d_out, rows, present, places, offsets)
             else:
                 kernels.unpool[dtype](d_rows, d_out, present, places, offsets, weights, self._mode)
-            later.append(functools.partial(self._source.deliver, RowGradient(keys, counts, d_rows)))
+            pending.gradients.append(self._source.delivery(RowGradient(keys, counts, d_rows)))
 
 
 def look_up_bags(

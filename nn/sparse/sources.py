@@ -1,5 +1,6 @@
 """Where looked-up rows come from, and where their gradients go."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Protocol
@@ -29,7 +30,8 @@ class Source(Protocol):
     def fetch(self, keys: Keys) -> tuple[np.ndarray, np.ndarray]:
         """Copies of the rows for keys without repeats, and which of them count as present."""
 
-    def deliver(self, gradient: RowGradient) -> None: ...
+    def delivery(self, gradient: RowGradient) -> Callable[[], None]:
+        """The function that adds a gradient to those that wait for a step."""
 
 
 class ParamRows:
@@ -56,12 +58,11 @@ class ParamRows:
             )
         return rows, np.asarray(keys) != (-1 if self._padding is None else self._padding)
 
-    def deliver(self, gradient: RowGradient) -> None:
+    def delivery(self, gradient: RowGradient) -> Callable[[], None]:
         if self._padding is not None:  # Weight decay must not reach that row either.
             kept = np.asarray(gradient.keys) != self._padding
             gradient = RowGradient(*(np.asarray(part)[kept] for part in gradient))
-        if self._weight.requires_grad:
-            self._weight._rows.add(gradient)
+        return functools.partial(_deliver, self._weight, gradient)
 
 
 class TableRows:
@@ -89,8 +90,12 @@ class TableRows:
             )
         return rows, present
 
-    def deliver(self, gradient: RowGradient) -> None:
+    def delivery(self, gradient: RowGradient) -> Callable[[], None]:
         if not self._create:  # Only training counts towards a key's admission.
             gradient = gradient._replace(counts=np.zeros_like(gradient.counts))
-        if self._entry.requires_grad:
-            self._entry._rows.add(gradient)
+        return functools.partial(_deliver, self._entry, gradient)
+
+
+def _deliver(entry: Param | TableParam, gradient: RowGradient) -> None:
+    if entry.requires_grad:
+        entry._rows.add(gradient)

@@ -7,10 +7,11 @@ import numpy as np
 
 import storage
 from ag.native import reads
-from ag.parameter import Trainable
+from ag.native.critical import critical
+from ag.parameter import Keeper, Trainable
 from nn import guards
 from nn.sparse.gradient import PendingRows
-from storage.backend import rows_of
+from storage.backend import records_of, rows_of
 
 _making = threading.Lock()
 
@@ -27,7 +28,7 @@ class TableParam(Trainable):
     def __new__(cls, table: storage.Table) -> "TableParam":
         if not isinstance(table, storage.Table):
             raise TypeError(f"expected a table from store.table(name, dim), got {type(table).__name__}")
-        with _making:
+        with critical, _making:
             if rows_of(table).attachment is None:
                 entry = rows_of(table).attachment = super().__new__(cls)
                 entry.table, entry._rows, entry._id = table, PendingRows(), cls._new_id()
@@ -69,6 +70,9 @@ class TableParam(Trainable):
         """Drops the optimizer's state of every row."""
         with self._rows.stepping:
             rows_of(self.table).clear_state()
+
+    def _keeper(self) -> Keeper:
+        return records_of(self.table.store)
 
     def _version(self) -> str:
         return rows_of(self.table).quick_version()

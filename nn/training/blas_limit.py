@@ -12,19 +12,19 @@ from typing import Any
 import threadpoolctl
 
 from ag.native import blas
+from ag.native.critical import critical
 
 _lock = threading.Lock()
 _workers: set[threading.Thread] = set()  # Of all Trainers, since fits in several threads may overlap.
-_originals: list[
-    tuple[Any, int]
-] = []  # Each library, and its number of threads before the first worker came.
+# Each library, and its number of threads before the first worker came.
+_originals: list[tuple[Any, int]] = []
 
 
 @contextlib.contextmanager
 def _in_control() -> Iterator[None]:
     """From version 3.8, threadpoolctl ignores every thread but the first that set OpenBLAS's limit."""
     forget = getattr(threadpoolctl.OpenBLASController, "clear_controlling_thread", lambda force: None)
-    with _lock:
+    with critical, _lock:
         forget(force=True)
         try:
             yield
@@ -47,7 +47,7 @@ def enter() -> None:
 def leave() -> None:
     """Called by a worker thread after its last job."""
     with _in_control():
-        _workers.remove(threading.current_thread())
+        _workers.discard(threading.current_thread())
         if not _workers:
             for library, threads in _originals:
                 library.set_num_threads(threads)

@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ag
+import storage
 from ag.graph import stream_key
-from ag.host import Later
+from ag.host import Pending
 from nn.native.barrier import Barrier
+from nn.native.busy import BusyLock
 from nn.optim import Optimizer
-from nn.training.position import Position
+from nn.training.position import Position, Result
 from nn.training.workers import Workers
 
-# A batch's number, its loss and number of examples, and what it has yet to deliver.
-Computed = tuple[int, tuple[float, int], Later]
+Computed = tuple[Result, Pending]
 
 
 def arguments_of(batch: Any) -> tuple[Any, ...]:
@@ -78,8 +79,7 @@ class Job(NamedTuple):
     workers: Workers
     seed: int
     accumulate: int
-    # Holds off commits, so that the position moves with the weights.
-    gate: contextlib.AbstractContextManager[Any]
+    store: storage.Store | None
 
 
 class Epoch:
@@ -88,6 +88,10 @@ class Epoch:
     def __init__(self, job: Job, position: Position, feed: Feed) -> None:
         self.job, self.position, self.feed = job, position, feed
         self.last_step = math.inf
+        # Commits are held off during a step, so that the position moves with the weights.
+        self._between_commits = contextlib.nullcontext() if job.store is None else job.store.hold()
+        self._results: list[Result] = []  # Of the batches whose gradients wait for a step.
+        self._effects: list[Callable[[], None]] = []  # Their changes to running statistics, which wait too.
 
     @property
     def finished(self) -> bool:
@@ -99,14 +103,34 @@ class Epoch:
     def _should_pause(self) -> bool:
         return self.finished or self.job.workers.stopping or self.position.steps >= self.last_step
 
-    def _compute(self, number: int, arguments: tuple[Any, ...], held: Later | None) -> tuple[float, int]:
+    def _compute(self, number: int, arguments: tuple[Any, ...], held: Pending | None) -> Result:
         key = functools.partial(stream_key, self.job.seed, self.position.earlier_batches + number)
         try:
             result = self.job.loss._run(arguments, key, held)
         except Exception as error:
             error.add_note(f"in batch {number} (from 0) of epoch {self.position.epoch + 1}")
             raise
-        return (result[0] if type(result) is tuple else result).item(), examples_in(arguments)
+        return number, (result[0] if type(result) is tuple else result).item(), examples_in(arguments)
+
+    def _deliver(self, computed: Sequence[Computed]) -> None:
+        for result, held in computed:
+            held.deliver()
+            self._results.append(result)
+            self._effects += held.effects
+
+    def _step(self, scale: float) -> None:
+        """Applies all that was delivered. After an error, none of it counts, and a resumed run computes it again."""
+        optimizer, results, effects = self.job.optimizer, self._results, self._effects
+        self._results, self._effects = [], []
+        with self._between_commits:
+            try:
+                optimizer._step(scale)
+            except BaseException:
+                optimizer.zero_grad()
+                raise
+            self.position.advance(results, optimizer.steps)
+            for effect in effects:
+                effect()
 
 
 class AsyncEpoch(Epoch):
@@ -119,14 +143,35 @@ class AsyncEpoch(Epoch):
     def work(self) -> None:
         job = self.job
         while not self._should_pause():
-            results: list[tuple[float, int]] = []
+            results: list[Result] = []
             while len(results) < job.accumulate and (taken := self.feed.take()):
                 results.append(self._compute(*taken, None))
             if results:
-                with job.gate:
-                    job.optimizer._step(1 / len(results))
-                    with self._counting:
-                        self.position.advance(results, job.optimizer)
+                job.optimizer._step(1 / len(results))
+                with self._counting:
+                    self.position.advance(results, job.optimizer.steps)
+
+
+class StoredAsyncEpoch(Epoch):
+    """Threads take turns to deliver and to step. So each step uses whole batches, and the position says which."""
+
+    def __init__(self, job: Job, position: Position, feed: Feed) -> None:
+        super().__init__(job, position, feed)
+        self._turn = BusyLock()
+
+    def work(self) -> None:
+        while not self._should_pause():
+            count = 0
+            while count < self.job.accumulate and (taken := self.feed.take()):
+                computed = self._compute(*taken, held := Pending()), held
+                count += 1
+                with self._turn:
+                    self._deliver([computed])
+                    if count == self.job.accumulate:
+                        self._step(1 / count)
+            if 0 < count < self.job.accumulate:
+                with self._turn:
+                    self._step(1 / count)
 
 
 class SyncEpoch(Epoch):
@@ -139,7 +184,6 @@ class SyncEpoch(Epoch):
         super().__init__(job, position, feed)
         self._barrier = Barrier(job.workers.count)
         self._round: list[Computed] = []
-        self._results: list[tuple[float, int]] = []  # Delivered, and waiting for a step.
         self._rounds = 0  # Since the last step.
         self._failed = False
         self._going = True
@@ -158,28 +202,16 @@ class SyncEpoch(Epoch):
 
     def _turn(self) -> None:
         if taken := self.feed.take():
-            held: Later = []
-            self._round.append((taken[0], self._compute(*taken, held), held))
+            self._round.append((self._compute(*taken, held := Pending()), held))
 
     def _end_round(self) -> None:
         computed, self._round = sorted(self._round), []
         self._going = False
         if self._failed:
             return
-        with self.job.gate:
-            self._deliver(computed)
-            self._rounds += 1
-            if self._results and (self.finished or self._rounds >= self.job.accumulate):
-                self._step()
-                self._results, self._rounds = [], 0
+        self._deliver(computed)
+        self._rounds += 1
+        if self._results and (self.finished or self._rounds >= self.job.accumulate):
+            self._step(1 / len(self._results))
+            self._rounds = 0
         self._going = bool(self._results) or not self._should_pause()
-
-    def _deliver(self, computed: list[Computed]) -> None:
-        for _, result, held in computed:
-            self._results.append(result)
-            for action in held:
-                action()
-
-    def _step(self) -> None:
-        self.job.optimizer._step(1 / len(self._results))
-        self.position.advance(self._results, self.job.optimizer)

@@ -2,16 +2,18 @@
 
 import dataclasses
 import json
+from collections.abc import Callable, Iterable
 
 import storage
-from nn.optim import Optimizer
 from storage.backend import Record, records_of
+
+Result = tuple[int, float, int]  # A batch's number, its loss, and its number of examples.
 
 
 @dataclasses.dataclass
 class Position:
     epoch: int = 0  # Finished epochs.
-    batch: int = 0  # Batches of the current epoch that steps have used.
+    batch: int = 0  # Steps have used all batches of the current epoch before this one.
     earlier_batches: int = 0  # Of finished epochs. Random draws depend on a batch's number in the run.
     steps: int = 0  # The optimizer's, which schedules count.
     loss_sum: float = 0.0  # Over this epoch's examples, as are the next two.
@@ -19,14 +21,18 @@ class Position:
     seconds: float = 0.0
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)
     kept_epoch: int = 0  # The epoch that `keep_best` holds.
+    ahead: list[int] = dataclasses.field(default_factory=list)  # Later batches that async steps have used.
 
-    def advance(self, results: list[tuple[float, int]], optimizer: Optimizer) -> None:
-        """Counts batches, each given as its loss and its number of examples."""
-        for loss, examples in results:
+    def advance(self, results: Iterable[Result], steps: int) -> None:
+        """Counts the batches that a step has used."""
+        for number, loss, examples in results:
             self.loss_sum += loss * examples if examples else 0.0  # An empty batch's mean is NaN.
             self.examples += examples
-        self.batch += len(results)
-        self.steps = optimizer.steps
+            self.ahead.append(number)
+        while self.batch in self.ahead:
+            self.ahead.remove(self.batch)
+            self.batch += 1
+        self.steps = steps
 
     @property
     def loss(self) -> float:
@@ -43,36 +49,48 @@ class Position:
 
 
 class Run:
-    """A named position. While it is entered, every commit of the store includes it, whoever makes the commit."""
+    """A named position. Once it was entered, every commit of the store includes it, whoever makes the commit."""
 
     def __init__(self, store: storage.Store | None, name: str, start: Position) -> None:
         """`start` is the position unless the store has one."""
-        self._store, self._key = store, f"run:{name}"
+        self._key, self._active = f"run:{name}", False
         self._records = None if store is None else records_of(store)
-        record = self._records.read(self._key) if self._records else None
+        record = None
+        if self._records:
+            if isinstance(earlier := self._records.bound.get(self._key), Run):
+                if earlier._active:
+                    raise ValueError(f"the run {name!r} is already being trained; choose another name")
+                earlier.save()
+                self._records.unbind(self._key)
+            record = self._records.read(self._key)
         self.resumed = bool(record)
-        # As text, since a figure may be NaN, which JSON proper does not have.
-        self.position = Position(**json.loads(record.meta["position"])) if record else start
+        self.position = _position_in(record) if record else start
         self._saved = self._text()
 
     def __enter__(self) -> "Run":
         if self._records:
-            self._records.bind(self._key, self._dump, self._load)
+            self._records.bind(self._key, self)
+        self._active = True
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self._records and self._store:
-            self._records.unbind(self._key)
-            if not self._store.closed and (record := self._dump()):
-                self._records.write(self._key, record)
+        self._active = False
 
     def _text(self) -> str:
-        return json.dumps(vars(self.position))
+        """The position is stored as text, since a figure may be NaN, which JSON proper does not have."""
+        return json.dumps({name: x for name, x in vars(self.position).items() if x or name != "ahead"})
 
-    def _dump(self) -> Record | None:
-        before, self._saved = self._saved, self._text()
-        return None if before == self._saved else Record({"position": self._saved}, {})
+    def save(self) -> None:
+        if self._records and (text := self._text()) != self._saved:
+            self._records.write(self._key, Record({"position": text}, {}))
+            self._saved = text
 
-    def _load(self, record: Record) -> None:
-        self._saved = record.meta["position"]
-        self.position = Position(**json.loads(self._saved))
+    def prepare_load(self, record: Record) -> Callable[[], None]:
+        def load() -> None:
+            self.position, self._saved = _position_in(record), record.meta["position"]
+
+        return load
+
+
+def _position_in(record: Record) -> Position:
+    return Position(**json.loads(record.meta["position"]))

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import storage
+from ag.native.signals import interruptible
 from nn.module import Module
 from nn.optim import Optimizer
-from nn.training.epoch import AsyncEpoch, Epoch, Feed, Job, SyncEpoch, numbered
+from nn.training.epoch import AsyncEpoch, Epoch, Feed, Job, StoredAsyncEpoch, SyncEpoch, numbered
 from nn.training.position import Position
 from nn.training.workers import Workers
 from storage.backend import records_of
@@ -49,11 +50,14 @@ class Team:
         return place
 
     def epoch(self, job: Job, position: Position, batches: Iterable[Any]) -> Epoch:
-        feed = Feed(numbered(batches, position.batch))
-        return (SyncEpoch if self._mode == "sync" else AsyncEpoch)(job, position, feed)
+        used = frozenset(position.ahead)
+        feed = Feed(interruptible(numbered, batches, position.batch, lambda number: number not in used))
+        if self._mode == "sync":
+            return SyncEpoch(job, position, feed)
+        return (AsyncEpoch if job.store is None else StoredAsyncEpoch)(job, position, feed)
 
     def map(self, workers: Workers, function: Callable[..., T], batches: Iterable[Any]) -> list[T]:
         """`function(*batch)` for each batch, in their order."""
-        feed, results = Feed(numbered(batches)), dict[int, T]()
+        feed, results = Feed(interruptible(numbered, batches)), dict[int, T]()
         workers.run(lambda: feed.drain(workers, function, results))
         return [results[number] for number in sorted(results)]

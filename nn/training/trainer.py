@@ -1,18 +1,21 @@
 """Training from several threads, with validation, commits and resuming."""
 
 import contextlib
+import itertools
 import math
 import numbers
 import operator
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any, Literal
 
 import ag
 import storage
+from ag.native.signals import deferred, interruptible
 from nn.attachment import attach, is_attached
 from nn.module import Module
 from nn.optim import Optimizer
@@ -24,7 +27,6 @@ from nn.training.history import History
 from nn.training.position import Position, Run
 from nn.training.team import Team
 from nn.training.workers import Workers
-from storage.backend import records_of
 
 Data = Iterable[Any] | Callable[[int], Iterable[Any]]
 Metrics = Mapping[str, Callable[..., ag.Node]]
@@ -93,6 +95,7 @@ class Trainer:
         self._earlier_epochs = self._earlier_batches = 0
         self._stop_asked = False
         self._workers: Workers | None = None
+        self._iterator: Data | None = None  # The last one that `fit` was given.
         self._last_length: int | None = None  # The batches of the last epoch: a guess for the progress bar.
 
     def fit(
@@ -110,7 +113,8 @@ class Trainer:
     ) -> History:
         """Trains for `epochs`. With a store it resumes the run, until that has had `epochs` in all.
 
-        Ctrl-C finishes the step, commits, and raises KeyboardInterrupt. A worker's exception is raised here.
+        Ctrl-C, or `sys.exit` in a signal handler, finishes the step and commits before it goes on. A worker's
+        exception is raised here.
 
         Args:
             batches: Tuples of arrays, from something that can be iterated again, or from a function of the epoch
@@ -145,6 +149,7 @@ class Trainer:
         start = Position(steps=self._optimizer.steps, earlier_batches=self._earlier_batches)
         with (
             self._team.working(self.stop),
+            deferred,
             Run(self._store, self._run, start) as run,
             Workers(self._threads) as workers,
             self._leaving_tidy(run, workers),
@@ -157,9 +162,9 @@ class Trainer:
             self._keep_if_best(run, watched, place)
             if run.resumed and self._team.leads:
                 self._say_if_finished(run.position, epochs, watched)
-            gate = contextlib.nullcontext() if self._store is None else records_of(self._store).steps
+            batches = self._from_start(batches, run.position)
             loss = ag.compile(self._checked_loss, params=self._optimizer)
-            job = Job(loss, self._optimizer, workers, self._seed, self._accumulate, gate)
+            job = Job(loss, self._optimizer, workers, self._seed, self._accumulate, self._store)
             while run.position.epoch < epochs and not (
                 self._should_stop() or watched.has_given_up(run.position.history)
             ):
@@ -179,7 +184,7 @@ class Trainer:
     def evaluate(self, batches: Data, metrics: Metrics | None = None) -> dict[str, float]:
         """The "loss" and each metric, with `training=False`, as means in which each batch counts by its examples."""
         _check_data("batches", batches, 1)
-        with self._team.working(None), Workers(self._threads) as workers:
+        with self._team.working(None), deferred, Workers(self._threads) as workers:
             self._align()
             return Evaluator(self._loss, metrics or {}).run(self._team, workers, of_epoch(batches, 0))
 
@@ -197,6 +202,23 @@ class Trainer:
             )
         return result
 
+    def _from_start(self, batches: Data, position: Position) -> Data:
+        """Resuming skips the batches that were trained, so the batches must begin where the epoch did."""
+        if not isinstance(batches, Iterator):
+            return batches
+        goes_on, self._iterator = batches is self._iterator, batches
+        if goes_on and position.batch:
+            position.batch, position.ahead = position.batch + len(position.ahead), []
+            return itertools.chain(itertools.repeat(None, position.batch), batches)
+        if position.batch:
+            warnings.warn(
+                f"run {self._run!r} resumes at batch {position.batch:,}, so the iterator's first {position.batch:,} "
+                "batches are skipped. If it starts with the same batches as before, pass a function of the epoch "
+                "that makes it. If it goes on where it stopped, as a queue does, name a new run",
+                stacklevel=3,
+            )
+        return batches
+
     def _should_stop(self) -> bool:
         return self._team.any(self._stop_asked)
 
@@ -209,9 +231,9 @@ class Trainer:
         try:
             yield
         except BaseException as error:
-            if workers.idle:  # After a second Ctrl-C they are not.
+            if workers.idle:
                 self._optimizer.zero_grad()
-                if isinstance(error, KeyboardInterrupt):
+                if isinstance(error, KeyboardInterrupt | SystemExit):
                     self._commit()
             raise
         finally:
@@ -294,7 +316,7 @@ class Trainer:
         }
         history = [*position.history, figures]
         for callback in callbacks:
-            added = callback(History(history, watched.best_epoch(history)))
+            added = interruptible(callback, History(history, watched.best_epoch(history)))
             for name, value in added.items() if isinstance(added, Mapping) else ():
                 figures[str(name)] = int(value) if isinstance(value, numbers.Integral) else float(value)
         figures = self._team.from_leader(figures)
@@ -317,7 +339,7 @@ class Trainer:
 
 
 def of_epoch(data: Any, epoch: int) -> Iterable[Any]:
-    return data(epoch) if callable(data) else data
+    return interruptible(data, epoch) if callable(data) else data
 
 
 def _check_data(name: str, data: Any, epochs: int) -> None:

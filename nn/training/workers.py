@@ -1,69 +1,90 @@
 """The threads that a Trainer works with."""
 
-import concurrent.futures
+import contextlib
+import queue
 import threading
 from collections.abc import Callable
 from typing import Self
 
+from ag.native.signals import interruptible
 from nn.training import blas_limit
 
 
 class Workers:
     """Threads that last from one job to the next, and so keep what compiled functions have recorded.
 
-    Ctrl-C reaches only the calling thread, which does none of the work: no step is ever cut in half.
+    Signals reach only the calling thread, which does none of the work. It must defer them, and they are let
+    through while it waits.
     """
 
     def __init__(self, count: int) -> None:
         self.count = count
         self.stopping = False  # Training looks at this between steps, and pauses.
         self.failing = False  # `run` is going to raise, so no work is worth finishing.
-        self.idle = True
+        # A queue each, since the jobs of sync training wait for each other and must never share a thread.
+        self._jobs = [queue.SimpleQueue[Callable[[], None] | None]() for _ in range(count)]
+        self._finished = queue.SimpleQueue[None]()
+        self._busy: set[int] = set()
+        self._errors: list[BaseException] = []
+        self._threads: list[threading.Thread] = []
+
+    @property
+    def idle(self) -> bool:
+        """False only after a second Ctrl-C, which does not wait for the workers."""
+        return not self._busy
 
     def __enter__(self) -> Self:
-        # A pool each, since the jobs of sync training wait for each other and must never share a thread.
-        self._pools = [concurrent.futures.ThreadPoolExecutor(1, f"threadgrad-{k}") for k in range(self.count)]
-        for pool in self._pools:
-            pool.submit(blas_limit.enter).result()
+        try:
+            for k in range(self.count):
+                thread = threading.Thread(target=self._serve, args=(k,), name=f"threadgrad-{k}")
+                thread.start()
+                self._threads.append(thread)
+            self.run(blas_limit.enter)
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *error: object) -> None:
         self.stopping = True
-        for pool in self._pools:
-            pool.submit(blas_limit.leave)
-        for pool in self._pools:
-            pool.shutdown()
+        for jobs in self._jobs:
+            jobs.put(None)
+        for thread in self._threads:
+            thread.join() if self.idle else interruptible(thread.join)
 
     def run(self, work: Callable[[], None], meanwhile: Callable[[], None] = lambda: None) -> None:
         """Calls `work` in every thread, and `meanwhile` here ten times a second. Raises a worker's exception."""
-        self.stopping = self.failing = self.idle = False
-        errors: list[BaseException] = []
-        go, abandoned = threading.Event(), False
-
-        def guarded() -> None:
-            go.wait()  # All or none: an interrupt must not leave some waiting for one that never starts.
-            try:
-                if not abandoned:
-                    work()
-            except BaseException as error:
-                errors.append(error)
-                self.stopping = self.failing = True
-
-        jobs = []
+        self.stopping = self.failing = False
+        errors = self._errors = list[BaseException]()
+        self._busy.update(range(self.count))
+        for jobs in self._jobs:
+            jobs.put(work)
         try:
-            for pool in self._pools:
-                jobs.append(pool.submit(guarded))
-            go.set()
-            while concurrent.futures.wait(jobs, 0.1).not_done:
+            while not self._wait():
                 meanwhile()
         except BaseException:
             self.stopping = self.failing = True
-            abandoned = not go.is_set()
-            go.set()
-            concurrent.futures.wait(jobs)
-            self.idle = True
+            while not self._wait():
+                pass
             if not errors:
                 raise
-        self.idle = True
         if errors:
             raise errors[0]
+
+    def _wait(self) -> bool:
+        if self._busy:
+            with contextlib.suppress(queue.Empty):
+                interruptible(self._finished.get, True, 0.1)
+        return self.idle
+
+    def _serve(self, k: int) -> None:
+        while work := self._jobs[k].get():
+            try:
+                work()
+            except BaseException as error:
+                self._errors.append(error)
+                self.stopping = self.failing = True
+            self._busy.discard(k)
+            if not self._busy:
+                self._finished.put(None)
+        blas_limit.leave()

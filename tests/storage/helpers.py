@@ -1,5 +1,6 @@
 """What the tests of the storage engine share."""
 
+import contextlib
 import os
 import pickle
 import signal
@@ -8,9 +9,24 @@ import traceback
 import numpy as np
 
 from storage import Store, layout
-from storage.backend import Column, rows_of
+from storage.backend import Column, Update, prepare, records_of, rows_of
 
 COUNTER = (Column("steps", 1, np.int64),)
+
+
+class Owner:
+    """Saves `dump()` unless it is None, and passes what is loaded to `load`."""
+
+    def __init__(self, store, name, dump=lambda: None, load=lambda record: None):
+        self._records, self._name, self._dump, self._load = records_of(store), name, dump, load
+        self._records.bind(name, self)
+
+    def save(self):
+        if (record := self._dump()) is not None:
+            self._records.write(self._name, record)
+
+    def prepare_load(self, record):
+        return lambda: self._load(record)
 
 
 def use_small_blocks(monkeypatch, size=1024):
@@ -28,15 +44,24 @@ def rows_for(numbers, dim=4):
 
 def add(table, keys, amount=1.0, counts=None):
     """One optimizer step that adds to the rows, and counts their steps in their state."""
-
-    def apply(start, slots, values, state):
+    with lent(table, keys, COUNTER, counts) as (slots, values, state):
         slots = slots[slots >= 0]
         values[slots] += amount
         state[0][slots] += 1
 
+
+@contextlib.contextmanager
+def lent(table, keys, columns, counts=None):
+    """The slots, values and state of the keys, as an optimizer's step gets them."""
     rows = rows_of(table)
     keys = rows.as_keys(keys)
-    rows.update(keys, np.ones(len(keys), np.int64) if counts is None else counts, COUNTER, apply)
+    update = Update(
+        rows, keys, np.ones(len(keys), np.int64) if counts is None else counts, columns, rows.rule
+    )
+    with rows.session.lock().exclusive:
+        prepare([update])
+        yield update.slots, update.values, update.state
+        update.finish()
 
 
 def contents(table):

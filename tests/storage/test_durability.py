@@ -20,6 +20,7 @@ from storage import CorruptStoreError, Store, StoreError
 from storage.backend import Record, importing, records_of, rows_of
 from storage.blobs import MANIFEST, Writer
 from tests.storage.helpers import (
+    Owner,
     add,
     assert_no_blob_is_leaked,
     contents,
@@ -156,7 +157,7 @@ def test_a_failed_write_keeps_the_last_commit_and_can_be_retried(tmp_path, room)
             table = store.table("t")
             table.put(range(30_000), -rows_for(range(30_000)))
             dumps = [None, None, Record({"once": True}, {})]
-            records_of(store).bind("bound", lambda: dumps.pop() if dumps else None, print)
+            Owner(store, "bound", lambda: dumps.pop() if dumps else None)
             resource.setrlimit(resource.RLIMIT_FSIZE, (size + room, resource.RLIM_INFINITY))
             for attempt in (store.commit, store.close):
                 with pytest.raises(OSError, match="last commit is unharmed") as caught:
@@ -231,12 +232,11 @@ def test_an_exception_discards_changes_even_after_spills(tmp_path):
 @pytest.mark.parametrize("change", ["rows", "step"])
 def test_a_dropped_store_warns_and_commits_nothing(tmp_path, change):
     store = Store(tmp_path)
-    records_of(store).bind("p", lambda store=store: None, print)
+    Owner(store, "p", lambda store=store: None)
     if change == "rows":
         store.table("t", 1).put(1, [1])
     else:
-        with records_of(store).steps:
-            pass
+        records_of(store).stepped = True
     with pytest.warns(RuntimeWarning, match="uncommitted changes"):
         del store
         gc.collect()

@@ -3,7 +3,7 @@ import pytest
 
 from storage import Store, StoreError
 from storage.backend import Record, records_of
-from tests.storage.helpers import assert_no_blob_is_leaked, contents
+from tests.storage.helpers import Owner, assert_no_blob_is_leaked, contents
 
 
 def test_records_of_any_size_and_name(tmp_path, rng):
@@ -36,12 +36,12 @@ def test_records_of_any_size_and_name(tmp_path, rng):
 def test_binding(tmp_path):
     with Store(tmp_path) as store:
         records, dumps = records_of(store), [None, Record({"n": 1}, {})]
-        records.bind("p", dumps.pop, print)
+        Owner(store, "p", dumps.pop)
         with pytest.raises(ValueError, match="'p' is already in use"):
-            records.bind("p", dumps.pop, print)
+            Owner(store, "p", dumps.pop)
         store.commit(), store.commit()
         records.unbind("p")
-        records.bind("q", lambda: Record({"n": 2}, {}), print)
+        Owner(store, "q", lambda: Record({"n": 2}, {}))
     with Store(tmp_path) as store:
         records = records_of(store)
         assert [records.read(name).meta["n"] for name in "pq"] == [1, 2] and records.commit_id == 3
@@ -59,7 +59,7 @@ def test_rolling_back_after_reopening(tmp_path):
             store.commit()
     with Store(tmp_path) as store:
         records, table, late, loaded = records_of(store), store.table("t"), store.table("late"), []
-        records.bind("p", lambda: None, lambda record: loaded.append(record.meta["n"]))
+        Owner(store, "p", lambda: None, lambda record: loaded.append(record.meta["n"]))
         table.put(9, [9])
         records.roll_back()
         assert (records.commit_id, loaded, len(late)) == (2, [2], 0)

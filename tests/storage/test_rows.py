@@ -13,6 +13,7 @@ from tests.storage.helpers import (
     add,
     assert_no_blob_is_leaked,
     contents,
+    lent,
     make_keys,
     rows_for,
     use_small_blocks,
@@ -60,10 +61,8 @@ def test_adam_matches_memory_whatever_the_cache(tmp_path, monkeypatch, rng, kind
         gradient = rng.standard_normal((len(numbers), 3), np.float32)
         adam(numbers, gradient, *expected)
 
-        def apply(start, slots, values, state, gradient=gradient):
-            adam(slots, gradient[start : start + len(slots)], values, *state)
-
-        rows_of(store.table("t")).update(make_keys(kind, numbers), np.ones(len(numbers), int), columns, apply)
+        with lent(store.table("t"), make_keys(kind, numbers), columns) as (slots, values, state):
+            adam(slots, gradient, values, *state)
         if step % 20 == 19:
             store.close()
             store = Store(tmp_path, cache_bytes=cache_bytes)
@@ -86,11 +85,13 @@ def test_state_can_be_added_later_and_cleared(tmp_path):
         rows.rule = "adam"
         store.commit()
         late = Column("late", 3, np.uint8, 7)
-        rows.update(
-            np.array([1]), np.array([1]), (late,), lambda _, at, v, state: state[0].__setitem__(at, 9)
-        )
-        with pytest.raises(ValueError, match="clear its state first"):
-            rows.update(np.array([1]), np.array([1]), (late._replace(width=2),), print)
+        with lent(table, [1], (late,)) as (slots, _, state):
+            state[0][slots] = 9
+        with (
+            pytest.raises(ValueError, match="clear its state first"),
+            lent(table, [1], (late._replace(width=2),)),
+        ):
+            pass
         table.put(2, np.zeros(4))
     with Store(tmp_path) as store:
         table = store.table("t")
@@ -206,8 +207,8 @@ def test_new_state_does_not_outgrow_the_cache(tmp_path):
     with Store(tmp_path, cache_bytes=200_000) as store:
         table = store.table("t", 16)
         table.put(range(1500), rows_for(range(1500), 16))
-        rows_of(table).update(np.array([1]), np.array([1]), (Column("m", 32, np.float32),), lambda *_: None)
-        assert store.stats()["cache_used_bytes"] <= 200_000
+        with lent(table, [1], (Column("m", 32, np.float32),)):
+            assert store.stats()["cache_used_bytes"] <= 200_000
         np.testing.assert_array_equal(table.get(range(1500)), rows_for(range(1500), 16))
 
 

@@ -14,11 +14,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ag.native.rwlock import RWLock
 from storage import Store, StoreError
 from storage.backend import Record, records_of, rows_of
-from storage.gate import Gate
 from storage.shelf import Shelf
 from tests.storage.helpers import (
+    Owner,
     add,
     contents,
     in_child,
@@ -68,7 +69,7 @@ def test_a_reader_keeps_its_commit_until_refresh(store):
     store.commit()
     with Store(store.path, readonly=True) as reader:
         loaded, table = [], reader.table("t")
-        records_of(reader).bind("p", print, lambda record: loaded.append((record.meta["n"], level(reader))))
+        Owner(reader, "p", print, lambda record: loaded.append((record.meta["n"], level(reader))))
         for n in range(1, 9):
             add(store.table("t"), KEYS)
             records_of(store).write("p", Record({"n": n}, {}))
@@ -251,15 +252,15 @@ def test_a_closed_store_says_so(store):
 
 
 def test_commits_and_snapshots_fall_between_steps(store, tmp_path, jumpy_threads):
-    records, table, count, stop = records_of(store), store.table("t"), [], threading.Event()
-    records.bind("dense", lambda: Record({"steps": len(count)}, {}), print)
+    table, count, stop = store.table("t"), [], threading.Event()
+    Owner(store, "dense", lambda: Record({"steps": len(count)}, {}))
 
     def train():
         while not stop.is_set():
-            with records.steps:
+            with store.hold():
                 add(table, KEYS[:250])
                 count.append(1)
-                with records.steps:
+                with store.hold():
                     add(table, KEYS[250:])
 
     with ThreadPoolExecutor(2) as pool:
@@ -276,16 +277,16 @@ def test_commits_and_snapshots_fall_between_steps(store, tmp_path, jumpy_threads
             stop.set()
         for future in futures:
             future.result()
-    with records.steps, pytest.raises(RuntimeError, match="inside an optimizer step"):
+    with store.hold(), pytest.raises(RuntimeError, match="inside an optimizer step"):
         store.commit()
 
 
-def test_the_gate_excludes(jumpy_threads):
-    gate, inside = Gate(), []
+def test_the_reader_writer_lock_excludes(jumpy_threads):
+    lock, inside = RWLock(), []
 
     def work(alone):
         for _ in range(300):
-            with gate.alone if alone else gate, gate:
+            with lock.exclusive if alone else lock.shared, lock.shared:
                 inside.append(alone)
                 assert inside == [True] if alone else True not in inside
                 inside.pop()
