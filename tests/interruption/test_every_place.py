@@ -40,8 +40,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptio
 class Call:
     """Starts two steps after a commit that has one. `check` follows the fault in `run`."""
 
-    def __init__(self, path):
-        self.path, self.store = path, storage.Store(path)
+    def __init__(self, path, cache_bytes):
+        self.path, self.store = path, storage.Store(path, cache_bytes=cache_bytes)
         self.model = Model(self.store)
         nn.attach(self.model, self.store)
         self.optimizer, self.backward = Counting(self.model), ag.compile(self.model)
@@ -69,8 +69,8 @@ class Call:
 
 
 class Step(Call):
-    def __init__(self, path):
-        super().__init__(path)
+    def __init__(self, path, cache_bytes):
+        super().__init__(path, cache_bytes)
         self.backward(*batch(2))
 
     def run(self):
@@ -126,8 +126,8 @@ class Commit(Call):
 
 
 class Refresh(Call):
-    def __init__(self, path):
-        super().__init__(path)
+    def __init__(self, path, cache_bytes):
+        super().__init__(path, cache_bytes)
         self.reader = storage.Store(path, readonly=True)
         self.served = Model(self.reader)
         nn.attach(self.served, self.reader)
@@ -228,17 +228,14 @@ def in_another_thread(function):
 
 def attempt(kind, fault, path, n):
     inject, expected = FAULTS[fault]
-    call, countdown, raised = kind(path), faults.Countdown(n), False
-    budget = call.store._session.budget
-    roomy = budget.limit
-    if fault == "write" or (fault == "allocation" and not isinstance(call, Fit)):
-        budget.limit = 1000  # So that the call has to write the cache out.
+    # With a tiny cache, the call has to write it out.
+    cramped = fault == "write" or (fault == "allocation" and not issubclass(kind, Fit))
+    call, countdown, raised = kind(path, 1000 if cramped else 1 << 20), faults.Countdown(n), False
     try:
         with inject(call, countdown):
             call.run()
     except expected:
         raised = True
-    budget.limit = roomy
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("threadgrad")]
     in_another_thread(call.check)
@@ -253,7 +250,7 @@ def test_a_fault_at_any_place(kind, fault, tmp_path):
     if fault == "write" and kind is Refresh:
         pytest.skip("a refresh writes nothing")
     run = functools.partial(attempt, kind, fault, tmp_path / "store")
-    warm = kind(tmp_path / "warm")  # Compiling kernels is not among the places.
+    warm = kind(tmp_path / "warm", 1000)  # Compiling kernels is not among the places.
     warm.run()
     warm.store.close()
     places = range(1, run(0)[0].places + 1)
