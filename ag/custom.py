@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numba.core.errors import NumbaError
 
 from ag import recording
 from ag.elementwise import Elementwise
 from ag.host import HostCall, Pending
-from ag.native.specialize import check_indices, frozen
+from ag.native.numba_internals import CompileError
+from ag.native.specialize import calls_users_code, frozen
 from ag.node import Node, Operand
 from ag.operands import as_nodes
 from ag.spec import STRING, as_array
@@ -29,7 +29,7 @@ def _guarded(function: Callable[..., float]) -> Callable[..., float]:
     except RecursionError:
         raise TypeError(f"{function.__name__} is recursive, which a kernel cannot be; write a loop") from None
 
-    @check_indices
+    @calls_users_code
     def guarded(*operands: float) -> float:
         try:
             return function(*operands)
@@ -75,7 +75,7 @@ def elementwise_operator(
             plan = node._tape.plans[node._id]
             if node._graph._keeps and any(derivatives):
                 plan.backward()  # Now, so that a mistake in a derivative is reported with the operator.
-        except NumbaError as error:
+        except CompileError as error:
             raise TypeError(
                 f"{label}: Numba cannot compile it; ag.numpy_operator takes any code. {error}"
             ) from None

@@ -138,7 +138,7 @@ class Tape:
         self._passes += 1
         edges = int(self.rows[root, OPERANDS] - self.rows[floor, OPERANDS]) + self.plans[root].count
         order, ends = np.empty((2, root + 1 - floor + edges), np.int64)
-        reached, kept = backward.reach.typed(
+        reached, kept = backward.reach.call(
             self.rows_at, self.operands_at, root, floor, self._passes, order, ends
         )
         wanted: dict[int, list[int]] = {layout.VARIABLE: [], layout.PARAM: [], layout.LOOKUP: []}
@@ -149,7 +149,7 @@ class Tape:
                 self.rows[i, GRAD] = backward.WANTED
         order, schedule = order[:reached], np.empty(4 * reached, np.int64)
         clear = executor.kernel("clear")
-        steps, nbytes = backward.lay_out.typed(
+        steps, nbytes = backward.lay_out.call(
             self.rows_at, self.operands_at, order, clear, reuse, ends, schedule
         )
         variables, params, lookups = wanted.values()
@@ -159,7 +159,7 @@ class Tape:
 
     def place_gradients(self, planned: BackwardPass, memory: np.ndarray) -> None:
         self._gradients = memory
-        backward.relocate.typed(self.rows_at, planned.order, address(memory))
+        backward.relocate.call(self.rows_at, planned.order, address(memory))
 
     def deliveries(self, planned: BackwardPass) -> np.ndarray:
         """The schedule that adds the gradients of a pass to their Params."""

@@ -3,18 +3,28 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ag.native.layout import address
 from storage import kernels
 from storage import slots as slot_kernels
-from storage.finding import TEXT_USED, TOTAL, USED, Memory
+from storage.finding import TEXT_USED, TOTAL, USED
 from storage.keys import NO_SPANS, Keys
 from storage.segments import Batch, Shape, row_bytes
 
 MAX_ROWS = 1 << 29  # slots are int32
+
+
+class Memory(NamedTuple):
+    """The cache's keys and their usage. `buckets` is a hash table of slot + 1."""
+
+    buckets: np.ndarray
+    tags: np.ndarray
+    spans: np.ndarray
+    data: np.ndarray
+    usage: np.ndarray
 
 
 class Cache:
@@ -27,7 +37,7 @@ class Cache:
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
-        self.counters = np.zeros(3, np.int64)
+        self.words = np.zeros(3, np.int64)  # What kernels know of it: see `finding`.
         self.release()
 
     @property
@@ -36,7 +46,7 @@ class Cache:
 
     @property
     def used_bytes(self) -> int:
-        return int(self.counters[USED]) * self.row_bytes + int(self.counters[TEXT_USED])
+        return int(self.words[USED]) * self.row_bytes + int(self.words[TEXT_USED])
 
     def release(self) -> None:
         """Gives back the memory of an empty cache."""
@@ -44,7 +54,7 @@ class Cache:
         self.touched_rows = self.touched_text = 0
 
     def clear(self) -> None:
-        self.counters[:TOTAL].fill(0)
+        self.words[:TOTAL].fill(0)
         self.memory.buckets.fill(0)
 
     # Each of the next three gives a function that changes claimed slots, and cannot fail.
@@ -53,19 +63,18 @@ class Cache:
         self, slots: np.ndarray, values: np.ndarray, stamp: int = 0, *, overwrite: bool = False
     ) -> Callable[[], None]:
         """`values` is a C array of the rows' type. See `slots.fill`."""
-        kernel, memory = slot_kernels.fill.typed, self.memory
-        columns = address(memory.arrays), len(memory.arrays)
-        return lambda: kernel(memory.usage, self.counters, *columns, slots, address(values), stamp, overwrite)
+        kernel = slot_kernels.fill.call
+        return lambda: kernel(self.words, slots, address(values), stamp, overwrite)
 
     def counting(self, slots: np.ndarray, counts: np.ndarray, now: int) -> Callable[[], None]:
-        return functools.partial(slot_kernels.count.typed, self.memory.usage, slots, counts, now)
+        return functools.partial(slot_kernels.count.call, self.words, slots, counts, now)
 
     def discarding(self, slots: np.ndarray) -> Callable[[], None]:
-        return functools.partial(slot_kernels.discard.typed, self.memory.usage, self.counters, slots)
+        return functools.partial(slot_kernels.discard.call, self.words, slots)
 
     def reshape(self, shape: Shape) -> None:
         """Adopts other state columns. Those that the old shape has too keep their content."""
-        old, used = dict(zip(self.shape.columns, self.arrays, strict=True)), self.counters[USED]
+        old, used = dict(zip(self.shape.columns, self.arrays, strict=True)), self.words[USED]
         arrays = []
         for column in shape.columns:
             if column not in old:
@@ -100,27 +109,27 @@ class Cache:
             moved((rows, 2), np.int64, old and old.keys.spans) if self.shape.text else NO_SPANS,
             moved((text,), np.uint8, old and old.keys.data),
             moved((rows,), np.int64, old and old.usage),
-            NO_SPANS,
-            self.counters,
         )
         if old and len(old.usage):
-            kernels.fill_buckets(old.keys.tags, memory.buckets)
+            kernels.fill_buckets.call(old.keys.tags, memory.buckets)
         columns = enumerate(self.shape.columns)
         arrays = [moved((rows, c.width), c.dtype, old and old.arrays[i]) for i, c in columns]
         self._adopt(self.shape, arrays, memory)
 
     def _adopt(self, shape: Shape, arrays: list[np.ndarray], memory: Memory) -> None:
         blanks = [np.full(column.width, column.fill, column.dtype) for column in shape.columns]
-        addresses = [(a.ctypes.data, b.nbytes, b.ctypes.data) for a, b in zip(arrays, blanks, strict=True)]
-        memory = memory._replace(arrays=np.array(addresses, np.int64))
+        words = [*self.words[:3].tolist(), address(memory.buckets), len(memory.buckets) - 1]
+        words += [*map(address, memory[1:]), len(arrays)]
+        words += [x for a, b in zip(arrays, blanks, strict=True) for x in (address(a), b.nbytes, address(b))]
+        self.words = np.array(words, np.int64)
         self.shape, self.arrays, self.blanks, self.memory = shape, arrays, blanks, memory
         # 16 for tag and usage, up to 16 for buckets, 8 for the row's index entry when it is written.
         self.row_bytes = 40 + 16 * self.shape.text + sum(map(row_bytes, self.shape.columns))
 
     def batch(self) -> Batch:
         """Views of the filled slots, deleted rows included."""
-        used, memory = self.counters[USED], self.memory
-        keys = Keys(memory.tags[:used], memory.spans[:used], memory.data[: self.counters[TEXT_USED]])
+        used, memory = self.words[USED], self.memory
+        keys = Keys(memory.tags[:used], memory.spans[:used], memory.data[: self.words[TEXT_USED]])
         return Batch(keys, memory.usage[:used], [array[:used] for array in self.arrays])
 
 
@@ -162,14 +171,14 @@ class Budget:
                 for other in self.members:
                     other.cache.release()
         for member, rows, text in requests:
-            used, text_used, _ = member.cache.counters.tolist()
+            used, text_used, _ = member.cache.words[:3].tolist()
             member.cache.extend(used + rows, text_used + text, self.limit)
 
     def _fits(self, requests: Sequence[tuple[Spillable, int, int]]) -> bool:
         more = 0
         for member, rows, text in requests:
             cache = member.cache
-            used, text_used, _ = cache.counters.tolist()
+            used, text_used, _ = cache.words[:3].tolist()
             if used + rows > MAX_ROWS:
                 return False
             more += max(0, used + rows - cache.touched_rows) * cache.row_bytes

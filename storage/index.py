@@ -22,7 +22,7 @@ class Index:
     """
 
     def __init__(self, runs: np.ndarray, blocks: np.ndarray, block_bits: int, what: str) -> None:
-        self.runs, self.block_bits, self.what = runs, block_bits, what
+        self.runs, self.block_bits, self.what = np.ascontiguousarray(runs), block_bits, what
         self.blocks = np.zeros((len(blocks), 4), np.int64)
         self.blocks[:, :3] = blocks[:, :3]
 
@@ -51,7 +51,7 @@ class Index:
         for block in self.blocks[first : first - (-length >> self.block_bits)]:
             entries = view.payload(block, f"the index of {self.what}", verify=True).view(np.int64)
             out = np.empty(len(entries), np.int64)
-            if count := kernels.sift(entries, directory.entries, directory.row_bits, last_id, out):
+            if count := kernels.sift.call(entries, directory.entries, directory.row_bits, last_id, out):
                 yield out[:count]
 
     def write_run(self, writer: Writer, sources: list[Iterator[np.ndarray]], count: int) -> tuple[int, int]:

@@ -1,29 +1,45 @@
 """The kernels that read rows, move them into the cache, and prepare the index. `finding` explains faults."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
+from ag.native.builtin import Bytes, Flags, IntegerMatrix, Integers, Native
+from ag.native.intrinsics import Words, address_of, copy_bytes, data_of, words
 from storage.finding import (
     ABSENT,
+    ARRAY_COUNT,
+    ARRAYS,
+    DIRTY,
+    FILE,
     GROUP,
+    KEY_DATA,
+    KEY_SPANS,
+    KEY_TAGS,
     MIXED,
     PLACE,
+    ROW_BITS,
     SLOT,
+    SPANS,
     START,
+    STATE_SINCE,
+    STRIDE,
+    TAGS,
+    TEXT,
     TEXT_USED,
+    USAGE,
     USED,
     WANTED,
-    Disk,
-    Memory,
     ask_file_for,
     ask_for,
     bucket_of,
+    bytes_at,
+    entry_of,
     find_cached,
     find_stored,
     is_live,
 )
-from storage.keys import Keys, mix
+from storage.keys import mix
 from storage.layout import (
     COLUMNS,
     DEAD,
@@ -38,147 +54,136 @@ from storage.layout import (
     ROWS,
     SEAL,
 )
-from storage.native import address_of, bare_kernel, copy_bytes, flat, helper
+
+Buckets = Annotated[Any, "int32", 1]
 
 
-@helper
-def _usage_word(disk: Disk, place: int) -> int:
-    directory, segment = flat(disk.directory), place >> disk.row_bits
-    at, row = segment * disk.directory.shape[1], place - (segment << disk.row_bits)
-    return directory[at + OFFSET] + directory[at + ROWS] * disk.stride + row
+def _row_in_segment(disk: Words, place: int) -> int:
+    return place & (1 << disk[ROW_BITS]) - 1
 
 
-@helper
-def _source(disk: Disk, arrays: Any, work: Any, k: int, column: int) -> int:
+def _usage_address(disk: Words, place: int) -> int:
+    entry = entry_of(disk, place)
+    return disk[FILE] + 8 * (entry[OFFSET] + entry[ROWS] * disk[STRIDE] + _row_in_segment(disk, place))
+
+
+def _source(disk: Words, arrays: Words, work: Words, k: int, column: int) -> int:
     """The address of what key k of a group has in a column, if it is not cached. Column 0 is the values."""
-    base, place, blank = address_of(flat(disk.words)), work[PLACE + k], arrays[3 * column + 2]
+    place, blank = work[PLACE + k], arrays[3 * column + 2]
     if place < 0:
         return blank
     if column == 0:
-        return base + 8 * work[START + k] + 8
-    directory, segment = flat(disk.directory), place >> disk.row_bits
-    at = segment * disk.directory.shape[1]
-    rows, size = directory[at + ROWS], arrays[3 * column + 1]
-    start = 8 * rows * (disk.stride + 1) + (place - (segment << disk.row_bits)) * size
+        return disk[FILE] + 8 * work[START + k] + 8
+    entry, size = entry_of(disk, place), arrays[3 * column + 1]
+    start = 8 * entry[ROWS] * (disk[STRIDE] + 1) + _row_in_segment(disk, place) * size
     earlier = 1
     while earlier < column:
-        start += (rows * arrays[3 * earlier + 1] + 7) & ~7
+        start += (entry[ROWS] * arrays[3 * earlier + 1] + 7) & ~7
         earlier += 1
-    stored = (column <= directory[at + COLUMNS]) & (directory[at + ID] >= disk.state_since)
-    inside = start + size <= directory[at + SEAL] >> 32
-    return base + 8 * directory[at + OFFSET] + start if stored & inside else blank
+    stored = (column <= entry[COLUMNS]) & (entry[ID] >= disk[STATE_SINCE])
+    return disk[FILE] + 8 * entry[OFFSET] + start if stored & (start + size <= entry[SEAL] >> 32) else blank
 
 
-@bare_kernel
+@Native
 def read(
-    disk: Disk,
-    memory: Memory,
-    keys: Keys,
-    column: int,
-    out: np.ndarray,
-    present: np.ndarray,
-    scratch: np.ndarray,
+    on_disk: Integers,
+    in_cache: Integers,
+    scratch: Integers,
     done: int,
+    column: int,
+    out: Bytes,
+    present: Flags,
 ) -> int:
     """Copies one column of the keys' rows into the bytes `out`, or only finds them if `out` is empty."""
-    work, arrays = flat(scratch), flat(memory.arrays)
-    cached, size = arrays[3 * column], arrays[3 * column + 1]
+    disk, cache, work = data_of(on_disk), data_of(in_cache), data_of(scratch)
+    cached, size = cache[ARRAYS + 3 * column], cache[ARRAYS + 3 * column + 1]
     for first in range(done, len(present), GROUP):
         count = min(GROUP, len(present) - first)
-        pending = find_cached(memory, keys, first, count, scratch)
-        if pending and not find_stored(disk, keys, first, pending, scratch):
+        pending = find_cached(cache, work, first, count)
+        if pending and not find_stored(disk, work, first, pending):
             return first
         for k in range(count):
             slot = work[SLOT + k]
-            if slot >= 0 and flat(memory.usage)[slot] != DELETED:
-                present[first + k], work[WANTED + k] = True, cached + slot * size
-            else:
-                present[first + k], work[WANTED + k] = (
-                    work[PLACE + k] >= 0,
-                    _source(disk, arrays, work, k, column),
-                )
+            is_cached = slot >= 0 and words(cache[USAGE])[slot] != DELETED
+            present[first + k] = is_cached | (work[PLACE + k] >= 0)
+            work[WANTED + k] = (
+                cached + slot * size if is_cached else _source(disk, cache + ARRAYS, work, k, column)
+            )
         if len(out):
             if pending < count:
                 ask_for(work, count, size)
             for k in range(count):
-                copy_bytes(address_of(flat(out)) + (first + k) * size, work[WANTED + k], size)
+                copy_bytes(address_of(data_of(out)) + (first + k) * size, work[WANTED + k], size)
     return len(present)
 
 
-@helper
-def _add_key(memory: Memory, keys: Keys, i: int) -> int:
-    counters, spans = flat(memory.counters), flat(memory.spans)
-    slot = counters[USED]
-    counters[USED] += 1
-    flat(memory.tags)[slot], flat(memory.usage)[slot] = flat(keys.tags)[i], DELETED
-    if len(keys.spans):
-        start, length = counters[TEXT_USED], flat(keys.spans)[2 * i + 1]
-        counters[TEXT_USED] += length
-        spans[2 * slot], spans[2 * slot + 1] = start, length
-        source = address_of(flat(keys.data)) + flat(keys.spans)[2 * i]
-        copy_bytes(address_of(flat(memory.data)) + start, source, length)
+def _add_key(cache: Words, work: Words, i: int) -> int:
+    slot = cache[USED]
+    cache[USED] += 1
+    words(cache[TAGS])[slot], words(cache[USAGE])[slot] = words(work[KEY_TAGS])[i], DELETED
+    if work[KEY_SPANS]:
+        given, kept = words(work[KEY_SPANS]) + 2 * i, words(cache[SPANS]) + 2 * slot
+        kept[0], kept[1] = cache[TEXT_USED], given[1]
+        copy_bytes(cache[TEXT] + kept[0], work[KEY_DATA] + given[0], given[1])
+        cache[TEXT_USED] += given[1]
     return slot
 
 
-@helper
-def _kill(disk: Disk, place: int) -> None:
-    directory, segment = flat(disk.directory), place >> disk.row_bits
-    at, row = segment * disk.directory.shape[1], place - (segment << disk.row_bits)
-    directory[at + DEAD + (row >> 6)] |= 1 << (row & 63)
-    directory[at + LIVE] -= 1
-    disk.dirty[segment] = True
+def _move_to_cache(disk: Words, cache: Words, work: Words, k: int, slot: int) -> None:
+    """A row has one live copy, so the one in the file dies."""
+    place, arrays = work[PLACE + k], cache + ARRAYS
+    entry, row = entry_of(disk, place), _row_in_segment(disk, place)
+    entry[DEAD + (row >> 6)] |= 1 << (row & 63)
+    entry[LIVE] -= 1
+    bytes_at(disk[DIRTY])[place >> disk[ROW_BITS]] = 1
+    words(cache[USAGE])[slot] = words(_usage_address(disk, place))[0] & EMPTY
+    for column in range(cache[ARRAY_COUNT]):
+        size = arrays[3 * column + 1]
+        copy_bytes(arrays[3 * column] + slot * size, _source(disk, arrays, work, k, column), size)
 
 
-@bare_kernel
+@Native
 def claim(
-    disk: Disk, memory: Memory, keys: Keys, create: bool, slots: np.ndarray, scratch: np.ndarray, done: int
+    on_disk: Integers, in_cache: Integers, scratch: Integers, done: int, create: bool, slots: Integers
 ) -> int:
     """Moves the keys' rows into the cache, which has room for them, and gives their slots or ABSENT.
 
-    A row has one live copy, so the one in the file dies. With `create`, an unknown key gets an empty slot, which
-    `fill` can turn into a row. So nothing changes that a lookup or a commit could show.
+    With `create`, an unknown key gets an empty slot, which `fill` can turn into a row. So nothing changes that a
+    lookup or a commit could show.
     """
-    work, arrays, usage, buckets = (
-        flat(scratch),
-        flat(memory.arrays),
-        flat(memory.usage),
-        flat(memory.buckets),
-    )
+    disk, cache, work = data_of(on_disk), data_of(in_cache), data_of(scratch)
     for first in range(done, len(slots), GROUP):
         count = min(GROUP, len(slots) - first)
-        pending = find_cached(memory, keys, first, count, scratch)
-        if pending and not find_stored(disk, keys, first, pending, scratch):
+        pending = find_cached(cache, work, first, count)
+        if pending and not find_stored(disk, work, first, pending):
             return first
-        for column in range(len(memory.arrays) if pending else 0):
+        for column in range(cache[ARRAY_COUNT] if pending else 0):
             found = 0
             for k in range(count):
-                if work[PLACE + k] >= 0:
-                    in_usage = address_of(flat(disk.words)) + 8 * _usage_word(disk, work[PLACE + k])
-                    work[WANTED + found] = _source(disk, arrays, work, k, column) if column else in_usage
-                    found += 1
-            ask_file_for(work, found, arrays[3 * column + 1] if column else 8)
-        for k in range(count):
-            i, slot, place = first + k, work[SLOT + k], work[PLACE + k]
-            if slot < 0 and (create or place >= 0):
-                bucket = bucket_of(memory, keys, i, work[MIXED + k])  # again: a key may repeat in the group
-                if buckets[bucket] == 0:
-                    buckets[bucket] = _add_key(memory, keys, i) + 1
-                slot = buckets[bucket] - 1
-            if slot >= 0 and usage[slot] == DELETED:
+                place = work[PLACE + k]
                 if place >= 0:
-                    _kill(disk, place)
-                    usage[slot] = flat(disk.words)[_usage_word(disk, place)] & EMPTY
-                    for column in range(len(memory.arrays)):
-                        size, source = arrays[3 * column + 1], _source(disk, arrays, work, k, column)
-                        copy_bytes(arrays[3 * column] + slot * size, source, size)
+                    in_state = _source(disk, cache + ARRAYS, work, k, column)
+                    work[WANTED + found] = in_state if column else _usage_address(disk, place)
+                    found += 1
+            ask_file_for(work, found, cache[ARRAYS + 3 * column + 1] if column else 8)
+        for k in range(count):
+            slot, is_stored = work[SLOT + k], work[PLACE + k] >= 0
+            if slot < 0 and (create or is_stored):
+                bucket = bucket_of(cache, work, first + k, work[MIXED + k])  # A key may repeat in the group.
+                if bucket[0] == 0:
+                    bucket[0] = _add_key(cache, work, first + k) + 1
+                slot = bucket[0] - 1
+            if slot >= 0 and words(cache[USAGE])[slot] == DELETED:
+                if is_stored:
+                    _move_to_cache(disk, cache, work, k, slot)
                 elif not create:
                     slot = ABSENT
-            flat(slots)[i] = slot
+            data_of(slots)[first + k] = slot
     return len(slots)
 
 
-@bare_kernel
-def fill_buckets(tags: np.ndarray, buckets: np.ndarray) -> None:
+@Native
+def fill_buckets(tags: Integers, buckets: Buckets) -> None:
     mask = len(buckets) - 1
     for slot in range(len(tags)):
         bucket = np.int64(mix(tags[slot])) & mask
@@ -187,21 +192,21 @@ def fill_buckets(tags: np.ndarray, buckets: np.ndarray) -> None:
         buckets[bucket] = slot + 1
 
 
-@bare_kernel
-def index_entries(tags: np.ndarray, places: np.ndarray) -> None:
+@Native
+def index_entries(tags: Integers, places: Integers) -> None:
     """Turns places into entries of the index, by putting each key's hash above its place."""
     for i in range(len(tags)):
         places[i] |= np.int64(mix(tags[i]) >> np.uint64(64 - HASH_BITS)) << PLACE_BITS
 
 
-@bare_kernel
-def sift(entries: np.ndarray, directory: np.ndarray, row_bits: int, last_id: int, out: np.ndarray) -> int:
+@Native
+def sift(entries: Integers, directory: IntegerMatrix, row_bits: int, last_id: int, out: Integers) -> int:
     """Copies the entries that point at live rows, and returns their number."""
     count, row_mask = 0, (1 << row_bits) - 1
-    for entry in entries:
-        place = entry & PLACE_MASK
+    for i in range(len(entries)):
+        place = entries[i] & PLACE_MASK
         segment = place >> row_bits
-        if entry != EMPTY and segment < len(directory):
-            out[count] = entry
-            count += is_live(flat(directory), segment * directory.shape[1], place & row_mask, last_id)
+        if entries[i] != EMPTY and segment < len(directory):
+            out[count] = entries[i]
+            count += is_live(data_of(directory) + segment * directory.shape[1], place & row_mask, last_id)
     return count

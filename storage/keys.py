@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ag.native.builtin import Bytes, IntegerMatrix, Integers, Native
 from storage.errors import RESTORE, CorruptStoreError
-from storage.native import bare_kernel, helper
 from storage.types import PackedKeys
 
 KeyList = np.ndarray | list[str]
@@ -32,7 +32,6 @@ class Keys(NamedTuple):
         return int(self.spans[:, 1].sum()) if len(self.spans) else 0
 
 
-@helper
 def mix(tag: int) -> np.uint64:
     """The finalizer of SplitMix64: each bit of the result depends on every bit of the tag."""
     x = np.uint64(tag)
@@ -41,8 +40,8 @@ def mix(tag: int) -> np.uint64:
     return x ^ (x >> np.uint64(31))
 
 
-@bare_kernel
-def _hash_text(data: np.ndarray, spans: np.ndarray, tags: np.ndarray) -> None:
+@Native
+def _hash_text(data: Bytes, spans: IntegerMatrix, tags: Integers) -> None:
     for i in range(len(tags)):
         state = np.uint64(0xCBF29CE484222325)  # FNV-1a
         for j in range(spans[i, 0], spans[i, 0] + spans[i, 1]):
@@ -50,8 +49,8 @@ def _hash_text(data: np.ndarray, spans: np.ndarray, tags: np.ndarray) -> None:
         tags[i] = np.int64(state)
 
 
-@bare_kernel
-def _split_at_zeros(data: np.ndarray, spans: np.ndarray) -> bool:
+@Native
+def _split_at_zeros(data: Bytes, spans: IntegerMatrix) -> bool:
     """False if there are more pieces than spans."""
     count = start = 0
     for j in range(len(data)):
@@ -64,8 +63,8 @@ def _split_at_zeros(data: np.ndarray, spans: np.ndarray) -> bool:
     return True
 
 
-@bare_kernel
-def _join_text(data: np.ndarray, spans: np.ndarray, out: np.ndarray) -> None:
+@Native
+def _join_text(data: Bytes, spans: IntegerMatrix, out: Bytes) -> None:
     at = 0
     for i in range(len(spans)):
         for j in range(spans[i, 1]):
@@ -76,7 +75,7 @@ def _join_text(data: np.ndarray, spans: np.ndarray, out: np.ndarray) -> None:
 def join_text(data: np.ndarray, spans: np.ndarray) -> np.ndarray:
     """The bytes of the spans, one after another."""
     out = np.empty(int(spans[:, 1].sum()), np.uint8)
-    _join_text(data, spans, out)
+    _join_text.call(data, spans, out)
     return out
 
 
@@ -86,7 +85,7 @@ def spans_of(lengths: np.ndarray) -> np.ndarray:
 
 def text_keys(data: np.ndarray, spans: np.ndarray) -> Keys:
     tags = np.empty(len(spans), np.int64)
-    _hash_text(data, spans, tags)
+    _hash_text.call(data, spans, tags)
     return Keys(tags, spans, data)
 
 
@@ -105,7 +104,7 @@ def pack(keys: KeyList) -> Keys:
         return Keys(np.empty(0, np.int64), NO_SPANS, NO_BYTES)
     keys = list(keys)  # the kernel relies on the count, so nobody else may change it
     data, spans = _encode("\0".join(keys)), np.empty((len(keys), 2), np.int64)
-    if not _split_at_zeros(data, spans):
+    if not _split_at_zeros.call(data, spans):
         pieces = [_encode(key) for key in keys]
         data, spans = np.concatenate(pieces), spans_of(np.array([len(piece) for piece in pieces]))
     return text_keys(data, spans)

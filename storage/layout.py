@@ -16,7 +16,7 @@ ROWS, LIVE, COLUMNS, DEAD = range(3, 7)
 UNLOADED, LOADED, CHECKED = 0, 1, 3
 
 # A run of the index.
-FIRST_BLOCK, CAPACITY, LENGTH, LAST_ID, ENTRIES = range(5)
+FIRST_BLOCK, CAPACITY, LENGTH, LAST_ID, ENTRIES, RUN_WORDS = range(6)
 
 # An entry of a run is hash << PLACE_BITS | place, and a place is segment << row_bits | row.
 HASH_BITS, PLACE_BITS = 30, 33

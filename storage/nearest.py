@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from storage.jit import kernel
+from ag.native.builtin import Doubles, Matrix, Native
+from ag.native.intrinsics import plus
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -70,16 +71,16 @@ def _cosines(rows: np.ndarray, direction: np.ndarray) -> np.ndarray:
     else:
         rows = rows.astype(np.float32, copy=False)
     cosines = np.empty(len(rows))
-    _fill_cosines(rows, direction, cosines)
+    _fill_cosines[rows.dtype](rows, direction, cosines)
     return cosines
 
 
-@kernel(fastmath={"reassoc", "contract"})
-def _fill_cosines(rows: np.ndarray, direction: np.ndarray, cosines: np.ndarray) -> None:
+@Native
+def _fill_cosines(rows: Matrix, direction: Doubles, cosines: Doubles) -> None:
     for row in range(len(rows)):
-        product = squares = 0.0
+        product = squares = np.float64(0)
         for column in range(rows.shape[1]):
             value = np.float64(rows[row, column])
-            product += value * direction[column]
-            squares += value * value
+            product = plus(product, value * direction[column])
+            squares = plus(squares, value * value)
         cosines[row] = product / np.sqrt(squares)

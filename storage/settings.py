@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ag.native.builtin import Integers, Matrix, Native
 from storage.keys import flatten, mix
 from storage.layout import MAX_COUNT
-from storage.native import bare_kernel
 
 MAX_DIM = 1 << 24
 INITIALIZERS = ("uniform", "normal", "zeros")
@@ -33,12 +33,14 @@ class Settings:
         """Depends on the seed and the key alone, so any thread, order or shard gives the same rows."""
         rows = np.zeros((len(tags), self.dim), np.float64)
         if self.init != "zeros":
-            _draw(tags, np.uint64(self.seed), self.init == "normal", self.init_scale, rows)
+            _draw[rows.dtype](
+                tags, (self.seed + 2**63) % 2**64 - 2**63, self.init == "normal", self.init_scale, rows
+            )
         return rows.astype(self.dtype, copy=False)
 
 
-@bare_kernel
-def _draw(tags: np.ndarray, seed: int, normal: bool, scale: float, rows: np.ndarray) -> None:
+@Native
+def _draw(tags: Integers, seed: int, normal: bool, scale: float, rows: Matrix) -> None:
     for i in range(len(tags)):
         state = mix(np.int64(mix(tags[i]) + mix(np.int64(seed)) * np.uint64(3)))
         for j in range(rows.shape[1]):

@@ -2,6 +2,7 @@
 
 import mmap
 import resource
+import struct
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -9,13 +10,26 @@ from typing import Any
 
 import numpy as np
 
+from ag.native.builtin import Native
+from ag.native.layout import address
 from ag.native.signals import check_interrupt
 from storage import kernels, segments
 from storage.blobs import Blobs, View, Writer
 from storage.cache import MAX_ROWS, Budget, Cache
 from storage.directory import Directory, live_rows
 from storage.errors import CorruptStoreError
-from storage.finding import FAULT, PAGE, SEGMENT_FAULT, TOTAL, USED, WORK_SIZE, Disk
+from storage.finding import (
+    DISK_SIZE,
+    FAULT,
+    KEY_DATA,
+    KEY_SPANS,
+    KEY_TAGS,
+    PAGE,
+    SEGMENT_FAULT,
+    TOTAL,
+    USED,
+    WORK_SIZE,
+)
 from storage.index import Index
 from storage.keys import NO_BYTES, Keys
 from storage.layout import DELETED, ID, LIVE, MAX_PART_BYTES
@@ -49,7 +63,6 @@ class Shelf:
         self.index = Index.empty(what)
         self._loading = threading.Lock()
         self._budget, self._cold = budget, True
-        self._file = view.environment.file()
         budget.members.add(self)
         self._changed()
 
@@ -60,7 +73,7 @@ class Shelf:
         shelf = cls(
             view, blobs, budget, Shape(meta["text"], columns, meta["row_bits"], meta["state_since"]), what
         )
-        shelf.cache.counters[TOTAL] = meta["rows"]
+        shelf.cache.words[TOTAL] = meta["rows"]
         shelf.directory = Directory(meta["row_bits"], root.arrays[f"{name}.chunks"].tolist(), what)
         shelf.index = Index(
             root.arrays[f"{name}.runs"], root.arrays[f"{name}.blocks"], meta["block_bits"], what
@@ -82,7 +95,7 @@ class Shelf:
         return self.cache.shape
 
     def __len__(self) -> int:
-        return int(self.cache.counters[TOTAL])
+        return int(self.cache.words[TOTAL])
 
     def leave(self) -> None:
         self._budget.members.discard(self)
@@ -101,18 +114,27 @@ class Shelf:
         return self.directory
 
     def _changed(self) -> None:
-        """Gathers what the kernels need."""
-        directory, index, file = self.directory, self.index, self._file
-        parts = (directory.entries, directory.status, directory.dirty, index.runs, index.blocks)
-        sizes = (directory.row_bits, index.block_bits, self.shape.stride, self.shape.state_since)
-        self._disk = Disk(file.view(np.int64), file, *parts, *sizes)
+        self._describe(np.empty(DISK_SIZE, np.int64), self.view.environment.file())
 
-    def _run(self, kernel: Callable[..., int], keys: Keys, *arguments: Any) -> None:
+    def _describe(self, disk: np.ndarray, file: np.ndarray) -> None:
+        """Tells the kernels where the rows in the file are, as `finding` describes. It allocates no array."""
+        directory, index = self.directory, self.index
+        words = [address(file), len(file) // 8, address(directory.entries), *directory.entries.shape[::-1]]
+        words += [*map(address, (directory.status, directory.dirty, index.runs)), len(index.runs)]
+        words += [address(index.blocks), directory.row_bits, index.block_bits, self.shape.stride]
+        struct.pack_into(f"{len(words) + 1}q", disk.data, 0, *words, self.shape.state_since)
+        self._disk = disk, file
+
+    def _run(self, kernel: Native, keys: Keys, *arguments: Any) -> None:
         work, count, done, last_fault = np.empty(WORK_SIZE, np.int64), len(keys.tags), 0, None
+        work[KEY_TAGS], work[KEY_DATA] = address(keys.tags), address(keys.data)
+        work[KEY_SPANS] = address(keys.spans) if len(keys.spans) else 0
         work[PAGE] = mmap.PAGESIZE if self._cold and count >= FEW_KEYS else 0
         blocks_read = _blocks_read() if count >= FEW_KEYS else None
-        while (done := kernel(self._disk, self.cache.memory, keys, *arguments, work, done)) < count:
-            last_fault = self._repair(work[FAULT : FAULT + 2].tolist(), last_fault)
+        while done < count:
+            disk = self._disk  # This keeps the file mapped, even if another reader maps more of it meanwhile.
+            if (done := kernel.call(disk[0], self.cache.words, work, done, *arguments)) < count:
+                last_fault = self._repair(work[FAULT : FAULT + 2].tolist(), last_fault)
         if blocks_read is not None:
             # Announcing reads costs a system call each, which pays once a page in 64 comes from the disk.
             self._cold = _blocks_read() - blocks_read > count // 8
@@ -130,7 +152,6 @@ class Shelf:
                 raise self.view.damaged(f"the directory of {self.what} contradicts its blobs")
             references = self.directory.entries if kind == SEGMENT_FAULT else self.index.blocks
             self.view.payload(references[number], self.what)
-            self._file = self.view.environment.file()
             self._changed()
             return fault
 
@@ -193,12 +214,13 @@ class Shelf:
             self.spill()
             self.cache.release()
         since = self.shape.state_since if len(columns) > 1 else self._blobs.next_id
+        disk = np.empty(DISK_SIZE, np.int64)
         self.cache.reshape(self.shape._replace(columns=columns, state_since=since))
-        self._changed()
+        self._describe(disk, self._disk[1])
 
     def spill(self) -> None:
         """Writes out the cache, and compacts what was written since the last commit."""
-        if self.cache.counters[USED]:
+        if self.cache.words[USED]:
             self._flush()
             # Moving a committed row would free nothing before the next commit.
             self.compact(self._blobs.committed)
@@ -211,7 +233,7 @@ class Shelf:
 
     def settle(self) -> None:
         """Gets ready for a commit."""
-        if self.cache.counters[USED]:
+        if self.cache.words[USED]:
             self._flush()
         if self.directory.dirty.any():
             self.compact()
@@ -226,7 +248,7 @@ class Shelf:
     ) -> None:
         """Writes segments, and a run that takes in the younger runs that are due."""
         directory, index = self.loaded_directory(), self.index
-        live = index.live_counts(directory)
+        live, disk, file = index.live_counts(directory), np.empty(DISK_SIZE, np.int64), self._disk[1]
         try:
             with self._blobs.writing() as writer:
                 sizes = [] if batch is None else segments.write(writer, self.shape, batch, rows)
@@ -235,7 +257,9 @@ class Shelf:
                 if batch is not None and new:
                     entries = np.arange(new)
                     entries += np.repeat((numbers << directory.row_bits) - (np.cumsum(sizes) - sizes), sizes)
-                    kernels.index_entries(batch.keys.tags if rows is None else batch.keys.tags[rows], entries)
+                    kernels.index_entries.call(
+                        batch.keys.tags if rows is None else batch.keys.tags[rows], entries
+                    )
                     entries.sort()
                     sources.append(iter([entries]))
                 keep = index.runs_to_keep(live, new) if keep is None else keep
@@ -253,12 +277,12 @@ class Shelf:
                 dead = np.flatnonzero((directory.entries[:, LIVE] == 0) & (directory.entries[:, ID] > 0))
                 removed = [*replacing.tolist(), *dead.tolist()]
                 freed += directory.entries[removed, ID].tolist()
-                self._file = self.view.environment.file()
+                file = self.view.environment.file()
             directory.replace(removed, numbers.tolist(), added)
             self.index = index
             self._blobs.release(freed)
         finally:
-            self._changed()
+            self._describe(disk, file)
 
     def merge_index(self, *, everything: bool) -> None:
         live = self.index.live_counts(self.loaded_directory())
@@ -305,5 +329,5 @@ class Shelf:
             rows = live_rows(directory.entries[number])[doomed(self._segment(number, 0, verify=False).usage)]
             if len(rows):
                 directory.kill(number, rows)
-                self.cache.counters[TOTAL] -= len(rows)
+                self.cache.words[TOTAL] -= len(rows)
         return before - len(self)

@@ -1,44 +1,36 @@
 """The kernels that change rows in the cache. They allocate nothing and cannot fail, so a change is whole."""
 
-from ag.native.intrinsics import copy_bytes, words
-from ag.native.jit import Integers, Native
-from storage.finding import TOTAL
+from ag.native.builtin import Integers, Native
+from ag.native.intrinsics import copy_bytes, data_of, words
+from storage.finding import ARRAY_COUNT, ARRAYS, TOTAL, USAGE
 from storage.layout import COUNT_BITS, DELETED, IMPORTED, MAX_COUNT
 
 
 @Native
-def fill(
-    usage: Integers,
-    counters: Integers,
-    arrays: int,
-    columns: int,
-    slots: Integers,
-    values: int,
-    stamp: int,
-    overwrite: bool,
-) -> None:
+def fill(cache: Integers, slots: Integers, values: int, stamp: int, overwrite: bool) -> None:
     """Sets the values of empty slots, or of all with `overwrite`, with blank state and the usage `stamp`.
 
-    A row that was there keeps its count. `arrays` is the address of `Memory.arrays`.
+    A row that was there keeps its count.
     """
-    fields = words(arrays)
+    usage, fields = words(cache[USAGE]), data_of(cache) + ARRAYS
     for i in range(len(slots)):
         slot = slots[i]
         if usage[slot] == DELETED:
-            counters[TOTAL] += 1
+            cache[TOTAL] += 1
             usage[slot] = 0
         elif not overwrite:
             continue
         usage[slot] = stamp | usage[slot] & (IMPORTED | MAX_COUNT)
-        for column in range(columns):
+        for column in range(cache[ARRAY_COUNT]):
             size = fields[3 * column + 1]
             source = fields[3 * column + 2] if column else values + i * size
             copy_bytes(fields[3 * column] + slot * size, source, size)
 
 
 @Native
-def count(usage: Integers, slots: Integers, counts: Integers, now: int) -> None:
+def count(cache: Integers, slots: Integers, counts: Integers, now: int) -> None:
     """Adds to the rows' counts, and dates them `now`."""
+    usage = words(cache[USAGE])
     for i in range(len(slots)):
         slot = slots[i]
         if slot >= 0:
@@ -47,8 +39,9 @@ def count(usage: Integers, slots: Integers, counts: Integers, now: int) -> None:
 
 
 @Native
-def discard(usage: Integers, counters: Integers, slots: Integers) -> None:
+def discard(cache: Integers, slots: Integers) -> None:
+    usage = words(cache[USAGE])
     for slot in slots:
         if slot >= 0 and usage[slot] != DELETED:
             usage[slot] = DELETED
-            counters[TOTAL] -= 1
+            cache[TOTAL] -= 1

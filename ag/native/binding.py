@@ -7,13 +7,14 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
+from ag.native import jit
+from ag.native.entries import CEntry, define, return_code
 from ag.native.intrinsics import Pointer, pointer
-from ag.native.jit import c_function, from_template
+from ag.native.jit import WORDS
 from ag.native.layout import ARGUMENTS, GRAD, OPERANDS, PLAN, ROW, UNSET, VALUE
+from ag.native.numba_internals import Lowered
 
-_WORDS = types.CPointer(types.int64)
 _I64 = ir.IntType(64)
 
 
@@ -30,24 +31,14 @@ class Source(NamedTuple):
     dtype: str = "int64"
 
 
-def instruction_kernel(function: Callable[..., int], dtype: np.dtype) -> int:
+def instruction_kernel(function: Callable[..., int], dtype: np.dtype | None) -> int:
     """The address of `function(row, rows, operands)`, which returns 0 or the code of an error."""
-    return c_function(function, (_WORDS, _WORDS, _WORDS), dtype)
+    return jit.load(function, dtype, CEntry((WORDS, WORDS, WORDS)))
 
 
 def bind(body: Callable[..., int | None], sources: tuple[Source, ...], dtype: np.dtype) -> int:
     """The address of an instruction kernel that calls `body` with its arguments from `sources`."""
-    return instruction_kernel(
-        from_template(_entry, body.__name__, _body=body, _unpack=_unpacker(sources)), dtype
-    )
-
-
-_body: Any = None
-_unpack: Any = None
-
-
-def _entry(row: Pointer, rows: Pointer, operands: Pointer) -> int:
-    return _status(_body(*_unpack(row, rows, operands)))
+    return jit.load(body, dtype, _InstructionEntry(sources))
 
 
 def value_of(inputs: Any, k: int) -> Pointer:
@@ -61,26 +52,23 @@ def grad_of(inputs: Any, k: int) -> Pointer:
     return pointer(rows[operands[k] * ROW + GRAD], like)
 
 
-@intrinsic
-def _status(context: Any, result: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _I64(0) if result is types.none else context.cast(builder, values[0], result, types.int64)
-
-    return types.int64(result), generate
-
-
 def _type_of(source: Source) -> Any:
     element = numba.from_dtype(np.dtype(source.dtype))
     if source.kind == "inputs":
-        return types.Tuple((_WORDS, _WORDS, types.CPointer(element)))
+        return types.Tuple((WORDS, WORDS, types.CPointer(element)))
     return element if source.kind in ("int", "float", "unset") else types.CPointer(element)
 
 
-def _unpacker(sources: tuple[Source, ...]) -> Any:
-    result = types.BaseTuple.from_types([_type_of(source) for source in sources])
+class _InstructionEntry(NamedTuple):
+    sources: tuple[Source, ...]
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        row, rows, operands = values
+    @property
+    def arguments(self) -> list[Any]:
+        return [_type_of(source) for source in self.sources]
+
+    def emit(self, lowered: Lowered, name: str) -> None:
+        context, builder = lowered.context, define(lowered, name, _I64, [_I64.as_pointer()] * 3)
+        row, rows, operands = builder.function.args
 
         def word(base: Any, index: int) -> Any:
             return builder.load(builder.gep(base, [_I64(index)]))
@@ -108,13 +96,5 @@ def _unpacker(sources: tuple[Source, ...]) -> Any:
                 return builder.inttoptr(builder.add(word(row, VALUE), argument), llvm_type)
             return argument
 
-        return context.make_tuple(builder, result, list(map(fetch, sources, result)))
-
-    def unpack(context: Any, row: Any, rows: Any, operands: Any) -> Any:
-        return result(row, rows, operands), generate
-
-    defined = intrinsic(unpack)
-    defined.__name__ = repr(
-        [tuple(source) for source in sources]
-    )  # A fingerprint knows an intrinsic by name.
-    return defined
+        _, result = lowered.call(builder, list(map(fetch, self.sources, self.arguments)))
+        return_code(lowered, builder, result)

@@ -5,13 +5,14 @@ import functools
 import itertools
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import get_cython_function_address
 
+from ag.native import jit, machine
+from ag.native.entries import CEntry
 from ag.native.intrinsics import call_c, instruction
-from ag.native.jit import c_function
+from ag.native.numba_internals import cgutils
 
 _OPENMP = 2  # What `openblas_get_parallel` returns for a build that uses it.
 
@@ -26,10 +27,10 @@ def check_sizes(*sizes: int) -> None:
 def link() -> None:
     """Kernels call BLAS by these names: an address would be wrong in the next process."""
     for name in ("sgemm", "dgemm"):
-        binding.add_symbol(
+        machine.define_symbol(
             f"threadgrad_{name}", get_cython_function_address("scipy.linalg.cython_blas", name)
         )
-    binding.add_symbol("threadgrad_openblas_threads", _thread_counter())
+    machine.define_symbol("threadgrad_openblas_threads", _thread_counter())
 
 
 def _thread_counter() -> int:
@@ -46,7 +47,7 @@ def _thread_counter() -> int:
             )
             if hasattr(library, name):
                 return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
-    return c_function(_none, ())
+    return jit.load(_none, None, CEntry(()))
 
 
 def _none() -> int:

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from ag.native.builtin import Native, holding_the_gil
 from ag.native.critical import critical
 from ag.native.intrinsics import (
     Pointer,
@@ -25,7 +26,7 @@ from ag.native.intrinsics import (
     pointer,
     words,
 )
-from ag.native.jit import Native, holding_the_gil, part_kernel
+from ag.native.jit import part_kernel
 from ag.native.layout import ALIGNMENT, address, aligned_bytes
 from ag.native.locks import acquire, holder_name, is_mine, release
 from ag.native.specialize import real

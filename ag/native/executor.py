@@ -9,14 +9,13 @@ import functools
 import numpy as np
 
 from ag.native.binding import instruction_kernel
+from ag.native.builtin import Native, holding_the_gil
 from ag.native.cell import add_gradient, pin, unpin
 from ag.native.intrinsics import Pointer, call, pointer, words, zero_bytes
-from ag.native.jit import Native, holding_the_gil
 from ag.native.layout import ARGUMENTS, ARRAY_DATA, GRAD, NBYTES, PLAN, ROW, VALUE
 from ag.native.specialize import real
 
 STATUS_BITS = 8
-_ANY = np.dtype(np.float64)
 
 
 @Native
@@ -72,5 +71,5 @@ _KERNELS = {"clear": _clear_gradient, "pin": _pin_param, "unpin": _unpin_param, 
 
 
 @functools.cache
-def kernel(name: str, dtype: np.dtype = _ANY) -> int:
+def kernel(name: str, dtype: np.dtype | None = None) -> int:
     return instruction_kernel(_KERNELS[name], dtype)

@@ -8,11 +8,11 @@ A would leave the cache between panels, so it is taken in bands, each against se
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from ag.native.blas import fortran_gemm, link, openblas_threads
 from ag.native.intrinsics import Pointer, instruction
-from ag.native.linking import linked
+from ag.native.jit import Linked
+from ag.native.numba_internals import cgutils
 from ag.native.specialize import out_of_line
 from ag.native.summation import finish, set_aside
 from ag.native.vectors import BYTES, LANES, REGISTERS, Vectors, vector_instruction
@@ -180,7 +180,7 @@ def _multiply_short(
     return 0
 
 
-_short = linked(_multiply_short, link)
+_short = Linked(_multiply_short, link)
 
 
 def _multiply_long(
@@ -197,7 +197,7 @@ def _multiply_long(
     return 0
 
 
-_long = linked(_multiply_long)
+_long = Linked(_multiply_long)
 
 
 def gemm(m: int, n: int, k: int, *matrices: Any) -> None:

@@ -4,43 +4,79 @@ These are built from LLVM instructions, and can be called from compiled code onl
 """
 
 import ctypes
+import functools
 import operator
 import platform
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, type_callable
 
-from ag.native import process
+from ag.native import machine, process
+from ag.native.fingerprint import Placeholder, source_digest
+from ag.native.numba_internals import cgutils, common_type, make_array
 
 # In a kernel `p[i]` reads or writes, `p + n` moves on by n elements, and a null pointer is false.
 Pointer = Any
+Words = Annotated[Any, "int64"]  # A pointer to int64.
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
-def instruction(result: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Makes an intrinsic of `emit(builder, *values)`. `result` is a type, or a function of the argument types."""
+class Intrinsic(Placeholder):
+    """A function for kernels that emits its own instructions: `emit(context, builder, signature, values)`.
 
-    def define(emit: Callable[..., Any]) -> Any:
-        def typer(context: Any, *arguments: Any) -> Any:
-            kinds = [types.unliteral(kind) for kind in arguments]
-            returned = result if isinstance(result, types.Type) else result(*kinds)
+    `typer(*types)` gives the types of the result and of the arguments. The cache knows it by `name`, and by the
+    source of `module`.
+    """
+
+    def __init__(self, name: str, module: str, typer: Callable[..., Any], emit: Callable[..., Any]) -> None:
+        def declare(context: Any, *given: Any) -> Any:
+            returned, *kinds = typer(*map(types.unliteral, given))
 
             def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-                value = emit(builder, *cgutils.unpack_tuple(builder, values[0]))
+                triples = zip(cgutils.unpack_tuple(builder, values[0]), signature.args[0], kinds, strict=True)
+                value = emit(
+                    context, builder, returned(*kinds), [context.cast(builder, *each) for each in triples]
+                )
                 return context.get_dummy_value() if returned is types.none else value
 
-            return returned(types.StarArgTuple.from_types(kinds)), generate
+            return returned(types.StarArgTuple.from_types(list(map(types.unliteral, given)))), generate
 
-        typer.__name__ = emit.__name__
-        return intrinsic(typer)
+        declare.__name__ = name
+        declared = functools.cache(lambda: intrinsic(declare))
+        super().__init__(lambda dtype: declared())
+        self._name, self._module = name, module
+
+    def describe(self) -> str:
+        return f"{self._name}.{source_digest(self._module)}"
+
+
+def instruction(result: Any, takes: Sequence[Any] | None = None) -> Callable[[Callable[..., Any]], Any]:
+    """Makes an intrinsic of `emit(builder, *values)`. `result` is a type, or a function of the argument types.
+
+    The arguments are converted to the types in `takes`, if it is given.
+    """
+
+    def typer(*kinds: Any) -> Any:
+        return result if isinstance(result, types.Type) else result(*kinds), *(
+            kinds if takes is None else takes
+        )
+
+    def define(emit: Callable[..., Any]) -> Any:
+        return Intrinsic(
+            emit.__name__, emit.__module__, typer, lambda _, builder, __, values: emit(builder, *values)
+        )
 
     return define
+
+
+def global_symbol(builder: Any, name: str) -> Any:
+    """The address that a symbol stands for, as a pointer to int64."""
+    return builder.module.globals.get(name) or ir.GlobalVariable(builder.module, _I64, name)
 
 
 def call_c(builder: Any, name: str, returned: Any, *values: Any) -> Any:
@@ -56,6 +92,30 @@ def _alike(kind: Any, other: Any) -> Any:
     if kind != other:
         raise TypeError(f"both arguments must have one type, got {kind} and {other}")
     return kind
+
+
+def _common(*kinds: Any) -> Any:
+    return [common_type(*kinds)] * (1 + len(kinds))
+
+
+def _extreme(name: str, beats: str) -> Intrinsic:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = signature.return_type
+        is_float = isinstance(kind, types.Float)
+        compare = (
+            builder.fcmp_ordered
+            if is_float
+            else builder.icmp_signed
+            if kind.signed
+            else builder.icmp_unsigned
+        )
+        return functools.reduce(lambda best, x: builder.select(compare(beats, x, best), x, best), values)
+
+    return Intrinsic(name, __name__, _common, emit)
+
+
+# Numba's own are whole functions, which it would compile for each combination of types.
+BUILTINS = {"max": _extreme("max", ">"), "min": _extreme("min", "<")}
 
 
 # Pointers
@@ -81,15 +141,34 @@ def _truth(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return cgutils.is_not_null(builder, values[0])
 
 
-@intrinsic
-def pointer(context: Any, address: Any, element: Any) -> Any:
-    """`pointer(address, real)`: an integer address as a pointer to that type, or to what a pointer points to."""
-    result = element if isinstance(element, types.CPointer) else types.CPointer(element.dtype)
+def _pointer_to(address: Any, element: Any) -> Any:
+    return (
+        element if isinstance(element, types.CPointer) else types.CPointer(element.dtype),
+        types.int64,
+        element,
+    )
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.inttoptr(values[0], context.get_value_type(result))
 
-    return result(types.int64, element), generate
+def _emit_pointer(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
+
+
+def _emit_data(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return context.make_array(signature.args[0])(context, builder, values[0]).data
+
+
+def _emit_array(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return make_array(context, builder, signature.return_type, values[0], values[1:])
+
+
+# `pointer(address, real)`: an integer address as a pointer to that type, or to what a pointer points to.
+pointer: Any = Intrinsic("pointer", __name__, _pointer_to, _emit_pointer)
+# `data_of(array)`: a pointer to its items. Indexing that costs one instruction: no shape, no negative indices.
+data_of: Any = Intrinsic("data_of", __name__, lambda array: (types.CPointer(array.dtype), array), _emit_data)
+# `array_at(p, n)`: n items as a 1-D array.
+array_at: Any = Intrinsic(
+    "array_at", __name__, lambda p, n: (types.Array(p.dtype, 1, "C"), p, types.int64), _emit_array
+)
 
 
 @instruction(types.CPointer(types.int64))
@@ -123,6 +202,12 @@ def _bytes(builder: Any, p: Any) -> Any:
 
 
 @instruction(types.int64)
+def stack_words(builder: Any) -> Any:
+    """The address of eight words that last until the calling function returns."""
+    return builder.ptrtoint(cgutils.alloca_once(builder, _I64, 8), _I64)
+
+
+@instruction(types.int64)
 def malloc(builder: Any, size: Any) -> Any:
     return builder.ptrtoint(call_c(builder, "malloc", cgutils.voidptr_t, size), _I64)
 
@@ -142,16 +227,22 @@ def zero_bytes(builder: Any, target: Any, size: Any) -> None:
     cgutils.memset(builder, _bytes(builder, target), size, 0)
 
 
+@instruction(types.none, (types.int64, types.int64, types.int32))
+def madvise(builder: Any, *values: Any) -> None:
+    """The system call. Its result is dropped, since advice may fail."""
+    call_c(builder, "madvise", _I32, *values)
+
+
 # Threads
 
 _SYMBOL = "threadgrad_process_words"
-binding.add_symbol(_SYMBOL, ctypes.addressof(process.WORDS))
+machine.define_symbol(_SYMBOL, ctypes.addressof(process.WORDS))
 
 
 @instruction(types.CPointer(types.int64))
 def process_words(builder: Any) -> Any:
     """The words that `process` describes."""
-    return builder.module.globals.get(_SYMBOL) or ir.GlobalVariable(builder.module, _I64, _SYMBOL)
+    return global_symbol(builder, _SYMBOL)
 
 
 @instruction(types.int64)

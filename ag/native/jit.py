@@ -1,160 +1,119 @@
-"""Compiles kernels at their first use, and keeps them in Numba's cache on disk."""
+"""Compiles a kernel at its first use, or loads it from the cache. Every kernel of the library comes through here."""
 
-import contextlib
 import functools
-import hashlib
 import inspect
+import re
+import sys
 from collections.abc import Callable
-from pathlib import Path
-from types import FunctionType
-from typing import Annotated, Any
+from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import types
-from numba.core.caching import FunctionCache
-from numba.core.ccallback import CFunc
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
-from numba.core.runtime import rtsys
 
-from ag.native.baton import pick_up, put_down
+from ag.native import cache, machine, numba_internals
 from ag.native.critical import critical
-from ag.native.specialize import OPTIONS, fingerprint, specialized
+from ag.native.entries import CEntry, Entry
+from ag.native.fingerprint import Placeholder, digest, fingerprint, source_digest, toolchain
+from ag.native.intrinsics import Pointer, Words, call_c, instruction
+from ag.native.specialize import specialized
 
-# Annotations for the arguments of a `Native`, besides int and float. All are C-contiguous.
-Matrix = Annotated[Any, lambda dtype: numba.from_dtype(dtype)[:, ::1]]
-Vector = Annotated[Any, lambda dtype: numba.from_dtype(dtype)[::1]]
-Integers = Annotated[Any, lambda dtype: types.int64[::1]]
-Flags = Annotated[Any, lambda dtype: types.boolean[::1]]
+FLOAT64 = np.dtype(np.float64)
+WORDS = types.CPointer(types.int64)
 
-_FLOAT64 = np.dtype(np.float64)
-_loaded: dict[str, Any] = {}  # Code is never unloaded: tables hold its address.
+_addresses: dict[str, int] = {}  # By key.
+
+
+def load(function: Any, dtype: np.dtype | None, entry: Entry, users: bool = False) -> int:
+    """The address of an entry point to `function`. With `users`, it may call users' code.
+
+    Without a `dtype` it is taken for bookkeeping, on which the compiler spends less time.
+    """
+    found = fingerprint(function)
+    sources = source_digest(__name__), source_digest(type(entry).__module__)
+    label = re.sub(r"[^A-Za-z0-9]", "", function.__name__)[:40]
+    key = f"k_{label}_{dtype or 'any'}_{digest(repr((found.digest, entry, users, sources, toolchain())))}"
+    with critical, numba_internals.compiler_lock:
+        if key not in _addresses:
+            for placeholder in found.placeholders:
+                placeholder.link(dtype or FLOAT64)
+            cached = cache.read(key) if found.cacheable else None
+            _addresses[key] = (
+                machine.load(cached, key) if cached else _compile(function, dtype, entry, users, key)
+            )
+        return _addresses[key]
+
+
+def _compile(function: Any, dtype: np.dtype | None, entry: Entry, users: bool, key: str) -> int:
+    _announce()
+    lowered = numba_internals.Lowered(specialized(function, dtype or FLOAT64, users), entry.arguments, key)
+    entry.emit(lowered, key)
+    module = lowered.linked()
+    machine.optimize(module, key, numeric=dtype is not None)
+    compiled, bound = machine.object_code(module), numba_internals.process_bound_globals(module)
+    address = machine.load(compiled, key)
+    for name in bound:
+        numba_internals.bind_global(name, machine.address_of_global)
+    if fingerprint(function).cacheable and not bound:
+        cache.write(key, compiled)
+    return address
 
 
 @functools.cache
-def _toolchain() -> str:
-    """A hash of what a fingerprint cannot see: the files that emit LLVM instructions, and the processor."""
-    folder = Path(__file__).parent
-    names = ("intrinsics.py", "specialize.py", "binding.py", "layout.py", "linking.py")
-    processor = repr(cpu_target.target_context.codegen().magic_tuple()).encode()
-    return hashlib.sha256(b"".join((folder / name).read_bytes() for name in names) + processor).hexdigest()[
-        :8
-    ]
+def _announce() -> None:
+    if getattr(sys.stderr, "isatty", bool)():
+        print(
+            "\rthreadgrad is compiling kernels for this machine. Later runs load them from a cache.",
+            file=sys.stderr,
+        )
 
 
-class _Cache(FunctionCache):
-    """Numba's cache, except that a damaged file or a full disk only costs a compilation."""
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        # Numba would first import everything that it can compile, and SciPy, which takes half of a cold start.
-        rtsys.initialize(context)
-        try:
-            return self._load_overload(signature, context)
-        except Exception:
-            with contextlib.suppress(OSError):
-                self.flush()
-            return None
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        with contextlib.suppress(OSError):
-            super().save_overload(signature, result)
-
-
-def _compile(
-    function: Any, dtype: np.dtype, arguments: tuple[Any, ...], caller: str, checked: bool = False
-) -> Any:
-    """`caller` is "c", or Python with the "gil" held or "nogil"."""
-    name = f"{function.__name__.strip('_')}_{caller}_{dtype}_{fingerprint(function)}_{_toolchain()}"
-    with critical, global_compiler_lock:
-        if name in _loaded:
-            return _loaded[name]
-        source = specialized(function, dtype, checked)
-        source.__qualname__ = name
-        if caller == "c":
-            compiled: Any = CFunc(source, (arguments, types.int64), {}, dict(OPTIONS))
-        else:
-            compiled = numba.njit(source, nogil=caller == "nogil", no_cfunc_wrapper=True, **OPTIONS)
-        if not fingerprint(function).startswith("x"):
-            with contextlib.suppress(RuntimeError):  # No folder is writable.
-                compiled._cache = _Cache(source)
-        if caller == "c":
-            compiled.compile()
-        else:
-            compiled.compile(arguments)
-            compiled.disable_compile()
-        _loaded[name] = compiled
-        return compiled
-
-
-def from_template(template: Any, name: str, **values: Any) -> Any:
-    """A copy of a module-level function, with some of its globals replaced.
-
-    A closure would be simpler. But Numba keys its cache by a pickle of the closure, and a compiled helper
-    pickles differently in each process.
-    """
-    return FunctionType(template.__code__, template.__globals__ | values, name.strip("<>"))
-
-
-def c_function(
-    function: Any, arguments: tuple[Any, ...], dtype: np.dtype = _FLOAT64, checked: bool = False
-) -> int:
-    """The address of `function` as a C function of these Numba types, which returns an int64."""
-    assert not function.__closure__, "see from_template"
-    return int(_compile(function, dtype, arguments, "c", checked).address)
-
-
-def part_kernel(function: Any, dtype: np.dtype = _FLOAT64, checked: bool = False) -> int:
+def part_kernel(function: Any, dtype: np.dtype = FLOAT64, users: bool = False) -> int:
     """The address of `function(job, part)`, as `waiting.share` calls it."""
-    return c_function(function, (types.CPointer(types.int64), types.int64), dtype, checked)
+    return load(function, dtype, CEntry((WORDS, types.int64), may_raise=users), users)
 
 
-def _passing_the_baton(function: Any) -> Any:
-    names = ", ".join(inspect.signature(function).parameters)
-    source = (
-        f"def {function.__name__}({names}): put_down(); result_ = work_({names}); pick_up(); return result_"
-    )
-    scope = {"__name__": __name__, "put_down": put_down, "pick_up": pick_up, "work_": function}
-    exec(compile(source, __file__, "exec"), scope)  # Numba caches only what has a file.
-    return scope[function.__name__]
+class Linked(Placeholder):
+    """A routine that is compiled once, and that kernels call by its symbol instead of inlining it.
 
-
-class Native:
-    """A compiled function that Python calls. Its annotations are its signature.
-
-    `f[dtype](...)` is the function for a float type, and `f.typed(...)` for one that needs none. Both check
-    the types of their arguments. `f.call(...)` is quicker, for arguments that are all numbers.
+    Its parameters are annotated `int`, `Words`, or `Pointer` for the kernel's floats, and it returns an int or None.
+    `prepare` defines any other symbols that it needs.
     """
 
-    typed: Any
-    call: Callable[..., Any]
+    def __init__(self, function: Callable[..., Any], prepare: Callable[[], None] = lambda: None) -> None:
+        super().__init__(functools.cache(self._caller))
+        self._function, self._prepare = function, prepare
+        self._kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+        self._linked: set[np.dtype | None] = set()
 
-    def __init__(self, function: Callable[..., Any], *, nogil: bool = True) -> None:
-        self._function = function
-        self._nogil = nogil
-        self._compiled: dict[np.dtype, Any] = {}
+    def __call__(self, *arguments: Any) -> int:
+        raise TypeError(f"{self._function.__name__} can only be called from a kernel")
 
-    def __getattr__(self, name: str) -> Any:
-        # Unlike `functools.cached_property`, this takes no lock that an interrupt or a fork could leave held.
-        if name == "typed":
-            self.typed = self[_FLOAT64]
-        elif name == "call":
-            (compiled,) = self.typed.overloads.values()
-            self.call = compiled.entry_point
-        return object.__getattribute__(self, name)
+    def describe(self) -> str:
+        return f"{self._function.__name__}.{fingerprint(self._function).digest}"
 
-    def __getitem__(self, dtype: np.dtype) -> Any:
-        if dtype not in self._compiled:
-            numbers = {int: types.int64, float: types.float64, bool: types.boolean}
-            parameters = inspect.signature(self._function, eval_str=True).parameters.values()
-            signature = tuple(
-                numbers.get(p.annotation) or p.annotation.__metadata__[0](dtype) for p in parameters
+    def symbol(self, dtype: np.dtype) -> str:
+        return f"{self.describe()}.{self._own(dtype)}"
+
+    def link(self, dtype: np.dtype) -> None:
+        if (own := self._own(dtype)) not in self._linked:
+            self._prepare()
+            machine.define_symbol(
+                self.symbol(dtype), load(self._function, own, CEntry(self._arguments(dtype)))
             )
-            function = _passing_the_baton(self._function) if self._nogil else self._function
-            self._compiled[dtype] = _compile(function, dtype, signature, "nogil" if self._nogil else "gil")
-        return self._compiled[dtype]
+            self._linked.add(own)
 
+    def _own(self, dtype: np.dtype) -> np.dtype | None:
+        """A routine that is given no floats serves kernels of all types, unless it names `real`."""
+        return dtype if Pointer in self._kinds or "real" in self._function.__code__.co_names else None
 
-def holding_the_gil(function: Callable[..., Any]) -> Native:
-    """A `Native` that never waits, and is so quick that letting go of the GIL would cost more."""
-    return Native(function, nogil=False)
+    def _arguments(self, dtype: np.dtype) -> tuple[Any, ...]:
+        known = {int: types.int64, Words: WORDS, Pointer: types.CPointer(numba.from_dtype(dtype))}
+        return tuple(known[kind] for kind in self._kinds)
+
+    def _caller(self, dtype: np.dtype) -> Any:
+        def call(builder: Any, *values: Any) -> Any:
+            return call_c(builder, self.symbol(dtype), ir.IntType(64), *values)
+
+        return instruction(types.int64, self._arguments(dtype))(call).resolve(dtype)

@@ -5,7 +5,7 @@ import os
 
 from ag.native.layout import aligned_bytes
 
-GIL_HOLDER = 0  # See `baton`.
+GIL_HOLDER = 0  # See `gil`.
 JOB_BOARD = 8  # See `waiting`.
 NATIVE_SECTIONS, FORKING = 16, 17  # See `critical`.
 FORK_DEPTH = 24  # How many forks lie between the first process and this one, shifted to the top byte.

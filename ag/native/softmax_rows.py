@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
+from ag.native.numba_internals import cgutils
 from ag.native.summation import RUN
 from ag.native.vectors import Vectors, vector_instruction
 

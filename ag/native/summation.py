@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from ag.native.intrinsics import Pointer, address_of, free, malloc, plus, pointer, words
-from ag.native.linking import linked
+from ag.native.jit import Linked
 from ag.native.specialize import SINGLE, real
 
 RUN = 1024  # The terms of a vectorised partial sum, which are spread over at least four lanes.
@@ -90,7 +90,7 @@ def _put_back(totals: int) -> int:
     return 0
 
 
-set_aside, put_back = linked(_set_aside), linked(_put_back)
+set_aside, put_back = Linked(_set_aside), Linked(_put_back)
 
 
 def is_due(term: int) -> bool:

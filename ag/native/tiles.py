@@ -6,9 +6,9 @@ With a table of offsets, a convolution is a product with the image itself, and n
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from ag.native.intrinsics import Pointer
+from ag.native.numba_internals import cgutils
 from ag.native.specialize import out_of_line
 from ag.native.summation import carry, finish
 from ag.native.vectors import LANES, REGISTERS, Vectors, vector_instruction

@@ -1,24 +1,20 @@
 """Whole vector registers, for the few loops that a compiler does not vectorise well by itself."""
 
-import functools
-import hashlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, codegen, config
 
+from ag.native.fingerprint import Placeholder
 from ag.native.intrinsics import call_c, instruction
-from ag.native.specialize import Placeholder
+from ag.native.numba_internals import CPU_FEATURES, cgutils
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
-_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 
-BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
-REGISTERS = 32 if BYTES == 64 or "+neon" in _FEATURES else 16
-LANES: Any = Placeholder("lanes", lambda dtype: BYTES // dtype.itemsize)  # The floats in a vector.
+BYTES = 64 if "+avx512f" in CPU_FEATURES else 32 if "+avx" in CPU_FEATURES else 16
+REGISTERS = 32 if BYTES == 64 or "+neon" in CPU_FEATURES else 16
+LANES: Any = Placeholder(lambda dtype: BYTES // dtype.itemsize)  # The floats in a vector.
 
 
 class Vectors:
@@ -102,13 +98,5 @@ def vector_instruction(emit: Callable[..., None], *variant: int) -> Any:
     def bound(builder: Any, *values: Any) -> None:
         emit(Vectors(builder, values[0]), *variant, *values)
 
-    # The kernel cache knows an intrinsic by its name alone.
-    bound.__name__ = "_".join(
-        map(str, (emit.__name__, *variant, _digest(__file__), _digest(emit.__code__.co_filename)))
-    )
+    bound.__name__, bound.__module__ = "_".join(map(str, (emit.__name__, *variant))), emit.__module__
     return instruction(types.none)(bound)
-
-
-@functools.cache
-def _digest(path: str) -> str:
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:8]

@@ -5,7 +5,7 @@ same whoever runs them, so results do not depend on the help.
 """
 
 from ag.native.intrinsics import (
-    Pointer,
+    Words,
     address_of,
     atomic_add,
     atomic_load,
@@ -18,6 +18,7 @@ from ag.native.intrinsics import (
     words,
     yield_core,
 )
+from ag.native.jit import Linked
 from ag.native.process import JOB_BOARD
 
 PART = 1 << 14  # Elements: some microseconds of work, and so far more than it costs to claim them.
@@ -40,6 +41,7 @@ def _run_a_part(last: bool) -> bool:
     return True
 
 
+@Linked
 def pause(attempt: int) -> None:
     """Most waits last microseconds, less than it takes to wake a sleeper. Longer ones give up the core."""
     if attempt < 200:
@@ -50,6 +52,7 @@ def pause(attempt: int) -> None:
         sleep(100)
 
 
+@Linked
 def help_or_pause(attempt: int) -> int:
     """One turn of a loop that waits. Start with 0, and pass the result back in."""
     if _run_a_part(True):
@@ -58,7 +61,8 @@ def help_or_pause(attempt: int) -> int:
     return attempt + 1
 
 
-def share(kernel: int, job: Pointer, parts: int) -> int:
+@Linked
+def share(kernel: int, job: Words, parts: int) -> int:
     """The sum of the C function `kernel(job, part)` over all parts. It must not wait, or need the GIL."""
     board, total = process_words(), 0
     if parts == 1 or not compare_and_swap(board + _TAKEN, 0, 1):

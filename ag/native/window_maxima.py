@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
+from ag.native.numba_internals import cgutils
 from ag.native.vectors import Vectors, vector_instruction
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)

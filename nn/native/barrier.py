@@ -4,8 +4,8 @@ import sys
 import threading
 from collections.abc import Callable
 
+from ag.native.builtin import Native, holding_the_gil
 from ag.native.intrinsics import atomic_add, atomic_load, words
-from ag.native.jit import Native, holding_the_gil
 from ag.native.layout import address, aligned_bytes
 from ag.native.waiting import help_or_pause
 

@@ -4,9 +4,9 @@ from math import inf
 
 import numpy as np
 
+from ag.native.builtin import Flags, Integers, Matrix, Native, Vector
 from ag.native.cell import CURRENT, LATCH
 from ag.native.intrinsics import address_of, pointer, prefetch, words
-from ag.native.jit import Flags, Integers, Matrix, Native, Vector
 from ag.native.linalg import add_scaled, add_to, copy, fill
 from ag.native.locks import acquire, release
 from ag.native.specialize import real

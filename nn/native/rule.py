@@ -4,12 +4,20 @@ import functools
 from typing import Any, TypeVar
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
-from ag.native.intrinsics import Pointer, address_of, flush_denormals, plus, pointer, restore_denormals, words
-from ag.native.jit import from_template, part_kernel
+from ag.native.intrinsics import (
+    Pointer,
+    address_of,
+    array_at,
+    flush_denormals,
+    plus,
+    pointer,
+    restore_denormals,
+    words,
+)
+from ag.native.jit import part_kernel
 from ag.native.layout import ALIGNMENT
+from ag.native.specialize import from_template
 from ag.native.waiting import PART, cut
 from nn.native.rows import AHEAD, prefetch_row
 
@@ -57,26 +65,10 @@ def _constrain(value: Pointer, n: int, span: int, settings: Pointer, kind: Any) 
         row, total = value + start, 0.0
         for i in range(span):
             total = plus(total, np.float64(row[i]) * row[i])
-        if total > (settings[HIGH] ** 2 if settings[CONSTRAINT] == MAX_NORM else 0.0):
+        if total > (settings[HIGH] * settings[HIGH] if settings[CONSTRAINT] == MAX_NORM else 0.0):
             scale = kind(settings[HIGH] / np.sqrt(total))
             for i in range(span):
                 row[i] *= scale
-
-
-@intrinsic
-def _array(typing: Any, data: Any, length: Any) -> Any:
-    """Like `numba.carray`, which a kernel's fingerprint cannot describe, so that it would never be cached."""
-    kind = types.Array(data.dtype, 1, "C")
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array, size = context.make_array(kind)(context, builder), data.dtype.bitwidth // 8
-        stride = context.get_constant(types.intp, size)
-        context.populate_array(
-            array, data=arguments[0], shape=[arguments[1]], strides=[stride], itemsize=stride, meminfo=None
-        )
-        return array._getvalue()
-
-    return kind(data, types.intp), build
 
 
 # Each rule's copy of `_kernel` has its own.
@@ -150,7 +142,13 @@ def rule_kernel(update: Any, state: tuple[str, ...], settings: tuple[str, ...], 
         sources[name] = f"array({first} + row * {width} + start, max({width} - skipped, 0))"
     sources |= {name: f"settings[{FIRST_SETTING + k}]" for k, name in enumerate(settings)}
     names = update.__code__.co_varnames[: update.__code__.co_argcount]
-    scope = {"__name__": __name__, "update": update, "array": _array, "pointer": pointer, "kind": dtype.type}
+    scope = {
+        "__name__": __name__,
+        "update": update,
+        "array": array_at,
+        "pointer": pointer,
+        "kind": dtype.type,
+    }
     exec(_SOURCE.format(arguments=", ".join(sources[name] for name in names)), scope)
     label = update.__qualname__.split(".")[-2:][0]
     builtin = is_builtin(update)
@@ -164,4 +162,4 @@ def rule_kernel(update: Any, state: tuple[str, ...], settings: tuple[str, ...], 
         _elementwise=builtin and "elementwise" in vars(update),
     )
     # The indices of users' rules are checked. Literals stay float64, so that 1 - beta**step keeps its digits.
-    return part_kernel(kernel, checked=not builtin)
+    return part_kernel(kernel, users=not builtin)

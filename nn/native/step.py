@@ -5,24 +5,30 @@ from collections.abc import Callable, Sequence
 from math import inf
 
 import numpy as np
+from numba import types
 
 from ag.native import cell as cells
+from ag.native import jit
+from ag.native.builtin import Doubles, Native
 from ag.native.cell import GRADIENT, HAS_GRADIENT, MUTEX, NOT_FINITE, PAYLOAD, begin_write, end_write, reserve
+from ag.native.entries import CEntry
 from ag.native.intrinsics import (
     Pointer,
     address_of,
     atomic_add,
     call,
     compare_and_swap,
+    data_of,
     flush_denormals,
     plus,
     pointer,
     restore_denormals,
+    stack_words,
     words,
 )
-from ag.native.jit import Native
 from ag.native.layout import address
 from ag.native.locks import enter_critical, is_mine, leave_critical, release, try_lock
+from ag.native.specialize import real
 from ag.native.waiting import help_or_pause, share
 from nn.native import state
 from nn.native.rule import (
@@ -44,7 +50,7 @@ from nn.native.rule import (
 )
 
 # A Param's entry is a job, which is guarded by the Param's mutex, and then these fields.
-CELL, KERNEL, LAYOUT, FIRST_SETTING, SIZE, IS_SINGLE, HAS_ROWS, ENTRY = range(JOB, JOB + 8)
+CELL, KERNEL, LAYOUT, FIRST_SETTING, SIZE, NORM_KERNEL, HAS_ROWS, ENTRY = range(JOB, JOB + 8)
 _RULE, _STEP, _ROWS, _BLOCK = state.RULE, state.STEP, state.ROWS, state.BLOCK
 
 # Why a step stopped. Only after the last may it have changed something.
@@ -57,9 +63,9 @@ WHOLE = BEGIN | APPLY | END
 ANY_NUMBER = -1  # The settings do not depend on the number of the step.
 
 
-def _power_sum(x: Pointer, n: int, p: float) -> float:
-    """The sum of |x| ** p, or the largest |x| if p is infinite."""
-    total = 0.0
+def _add_power_sum(at: int, n: int, sums: Pointer) -> None:
+    """Adds the sum of |x| ** p to `sums[0]`, or keeps the largest |x| there if p is infinite. p is `sums[1]`."""
+    x, total, p = pointer(at, real), np.float64(0), sums[1]
     if p == 2.0:
         for i in range(n):
             total = plus(total, np.float64(x[i]) * x[i])
@@ -67,22 +73,19 @@ def _power_sum(x: Pointer, n: int, p: float) -> float:
         for i in range(n):
             size = abs(np.float64(x[i]))
             total = max(total, size) if p == inf else total + size**p
-    return total
-
-
-def _add_power_sum(total: float, at: int, n: int, single: int, p: float) -> float:
-    part = _power_sum(pointer(at, np.float32), n, p) if single else _power_sum(pointer(at, np.float64), n, p)
-    return max(total, part) if p == inf else total + part
+    sums[0] = max(sums[0], total) if p == inf else sums[0] + total
 
 
 @Native
-def _add_rows_power_sum(total: float, at: int, n: int, single: int, p: float) -> float:
-    return _add_power_sum(total, at, n, single, p)
+def _add_rows_power_sum(at: int, n: int, sums: Doubles) -> None:
+    _add_power_sum(at, n, data_of(sums))
 
 
 def add_power_sum(total: float, rows: np.ndarray, p: float) -> float:
     """Adds the share of some row gradients to what the global norm is the root of."""
-    return _add_rows_power_sum.call(total, address(rows), rows.size, rows.itemsize == 4, p)
+    sums = np.array([total, p])
+    _add_rows_power_sum[rows.dtype](address(rows), rows.size, sums)
+    return sums.item(0)
 
 
 def _cell(entries: Pointer, k: int) -> Pointer:
@@ -194,14 +197,16 @@ def _step(
             atomic_add(words(counter), 1)
         elif status == OK and not compare_and_swap(words(counter), number, number + 1):
             status = OVERTAKEN
+        sums = pointer(stack_words(), np.float64)
+        sums[0], sums[1] = total, p
         for k in range(n):
             entry, cell = entries + k * ENTRY, _cell(entries, k)
             if status == SPOILED and _is_due(cell):
                 cell[HAS_GRADIENT] = 0
             if status == OK and max_norm < inf and _is_due(cell):
-                total = _add_power_sum(total, cell[GRADIENT], entry[SIZE], entry[IS_SINGLE], p)
+                call(entry[NORM_KERNEL], cell[GRADIENT], entry[SIZE], sums)
         if max_norm < inf:
-            norm = scale * (total if p == inf else total ** (1.0 / p))
+            norm = scale * (sums[0] if p == inf else sums[0] ** (1.0 / p))
             scale *= min(max_norm / (norm + 1e-6), 1.0)
     if parts & APPLY and status == OK:
         status, cause = _apply(entries, n, settings, scale, limit)
@@ -222,16 +227,23 @@ class DenseStep:
 
         A step adds 1 to `counter` in the call that takes it, so that no interrupt can come between the two.
         """
-        self._counter = counter
+        self._counter, self._dtypes, self.can_clip = counter, [cell.dtype for cell, _, _ in members], False
         self._entries = np.zeros((len(members), ENTRY), np.int64)
         for entry, (cell, layout, first_setting) in zip(self._entries, members, strict=True):
             size = cell.gradient.size
             entry[CELL], entry[LAYOUT], entry[FIRST_SETTING] = cell.address, layout, first_setting
-            entry[SIZE], entry[IS_SINGLE] = size, cell.dtype == np.float32
+            entry[SIZE] = size
             entry[SPAN] = size // max(cell.shape[0], 1) if len(cell.shape) > 1 else size
         # Call it with (which parts, the step's number, the settings' address, scale, limit, max_norm, p, the rows'
         # power sum). It returns (a status, the Param that caused it, the scale after clipping, the norm).
         self.run = functools.partial(_step.call, address(self._entries), len(members), address(counter))
+
+    def load_norm_kernels(self) -> None:
+        """Before the first step that clips by the norm. Most optimizers never do, and need not compile them."""
+        entry = CEntry((types.int64, types.int64, types.CPointer(types.float64)))
+        kernels = {dtype: jit.load(_add_power_sum, dtype, entry) for dtype in set(self._dtypes)}
+        self._entries[:, NORM_KERNEL] = [kernels[dtype] for dtype in self._dtypes]
+        self.can_clip = True
 
     def lock_for_rows(self, k: int) -> None:
         """From now on, steps lock this Param even if it has no dense gradient."""

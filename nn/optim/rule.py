@@ -8,8 +8,8 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numba.core.errors import NumbaError
 
+from ag.native.numba_internals import CompileError
 from ag.native.specialize import frozen
 from nn.native import state, step
 from nn.native.rule import is_builtin, rule_kernel
@@ -113,7 +113,7 @@ class Rule:
     def kernel(self, dtype: np.dtype) -> int:
         try:
             return rule_kernel(self._update, tuple(self.state), self.settings, dtype)
-        except NumbaError as error:
+        except CompileError as error:
             raise TypeError(f"{self.label}.update cannot be compiled by Numba: {error}") from None
 
     def _check_owner(self, entry: Param | TableParam, label: str | None) -> None:

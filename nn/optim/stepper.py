@@ -140,6 +140,8 @@ class Stepper:
     ) -> tuple[float, float] | None:
         """Gives the scale after clipping, and the norm. A Param's first step has to make its payload here."""
         numbers, clipping, number = settings
+        if clipping[1] < math.inf and not self._dense.can_clip:
+            self._dense.load_norm_kernels()
         while True:
             status, k, clipped, norm = self._dense.run(
                 parts, number, address(numbers), scale, *clipping, total

@@ -29,7 +29,7 @@ def distinct(keys: Keys) -> Distinct:
         places = np.fromiter(map(numbers.__getitem__, keys), np.int64, len(keys))
         return Distinct(list(numbers), np.bincount(places), places)
     found, counts, places = np.empty((3, len(keys)), np.int64)
-    n = kernels.find_distinct.typed(
+    n = kernels.find_distinct.call(
         keys, found, counts, places, np.zeros(2 << len(keys).bit_length(), np.int64)
     )
     return Distinct(found[:n], counts[:n], places)

@@ -277,8 +277,6 @@ class Trainer:
         def meanwhile() -> None:
             if position.examples:
                 bar.set_postfix(loss=f"{position.loss:.4g}", refresh=False)
-            elif not bar.disable and not bar.postfix and time.perf_counter() - start > 2:
-                bar.set_postfix_str("a first run compiles its kernels")
             bar.update(position.batch - bar.n)
             if self._stop_asked or (by_time and time.perf_counter() - start > _COMMIT_SECONDS):
                 job.workers.stopping = True

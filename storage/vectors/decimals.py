@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from storage.jit import kernel
+from ag.native.builtin import Bytes, Integers, Matrix, Native
+from ag.native.specialize import float64_literals
 
 _POWERS = np.array([float(10**n) for n in range(64)])
 _SIGNS = np.array([1.0, -1.0])
@@ -21,23 +22,23 @@ _ONE, _TEN = _U(1), _U(10)
 MAX_NUMBER_BYTES = 26  # With its space; also enough for the repr of any float64.
 
 
-@kernel
 def _digit(byte: int) -> np.uint64:
     """A digit's value. Any other byte gives ten or more."""
     return _U(byte) - _U(_ZERO)
 
 
-@kernel
+@Native
+@float64_literals
 def parse_lines(
-    text: np.ndarray,
+    text: Bytes,
     start: int,
     separator: int,
     keyed: bool,
     padded: bool,
     quoted: bool,
-    rows: np.ndarray,
-    keys: np.ndarray,
-    offsets: np.ndarray,
+    rows: Matrix,
+    keys: Bytes,
+    offsets: Integers,
     count: int,
 ) -> tuple[int, int]:
     """Appends lines of the form "key number number ..." to `rows` and `keys`, up to the first unusual one.
@@ -128,8 +129,9 @@ def parse_lines(
     return start, count
 
 
-@kernel
-def format_rows(rows: np.ndarray, text: np.ndarray, ends: np.ndarray) -> None:
+@Native
+@float64_literals
+def format_rows(rows: Matrix, text: Bytes, ends: Integers) -> None:
     """Writes " number number ...\\n" for each float32 row, with digits enough to give the same bits back.
 
     Row i ends at `ends[i]`. A row with a huge, tiny or non-finite value is left empty.

@@ -143,7 +143,7 @@ def read_text(
         start = stop = count = tries = 0
         while start < end:
             if dialect is not None and stop <= start:
-                start, count = parse_lines(text, start, *dialect, rows, keys, offsets, count)
+                start, count = parse_lines[rows.dtype](text, start, *dialect, rows, keys, offsets, count)
                 if start == end:
                     break
             stop = data.index(b"\n", max(start, stop))

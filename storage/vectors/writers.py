@@ -166,6 +166,6 @@ def _spelled(rows: np.ndarray) -> list[bytes]:
         return [slowly(row.tolist()) for row in rows]
     rows = np.array(rows, np.float32, order="C")
     text, ends = np.empty(rows.size * MAX_NUMBER_BYTES + len(rows), np.uint8), np.empty(len(rows), np.int64)
-    format_rows(rows, text, ends)
+    format_rows[rows.dtype](rows, text, ends)
     spans = pairwise([0, *ends.tolist()])
     return [text[start:end].tobytes() or slowly(row) for row, (start, end) in zip(rows, spans, strict=True)]

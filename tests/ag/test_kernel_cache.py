@@ -1,55 +1,92 @@
 import os
+import pty
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from ag.native.specialize import fingerprint
+from ag.native import cache
+from ag.native.builtin import Integers, Matrix, Native
+from ag.native.fingerprint import fingerprint
+from ag.native.machine import ObjectCode
 
 ROOT = Path(__file__).parents[2]
 TANH = "import ag; print(round(ag.tanh(ag.Graph().constant(0.5)).item(), 4))"
 
 
-def python(program, **environment):
+def python(program, folder=ROOT, stderr=subprocess.PIPE, **variables):
+    inherited = {name: x for name, x in os.environ.items() if name not in ("NUMBA_CACHE_DIR", "PYTHONPATH")}
+    environment = inherited | {name: str(value) for name, value in variables.items()}
+    command = [sys.executable, "-B", "-c", program]
     done = subprocess.run(
-        [sys.executable, "-c", program],
-        env=os.environ | environment,
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
+        command, env=environment, cwd=folder, stdout=subprocess.PIPE, stderr=stderr, text=True
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and not done.stderr, done.stderr
     return done.stdout.strip()
 
 
-def test_one_operator_compiles_only_its_own_kernels_and_only_once(tmp_path):
-    def cached():
-        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nbc")}
-
-    assert python("import ag, nn, storage", NUMBA_CACHE_DIR=str(tmp_path)) == ""
-    assert not cached()
-    assert python(TANH, NUMBA_CACHE_DIR=str(tmp_path)) == "0.4621"
-    first = cached()
-    assert sorted(path.name.split("_")[0] for path in first) == ["binding.forward", "executor.run"]
-    python(TANH, NUMBA_CACHE_DIR=str(tmp_path))
-    assert cached() == first
+def cached(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("k_*")}
 
 
-def test_it_runs_where_no_folder_is_writable():
-    refuse = "import tempfile\ndef refuse(*a, **k): raise PermissionError\ntempfile.TemporaryFile = refuse\n"
-    assert python(refuse + TANH) == "0.4621"
+def test_one_operator_compiles_only_its_own_kernels_once_and_says_so_on_a_terminal(tmp_path):
+    def on_a_terminal():
+        screen, terminal = pty.openpty()
+        assert python(TANH, stderr=terminal, NUMBA_CACHE_DIR=tmp_path) == "0.4621"
+        os.write(terminal, b".")
+        try:
+            return os.read(screen, 1000).decode()
+        finally:
+            os.close(screen), os.close(terminal)
+
+    assert python("import ag, nn, storage", NUMBA_CACHE_DIR=tmp_path) == "" and not cached(tmp_path)
+    assert on_a_terminal().count("compiling kernels") == 1
+    first = cached(tmp_path)
+    assert sorted(path.name.split("_")[1] for path in first) == ["forward", "runrow"]
+    assert on_a_terminal() == "." and cached(tmp_path) == first
 
 
-def test_a_damaged_cache_is_not_fatal(tmp_path):
-    python(TANH, NUMBA_CACHE_DIR=str(tmp_path))
-    for path in tmp_path.rglob("*.nbc"):
-        path.write_bytes(path.read_bytes()[:100])
-    assert python(TANH, NUMBA_CACHE_DIR=str(tmp_path)) == "0.4621"
+def test_a_damaged_or_misplaced_file_is_a_miss(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    cache.write("k_a", ObjectCode(b"code\n" * 20, ["malloc"]))
+    assert cache.read("k_a") == (b"code\n" * 20, ["malloc"])
+    (path,) = cached(tmp_path)
+    data = path.read_bytes()
+    path.with_name("k_b").write_bytes(data)
+    assert cache.read("k_b") is None
+    for damaged in (b"", data[:-1], data[:50] + b"X" + data[51:]):
+        path.write_bytes(damaged)
+        assert cache.read("k_a") is None
+
+
+@pytest.fixture
+def copy(tmp_path):
+    shutil.copytree(ROOT / "ag", tmp_path / "ag", ignore=shutil.ignore_patterns("__pycache__"))
+    return tmp_path
+
+
+def test_the_home_folder_serves_where_the_package_cannot_be_written_and_neither_is_needed(copy):
+    blocked = copy / "ag" / "native" / "__pycache__"
+    blocked.write_text("a file, so that no folder can be made here or below")
+    assert python(TANH, copy, XDG_CACHE_HOME=blocked) == "0.4621" and not cached(copy)
+    assert python(TANH, copy, XDG_CACHE_HOME=copy / "home") == "0.4621" and cached(copy / "home")
+
+
+def test_a_change_in_any_file_that_emits_instructions_changes_the_key(copy):
+    program = "from ag.native import fingerprint, gemm; print(fingerprint.fingerprint(gemm.gemm).digest)"
+    keys = [python(program, copy), python(program, copy)]
+    for name in ("blas", "vectors", "intrinsics"):
+        (path,) = copy.rglob(f"{name}.py")
+        path.write_text(path.read_text() + "\nCHANGED = True\n")
+        keys.append(python(program, copy))
+    assert keys[0] == keys[1] and len(set(keys)) == 4
 
 
 @pytest.mark.parametrize("change", [("2.0", "3.0"), ("x *", "x +"), ("LIMIT = 1", "LIMIT = 2")])
-def test_a_change_in_a_helper_or_a_global_changes_the_cache_key(change):
+def test_a_change_in_a_helper_or_a_global_changes_the_key(change):
     source = "LIMIT = 1\ndef helper(x): return x * 2.0 + LIMIT\ndef kernel(x): return helper(x)"
 
     def key(text):
@@ -58,3 +95,32 @@ def test_a_change_in_a_helper_or_a_global_changes_the_cache_key(change):
         return fingerprint(scope["kernel"])
 
     assert key(source) == key(source) != key(source.replace(*change))
+
+
+def test_a_numba_without_the_parts_that_are_used_is_named():
+    program = (
+        "from numba.core import codegen\ndel codegen.CPUCodeLibrary._optimize_functions\n"
+        "try: import ag\nexcept ImportError as error: print(error)"
+    )
+    assert "cannot use Numba" in python(program)
+
+
+def test_calls_from_python_are_checked():
+    @Native
+    def total(rows: Matrix, picks: Integers, scale: float, negate: bool) -> tuple[float, int]:
+        result = 0.0
+        for i in range(len(picks)):
+            result += rows[picks[i], 1]
+        return -result * scale if negate else result * scale, len(picks)
+
+    rows, picks, call = np.arange(6, dtype="f4").reshape(3, 2), np.array([2, 0]), total[np.dtype("f4")]
+    assert call(rows, picks, 2, np.True_) == (-12.0, 2) and call(rows, picks.astype("q"), 0.5, False) == (
+        3.0,
+        2,
+    )
+    for wrong in (rows.T, rows.astype("f8"), rows.astype(">f4"), rows[0], rows.tolist()):
+        with pytest.raises(TypeError, match="total.* takes"):
+            call(wrong, picks, 1.0, False)
+    for arguments in ((rows, picks, "1", False), (rows, picks, 1.0)):
+        with pytest.raises(TypeError):
+            call(*arguments)

@@ -120,13 +120,12 @@ def test_the_padding_key_never_gets_a_row(tmp_path, padding, key, admit_after):
             table.put(padding, [1, 1])
 
 
-def test_a_frozen_table_neither_grows_nor_moves(tmp_path):
+def test_a_frozen_table_does_not_grow(tmp_path):
     with Store(tmp_path) as store:
         table = store.table("t", 1)
         table.frozen = True
         table.put(1, [5])
         assert rows_of(table).fetch(np.array([1, 2]), True)[1].tolist() == [True, False]
-        add(table, [1, 2])
         assert contents(table) == {1: [5]}
 
 

@@ -151,7 +151,7 @@ def test_forking_while_another_thread_trains(store):
 
     def train():
         while not stop.is_set():
-            with records_of(store).steps:
+            with store.hold():
                 add(store.table("t"), KEYS)
             store.commit()
 

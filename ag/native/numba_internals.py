@@ -1,0 +1,234 @@
+"""Every use of Numba beyond its documented interface. Numba turns Python into LLVM's IR here, and no further.
+
+Left to itself, it optimises every helper and makes machine code of it, and again for each function that calls it.
+That is most of its time, and only the finished kernel is ever run.
+"""
+
+import contextlib
+import ctypes
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numba
+from llvmlite import binding, ir
+from numba import types
+
+try:
+    from numba.core import (
+        cgutils,
+        codegen,
+        compiler,
+        config,
+        ir_utils,
+        ssa,
+        transforms,
+        typed_passes,
+        untyped_passes,
+    )
+    from numba.core.compiler_lock import global_compiler_lock as compiler_lock
+    from numba.core.environment import lookup_environment
+    from numba.core.errors import NumbaError as CompileError
+    from numba.core.registry import cpu_target
+    from numba.core.runtime import rtsys
+
+    _HOOKS = (
+        "_optimize_functions",
+        "_optimize_final_module",
+        "_finalize_final_module",
+        "_get_module_for_linking",
+    )
+    for _name in _HOOKS:
+        getattr(codegen.JITCodeLibrary, _name)
+    _TRANSLATE = untyped_passes.TranslateByteCode(), untyped_passes.FixupArgs()
+    _INFER, _STRIP_PHIS = (
+        typed_passes.NopythonTypeInference(),
+        typed_passes.PreLowerStripPhis()._strip_phi_nodes,
+    )
+    _LOWER = typed_passes.NativeLowering(), typed_passes.NoPythonBackend()
+    _resolve_call = types.Function.get_call_type
+    CPU_NAME: str = binding.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
+    CPU_FEATURES: str = (
+        codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    )
+except (ImportError, AttributeError) as error:
+    raise ImportError(
+        f"threadgrad cannot use Numba {numba.__version__}, which lacks a part that it needs ({error}). "
+        'Upgrade threadgrad, or install a Numba that it was tested with: pip install "numba>=0.62,<0.69"'
+    ) from error
+
+__all__ = ["CompileError", "cgutils", "compiler_lock"]
+
+_ENVIRONMENT, _ADDRESS = "_ZN08NumbaEnv", "numba.dynamic.globals"  # How Numba names two kinds of global.
+
+
+class _NoEngine:
+    def set_env(self, name: str, environment: object) -> None:
+        pass
+
+
+class _Library(codegen.JITCodeLibrary):
+    """Keeps a function's IR, linked with that of the functions that it calls."""
+
+    codegen = _NoEngine()
+
+    def add_linking_library(self, library: Any) -> None:
+        if library is not rtsys.library:
+            super().add_linking_library(library)
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        self._ensure_finalized()
+        return 0
+
+
+class _UsersCompiler(compiler.Compiler):
+    def define_pipelines(self) -> Any:
+        # Otherwise LLVM tests for overlap at run time, and buffers that lie close together get scalar loops.
+        self.state.flags.noalias = True
+        return super().define_pipelines()
+
+
+class _KernelCompiler(compiler.CompilerBase):
+    """Only the passes that loops over numbers and pointers need. Nothing is freed, so no lifetimes are computed."""
+
+    def _compile_core(self) -> Any:
+        state = self.state
+        state.flags.noalias = True
+        state.library = _Library(state.targetctx.codegen(), state.func_id.func_qualname)
+        with compiler.ConfigStack().enter(state.flags.copy()):
+            for each in _TRANSLATE:
+                each.run_pass(state)
+            state.func_ir.blocks = transforms.canonicalize_cfg(state.func_ir.blocks)
+            state.func_ir = ssa.reconstruct_ssa(state.func_ir)
+            state.func_ir._definitions = ir_utils.build_definitions(state.func_ir.blocks)
+            _INFER.run_pass(state)
+            state.func_ir = _STRIP_PHIS(state.func_ir)
+            state.func_ir._definitions = ir_utils.build_definitions(state.func_ir.blocks)
+            for each in _LOWER:
+                each.run_pass(state)
+        return state.cr
+
+
+_PLAIN = (types.Number, types.Boolean, types.CPointer, types.Array, types.RangeType)
+_signatures: dict[tuple[Any, ...], Any] = {}
+
+
+def _resolve_remembered(function: Any, context: Any, arguments: Any, keywords: Any) -> Any:
+    """Numba tries dozens of rules for each `+`, every time that it meets one."""
+    is_builtin = getattr(function.typing_key, "__module__", None) in ("_operator", "builtins")
+    if keywords or not is_builtin or not all(isinstance(kind, _PLAIN) for kind in arguments):
+        return _resolve_call(function, context, arguments, keywords)
+    key = (function, *map(types.unliteral, arguments))
+    if key not in _signatures:
+        _signatures[key] = _resolve_call(function, context, key[1:], keywords)
+    return _signatures[key]
+
+
+@contextlib.contextmanager
+def _shortcuts() -> Iterator[None]:
+    """The compiler's lock is held, so nobody else's compilation meets them."""
+    collecting = gc.isenabled()
+    try:
+        gc.disable()
+        types.Function.get_call_type = _resolve_remembered
+        yield
+    finally:
+        types.Function.get_call_type = _resolve_call
+        if collecting:
+            gc.enable()
+
+
+def dispatcher(function: Callable[..., Any], *, inline: bool, users: bool) -> Any:
+    """`function` as other compiled code calls it. Users' code gets all of Numba, and its indices are checked."""
+    compiled = numba.njit(
+        function,
+        pipeline_class=_UsersCompiler if users else _KernelCompiler,
+        boundscheck=users,
+        _nrt=users,
+        forceinline=inline,
+        no_cpython_wrapper=True,
+        no_cfunc_wrapper=True,
+        error_model="numpy",
+        fastmath={"contract"},  # Fused multiply-adds. The other flags would break NaN, infinity or precision.
+    )
+    # Numba would compile it again for each constant that it is called with. Inlining makes use of them anyway.
+    typed = compiled.get_call_template
+    compiled.get_call_template = lambda args, keywords: typed([*map(types.unliteral, args)], keywords)
+    return compiled
+
+
+class Lowered:
+    """A dispatcher's function for some argument types, and a new module in which to write its entry point."""
+
+    def __init__(self, compiled: Any, arguments: Sequence[Any], name: str) -> None:
+        with _shortcuts():
+            compiled.compile(tuple(arguments))
+        self._result = compiled.overloads[tuple(arguments)]
+        self.context = self._result.target_context
+        self.returned = types.unliteral(self._result.signature.return_type)
+        self.module = self.context.create_module(name)
+
+    def call(self, builder: Any, values: Sequence[Any]) -> tuple[Any, Any]:
+        """Emits a call. Gives its status, whose `is_error` says that it has raised, and its result."""
+        described = self._result.fndesc
+        callee = self.context.declare_function(self.module, described)
+        return self.context.call_conv.call_function(
+            builder, callee, described.restype, described.argtypes, values
+        )
+
+    def print_exception(self, builder: Any, status: Any) -> None:
+        """Emits code that reports an exception as Python does one that cannot be raised."""
+        python = self.context.get_python_api(builder)
+        lock = python.gil_ensure()
+        self.context.call_conv.raise_error(builder, python, status)
+        python.err_write_unraisable(python.borrow_none())
+        python.gil_release(lock)
+
+    def linked(self) -> Any:
+        """The module with all that it calls, as one LLVM module."""
+        module = binding.parse_assembly(cgutils.normalize_ir_text(str(self.module)))
+        module.link_in(self._result.library._get_module_for_linking(), preserve=True)
+        for variable in module.global_variables:
+            if variable.name.startswith(_ENVIRONMENT):  # It is set after loading, if anything reads it.
+                variable.linkage = "linkonce_any"
+        return module
+
+
+def common_type(*kinds: Any) -> Any:
+    return cpu_target.typing_context.unify_types(*kinds)
+
+
+def make_array(context: Any, builder: Any, kind: Any, data: Any, shape: Sequence[Any]) -> Any:
+    """A C-contiguous array of the Numba type `kind` over memory that it does not own."""
+    array = context.make_array(kind)(context, builder)
+    strides = [ir.IntType(64)(context.get_abi_sizeof(data.type.pointee))]
+    for size in shape[:0:-1]:
+        strides.insert(0, builder.mul(strides[0], size))
+    context.populate_array(
+        array, data=data, shape=list(shape), strides=strides, itemsize=strides[-1], meminfo=None
+    )
+    return array._getvalue()
+
+
+def process_bound_globals(module: Any) -> list[str]:
+    """The globals of an optimised module that refer to objects of this process. With any, it cannot be cached."""
+    return [each.name for each in module.global_variables if each.name.startswith((_ENVIRONMENT, _ADDRESS))]
+
+
+def bind_global(name: str, address_of: Callable[[str], int]) -> None:
+    if name.startswith(_ENVIRONMENT):
+        ctypes.c_void_p.from_address(address_of(name)).value = id(lookup_environment(name))
+
+
+def load_runtime() -> None:
+    """Defines the symbols of Numba's C helpers and of its allocator."""
+    rtsys.initialize(cpu_target.target_context)
