@@ -32,7 +32,7 @@ class Keys(NamedTuple):
         return int(self.spans[:, 1].sum()) if len(self.spans) else 0
 
 
-def mix(tag: int) -> np.uint64:
+def mix(tag: Any) -> np.uint64:
     """The finalizer of SplitMix64: each bit of the result depends on every bit of the tag."""
     x = np.uint64(tag)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
