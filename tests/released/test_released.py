@@ -1,13 +1,17 @@
 """What each released format wrote still opens whole."""
 
+import pickle
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import ag
 import nn
 import storage
+from tests import interface
+from tests.released import pickles
 from tests.released.make import IDS, contents, model_on, train
 
 
@@ -46,3 +50,21 @@ def test_the_checkpoint_loads_whole(folder):
     with storage.Store(folder / "store", readonly=True) as store:
         nn.load(model := model_on(store), folder / "model.safetensors")
         assert_holds(contents(model, store), folder / "stored.npz")
+
+
+def test_a_pickled_model_loads_with_its_optimizer_and_its_table(folder):
+    text = (folder / "model.pickle").read_bytes().replace(pickles.STORE.encode(), bytes(folder / "store"))
+    model, optimizer, stored, batches = pickle.loads(text)
+    assert_holds(pickles.evaluate(model), folder / "unpickled.npz", tolerance=1e-5)
+    pickles.step(model, optimizer)
+    assert_holds(pickles.evaluate(model), folder / "stepped.npz", tolerance=1e-4)
+    assert optimizer.steps == len(list(batches)) == 2
+    with stored.table.store:
+        assert ag.compile(stored, training=False, grad=False)([-1]).tolist() == [[3, 4, 5]]
+
+
+def test_a_pickle_finds_every_public_name_where_it_was(folder):
+    public = interface.everything()
+    for line in (folder / "places.txt").read_text().splitlines():
+        name, module, qualified = line.split()
+        assert pickle.loads(f"c{module}\n{qualified}\n.".encode()) is public[name]
