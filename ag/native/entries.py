@@ -20,8 +20,9 @@ _DATA, _NDIM, _SHAPE, _DTYPE, _FLAGS = (object.__basicsize__ + offset for offset
 _BYTE_ORDER, _TYPE_NUMBER = (object.__basicsize__ + offset for offset in (10, 12))
 _CONTIGUOUS_AND_ALIGNED = 0x101
 
-_NDARRAY = "threadgrad_ndarray"
-machine.define_symbol(_NDARRAY, id(np.ndarray))
+_NDARRAY, _NONE, _TYPE_ERROR = "threadgrad_ndarray", "threadgrad_none", "threadgrad_type_error"
+for _symbol, _object in ((_NDARRAY, np.ndarray), (_NONE, None), (_TYPE_ERROR, TypeError)):
+    machine.define_symbol(_symbol, id(_object))
 
 
 class Entry(Protocol):
@@ -101,7 +102,7 @@ class PythonEntry(NamedTuple):
 
         builder.position_at_end(refused)
         text = lowered.context.insert_const_string(lowered.module, f"{name} takes {self.arguments}")
-        error = builder.load(builder.bitcast(global_symbol(builder, "PyExc_TypeError"), _OBJECT.as_pointer()))
+        error = builder.bitcast(global_symbol(builder, _TYPE_ERROR), _OBJECT)
         call_c(builder, "PyErr_SetString", ir.VoidType(), error, text)
         builder.ret(_OBJECT(None))
 
@@ -138,7 +139,7 @@ def _unbox(lowered: Lowered, builder: Any, kind: Any, given: Any, require: Calla
 
 def _box(lowered: Lowered, builder: Any, kind: Any, value: Any) -> Any:
     if kind == types.none:
-        none = builder.bitcast(global_symbol(builder, "_Py_NoneStruct"), _OBJECT)
+        none = builder.bitcast(global_symbol(builder, _NONE), _OBJECT)
         call_c(builder, "Py_IncRef", ir.VoidType(), none)
         return none
     if isinstance(kind, types.BaseTuple):
