@@ -1,11 +1,9 @@
 """Automatic differentiation on an explicit graph, run by compiled kernels."""
 
-from ag import habits
-from ag.checking import gradcheck
-from ag.compiled import Compiled, compile
-from ag.custom import elementwise_operator, numpy_operator
-from ag.graph import Graph
-from ag.node import Node, Operand
+from ag.autodiff.checking import gradcheck
+from ag.compiler.compiled import Compiled, compile
+from ag.core.graph import Graph
+from ag.core.node import Node, Operand
 from ag.ops.activations import (
     celu,
     elu,
@@ -46,6 +44,7 @@ from ag.ops.attention import scaled_dot_product_attention
 from ag.ops.bilinear import bilinear
 from ag.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from ag.ops.copies import cast, clone, detach
+from ag.ops.custom import elementwise_operator, numpy_operator
 from ag.ops.extremes import amax, amin, argmax, argmin, argsort, max, min, sort, topk
 from ag.ops.functions import (
     ceil,
@@ -110,7 +109,9 @@ from ag.ops.shapes import (
 from ag.ops.softmax import log_softmax, logsumexp, softmax, sparsemax
 from ag.ops.statistics import all, any, cosine_similarity, norm, normalize, std, var
 from ag.ops.sums import cumsum, mean, sum
-from ag.profiling import Profile, profile
+from ag.tools import hints
+from ag.tools.moved import keep_importable
+from ag.tools.profiling import Profile, profile
 
 __all__ = [
     "Compiled",
@@ -254,4 +255,14 @@ __all__ = [
     "where",
 ]
 
-globals()["__getattr__"] = habits.module_getattr(__name__, habits.AG)
+keep_importable(
+    {
+        "ag.checking": "ag.autodiff.checking",
+        "ag.compiled": "ag.compiler.compiled",
+        "ag.custom": "ag.ops.custom",
+        "ag.graph": "ag.core.graph",
+        "ag.node": "ag.core.node",
+        "ag.profiling": "ag.tools.profiling",
+    }
+)
+globals()["__getattr__"] = hints.module_getattr(__name__, hints.AG)

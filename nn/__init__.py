@@ -3,10 +3,15 @@
 from nn import packages  # noqa: F401 (first, to explain a failure of the imports below)
 
 # isort: split
-from ag.habits import module_getattr
-from nn import distributed, habits, init, optim
+from ag.backend import keep_importable, module_getattr
+from nn import distributed, init, optim
 from nn.attachment import attach
 from nn.checkpoint import Checkpoint, CheckpointError, LoadReport, load, read_checkpoint, save
+from nn.core import hints
+from nn.core.module import Module
+from nn.core.param import Buffer, Param
+from nn.core.payload import Payload
+from nn.core.table_param import TableParam
 from nn.init import manual_seed
 from nn.layers.activations import (
     CELU,
@@ -59,13 +64,9 @@ from nn.losses import (
     smooth_l1_loss,
     sparsemax_loss,
 )
-from nn.module import Module
-from nn.param import Buffer, Param
-from nn.payload import Payload
-from nn.sparse.table_param import TableParam
+from nn.trainer import Trainer
 from nn.training.batches import Bags, Batches
 from nn.training.history import History
-from nn.training.trainer import Trainer
 from nn.vector import parameters_to_vector, vector_to_parameters
 
 __all__ = [
@@ -162,4 +163,14 @@ __all__ = [
     "vector_to_parameters",
 ]
 
-globals()["__getattr__"] = module_getattr(__name__, habits.NN)
+keep_importable(
+    {
+        "nn.distributed.link": "nn.distributed.communicator",
+        "nn.module": "nn.core.module",
+        "nn.param": "nn.core.param",
+        "nn.payload": "nn.core.payload",
+        "nn.sparse.table_param": "nn.core.table_param",
+        "nn.training.trainer": "nn.trainer",
+    }
+)
+globals()["__getattr__"] = module_getattr(__name__, hints.NN)

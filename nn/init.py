@@ -11,9 +11,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ag.habits import module_getattr
-from ag.spec import float_type
-from nn import habits
+from ag.backend import float_type, module_getattr
+from nn.core import hints
 
 __all__ = [
     "achlioptas",
@@ -30,7 +29,7 @@ __all__ = [
     "xavier_uniform",
 ]
 
-globals()["__getattr__"] = module_getattr(__name__, habits.INIT)
+globals()["__getattr__"] = module_getattr(__name__, hints.INIT)
 
 _Shape = int | Sequence[int]
 _Fan = Literal["fan_in", "fan_out"]

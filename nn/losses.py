@@ -6,9 +6,8 @@ from typing import Literal
 
 import ag
 from ag import Node, Operand
-from ag.operands import as_nodes
-from ag.ops import losses as terms
-from ag.ops.cross_entropy import fused_cross_entropy, label_checker
+from ag.backend import as_nodes, fused_cross_entropy, label_checker
+from ag.backend import losses as terms
 
 Reduction = Literal["mean", "sum", "none"]
 

@@ -11,7 +11,7 @@ import numpy as np
 import ag
 import nn
 import storage
-from ag.native.waiting import PART
+from ag.backend import PART
 
 
 def _run(function: Callable[..., Any], dtype: str, *shapes: tuple[int, ...]) -> None:

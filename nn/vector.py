@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 import numpy.typing as npt
 
-from nn.module import Module
-from nn.param import Param
-from nn.tree import Entry
+from nn.core.module import Module
+from nn.core.param import Param
+from nn.core.tree import Entry
 
 
 def _dense(params: Module | Iterable[Entry]) -> list[Param]:

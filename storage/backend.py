@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from storage.copying import Load, Owner, copy_rows, importing
-from storage.drafts import drafting
-from storage.records import Records
-from storage.rows import Rows
-from storage.store import Store
-from storage.table import Table
-from storage.types import Column, PackedKeys, Record
-from storage.updates import Update, prepare
+from storage.engine.copying import Owner, copy_rows
+from storage.engine.records import Records
+from storage.engine.table_rows import Rows
+from storage.engine.updates import Update, prepare
+from storage.file.drafts import drafting
+from storage.format.types import Column, PackedKeys, Record
+from storage.loading import Load, importing
+from storage.store import Store, session_of
+from storage.table import Table, rows_of
 
 __all__ = [
     "Column",
@@ -25,15 +26,12 @@ __all__ = [
     "prepare",
     "records_of",
     "rows_of",
+    "session_of",
 ]
 
 
-def rows_of(table: Table) -> Rows:
-    return table._rows
-
-
 def records_of(store: Store) -> Records:
-    return store._session.records
+    return session_of(store).records
 
 
 def copy_table(source: Table, stores: Sequence[Store], owner: Owner | None = None) -> list[Table]:
@@ -45,5 +43,5 @@ def copy_table(source: Table, stores: Sequence[Store], owner: Owner | None = Non
     """
     if owner is None and len(stores) != 1:
         raise ValueError(f"copying into {len(stores)} stores needs `owner`")
-    copy_rows(source._rows, [store._session for store in stores], owner)
+    copy_rows(rows_of(source), [session_of(store) for store in stores], owner)
     return [store.table(source.name) for store in stores]

@@ -13,7 +13,7 @@ from ag.native.intrinsics import plus
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from storage import Table
+    from storage.table import Table
 
 _BATCH_VALUES = 1 << 19
 

@@ -12,11 +12,12 @@ from numpy.typing import DTypeLike
 
 from ag.native import reads
 from ag.native.signals import deferred
-from storage import maintenance, settings
-from storage.keys import pack
-from storage.rows import Rows
-from storage.session import Session
-from storage.table import Table
+from storage.engine import maintenance
+from storage.engine.session import Session
+from storage.engine.table_rows import Rows
+from storage.format import settings
+from storage.format.keys import pack
+from storage.table import Table, rows_of
 
 
 class Store:
@@ -101,7 +102,7 @@ class Store:
                     f"create table {name!r} (the tables are {reprlib.repr(self.tables())})"
                 )
                 rows = session.create_table(name, settings.with_defaults(name, given))
-            if name not in self._tables or self._tables[name]._rows is not rows:
+            if name not in self._tables or rows_of(self._tables[name]) is not rows:
                 self._tables[name] = Table(self, rows)
             return self._tables[name]
 
@@ -203,9 +204,13 @@ class Store:
         return f"<Store {self.path}, {state}>"
 
 
+def session_of(store: Store) -> Session:
+    return store._session  # noqa: SLF001 (the one way past its public interface)
+
+
 def _unpickle(path: str) -> Store:
     store = Store(path, readonly=True)
-    store._session.copied = "a pickled copy"
+    session_of(store).copied = "a pickled copy"
     return store
 
 
@@ -223,8 +228,12 @@ def _reconcile(rows: Rows, given: dict[str, Any]) -> None:
                 f"{rows.what} has {option}={stored!r}, but {option}={given[option]!r} was asked for"
             )
     wanted = dataclasses.replace(rows.settings, **given)
-    padding, shelf = wanted.padding_key, rows.shelves.get("rows")
-    if padding != rows.settings.padding_key and shelf and shelf.contains(pack(rows.as_keys(padding)))[0]:
+    padding, keyspace = wanted.padding_key, rows.keyspaces.get("rows")
+    if (
+        padding != rows.settings.padding_key
+        and keyspace
+        and keyspace.contains(pack(rows.as_keys(padding)))[0]
+    ):
         raise ValueError(f"{rows.what} has a row for {padding!r}; delete it to make that the padding key")
     if wanted != rows.settings:
         rows.settings, rows.changed = wanted, True

@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ag.native import reads
-from storage.keys import KeyList, pack, unpack
-from storage.layout import MAX_COUNT
-from storage.rows import Rows
-from storage.scan import resized
-from storage.settings import whole_number
+from storage.engine.table_rows import Rows
+from storage.format.keys import KeyList, pack, unpack
+from storage.format.layout import MAX_COUNT
+from storage.format.settings import whole_number
+from storage.nearest import nearest
+from storage.rows.scan import resized
 
 if TYPE_CHECKING:
     from storage.store import Store
@@ -113,9 +114,9 @@ class Table:
             table.check_store_writable()
             if not len(flat):
                 return
-            shelf = table.shelf_to_write(packed)
-            for span, slots in shelf.claim_in_pieces(packed, create=True):
-                shelf.cache.filling(slots, values[span], table.stamp(), overwrite=True)()
+            keyspace = table.keyspace_to_write(packed)
+            for span, slots in keyspace.claim_in_pieces(packed, create=True):
+                keyspace.cache.filling(slots, values[span], table.stamp(), overwrite=True)()
 
     def delete(self, keys: Any) -> int:
         """Removes the keys' rows, and returns how many there were. Missing keys are ignored."""
@@ -123,13 +124,13 @@ class Table:
         packed = pack(table.as_keys(keys))
         with table.session.lock().exclusive:
             table.check_store_writable()
-            shelf = table.shelf_to_read(packed)
-            if shelf is None or not len(found := np.flatnonzero(shelf.contains(packed))):
+            keyspace = table.keyspace_to_read(packed)
+            if keyspace is None or not len(found := np.flatnonzero(keyspace.contains(packed))):
                 return 0
-            before = len(table.shelf_to_write(packed))
-            for _, slots in shelf.claim_in_pieces(packed.take(found)):
-                shelf.cache.discarding(slots)()
-            return before - len(shelf)
+            before = len(table.keyspace_to_write(packed))
+            for _, slots in keyspace.claim_in_pieces(packed.take(found)):
+                keyspace.cache.discarding(slots)()
+            return before - len(keyspace)
 
     def prune(
         self, *, min_count: int | None = None, max_age: int | None = None, include_imported: bool = False
@@ -182,15 +183,13 @@ class Table:
 
     def nearest(self, key_or_vector: Any, k: int = 10) -> Any:
         """The `k` rows most similar by cosine to a key's row or to a vector, as (key, similarity) pairs."""
-        from storage.nearest import nearest
-
         return nearest(self, key_or_vector, k)
 
     def __len__(self) -> int:
         reads.report(len, self)
         with self._rows.session.lock().shared:
             self._rows.check_open()
-            return len(self._rows.shelves.get("rows", ()))
+            return len(self._rows.keyspaces.get("rows", ()))
 
     def __bool__(self) -> bool:
         return True
@@ -203,14 +202,18 @@ class Table:
         reads.report(self.__contains__, flat[0])
         packed = pack(flat)
         with table.session.lock().shared:
-            shelf = table.shelf_to_read(packed)
-            return shelf is not None and bool(shelf.contains(packed)[0])
+            keyspace = table.keyspace_to_read(packed)
+            return keyspace is not None and bool(keyspace.contains(packed)[0])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._store.table, (self.name,)
 
     def __repr__(self) -> str:
         return f"<Table {self.name!r} of {self._store.path}: {self.key_type} keys, {self.dim} x {self.dtype}>"
+
+
+def rows_of(table: Table) -> Rows:
+    return table._rows  # noqa: SLF001 (the one way past its public interface)
 
 
 def stored_form(table: Rows, rows: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""Everything in `ag` that compiles code or handles a raw address."""
+"""The machine: the JIT layer and its cache, intrinsics, locks and signals. It knows no graph."""

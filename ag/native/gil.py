@@ -10,7 +10,7 @@ The word guards nothing. The thread that it names may be blocked or gone, so the
 from ag.native.intrinsics import atomic_load, atomic_store, compare_and_swap, process_words, thread_id
 from ag.native.jit import Linked
 from ag.native.process import GIL_HOLDER
-from ag.native.waiting import pause
+from ag.native.work_sharing import pause
 
 _PATIENCE = 300  # Attempts: about 50 microseconds.
 

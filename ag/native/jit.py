@@ -70,7 +70,7 @@ def _announce() -> None:
 
 
 def part_kernel(function: Any, dtype: np.dtype = FLOAT64, users: bool = False) -> int:
-    """The address of `function(job, part)`, as `waiting.share` calls it."""
+    """The address of `function(job, part)`, as `work_sharing.share` calls it."""
     return load(function, dtype, CEntry((WORDS, types.int64), may_raise=users), users)
 
 

@@ -15,7 +15,7 @@ from ag.native.intrinsics import (
     thread_id,
 )
 from ag.native.process import FORK_DEPTH, FORK_DEPTH_SHIFT, FORKING, NATIVE_SECTIONS, WORDS
-from ag.native.waiting import help_or_pause, pause
+from ag.native.work_sharing import help_or_pause, pause
 
 
 def holder_name() -> int:

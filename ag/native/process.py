@@ -3,10 +3,10 @@
 import ctypes
 import os
 
-from ag.native.layout import aligned_bytes
+from ag.native.memory import aligned_bytes
 
 GIL_HOLDER = 0  # See `gil`.
-JOB_BOARD = 8  # See `waiting`.
+JOB_SLOT = 8  # See `work_sharing`.
 NATIVE_SECTIONS, FORKING = 16, 17  # See `critical`.
 FORK_DEPTH = 24  # How many forks lie between the first process and this one, shifted to the top byte.
 

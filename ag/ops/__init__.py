@@ -1,1 +1,1 @@
-"""The operators, one file per family. Each has its checks, its kernels and its function side by side."""
+"""The operators, one family a file."""

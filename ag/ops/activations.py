@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from ag.elementwise import Elementwise
-from ag.native.scalar import erf, exp, expm1, log1p
-from ag.native.scalar import sigmoid as _sigmoid
-from ag.native.scalar import tanh as _tanh
-from ag.node import Node, Operand
+from ag.core.elementwise import Elementwise
+from ag.core.node import Node, Operand
+from ag.kernels.scalar import erf, exp, expm1, log1p
+from ag.kernels.scalar import sigmoid as _sigmoid
+from ag.kernels.scalar import tanh as _tanh
 
 _RELU = Elementwise("relu", lambda x: 0.0 if x < 0.0 else x, lambda g, out, x: 0.0 if out <= 0.0 else g)
 

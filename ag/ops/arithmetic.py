@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ag.elementwise import Elementwise
-from ag.native.scalar import log
-from ag.node import Node, Operand
-from ag.operands import NUMBER, as_nodes
+from ag.core.definition import NUMBER
+from ag.core.elementwise import Elementwise
+from ag.core.node import Node, Operand
+from ag.core.operands import as_nodes
+from ag.kernels.scalar import log
 from ag.ops.functions import reciprocal, rsqrt, sqrt
 
 _ADD = Elementwise("add", lambda x, y: x + y, lambda g, out, x, y: g, lambda g, out, x, y: g, kind=NUMBER)

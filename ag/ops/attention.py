@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import ag
-from ag.broadcast import broadcast_shapes, walk
-from ag.native.blas import check_sizes
-from ag.node import Node, Operand
-from ag.operands import FLOAT, INDEX, as_nodes
-from ag.operator import Operator
+from ag.core.broadcast import broadcast_shapes, walk
+from ag.core.definition import FLOAT, INDEX
+from ag.core.node import Node, Operand
+from ag.core.operands import as_nodes
+from ag.core.operator import Operator
+from ag.core.recorder import recorder_of
+from ag.kernels.blas import check_sizes
 from ag.ops.attention_kernels import QUERIES, backward, forward
+from ag.ops.logic import where
 from ag.ops.random import check_probability
-from ag.plan import Result, Scratch
-from ag.spec import BOOL, Shape, Spec
+from ag.runtime.plan import Result, Scratch
+from ag.runtime.spec import BOOL, Shape, Spec
 
 
 class _View(NamedTuple):
@@ -90,7 +92,7 @@ def additive_mask(name: str, mask: Operand, like: Node, *, true_hides: bool) -> 
     dtype = like.dtype if like.dtype.kind == "f" else np.dtype(np.float32)
     if mask.dtype == BOOL:
         shown, hidden = np.zeros((), dtype), np.full((), -np.inf, dtype)
-        return ag.where(mask, hidden, shown) if true_hides else ag.where(mask, shown, hidden)
+        return where(mask, hidden, shown) if true_hides else where(mask, shown, hidden)
     if mask.dtype.kind != "f":
         meaning = "hidden" if true_hides else "seen"
         raise TypeError(
@@ -105,7 +107,7 @@ def attend(
 ) -> tuple[Node, Node | None]:  # fmt: skip
     """The result, and if asked the weights after dropout. Without k and v, q holds all three side by side."""
     p = check_probability(p)
-    operands = q, k, v, mask, *(q.graph._draw() if p > 0 and q.graph.training else (None, None))
+    operands = q, k, v, mask, *(recorder_of(q).draw() if p > 0 and q.graph.training else (None, None))
     settings: dict[str, Any] = {
         "heads": heads,
         "batch_first": batch_first,

@@ -8,13 +8,13 @@ from math import inf
 
 import numpy as np
 
-from ag.broadcast import locate
-from ag.native.gemm import gemm
+from ag.core.broadcast import locate
+from ag.kernels.gemm import gemm
+from ag.kernels.scalar import exp
+from ag.kernels.softmax_rows import lower, lower_masked, normalize
+from ag.kernels.summation import carry, dot, finish, is_due, set_aside
 from ag.native.intrinsics import Pointer
-from ag.native.scalar import exp
-from ag.native.softmax_rows import lower, lower_masked, normalize
 from ag.native.specialize import out_of_line
-from ag.native.summation import carry, dot, finish, is_due, set_aside
 from ag.ops.random import stream, uniform
 
 QUERIES = 128  # In a block.

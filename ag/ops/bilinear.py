@@ -2,16 +2,16 @@
 
 import math
 
-from ag.native.blas import check_sizes
-from ag.native.gemm import gemm
+from ag.core.definition import FLOAT
+from ag.core.node import Node, Operand
+from ag.core.operator import Operator
+from ag.kernels.blas import check_sizes
+from ag.kernels.gemm import gemm
+from ag.kernels.linalg import add_scaled
+from ag.kernels.summation import carry, dot, finish
 from ag.native.intrinsics import Pointer
-from ag.native.linalg import add_scaled
-from ag.native.summation import carry, dot, finish
-from ag.node import Node, Operand
-from ag.operands import FLOAT
-from ag.operator import Operator
-from ag.plan import Result, Scratch
-from ag.spec import Spec
+from ag.runtime.plan import Result, Scratch
+from ag.runtime.spec import Spec
 
 
 def _plan(x1: Spec, x2: Spec, weight: Spec, bias: Spec | None) -> Result:

@@ -7,9 +7,9 @@ and moves the state's gradient back in place, all but the part that passes throu
 Each loop writes through pointers of its own, and keeps few values alive, so that it is vectorised well.
 """
 
+from ag.kernels.linalg import copy, fill
+from ag.kernels.scalar import sigmoid, tanh
 from ag.native.intrinsics import Pointer
-from ag.native.linalg import copy, fill
-from ag.native.scalar import sigmoid, tanh
 
 
 def _apply_sigmoid(x: Pointer, n: int) -> None:

@@ -3,13 +3,13 @@
 import math
 import operator
 
-from ag.node import Node, Operand
-from ag.operands import FLOAT
-from ag.operator import Operator
+from ag.core.definition import FLOAT
+from ag.core.node import Node, Operand
+from ag.core.operator import Operator
 from ag.ops.convolution_kernels import Axis, arguments, backward, convolve, convolve_transposed
 from ag.ops.windows import Sizes, per_axis, spatial_shape
-from ag.plan import Result
-from ag.spec import Shape, Spec
+from ag.runtime.plan import Result
+from ag.runtime.spec import Shape, Spec
 
 
 def check_padding(name: str, padding: Sizes | str, stride: Shape) -> Shape | str:

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ag.kernels.linalg import fill
+from ag.kernels.summation import carry, finish, sum_of
+from ag.kernels.tiles import BLOCK, add_run, copy_run, product, product_gradient
 from ag.native.intrinsics import Pointer, zero_bytes
-from ag.native.linalg import fill
 from ag.native.specialize import SINGLE, out_of_line
-from ag.native.summation import carry, finish, sum_of
-from ag.native.tiles import BLOCK, add_run, copy_run, product, product_gradient
-from ag.plan import Scratch
+from ag.runtime.plan import Scratch
 
 _POSITIONS = 1024  # Of one channel in a buffer. Enough images are staged together to fill about that many.
 

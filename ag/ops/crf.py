@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from ag.core.definition import FLOAT, INDEX
+from ag.core.node import Node, Operand
+from ag.core.operator import Operator
+from ag.kernels.linalg import add_to, fill
+from ag.kernels.scalar import exp, log
+from ag.kernels.summation import carry, finish
 from ag.native.intrinsics import Pointer, larger, plus
-from ag.native.linalg import add_to, fill
-from ag.native.scalar import exp, log
-from ag.native.summation import carry, finish
-from ag.node import Node, Operand
-from ag.operands import FLOAT, INDEX
-from ag.operator import Operator
 from ag.ops.lengths import check_lengths, explain_lengths, length_of, lengths_fit
-from ag.plan import Result, Scratch
-from ag.spec import INT64, Spec
+from ag.runtime.plan import Result, Scratch
+from ag.runtime.spec import INT64, Spec
 
 PADDING = -100  # What `cross_entropy` ignores.
 

@@ -6,14 +6,14 @@ from math import inf
 
 import numpy as np
 
+from ag.core.definition import FLOAT, INDEX
+from ag.core.operator import Operator
+from ag.kernels.scalar import exp, log
+from ag.kernels.summation import sum_of, summing
 from ag.native.intrinsics import Pointer, larger
-from ag.native.scalar import exp, log
 from ag.native.specialize import real
-from ag.native.summation import sum_of, summing
-from ag.operands import FLOAT, INDEX
-from ag.operator import Operator
-from ag.plan import Result, Scratch
-from ag.spec import Spec
+from ag.runtime.plan import Result, Scratch
+from ag.runtime.spec import Spec
 
 _NONE, _SUM, _MEAN = range(3)
 

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
+from ag.core.definition import FLOAT, NUMBER
+from ag.core.node import Node, Operand
+from ag.core.operands import as_nodes
+from ag.core.operator import Operator
+from ag.kernels.linalg import fill
+from ag.kernels.summation import carry, finish
 from ag.native.intrinsics import Pointer, larger
-from ag.native.linalg import fill
 from ag.native.specialize import real
-from ag.native.summation import carry, finish
-from ag.node import Node, Operand
-from ag.operands import FLOAT, NUMBER, as_nodes
-from ag.operator import Operator
 from ag.ops.indexing import gather
 from ag.ops.rows import along, axes_of, reduce, reduced_shape, rows_of
-from ag.plan import Result, Scratch
-from ag.spec import INT64, Dims, Shape, Spec
+from ag.runtime.plan import Result, Scratch
+from ag.runtime.spec import INT64, Dims, Shape, Spec
 
 
 class Found(NamedTuple):

@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from ag.elementwise import Elementwise
-from ag.native.scalar import erf as _erf
-from ag.native.scalar import exp as _exp
-from ag.native.scalar import expm1 as _expm1
-from ag.native.scalar import log as _log
-from ag.native.scalar import log1p as _log1p
-from ag.node import Node, Operand
+from ag.core.elementwise import Elementwise
+from ag.core.node import Node, Operand
+from ag.kernels.scalar import erf as _erf
+from ag.kernels.scalar import exp as _exp
+from ag.kernels.scalar import expm1 as _expm1
+from ag.kernels.scalar import log as _log
+from ag.kernels.scalar import log1p as _log1p
 
 _EXP = Elementwise("exp", _exp, lambda g, out, x: g * out)
 

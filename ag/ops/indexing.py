@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ag.broadcast import broadcast_shapes
+from ag.core.broadcast import broadcast_shapes
+from ag.core.definition import AS_IS, INDEX, MASK
+from ag.core.node import Node, Operand
+from ag.core.operands import as_nodes
+from ag.core.operator import Operator
+from ag.core.recorder import spec_of
 from ag.native.intrinsics import Pointer
-from ag.node import Node, Operand
-from ag.operands import AS_IS, INDEX, MASK, as_nodes
-from ag.operator import Operator
 from ag.ops.arithmetic import add
 from ag.ops.strided import picked, strided, strides_of
-from ag.plan import Result
-from ag.spec import BOOL, INT64, Shape, Spec, as_array
+from ag.runtime.plan import Result
+from ag.runtime.spec import BOOL, INT64, Shape, Spec, as_array
 
 # Offsets: checked indices, times the stride of their axis.
 
@@ -226,7 +228,7 @@ def axis_of(name: str, x: Node, dim: int) -> int:
     try:
         if not x.ndim:
             raise IndexError(f"a 0-d operand has no dim {dim}")
-        return x._spec.axis(dim)
+        return spec_of(x).axis(dim)
     except (IndexError, TypeError) as error:
         raise type(error)(f"{name}: {error}") from None
 

@@ -7,16 +7,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ag.native.binding import grad_of, value_of
+from ag.core.definition import ANY
+from ag.core.node import Node, Operand
+from ag.core.operands import as_nodes
+from ag.core.operator import Operator
+from ag.kernels.linalg import add_to, copy
 from ag.native.intrinsics import Pointer
-from ag.native.linalg import add_to, copy
-from ag.node import Node, Operand
-from ag.operands import ANY, as_nodes
-from ag.operator import Operator
 from ag.ops.indexing import axis_of
 from ag.ops.shapes import Sizes, expand, integers
-from ag.plan import Result
-from ag.spec import LARGEST_BYTES, Shape, Spec
+from ag.runtime.binding import grad_of, value_of
+from ag.runtime.plan import Result
+from ag.runtime.spec import LARGEST_BYTES, Shape, Spec
 
 
 def _join(out: Pointer, inputs: Any, count: int, rows: int, widths: Pointer, width: int) -> None:

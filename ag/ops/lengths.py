@@ -3,7 +3,7 @@
 import numpy as np
 
 from ag.native.intrinsics import Pointer
-from ag.spec import Spec
+from ag.runtime.spec import Spec
 
 
 def check_lengths(lengths: Spec | None, batch: int) -> None:

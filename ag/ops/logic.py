@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from ag.elementwise import Elementwise
-from ag.node import Node, Operand
-from ag.operands import ANY, FLOAT, MASK, NUMBER, as_nodes
+from ag.core.definition import ANY, FLOAT, MASK, NUMBER
+from ag.core.elementwise import Elementwise
+from ag.core.node import Node, Operand
+from ag.core.operands import as_nodes
 from ag.ops.shapes import integers
-from ag.spec import BOOL
+from ag.runtime.spec import BOOL
 
 _EQ = Elementwise("eq", lambda x, y: x == y, kind=ANY, dtype=BOOL)
 

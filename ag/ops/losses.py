@@ -5,14 +5,14 @@ from math import inf
 
 import numpy as np
 
-from ag.elementwise import Elementwise
+from ag.core.definition import FLOAT
+from ag.core.elementwise import Elementwise
+from ag.core.operator import Operator
+from ag.kernels.scalar import exp, expm1, log, log1p, sigmoid
 from ag.native.intrinsics import Pointer
-from ag.native.scalar import exp, expm1, log, log1p, sigmoid
-from ag.operands import FLOAT
-from ag.operator import Operator
 from ag.ops.activations import soft_relu
-from ag.plan import Result
-from ag.spec import Spec
+from ag.runtime.plan import Result
+from ag.runtime.spec import Spec
 
 squared_error = Elementwise(
     "mse_loss",

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ag.core.definition import FLOAT
+from ag.core.node import Node, Operand
+from ag.core.operands import as_nodes
+from ag.core.operator import Operator
+from ag.kernels.summation import RUN, carry, finish, summing
 from ag.native.intrinsics import Pointer, plus
 from ag.native.specialize import real
-from ag.native.summation import RUN, carry, finish, summing
-from ag.node import Node, Operand
-from ag.operands import FLOAT, as_nodes
-from ag.operator import Operator
 from ag.ops.windows import Sizes
-from ag.plan import Result, Scratch
-from ag.spec import FLOAT64, Shape, Spec
+from ag.runtime.plan import Result, Scratch
+from ag.runtime.spec import FLOAT64, Shape, Spec
 
 
 def _check_affine(shape: Shape, eps: float, **operands: Spec | None) -> None:

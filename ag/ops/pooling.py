@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ag.core.definition import FLOAT
+from ag.core.node import Node, Operand
+from ag.core.operator import Operator
+from ag.kernels.summation import SHORT, carry, finish, sum_of
+from ag.kernels.tiles import add_run, copy_run
+from ag.kernels.window_maxima import maxima_by_one, maxima_by_two
 from ag.native.intrinsics import Pointer
 from ag.native.specialize import out_of_line, real
-from ag.native.summation import SHORT, carry, finish, sum_of
-from ag.native.tiles import add_run, copy_run
-from ag.native.window_maxima import maxima_by_one, maxima_by_two
-from ag.node import Node, Operand
-from ag.operands import FLOAT
-from ag.operator import Operator
 from ag.ops.windows import Sizes, per_axis, spatial_shape
-from ag.plan import Result, Scratch
-from ag.spec import INT64, Shape, Spec
+from ag.runtime.plan import Result, Scratch
+from ag.runtime.spec import INT64, Shape, Spec
 
 OutputSizes = int | tuple[int | None, ...] | list[int | None] | None
 

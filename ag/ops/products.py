@@ -2,17 +2,17 @@
 
 import math
 
-from ag.broadcast import broadcast_shapes, locate, strides_within, walk
-from ag.native.blas import check_sizes
-from ag.native.gemm import gemm
+from ag.core.broadcast import broadcast_shapes, locate, strides_within, walk
+from ag.core.definition import FLOAT
+from ag.core.node import Node, Operand
+from ag.core.operator import Operator
+from ag.kernels.blas import check_sizes
+from ag.kernels.gemm import gemm
+from ag.kernels.linalg import add_to, copy
+from ag.kernels.summation import SHORT, carry, finish
 from ag.native.intrinsics import Pointer
-from ag.native.linalg import add_to, copy
-from ag.native.summation import SHORT, carry, finish
-from ag.node import Node, Operand
-from ag.operands import FLOAT
-from ag.operator import Operator
-from ag.plan import Result
-from ag.spec import Spec
+from ag.runtime.plan import Result
+from ag.runtime.spec import Spec
 
 
 def _plan_matmul(x: Spec, y: Spec) -> Result:

@@ -2,12 +2,14 @@
 
 import numpy as np
 
+from ag.core.definition import FLOAT, INDEX
+from ag.core.node import Node, Operand
+from ag.core.operands import as_nodes
+from ag.core.operator import Operator
+from ag.core.recorder import recorder_of
 from ag.native.intrinsics import Pointer
-from ag.node import Node, Operand
-from ag.operands import FLOAT, INDEX, as_nodes
-from ag.operator import Operator
-from ag.plan import Result
-from ag.spec import Spec
+from ag.runtime.plan import Result
+from ag.runtime.spec import Spec
 
 
 def _mix(z: np.uint64) -> np.uint64:
@@ -18,7 +20,7 @@ def _mix(z: np.uint64) -> np.uint64:
 
 
 def stream(key: Pointer, draw: Pointer) -> np.uint64:
-    """In a kernel whose operands `key` and `draw` came from `graph._draw()`: the start of its random numbers."""
+    """In a kernel whose operands `key` and `draw` came from `Recorder.draw`: the start of its random numbers."""
     return _mix(_mix(np.uint64(key[0])) + np.uint64(draw[0]))
 
 
@@ -61,4 +63,4 @@ def dropout(x: Operand, p: float = 0.5) -> Node:
     In any other graph it returns `x`. (Srivastava et al., 2014)
     """
     (x,), p = as_nodes("dropout", x), check_probability(p)
-    return _DROPOUT(x, *x.graph._draw(), p=p) if x.graph.training and p > 0 else x
+    return _DROPOUT(x, *recorder_of(x).draw(), p=p) if x.graph.training and p > 0 else x

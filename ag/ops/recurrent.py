@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from ag.native.blas import check_sizes
-from ag.native.gemm import gemm
+from ag.core.definition import FLOAT, INDEX
+from ag.core.node import Node, Operand
+from ag.core.operator import Operator
+from ag.kernels.blas import check_sizes
+from ag.kernels.gemm import gemm
+from ag.kernels.linalg import add_to, copy, fill
+from ag.kernels.summation import carry, finish
 from ag.native.intrinsics import Pointer, flush_denormals, restore_denormals
-from ag.native.linalg import add_to, copy, fill
 from ag.native.specialize import out_of_line
-from ag.native.summation import carry, finish
-from ag.node import Node, Operand
-from ag.operands import FLOAT, INDEX
-from ag.operator import Operator
 from ag.ops.cells import elman, elman_backward, gru, gru_backward, lstm, lstm_backward
 from ag.ops.lengths import check_lengths, explain_lengths, length_of, lengths_fit
-from ag.plan import Result, Scratch
-from ag.spec import INT64, Spec
+from ag.runtime.plan import Result, Scratch
+from ag.runtime.spec import INT64, Spec
 
 GATES = {"tanh": 1, "relu": 1, "lstm": 4, "gru": 3}
 _TANH, _RELU, _LSTM, _GRU = range(4)

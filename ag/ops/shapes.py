@@ -4,13 +4,13 @@ import math
 import operator
 from collections.abc import Sequence
 
-from ag.broadcast import strides_within
-from ag.node import Node, Operand
-from ag.operands import AS_IS
-from ag.operator import Operator
+from ag.core.broadcast import strides_within
+from ag.core.definition import AS_IS
+from ag.core.node import Node, Operand
+from ag.core.operator import Operator
 from ag.ops.strided import reshaped, strided, strides_of
-from ag.plan import Result
-from ag.spec import Dims, Shape, Spec
+from ag.runtime.plan import Result
+from ag.runtime.spec import Dims, Shape, Spec
 
 Sizes = int | Sequence[int]
 

@@ -5,16 +5,16 @@ from math import inf, nan
 
 import numpy as np
 
+from ag.core.definition import FLOAT
+from ag.core.node import Node, Operand
+from ag.core.operator import Operator
+from ag.kernels.scalar import exp, log
+from ag.kernels.summation import dot, sum_of, summing
 from ag.native.intrinsics import Pointer, larger, plus
-from ag.native.scalar import exp, log
 from ag.native.specialize import real
-from ag.native.summation import dot, sum_of, summing
-from ag.node import Node, Operand
-from ag.operands import FLOAT
-from ag.operator import Operator
 from ag.ops.rows import along, reduce, rows_of
-from ag.plan import Result, Scratch
-from ag.spec import Dims, Shape, Spec
+from ag.runtime.plan import Result, Scratch
+from ag.runtime.spec import Dims, Shape, Spec
 
 _BLOCK = 2048  # Elements that stay in the nearest cache between passes.
 

@@ -2,12 +2,12 @@
 
 import math
 
-from ag.broadcast import broadcast_shapes
-from ag.elementwise import Elementwise
-from ag.node import Node, Operand
-from ag.operands import as_nodes
+from ag.core.broadcast import broadcast_shapes
+from ag.core.elementwise import Elementwise
+from ag.core.node import Node, Operand
+from ag.core.operands import as_nodes
 from ag.ops.rows import axes_of
-from ag.spec import BOOL, Dims, spec
+from ag.runtime.spec import BOOL, Dims, spec
 
 # Where a norm or a deviation is 0, its gradient is taken to be 0 too.
 _ROOT = Elementwise("root", lambda x: math.sqrt(x), lambda g, out, x: 0.0 if x == 0.0 else g / (2.0 * out))

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from ag.broadcast import is_repeated, locate, walk
+from ag.core.broadcast import is_repeated, locate, walk
+from ag.kernels.linalg import add_to, copy
+from ag.kernels.summation import carry, finish, sum_of
 from ag.native.intrinsics import Pointer
-from ag.native.linalg import add_to, copy
-from ag.native.summation import carry, finish, sum_of
-from ag.plan import Result
-from ag.spec import Shape, Spec
+from ag.runtime.plan import Result
+from ag.runtime.spec import Shape, Spec
 
 # A transposition goes in strips of so many rows, forwards and backwards, to use whole cache lines.
 _BAND, _BAND_BACK = 64, 16

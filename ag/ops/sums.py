@@ -4,16 +4,16 @@ import math
 
 import numpy as np
 
-from ag.broadcast import locate, strides_within, walk
+from ag.core.broadcast import locate, strides_within, walk
+from ag.core.definition import FLOAT, NUMBER
+from ag.core.node import Node, Operand
+from ag.core.operator import Operator
 from ag.native.intrinsics import Pointer, plus
 from ag.native.specialize import real
-from ag.node import Node, Operand
-from ag.operands import FLOAT, NUMBER
-from ag.operator import Operator
 from ag.ops.rows import along, reduced_shape, rows_of
 from ag.ops.shapes import hashable
-from ag.plan import Result, Scratch
-from ag.spec import FLOAT64, INT64, Dims, Spec
+from ag.runtime.plan import Result, Scratch
+from ag.runtime.spec import FLOAT64, INT64, Dims, Spec
 
 
 def _accumulate(totals: Pointer, x: Pointer, size: int, rows: int, n: int, step: int, outer: Pointer) -> None:

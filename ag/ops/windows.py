@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Sequence
 
-from ag.spec import Spec
+from ag.runtime.spec import Spec
 
 Sizes = int | Sequence[int]
 

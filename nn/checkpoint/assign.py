@@ -17,12 +17,12 @@ from nn.checkpoint.folding import fold_weights
 from nn.checkpoint.names import Patterns, Renamer, Renames, choose_key, matching
 from nn.checkpoint.problems import Problems
 from nn.checkpoint.reader import PathLike, read_checkpoint
-from nn.checkpoint.source import Entries, Source, source_of, under
+from nn.checkpoint.source import Entries, LoadSource, source_of, under
 from nn.checkpoint.target import Target
 from nn.checkpoint.transfers import RowKeys, TableTransfer, Transfer, plan, same_values
 from nn.checkpoint.unfoldable import check_unfoldable
-from nn.module import Module
-from nn.sparse.table_param import TableParam
+from nn.core.module import Module
+from nn.core.table_param import TableParam
 
 _OPTIONAL = "num_batches_tracked"  # older files lack it, and some norms do
 
@@ -123,17 +123,20 @@ def load(
     return report
 
 
-def load_state(model: Module, state: Mapping[str, Any], *, strict: bool = True) -> LoadReport:
-    """`Module.load_state_dict`."""
-    if not isinstance(state, Mapping):
+def load_state_dict(self: Module, state_dict: Mapping[str, Any], strict: bool = True) -> LoadReport:
+    """Sets all values or, after one error that lists every mismatch, none. See `nn.load`."""
+    if not isinstance(state_dict, Mapping):
         raise TypeError(
-            f"expected a mapping of names to arrays, got {type(state).__name__}; nn.load takes a path"
+            f"expected a mapping of names to arrays, got {type(state_dict).__name__}; nn.load takes a path"
         )
-    return load(model, state, strict=strict)
+    return load(self, state_dict, strict=strict)
+
+
+Module.load_state_dict = load_state_dict  # type: ignore[method-assign]
 
 
 def _report(
-    target: Target, source: Source, key: str, entries: Entries, pairs: Entries, wanted: set[str]
+    target: Target, source: LoadSource, key: str, entries: Entries, pairs: Entries, wanted: set[str]
 ) -> LoadReport:
     """Accounts for every name on both sides. `pairs` has the entries that go into the model."""
     report = LoadReport(key)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from nn.checkpoint.errors import prefixed, printable, some
 from nn.checkpoint.extras import METADATA_KEY, Extras
-from nn.checkpoint.reader import Checkpoint
+from nn.checkpoint.reader import Checkpoint, parts_of
 
 
 def _size(count: float) -> str:
@@ -18,7 +18,7 @@ def _size(count: float) -> str:
 
 
 def listing(checkpoint: Checkpoint) -> Iterator[str]:
-    contents = checkpoint._contents
+    *_, contents = parts_of(checkpoint)
     with prefixed(checkpoint.path):
         extras = Extras.from_metadata(contents.metadata)
     infos = {name: checkpoint.info(name) for name in checkpoint}

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from nn.checkpoint.contents import join, no_such_key
 from nn.checkpoint.errors import CheckpointError, some
 from nn.checkpoint.problems import Problems
-from nn.checkpoint.source import Entries, Source, under
+from nn.checkpoint.source import Entries, LoadSource, under
 from nn.checkpoint.target import Target, ancestors
 
 Replacement = str | Callable[[re.Match[str]], str]
@@ -77,7 +77,7 @@ class Renamer:
         return ".".join([*kept, last])
 
 
-def choose_key(source: Source, key: str | None, renamer: Renamer, target: Target) -> str:
+def choose_key(source: LoadSource, key: str | None, renamer: Renamer, target: Target) -> str:
     """The given key, or else the one container in the file whose contents fit the model best."""
     if key is not None:
         if key and not under(source.entries, key):

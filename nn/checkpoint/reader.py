@@ -83,6 +83,11 @@ class Checkpoint(Mapping[str, np.ndarray]):
         self.close()
 
 
+def parts_of(checkpoint: Checkpoint) -> tuple[Contents, str, Contents]:
+    """All that the file holds, the key that was chosen, and what lies under that key."""
+    return checkpoint._whole, checkpoint._key, checkpoint._contents  # noqa: SLF001 (the one way past its interface)
+
+
 def read_checkpoint(path: PathLike, key: str | None = None) -> Checkpoint:
     """Opens a checkpoint as a lazy mapping of dotted names to arrays. No code from the file ever runs.
 

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from ag.backend import impl_of
 from nn.checkpoint.extras import METADATA_KEY, Extras, PayloadReference, TableReference
 from nn.checkpoint.reader import PathLike
 from nn.checkpoint.target import Target
-from nn.module import Module
-from nn.param import Buffer
-from nn.sparse.table_param import TableParam
+from nn.core.module import Module
+from nn.core.param import Buffer
+from nn.core.table_param import TableParam
 from storage.backend import drafting
 
 _PAYLOADS = "__payloads__"
@@ -48,7 +49,7 @@ def save(
         elif isinstance(slot, TableParam):
             extras.tables[name] = TableReference(slot.table.name, slot.table.version)
         else:
-            value, payload = slot._snapshot() if payloads else (slot.value, None)
+            value, payload = impl_of(slot).snapshot() if payloads else (slot.value, None)
             arrays[name] = _halved(value) if half and not isinstance(slot, Buffer) else value
             if payload is not None:
                 names = {key: f"{_PAYLOADS}.{name}.{key}" for key in payload.data}

@@ -10,7 +10,7 @@ from nn.checkpoint import limits
 from nn.checkpoint.contents import below, join
 from nn.checkpoint.errors import CheckpointError, prefixed
 from nn.checkpoint.extras import Extras, TableReference, damaged
-from nn.checkpoint.reader import Checkpoint
+from nn.checkpoint.reader import Checkpoint, parts_of
 from nn.checkpoint.tensors import InMemory, Tensor, Unreadable
 
 
@@ -32,7 +32,7 @@ Entries = dict[str, Entry]
 
 
 @dataclass
-class Source:
+class LoadSource:
     label: str
     entries: Entries
     groups: list[str] = field(default_factory=list)
@@ -44,17 +44,17 @@ def under(entries: Entries, key: str) -> Entries:
     return {rest: entry for name, entry in entries.items() if (rest := below(name, key)) is not None}
 
 
-def source_of(state: Mapping[str, Any]) -> Source:
+def source_of(state: Mapping[str, Any]) -> LoadSource:
     if isinstance(state, Checkpoint):
         with prefixed(state.path):
             return _from_file(state)
-    source = Source("the state dict", {}, covers_tables=False)
+    source = LoadSource("the state dict", {}, covers_tables=False)
     _add_mapping(source, state, "", 0)
     return source
 
 
-def _from_file(checkpoint: Checkpoint) -> Source:
-    contents = checkpoint._whole
+def _from_file(checkpoint: Checkpoint) -> LoadSource:
+    contents, key, chosen = parts_of(checkpoint)
     extras, tensors = Extras.from_metadata(contents.metadata), dict(contents.tensors)
     payloads = {}
     for name, saved in extras.payloads.items():
@@ -70,10 +70,10 @@ def _from_file(checkpoint: Checkpoint) -> Source:
         if name not in entries or alias in entries:
             raise damaged()
         entries[alias] = Entry(name, entries[name].value, entries[name].payload, spare=True)
-    return Source(str(checkpoint.path), under(entries, checkpoint._key), checkpoint._contents.groups)
+    return LoadSource(str(checkpoint.path), under(entries, key), chosen.groups)
 
 
-def _add_mapping(source: Source, state: Mapping[Any, Any], path: str, depth: int) -> None:
+def _add_mapping(source: LoadSource, state: Mapping[Any, Any], path: str, depth: int) -> None:
     if depth > limits.NESTING:
         raise CheckpointError(f"the state dict is nested more than the limit of {limits.NESTING} deep")
     for key, value in state.items():

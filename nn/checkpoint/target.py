@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from nn.module import Module
-from nn.param import Param
-from nn.sparse.table_param import TableParam
-from nn.tree import named_state, walk
+from nn.core.module import Module
+from nn.core.param import Param
+from nn.core.table_param import TableParam
+from nn.core.tree import named_state, walk
 
 
 def ancestors(name: str) -> Iterator[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ag.backend import impl_of
 from nn.checkpoint.elements import convertible
 from nn.checkpoint.errors import CheckpointError, some
 from nn.checkpoint.extras import TableReference
@@ -13,9 +14,9 @@ from nn.checkpoint.problems import Problems
 from nn.checkpoint.source import Entries, Entry, SavedPayload
 from nn.checkpoint.target import Target
 from nn.checkpoint.tensors import Tensor, Unreadable
-from nn.param import Param, load_value
-from nn.payload import Payload
-from nn.sparse.table_param import TableParam
+from nn.core.param import Param, load_value
+from nn.core.payload import Payload
+from nn.core.table_param import TableParam
 from storage import Table
 from storage.backend import rows_of
 
@@ -114,7 +115,9 @@ def plan(
             # A program that loads at its start, and is run again to resume, would lose its training.
             if not allow_changed_tables and (rule := rows_of(slot.table).rule):
                 cure = "load only into a new table, or pass allow_changed_tables=True to overwrite its rows"
-                problems.add("Stored tables", name, f"{slot._label} has been trained by {rule}; {cure}")
+                problems.add(
+                    "Stored tables", name, f"{impl_of(slot).label} has been trained by {rule}; {cure}"
+                )
         elif not allow_changed_tables:
             _check_reference(name, slot.table, entry.value, problems)
         if transfer is not None:
@@ -152,7 +155,7 @@ def _plan_dense(name: str, param: Param, entry: Entry, payloads: bool, problems:
     if not _fits(name, entry, param.dtype, param.shape, same_shape, problems):
         return None
     try:
-        param._check_writable()
+        impl_of(param).check_writable()
     except ValueError as error:
         problems.add("Cannot be written", name, str(error))
     return DenseTransfer(param, tensor, entry.payload if payloads else None)

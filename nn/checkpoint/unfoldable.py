@@ -13,7 +13,7 @@ from nn.checkpoint.problems import Problems
 from nn.checkpoint.source import Entries
 from nn.checkpoint.target import Target, ancestors
 from nn.checkpoint.tensors import Tensor
-from nn.sparse.table_param import TableParam
+from nn.core.table_param import TableParam
 
 _QUANTISED = "Quantised weights"
 _DEQUANTISE = (

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import storage
-from nn.training.team import SHARD_RECORD
+from nn.training.group import SHARD_RECORD
 from storage.backend import Record, records_of
 
 

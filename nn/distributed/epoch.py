@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ag.native import cell
+from ag.backend import impl_of
+from nn.core.param import Buffer
+from nn.core.param_impl import ParamImpl
+from nn.core.tree import impls
 from nn.distributed import gradients
-from nn.distributed.link import Link
-from nn.distributed.lookups import Meeting, open_shards
-from nn.param import Buffer, Param
+from nn.distributed.communicator import Communicator
+from nn.distributed.lookups import LookupExchange
+from nn.optim.optimizer import take_step
 from nn.training.epoch import Computed, Feed, Job, SyncEpoch
 from nn.training.position import Position, Result
 
@@ -30,14 +33,15 @@ class RanksEpoch(SyncEpoch):
     """Every decision rests on the reports of all ranks, so all make it alike."""
 
     def __init__(
-        self, job: Job, position: Position, feed: Feed, link: Link, buffers: Sequence[Buffer]
+        self, job: Job, position: Position, feed: Feed, communicator: Communicator, buffers: Sequence[Buffer]
     ) -> None:
         super().__init__(job, position, feed)
-        self._link, self._buffers, self._shards = link, buffers, open_shards(link)
-        self._entries = job.optimizer.parameters()
-        self._params = [entry for entry in self._entries if isinstance(entry, Param)]
-        meeting = Meeting(link, job.workers.count)
-        self._attended = meeting.attended if self._shards else contextlib.nullcontext
+        self._communicator, self._buffers = communicator, buffers
+        self._shards = [shard for shard in communicator.shards if shard.is_open]
+        self._entries = impls(job.optimizer.parameters())
+        self._params = [entry for entry in self._entries if isinstance(entry, ParamImpl)]
+        exchange = LookupExchange(communicator, job.workers.count)
+        self._participating = exchange.participating if self._shards else contextlib.nullcontext
         self._reports: list[_Report] = []
 
     @property
@@ -48,7 +52,7 @@ class RanksEpoch(SyncEpoch):
         return self.finished or any(report.stopping for report in self._reports)
 
     def _turn(self) -> None:
-        with self._attended():
+        with self._participating():
             super()._turn()
 
     def _deliver(self, computed: Sequence[Computed]) -> None:
@@ -58,12 +62,12 @@ class RanksEpoch(SyncEpoch):
         report = _Report(
             [result for result, _ in computed],
             gradients.dense_flags(self._params),
-            any(entry._rows for entry in self._entries),
+            any(entry.pending_rows for entry in self._entries),
             bool(effects),
             self.feed.finished,
             self.job.workers.stopping or self.position.steps + 1 >= self.last_step,
         )
-        self._reports = list(map(_Report._make, self._link.gather("ending a round", tuple(report))))
+        self._reports = list(map(_Report._make, self._communicator.gather("ending a round", tuple(report))))
         for report in self._reports:
             self._results += report.results
         if any(report.has_effects for report in self._reports):
@@ -77,31 +81,33 @@ class RanksEpoch(SyncEpoch):
                 self._buffers[k].replace_value(value)
 
         def advance(values: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
-            before = [buffer._cell.words[cell.CHANGES] for buffer in self._buffers]
+            before = [impl_of(buffer).version() for buffer in self._buffers]
             adopt(values)
             for effect in effects:
                 effect()
             changed = enumerate(self._buffers)
-            return {k: buffer.value for k, buffer in changed if buffer._cell.words[cell.CHANGES] != before[k]}
+            return {k: buffer.value for k, buffer in changed if impl_of(buffer).version() != before[k]}
 
-        adopt(self._link.relay("updating buffers", {}, advance))
+        adopt(self._communicator.relay("updating buffers", {}, advance))
 
     def _step(self, scale: float) -> None:
-        link, optimizer, tables = self._link, self.job.optimizer, None
+        communicator, optimizer, tables = self._communicator, self.job.optimizer, None
         results, self._results = self._results, []
-        gradients.add_dense(link, self._params, [report.dense for report in self._reports])
+        gradients.add_dense(communicator, self._params, [report.dense for report in self._reports])
         if any(report.has_rows for report in self._reports):
-            tables = gradients.check_tables(link, optimizer, gradients.send_rows(link, self._entries))
+            tables = gradients.check_tables(
+                communicator, optimizer, gradients.send_rows(communicator, self._entries)
+            )
         with self._between_commits:
             try:
-                optimizer._step(scale, tables)
+                take_step(optimizer, scale, tables)
             except (
                 FloatingPointError
             ):  # All ranks have the same dense gradients, so none has changed anything.
                 raise
             except BaseException:
                 for shard in self._shards:
-                    shard._torn = True
+                    shard.torn = True
                 raise
             self.position.advance(results, optimizer.steps)
             # Numbers have gaps once a rank has run out of its own batches.

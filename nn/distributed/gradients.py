@@ -6,29 +6,29 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ag.native import cell
+from ag.backend import cell
+from nn.core import row_kernels as kernels
+from nn.core.param_impl import ParamImpl
+from nn.core.row_gradients import RowGradient, merge
+from nn.core.table_param import TableImpl
+from nn.core.tree import Impl
 from nn.distributed import keys as wire
-from nn.distributed.link import Link
-from nn.native import rows as kernels
-from nn.native.step import add_power_sum
+from nn.distributed.communicator import Communicator
 from nn.optim import Optimizer
-from nn.param import Param
-from nn.sparse.gradient import RowGradient, merge
-from nn.sparse.table_param import TableParam
-from nn.tree import Entry
+from nn.optim.step_kernel import add_power_sum
 
 # Smaller gradients are copied into one buffer. For larger ones the copying costs more than a call of their own.
 _LARGE_BYTES = 256 << 10
 _FIELDS = 5
 
 
-def dense_flags(params: Sequence[Param]) -> bytes:
-    return bytes([param._cell.words[cell.HAS_GRADIENT] != 0 for param in params])
+def dense_flags(params: Sequence[ParamImpl]) -> bytes:
+    return bytes([param.cell.words[cell.HAS_GRADIENT] != 0 for param in params])
 
 
-def add_dense(link: Link, params: Sequence[Param], flags: Sequence[bytes]) -> None:
+def add_dense(communicator: Communicator, params: Sequence[ParamImpl], flags: Sequence[bytes]) -> None:
     """Gives all ranks the sum, for each Param that has a gradient on some rank. `flags` has each rank's."""
-    due = [param._cell for param, *given in zip(params, *flags, strict=True) if any(given)]
+    due = [param.cell for param, *given in zip(params, *flags, strict=True) if any(given)]
     if not due:
         return
     large, small = list[np.ndarray](), defaultdict[np.dtype, list[np.ndarray]](list)
@@ -38,7 +38,7 @@ def add_dense(link: Link, params: Sequence[Param], flags: Sequence[bytes]) -> No
             flat.fill(0)
         (large if flat.nbytes >= _LARGE_BYTES else small[flat.dtype]).append(flat)
     buffers = [np.concatenate(group) for group in small.values()]
-    link.add_up("adding up gradients", large + buffers)
+    communicator.add_up("adding up gradients", large + buffers)
     for buffer, group in zip(buffers, small.values(), strict=True):
         start = 0
         for flat in group:
@@ -54,48 +54,50 @@ def _is_finite(array: np.ndarray) -> bool:
     return kernels.all_finite[array.dtype](array.reshape(1, -1))
 
 
-def send_rows(link: Link, entries: Sequence[Entry]) -> list[tuple[TableParam, RowGradient]]:
+def send_rows(communicator: Communicator, entries: Sequence[Impl]) -> list[tuple[TableImpl, RowGradient]]:
     """Moves row gradients to their owners: one rank for a table's, all for those of a matrix in memory.
 
     Returns what this rank's tables now have.
     """
-    parcels: list[list[np.ndarray]] = [[] for _ in range(link.size)]
+    parcels: list[list[np.ndarray]] = [[] for _ in range(communicator.size)]
     for number, entry in enumerate(entries):
-        if (taken := entry._rows.take()) is None:
+        if (taken := entry.pending_rows.take()) is None:
             continue
         taken.finish()
         head, (keys, counts, rows) = np.array([number], np.int64), taken.gradient
-        if isinstance(entry, Param):
+        if isinstance(entry, ParamImpl):
             for parcel in parcels:
                 parcel += head, np.asarray(keys), head[:0], counts, rows
         else:
-            for parcel, (places, packed) in zip(parcels, wire.route(keys, link.size), strict=True):
+            for parcel, (places, packed) in zip(parcels, wire.route(keys, communicator.size), strict=True):
                 parcel += head, *packed, counts[places], rows.take(places, 0)
     parts = defaultdict(list)
-    for parcel in link.exchange("sending row gradients", parcels):
+    for parcel in communicator.exchange("sending row gradients", parcels):
         for start in range(0, len(parcel), _FIELDS):
             head, numbers, text, counts, rows = parcel[start : start + _FIELDS]
             if len(numbers):
                 entry, keys = entries[head.view(np.int64)[0]], wire.arrived(numbers, text)
-                width = entry.shape[1] if isinstance(entry, Param) else entry.table.dim
+                width = entry.shape[1] if isinstance(entry, ParamImpl) else entry.table.dim
                 rows = rows.view(entry.dtype).reshape(len(keys), width)
                 parts[entry].append(RowGradient(keys, counts.view(np.int64), rows))
     owned = []
     for entry, gradients in parts.items():
-        entry._rows.add(total := merge(gradients))
-        if isinstance(entry, TableParam):
+        entry.pending_rows.add(total := merge(gradients))
+        if isinstance(entry, TableImpl):
             owned.append((entry, total))
     return owned
 
 
-def check_tables(link: Link, optimizer: Optimizer, owned: Sequence[tuple[TableParam, RowGradient]]) -> float:
+def check_tables(
+    communicator: Communicator, optimizer: Optimizer, owned: Sequence[tuple[TableImpl, RowGradient]]
+) -> float:
     """Raises on all ranks if any has a row gradient that is not finite. Gives all tables' share of the norm."""
-    spoiled = [entry._label for entry, gradient in owned if not _is_finite(gradient.rows)]
+    non_finite = [entry.label for entry, gradient in owned if not _is_finite(gradient.rows)]
     share, p = 0.0, float(optimizer.norm_type)
     if optimizer.clip_grad_norm is not None:
         for _, gradient in owned:
             share = add_power_sum(share, gradient.rows, p)
-    labels, shares = zip(*link.gather("checking row gradients", (spoiled, share)), strict=True)
+    labels, shares = zip(*communicator.gather("checking row gradients", (non_finite, share)), strict=True)
     if any(labels):
         raise FloatingPointError(
             f"the gradient of {max(labels)[0]} is not finite, so no rank has taken this step"

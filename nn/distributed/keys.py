@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from nn.sparse.gradient import Keys
+from nn.core.row_gradients import KeyList
 
 _NO_TEXT = np.empty(0, np.uint8)
 
@@ -18,7 +18,7 @@ def decode(data: np.ndarray) -> str:
     return data.tobytes().decode("utf-8", "surrogatepass")
 
 
-def owners(keys: Keys, ranks: int) -> np.ndarray:
+def owners(keys: KeyList, ranks: int) -> np.ndarray:
     """Shards on disk depend on this, so it must never change.
 
     It mixes as MurmurHash3 does. With the hash that a store uses inside, a shard's keys would crowd together.
@@ -31,7 +31,7 @@ def owners(keys: Keys, ranks: int) -> np.ndarray:
     return ((x >> np.uint64(32)) * np.uint64(ranks) >> np.uint64(32)).view(np.int64)
 
 
-def route(keys: Keys, ranks: int) -> list[tuple[np.ndarray, list[np.ndarray]]]:
+def route(keys: KeyList, ranks: int) -> list[tuple[np.ndarray, list[np.ndarray]]]:
     """For each rank: where its keys are among `keys`, and those keys as two arrays for `arrived`."""
     owner = owners(keys, ranks)
     order = owner.astype(np.min_scalar_type(ranks)).argsort(kind="stable")  # Short integers get a radix sort.
@@ -39,7 +39,7 @@ def route(keys: Keys, ranks: int) -> list[tuple[np.ndarray, list[np.ndarray]]]:
     return [(order[start:end], _packed(keys, order[start:end])) for start, end in bounds]
 
 
-def _packed(keys: Keys, places: np.ndarray) -> list[np.ndarray]:
+def _packed(keys: KeyList, places: np.ndarray) -> list[np.ndarray]:
     """Integers and nothing, or the lengths of strings and their text. The text ends in a dot, so it is never empty."""
     if not isinstance(keys, list):
         return [keys[places], _NO_TEXT]
@@ -47,7 +47,7 @@ def _packed(keys: Keys, places: np.ndarray) -> list[np.ndarray]:
     return [np.fromiter(map(len, chosen), np.int64, len(chosen)), encode("".join(chosen) + ".")]
 
 
-def arrived(numbers: np.ndarray, data: np.ndarray) -> Keys:
+def arrived(numbers: np.ndarray, data: np.ndarray) -> KeyList:
     numbers = numbers.view(np.int64)
     if not len(data):
         return numbers

@@ -9,46 +9,31 @@ import contextlib
 import dataclasses
 import itertools
 import threading
-import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
+from ag.backend import Barrier
+from nn.core.row_gradients import KeyList, distinct
+from nn.core.table_param import TableImpl
 from nn.distributed import keys as wire
-from nn.distributed.link import Link
-from nn.native.barrier import Barrier
-from nn.sparse.gradient import Keys, distinct
-from nn.sparse.table_param import TableParam
+from nn.distributed.communicator import Communicator
 from storage.backend import rows_of
-
-if TYPE_CHECKING:
-    from nn.distributed.shard import Shard
 
 T = TypeVar("T")
 
 Fetched = tuple[np.ndarray, np.ndarray]  # Rows, and which of them are present.
 
-# All ranks open shards in one order, so a place in this list names the same store on all.
-_shards: defaultdict[Link, list["weakref.ref[Shard]"]] = defaultdict(list)
 _here = threading.local()
-
-
-def register(link: Link, shard: "Shard") -> int:
-    _shards[link].append(weakref.ref(shard))
-    return len(_shards[link]) - 1
-
-
-def open_shards(link: Link) -> list["Shard"]:
-    return [shard for reference in _shards[link] if (shard := reference()) is not None and not shard.closed]
 
 
 @dataclasses.dataclass
 class _Request:
     shard: int
-    entry: TableParam
-    keys: Keys
+    entry: TableImpl
+    keys: KeyList
     create: bool
     answer: Fetched | None = None
 
@@ -57,41 +42,41 @@ class _Abandoned(BaseException):
     """Ends a thread's work after another thread's error, which is the one to report."""
 
 
-def ask(link: Link, shard: int, entry: TableParam, keys: Keys, create: bool) -> Fetched:
-    meeting: Meeting | None = getattr(_here, "meeting", None)
-    if meeting is None or meeting.link is not link:
+def ask(communicator: Communicator, shard: int, entry: TableImpl, keys: KeyList, create: bool) -> Fetched:
+    exchange: LookupExchange | None = getattr(_here, "exchange", None)
+    if exchange is None or exchange.communicator is not communicator:
         raise RuntimeError(
-            f"the rows of {entry._label} are spread over the ranks, which must be ready to serve them. "
+            f"the rows of {entry.label} are spread over the ranks, which must be ready to serve them. "
             "Use the model in a Trainer that has comm=, or inside `with store.serving():` on all ranks"
         )
-    return meeting.ask(_Request(shard, entry, keys, create))
+    return exchange.ask(_Request(shard, entry, keys, create))
 
 
 def without_lookups(items: Iterator[T]) -> Iterator[T]:
     """A lookup while making a batch would wait for threads that are waiting for their own batch."""
     while True:
-        meeting, _here.meeting = getattr(_here, "meeting", None), None
+        exchange, _here.exchange = getattr(_here, "exchange", None), None
         try:
             item = next(items)
         except StopIteration:
             return
         finally:
-            _here.meeting = meeting
+            _here.exchange = exchange
         yield item
 
 
-class Meeting:
-    """Each of `threads` threads, on every rank, runs its work inside `attended`. That can be done many times."""
+class LookupExchange:
+    """Each of `threads` threads, on every rank, runs its work inside `participating`. That can be done many times."""
 
-    def __init__(self, link: Link, threads: int) -> None:
-        self.link, self._barrier = link, Barrier(threads)
+    def __init__(self, communicator: Communicator, threads: int) -> None:
+        self.communicator, self._barrier = communicator, Barrier(threads)
         self._requests: list[_Request] = []
         self._failed = self._broken = self._over = False
 
     @contextlib.contextmanager
-    def attended(self) -> Iterator[None]:
+    def participating(self) -> Iterator[None]:
         """After an exception in one thread, the others leave this quietly, with their work undone."""
-        outer, _here.meeting = getattr(_here, "meeting", None), self
+        outer, _here.exchange = getattr(_here, "exchange", None), self
         try:
             yield
             self._wait()
@@ -105,7 +90,7 @@ class Meeting:
                 self._barrier.wait(self._exchange)
             raise
         finally:
-            _here.meeting = outer
+            _here.exchange = outer
 
     def ask(self, request: _Request) -> Fetched:
         self._requests.append(request)
@@ -126,11 +111,15 @@ class Meeting:
         alike = defaultdict(list)
         for request in requests:
             alike[request.entry, request.create, type(request.keys)].append(request)
-        orders = [_Order(group, self.link.size) for group in alike.values()]
-        parcels = [[part for order in orders for part in order.parcel(r)] for r in range(self.link.size)]
-        asked = self.link.exchange("asking for rows", parcels if orders else [])
+        orders = [_Order(group, self.communicator.size) for group in alike.values()]
+        parcels = [
+            [part for order in orders for part in order.parcel(r)] for r in range(self.communicator.size)
+        ]
+        asked = self.communicator.exchange("asking for rows", parcels if orders else [])
         if asked:
-            answers = self.link.exchange("answering with rows", [self._serve(parcel) for parcel in asked])
+            answers = self.communicator.exchange(
+                "answering with rows", [self._serve(parcel) for parcel in asked]
+            )
             for k, order in enumerate(orders):
                 order.answer([parcel[2 * k : 2 * k + 2] for parcel in answers])
         self._over, self._broken = not asked, False
@@ -140,7 +129,7 @@ class Meeting:
         for start in range(0, len(parcel), 4):
             head, name, numbers, text = parcel[start : start + 4]
             number, create = head.view(np.int64).tolist()
-            shard = _shards[self.link][number]()
+            shard = self.communicator.shards[number].store()
             if shard is None:
                 raise RuntimeError("another rank asked for rows of a store that this rank has dropped")
             rows = rows_of(shard.table(wire.decode(name)))
@@ -159,7 +148,7 @@ class _Order:
             joined = list(itertools.chain(*parts)) if isinstance(keys, list) else np.concatenate(parts)
             keys, _, self._places = distinct(joined)
         self._count, self._routes = len(keys), wire.route(keys, ranks)
-        name = wire.encode(first.entry.name)
+        name = wire.encode(first.entry.table.name)
         self._head: list[np.ndarray] = [np.array([first.shard, first.create], np.int64), name]
 
     def parcel(self, rank: int) -> list[np.ndarray]:

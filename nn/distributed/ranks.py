@@ -1,4 +1,4 @@
-"""The ranks of a communicator, as a Trainer's team."""
+"""The ranks of a communicator, as a Trainer's group."""
 
 import contextlib
 import hashlib
@@ -10,22 +10,22 @@ from typing import Any, TypeVar
 import numpy as np
 
 import storage
-from nn import tree
+from ag.backend import impl_of
+from nn.core import tree
+from nn.core.module import Module
+from nn.core.param import Buffer, Param
+from nn.core.tree import Entry
 from nn.distributed.checkpoints import shard_path
+from nn.distributed.communicator import communicator_of, known_to_all
 from nn.distributed.epoch import RanksEpoch
 from nn.distributed.interrupts import noting_ctrl_c
-from nn.distributed.link import known_to_all, link_of
-from nn.distributed.lookups import Meeting, without_lookups
-from nn.distributed.shard import Shard
-from nn.module import Module
+from nn.distributed.lookups import LookupExchange, without_lookups
 from nn.optim import Optimizer
-from nn.param import Buffer, Param
+from nn.training.data import Data, of_epoch
 from nn.training.epoch import Epoch, Feed, Job, numbered
+from nn.training.group import ProcessGroup
 from nn.training.position import Position
-from nn.training.team import Team
-from nn.training.trainer import Data, of_epoch
 from nn.training.workers import Workers
-from nn.tree import Entry
 from storage.backend import rows_of
 
 T = TypeVar("T")
@@ -47,23 +47,23 @@ class Own:
         return iter(of_epoch(self._batches, 0))
 
 
-class Ranks(Team):
+class Ranks(ProcessGroup):
     def __init__(self, comm: Any, mode: str, store: storage.Store | None) -> None:
-        self._link = link_of(comm)
+        self._communicator = communicator_of(comm)
         if mode != "sync":
             raise ValueError("ranks take each step together, so with comm= the mode must be 'sync'")
         if store is not None and not self._is_shard(store):
             raise ValueError(f"with comm=, open the store as nn.distributed.Shard(path, comm); got {store!r}")
-        self._store, self.leads = store, self._link.rank == 0
+        self._store, self.leads = store, self._communicator.rank == 0
         self._buffers: list[Buffer] = []
 
     def _is_shard(self, store: storage.Store) -> bool:
-        return isinstance(store, Shard) and store._link is self._link
+        return any(shard.store() is store for shard in self._communicator.shards)
 
     @contextlib.contextmanager
     def working(self, stop: Callable[[], None] | None) -> Iterator[None]:
         noting = noting_ctrl_c(stop) if stop else contextlib.nullcontext(list[int]())
-        with self._link.together("leaving the Trainer"), noting as noted:
+        with self._communicator.together("leaving the Trainer"), noting as noted:
             yield
             if self.any(bool(noted)):
                 raise known_to_all(KeyboardInterrupt())
@@ -73,7 +73,7 @@ class Ranks(Team):
         for entry in trained:
             if not isinstance(entry, Param) and entry.requires_grad and not self._is_shard(entry.table.store):
                 raise ValueError(
-                    f"{entry._label} would be trained differently on each rank. "
+                    f"{impl_of(entry).label} would be trained differently on each rank. "
                     "Open its store as nn.distributed.Shard(path, comm), or freeze it"
                 )
         others = [(f"the optimizer's Param {k}", entry) for k, entry in enumerate(trained)]
@@ -84,10 +84,10 @@ class Ranks(Team):
         facts = [f"{name}={value}" for name, value in settings.items()]
         facts += [_describe(path, entry, order.get(entry)) for path, entry in named]
         self._check_alike([*facts, f"the optimizer {type(optimizer).__name__}"])
-        digests = self._link.gather("comparing weights", list(map(_digest, params)))
+        digests = self._communicator.gather("comparing weights", list(map(_digest, params)))
         for param, *found in zip(params, *digests, strict=True):
             if len(set(found)) > 1:
-                value, payload = self._link.broadcast("sharing weights", param._snapshot())
+                value, payload = self._communicator.broadcast("sharing weights", impl_of(param).snapshot())
                 if not self.leads:
                     param.replace_value(value)
                     param.set_payload(payload)
@@ -97,43 +97,44 @@ class Ranks(Team):
         for ours, theirs in itertools.zip_longest(facts, leaders, fillvalue="nothing"):
             if ours != theirs:
                 raise ValueError(
-                    f"all ranks must train alike, but rank {self._link.rank} has {ours} where rank 0 has {theirs}"
+                    f"all ranks must train alike, but rank {self._communicator.rank} has {ours} "
+                    f"where rank 0 has {theirs}"
                 )
 
     def any(self, flag: bool) -> bool:
-        return any(self._link.gather("deciding whether to go on", flag))
+        return any(self._communicator.gather("deciding whether to go on", flag))
 
     def from_leader(self, value: T) -> T:
-        return self._link.broadcast("hearing from rank 0", value)
+        return self._communicator.broadcast("hearing from rank 0", value)
 
     def own_part(self, place: Path) -> Path | None:
         if self._store is None:
             return place if self.leads else None
         if place.parent.is_dir():
             place.mkdir(exist_ok=True)
-        return shard_path(place, self._link.rank)
+        return shard_path(place, self._communicator.rank)
 
     def epoch(self, job: Job, position: Position, batches: Iterable[Any]) -> Epoch:
         feed = self._feed(batches, position.batch, job.workers.count)
-        return RanksEpoch(job, position, feed, self._link, self._buffers)
+        return RanksEpoch(job, position, feed, self._communicator, self._buffers)
 
     def map(self, workers: Workers, function: Callable[..., T], batches: Iterable[Any]) -> list[T]:
         feed, results = self._feed(batches, 0, 1), dict[int, T]()
-        meeting = Meeting(self._link, workers.count)
+        exchange = LookupExchange(self._communicator, workers.count)
 
         def work() -> None:
-            with meeting.attended():
+            with exchange.participating():
                 feed.drain(workers, function, results)
 
         workers.run(work)
-        gathered = self._link.gather("ending an evaluation", list(results.items()))
+        gathered = self._communicator.gather("ending an evaluation", list(results.items()))
         return [result for _, result in sorted(itertools.chain(*gathered))]
 
     def _feed(self, batches: Iterable[Any], start: int, run: int) -> Feed:
         """Ranks take `run` batches each in turn, so that going through the ranks keeps the batches' order."""
-        rank, size = self._link.rank, self._link.size
+        rank, size = self._communicator.rank, self._communicator.size
         if isinstance(batches, Own):
-            own = numbered(of_epoch(batches._batches, 0), -(-start // size))
+            own = numbered(of_epoch(batches._batches, 0), -(-start // size))  # noqa: SLF001 (its helper)
             share = ((number * size + rank, batch) for number, batch in own)
             return Feed(without_lookups(share))
         return Feed(without_lookups(numbered(batches, start, lambda k: (k - start) // run % size == rank)))
@@ -141,16 +142,16 @@ class Ranks(Team):
 
 def _describe(path: str, entry: Entry, number: int | None) -> str:
     if isinstance(entry, Param):
-        form = str(entry._plan.spec)
+        form = str(impl_of(entry).plan.spec)
     else:
         settings = vars(rows_of(entry.table).settings)  # A shard without rows has no type of key yet.
-        form = f"{entry._label} with {', '.join(f'{k}={x!r}' for k, x in settings.items() if k != 'keys')}"
+        form = f"{impl_of(entry).label} with {', '.join(f'{k}={x!r}' for k, x in settings.items() if k != 'keys')}"
     role = f"trained as number {number}" if entry.requires_grad and number is not None else "fixed"
     return f"{path} ({form}, {role})"
 
 
 def _digest(param: Param) -> bytes:
-    value, payload = param._snapshot()
+    value, payload = impl_of(param).snapshot()
     digest = hashlib.sha256(repr(payload and payload[:2]).encode())
     for array in (value, *(payload.data.values() if payload else ())):
         digest.update(np.ascontiguousarray(array).data)

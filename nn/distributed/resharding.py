@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 import storage
+from nn.core.row_gradients import KeyList
 from nn.distributed import checkpoints
 from nn.distributed.checkpoints import Stamp, as_folder, shard_path
 from nn.distributed.keys import owners
-from nn.sparse.gradient import Keys
-from nn.training.team import SHARD_RECORD
+from nn.training.group import SHARD_RECORD
 from storage.backend import copy_table, drafting, records_of
 
 _CACHE_BYTES = 256 << 20  # For all the new stores together.
@@ -94,7 +94,7 @@ def _copy(sources: Sequence[storage.Store], targets: Sequence[storage.Store], dr
     with storage.Store(draft.with_name("not owned"), cache_bytes=16 << 20) as not_owned:
         for rank, source in enumerate(sources):
 
-            def destination(keys: Keys, rank: int = rank) -> np.ndarray:
+            def destination(keys: KeyList, rank: int = rank) -> np.ndarray:
                 return np.where(owners(keys, len(sources)) == rank, owners(keys, len(targets)), len(targets))
 
             for name in source.tables():

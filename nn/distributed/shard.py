@@ -10,9 +10,8 @@ from typing import Any
 import storage
 from nn.distributed import checkpoints, lookups
 from nn.distributed.checkpoints import Stamp
-from nn.distributed.link import known_to_all, link_of
-from nn.sparse import sources
-from storage.backend import records_of
+from nn.distributed.communicator import OpenedShard, communicator_of, known_to_all
+from storage.backend import records_of, session_of
 
 
 class Shard(storage.Store):
@@ -28,18 +27,18 @@ class Shard(storage.Store):
     def __init__(
         self, path: str | os.PathLike[str], comm: Any, *, readonly: bool = False, cache_bytes: int = 256 << 20
     ) -> None:
-        link = self._link = link_of(comm)
-        self._torn = False  # Whether a step failed after other ranks may have taken it.
-        with contextlib.ExitStack() as undo, link.together("opening shards"):
+        communicator = self._communicator = communicator_of(comm)
+        self._opened = OpenedShard(self)
+        with contextlib.ExitStack() as undo, communicator.together("opening shards"):
             folder = checkpoints.as_folder(path)
             if checkpoints.is_store(folder):
                 raise storage.StoreError(
                     f"{folder} is one store; make shards of it: "
-                    f"python -m nn.distributed split {folder} NEW --ranks {link.size}"
+                    f"python -m nn.distributed split {folder} NEW --ranks {communicator.size}"
                 )
-            own = checkpoints.shard_path(folder, link.rank)
+            own = checkpoints.shard_path(folder, communicator.rank)
             commit = checkpoints.last_whole_commit(
-                folder, link.gather("finding shards", checkpoints.peek(own))
+                folder, communicator.gather("finding shards", checkpoints.peek(own))
             )
             super().__init__(own, readonly=readonly, cache_bytes=cache_bytes)
             undo.push(self._discard_after_error)
@@ -48,14 +47,14 @@ class Shard(storage.Store):
             records_of(self).keep_previous = True
             if not commit:
                 self.commit()  # An empty one, so that a shard that is lost later is not taken for a new one.
-        self._number = lookups.register(link, self)
-        sources.routers[self] = functools.partial(lookups.ask, link, self._number)
+        session_of(self).router = functools.partial(lookups.ask, communicator, len(communicator.shards))
+        communicator.shards.append(self._opened)
 
     def commit(self) -> None:
         """Commits all shards. If a rank dies meanwhile, the next opening finds this commit or the last, whole."""
-        link = self._link
-        with link.together("finishing a commit"):
-            offers = link.gather("committing", (checkpoints.new_commit(), self._torn))
+        communicator = self._communicator
+        with communicator.together("finishing a commit"):
+            offers = communicator.gather("committing", (checkpoints.new_commit(), self._opened.torn))
             if any(torn for _, torn in offers):
                 raise known_to_all(
                     storage.StoreError(
@@ -64,10 +63,10 @@ class Shard(storage.Store):
                     )
                 )
             self._session.check_writable("commit")
-            Stamp(link.rank, link.size, offers[0][0], self._last_commit).write(self)
-            self._torn = True
+            Stamp(communicator.rank, communicator.size, offers[0][0], self._last_commit).write(self)
+            self._opened.torn = True
             super().commit()
-        self._torn, self._last_commit = False, offers[0][0]
+        self._opened.torn, self._last_commit = False, offers[0][0]
 
     def compact(self) -> None:
         """Commits all shards, and reclaims the space of dead rows in each. It is collective."""
@@ -77,7 +76,7 @@ class Shard(storage.Store):
     def close(self) -> None:
         if not self.closed:
             if self.readonly:
-                self._link.meet("closing shards")
+                self._communicator.meet("closing shards")
             else:
                 self.commit()
             self._session.close(commit=False)
@@ -88,7 +87,10 @@ class Shard(storage.Store):
 
         Ranks may look up different keys, or none. Each serves its rows until all have left the block.
         """
-        with self._link.together("serving rows"), lookups.Meeting(self._link, 1).attended():
+        with (
+            self._communicator.together("serving rows"),
+            lookups.LookupExchange(self._communicator, 1).participating(),
+        ):
             yield
 
     def _discard_after_error(self, kind: type[BaseException] | None, *error: object) -> None:
@@ -100,7 +102,7 @@ class Shard(storage.Store):
     ) -> None:
         super().__exit__(kind, error, traceback)
         if error is not None:
-            self._link.tell(error)
+            self._communicator.tell(error)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError(

@@ -4,7 +4,7 @@ from typing import Literal, TypeVar
 
 import ag
 from ag import Node, Operand
-from nn.module import Module
+from nn.core.module import Module
 
 T = TypeVar("T")
 

@@ -7,13 +7,11 @@ from numpy.typing import DTypeLike
 
 import ag
 from ag import Node, Operand
-from ag.operands import as_nodes
-from ag.ops.attention import additive_mask, attend
-from ag.ops.random import check_probability
+from ag.backend import additive_mask, as_nodes, attend, check_probability
 from nn import init
+from nn.core.module import Module
+from nn.core.param import Param
 from nn.layers.linear import Linear
-from nn.module import Module
-from nn.param import Param
 
 
 class MultiheadAttention(Module):

@@ -8,8 +8,8 @@ from numpy.typing import DTypeLike
 import ag
 from ag import Node, Operand
 from nn import init
-from nn.module import Module
-from nn.param import Param
+from nn.core.module import Module
+from nn.core.param import Param
 
 
 class Bilinear(Module):

@@ -8,11 +8,10 @@ from numpy.typing import DTypeLike
 
 import ag
 from ag import Node, Operand
-from ag.ops.convolution import check_padding, margins
-from ag.ops.windows import Sizes, per_axis
+from ag.backend import Sizes, check_padding, margins, per_axis
 from nn import init
-from nn.module import Module
-from nn.param import Param
+from nn.core.module import Module
+from nn.core.param import Param
 
 PaddingMode = Literal["zeros", "reflect", "replicate", "circular"]
 _PADDING_MODES = get_args(PaddingMode)

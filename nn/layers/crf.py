@@ -6,11 +6,10 @@ import numpy as np
 import numpy.typing as npt
 
 from ag import Node, Operand
-from ag.operands import as_nodes
-from ag.ops.crf import crf_log_likelihood, viterbi
+from ag.backend import as_nodes, crf_log_likelihood, viterbi
 from nn import init
-from nn.module import Module
-from nn.param import Param
+from nn.core.module import Module
+from nn.core.param import Param
 
 
 class CRF(Module):

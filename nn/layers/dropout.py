@@ -2,8 +2,8 @@
 
 import ag
 from ag import Node, Operand
-from ag.ops.random import check_probability
-from nn.module import Module
+from ag.backend import check_probability
+from nn.core.module import Module
 
 
 class Dropout(Module):

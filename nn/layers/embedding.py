@@ -7,15 +7,15 @@ import numpy as np
 import numpy.typing as npt
 
 import storage
-from ag import Graph, Node, Operand
-from ag.operands import graph_of
+from ag import Node, Operand
+from ag.backend import impl_of, recorder_among
 from nn import init
 from nn.attachment import warn_if_left_unattached
-from nn.module import Module
-from nn.param import Param
+from nn.core.module import Module
+from nn.core.param import Param
+from nn.core.table_param import TableParam
 from nn.sparse.lookup import MODES, look_up, look_up_bags
 from nn.sparse.sources import ParamRows, TableRows
-from nn.sparse.table_param import TableParam
 
 Mode = Literal["sum", "mean", "max"]
 
@@ -37,7 +37,7 @@ class _InMemory(Module):
         if padding_idx is not None:
             value[padding_idx] = 0
         self.weight = Param(value, kind="weight")
-        self.weight._by_rows = True
+        impl_of(self.weight).by_rows = True
 
     def _set_padding(self, index: int | None, rows: int) -> None:
         if index is not None and not -rows <= index < rows:
@@ -58,7 +58,7 @@ class _InMemory(Module):
             )
         layer = cls(0, 0, **options)
         layer._set_padding(padding_idx, weight.shape[0])
-        layer.weight, weight._by_rows = weight, True
+        layer.weight, impl_of(weight).by_rows = weight, True
         return layer
 
     @property
@@ -133,11 +133,11 @@ class _Stored(Module):
     def embedding_dim(self) -> int:
         return self.table.dim
 
-    def _source(self, graph: Graph) -> TableRows:
-        if not (graph.training or self._served):
+    def _source(self, training: bool) -> TableRows:
+        if not (training or self._served):
             self._served = True
             warn_if_left_unattached(self.weight)
-        return TableRows(self.weight, graph.training)
+        return TableRows(self.weight, training)
 
 
 class StoredEmbedding(_Stored):
@@ -147,7 +147,7 @@ class StoredEmbedding(_Stored):
     """
 
     def forward(self, keys: Operand) -> Node:
-        source = self._source(graph_of("StoredEmbedding", keys))
+        source = self._source(recorder_among("StoredEmbedding", keys).training)
         return look_up("StoredEmbedding", source, keys)
 
 
@@ -167,7 +167,7 @@ class StoredEmbeddingBag(_Stored):
         self, keys: Operand, offsets: Operand | None = None, per_sample_weights: Operand | None = None
     ) -> Node:
         name = "StoredEmbeddingBag"
-        source = self._source(graph_of(name, keys, offsets, per_sample_weights))
+        source = self._source(recorder_among(name, keys, offsets, per_sample_weights).training)
         return look_up_bags(
             name, source, self.mode, self.include_last_offset, keys, offsets, per_sample_weights
         )

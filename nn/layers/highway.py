@@ -7,8 +7,8 @@ from numpy.typing import DTypeLike
 
 import ag
 from ag import Node, Operand
+from nn.core.module import Module
 from nn.layers.linear import Linear
-from nn.module import Module
 
 
 class Highway(Module):

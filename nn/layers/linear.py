@@ -8,8 +8,8 @@ import numpy.typing as npt
 import ag
 from ag import Node, Operand
 from nn import init
-from nn.module import Module
-from nn.param import Param
+from nn.core.module import Module
+from nn.core.param import Param
 
 
 class Linear(Module):

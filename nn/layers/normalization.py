@@ -8,13 +8,10 @@ from numpy.typing import DTypeLike
 
 import ag
 from ag import Node, Operand
-from ag.host import effect
-from ag.operands import as_nodes
-from ag.ops.normalization import as_shape, normalize_batch
-from ag.ops.windows import Sizes
+from ag.backend import Sizes, as_nodes, as_shape, effect, normalize_batch
 from nn import init
-from nn.module import Module
-from nn.param import Buffer, Param
+from nn.core.module import Module
+from nn.core.param import Buffer, Param
 
 
 def _affine(shape: Sizes, weight: bool, bias: bool, dtype: DTypeLike) -> tuple[Param | None, Param | None]:

@@ -2,9 +2,8 @@
 
 import ag
 from ag import Node, Operand
-from ag.ops.pooling import OutputSizes
-from ag.ops.windows import Sizes
-from nn.module import Module
+from ag.backend import OutputSizes, Sizes
+from nn.core.module import Module
 
 
 class _MaxPool(Module):

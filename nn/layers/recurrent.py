@@ -8,12 +8,10 @@ import numpy.typing as npt
 
 import ag
 from ag import Node, Operand
-from ag.operands import as_nodes
-from ag.ops.random import check_probability
-from ag.ops.recurrent import GATES, recurrence
+from ag.backend import GATES, as_nodes, check_probability, recurrence
 from nn import init
-from nn.module import Module
-from nn.param import Param
+from nn.core.module import Module
+from nn.core.param import Param
 
 Nonlinearity = Literal["tanh", "relu"]
 _NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from ag import Node, Operand
-from nn.module import Module
+from nn.core.module import Module
 
 Layer = Callable[..., Any]
 

@@ -8,12 +8,12 @@ from numpy.typing import DTypeLike
 
 import ag
 from ag import Node, Operand
-from ag.operands import as_nodes
+from ag.backend import as_nodes
+from nn.core.module import Module
 from nn.layers.attention import MultiheadAttention
 from nn.layers.dropout import Dropout
 from nn.layers.linear import Linear
 from nn.layers.normalization import LayerNorm
-from nn.module import Module
 
 _ACTIVATIONS: dict[str, Callable[[Node], Node]] = {"relu": ag.relu, "gelu": ag.gelu}
 

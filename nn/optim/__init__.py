@@ -1,7 +1,7 @@
 """Optimizers. Each rule is written once, and serves dense Params and the rows of tables."""
 
-from ag.habits import module_getattr
-from nn import habits
+from ag.backend import module_getattr
+from nn.core import hints
 from nn.optim import schedules
 from nn.optim.constraints import Clamp, MaxNorm, UnitNorm
 from nn.optim.optimizer import Combined, Optimizer
@@ -25,4 +25,4 @@ __all__ = [
     "schedules",
 ]
 
-globals()["__getattr__"] = module_getattr(__name__, habits.OPTIM)
+globals()["__getattr__"] = module_getattr(__name__, hints.OPTIM)

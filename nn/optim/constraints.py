@@ -6,7 +6,7 @@ A row is one index of the first axis: an embedding, or the weights of one output
 import math
 from dataclasses import dataclass
 
-from nn.native import rule
+from nn.optim import rule_kernel as rule
 
 
 class Constraint:
@@ -53,3 +53,8 @@ class UnitNorm(Constraint):
     @property
     def _settings(self) -> tuple[float, float, float]:
         return rule.UNIT_NORM, 0, 1
+
+
+def settings_of(constraint: Constraint) -> tuple[float, ...]:
+    """The constraint as a rule's kernel reads it."""
+    return constraint._settings  # noqa: SLF001 (pickles hold it under this name)

@@ -8,22 +8,21 @@ from typing import Any, ClassVar, NoReturn, TypedDict
 
 import numpy as np
 
-from ag.habits import explain_in_class
-from ag.native.critical import critical
-from ag.parameter import Trainable
-from nn import habits
-from nn.guards import ModuleGuard
-from nn.module import Module
-from nn.native.step import ANY_NUMBER
+from ag.backend import Trainable, critical, explain_in_class, impl_of
+from nn.core import hints
+from nn.core.guards import ModuleGuard
+from nn.core.module import Module
+from nn.core.param import Buffer, Param, restore_payload
+from nn.core.payload import Payload
+from nn.core.tree import Entry
 from nn.optim.constraints import Constraint
 from nn.optim.rule import Rule
 from nn.optim.schedules import Setting, value_of
+from nn.optim.step_kernel import ANY_NUMBER
 from nn.optim.stepper import Settings, Stepper
-from nn.param import Buffer, Param, restore_payload
-from nn.payload import Payload
-from nn.tree import Entry
 
 Params = Module | Entry | Iterable[Module | Entry]
+Group = tuple[Rule, list[Module | Entry]]
 
 
 _WASTED = (
@@ -129,7 +128,7 @@ class Optimizer:
 
     def parameters(self) -> list[Entry]:
         """The Params and tables that it steps."""
-        return list(self._stepper().owners)
+        return list(self._stepper().handles)
 
     def state_dict(self) -> dict[str, Any]:
         """The counts of steps and epochs, and each dense Param's payload by its position in `parameters()`.
@@ -146,8 +145,8 @@ class Optimizer:
             raise ValueError(
                 f"expected the keys 'steps', 'epoch' and 'state' of state_dict(), got {list(state_dict)}"
             )
-        owners, state = self._stepper().owners, state_dict["state"]
-        params = {k: entry for k, entry in enumerate(owners) if isinstance(entry, Param)}
+        stepper, state = self._stepper(), state_dict["state"]
+        params = {k: entry for k, entry in enumerate(stepper.handles) if isinstance(entry, Param)}
         if set(params) != set(state):
             raise ValueError(
                 f"the state is for {len(state)} Params, but the optimizer has {len(params)}, or others"
@@ -155,10 +154,11 @@ class Optimizer:
         steps, epoch = operator.index(state_dict["steps"]), operator.index(state_dict["epoch"])
         payloads = {k: state[k] and Payload(**state[k]) for k in params}
         for k, param in params.items():
-            param._check_writable()
-            trial = Param(param.value, name=param.name or param._path)
+            impl = impl_of(param)
+            impl.check_writable()
+            trial = Param(param.value, name=impl.name or impl.path)
             trial.set_payload(payloads[k])
-            owners[param][0].prepare(trial, param._by_rows)
+            stepper.owners[impl][0].prepare(impl_of(trial), impl.by_rows)
         with critical:
             for k, param in params.items():
                 restore_payload(param, payloads[k])
@@ -166,7 +166,9 @@ class Optimizer:
 
     def __repr__(self) -> str:
         settings = "".join(
-            f", {name}={getattr(self, name)}" for name in Rule(self).settings if name[0] != "_"
+            f", {name}={getattr(self, name)}"
+            for name in Rule(self, self._range_of).settings
+            if name[0] != "_"
         )
         return f"{type(self).__name__}({len(self.parameters())} Params{settings})"
 
@@ -180,9 +182,15 @@ class Optimizer:
         vars(self).update(state)
         self._start(vars(self).pop("steps"))
 
-    def _parts(self) -> list["Optimizer"]:
-        """The optimizers whose rules a step applies."""
-        return [self]
+    def _range_of(self, name: str) -> tuple[float, float]:
+        return self._ranges.get(name, self._usual_range)
+
+    def _groups(self) -> list[Group]:
+        """Each rule that a step applies, with what it was given."""
+        # With a new rule every payload is checked and copied, which freezing a layer should not cause.
+        if self._rule is None or not self._rule.is_current():
+            self._rule = Rule(self, self._range_of)
+        return [(self._rule, self._sources)]
 
     def _start(self, steps: int) -> None:
         self._counter = np.array([steps], np.int64)
@@ -190,27 +198,17 @@ class Optimizer:
         self._replan()
 
     def _replan(self) -> Stepper:
-        parts = self._parts()
+        groups = self._groups()
         guard = ModuleGuard(
-            source for part in parts for source in part._sources if isinstance(source, Module)
+            source for _, sources in groups for source in sources if isinstance(source, Module)
         )
-        stepper = Stepper([(part._current_rule(), part._entries()) for part in parts], self._counter)
+        stepper = Stepper([(rule, _entries(sources)) for rule, sources in groups], self._counter)
         self._plan = stepper, guard
         return stepper
 
-    def _current_rule(self) -> Rule:
-        """With a new rule every payload is checked and copied, which freezing a layer should not cause."""
-        if self._rule is None or not self._rule.is_current():
-            self._rule = Rule(self)
-        return self._rule
-
-    def _entries(self) -> list[Entry]:
-        groups = (source.parameters() if isinstance(source, Module) else [source] for source in self._sources)
-        return list(dict.fromkeys(entry for group in groups for entry in group))
-
     def _stepper(self) -> Stepper:
         stepper, guard = self._plan
-        return stepper if stepper.generation == Trainable._generation and guard.holds() else self._replan()
+        return stepper if stepper.generation == Trainable.generation and guard.holds() else self._replan()
 
     def _settings(self, stepper: Stepper) -> tuple[Stepper, Settings]:
         limits = self.clip_grad_value, self.clip_grad_norm, self.norm_type
@@ -240,7 +238,6 @@ class Optimizer:
         return float(limit)
 
     def _step(self, scale: float, tables: float | None = None) -> None:
-        """A step on the gradients times `scale`. For `tables`, see `Stepper.step`."""
         norm = None
         while norm is None:
             stepper, settings = self._settings(self._stepper())
@@ -249,7 +246,7 @@ class Optimizer:
             self.grad_norm = norm
 
 
-explain_in_class(Optimizer, habits.OPTIMIZER)
+explain_in_class(Optimizer, hints.OPTIMIZER)
 
 
 class Combined(Optimizer):
@@ -288,14 +285,24 @@ class Combined(Optimizer):
 
     @lr.setter
     def lr(self, lr: Setting) -> None:
-        for part in self._parts():
+        for part in self.optimizers:
             part.lr = lr  # type: ignore[attr-defined]
 
-    def _parts(self) -> list[Optimizer]:
-        return [part for optimizer in self.optimizers for part in optimizer._parts()]
+    def _groups(self) -> list[Group]:
+        return [group for part in self.optimizers for group in part._groups()]  # noqa: SLF001 (of its own class)
 
     def __repr__(self) -> str:
         return f"Combined({', '.join(map(repr, self.optimizers))})"
+
+
+def take_step(optimizer: Optimizer, scale: float, tables: float | None = None) -> None:
+    """A step on the gradients times `scale`, as a Trainer takes it. For `tables`, see `Stepper.step`."""
+    optimizer._step(scale, tables)  # noqa: SLF001 (the one way past its public interface)
+
+
+def _entries(sources: list[Module | Entry]) -> list[Entry]:
+    groups = (source.parameters() if isinstance(source, Module) else [source] for source in sources)
+    return list(dict.fromkeys(entry for group in groups for entry in group))
 
 
 def _listed(params: Any) -> list[Module | Entry]:

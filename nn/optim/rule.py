@@ -5,24 +5,22 @@ import inspect
 import itertools
 import math
 import operator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from ag.native.numba_internals import CompileError
-from ag.native.specialize import frozen
-from nn.native import state, step
-from nn.native.rule import is_builtin, rule_kernel
-from nn.optim.constraints import Constraint
+from ag.backend import CompileError, frozen
+from nn.core import state
+from nn.core.param_impl import ParamImpl
+from nn.core.payload import Payload
+from nn.core.row_gradients import RowGradient
+from nn.core.table_param import TableImpl
+from nn.optim import step_kernel as step
+from nn.optim.constraints import Constraint, settings_of
+from nn.optim.rule_kernel import is_builtin, rule_kernel
 from nn.optim.schedules import value_of
-from nn.param import Param
-from nn.payload import Payload
-from nn.sparse.gradient import RowGradient
-from nn.sparse.table_param import TableParam
-from storage.backend import Column, Update, rows_of
-
-if TYPE_CHECKING:
-    from nn.optim.optimizer import Optimizer
+from storage.backend import Column, Update
 
 _layouts = itertools.count(1)
 _STEPS = Column(state.ROW_STEPS, 1, np.int64)
@@ -42,7 +40,9 @@ def _rebound(function: Any) -> set[str]:
 
 
 class Rule:
-    def __init__(self, optimizer: "Optimizer") -> None:
+    def __init__(self, optimizer: Any, range_of: Callable[[str], tuple[float, float]]) -> None:
+        """`range_of` gives a setting's lowest value, and the one that it must stay below."""
+        self._range_of = range_of
         self.optimizer, self.label = optimizer, type(optimizer).__name__
         self._update = inspect.getattr_static(optimizer, "update")
         if not isinstance(self._update, staticmethod):
@@ -95,14 +95,14 @@ class Rule:
             raise TypeError(
                 f"constraint must be a Clamp, MaxNorm or UnitNorm of nn.optim, got {constraint!r}"
             )
-        values = list(constraint._settings if constraint else (0, 0, 0))
+        values = list(settings_of(constraint) if constraint else (0, 0, 0))
         for name, setting in zip(self.settings, settings, strict=True):
             value: Any = value_of(setting, steps, epoch)
             if not isinstance(value, _NUMBERS):
                 raise TypeError(
                     f"{self.label}: {name} must be a number or a function of the step, got {value!r}"
                 )
-            low, high = self.optimizer._ranges.get(name, self.optimizer._usual_range)
+            low, high = self._range_of(name)
             if not (math.isfinite(value) and low <= value < high):
                 bounds = f" and at least {low}" * (low > -math.inf) + f" and below {high}" * (high < math.inf)
                 when = f" at step {steps}" * callable(setting)
@@ -116,20 +116,20 @@ class Rule:
         except CompileError as error:
             raise TypeError(f"{self.label}.update cannot be compiled by Numba: {error}") from None
 
-    def _check_owner(self, entry: Param | TableParam, label: str | None) -> None:
+    def _check_owner(self, entry: ParamImpl | TableImpl, label: str | None) -> None:
         if label not in (None, self.label):
             raise ValueError(
-                f"{entry._label} carries the state of {label}, which {self.label} cannot use. To start afresh, "
+                f"{entry.label} carries the state of {label}, which {self.label} cannot use. To start afresh, "
                 "clear it: for p in model.parameters(): p.clear_payload()"
             )
 
-    def prepare(self, param: Param, by_rows: bool) -> bool:
+    def prepare(self, param: ParamImpl, by_rows: bool) -> bool:
         """Makes or checks a Param's payload, with its mutex held. Returns whether it is kept by rows."""
-        kept = param._state or state.State(Payload(self.label, 0, {}))
+        kept = param.state or state.OptimizerState(Payload(self.label, 0, {}))
         if kept.words[state.RULE] != self.layout:
             self._check_owner(param, kept.label)
             by_rows = len(param.shape) == 2 and (state.ROW_STEPS in kept.data or (by_rows and not kept.data))
-            rows, width = param.shape if by_rows else (1, param.numel())
+            rows, width = param.shape if by_rows else (1, param.plan.spec.size)
             wanted = {
                 name: (param.shape if size == width else (rows, size) if by_rows else (size,), fill)
                 for name, (size, fill) in self._state(width).items()
@@ -138,36 +138,36 @@ class Rule:
                 kept.fit(self.layout, param.dtype, rows if by_rows else None, wanted)
             except ValueError as error:
                 raise ValueError(
-                    f"{self.label} cannot step {param._label}: {error}. Call clear_payload()"
+                    f"{self.label} cannot step {param.label}: {error}. Call clear_payload()"
                 ) from None
-            param._set_state(kept)
+            param.set_state(kept)
         return state.ROW_STEPS in kept.data
 
-    def check_table(self, entry: TableParam) -> None:
-        rows = rows_of(entry.table)
+    def check_table(self, entry: TableImpl) -> None:
+        rows = entry.rows
         rows.check_writable()
         self._check_owner(entry, rows.rule)
         self.kernel(entry.dtype)
 
-    def param_job(self, param: Param, gradient: RowGradient, settings: np.ndarray) -> step.RowJob | None:
+    def param_job(self, param: ParamImpl, gradient: RowGradient, settings: np.ndarray) -> step.RowJob | None:
         """With the mutex held. None if another thread has just given the Param a dense payload."""
         if not self.prepare(param, True):
             return None
         kernel, keys = self.kernel(param.dtype), np.asarray(gradient.keys)
-        return step.param_rows_job(param._cell, kernel, gradient.rows, keys, settings)
+        return step.param_rows_job(param.cell, kernel, gradient.rows, keys, settings)
 
-    def fold(self, param: Param, gradient: RowGradient) -> None:
+    def fold(self, param: ParamImpl, gradient: RowGradient) -> None:
         dense = np.zeros(param.shape, param.dtype)
         dense[gradient.keys] = gradient.rows
-        param.accumulate_grad(dense)
+        param.cell.add_gradient(dense)
 
-    def table_update(self, entry: TableParam, gradient: RowGradient) -> Update:
+    def table_update(self, entry: TableImpl, gradient: RowGradient) -> Update:
         wanted, dtype = self._state(gradient.rows.shape[1]), gradient.rows.dtype
         columns = [Column(name, size, dtype, fill) for name, (size, fill) in wanted.items() if size]
         # A rule without state has no use for step counts, and its tables stay as small as their rows.
         if self._counts_steps and (columns or not wanted):
             columns.append(_STEPS)
-        return Update(rows_of(entry.table), gradient.keys, gradient.counts, columns, self.label)
+        return Update(entry.rows, gradient.keys, gradient.counts, columns, self.label)
 
     def table_job(self, update: Update, gradient: RowGradient, settings: np.ndarray) -> step.RowJob:
         """For a prepared update."""
@@ -178,10 +178,10 @@ class Rule:
 
     def check(self, status: int, entry: Any) -> None:
         if status == step.NO_MEMORY:
-            raise MemoryError(f"no memory for a new value of {entry._label}")
+            raise MemoryError(f"no memory for a new value of {entry.label}")
         if status == step.FAILED:
             raise RuntimeError(
-                f"{self.label}.update raised an exception on {entry._label}, which is printed above"
+                f"{self.label}.update raised an exception on {entry.label}, which is printed above"
             )
         if status == step.NESTED:
-            raise RuntimeError(f"step() cannot be called from inside update() of {entry._label}")
+            raise RuntimeError(f"step() cannot be called from inside update() of {entry.label}")

@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Unpack
 
 import numpy as np
 
-from ag.native.intrinsics import plus
-from nn.native.rule import elementwise
+from ag.backend import plus
 from nn.optim.optimizer import Optimizer, Options, Params
+from nn.optim.rule_kernel import elementwise
 from nn.optim.schedules import Setting
 
 Row = Any  # A 1-D array in compiled code.

@@ -11,19 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ag.native import cell
-from ag.native.critical import critical
-from ag.native.layout import address
-from ag.parameter import Trainable
-from nn.native import rows as row_kernels
-from nn.native import step
-from nn.native.rule import FIRST_SETTING
+from ag.backend import Trainable, address, cell, critical
+from nn.core import row_kernels
+from nn.core.param_impl import ParamImpl
+from nn.core.row_gradients import Taken
+from nn.core.table_param import TableImpl
+from nn.core.tree import Entry, Impl, impls
+from nn.optim import step_kernel as step
 from nn.optim.rule import Rule
-from nn.param import Param
-from nn.sparse.gradient import Taken
-from nn.sparse.table_param import TableParam
-from nn.tree import Entry
-from storage.backend import Update, prepare, records_of, rows_of
+from nn.optim.rule_kernel import FIRST_SETTING
+from storage.backend import Update, prepare, records_of
 
 Clipping = tuple[float, float, float]  # The largest value, the largest norm, and that norm's p.
 
@@ -39,7 +36,7 @@ class Settings(NamedTuple):
 class _Change(NamedTuple):
     """One table's or matrix's part of a step, ready to be made."""
 
-    entry: Entry
+    entry: Impl
     job: step.RowJob
     finish: list[Callable[[], None]]
 
@@ -48,28 +45,29 @@ class Stepper:
     """Steps a fixed set of Params and tables. Threads share it, and it is made anew when that set changes."""
 
     def __init__(self, groups: Sequence[tuple[Rule, Sequence[Entry]]], counter: np.ndarray) -> None:
-        self.generation = Trainable._generation
+        self.generation = Trainable.generation
+        self.handles = [entry for _, entries in groups for entry in entries]
         self.rules = [rule for rule, _ in groups]
-        self.owners: dict[Entry, tuple[Rule, int]] = {}  # With where the rule's settings start.
+        self.owners: dict[Impl, tuple[Rule, int]] = {}  # With where the rule's settings start.
         start = 0
         for rule, entries in groups:
-            for entry in entries:
+            for entry in impls(entries):
                 if entry in self.owners:
                     raise ValueError(
-                        f"{entry._label} is claimed by both {self.owners[entry][0].label} and {rule.label}; "
+                        f"{entry.label} is claimed by both {self.owners[entry][0].label} and {rule.label}; "
                         "leave it out of one with parameters(exclude=...)"
                     )
                 self.owners[entry] = rule, start
             start += FIRST_SETTING + len(rule.settings)
         # Every optimizer takes its locks in this order.
         self._entries = sorted(self.owners, key=lambda entry: entry.id)
-        self._params = [entry for entry in self._entries if isinstance(entry, Param)]
+        self._params = [entry for entry in self._entries if isinstance(entry, ParamImpl)]
         self._places = {param: k for k, param in enumerate(self._params)}
         self._dense = step.DenseStep(
-            [(p._cell, self.owners[p][0].layout, self.owners[p][1]) for p in self._params], counter
+            [(p.cell, self.owners[p][0].layout, self.owners[p][1]) for p in self._params], counter
         )
-        self._stored = [param for param in self._params if param._store is not None]
-        stores = [e._store if isinstance(e, Param) else e.table.store for e in self._entries]
+        self._stored = [param for param in self._params if param.store is not None]
+        stores = [e.store for e in self._entries]
         self._stores = sorted(
             {store for store in stores if store is not None}, key=lambda s: id(records_of(s))
         )
@@ -79,7 +77,7 @@ class Stepper:
 
         Where tables are spread over processes, `tables` is their whole share of what that norm is the root of.
         """
-        sparse = [entry for entry in self._entries if entry._rows.queue]
+        sparse = [entry for entry in self._entries if entry.pending_rows.queue]
         if not sparse and not self._stores:
             begun = self._begin(step.WHOLE, settings, scale, tables or 0.0)
             return begun and begun[1]
@@ -90,9 +88,9 @@ class Stepper:
                 if store.closed or store.readonly:
                     for param in self._stored:
                         if param.has_grad:
-                            param._check_writable()
+                            param.check_writable()
             for entry in sparse:
-                held.enter_context(entry._rows.stepping)
+                held.enter_context(entry.pending_rows.stepping)
             due, total = self._take_rows(sparse, settings.clipping, tables)
             if (begun := self._begin(step.BEGIN, settings, scale, total)) is None:
                 return None
@@ -104,34 +102,34 @@ class Stepper:
             for entry in self._entries:
                 entry.zero_grad()
 
-    def _spoiled(self, entry: Entry) -> FloatingPointError:
+    def _non_finite(self, entry: Impl) -> FloatingPointError:
         self.discard()
         return FloatingPointError(
-            f"the gradient of {entry._label} is not finite, so this step's gradients were discarded and nothing changed"
+            f"the gradient of {entry.label} is not finite, so this step's gradients were discarded and nothing changed"
         )
 
     def _take_rows(
-        self, sparse: list[Entry], clipping: Clipping, tables: float | None
-    ) -> tuple[dict[Entry, Taken], float]:
+        self, sparse: list[Impl], clipping: Clipping, tables: float | None
+    ) -> tuple[dict[Impl, Taken], float]:
         """The checked row gradients, and their share of what the norm is the root of."""
         due, total = {}, tables or 0.0
         for entry in sparse:
-            if (taken := entry._rows.take()) is None:
+            if (taken := entry.pending_rows.take()) is None:
                 continue
             if not entry.requires_grad:
                 taken.finish()
                 continue
             rows, rule = taken.gradient.rows, self.owners[entry][0]
             if not row_kernels.all_finite[rows.dtype](rows):
-                raise self._spoiled(entry)
-            if not isinstance(entry, Param):
+                raise self._non_finite(entry)
+            if not isinstance(entry, ParamImpl):
                 rule.check_table(entry)
-            elif entry._cell.locked(functools.partial(_stays_sparse, rule, entry, taken)):
+            elif entry.cell.locked(functools.partial(_stays_sparse, rule, entry, taken)):
                 self._dense.lock_for_rows(self._places[entry])
             else:
                 continue
             due[entry] = taken
-            if clipping[1] < math.inf and (tables is None or isinstance(entry, Param)):
+            if clipping[1] < math.inf and (tables is None or isinstance(entry, ParamImpl)):
                 total = step.add_power_sum(total, rows, clipping[2])
         return due, total
 
@@ -150,17 +148,17 @@ class Stepper:
                 return clipped, norm
             if status == step.OVERTAKEN:
                 return None
-            if status == step.SPOILED:
-                raise self._spoiled(self._params[k])
+            if status == step.NON_FINITE:
+                raise self._non_finite(self._params[k])
             self._check(status, self._params[k])
             for k, param in enumerate(self._params):
-                if param._cell.words[cell.HAS_GRADIENT]:
+                if param.cell.words[cell.HAS_GRADIENT]:
                     rule = self.owners[param][0]
                     self._dense.set_kernel(k, rule.kernel(param.dtype))
-                    param._cell.locked(functools.partial(rule.prepare, param, param._by_rows))
+                    param.cell.locked(functools.partial(rule.prepare, param, param.by_rows))
 
     def _apply(
-        self, due: dict[Entry, Taken], settings: Settings, scale: float, held: contextlib.ExitStack
+        self, due: dict[Impl, Taken], settings: Settings, scale: float, held: contextlib.ExitStack
     ) -> None:
         """Goes on from BEGIN, and unlocks the Params."""
         limit = settings.clipping[0]
@@ -184,15 +182,13 @@ class Stepper:
                 self._check(status, entry)
 
     def _prepare(
-        self, due: dict[Entry, Taken], numbers: np.ndarray, held: contextlib.ExitStack
+        self, due: dict[Impl, Taken], numbers: np.ndarray, held: contextlib.ExitStack
     ) -> list[_Change]:
         """Locks the stores and brings the rows into memory. Only then is it known that they can all be changed."""
-        updates: dict[Entry, Update] = {}
+        updates: dict[Impl, Update] = {}
         for store in self._stores:
-            if tables := [
-                entry for entry in due if isinstance(entry, TableParam) and entry.table.store is store
-            ]:
-                held.enter_context(rows_of(tables[0].table).session.lock().exclusive)
+            if tables := [entry for entry in due if isinstance(entry, TableImpl) and entry.store is store]:
+                held.enter_context(tables[0].rows.session.lock().exclusive)
                 own = {
                     e: self.owners[e][0].table_update(e, due[e].gradient) for e in tables if e.requires_grad
                 }
@@ -204,20 +200,20 @@ class Stepper:
             if entry in updates:
                 table_job = rule.table_job(updates[entry], taken.gradient, numbers[start:])
                 changes.append(_Change(entry, table_job, [updates[entry].finish, taken.finish]))
-            elif not isinstance(entry, Param):  # Another thread has just frozen the table.
+            elif not isinstance(entry, ParamImpl):  # Another thread has just frozen the table.
                 taken.finish()
             elif job := rule.param_job(entry, taken.gradient, numbers[start:]):
                 changes.append(_Change(entry, job, [taken.finish]))
         return changes
 
-    def _check(self, status: int, entry: Entry) -> None:
+    def _check(self, status: int, entry: Impl) -> None:
         self.owners[entry][0].check(status, entry)
 
 
-def _stays_sparse(rule: Rule, param: Param, taken: Taken) -> bool:
+def _stays_sparse(rule: Rule, param: ParamImpl, taken: Taken) -> bool:
     """A Param that is also used whole, as a tied output layer is, gets one dense update of the sum."""
     rule.kernel(param.dtype)
-    if not param._cell.words[cell.HAS_GRADIENT] and (param._state is None or rule.prepare(param, True)):
+    if not param.cell.words[cell.HAS_GRADIENT] and (param.state is None or rule.prepare(param, True)):
         return True
     rule.fold(param, taken.gradient)
     taken.finish()

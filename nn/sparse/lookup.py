@@ -4,18 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from ag.host import HostCall, Pending
-from ag.node import Node, Operand
-from ag.operands import FLOAT, INDEX, KEYS, coerce
-from nn.native import rows as kernels
-from nn.sparse.gradient import RowGradient, distinct
-from nn.sparse.sources import Source
+from ag import Node, Operand
+from ag.backend import FLOAT, INDEX, KEYS, HostCall, Pending, coerce, record_host_call, spec_of
+from nn.core.row_gradients import RowGradient, distinct
+from nn.core.row_kernels import sum_by_place
+from nn.sparse import kernels
+from nn.sparse.sources import RowSource
 
 MODES = {"sum": kernels.SUM, "mean": kernels.MEAN, "max": kernels.MAX}
 
 
 class _Rows(HostCall):
-    def __init__(self, name: str, source: Source) -> None:
+    def __init__(self, name: str, source: RowSource) -> None:
         self.name, self._source, self.trainable = name, source, source.trainable
 
     def forward(self, out: np.ndarray, inputs: list[Any], pending: Pending) -> Any:
@@ -28,24 +28,24 @@ class _Rows(HostCall):
         (keys, counts, places), present = saved
         if pending is not None:
             d_rows = np.empty((len(keys), self._source.dim), d_out.dtype)
-            kernels.sum_by_place[d_out.dtype](
+            sum_by_place[d_out.dtype](
                 d_rows, d_out.reshape(len(places), self._source.dim), places, present, True
             )
             pending.gradients.append(self._source.delivery(RowGradient(keys, counts, d_rows)))
 
 
-def look_up(name: str, source: Source, keys: Operand) -> Node:
+def look_up(name: str, source: RowSource, keys: Operand) -> Node:
     """Keys (...) give rows (..., dim)."""
     _, (node,) = coerce(name, [keys], [("keys", KEYS)])
     assert node is not None
-    return _Rows(name, source).record([node], (*node._spec.shape, source.dim), source.dtype)
+    return record_host_call(_Rows(name, source), [node], (*spec_of(node).shape, source.dim), source.dtype)
 
 
 class _Bags(HostCall):
     differentiable = (2,)
     ragged = (0, 2)
 
-    def __init__(self, name: str, source: Source, mode: int) -> None:
+    def __init__(self, name: str, source: RowSource, mode: int) -> None:
         self.name, self._source, self.trainable, self._mode = name, source, source.trainable, mode
         self._no_weights = np.empty(0, source.dtype)
 
@@ -85,7 +85,7 @@ class _Bags(HostCall):
 
 def look_up_bags(
     name: str,
-    source: Source,
+    source: RowSource,
     mode: str,
     last_offset: bool,
     keys: Operand,
@@ -97,7 +97,7 @@ def look_up_bags(
         weights = np.array(weights, source.dtype)
     kinds = [("keys", KEYS), ("offsets", INDEX), ("per_sample_weights", FLOAT)]
     _, nodes = coerce(name, [keys, offsets, weights], kinds)
-    key_spec, offset_spec, weight_spec = (None if node is None else node._spec for node in nodes)
+    key_spec, offset_spec, weight_spec = (None if node is None else spec_of(node) for node in nodes)
     assert key_spec is not None
     if key_spec.ndim == 2 and offset_spec is None:
         bags = key_spec.shape[0]
@@ -120,4 +120,4 @@ def look_up_bags(
         raise TypeError(
             f"{name}: the rows are {source.dtype}, so per_sample_weights must be too, not {weight_spec.dtype}"
         )
-    return _Bags(name, source, MODES[mode]).record(nodes, (bags, source.dim), source.dtype)
+    return record_host_call(_Bags(name, source, MODES[mode]), nodes, (bags, source.dim), source.dtype)

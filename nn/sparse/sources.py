@@ -1,33 +1,28 @@
 """Where looked-up rows come from, and where their gradients go."""
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
 
-import storage
-from ag.parameter import Trainable
-from nn.native import rows as kernels
-from nn.param import Param
-from nn.sparse.gradient import Keys, RowGradient
-from nn.sparse.table_param import TableParam
-from storage.backend import rows_of
-
-# For each store whose rows are spread over several processes, how to fetch them: (table, keys, create).
-routers = weakref.WeakKeyDictionary[storage.Store, Callable[..., tuple[np.ndarray, np.ndarray]]]()
+from ag.backend import Trainable, impl_of
+from nn.core.param import Param
+from nn.core.row_gradients import KeyList, RowGradient
+from nn.core.table_param import TableParam
+from nn.core.tree import Impl
+from nn.sparse import kernels
 
 
-class Source(Protocol):
+class RowSource(Protocol):
     dim: int
     dtype: np.dtype
     trainable: Trainable
 
-    def flatten(self, keys: np.ndarray) -> Keys:
+    def flatten(self, keys: np.ndarray) -> KeyList:
         """A graph's keys as flat keys of the right type."""
 
-    def fetch(self, keys: Keys) -> tuple[np.ndarray, np.ndarray]:
+    def fetch(self, keys: KeyList) -> tuple[np.ndarray, np.ndarray]:
         """Copies of the rows for keys without repeats, and which of them count as present."""
 
     def delivery(self, gradient: RowGradient) -> Callable[[], None]:
@@ -40,19 +35,19 @@ class ParamRows:
     def __init__(self, name: str, weight: Param, padding: int | None) -> None:
         if not isinstance(weight, Param) or len(weight.shape) != 2:
             raise TypeError(f"{name}: the weight must be a Param of shape (rows, dim), got {weight!r}")
-        self._name, self._weight, self._padding = name, weight, padding
-        self.trainable: Trainable = weight
+        self._name, self._weight, self._padding = name, impl_of(weight), padding
+        self.trainable: Trainable = self._weight
         self.dim, self.dtype = weight.shape[1], weight.dtype
-        weight._by_rows = True
+        self._weight.by_rows = True
 
-    def flatten(self, keys: np.ndarray) -> Keys:
+    def flatten(self, keys: np.ndarray) -> KeyList:
         if keys.dtype == object:
             raise TypeError(f"{self._name}: keys must be integers; for strings use a Stored{self._name}")
         return keys.flatten()  # A Buffer's value is read-only, which the kernels' signatures refuse.
 
-    def fetch(self, keys: Keys) -> tuple[np.ndarray, np.ndarray]:
+    def fetch(self, keys: KeyList) -> tuple[np.ndarray, np.ndarray]:
         rows, count = np.empty((len(keys), self.dim), self.dtype), self._weight.shape[0]
-        if (bad := kernels.copy_from_param[self.dtype](self._weight._cell.address, count, keys, rows)) >= 0:
+        if (bad := kernels.copy_from_param[self.dtype](self._weight.cell.address, count, keys, rows)) >= 0:
             raise IndexError(
                 f"{self._name}: key {keys[bad]} is out of range for {count} rows, 0 to {count - 1}"
             )
@@ -69,24 +64,24 @@ class TableRows:
     """The rows of a stored table. With `create`, unknown keys get rows."""
 
     def __init__(self, entry: TableParam, create: bool) -> None:
-        self._entry, self._create, self._rows = entry, create, rows_of(entry.table)
-        self.trainable: Trainable = entry
+        self._entry, self._create, self._rows = impl_of(entry), create, impl_of(entry).rows
+        self.trainable: Trainable = self._entry
         self.dim, self.dtype = entry.table.dim, entry.dtype
-        self._router = routers.get(entry.table.store)
+        self._router = self._rows.session.router
 
-    def flatten(self, keys: np.ndarray) -> Keys:
+    def flatten(self, keys: np.ndarray) -> KeyList:
         if keys.dtype == object:
             return keys.ravel().tolist()
         return keys.flatten()
 
-    def fetch(self, keys: Keys) -> tuple[np.ndarray, np.ndarray]:
+    def fetch(self, keys: KeyList) -> tuple[np.ndarray, np.ndarray]:
         if self._router:
             return self._router(self._entry, self._rows.as_keys(keys), self._create)
-        self._entry._rows.stepping.wait()  # A step holds the table, and helping it beats sleeping on it.
+        self._entry.pending_rows.stepping.wait()  # A step holds the table, and helping it beats sleeping on it.
         rows, present = self._rows.fetch(self._rows.as_keys(keys), self._create)
         if rows.shape[1] != self.dim or rows.dtype != self.dtype:
             raise ValueError(
-                f"{self._entry._label} was replaced by one of another width or type; build the model anew"
+                f"{self._entry.label} was replaced by one of another width or type; build the model anew"
             )
         return rows, present
 
@@ -96,6 +91,6 @@ class TableRows:
         return functools.partial(_deliver, self._entry, gradient)
 
 
-def _deliver(entry: Param | TableParam, gradient: RowGradient) -> None:
+def _deliver(entry: Impl, gradient: RowGradient) -> None:
     if entry.requires_grad:
-        entry._rows.add(gradient)
+        entry.pending_rows.add(gradient)

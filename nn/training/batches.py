@@ -2,13 +2,13 @@
 
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from ag.spec import as_array
+from ag.backend import as_array
 
 
 class Bags:
@@ -84,23 +84,27 @@ class Batches:
         order = np.arange(self._count)
         if self._shuffle:
             np.random.default_rng([self._seed, epoch]).shuffle(order)
-        return _Ordered(self, order)
+        return _Ordered(len(self), lambda k: self._batch(order, k))
+
+    def _batch(self, order: np.ndarray, k: int) -> tuple[np.ndarray, ...]:
+        examples, batch = order[self._starts[k] : self._starts[k] + self._size], list[np.ndarray]()
+        for x in self._columns:
+            batch += x._take(examples) if isinstance(x, Bags) else [x.take(examples, 0)]  # noqa: SLF001 (its helper)
+        return tuple(batch)
 
 
 class _Ordered(Sequence[tuple[np.ndarray, ...]]):
     """One epoch. A batch is made when it is asked for, so skipping some costs nothing."""
 
-    def __init__(self, batches: Batches, order: np.ndarray) -> None:
-        self._batches, self._order = batches, order
+    def __init__(self, count: int, make: Callable[[int], tuple[np.ndarray, ...]]) -> None:
+        self._count, self._make = count, make
 
     def __len__(self) -> int:
-        return len(self._batches)
+        return self._count
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[k] for k in range(len(self))[index]]
-        start, batch = self._batches._starts[index], list[np.ndarray]()
-        examples = self._order[start : start + self._batches._size]
-        for column in self._batches._columns:
-            batch += column._take(examples) if isinstance(column, Bags) else [column.take(examples, 0)]
-        return tuple(batch)
+        return (
+            list(map(self._make, range(self._count)[index]))
+            if isinstance(index, slice)
+            else self._make(index)
+        )

@@ -5,9 +5,11 @@ import os
 import shutil
 from pathlib import Path
 
-import nn
 import storage
-from nn.sparse.table_param import TableParam
+from ag.backend import impl_of
+from nn.checkpoint import save
+from nn.core.module import Module
+from nn.core.table_param import TableParam
 
 
 class Monitor:
@@ -32,12 +34,12 @@ class Monitor:
         return len(history) - (self.best_epoch(history) or 0) >= self._patience
 
 
-def check_place(path: Path, model: "nn.Module", store: storage.Store | None, started: bool) -> None:
+def check_place(path: Path, model: Module, store: storage.Store | None, started: bool) -> None:
     """Before training, so that no epoch is spent on a run that cannot keep it, and nothing else is replaced."""
     for entry in model.parameters():
         if isinstance(entry, TableParam) and entry.requires_grad and entry.table.store is not store:
             raise ValueError(
-                f"keep_best cannot keep the rows of {entry._label}; pass its store to the Trainer"
+                f"keep_best cannot keep the rows of {impl_of(entry).label}; pass its store to the Trainer"
             )
     if not path.parent.is_dir():
         raise FileNotFoundError(f"keep_best: the folder {path.parent} does not exist")
@@ -62,10 +64,10 @@ def _is_store(path: Path) -> bool:
     return True
 
 
-def keep(path: Path, model: "nn.Module", store: storage.Store | None) -> None:
+def keep(path: Path, model: Module, store: storage.Store | None) -> None:
     """Writes the store's last commit, or without one the model. What was there goes only once that is whole."""
     if store is None:
-        return nn.save(model, path)
+        return save(model, path)
     new, old = (path.with_name(f".{path.name}.{word}") for word in ("new", "old"))
     shutil.rmtree(new, ignore_errors=True)
     store.snapshot(new)

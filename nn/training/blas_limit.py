@@ -11,10 +11,9 @@ from typing import Any
 
 import threadpoolctl
 
-from ag.native import blas
-from ag.native.critical import critical
+from ag.backend import Mutex, blas
 
-_lock = threading.Lock()
+_lock = Mutex()
 _workers: set[threading.Thread] = set()  # Of all Trainers, since fits in several threads may overlap.
 # Each library, and its number of threads before the first worker came.
 _originals: list[tuple[Any, int]] = []
@@ -24,7 +23,7 @@ _originals: list[tuple[Any, int]] = []
 def _in_control() -> Iterator[None]:
     """From version 3.8, threadpoolctl ignores every thread but the first that set OpenBLAS's limit."""
     forget = getattr(threadpoolctl.OpenBLASController, "clear_controlling_thread", lambda force: None)
-    with critical, _lock:
+    with _lock:
         forget(force=True)
         try:
             yield

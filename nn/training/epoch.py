@@ -10,13 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import ag
 import storage
-from ag.graph import stream_key
-from ag.host import Pending
-from nn.native.barrier import Barrier
-from nn.native.busy import BusyLock
+from ag.backend import Barrier, Mutex, Pending, Runner, stream_key
 from nn.optim import Optimizer
+from nn.optim.optimizer import take_step
 from nn.training.position import Position, Result
 from nn.training.workers import Workers
 
@@ -74,7 +71,7 @@ class Feed:
 class Job(NamedTuple):
     """What stays the same during a `fit`."""
 
-    loss: ag.Compiled
+    loss: Runner
     optimizer: Optimizer
     workers: Workers
     seed: int
@@ -106,7 +103,7 @@ class Epoch:
     def _compute(self, number: int, arguments: tuple[Any, ...], held: Pending | None) -> Result:
         key = functools.partial(stream_key, self.job.seed, self.position.earlier_batches + number)
         try:
-            result = self.job.loss._run(arguments, key, held)
+            result = self.job.loss.run(arguments, key, held)
         except Exception as error:
             error.add_note(f"in batch {number} (from 0) of epoch {self.position.epoch + 1}")
             raise
@@ -124,7 +121,7 @@ class Epoch:
         self._results, self._effects = [], []
         with self._between_commits:
             try:
-                optimizer._step(scale)
+                take_step(optimizer, scale)
             except BaseException:
                 optimizer.zero_grad()
                 raise
@@ -147,7 +144,7 @@ class AsyncEpoch(Epoch):
             while len(results) < job.accumulate and (taken := self.feed.take()):
                 results.append(self._compute(*taken, None))
             if results:
-                job.optimizer._step(1 / len(results))
+                take_step(job.optimizer, 1 / len(results))
                 with self._counting:
                     self.position.advance(results, job.optimizer.steps)
 
@@ -157,7 +154,7 @@ class StoredAsyncEpoch(Epoch):
 
     def __init__(self, job: Job, position: Position, feed: Feed) -> None:
         super().__init__(job, position, feed)
-        self._turn = BusyLock()
+        self._turn = Mutex()
 
     def work(self) -> None:
         while not self._should_pause():

@@ -5,7 +5,7 @@ from typing import Any
 
 import ag
 from nn.training.epoch import examples_in
-from nn.training.team import Team
+from nn.training.group import ProcessGroup
 from nn.training.workers import Workers
 
 
@@ -32,8 +32,8 @@ class Evaluator:
         examples = examples_in(arguments)
         return examples, [mean.item() for mean in self._compiled(*arguments)] if examples else []
 
-    def run(self, team: Team, workers: Workers, batches: Iterable[Any]) -> dict[str, float]:
-        results = [result for result in team.map(workers, self._measure, batches) if result[0]]
+    def run(self, group: ProcessGroup, workers: Workers, batches: Iterable[Any]) -> dict[str, float]:
+        results = [result for result in group.map(workers, self._measure, batches) if result[0]]
         if not results:
             raise ValueError("there are no examples to evaluate")
         total = sum(examples for examples, _ in results)

@@ -4,7 +4,7 @@ import math
 import os
 from typing import TYPE_CHECKING
 
-from nn.summary import columns
+from nn.core.summary import columns
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

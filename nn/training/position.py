@@ -53,12 +53,12 @@ class Run:
 
     def __init__(self, store: storage.Store | None, name: str, start: Position) -> None:
         """`start` is the position unless the store has one."""
-        self._key, self._active = f"run:{name}", False
+        self._key, self.active = f"run:{name}", False
         self._records = None if store is None else records_of(store)
         record = None
         if self._records:
             if isinstance(earlier := self._records.bound.get(self._key), Run):
-                if earlier._active:
+                if earlier.active:
                     raise ValueError(f"the run {name!r} is already being trained; choose another name")
                 earlier.save()
                 self._records.unbind(self._key)
@@ -70,11 +70,11 @@ class Run:
     def __enter__(self) -> "Run":
         if self._records:
             self._records.bind(self._key, self)
-        self._active = True
+        self.active = True
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._active = False
+        self.active = False
 
     def _text(self) -> str:
         """The position is stored as text, since a figure may be NaN, which JSON proper does not have."""

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Self
 
-from ag.native.signals import interruptible
+from ag.backend import interruptible
 from nn.training import blas_limit
 
 

@@ -25,7 +25,7 @@ from storage.vectors.streams import COMPRESSED_SUFFIXES
 from storage.vectors.writers import WRITERS, Header
 
 if TYPE_CHECKING:
-    from storage import Table
+    from storage.table import Table
 
 _BATCH_VALUES = 1 << 18
 _MAX_KEY_BYTES = MAX_LINE_BYTES - MAX_DIM * MAX_NUMBER_BYTES

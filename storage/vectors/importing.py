@@ -23,7 +23,8 @@ from storage.vectors.unpacking import unpacked
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
-    from storage import Store, Table
+    from storage.store import Store
+    from storage.table import Table
 
 
 @dataclass(frozen=True)

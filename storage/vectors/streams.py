@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from storage.drafts import drafting
+from storage.file.drafts import drafting
 from storage.vectors.formats import CHUNK_BYTES, MAX_LINE_BYTES, MalformedError
 
 _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from llvmlite import binding
 
-from ag.native import blas
-from ag.native.blas import fortran_gemm
+from ag.kernels import blas
+from ag.kernels.blas import fortran_gemm
 
 
 @pytest.mark.parametrize("integer", [ctypes.c_int32, ctypes.c_int64])

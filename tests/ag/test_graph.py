@@ -330,7 +330,7 @@ def test_a_dropped_graph_is_freed_without_the_cycle_collector():
     def run():
         g = ag.Graph()
         g.backward(model(g.constant([1])).sum())
-        return weakref.ref(g), weakref.ref(g._tape)
+        return weakref.ref(g), weakref.ref(g._recorder.tape)
 
     run()  # Numba's compiler leaves cycles that hold its callers' frames.
     gc.disable()

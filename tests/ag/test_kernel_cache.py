@@ -76,7 +76,8 @@ def test_the_home_folder_serves_where_the_package_cannot_be_written_and_neither_
 
 
 def test_a_change_in_any_file_that_emits_instructions_changes_the_key(copy):
-    program = "from ag.native import fingerprint, gemm; print(fingerprint.fingerprint(gemm.gemm).digest)"
+    program = "from ag.native import fingerprint; from ag.kernels import gemm"
+    program += "; print(fingerprint.fingerprint(gemm.gemm).digest)"
     keys = [python(program, copy), python(program, copy)]
     for name in ("blas", "vectors", "intrinsics"):
         (path,) = copy.rglob(f"{name}.py")

@@ -1,10 +1,13 @@
 """Every operator against finite differences and PyTorch, in all three modes."""
 
+import sys
+
 import numpy as np
 import pytest
 
 import ag
-from ag.operator import OPERATORS
+from ag.core.operator import Operator
+from ag.core.recorder import recorder_of
 from tests.ag.harness import all_cases, as_tuple, assert_close, run, run_torch
 
 CASES = all_cases()
@@ -22,8 +25,12 @@ def record(case):
 
 
 def test_every_operator_has_a_case():
-    used = {plan.name for case in CASES for plan in record(case)[0]._tape.plans}
-    assert set(OPERATORS) - used == set()
+    used = {plan.name for case in CASES for plan in recorder_of(record(case)[0]).tape.plans}
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("ag.ops.")]
+    values = [x for module in modules for x in vars(module).values()]
+    values += [x for each in values if isinstance(each, dict) for x in each.values()]
+    defined = {x.name for x in values if isinstance(x, Operator)}
+    assert len(defined) > 100 and defined - used == set()
 
 
 @cases(CASES)

@@ -73,7 +73,7 @@ def test_a_filter_as_wide_as_the_image_wastes_nothing():
     g = ag.Graph(lazy=True)
     x = g.constant(np.zeros((1, 1, 64, 300)))
     y = ag.conv2d(x, np.zeros((100, 1, 3, 300)))
-    assert g._tape.plans[y.id].room < 3 * x.value.nbytes
+    assert g._recorder.tape.plans[y.id].room < 3 * x.value.nbytes
 
 
 def agree(torch, name, arrays, *settings):

@@ -13,8 +13,8 @@ from unittest import mock
 
 import numpy as np
 
-from storage import codec
-from storage.environment import Environment
+from storage.file.environment import Environment
+from storage.format import codec
 
 
 class Countdown:

@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ag
 import nn
-from ag.native.waiting import PART
+from ag.native.barrier import Barrier
+from ag.native.work_sharing import PART
 from nn import optim
-from nn.native.barrier import Barrier
 
 SHAPE = 53, 3 * PART // 53 + 11  # Three parts, whose bounds fall inside rows.
 RULES = [

@@ -126,7 +126,7 @@ def test_gradients_accumulate_in_bounded_memory_until_a_step_or_zero_grad(model)
     optimizer.zero_grad()
     for _ in range(150):
         model.push(np.ones((3, 2, 3)))
-    assert len(model.disk.weight._rows.peek()) < 64
+    assert len(model.disk.weight._impl.pending_rows.peek()) < 64
     assert_array_equal(model.memory.weight.grad, 150)
     optimizer.step()
     optimizer.step()

@@ -8,8 +8,9 @@ import traceback
 
 import numpy as np
 
-from storage import Store, layout
+from storage import Store
 from storage.backend import Column, Update, prepare, records_of, rows_of
+from storage.format import layout
 
 COUNTER = (Column("steps", 1, np.int64),)
 

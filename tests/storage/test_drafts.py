@@ -10,8 +10,8 @@ import pytest
 
 import nn
 from storage import Store, export_vectors
-from storage.drafts import drafting
-from storage.system import sync
+from storage.file.drafts import drafting
+from storage.file.system import sync
 from tests.storage.helpers import in_child, load_kernels
 
 WRITERS = {

@@ -18,7 +18,7 @@ import pytest
 
 from storage import CorruptStoreError, Store, StoreError
 from storage.backend import Record, importing, records_of, rows_of
-from storage.blobs import MANIFEST, Writer
+from storage.format.blobs import MANIFEST, Writer
 from tests.storage.helpers import (
     Owner,
     add,
@@ -72,8 +72,8 @@ def test_a_kill_leaves_a_whole_commit(tmp_path, monkeypatch, rng):
     """THREADGRAD_KILLS=200 is the long form."""
     load_kernels(tmp_path)
     use_small_blocks(monkeypatch, 4096)
-    monkeypatch.setattr("storage.blobs.TRANSACTION_BYTES", 30_000)
-    monkeypatch.setattr("storage.copying.BUFFER_BYTES", 10_000)
+    monkeypatch.setattr("storage.format.blobs.TRANSACTION_BYTES", 30_000)
+    monkeypatch.setattr("storage.engine.copying.BUFFER_BYTES", 10_000)
     path, steps, reached = tmp_path / "db", np.zeros(ROWS), 0
     with Store(path) as store:
         store.table("int", 4, init="zeros"), store.table("str", 4, init="zeros")
@@ -179,7 +179,7 @@ def test_a_failed_write_keeps_the_last_commit_and_can_be_retried(tmp_path, room)
 @pytest.mark.parametrize("failure", ["full disk", "ctrl-c"])
 def test_a_commit_may_fail_at_any_blob(tmp_path, monkeypatch, failure):
     use_small_blocks(monkeypatch, 4096)
-    monkeypatch.setattr("storage.blobs.TRANSACTION_BYTES", 20_000)
+    monkeypatch.setattr("storage.format.blobs.TRANSACTION_BYTES", 20_000)
     filled(tmp_path, 600)
     original, countdown = Writer.add, [0]
 
@@ -312,8 +312,11 @@ def test_noise_in_segments_and_index_never_crashes_a_lookup(tmp_path, monkeypatc
     with Store(tmp_path) as store:
         store.table("t", 4).put(keys, rows_for(range(2000)))
         store.commit()
-        shelf = rows_of(store.table("t")).shelves["rows"]
-        references = [*shelf.directory.entries[shelf.directory.in_order(), :3], *shelf.index.blocks[:, :3]]
+        keyspace = rows_of(store.table("t")).keyspaces["rows"]
+        references = [
+            *keyspace.directory.entries[keyspace.directory.in_order(), :3],
+            *keyspace.index.blocks[:, :3],
+        ]
     words = np.fromfile(tmp_path / "data.mdb", np.int64)
     for _, offset, seal in references:
         hit = offset + rng.integers(seal >> 35, size=40)

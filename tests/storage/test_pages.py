@@ -8,7 +8,8 @@ import lmdb
 import numpy as np
 import pytest
 
-from storage import CorruptStoreError, Store, StoreError, pages
+from storage import CorruptStoreError, Store, StoreError
+from storage.file import pages
 from tests.storage.helpers import contents, in_child, load_kernels, rows_for, use_small_blocks
 
 FLIPS = int(os.environ.get("THREADGRAD_FLIPS", 60))

@@ -214,7 +214,7 @@ def test_new_state_does_not_outgrow_the_cache(tmp_path):
 def test_a_tiny_table_takes_little_memory(tmp_path):
     with Store(tmp_path) as store:
         store.table("t", 64).put(range(10), np.ones((10, 64)))
-        assert rows_of(store.table("t")).shelves["rows"].cache.arrays[0].nbytes < 20_000
+        assert rows_of(store.table("t")).keyspaces["rows"].cache.arrays[0].nbytes < 20_000
 
 
 @both_key_types
@@ -243,7 +243,7 @@ def test_splitting_and_merging_keeps_rows_whole(tmp_path, kind):
 
 def test_an_import_keeps_order_and_the_first_of_duplicates(tmp_path, monkeypatch, rng):
     use_small_blocks(monkeypatch)
-    monkeypatch.setattr("storage.copying.BUFFER_BYTES", 30_000)
+    monkeypatch.setattr("storage.engine.copying.BUFFER_BYTES", 30_000)
     numbers = rng.integers(3000, size=4000)
     first = np.sort(np.unique(numbers, return_index=True)[1])
     with Store(tmp_path / "db", cache_bytes=0) as store:
@@ -277,7 +277,7 @@ def test_packed_keys_are_read_with_surrogateescape(tmp_path, tokens):
 
 
 def test_an_interrupted_import_leaves_the_old_table(tmp_path, monkeypatch):
-    monkeypatch.setattr("storage.copying.BUFFER_BYTES", 10_000)
+    monkeypatch.setattr("storage.engine.copying.BUFFER_BYTES", 10_000)
     with Store(tmp_path) as store:
         table = store.table("t", 4)
         table.put([1], rows_for([1]))

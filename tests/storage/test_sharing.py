@@ -17,7 +17,7 @@ import pytest
 from ag.native.rwlock import RWLock
 from storage import Store, StoreError
 from storage.backend import Record, records_of, rows_of
-from storage.shelf import Shelf
+from storage.rows.keyspace import Keyspace
 from tests.storage.helpers import (
     Owner,
     add,
@@ -223,13 +223,13 @@ def test_two_readers_may_need_the_same_part_of_the_directory(tmp_path, monkeypat
         store.table("t", 4).put(KEYS, rows_for(KEYS))
         store.commit()
         store.table("t").delete(KEYS[:100])  # the index still leads to these segments, which are gone
-    repair = Shelf._repair
+    repair = Keyspace._repair
 
-    def after_another_thread(shelf, *arguments):
-        shelf.loaded_directory()
-        return repair(shelf, *arguments)
+    def after_another_thread(keyspace, *arguments):
+        keyspace.loaded_directory()
+        return repair(keyspace, *arguments)
 
-    monkeypatch.setattr(Shelf, "_repair", after_another_thread)
+    monkeypatch.setattr(Keyspace, "_repair", after_another_thread)
     with Store(tmp_path, readonly=True) as store:
         assert 0 not in store.table("t") and 100 in store.table("t")
 

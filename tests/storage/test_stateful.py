@@ -10,10 +10,11 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from storage import Store, kernels
-from storage import keys as key_forms
+from storage import Store
 from storage.backend import records_of, rows_of
-from storage.layout import PLACE_BITS
+from storage.format import keys as key_forms
+from storage.format.layout import PLACE_BITS
+from storage.rows import lookups as kernels
 from tests.storage.helpers import add, assert_no_blob_is_leaked, contents, use_small_blocks
 
 COUNT = 120
@@ -143,7 +144,7 @@ def test_a_table_agrees_with_a_dict(monkeypatch, block_bytes):
         tags[:] = spans[:, 1] % 3
 
     use_small_blocks(monkeypatch, block_bytes)
-    monkeypatch.setattr("storage.directory.CHUNK_BYTES", 256)
+    monkeypatch.setattr("storage.format.directory.CHUNK_BYTES", 256)
     monkeypatch.setattr(key_forms, "_hash_text", weak_hash)
     options = {
         "deadline": None,

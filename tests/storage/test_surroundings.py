@@ -161,7 +161,7 @@ def test_plain_lmdb_with_the_same_process_id_is_named_and_unharmed(path, interpr
 @linux
 def test_a_full_reader_table_is_named_and_does_not_stop_the_writer(path, monkeypatch):
     (path / "lock.mdb").unlink()
-    monkeypatch.setattr("storage.lockfile.MAX_READERS", 6)
+    monkeypatch.setattr("storage.file.lockfile.MAX_READERS", 6)
 
     def die_with_every_slot():
         for reader in readers:

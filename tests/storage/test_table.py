@@ -180,7 +180,7 @@ def test_float16_rows_are_served_as_float32_and_not_trained(store, rng, dim):
 @both_key_types
 def test_batches_show_the_table_as_it_was(tmp_path, monkeypatch, kind):
     use_small_blocks(monkeypatch)
-    monkeypatch.setattr("storage.segments.BATCH_BYTES", 2000)
+    monkeypatch.setattr("storage.format.segments.BATCH_BYTES", 2000)
     with Store(tmp_path, cache_bytes=8000) as store:
         table, keys = store.table("t", 4), make_keys(kind, range(500))
         table.put(keys, rows_for(range(500)))

@@ -35,7 +35,7 @@ def test_a_query_that_sees_nothing_gives_zeros_and_large_scores_are_stable(rng):
 def test_memory_does_not_grow_with_the_square_of_the_length():
     g = ag.Graph(lazy=True)
     x = g.variable(np.zeros((8, 4096, 16)))
-    assert g._tape.plans[ag.scaled_dot_product_attention(x, x, x).id].room < 4096**2
+    assert g._recorder.tape.plans[ag.scaled_dot_product_attention(x, x, x).id].room < 4096**2
 
 
 @pytest.mark.parametrize("add_zero_attn", [False, True])

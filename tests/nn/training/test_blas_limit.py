@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import threadpoolctl
 
-from ag.native import blas
+from ag.kernels import blas
 from nn.training.workers import Workers
 
 

@@ -1,0 +1,70 @@
+"""All that `nn` uses of `ag` beyond the public names. Nothing here is promised to users."""
+
+from ag.compiler.compiled import Runner, runner_of
+from ag.core.definition import FLOAT, INDEX, KEYS
+from ag.core.dependencies import REPLAYED
+from ag.core.host_calls import effect, record_host_call
+from ag.core.operands import as_nodes, coerce, recorder_among
+from ag.core.parameter import Handle, Parameter, impl_of
+from ag.core.recorder import recorder_of, spec_of
+from ag.core.seeds import stream_key
+from ag.kernels import blas
+from ag.kernels.linalg import add_scaled, add_to, copy, fill
+from ag.kernels.summation import carry, dot, finish
+from ag.native import jit, reads
+from ag.native.barrier import Barrier
+from ag.native.builtin import Doubles, Flags, Integers, Matrix, Native, Vector
+from ag.native.critical import critical
+from ag.native.entries import CEntry
+from ag.native.intrinsics import (
+    Pointer,
+    address_of,
+    array_at,
+    atomic_add,
+    call,
+    compare_and_swap,
+    data_of,
+    flush_denormals,
+    plus,
+    pointer,
+    prefetch,
+    restore_denormals,
+    stack_words,
+    words,
+)
+from ag.native.jit import part_kernel
+from ag.native.locks import acquire, enter_critical, is_mine, leave_critical, release, try_lock
+from ag.native.memory import ALIGNMENT, address, aligned_bytes
+from ag.native.mutex import Mutex
+from ag.native.numba_internals import CompileError
+from ag.native.signals import deferred, interruptible
+from ag.native.specialize import from_template, frozen, real
+from ag.native.work_sharing import PART, cut, help_or_pause, share
+from ag.ops import losses
+from ag.ops.attention import additive_mask, attend
+from ag.ops.convolution import check_padding, margins
+from ag.ops.crf import crf_log_likelihood, viterbi
+from ag.ops.cross_entropy import fused_cross_entropy, label_checker
+from ag.ops.normalization import as_shape, normalize_batch
+from ag.ops.pooling import OutputSizes
+from ag.ops.random import check_probability
+from ag.ops.recurrent import GATES, recurrence
+from ag.ops.windows import Sizes, per_axis
+from ag.runtime import cell
+from ag.runtime.cell import (
+    CURRENT,
+    GRADIENT,
+    HAS_GRADIENT,
+    LATCH,
+    MUTEX,
+    NOT_FINITE,
+    PAYLOAD,
+    begin_write,
+    end_write,
+    reserve,
+)
+from ag.runtime.host import HostCall, Pending
+from ag.runtime.spec import FLOAT32, INT64, as_array, float_type
+from ag.runtime.trainable import Dense, Keeper, Trainable
+from ag.tools.hints import explain_in_class, module_getattr
+from ag.tools.moved import keep_importable

@@ -1,0 +1,13 @@
+"""The passes, one a file. Each turns a form into one that gives the same bits, in values and in gradients."""
+
+from ag.compiler.passes.common_subexpressions import merge_common_subexpressions
+from ag.compiler.passes.dead_code import remove_dead_code
+from ag.core.form import Form
+
+PASSES = (merge_common_subexpressions, remove_dead_code)
+
+
+def optimized(form: Form) -> Form:
+    for run_pass in PASSES:
+        form = run_pass(form)
+    return form

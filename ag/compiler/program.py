@@ -1,0 +1,148 @@
+"""Lowers a form to a tape with one schedule, and runs it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from ag.compiler.memory import MemoryPlan
+from ag.core.form import RANDOM_KEY, Argument, Form
+from ag.native.memory import address
+from ag.runtime import executor, layout
+from ag.runtime.host import Pending
+from ag.runtime.spec import STRING
+from ag.runtime.tape import Tape
+
+
+def ragged_arguments(form: Form, measured: Collection[int]) -> frozenset[int]:
+    """The positions of the arguments that only Python reads, and that may have any length."""
+    takes_any_length = defaultdict(list)
+    for value in form.values:
+        for k, j in enumerate(value.inputs):
+            takes_any_length[j].append(value.plan.kind != layout.KERNEL and k in value.source.ragged)
+    return frozenset(
+        value.source.position
+        for i, value in enumerate(form.values)
+        if isinstance(value.source, Argument) and value.plan.spec.ndim == 1
+        if value.source.position not in measured and i not in form.results and all(takes_any_length[i])
+    )
+
+
+def lent_arguments(form: Form, ragged: Collection[int]) -> dict[int, int]:
+    """The values that are passed as arrays of their own, each with its argument's position."""
+    return {
+        i: value.source.position
+        for i, value in enumerate(form.values)
+        if isinstance(value.source, Argument)
+        if value.source.position in ragged or value.plan.spec.dtype == STRING
+    }
+
+
+class Program:
+    """One function on arguments of fixed shapes. One thread at a time runs it.
+
+    It works in `memory`, where nothing has to last from one run to the next.
+    """
+
+    def __init__(
+        self, form: Form, plan: MemoryPlan, lent: dict[int, int], single: bool, memory: np.ndarray
+    ) -> None:
+        self.tape = tape = Tape()
+        self._results, self._lent, self._single = form.results, lent, single
+        self._inputs: list[tuple[int, np.ndarray]] = []
+        self._key: np.ndarray | None = None
+        for i, (row_plan, inputs, source) in enumerate(form.values):
+            buffer = source if isinstance(source, np.ndarray) else None
+            if i in plan.values:
+                buffer = memory[plan.values[i] : plan.values[i] + row_plan.room]
+            if isinstance(source, Argument) and buffer is not None:
+                buffer = buffer.view(row_plan.spec.dtype).reshape(row_plan.spec.shape)
+                if source == RANDOM_KEY:
+                    self._key = buffer
+                else:
+                    self._inputs.append((source.position, buffer))
+            elif row_plan.kind == layout.PARAM:
+                tape.params[i] = source
+            elif row_plan.kind in (layout.HOST, layout.LOOKUP):
+                tape.hosts[i] = source
+            tape.append(row_plan, inputs, buffer, 0 if buffer is None else address(buffer))
+        tape.set_gradients(plan.gradients, {step.value: step.unset for step in plan.backward}, memory)
+        self._seed = tape.gradient(form.results[0])
+        self._views = [None if i in lent else tape.value(i) for i in form.results]
+        self._lookups = frozenset(i for i in tape.hosts if form.values[i].trainable in form.trained)
+        self._schedule_all(plan)
+
+    @property
+    def must_run_every_time(self) -> bool:
+        """Whether a run does more than compute its results from its arguments, Params and tables."""
+        has_python = any(host.trainable is None for host in self.tape.hosts.values())
+        return has_python or self._key is not None or self._seed is not None
+
+    def _schedule_all(self, plan: MemoryPlan) -> None:
+        tape, backward = self.tape, []
+        for i, cleared, _ in plan.backward:
+            backward += [
+                *((executor.kernel("clear"), j) for j in cleared),
+                (tape.plans[i].load_backward(), i),
+            ]
+        parts: list[Any] = [
+            [(executor.kernel("pin"), i) for i in tape.params]
+            + [(tape.plans[i].forward or tape.plans[i].load_forward(), i) for i in plan.forward],
+            backward,
+            [(executor.kernel("unpin"), i) for i in tape.params],
+            tape.deliveries([i for i in tape.params if i in plan.gradients]),
+        ]
+        self._schedule = np.concatenate([np.array(part, np.int64).reshape(-1, 2) for part in parts])
+        self._turn, self._unpinning, self._delivery, self._end = np.cumsum(list(map(len, parts))).tolist()
+
+    def run(self, arguments: Sequence[Any], key: Callable[[], int], held: Pending | None) -> Any:
+        """Forward and backward. `key` gives the key of the random draws.
+
+        What would change shared state goes into `held`, if given, and must be delivered before the next run.
+        """
+        tape = self.tape
+        # Even an array that could be read in place is copied: another thread might change a checked index.
+        for k, buffer in self._inputs:
+            buffer[...] = arguments[k]
+        for i, k in self._lent.items():
+            tape.buffers[i] = np.array(arguments[k])
+        if self._key is not None:
+            self._key[...] = key()
+        if self._seed is not None:
+            self._seed.fill(1)
+        # One native call is whole whatever interrupts it. With Python between the parts, delivery comes apart.
+        at_once = held is None and not tape.hosts
+        pending = held or (_UNUSED if at_once else Pending())
+        try:
+            tape.run(
+                self._schedule,
+                0,
+                self._end if at_once else self._delivery,
+                self._turn,
+                self._lookups,
+                pending,
+            )
+        except BaseException:
+            tape.run(self._schedule, self._unpinning, self._delivery, self._turn, self._lookups, pending)
+            raise
+        finally:
+            tape.saved.clear()
+        if not at_once:
+            if self._end > self._delivery:
+                pending.gradients.append(self._deliver)
+            if held is None and (pending.gradients or pending.effects):
+                pending.apply()
+        if self._single and self._views[0] is not None:
+            return self._views[0].copy()
+        results = tuple(
+            (tape.value(i) if view is None else view).copy()
+            for i, view in zip(self._results, self._views, strict=True)
+        )
+        return results[0] if self._single else results
+
+    def _deliver(self) -> None:
+        self.tape.run(self._schedule, self._delivery, self._end, self._turn, self._lookups, _UNUSED)
+
+
+_UNUSED = Pending()  # For parts of a schedule that have no host call.

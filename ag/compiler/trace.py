@@ -1,0 +1,114 @@
+"""Calls a function on nodes that have no values, and gives what it recorded as a graph form."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from ag.compiler.guards import Dependencies
+from ag.core.dependencies import REPLAYED
+from ag.core.form import RANDOM_KEY, Argument, Form, Value
+from ag.core.graph import Graph
+from ag.core.node import Node
+from ag.core.parameter import Parameter
+from ag.core.recorder import Recorder, recorder_of, spec_of
+from ag.native import reads
+from ag.ops.copies import clone, detach
+from ag.runtime.host import Pending
+from ag.runtime.spec import Shape
+from ag.runtime.tape import Tape
+from ag.runtime.trainable import Trainable
+
+
+class Trace(NamedTuple):
+    form: Form
+    single: bool  # Whether the function returned a node, and not a tuple.
+    measured: frozenset[int]  # The positions of the arguments whose shapes it looked at.
+    trainables: frozenset[Trainable]  # All that it used, trained or not.
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(
+        f"{REPLAYED} a node's value or gradient, branch on it, or run the graph itself. "
+        "Use ag.where to choose, return the node, or use an ag.Graph"
+    )
+
+
+class _Tracer(Recorder):
+    """It refuses what a replay could not repeat."""
+
+    value = grad = _refuse
+
+    def __init__(self, graph: Graph, training: bool) -> None:
+        super().__init__(graph, training, keeps=True, lazy=True, seed=0)
+        self.nested = False  # Its own Params and draws are read at each replay.
+        self.measured: set[int] = set()
+
+    def _apply(self, pending: Pending) -> None:
+        pass  # Rows are computed here only to learn a shape. The replay has the effects.
+
+
+class _TracedGraph(Graph):
+    backward = forward = replace_value = clear = _refuse
+
+    def __init__(self, training: bool) -> None:
+        self._recorder = _Tracer(self, training)
+
+    def constant(self, value: Any) -> Node:
+        return detach(self.wrap(value)) if isinstance(value, Parameter) else super().constant(value)
+
+
+class _ArgumentNode(Node):
+    __slots__ = ()
+    _recorder: _Tracer
+
+    @property
+    def shape(self) -> Shape:
+        self._recorder.measured.add(self._id)
+        return self._spec.shape
+
+
+def trace(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    training: bool,
+    grad: bool,
+    chosen: frozenset[Trainable] | None,
+    dependencies: Dependencies,
+) -> Trace:
+    graph = _TracedGraph(training)
+    tracer: Any = recorder_of(graph)
+    rows = {graph.constant(x).id: Argument(k) for k, x in enumerate(arguments) if x is not None}
+    nodes = {source.position: tracer.node(i, _ArgumentNode) for i, source in rows.items()}
+    with reads.listening(dependencies):
+        returned = function(*map(nodes.get, range(len(arguments))))
+        results = tuple(node.id for node in _checked_results(tracer, returned, grad))
+    # Nodes that the function has kept now count as cleared.
+    tape, tracer.tape = tracer.tape, Tape()
+
+    sources: dict[int, Any] = {**tape.params, **tape.hosts, **rows}
+    sources |= {wide: rows[i] for i, wide in tape.numbers.items() if i in rows}
+    if tracer.key_row is not None:
+        sources[tracer.key_row] = RANDOM_KEY
+    values = tuple(
+        Value(plan, inputs, sources.get(i, None if inputs else tape.buffers[i]))
+        for i, (plan, inputs) in enumerate(zip(tape.plans, tape.all_operands(), strict=True))
+    )
+    trainables = frozenset(tape.trainables())
+    trained = frozenset(x for x in trainables if grad and x.requires_grad and (chosen is None or x in chosen))
+    measured = frozenset(rows[i].position for i in tracer.measured)
+    return Trace(Form(values, results, trained), isinstance(returned, Node), measured, trainables)
+
+
+def _checked_results(tracer: Recorder, returned: Any, grad: bool) -> list[Node]:
+    nodes = list(returned) if isinstance(returned, tuple | list) else [returned]
+    if not nodes or not all(isinstance(node, Node) for node in nodes):
+        found = ", ".join(type(node).__name__ for node in nodes) or "nothing"
+        raise TypeError(f"compile: the function must return a node or a tuple of nodes, got {found}")
+    for node in nodes:
+        tracer.check(node, "compile")
+    if grad and (spec_of(nodes[0]).size != 1 or nodes[0].dtype.kind != "f"):
+        raise ValueError(
+            f"compile: the first result is the loss and must be one float, got {spec_of(nodes[0])}. "
+            "Reduce it, or pass grad=False"
+        )
+    # A Param is pinned only while the schedule runs, and results are read after that.
+    return [clone(node) if node.id in tracer.tape.params else node for node in nodes]

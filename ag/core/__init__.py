@@ -1,0 +1,1 @@
+"""What records: nodes, graphs, operators, and the graph form."""

@@ -1,0 +1,28 @@
+"""Finds the user's own line, so that a warning points there and not into a library."""
+
+import sys
+import warnings
+from types import FrameType
+
+_LIBRARIES = frozenset(("ag", "nn", "storage", "numpy", "scipy", "numba", *sys.stdlib_module_names))
+
+
+def is_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES
+
+
+def _user_frame() -> tuple[FrameType, int]:
+    """With its distance from the function that called this one."""
+    frame, distance = sys._getframe(1), 0  # noqa: SLF001 (documented, despite its name)
+    while frame.f_back and is_library(frame.f_globals.get("__name__")):
+        frame, distance = frame.f_back, distance + 1
+    return frame, distance
+
+
+def user_line() -> str:
+    frame, _ = _user_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=_user_frame()[1] + 1)

@@ -1,0 +1,43 @@
+"""The two operators that recording itself inserts: a conversion to another type, and a copy."""
+
+import numpy as np
+
+from ag.core.definition import AS_IS, Definition
+from ag.native.intrinsics import Pointer
+from ag.runtime.plan import Result
+from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, Spec
+
+
+def _convert(out: Pointer, x: Pointer, n: int) -> None:
+    for i in range(n):
+        out[i] = x[i]
+
+
+def _truncate(out: Pointer, x: Pointer, n: int) -> None:
+    for i in range(n):
+        # Out of range the conversion is undefined, and the result may go on to be an index.
+        out[i] = np.int64(x[i]) if abs(x[i]) < 9223372036854775808.0 else np.int64(-(2**63))
+
+
+def _test(out: Pointer, x: Pointer, n: int) -> None:
+    for i in range(n):
+        out[i] = x[i] != 0
+
+
+def _convert_back(d_out: Pointer, d_x: Pointer, n: int) -> None:
+    for i in range(n):
+        d_x[i] += d_out[i]
+
+
+def plan_cast(x: Spec, *, dtype: np.dtype) -> Result:
+    if dtype not in (FLOAT32, FLOAT64, INT64, BOOL):
+        raise TypeError(f"dtype must be float32, float64, int64 or bool, got {dtype}")
+    forward = _test if dtype == BOOL else _truncate if dtype == INT64 and x.dtype.kind == "f" else _convert
+    return Result(x.shape, dtype, kernels=(forward, _convert_back), n=x.size)
+
+
+def plan_clone(x: Spec) -> Result:
+    return plan_cast(x, dtype=x.dtype)
+
+
+CAST, CLONE = Definition("cast", plan_cast, x=AS_IS), Definition("clone", plan_clone, x=AS_IS)

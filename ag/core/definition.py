@@ -1,0 +1,158 @@
+"""How an operator is defined. One definition serves eager, lazy and compiled graphs."""
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ag.runtime import executor, layout
+from ag.runtime.binding import ArgumentSource, bind
+from ag.runtime.plan import Kernel, Plan, Result
+from ag.runtime.spec import BOOL, FLOAT64, INT64, Spec
+
+_MOST_PLANS = 2048  # Per operator.
+_SMALL_BYTES = 16384
+
+
+class Kind(enum.Enum):
+    """What an operand may be. Operands of the first three kinds are brought to one common type."""
+
+    FLOAT = "floats"  # Integers and booleans are converted.
+    NUMBER = "numbers"  # Floats or integers. Booleans are converted.
+    ANY = "numbers or booleans"
+    INDEX = "integers"
+    MASK = "booleans"
+    AS_IS = "numbers or booleans, of any type"  # Never converted.
+    KEYS = "integers or strings"  # For host calls only.
+
+    def absent(self, real: np.dtype) -> np.dtype:
+        """The type of the null pointer that stands for an optional operand."""
+        return {Kind.INDEX: INT64, Kind.MASK: BOOL}.get(self, real)
+
+
+FLOAT, NUMBER, ANY, INDEX, MASK, AS_IS, KEYS = Kind
+
+
+class Definition:
+    """An operator made of a planning function and two kernels.
+
+    `operands` names the operands in order, each with its `Kind`. One named `inputs` stands for any number.
+
+    `plan(*specs, **settings)` checks everything that the kernels rely on, raises if it is wrong, and returns a
+    `Result`. An operand that it annotates as optional may be left out. That is None there,
+    and a null pointer in the kernels.
+
+    A kernel asks for its arguments by name: `out` and `d_out`, an operand `x` and its gradient `d_x`, and
+    the arguments of the `Result`. `forward` fills `out`. `backward` adds to each `d_x` that is not null. It
+    changes nothing else that it will read again, since it may run twice. An operand without a `d_x` has no
+    gradient. Kernels are plain functions, compiled as `ag.native.specialize` describes.
+
+    A `backward` that also asks for `unset_x` saves the clearing of `d_x`. Where that is true, `d_x` holds
+    garbage, and the kernel must overwrite all of it.
+
+    What only the values can show, such as an index out of range, `forward` reports by returning a code from 1
+    to 255. `explain(*arrays, **settings)` then returns the exception.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        plan: Callable[..., Result],
+        forward: Kernel | None = None,
+        backward: Kernel | None = None,
+        /,
+        *,
+        explain: Callable[..., Exception] | None = None,
+        **operands: Kind,
+    ) -> None:
+        self.name, self.operands = name, operands
+        self.kernels, self.explain = (forward, backward), explain
+        self._plan = plan
+        self.plans: dict[tuple[Any, ...], Plan] = {}  # By the operands' specs and the settings' values.
+
+    def kinds(self, count: int) -> list[tuple[str, Kind]]:
+        return list(self.operands.items()) * (count if "inputs" in self.operands else 1)
+
+    def plan(self, *specs: Spec | None, **settings: Any) -> Plan:
+        for given, (name, _) in zip(specs, self.kinds(len(specs)), strict=True):
+            if given is None and "None" not in str(self._plan.__annotations__.get(name)):
+                raise TypeError(f"{self.name}: {name} must be given, and is None")
+        key = (*specs, *settings.values())
+        try:
+            plan = self.plans.get(key) or KernelPlan(
+                self, self._plan(*specs, **settings), list(specs), settings
+            )
+        except (ValueError, TypeError, IndexError, OverflowError) as error:
+            kind = next((k for k in (TypeError, IndexError) if isinstance(error, k)), ValueError)
+            raise kind(f"{self.name}: {error}") from None
+        if len(self.plans) >= _MOST_PLANS:
+            self.plans.clear()
+        self.plans[key] = plan
+        return plan
+
+
+class KernelPlan(Plan):
+    def __init__(
+        self, operator: Definition, result: Result, specs: list[Spec | None], settings: dict[str, Any]
+    ) -> None:
+        self._forward, self._backward = result.kernels or operator.kernels
+        names = [name for name, _ in operator.kinds(len(specs))]
+        wanted = _parameters(self._backward) if self._backward and result.spec.dtype.kind == "f" else ()
+        differentiable = 0
+        for k, (name, given) in enumerate(zip(names, specs, strict=True)):
+            if given and given.dtype.kind == "f" and (name if name == "inputs" else f"d_{name}") in wanted:
+                differentiable |= 1 << min(k, layout.LAST_BIT)
+        super().__init__(operator.name, layout.KERNEL, result, len(specs), differentiable)
+        self.operator, self.settings, self.can_fail = operator, settings, operator.explain is not None
+        self.separates = differentiable.bit_count() > 1 and "inputs" not in names
+        present = [given for given in specs if given]
+        self._small = self.room + sum(given.nbytes for given in present) <= _SMALL_BYTES
+        self._real = next(
+            (given.dtype for given in (result.spec, *present) if given.dtype.kind == "f"), FLOAT64
+        )
+
+        for name, source in self.sources.items():
+            if source.kind == "float":
+                self.sources[name] = source._replace(dtype=self._real.name)
+        for k, (name, given) in enumerate([("out", result.spec), *zip(names, specs, strict=True)], -1):
+            dtype = given.dtype if given else operator.operands[name].absent(self._real)
+            if dtype.kind == "b":  # Numba cannot write through a pointer to booleans: kernels see 0 or 1.
+                dtype = np.dtype(np.uint8)
+            self.sources[name] = (
+                ArgumentSource("inputs", 0, dtype.name)
+                if name == "inputs"
+                else ArgumentSource("value", k, dtype.name)
+            )
+            self.sources[f"d_{name}"] = ArgumentSource("grad", k, dtype.name)
+            if f"unset_{name}" in wanted:
+                self.sources[f"unset_{name}"] = ArgumentSource("unset", k)
+                self.sets = self.words[layout.SETS] = self.sets | 1 << k
+        self.reads_operands = sum(1 << k for k, name in enumerate(names) if name in wanted)
+        self.reads_own = "out" in wanted or any(self.sources[name].kind == "scratch" for name in wanted)
+
+    def load_forward(self) -> int:
+        self.run = (executor.run_small_row if self._small else executor.run_large_row).call
+        self.forward = self._compile(self._forward)
+        return self.forward
+
+    def load_backward(self) -> int:
+        if not (address := self.words.item(layout.BACKWARD)):
+            address = self.words[layout.BACKWARD] = self._compile(self._backward)
+        return address
+
+    def error(self, status: int, inputs: list[np.ndarray | None]) -> Exception:
+        assert self.operator.explain, f"{self.name} returned {status} and cannot explain it"
+        error = self.operator.explain(*inputs, **self.settings)
+        return type(error)(f"{self.name}: {error}")
+
+    def _compile(self, kernel: Any) -> int:
+        return _bind(kernel, tuple(self.sources[name] for name in _parameters(kernel)), self._real)
+
+
+_bind = functools.cache(bind)
+
+
+def _parameters(kernel: Any) -> tuple[str, ...]:
+    return kernel.__code__.co_varnames[: kernel.__code__.co_argcount]

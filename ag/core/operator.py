@@ -1,0 +1,42 @@
+"""An operator as a function of nodes."""
+
+from typing import Any
+
+from ag.core.definition import Definition
+from ag.core.node import Node
+from ag.core.operands import coerce
+from ag.core.parameter import Parameter
+from ag.runtime.spec import Spec
+
+
+class Operator(Definition):
+    """A `Definition` that can be called."""
+
+    def __call__(self, *inputs: Any, **settings: Any) -> Node:
+        """Records the operator in the graph of its inputs. Settings must be hashable."""
+        # The usual case, in which nodes and Params meet as they have before, needs no checks.
+        key: list[Spec | None] = []
+        recorder, has_params = None, False
+        try:
+            for x in inputs:
+                if isinstance(x, Node):
+                    recorder = x._recorder if recorder is None else recorder
+                    key.append(x._spec)
+                elif x is None:
+                    key.append(None)
+                else:
+                    key.append(x._impl.plan.spec)
+                    has_params = True
+            plan = self.plans.get((*key, *settings.values()) if settings else tuple(key))
+        except (AttributeError, TypeError):
+            plan = None
+        if plan is None or recorder is None:
+            recorder, nodes = coerce(self.name, inputs, self.kinds(len(inputs)))
+            return recorder.record(
+                self.plan(*[None if x is None else x._spec for x in nodes], **settings), nodes
+            )
+        if has_params:
+            return recorder.record(
+                plan, [recorder.wrap(x._impl) if isinstance(x, Parameter) else x for x in inputs]
+            )
+        return recorder.record(plan, inputs)

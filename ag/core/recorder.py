@@ -1,0 +1,337 @@
+"""Records rows on a graph's tape, computes them, and makes and reads its nodes."""
+
+import bisect
+import functools
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ag.core import callers, cuts, dependencies, dot
+from ag.core.conversions import CLONE
+from ag.core.node import Node, TransientNode
+from ag.core.seeds import check_seed, stream_key
+from ag.native import reads
+from ag.native.memory import address, aligned_bytes
+from ag.runtime import layout
+from ag.runtime.cell import Pin
+from ag.runtime.host import HostCall, Pending
+from ag.runtime.layout import ABSENT
+from ag.runtime.plan import Plan, Result
+from ag.runtime.spec import FLOAT64, INT64, Shape, Spec, as_array
+from ag.runtime.tape import Tape, Timer
+from ag.runtime.trainable import Dense, Trainable
+
+if TYPE_CHECKING:
+    from ag.core.graph import Graph
+
+_BYTE = np.dtype(np.uint8)
+
+
+def recorder_of(owner: "Node | Graph") -> "Recorder":
+    return owner._recorder
+
+
+def spec_of(node: Node) -> Spec:
+    return node._spec
+
+
+@functools.lru_cache(4096)
+def _leaf_plan(kind: int, shape: Shape, dtype: np.dtype) -> Plan:
+    return Plan("variable" if kind == layout.VARIABLE else "constant", kind, Result(shape, dtype))
+
+
+class Recorder:
+    """What operators see of a `Graph`. With `keeps`, values stay for a backward pass."""
+
+    def __init__(self, graph: "Graph", training: bool, keeps: bool, lazy: bool, seed: int | None) -> None:
+        self._graph = weakref.ref(graph)  # Nodes keep the graph alive, and no cycle delays its end.
+        self.training, self.keeps, self.lazy, self._seed = training, keeps, lazy, seed
+        self._node_type = Node if keeps else TransientNode
+        self._clears = 0
+        self._start()
+
+    def _start(self) -> None:
+        self.tape = Tape()
+        self.step_starts = [0]  # The first row of each time step.
+        self.key_row: int | None = None  # The constant that random draws start from.
+        self.totals: dict[int, np.ndarray] = {}  # The gradients of variables.
+        self.nested = reads.state.listener is not None  # Whether a function that is being compiled uses it.
+        self._immediate = not self.lazy  # Whether a row is computed as it is recorded.
+        self._computed = 0  # Unless it is: the rows before this one have their values.
+        self._wrapped: dict[Dense, tuple[int, weakref.ref[Node]]] = {}
+        self._numbers: dict[tuple[Any, np.dtype], int] = {}  # Rows of numbers that operators asked for.
+        self._draws = 0
+        self._gradient_read: cuts.GradientRead | None = None  # The first since the last backward pass.
+        # Without `keeps`, rows that wait to be computed keep their own node and their operands alive.
+        self._waiting: deque[tuple[Node, Sequence[Node | None]]] = deque()
+
+    def clear(self) -> None:
+        timer = self.tape.timer
+        self.tape.__init__()  # type: ignore[misc]  # Nodes that users still hold must not keep it all alive.
+        self._clears += 1
+        self._start()
+        self.set_timer(timer)
+
+    # Recording
+
+    def record(self, plan: Plan, inputs: Sequence[Node | None], host: HostCall | None = None) -> Node:
+        tape = self.tape
+        operands = []
+        for x in inputs:
+            if x is None:
+                operands.append(ABSENT)
+                continue
+            if x._tape is not tape:
+                self.check(x, plan.name)
+            # A kernel may assume that the gradients of its operands lie apart.
+            if plan.separates and x._id in operands and self.keeps and x._spec.dtype.kind == "f":
+                x = self.record(CLONE.plan(x._spec), [x])
+            operands.append(x._id)
+        if self._immediate and plan.forward:
+            buffer = np.empty(plan.room, _BYTE)
+            i = tape.append(plan, operands, buffer, 0)
+            if status := plan.run(plan.forward, id(buffer), i, tape.rows_at, tape.operands_at):
+                error = tape.failure(i, status)
+                tape.pop()
+                raise error
+            node: Any = (
+                self._node_type()
+            )  # As in `node`, whose call would show in the time of small operators.
+            node._graph, node._recorder, node._tape, node._id, node._spec = (
+                self._graph(),
+                self,
+                tape,
+                i,
+                plan.spec,
+            )
+            return node
+        i = tape.append(plan, operands, None, 0)
+        if host is not None:
+            tape.hosts[i] = host
+            if self.nested and host.trainable is not None:
+                dependencies.depend_on(host.trainable)
+            elif self.nested:
+                dependencies.never_replay()
+        if not self.lazy:
+            self._compute_last()
+        node = self.node(i, self._node_type)
+        if self.lazy and not self.keeps:
+            self._waiting.append((node, inputs))
+        return node
+
+    def node(self, i: int, node_type: type[Node] = Node) -> Node:
+        node: Any = node_type()
+        node._graph, node._recorder, node._tape = self._graph(), self, self.tape
+        node._id, node._spec = i, self.tape.plans[i].spec
+        return node
+
+    def _leaf(self, kind: int, array: np.ndarray) -> int:
+        array = np.array(array, order="C")
+        return self.tape.append(_leaf_plan(kind, array.shape, array.dtype), (), array, address(array))
+
+    def constant(self, array: np.ndarray, number: float | None = None) -> Node:
+        """`number` is the Python float that it was made of, whose other digits a float64 operand will want."""
+        i = self._leaf(layout.CONSTANT, array)
+        if number is not None:
+            self.tape.numbers[i] = self._leaf(layout.CONSTANT, np.array(number))
+        return self.node(i, self._node_type)
+
+    def variable(self, array: np.ndarray) -> Node:
+        return self.node(self._leaf(layout.VARIABLE, array), self._node_type)
+
+    def number(self, number: Any, dtype: np.dtype) -> Node:
+        key = (number or repr(number), dtype)  # The number itself would confuse 0.0 with -0.0.
+        if key not in self._numbers:
+            with np.errstate(over="ignore"):
+                array = as_array(number, FLOAT64).astype(dtype) if dtype == INT64 else np.array(number, dtype)
+            if not self.keeps:
+                return self.constant(array)
+            self._numbers[key] = self._leaf(layout.CONSTANT, array)
+        return self.node(self._numbers[key])
+
+    def wrap(self, param: Dense) -> Node:
+        if known := self._wrapped.get(param):
+            i, node = known[0], known[1]()
+            if node is not None:
+                return node
+        else:
+            if self.nested:
+                dependencies.depend_on(param)
+            pin = Pin(param.cell) if self._immediate else None
+            i = self.tape.append(param.plan, (), pin, pin.address if pin else 0)
+            self.tape.params[i] = param
+            if not (self._immediate or self.lazy):
+                self._compute_last()
+        node = self.node(i)
+        self._wrapped[param] = i, weakref.ref(node)
+        return node
+
+    def draw(self) -> tuple[Node, Node]:
+        """What a random operator makes its values of: the graph's key, and a number that no other draw has."""
+        if self.nested and (self._seed is None or self._clears):
+            dependencies.never_replay()
+        if self.key_row is None:
+            key = stream_key(check_seed(self._seed), self._clears)
+            self.key_row = self._leaf(layout.CONSTANT, np.array(key, INT64))
+        self._draws += 1
+        return self.node(self.key_row), self.number(self._draws, INT64)
+
+    def check(self, node: Node, name: str) -> None:
+        if not isinstance(node, Node):
+            raise TypeError(f"{name}: expected a node, got {type(node).__name__}")
+        if node._recorder is not self:
+            raise ValueError(
+                f"{name}: node {node._id} belongs to another graph. Nodes of two graphs cannot be mixed; "
+                "carry a value over with g.constant(node.value)"
+            )
+        if node._tape is not self.tape:
+            raise ValueError(
+                f"{name}: node {node._id} was dropped when its graph was cleared; keep its .value instead"
+            )
+
+    # Computing
+
+    def step_of(self, i: int) -> int:
+        return bisect.bisect_right(self.step_starts, i) - 1
+
+    def outdate(self, row: int) -> None:
+        """Leaves the rows from this one on to `compute`."""
+        computed = len(self.tape.plans) if self._immediate else self._computed
+        self._immediate, self._computed = False, min(computed, row)
+
+    def set_timer(self, timer: Timer | None) -> None:
+        self.tape.timer = timer
+        self.outdate(len(self.tape.plans))
+
+    def _compute_last(self) -> None:
+        """In an eager graph. If the new row fails, the graph is as it was before."""
+        last = len(self.tape.plans) - 1
+        self.outdate(last)
+        try:
+            self.compute(last + 1)
+        except BaseException:
+            self.tape.pop()
+            raise
+
+    def compute(self, stop: int) -> None:
+        """Gives the rows before `stop` their values, each in a new buffer: the old one may have been handed out."""
+        if self._immediate:
+            return
+        tape = self.tape
+        while (i := self._computed) < stop:
+            plan = tape.plans[i]
+            if plan.kind == layout.PARAM:
+                pin = Pin(tape.params[i].cell)
+                tape.place(i, pin, pin.address)
+            elif plan.kind not in (layout.CONSTANT, layout.VARIABLE):
+                kernel, began = plan.forward or plan.load_forward(), time.perf_counter()
+                self._compute_row(i, plan, kernel)
+                if tape.timer:
+                    tape.timer(plan.name, True, time.perf_counter() - began, 1)
+            self._computed = i + 1
+        self._immediate = not self.lazy and self._computed == len(tape.plans) and tape.timer is None
+
+    def _compute_row(self, i: int, plan: Plan, kernel: int) -> None:
+        tape = self.tape
+        buffer = np.empty(plan.room, _BYTE)
+        tape.place(i, buffer, address(buffer))
+        if kernel:
+            if status := plan.run(kernel, id(buffer), i, tape.rows_at, tape.operands_at):
+                raise tape.failure(i, status)
+        else:
+            pending = Pending()
+            saved = tape.call_host(i, pending)
+            if self.keeps:
+                tape.saved[i] = saved
+            if pending.effects:
+                self._apply(pending)
+        if self._waiting:
+            self._waiting.popleft()
+
+    def _apply(self, pending: Pending) -> None:
+        pending.apply()
+
+    def backward(self, root: int, seed: Any, floor: int, chosen: frozenset[Trainable] | None) -> None:
+        """Passes the gradient `seed` back from `root` through the rows from `floor` on."""
+        tape = self.tape
+        self.compute(len(tape.plans))
+        if self._gradient_read:
+            self._check_loss(root, self._gradient_read)
+        planned = tape.plan_backward(root, floor, chosen)
+        if self.nested and (planned.params or planned.lookups):
+            dependencies.never_replay()
+        self._wrapped.clear()
+        if not planned.nbytes:
+            return
+        tape.place_gradients(planned, aligned_bytes(planned.nbytes))
+        tape.gradient(root)[...] = seed
+        schedule, pending = planned.schedule, Pending()
+        if planned.params and planned.lookups:  # The rows' gradients and the others must arrive together.
+            deliveries = tape.deliveries(planned.params)
+            pending.gradients.append(
+                lambda: tape.run(deliveries, 0, len(deliveries), 0, frozenset(), Pending())
+            )
+        elif planned.params:
+            schedule = np.concatenate([schedule, tape.deliveries(planned.params)])
+        tape.run(schedule, 0, len(schedule), 0, planned.lookups, pending)
+        if pending.gradients:
+            pending.apply()
+        for i in planned.variables:
+            total = self.totals[i] = np.asarray(tape.gradient(i) + self.totals.get(i, 0))
+            total.flags.writeable = False
+
+    def _check_loss(self, root: int, read: cuts.GradientRead) -> None:
+        self._gradient_read = None
+        gradients = [gradient for i in read.nodes if (gradient := self._gradient(i)) is not None]
+        literals = {
+            i for (number, _), i in self._numbers.items() if type(number) in (int, str) or number == 1
+        }
+        cuts.warn_of_loss_on_gradient(self.tape, root, read, gradients, literals)
+
+    # Reading
+
+    def value(self, node: Node) -> np.ndarray:
+        self.check(node, "value")
+        if node._id >= self._computed:  # All of it, since a layer updates its statistics after its result.
+            self.compute(len(self.tape.plans))
+        value = self.tape.value(node._id).view()
+        value.flags.writeable = False
+        return value
+
+    def convert(self, node: Node) -> np.ndarray:
+        """The value, for NumPy code that was given the node itself."""
+        value = self.value(node)
+        if self.keeps:
+            cuts.warn_of_conversion(self.tape, node._id)
+        return value
+
+    def grad(self, node: Node) -> np.ndarray | None:
+        self.check(node, "grad")
+        if (gradient := self._gradient(node._id)) is not None:
+            if self._gradient_read is None:
+                self._gradient_read = cuts.GradientRead(len(self.tape.plans), callers.user_line(), set())
+            self._gradient_read.nodes.add(node._id)
+        return gradient
+
+    def _gradient(self, i: int) -> np.ndarray | None:
+        tape = self.tape
+        if i in tape.params:
+            return tape.params[i].gradient()
+        if tape.plans[i].kind == layout.VARIABLE:
+            return self.totals.get(i)
+        if (gradient := tape.gradient(i)) is not None:
+            gradient.flags.writeable = False
+        return gradient
+
+    def describe(self, node: Node) -> str:
+        if node._tape is not self.tape:
+            return f"<Node {node._id} of a cleared graph>"
+        text = f"<Node {node._id}: {dot.label(self.tape, node._id)} {node._spec}"
+        if not self._immediate and node._id >= self._computed:
+            return f"{text}, not computed>"
+        value = np.array2string(node.value, threshold=24, precision=4)
+        return text + ("\n" if node.ndim > 1 else " ") + value + ">"

@@ -1,0 +1,1 @@
+"""Matrix products, sums and vector maths, for the kernels of operators."""

@@ -1,0 +1,51 @@
+"""One row of max pooling, with a window in each lane of a vector."""
+
+import math
+from typing import Any
+
+from llvmlite import ir
+
+from ag.kernels.vectors import Vectors, vector_instruction
+from ag.native.numba_internals import cgutils
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+
+
+def _maxima(
+    v: Vectors, stride: int, out: Any, places: Any, n: Any, image: Any, width: Any,
+    top: Any, lines: Any, gap_down: Any, before: Any, taps: Any, gap: Any,
+) -> None:  # fmt: skip
+    """Window o of n covers `image[top + i * gap_down + column]`, where `column = o * stride - before + j * gap`.
+
+    i is below `lines` and j below `taps`. Columns outside the width are left out, and never read.
+    """
+    b = v.builder
+
+    def spread(index: Any) -> Any:
+        return v.splat(b.trunc(index, _I32))
+
+    def inside(column: Any, step: int = 1) -> Any:
+        return b.icmp_unsigned("<", b.add(spread(column), v.counting(step)), spread(width))
+
+    with cgutils.for_range_slice(b, _I64(0), n, _I64(v.lanes)) as (first, _):
+        best = cgutils.alloca_once_value(b, v.splat(v.element(-math.inf)))
+        place = cgutils.alloca_once_value(b, v.splat(_I32(-1)))
+        left = b.sub(b.mul(first, _I64(stride)), before)
+        with cgutils.for_range(b, lines) as i, cgutils.for_range(b, taps) as j:
+            column = b.add(left, b.mul(j.index, gap))
+            here = b.add(b.add(top, b.mul(i.index, gap_down)), column)
+            x = v.load(v.at(image, here), inside(column))
+            if stride == 2:
+                rest = v.load(v.at(image, here, v.lanes), inside(b.add(column, _I64(v.lanes))))
+                x = v.shuffle(x, rest, list(range(0, 2 * v.lanes, 2)))
+            wins = b.or_(b.fcmp_ordered(">", x, b.load(best)), b.fcmp_unordered("uno", x, x))
+            wins = b.or_(wins, b.icmp_signed("<", b.load(place), v.splat(_I32(0))))
+            wins = b.and_(wins, inside(column, stride))
+            b.store(b.select(wins, x, b.load(best)), best)
+            b.store(b.select(wins, b.add(spread(here), v.counting(stride)), b.load(place)), place)
+        wanted = v.first(b.sub(n, first))
+        v.store(v.at(out, first), b.load(best), wanted)
+        v.store(v.at(places, first), b.load(place), wanted)
+
+
+maxima_by_one, maxima_by_two = (vector_instruction(_maxima, stride) for stride in (1, 2))

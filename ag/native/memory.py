@@ -1,0 +1,32 @@
+"""Aligned arrays, and their addresses."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+ALIGNMENT = 64
+
+_word_at = ctypes.c_int64.from_address
+ARRAY_DATA = object.__basicsize__  # An array's data pointer follows the object header, by NumPy's ABI.
+
+
+def address(array: np.ndarray) -> int:
+    """`array.ctypes.data`, at a tenth of the cost."""
+    return _word_at(id(array) + ARRAY_DATA).value
+
+
+def padded(nbytes: int) -> int:
+    return (nbytes + ALIGNMENT - 1) & -ALIGNMENT
+
+
+def aligned_bytes(nbytes: int) -> np.ndarray[Any, np.dtype[np.uint8]]:
+    block = np.empty(nbytes + ALIGNMENT, np.uint8)
+    start = -address(block) % ALIGNMENT
+    return block[start : start + nbytes]
+
+
+def copy_from(at: int, nbytes: int) -> np.ndarray:
+    copy = np.empty(nbytes, np.uint8)
+    ctypes.memmove(address(copy), at, nbytes)
+    return copy

@@ -1,0 +1,381 @@
+"""Python's operators, and the operators that are also methods. Each one forwards to a function of `ag`.
+
+They are bound to `Node` and `Parameter` here, so that `ag.core` does not import the operators.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NoReturn, Self
+
+from ag.core.node import Node, Operand
+from ag.core.parameter import Parameter
+from ag.ops import (
+    activations,
+    arithmetic,
+    copies,
+    extremes,
+    functions,
+    indexing,
+    joins,
+    logic,
+    products,
+    shapes,
+    softmax,
+    statistics,
+    sums,
+)
+from ag.ops.extremes import Found
+from ag.ops.shapes import Sizes
+from ag.runtime.spec import Dims
+
+
+def _one_sequence(values: tuple[Any, ...]) -> Any:
+    return values[0] if len(values) == 1 else values
+
+
+class Operators:
+    """Shared by nodes and Params. A Param has no graph, so it needs a node as its partner."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # Makes `array * node` come here.
+
+    def __add__(self: Any, other: Operand) -> Node:
+        return arithmetic.add(self, other)
+
+    def __radd__(self: Any, other: Operand) -> Node:
+        return arithmetic.add(other, self)
+
+    def __sub__(self: Any, other: Operand) -> Node:
+        return arithmetic.sub(self, other)
+
+    def __rsub__(self: Any, other: Operand) -> Node:
+        return arithmetic.sub(other, self)
+
+    def __mul__(self: Any, other: Operand) -> Node:
+        return arithmetic.mul(self, other)
+
+    def __rmul__(self: Any, other: Operand) -> Node:
+        return arithmetic.mul(other, self)
+
+    def __truediv__(self: Any, other: Operand) -> Node:
+        return arithmetic.div(self, other)
+
+    def __rtruediv__(self: Any, other: Operand) -> Node:
+        return arithmetic.div(other, self)
+
+    def __matmul__(self: Any, other: Operand) -> Node:
+        return products.matmul(self, other)
+
+    def __rmatmul__(self: Any, other: Operand) -> Node:
+        return products.matmul(other, self)
+
+    def __neg__(self: Any) -> Node:
+        return arithmetic.neg(self)
+
+    def __floordiv__(self: Any, other: Operand) -> Node:
+        return arithmetic.floor_divide(self, other)
+
+    def __rfloordiv__(self: Any, other: Operand) -> Node:
+        return arithmetic.floor_divide(other, self)
+
+    def __mod__(self: Any, other: Operand) -> Node:
+        return arithmetic.remainder(self, other)
+
+    def __rmod__(self: Any, other: Operand) -> Node:
+        return arithmetic.remainder(other, self)
+
+    def __pow__(self: Any, other: Operand) -> Node:
+        return arithmetic.pow(self, other)
+
+    def __rpow__(self: Any, other: Operand) -> Node:
+        return arithmetic.pow(other, self)
+
+    def __and__(self: Any, other: Operand) -> Node:
+        return logic.logical_and(self, other)
+
+    def __rand__(self: Any, other: Operand) -> Node:
+        return logic.logical_and(other, self)
+
+    def __or__(self: Any, other: Operand) -> Node:
+        return logic.logical_or(self, other)
+
+    def __ror__(self: Any, other: Operand) -> Node:
+        return logic.logical_or(other, self)
+
+    def __xor__(self: Any, other: Operand) -> Node:
+        return logic.logical_xor(self, other)
+
+    def __rxor__(self: Any, other: Operand) -> Node:
+        return logic.logical_xor(other, self)
+
+    def __lt__(self: Any, other: Operand) -> Node:
+        return logic.lt(self, other)
+
+    def __le__(self: Any, other: Operand) -> Node:
+        return logic.le(self, other)
+
+    def __gt__(self: Any, other: Operand) -> Node:
+        return logic.gt(self, other)
+
+    def __ge__(self: Any, other: Operand) -> Node:
+        return logic.ge(self, other)
+
+    def __invert__(self: Any) -> Node:
+        return logic.logical_not(self)
+
+    def __abs__(self: Any) -> Node:
+        return arithmetic.abs(self)
+
+    def __getitem__(self: Any, key: Any) -> Node:
+        return indexing.index(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TypeError(
+            "values cannot be changed in place. Make a new node with ag.where, masked_fill or ag.cat; "
+            "change a Param with update or replace_value"
+        )
+
+    def size(self: Any, dim: int | None = None) -> Any:
+        """The shape, or the size of one axis."""
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self: Any) -> int:
+        return len(self.shape)
+
+    def numel(self: Any) -> int:
+        return math.prod(self.shape)
+
+
+class Methods(Operators):
+    """A node's own. Sizes may be given one by one, or as one sequence."""
+
+    __slots__ = ()
+
+    def __eq__(self: Any, other: Any) -> Node:  # type: ignore[override]
+        return NotImplemented if other is None else logic.eq(self, other)
+
+    def __ne__(self: Any, other: Any) -> Node:  # type: ignore[override]
+        return NotImplemented if other is None else logic.ne(self, other)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    @property
+    def T(self: Any) -> Node:
+        """With all axes in reverse order."""
+        return shapes.permute(self, range(len(self.shape))[::-1])
+
+    @property
+    def mT(self: Any) -> Node:
+        """With the last two axes swapped."""
+        return shapes.transpose(self, -2, -1)
+
+    def contiguous(self) -> Self:
+        """Itself: every value is dense."""
+        return self
+
+    def reshape(self: Any, *sizes: Any) -> Node:
+        return shapes.reshape(self, _one_sequence(sizes))
+
+    def permute(self: Any, *dims: Any) -> Node:
+        return shapes.permute(self, _one_sequence(dims))
+
+    def expand(self: Any, *sizes: Any) -> Node:
+        return shapes.expand(self, _one_sequence(sizes))
+
+    def repeat(self: Any, *repeats: Any) -> Node:
+        return shapes.repeat(self, _one_sequence(repeats))
+
+    def flip(self: Any, *dims: Any) -> Node:
+        return shapes.flip(self, _one_sequence(dims))
+
+    view = reshape
+
+    def expand_as(self: Any, other: Node) -> Node:
+        return shapes.expand(self, other.shape)
+
+    def flatten(self: Any, start_dim: int = 0, end_dim: int = -1) -> Node:
+        return shapes.flatten(self, start_dim, end_dim)
+
+    def unflatten(self: Any, dim: int, sizes: Sequence[int]) -> Node:
+        return shapes.unflatten(self, dim, sizes)
+
+    def squeeze(self: Any, dim: Dims = None) -> Node:
+        return shapes.squeeze(self, dim)
+
+    def unsqueeze(self: Any, dim: int) -> Node:
+        return shapes.unsqueeze(self, dim)
+
+    def transpose(self: Any, dim0: int, dim1: int) -> Node:
+        return shapes.transpose(self, dim0, dim1)
+
+    def repeat_interleave(self: Any, repeats: int, dim: int | None = None) -> Node:
+        return shapes.repeat_interleave(self, repeats, dim)
+
+    def roll(self: Any, shifts: Sizes, dims: Dims = None) -> Node:
+        return joins.roll(self, shifts, dims)
+
+    def split(self: Any, sizes: Sizes, dim: int = 0) -> tuple[Node, ...]:
+        return joins.split(self, sizes, dim)
+
+    def chunk(self: Any, chunks: int, dim: int = 0) -> tuple[Node, ...]:
+        return joins.chunk(self, chunks, dim)
+
+    def unbind(self: Any, dim: int = 0) -> tuple[Node, ...]:
+        return joins.unbind(self, dim)
+
+    def gather(self: Any, dim: int, index: Operand) -> Node:
+        return indexing.gather(self, dim, index)
+
+    def index_select(self: Any, dim: int, index: Operand) -> Node:
+        return indexing.index_select(self, dim, index)
+
+    # Element by element
+
+    def abs(self: Any) -> Node:
+        return arithmetic.abs(self)
+
+    def sign(self: Any) -> Node:
+        return arithmetic.sign(self)
+
+    def square(self: Any) -> Node:
+        return arithmetic.square(self)
+
+    def sqrt(self: Any) -> Node:
+        return functions.sqrt(self)
+
+    def rsqrt(self: Any) -> Node:
+        return functions.rsqrt(self)
+
+    def exp(self: Any) -> Node:
+        return functions.exp(self)
+
+    def log(self: Any) -> Node:
+        return functions.log(self)
+
+    def relu(self: Any) -> Node:
+        return activations.relu(self)
+
+    def sigmoid(self: Any) -> Node:
+        return activations.sigmoid(self)
+
+    def tanh(self: Any) -> Node:
+        return activations.tanh(self)
+
+    def sin(self: Any) -> Node:
+        return functions.sin(self)
+
+    def cos(self: Any) -> Node:
+        return functions.cos(self)
+
+    def pow(self: Any, y: Operand) -> Node:
+        return arithmetic.pow(self, y)
+
+    def clamp(self: Any, min: Operand | None = None, max: Operand | None = None) -> Node:
+        return arithmetic.clamp(self, min, max)
+
+    def masked_fill(self: Any, mask: Operand, value: Operand) -> Node:
+        return logic.masked_fill(self, mask, value)
+
+    def tril(self: Any, diagonal: int = 0) -> Node:
+        return logic.tril(self, diagonal)
+
+    def triu(self: Any, diagonal: int = 0) -> Node:
+        return logic.triu(self, diagonal)
+
+    # Along axes
+
+    def sum(self: Any, dim: Dims = None, keepdim: bool = False) -> Node:
+        return sums.sum(self, dim, keepdim)
+
+    def mean(self: Any, dim: Dims = None, keepdim: bool = False) -> Node:
+        return sums.mean(self, dim, keepdim)
+
+    def amax(self: Any, dim: Dims = None, keepdim: bool = False) -> Node:
+        return extremes.amax(self, dim, keepdim)
+
+    def amin(self: Any, dim: Dims = None, keepdim: bool = False) -> Node:
+        return extremes.amin(self, dim, keepdim)
+
+    def logsumexp(self: Any, dim: Dims = None, keepdim: bool = False) -> Node:
+        return softmax.logsumexp(self, dim, keepdim)
+
+    def any(self: Any, dim: Dims = None, keepdim: bool = False) -> Node:
+        return statistics.any(self, dim, keepdim)
+
+    def all(self: Any, dim: Dims = None, keepdim: bool = False) -> Node:
+        return statistics.all(self, dim, keepdim)
+
+    def var(self: Any, dim: Dims = None, *, correction: float = 1, keepdim: bool = False) -> Node:
+        return statistics.var(self, dim, correction=correction, keepdim=keepdim)
+
+    def std(self: Any, dim: Dims = None, *, correction: float = 1, keepdim: bool = False) -> Node:
+        return statistics.std(self, dim, correction=correction, keepdim=keepdim)
+
+    def norm(self: Any, p: float = 2, dim: Dims = None, keepdim: bool = False) -> Node:
+        return statistics.norm(self, p, dim, keepdim)
+
+    def max(self: Any, dim: Any = None, keepdim: bool = False) -> Any:
+        return extremes.max(self, dim, keepdim)
+
+    def min(self: Any, dim: Any = None, keepdim: bool = False) -> Any:
+        return extremes.min(self, dim, keepdim)
+
+    def argmax(self: Any, dim: int | None = None, keepdim: bool = False) -> Node:
+        return extremes.argmax(self, dim, keepdim)
+
+    def argmin(self: Any, dim: int | None = None, keepdim: bool = False) -> Node:
+        return extremes.argmin(self, dim, keepdim)
+
+    def topk(self: Any, k: int, dim: int = -1, largest: bool = True) -> Found:
+        return extremes.topk(self, k, dim, largest)
+
+    def cumsum(self: Any, dim: int) -> Node:
+        return sums.cumsum(self, dim)
+
+    def softmax(self: Any, dim: int = -1) -> Node:
+        return softmax.softmax(self, dim)
+
+    def log_softmax(self: Any, dim: int = -1) -> Node:
+        return softmax.log_softmax(self, dim)
+
+    # Copies. These come last, since two of their names hide built-in types.
+
+    def clone(self: Any) -> Node:
+        return copies.clone(self)
+
+    def detach(self: Any) -> Node:
+        return copies.detach(self)
+
+    def to(self: Any, dtype: Any) -> Node:
+        return copies.cast(self, dtype)
+
+    def float(self: Any) -> Node:
+        return copies.cast(self, "float32")
+
+    def double(self: Any) -> Node:
+        return copies.cast(self, "float64")
+
+    def long(self: Any) -> Node:
+        return copies.cast(self, "int64")
+
+    def bool(self: Any) -> Node:
+        return copies.cast(self, "bool")
+
+
+def _bind(methods: type, owner: type) -> None:
+    for name, member in vars(methods).items():
+        if name not in (
+            "__module__",
+            "__doc__",
+            "__slots__",
+            "__hash__",
+            "__firstlineno__",
+            "__static_attributes__",
+        ):
+            setattr(owner, name, member)
+
+
+_bind(Operators, Parameter)
+_bind(Operators, Node)
+_bind(Methods, Node)

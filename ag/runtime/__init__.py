@@ -1,0 +1,1 @@
+"""What runs: the tape, its plans, the executor, and the memory of Params."""

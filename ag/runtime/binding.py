@@ -1,0 +1,100 @@
+"""Gives a kernel that is written with ordinary arguments the one signature that the executor calls."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from ag.native import jit
+from ag.native.entries import CEntry, define, return_code
+from ag.native.intrinsics import Pointer, pointer
+from ag.native.jit import WORDS
+from ag.native.numba_internals import Lowered
+from ag.runtime.layout import ARGUMENTS, GRAD, OPERANDS, PLAN, ROW, UNSET, VALUE
+
+_I64 = ir.IntType(64)
+
+
+class ArgumentSource(NamedTuple):
+    """Where one argument of a kernel comes from.
+
+    `kind` is "value" or "grad" (of operand `index`, or of the row itself for -1), "inputs" (all operands),
+    "unset" (of operand `index`), or one that reads argument `index` of the plan: "int", "float", "list" or
+    "scratch".
+    """
+
+    kind: str
+    index: int  # type: ignore[assignment]
+    dtype: str = "int64"
+
+
+def instruction_kernel(function: Callable[..., int], dtype: np.dtype | None) -> int:
+    """The address of `function(row, rows, operands)`, which returns 0 or the code of an error."""
+    return jit.load(function, dtype, CEntry((WORDS, WORDS, WORDS)))
+
+
+def bind(body: Callable[..., int | None], sources: tuple[ArgumentSource, ...], dtype: np.dtype) -> int:
+    """The address of an instruction kernel that calls `body` with its arguments from `sources`."""
+    return jit.load(body, dtype, _InstructionEntry(sources))
+
+
+def value_of(inputs: Any, k: int) -> Pointer:
+    """In a kernel with any number of operands: the value of operand k."""
+    rows, operands, like = inputs
+    return pointer(rows[operands[k] * ROW + VALUE], like)
+
+
+def grad_of(inputs: Any, k: int) -> Pointer:
+    rows, operands, like = inputs
+    return pointer(rows[operands[k] * ROW + GRAD], like)
+
+
+def _type_of(source: ArgumentSource) -> Any:
+    element = numba.from_dtype(np.dtype(source.dtype))
+    if source.kind == "inputs":
+        return types.Tuple((WORDS, WORDS, types.CPointer(element)))
+    return element if source.kind in ("int", "float", "unset") else types.CPointer(element)
+
+
+class _InstructionEntry(NamedTuple):
+    sources: tuple[ArgumentSource, ...]
+
+    @property
+    def arguments(self) -> list[Any]:
+        return [_type_of(source) for source in self.sources]
+
+    def emit(self, lowered: Lowered, name: str) -> None:
+        context, builder = lowered.context, define(lowered, name, _I64, [_I64.as_pointer()] * 3)
+        row, rows, operands = builder.function.args
+
+        def word(base: Any, index: int) -> Any:
+            return builder.load(builder.gep(base, [_I64(index)]))
+
+        plan = builder.inttoptr(word(row, PLAN), row.type)
+        operands = builder.gep(operands, [word(row, OPERANDS)])
+
+        def fetch(source: ArgumentSource, kind: Any) -> Any:
+            llvm_type = context.get_value_type(kind)
+            if source.kind == "inputs":
+                return context.make_tuple(builder, kind, [rows, operands, context.get_constant_null(kind[2])])
+            if source.kind in ("value", "grad"):
+                owner = row
+                if source.index >= 0:
+                    owner = builder.gep(rows, [builder.mul(word(operands, source.index), _I64(ROW))])
+                return builder.inttoptr(word(owner, VALUE if source.kind == "value" else GRAD), llvm_type)
+            if source.kind == "unset":
+                return builder.and_(word(row, UNSET), _I64(1 << source.index))
+            argument = word(plan, ARGUMENTS + source.index)
+            if source.kind == "float":
+                return context.cast(builder, builder.bitcast(argument, ir.DoubleType()), types.float64, kind)
+            if source.kind == "list":
+                return builder.gep(plan, [argument])
+            if source.kind == "scratch":
+                return builder.inttoptr(builder.add(word(row, VALUE), argument), llvm_type)
+            return argument
+
+        _, result = lowered.call(builder, list(map(fetch, self.sources, self.arguments)))
+        return_code(lowered, builder, result)

@@ -1,0 +1,76 @@
+"""The one loop that runs every graph, and the instructions that belong to no operator.
+
+A schedule is an array of (kernel address, row number). The loop stops at an address of 0, which stands
+for work that Python must do, and at a kernel that reports an error.
+"""
+
+import functools
+
+import numpy as np
+
+from ag.native.builtin import Native, holding_the_gil
+from ag.native.intrinsics import Pointer, call, pointer, words, zero_bytes
+from ag.native.memory import ARRAY_DATA
+from ag.native.specialize import real
+from ag.runtime.binding import instruction_kernel
+from ag.runtime.cell import add_gradient, pin, unpin
+from ag.runtime.layout import ARGUMENTS, GRAD, NBYTES, PLAN, ROW, VALUE
+
+STATUS_BITS = 8
+
+
+@Native
+def run(schedule: int, position: int, stop: int, rows: int, operands: int) -> int:
+    """Returns the position at which it stopped, shifted left by STATUS_BITS, plus the kernel's error code."""
+    steps, table = words(schedule), words(rows)
+    for i in range(position, stop):
+        kernel = steps[2 * i]
+        if kernel == 0:
+            return i << STATUS_BITS
+        status = call(kernel, table + steps[2 * i + 1] * ROW, table, words(operands))
+        if status != 0:
+            return i << STATUS_BITS | status
+    return stop << STATUS_BITS
+
+
+def _run_row(kernel: int, array: int, i: int, rows: int, operands: int) -> int:
+    """Computes one row into the NumPy array with this `id`."""
+    row = words(rows) + i * ROW
+    row[VALUE] = words(array + ARRAY_DATA)[0]
+    return call(kernel, row, words(rows), words(operands))
+
+
+run_large_row, run_small_row = Native(_run_row), holding_the_gil(_run_row)
+
+
+def _clear_gradient(row: Pointer, rows: Pointer, operands: Pointer) -> int:
+    zero_bytes(row[GRAD], words(row[PLAN])[NBYTES])
+    return 0
+
+
+# The arguments in a Param's plan are its cell and its number of elements.
+
+
+def _pin_param(row: Pointer, rows: Pointer, operands: Pointer) -> int:
+    row[VALUE] = pin(words(words(row[PLAN])[ARGUMENTS]))
+    return 0
+
+
+def _unpin_param(row: Pointer, rows: Pointer, operands: Pointer) -> int:
+    unpin(row[VALUE])
+    row[VALUE] = 0
+    return 0
+
+
+def _deliver(row: Pointer, rows: Pointer, operands: Pointer) -> int:
+    plan = words(row[PLAN])
+    add_gradient(words(plan[ARGUMENTS]), pointer(row[GRAD], real), plan[ARGUMENTS + 1])
+    return 0
+
+
+_KERNELS = {"clear": _clear_gradient, "pin": _pin_param, "unpin": _unpin_param, "deliver": _deliver}
+
+
+@functools.cache
+def kernel(name: str, dtype: np.dtype | None = None) -> int:
+    return instruction_kernel(_KERNELS[name], dtype)

@@ -1,0 +1,52 @@
+"""Instructions that Python carries out: the executor returns, and resumes after them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ag.native.critical import critical
+from ag.runtime.trainable import Trainable
+
+
+class Pending:
+    """Changes to shared state that a pass has computed, and that wait until it has succeeded."""
+
+    __slots__ = ("effects", "gradients")
+
+    def __init__(self) -> None:
+        self.gradients: list[
+            Callable[[], None]
+        ] = []  # Each adds to some Params or to a table, and cannot fail.
+        self.effects: list[Callable[[], None]] = []  # Such as updates of running statistics.
+
+    def deliver(self) -> None:
+        """The caller keeps signal handlers out, so that all the gradients arrive or none."""
+        for add in self.gradients:
+            add()
+
+    def apply(self) -> None:
+        with critical:
+            self.deliver()
+            for effect in self.effects:
+                effect()
+
+
+class HostCall:
+    """One row that Python computes. It keeps nothing between runs: `forward` returns what `backward` needs.
+
+    The arrays that it is given belong to the graph, which may reuse them after the backward pass.
+    """
+
+    name: str
+    differentiable: Sequence[int] = ()  # The operands that `backward` gives a gradient.
+    # 1-D operands whose length the result's shape does not depend on. `forward` must check their lengths.
+    ragged: Sequence[int] = ()
+    trainable: Trainable | None = None  # Receives gradients from `backward`, as a table does.
+
+    def forward(self, out: np.ndarray, inputs: list[Any], pending: Pending) -> Any:
+        raise NotImplementedError
+
+    def backward(self, saved: Any, d_out: np.ndarray, d_inputs: list[Any], pending: Pending | None) -> None:
+        """Adds to each of `d_inputs` that is not None. `pending` is None if `trainable` is to get nothing."""
+        raise NotImplementedError

@@ -1,0 +1,99 @@
+"""A plan: what one operator needs to run on operands of known shapes and types."""
+
+import operator
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ag.native.memory import address, padded
+from ag.runtime import layout
+from ag.runtime.binding import ArgumentSource
+from ag.runtime.spec import Spec, spec
+
+Kernel = Callable[..., int | None]
+
+
+class Scratch(NamedTuple):
+    """Room for `size` elements beside a node's value. It starts undefined and lasts until backward."""
+
+    size: int
+    dtype: Any
+
+
+class Result:
+    """What an operator's planning function returns: the shape and dtype of its value, and kernel arguments.
+
+    An argument is an int, a float, a sequence of ints (a pointer in the kernel) or a `Scratch`.
+    `kernels=(forward, backward)` chooses other kernels than the operator's usual ones.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: Any,
+        /,
+        *,
+        kernels: tuple[Kernel, Kernel | None] | None = None,
+        **arguments: float | Sequence[int] | Scratch,
+    ) -> None:
+        self.spec = spec(tuple(map(operator.index, shape)), np.dtype(dtype))
+        self.kernels = kernels
+        self.arguments = arguments
+
+
+class Plan:
+    """The constant part of an instruction, shared by all rows that do the same thing."""
+
+    forward = 0  # The address of the forward kernel, or 0 until it is loaded or if Python computes the row.
+    run: Callable[..., int]  # With a forward kernel: `executor.run_small_row` or `run_large_row`.
+    separates = False  # Whether an operand that is given twice must be copied.
+    sets = 0  # One bit per operand: the backward kernel can set its gradient, which saves clearing it.
+    can_fail = True  # Whether computing it can raise.
+    # What the backward pass reads: the operands with these bits, and its own value or scratch space.
+    reads_operands, reads_own = -1, True
+    settings: Mapping[str, Any] = MappingProxyType({})
+
+    def __init__(self, name: str, kind: int, result: Result, count: int = 0, differentiable: int = 0) -> None:
+        self.name, self.kind, self.spec, self.count = name, kind, result.spec, count
+        self.differentiable = differentiable
+        self.room = result.spec.nbytes  # The bytes of the value and its scratch space.
+        self.sources: dict[str, ArgumentSource] = {}
+        words = [kind, 0, result.spec.nbytes, count, differentiable, 0] + [0] * len(result.arguments)
+        for index, (key, argument) in enumerate(result.arguments.items()):
+            if isinstance(argument, Scratch):
+                scratch = Spec((operator.index(argument.size),), np.dtype(argument.dtype))
+                word, source = padded(self.room), ArgumentSource("scratch", index, scratch.dtype.name)
+                self.room = word + scratch.nbytes
+            elif isinstance(argument, float | np.floating):
+                word, source = (
+                    struct.unpack("q", struct.pack("d", argument))[0],
+                    ArgumentSource("float", index),
+                )
+            elif isinstance(argument, Sequence):
+                word, source = len(words), ArgumentSource("list", index)
+                words += map(operator.index, argument)
+            else:
+                word, source = operator.index(argument), ArgumentSource("int", index)
+            words[layout.ARGUMENTS + index] = word
+            self.sources[key] = source
+        self.words = np.array(words, np.int64)
+        self.address = address(self.words)
+        self.pack_operands = struct.Struct(f"{count}q").pack_into
+
+    def carries_gradient(self, k: int) -> bool:
+        """Whether operand k gets one."""
+        return bool(self.differentiable >> min(k, layout.LAST_BIT) & 1)
+
+    def load_forward(self) -> int:
+        """Compiles or loads the kernel and returns its address, which is 0 if Python computes the row."""
+        return 0
+
+    def load_backward(self) -> int:
+        return 0
+
+    def error(self, status: int, inputs: list[np.ndarray | None]) -> Exception:
+        """The exception for a forward kernel that returned `status`."""
+        raise NotImplementedError

@@ -1,0 +1,229 @@
+"""The instruction table, and the Python side of running it."""
+
+import itertools
+import struct
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ag.native.memory import address, copy_from
+from ag.native.signals import deferred
+from ag.runtime import backward, executor, layout
+from ag.runtime.host import HostCall, Pending
+from ag.runtime.layout import ABSENT, GRAD, MARK, OPERANDS, ROW, UNSET, VALUE
+from ag.runtime.plan import Plan
+from ag.runtime.spec import STRING
+from ag.runtime.trainable import Dense, Trainable
+
+# Is told (an operator's name, whether it ran forward, seconds, how many calls to count).
+Timer = Callable[[str, bool, float, int], None]
+
+_pack_row = struct.Struct("3q").pack_into  # PLAN, VALUE, OPERANDS
+
+
+class BackwardPass(NamedTuple):
+    schedule: np.ndarray
+    nbytes: int  # The room that the gradients need.
+    order: np.ndarray  # The rows that it reaches.
+    variables: list[int]
+    params: list[int]
+    lookups: frozenset[int]
+
+
+class Tape:
+    """Rows of integers for native code, and beside them the Python objects that the rows point to.
+
+    It refers to no node and no graph, so that dropping those frees it at once.
+    """
+
+    def __init__(self) -> None:
+        self.plans: list[Plan] = []
+        self.buffers: list[Any] = []  # What owns each row's value, or None.
+        self.params: dict[int, Dense] = {}
+        self.hosts: dict[int, HostCall] = {}
+        self.saved: dict[int, Any] = {}  # What host calls keep for backward.
+        self.numbers: dict[
+            int, int
+        ] = {}  # For a leaf made of a Python float, the row that holds it as float64.
+        self.in_host = False  # Whether Python code is running in the middle of a pass.
+        self.timer: Timer | None = None
+        self._operand_count = 0
+        self._passes = 0
+        self._gradients = np.empty(0, np.uint8)
+        self._rows = np.zeros((1, ROW), np.int64)
+        self._operands = np.zeros(0, np.int64)
+        self._grow(64, 128)
+
+    def _grow(self, rows: int, operands: int) -> None:
+        table, listed = np.zeros((rows + 1, ROW), np.int64), np.zeros(operands, np.int64)
+        table[: len(self._rows)], listed[: len(self._operands)] = self._rows, self._operands
+        self._rows, self._operands = table, listed
+        self.rows = table[1:]  # Row -1 is the row of zeros for ABSENT.
+        self.rows_at, self.operands_at = address(self.rows), address(listed)
+        self._row_bytes, self._operand_bytes = self.rows.data.cast("B"), listed.data.cast("B")
+        self._row_room, self._operand_room = rows, operands
+
+    def append(self, plan: Plan, operands: Sequence[int], buffer: Any, at: int) -> int:
+        """Adds a row whose value is at the address `at`, which `buffer` owns, and returns its number."""
+        i, start = len(self.plans), self._operand_count
+        end = start + plan.count
+        if i == self._row_room or end > self._operand_room:
+            with deferred:
+                self._grow(max(2 * i, self._row_room), max(2 * end, self._operand_room))
+        _pack_row(self._row_bytes, 8 * ROW * i, plan.address, at, start)
+        plan.pack_operands(self._operand_bytes, 8 * start, *operands)
+        self._operand_count = end
+        self.buffers[i:] = (buffer,)  # Not `append`: Ctrl-C may have left a buffer here without its plan.
+        self.plans.append(plan)
+        return i
+
+    def pop(self) -> None:
+        self._operand_count -= self.plans.pop().count
+        self.buffers.pop()
+        self.hosts.pop(len(self.plans), None)
+        self.params.pop(len(self.plans), None)
+
+    def operands(self, i: int) -> list[int]:
+        start = self.rows[i, OPERANDS]
+        return self._operands[start : start + self.plans[i].count].tolist()
+
+    def all_operands(self) -> list[tuple[int, ...]]:
+        listed = iter(self._operands[: self._operand_count].tolist())
+        return [tuple(itertools.islice(listed, plan.count)) for plan in self.plans]
+
+    def trainables(self) -> set[Trainable]:
+        looked_up = (host.trainable for host in self.hosts.values())
+        return {*self.params.values(), *(trainable for trainable in looked_up if trainable is not None)}
+
+    def place(self, i: int, buffer: Any, at: int) -> None:
+        self.buffers[i] = buffer
+        self.rows[i, VALUE] = at
+
+    def value(self, i: int) -> Any:
+        """Row i's value, not copied. None for an absent operand."""
+        if i == ABSENT:
+            return None
+        buffer, spec = self.buffers[i], self.plans[i].spec
+        if self.plans[i].kind in (layout.CONSTANT, layout.VARIABLE):
+            return buffer
+        if buffer is None:  # A Param that a compiled function has pinned.
+            return copy_from(int(self.rows[i, VALUE]), spec.nbytes).view(spec.dtype).reshape(spec.shape)
+        assert spec.dtype != STRING
+        return np.ndarray(spec.shape, spec.dtype, np.asarray(buffer))
+
+    def gradient(self, i: int) -> Any:
+        """Row i's gradient from the last backward pass, not copied, or None."""
+        if i == ABSENT or self.rows[i, MARK] != self._passes or not (at := self.rows[i, GRAD]):
+            return None
+        spec = self.plans[i].spec
+        return np.ndarray(spec.shape, spec.dtype, self._gradients, at - address(self._gradients))
+
+    def failure(self, i: int, status: int) -> Exception:
+        return self.plans[i].error(status, [self.value(j) for j in self.operands(i)])
+
+    def call_host(self, i: int, pending: Pending) -> Any:
+        return self._in_host(
+            self.hosts[i].forward, self.value(i), [self.value(j) for j in self.operands(i)], pending
+        )
+
+    def _in_host(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            self.in_host = True
+            return function(*arguments)
+        finally:
+            self.in_host = False
+
+    def plan_backward(self, root: int, floor: int, chosen: frozenset[Trainable] | None) -> BackwardPass:
+        """The backward pass from `root` through the rows from `floor` on. `place_gradients` completes it."""
+        self._passes += 1
+        edges = int(self.rows[root, OPERANDS] - self.rows[floor, OPERANDS]) + self.plans[root].count
+        order, ends = np.empty((2, root + 1 - floor + edges), np.int64)
+        reached, kept = backward.reach.call(
+            self.rows_at, self.operands_at, root, floor, self._passes, order, ends
+        )
+        wanted: dict[int, list[int]] = {layout.VARIABLE: [], layout.PARAM: [], layout.LOOKUP: []}
+        for i in ends[:kept].tolist():
+            target = self.hosts[i].trainable if i in self.hosts else self.params.get(i)
+            if target is None or (target.requires_grad and (chosen is None or target in chosen)):
+                wanted[self.plans[i].kind].append(i)
+                self.rows[i, GRAD] = backward.WANTED
+        order, schedule = order[:reached], np.empty(4 * reached, np.int64)
+        clear = executor.kernel("clear")
+        steps, nbytes = backward.lay_out.call(self.rows_at, self.operands_at, order, clear, schedule)
+        variables, params, lookups = wanted.values()
+        return BackwardPass(
+            schedule[: 2 * steps].reshape(-1, 2), nbytes, order, variables, params, frozenset(lookups)
+        )
+
+    def place_gradients(self, planned: BackwardPass, memory: np.ndarray) -> None:
+        self._gradients = memory
+        backward.relocate.call(self.rows_at, planned.order, address(memory))
+
+    def set_gradients(self, offsets: dict[int, int], unset: dict[int, int], memory: np.ndarray) -> None:
+        """For a backward pass that was planned elsewhere: where each row's gradient lies, and its UNSET bits."""
+        self._gradients = memory
+        self.rows[list(offsets), GRAD] = np.array(list(offsets.values()), np.int64) + address(memory)
+        self.rows[list(unset), UNSET] = list(unset.values())
+
+    def deliveries(self, params: list[int]) -> np.ndarray:
+        """The schedule that adds the gradients in these rows to their Params."""
+        steps = [(executor.kernel("deliver", self.plans[i].spec.dtype), i) for i in params]
+        return np.array(steps, np.int64).reshape(-1, 2)
+
+    def run(
+        self,
+        schedule: np.ndarray,
+        start: int,
+        stop: int,
+        turn: int,
+        lookups: frozenset[int],
+        pending: Pending,
+    ) -> None:
+        """Runs part of a schedule. Instructions before position `turn` go forwards, the others backwards."""
+        if (timer := self.timer) is None:
+            return self._run(schedule, start, stop, turn, lookups, pending)
+        for position, (kernel, i) in enumerate(schedule[start:stop].tolist(), start):
+            if kernel == 0 and i not in self.hosts:
+                schedule[position, 0] = self.plans[i].load_backward()
+            began = time.perf_counter()
+            self._run(schedule, position, position + 1, turn, lookups, pending)
+            timer(self.plans[i].name, position < turn, time.perf_counter() - began, position < turn)
+
+    def _run(
+        self,
+        schedule: np.ndarray,
+        start: int,
+        stop: int,
+        turn: int,
+        lookups: frozenset[int],
+        pending: Pending,
+    ) -> None:
+        at = address(schedule)
+        while start < stop:
+            stopped = executor.run.call(at, start, stop, self.rows_at, self.operands_at)
+            start = stopped >> executor.STATUS_BITS
+            if start == stop:
+                return
+            i = int(schedule[start, 1])
+            if status := stopped - (start << executor.STATUS_BITS):
+                raise self.failure(i, status)
+            if i not in self.hosts:
+                schedule[start, 0] = self.plans[i].load_backward()
+                continue
+            if start < turn:
+                self.saved[i] = self.call_host(i, pending)
+            else:
+                host, operands = self.hosts[i], self.operands(i)
+                d_inputs = [
+                    self.gradient(j) if k in host.differentiable else None for k, j in enumerate(operands)
+                ]
+                self._in_host(
+                    host.backward,
+                    self.saved[i],
+                    self.gradient(i),
+                    d_inputs,
+                    pending if i in lookups else None,
+                )
+            start += 1

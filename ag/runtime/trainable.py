@@ -1,0 +1,83 @@
+"""What the engine knows of the things that it trains. `nn` builds Params and tables on these."""
+
+import itertools
+from collections.abc import Collection, Hashable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import numpy as np
+
+from ag.runtime import cell, layout
+from ag.runtime.plan import Plan, Result
+
+_ids, _generations = itertools.count(), itertools.count(1)
+
+
+class StructureGuard(Protocol):
+    """Holds while some modules have the same Params and submodules. `nn` makes these."""
+
+    @property
+    def modules(self) -> Mapping[int, Any]:
+        """All that it covers, by id."""
+
+    def add(self, module: Any) -> None: ...
+
+    def holds(self) -> bool: ...
+
+
+class Keeper(Protocol):
+    """The store that keeps a Param or a table. If it is read-only, another thread may move it to a new commit."""
+
+    @property
+    def readonly(self) -> bool: ...
+
+    def hold(self, for_rows: bool) -> AbstractContextManager[None]:
+        """Keeps it on its commit during a block."""
+
+
+class Trainable:
+    """Something that receives gradients. Users hold it through a `Handle`."""
+
+    # It changes when any of them is frozen, unfrozen or attached, so that caches need one comparison.
+    generation = 0
+
+    def __init__(self) -> None:
+        self.id = next(_ids)
+
+    @staticmethod
+    def start_generation() -> None:
+        Trainable.generation = next(_generations)
+
+    @property
+    def requires_grad(self) -> bool:
+        raise NotImplementedError
+
+    def keeper(self) -> Keeper | None:
+        raise NotImplementedError
+
+    def version(self) -> Hashable:
+        """It differs whenever the value has changed."""
+        raise NotImplementedError
+
+    @staticmethod
+    def guard_holders(trainables: Collection["Trainable"]) -> StructureGuard:
+        """A guard on the modules that hold any of these."""
+        raise NotImplementedError
+
+
+class Dense(Trainable):
+    """An array that any number of graphs can wrap."""
+
+    name = ""
+
+    def __init__(self, value: np.ndarray) -> None:
+        super().__init__()
+        self.cell = cell.Cell(value)
+        result = Result(value.shape, value.dtype, cell=self.cell.address, size=value.size)
+        self.plan = Plan("param", layout.PARAM, result)
+
+    def version(self) -> int:
+        return self.cell.words[cell.CHANGES]
+
+    def gradient(self) -> np.ndarray | None:
+        raise NotImplementedError

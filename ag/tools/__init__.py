@@ -1,0 +1,1 @@
+"""The profiler, and hints for PyTorch's names."""

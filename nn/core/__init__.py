@@ -1,0 +1,1 @@
+"""Params, modules, and the walk from a module to its Params."""

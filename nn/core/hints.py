@@ -1,0 +1,38 @@
+"""What to write in place of PyTorch's names. See `ag.tools.hints`."""
+
+MODE = "the mode is the graph's: pass training=False to ag.Graph or ag.compile, and read x.graph.training"
+
+MODULE = {
+    "train eval": MODE,
+    "to cuda cpu double float half": "everything runs on the CPU, and layers take dtype= when they are built",
+    "register_buffer": "assign self.name = nn.Buffer(array)",
+    "register_parameter add_module": "assign it to an attribute",
+    "requires_grad_": "call freeze() or unfreeze()",
+    "apply children named_children": "loop over modules() or named_modules(), or call map_parameters(fn)",
+}
+
+PARAM = {"data numpy": "read .value, and write with replace_value(array) or update(fn)"}
+
+OPTIMIZER = {
+    "param_groups": "settings are attributes, such as optimizer.lr, and nn.optim.Combined makes groups"
+}
+
+NN = {
+    "Parameter": "use nn.Param(array)",
+    "ModuleList ModuleDict ParameterList ParameterDict": "use a plain list or dict",
+    "CrossEntropyLoss MSELoss L1Loss NLLLoss BCELoss BCEWithLogitsLoss HuberLoss KLDivLoss": (
+        "losses are functions, such as nn.cross_entropy and nn.mse_loss"
+    ),
+    "functional": "operators are in ag, and losses in nn",
+    "utils": "to clip gradients, pass clip_grad_norm= to the optimizer. Recurrent layers take lengths=",
+}
+
+OPTIM = {
+    "lr_scheduler": "pass a schedule as the setting: Adam(model, lr=nn.optim.schedules.cosine(1e-3, steps))"
+}
+
+INIT = {
+    "uniform_ normal_ constant_ zeros_ xavier_uniform_ xavier_normal_ kaiming_uniform_ kaiming_normal_": (
+        "initializers return arrays: param.replace_value(nn.init.xavier_uniform(param.shape))"
+    )
+}

@@ -1,0 +1,259 @@
+"""A trainable value with its gradient and its optimizer's state."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NoReturn, Self, get_args
+
+import numpy as np
+import numpy.typing as npt
+
+import storage
+from ag.backend import (
+    FLOAT32,
+    INT64,
+    REPLAYED,
+    Parameter,
+    Trainable,
+    as_array,
+    cell,
+    explain_in_class,
+    impl_of,
+    reads,
+)
+from nn.core import hints
+from nn.core.param_impl import ParamImpl
+from nn.core.payload import Payload
+from nn.core.stored import keep
+
+Kind = Literal["weight", "bias", "undefined"]
+
+
+class Param(Parameter[ParamImpl]):
+    """A value that is trained, its gradient, and its optimizer's state. Any number of threads may share it.
+
+    Args:
+        value: Copied. float32 and float64 arrays keep their type, and anything else becomes float32.
+        name: Shown in errors and pictures. A module's paths do not depend on it.
+        kind: "weight", "bias" or "undefined", for choosing Params by kind.
+        requires_grad: False freezes it: gradients are ignored.
+        store: Keeps the value and the payload there under `name`. A stored entry wins over `value`.
+    """
+
+    _takes_integers = False
+
+    def __init__(
+        self,
+        value: npt.ArrayLike,
+        *,
+        name: str = "",
+        kind: Kind = "undefined",
+        requires_grad: bool = True,
+        store: "storage.Store | None" = None,
+    ) -> None:
+        array = as_array(value)
+        if array.dtype == object:
+            raise TypeError("a Param holds numbers, not strings")
+        if array.dtype.kind != "f":
+            array = array.astype(INT64 if self._takes_integers else FLOAT32)
+        self._impl = ParamImpl(array, type(self).__name__)
+        self.name, self.kind = name, kind
+        self._impl.cell.words[cell.TRAINABLE] = bool(requires_grad)
+        if store is not None:
+            if not name:
+                raise ValueError("a Param needs a name to be kept in a store")
+            keep(store, {name: self._impl})
+
+    @property
+    def id(self) -> int:
+        """A number that no other Param of this process has. Nothing changes it; a copy gets its own."""
+        return self._impl.id
+
+    @property
+    def name(self) -> str:
+        return self._impl.name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"a Param's name must be a str, got {type(name).__name__}")
+        if self._impl.stored_as is not None and self._impl.stored_as == self._impl.name != name:
+            raise ValueError(
+                f"Param {self._impl.name!r} is kept in a store under that name, so it cannot be renamed"
+            )
+        self._impl.name = name
+
+    @property
+    def kind(self) -> Kind:
+        return self._kind
+
+    @kind.setter
+    def kind(self, kind: Kind) -> None:
+        if kind not in get_args(Kind):
+            raise ValueError(f"kind must be 'weight', 'bias' or 'undefined', got {kind!r}")
+        self._kind = kind
+
+    @property
+    def requires_grad(self) -> bool:
+        """Assign False to freeze it, which also discards its gradient."""
+        return self._impl.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        def change() -> None:
+            self._impl.cell.words[cell.TRAINABLE] = bool(wanted)
+            if not wanted:
+                self.zero_grad()
+
+        self._impl.cell.locked(change)
+        Trainable.start_generation()
+
+    @property
+    def value(self) -> np.ndarray:
+        """The current value, read-only and not copied. Later updates leave this array as it is."""
+        if reads.state.listener is not None:
+            raise RuntimeError(
+                f"{REPLAYED} the value of {self._impl.label}. Use the Param itself as an operand"
+            )
+        return self._impl.cell.read()
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        raise AttributeError(
+            "a Param's value is read-only; call replace_value(v), or update(fn) to keep training"
+        )
+
+    def item(self) -> Any:
+        if self.numel() != 1:
+            raise ValueError(f"{self._impl.label} of shape {self.shape} is not one number")
+        return self.value.item()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"{self._impl.label} is neither true nor false; test `is not None`, or read .item()")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.value, dtype, copy=copy)
+
+    @property
+    def has_grad(self) -> bool:
+        return self._impl.has_grad
+
+    @property
+    def grad(self) -> np.ndarray | None:
+        """A copy of the gradient since the last step, or None. Gradients of single rows are filled in."""
+        return self._impl.gradient()
+
+    def accumulate_grad(self, gradient: npt.ArrayLike) -> None:
+        """Adds to the gradient, unless the Param is frozen."""
+        array = self._like(gradient, "accumulate_grad")
+        if self.requires_grad:
+            self._impl.cell.add_gradient(array)
+
+    def zero_grad(self) -> None:
+        """Discards the gradient, so that `grad` is None."""
+        self._impl.zero_grad()
+
+    def apply_delta(self, delta: npt.ArrayLike) -> None:
+        """Subtracts `delta` from the value. Keeps the payload."""
+        array = self._like(delta, "apply_delta")
+        self.update(lambda value: value - array)
+
+    def replace_value(self, value: npt.ArrayLike) -> None:
+        """Sets a new value of the same shape. Clears the payload, which described the old one."""
+        array = self._like(value, "replace_value")
+        self._impl.restore(array, None)
+
+    def update(self, fn: Callable[[np.ndarray], npt.ArrayLike]) -> None:
+        """Sets the value to `fn(value)`, with no other update in between. Keeps the payload and the gradient."""
+        self._impl.change(lambda: self._impl.cell.write(self._like(fn(self.value), "update")))
+
+    @property
+    def payload(self) -> Payload | None:
+        """A copy of the optimizer's state, or None before the first step."""
+        return self._impl.payload()
+
+    def set_payload(self, payload: Payload | None) -> None:
+        """Sets the optimizer's state to a copy of `payload`. The next step checks that it fits the rule."""
+        if not isinstance(payload, Payload | None):
+            raise TypeError(f"set_payload: expected an nn.Payload, got {type(payload).__name__}")
+        self._impl.restore(None, payload)
+
+    def clear_payload(self) -> None:
+        self.set_payload(None)
+
+    def __repr__(self) -> str:
+        details = [repr(self._impl.name)] * bool(self._impl.name) + [str(self._impl.plan.spec)]
+        details += [self._kind] * (self._kind != "undefined")
+        details += ["frozen"] * (not self.requires_grad and not isinstance(self, Buffer))
+        return f"<{type(self).__name__} {' '.join(details)}>"
+
+    def __reduce__(self) -> Any:
+        # A copy has the value and the payload. It has no gradient, and no store keeps it.
+        value, payload = self._impl.snapshot()
+        return self._revive, (
+            value,
+            payload,
+            self._impl.name,
+            self._kind,
+            self.requires_grad,
+            self._impl.by_rows,
+        )
+
+    @classmethod
+    def _revive(
+        cls, value: np.ndarray, payload: Payload | None, name: str, kind: Kind, trained: bool, by_rows: bool
+    ) -> Self:
+        param = cls.__new__(cls)
+        Param.__init__(param, value, name=name, kind=kind, requires_grad=trained)
+        impl_of(param).by_rows = by_rows
+        param.set_payload(payload)
+        return param
+
+    def _like(self, value: npt.ArrayLike, action: str) -> np.ndarray:
+        array = as_array(value, self.dtype if self.dtype.kind == "f" else FLOAT32)
+        if array.shape != self.shape:
+            raise ValueError(
+                f"{action}: {self._impl.label} has shape {self.shape}, but the array has {array.shape}"
+            )
+        if not np.can_cast(array.dtype, self.dtype, "same_kind"):
+            raise TypeError(
+                f"{action}: {self._impl.label} holds {self.dtype}, but the array holds {array.dtype}"
+            )
+        return array
+
+
+def restore_payload(param: Param, payload: Payload | None) -> None:
+    """`set_payload`, for a payload that belongs with weights that may be loaded after it."""
+    param.set_payload(payload)
+    if state := impl_of(param).state:
+        state.mark_restored()
+
+
+def load_value(param: Param, value: np.ndarray) -> None:
+    """`replace_value`, except that a payload from `restore_payload` stays if no step has used it."""
+    if (state := impl_of(param).state) and state.is_restored:
+        param.update(lambda _: value)
+    else:
+        param.replace_value(value)
+
+
+explain_in_class(Param, hints.PARAM)
+
+
+class Buffer(Param):
+    """A module's value that is saved and stored but never trained, such as a running mean. It may hold int64."""
+
+    _takes_integers = True
+
+    def __init__(self, value: npt.ArrayLike, *, name: str = "", store: "storage.Store | None" = None) -> None:
+        super().__init__(value, name=name, requires_grad=False, store=store)
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted:
+            raise ValueError(f"{self._impl.label} cannot be trained; make it an nn.Param")

@@ -1,0 +1,92 @@
+"""A Param as a record in a store."""
+
+from collections.abc import Callable
+
+import storage
+from ag.backend import Trainable, cell
+from nn.core.errors import no_such
+from nn.core.param_impl import ParamImpl
+from nn.core.payload import Payload
+from storage.backend import Record, records_of
+
+_VALUE, _STATE = "value", "state."
+
+
+class StoredParam:
+    """One Param under one name. The store has it saved at each commit."""
+
+    def __init__(self, param: ParamImpl, store: storage.Store, key: str) -> None:
+        self.param, self._store, self._key = param, store, key
+        self._saved = -1  # The Param's count of changes when the store last had its value.
+
+    def check(self, record: Record) -> None:
+        value, param = record.arrays.get(_VALUE), self.param
+        if value is None or (value.shape, value.dtype) != (param.shape, param.dtype):
+            found = "something else" if value is None else f"{value.dtype}{list(value.shape)}"
+            raise ValueError(
+                f"{self._key!r} is {param.plan.spec} here, but the store {self._store.path} has {found} under that "
+                "name. Build the model as it was stored, or use another name or another store"
+            )
+
+    def prepare_load(self, record: Record) -> Callable[[], None]:
+        self.check(record)
+        payload = None
+        if "label" in record.meta:
+            data = {name.removeprefix(_STATE): x for name, x in record.arrays.items() if name != _VALUE}
+            payload = Payload(record.meta["label"], record.meta["step"], data)
+        memory = self.param.cell
+        restore = memory.locked(lambda: self.param.prepare_restore(record.arrays[_VALUE], payload))
+
+        def load() -> None:
+            restore()
+            self._saved = memory.words[cell.CHANGES]
+
+        return lambda: memory.locked(load)
+
+    def save(self) -> None:
+        changes = self.param.cell.words[
+            cell.CHANGES
+        ]  # Read first, so that a change meanwhile is saved again.
+        if changes == self._saved or self.param.stored_as != self._key:
+            return
+        value, payload = self.param.snapshot()
+        record = Record({}, {_VALUE: value})
+        if payload:
+            record.meta.update(label=payload.label, step=payload.step)
+            record.arrays.update({_STATE + name: x for name, x in payload.data.items()})
+        records_of(self._store).write(self._key, record)
+        self._saved = changes
+
+    def bind(self) -> None:
+        records_of(self._store).bind(self._key, self)
+        self.param.store, self.param.stored_as = self._store, self._key
+        Trainable.start_generation()
+
+    def unbind(self) -> None:
+        records_of(self._store).unbind(self._key)
+        self.param.store = self.param.stored_as = None
+        Trainable.start_generation()
+
+
+def keep(store: storage.Store, params: dict[str, ParamImpl]) -> dict[str, StoredParam]:
+    """Binds all of them, with their stored values where there are some. After an error nothing has changed."""
+    if not isinstance(store, storage.Store):
+        raise TypeError(f"expected a storage.Store, got {type(store).__name__}")
+    records = records_of(store)
+    kept = {key: StoredParam(param, store, key) for key, param in params.items()}
+    for key, param in params.items():
+        if param.store is not None and not param.store.closed:
+            raise ValueError(f"{key!r} is already kept in the store {param.store.path}; close that one first")
+        if key in records.bound:
+            raise ValueError(f"the name {key!r} is already in use in the store {store.path}; choose another")
+        if (record := records.read(key)) is not None:
+            kept[key].check(record)
+        elif store.readonly:
+            error = no_such(f"entry of the read-only store {store.path}", key, records.names())
+            raise KeyError(f"{error.args[0]}. Was the model attached, under this name, when it was trained?")
+    with store.hold():
+        for key, entry in kept.items():
+            if (record := records.read(key)) is not None:  # Read again, so as not to hold the model twice.
+                entry.prepare_load(record)()
+            entry.bind()
+    return kept

@@ -1,0 +1,109 @@
+"""A stored table, as it appears among a module's parameters."""
+
+from typing import Any, Self
+
+import numpy as np
+
+import storage
+from ag.backend import Handle, Keeper, Mutex, Trainable, reads
+from nn.core import guards
+from nn.core.row_gradients import PendingRows
+from storage.backend import records_of, rows_of
+
+_making = Mutex()
+
+
+class TableImpl(Trainable):
+    """What lies behind a `TableParam`. Optimizers and lookups work with this."""
+
+    guard_holders = staticmethod(guards.guard_holders)
+
+    def __init__(self, table: storage.Table) -> None:
+        super().__init__()
+        self.table, self.store, self.rows = table, table.store, rows_of(table)
+        self.label = f"table {table.name!r}"
+        self.pending_rows = PendingRows()
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.promote_types(self.table.dtype, np.float32)
+
+    @property
+    def requires_grad(self) -> bool:
+        return not self.table.frozen
+
+    @property
+    def has_grad(self) -> bool:
+        reads.report(getattr, self, "has_grad")
+        return bool(self.pending_rows)
+
+    def zero_grad(self) -> None:
+        self.pending_rows.clear()
+
+    def keeper(self) -> Keeper:
+        return records_of(self.store)
+
+    def version(self) -> str:
+        return self.rows.quick_version()
+
+
+class TableParam(Handle[TableImpl]):
+    """The entry in `parameters()` for a stored table. All layers over one table share it. It has no `value`."""
+
+    kind = "table"
+    table: storage.Table
+
+    def __new__(cls, table: storage.Table) -> "TableParam":
+        if not isinstance(table, storage.Table):
+            raise TypeError(f"expected a table from store.table(name, dim), got {type(table).__name__}")
+        with _making:
+            if rows_of(table).attachment is None:
+                self = super().__new__(cls)
+                self.table, self._impl = table, TableImpl(table)
+                rows_of(table).attachment = self
+            return rows_of(table).attachment
+
+    @property
+    def id(self) -> int:
+        return self._impl.id
+
+    @property
+    def name(self) -> str:
+        return self.table.name
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of the rows in a graph."""
+        return self._impl.dtype
+
+    @property
+    def requires_grad(self) -> bool:
+        """The opposite of `table.frozen`. A frozen table gets no gradients and no new rows."""
+        return self._impl.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        self.table.frozen = not wanted
+        if not wanted:
+            self.zero_grad()
+
+    @property
+    def has_grad(self) -> bool:
+        return self._impl.has_grad
+
+    def zero_grad(self) -> None:
+        self._impl.zero_grad()
+
+    def clear_payload(self) -> None:
+        """Drops the optimizer's state of every row."""
+        with self._impl.pending_rows.stepping:
+            self._impl.rows.clear_state()
+
+    def __repr__(self) -> str:
+        return f"<TableParam {self.name!r} of {self.table.dim} columns{' frozen' * self.table.frozen}>"
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # The rows are on disk, and the copy of a model shares them.
+
+    def __reduce__(self) -> Any:
+        return TableParam, (self.table,)

@@ -1,1 +1,0 @@
-"""Everything in `nn` that handles a raw address."""

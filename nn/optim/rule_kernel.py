@@ -1,0 +1,166 @@
+"""Compiles an update rule into one kernel that serves dense Params and rows."""
+
+import functools
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ag.backend import (
+    ALIGNMENT,
+    PART,
+    Pointer,
+    address_of,
+    array_at,
+    cut,
+    flush_denormals,
+    from_template,
+    part_kernel,
+    plus,
+    pointer,
+    restore_denormals,
+    words,
+)
+from nn.core.row_kernels import AHEAD, prefetch_row
+
+# A job is what a kernel is to do. Every field is an int64, most of them addresses.
+VALUES = 0
+GRADIENTS = 1  # One row for each of COUNT. The kernel may change them.
+SLOTS = 2  # For each gradient the row that it belongs to, or -1. Without SLOTS they go in order.
+COUNT = 3
+WIDTH = 4
+BLOCK = 5  # See nn.native.state.block. Without step counts there, STEP holds for all rows.
+STEP = 6
+SETTINGS = 7
+SPAN = 8  # How many values a constraint takes as one row.
+SCALE, LIMIT = 9, 10  # float64: gradients are multiplied by the one, and clamped to the other.
+PARTS = 11  # Parts are ranges of rows, or of the elements of a single row.
+JOB = 12
+
+# Settings are float64: the constraint, then those of the rule.
+CONSTRAINT, LOW, HIGH, FIRST_SETTING = range(4)
+CLAMP, MAX_NORM, UNIT_NORM = 1, 2, 3
+
+COUNT_PARTS = -1  # In place of a part, this asks a kernel into how many parts the job can be cut.
+DONE = 1  # A kernel that raised returns 0.
+
+F = TypeVar("F")
+
+_SOURCE = """
+def apply(value, grad, row, step, start, skipped, n, block, settings):
+    update({arguments})
+"""
+
+
+def _rescale(grad: Pointer, n: int, scale: Any, limit: Any) -> None:
+    for i in range(n):
+        grad[i] = min(max(grad[i] * scale, -limit), limit)
+
+
+def _constrain(value: Pointer, n: int, span: int, settings: Pointer, kind: Any) -> None:
+    if settings[CONSTRAINT] == CLAMP:
+        low, high = kind(settings[LOW]), kind(settings[HIGH])
+        for i in range(n):
+            value[i] = low if value[i] < low else high if value[i] > high else value[i]
+        return
+    for start in range(0, n, max(span, 1)):
+        row, total = value + start, 0.0
+        for i in range(span):
+            total = plus(total, np.float64(row[i]) * row[i])
+        if total > (settings[HIGH] * settings[HIGH] if settings[CONSTRAINT] == MAX_NORM else 0.0):
+            scale = kind(settings[HIGH] / np.sqrt(total))
+            for i in range(span):
+                row[i] *= scale
+
+
+# Each rule's copy of `_kernel` has its own.
+_apply: Any = None
+_kind: Any = None
+_columns = 0
+_builtin = _elementwise = False
+
+
+def _count_parts(job: Pointer, builtin: bool, elementwise: bool) -> int:
+    """Users' rules stay in the thread that called, since they may raise."""
+    parts = max(job[COUNT] * job[WIDTH] // PART, 1)
+    if job[COUNT] > 1:
+        return min(parts, job[COUNT]) if builtin else 1
+    return parts if elementwise and pointer(job[SETTINGS], np.float64)[CONSTRAINT] <= CLAMP else 1
+
+
+def _kernel(job: Pointer, part: int) -> int:
+    if part == COUNT_PARTS:
+        return _count_parts(job, _builtin, _elementwise)
+    values, gradients, slots = (
+        pointer(job[VALUES], _kind),
+        pointer(job[GRADIENTS], _kind),
+        words(job[SLOTS]),
+    )
+    block, numbers, width = words(job[BLOCK]), pointer(job[SETTINGS], np.float64), job[WIDTH]
+    steps = words(block[0])
+    scale, limit = pointer(address_of(job), np.float64)[SCALE], pointer(address_of(job), np.float64)[LIMIT]
+    first, last = (0, 1) if job[COUNT] == 1 else cut(job[COUNT], part, job[PARTS], 1)
+    start, end = cut(width, part, job[PARTS], ALIGNMENT) if job[COUNT] == 1 else (0, width)
+    mode = flush_denormals()
+    for i in range(first, last):
+        row = slots[i] if slots else i
+        ahead = slots[i + AHEAD] if bool(slots) & (i + AHEAD < job[COUNT]) else -1
+        if ahead >= 0:
+            prefetch_row(values + ahead * width, width)
+            prefetch_row(steps + ahead, 1)
+            for k in range(_columns):
+                prefetch_row(pointer(block[2 * k + 1], _kind) + ahead * block[2 * k + 2], block[2 * k + 2])
+        if row < 0:
+            continue
+        step = job[STEP]
+        if steps:
+            step = steps[row] = steps[row] + 1
+        value, grad, n = values + row * width + start, gradients + i * width + start, end - start
+        if scale != 1.0 or limit < np.inf:
+            _rescale(grad, n, _kind(scale), _kind(limit))
+        _apply(value, grad, row, step, start, width - n, n, block, numbers)
+        if numbers[CONSTRAINT] != 0.0:
+            _constrain(value, n, job[SPAN], numbers, _kind)
+    restore_denormals(mode)
+    return DONE
+
+
+def elementwise(update: F) -> F:
+    """Marks an `update` that treats each element by itself, so that threads can share one long row."""
+    vars(update)["elementwise"] = True
+    return update
+
+
+def is_builtin(update: Any) -> bool:
+    return (update.__module__ or "").startswith("nn.optim.")
+
+
+@functools.lru_cache(256)
+def rule_kernel(update: Any, state: tuple[str, ...], settings: tuple[str, ...], dtype: np.dtype) -> int:
+    """The address of `kernel(job, part)`, which scales and clamps gradients, then calls `update` by row."""
+    sources = {"value": "array(value, n)", "grad": "array(grad, n)", "step": "step"}
+    for k, name in enumerate(state):
+        first, width = f"pointer(block[{2 * k + 1}], kind)", f"block[{2 * k + 2}]"
+        sources[name] = f"array({first} + row * {width} + start, max({width} - skipped, 0))"
+    sources |= {name: f"settings[{FIRST_SETTING + k}]" for k, name in enumerate(settings)}
+    names = update.__code__.co_varnames[: update.__code__.co_argcount]
+    scope = {
+        "__name__": __name__,
+        "update": update,
+        "array": array_at,
+        "pointer": pointer,
+        "kind": dtype.type,
+    }
+    exec(_SOURCE.format(arguments=", ".join(sources[name] for name in names)), scope)
+    label = update.__qualname__.split(".")[-2:][0]
+    builtin = is_builtin(update)
+    kernel = from_template(
+        _kernel,
+        label,
+        _apply=scope["apply"],
+        _kind=dtype.type,
+        _columns=len(state),
+        _builtin=builtin,
+        _elementwise=builtin and "elementwise" in vars(update),
+    )
+    # The indices of users' rules are checked. Literals stay float64, so that 1 - beta**step keeps its digits.
+    return part_kernel(kernel, users=not builtin)

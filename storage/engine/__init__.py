@@ -1,0 +1,1 @@
+"""An open store: its tables, records, commits and maintenance."""

@@ -1,0 +1,185 @@
+"""Work on a whole store: snapshots, verification, compaction and statistics."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from storage.engine.copying import BUFFER_BYTES, copy_rows
+from storage.engine.session import COMPACTING, Session
+from storage.engine.table_rows import Rows
+from storage.file.drafts import drafting
+from storage.file.environment import DATA_FILE
+from storage.format import layout
+from storage.format.blobs import View
+from storage.format.directory import live_rows
+from storage.format.layout import ID, LIVE, ROWS, SEAL
+from storage.rows.keyspace import Keyspace
+
+
+@contextmanager
+def _last_commit(session: Session) -> Iterator[Session]:
+    """A reader of its own, which neither holds up the session nor moves with it."""
+    with session.lock().shared:
+        session.check_open()
+        view = session.view if session.readonly else View(session.view.environment, pinned=True)
+        reader = Session(session.path, readonly=True, cache_bytes=0, view=view)
+    try:
+        yield reader
+    finally:
+        del view
+        reader.close(commit=False)
+
+
+def _all_tables(session: Session) -> list[Rows]:
+    with session.lock().exclusive:
+        return [rows for name in sorted(session.roots) if (rows := session.rows(name)) is not None]
+
+
+def _write_copy(session: Session, path: Path) -> None:
+    with _last_commit(session) as reader:
+        copy = Session(path, readonly=False, cache_bytes=2 * BUFFER_BYTES)
+        try:
+            for source in _all_tables(reader):
+                (target,) = copy_rows(source, [copy])
+                for keyspace in target.keyspaces.values():
+                    keyspace.spill()
+                    keyspace.merge_index(everything=True)
+                target.token = source.token
+            for name, ids in reader.manifest["records"].items():
+                copy.records.pending[name] = reader.view.read(ids, f"record {name!r}")
+            copy.manifest["commit"] = reader.manifest["commit"] - 1
+            copy.commit()
+        finally:
+            copy.close(commit=False)
+
+
+def snapshot(session: Session, path: Path) -> None:
+    session.check_open()
+    if path.exists() and (not path.is_dir() or os.listdir(path)):
+        raise FileExistsError(f"a snapshot needs a new or empty folder, but {path} is in use")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with drafting(path, local=True) as draft:
+        _write_copy(session, draft)
+
+
+def compact(session: Session) -> None:
+    with session.quiesced("compact"):
+        if session.has_changes():
+            session.commit_quiesced()
+        # A new file would lose the commit that is kept for rolling back, and what an import has written.
+        movable = not (session.records.keep_previous or session.staged)
+        if not (movable and session.view.environment.has_one_user() and _compact_to_new_file(session)):
+            _compact_in_place(session)
+
+
+def _compact_to_new_file(session: Session) -> bool:
+    draft = session.path / COMPACTING
+    try:
+        _write_copy(session, draft)
+        shutil.copymode(session.path / DATA_FILE, draft / DATA_FILE)
+        return session.replace_file(draft / DATA_FILE)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _compact_in_place(session: Session) -> None:
+    for rows in _all_tables(session):
+        for keyspace in rows.keyspaces.values():
+            directory = keyspace.loaded_directory()
+            numbers = directory.in_order()
+            entries = directory.entries[numbers]
+            stale_state = (entries[:, ID] < keyspace.row_format.state_since) & (
+                entries[:, layout.COLUMNS] > 0
+            )
+            wasteful = (entries[:, LIVE] < entries[:, ROWS]) | stale_state
+            rows.changed = True
+            if wasteful.any():  # all that follow move too, which keeps the rows' order
+                keyspace.rewrite(numbers[wasteful.argmax() :], interruptible=True)
+            keyspace.merge_index(everything=True)
+    session.commit_quiesced()
+
+
+def verify(session: Session) -> dict[str, int]:
+    with _last_commit(session) as reader:
+        reader.view.environment.check_pages()
+        tables, names = _all_tables(reader), reader.records.names()
+        for name in names:
+            reader.records.read(name)
+        for rows in tables:
+            for part, keyspace in rows.keyspaces.items():
+                _verify_keyspace(rows, part, keyspace)
+        count = sum(len(rows.keyspaces.get("rows", ())) for rows in tables)
+        return {"tables": len(tables), "rows": count, "records": len(names)}
+
+
+def _verify_keyspace(rows: Rows, part: str, keyspace: Keyspace) -> None:
+    view, directory = keyspace.view, keyspace.loaded_directory()
+    for block in keyspace.index.blocks:
+        view.payload(block, f"the index of {keyspace.what}", verify=True)
+    for entry in directory.entries[directory.in_order()]:
+        if len(live_rows(entry)) != entry[LIVE]:
+            raise view.damaged(f"the directory of {keyspace.what} miscounts the rows of blob {entry[ID]}")
+    count = 0
+    for batch in rows.scan(part, whole=True)[1]:
+        values, present = keyspace.read(batch.keys)
+        if not present.all() or values.tobytes() != batch.arrays[0].tobytes():
+            raise view.damaged(f"the index of {keyspace.what} does not lead to all of its rows")
+        count += len(present)
+    if count != len(keyspace):
+        raise view.damaged(f"{keyspace.what} should have {len(keyspace):,} rows, and has {count:,}")
+
+
+def stats(session: Session) -> dict[str, Any]:
+    with session.lock().exclusive:
+        session.check_open()
+        tables = {rows.name: _table_stats(rows) for rows in _all_tables(session)}
+        newest, readers = session.view.environment.readers()
+        oldest = min(readers, default=None)
+        return {
+            "format": layout.FORMAT,
+            "commit": session.manifest["commit"],
+            "uncommitted": session.has_changes(),
+            "file_bytes": session.view.environment.size(),
+            "live_bytes": sum(table["live_bytes"] for table in tables.values()),
+            "cache_bytes": session.budget.limit,
+            "cache_used_bytes": session.budget.touched(),
+            "spills": session.budget.spills,
+            "written_bytes": session.blobs.bytes_written,
+            "readers": len(readers),
+            "oldest_reader": oldest and {"pid": oldest[1], "transactions_behind": newest - oldest[0]},
+            "records": len(session.records.names()),
+            "tables": tables,
+        }
+
+
+def _table_stats(rows: Rows) -> dict[str, Any]:
+    settings, keyspace = rows.settings, rows.keyspaces.get("rows")
+    live = stored = segments = 0
+    for each in rows.keyspaces.values():
+        entries = each.loaded_directory().entries
+        sizes = entries[:, SEAL] >> 32
+        live += int((sizes * entries[:, LIVE] // np.maximum(entries[:, ROWS], 1)).sum())
+        live += len(each.cache.batch().usage) * each.row_format.stored_bytes
+        stored += int(sizes.sum() + (each.index.blocks[:, SEAL] >> 32).sum())
+        segments += int(np.count_nonzero(sizes))
+    return {
+        "rows": len(keyspace or ()),
+        "dim": settings.dim,
+        "dtype": settings.dtype,
+        "key_type": settings.key_type,
+        "frozen": rows.frozen,
+        "optimizer": rows.rule,
+        "state": [] if keyspace is None else [column.name for column in keyspace.row_format.columns[1:]],
+        "updates": rows.updates,
+        "awaiting_admission": len(rows.keyspaces.get("sightings", ())),
+        "cached_rows": 0 if keyspace is None else len(keyspace.cache.batch().usage),
+        "live_bytes": live,
+        "stored_bytes": stored,
+        "segments": segments,
+        "index_runs": 0 if keyspace is None else len(keyspace.index.runs),
+    }

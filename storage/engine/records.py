@@ -1,0 +1,124 @@
+"""Named records that are committed with the rows: dense parameters, and a trainer's position."""
+
+import reprlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Protocol
+
+from ag.native.rwlock import RWLock
+from storage.format import codec
+from storage.format.blobs import Manifest, View
+from storage.format.types import Record
+
+if TYPE_CHECKING:
+    from storage.engine.session import Session
+
+
+class Owner(Protocol):
+    """Something in memory that a record mirrors."""
+
+    def save(self) -> None:
+        """Writes its record, if it has changed. Each commit calls this, between steps."""
+
+    def prepare_load(self, record: Record) -> Callable[[], None]:
+        """Checks a record and allocates. Gives the function that takes on its content, which must not fail."""
+
+
+class Records:
+    """Share `commit_lock` around each optimizer step or request, so that commits and refreshes fall between them.
+
+    With `keep_previous`, each commit keeps the one before it for `roll_back`.
+    """
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self.commit_lock = RWLock(
+            "a store cannot be committed, refreshed or closed inside an optimizer step, a compiled call or hold()"
+        )
+        self.stepped = False  # Whether an optimizer has stepped since the last commit.
+        self.keep_previous = False
+        self.pending: dict[str, bytearray | None] = {}  # None deletes
+        self.bound: dict[str, Owner] = {}
+
+    @property
+    def readonly(self) -> bool:
+        return self._session.readonly
+
+    def hold(self, for_rows: bool) -> AbstractContextManager[None]:
+        """Shares `commit_lock`. A forked child moves to the newest commit before it reads rows, so it does that now."""
+        if for_rows:
+            self._session.lock()
+        return self.commit_lock.shared
+
+    @property
+    def commit_id(self) -> int:
+        with self._session.lock().shared:
+            return self._session.manifest["commit"]
+
+    def names(self) -> list[str]:
+        with self._session.lock().shared:
+            self._session.check_open()
+            names = {**self._session.manifest["records"], **self.pending}
+            return sorted(name for name, content in names.items() if content is not None)
+
+    def read(self, name: str) -> Record | None:
+        """A fresh copy of a record, with pending writes counted in."""
+        session = self._session
+        with session.lock().shared:
+            session.check_open()
+            if name in self.pending:
+                data = self.pending[name]
+                return None if data is None else codec.decode(bytearray(data))
+            return _stored(session.view, session.manifest, name)
+
+    def write(self, name: str, record: Record) -> None:
+        """Copies a record, to go with the next commit."""
+        self._set(name, codec.encode(record))
+
+    def delete(self, name: str) -> None:
+        self._set(name, None)
+
+    def _set(self, name: str, data: bytearray | None) -> None:
+        _check_name(name)
+        with self._session.lock().exclusive:
+            self._session.check_writable(f"change the record {reprlib.repr(name)}")
+            self.pending[name] = data
+
+    def bind(self, name: str, owner: Owner) -> None:
+        """From now on commits save the owner, and `refresh` and `roll_back` load it."""
+        _check_name(name)
+        with self._session.lock().exclusive:
+            self._session.check_open()
+            if name in self.bound:
+                raise ValueError(f"the name {name!r} is already in use in the store {self._session.path}")
+            self.bound[name] = owner
+
+    def unbind(self, name: str) -> None:
+        self.bound.pop(name, None)
+
+    def collect(self) -> None:
+        """Makes what is bound pending. Steps must be excluded."""
+        for owner in list(self.bound.values()):
+            owner.save()
+
+    def prepare_loads(self, view: View, manifest: Manifest) -> list[Callable[[], None]]:
+        """Functions that bring the owners to a commit, so that a damaged record does not leave a mixture."""
+        found = ((owner, _stored(view, manifest, name)) for name, owner in list(self.bound.items()))
+        return [owner.prepare_load(record) for owner, record in found if record is not None]
+
+    def roll_back(self) -> None:
+        """Returns durably to the commit before the last, and discards all changes.
+
+        A table that is open and did not exist then becomes empty.
+        """
+        self._session.roll_back()
+
+
+def _stored(view: View, manifest: Manifest, name: str) -> Record | None:
+    blobs = manifest["records"].get(name)
+    return None if blobs is None else codec.decode(view.read(blobs, f"record {reprlib.repr(name)}"))
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"a record's name must be a str, got {reprlib.repr(name)}")

@@ -1,0 +1,489 @@
+"""A store's LMDB environment, which a process may open only once and must not carry through a fork."""
+
+import errno
+import fcntl
+import itertools
+import os
+import resource
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import lmdb
+import numpy as np
+
+from ag.native.mutex import Mutex
+from ag.native.rwlock import RWLock
+from storage.errors import RESTORE, CorruptStoreError, StoreError
+from storage.file import lockfile, pages
+from storage.file.lockfile import LOCK_FILE, PID_LIMIT, LockFile
+from storage.file.system import can_map, is_at, lock_folder, map_file, open_shared, sync
+
+DATA_FILE = "data.mdb"
+RESERVE = 1 << 40  # address space for LMDB's map; it costs no memory
+
+_registry: dict[int, "Environment"] = {}  # The key is the environment's id().
+_registry_lock = Mutex()
+_released: deque["Environment"] = deque()
+
+
+def _map_size(needed: int) -> int:
+    modest = (max(2 * needed, 1 << 26) >> 20) << 20
+    unlimited = resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
+    return max(modest, RESERVE) if unlimited and can_map(2 * RESERVE) else modest
+
+
+@contextmanager
+def translated(path: Path) -> Iterator[None]:
+    """Turns LMDB's exceptions into ones that name the store and the cause."""
+    try:
+        yield
+    except (pages.PageError, lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.InvalidError) as error:
+        raise CorruptStoreError(
+            f"the store {path} is truncated, damaged or not LMDB: in {DATA_FILE}, {error}; {RESTORE}"
+        ) from error
+    except lmdb.ReadersFullError as error:
+        raise StoreError(
+            f"the store {path} has as many readers as its {LOCK_FILE} can list. Each read-only Store and each "
+            "unfinished iteration is one, in any process; close some, or share one Store among threads"
+        ) from error
+    except lmdb.Error as error:
+        for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO):
+            if str(error).endswith(os.strerror(number)):
+                cause = "is the disk full, or is file size limited?" if number == errno.EIO else ""
+                text = f"{os.strerror(number)}. The last commit is unharmed" + (cause and f"; {cause}")
+                raise OSError(number, text, str(path)) from error
+        raise StoreError(f"LMDB failed on the store {path}: {error}") from error
+
+
+def create(path: Path, key: bytes, value: bytes) -> None:
+    """Makes a data file with one entry. It takes its name only when whole, so a kill leaves no half."""
+    draft = path / (DATA_FILE + ".new")
+    draft.unlink(missing_ok=True)
+    with (
+        translated(path),
+        lmdb.open(str(draft), subdir=False, lock=False, lib_version=0, mode=0o666) as handle,
+        handle.begin(write=True) as transaction,
+    ):
+        transaction.put(key, value)
+    (path / LOCK_FILE).touch()
+    draft.rename(path / DATA_FILE)
+    sync(path)
+    sync(path.parent)
+
+
+@dataclass
+class _Pin:
+    """A read transaction keeps a writer from reusing the pages that `meta` leads to."""
+
+    transaction: Any
+    meta: pages.Meta
+
+
+class Environment:
+    """One open data file. Get it from `acquire`, and `release` it. Calls into LMDB share `_lock`.
+
+    LMDB writes the file and keeps the list of its readers. Values are read by `pages`.
+    """
+
+    def __init__(self, path: Path, signature: bytes, *, writable: bool) -> None:
+        self.path = path
+        self.users = 0
+        self._lock = RWLock()
+        self._pins: dict[int, _Pin] = {}  # the only references to lasting read transactions
+        self._pin_numbers = itertools.count()
+        self._handle: Any = None
+        self._lock_file: LockFile | None = None
+        self._folder_lock: int | None = None
+        # Opening a file of a container's image to write copies all of it, so a reader must not. Elsewhere
+        # than on Linux its pins could not outlast the reopening that a writer in this process would need.
+        self.is_writable = writable or (
+            not lockfile.SUPPORTED and self._may_lock() and os.access(path / DATA_FILE, os.W_OK)
+        )
+        self._descriptor = open_shared(path / DATA_FILE, writable=self.is_writable)
+        self._mapping = np.empty(0, np.uint8)
+        try:
+            with translated(path):
+                self._check(signature)  # first, so as to leave nothing in a folder that is not ours
+                self._open()
+        except BaseException:
+            self.close()
+            raise
+
+    def _check(self, signature: bytes) -> None:
+        while True:
+            meta = self._newest()
+            try:
+                self.check_length()
+                if pages.find(self._descriptor, meta, signature) is None:
+                    last = pages.last_key(self._descriptor, meta)
+                    if len(last) == 9 and last[0] == 0xFF:  # This is the form of a blob's key.
+                        raise pages.PageError("the manifest is missing")
+                    raise StoreError(f"{self.path} is an LMDB database of another program, not a store")
+            except (pages.PageError, StoreError):
+                if self._newest() == meta:  # Otherwise a writer may have reused the pages meanwhile.
+                    raise
+            else:
+                self.page_size = meta.page_size
+                return
+
+    def _may_lock(self) -> bool:
+        lock_file = self.path / LOCK_FILE
+        return os.access(lock_file if lock_file.exists() else self.path, os.W_OK)
+
+    def _open(self) -> None:
+        if not self._may_lock():
+            return self._open_unlisted(f"permission to write {LOCK_FILE}")
+        try:
+            if lockfile.SUPPORTED:
+                self._lock_file = LockFile(self.path)
+            self._start()
+        except OSError as error:
+            if self.is_writable or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self._close_handle()
+            self._open_unlisted(f"room for {LOCK_FILE}, and the disk is full")
+            text = f"the disk is too full for {self.path / LOCK_FILE}, so this reader keeps writers out"
+            warnings.warn(text, RuntimeWarning, stacklevel=1)
+        else:
+            if self.is_writable:  # LMDB would write from the transaction that the lock file names.
+                with suppress(lmdb.ReadersFullError):
+                    self._begin_pin()
+
+    def _open_unlisted(self, need: str) -> None:
+        """A writer cannot know of a reader that is not in the lock file, so this keeps writers out."""
+        self._folder_lock = lock_folder(self.path, shared=True)
+        if self._folder_lock is None:
+            raise StoreError(f"reading {self.path} beside its writer needs {need}")
+        self._start()
+
+    def _start(self) -> None:
+        def start() -> Any:
+            return lmdb.open(
+                str(self.path),
+                map_size=_map_size(self.size()),
+                readonly=not self.is_writable,
+                lock=self._folder_lock is None,
+                create=False,
+                readahead=False,
+                max_readers=lockfile.MAX_READERS,
+                max_spare_txns=0,
+                mode=0o666,
+            )
+
+        if any(other is not self and other.uses_lock_file_of(self.path) for other in _registry.values()):
+            raise self._replaced_alone()
+        self._handle = start() if self._lock_file is None else self._lock_file.open(start)
+
+    def uses_lock_file_of(self, path: Path) -> bool:
+        return self._lock_file is not None and self._lock_file.is_in(path)
+
+    def _replaced_alone(self) -> StoreError:
+        return StoreError(
+            f"{DATA_FILE} in {self.path} was replaced while the store was open, and {LOCK_FILE} belongs to "
+            "the old one; close the store in every process and open it again. To replace a store that is in "
+            "use, rename its whole folder"
+        )
+
+    def make_writable(self) -> None:
+        """Reopens what was opened for readers. The caller is the only writer, so no page is reused meanwhile."""
+        if self._lock_file is None:
+            raise StoreError(
+                f"close this process's read-only Stores of {self.path} before opening it to write"
+            )
+        with translated(self.path), self._lock.exclusive:
+            self._reopen_descriptor(writable=True)
+            self._lock_file.check_pid()
+            self._lock_file.close_handle(self._handle)
+            try:
+                self.is_writable = True
+                self._start()
+                for pin in list(self._pins.values()):
+                    pin.transaction = self._lock_file.begin(self._handle, since=pin.meta.transaction)
+            except BaseException:
+                self._pins.clear()
+                self._lock_file.close_handle(self._handle)
+                self.is_writable = False
+                self._start()
+                raise
+
+    def _reopen_descriptor(self, *, writable: bool) -> None:
+        """In overlayfs the first writer gets a copy of the file, which older descriptors do not map."""
+        descriptor = open_shared(self.path / DATA_FILE, writable=writable)
+        try:
+            if os.path.sameopenfile(descriptor, self._descriptor):
+                os.dup2(descriptor, self._descriptor, inheritable=False)
+                self._mapping = np.empty(0, np.uint8)
+        finally:
+            os.close(descriptor)
+
+    def is_at(self, path: Path) -> bool:
+        """False once the store was moved or removed, or another has taken its place."""
+        return is_at(self._descriptor, path / DATA_FILE)
+
+    def _newest(self) -> pages.Meta:
+        return pages.metas(self._descriptor)[1]
+
+    def check_length(self) -> None:
+        """Reading past the end of a mapped file would be a bus error."""
+        with translated(self.path):
+            meta = self._newest()
+        needed, size = meta.file_size, self.size()
+        if size < needed and not (needed - size <= 16 * meta.page_size and self._lacks_only_free_pages()):
+            raise CorruptStoreError(
+                f"the store {self.path} is truncated: {DATA_FILE} has {size:,} bytes of {needed:,}; {RESTORE}"
+            )
+
+    def _lacks_only_free_pages(self) -> bool:
+        """True after a kill between a commit and the padding that `writing` adds."""
+        try:
+            pages.check(self._descriptor)
+        except pages.PageError:
+            return False
+        return True
+
+    def check_pages(self) -> None:
+        """Checks LMDB's own pages, which no checksum covers. The caller holds a pin."""
+        self.check_length()
+        with translated(self.path):
+            pages.check(self._descriptor)
+
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def file(self) -> np.ndarray:
+        """The bytes that the data file has now. The array must not be written to."""
+        size, mapping = self.size() & ~7, self._mapping
+        if size > len(mapping):
+            mapping = self._mapping = map_file(self._descriptor, 1 << max(26, size.bit_length()))
+        return mapping[:size]
+
+    def will_read(self, start: int, size: int) -> None:
+        """Asks for a range in one piece, since the map reads no page ahead."""
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._descriptor, start, size, os.POSIX_FADV_WILLNEED)
+
+    def _grow(self, needed: int) -> None:
+        with self._lock.exclusive:
+            size = _map_size(needed)
+            if size > self._handle.info()["map_size"]:
+                if not can_map(size):  # a resize that fails would destroy the handle
+                    raise OSError(
+                        errno.ENOMEM, f"no address space is left for {size:,} bytes", str(self.path)
+                    )
+                self._pins.clear()
+                self._handle.set_mapsize(size)
+
+    def _begin(self) -> Any:
+        return self._handle.begin() if self._lock_file is None else self._lock_file.begin(self._handle)
+
+    def _begin_pin(self) -> _Pin:
+        missed = None
+        while True:
+            try:
+                transaction = self._begin()
+            except lmdb.ReadersFullError:
+                self._handle.reader_check()
+                transaction = self._begin()
+            number = transaction.id()
+            for meta in pages.metas(self._descriptor):
+                if meta.transaction == number:
+                    return _Pin(transaction, meta)
+            transaction.abort()
+            if missed == number:  # Otherwise a writer has committed twice since the transaction began.
+                raise self._replaced_alone()
+            missed = number
+
+    def pin(self) -> int:
+        """Keeps the file as it is now readable, until `unpin`."""
+        while True:
+            with translated(self.path), self._lock.shared, suppress(lmdb.MapResizedError):
+                pin = self._begin_pin()
+                if not self.is_writable and not self._maps(pin.meta):
+                    self._reopen_descriptor(writable=False)
+                number = next(self._pin_numbers)
+                self._pins[number] = pin
+                return number
+            self._grow(self.size())  # Another process has outgrown this one's map.
+
+    def _maps(self, meta: pages.Meta) -> bool:
+        """Whether `file()` shows a transaction. It does not if it maps what overlayfs has since copied."""
+        start = meta.transaction % 2 * meta.page_size
+        return pages.META.unpack_from(self.file().data, start)[-1] >= meta.transaction
+
+    def unpin(self, pin: int) -> None:
+        self._pins.pop(pin, None)
+
+    def check_pin(self, pin: int) -> None:
+        if pin not in self._pins:
+            raise StoreError(
+                f"this view of {self.path} ended when the store outgrew its address space; "
+                "call refresh() or start the iteration again"
+            )
+
+    def _meta(self, pin: int | None) -> pages.Meta:
+        if pin is None:
+            return self._newest()
+        self.check_pin(pin)
+        return self._pins[pin].meta
+
+    def get(self, key: bytes, pin: int | None) -> bytes | None:
+        """Only the writer may read without a pin, and not while it commits in another thread."""
+        with translated(self.path), self._lock.shared:
+            return pages.read(self._descriptor, self._meta(pin), key)
+
+    def locate(self, key: bytes, pin: int | None) -> int | None:
+        """Where in the file the value starts that `get` would give."""
+        with translated(self.path), self._lock.shared:
+            place = pages.find(self._descriptor, self._meta(pin), key)
+            return None if place is None else place[0]
+
+    @contextmanager
+    def writing(self, size: int) -> Iterator[Any]:
+        """A write transaction with room for `size` bytes, which is on the disk when the block ends."""
+        if not self.is_at(self.path):
+            text = (
+                f"the store {self.path} was moved, removed or replaced while this writer had it open, so its "
+                "commits do not go to that path; snapshot() can save them elsewhere"
+            )
+            warnings.warn(text, RuntimeWarning, stacklevel=1)
+        with translated(self.path):
+            with self._lock.shared:
+                needed = self._newest().file_size + 2 * size + (1 << 24)
+                cramped = needed > self._handle.info()["map_size"]
+                self._handle.reader_check()  # a killed reader would pin its pages for ever
+            if cramped:
+                self._grow(needed)
+            with self._lock.shared:
+                with self._handle.begin(write=True) as transaction:
+                    yield transaction
+                # LMDB does not write a last page that it freed again, which would look like truncation.
+                # The transaction is durable by now, so a failure here must not be taken for its failure.
+                with suppress(OSError):
+                    if self.size() < (used := self._newest().file_size):
+                        os.ftruncate(self._descriptor, used)
+
+    def readers(self) -> tuple[int, list[tuple[int, int]]]:
+        """The newest transaction, and the (transaction, process) of each reader."""
+        with translated(self.path), self._lock.shared:
+            if self._folder_lock is None:
+                self._handle.reader_check()
+            lines = [line.split() for line in self._handle.readers().splitlines()]
+            found = [
+                (int(line[2]), int(line[0]) % PID_LIMIT)
+                for line in lines
+                if len(line) == 3 and line[2].isdigit()
+            ]
+            return self._newest().transaction, found
+
+    def _lock_out_others(self) -> bool:
+        _close_released()
+        if self.users > 1 or self._pins or not self.is_at(self.path):
+            return False
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            fcntl.flock(self._descriptor, fcntl.LOCK_SH)  # a failed attempt gives up the shared lock
+            return False
+        return True
+
+    def has_one_user(self) -> bool:
+        with _registry_lock:
+            alone = self._lock_out_others()
+            fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+            return alone
+
+    def replace_file(self, file: Path) -> bool:
+        """Swaps in another data file and ends this environment, unless anybody else is using it."""
+        with _registry_lock:
+            if not self._lock_out_others():
+                return False
+            with open(file, "rb") as new:
+                try:
+                    # Nobody may open the new file until the lock file, which describes the old one, is closed.
+                    fcntl.flock(new, fcntl.LOCK_EX)
+                    file.rename(self.path / DATA_FILE)
+                except BaseException:
+                    fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+                    raise
+                del _registry[id(self)]
+                self.close()
+            return True
+
+    def share(self) -> "Environment":
+        """Adds a user, who must `release` it."""
+        with _registry_lock:
+            self.users += 1
+        return self
+
+    def release_after_pins(self) -> None:
+        """Like `release`, but iterations that are under way can finish."""
+        for pin in list(self._pins.values()):
+            weakref.finalize(pin, self.share().release).atexit = False
+        self.release()
+
+    def release(self) -> None:
+        """Never waits, since the garbage collector may call it while any lock is held."""
+        _released.append(self)
+        _registry_lock.if_free(_close_released)
+
+    def _close_handle(self) -> None:
+        if self._lock_file is not None:
+            self._lock_file.close(self._handle)
+        elif self._handle is not None:
+            self._handle.close()
+        self._lock_file = None
+
+    def close(self) -> None:
+        # In a forked child the order matters: py-lmdb lets go of a parent's transaction when it is
+        # dropped, but closing the handle over it would free the parent's place among the readers.
+        self._pins.clear()
+        self._close_handle()
+        for descriptor in (self._descriptor, self._folder_lock):
+            if descriptor is not None:
+                os.close(descriptor)
+        self._descriptor, self._folder_lock = -1, None
+        self._mapping = np.empty(0, np.uint8)
+
+
+def _close_released() -> None:
+    while _released:
+        environment = _released.popleft()
+        environment.users -= 1
+        if not environment.users and id(environment) in _registry:
+            del _registry[id(environment)]
+            environment.close()
+
+
+def acquire(path: Path, signature: bytes, *, writable: bool) -> Environment:
+    """Opens or shares the environment in a folder. One without the key `signature` is refused."""
+    with _registry_lock:
+        _close_released()
+        environment = next((each for each in _registry.values() if each.is_at(path)), None)
+        if environment is not None:
+            environment.path = path
+            environment.check_length()
+            if writable and not environment.is_writable:
+                environment.make_writable()
+        while environment is None:
+            environment = Environment(path, signature, writable=writable)
+            if not environment.is_at(path):  # The folder was replaced, and LMDB may have opened either.
+                environment.close()
+                environment = None
+        _registry[id(environment)] = environment
+        environment.users += 1
+        return environment
+
+
+def _after_fork_in_child() -> None:
+    for environment in _registry.values():
+        environment.close()
+    _registry.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,0 +1,1 @@
+"""What is in the file: blobs, segments, the index and the directory."""

@@ -1,0 +1,237 @@
+"""Blobs: the immutable, numbered and checksummed LMDB values of which everything is made."""
+
+import json
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from storage.errors import RESTORE, CorruptStoreError, StoreError
+from storage.file.environment import Environment
+from storage.format import layout
+from storage.format.layout import ID, OFFSET, SEAL
+
+MANIFEST, PREVIOUS = b"threadgrad.manifest", b"threadgrad.previous"
+STAMP = struct.Struct("<qq")  # id and seal, ahead of the payload
+TRANSACTION_BYTES = 32 << 20  # LMDB holds a transaction's pages in memory
+
+Manifest = dict[str, Any]
+
+
+def _key(blob: int) -> bytes:
+    return b"\xff" + int(blob).to_bytes(8, "big")
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    text = json.dumps(manifest, separators=(",", ":")).encode()
+    return struct.pack("<II", layout.FORMAT, zlib.crc32(text)) + text
+
+
+class View:
+    """Reads blobs. A pinned view sees the file as it was when the view was made.
+
+    The writer's own view needs no pin: a live blob never moves, and nobody else deletes one.
+    """
+
+    def __init__(self, environment: Environment, *, pinned: bool) -> None:
+        self.environment = environment
+        self._pin: int | None = None
+        if pinned:
+            self._pin = environment.pin()
+
+    def __del__(self) -> None:
+        if self._pin is not None:
+            self.environment.unpin(self._pin)
+
+    def check(self) -> None:
+        """Call this after reading through the map: it raises unless the pages were safe all along."""
+        if self._pin is not None:
+            self.environment.check_pin(self._pin)
+
+    def damaged(self, what: str) -> CorruptStoreError:
+        self.check()
+        return CorruptStoreError(f"the store {self.environment.path} is damaged: {what}; {RESTORE}")
+
+    def manifest(self, key: bytes = MANIFEST) -> Manifest | None:
+        value = self.environment.get(key, self._pin)
+        if value is None:
+            return None
+        version, checksum = struct.unpack_from("<II", value.ljust(8))
+        if version > layout.FORMAT:
+            raise StoreError(
+                f"the store {self.environment.path} has format {version}, and this release reads up to "
+                f"format {layout.FORMAT}; upgrade threadgrad"
+            )
+        if checksum != zlib.crc32(value[8:]):
+            raise self.damaged("its manifest does not match its checksum")
+        return json.loads(value[8:])
+
+    def read(self, blobs: Iterable[int], what: str) -> bytearray:
+        """The checked payloads of the blobs, joined."""
+        joined = bytearray()
+        for blob in blobs:
+            value = self.environment.get(_key(blob), self._pin)
+            if value is None or len(value) < STAMP.size:
+                raise self.damaged(f"blob {blob} of {what} is missing")
+            stamped, seal = STAMP.unpack_from(value)
+            payload = memoryview(value)[STAMP.size : STAMP.size + (seal >> 32)]
+            if stamped != blob or seal != _seal(payload):
+                raise self.damaged(f"blob {blob} of {what} does not match its checksum")
+            joined += payload
+        return joined
+
+    def offset(self, blob: int, what: str) -> int:
+        start = self.environment.locate(_key(blob), self._pin)
+        if start is None:
+            raise self.damaged(f"blob {blob} of {what} is missing")
+        return (start + STAMP.size) // 8
+
+    def payload(self, reference: np.ndarray, what: str, *, verify: bool = False) -> np.ndarray:
+        """A blob's bytes, in the map. Corrects the reference's offset if a copying tool has moved it."""
+        file = self.environment.file()
+        blob, seal = int(reference[ID]), int(reference[SEAL])
+        size = seal >> 32
+
+        def is_at(start: int) -> bool:
+            inside = STAMP.size <= start <= len(file) - size
+            return inside and STAMP.unpack_from(file.data, start - STAMP.size) == (blob, seal)
+
+        start = 8 * int(reference[OFFSET])
+        if not is_at(start):
+            start = 8 * self.offset(blob, what)
+            if not is_at(start):
+                raise self.damaged(f"blob {blob} of {what} has a wrong stamp")
+            reference[OFFSET] = start // 8
+        payload = file[start : start + size]
+        if verify:
+            self.environment.will_read(start, size)
+            if _seal(payload.data) != seal:
+                raise self.damaged(f"blob {blob} of {what} does not match its checksum")
+        return payload
+
+
+def _seal(payload: memoryview) -> int:
+    return len(payload) << 32 | zlib.crc32(payload)
+
+
+class Blobs:
+    """The writer's account of blobs: which ids are taken, and when one that is out of use may go.
+
+    Ids from `committed` on were written since the last commit. Such a blob can be deleted at any time.
+    An older one is `retired`, and stays until no manifest names it.
+    """
+
+    def __init__(self, view: View, manifest: Manifest) -> None:
+        self.view = view
+        self.next_id: int = manifest["next_blob"]
+        self.committed = self.next_id
+        self.retired: list[int] = []
+        self.trash: list[int] = list(manifest["orphans"])
+        self.bytes_written = 0
+        self._sweep = True  # a writer that was killed, or discarded its changes, has left blobs behind
+
+    def release(self, blobs: Iterable[int]) -> None:
+        for blob in map(int, blobs):
+            (self.trash if blob >= self.committed else self.retired).append(blob)
+
+    @contextmanager
+    def writing(self) -> Iterator["Writer"]:
+        """Writes blobs in bounded transactions. If the block fails, they are given up."""
+        writer = Writer(self)
+        try:
+            with writer.stack:
+                yield writer
+        except BaseException:
+            self.trash += [blob for blob, _ in writer.written]
+            raise
+
+    @contextmanager
+    def transaction(self, size: int) -> Iterator[Any]:
+        """A write transaction that first deletes what is no longer needed."""
+        trash = list(self.trash)
+        with self.view.environment.writing(size + 64 * len(trash)) as transaction:
+            for blob in trash:
+                transaction.delete(_key(blob))
+            if self._sweep:
+                delete_from(transaction, self.committed)
+            yield transaction
+        del self.trash[: len(trash)]
+        self._sweep = False
+
+
+def delete_from(transaction: Any, first: int) -> None:
+    cursor = transaction.cursor()
+    while cursor.set_range(_key(first)):
+        cursor.delete()
+
+
+def delete(transaction: Any, blobs: Iterable[int]) -> None:
+    for blob in blobs:
+        transaction.delete(_key(blob))
+
+
+class Writer:
+    """Fill what `buffer` returns, then `add` it."""
+
+    def __init__(self, blobs: Blobs) -> None:
+        self._blobs = blobs
+        self.stack = ExitStack()
+        self.written: list[tuple[int, int]] = []
+        self._transaction: Any = None
+        self._room = 0
+        self._scratch = np.empty(0, np.uint8)
+        self._size = self._stored = 0
+
+    def buffer(self, size: int) -> np.ndarray:
+        # At least half a page makes LMDB give the value pages of its own, and so an aligned address.
+        # Nearly full blobs all take the same room, so that any of them fits where another was.
+        block = layout.BLOCK_BYTES
+        padded = block if block - block // 8 < size < block else size
+        self._size = size
+        self._stored = STAMP.size + max(padded, self._blobs.view.environment.page_size // 2)
+        if self._stored > len(self._scratch):
+            self._scratch = np.empty(self._stored, np.uint8)
+        self._scratch[STAMP.size + size : self._stored] = 0
+        return self._scratch[STAMP.size : STAMP.size + size]
+
+    def add(self) -> int:
+        transaction = self.transaction(self._stored)
+        blob, seal = self._blobs.next_id, _seal(self._scratch[STAMP.size : STAMP.size + self._size].data)
+        self._blobs.next_id += 1
+        self.written.append((blob, seal))
+        STAMP.pack_into(self._scratch.data, 0, blob, seal)
+        transaction.put(_key(blob), self._scratch[: self._stored].data)
+        self._blobs.bytes_written += self._stored
+        return blob
+
+    def add_bytes(self, data: bytes | bytearray | np.ndarray) -> list[int]:
+        """Writes any amount, in blobs of the usual size."""
+        source, blobs = np.frombuffer(data, np.uint8), []
+        for start in range(0, len(source), layout.BLOCK_BYTES):
+            piece = source[start : start + layout.BLOCK_BYTES]
+            self.buffer(len(piece))[:] = piece
+            blobs.append(self.add())
+        return blobs
+
+    def transaction(self, size: int) -> Any:
+        """The open transaction, or a new one if `size` more bytes would make it too large."""
+        size += self._blobs.view.environment.page_size
+        if size > self._room:
+            self.flush()
+            self._room = max(size, TRANSACTION_BYTES)
+            self._transaction = self.stack.enter_context(self._blobs.transaction(self._room))
+        self._room -= size
+        return self._transaction
+
+    def flush(self) -> None:
+        self._transaction, self._room = None, 0
+        self.stack.close()
+
+    def references(self) -> np.ndarray:
+        """Makes the blobs durable, which settles their places, and gives a row for each."""
+        self.flush()
+        rows = [(blob, self._blobs.view.offset(blob, "a new segment"), seal) for blob, seal in self.written]
+        return np.array(rows, np.int64).reshape(-1, 3)

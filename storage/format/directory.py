@@ -1,0 +1,123 @@
+"""A table's list of segments, with a bit for each row that has died."""
+
+import mmap
+
+import numpy as np
+
+from ag.native.intrinsics import Words
+from storage.errors import StoreError
+from storage.format import layout
+from storage.format.blobs import View, Writer
+from storage.format.layout import COLUMNS, DEAD, ID, LIVE, LOADED, PLACE_BITS, ROWS, UNLOADED
+
+CHUNK_BYTES = 1 << 14
+
+
+def _untouched_zeros(rows: int, width: int) -> np.ndarray:
+    """Zeros that cost neither time nor memory until they are used."""
+    if rows * width < 1 << 13:
+        return np.zeros((rows, width), np.int64)
+    return np.frombuffer(mmap.mmap(-1, 8 * rows * width, mmap.MAP_PRIVATE), np.int64).reshape(rows, width)
+
+
+class Directory:
+    """`entries[n]` describes segment n, and is all zeros if that number is free.
+
+    It is stored in chunks. A chunk is read when one of its segments is first needed, and written by a
+    commit only if it changed.
+    """
+
+    def __init__(self, row_bits: int, chunks: list[int], what: str) -> None:
+        self.row_bits, self.chunks, self._what = row_bits, chunks, what
+        width = DEAD + -(-(1 << row_bits) // 64)
+        self.chunk_rows = max(1, CHUNK_BYTES // (8 * width))
+        self.entries = _untouched_zeros(len(chunks) * self.chunk_rows, width)
+        self.status = np.zeros(len(self.entries), np.uint8)
+        self.dirty = np.zeros(len(self.entries), np.bool_)
+        self.complete = not chunks
+
+    def load(self, view: View, segment: int) -> None:
+        chunk = segment // self.chunk_rows
+        span = slice(chunk * self.chunk_rows, (chunk + 1) * self.chunk_rows)
+        if self.status[segment] == UNLOADED:
+            data = view.read([self.chunks[chunk]], f"the directory of {self._what}")
+            self.entries[span] = np.frombuffer(data, np.int64).reshape(self.chunk_rows, -1)
+            self.status[span] = LOADED
+
+    def load_all(self, view: View) -> None:
+        if not self.complete:
+            for segment in range(0, len(self.entries), self.chunk_rows):
+                self.load(view, segment)
+            self.complete = True
+
+    def in_order(self) -> np.ndarray:
+        """The numbers of the segments, oldest first."""
+        used = np.flatnonzero(self.entries[:, ID])
+        return used[np.argsort(self.entries[used, ID])]
+
+    def free_numbers(self, count: int) -> np.ndarray:
+        free = np.flatnonzero(self.entries[:, ID] == 0)[:count]
+        if len(free) == count:
+            return free
+        needed = len(self.entries) + count - len(free)
+        if needed << self.row_bits >= 1 << PLACE_BITS:
+            raise StoreError(f"{self._what} is full: it has {len(self.entries):,} segments")
+        roomy = min(max(needed, len(self.entries) * 5 // 4), (1 << PLACE_BITS - self.row_bits) - 1)
+        size, old = -(-roomy // self.chunk_rows) * self.chunk_rows, len(self.entries)
+        entries = _untouched_zeros(size, self.entries.shape[1])
+        entries[:old] = self.entries
+        status = np.concatenate([self.status, np.full(size - old, LOADED, np.uint8)])
+        dirty = np.concatenate([self.dirty, np.ones(size - old, np.bool_)])
+        self.entries, self.status, self.dirty = entries, status, dirty
+        return self.free_numbers(count)
+
+    def new_entries(self, references: np.ndarray, rows: list[int], columns: int) -> np.ndarray:
+        entries = np.zeros((len(rows), self.entries.shape[1]), np.int64)
+        entries[:, :ROWS], entries[:, COLUMNS] = references, columns
+        entries[:, ROWS] = entries[:, LIVE] = rows
+        return entries
+
+    def replace(self, removed: list[int], added: list[int], entries: np.ndarray) -> None:
+        """Frees some numbers, and gives others their entries. Going row by row needs no memory, so it cannot fail."""
+        for segment in removed:
+            self.entries[segment].fill(0)
+        for segment, entry in zip(added, entries, strict=True):
+            self.entries[segment] = entry
+        for segment in removed + added:
+            self.status[segment], self.dirty[segment] = LOADED, True
+
+    def kill(self, segment: int, rows: np.ndarray) -> None:
+        """Marks live rows as dead."""
+        np.bitwise_or.at(self.entries[segment], DEAD + (rows >> 6), np.int64(1) << (rows & 63))
+        self.entries[segment, LIVE] -= len(rows)
+        self.dirty[segment] = True
+
+    def fullness(self, segments: np.ndarray) -> np.ndarray:
+        """The live share of each segment. A small one counts as mostly empty, so that it gets merged."""
+        size = (self.entries[segments, layout.SEAL] >> 32) / layout.BLOCK_BYTES
+        return self.entries[segments, LIVE] / self.entries[segments, ROWS] * np.where(size < 0.5, size, 1.0)
+
+    def save(self, writer: Writer) -> list[int]:
+        """Writes the chunks that changed, and gives the list that `saved` makes current."""
+        chunks = self.chunks + [0] * (len(self.entries) // self.chunk_rows - len(self.chunks))
+        for chunk in np.flatnonzero(self.dirty.reshape(-1, self.chunk_rows).any(axis=1)):
+            entries = self.entries[chunk * self.chunk_rows : (chunk + 1) * self.chunk_rows]
+            writer.buffer(entries.nbytes)[:] = entries.reshape(-1).view(np.uint8)
+            chunks[chunk] = writer.add()
+        return chunks
+
+    def saved(self, chunks: list[int]) -> None:
+        self.chunks = chunks
+        self.dirty.fill(False)
+
+
+def live_rows(entry: np.ndarray) -> np.ndarray:
+    dead = np.unpackbits(entry[DEAD:].view(np.uint8), count=int(entry[ROWS]), bitorder="little")
+    return np.flatnonzero(dead == 0)
+
+
+def is_live(entry: Words, row: int, last_id: int) -> bool:
+    """In a kernel: whether an index entry, of a run that ends with `last_id`, points at a live row."""
+    # A segment that is younger than the run has taken over the number of one that is gone.
+    known = (row < entry[ROWS]) & (entry[ID] <= last_id)
+    return known & (entry[DEAD + (row >> 6)] >> (row & 63) & 1 == 0)

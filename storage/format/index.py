@@ -1,0 +1,143 @@
+"""A table's index: runs of (hash, place) entries that merge by size.
+
+A run is sorted, with gaps, so that an entry lies at or just after `hash * capacity >> HASH_BITS`: it can
+be probed like a hash table and merged like a sorted list. Entries are never changed or deleted. The
+directory says which of them still point at a live row, and a merge drops the others.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ag.native.builtin import IntegerMatrix, Integers, Native
+from ag.native.intrinsics import data_of
+from storage.format import layout
+from storage.format.blobs import View, Writer
+from storage.format.directory import Directory, is_live
+from storage.format.keys import mix
+from storage.format.layout import (
+    EMPTY,
+    ENTRIES,
+    FIRST_BLOCK,
+    HASH_BITS,
+    ID,
+    LAST_ID,
+    LENGTH,
+    LIVE,
+    PLACE_BITS,
+    PLACE_MASK,
+)
+
+
+class Index:
+    """`runs` lists the runs, oldest first, and `blocks` the references to their blobs.
+
+    A run covers the segments whose ids are above the previous run's LAST_ID and at most its own.
+    """
+
+    def __init__(self, runs: np.ndarray, blocks: np.ndarray, block_bits: int, what: str) -> None:
+        self.runs, self.block_bits, self.what = np.ascontiguousarray(runs), block_bits, what
+        self.blocks = np.zeros((len(blocks), 4), np.int64)
+        self.blocks[:, :3] = blocks[:, :3]
+
+    @staticmethod
+    def empty(what: str) -> "Index":
+        bits = (layout.BLOCK_BYTES // 8).bit_length() - 1
+        return Index(np.empty((0, 5), np.int64), np.empty((0, 3), np.int64), bits, what)
+
+    def live_counts(self, directory: Directory) -> np.ndarray:
+        run = np.searchsorted(self.runs[:, LAST_ID], directory.entries[:, ID])
+        return np.bincount(run, directory.entries[:, LIVE], len(self.runs))[: len(self.runs)].astype(np.int64)
+
+    def runs_to_keep(self, live: np.ndarray, new: int) -> int:
+        """A run stays while it has more live entries than all younger ones hold, and is not mostly dead.
+
+        That leaves a logarithmic number of runs, and writes each entry a logarithmic number of times.
+        """
+        entries = self.runs[:, ENTRIES]
+        younger = new + entries.sum() - np.cumsum(entries)
+        due = np.flatnonzero((live <= younger) | (2 * live < entries))
+        return int(due[0]) if len(due) else len(live)
+
+    def live_entries(self, view: View, directory: Directory, run: int) -> Iterator[np.ndarray]:
+        """The run's entries that point at live rows, in order, a block at a time."""
+        first, length, last_id = self.runs[run, [FIRST_BLOCK, LENGTH, LAST_ID]].tolist()
+        for block in self.blocks[first : first - (-length >> self.block_bits)]:
+            entries = view.payload(block, f"the index of {self.what}", verify=True).view(np.int64)
+            out = np.empty(len(entries), np.int64)
+            if count := filter_live.call(entries, directory.entries, directory.row_bits, last_id, out):
+                yield out[:count]
+
+    def write_run(self, writer: Writer, sources: list[Iterator[np.ndarray]], count: int) -> tuple[int, int]:
+        """Merges `count` sorted entries into blocks, and gives the run's capacity and length."""
+        capacity, size = count + count // 3, 1 << self.block_bits
+        block, start, end = np.full(size, EMPTY), 0, 0
+
+        def emit(entries: int) -> None:
+            writer.buffer(8 * entries)[:] = block[:entries].view(np.uint8)
+            writer.add()
+            block[:] = EMPTY
+
+        for entries in _merged(sources, size):
+            steps = np.arange(len(entries))
+            homes = (entries >> PLACE_BITS) * capacity >> HASH_BITS
+            positions = np.maximum.accumulate(np.maximum(homes - steps, end)) + steps
+            end = int(positions[-1]) + 1
+            while True:
+                inside = np.searchsorted(positions, start + size)
+                block[positions[:inside] - start] = entries[:inside]
+                if inside == len(entries):
+                    break
+                emit(size)
+                start, positions, entries = start + size, positions[inside:], entries[inside:]
+        length = max(capacity, end)
+        for at in range(start, length, size):
+            emit(min(size, length - at))
+        return capacity, length
+
+    def replaced(
+        self, keep: int, blocks: np.ndarray, run: tuple[int, int, int, int]
+    ) -> tuple["Index", list[int]]:
+        """The index with one run (capacity, length, last id, entries) after the first `keep`, and the freed ids."""
+        first = int(self.runs[keep, FIRST_BLOCK]) if keep < len(self.runs) else len(self.blocks)
+        runs = np.concatenate([self.runs[:keep], [[first, *run]]]) if len(blocks) else self.runs[:keep]
+        index = Index(runs, np.concatenate([self.blocks[:first, :3], blocks]), self.block_bits, self.what)
+        index.blocks[:first] = self.blocks[:first]
+        return index, self.blocks[first:, ID].tolist()
+
+
+def _merged(sources: list[Iterator[np.ndarray]], step: int) -> Iterator[np.ndarray]:
+    """Merges streams of sorted, non-empty arrays, holding one array of each."""
+    heads = [(head, source) for source in sources if (head := next(source, None)) is not None]
+    while heads:
+        bound = min(head[min(step, len(head)) - 1] for head, _ in heads)
+        taken, rest = [], []
+        for head, source in heads:
+            cut = np.searchsorted(head, bound, "right")
+            taken.append(head[:cut])
+            if (following := head[cut:] if cut < len(head) else next(source, None)) is not None:
+                rest.append((following, source))
+        heads = rest
+        yield taken[0] if len(taken) == 1 else np.sort(np.concatenate(taken))
+
+
+@Native
+def index_entries(tags: Integers, places: Integers) -> None:
+    """Turns places into entries of the index, by putting each key's hash above its place."""
+    for i in range(len(tags)):
+        places[i] |= np.int64(mix(tags[i]) >> np.uint64(64 - HASH_BITS)) << PLACE_BITS
+
+
+@Native
+def filter_live(
+    entries: Integers, directory: IntegerMatrix, row_bits: int, last_id: int, out: Integers
+) -> int:
+    """Copies the entries that point at live rows, and returns their number."""
+    count, row_mask = 0, (1 << row_bits) - 1
+    for i in range(len(entries)):
+        place = entries[i] & PLACE_MASK
+        segment = place >> row_bits
+        if entries[i] != EMPTY and segment < len(directory):
+            out[count] = entries[i]
+            count += is_live(data_of(directory) + segment * directory.shape[1], place & row_mask, last_id)
+    return count

@@ -1,0 +1,122 @@
+"""What is fixed about a table when it is made, and the rows that follow from it."""
+
+import dataclasses
+import math
+import numbers
+import reprlib
+import zlib
+from typing import Any
+
+import numpy as np
+
+from ag.native.builtin import Integers, Matrix, Native
+from storage.format.keys import flatten, mix
+from storage.format.layout import MAX_COUNT
+
+MAX_DIM = 1 << 24
+INITIALIZERS = ("uniform", "normal", "zeros")
+DTYPES = ("float32", "float64", "float16")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    dim: int
+    key_type: str | None
+    dtype: str
+    init: str
+    init_scale: float
+    seed: int
+    padding_key: int | str | None
+    admit_after: int
+
+    def initial_rows(self, tags: np.ndarray) -> np.ndarray:
+        """Depends on the seed and the key alone, so any thread, order or shard gives the same rows."""
+        rows = np.zeros((len(tags), self.dim), np.float64)
+        if self.init != "zeros":
+            _draw[rows.dtype](
+                tags, (self.seed + 2**63) % 2**64 - 2**63, self.init == "normal", self.init_scale, rows
+            )
+        return rows.astype(self.dtype, copy=False)
+
+
+@Native
+def _draw(tags: Integers, seed: int, normal: bool, scale: float, rows: Matrix) -> None:
+    for i in range(len(tags)):
+        state = mix(np.int64(mix(tags[i]) + mix(np.int64(seed)) * np.uint64(3)))
+        for j in range(rows.shape[1]):
+            bits = mix(np.int64(state + np.uint64(j + 1) * np.uint64(0x9E3779B97F4A7C15)))
+            first = (np.int64(bits >> np.uint64(32)) + 0.5) / 2.0**32
+            if normal:  # Box and Muller
+                second = np.int64(bits & np.uint64(0xFFFFFFFF)) / 2.0**32
+                rows[i, j] = scale * math.sqrt(-2.0 * math.log(first)) * math.cos(2.0 * math.pi * second)
+            else:
+                rows[i, j] = scale * (2.0 * first - 1.0)
+
+
+def whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {reprlib.repr(value)}")
+    if value < least or (most is not None and most < int(value)):
+        bounds = f"at least {least:,}" if most is None else f"between {least:,} and {most:,}"
+        raise ValueError(f"{name} must be {bounds}, got {reprlib.repr(value)}")
+    return int(value)
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"a table's name must be a str, got {reprlib.repr(name)}")
+    if not name:
+        raise ValueError("a table's name cannot be empty")
+
+
+def _one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {reprlib.repr(value)}")
+    return value
+
+
+def checked(**options: Any) -> dict[str, Any]:
+    """The options that were given, in their stored form."""
+    given = {name: value for name, value in options.items() if value is not None}
+    for name, least, most in (("dim", 1, MAX_DIM), ("seed", 0, 2**64 - 1), ("admit_after", 0, MAX_COUNT)):
+        if name in given:
+            given[name] = whole_number(name, given[name], least, most)
+    if given.get("admit_after") == 0:
+        given["admit_after"] = 1
+    if "key_type" in given:
+        keys = given["key_type"]
+        given["key_type"] = _one_of(
+            "key_type", keys.__name__ if keys is int or keys is str else keys, ("int", "str")
+        )
+    if "dtype" in given:
+        given["dtype"] = _one_of("dtype", np.dtype(given["dtype"]).name, DTYPES)
+    if "init" in given:
+        _one_of("init", given["init"], INITIALIZERS)
+    if "init_scale" in given:
+        scale = given["init_scale"]
+        if not isinstance(scale, numbers.Real) or not 0 <= float(scale) < math.inf:
+            raise ValueError(f"init_scale must be a finite number that is not negative, got {scale!r}")
+        given["init_scale"] = float(scale)
+    if "padding_key" in given:
+        flat, shape = flatten(given["padding_key"])
+        if shape:
+            raise TypeError(f"padding_key must be one key, got {reprlib.repr(given['padding_key'])}")
+        kind = "str" if isinstance(flat, list) else "int"
+        given["padding_key"] = str(flat[0]) if kind == "str" else int(flat[0])
+        if given.setdefault("key_type", kind) != kind:
+            raise TypeError(f"padding_key {given['padding_key']!r} does not suit {given['key_type']} keys")
+    return given
+
+
+def with_defaults(name: str, given: dict[str, Any]) -> Settings:
+    defaults = {
+        "key_type": None,
+        "dtype": "float32",
+        "init": "uniform",
+        "init_scale": 1 / given["dim"],
+        # Two tables must not start with the same row for a key: users and items both count from 0.
+        "seed": zlib.crc32(name.encode("utf-8", "surrogatepass")),
+        "padding_key": None,
+        "admit_after": 1,
+    }
+    return Settings(**{**defaults, **given})

@@ -1,0 +1,90 @@
+"""Fills a new table in bulk, out of sight until it is whole."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from storage.engine.copying import BUFFER_BYTES
+from storage.engine.table_rows import Rows
+from storage.format import settings
+from storage.format.keys import pack, pack_bytes
+from storage.format.layout import IMPORTED
+from storage.format.types import PackedKeys
+from storage.rows.cache import Budget
+from storage.store import Store, session_of
+from storage.table import Table, stored_form
+
+
+class Load:
+    """An import under way. `table` is there once it has ended."""
+
+    table: Table
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+        self.duplicates = 0
+
+    def add(self, keys: Any, rows: ArrayLike) -> None:
+        """Adds (n, dim) rows. Of equal keys the first wins, and `duplicates` counts the others."""
+        table = self._rows
+        packed = pack_bytes(keys) if isinstance(keys, PackedKeys) else pack(table.as_keys(keys))
+        values = stored_form(table, rows, packed.tags.shape)
+        with table.session.lock().exclusive:
+            table.check_store_writable()
+            if not len(values):
+                return
+            keyspace = table.keyspace_to_write(packed)
+            before = len(keyspace)
+            for span, piece in keyspace.pieces(packed):
+                known = keyspace.contains(piece)  # claiming these would move them out of their order
+                new = np.flatnonzero(~known) if known.any() else slice(None)
+                for part, slots in keyspace.claim_in_pieces(piece.take(new), create=True):
+                    keyspace.cache.filling(slots, values[span][new][part], IMPORTED)()
+            self.duplicates += len(values) - (len(keyspace) - before)
+
+
+@contextmanager
+def importing(
+    store: Store, name: str, dim: int, *, key_type: str, dtype: DTypeLike = "float32", replace: bool = False
+) -> Iterator[Load]:
+    """Builds a table out of sight. A clean exit commits it, together with the store's other changes.
+
+    After an exception or a kill there is no trace of it, and a table that it was to replace is whole.
+    """
+    session = session_of(store)
+    given = settings.checked(dim=dim, key_type=key_type, dtype=dtype)
+
+    def check_free() -> None:
+        session.check_writable(f"import table {name!r}")
+        if name in session.roots and not replace:
+            raise ValueError(
+                f"the store {store.path} already has a table {name!r}; pass replace=True to replace it"
+            )
+
+    settings.check_name(name)
+    rows = Rows(session, name, settings.with_defaults(name, given), Budget(BUFFER_BYTES))
+    with session.lock().exclusive:
+        check_free()
+        session.staged.append(rows)
+    try:
+        load = Load(rows)
+        yield load
+        with session.lock().exclusive:
+            check_free()
+            for keyspace in rows.keyspaces.values():
+                keyspace.spill()
+                keyspace.merge_index(everything=True)
+        with session.quiesced(f"import table {name!r}"):
+            check_free()
+            session.commit_quiesced(rows)
+    finally:
+        with session.lock().exclusive:
+            if rows in session.staged and not session.closed:
+                session.staged.remove(rows)
+                session.blobs.release(rows.blob_ids())
+            rows.gone = "is no longer being imported"
+            rows.drop_keyspaces()
+    load.table = store.table(name)

@@ -1,0 +1,1 @@
+"""Rows by key: the cache, lookups and scans."""
