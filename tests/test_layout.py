@@ -46,11 +46,7 @@ def imports_in(importer, text):
     """Every import, also inside functions."""
     tree = ast.parse(text)
     conditions = (node for node in ast.walk(tree) if isinstance(node, ast.If))
-    guarded = (
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
-    )
+    guarded = (node for node in conditions if ast.unparse(node.test) == "TYPE_CHECKING")
     for_types = {inner for node in guarded for statement in node.body for inner in ast.walk(statement)}
     for node in ast.walk(tree):
         names = [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
