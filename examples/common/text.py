@@ -43,7 +43,10 @@ def open_text(path: str, encoding: str | None = None) -> Iterator[TextIO]:
         data, found = unpacked, None
         if encoding is None:
             data = file.read() if unpacked is None else unpacked
-            found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+            # In lower case, since chardet takes a header such as "BMI" or "MZ" for the mark of a binary format.
+            found = chardet.detect(data.lower(), max_bytes=len(data) + 1, include_encodings=_ENCODINGS)[
+                "encoding"
+            ]
             if found and codecs.lookup(found).name == "cp1252" and not data.isascii():
                 warnings.warn(
                     f"{path} is not UTF-8, and is read as Windows-1252; see --encoding", stacklevel=1

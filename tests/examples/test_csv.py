@@ -13,6 +13,7 @@ from common import text
 from common.files import Column, name, number, read_csv
 from common.labelled import read_labelled
 from common.ratings import read_ratings
+from common.text import open_text
 
 COLUMNS = Column(["text"]), Column(["label", "category"], name)
 CLEAN = 'text,label\n"Où, ça?",café\n"two\nlines, ""quoted""",b\n'
@@ -70,6 +71,13 @@ SPELLINGS = {
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_a_file_as_people_save_it_reads_like_a_clean_one(read, spelling):
     assert read(SPELLINGS[spelling]) == EXPECTED
+
+
+@pytest.mark.parametrize("start", ["BMI", "MZ", "ID3"])
+def test_a_header_may_begin_like_a_binary_file(start, tmp_path):
+    (path := tmp_path / "data.csv").write_bytes(f"{start},label\ncafé,1\n".encode("cp1252"))
+    with pytest.warns(UserWarning, match="Windows-1252"), open_text(str(path)) as text:
+        assert text.read() == f"{start},label\ncafé,1\n"
 
 
 def test_windows_1252_is_read_with_a_warning(read):
