@@ -3,13 +3,12 @@
 import ctypes
 from types import SimpleNamespace
 
-import numba
-import numpy as np
 import pytest
 from llvmlite import binding
 
 from ag.kernels import blas
 from ag.kernels.blas import fortran_gemm
+from ag.native.builtin import Native
 
 
 @pytest.mark.parametrize("integer", [ctypes.c_int32, ctypes.c_int64])
@@ -20,15 +19,17 @@ def test_sizes_reach_a_blas_with_integers_of_either_width(integer):
     def dgemm(*arguments):
         seen.extend(integer.from_address(arguments[k]).value for k in (2, 3, 4, 7, 9, 12))
 
-    @numba.njit
-    def call(m, n, k, x):
+    width = ctypes.sizeof(integer)
+
+    def gemm(m: int, n: int, k: int, x: float):
         fortran_gemm(False, False, m, n, k, 1.0, x, m + 10, x, n + 10, 0.0, x, k + 10)
+        return width  # This makes each case a kernel of its own, linked to its own `dgemm`.
 
     blas.link()
     original = binding.address_of_symbol("threadgrad_dgemm")
     binding.add_symbol("threadgrad_dgemm", ctypes.cast(dgemm, ctypes.c_void_p).value)
     try:
-        call(2**31 - 11, 2, 3, np.float64(0))
+        Native(gemm).call(2**31 - 11, 2, 3, 0.0)
     finally:
         binding.add_symbol("threadgrad_dgemm", original)
     assert seen == [2**31 - 11, 2, 3, 2**31 - 1, 12, 13]

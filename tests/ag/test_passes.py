@@ -47,11 +47,11 @@ def test_dead_code_goes_but_what_could_raise_or_have_an_effect_stays():
 
     def function(x, index):
         x.exp().sum(), log(x.tanh()), x.index_select(0, index)
-        return x + x
+        return -x
 
     compiled = ag.compile(function, grad=False)
     kept = operators_in(compiled.describe([1.0], [0]))
-    assert kept == ["argument", "argument", "tanh", "note", "index_select", "add"]
+    assert kept == ["argument", "argument", "tanh", "note", "index_select", "neg"]
     compiled([1.0], [0])
     calls.clear()
     with pytest.raises(IndexError):

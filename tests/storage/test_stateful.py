@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +14,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from storage import Store
 from storage.backend import records_of, rows_of
 from storage.format import keys as key_forms
+from storage.format.index import index_entries
 from storage.format.layout import PLACE_BITS
-from storage.rows import lookups as kernels
 from tests.storage.helpers import add, assert_no_blob_is_leaked, contents, use_small_blocks
 
 COUNT = 120
@@ -39,7 +40,7 @@ WORDS = ["é" * (n % 7) + str(n) * (n > 0) for n in range(COUNT)]
 
 def test_the_integer_keys_collide():
     entries = np.zeros(COUNT, np.int64)
-    kernels.index_entries(np.array(INTEGERS), entries)
+    index_entries.call(np.array(INTEGERS), entries)
     assert len(set(INTEGERS)) == COUNT and len(set(entries >> PLACE_BITS)) == 4
 
 
@@ -145,7 +146,7 @@ def test_a_table_agrees_with_a_dict(monkeypatch, block_bytes):
 
     use_small_blocks(monkeypatch, block_bytes)
     monkeypatch.setattr("storage.format.directory.CHUNK_BYTES", 256)
-    monkeypatch.setattr(key_forms, "_hash_text", weak_hash)
+    monkeypatch.setattr(key_forms, "_hash_text", SimpleNamespace(call=weak_hash))
     options = {
         "deadline": None,
         "database": None,

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -248,7 +249,8 @@ def test_refresh_moves_to_a_store_that_took_the_path(path, tmp_path, how):
     link.symlink_to(path)
     with Store(link, readonly=True) as reader:
         table = reader.table("t")
-        records_of(reader).bind("r", print, lambda record: loaded.append(record.meta["value"]))
+        owner = SimpleNamespace(prepare_load=lambda record: lambda: loaded.append(record.meta["value"]))
+        records_of(reader).bind("r", owner)
         batches = table.batches()
         if how == "link":
             link.unlink()
