@@ -14,7 +14,7 @@ from ag.kernels.summation import carry, dot, finish
 from ag.native import jit, reads
 from ag.native.barrier import Barrier
 from ag.native.builtin import Doubles, Flags, Integers, Matrix, Native, Vector
-from ag.native.critical import critical
+from ag.native.critical import critical, interruptible
 from ag.native.entries import CEntry
 from ag.native.intrinsics import (
     Pointer,
@@ -37,7 +37,7 @@ from ag.native.locks import acquire, enter_critical, is_mine, leave_critical, re
 from ag.native.memory import ALIGNMENT, address, aligned_bytes
 from ag.native.mutex import Mutex
 from ag.native.numba_internals import CompileError
-from ag.native.signals import deferred, interruptible
+from ag.native.signals import deferred
 from ag.native.specialize import from_template, frozen, real
 from ag.native.work_sharing import PART, cut, help_or_pause, share
 from ag.ops import losses

@@ -4,13 +4,18 @@ Every lock that Python code holds is held inside one. So Ctrl-C cannot leak a lo
 and a forked child finds all locks free and every change whole.
 """
 
+import itertools
 import logging  # noqa: F401  # Its fork hook takes a lock that sections need, so it must run after ours.
 import os
 import time
+from collections.abc import Callable, Iterator
 from threading import get_ident
+from typing import Any, TypeVar
 
 from ag.native import process
 from ag.native.signals import deferred
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 1e-4
 
@@ -47,14 +52,48 @@ class _Critical:
 critical = _Critical()
 
 
+def interruptible(function: Callable[..., T], *arguments: Any) -> T:
+    """Calls a function with the signal handlers running as usual, unless this thread is in a section."""
+    if get_ident() != deferred.main_thread or get_ident() in _depths or not (depth := deferred.depth):
+        return function(*arguments)
+    try:
+        try:
+            deferred.set_depth(0)
+            return function(*arguments)
+        finally:
+            deferred.set_depth(depth)
+    finally:
+        deferred.set_depth(depth)  # A handler may have raised during the first attempt.
+
+
+def patience() -> Iterator[float]:
+    """For how many seconds a thread that waits for sections to end keeps new ones out, and then lets them in.
+
+    A user's `Store.hold()` may be waiting for the new ones. The times grow, so that any section can be outlasted.
+    """
+    return (0.1 * 2**attempt for attempt in itertools.count())
+
+
+def _sections_end(seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while _depths:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True
+
+
 def _before_fork() -> None:
     """Waits for the sections of other threads, and then for the optimizer steps that run wholly in native code."""
     deferred.__enter__()
     if get_ident() in _depths:  # The others might be waiting for a lock that this thread holds.
         return
-    _forking.add(get_ident())
-    while _depths:
-        time.sleep(_POLL_SECONDS)
+    for seconds in patience():
+        _forking.add(get_ident())
+        if _sections_end(seconds):
+            break
+        _forking.discard(get_ident())
+        _sections_end(seconds)
     process.WORDS[process.FORKING] = 1
     time.sleep(0)  # A system call orders that write before the next read.
     while process.WORDS[process.NATIVE_SECTIONS]:

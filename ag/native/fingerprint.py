@@ -1,6 +1,7 @@
 """Hashes a kernel with all that its machine code depends on. That is its key in the cache."""
 
 import dis
+import enum
 import functools
 import hashlib
 import itertools
@@ -16,7 +17,7 @@ import llvmlite
 import numba
 import numpy as np
 
-from ag.native.numba_internals import CPU_FEATURES, CPU_NAME
+from ag.native.numba_internals import BOUNDSCHECK, CPU_FEATURES, CPU_NAME
 
 _OUR_IMPORT = re.compile(r"^from ((?:ag|nn|storage)\b[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 _unknowns = itertools.count()
@@ -82,7 +83,11 @@ def fingerprint(function: Any) -> Fingerprint:
             placeholders.add(value)
             return value.describe()
         if isinstance(value, tuple):
-            return f"({','.join(map(describe, value))})"
+            return f"{getattr(value, '_fields', '')}({','.join(map(describe, value))})"
+        if isinstance(value, enum.EnumType):
+            return describe(tuple((name, member.value) for name, member in value.__members__.items()))
+        if isinstance(value, type) and issubclass(value, tuple):
+            return describe((getattr(value, "_fields", ()), *getattr(value, "_field_defaults", {}).items()))
         if isinstance(value, CodeType):
             names = value.co_names, value.co_varnames, value.co_freevars
             return describe(
@@ -99,7 +104,9 @@ def fingerprint(function: Any) -> Fingerprint:
 def _describe_plain(value: Any) -> str:
     if value is math or value is np or isinstance(value, BuiltinFunctionType | FunctionType | np.ufunc):
         return f"{getattr(value, '__module__', '')}.{value.__name__}"
-    if value is None or isinstance(value, int | float | str | bytes | np.generic | numba.types.Type | type):
+    if value is None or isinstance(value, int | float | str | bytes | np.generic | numba.types.Type):
+        return repr(value)
+    if isinstance(value, type) and value.__module__ in ("builtins", "numpy"):
         return repr(value)
     if type(value) is np.ndarray and value.nbytes <= 1 << 16 and not value.dtype.hasobject:
         return f"{value.dtype}{value.shape}{hashlib.sha256(value.tobytes()).hexdigest()}"
@@ -136,4 +143,4 @@ def source_digest(module: str) -> str:
 
 def toolchain() -> str:
     versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
-    return repr((versions, llvmlite.binding.get_process_triple(), CPU_NAME, CPU_FEATURES))
+    return repr((versions, llvmlite.binding.get_process_triple(), CPU_NAME, CPU_FEATURES, BOUNDSCHECK))

@@ -47,6 +47,7 @@ try:
     )
     _LOWER = typed_passes.NativeLowering(), typed_passes.NoPythonBackend()
     _resolve_call = types.Function.get_call_type
+    BOUNDSCHECK: int | None = config.BOUNDSCHECK
     CPU_NAME: str = binding.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
     CPU_FEATURES: str = (
         codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES

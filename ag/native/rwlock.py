@@ -4,14 +4,15 @@ import contextlib
 import threading
 from threading import get_ident
 
-from ag.native.critical import critical
+from ag.native.critical import critical, patience
 
 
 class RWLock:
     """Many threads can be inside `with lock.shared:`, or one inside `with lock.exclusive:`.
 
     Both are critical sections, and both are re-entrant. The exclusive holder may also share, but a sharer that asks
-    for more gets a RuntimeError with the text `upgrade_error`. A waiting writer holds off new readers.
+    for more gets a RuntimeError with the text `upgrade_error`. A waiting writer holds off new readers, but
+    only for a time: a reader that is inside may be waiting for them.
     """
 
     def __init__(self, upgrade_error: str = "a thread that shares a lock cannot wait for it") -> None:
@@ -45,23 +46,36 @@ class _Shared:
                     drained.release()
         critical.__exit__()
 
+    def drain(self, seconds: float) -> bool:
+        """For the one writer: whether the readers have all left within that time."""
+        self.drained = drained = threading.Lock()
+        while self.depths and drained.acquire(timeout=seconds):
+            pass
+        self.drained = None
+        return not self.depths
+
 
 class _Exclusive:
     def __init__(self, shared: _Shared, upgrade_error: str) -> None:
         self._shared, self._upgrade_error = shared, upgrade_error
+        self._writer = threading.RLock()
 
     def __enter__(self) -> None:
         shared = self._shared
         if get_ident() in shared.depths:
             raise RuntimeError(self._upgrade_error)
         critical.__enter__()
+        self._writer.acquire()
         shared.entrance.acquire()
         if shared.depths:
-            shared.drained = drained = threading.Lock()
-            while shared.depths:
-                drained.acquire()
-            shared.drained = None
+            for seconds in patience():
+                if shared.drain(seconds):
+                    break
+                shared.entrance.release()
+                shared.drain(seconds)
+                shared.entrance.acquire()
 
     def __exit__(self, *exception: object) -> None:
         self._shared.entrance.release()
+        self._writer.release()
         critical.__exit__()

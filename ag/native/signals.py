@@ -6,25 +6,27 @@ would receive them, and Python would still run the handler in the main thread.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps these in enums, at ten times the cost.
+import ctypes
 import os
 import threading
 from collections.abc import Callable
 from threading import get_ident
 from types import FrameType
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _NUMBERS = sorted(_signal.valid_signals())
+_sigaction = ctypes.PyDLL(None).sigaction
 
 
 class _Proxy:
     """Stands in for a handler. Outside a block it passes signals on, so one that is left installed does no harm."""
 
-    __slots__ = ("handler",)
+    __slots__ = ("action", "handler")
 
     def __init__(self, handler: Callable[..., Any]) -> None:
         self.handler = handler
+        # Setting a handler in Python also replaces what C code has chained in front of it, so that is kept here.
+        self.action = ctypes.byref(ctypes.create_string_buffer(256))  # More than any `struct sigaction`.
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if deferred.depth:
@@ -39,7 +41,10 @@ _Proxies = list[tuple[int, _Proxy]]
 def _restore(proxies: _Proxies) -> None:
     for number, proxy in proxies:
         if _signal.getsignal(number) is proxy:  # The block may have set a handler of its own.
-            _signal.signal(number, proxy.handler)
+            try:
+                _signal.signal(number, proxy.handler)
+            finally:
+                _sigaction(number, proxy.action, None)
 
 
 class _Deferred:
@@ -77,6 +82,7 @@ class _Deferred:
             self._known = handlers, proxies
         try:
             for number, proxy in proxies:
+                _sigaction(number, None, proxy.action)
                 if (found := _signal.signal(number, proxy)) != proxy.handler:
                     _signal.signal(number, found)
                     _restore(proxies)
@@ -118,20 +124,6 @@ class _Deferred:
 
 deferred = _Deferred()
 os.register_at_fork(after_in_child=deferred.after_fork)
-
-
-def interruptible(function: Callable[..., T], *arguments: Any) -> T:
-    """Calls a function with the handlers running as usual. The caller must hold no lock."""
-    if get_ident() != deferred.main_thread or not (depth := deferred.depth):
-        return function(*arguments)
-    try:
-        try:
-            deferred.set_depth(0)
-            return function(*arguments)
-        finally:
-            deferred.set_depth(depth)
-    finally:
-        deferred.set_depth(depth)  # A handler may have raised during the first attempt.
 
 
 def check_interrupt() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ag.backend import CompileError, frozen
+from ag.backend import CompileError, cell, frozen
 from nn.core import state
 from nn.core.param_impl import ParamImpl
 from nn.core.payload import Payload
@@ -150,8 +150,11 @@ class Rule:
         self.kernel(entry.dtype)
 
     def param_job(self, param: ParamImpl, gradient: RowGradient, settings: np.ndarray) -> step.RowJob | None:
-        """With the mutex held. None if another thread has just given the Param a dense payload."""
-        if not self.prepare(param, True):
+        """With the mutex held. None if another thread has just given the Param a dense gradient or payload.
+
+        The rows then wait for that thread's step, since memory is reserved for one write only.
+        """
+        if param.cell.words[cell.HAS_GRADIENT] or not self.prepare(param, True):
             return None
         kernel, keys = self.kernel(param.dtype), np.asarray(gradient.keys)
         return step.param_rows_job(param.cell, kernel, gradient.rows, keys, settings)

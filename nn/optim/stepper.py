@@ -173,9 +173,8 @@ class Stepper:
             self._check(status, self._params[k])
         for k, (entry, job, finish) in enumerate(changes, 1):
             status = job(scale, limit)
-            for (
-                action
-            ) in finish:  # If a user's rule has raised, some rows have moved, and must not move twice.
+            # Also if a user's rule has raised: some rows have moved then, and must not move twice.
+            for action in finish:
                 action()
             if status != step.OK or k == len(changes):
                 self._dense.run(step.END if status == step.OK else step.CANCEL | step.END, *arguments)

@@ -86,9 +86,24 @@ def test_a_change_in_any_file_that_emits_instructions_changes_the_key(copy):
     assert keys[0] == keys[1] and len(set(keys)) == 4
 
 
-@pytest.mark.parametrize("change", [("2.0", "3.0"), ("x *", "x +"), ("LIMIT = 1", "LIMIT = 2")])
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("2.0", "3.0"),
+        ("x *", "x +"),
+        ("LIMIT = 1", "LIMIT = 2"),
+        ("A=4", "A=5"),
+        ("p q", "q p"),
+        ("r s", "s r"),
+    ],
+)
 def test_a_change_in_a_helper_or_a_global_changes_the_key(change):
-    source = "LIMIT = 1\ndef helper(x): return x * 2.0 + LIMIT\ndef kernel(x): return helper(x)"
+    source = """import collections, enum
+LIMIT = 1
+Kind = enum.IntEnum("Kind", dict(A=4))
+Pair, PAIR = collections.namedtuple("Pair", "p q"), collections.namedtuple("Other", "r s")(1, 2)
+def helper(x): return x * 2.0 + LIMIT + Kind.A.value + Pair(1, 2).p + PAIR.r
+def kernel(x): return helper(x)"""
 
     def key(text):
         scope = {}
@@ -96,6 +111,11 @@ def test_a_change_in_a_helper_or_a_global_changes_the_key(change):
         return fingerprint(scope["kernel"])
 
     assert key(source) == key(source) != key(source.replace(*change))
+
+
+def test_code_without_index_checks_has_a_key_of_its_own():
+    program = "from ag.native.fingerprint import toolchain; print(toolchain())"
+    assert python(program) != python(program, NUMBA_BOUNDSCHECK=0)
 
 
 def test_a_numba_without_the_parts_that_are_used_is_named():

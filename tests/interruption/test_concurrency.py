@@ -1,5 +1,6 @@
 """Ctrl-C at random moments, commits and refreshes from other threads, and forks."""
 
+import faulthandler
 import json
 import os
 import random
@@ -8,6 +9,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +19,7 @@ import pytest
 import ag
 import nn
 import storage
+from nn.optim.stepper import Stepper
 from tests.interruption.model import Counting, Model, batch, committed, state_after, state_of
 from tests.storage.helpers import in_child, start_child
 
@@ -148,6 +151,77 @@ def test_a_handler_waits_for_the_end_of_a_hold(tmp_path):
             signal.signal(signal.SIGUSR1, before)
         with storage.Store(tmp_path, readonly=True) as reader:
             assert sorted(reader.table("t")) == [1, 2]
+
+
+@pytest.mark.parametrize("waiting", ["refresh", "fork", "handler"])
+def test_a_hold_may_wait_for_other_threads(waiting, tmp_path):
+    with storage.Store(tmp_path) as store:
+        nn.attach(nn.Linear(2, 1), store)
+
+    def fork():
+        os.waitpid(os.fork() or os._exit(0), 0)
+
+    def run():
+        model, reader = nn.Linear(2, 1), storage.Store(tmp_path, readonly=True)
+        nn.attach(model, reader)
+        trainer = nn.Trainer(model, lambda x: model(x).sum(), nn.optim.SGD(model, lr=1.0), progress=False)
+        data, done = [(np.ones((1, 2), "f4"),)] * 3, []
+        expected = trainer.evaluate(data)
+        signal.signal(signal.SIGUSR1, lambda *_: done.append(reader.refresh()))
+        actions = {
+            "refresh": lambda: done.append(reader.refresh()),
+            "fork": lambda: done.append(fork()),
+            "handler": lambda: os.kill(os.getpid(), signal.SIGUSR1),
+        }
+        thread = threading.Thread(target=actions[waiting])
+        with reader.hold():
+            thread.start()
+            time.sleep(0.05)
+            assert trainer.evaluate(data) == expected and not done
+        thread.join()
+        return len(done)
+
+    assert in_child(run) == 1
+
+
+def test_a_handler_that_c_code_has_chained_stays(tmp_path):
+    def run():
+        seen = []
+        signal.signal(signal.SIGUSR1, lambda *_: seen.append(1))
+        with open(tmp_path / "traceback", "w") as file, storage.Store(tmp_path / "store") as store:
+            faulthandler.register(signal.SIGUSR1, file, chain=True)
+            store.commit()
+            signal.raise_signal(signal.SIGUSR1)
+        return seen
+
+    assert in_child(run) == [1] and "in run" in (tmp_path / "traceback").read_text()
+
+
+def test_a_dense_gradient_that_arrives_during_a_sparse_step_spoils_no_held_value(monkeypatch):
+    layer = nn.Embedding(4, 2)
+    weight, optimizer, held = layer.weight, nn.optim.SGD(layer, lr=1.0), []
+    start, begin, prepare = weight.value, Stepper._begin, Stepper._prepare
+    expected = start.copy()
+    graph = ag.Graph()
+    graph.backward(layer(graph.constant([1])).sum())
+
+    def begin_after_a_delivery(*arguments):
+        weight.accumulate_grad(np.ones((4, 2), "f4"))
+        return begin(*arguments)
+
+    def prepare_and_read_before_each_job(*arguments):
+        def reading(job):
+            return lambda *numbers: held.append(weight.value) or job(*numbers)
+
+        return [change._replace(job=reading(change.job)) for change in prepare(*arguments)]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Stepper, "_begin", begin_after_a_delivery)
+        patch.setattr(Stepper, "_prepare", prepare_and_read_before_each_job)
+        optimizer.step()
+    optimizer.step()
+    np.testing.assert_array_equal(start, expected)
+    np.testing.assert_allclose(weight.value, expected - [[1], [2], [1], [1]], atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["compiled", "eager"])
