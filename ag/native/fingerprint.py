@@ -85,7 +85,7 @@ def fingerprint(function: Any) -> Fingerprint:
         if isinstance(value, tuple):
             return f"{getattr(value, '_fields', '')}({','.join(map(describe, value))})"
         if isinstance(value, enum.EnumType):
-            return describe(tuple((name, member.value) for name, member in value.__members__.items()))
+            return describe(tuple((name, getattr(value, name).value) for name in value.__members__))
         if isinstance(value, type) and issubclass(value, tuple):
             return describe((getattr(value, "_fields", ()), *getattr(value, "_field_defaults", {}).items()))
         if isinstance(value, CodeType):

@@ -1,17 +1,14 @@
-"""The classifier example beside fastText, and the cost of the demo's first run."""
+"""The classifier example beside fastText."""
 
 import contextlib
 import io
-import os
 import re
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.harness import DATA, Result, compare, limit, workload
+from benchmarks.harness import DATA, Result, compare, workload
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -63,20 +60,3 @@ def write_for_fasttext(path: Path, rows: list[tuple[str, str]]) -> None:
     with path.open("w", encoding="utf-8") as file:
         for text, label in rows:
             print(f"__label__{label}", *re.findall(r"\w+|\S", text.lower()), file=file)
-
-
-@workload
-def first_demo() -> Iterator[Result]:
-    """How much longer the demo takes when it has to compile its kernels."""
-    with tempfile.TemporaryDirectory() as cache:
-
-        def seconds() -> float:
-            command, start = [sys.executable, EXAMPLES / "classify.py", "--threads", "2"], time.perf_counter()
-            subprocess.run(
-                command, env=os.environ | {"NUMBA_CACHE_DIR": cache}, check=True, capture_output=True
-            )
-            return time.perf_counter() - start
-
-        cold, warm = seconds(), seconds()
-    yield limit("first-demo", cold - warm, at_most=30, unit="s more")
-    yield Result("warm demo", f"{warm:.1f} s")

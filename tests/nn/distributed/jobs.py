@@ -211,7 +211,7 @@ def resumable(comm, folder, how="never", victim=0, when=0, delay=0):
 if __name__ == "__main__":
     name, folder, *arguments = sys.argv[1:]
     if name == "dying":
-        distributed.link._PATIENCE = 2 if arguments == ["barrier"] else 300
+        distributed.communicator._PATIENCE = 2 if arguments == ["barrier"] else 300
     comm = distributed.world()
     result = globals()[name](comm, Path(folder), *arguments)
     Path(folder, f"result-{comm.rank}").write_bytes(pickle.dumps(result))
