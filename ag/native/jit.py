@@ -28,7 +28,7 @@ _addresses: dict[str, int] = {}  # By key.
 def load(function: Any, dtype: np.dtype | None, entry: Entry, users: bool = False) -> int:
     """The address of an entry point to `function`. With `users`, it may call users' code.
 
-    Without a `dtype` it is taken for bookkeeping, on which the compiler spends less time.
+    Without a `dtype` it is taken for bookkeeping, on which the compiler spends less time unless it is `hot`.
     """
     found = fingerprint(function)
     sources = source_digest(__name__), source_digest(type(entry).__module__)
@@ -45,12 +45,18 @@ def load(function: Any, dtype: np.dtype | None, entry: Entry, users: bool = Fals
         return _addresses[key]
 
 
+def hot(function: Any) -> Any:
+    """Marks a kernel without floats whose loops are worth the compiler's full effort."""
+    function.is_hot = True
+    return function
+
+
 def _compile(function: Any, dtype: np.dtype | None, entry: Entry, users: bool, key: str) -> int:
     _announce()
     lowered = numba_internals.Lowered(specialized(function, dtype or FLOAT64, users), entry.arguments, key)
     entry.emit(lowered, key)
     module = lowered.linked()
-    machine.optimize(module, key, numeric=dtype is not None)
+    machine.optimize(module, key, fully=dtype is not None or hasattr(function, "is_hot"))
     compiled, bound = machine.object_code(module), numba_internals.process_bound_globals(module)
     address = machine.load(compiled, key)
     for name in bound:

@@ -13,7 +13,7 @@ from mmap import MADV_WILLNEED
 import numpy as np
 
 from ag.native.intrinsics import Pointer, Words, madvise, pointer, prefetch, words
-from ag.native.jit import Linked
+from ag.native.jit import Linked, hot
 from storage.format.directory import is_live
 from storage.format.keys import mix
 from storage.format.layout import (
@@ -58,6 +58,7 @@ def bytes_at(address: int) -> Pointer:
 
 
 @Linked
+@hot
 def prefetch_wanted(work: Words, count: int, size: int) -> None:
     """Prefetches the first `size` bytes at each wanted address.
 
@@ -221,6 +222,7 @@ def _read_ahead_texts(disk: Words, work: Words, pending: int) -> None:
 
 
 @Linked
+@hot
 def find_stored(disk: Words, work: Words, first: int, pending: int) -> int:
     """Gives the pending keys of a group their places, if they have any. Returns 0 on a fault."""
     for number in range(disk[RUN_COUNT] - 1, -1, -1):
