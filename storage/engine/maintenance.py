@@ -12,6 +12,7 @@ import numpy as np
 from storage.engine.copying import BUFFER_BYTES, copy_rows
 from storage.engine.session import COMPACTING, Session
 from storage.engine.table_rows import Rows
+from storage.file import registry
 from storage.file.drafts import drafting
 from storage.file.environment import DATA_FILE
 from storage.format import layout
@@ -73,7 +74,8 @@ def compact(session: Session) -> None:
             session.commit_quiesced()
         # A new file would lose the commit that is kept for rolling back, and what an import has written.
         movable = not (session.records.keep_previous or session.staged)
-        if not (movable and session.view.environment.has_one_user() and _compact_to_new_file(session)):
+        alone = movable and registry.has_one_user(session.view.environment)
+        if not (alone and _compact_to_new_file(session)):
             _compact_in_place(session)
 
 

@@ -16,7 +16,7 @@ from ag.native.rwlock import RWLock
 from storage.engine.records import Records
 from storage.engine.table_rows import Rows
 from storage.errors import StoreError
-from storage.file import environment, system
+from storage.file import environment, registry, system
 from storage.file.environment import DATA_FILE, Environment
 from storage.file.lockfile import LOCK_FILE
 from storage.format import blobs, codec
@@ -71,7 +71,7 @@ class Session:
                 if view is None:
                     _check_folder(path, readonly)
                 else:
-                    self._environment = view.environment.share()
+                    self._environment = registry.share(view.environment)
                 if not readonly:
                     self._become_writer()
                 self._connect(view)
@@ -109,7 +109,7 @@ class Session:
 
     def _newest_view(self) -> View:
         if self._environment is None:
-            self._environment = environment.acquire(self.path, MANIFEST, writable=not self.readonly)
+            self._environment = registry.acquire(self.path, MANIFEST, writable=not self.readonly)
         return View(self._environment, pinned=self.readonly)
 
     def _move_to_commit(self, view: View, *, load: bool = False, keep_absent: bool = False) -> None:
@@ -328,18 +328,18 @@ class Session:
 
     def _move_to_store(self, path: Path) -> None:
         """Moves to a store that has taken the place of this one."""
-        old, new = self.view.environment, environment.acquire(path, MANIFEST, writable=False)
+        old, new = self.view.environment, registry.acquire(path, MANIFEST, writable=False)
         try:
             self._move_to_commit(View(new, pinned=True), load=True)
         except BaseException:
-            new.release()
+            registry.release(new)
             raise
         self.path, self._environment = path, new
-        old.release_after_pins()
+        registry.release_after_pins(old)
 
     def replace_file(self, file: Path) -> bool:
         """Carries on with a copy of the last commit, if nobody else has the store open. Needs the store quiesced."""
-        if not self.view.environment.replace_file(file):
+        if not registry.replace_file(self.view.environment, file):
             return False
         self._environment = None
         try:
@@ -369,7 +369,7 @@ class Session:
         for name in ("view", "blobs"):
             self.__dict__.pop(name, None)
         if self._environment is not None:
-            self._environment.release()
+            registry.release(self._environment)
         if self._lock is not None:
             system.unlock_folder(self._lock)
         self._environment = self._lock = None

@@ -1,4 +1,4 @@
-"""A store's LMDB environment, which a process may open only once and must not carry through a fork."""
+"""A store's LMDB environment, through which the store is written and its readers keep their commits."""
 
 import errno
 import fcntl
@@ -6,8 +6,6 @@ import itertools
 import os
 import resource
 import warnings
-import weakref
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -17,7 +15,6 @@ from typing import Any
 import lmdb
 import numpy as np
 
-from ag.native.mutex import Mutex
 from ag.native.rwlock import RWLock
 from storage.errors import RESTORE, CorruptStoreError, StoreError
 from storage.file import lockfile, pages
@@ -26,10 +23,6 @@ from storage.file.system import can_map, is_at, lock_folder, map_file, open_shar
 
 DATA_FILE = "data.mdb"
 RESERVE = 1 << 40  # address space for LMDB's map; it costs no memory
-
-_registry: dict[int, "Environment"] = {}  # The key is the environment's id().
-_registry_lock = Mutex()
-_released: deque["Environment"] = deque()
 
 
 def _map_size(needed: int) -> int:
@@ -61,6 +54,14 @@ def translated(path: Path) -> Iterator[None]:
         raise StoreError(f"LMDB failed on the store {path}: {error}") from error
 
 
+def replaced_alone(path: Path) -> StoreError:
+    return StoreError(
+        f"{DATA_FILE} in {path} was replaced while the store was open, and {LOCK_FILE} belongs to "
+        "the old one; close the store in every process and open it again. To replace a store that is in "
+        "use, rename its whole folder"
+    )
+
+
 def create(path: Path, key: bytes, value: bytes) -> None:
     """Makes a data file with one entry. It takes its name only when whole, so a kill leaves no half."""
     draft = path / (DATA_FILE + ".new")
@@ -86,14 +87,13 @@ class _Pin:
 
 
 class Environment:
-    """One open data file. Get it from `acquire`, and `release` it. Calls into LMDB share `_lock`.
+    """One open data file. Get it from `registry.acquire`. Calls into LMDB share `_lock`.
 
     LMDB writes the file and keeps the list of its readers. Values are read by `pages`.
     """
 
     def __init__(self, path: Path, signature: bytes, *, writable: bool) -> None:
         self.path = path
-        self.users = 0
         self._lock = RWLock()
         self._pins: dict[int, _Pin] = {}  # the only references to lasting read transactions
         self._pin_numbers = itertools.count()
@@ -176,19 +176,10 @@ class Environment:
                 mode=0o666,
             )
 
-        if any(other is not self and other.uses_lock_file_of(self.path) for other in _registry.values()):
-            raise self._replaced_alone()
         self._handle = start() if self._lock_file is None else self._lock_file.open(start)
 
     def uses_lock_file_of(self, path: Path) -> bool:
         return self._lock_file is not None and self._lock_file.is_in(path)
-
-    def _replaced_alone(self) -> StoreError:
-        return StoreError(
-            f"{DATA_FILE} in {self.path} was replaced while the store was open, and {LOCK_FILE} belongs to "
-            "the old one; close the store in every process and open it again. To replace a store that is in "
-            "use, rename its whole folder"
-        )
 
     def make_writable(self) -> None:
         """Reopens what was opened for readers. The caller is the only writer, so no page is reused meanwhile."""
@@ -296,7 +287,7 @@ class Environment:
                     return _Pin(transaction, meta)
             transaction.abort()
             if missed == number:  # Otherwise a writer has committed twice since the transaction began.
-                raise self._replaced_alone()
+                raise replaced_alone(self.path)
             missed = number
 
     def pin(self) -> int:
@@ -318,6 +309,10 @@ class Environment:
 
     def unpin(self, pin: int) -> None:
         self._pins.pop(pin, None)
+
+    def pins(self) -> list[object]:
+        """An object for each pin, which is collected when the pin ends."""
+        return list(self._pins.values())
 
     def check_pin(self, pin: int) -> None:
         if pin not in self._pins:
@@ -381,56 +376,32 @@ class Environment:
             ]
             return self._newest().transaction, found
 
-    def _lock_out_others(self) -> bool:
-        _close_released()
-        if self.users > 1 or self._pins or not self.is_at(self.path):
+    def lock_out_others(self) -> bool:
+        """Keeps other processes from opening the file. False if one has it open, or if it is pinned or moved."""
+        if self._pins or not self.is_at(self.path):
             return False
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            fcntl.flock(self._descriptor, fcntl.LOCK_SH)  # a failed attempt gives up the shared lock
+            self.let_others_in()  # A failed attempt gives up the shared lock.
             return False
         return True
 
-    def has_one_user(self) -> bool:
-        with _registry_lock:
-            alone = self._lock_out_others()
-            fcntl.flock(self._descriptor, fcntl.LOCK_SH)
-            return alone
+    def let_others_in(self) -> None:
+        fcntl.flock(self._descriptor, fcntl.LOCK_SH)
 
-    def replace_file(self, file: Path) -> bool:
-        """Swaps in another data file and ends this environment, unless anybody else is using it."""
-        with _registry_lock:
-            if not self._lock_out_others():
-                return False
-            with open(file, "rb") as new:
-                try:
-                    # Nobody may open the new file until the lock file, which describes the old one, is closed.
-                    fcntl.flock(new, fcntl.LOCK_EX)
-                    file.rename(self.path / DATA_FILE)
-                except BaseException:
-                    fcntl.flock(self._descriptor, fcntl.LOCK_SH)
-                    raise
-                del _registry[id(self)]
-                self.close()
-            return True
-
-    def share(self) -> "Environment":
-        """Adds a user, who must `release` it."""
-        with _registry_lock:
-            self.users += 1
-        return self
-
-    def release_after_pins(self) -> None:
-        """Like `release`, but iterations that are under way can finish."""
-        for pin in list(self._pins.values()):
-            weakref.finalize(pin, self.share().release).atexit = False
-        self.release()
-
-    def release(self) -> None:
-        """Never waits, since the garbage collector may call it while any lock is held."""
-        _released.append(self)
-        _registry_lock.if_free(_close_released)
+    @contextmanager
+    def replaced_by(self, file: Path) -> Iterator[None]:
+        """Swaps in another data file after `lock_out_others`. The block must close this environment."""
+        with open(file, "rb") as new:
+            try:
+                # Nobody may open the new file until the lock file, which describes the old one, is closed.
+                fcntl.flock(new, fcntl.LOCK_EX)
+                file.rename(self.path / DATA_FILE)
+            except BaseException:
+                self.let_others_in()
+                raise
+            yield
 
     def _close_handle(self) -> None:
         if self._lock_file is not None:
@@ -449,41 +420,3 @@ class Environment:
                 os.close(descriptor)
         self._descriptor, self._folder_lock = -1, None
         self._mapping = np.empty(0, np.uint8)
-
-
-def _close_released() -> None:
-    while _released:
-        environment = _released.popleft()
-        environment.users -= 1
-        if not environment.users and id(environment) in _registry:
-            del _registry[id(environment)]
-            environment.close()
-
-
-def acquire(path: Path, signature: bytes, *, writable: bool) -> Environment:
-    """Opens or shares the environment in a folder. One without the key `signature` is refused."""
-    with _registry_lock:
-        _close_released()
-        environment = next((each for each in _registry.values() if each.is_at(path)), None)
-        if environment is not None:
-            environment.path = path
-            environment.check_length()
-            if writable and not environment.is_writable:
-                environment.make_writable()
-        while environment is None:
-            environment = Environment(path, signature, writable=writable)
-            if not environment.is_at(path):  # The folder was replaced, and LMDB may have opened either.
-                environment.close()
-                environment = None
-        _registry[id(environment)] = environment
-        environment.users += 1
-        return environment
-
-
-def _after_fork_in_child() -> None:
-    for environment in _registry.values():
-        environment.close()
-    _registry.clear()
-
-
-os.register_at_fork(after_in_child=_after_fork_in_child)
