@@ -21,7 +21,7 @@ lint: $(VENV)/.dev
 wheel:
 	PYTHON=$(PYTHON) tests/wheel/check
 
-# `make bench ONLY="chain bag"` runs the named workloads.
+# `make bench ONLY="chain bag"` runs the named workloads. `cold` needs fio from the system's packages.
 bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ONLY)
 

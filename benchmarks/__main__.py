@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 from benchmarks import workloads
-from benchmarks.harness import WORKLOADS
+from benchmarks.harness import BY_NAME_ONLY, WORKLOADS
 
 ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
@@ -44,7 +44,8 @@ def main() -> int:
         command = [sys.executable, "-m", "benchmarks", "--here", name]
         return subprocess.run(command, env=os.environ | ONE_THREAD).returncode == 0
 
-    passed = [(run_here if options.here else run_apart)(name) for name in options.names or WORKLOADS]
+    names = options.names or [name for name in WORKLOADS if WORKLOADS[name] not in BY_NAME_ONLY]
+    passed = [(run_here if options.here else run_apart)(name) for name in names]
     return 0 if all(passed) else 1
 
 

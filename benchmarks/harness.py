@@ -22,12 +22,19 @@ class Result:
 
 Workload = Callable[[], Iterator[Result]]
 WORKLOADS: dict[str, Workload] = {}
+BY_NAME_ONLY: set[Workload] = set()
 
 
 def workload(function: Workload) -> Workload:
     """Registers a generator of results under its name, with dashes for underscores."""
     WORKLOADS[function.__name__.replace("_", "-")] = function
     return function
+
+
+def workload_by_name(function: Workload) -> Workload:
+    """Registers a workload that runs only when it is named."""
+    BY_NAME_ONLY.add(function)
+    return workload(function)
 
 
 def duration(seconds: float) -> str:
@@ -45,6 +52,17 @@ def seconds_per_call(function: Callable[[], object], at_least: float) -> float:
         elapsed = time.perf_counter() - start
         if elapsed >= at_least:
             return elapsed / calls
+
+
+def judge(
+    name: str, ratios: list[float], text: str, required: float | None = None, goal: float | None = None
+) -> Result:
+    """Reports the median and the range of the rounds' ratios, against the target."""
+    ratio = statistics.median(ratios)
+    text = f"{ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})  {text}"
+    if required is not None:
+        text += f"  [required {required:g}x" + (f", goal {goal:g}x]" if goal else "]")
+    return Result(name, text, None if required is None else ratio >= required, ratio)
 
 
 def compare(
@@ -68,14 +86,11 @@ def compare(
         seconds_per_call(side, seconds)
     times = [(seconds_per_call(ours, seconds), seconds_per_call(theirs, seconds)) for _ in range(rounds)]
     ratios = [their / our for our, their in times]
-    ratio = statistics.median(ratios)
     our, their = (statistics.median(side) for side in zip(*times, strict=True))
-    text = f"{ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})  {duration(our)}; {peer} {duration(their)}"
-    if required is not None:
-        text += f"  [required {required:g}x" + (f", goal {goal:g}x]" if goal else "]")
+    result = judge(name, ratios, f"{duration(our)}; {peer} {duration(their)}", required, goal)
     if note is not None:
-        text += f"  {note(our)}"
-    return Result(name, text, None if required is None else ratio >= required, ratio)
+        result.text += f"  {note(our)}"
+    return result
 
 
 def limit(name: str, value: float, *, at_most: float, unit: str) -> Result:

@@ -8,14 +8,15 @@ import ag
 import nn
 
 
-def our_step(model, loss, batches, optimizer=None):
-    """`loss(*batch)` is compiled. The optimizer is Adam, unless another is given."""
-    optimizer = optimizer or nn.optim.Adam(model)
+def our_step(model, loss, batches, *optimizers):
+    """`loss(*batch)` is compiled. The optimizer is Adam, unless others are given."""
+    optimizers = optimizers or [nn.optim.Adam(model)]
     compiled, stream = ag.compile(loss), itertools.cycle(batches)
 
     def step():
         value = compiled(*next(stream))
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
         return value
 
     return step

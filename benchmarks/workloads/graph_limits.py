@@ -1,18 +1,13 @@
 """That memory stays flat over a long run, and that a graph's cost is linear in its size."""
 
 import time
-from pathlib import Path
 
 import numpy as np
 
 import ag
 import nn
 from benchmarks.harness import Result, limit, workload
-
-
-def resident_mib():
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("RssAnon")) / 1024
+from benchmarks.tables import MIB, anonymous_bytes
 
 
 @workload
@@ -38,7 +33,7 @@ def flat_memory():
             step(rng.integers(1000, size=bags * length), np.arange(bags) * length, rng.integers(4, size=bags))
             optimizer.step()
             if number % 10_000 == 9_999:
-                sizes.append(resident_mib())
+                sizes.append(anonymous_bytes() / MIB)
         yield limit(
             name, max(sizes) - sizes[0], at_most=8, unit="MiB more than after 10,000 of 100,000 steps"
         )

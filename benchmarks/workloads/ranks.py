@@ -16,7 +16,7 @@ import numpy as np
 
 import nn
 import storage
-from benchmarks.harness import workload
+from benchmarks.harness import judge, workload
 from benchmarks.launch import mpiexec
 from benchmarks.workloads import bag, threads
 from nn import distributed
@@ -69,7 +69,7 @@ def race(name, build, required=None):
         f"{statistics.median(two):,.0f} examples/s; one process {statistics.median(one):,.0f}; "
         f"a rank sends {found['bytes']:,.0f} bytes a step"
     )
-    return threads.scaling(name, np.divide(two, one).tolist(), text, required)
+    return judge(name, np.divide(two, one).tolist(), text, required)
 
 
 @workload

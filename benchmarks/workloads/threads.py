@@ -16,7 +16,7 @@ import numpy as np
 
 import nn
 import storage
-from benchmarks.harness import Result, workload
+from benchmarks.harness import judge, workload
 from benchmarks.workloads import bag, mlp, recurrent
 
 ROUNDS = 20
@@ -54,14 +54,6 @@ def lstm():
     return Task(model, lambda x, y: nn.mse_loss(model(x)[0], y), batches, 32)
 
 
-def scaling(name, ratios, text, required=None, goal=None):
-    ratio = statistics.median(ratios)
-    text = f"{ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})  {text}"
-    if required:
-        text += f"  [required {required:g}x" + (f", goal {goal:g}x]" if goal else "]")
-    return Result(name, text, required and ratio >= required, ratio)
-
-
 def rate(trainers, batches):
     """Batches per second, with each trainer taking all of `batches` at the same time."""
     with concurrent.futures.ThreadPoolExecutor(len(trainers)) as pool:
@@ -86,9 +78,9 @@ def race(name, build, modes, required, goal):
     for side, (_, *found) in rates.items():
         text = f"{statistics.median(found):,.0f} examples/s; one thread {statistics.median(one):,.0f}"
         if side in modes:
-            yield scaling(f"{name}, {side}", np.divide(found, one).tolist(), text, required, goal)
+            yield judge(f"{name}, {side}", np.divide(found, one).tolist(), text, required, goal)
         else:
-            yield scaling(f"  {side}", np.divide(found, one).tolist(), text)
+            yield judge(f"  {side}", np.divide(found, one).tolist(), text)
 
 
 @workload
@@ -117,4 +109,4 @@ def threads_bag():
             store = stack.enter_context(storage.Store(Path(folder, "db"), cache_bytes=2 << 30))
             return classification(bag.stored_model(store, values), batches)
 
-        yield from race("bag", build, ("async",), 1.25, 1.8)
+        yield from race("bag", build, ("sync", "async"), 1.6, 1.9)
