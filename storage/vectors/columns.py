@@ -35,7 +35,7 @@ def choose_columns(columns: Sequence[Column], options: Options) -> tuple[int | N
         unused = [name for p, name in enumerate(names) if p not in used and not INDEX_NAME.fullmatch(name)]
         if unused and options.key_column is None and not options.has_key_file:
             keys = "row numbers" if key is None else repr(names[key])
-            options.warnings.append(
+            options.warn(
                 f"the keys are {keys}, and {listing(unused)} is left out; see `key_column` and `value_columns`"
             )
     kinds = {columns[place].kind for place in values}
@@ -100,5 +100,5 @@ def _find_values(columns: Sequence[Column], names: list[str], key: int | None, o
         whole = [place for place in whole if place == values[0] and key is None]  # Perhaps ids.
     if 0 < len(whole) < min(len(values), 4) and options.dim is None:
         found = listing([names[place] for place in whole])
-        options.warnings.append(f"the whole numbers in {found} are taken for values; see `value_columns`")
+        options.warn(f"the whole numbers in {found} are taken for values; see `value_columns`")
     return values

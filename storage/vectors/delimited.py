@@ -36,15 +36,19 @@ _DECIMAL_COMMA = re.compile(r"\s*[-+\u2212]?\d+,\d+(?:[eE][-+\u2212]?\d+)?\s*")
 _THOUSANDS = re.compile(r"\s*[-+\u2212]?[1-9]\d{0,2},\d{3}\s*")
 _NUMBER = re.compile(rf"\s*{_FLOAT}\s*|{_DECIMAL_COMMA.pattern}")
 _BARE_LIST = re.compile(rf"\s*(?:{_FLOAT}(?:,\s*|\s+))++{_FLOAT}")
-_BRACKETED_LIST = re.compile(
-    rf"\s*(?:[\[{{]\s*{_FLOAT}[\s,\]}}]|\({_FLOAT}, )"
-)  # "(0.5)" is -0.5 in accounts.
+# In accounts, "(0.5)" is -0.5.
+_BRACKETED_LIST = re.compile(rf"\s*(?:[\[{{]\s*{_FLOAT}[\s,\]}}]|\({_FLOAT}, )")
 _SWAP_POINT_AND_COMMA = str.maketrans(",.", ".,")
 
 
 class _Row(NamedTuple):
     cells: list[str]
+    kinds: list[Kind]
     start: int  # The number of lines above it.
+
+    def count_values(self) -> int:
+        lists = (cell for cell, kind in zip(self.cells, self.kinds, strict=True) if kind == "list")
+        return self.kinds.count("int") + self.kinds.count("float") + sum(len(_list_fields(c)) for c in lists)
 
 
 def _split(line: str, delimiter: str, spaced: bool) -> list[str]:
@@ -84,14 +88,7 @@ class _Sample:
         after = [b for line in lines[:_SAMPLE_ROWS] for b in re.findall(f"[{delimiter}](.)", line[-200:])]
         self.spaced = delimiter == " " or 2 * after.count(" ") > len(after)
         self.rows = list(islice(self._rows(lines), _SAMPLE_ROWS))
-        self.kinds = [[_kind(cell, delimiter) for cell in row.cells] for row in self.rows]
-        counts = [
-            sum(
-                len(_list_fields(c)) if k == "list" else k in ("int", "float")
-                for c, k in zip(*pair, strict=True)
-            )
-            for pair in zip((row.cells for row in self.rows), self.kinds, strict=True)
-        ]
+        counts = [row.count_values() for row in self.rows]
         self.first_numbers = next((place for place, count in enumerate(counts) if count), len(counts))
         data = counts[self.first_numbers :]
         is_table = 2 * data.count(0) < len(data) and self.first_numbers <= max(len(data), _TITLE_ROWS)
@@ -113,15 +110,16 @@ class _Sample:
             if len(cells) > 2 * MAX_DIM:  # Too many to be worth a look at each.
                 check_dim(len(cells) - 1)
             if any(cell.strip() for cell in cells):
-                yield _Row(cells, start)
+                yield _Row(cells, [_kind(cell, self.delimiter) for cell in cells], start)
             start, tries = stop, 0
 
     def column_kind(self, place: int, first: int) -> Kind:
         """Lenient, so that faulty cells are reported, and do not turn a column of values into one of text."""
-        kinds = [row[place] for row in self.kinds[first:] if place < len(row) and row[place] != "other"]
+        rows = self.rows[first:]
+        kinds = [row.kinds[place] for row in rows if place < len(row.kinds) and row.kinds[place] != "other"]
         numbers = kinds.count("int") + kinds.count("float")
         if not kinds:
-            return "other" if self.kinds[first:] else "float"
+            return "other" if rows else "float"
         if 2 * kinds.count("list") > len(kinds):
             return "list"
         # Many keys are numbers, and the first column is where keys are expected.
@@ -134,31 +132,27 @@ class _Sample:
 
 def _is_numbered_header(sample: _Sample, place: int, options: Options) -> bool:
     """Whether a row such as "word,0,1,2" names the columns, as pandas writes it, or is a vector."""
-    cells = [cell.strip() for cell in sample.rows[place].cells]
+    row, below = sample.rows[place], sample.rows[place + 1 :]
+    cells = [cell.strip() for cell in row.cells]
     numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 9]
     names = [cell for cell in cells if not cell.isdecimal()]
     counts_up = numbers and numbers[0] in (0, 1) and all(b == a + 1 for a, b in pairwise(numbers))
-    if not counts_up or {"float", "list"} & {*sample.kinds[place]}:
+    if not counts_up or {"float", "list"} & {*row.kinds}:
         return False
-    if any(KEY_NAME.fullmatch(name) or INDEX_NAME.fullmatch(name) for name in cells[:1]):
+    if KEY_NAME.fullmatch(cells[0]) or INDEX_NAME.fullmatch(cells[0]):
         return numbers[0] == 0 or len(numbers) > 2
-    below = sample.kinds[place + 1 :]
     if not below or len(numbers) < (2 if numbers[0] == 0 else 4):
         return False
-    fractions = 2 * sum("float" in kinds for kinds in below) > len(below)
+    fractions = 2 * sum("float" in other.kinds for other in below) > len(below)
     if fractions and numbers[0] == 0 and (not names or sample.delimiter not in "\t "):
         return True
-    is_header = fractions and len(numbers) > 2
+    doubt = f"line {row.start + 1} counts up like column numbers, and is taken for"
+    if fractions and len(numbers) > 2:
+        options.warn(f"{doubt} a header; if it is a vector, give `header=False`")
+        return True
     if fractions or len(numbers) > 2:
-        options.warnings.append(
-            f"line {sample.rows[place].start + 1} counts up like column numbers, and is taken for "
-            + (
-                "a header; if it is a vector, give `header=False`"
-                if is_header
-                else "a vector; see `header=True`"
-            )
-        )
-    return is_header
+        options.warn(f"{doubt} a vector; see `header=True`")
+    return False
 
 
 def _find_header(sample: _Sample, options: Options) -> int | None:
@@ -168,17 +162,41 @@ def _find_header(sample: _Sample, options: Options) -> int | None:
         return None
     if options.header is None and _is_numbered_header(sample, first, options):
         return first
-    width = sum(kind != "other" for kind in sample.kinds[first])
+    kinds = sample.rows[first].kinds
+    fewest_names = max(len(kinds) - kinds.count("other") - 1, 2)
+    most_cells = len(kinds) + (sample.delimiter != " ")
     for place in reversed(range(first)):
         cells = sample.rows[place].cells
-        names = {cell.strip() for cell in cells} - {""}
-        if len(names) >= max(width - 1, 2) and len(cells) <= len(sample.kinds[first]) + (
-            sample.delimiter != " "
-        ):
+        if len({cell.strip() for cell in cells} - {""}) >= fewest_names and len(cells) <= most_cells:
             return place
-    if options.header:
-        return first if first == 0 else first - 1
-    return None
+    return max(first - 1, 0) if options.header else None
+
+
+def _find_columns(sample: _Sample, header: int | None, first: int) -> tuple[list[Column], int]:
+    """The columns, and the number of cells in a row, which counts empty ones at its end too."""
+    width = statistics.mode(len(row.cells) for row in sample.rows[first:] or sample.rows[-1:])
+    if header is None:
+        columns = [Column(None, sample.column_kind(place, first)) for place in range(width)]
+        while columns[-1].kind == "other":
+            columns.pop()
+        return columns, width
+    names = [cell.strip().removeprefix("# ") for cell in sample.rows[header].cells]
+    if len(names) == width - 1 and sample.column_kind(width - 1, first) != "other":
+        names.insert(0, "")  # R leaves out the name of the first column.
+    return [Column(name, sample.column_kind(place, first)) for place, name in enumerate(names)], len(names)
+
+
+def _is_glove(sample: _Sample, columns: list[Column], glove_dim: int, options: Options) -> bool:
+    """Whether text without a header is better read as a key, which may hold anything, and then numbers."""
+    if not glove_dim or sample.delimiter not in "\t " or options.format is not None:
+        return False
+    decimal_commas = sum(any(map(_DECIMAL_COMMA.fullmatch, row.cells[1:])) for row in sample.rows)
+    inner_numbers = sum(column.kind == "float" for column in columns[1:])
+    has_faulty_cells = sample.delimiter == "\t" and inner_numbers > glove_dim and options.dim is None
+    says_keyless = options.has_key_file or options.dim == len(columns)
+    looks_keyless = columns[0].kind == "float" and options.dim is None
+    is_keyless = (says_keyless or looks_keyless) and all(c.kind in ("int", "float") for c in columns)
+    return not (2 * decimal_commas > len(sample.rows) or has_faulty_cells or is_keyless)
 
 
 @dataclass
@@ -228,36 +246,18 @@ def read(stream: Stream, options: Options, *, glove_dim: int) -> Contents | None
 
     header = _find_header(sample, options)
     first = sample.first_numbers if header is None else header + 1
-    width = statistics.mode([len(row.cells) for row in sample.rows[first:] or sample.rows[-1:]])
-    names: list[str | None] = [None] * width
-    if header is not None:
-        names = [cell.strip().removeprefix("# ") for cell in sample.rows[header].cells]
-        names = [""] * (len(names) == width - 1 and sample.column_kind(width - 1, first) != "other") + names
-        width = len(names)  # R leaves out the name of the first column, which the line above adds.
-    columns = [Column(name, sample.column_kind(place, first)) for place, name in enumerate(names)]
-    while header is None and columns[-1].kind == "other":
-        columns.pop()
-
+    rows = sample.rows[first:]
+    columns, width = _find_columns(sample, header, first)
     is_plain = header is None and not (options.key_column or options.value_columns)
-    numbers_only = all(column.kind in ("int", "float") for column in columns)
-    if is_plain and numbers_only and columns[0].kind == "int":
-        _warn_of_integer_keys(sample.rows[first:], columns, options)
-    commas = sum(any(map(_DECIMAL_COMMA.fullmatch, row.cells[1:])) for row in sample.rows)
-    inner_numbers = sum(column.kind == "float" for column in columns[1:])
-    has_faulty_cells = sample.delimiter == "\t" and inner_numbers > glove_dim and options.dim is None
-    is_glove = glove_dim and 2 * commas <= len(sample.rows) and not has_faulty_cells
-    if is_plain and is_glove and sample.delimiter in "\t " and options.format is None:
-        says_keyless = options.has_key_file or options.dim == len(columns)
-        looks_keyless = columns[0].kind == "float" and options.dim is None
-        if not (numbers_only and (says_keyless or looks_keyless)):
+    if is_plain:
+        _warn_of_integer_keys(rows, columns, options)
+        if _is_glove(sample, columns, glove_dim, options):
             if all(re.match(r'".+"\s', lines[row.start]) for row in sample.rows):
-                options.warnings.append(
-                    "the keys keep their quotation marks; give csv as `format` to drop them"
-                )
+                options.warn("the keys keep their quotation marks; give csv as `format` to drop them")
             return None
 
     key, values = choose_columns(columns, options)
-    cells = [row.cells[place] for row in sample.rows[first:] for place in values if place < len(row.cells)]
+    cells = [row.cells[place] for row in rows for place in values if place < len(row.cells)]
     layout = _Layout(
         sample.delimiter,
         sample.spaced,
@@ -270,14 +270,14 @@ def read(stream: Stream, options: Options, *, glove_dim: int) -> Contents | None
     dim = statistics.mode(len(_list_fields(cell)) for cell in cells) if layout.is_list else len(values)
     check_dim(dim)
     if key is None and is_plain and not options.has_key_file and options.dim is None:
-        options.warnings.append(
+        options.warn(
             "the file has no keys, so the rows are numbered from 0; give `key_file`, "
             f"or if the first column holds the keys, `dim` {dim - 1}"
         )
     if header is None and first:
-        options.warnings.append(f"the text above line {sample.rows[first].start + 1} is skipped as a title")
+        options.warn(f"the text above line {rows[0].start + 1} is skipped as a title")
 
-    skipped = sample.rows[first].start if header is None else sample.rows[header].start + 1
+    skipped = rows[0].start if header is None else sample.rows[header].start + 1
     stream.read(sum(len(line) + 1 for line in raw_lines[:skipped]))
     is_usual = key in (0, None) and values == list(range(key is not None, width))
     dialect = Dialect(ord(sample.delimiter), keyed=key == 0, padded=True, quoted=True)
@@ -291,17 +291,17 @@ def read(stream: Stream, options: Options, *, glove_dim: int) -> Contents | None
         header=b"" if header is None else raw_lines[skipped - 1].removesuffix(b"\r"),
     )
     format = "tsv" if sample.delimiter == "\t" else "csv"
-    return Contents(format, dim, None, batches, _key_type(columns, key, sample.rows[first:]))
+    return Contents(format, dim, None, batches, _key_type(columns, key, rows))
 
 
 def _warn_of_integer_keys(rows: list[_Row], columns: list[Column], options: Options) -> None:
     """Whole numbers in the first column are mostly ids, but a matrix of counts or pixels has them too."""
     if options.dim or options.key_type or options.has_key_file or len(columns) < 3:
         return
-    if all(column.kind == "int" for column in columns) or 2 * len({row.cells[0] for row in rows}) <= len(
-        rows
-    ):
-        options.warnings.append(
+    kinds = {column.kind for column in columns}
+    keys_repeat = 2 * len({row.cells[0] for row in rows}) <= len(rows)
+    if kinds == {"int"} or (kinds == {"int", "float"} and columns[0].kind == "int" and keys_repeat):
+        options.warn(
             f"the first column is taken for the keys; if it holds values, give `dim` {len(columns)}, "
             f"and if it holds keys, `dim` {len(columns) - 1}"
         )

@@ -1,15 +1,13 @@
 """Streams a table into a word-vector file."""
 
-from __future__ import annotations
-
 import os
 import re
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from storage.table import Table
 from storage.vectors.decimals import MAX_NUMBER_BYTES
 from storage.vectors.formats import (
     MAX_DIM,
@@ -23,9 +21,6 @@ from storage.vectors.formats import (
 )
 from storage.vectors.streams import COMPRESSED_SUFFIXES
 from storage.vectors.writers import WRITERS, Header
-
-if TYPE_CHECKING:
-    from storage.table import Table
 
 _BATCH_VALUES = 1 << 18
 _MAX_KEY_BYTES = MAX_LINE_BYTES - MAX_DIM * MAX_NUMBER_BYTES

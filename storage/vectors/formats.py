@@ -42,6 +42,10 @@ class Options:
     encoding: str | None
     warnings: list[str] = field(default_factory=list)
 
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+
 
 @dataclass
 class Contents:

@@ -1,8 +1,5 @@
 """Streams a word-vector file into a new table."""
 
-from __future__ import annotations
-
-import codecs
 import os
 import time
 import warnings
@@ -10,21 +7,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from storage.backend import importing
+from storage.store import Store
+from storage.table import Table
 from storage.vectors.formats import MAX_DIM, MalformedError, Options, check_format, key_file_of, progress_bar
 from storage.vectors.keys import read_key_file, typed_keys, with_keys
 from storage.vectors.recognising import recognise
 from storage.vectors.unpacking import unpacked
-
-if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
-
-    from storage.store import Store
-    from storage.table import Table
 
 
 @dataclass(frozen=True)
@@ -101,7 +94,7 @@ def import_vectors(
     if dim is not None and not 1 <= dim <= MAX_DIM:
         raise ValueError(f"dim must be from 1 to {MAX_DIM:,}, not {dim}")
     try:
-        encoding = encoding and codecs.lookup(encoding).name
+        "a".encode("utf-8" if encoding is None else encoding)
     except LookupError:
         raise ValueError(f"the encoding {encoding!r} is unknown") from None
     path, dtype, started = Path(path), np.dtype(dtype), time.perf_counter()
@@ -145,11 +138,9 @@ def import_vectors(
                     bar.update((file.tell() if size else count) - bar.n)
                 if contents.declared and not count:
                     raise MalformedError(f"the header declares {contents.declared:,} rows, but none follow")
-                # Before the commit, so that a program that makes warnings errors gets no table.
                 if load.duplicates > count // 2:
-                    options.warnings.append(
-                        "most keys repeat, so most rows are left out; see `key_column` and `dim`"
-                    )
+                    options.warn("most keys repeat, so most rows are left out; see `key_column` and `dim`")
+                # Before the commit, so that a program that makes warnings errors gets no table.
                 for message in options.warnings:
                     warnings.warn(f"{path}: {message}", stacklevel=2)
                 if contents.declared not in (None, count):

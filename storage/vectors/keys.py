@@ -15,7 +15,7 @@ def read_key_file(stream: Stream, options: Options) -> Iterator[str]:
     stream = as_utf8(stream, options.encoding)
     lines = stream.peek(4096).splitlines()[:-1]
     if lines and all(line.endswith((b" ", b"\t")) for line in lines):
-        options.warnings.append("the lines of the key file end in blanks, which are kept as part of the keys")
+        options.warn("the lines of the key file end in blanks, which are kept as part of the keys")
     return key_lines(stream)
 
 
@@ -42,19 +42,17 @@ def with_keys(batches: Batches, keys: Iterator[Any]) -> Batches:
 
 
 def typed_keys(batches: Batches, key_type: str, options: Options, *, numbered: bool) -> Batches:
-    count, all_utf8 = 0, True
+    count = 0
     for keys, rows in batches:
         if numbered:
             keys = np.arange(count, count + len(rows))
         count += len(rows)
         if key_type == "int":
             keys = _as_integers(keys, exactly=options.key_type is None)
-        elif not isinstance(keys, PackedKeys):
-            keys = keys if isinstance(keys[0], str) else list(map(str, keys))
-        if key_type == "str" and all_utf8 and not (all_utf8 := _is_utf8(keys)):
-            options.warnings.append(
-                "some keys are not UTF-8, and are kept as bytes; if the text has another `encoding`, give it"
-            )
+        elif not isinstance(keys, PackedKeys) and not isinstance(keys[0], str):
+            keys = list(map(str, keys))
+        elif not _is_utf8(keys):
+            options.warn("some keys are not UTF-8, and are kept as bytes; give the text's `encoding`")
         yield keys, rows
 
 

@@ -60,7 +60,7 @@ def _add_keys(contents: Contents, arrays: dict[str, _Array], options: Options) -
         chosen = [name for name in arrays if name == options.key_column]
     elif not chosen:
         if whole := [name for name in fitting if arrays[name].dtype.kind in "iu"]:
-            options.warnings.append(f"the keys are row numbers; `key_column` can choose {listing(whole)}")
+            options.warn(f"the keys are row numbers; `key_column` can choose {listing(whole)}")
         return contents
     if len(chosen) != 1:
         raise MalformedError(f"choose the keys with `key_column`, from {listing(fitting)}")
@@ -129,9 +129,8 @@ def read_safetensors(file: IO[bytes], options: Options) -> Contents:
     if size > MAX_LINE_BYTES:
         raise MalformedError(f"the safetensors header is longer than the limit of {MAX_LINE_BYTES:,} bytes")
     try:
-        header = {
-            name: entry for name, entry in json.loads(file.read(size)).items() if name != "__metadata__"
-        }
+        header = json.loads(file.read(size))
+        header.pop("__metadata__", None)
         arrays = {name: _tensor(file, 8 + size, entry) for name, entry in header.items()}
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise MalformedError(f"the safetensors header is damaged or cut short ({error!r})") from error

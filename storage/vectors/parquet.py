@@ -1,6 +1,5 @@
 """Reads Parquet with pyarrow: a column of vectors, or a column for each value."""
 
-import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
@@ -27,10 +26,10 @@ _MAX_RATIO, _ALLOWANCE_BYTES = 100, 64 << 20
 def pyarrow() -> Any:
     """The library is an extra, and slow to import."""
     try:
-        importlib.import_module("pyarrow.parquet")
+        import pyarrow.parquet
     except ImportError:
         raise ImportError('Parquet files need pyarrow: pip install "threadgrad[parquet]"') from None
-    return importlib.import_module("pyarrow")
+    return pyarrow
 
 
 def recognises(head: bytes) -> bool:

@@ -8,7 +8,15 @@ from typing import IO
 
 from storage.vectors import delimited, named_arrays, parquet
 from storage.vectors.binary import NPY_MAGIC, read_npy, read_records
-from storage.vectors.formats import MAX_LINE_BYTES, Contents, MalformedError, Options, check_dim, excerpt
+from storage.vectors.formats import (
+    MAX_LINE_BYTES,
+    Batches,
+    Contents,
+    MalformedError,
+    Options,
+    check_dim,
+    excerpt,
+)
 from storage.vectors.streams import Stream, as_utf8
 from storage.vectors.text import (
     Dialect,
@@ -82,18 +90,25 @@ def _checked(contents: Contents, options: Options) -> Contents:
 
 
 def _recognise_text(stream: Stream, options: Options) -> Contents:
-    format, given_dim = options.format, options.dim
+    format = options.format
     head = stream.peek(MAX_LINE_BYTES + 64)
     header = None if format in ("glove", "csv", "tsv") or options.header is False else _HEADER.match(head)
     lines = _sample(head, header.end() if header else 0)
     tabbed = has_tabbed_keys(lines)
-    if tabbed and (said := given_dim or (header and int(header[2]))):
+    if tabbed and (said := options.dim or (header and int(header[2]))):
         tabbed = usual_count(lines, tabbed) >= said
     found = usual_count(lines, tabbed)
     if not found and any(map(_SPARSE.search, lines)) and _is_text(lines):
         raise MalformedError("the rows are sparse, as index:value; write out every value, zeros included")
     if header and format is None and found == 1 and int(header[2]) != 1 and _is_text(lines):
         header = None  # "7 3" is a row when the other rows have one value too.
+
+    def read_words(dim: int, first_line: int) -> Batches:
+        dialect = Dialect(
+            ord("\t" if tabbed else " "), keyed=True, padded=is_padded(lines, dim), quoted=False
+        )
+        parse = partial(parse_words, dialect=dialect, options=options)
+        return read_text(stream, dim, options.precision, first_line=first_line, dialect=dialect, parse=parse)
 
     if header:
         stream.read(header.end())
@@ -102,42 +117,30 @@ def _recognise_text(stream: Stream, options: Options) -> Contents:
         is_packed = len(head) > header.end() and not _is_text(lines)
         if format == "word2vec-binary" or (format is None and found < dim and is_packed):
             return Contents("word2vec-binary", dim, declared, read_records(stream, dim))
-        if given_dim is None and lines and min(count_values(line, tabbed) for line in lines) > dim:
+        if options.dim is None and lines and min(count_values(line, tabbed) for line in lines) > dim:
             raise MalformedError(
                 f"the header says that the dimension is {dim}, but the lines have {found} values; "
                 "if the extra ones are part of the keys, give `dim`"
             )
-    elif format in ("word2vec", "word2vec-binary"):
+        return Contents("word2vec", dim, declared, read_words(dim, 1 + header[0].count(b"\n")))
+
+    if format in ("word2vec", "word2vec-binary"):
         raise MalformedError(f'a {format} file starts with a line "count dimension", not {excerpt(head)}')
-    elif not lines and head.strip():
-        raise MalformedError(f"a line is longer than the limit of {MAX_LINE_BYTES:,} bytes")
-    elif not lines:
-        raise MalformedError("the file is empty")
-    elif not found and _JSON.match(head):
+    if not lines:
+        too_long = f"a line is longer than the limit of {MAX_LINE_BYTES:,} bytes"
+        raise MalformedError(too_long if head.strip() else "the file is empty")
+    if not found and _JSON.match(head):
         raise MalformedError("this is JSON; convert it to CSV or Parquet, as with pandas.read_json")
-    elif format != "glove" and (contents := delimited.read(stream, options, glove_dim=found)):
+    if format != "glove" and (contents := delimited.read(stream, options, glove_dim=found)):
         contents.batches = without_total(contents.batches, options)
         return contents
-    elif not (dim := given_dim or found):
+    if not (dim := options.dim or found):
         raise MalformedError(
             f"expected a key and then numbers, apart by spaces, tabs or commas, but found {excerpt(lines[0])}"
         )
-    else:
-        check_dim(dim)
-        declared = None
-
-    dialect = Dialect(ord("\t" if tabbed else " "), keyed=True, padded=is_padded(lines, dim), quoted=False)
-    batches = read_text(
-        stream,
-        dim,
-        options.precision,
-        first_line=1 + (header[0].count(b"\n") if header else 0),
-        dialect=dialect,
-        parse=partial(parse_words, dialect=dialect, options=options),
-    )
-    if not header and format is None:
-        batches = without_total(batches, options)
-    return Contents("word2vec" if header else "glove", dim, declared, batches)
+    check_dim(dim)
+    batches = read_words(dim, 1)
+    return Contents("glove", dim, None, batches if format else without_total(batches, options))
 
 
 def _sample(head: bytes, start: int) -> list[bytes]:

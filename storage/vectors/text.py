@@ -14,7 +14,6 @@ from storage.vectors.streams import Stream, whole_lines
 
 MAX_QUOTED_LINES = 200  # In one row. The row is parsed anew at each line that might close its quote.
 _BLANKS = b" \t\r"
-_TAB_IN_KEY = "some lines have extra cells, which are taken as part of the key; give `dim` if that is right"
 _MINUS_SIGN = "\N{MINUS SIGN}".encode()
 
 
@@ -110,8 +109,8 @@ def parse_words(line: bytes, row: np.ndarray, *, dialect: Dialect, options: Opti
     fill(row, fields)
     if options.dim is None and STRAY_VALUE.search(key):
         raise MalformedError(f"more than {dim} values; if the extra ones are part of the key, give `dim`")
-    if tabbed and options.dim is None and b"\t" in key.strip() and _TAB_IN_KEY not in options.warnings:
-        options.warnings.append(_TAB_IN_KEY)
+    if tabbed and options.dim is None and b"\t" in key.strip():
+        options.warn("some lines have extra cells, taken as part of the key; give `dim` if that is right")
     return (key.rstrip(b" \t") or key) if dialect.padded else key
 
 

@@ -27,12 +27,10 @@ def without_total(batches: Batches, options: Options) -> Batches:
         is_sum = count > 1 and np.abs(rows[-1] - sums).max() < 0.01 * np.abs(sums).max()
     key = keys.data[keys.offsets[-2] :].tobytes()
     if is_sum and key.isascii() and _TOTAL.fullmatch(key) and (re.search(rb"\w", key) or count > _FEW_ROWS):
-        options.warnings.append(f"the last row, {excerpt(key)}, is the sum of the others, and is left out")
+        options.warn(f"the last row, {excerpt(key)}, is the sum of the others, and is left out")
         keys, rows = PackedKeys(keys.data[: keys.offsets[-2]], keys.offsets[:-1]), rows[:-1]
     elif is_sum and count > _FEW_ROWS and len(sums) > 1:
-        options.warnings.append(
-            f"the last row, {excerpt(key)}, is the sum of the others; delete it if a total"
-        )
+        options.warn(f"the last row, {excerpt(key)}, is the sum of the others; delete it if a total")
     if len(rows):
         yield keys, rows
 

@@ -6,7 +6,7 @@ import lzma
 import re
 import tarfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import PurePosixPath
 from typing import IO, Any
@@ -14,14 +14,10 @@ from typing import IO, Any
 from storage.vectors.formats import CHUNK_BYTES, MAX_MEMBERS, MalformedError, listing
 from storage.vectors.streams import Stream
 
-_DECOMPRESSORS: dict[tuple[bytes, ...], Callable[..., Any]] = {
-    (b"\x1f\x8b\x08",): gzip.open,
-    tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): bz2.open,
-    (b"\xfd7zXZ\x00",): lzma.open,
-}
 _PYTORCH = "a PyTorch checkpoint; read the matrix with nn.read_checkpoint, and save it with numpy.save"
 _SPREADSHEET = "a spreadsheet; save it as CSV"
-# Each is a regular expression for the start of the file.
+# The keys of these two are regular expressions for the start of a file.
+_DECOMPRESSORS = {rb"\x1f\x8b\x08": gzip.open, rb"BZh[1-9]1AY&SY": bz2.open, rb"\xfd7zXZ\0": lzma.open}
 _UNSUPPORTED = {
     rb"\x28\xb5\x2f\xfd": "a Zstandard file; unpack it first",
     rb"\x04\x22\x4d\x18": "an LZ4 file; unpack it first",
@@ -61,18 +57,19 @@ def unpacked(file: IO[bytes], member: str | None = None) -> Iterator[Stream]:
             stream, member = Stream(stack.enter_context(_zip_member(file, member)).read), None
         for _ in range(_MAX_LAYERS):
             head = stream.peek(263)
-            if decompressor := next(
-                (d for magic, d in _DECOMPRESSORS.items() if head.startswith(magic)), None
-            ):
+            if decompressor := _by_start(_DECOMPRESSORS, head):
                 stream = Stream(stack.enter_context(decompressor(stream, "rb")).read)
             elif head[257:] in (b"ustar\0", b"ustar ") and b"\0" in head[:157]:
                 stream, member = stack.enter_context(_tar_member(stream, member)), None
         if member is not None:
             raise MalformedError(f"this is not a zip or tar archive, so it has no member {member!r}")
-        for start, what in _UNSUPPORTED.items():
-            if re.match(start, stream.peek(32)):
-                raise MalformedError(f"this is {what}")
+        if what := _by_start(_UNSUPPORTED, stream.peek(32)):
+            raise MalformedError(f"this is {what}")
         yield stream
+
+
+def _by_start(table: dict[bytes, Any], head: bytes) -> Any:
+    return next((value for start, value in table.items() if re.match(start, head)), None)
 
 
 def _is_wanted(name: str, member: str | None) -> bool:
@@ -152,13 +149,11 @@ def _tar_member(stream: Stream, member: str | None) -> Iterator[Stream]:
             if content is not None and _is_wanted(name, member):
                 yield content
 
-    def check_the_rest() -> None:
-        if sum(1 for _ in files):
-            raise _no_single_member(names, member)
-
     def read(size: int) -> bytes:
-        if not (data := first.read(size)):
-            check_the_rest()
+        data = first.read(size)
+        others = 0 if data else sum(1 for _ in files)  # Reading them all completes `names`.
+        if others:
+            raise _no_single_member(names, member)
         return data
 
     files = candidates()

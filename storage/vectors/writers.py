@@ -29,11 +29,15 @@ class Header(NamedTuple):
     dtype: np.dtype
     has_integer_keys: bool
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.dim
+
 
 def _write_words(path: Path, header: Header, batches: Batches) -> None:
     with replacing(path) as file:
         if header.format != "glove":
-            file.write(b"%d %d\n" % (header.rows, header.dim))
+            file.write(b"%d %d\n" % header.shape)
         for keys, rows in batches:
             vectors = _packed(rows) if header.format == "word2vec-binary" else _spelled(rows)
             file.write(b"".join(chain.from_iterable(zip(keys, vectors, strict=True))))
@@ -55,7 +59,7 @@ def _write_delimited(path: Path, header: Header, batches: Batches) -> None:
 
 def _write_npy(path: Path, header: Header, batches: Batches) -> None:
     with replacing(key_file_of(path)) as key_file, replacing(path) as file:
-        _write_npy_header(file, (header.rows, header.dim), header.dtype)
+        _write_npy_header(file, header.shape, header.dtype)
         for keys, rows in batches:
             key_file.write(_lines(keys))
             file.write(rows.astype(header.dtype, copy=False).tobytes())
@@ -66,7 +70,7 @@ def _write_npz(path: Path, header: Header, batches: Batches) -> None:
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive, _spool(path) as spool:
         longest = 1
         with archive.open("vectors.npy", "w", force_zip64=True) as member:
-            _write_npy_header(member, (header.rows, header.dim), header.dtype)
+            _write_npy_header(member, header.shape, header.dtype)
             for keys, rows in batches:
                 member.write(rows.astype(header.dtype, copy=False).tobytes())
                 longest = max(longest, *map(len, keys))
@@ -77,9 +81,8 @@ def _write_npz(path: Path, header: Header, batches: Batches) -> None:
         with archive.open("keys.npy", "w", force_zip64=True) as member:
             _write_npy_header(member, (header.rows,), dtype)
             while lines := list(islice(spool, CHUNK_BYTES // (4 * longest))):
-                member.write(
-                    np.array([decode_key(bytes.fromhex(x.decode())) for x in lines], dtype).tobytes()
-                )
+                texts = [decode_key(bytes.fromhex(line.decode())) for line in lines]
+                member.write(np.array(texts, dtype).tobytes())
 
 
 def _write_safetensors(path: Path, header: Header, batches: Batches) -> None:
@@ -96,20 +99,18 @@ def _write_safetensors(path: Path, header: Header, batches: Batches) -> None:
         spool.seek(0)
         file.seek(data_start + keys_at)
         shutil.copyfileobj(spool, file)
-
-        def entry(dtype: str, shape: list[int], start: int, size: int) -> dict[str, object]:
-            return {"dtype": dtype, "shape": shape, "data_offsets": [start, start + size]}
-
-        entries = {
-            "vectors": entry(f"F{8 * header.dtype.itemsize}", [header.rows, header.dim], vectors_at, size)
-        }
+        entries = {"vectors": _tensor(f"F{8 * header.dtype.itemsize}", header.shape, vectors_at, size)}
         if header.has_integer_keys:
-            entries["keys"] = entry("I64", [header.rows], keys_at, key_bytes)
+            entries["keys"] = _tensor("I64", (header.rows,), keys_at, key_bytes)
         else:
-            entries[KEY_LINES] = entry("U8", [key_bytes], keys_at, key_bytes)
+            entries[KEY_LINES] = _tensor("U8", (key_bytes,), keys_at, key_bytes)
         file.seek(0)
         file.write(_SAFETENSORS_HEADER_BYTES.to_bytes(8, "little"))
         file.write(json.dumps(entries).ljust(_SAFETENSORS_HEADER_BYTES).encode())
+
+
+def _tensor(dtype: str, shape: tuple[int, ...], start: int, size: int) -> dict[str, object]:
+    return {"dtype": dtype, "shape": shape, "data_offsets": [start, start + size]}
 
 
 def _write_parquet(path: Path, header: Header, batches: Batches) -> None:

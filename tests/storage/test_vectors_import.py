@@ -376,6 +376,9 @@ def test_the_encoding_of_keys(load):
     assert list(load(content, encoding="cp1252").table) == ["café"]
     with pytest.raises(ValueError, match="its `encoding` is another"):
         load(content, encoding="utf-8")
+    for name in ("klingon", "hex", ""):  # Python knows "hex", but it gives no text.
+        with pytest.raises(ValueError, match=f"the encoding '{name}' is unknown"):
+            load(b"74686520302e35", encoding=name)
 
 
 def test_a_pipe_can_be_read(store, tmp_path):
