@@ -36,9 +36,7 @@ def read_conllu(path: str, encoding: str | None = None) -> list[Sentence]:
                         raise ValueError(f"global.columns has no {absent[0]}, which the tagger needs")
                 elif not line:
                     after_blank = True
-                elif not line.startswith("#") or (
-                    columns[0] != "ID" and line.count("\t") == len(columns) - 1
-                ):
+                elif not _is_comment(line, columns):
                     _add_word(sentences, line, columns, after_blank)
                     after_blank = False
             except ValueError as error:
@@ -46,6 +44,11 @@ def read_conllu(path: str, encoding: str | None = None) -> list[Sentence]:
     if not sentences:
         raise ValueError(f"{path} has no sentences")
     return sentences
+
+
+def _is_comment(line: str, columns: list[str]) -> bool:
+    """Where the word comes before its id, a line that starts with "#" may also be a word's."""
+    return line.startswith("#") and (columns[0] == "ID" or line.count("\t") != len(columns) - 1)
 
 
 def _add_word(sentences: list[Sentence], line: str, columns: list[str], after_blank: bool) -> None:

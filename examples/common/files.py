@@ -88,12 +88,12 @@ def parse_csv(path: str, lines: list[str], *columns: Column, header: bool = True
         if re.match(start, "".join(lines[:_SAMPLE_ROWS])):
             raise ValueError(f"{path} is {what}")
     csv.field_size_limit(MAX_CELL)
-    by_number = all(column.names[0].isdecimal() for column in columns)
     layout = (_find_header(path, lines, columns) if header else None) or _find_delimiter(path, lines, columns)
     if len(set(layout.places)) < len(columns):
         raise ValueError(f"{path}: one column cannot serve two purposes")
+    notes: list[str] = []
     try:
-        values, notes = _read_rows(lines, layout, columns, header, by_number)
+        values = _read_rows(lines, layout, columns, header, notes)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     for note in notes:
@@ -217,11 +217,26 @@ def _is_full_row(line: str, delimiter: str, width: int) -> bool:
     return len(cells) == width and sum(map(bool, cells)) > 1
 
 
+def _fit_header(header: list[str], places: list[int], sample: list[list[str]]) -> tuple[list[str], list[int]]:
+    """The header and the columns' places, made to fit rows that all have more cells than the header."""
+    if len(header) <= max(places):
+        raise ValueError(
+            f"the header has no column {max(places) + 1}; if the first line is a title, remove it"
+        )
+    extra = len(sample[0]) - len(header)
+    if len(sample) < 2 or extra <= 0 or len(set(map(len, sample))) > 1:
+        return header, places
+    if extra == 1 and all(cells[0] == str(n) for n, cells in enumerate(sample, 1)):
+        # R numbers the rows in a first column that has no name.
+        return ["row", *header], [place + 1 for place in places]
+    return header + [""] * extra, places
+
+
 def _read_rows(
-    lines: list[str], layout: _Layout, columns: Sequence[Column], has_header: bool, by_number: bool
-) -> tuple[list[list[Any]], list[str]]:
-    """The values of each column, and warnings."""
-    places, last, notes = layout.places, max(layout.places), []
+    lines: list[str], layout: _Layout, columns: Sequence[Column], has_header: bool, notes: list[str]
+) -> list[list[Any]]:
+    """The values of each column. Warnings go to `notes`."""
+    places, last = layout.places, max(layout.places)
     ends_in_text = layout.delimiter == " " and columns[places.index(last)].parse is str
     rows = _rows(lines, layout, quoted=_is_quoted(lines, layout, notes), most=last + 1 if ends_in_text else 0)
     header = next(rows, (0, 0, []))[2] if has_header else []
@@ -232,26 +247,27 @@ def _read_rows(
     sample = [cells for _, _, cells in first_rows]
     if not sample:
         raise ValueError("there are no rows below the header")
-    widths = list(map(len, sample))
-    if not has_header:
-        header = [f"column {place + 1}" for place in range(max(statistics.mode(widths), last + 1))]
-    elif len(header) <= last:
-        raise ValueError(f"the header has no column {last + 1}; if the first line is a title, remove it")
-    elif len(sample) > 1 and min(widths) == max(widths) > len(header):
-        if widths[0] == len(header) + 1 and all(cells[0] == str(n) for n, cells in enumerate(sample, 1)):
-            # R numbers the rows in a first column that has no name.
-            header, places, last = ["row", *header], [place + 1 for place in places], last + 1
-        header = header + [""] * (widths[0] - len(header))
-    if has_header and by_number and any(cells[p : p + 1] == [header[p]] for cells in sample for p in places):
-        notes.append("the first line looks like a row, but is taken for the header; see --no-header")
-    width = max(last, *(place for place, title in enumerate(header) if title)) + 1
+    if has_header:
+        header, places = _fit_header(header, places, sample)
+        by_number = all(column.names[0].isdecimal() for column in columns)
+        if by_number and any(cells[p : p + 1] == [header[p]] for cells in sample for p in places):
+            notes.append("the first line looks like a row, but is taken for the header; see --no-header")
+    else:
+        header = [f"column {place + 1}" for place in range(max(statistics.mode(map(len, sample)), last + 1))]
+    return _parse_rows(chain(first_rows, rows), header, columns, layout._replace(places=places), notes)
 
+
+def _parse_rows(
+    rows: Iterator[_Row], header: list[str], columns: Sequence[Column], layout: _Layout, notes: list[str]
+) -> list[list[Any]]:
+    last = max(layout.places)
+    width = max(last, *(place for place, title in enumerate(header) if title)) + 1
     values: list[list[Any]] = [[] for _ in columns]
-    wanted = list(zip(columns, places, values, strict=True))
+    wanted = list(zip(columns, layout.places, values, strict=True))
     optional = next((place for column, place, _ in wanted if column.may_be_missing), None)
     left_out: list[int] = []
     has_unnamed = False
-    for line, _, cells in chain(first_rows, rows):
+    for line, _, cells in rows:
         if len(cells) == last == optional:
             cells.append("")
         if len(cells) <= last or any(cells[len(header) :]):
@@ -275,4 +291,4 @@ def _read_rows(
         if 2 * len(left_out) >= count:
             raise ValueError(f"{message}; remove them, or choose another column")
         notes.append(f"{message}, and are left out")
-    return values, notes
+    return values

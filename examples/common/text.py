@@ -43,19 +43,20 @@ def open_text(path: str, encoding: str | None = None) -> Iterator[TextIO]:
         data, found = unpacked, None
         if encoding is None:
             data = file.read() if unpacked is None else unpacked
-            # In lower case, since chardet takes a header such as "BMI" or "MZ" for the mark of a binary format.
-            found = chardet.detect(data.lower(), max_bytes=len(data) + 1, include_encodings=_ENCODINGS)[
-                "encoding"
-            ]
-            if found and codecs.lookup(found).name == "cp1252" and not data.isascii():
-                warnings.warn(
-                    f"{path} is not UTF-8, and is read as Windows-1252; see --encoding", stacklevel=1
-                )
+            found = _detect(path, data)
         source = file if data is None else io.BytesIO(data)
         try:
             yield io.TextIOWrapper(source, encoding or found or "utf-8", "replace" if found else "strict")
         except UnicodeError as error:
             raise ValueError(f"{path} is not a text file, or needs another --encoding ({error})") from None
+
+
+def _detect(path: str, data: bytes) -> str | None:
+    # In lower case, since chardet takes a header such as "BMI" or "MZ" for the mark of a binary format.
+    found = chardet.detect(data.lower(), max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+    if found and codecs.lookup(found).name == "cp1252" and not data.isascii():
+        warnings.warn(f"{path} is not UTF-8, and is read as Windows-1252; see --encoding", stacklevel=1)
+    return found
 
 
 def _unpack(path: str, file: io.BufferedReader) -> bytes | None:

@@ -85,6 +85,14 @@ def test_windows_1252_is_read_with_a_warning(read):
         assert read(CLEAN.encode("cp1252")) == EXPECTED
 
 
+@pytest.mark.parametrize(("before", "after"), [(1, 0), (0, 1), (20_000, 0), (10_000, 10_000)])
+def test_a_mix_of_utf_8_and_windows_1252_is_read_as_the_latter_with_a_warning(read, before, after):
+    in_utf_8 = "café,a\n".encode()
+    content = b"text,label\n" + in_utf_8 * before + "crème,b\n".encode("cp1252") + in_utf_8 * after
+    with pytest.warns(UserWarning, match="is not UTF-8, and is read as Windows-1252; see --encoding"):
+        assert read(content)[0] == ["cafÃ©"] * before + ["crème"] + ["cafÃ©"] * after
+
+
 def test_tabs_without_quoting(read):
     assert read('text\tlabel\n"Great" film\ta\n"so so\tb\n') == [['"Great" film', '"so so'], ["a", "b"]]
 
