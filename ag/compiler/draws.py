@@ -80,9 +80,10 @@ class Draws:
         ways = [(code, name) for generator, code, name in self._named if code and generator in used]
         lines = [place for code, name in ways for place, _ in _mentions(code, name)]
         functions = [f" at {code.co_filename}:{code.co_firstlineno}" for code, _ in ways]
+        where = next(itertools.chain(lines, self._unseeded, functions), "")
         callers.warn(
-            f"compile: the function draws random numbers{[*lines, *self._unseeded, *functions, ''][0]}. They are "
-            "fixed at recording, and every call repeats them. Draw them outside, and pass them as an argument"
+            f"compile: the function draws random numbers{where}. They are fixed at recording, and every call "
+            "repeats them. Draw them outside, and pass them as an argument"
         )
 
 
@@ -103,8 +104,8 @@ def _leads(value: Any, code: CodeType | None, name: str) -> Iterator[_Lead]:
         code = getattr(value.func, "__code__", code)
         yield from ((part, code, name) for part in (value.func, *value.args, *value.keywords.values()))
     elif kind in (list, tuple, dict):
-        items = value.copy().values() if kind is dict and len(value) <= _MOST_ITEMS else value
-        yield from ((item, code, name) for item in (items if len(value) <= _MOST_ITEMS else ()))
+        if len(value) <= _MOST_ITEMS:
+            yield from ((item, code, name) for item in (value.copy().values() if kind is dict else value))
     elif inspect.ismethod(value) or inspect.isbuiltin(value):
         function = getattr(value, "__func__", None)
         own = type(function) is FunctionType and not callers.is_library(function.__module__)
@@ -124,10 +125,8 @@ def _variables(function: FunctionType) -> Iterator[_Lead]:
     code, scope = function.__code__, function.__globals__
     yield from ((scope[name], code, name) for name in _names(code) if name in scope)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
+        with contextlib.suppress(ValueError):  # The variable has not been assigned yet.
             yield cell.cell_contents, code, name
-        except ValueError:  # The variable has not been assigned yet.
-            continue
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
     yield from ((default, code, "") for default in defaults)
 

@@ -73,9 +73,9 @@ def warn_of_loss_on_gradient(
         return
     sums = (i for i in _reached(tape, root, read.rows, _LINEAR) if tape.plans[i].name in _SUMS)
     terms = {root, *(j for i in sums for j in tape.operands(i))} - literals
-    if any(np.array_equal(x, gradient) for gradient in gradients if gradient.any() for x in constants) or any(
-        i >= read.rows and tape.plans[i].name != "detach" and not _trains(tape, i) for i in terms
-    ):
+    copies = (np.array_equal(x, gradient) for gradient in gradients if gradient.any() for x in constants)
+    new_terms = (i for i in terms if i >= read.rows and tape.plans[i].name != "detach")
+    if any(copies) or not all(_trains(tape, i) for i in new_terms):
         callers.warn(
             f"backward: the loss seems to be built on the .grad that was read at {read.line}. That is a plain "
             "array, so no gradient flows back through it, and a penalty on it trains nothing. Use finite "

@@ -35,22 +35,15 @@ def adapt_norm_names(entries: Entries, target: Target) -> None:
 
 def adapt_transposed(entries: Entries, target: Target, layers: Layers) -> None:
     """Transposes the `weight` matrix of the layers of the given types or paths."""
-    choices = (
-        [layers]
-        if isinstance(layers, (type, str))
-        else list(layers)
-        if isinstance(layers, Iterable)
-        else [layers]
-    )
+    choices = list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else [layers]
     if strangers := [choice for choice in choices if not isinstance(choice, (type, str))]:
         raise TypeError(f"transpose takes layer types such as nn.Linear, or paths, got {strangers[0]!r}")
     types = tuple(choice for choice in choices if isinstance(choice, type))
     named = matching("transpose", [choice for choice in choices if isinstance(choice, str)], target.slots)
     for name, entry in entries.items():
         is_weight = name in target.slots and name.rpartition(".")[2] == "weight"
-        is_matrix = is_weight and isinstance(entry.value, Tensor) and len(entry.value.shape) == 2
-        if is_matrix and (isinstance(target.layer_of(name), types) or name in named):
-            assert isinstance(entry.value, Tensor)
+        is_chosen = is_weight and (isinstance(target.layer_of(name), types) or name in named)
+        if is_chosen and isinstance(entry.value, Tensor) and len(entry.value.shape) == 2:
             entries[name] = replace(entry, value=entry.value.transposed(), payload=None)
 
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -87,25 +88,24 @@ def _scaled(values: Tensor, scale: Tensor, *, in_usual_blocks: bool) -> Compute 
     return fold
 
 
-# For each way to store the weight "{}": its name, the tensors of which the first has the weight's shape,
-# what the others are to that one, and how to fold them.
-_FOLDS: list[tuple[str, tuple[str, ...], str, Callable[..., Compute | None]]] = [
-    ("Weight norm", ("{}_v", "{}_g"), "the magnitude", _weight_norm),
-    (
-        "Weight norm",
-        ("parametrizations.{}.original1", "parametrizations.{}.original0"),
-        "the magnitude",
-        _weight_norm,
-    ),
-    ("Spectral norm", ("{}_orig", "{}_u", "{}_v"), "the pair of singular vectors", _spectral_norm),
-    (
-        "Spectral norm",
-        ("parametrizations.{}.original", "parametrizations.{}.0._u", "parametrizations.{}.0._v"),
-        "the pair of singular vectors",
-        _spectral_norm,
-    ),
-    ("Pruning", ("{}_orig", "{}_mask"), "the mask", _pruning),
-]
+class _Fold(NamedTuple):
+    """One way to store a weight."""
+
+    heading: str
+    role: str  # What the other tensors are to the first, which has the weight's shape.
+    plan: Callable[..., Compute | None]  # It takes the tensors, and gives None if they do not fit.
+
+
+_WEIGHT_NORM = _Fold("Weight norm", "the magnitude", _weight_norm)
+_SPECTRAL_NORM = _Fold("Spectral norm", "the pair of singular vectors", _spectral_norm)
+# By the names of the tensors that stand for the weight "{}".
+_FOLDS = {
+    ("{}_v", "{}_g"): _WEIGHT_NORM,
+    ("parametrizations.{}.original1", "parametrizations.{}.original0"): _WEIGHT_NORM,
+    ("{}_orig", "{}_u", "{}_v"): _SPECTRAL_NORM,
+    ("parametrizations.{}.original", "parametrizations.{}.0._u", "parametrizations.{}.0._v"): _SPECTRAL_NORM,
+    ("{}_orig", "{}_mask"): _Fold("Pruning", "the mask", _pruning),
+}
 _NESTING = 2  # The tensors of one fold may come from another, as in a pruned layer with weight norm.
 
 
@@ -120,45 +120,47 @@ def fold_weights(entries: Entries, target: Target, problems: Problems) -> list[s
     def is_free(name: str) -> bool:
         return name in entries and name not in target.slots and isinstance(entries[name].value, Tensor)
 
-    def replace(name: str, parts: list[str], role: str, fold: Callable[..., Compute | None]) -> None:
-        entries[name] = _folded([entries[part] for part in parts], role, fold)
-        for part in parts:
-            if part != name:
-                del entries[part]
+    def replace(name: str, parts: list[str], fold: _Fold) -> None:
+        entries[name] = _folded([entries[part] for part in parts], fold)
+        for part in set(parts) - {name}:
+            del entries[part]
 
     def fill(name: str, depth: int) -> None:
-        for heading, patterns, role, fold in _FOLDS:
+        for patterns, fold in _FOLDS.items():
             parts = [_sibling(name, pattern) for pattern in patterns]
-            for part in parts if depth > 1 else ():
-                if part not in entries and part not in target.slots:
+            for part in parts:
+                if depth > 1 and part not in entries and part not in target.slots:
                     fill(part, depth - 1)
             if name not in entries and all(map(is_free, parts)):
-                with problems.noting(heading, name):
-                    replace(name, parts, role, fold)
+                with problems.noting(fold.heading, name):
+                    replace(name, parts, fold)
+
+    def complete(name: str, origin: str) -> None:
+        """A rename may have moved the first tensor of a fold to the weight's name, and left the others behind."""
+        for (first, *rest), fold in _FOLDS.items():
+            if stem := _stem(origin, first):
+                others = [by_origin.get(_sibling(stem, pattern), "") for pattern in rest]
+                if all(map(is_free, others)):
+                    with problems.noting(fold.heading, name):
+                        replace(name, [name, *others], fold)
+                    return
+
+    def scale(name: str, origin: str) -> None:
+        siblings = (by_origin.get(_sibling(origin, pattern), "") for pattern in _SCALES)
+        if len(scales := list(filter(is_free, siblings))) == 1:
+            plan = partial(_scaled, in_usual_blocks=scales[0].endswith("_inv"))
+            with suppress(CheckpointError):  # Then `unfoldable` names the weight as quantised.
+                replace(name, [name, *scales], _Fold("Scaled float8", "the scale", plan))
+                unused = filter(is_free, (_sibling(name, pattern) for pattern in _INPUT_SCALES))
+                dropped.extend(entries.pop(each).origin for each in unused)
 
     for name in target.slots:
-        if name not in entries:
+        if (entry := entries.get(name)) is None:
             fill(name, _NESTING)
-            continue
-        # A rename may have moved one tensor of a fold to the weight's name, and left the others behind.
-        origin, tensor = entries[name].origin, entries[name].value
-        for heading, patterns, role, fold in _FOLDS:
-            if stem := _stem(origin, patterns[0]):
-                others = [by_origin.get(_sibling(stem, pattern), "") for pattern in patterns[1:]]
-                if all(map(is_free, others)):
-                    with problems.noting(heading, name):
-                        replace(name, [name, *others], role, fold)
-                    break
-        if isinstance(tensor, Tensor) and tensor.stored_as.startswith("float8"):
-            scales = [
-                found for pattern in _SCALES if is_free(found := by_origin.get(_sibling(origin, pattern), ""))
-            ]
-            if len(scales) == 1:
-                fold = partial(_scaled, in_usual_blocks=scales[0].endswith("_inv"))
-                with suppress(CheckpointError):  # Then `unfoldable` names the weight as quantised.
-                    replace(name, [name, *scales], "the scale", fold)
-                    unused = [found for p in _INPUT_SCALES if is_free(found := _sibling(name, p))]
-                    dropped += [entries.pop(found).origin for found in unused]
+        elif isinstance(entry.value, Tensor):
+            complete(name, entry.origin)
+            if entry.value.stored_as.startswith("float8"):
+                scale(name, entry.origin)
     return dropped
 
 
@@ -175,13 +177,11 @@ def _stem(name: str, pattern: str) -> str | None:
     return stem if _sibling(stem, pattern) == name else None
 
 
-def _folded(parts: list[Entry], role: str, fold: Callable[..., Compute | None]) -> Entry:
+def _folded(parts: list[Entry], fold: _Fold) -> Entry:
     tensors = [part.value for part in parts if isinstance(part.value, Tensor)]
-    compute = fold(*tensors) if len(tensors) == len(parts) and tensors[0].dtype.kind == "f" else None
+    compute = fold.plan(*tensors) if tensors[0].dtype.kind == "f" else None
     if compute is None:
-        first, *others = (
-            f"{p.origin}, {t.stored_as} {t.shape}" for p, t in zip(parts, tensors, strict=False)
-        )
-        raise CheckpointError(f"{' and '.join(others)}, is not {role} of {first}")
+        first, *others = (f"{p.origin}, {t.stored_as} {t.shape}" for p, t in zip(parts, tensors, strict=True))
+        raise CheckpointError(f"{' and '.join(others)}, is not {fold.role} of {first}")
     origin = " and ".join(sorted(part.origin for part in parts))
     return Entry(origin, Computed(tensors[0].shape, tensors[0].dtype, np.errstate(all="ignore")(compute)))

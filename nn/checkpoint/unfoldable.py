@@ -88,10 +88,9 @@ def _is_narrow(stored: object, target: Target, name: str) -> bool:
     """Whether the file has float8 or integers where the model has floats."""
     slot = target.slots[name]
     dtype = slot.table.dtype if isinstance(slot, TableParam) else slot.dtype
-    is_narrow = isinstance(stored, Tensor) and (
-        stored.dtype.kind in "iu" or stored.stored_as.startswith("float8")
-    )
-    return is_narrow and dtype.kind == "f"
+    if not isinstance(stored, Tensor) or dtype.kind != "f":
+        return False
+    return stored.dtype.kind in "iu" or stored.stored_as.startswith("float8")
 
 
 def _form_of(path: str, spare: list[str], *, is_narrow: bool) -> tuple[str | None, list[str]]:

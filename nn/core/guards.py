@@ -70,7 +70,7 @@ class _Data:
         return True
 
 
-def _communicators(copy: Any) -> list[tuple[Any, Any]]:
+def _links(copy: Any) -> list[tuple[Any, Any]]:
     """The parts in a container, and the containers that could hold one, with their keys."""
     pairs = copy.items() if isinstance(copy, dict) else enumerate(copy)
     return [(key, value) for key, value in pairs if _is_link(value)]
@@ -106,9 +106,7 @@ class _Snapshot:
         self.orders: list[tuple[dict[Any, Any], list[Any]]] = []
         self.data: list[_Data] = []
         self._known = {id(data.container): data for data in known}
-        self._communicators: dict[
-            int, list[tuple[Any, Any]]
-        ] = {}  # By the id of a container that has been seen.
+        self._links: dict[int, list[tuple[Any, Any]]] = {}  # By the id of a container that has been seen.
         for module in modules:
             self.add(module)
         self._known.clear()
@@ -123,10 +121,10 @@ class _Snapshot:
                 queue += [part for _, part in self.parts[start:] if isinstance(part, Branch)]
 
     def _visit(self, container: Any, path: tuple[Any, ...], above: tuple[int, ...]) -> None:
-        if id(container) not in self._communicators:
-            self._communicators[id(container)] = self._copy(container, is_module=not above)
+        if id(container) not in self._links:
+            self._links[id(container)] = self._copy(container, is_module=not above)
         above += (id(container),)
-        for key, value in self._communicators[id(container)]:
+        for key, value in self._links[id(container)]:
             if isinstance(value, Branch) or not isinstance(value, CONTAINERS):
                 self.parts.append(((*path, key), value))
             elif id(value) not in above:
@@ -139,9 +137,9 @@ class _Snapshot:
             self.data.append(data or _Data(container))
             return []
         if isinstance(container, tuple):
-            return _communicators(container)
+            return _links(container)
         copy = container.copy()
-        links = _communicators(copy)
+        links = _links(copy)
         self.holders.append(container)
         self.copies.append(copy)
         get = container.get if isinstance(container, dict) else container.__getitem__
@@ -155,7 +153,7 @@ class _Snapshot:
         for k, holder in enumerate(self.holders):
             if not _equal(holder, self.copies[k]):
                 copy = holder.copy()
-                if not _same(_communicators(copy), self._communicators[id(holder)]) or _is_data(copy):
+                if not _same(_links(copy), self._links[id(holder)]) or _is_data(copy):
                     return False
                 self.copies[k] = copy
         return True

@@ -243,14 +243,11 @@ class _Walk:
         first = start // page_size
         if start % page_size == HEADER.size:  # It has pages of its own.
             leaf.require(2 <= first <= last_page)
-            stamped, kind, count = _OVERFLOW_HEADER.unpack(
-                _read(self._descriptor, first * page_size, HEADER.size)
-            )
+            header = _read(self._descriptor, first * page_size, HEADER.size)
+            stamped, kind, count = _OVERFLOW_HEADER.unpack(header)
             end = first + count
-            if (stamped, kind) != (
-                first,
-                _OVERFLOW,
-            ) or not start + size <= end * page_size <= self._meta.file_size:
+            fits = start + size <= end * page_size <= self._meta.file_size
+            if stamped != first or kind != _OVERFLOW or not fits:
                 raise PageError(f"page {first} does not start the value that page {leaf.number} expects")
             self._overflow_pages += count
             self.extents.append((first, end))

@@ -39,11 +39,7 @@ _MISTAKES = (
     (2, b"\x12\x07pytorch", "an ONNX model; read its initializers with onnx, and pass them as a dict"),
     (0, b"\x93numpy", "a NumPy file of one array; read it with numpy.load, and pass it in a dict"),
     (257, b"ustar", "a tar archive; unpack it or, if PyTorch 0.1 wrote it, save it again with a later one"),
-    (
-        0,
-        b"\x80",
-        "a plain pickle, which torch.save did not write; if you trust it, unpickle it and pass the dict",
-    ),
+    (0, b"\x80", "a plain pickle, not torch.save's; if you trust it, unpickle it and pass the dict"),
 )
 
 

@@ -31,9 +31,8 @@ def _tensor(blob: Blob) -> Tensor:
     blob.read_into(0, memoryview(head))
     stream, npy = io.BytesIO(head), np.lib.format
     with parsing(f"its header, which may have up to {limits.NPY_HEADER_BYTES:,} bytes,"):
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
-        )
+        major, _ = npy.read_magic(stream)
+        read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
         shape, by_columns, dtype = read_header(stream)
     if dtype.name not in BY_NAME:
         return Unreadable(dtype.name, "save each weight as its own array of numbers: savez(path, **weights)")
