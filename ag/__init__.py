@@ -42,6 +42,7 @@ from ag.ops.arithmetic import (
 )
 from ag.ops.attention import scaled_dot_product_attention
 from ag.ops.bilinear import bilinear
+from ag.ops.constructors import arange, full, full_like, ones, ones_like, tensor, zeros, zeros_like
 from ag.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from ag.ops.copies import cast, clone, detach
 from ag.ops.custom import elementwise_operator, numpy_operator
@@ -92,7 +93,18 @@ from ag.ops.pooling import (
     max_pool2d,
 )
 from ag.ops.products import linear, matmul
-from ag.ops.random import dropout
+from ag.ops.random import dropout, dropout2d
+from ag.ops.sampling import (
+    bernoulli,
+    multinomial,
+    normal,
+    rand,
+    rand_like,
+    randint,
+    randint_like,
+    randn,
+    randn_like,
+)
 from ag.ops.shapes import (
     expand,
     flatten,
@@ -127,12 +139,14 @@ __all__ = [
     "amax",
     "amin",
     "any",
+    "arange",
     "argmax",
     "argmin",
     "argsort",
     "avg_pool1d",
     "avg_pool2d",
     "batch_norm",
+    "bernoulli",
     "bilinear",
     "cast",
     "cat",
@@ -152,6 +166,7 @@ __all__ = [
     "detach",
     "div",
     "dropout",
+    "dropout2d",
     "elementwise_operator",
     "elu",
     "eq",
@@ -163,6 +178,8 @@ __all__ = [
     "flip",
     "floor",
     "floor_divide",
+    "full",
+    "full_like",
     "gather",
     "ge",
     "gelu",
@@ -201,16 +218,26 @@ __all__ = [
     "minimum",
     "mish",
     "mul",
+    "multinomial",
     "ne",
     "neg",
     "norm",
+    "normal",
     "normalize",
     "numpy_operator",
     "one_hot",
+    "ones",
+    "ones_like",
     "pad",
     "permute",
     "pow",
     "profile",
+    "rand",
+    "rand_like",
+    "randint",
+    "randint_like",
+    "randn",
+    "randn_like",
     "reciprocal",
     "relu",
     "remainder",
@@ -243,6 +270,7 @@ __all__ = [
     "sum",
     "tan",
     "tanh",
+    "tensor",
     "threshold",
     "topk",
     "transpose",
@@ -253,6 +281,8 @@ __all__ = [
     "unsqueeze",
     "var",
     "where",
+    "zeros",
+    "zeros_like",
 ]
 
 keep_importable(

@@ -83,7 +83,8 @@ class Draws:
         where = next(itertools.chain(lines, self._unseeded, functions), "")
         callers.warn(
             f"compile: the function draws random numbers{where}. They are fixed at recording, and every call "
-            "repeats them. Draw them outside, and pass them as an argument"
+            "repeats them. Use ag.randn_like, ag.rand, ag.randint, ag.bernoulli or ag.multinomial, which draw "
+            "anew, or pass the numbers as an argument"
         )
 
 

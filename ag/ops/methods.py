@@ -7,11 +7,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
+from ag.core.graph import Graph
 from ag.core.node import Node, Operand
 from ag.core.parameter import Parameter
 from ag.ops import (
     activations,
     arithmetic,
+    constructors,
     copies,
     extremes,
     functions,
@@ -19,11 +21,13 @@ from ag.ops import (
     joins,
     logic,
     products,
+    sampling,
     shapes,
     softmax,
     statistics,
     sums,
 )
+from ag.ops.constructors import Device, DType
 from ag.ops.extremes import Found
 from ag.ops.shapes import Sizes
 from ag.runtime.spec import Dims
@@ -31,6 +35,13 @@ from ag.runtime.spec import Dims
 
 def _one_sequence(values: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
+
+
+def _as_own(x: Node, dtype: DType, device: Device) -> dict[str, Any]:
+    return {
+        "dtype": x.dtype if dtype is None else dtype,
+        "device": device if isinstance(device, Graph) else x.graph,
+    }
 
 
 class Operators:
@@ -169,6 +180,11 @@ class Methods(Operators):
     def mT(self: Any) -> Node:
         """With the last two axes swapped."""
         return shapes.transpose(self, -2, -1)
+
+    @property
+    def device(self: Any) -> Graph:
+        """Its graph, for the argument `device=` of `zeros`, `randn` and their relatives."""
+        return self.graph
 
     def contiguous(self) -> Self:
         """Itself: every value is dense."""
@@ -339,6 +355,28 @@ class Methods(Operators):
     def log_softmax(self: Any, dim: int = -1) -> Node:
         return softmax.log_softmax(self, dim)
 
+    # New values in its graph, by default of its type
+
+    def new_zeros(self: Any, *size: Sizes, dtype: DType = None, device: Device = None) -> Node:
+        return constructors.zeros(*size, **_as_own(self, dtype, device))
+
+    def new_ones(self: Any, *size: Sizes, dtype: DType = None, device: Device = None) -> Node:
+        return constructors.ones(*size, **_as_own(self, dtype, device))
+
+    def new_full(
+        self: Any, size: Sizes, fill_value: float, *, dtype: DType = None, device: Device = None
+    ) -> Node:
+        return constructors.full(size, fill_value, **_as_own(self, dtype, device))
+
+    def new_tensor(self: Any, data: Any, *, dtype: DType = None, device: Device = None) -> Node:
+        return constructors.tensor(data, **_as_own(self, dtype, device))
+
+    def bernoulli(self: Any, p: float | None = None) -> Node:
+        return sampling.bernoulli(self, p)
+
+    def multinomial(self: Any, num_samples: int, replacement: bool = False) -> Node:
+        return sampling.multinomial(self, num_samples, replacement)
+
     # Copies. These come last, since two of their names hide built-in types.
 
     def clone(self: Any) -> Node:
@@ -347,8 +385,17 @@ class Methods(Operators):
     def detach(self: Any) -> Node:
         return copies.detach(self)
 
-    def to(self: Any, dtype: Any) -> Node:
-        return copies.cast(self, dtype)
+    def to(self: Any, dtype: Any = None, *, device: Device = None) -> Node:
+        """As another type, or as the type of another node. Its own graph or "cpu", as a device, changes nothing."""
+        if isinstance(dtype, Graph) or (isinstance(dtype, str) and dtype == "cpu"):
+            dtype, device = None, dtype
+        if constructors.graph_of("to", device) not in (None, self.graph):
+            raise ValueError(
+                "to: a node cannot move to another graph; carry its value over with g.constant(x.value)"
+            )
+        if dtype is None:
+            return self
+        return copies.cast(self, dtype.dtype if isinstance(dtype, Node | Parameter) else dtype)
 
     def float(self: Any) -> Node:
         return copies.cast(self, "float32")

@@ -1,4 +1,4 @@
-"""Random operators. A draw depends only on the graph's key, the draw's number and the element's position."""
+"""The random stream, and dropout. A draw depends only on the graph's key, its number and the element's position."""
 
 import numpy as np
 
@@ -24,9 +24,14 @@ def stream(key: Pointer, draw: Pointer) -> np.uint64:
     return _mix(_mix(np.uint64(key[0])) + np.uint64(draw[0]))
 
 
+def random_bits(start: np.uint64, i: int) -> np.uint64:
+    """Word i of a stream."""
+    return _mix(start + np.uint64(i) * np.uint64(0x9E3779B97F4A7C15))
+
+
 def uniform(start: np.uint64, i: int) -> float:
     """Number i of a stream, from 0 up to but without 1. It is the same in float32 and float64."""
-    bits = _mix(start + np.uint64(i) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(40)
+    bits = random_bits(start, i) >> np.uint64(40)
     return np.float32(np.int32(bits)) * 5.9604644775390625e-08  # type: ignore[return-value]
 
 
@@ -57,10 +62,25 @@ def _dropout_backward(
 _DROPOUT = Operator("dropout", _plan, _dropout, _dropout_backward, x=FLOAT, key=INDEX, draw=INDEX)
 
 
-def dropout(x: Operand, p: float = 0.5) -> Node:
+def _drops(x: Node, p: float, training: bool | None) -> bool:
+    return check_probability(p) > 0 and bool(x.graph.training if training is None else training)
+
+
+def dropout(x: Operand, p: float = 0.5, training: bool | None = None, inplace: bool = False) -> Node:
     """In a training graph, zeroes each element with probability `p` and scales the rest by `1 / (1 - p)`.
 
-    In any other graph it returns `x`. (Srivastava et al., 2014)
+    In any other graph it returns `x`. `training` overrides the graph's mode, and `inplace` has no effect.
+    (Srivastava et al., 2014)
     """
-    (x,), p = as_nodes("dropout", x), check_probability(p)
-    return _DROPOUT(x, *recorder_of(x).draw(), p=p) if x.graph.training and p > 0 else x
+    (x,) = as_nodes("dropout", x)
+    return _DROPOUT(x, *recorder_of(x).draw(), p=float(p)) if _drops(x, p, training) else x
+
+
+def dropout2d(x: Operand, p: float = 0.5, training: bool | None = None, inplace: bool = False) -> Node:
+    """`dropout` of whole channels of (batch, channels, ...). (Tompson et al., 2015)"""
+    (x,) = as_nodes("dropout2d", x)
+    if x.ndim < 2:
+        raise ValueError(f"dropout2d: the input must have shape (batch, channels, ...), got {x.shape}")
+    if not _drops(x, p, training):
+        return x
+    return x * dropout(x.new_ones(x.shape[:2] + (1,) * (x.ndim - 2)), p, True)

@@ -44,19 +44,14 @@ def module_getattr(module: str, hints: Mapping[str, str]) -> Callable[[str], NoR
 NODE = {
     "backward": "call g.backward(node), where g is node.graph. A compiled function runs backward by itself",
     "numpy data cpu tolist": "node.value is its NumPy array",
-    "device cuda": "everything runs on the CPU",
+    "cuda": "everything runs on the CPU",
     "requires_grad requires_grad_": "g.variable(x) has a gradient, and g.constant(x) has none",
 }
 
 AG = {
     "no_grad inference_mode": "use ag.Graph(training=False, grad=False), or the same arguments to ag.compile",
-    "tensor Tensor from_numpy zeros ones arange zeros_like ones_like full": (
-        "make a NumPy array. An operator takes it beside a node, and g.constant(array) makes it one"
-    ),
-    "randn rand randint randn_like rand_like": (
-        "draw a NumPy array, and use it as an operand. A compiled function must take it as an argument, "
-        "since a draw inside it is fixed at recording"
-    ),
+    "from_numpy as_tensor": "an operator takes an array beside a node, and g.constant(array) makes it one",
+    "randperm": "use ag.rand(n, device=x.device).argsort()",
     "cross_entropy mse_loss nll_loss binary_cross_entropy_with_logits": "the losses are in nn",
     "bmm mm dot einsum": "use @, which takes batches and vectors, with permute and sum",
 }
