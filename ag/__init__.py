@@ -105,6 +105,8 @@ from ag.ops.sampling import (
     randn,
     randn_like,
 )
+from ag.ops.scatter import index_add, masked_scatter, scatter, scatter_add, scatter_reduce
+from ag.ops.segments import segment_reduce
 from ag.ops.shapes import (
     expand,
     flatten,
@@ -190,6 +192,7 @@ __all__ = [
     "hardswish",
     "hardtanh",
     "index",
+    "index_add",
     "index_select",
     "isfinite",
     "isnan",
@@ -208,6 +211,7 @@ __all__ = [
     "logsumexp",
     "lt",
     "masked_fill",
+    "masked_scatter",
     "matmul",
     "max",
     "max_pool1d",
@@ -249,6 +253,10 @@ __all__ = [
     "round",
     "rsqrt",
     "scaled_dot_product_attention",
+    "scatter",
+    "scatter_add",
+    "scatter_reduce",
+    "segment_reduce",
     "selu",
     "sigmoid",
     "sign",

@@ -22,6 +22,7 @@ from ag.ops import (
     logic,
     products,
     sampling,
+    scatter,
     shapes,
     softmax,
     statistics,
@@ -29,6 +30,7 @@ from ag.ops import (
 )
 from ag.ops.constructors import Device, DType
 from ag.ops.extremes import Found
+from ag.ops.scatter import Reduce
 from ag.ops.shapes import Sizes
 from ag.runtime.spec import Dims
 
@@ -245,6 +247,25 @@ class Methods(Operators):
 
     def index_select(self: Any, dim: int, index: Operand) -> Node:
         return indexing.index_select(self, dim, index)
+
+    def index_add(self: Any, dim: int, index: Operand, source: Operand, *, alpha: float = 1) -> Node:
+        return scatter.index_add(self, dim, index, source, alpha=alpha)
+
+    def scatter(
+        self: Any, dim: int, index: Operand, src: Operand | None = None, *, value: float | None = None
+    ) -> Node:
+        return scatter.scatter(self, dim, index, src, value=value)
+
+    def scatter_add(self: Any, dim: int, index: Operand, src: Operand) -> Node:
+        return scatter.scatter_add(self, dim, index, src)
+
+    def scatter_reduce(
+        self: Any, dim: int, index: Operand, src: Operand, reduce: Reduce, *, include_self: bool = True
+    ) -> Node:
+        return scatter.scatter_reduce(self, dim, index, src, reduce, include_self=include_self)
+
+    def masked_scatter(self: Any, mask: Operand, source: Operand) -> Node:
+        return scatter.masked_scatter(self, mask, source)
 
     # Element by element
 

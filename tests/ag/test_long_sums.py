@@ -50,6 +50,8 @@ CASES = [
     case("repeat", lambda F, x: x.repeat(LONG // 2, 2), (2, 2)),
     case("sum", lambda F, x: x.sum(0), (LONG, 2)),
     case("mean", lambda F, x: x.mean(), (LONG, 2)),
+    case("index_add", lambda F, x, i, y: x.index_add(0, i, y), (2, 2), KEYS, (LONG, 2)),
+    case("scatter_add", lambda F, x, i, y: x.scatter_add(0, i, y), (2,), KEYS, (LONG,)),
     case("cumsum", lambda F, x: x.cumsum(0), (LONG,)),
     case("norm", lambda F, x: x.norm(), (LONG,)),
     case("var", lambda F, x: x.var(0), (LONG, 2)),
