@@ -46,6 +46,8 @@ from ag.ops.constructors import arange, full, full_like, ones, ones_like, tensor
 from ag.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from ag.ops.copies import cast, clone, detach
 from ag.ops.custom import elementwise_operator, numpy_operator
+from ag.ops.distances import cdist
+from ag.ops.einsum import einsum
 from ag.ops.extremes import amax, amin, argmax, argmin, argsort, max, min, sort, topk
 from ag.ops.functions import (
     ceil,
@@ -83,6 +85,7 @@ from ag.ops.logic import (
     triu,
     where,
 )
+from ag.ops.nonzero import nonzero
 from ag.ops.normalization import batch_norm, group_norm, layer_norm, rms_norm
 from ag.ops.pooling import (
     adaptive_avg_pool1d,
@@ -92,8 +95,10 @@ from ag.ops.pooling import (
     max_pool1d,
     max_pool2d,
 )
-from ag.ops.products import linear, matmul
+from ag.ops.prod import prod
+from ag.ops.products import bmm, linear, matmul, mm
 from ag.ops.random import dropout, dropout2d
+from ag.ops.resampling import interpolate, pixel_shuffle
 from ag.ops.sampling import (
     bernoulli,
     multinomial,
@@ -150,8 +155,10 @@ __all__ = [
     "batch_norm",
     "bernoulli",
     "bilinear",
+    "bmm",
     "cast",
     "cat",
+    "cdist",
     "ceil",
     "celu",
     "chunk",
@@ -169,6 +176,7 @@ __all__ = [
     "div",
     "dropout",
     "dropout2d",
+    "einsum",
     "elementwise_operator",
     "elu",
     "eq",
@@ -186,6 +194,7 @@ __all__ = [
     "ge",
     "gelu",
     "gradcheck",
+    "greater",
     "group_norm",
     "gt",
     "hardsigmoid",
@@ -194,6 +203,7 @@ __all__ = [
     "index",
     "index_add",
     "index_select",
+    "interpolate",
     "isfinite",
     "isnan",
     "layer_norm",
@@ -221,10 +231,12 @@ __all__ = [
     "min",
     "minimum",
     "mish",
+    "mm",
     "mul",
     "multinomial",
     "ne",
     "neg",
+    "nonzero",
     "norm",
     "normal",
     "normalize",
@@ -234,7 +246,9 @@ __all__ = [
     "ones_like",
     "pad",
     "permute",
+    "pixel_shuffle",
     "pow",
+    "prod",
     "profile",
     "rand",
     "rand_like",
@@ -292,6 +306,8 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+greater = gt
 
 keep_importable(
     {

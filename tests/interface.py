@@ -13,7 +13,10 @@ PACKAGES = ("ag", "nn", "storage")
 MODULES = ("ag", "nn", "nn.init", "nn.optim", "nn.optim.schedules", "nn.distributed", "storage")
 MADE_BY_THE_LIBRARY = ("Checkpoint", "Compiled", "History", "ImportReport", "LoadReport", "Profile", "Table")
 PLUMBING = ("init", "new", "del", "repr", "reduce", "reduce_ex", "deepcopy", "getstate", "setstate")
-ALIASES = {"ag.Operand": "What an operator takes: a node, a Param, an array, a list or a number."}
+ALIASES = {
+    "ag.Operand": "What an operator takes: a node, a Param, an array, a list or a number.",
+    "ag.greater": "Another name for `gt`.",
+}
 
 
 def exported(name):
@@ -71,7 +74,7 @@ def members(kind, public):
 def entries(names):
     public = [value for value in everything().values() if isinstance(value, type)]
     for name, value in names.items():
-        inner = members(value, public) if isinstance(value, type) else {}
+        inner = members(value, public) if isinstance(value, type) and name not in ALIASES else {}
         yield (
             name + signature(value),
             value,
@@ -88,8 +91,8 @@ def listing():
 
 def reference():
     def own_text(value, name=""):
-        if name in ALIASES:
-            return ALIASES[name]
+        if alias := ALIASES.get(name.partition("(")[0]):
+            return alias
         return inspect.cleandoc(value.__doc__ or "") if is_ours(value) or isinstance(value, property) else ""
 
     def indented(text, depth):

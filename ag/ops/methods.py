@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
+import numpy as np
+
 from ag.core.graph import Graph
 from ag.core.node import Node, Operand
 from ag.core.parameter import Parameter
@@ -20,6 +22,8 @@ from ag.ops import (
     indexing,
     joins,
     logic,
+    nonzero,
+    prod,
     products,
     sampling,
     scatter,
@@ -209,6 +213,17 @@ class Methods(Operators):
 
     view = reshape
 
+    def reshape_as(self: Any, other: Node) -> Node:
+        return shapes.reshape(self, other.shape)
+
+    view_as = reshape_as
+
+    def t(self: Any) -> Node:
+        """The transpose of a matrix. A vector or a number stays as it is."""
+        if self.ndim > 2:
+            raise ValueError(f"t: expected at most two axes, got shape {self.shape}; use mT or transpose")
+        return self.T
+
     def expand_as(self: Any, other: Node) -> Node:
         return shapes.expand(self, other.shape)
 
@@ -247,6 +262,9 @@ class Methods(Operators):
 
     def index_select(self: Any, dim: int, index: Operand) -> Node:
         return indexing.index_select(self, dim, index)
+
+    def nonzero(self: Any, *, as_tuple: bool = False) -> Any:
+        return nonzero.nonzero(self, as_tuple=as_tuple)
 
     def index_add(self: Any, dim: int, index: Operand, source: Operand, *, alpha: float = 1) -> Node:
         return scatter.index_add(self, dim, index, source, alpha=alpha)
@@ -305,6 +323,99 @@ class Methods(Operators):
     def cos(self: Any) -> Node:
         return functions.cos(self)
 
+    def neg(self: Any) -> Node:
+        return arithmetic.neg(self)
+
+    def ceil(self: Any) -> Node:
+        return functions.ceil(self)
+
+    def floor(self: Any) -> Node:
+        return functions.floor(self)
+
+    def round(self: Any) -> Node:
+        return functions.round(self)
+
+    def reciprocal(self: Any) -> Node:
+        return functions.reciprocal(self)
+
+    def erf(self: Any) -> Node:
+        return functions.erf(self)
+
+    def expm1(self: Any) -> Node:
+        return functions.expm1(self)
+
+    def log1p(self: Any) -> Node:
+        return functions.log1p(self)
+
+    def tan(self: Any) -> Node:
+        return functions.tan(self)
+
+    def isnan(self: Any) -> Node:
+        return logic.isnan(self)
+
+    def isfinite(self: Any) -> Node:
+        return logic.isfinite(self)
+
+    def logical_not(self: Any) -> Node:
+        return logic.logical_not(self)
+
+    def add(self: Any, other: Operand) -> Node:
+        return arithmetic.add(self, other)
+
+    def sub(self: Any, other: Operand) -> Node:
+        return arithmetic.sub(self, other)
+
+    def mul(self: Any, other: Operand) -> Node:
+        return arithmetic.mul(self, other)
+
+    def div(self: Any, other: Operand) -> Node:
+        return arithmetic.div(self, other)
+
+    def floor_divide(self: Any, other: Operand) -> Node:
+        return arithmetic.floor_divide(self, other)
+
+    def remainder(self: Any, other: Operand) -> Node:
+        return arithmetic.remainder(self, other)
+
+    def maximum(self: Any, other: Operand) -> Node:
+        return arithmetic.maximum(self, other)
+
+    def minimum(self: Any, other: Operand) -> Node:
+        return arithmetic.minimum(self, other)
+
+    def eq(self: Any, other: Operand) -> Node:
+        return logic.eq(self, other)
+
+    def ne(self: Any, other: Operand) -> Node:
+        return logic.ne(self, other)
+
+    def lt(self: Any, other: Operand) -> Node:
+        return logic.lt(self, other)
+
+    def le(self: Any, other: Operand) -> Node:
+        return logic.le(self, other)
+
+    def gt(self: Any, other: Operand) -> Node:
+        return logic.gt(self, other)
+
+    def ge(self: Any, other: Operand) -> Node:
+        return logic.ge(self, other)
+
+    def logical_and(self: Any, other: Operand) -> Node:
+        return logic.logical_and(self, other)
+
+    def logical_or(self: Any, other: Operand) -> Node:
+        return logic.logical_or(self, other)
+
+    def logical_xor(self: Any, other: Operand) -> Node:
+        return logic.logical_xor(self, other)
+
+    greater = gt
+
+    def where(self: Any, condition: Operand, other: Operand) -> Node:
+        """Itself where `condition` holds, and `other` elsewhere."""
+        return logic.where(condition, self, other)
+
     def pow(self: Any, y: Operand) -> Node:
         return arithmetic.pow(self, y)
 
@@ -320,7 +431,21 @@ class Methods(Operators):
     def triu(self: Any, diagonal: int = 0) -> Node:
         return logic.triu(self, diagonal)
 
+    # Matrix products
+
+    def matmul(self: Any, other: Operand) -> Node:
+        return products.matmul(self, other)
+
+    def mm(self: Any, other: Operand) -> Node:
+        return products.mm(self, other)
+
+    def bmm(self: Any, other: Operand) -> Node:
+        return products.bmm(self, other)
+
     # Along axes
+
+    def prod(self: Any, dim: Dims = None, keepdim: bool = False) -> Node:
+        return prod.prod(self, dim, keepdim)
 
     def sum(self: Any, dim: Dims = None, keepdim: bool = False) -> Node:
         return sums.sum(self, dim, keepdim)
@@ -363,6 +488,12 @@ class Methods(Operators):
 
     def argmin(self: Any, dim: int | None = None, keepdim: bool = False) -> Node:
         return extremes.argmin(self, dim, keepdim)
+
+    def sort(self: Any, dim: int = -1, descending: bool = False) -> Found:
+        return extremes.sort(self, dim, descending)
+
+    def argsort(self: Any, dim: int = -1, descending: bool = False) -> Node:
+        return extremes.argsort(self, dim, descending)
 
     def topk(self: Any, k: int, dim: int = -1, largest: bool = True) -> Found:
         return extremes.topk(self, k, dim, largest)
@@ -417,6 +548,13 @@ class Methods(Operators):
         if dtype is None:
             return self
         return copies.cast(self, dtype.dtype if isinstance(dtype, Node | Parameter) else dtype)
+
+    def type_as(self: Any, other: Node | Parameter | np.ndarray) -> Node:
+        return copies.cast(self, other.dtype)
+
+    def tolist(self: Any) -> Any:
+        """The value as nested lists of Python numbers."""
+        return self.value.tolist()
 
     def float(self: Any) -> Node:
         return copies.cast(self, "float32")

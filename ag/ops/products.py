@@ -1,6 +1,9 @@
 """Matrix products."""
 
 import math
+from typing import Any
+
+import numpy as np
 
 from ag.core.broadcast import broadcast_shapes, locate, strides_within, walk
 from ag.core.definition import FLOAT
@@ -11,8 +14,9 @@ from ag.kernels.gemm import gemm
 from ag.kernels.linalg import add_to, copy
 from ag.kernels.summation import SHORT, carry, finish
 from ag.native.intrinsics import Pointer
+from ag.ops.sparse_products import is_sparse, sparse_matmul
 from ag.runtime.plan import Result
-from ag.runtime.spec import Spec
+from ag.runtime.spec import Shape, Spec
 
 
 def _plan_matmul(x: Spec, y: Spec) -> Result:
@@ -72,8 +76,35 @@ _MATMUL = Operator("matmul", _plan_matmul, _matmul, _matmul_backward, x=FLOAT, y
 
 
 def matmul(x: Operand, y: Operand) -> Node:
-    """`x @ y`: (..., m, k) and (..., k, n) give (..., m, n). Batch axes broadcast, and either may be a vector."""
+    """`x @ y`: (..., m, k) and (..., k, n) give (..., m, n). Batch axes broadcast, and either may be a vector.
+
+    One of them may be a SciPy sparse matrix. It is copied in the type of the other, and gets no gradient.
+    """
+    if is_sparse(x) or is_sparse(y):
+        return sparse_matmul(x, y)
     return _MATMUL(x, y)
+
+
+def _shapes(*operands: Any) -> list[Shape]:
+    return [np.shape(x) for x in operands]
+
+
+def mm(x: Operand, y: Operand) -> Node:
+    """`matmul` for two matrices."""
+    left, right = _shapes(x, y)
+    if not len(left) == len(right) == 2:
+        raise ValueError(f"mm: expected two matrices, got shapes {left} and {right}; @ takes others")
+    return matmul(x, y)
+
+
+def bmm(x: Operand, y: Operand) -> Node:
+    """`matmul` for two batches of as many matrices."""
+    left, right = _shapes(x, y)
+    if not len(left) == len(right) == 3 or left[0] != right[0]:
+        raise ValueError(
+            f"bmm: expected shapes (batch, m, k) and (batch, k, n), got {left} and {right}; @ takes others"
+        )
+    return matmul(x, y)
 
 
 def _plan_linear(x: Spec, weight: Spec, bias: Spec | None) -> Result:

@@ -10,7 +10,7 @@ from ag.ops.rows import axes_of
 from ag.runtime.spec import BOOL, Dims, spec
 
 # Where a norm or a deviation is 0, its gradient is taken to be 0 too.
-_ROOT = Elementwise("root", lambda x: math.sqrt(x), lambda g, out, x: 0.0 if x == 0.0 else g / (2.0 * out))
+root = Elementwise("root", lambda x: math.sqrt(x), lambda g, out, x: 0.0 if x == 0.0 else g / (2.0 * out))
 
 
 def _variance(name: str, x: Operand, dim: Dims, correction: float, keepdim: bool) -> Node:
@@ -27,13 +27,13 @@ def var(x: Operand, dim: Dims = None, *, correction: float = 1, keepdim: bool = 
 
 def std(x: Operand, dim: Dims = None, *, correction: float = 1, keepdim: bool = False) -> Node:
     """The square root of `var`."""
-    return _ROOT(_variance("std", x, dim, correction, keepdim))
+    return root(_variance("std", x, dim, correction, keepdim))
 
 
 def _norm(name: str, x: Node, p: float, dim: Dims, keepdim: bool) -> Node:
     axes = axes_of(name, x, dim)
     if p == 2:
-        return _ROOT(x.square().sum(axes, keepdim))
+        return root(x.square().sum(axes, keepdim))
     if p == 1:
         return x.abs().sum(axes, keepdim)
     if p == math.inf:

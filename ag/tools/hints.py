@@ -41,19 +41,54 @@ def module_getattr(module: str, hints: Mapping[str, str]) -> Callable[[str], NoR
     return explain
 
 
+_TYPES = "types are NumPy's: np.float32, np.float64, np.int64 and bool"
+_NO_EMPTY = "nothing is filled in place, so start from zeros, or make a Param's value with nn.init"
+
 NODE = {
     "backward": "call g.backward(node), where g is node.graph. A compiled function runs backward by itself",
-    "numpy data cpu tolist": "node.value is its NumPy array",
+    "numpy data cpu": "node.value is its NumPy array",
     "cuda": "everything runs on the CPU",
     "requires_grad requires_grad_": "g.variable(x) has a gradient, and g.constant(x) has none",
+    "type int half bfloat16": f"use x.to(dtype), where {_TYPES}",
+    "new_empty": _NO_EMPTY,
+    "add_ sub_ mul_ div_ pow_ clamp_ exp_ log_ relu_ squeeze_ unsqueeze_ masked_fill_ masked_scatter_ "
+    "index_add_ scatter_ scatter_add_ scatter_reduce_": (
+        "nothing changes in place. Call the method without its underscore, and keep the result"
+    ),
+    "copy_ fill_ zero_ uniform_ normal_ bernoulli_": (
+        "nothing changes in place. Make a new node, as with ag.where, ag.full_like or ag.randn_like"
+    ),
+    "clamp_min clamp_max clip": "use x.clamp(min, max)",
+    "tile": "use x.repeat",
+    "narrow select unfold diff": "use slices or an index array, as in x[:, 1:]",
+    "dot outer": "use @ or ag.einsum",
 }
 
 AG = {
     "no_grad inference_mode": "use ag.Graph(training=False, grad=False), or the same arguments to ag.compile",
+    "Tensor FloatTensor LongTensor IntTensor BoolTensor is_tensor": (
+        "a value in a graph is an ag.Node, whatever its type. ag.tensor(data, device=g) makes one"
+    ),
     "from_numpy as_tensor": "an operator takes an array beside a node, and g.constant(array) makes it one",
+    "dtype float double float16 bfloat16 float32 float64 int long int8 int32 int64 bool get_default_dtype": _TYPES,
+    "finfo iinfo inf eye linspace meshgrid": "use NumPy's. An operator takes an array or a number beside a node",
+    "empty empty_like": _NO_EMPTY,
+    "Size": "a shape is a tuple",
+    "device cuda": "everything runs on the CPU. The argument device= takes a graph, such as x.device",
+    "manual_seed Generator": "pass seed= to ag.Graph or ag.compile. nn.manual_seed seeds the first weights",
     "randperm": "use ag.rand(n, device=x.device).argsort()",
+    "distributions": "sample with ag.randn_like, ag.bernoulli or ag.multinomial, and write out the log-probability",
+    "nn": "nn is a package of its own: import nn",
+    "jit": "use ag.compile",
     "cross_entropy mse_loss nll_loss binary_cross_entropy_with_logits": "the losses are in nn",
-    "bmm mm dot einsum": "use @, which takes batches and vectors, with permute and sum",
+    "concat concatenate": "use ag.cat",
+    "tensor_split": "use ag.split or ag.chunk",
+    "clip": "use ag.clamp",
+    "dot outer tensordot": "use @ or ag.einsum",
+    "sparse spmm": "ag.mm and ag.matmul take a SciPy sparse matrix",
+    "embedding": "use nn.Embedding, or ag.index_select on a node",
+    "prelu": "ag.leaky_relu takes a Param as its slope",
+    "instance_norm": "use ag.group_norm with one group for each channel",
 }
 
 explain_in_class(Node, NODE)

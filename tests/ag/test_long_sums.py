@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import ag
 import nn
@@ -52,6 +53,10 @@ CASES = [
     case("mean", lambda F, x: x.mean(), (LONG, 2)),
     case("index_add", lambda F, x, i, y: x.index_add(0, i, y), (2, 2), KEYS, (LONG, 2)),
     case("scatter_add", lambda F, x, i, y: x.scatter_add(0, i, y), (2,), KEYS, (LONG,)),
+    case("sparse", lambda F, x: ag.mm(scipy.sparse.csr_array(cycle(2, LONG)), x), (LONG, 2),
+         theirs=lambda torch, x: x.new_tensor(cycle(2, LONG)) @ x),
+    case("cdist", lambda F, x, y: ag.cdist(x, -y, 1), (LONG, 2), (1, 2),
+         theirs=lambda torch, x, y: torch.cdist(x, -y, 1)),
     case("cumsum", lambda F, x: x.cumsum(0), (LONG,)),
     case("norm", lambda F, x: x.norm(), (LONG,)),
     case("var", lambda F, x: x.var(0), (LONG, 2)),

@@ -1,0 +1,44 @@
+"""Nodes have PyTorch's methods."""
+
+import numpy as np
+import pytest
+
+import ag
+from ag.core.recorder import recorder_of
+from tests.ag.harness import assert_close
+
+UNARY = "neg ceil floor round reciprocal erf expm1 log1p tan isnan isfinite logical_not"
+BINARY = "add sub mul div floor_divide remainder maximum minimum eq ne lt le gt ge logical_and logical_or logical_xor"
+
+
+def test_every_operator_has_the_method_that_pytorch_has(torch):
+    missing = {name for name in ag.__all__ if hasattr(torch.Tensor, name) and not hasattr(ag.Node, name)}
+    assert missing == {"index"}  # PyTorch's is undocumented, and means something else.
+
+
+@pytest.mark.parametrize("name", [*UNARY.split(), *BINARY.split()])
+def test_a_method_records_the_operator_of_its_name_with_itself_first(name):
+    g = ag.Graph(lazy=True)
+    operands = [
+        g.constant([True] if "logical" in name else [1.0]) for _ in range(1 + (name in BINARY.split()))
+    ]
+    y, tape = getattr(ag.Node, name)(*operands), recorder_of(g).tape
+    assert (tape.plans[y.id].name, list(tape.all_operands()[y.id])) == (name, [x.id for x in operands])
+
+
+def test_the_other_methods_match_pytorch(torch):
+    def results(x, n):
+        found = [*x.sort(0, True), x.argsort(), x.where(x > 0, -x), n.type_as(x), x.view_as(n), x.greater(1)]
+        return [*found, x.nonzero(), *(x > 0).nonzero(as_tuple=True), x[0, 0].nonzero(), x[:0].nonzero()]
+
+    arrays, g = (np.array([[3.0, 0, -1], [0.5, 2, 4]]), np.arange(6)), ag.Graph()
+    for ours, theirs in zip(
+        results(*map(g.constant, arrays)), results(*map(torch.tensor, arrays)), strict=True
+    ):
+        assert_close(ours.value, theirs.numpy())
+        assert ours.tolist() == theirs.tolist()
+
+
+def test_nonzero_cannot_be_compiled():
+    with pytest.raises(RuntimeError, match="nonzero: its shape depends on the values"):
+        ag.compile(ag.nonzero, grad=False)([1, 0])
