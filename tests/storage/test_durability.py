@@ -1,11 +1,11 @@
 """Kills, failed writes and damaged files."""
 
 import errno
+import functools
 import gc
 import os
 import re
 import resource
-import shutil
 import signal
 import struct
 import subprocess
@@ -17,8 +17,9 @@ import numpy as np
 import pytest
 
 from storage import CorruptStoreError, Store, StoreError
-from storage.backend import Record, importing, records_of, rows_of
+from storage.backend import Record, records_of, rows_of
 from storage.format.blobs import MANIFEST, Writer
+from tests.storage import generations
 from tests.storage.helpers import (
     Owner,
     add,
@@ -31,9 +32,9 @@ from tests.storage.helpers import (
     start_child,
     use_small_blocks,
 )
+from tests.storage.tracing import need_strace
 
-KILLS = int(os.environ.get("THREADGRAD_KILLS", 15))
-ROWS = 1500
+KILLS = int(os.environ.get("THREADGRAD_KILLS", 16))
 
 
 def filled(path, count=2000):
@@ -43,74 +44,43 @@ def filled(path, count=2000):
     return path / "data.mdb"
 
 
-def numbers_of(generation):
-    return np.unique(np.random.default_rng(generation).integers(ROWS, size=500))
-
-
-def write_for_ever(path, report):
-    """Each commit is one generation: two tables, their state and a record move together."""
-    store = Store(path, cache_bytes=20_000)
-    records = records_of(store)
-    generation = records.read("position").meta["generation"]
-    while True:
-        generation += 1
-        for kind in ("int", "str"):
-            keys = make_keys(kind, numbers_of(generation))
-            rows_of(store.table(kind)).fetch(keys, True)
-            add(store.table(kind), keys)
-        records.write("position", Record({"generation": generation}, {}))
-        records.keep_previous = generation % 4 == 0
-        if generation % 7 == 0:
-            with importing(store, "imported", 4, key_type="int", replace=True) as load:
-                load.add(range(300), np.full((300, 4), generation))
-        else:
-            store.compact() if generation % 5 in (0, 1) and generation % 3 else store.commit()
-        os.write(report, struct.pack("q", generation))
-
-
-def test_a_kill_leaves_a_whole_commit(tmp_path, monkeypatch, rng):
-    """THREADGRAD_KILLS=200 is the long form."""
-    load_kernels(tmp_path)
-    use_small_blocks(monkeypatch, 4096)
-    monkeypatch.setattr("storage.format.blobs.TRANSACTION_BYTES", 30_000)
-    monkeypatch.setattr("storage.engine.copying.BUFFER_BYTES", 10_000)
-    path, steps, reached = tmp_path / "db", np.zeros(ROWS), 0
-    with Store(path) as store:
-        store.table("int", 4, init="zeros"), store.table("str", 4, init="zeros")
-        records_of(store).write("position", Record({"generation": 0}, {}))
-    for _ in range(KILLS):
+def kill_repeatedly(path, kills, rng):
+    expected = generations.Expected()
+    generations.train(path, 1)
+    expected.check(path, [1])
+    for _ in range(kills):
+        signal.alarm(300)  # The time limit of a forked child applies to each kill.
         reading, writing = os.pipe()
-        pid, wait = start_child(lambda writing=writing: write_for_ever(path, writing))
+        pid, wait = start_child(lambda writing=writing: generations.train(path, sys.maxsize, writing))
         os.close(writing)
         with os.fdopen(reading, "rb") as pipe:
-            reports = pipe.read(8 * int(rng.integers(2)))
+            reports = pipe.read(generations.REPORT.size * int(rng.integers(2)))
             time.sleep(rng.uniform(0, 0.25))
             os.kill(pid, signal.SIGKILL)
             assert wait() == -signal.SIGKILL
-            returned = max([reached, *np.frombuffer(reports + pipe.read(), np.int64)])
-        with Store(path, readonly=True) as store:
-            generation = records_of(store).read("position").meta["generation"]
-            assert generation in (returned, returned + 1)
-            for reached in range(reached + 1, generation + 1):  # noqa: B020
-                steps[numbers_of(reached)] += 1
-            for kind in ("int", "str"):
-                table, keys = store.table(kind), make_keys(kind, range(ROWS))
-                assert len(table) == np.count_nonzero(steps)
-                assert (table.get(keys, default=0) == steps[:, None]).all()
-                assert generation == 0 or (rows_of(table).read_state(keys)["steps"].ravel() == steps).all()
-            if generation >= 7:
-                assert (store.table("imported").get(range(300)) == generation // 7 * 7).all()
-            store.verify()
-    assert reached > 0
+            returned = max([expected.generation, *np.frombuffer(reports + pipe.read(), np.int64)])
+        expected.check(path, [returned, returned + 1])
+    assert expected.generation > 1
+    expected.check_one_more_commit(path)
     with Store(path) as store:
         store.commit()
         assert_no_blob_is_leaked(store)
     assert sorted(os.listdir(path)) == ["data.mdb", "lock.mdb"]
 
 
+def test_a_kill_leaves_a_whole_commit(tmp_path, monkeypatch, rng):
+    """THREADGRAD_KILLS=2000 is the long form. A kill is mostly waiting, so two stores share them."""
+    generations.use_small_sizes(monkeypatch)
+    generations.load_kernels(tmp_path / "kernels")
+    waits = [
+        start_child(functools.partial(kill_repeatedly, tmp_path / str(n), -(-KILLS // 2), seeded))[1]
+        for n, seeded in enumerate(rng.spawn(2))
+    ]
+    assert [wait() for wait in waits] == [None, None]
+
+
 def test_commit_syncs_before_it_returns(tmp_path):
-    if not shutil.which("strace") or subprocess.run(["strace", "true"], capture_output=True).returncode:
-        pytest.skip("strace is absent or not allowed")
+    need_strace()
     program = """
 import os, sys, storage, storage.backend as b
 store = storage.Store(sys.argv[1])
