@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
-_CALLS = "/^(open|openat|lseek|write|writev|pwrite64|pwritev|ftruncate|fsync|fdatasync|rename|renameat2?|unlink|unlinkat)$"
+_CALLS = "/^(open(at)?|lseek|writev?|pwrite(64|v)|ftruncate|f(data)?sync|rename(at2?)?|unlink(at)?)$"
 _HEX = r"([\\x0-9a-f]*)"
 
 
