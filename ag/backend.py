@@ -1,6 +1,7 @@
 """All that `nn` uses of `ag` beyond the public names. Nothing here is promised to users."""
 
 from ag.compiler.compiled import Runner, runner_of
+from ag.core.broadcast import broadcast_shapes
 from ag.core.definition import FLOAT, INDEX, KEYS
 from ag.core.dependencies import REPLAYED
 from ag.core.host_calls import effect, record_host_call
@@ -42,9 +43,11 @@ from ag.native.specialize import from_template, frozen, real
 from ag.native.work_sharing import PART, cut, help_or_pause, share
 from ag.ops import losses
 from ag.ops.attention import additive_mask, attend
+from ag.ops.checks import Check
 from ag.ops.convolution import check_padding, margins
 from ag.ops.crf import crf_log_likelihood, viterbi
 from ag.ops.cross_entropy import fused_cross_entropy, label_checker
+from ag.ops.ctc import ctc
 from ag.ops.normalization import as_shape, normalize_batch
 from ag.ops.pooling import OutputSizes
 from ag.ops.random import check_probability

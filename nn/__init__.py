@@ -42,6 +42,21 @@ from nn.layers.attention import MultiheadAttention
 from nn.layers.bilinear import Bilinear
 from nn.layers.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from nn.layers.crf import CRF
+from nn.layers.criteria import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CosineEmbeddingLoss,
+    CrossEntropyLoss,
+    CTCLoss,
+    HuberLoss,
+    KLDivLoss,
+    L1Loss,
+    MarginRankingLoss,
+    MSELoss,
+    NLLLoss,
+    SmoothL1Loss,
+    TripletMarginLoss,
+)
 from nn.layers.dropout import Dropout
 from nn.layers.embedding import Embedding, EmbeddingBag, StoredEmbedding, StoredEmbeddingBag
 from nn.layers.highway import Highway
@@ -55,6 +70,7 @@ from nn.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
     cross_entropy,
+    ctc_loss,
     focal_loss,
     huber_loss,
     kl_div,
@@ -64,6 +80,7 @@ from nn.losses import (
     smooth_l1_loss,
     sparsemax_loss,
 )
+from nn.margin_losses import cosine_embedding_loss, margin_ranking_loss, triplet_margin_loss
 from nn.trainer import Trainer
 from nn.training.batches import Bags, Batches
 from nn.training.history import History
@@ -82,18 +99,23 @@ __all__ = [
     "AdaptiveAvgPool2d",
     "AvgPool1d",
     "AvgPool2d",
+    "BCELoss",
+    "BCEWithLogitsLoss",
     "Bags",
     "BatchNorm1d",
     "BatchNorm2d",
     "Batches",
     "Bilinear",
     "Buffer",
+    "CTCLoss",
     "Checkpoint",
     "CheckpointError",
     "Conv1d",
     "Conv2d",
     "ConvTranspose1d",
     "ConvTranspose2d",
+    "CosineEmbeddingLoss",
+    "CrossEntropyLoss",
     "Dropout",
     "Embedding",
     "EmbeddingBag",
@@ -105,7 +127,10 @@ __all__ = [
     "Hardtanh",
     "Highway",
     "History",
+    "HuberLoss",
     "Identity",
+    "KLDivLoss",
+    "L1Loss",
     "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
@@ -113,11 +138,14 @@ __all__ = [
     "LoadReport",
     "LogSigmoid",
     "LogSoftmax",
+    "MSELoss",
+    "MarginRankingLoss",
     "MaxPool1d",
     "MaxPool2d",
     "Mish",
     "Module",
     "MultiheadAttention",
+    "NLLLoss",
     "Param",
     "Payload",
     "RMSNorm",
@@ -127,6 +155,7 @@ __all__ = [
     "SiLU",
     "Sigmoid",
     "SinusoidalPositions",
+    "SmoothL1Loss",
     "Softmax",
     "Softplus",
     "Softshrink",
@@ -140,10 +169,13 @@ __all__ = [
     "Trainer",
     "TransformerEncoder",
     "TransformerEncoderLayer",
+    "TripletMarginLoss",
     "attach",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
+    "cosine_embedding_loss",
     "cross_entropy",
+    "ctc_loss",
     "distributed",
     "focal_loss",
     "huber_loss",
@@ -152,6 +184,7 @@ __all__ = [
     "l1_loss",
     "load",
     "manual_seed",
+    "margin_ranking_loss",
     "mse_loss",
     "nll_loss",
     "optim",
@@ -160,6 +193,7 @@ __all__ = [
     "save",
     "smooth_l1_loss",
     "sparsemax_loss",
+    "triplet_margin_loss",
     "vector_to_parameters",
 ]
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 import ag
 from ag import Node, Operand
-from ag.backend import as_nodes, fused_cross_entropy, label_checker
+from ag.backend import as_nodes, ctc, fused_cross_entropy, label_checker
 from ag.backend import losses as terms
 
 Reduction = Literal["mean", "sum", "none"]
@@ -14,7 +14,7 @@ Reduction = Literal["mean", "sum", "none"]
 _CHECKERS = {name: label_checker(name) for name in ("nll_loss", "focal_loss", "sparsemax_loss")}
 
 
-def _reduce(name: str, losses: Node, reduction: str) -> Node:
+def reduce_terms(name: str, losses: Node, reduction: str) -> Node:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"{name}: reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
     return losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()
@@ -118,7 +118,7 @@ def _soft_cross_entropy(
         shares = shares * (1 - smoothing) + smoothing / shares.shape[-1]
     if weight is not None:
         shares = shares * _class_weights(name, logits, weight)
-    return _reduce(name, -terms.weighed(shares, logits.log_softmax(-1)).sum(-1), reduction)
+    return reduce_terms(name, -terms.weighed(shares, logits.log_softmax(-1)).sum(-1), reduction)
 
 
 def _over_labels(
@@ -145,7 +145,7 @@ def _over_labels(
         shares = ag.where(counts, _class_weights(name, scores, weight)[labels], 0.0)
         losses = losses * shares
     if reduction != "mean":
-        return _reduce(name, losses, reduction)
+        return reduce_terms(name, losses, reduction)
     return losses.sum() / shares.sum()
 
 
@@ -226,7 +226,9 @@ def binary_cross_entropy_with_logits(
     losses = terms.logistic(
         logits, target, 1.0 if pos_weight is None else _weight_for(name, logits, pos_weight)
     )
-    return _reduce(name, losses if weight is None else losses * _weight_for(name, logits, weight), reduction)
+    return reduce_terms(
+        name, losses if weight is None else losses * _weight_for(name, logits, weight), reduction
+    )
 
 
 def binary_cross_entropy(
@@ -238,17 +240,19 @@ def binary_cross_entropy(
     """
     name = "binary_cross_entropy"
     losses = terms.binary(*_pair(name, probabilities, target))
-    return _reduce(name, losses if weight is None else losses * _weight_for(name, losses, weight), reduction)
+    return reduce_terms(
+        name, losses if weight is None else losses * _weight_for(name, losses, weight), reduction
+    )
 
 
 def mse_loss(prediction: Operand, target: Operand, *, reduction: Reduction = "mean") -> Node:
     """`(prediction - target) ** 2`, for equal shapes."""
-    return _reduce("mse_loss", terms.squared_error(*_pair("mse_loss", prediction, target)), reduction)
+    return reduce_terms("mse_loss", terms.squared_error(*_pair("mse_loss", prediction, target)), reduction)
 
 
 def l1_loss(prediction: Operand, target: Operand, *, reduction: Reduction = "mean") -> Node:
     """`|prediction - target|`, for equal shapes."""
-    return _reduce("l1_loss", ag.sub(*_pair("l1_loss", prediction, target)).abs(), reduction)
+    return reduce_terms("l1_loss", ag.sub(*_pair("l1_loss", prediction, target)).abs(), reduction)
 
 
 def huber_loss(
@@ -257,7 +261,7 @@ def huber_loss(
     """`e ** 2 / 2` for an error e within `delta`, and `delta * (|e| - delta / 2)` beyond. (Huber, 1964)"""
     if not delta > 0:
         raise ValueError(f"huber_loss: delta must be positive, got {delta}")
-    return _reduce("huber_loss", terms.huber(*_pair("huber_loss", prediction, target), delta), reduction)
+    return reduce_terms("huber_loss", terms.huber(*_pair("huber_loss", prediction, target), delta), reduction)
 
 
 def smooth_l1_loss(
@@ -267,7 +271,7 @@ def smooth_l1_loss(
     if not beta >= 0:
         raise ValueError(f"smooth_l1_loss: beta must not be negative, got {beta}")
     x, y = _pair("smooth_l1_loss", prediction, target)
-    return _reduce("smooth_l1_loss", terms.huber(x, y, beta) / beta if beta else abs(x - y), reduction)
+    return reduce_terms("smooth_l1_loss", terms.huber(x, y, beta) / beta if beta else abs(x - y), reduction)
 
 
 def kl_div(
@@ -288,4 +292,26 @@ def kl_div(
         return losses.sum() / (len(losses) if losses.ndim else 1)
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"kl_div: reduction must be 'batchmean', 'mean', 'sum' or 'none', got {reduction!r}")
-    return _reduce("kl_div", losses, reduction)
+    return reduce_terms("kl_div", losses, reduction)
+
+
+def ctc_loss(
+    log_probs: Operand, targets: Operand, input_lengths: Operand, target_lengths: Operand, blank: int = 0,
+    reduction: Reduction = "mean", zero_infinity: bool = False,
+) -> Node:  # fmt: skip
+    """Minus the log-probability of all alignments of each target with its input. (Graves et al., 2006)
+
+    Args:
+        log_probs: (steps, [batch,] classes), as from `log_softmax`.
+        targets: Labels other than `blank`. Either (batch, longest) with any padding, or all in one row.
+        input_lengths, target_lengths: ([batch]).
+        reduction: "mean" first divides each loss by its target's length.
+        zero_infinity: An input that is too short for its target gives 0 and no gradient, not inf and NaN.
+    """
+    x, targets, steps, counts = as_nodes("ctc_loss", log_probs, targets, input_lengths, target_lengths)
+    if single := x.ndim == 2:
+        x, targets, steps, counts = x[:, None], targets.flatten()[None], steps.flatten(), counts.flatten()
+    losses = ctc(x, targets, steps, counts, blank=blank, zero_infinity=bool(zero_infinity))
+    if reduction == "mean":
+        losses = losses / counts.clamp(min=1)
+    return reduce_terms("ctc_loss", losses[0] if single else losses, reduction)

@@ -20,9 +20,6 @@ OPTIMIZER = {
 NN = {
     "Parameter": "use nn.Param(array)",
     "ModuleList ModuleDict ParameterList ParameterDict": "use a plain list or dict",
-    "CrossEntropyLoss MSELoss L1Loss NLLLoss BCELoss BCEWithLogitsLoss HuberLoss KLDivLoss": (
-        "losses are functions, such as nn.cross_entropy and nn.mse_loss"
-    ),
     "functional": "operators are in ag, and losses in nn",
     "utils": "to clip gradients, pass clip_grad_norm= to the optimizer. Recurrent layers take lengths=",
 }
