@@ -299,10 +299,12 @@ def _powers(beta1: float, beta2: float, step: int) -> tuple[float, float]:
 class Adam(_Moments):
     """`w -= lr * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps)`. `weight_decay` is added to the gradient.
 
-    Kingma and Ba, "Adam: a method for stochastic optimization", 2015.
+    Kingma and Ba, "Adam: a method for stochastic optimization", 2015. With `amsgrad`, the largest v so far
+    takes the place of v (Reddi, Kale and Kumar, 2018).
     """
 
     _decoupled = False
+    amsgrad = False  # For optimizers that were pickled without it.
 
     def __init__(
         self,
@@ -311,14 +313,19 @@ class Adam(_Moments):
         betas: tuple[Setting, Setting] = (0.9, 0.999),
         eps: Setting = 1e-8,
         weight_decay: Setting = 0,
+        amsgrad: bool = False,
         **options: Unpack[Options],
     ) -> None:
+        self.amsgrad = bool(amsgrad)
         super().__init__(params, lr, betas, eps, weight_decay, options)
+
+    def state(self, width: int) -> State:
+        return {**super().state(width), "max_exp_avg_sq": width * self.amsgrad}
 
     @staticmethod
     @elementwise
     def update(
-        value: Row, grad: Row, step: int, exp_avg: Row, exp_avg_sq: Row,
+        value: Row, grad: Row, step: int, exp_avg: Row, exp_avg_sq: Row, max_exp_avg_sq: Row,
         lr: float, beta1: float, beta2: float, eps: float, weight_decay: float, _decoupled: float,
     ) -> None:  # fmt: skip
         real = value.dtype.type
@@ -326,6 +333,12 @@ class Adam(_Moments):
         root = math.sqrt(1 - second)
         rate, floor = real(lr * root / (1 - first)), real(eps * root)
         decay, shrink = real(weight_decay * (1 - _decoupled)), real(1 - lr * weight_decay * _decoupled)
+        if len(max_exp_avg_sq):  # A test inside the other loop would slow it down.
+            for i in range(len(value)):
+                m, v = _moments(exp_avg[i], exp_avg_sq[i], grad[i] + decay * value[i], beta1, beta2)
+                exp_avg[i], exp_avg_sq[i], max_exp_avg_sq[i] = m, v, max(max_exp_avg_sq[i], v)
+                value[i] = shrink * value[i] - rate * m / (np.sqrt(max_exp_avg_sq[i]) + floor)
+            return
         for i in range(len(value)):
             m, v = _moments(exp_avg[i], exp_avg_sq[i], grad[i] + decay * value[i], beta1, beta2)
             exp_avg[i], exp_avg_sq[i] = m, v
@@ -347,9 +360,10 @@ class AdamW(Adam):
         betas: tuple[Setting, Setting] = (0.9, 0.999),
         eps: Setting = 1e-8,
         weight_decay: Setting = 1e-2,
+        amsgrad: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, **options)
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
 
 
 class RAdam(_Moments):

@@ -26,7 +26,9 @@ RULES = [
     ("RMSprop", {"momentum": 0.5, "centered": True, "weight_decay": 0.1, "eps": 1e-3}),
     ("Adam", {}),
     ("Adam", {"betas": (0.5, 0.9), "weight_decay": 0.1, "eps": 1e-3}),
+    ("Adam", {"betas": (0.5, 0.9), "amsgrad": True}),
     ("AdamW", {}),
+    ("AdamW", {"betas": (0.5, 0.9), "amsgrad": True}),
     ("RAdam", {}),
     ("RAdam", {"betas": (0.5, 0.9), "weight_decay": 0.1, "eps": 1e-3}),
 ]
