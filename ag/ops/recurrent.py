@@ -30,18 +30,22 @@ _STEPS_TO_REPAY_TRANSPOSING = 8
 
 def _plan(
     x: Spec, w_ih: Spec, w_hh: Spec, b_ih: Spec | None, b_hh: Spec | None, h0: Spec | None, c0: Spec | None,
-    lengths: Spec | None, *, cell: str, reverse: bool,
+    w_hr: Spec | None, lengths: Spec | None, *, cell: str, reverse: bool,
 ) -> Result:  # fmt: skip
     if x.ndim != 3 or w_hh.ndim != 2:
         raise ValueError(f"the input must have 3 axes and weight_hh 2, got shapes {x.shape} and {w_hh.shape}")
-    (steps, batch, features), n = x.shape, w_hh.shape[1]
+    (steps, batch, features), p = x.shape, w_hh.shape[1]  # The size of h, which without a projection is n.
+    n = w_hr.shape[-1] if w_hr and w_hr.ndim else p
+    if w_hr and (cell != "lstm" or not 0 < p < n):
+        raise ValueError(f"only an LSTM has weight_hr, which must make h smaller; got shape {w_hr.shape}")
     width, rows, is_lstm, is_gru = GATES[cell] * n, steps * batch, cell == "lstm", cell == "gru"
     for name, given, shape in (
         ("weight_ih", w_ih, (width, features)),
-        ("weight_hh", w_hh, (width, n)),
+        ("weight_hh", w_hh, (width, p)),
+        ("weight_hr", w_hr, (p, n)),
         ("bias_ih", b_ih, (width,)),
         ("bias_hh", b_hh, (width,)),
-        ("the initial h", h0, (batch, n)),
+        ("the initial h", h0, (batch, p)),
         ("the initial c", c0, (batch, n)),
     ):
         if given and given.shape != shape:
@@ -55,10 +59,13 @@ def _plan(
         "packed": x.size,
         "turned": w_hh.size * (steps >= _STEPS_TO_REPAY_TRANSPOSING),
         "state": 2 * batch * n,  # h, then c. In backward, their gradients.
-        "before": rows * n,  # The h that each step starts from.
+        "before": rows * p,  # The h that each step starts from.
         "gates": rows * width,
         "kept": rows * (2 * n * is_lstm + width * is_gru),  # What else the cell's gradient needs.
         "delta": rows * width * (1 + is_gru),  # The gradients of the gates' sums.
+        "wide": rows * n * (p < n),  # Each h before its projection.
+        "d_wide": batch * n * (p < n),
+        "d_narrow": rows * p * (p < n),  # The gradient of each h after its projection.
         "spread": x.size,  # The gradient of `packed`.
     }
     integers = {"order": batch, "running": steps + 1, "places": rows + steps + 1}
@@ -71,6 +78,7 @@ def _plan(
         batch=batch,
         features=features,
         n=n,
+        p=p,
         width=width,
         **{name: Scratch(size, x.dtype) for name, size in floats.items()},  # type: ignore[arg-type]
         **{name: Scratch(size, INT64) for name, size in integers.items()},  # type: ignore[arg-type]
@@ -108,18 +116,18 @@ def _pack(
 
 
 @out_of_line
-def _gather(target: Pointer, source: Pointer, places: Pointer, rows: int, n: int) -> None:
-    """An absent source reads as zeros."""
+def _gather(target: Pointer, source: Pointer, places: Pointer, rows: int, n: int, stride: int) -> None:
+    """An absent source reads as zeros. `stride` is that of its rows."""
     for row in range(rows):
         for j in range(n):
-            target[row * n + j] = source[places[row] * n + j] if source else 0.0
+            target[row * n + j] = source[places[row] * stride + j] if source else 0.0
 
 
 @out_of_line
-def _scatter_add(target: Pointer, source: Pointer, places: Pointer, rows: int, n: int) -> None:
+def _scatter_add(target: Pointer, source: Pointer, places: Pointer, rows: int, n: int, stride: int) -> None:
     if target:
         for row in range(rows):
-            add_to(target + places[row] * n, source + row * n, n)
+            add_to(target + places[row] * stride, source + row * n, n)
 
 
 @out_of_line
@@ -141,15 +149,16 @@ def _forward(
     out: Pointer, x: Pointer, w_ih: Pointer, w_hh: Pointer, b_ih: Pointer, b_hh: Pointer, h0: Pointer,
     c0: Pointer, lengths: Pointer, packed: Pointer, turned: Pointer, state: Pointer, before: Pointer,
     gates: Pointer, kept: Pointer, order: Pointer, running: Pointer, places: Pointer,
-    cell: int, reverse: int, steps: int, batch: int, features: int, n: int, width: int,
+    w_hr: Pointer, wide: Pointer, cell: int, reverse: int, steps: int, batch: int, features: int, n: int, p: int,
+    width: int,
 ) -> int:  # fmt: skip
     if not lengths_fit(lengths, batch, steps):
         return 1
     rows = _pack(order, running, places, lengths, steps, batch, reverse)
     h, c = state, state + batch * n
-    _gather(h, h0, order, batch, n)
-    _gather(c, c0, order, batch, n)
-    _gather(packed, x, places, rows, features)
+    _gather(h, h0, order, batch, p, p)
+    _gather(c, c0, order, batch, n, n)
+    _gather(packed, x, places, rows, features, features)
     _start_sums(gates, b_ih, b_hh, bool(b_hh) and cell != _GRU, rows, width)
     gemm(rows, width, features, packed, features, False, w_ih, features, True, gates, width, True)
 
@@ -159,27 +168,34 @@ def _forward(
         _start_sums(echo, b_hh, b_hh, cell != _GRU, rows, width)
     flip = steps < _STEPS_TO_REPAY_TRANSPOSING
     if not flip:
-        _transpose(turned, w_hh, width, n)
-    weight, stride = (w_hh, n) if flip else (turned, width)
-    first_zero = 0 if rows < steps * batch else steps  # Padding comes out as zeros.
+        _transpose(turned, w_hh, width, p)
+    weight, stride = (w_hh, p) if flip else (turned, width)
+    first_zero = 0 if rows < steps * batch or p < n else steps  # Padding comes out as zeros.
     fill(out + first_zero * batch * n, 0.0, (steps - first_zero + 1 + (cell == _LSTM)) * batch * n)
 
     row = 0
     for t in range(steps):
-        copy(before + row * n, h, running[t] * n)
-        gemm(running[t], width, n, h, n, False, weight, stride, flip, echo + row * width, width, True)
+        first = row
+        copy(before + row * p, h, running[t] * p)
+        gemm(running[t], width, p, h, p, False, weight, stride, flip, echo + row * width, width, True)
         for k in range(running[t]):
-            sums, own = gates + row * width, h + k * n
+            sums, own = gates + row * width, wide + row * n if w_hr else h + k * n
             if cell == _LSTM:
                 lstm(sums, own, c + k * n, kept + 2 * row * n, kept + (2 * row + 1) * n, n)
             elif cell == _GRU:
                 gru(sums, sums + 2 * n, own, kept + row * width, n)
             else:
                 elman(sums, own, n, cell == _RELU)
-            copy(out + places[row] * n, own, n)
+            if not w_hr:
+                copy(out + places[row] * n, own, n)
             row += 1
+        if w_hr:
+            gemm(running[t], p, n, wide + first * n, n, False, w_hr, n, True, h, p, False)
+            _scatter_add(out, h, places + first, running[t], p, n)
     for part in range(1 + (cell == _LSTM)):
-        _scatter_add(out + (steps + part) * batch * n, state + part * batch * n, order, batch, n)
+        _scatter_add(
+            out + (steps + part) * batch * n, state + part * batch * n, order, batch, n if part else p, n
+        )
     return 0
 
 
@@ -187,7 +203,8 @@ def _backward(
     d_out: Pointer, d_x: Pointer, d_w_ih: Pointer, d_w_hh: Pointer, d_b_ih: Pointer, d_b_hh: Pointer,
     d_h0: Pointer, d_c0: Pointer, w_ih: Pointer, w_hh: Pointer, packed: Pointer, state: Pointer,
     before: Pointer, gates: Pointer, kept: Pointer, delta: Pointer, spread: Pointer, order: Pointer,
-    running: Pointer, places: Pointer, cell: int, steps: int, batch: int, features: int, n: int, width: int,
+    running: Pointer, places: Pointer, w_hr: Pointer, d_w_hr: Pointer, wide: Pointer, d_wide: Pointer,
+    d_narrow: Pointer, cell: int, steps: int, batch: int, features: int, n: int, p: int, width: int,
 ) -> None:  # fmt: skip
     mode = flush_denormals()  # Gradients that fade over many steps would be slow.
     rows = 0
@@ -195,16 +212,25 @@ def _backward(
         rows += running[t]
     d_h, d_c = state, state + batch * n
     for part in range(1 + (cell == _LSTM)):
-        _gather(state + part * batch * n, d_out + (steps + part) * batch * n, order, batch, n)
+        _gather(
+            state + part * batch * n, d_out + (steps + part) * batch * n, order, batch, n if part else p, n
+        )
     d_echo = delta + (rows * width if cell == _GRU else 0)
 
     first, totals = rows, 0
     for t in range(steps - 1, -1, -1):
         first -= running[t]
+        if w_hr:
+            d_projected = d_narrow + first * p
+            _gather(d_projected, d_out, places + first, running[t], p, n)
+            add_to(d_projected, d_h, running[t] * p)
+            gemm(running[t], n, p, d_projected, p, False, w_hr, n, False, d_wide, n, False)
+            fill(d_h, 0.0, running[t] * p)
         for k in range(running[t]):
-            row, own = first + k, d_h + k * n
+            row, own = first + k, (d_wide if w_hr else d_h) + k * n
             d, e, values = delta + row * width, d_echo + row * width, gates + row * width
-            add_to(own, d_out + places[row] * n, n)
+            if not w_hr:
+                add_to(own, d_out + places[row] * n, n)
             if cell == _LSTM:
                 saved = kept + 2 * row * n
                 lstm_backward(d, d + n, d + 2 * n, d + 3 * n, own, d_c + k * n, values, saved, saved + n, n)
@@ -222,19 +248,21 @@ def _backward(
                 add_to(d_b_hh, e, width)
                 totals = carry(totals, row, d_b_hh, width)
         if t or d_h0:
-            gemm(running[t], n, width, d_echo + first * width, width, False, w_hh, n, False, d_h, n, True)
+            gemm(running[t], p, width, d_echo + first * width, width, False, w_hh, p, False, d_h, p, True)
     finish(totals)
 
-    _scatter_add(d_h0, d_h, order, batch, n)
+    _scatter_add(d_h0, d_h, order, batch, p, p)
     if cell == _LSTM:
-        _scatter_add(d_c0, d_c, order, batch, n)
+        _scatter_add(d_c0, d_c, order, batch, n, n)
     if d_w_ih:
         gemm(width, features, rows, delta, width, True, packed, features, False, d_w_ih, features, True)
     if d_w_hh:
-        gemm(width, n, rows, d_echo, width, True, before, n, False, d_w_hh, n, True)
+        gemm(width, p, rows, d_echo, width, True, before, p, False, d_w_hh, p, True)
+    if d_w_hr:
+        gemm(p, n, rows, d_narrow, p, True, wide, n, False, d_w_hr, n, True)
     if d_x:
         gemm(rows, features, width, delta, width, False, w_ih, features, False, spread, features, False)
-        _scatter_add(d_x, spread, places, rows, features)
+        _scatter_add(d_x, spread, places, rows, features, features)
     restore_denormals(mode)
 
 
@@ -244,7 +272,7 @@ def _explain(x: np.ndarray, *others: Any, **settings: object) -> Exception:
 
 _RECURRENCE = Operator(
     "recurrence", _plan, _forward, _backward, explain=_explain,
-    x=FLOAT, w_ih=FLOAT, w_hh=FLOAT, b_ih=FLOAT, b_hh=FLOAT, h0=FLOAT, c0=FLOAT, lengths=INDEX,
+    x=FLOAT, w_ih=FLOAT, w_hh=FLOAT, b_ih=FLOAT, b_hh=FLOAT, h0=FLOAT, c0=FLOAT, w_hr=FLOAT, lengths=INDEX,
 )  # fmt: skip
 
 
@@ -256,6 +284,7 @@ def recurrence(
     b_hh: Operand | None = None,
     h0: Operand | None = None,
     c0: Operand | None = None,
+    w_hr: Operand | None = None,
     *,
     lengths: Operand | None = None,
     cell: str,
@@ -263,6 +292,7 @@ def recurrence(
 ) -> Node:
     """Runs a cell ("tanh", "relu", "lstm" or "gru") over `x` (steps, batch, features).
 
-    The result stacks each step's h (batch, hidden), then the last h, then an LSTM's last c.
+    The result stacks each step's h (batch, hidden), then the last h, then an LSTM's last c. With `w_hr`
+    (projected, hidden) an LSTM projects each h, which then fills only the first columns of its rows.
     """
-    return _RECURRENCE(x, w_ih, w_hh, b_ih, b_hh, h0, c0, lengths, cell=cell, reverse=reverse)
+    return _RECURRENCE(x, w_ih, w_hh, b_ih, b_hh, h0, c0, w_hr, lengths, cell=cell, reverse=reverse)

@@ -25,6 +25,7 @@ def _checked(nonlinearity: Nonlinearity) -> Nonlinearity:
 
 class _Recurrent(Module):
     _cell: str
+    proj_size = 0
 
     def _check_sizes(self, **sizes: int) -> None:
         for name, size in sizes.items():
@@ -33,7 +34,12 @@ class _Recurrent(Module):
 
     def _add_params(self, suffix: str, features: int, n: int, bias: bool, dtype: npt.DTypeLike) -> None:
         width, bound = GATES[self._cell] * n, 1 / math.sqrt(n)
-        for name, shape in zip(_NAMES, [(width, features), (width, n), (width,), (width,)], strict=True):
+        shapes = dict(
+            zip(_NAMES, [(width, features), (width, self.proj_size or n), (width,), (width,)], strict=True)
+        )
+        if self.proj_size:
+            shapes["weight_hr"] = (self.proj_size, n)
+        for name, shape in shapes.items():
             kind: Any = name.partition("_")[0]
             wanted = bias or kind == "weight"
             param = Param(init.uniform(shape, -bound, bound, dtype=dtype), kind=kind) if wanted else None
@@ -54,11 +60,12 @@ class _Recurrent(Module):
         return as_nodes(name, x) if hx is None else as_nodes(name, x, hx)
 
     def _check_states(self, x: Node, states: list[Node], shape: tuple[int, ...]) -> None:
-        for part, state in zip("hc", states, strict=False):
-            if state.shape != shape:
+        narrow = (*shape[:-1], self.proj_size or shape[-1])
+        for part, state, expected in zip("hc", states, (narrow, shape), strict=False):
+            if state.shape != expected:
                 raise ValueError(
                     f"{type(self).__name__}: an input of shape {x.shape} needs a state {part} "
-                    f"of shape {shape}, got {state.shape}"
+                    f"of shape {expected}, got {state.shape}"
                 )
 
 
@@ -168,7 +175,7 @@ class _Layers(_Recurrent):
         self.dropout, self.bidirectional = check_probability(dropout), bidirectional
         self._directions = ("", "_reverse") if bidirectional else ("",)
         for layer in range(num_layers):
-            features = hidden_size * len(self._directions) if layer else input_size
+            features = (self.proj_size or hidden_size) * len(self._directions) if layer else input_size
             for direction in self._directions:
                 self._add_params(f"_l{layer}{direction}", features, hidden_size, bias, dtype)
 
@@ -194,16 +201,22 @@ class _Layers(_Recurrent):
 
     def _run_time_first(self, x: Node, states: list[Node], lengths: Operand | None) -> list[Node]:
         steps, runs = len(x), list[Node]()
+        columns = slice(self.proj_size or None)  # Those that hold h.
         for layer in range(self.num_layers):
             if layer:
                 x = ag.dropout(x, self.dropout)
             for direction in self._directions:
-                operands = *self._params(f"_l{layer}{direction}"), *(state[len(runs)] for state in states)
+                suffix = f"_l{layer}{direction}"
+                operands = *self._params(suffix), *(state[len(runs)] for state in states)
+                options = {"w_hr": getattr(self, f"weight_hr{suffix}")} if self.proj_size else {}
                 runs.append(
-                    recurrence(x, *operands, lengths=lengths, cell=self._cell, reverse=bool(direction))
+                    recurrence(
+                        x, *operands, **options, lengths=lengths, cell=self._cell, reverse=bool(direction)
+                    )
                 )
-            x = _cat([run[:steps] for run in runs[-len(self._directions) :]], 2)
-        return [x, *(_cat([run[part : part + 1] for run in runs], 0) for part in range(steps, len(runs[0])))]
+            x = _cat([run[:steps, :, columns] for run in runs[-len(self._directions) :]], 2)
+        h = _cat([run[steps : steps + 1, :, columns] for run in runs], 0)
+        return [x, h, _cat([run[-1:] for run in runs], 0)] if self._cell == "lstm" else [x, h]
 
 
 def _cat(nodes: list[Node], dim: int) -> Node:
@@ -224,9 +237,25 @@ class LSTM(_Layers):
     `lengths` (batch,) gives each sequence's steps, in any order, as PyTorch's packed sequences do. What lies
     beyond is never read and comes out as zeros, a reverse direction starts at the sequence's own end, and the
     last state is the one after its own last step.
+
+    With `proj_size`, each h is multiplied by `weight_hr` and has that size, in the output too. c keeps
+    `hidden_size`. (Sak, Senior and Beaufays, 2014)
     """
 
     _cell = "lstm"
+
+    def __init__(
+        self, input_size: int, hidden_size: int, num_layers: int = 1, bias: bool = True, batch_first: bool = False,
+        dropout: float = 0.0, bidirectional: bool = False, proj_size: int = 0, *, dtype: npt.DTypeLike = np.float32,
+    ) -> None:  # fmt: skip
+        if proj_size:
+            self._check_sizes(hidden_size=hidden_size, proj_size=proj_size)
+            if proj_size >= hidden_size:
+                raise ValueError(f"LSTM: proj_size must be below hidden_size, {hidden_size}; got {proj_size}")
+            self.proj_size = proj_size
+        super().__init__(
+            input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, dtype=dtype
+        )
 
     def forward(
         self, x: Operand, hx: tuple[Operand, Operand] | None = None, *, lengths: Operand | None = None

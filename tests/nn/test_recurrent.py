@@ -6,7 +6,8 @@ import nn
 from tests.ag.harness import assert_close, output_grad, run, weighed_sum
 
 KINDS = [("RNN", {}), ("RNN", {"nonlinearity": "relu"}), ("LSTM", {}), ("GRU", {})]
-kinds = pytest.mark.parametrize(("kind", "options"), KINDS, ids=["tanh", "relu", "lstm", "gru"])
+NAMES = ["tanh", "relu", "lstm", "gru"]
+kinds = pytest.mark.parametrize(("kind", "options"), KINDS, ids=NAMES)
 
 
 def state_of(parts):
@@ -38,21 +39,24 @@ def assert_agree(torch, ours, theirs, call_ours, call_theirs, arrays, mode):
         assert_close(*pair)
 
 
-@kinds
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize(("kind", "options"), [*KINDS, ("LSTM", {"proj_size": 2})], ids=[*NAMES, "projected"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("seed", range(12))
 def test_layers_match_pytorch(torch, kind, options, dtype, seed):
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)
     steps, batch, features, n = map(int, rng.choice([1, 3, 10, 19, 37], 4))
+    n += options.get("proj_size", 0)
     bias, first, both, stateful = (bool(flag) for flag in rng.random(4) < 0.6)
     layers = int(rng.integers(1, 4))
     options = options | {"num_layers": layers, "bias": bias, "batch_first": first, "bidirectional": both}
     ours, theirs = twins(torch, kind, dtype, features, n, **options)
     lengths = rng.integers(1, steps + 1, batch) if seed % 2 else None
     axes = [steps] if seed % 6 == 4 else [batch, steps] if first else [steps, batch]
-    state = (layers * (1 + both), *[batch] * (len(axes) - 1), n)
-    shapes = [(*axes, features), *[state] * stateful * (1 + (kind == "LSTM"))]
+    state = (layers * (1 + both), *[batch] * (len(axes) - 1))
+    widths = [options.get("proj_size", n), n][: stateful * (1 + (kind == "LSTM"))]
+    shapes = [(*axes, features), *((*state, width) for width in widths)]
 
     def packed(x, hx):
         if lengths is None:
