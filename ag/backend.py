@@ -44,6 +44,7 @@ from ag.native.work_sharing import PART, cut, help_or_pause, share
 from ag.ops import losses
 from ag.ops.attention import additive_mask, attend
 from ag.ops.checks import Check
+from ag.ops.constructors import Device
 from ag.ops.convolution import check_padding, margins
 from ag.ops.crf import crf_log_likelihood, viterbi
 from ag.ops.cross_entropy import fused_cross_entropy, label_checker
@@ -52,6 +53,7 @@ from ag.ops.normalization import as_shape, normalize_batch
 from ag.ops.pooling import OutputSizes
 from ag.ops.random import check_probability
 from ag.ops.recurrent import GATES, recurrence
+from ag.ops.resampling import Factors, Mode
 from ag.ops.windows import Sizes, per_axis
 from ag.runtime import cell
 from ag.runtime.cell import (

@@ -40,6 +40,7 @@ from nn.layers.activations import (
 )
 from nn.layers.attention import MultiheadAttention
 from nn.layers.bilinear import Bilinear
+from nn.layers.containers import ModuleDict, ModuleList
 from nn.layers.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from nn.layers.crf import CRF
 from nn.layers.criteria import (
@@ -57,15 +58,32 @@ from nn.layers.criteria import (
     SmoothL1Loss,
     TripletMarginLoss,
 )
-from nn.layers.dropout import Dropout
+from nn.layers.dropout import Dropout, Dropout2d
 from nn.layers.embedding import Embedding, EmbeddingBag, StoredEmbedding, StoredEmbeddingBag
 from nn.layers.highway import Highway
 from nn.layers.linear import Linear
-from nn.layers.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from nn.layers.normalization import (
+    BatchNorm1d,
+    BatchNorm2d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    LayerNorm,
+    RMSNorm,
+)
 from nn.layers.pooling import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
+from nn.layers.prelu import PReLU
 from nn.layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from nn.layers.resampling import PixelShuffle, Upsample
 from nn.layers.sequential import Sequential
-from nn.layers.transformer import SinusoidalPositions, TransformerEncoder, TransformerEncoderLayer
+from nn.layers.transformer import (
+    SinusoidalPositions,
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 from nn.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -117,6 +135,7 @@ __all__ = [
     "CosineEmbeddingLoss",
     "CrossEntropyLoss",
     "Dropout",
+    "Dropout2d",
     "Embedding",
     "EmbeddingBag",
     "Flatten",
@@ -129,6 +148,8 @@ __all__ = [
     "History",
     "HuberLoss",
     "Identity",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
     "KLDivLoss",
     "L1Loss",
     "LSTMCell",
@@ -144,10 +165,15 @@ __all__ = [
     "MaxPool2d",
     "Mish",
     "Module",
+    "ModuleDict",
+    "ModuleList",
     "MultiheadAttention",
     "NLLLoss",
+    "PReLU",
     "Param",
+    "Parameter",
     "Payload",
+    "PixelShuffle",
     "RMSNorm",
     "RNNCell",
     "ReLU",
@@ -167,9 +193,13 @@ __all__ = [
     "Tanh",
     "Threshold",
     "Trainer",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "TripletMarginLoss",
+    "Upsample",
     "attach",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
@@ -196,6 +226,8 @@ __all__ = [
     "triplet_margin_loss",
     "vector_to_parameters",
 ]
+
+Parameter = Param
 
 keep_importable(
     {

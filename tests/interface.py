@@ -16,6 +16,7 @@ PLUMBING = ("init", "new", "del", "repr", "reduce", "reduce_ex", "deepcopy", "ge
 ALIASES = {
     "ag.Operand": "What an operator takes: a node, a Param, an array, a list or a number.",
     "ag.greater": "Another name for `gt`.",
+    "nn.Parameter": "Another name for `Param`.",
 }
 
 

@@ -18,8 +18,7 @@ OPTIMIZER = {
 }
 
 NN = {
-    "Parameter": "use nn.Param(array)",
-    "ModuleList ModuleDict ParameterList ParameterDict": "use a plain list or dict",
+    "ParameterList ParameterDict": "use a plain list or dict",
     "functional": "operators are in ag, and losses in nn",
     "utils": "to clip gradients, pass clip_grad_norm= to the optimizer. Recurrent layers take lengths=",
 }

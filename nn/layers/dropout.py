@@ -17,3 +17,16 @@ class Dropout(Module):
 
     def forward(self, x: Operand) -> Node:
         return ag.dropout(x, self.p)
+
+
+class Dropout2d(Module):
+    """`Dropout` of whole channels of (batch, channels, ...).
+
+    Tompson et al., "Efficient object localization using convolutional networks", 2015.
+    """
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        self.p = check_probability(p)
+
+    def forward(self, x: Operand) -> Node:
+        return ag.dropout2d(x, self.p)

@@ -1,4 +1,4 @@
-"""Batch, layer, group and RMS normalisation."""
+"""Batch, instance, layer, group and RMS normalisation."""
 
 import functools
 import math
@@ -21,30 +21,36 @@ def _affine(shape: Sizes, weight: bool, bias: bool, dtype: DTypeLike) -> tuple[P
     )
 
 
-class _BatchNorm(Module):
+class _ChannelNorm(Module):
     _shapes: dict[int, str]
 
     def __init__(
         self, num_features: int, eps: float = 1e-5, momentum: float | None = 0.1, affine: bool = True,
-        track_running_stats: bool = True, *, dtype: DTypeLike = np.float32,
+        track_running_stats: bool = True, *, dtype: DTypeLike = np.float32, bias: bool = True,
     ) -> None:  # fmt: skip
         if momentum is not None and not 0 <= momentum <= 1:
             raise ValueError(f"{type(self).__name__}: momentum must be from 0 to 1, or None; got {momentum}")
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.affine, self.track_running_stats = affine, track_running_stats
-        self.weight, self.bias = _affine(num_features, affine, True, dtype)
+        self.weight, self.bias = _affine(num_features, affine, bias, dtype)
         self.running_mean = self.running_var = self.num_batches_tracked = None
         if track_running_stats:
             self.running_mean = Buffer(init.constant(num_features, 0, dtype=dtype))
             self.running_var = Buffer(init.constant(num_features, 1, dtype=dtype))
             self.num_batches_tracked = Buffer(np.zeros((), np.int64))
 
-    def forward(self, x: Operand) -> Node:
+    def _input(self, x: Operand, channel_axis: int) -> Node:
         name = type(self).__name__
         (x,) = as_nodes(name, x)
-        if x.ndim not in self._shapes or x.shape[1] != self.num_features:
+        if x.ndim not in self._shapes or x.shape[channel_axis] != self.num_features:
             shapes = " or ".join(self._shapes.values()).format(c=self.num_features)
             raise ValueError(f"{name}: the input must have shape {shapes}, got {x.shape}")
+        return x
+
+
+class _BatchNorm(_ChannelNorm):
+    def forward(self, x: Operand) -> Node:
+        x = self._input(x, 1)
         if not (x.graph.training and self.track_running_stats):
             given = (None, None) if x.graph.training else (self.running_mean, self.running_var)
             return ag.batch_norm(x, *given, self.weight, self.bias, eps=self.eps)
@@ -87,6 +93,53 @@ class BatchNorm2d(_BatchNorm):
     """
 
     _shapes = {4: "(batch, {c}, height, width)"}  # noqa: RUF012
+
+
+class _InstanceNorm(_ChannelNorm):
+    def __init__(
+        self, num_features: int, eps: float = 1e-5, momentum: float | None = 0.1, affine: bool = False,
+        track_running_stats: bool = False, *, dtype: DTypeLike = np.float32, bias: bool = True,
+    ) -> None:  # fmt: skip
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, dtype=dtype, bias=bias)
+
+    def forward(self, x: Operand) -> Node:
+        unbatched = min(self._shapes)
+        x = self._input(x, -unbatched)
+        return self._normalize(x[None])[0] if x.ndim == unbatched else self._normalize(x)
+
+    def _normalize(self, x: Node) -> Node:
+        if self.track_running_stats and not x.graph.training:
+            return ag.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+        if math.prod(x.shape[2:]) == 1:
+            raise ValueError(
+                f"{type(self).__name__}: a channel needs more than one value, got shape {x.shape}"
+            )
+        if self.track_running_stats and self.momentum and x.numel():
+            values = x.detach().flatten(2)
+            effect(self._track, ag.stack([values.mean(2), values.var(2)]).mean(1))
+        return ag.group_norm(x, self.num_features, self.weight, self.bias, self.eps)
+
+    def _track(self, moments: np.ndarray) -> None:
+        means, variances, share = self.running_mean, self.running_var, self.momentum
+        if means is not None and variances is not None and np.isfinite(moments).all():
+            means.update(lambda old: old + share * (moments[0] - old))
+            variances.update(lambda old: old + share * (moments[1] - old))
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """`InstanceNorm2d` for ([batch,] num_features, length)."""
+
+    _shapes = {3: "(batch, {c}, length)", 2: "({c}, length)"}  # noqa: RUF012
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """`y = (x - mean) / sqrt(var + eps) * weight + bias` for each channel of each ([batch,] num_features, h, w).
+
+    With `track_running_stats`, a training graph moves the running statistics by the share `momentum` towards the
+    mean of its samples' statistics, and any other graph uses them. Ulyanov et al., "Instance normalization", 2016.
+    """
+
+    _shapes = {4: "(batch, {c}, height, width)", 3: "({c}, height, width)"}  # noqa: RUF012
 
 
 class LayerNorm(Module):
@@ -134,12 +187,12 @@ class GroupNorm(Module):
 
     def __init__(
         self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True,
-        *, dtype: DTypeLike = np.float32,
+        *, dtype: DTypeLike = np.float32, bias: bool = True,
     ) -> None:  # fmt: skip
         if num_groups < 1 or num_channels % num_groups:
             raise ValueError(f"GroupNorm: {num_channels} channels cannot be split into {num_groups} groups")
         self.num_groups, self.num_channels, self.eps, self.affine = num_groups, num_channels, eps, affine
-        self.weight, self.bias = _affine(num_channels, affine, True, dtype)
+        self.weight, self.bias = _affine(num_channels, affine, bias, dtype)
 
     def forward(self, x: Operand) -> Node:
         return ag.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)

@@ -18,7 +18,7 @@ from storage import Store
         (lambda: ag.Graph().variable(1.0).backward(), "g.backward"),
         (lambda: nn.Param(1.0).data, "replace_value"),
         (lambda: nn.optim.SGD(nn.Param(1.0)).param_groups, "Combined"),
-        (lambda: nn.ModuleList, "plain list"),
+        (lambda: nn.ParameterList, "plain list"),
         (lambda: ag.Graph().constant(1.0).scatter_add_, "without its underscore"),
         (lambda: ag.long, "np.int64"),
         (lambda: ag.no_grad, "grad=False"),

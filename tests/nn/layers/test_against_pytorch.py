@@ -76,11 +76,30 @@ LAYERS = {
         layer("TransformerEncoderLayer", 8, 2, 12, 0.0, "gelu", norm_first=True, bias=False),
         call((5, 3, 8), FUTURE, is_causal=True),
     ),
+    "decoder-layer": (
+        layer("TransformerDecoderLayer", 8, 2, 12, 0.0, "gelu", norm_first=True, bias=False),
+        call((5, 8), (4, 8), FUTURE, hiding(5, 4), tgt_is_causal=True),
+    ),
+    "transformer": (
+        layer("Transformer", 8, 2, 1, 2, 12, 0.0),
+        call(
+            (4, 3, 8), (5, 3, 8), hiding(4, 4), FUTURE, hiding(5, 4), hiding(3, 4), hiding(3, 5), hiding(3, 4)
+        ),
+    ),
+    "batch1d-no-bias": (layer("BatchNorm1d", 3, bias=False), call((6, 3))),
+    "group-no-bias": (layer("GroupNorm", 2, 6, bias=False), call((2, 6, 5))),
+    "instance1d": (layer("InstanceNorm1d", 3, affine=True, bias=False), call((3, 5))),
+    "instance2d": (layer("InstanceNorm2d", 3), call((2, 3, 4, 5))),
+    "instance2d-tracked": (layer("InstanceNorm2d", 3, 1e-3, 0.3, True, True), call((2, 3, 4, 5))),
+    "prelu": (layer("PReLU"), call((2, 3))),
+    "prelu-channels": (layer("PReLU", 3, 0.1), call((2, 3, 4))),
+    "upsample": (layer("Upsample", None, 1.5, "bilinear", True), call((2, 3, 4, 5))),
+    "shuffle": (layer("PixelShuffle", 2), call((8, 2, 3))),
     "encoder": (encoder, call((3, 5, 8), src_key_padding_mask=hiding(3, 5))),
 }
 
 
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:enable_nested_tensor")
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer_matches_pytorch(torch, rng, name, dtype):
