@@ -12,7 +12,18 @@ LIST, REFERENCE = ROOT / "tests" / "public_interface.txt", ROOT / "docs" / "refe
 PACKAGES = ("ag", "nn", "storage")
 MODULES = ("ag", "nn", "nn.init", "nn.optim", "nn.optim.schedules", "nn.distributed", "storage")
 MADE_BY_THE_LIBRARY = ("Checkpoint", "Compiled", "History", "ImportReport", "LoadReport", "Profile", "Table")
-PLUMBING = ("init", "new", "del", "repr", "reduce", "reduce_ex", "deepcopy", "getstate", "setstate")
+PLUMBING = (
+    "init",
+    "new",
+    "del",
+    "repr",
+    "reduce",
+    "reduce_ex",
+    "deepcopy",
+    "getstate",
+    "setstate",
+    "array_function",
+)
 ALIASES = {
     "ag.Operand": "What an operator takes: a node, a Param, an array, a list or a number.",
     "ag.greater": "Another name for `gt`.",

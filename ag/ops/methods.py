@@ -174,6 +174,12 @@ class Methods(Operators):
     def __ne__(self: Any, other: Any) -> Node:  # type: ignore[override]
         return NotImplemented if other is None else logic.ne(self, other)
 
+    def __array_function__(self: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """NumPy's functions see the value. `np.nonzero` alone would take the method of its name for NumPy's."""
+        if function is np.nonzero:
+            return np.asarray(self).nonzero()
+        return np.empty(0).__array_function__(function, (), args, kwargs)
+
     def __hash__(self) -> int:
         return id(self)
 

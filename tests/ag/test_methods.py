@@ -42,3 +42,13 @@ def test_the_other_methods_match_pytorch(torch):
 def test_nonzero_cannot_be_compiled():
     with pytest.raises(RuntimeError, match="nonzero: its shape depends on the values"):
         ag.compile(ag.nonzero, grad=False)([1, 0])
+
+
+@pytest.mark.parametrize(
+    "function", [np.nonzero, np.argwhere, np.argsort, np.round, np.sort, np.concatenate, np.where]
+)
+def test_numpys_functions_of_the_same_names_still_give_numpys_results(function):
+    array = np.array([[0.0, 2.6], [-1.5, 0]])
+    found, expected = function(ag.Graph().constant(array)), function(array)
+    assert type(found) is type(expected)
+    np.testing.assert_equal(found, expected)
