@@ -1,6 +1,5 @@
 """Operators that change the resolution of signals and images. Interpolation works on one axis after another."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -32,7 +31,6 @@ def _nearest(n: int, m: int, step: float, exact: bool, real: Any) -> np.ndarray:
     return np.minimum(positions.astype(INT64), n - 1)
 
 
-@functools.lru_cache(64)
 def _weights(n: int, m: int, step: float, mode: str, align_corners: bool, antialias: bool) -> Entries:
     """The matrix that makes m elements of n. `step` is the distance between two of the m, in units of the n."""
     targets, cubic = np.arange(m)[:, None], mode == "bicubic"
