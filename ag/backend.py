@@ -2,7 +2,7 @@
 
 from ag.compiler.compiled import Runner, runner_of
 from ag.core.broadcast import broadcast_shapes
-from ag.core.definition import FLOAT, INDEX, KEYS
+from ag.core.definition import FLOAT, INDEX, KEYS, Definition
 from ag.core.dependencies import REPLAYED
 from ag.core.host_calls import effect, record_host_call
 from ag.core.operands import as_nodes, coerce, recorder_among
@@ -11,7 +11,7 @@ from ag.core.recorder import recorder_of, spec_of
 from ag.core.seeds import stream_key
 from ag.kernels import blas
 from ag.kernels.linalg import add_scaled, add_to, copy, fill
-from ag.kernels.summation import carry, dot, finish
+from ag.kernels.summation import SHORT, carry, dot, finish
 from ag.native import jit, reads
 from ag.native.barrier import Barrier
 from ag.native.builtin import Doubles, Flags, Integers, Matrix, Native, Vector
@@ -19,27 +19,32 @@ from ag.native.critical import critical, interruptible
 from ag.native.entries import CEntry
 from ag.native.intrinsics import (
     Pointer,
+    Words,
     address_of,
     array_at,
     atomic_add,
     call,
     compare_and_swap,
+    copy_bytes,
     data_of,
     flush_denormals,
+    free,
+    malloc,
     plus,
     pointer,
     prefetch,
     restore_denormals,
     stack_words,
     words,
+    zero_bytes,
 )
-from ag.native.jit import part_kernel
+from ag.native.jit import Linked, hot, part_kernel
 from ag.native.locks import acquire, enter_critical, is_mine, leave_critical, release, try_lock
-from ag.native.memory import ALIGNMENT, address, aligned_bytes
+from ag.native.memory import ALIGNMENT, address, aligned_bytes, copy_from, free_memory
 from ag.native.mutex import Mutex
 from ag.native.numba_internals import CompileError
 from ag.native.signals import deferred
-from ag.native.specialize import from_template, frozen, real
+from ag.native.specialize import ITEM_BYTES, from_template, frozen, real
 from ag.native.work_sharing import PART, cut, help_or_pause, share
 from ag.ops import losses
 from ag.ops.attention import additive_mask, attend
@@ -58,18 +63,25 @@ from ag.ops.windows import Sizes, per_axis
 from ag.runtime import cell
 from ag.runtime.cell import (
     CURRENT,
+    FINITE,
     GRADIENT,
     HAS_GRADIENT,
     LATCH,
     MUTEX,
     NOT_FINITE,
     PAYLOAD,
+    ROW_GRADIENTS,
+    TRAINABLE,
     begin_write,
+    discard_rows,
     end_write,
     reserve,
 )
 from ag.runtime.host import HostCall, Pending
-from ag.runtime.spec import FLOAT32, INT64, as_array, float_type
+from ag.runtime.lookup import Lookup, state_instruction
+from ag.runtime.plan import Result
+from ag.runtime.spec import FLOAT32, INT64, Spec, as_array, float_type, spec
+from ag.runtime.strings import STRING_LENGTH, STRING_TEXT
 from ag.runtime.trainable import Dense, Keeper, Trainable
 from ag.tools.hints import explain_in_class, module_getattr
 from ag.tools.moved import keep_importable

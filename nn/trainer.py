@@ -1,6 +1,7 @@
 """Training from several threads, with validation, commits and resuming."""
 
 import contextlib
+import functools
 import itertools
 import math
 import numbers
@@ -18,6 +19,8 @@ import storage
 from ag.backend import Runner, deferred, impl_of, interruptible, recorder_of, runner_of
 from nn.attachment import attach, is_attached
 from nn.core.module import Module
+from nn.core.table_param import TableImpl
+from nn.core.tree import impls
 from nn.distributed.ranks import Ranks
 from nn.optim import Optimizer
 from nn.training import best
@@ -28,6 +31,7 @@ from nn.training.evaluation import Evaluator
 from nn.training.group import ProcessGroup
 from nn.training.history import History
 from nn.training.position import Position, Run
+from nn.training.read_ahead import ReadAhead
 from nn.training.workers import Workers
 
 Metrics = Mapping[str, Callable[..., ag.Node]]
@@ -50,6 +54,8 @@ class Trainer:
         run: The name under which the store keeps the position. A new name starts at epoch 0, with the same weights.
         progress: Shows a progress bar on standard error.
         accumulate: How many batches each thread takes for one step.
+        read_ahead: While a table is being read from the disk, so many batches are taken early, and their rows are
+            read in the background. It changes no result, unless the batches depend on the training: then pass 0.
         comm: An mpi4py communicator. Its ranks train together, as one process would with all their threads.
             The store is then a `nn.distributed.Shard`.
     """
@@ -69,6 +75,7 @@ class Trainer:
         accumulate: int = 1,
         commit_every: int | None = None,
         comm: Any = None,
+        read_ahead: int = 4,
     ) -> None:
         if not isinstance(model, Module) or not callable(loss) or not isinstance(optimizer, Optimizer):
             kinds = ", ".join(type(x).__name__ for x in (model, loss, optimizer))
@@ -78,6 +85,8 @@ class Trainer:
         for name, count in (("threads", threads), ("accumulate", accumulate), ("commit_every", commit_every)):
             if count is not None and operator.index(count) < 1:
                 raise ValueError(f"{name} must be at least 1, got {count}")
+        if operator.index(read_ahead) < 0:
+            raise ValueError(f"read_ahead must not be negative, got {read_ahead}")
         if not isinstance(store, storage.Store | None):
             raise TypeError(f"store must be a storage.Store, got {store!r:.80}")
         self._group = ProcessGroup(mode, store) if comm is None else Ranks(comm, mode, store)
@@ -92,6 +101,7 @@ class Trainer:
         self._stop_asked = False
         self._workers: Workers | None = None
         self._iterator: Data | None = None  # The last one that `fit` was given.
+        self._read_ahead = ReadAhead(read_ahead)
         self._last_length: int | None = None  # The batches of the last epoch: a guess for the progress bar.
 
     def fit(
@@ -160,7 +170,8 @@ class Trainer:
                 self._say_if_finished(run.position, epochs, watched)
             batches = self._from_start(batches, run.position)
             loss = Runner(self._checked_loss, training=True, grad=True, params=self._optimizer)
-            job = Job(loss, self._optimizer, workers, self._seed, self._accumulate, self._store)
+            ahead = functools.partial(self._read_ahead.over, self._tables(), loss)
+            job = Job(loss, self._optimizer, workers, self._seed, self._accumulate, self._store, ahead)
             while run.position.epoch < epochs and not (
                 self._should_stop() or watched.has_given_up(run.position.history)
             ):
@@ -190,6 +201,10 @@ class Trainer:
         if (workers := self._workers) is not None:
             workers.stopping = True
 
+    def _tables(self) -> list[TableImpl]:
+        entries = dict.fromkeys(impls([*self._model.parameters(), *self._optimizer.parameters()]))
+        return [entry for entry in entries if isinstance(entry, TableImpl)]
+
     def _checked_loss(self, *nodes: ag.Node) -> Any:
         result = self._loss(*nodes)
         if recorder_of(nodes[0]).tape.trainables().isdisjoint(map(impl_of, self._optimizer.parameters())):
@@ -203,6 +218,7 @@ class Trainer:
         if not isinstance(batches, Iterator):
             return batches
         goes_on, self._iterator = batches is self._iterator, batches
+        batches = self._read_ahead.resumed(batches, goes_on)
         if goes_on and position.batch:
             position.batch, position.ahead = position.batch + len(position.ahead), []
             return itertools.chain(itertools.repeat(None, position.batch), batches)

@@ -2,32 +2,40 @@
 
 from collections.abc import Sequence
 
+from storage.engine import access
 from storage.engine.copying import Owner, copy_rows
+from storage.engine.descriptor import float16_values
 from storage.engine.records import Records
+from storage.engine.room import Demand, demand_of, make_room
 from storage.engine.table_rows import Rows
-from storage.engine.updates import Update, prepare
 from storage.file.drafts import drafting
+from storage.format.keys import KeyList, pack, text_tag
 from storage.format.types import Column, PackedKeys, Record
 from storage.loading import Load, importing
+from storage.rows.descriptors import (
+    ABSENT,
+    DAMAGED,
+    KEY_COUNT,
+    KEY_COUNTS,
+    KEY_DATA,
+    KEY_SLOTS,
+    KEY_SOURCES,
+    KEY_SPANS,
+    KEY_TAGS,
+    NEEDS_ROOM,
+    NOT_READY,
+    PAGE,
+    REQUEST_WORDS,
+    SLOTS_EPOCH,
+    TABLE_STATUSES,
+    keys_at,
+    new_request,
+)
+from storage.rows.finding import is_text
+from storage.rows.reading import close_table, copy_sources, find_rows
+from storage.rows.updates import begin_update, column_of, end_update
 from storage.store import Store, session_of
 from storage.table import Table, rows_of
-
-__all__ = [
-    "Column",
-    "Load",
-    "PackedKeys",
-    "Record",
-    "Records",
-    "Rows",
-    "Update",
-    "copy_table",
-    "drafting",
-    "importing",
-    "prepare",
-    "records_of",
-    "rows_of",
-    "session_of",
-]
 
 
 def records_of(store: Store) -> Records:

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from storage.engine.copying import BUFFER_BYTES
+from storage.engine import access
+from storage.engine.commit import commit
+from storage.engine.copying import BUFFER_BYTES, write_whole
 from storage.engine.table_rows import Rows
 from storage.format import settings
 from storage.format.keys import pack, pack_bytes
 from storage.format.layout import IMPORTED
 from storage.format.types import PackedKeys
-from storage.rows.cache import Budget
+from storage.rows.budget import Budget
 from storage.store import Store, session_of
 from storage.table import Table, stored_form
 
@@ -36,14 +38,14 @@ class Load:
             table.check_store_writable()
             if not len(values):
                 return
-            keyspace = table.keyspace_to_write(packed)
-            before = len(keyspace)
-            for span, piece in keyspace.pieces(packed):
-                known = keyspace.contains(piece)  # claiming these would move them out of their order
+            before = table.count
+            for span, piece in table.budget.pieces(table.keyspace_for(len(packed.spans) > 0), packed):
+                known = access.contains(table, piece)  # Claiming these would move them out of their order.
                 new = np.flatnonzero(~known) if known.any() else slice(None)
-                for part, slots in keyspace.claim_in_pieces(piece.take(new), create=True):
-                    keyspace.cache.filling(slots, values[span][new][part], IMPORTED)()
-            self.duplicates += len(values) - (len(keyspace) - before)
+                if not known.all():
+                    for keyspace, part, slots in table.claim_in_pieces(piece.take(new), create=True):
+                        keyspace.fill(slots, values[span][new][part], IMPORTED)
+            self.duplicates += len(values) - (table.count - before)
 
 
 @contextmanager
@@ -65,7 +67,9 @@ def importing(
             )
 
     settings.check_name(name)
-    rows = Rows(session, name, settings.with_defaults(name, given), Budget(BUFFER_BYTES))
+    rows = Rows(
+        session, name, settings.with_defaults(name, given), Budget(BUFFER_BYTES, session.writer, session)
+    )
     with session.lock().exclusive:
         check_free()
         session.staged.append(rows)
@@ -74,17 +78,15 @@ def importing(
         yield load
         with session.lock().exclusive:
             check_free()
-            for keyspace in rows.keyspaces.values():
-                keyspace.spill()
-                keyspace.merge_index(everything=True)
+            write_whole(rows)
         with session.quiesced(f"import table {name!r}"):
             check_free()
-            session.commit_quiesced(rows)
+            commit(session, rows)
     finally:
         with session.lock().exclusive:
+            rows.settle()
             if rows in session.staged and not session.closed:
                 session.staged.remove(rows)
                 session.blobs.release(rows.blob_ids())
-            rows.gone = "is no longer being imported"
-            rows.drop_keyspaces()
+            rows.end("is no longer being imported")
     load.table = store.table(name)

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from ag.native import reads
 from ag.native.signals import deferred
-from storage.engine import maintenance
+from storage.engine import access, maintenance
 from storage.engine.session import Session
 from storage.engine.table_rows import Rows
 from storage.format import settings
@@ -180,7 +180,7 @@ class Store:
 
     def close(self) -> None:
         """Commits and closes. If the commit fails, the store stays open. Closing twice is harmless."""
-        self._session.close(commit=True)
+        self._session.close(save=True)
 
     def __enter__(self) -> Self:
         self._session.check_open()
@@ -194,7 +194,7 @@ class Store:
                 if kind is None:
                     self.close()
             finally:
-                self._session.close(commit=False)
+                self._session.close(save=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (str(self.path),)
@@ -228,12 +228,8 @@ def _reconcile(rows: Rows, given: dict[str, Any]) -> None:
                 f"{rows.what} has {option}={stored!r}, but {option}={given[option]!r} was asked for"
             )
     wanted = dataclasses.replace(rows.settings, **given)
-    padding, keyspace = wanted.padding_key, rows.keyspaces.get("rows")
-    if (
-        padding != rows.settings.padding_key
-        and keyspace
-        and keyspace.contains(pack(rows.as_keys(padding)))[0]
-    ):
+    padding = wanted.padding_key
+    if padding != rows.settings.padding_key and access.contains(rows, pack(rows.as_keys(padding)))[0]:
         raise ValueError(f"{rows.what} has a row for {padding!r}; delete it to make that the padding key")
     if wanted != rows.settings:
-        rows.settings, rows.changed = wanted, True
+        rows.set_settings(wanted)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ag.native import reads
+from storage.engine import access
 from storage.engine.table_rows import Rows
 from storage.format.keys import KeyList, pack, unpack
 from storage.format.layout import MAX_COUNT
@@ -86,7 +87,7 @@ class Table:
         flat, shape = self._rows.shaped_keys(keys)
         if default is not None and np.shape(default) not in ((), (self.dim,)):
             raise ValueError(f"default must be a number or have shape ({self.dim},), got {np.shape(default)}")
-        rows, present = self._rows.fetch(flat, False)
+        rows, present = access.read(self._rows, pack(flat))
         if np.count_nonzero(present) < len(flat):
             missing = np.flatnonzero(~(present | self._rows.is_padding(flat)))
             if default is not None:
@@ -114,9 +115,8 @@ class Table:
             table.check_store_writable()
             if not len(flat):
                 return
-            keyspace = table.keyspace_to_write(packed)
-            for span, slots in keyspace.claim_in_pieces(packed, create=True):
-                keyspace.cache.filling(slots, values[span], table.stamp(), overwrite=True)()
+            for keyspace, span, slots in table.claim_in_pieces(packed, create=True):
+                keyspace.fill(slots, values[span], table.stamp(), overwrite=True)
 
     def delete(self, keys: Any) -> int:
         """Removes the keys' rows, and returns how many there were. Missing keys are ignored."""
@@ -124,13 +124,19 @@ class Table:
         packed = pack(table.as_keys(keys))
         with table.session.lock().exclusive:
             table.check_store_writable()
-            keyspace = table.keyspace_to_read(packed)
-            if keyspace is None or not len(found := np.flatnonzero(keyspace.contains(packed))):
-                return 0
-            before = len(table.keyspace_to_write(packed))
-            for _, slots in keyspace.claim_in_pieces(packed.take(found)):
-                keyspace.cache.discarding(slots)()
-            return before - len(keyspace)
+            table.descriptor.close_for_changes()
+            before = table.count
+            if len(found := np.flatnonzero(access.contains(table, packed))):
+                for keyspace, _, slots in table.claim_in_pieces(packed.take(found)):
+                    keyspace.discard(slots)
+            return before - table.count
+
+    def prefetch(self, keys: Any) -> None:
+        """Starts to read the keys' rows from the disk, and returns at once. It never changes a result.
+
+        Call it a few batches ahead, for a table that is not in memory. A Trainer does so by itself.
+        """
+        access.prefetch(self._rows, self._rows.as_keys(keys).copy())
 
     def prune(
         self, *, min_count: int | None = None, max_age: int | None = None, include_imported: bool = False
@@ -187,9 +193,10 @@ class Table:
 
     def __len__(self) -> int:
         reads.report(len, self)
-        with self._rows.session.lock().shared:
-            self._rows.check_open()
-            return len(self._rows.keyspaces.get("rows", ()))
+        self._rows.session.reconnect()
+        count = self._rows.count
+        self._rows.check_open()
+        return count
 
     def __bool__(self) -> bool:
         return True
@@ -200,10 +207,7 @@ class Table:
         if shape:
             raise TypeError(f"`in` takes one key, got {reprlib.repr(key)}")
         reads.report(self.__contains__, flat[0])
-        packed = pack(flat)
-        with table.session.lock().shared:
-            keyspace = table.keyspace_to_read(packed)
-            return keyspace is not None and bool(keyspace.contains(packed)[0])
+        return bool(access.contains(table, pack(flat))[0])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._store.table, (self.name,)

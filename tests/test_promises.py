@@ -17,7 +17,7 @@ import ag
 import nn
 from nn.optim import SGD, Adam
 from storage import Store
-from storage.backend import rows_of
+from tests.storage.helpers import read_state
 
 pytestmark = pytest.mark.usefixtures("jumpy_threads")
 
@@ -123,7 +123,7 @@ def test_3_nobody_sees_half_of_an_update(store):
         assert not np.ptp(model.values(), axis=1).any()
 
     while_training(trainer(model, Mirror(model)), watch)
-    assert_array_equal(rows_of(model.disk.table).read_state([0])["mirror"], model.values()[2:])
+    assert_array_equal(read_state(model.disk.table, [0])["mirror"], model.values()[2:])
 
 
 def test_4_backward_uses_the_values_that_its_forward_saw(store):
@@ -200,7 +200,7 @@ def train_and_commit_forever(path):
 
 def check_commit(store, at_least):
     nn.attach(model := Counters(store, 4096), store)
-    state = rows_of(model.disk.table).read_state([0])["mirror"]
+    state = read_state(model.disk.table, [0])["mirror"]
     mirrors = [param.payload.data["mirror"] for param in (model.dense, model.memory.weight)]
     found = np.unique(np.vstack([model.values(), state, *mirrors]))
     assert len(found) == 1 and found[0] == model.dense.payload.step >= at_least

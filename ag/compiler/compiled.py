@@ -11,9 +11,11 @@ import numpy as np
 
 from ag.compiler import passes
 from ag.compiler.guards import Dependencies
+from ag.compiler.prefetch import keys_only
 from ag.compiler.trace import Trace, trace
 from ag.compiler.workspace import Workspace
 from ag.core.dependencies import never_replay
+from ag.core.form import Form
 from ag.core.node import Node
 from ag.core.parameter import chosen
 from ag.core.seeds import check_seed, stream_key
@@ -31,8 +33,16 @@ R = TypeVar("R")
 class Runner:
     """What a `Compiled` does. A Trainer uses it directly, to choose the random draws and the moment of delivery."""
 
-    def __init__(self, function: Callable[..., Any], training: bool, grad: bool, params: Any) -> None:
-        self.function, self._training, self._grad = function, training, grad
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        training: bool,
+        grad: bool,
+        params: Any,
+        transform: Callable[[Form], Form] = passes.optimized,
+    ) -> None:
+        self.function, self._training, self._grad, self._transform = function, training, grad, transform
+        self._keys_only: Runner | None = None
         members = chosen(params)
         # A module is asked again at each recording, since its Params may have been replaced.
         self._chosen = functools.partial(chosen, params) if hasattr(params, "parameters") else lambda: members
@@ -61,7 +71,7 @@ class Runner:
             signature.append(((), names))
         # A workspace is taken while in use, since a NumPy operator may call the function again.
         idle = self._local.__dict__
-        space = idle.pop("space", None) or Workspace()
+        space = idle.pop("space", None) or Workspace(self._transform)
         try:
             if (found := space.find(signature)) is None:
                 dependencies = space.new_dependencies()
@@ -85,6 +95,11 @@ class Runner:
             raise
         finally:
             idle["space"] = space
+
+    def prefetch(self, arguments: Sequence[Any], names: tuple[str, ...] = ()) -> None:
+        if self._keys_only is None:
+            self._keys_only = Runner(self.function, self._training, False, None, keys_only)
+        self._keys_only.run(arguments, int, None, names)
 
     def trace(self, arrays: Sequence[Any], names: tuple[str, ...], dependencies: Dependencies) -> Trace:
         dependencies.draws.search(self.function)
@@ -111,6 +126,13 @@ class Compiled(Generic[R]):
         if named:
             return self._runner.run((*arguments, *named.values()), self._next_key, None, tuple(named))
         return self._runner.run(arguments, self._next_key, None)
+
+    def prefetch(self, *arguments: Any, **named: Any) -> None:
+        """Starts to read from the disk the rows that a call with these arguments will look up, and returns at once.
+
+        Call it a few batches ahead, for tables that are not in memory. It never changes a result.
+        """
+        self._runner.prefetch((*arguments, *named.values()), tuple(named))
 
     def describe(self, *arguments: Any, **named: Any) -> str:
         """The graph that a call with these arguments runs, after the compiler's passes, as text to print."""

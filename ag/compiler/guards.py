@@ -80,7 +80,6 @@ class Guards:
         self._structures, self.reads = structures, read_guards
         self._generation = Trainable.generation
         self._trained = {trainable: trainable.requires_grad for trainable in trainables}
-        # A table can be frozen through `storage`, which does not start a new generation.
         self._tables = [trainable for trainable in trainables if not isinstance(trainable, Dense)]
         self._find_keepers()
 
@@ -89,11 +88,9 @@ class Guards:
         for guard in self._structures:
             if not guard.holds():
                 return False
-        generation = Trainable.generation
-        for trainable in self._tables if generation == self._generation else self._trained:
-            if trainable.requires_grad != self._trained[trainable]:
+        if (generation := Trainable.generation) != self._generation:
+            if any(trainable.requires_grad != before for trainable, before in self._trained.items()):
                 return False
-        if generation != self._generation:
             self._find_keepers()
             self._generation = generation
         return True

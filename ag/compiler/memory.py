@@ -70,7 +70,7 @@ def _last_readers(form: Form, forward: list[int], backward: list[int]) -> dict[i
 
 
 def plan_memory(form: Form, lent: Collection[int]) -> MemoryPlan:
-    """`lent` are the arguments that only Python reads, which need no place."""
+    """`lent` are the arguments that come as arrays of their own, and need no place."""
     values, with_gradient, arena = form.values, form.with_gradient(), _Arena()
     forward = [i for i, value in enumerate(values) if value.plan.kind in _COMPUTED]
     backward = [i for i in reversed(forward) if i in with_gradient]  # This is an eager graph's order too.

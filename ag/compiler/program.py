@@ -11,16 +11,18 @@ from ag.core.form import RANDOM_KEY, Argument, Form
 from ag.native.memory import address
 from ag.runtime import executor, layout
 from ag.runtime.host import Pending
+from ag.runtime.plan import Plan, Result
 from ag.runtime.spec import STRING
 from ag.runtime.tape import Tape
+from ag.runtime.trainable import Trainable
 
 
 def ragged_arguments(form: Form, measured: Collection[int]) -> frozenset[int]:
-    """The positions of the arguments that only Python reads, and that may have any length."""
+    """The positions of the arguments that only lookups read, and that may have any length."""
     takes_any_length = defaultdict(list)
     for value in form.values:
         for k, j in enumerate(value.inputs):
-            takes_any_length[j].append(value.plan.kind != layout.KERNEL and k in value.source.ragged)
+            takes_any_length[j].append(value.plan.kind == layout.LOOKUP and k in value.source.ragged)
     return frozenset(
         value.source.position
         for i, value in enumerate(form.values)
@@ -64,23 +66,31 @@ class Program:
                     self._inputs.append((source.position, buffer))
             elif row_plan.kind == layout.PARAM:
                 tape.params[i] = source
-            elif row_plan.kind in (layout.HOST, layout.LOOKUP):
-                tape.hosts[i] = source
+            elif i in lent:  # Its size changes with each run, so it needs a plan of its own.
+                row_plan = Plan(
+                    row_plan.name, row_plan.kind, Result(row_plan.spec.shape, row_plan.spec.dtype)
+                )
             tape.append(row_plan, inputs, buffer, 0 if buffer is None else address(buffer))
+            if row_plan.kind in (layout.HOST, layout.LOOKUP):
+                tape.attach(i, source)
+            elif buffer is source is not None and source.dtype == STRING:
+                tape.set_leaf(i, source)
         tape.set_gradients(plan.gradients, {step.value: step.unset for step in plan.backward}, memory)
         self._seed = tape.gradient(form.results[0])
-        self._views = [None if i in lent else tape.value(i) for i in form.results]
-        self._lookups = frozenset(i for i in tape.hosts if form.values[i].trainable in form.trained)
-        self._schedule_all(plan)
+        self._views = [
+            None if i in lent or tape.plans[i].spec.dtype == STRING else tape.value(i) for i in form.results
+        ]
+        self._schedule_all(plan, form.trained)
 
     @property
     def must_run_every_time(self) -> bool:
         """Whether a run does more than compute its results from its arguments, Params and tables."""
-        has_python = any(host.trainable is None for host in self.tape.hosts.values())
-        return has_python or self._key is not None or self._seed is not None
+        return bool(self.tape.hosts) or self._key is not None or self._seed is not None
 
-    def _schedule_all(self, plan: MemoryPlan) -> None:
+    def _schedule_all(self, plan: MemoryPlan, trained: Collection[Trainable]) -> None:
         tape, backward = self.tape, []
+        for lookup in tape.lookups.values():
+            lookup.load()
         for i, cleared, _ in plan.backward:
             backward += [
                 *((executor.kernel("clear"), j) for j in cleared),
@@ -90,8 +100,16 @@ class Program:
             [(executor.kernel("pin"), i) for i in tape.params]
             + [(tape.plans[i].forward or tape.plans[i].load_forward(), i) for i in plan.forward],
             backward,
-            [(executor.kernel("unpin"), i) for i in tape.params],
-            tape.deliveries([i for i in tape.params if i in plan.gradients]),
+            [(executor.kernel("unpin"), i) for i in tape.params]
+            + [(lookup.release_kernel(), i) for i, lookup in tape.lookups.items()],
+            tape.deliveries(
+                (i for i in tape.params if i in plan.gradients),
+                (
+                    i
+                    for i, _, _ in plan.backward
+                    if i in tape.lookups and tape.lookups[i].trainable in trained
+                ),
+            ),
         ]
         self._schedule = np.concatenate([np.array(part, np.int64).reshape(-1, 2) for part in parts])
         self._turn, self._unpinning, self._delivery, self._end = np.cumsum(list(map(len, parts))).tolist()
@@ -106,7 +124,8 @@ class Program:
         for k, buffer in self._inputs:
             buffer[...] = arguments[k]
         for i, k in self._lent.items():
-            tape.buffers[i] = np.array(arguments[k])
+            tape.set_leaf(i, array := np.array(arguments[k], order="C"))
+            tape.plans[i].words[layout.NBYTES] = array.nbytes
         if self._key is not None:
             self._key[...] = key()
         if self._seed is not None:
@@ -115,16 +134,9 @@ class Program:
         at_once = held is None and not tape.hosts
         pending = held or (_UNUSED if at_once else Pending())
         try:
-            tape.run(
-                self._schedule,
-                0,
-                self._end if at_once else self._delivery,
-                self._turn,
-                self._lookups,
-                pending,
-            )
+            tape.run(self._schedule, 0, self._end if at_once else self._delivery, self._turn, pending)
         except BaseException:
-            tape.run(self._schedule, self._unpinning, self._delivery, self._turn, self._lookups, pending)
+            tape.run(self._schedule, self._unpinning, self._delivery, self._turn, pending)
             raise
         finally:
             tape.saved.clear()
@@ -142,7 +154,7 @@ class Program:
         return results[0] if self._single else results
 
     def _deliver(self) -> None:
-        self.tape.run(self._schedule, self._delivery, self._end, self._turn, self._lookups, _UNUSED)
+        self.tape.run(self._schedule, self._delivery, self._end, self._turn, _UNUSED)
 
 
 _UNUSED = Pending()  # For parts of a schedule that have no host call.

@@ -84,7 +84,7 @@ def trace(
     # Nodes that the function has kept now count as cleared.
     tape, tracer.tape = tracer.tape, Tape()
 
-    sources: dict[int, Any] = {**tape.params, **tape.hosts, **rows}
+    sources: dict[int, Any] = {**tape.params, **tape.hosts, **tape.lookups, **rows}
     sources |= {wide: rows[i] for i, wide in tape.numbers.items() if i in rows}
     if tracer.key_row is not None:
         sources[tracer.key_row] = RANDOM_KEY

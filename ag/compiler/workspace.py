@@ -1,14 +1,15 @@
 """The programs that one thread has made of one function."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ag.compiler import passes
 from ag.compiler.guards import Dependencies, Guards, ReadGuard
 from ag.compiler.memory import plan_memory
 from ag.compiler.program import Program, lent_arguments, ragged_arguments
 from ag.compiler.trace import Trace
 from ag.core import callers
+from ag.core.form import Form
 from ag.native.memory import aligned_bytes
 from ag.runtime.trainable import StructureGuard, Trainable
 
@@ -24,7 +25,8 @@ class Guarded(NamedTuple):
 class Workspace:
     """A signature has each argument's shape and type. The programs run one at a time, so they share their memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, transform: Callable[[Form], Form]) -> None:
+        self._transform = transform
         self._memory = aligned_bytes(0)
         self._repeats = 0
         self.forget()
@@ -74,7 +76,7 @@ class Workspace:
     def add(self, signature: list[Any], traced: Trace, dependencies: Dependencies) -> Guarded:
         """Runs the passes, plans the memory, and lowers."""
         ragged = ragged_arguments(traced.form, traced.measured)  # Even dead code may have shown it a length.
-        form = passes.optimized(traced.form)
+        form = self._transform(traced.form)
         lent = lent_arguments(form, ragged)
         plan = plan_memory(form, lent)
         if plan.nbytes > len(self._memory):

@@ -40,7 +40,7 @@ def _reached(tape: Tape, root: int, floor: int = 0, through: frozenset[str] | No
 def _trains(tape: Tape, root: int) -> bool:
     """Whether a gradient from this row would end in a variable, or in a Param or table that is not frozen."""
     for i in _reached(tape, root):
-        target = tape.hosts[i].trainable if i in tape.hosts else tape.params.get(i)
+        target = tape.trainable_at(i)
         if tape.plans[i].kind == layout.VARIABLE or (target is not None and target.requires_grad):
             return True
     return False

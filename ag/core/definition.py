@@ -10,7 +10,7 @@ import numpy as np
 from ag.runtime import executor, layout
 from ag.runtime.binding import ArgumentSource, bind
 from ag.runtime.plan import Kernel, Plan, Result
-from ag.runtime.spec import BOOL, FLOAT64, INT64, Spec
+from ag.runtime.spec import BOOL, FLOAT64, INT64, STRING, Spec
 
 _MOST_PLANS = 2048  # Per operator.
 _SMALL_BYTES = 16384
@@ -25,14 +25,17 @@ class Kind(enum.Enum):
     INDEX = "integers"
     MASK = "booleans"
     AS_IS = "numbers or booleans, of any type"  # Never converted.
-    KEYS = "integers or strings"  # For host calls only.
+    KEYS = "integers or strings"
+    TEXT = "strings"  # A kernel sees each as an int64: see `ag.runtime.strings`.
+    ITEMS = "numbers, booleans or strings"  # Never converted.
+    ALIKE = "all numbers or all strings"  # ANY, or TEXT if one of them holds strings.
 
     def absent(self, real: np.dtype) -> np.dtype:
         """The type of the null pointer that stands for an optional operand."""
         return {Kind.INDEX: INT64, Kind.MASK: BOOL}.get(self, real)
 
 
-FLOAT, NUMBER, ANY, INDEX, MASK, AS_IS, KEYS = Kind
+FLOAT, NUMBER, ANY, INDEX, MASK, AS_IS, KEYS, TEXT, ITEMS, ALIKE = Kind
 
 
 class Definition:
@@ -54,6 +57,9 @@ class Definition:
 
     What only the values can show, such as an index out of range, `forward` reports by returning a code from 1
     to 255. `explain(*arrays, **settings)` then returns the exception.
+
+    A definition whose kernels ask for `lookup` is recorded together with a `Lookup`, whose state that is. They may
+    also ask for `x_nbytes`, the size that an operand has in this run.
     """
 
     def __init__(
@@ -104,11 +110,19 @@ class KernelPlan(Plan):
         for k, (name, given) in enumerate(zip(names, specs, strict=True)):
             if given and given.dtype.kind == "f" and (name if name == "inputs" else f"d_{name}") in wanted:
                 differentiable |= 1 << min(k, layout.LAST_BIT)
-        super().__init__(operator.name, layout.KERNEL, result, len(specs), differentiable)
-        self.operator, self.settings, self.can_fail = operator, settings, operator.explain is not None
+        is_lookup = "lookup" in _parameters(self._forward)
+        super().__init__(
+            operator.name, layout.LOOKUP if is_lookup else layout.KERNEL, result, len(specs), differentiable
+        )
+        self.operator, self.settings, self.can_fail = (
+            operator,
+            settings,
+            is_lookup or operator.explain is not None,
+        )
         self.separates = differentiable.bit_count() > 1 and "inputs" not in names
         present = [given for given in specs if given]
-        self._small = self.room + sum(given.nbytes for given in present) <= _SMALL_BYTES
+        # A small kernel keeps the GIL, so it must never wait for a lock.
+        self._small = not is_lookup and self.room + sum(given.nbytes for given in present) <= _SMALL_BYTES
         self._real = next(
             (given.dtype for given in (result.spec, *present) if given.dtype.kind == "f"), FLOAT64
         )
@@ -120,6 +134,10 @@ class KernelPlan(Plan):
             dtype = given.dtype if given else operator.operands[name].absent(self._real)
             if dtype.kind == "b":  # Numba cannot write through a pointer to booleans: kernels see 0 or 1.
                 dtype = np.dtype(np.uint8)
+            elif dtype == STRING:
+                dtype = INT64
+            if is_lookup:
+                self.sources[f"{name}_nbytes"] = ArgumentSource("nbytes", k)
             self.sources[name] = (
                 ArgumentSource("inputs", 0, dtype.name)
                 if name == "inputs"
@@ -129,6 +147,8 @@ class KernelPlan(Plan):
             if f"unset_{name}" in wanted:
                 self.sources[f"unset_{name}"] = ArgumentSource("unset", k)
                 self.sets = self.words[layout.SETS] = self.sets | 1 << k
+        if is_lookup:
+            self.sources["lookup"] = ArgumentSource("state", 0)
         self.reads_operands = sum(1 << k for k, name in enumerate(names) if name in wanted)
         self.reads_own = "out" in wanted or any(self.sources[name].kind == "scratch" for name in wanted)
 

@@ -22,7 +22,7 @@ class Value(NamedTuple):
     """`plan` has the operator, its settings and the result's spec. `inputs` number earlier values, or are ABSENT.
 
     The `source` of a leaf is an array, an `Argument` or a Param's `Dense`. A row that Python computes has its
-    `HostCall` there.
+    `HostCall` there, and a lookup its `Lookup`.
     """
 
     plan: Plan

@@ -11,7 +11,6 @@ from ag.core.node import Node
 from ag.core.parameter import Parameter, chosen, impl_of
 from ag.core.recorder import Recorder, spec_of
 from ag.core.seeds import check_seed
-from ag.native.memory import address
 from ag.runtime import layout
 from ag.runtime.spec import FLOAT32, INT64, as_array
 
@@ -126,8 +125,7 @@ class Graph:
                 spec.dtype == object
             ):
                 raise TypeError(f"replace_value: the leaf holds {spec.dtype}, the value {array.dtype}")
-            array = np.array(array, spec.dtype, order="C")
-            tape.place(row, array, address(array))
+            tape.set_leaf(row, np.array(array, spec.dtype, order="C"))
         self._recorder.totals.pop(i, None)
         self._recorder.outdate(self._recorder.step_starts[self._recorder.step_of(i)])
 

@@ -21,14 +21,13 @@ def record_host_call(call: HostCall, inputs: Sequence[Node | None], shape: Shape
     for k in call.differentiable:
         if (x := inputs[k]) is not None and x.dtype.kind == dtype.kind == "f":
             mask |= 1 << min(k, layout.LAST_BIT)
-    kind = layout.HOST if call.trainable is None else layout.LOOKUP
     recorder = recorder_of(next(x for x in inputs if x is not None))
-    return recorder.record(_plan(call.name, kind, shape, dtype, len(inputs), mask), inputs, call)
+    return recorder.record(_plan(call.name, shape, dtype, len(inputs), mask), inputs, call)
 
 
 @functools.lru_cache(4096)
-def _plan(name: str, kind: int, shape: Shape, dtype: np.dtype, count: int, differentiable: int) -> Plan:
-    return Plan(name, kind, Result(shape, dtype), count, differentiable)
+def _plan(name: str, shape: Shape, dtype: np.dtype, count: int, differentiable: int) -> Plan:
+    return Plan(name, layout.HOST, Result(shape, dtype), count, differentiable)
 
 
 class _Effect(HostCall):

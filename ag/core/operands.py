@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from ag.core.conversions import CAST
-from ag.core.definition import ANY, FLOAT, INDEX, KEYS, MASK, NUMBER, Kind
+from ag.core.definition import ALIKE, ANY, FLOAT, INDEX, ITEMS, KEYS, MASK, NUMBER, TEXT, Kind
 from ag.core.node import Node
 from ag.core.parameter import NO_GRAPH, Parameter, impl_of
 from ag.core.recorder import Recorder, recorder_of, spec_of
 from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, STRING, as_array
 
-_ACCEPTED = {INDEX: "i", MASK: "b", KEYS: "iO"}
+_ACCEPTED = {INDEX: "i", MASK: "b", KEYS: "iO", TEXT: "O", ITEMS: "fibO"}
 
 
 def recorder_among(name: str, *inputs: Any) -> Recorder:
@@ -47,10 +47,21 @@ def _as_node(name: str, recorder: Recorder, x: Any, floats: np.dtype) -> Node:
         raise type(error)(f"{name}: {error}") from None
 
 
+def holds_strings(x: Any) -> bool:
+    while isinstance(x, list | tuple) and x:
+        x = x[0]
+    if isinstance(x, np.ndarray) and x.dtype == STRING:
+        return x.size > 0 and isinstance(x.flat[0], str)
+    return isinstance(x, str) or (isinstance(x, Node | np.ndarray) and x.dtype.kind in "OUT")
+
+
 def coerce(
     name: str, inputs: Sequence[Any], kinds: Sequence[tuple[str, Kind]]
 ) -> tuple[Recorder, list[Node | None]]:
     recorder = recorder_among(name, *inputs)
+    if alike := [x for x, (_, kind) in zip(inputs, kinds, strict=True) if kind is ALIKE]:
+        common_kind = TEXT if any(map(holds_strings, alike)) else ANY
+        kinds = [(operand, common_kind if kind is ALIKE else kind) for operand, kind in kinds]
     nodes: list[Any] = list(inputs)
     floats: dict[np.dtype, str] = {}
     level = 0  # The common type must hold booleans (0), integers (1) or floats (2).

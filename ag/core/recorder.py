@@ -20,6 +20,7 @@ from ag.runtime import layout
 from ag.runtime.cell import Pin
 from ag.runtime.host import HostCall, Pending
 from ag.runtime.layout import ABSENT
+from ag.runtime.lookup import Lookup
 from ag.runtime.plan import Plan, Result
 from ag.runtime.spec import FLOAT64, INT64, Shape, Spec, as_array
 from ag.runtime.tape import Tape, Timer
@@ -78,7 +79,9 @@ class Recorder:
 
     # Recording
 
-    def record(self, plan: Plan, inputs: Sequence[Node | None], host: HostCall | None = None) -> Node:
+    def record(
+        self, plan: Plan, inputs: Sequence[Node | None], call: HostCall | Lookup | None = None
+    ) -> Node:
         tape = self.tape
         operands = []
         for x in inputs:
@@ -91,7 +94,7 @@ class Recorder:
             if plan.separates and x._id in operands and self.keeps and x._spec.dtype.kind == "f":
                 x = self.record(CLONE.plan(x._spec), [x])
             operands.append(x._id)
-        if self._immediate and plan.forward:
+        if self._immediate and plan.forward and call is None:
             buffer = np.empty(plan.room, _BYTE)
             i = tape.append(plan, operands, buffer, 0)
             if status := plan.run(plan.forward, id(buffer), i, tape.rows_at, tape.operands_at):
@@ -110,10 +113,10 @@ class Recorder:
             )
             return node
         i = tape.append(plan, operands, None, 0)
-        if host is not None:
-            tape.hosts[i] = host
-            if self.nested and host.trainable is not None:
-                dependencies.depend_on(host.trainable)
+        if call is not None:
+            tape.attach(i, call)
+            if self.nested and isinstance(call, Lookup):
+                dependencies.depend_on(call.trainable)
             elif self.nested:
                 dependencies.never_replay()
         if not self.lazy:
@@ -131,7 +134,10 @@ class Recorder:
 
     def _leaf(self, kind: int, array: np.ndarray) -> int:
         array = np.array(array, order="C")
-        return self.tape.append(_leaf_plan(kind, array.shape, array.dtype), (), array, address(array))
+        i = self.tape.append(_leaf_plan(kind, array.shape, array.dtype), (), array, address(array))
+        if array.dtype.hasobject:
+            self.tape.set_leaf(i, array)
+        return i
 
     def constant(self, array: np.ndarray, number: float | None = None) -> Node:
         """`number` is the Python float that it was made of, whose other digits a float64 operand will want."""
@@ -240,8 +246,12 @@ class Recorder:
         buffer = np.empty(plan.room, _BYTE)
         tape.place(i, buffer, address(buffer))
         if kernel:
-            if status := plan.run(kernel, id(buffer), i, tape.rows_at, tape.operands_at):
-                raise tape.failure(i, status)
+            if i in tape.lookups:
+                tape.lookups[i].load()
+            while status := plan.run(kernel, id(buffer), i, tape.rows_at, tape.operands_at):
+                tape.repair(i, status)
+            if not self.keeps and i in tape.lookups:
+                tape.lookups[i].release()
         else:
             pending = Pending()
             saved = tape.call_host(i, pending)
@@ -269,17 +279,10 @@ class Recorder:
             return
         tape.place_gradients(planned, aligned_bytes(planned.nbytes))
         tape.gradient(root)[...] = seed
-        schedule, pending = planned.schedule, Pending()
-        if planned.params and planned.lookups:  # The rows' gradients and the others must arrive together.
-            deliveries = tape.deliveries(planned.params)
-            pending.gradients.append(
-                lambda: tape.run(deliveries, 0, len(deliveries), 0, frozenset(), Pending())
-            )
-        elif planned.params:
-            schedule = np.concatenate([schedule, tape.deliveries(planned.params)])
-        tape.run(schedule, 0, len(schedule), 0, planned.lookups, pending)
-        if pending.gradients:
-            pending.apply()
+        schedule = planned.schedule
+        if planned.params or planned.lookups:  # One native call delivers them all, whatever interrupts it.
+            schedule = np.concatenate([schedule, tape.deliveries(planned.params, planned.lookups)])
+        tape.run(schedule, 0, len(schedule), 0, Pending())
         for i in planned.variables:
             total = self.totals[i] = np.asarray(tape.gradient(i) + self.totals.get(i, 0))
             total.flags.writeable = False

@@ -33,6 +33,10 @@ class Placeholder:
         """Text that differs whenever the compiled code would."""
         return repr([self.resolve(np.dtype(kind)) for kind in ("float32", "float64")])
 
+    def is_typed(self) -> bool:
+        """Whether it means something else for each float type."""
+        return True
+
     def link(self, dtype: np.dtype) -> None:
         """Defines the symbols that the compiled code refers to."""
 

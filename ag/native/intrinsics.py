@@ -51,6 +51,9 @@ class Intrinsic(Placeholder):
         super().__init__(lambda dtype: declared())
         self._name, self._module = name, module
 
+    def is_typed(self) -> bool:
+        return False
+
     def describe(self) -> str:
         return f"{self._name}.{source_digest(self._module)}"
 
@@ -231,6 +234,19 @@ def zero_bytes(builder: Any, target: Any, size: Any) -> None:
 def madvise(builder: Any, *values: Any) -> None:
     """The system call. Its result is dropped, since advice may fail."""
     call_c(builder, "madvise", _I32, *values)
+
+
+@instruction(types.none, (types.int32, types.CPointer(types.int64)))
+def getrusage(builder: Any, *values: Any) -> None:
+    """The system call, which fills 18 words."""
+    call_c(builder, "getrusage", _I32, *values)
+
+
+@instruction(types.boolean, (types.int64, types.int64, types.int64))
+def same_bytes(builder: Any, a: Any, b: Any, size: Any) -> Any:
+    """Whether the bytes at two addresses are equal."""
+    order = call_c(builder, "memcmp", _I32, _bytes(builder, a), _bytes(builder, b), size)
+    return builder.icmp_signed("==", order, _I32(0))
 
 
 # Threads

@@ -91,7 +91,8 @@ class Linked(Placeholder):
         super().__init__(functools.cache(self._caller))
         self._function, self._prepare = function, prepare
         self._kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
-        self._linked: set[np.dtype | None] = set()
+        self._typed: bool | None = None
+        self._linked: dict[np.dtype | None, int] = {}
 
     def __call__(self, *arguments: Any) -> int:
         raise TypeError(f"{self._function.__name__} can only be called from a kernel")
@@ -105,14 +106,24 @@ class Linked(Placeholder):
     def link(self, dtype: np.dtype) -> None:
         if (own := self._own(dtype)) not in self._linked:
             self._prepare()
-            machine.define_symbol(
-                self.symbol(dtype), load(self._function, own, CEntry(self._arguments(dtype)))
-            )
-            self._linked.add(own)
+            address = load(self._function, own, CEntry(self._arguments(dtype)))
+            machine.define_symbol(self.symbol(dtype), address)
+            self._linked[own] = address
+
+    def address(self, dtype: np.dtype = FLOAT64) -> int:
+        """For kernels that `call` it through a pointer. Then it is compiled only if it is needed."""
+        self.link(dtype)
+        return self._linked[self._own(dtype)]
+
+    def is_typed(self) -> bool:
+        if self._typed is None:
+            used = fingerprint(self._function).placeholders
+            self._typed = Pointer in self._kinds or any(placeholder.is_typed() for placeholder in used)
+        return self._typed
 
     def _own(self, dtype: np.dtype) -> np.dtype | None:
-        """A routine that is given no floats serves kernels of all types, unless it names `real`."""
-        return dtype if Pointer in self._kinds or "real" in self._function.__code__.co_names else None
+        """A routine that is given no floats serves kernels of all types, unless its code depends on the type."""
+        return dtype if self.is_typed() else None
 
     def _arguments(self, dtype: np.dtype) -> tuple[Any, ...]:
         known = {int: types.int64, Words: WORDS, Pointer: types.CPointer(numba.from_dtype(dtype))}

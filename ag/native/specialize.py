@@ -1,13 +1,14 @@
 """Turns a plain Python function, and the functions that it calls, into Numba code for one float type.
 
 Numba reads every float literal as float64, so `0.5 * x` would quietly widen a float32 loop. Here float
-literals and float globals take the kernel's type instead. `real` is that type, and `SINGLE` says
-whether it is float32. Where more digits are needed, write `float64(x)`.
+literals and float globals take the kernel's type instead. `real` is that type, `ITEM_BYTES` its size, and
+`SINGLE` says whether it is float32. Where more digits are needed, write `float64(x)`.
 
 The rules for such functions:
 - Import a helper by name. Only names are followed, not the attributes of a module.
 - Pointers given to one function must not overlap if it writes through either, as with C's `restrict`.
 - They allocate no arrays, take no slices and define no inner functions. Users' code may do all three.
+- They do not use `:=` on the result of a call, which Numba fails to type.
 """
 
 import functools
@@ -24,6 +25,7 @@ F = TypeVar("F")
 
 real: Any = Placeholder(lambda dtype: dtype.type)
 SINGLE: Any = Placeholder(lambda dtype: dtype == np.float32)
+ITEM_BYTES: Any = Placeholder(lambda dtype: dtype.itemsize)
 
 
 def frozen(function: Any) -> Any:

@@ -116,7 +116,7 @@ class _NumPyCall(HostCall):
         out[...] = result
         return out, inputs
 
-    def backward(self, saved: Any, d_out: np.ndarray, d_inputs: list[Any], pending: Pending | None) -> None:
+    def backward(self, saved: Any, d_out: np.ndarray, d_inputs: list[Any]) -> None:
         assert self._backward
         out, inputs = saved
         returned = self._backward(d_out.copy(), out.copy(), *(x.copy() for x in inputs))

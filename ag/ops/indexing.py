@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ag.core.broadcast import broadcast_shapes
-from ag.core.definition import AS_IS, INDEX, MASK
+from ag.core.definition import INDEX, ITEMS, MASK
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
@@ -144,8 +144,8 @@ def _plan_pick(x: Spec, offsets: Spec, *, key: tuple[Any, ...]) -> Result:
     return picked(x, sizes, strides, hops, start)
 
 
-_SLICE = Operator("slice", _plan_slice, x=AS_IS)
-_PICK = Operator("pick", _plan_pick, x=AS_IS, offsets=INDEX)
+_SLICE = Operator("slice", _plan_slice, x=ITEMS)
+_PICK = Operator("pick", _plan_pick, x=ITEMS, offsets=INDEX)
 
 
 def _bound(value: Any) -> int | None:
@@ -253,7 +253,7 @@ def _plan_gather(x: Spec, offsets: Spec, *, axis: int) -> Result:
 
 
 _GATHER_OFFSETS = _offsets_for("gather")
-_GATHER = Operator("pick along", _plan_gather, x=AS_IS, offsets=INDEX)
+_GATHER = Operator("pick along", _plan_gather, x=ITEMS, offsets=INDEX)
 
 
 def gather(x: Operand, dim: int, index: Operand) -> Node:

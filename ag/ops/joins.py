@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ag.core.definition import ANY
+from ag.core.definition import ALIKE
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
@@ -17,7 +17,7 @@ from ag.ops.indexing import axis_of
 from ag.ops.shapes import Sizes, expand, integers
 from ag.runtime.binding import grad_of, value_of
 from ag.runtime.plan import Result
-from ag.runtime.spec import LARGEST_BYTES, Shape, Spec
+from ag.runtime.spec import LARGEST_BYTES, STRING, Shape, Spec
 
 
 def _join(out: Pointer, inputs: Any, count: int, rows: int, widths: Pointer, width: int) -> None:
@@ -77,7 +77,7 @@ def _listed(name: str, inputs: Iterable[Operand]) -> list[Operand]:
     return listed
 
 
-_CAT = Operator("cat", _plan_cat, _join, _hand_back, inputs=ANY)
+_CAT = Operator("cat", _plan_cat, _join, _hand_back, inputs=ALIKE)
 
 
 def cat(inputs: Iterable[Operand], dim: int = 0) -> Node:
@@ -85,7 +85,7 @@ def cat(inputs: Iterable[Operand], dim: int = 0) -> Node:
     return _CAT(*_listed("cat", inputs), dim=dim)
 
 
-_STACK = Operator("stack", _plan_stack, _join, _hand_back, inputs=ANY)
+_STACK = Operator("stack", _plan_stack, _join, _hand_back, inputs=ALIKE)
 
 
 def stack(inputs: Iterable[Operand], dim: int = 0) -> Node:
@@ -161,6 +161,10 @@ def pad(
         raise ValueError(f"pad: mode must be 'constant', 'reflect', 'replicate' or 'circular', got {mode!r}")
     if mode != "constant" and value:
         raise ValueError(f"pad: mode {mode!r} takes no value, got {value}")
+    if mode == "constant" and (x.dtype == STRING) != isinstance(value, str):
+        raise TypeError(
+            f"pad: the value {value!r} does not suit {'strings' if x.dtype == STRING else x.dtype}"
+        )
     for axis, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2], strict=False):
         n = x.shape[axis]
         most = {"reflect": n - 1, "circular": n, "replicate": math.inf if n else 0}.get(mode, math.inf)

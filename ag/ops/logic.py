@@ -2,27 +2,30 @@
 
 import numpy as np
 
-from ag.core.definition import ANY, FLOAT, MASK, NUMBER
+from ag.core.definition import ALIKE, ANY, FLOAT, MASK, NUMBER, TEXT
 from ag.core.elementwise import Elementwise
 from ag.core.node import Node, Operand
-from ag.core.operands import as_nodes
+from ag.core.operands import as_nodes, holds_strings
 from ag.ops.shapes import integers
 from ag.runtime.spec import BOOL
+from ag.runtime.strings import are_equal
 
 _EQ = Elementwise("eq", lambda x, y: x == y, kind=ANY, dtype=BOOL)
+_EQ_STRINGS = Elementwise("eq", lambda x, y: are_equal(x, y), kind=TEXT, dtype=BOOL)
 
 
 def eq(x: Operand, y: Operand) -> Node:
-    """`x == y`."""
-    return _EQ(x, y)
+    """`x == y`, for numbers or for strings."""
+    return (_EQ_STRINGS if holds_strings(x) or holds_strings(y) else _EQ)(x, y)
 
 
 _NE = Elementwise("ne", lambda x, y: x != y, kind=ANY, dtype=BOOL)
+_NE_STRINGS = Elementwise("ne", lambda x, y: not are_equal(x, y), kind=TEXT, dtype=BOOL)
 
 
 def ne(x: Operand, y: Operand) -> Node:
-    """`x != y`."""
-    return _NE(x, y)
+    """`x != y`, for numbers or for strings."""
+    return (_NE_STRINGS if holds_strings(x) or holds_strings(y) else _NE)(x, y)
 
 
 _LT = Elementwise("lt", lambda x, y: x < y, kind=NUMBER, dtype=BOOL)
@@ -111,7 +114,7 @@ _WHERE = Elementwise(
     None,
     lambda g, out, condition, x, y: g if condition else 0.0,
     lambda g, out, condition, x, y: 0.0 if condition else g,
-    kind=ANY,
+    kind=ALIKE,
     condition=MASK,
 )
 
@@ -127,7 +130,7 @@ _MASKED_FILL = Elementwise(
     lambda g, out, x, mask, value: 0.0 if mask else g,
     None,
     lambda g, out, x, mask, value: g if mask else 0.0,
-    kind=ANY,
+    kind=ALIKE,
     mask=MASK,
 )
 

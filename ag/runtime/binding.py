@@ -12,8 +12,8 @@ from ag.native import jit
 from ag.native.entries import CEntry, define, return_code
 from ag.native.intrinsics import Pointer, pointer
 from ag.native.jit import WORDS
-from ag.native.numba_internals import Lowered
-from ag.runtime.layout import ARGUMENTS, GRAD, OPERANDS, PLAN, ROW, UNSET, VALUE
+from ag.native.numba_internals import Lowered, cgutils
+from ag.runtime.layout import ARGUMENTS, GRAD, NBYTES, OPERANDS, PLAN, ROW, STATE, UNSET, VALUE
 
 _I64 = ir.IntType(64)
 
@@ -22,8 +22,8 @@ class ArgumentSource(NamedTuple):
     """Where one argument of a kernel comes from.
 
     `kind` is "value" or "grad" (of operand `index`, or of the row itself for -1), "inputs" (all operands),
-    "unset" (of operand `index`), or one that reads argument `index` of the plan: "int", "float", "list" or
-    "scratch".
+    "unset" or "nbytes" (of operand `index`), "state" (of a lookup), or one that reads argument `index` of the plan:
+    "int", "float", "list" or "scratch".
     """
 
     kind: str
@@ -56,7 +56,7 @@ def _type_of(source: ArgumentSource) -> Any:
     element = numba.from_dtype(np.dtype(source.dtype))
     if source.kind == "inputs":
         return types.Tuple((WORDS, WORDS, types.CPointer(element)))
-    return element if source.kind in ("int", "float", "unset") else types.CPointer(element)
+    return element if source.kind in ("int", "float", "unset", "nbytes") else types.CPointer(element)
 
 
 class _InstructionEntry(NamedTuple):
@@ -85,6 +85,12 @@ class _InstructionEntry(NamedTuple):
                 if source.index >= 0:
                     owner = builder.gep(rows, [builder.mul(word(operands, source.index), _I64(ROW))])
                 return builder.inttoptr(word(owner, VALUE if source.kind == "value" else GRAD), llvm_type)
+            if source.kind == "state":
+                return builder.inttoptr(word(row, STATE), llvm_type)
+            if source.kind == "nbytes":  # An absent operand has no plan, and gives an arbitrary number.
+                own = word(builder.gep(rows, [builder.mul(word(operands, source.index), _I64(ROW))]), PLAN)
+                own = builder.inttoptr(own, row.type)
+                return word(builder.select(cgutils.is_null(builder, own), plan, own), NBYTES)
             if source.kind == "unset":
                 return builder.and_(word(row, UNSET), _I64(1 << source.index))
             argument = word(plan, ARGUMENTS + source.index)

@@ -9,7 +9,7 @@ latch guards only the choice of version. Its holder never waits for anything, so
 
 import ctypes
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from ag.native.intrinsics import (
 )
 from ag.native.jit import part_kernel
 from ag.native.locks import acquire, holder_name, is_mine, release
-from ag.native.memory import ALIGNMENT, address, aligned_bytes
+from ag.native.memory import ALIGNMENT, address, aligned_bytes, free_memory
 from ag.native.specialize import real
 from ag.native.work_sharing import PART, cut, share
 
@@ -43,6 +43,8 @@ TRAINABLE = 7
 CHANGES = 8  # Counts writes, so that a commit can skip what is unchanged.
 PAYLOAD = 9  # The address of the optimizer's state, or 0.
 _SUMMER, _TERM, _LENGTH = range(10, 13)  # The job of adding to a large gradient in parts.
+# Gradients of single rows: a list of blocks from `malloc`, each of which starts with the next one's address.
+ROW_GRADIENTS = 13
 _WORDS = 16
 
 FINITE, NOT_FINITE = 1, 2
@@ -139,6 +141,14 @@ def add_gradient(cell: Pointer, gradient: Pointer, n: int) -> None:
         release(cell + MUTEX)
 
 
+def discard_rows(cell: Pointer) -> None:
+    block, cell[ROW_GRADIENTS] = cell[ROW_GRADIENTS], 0
+    while block:
+        following = words(block)[0]
+        free(block)
+        block = following
+
+
 @Native
 def _add_gradient(cell: int, gradient: int, n: int) -> None:
     add_gradient(words(cell), pointer(gradient, real), n)
@@ -220,6 +230,30 @@ class Cell:
     def __del__(self, versions: tuple[int, int] = (CURRENT, SPARE)) -> None:  # At exit, globals may be gone.
         for version in versions if "words" in self.__dict__ else ():
             self._release(self.words[version])
+        if "words" in self.__dict__:
+            self.discard_rows()
+
+    @property
+    def has_gradient(self) -> bool:
+        return bool(self.words[HAS_GRADIENT] or self.words[ROW_GRADIENTS])
+
+    def discard_rows(
+        self, field: int = ROW_GRADIENTS, free: Any = free_memory, word: Any = ctypes.c_int64
+    ) -> None:
+        """With the mutex held."""
+        block, self.words[field] = self.words[field], 0
+        while block:
+            following = word.from_address(block).value
+            free(block)
+            block = following
+
+    def discard_gradient(self) -> None:
+        def discard() -> None:
+            self.words[HAS_GRADIENT] = 0
+            self.discard_rows()
+
+        if self.has_gradient:
+            self.locked(discard)
 
     def locked(self, action: Callable[[], T]) -> T:
         """Runs `action` with the mutex held, as a critical section. It can be nested."""

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from ag.native.critical import critical
-from ag.runtime.trainable import Trainable
 
 
 class Pending:
@@ -40,13 +39,10 @@ class HostCall:
 
     name: str
     differentiable: Sequence[int] = ()  # The operands that `backward` gives a gradient.
-    # 1-D operands whose length the result's shape does not depend on. `forward` must check their lengths.
-    ragged: Sequence[int] = ()
-    trainable: Trainable | None = None  # Receives gradients from `backward`, as a table does.
 
     def forward(self, out: np.ndarray, inputs: list[Any], pending: Pending) -> Any:
         raise NotImplementedError
 
-    def backward(self, saved: Any, d_out: np.ndarray, d_inputs: list[Any], pending: Pending | None) -> None:
-        """Adds to each of `d_inputs` that is not None. `pending` is None if `trainable` is to get nothing."""
+    def backward(self, saved: Any, d_out: np.ndarray, d_inputs: list[Any]) -> None:
+        """Adds to each of `d_inputs` that is not None."""
         raise NotImplementedError

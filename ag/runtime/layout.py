@@ -7,7 +7,8 @@ OPERANDS = 2  # Where its list of operands starts. An operand is a row number, o
 GRAD = 3  # The address of its gradient, or 0 if the last backward pass that reached it needed none.
 MARK = 4  # The number of that pass.
 UNSET = 5  # One bit per operand: its gradient holds nothing yet, and this row's kernel must set it.
-ROW = 6
+STATE = 6  # For a lookup: the address of its state.
+ROW = 7
 
 # An optional operand that was left out. A row of zeros lies before row 0, so it reads as a null pointer.
 ABSENT = -1

@@ -3,7 +3,7 @@
 import itertools
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,11 @@ from ag.native.memory import address, copy_from
 from ag.native.signals import deferred
 from ag.runtime import backward, executor, layout
 from ag.runtime.host import HostCall, Pending
-from ag.runtime.layout import ABSENT, GRAD, MARK, OPERANDS, ROW, UNSET, VALUE
+from ag.runtime.layout import ABSENT, GRAD, MARK, OPERANDS, ROW, STATE, UNSET, VALUE
+from ag.runtime.lookup import Lookup
 from ag.runtime.plan import Plan
 from ag.runtime.spec import STRING
+from ag.runtime.strings import Strings, as_objects
 from ag.runtime.trainable import Dense, Trainable
 
 # Is told (an operator's name, whether it ran forward, seconds, how many calls to count).
@@ -29,7 +31,7 @@ class BackwardPass(NamedTuple):
     order: np.ndarray  # The rows that it reaches.
     variables: list[int]
     params: list[int]
-    lookups: frozenset[int]
+    lookups: list[int]
 
 
 class Tape:
@@ -43,6 +45,8 @@ class Tape:
         self.buffers: list[Any] = []  # What owns each row's value, or None.
         self.params: dict[int, Dense] = {}
         self.hosts: dict[int, HostCall] = {}
+        self.lookups: dict[int, Lookup] = {}
+        self.strings: dict[int, Strings] = {}  # For each leaf that holds some. Later rows point into them.
         self.saved: dict[int, Any] = {}  # What host calls keep for backward.
         self.numbers: dict[
             int, int
@@ -83,7 +87,14 @@ class Tape:
         self._operand_count -= self.plans.pop().count
         self.buffers.pop()
         self.hosts.pop(len(self.plans), None)
+        self.lookups.pop(len(self.plans), None)
         self.params.pop(len(self.plans), None)
+
+    def attach(self, i: int, call: HostCall | Lookup) -> None:
+        if isinstance(call, Lookup):
+            self.lookups[i], self.rows[i, STATE] = call, call.address
+        else:
+            self.hosts[i] = call
 
     def operands(self, i: int) -> list[int]:
         start = self.rows[i, OPERANDS]
@@ -94,8 +105,18 @@ class Tape:
         return [tuple(itertools.islice(listed, plan.count)) for plan in self.plans]
 
     def trainables(self) -> set[Trainable]:
-        looked_up = (host.trainable for host in self.hosts.values())
-        return {*self.params.values(), *(trainable for trainable in looked_up if trainable is not None)}
+        return {*self.params.values(), *(lookup.trainable for lookup in self.lookups.values())}
+
+    def trainable_at(self, i: int) -> Trainable | None:
+        return self.lookups[i].trainable if i in self.lookups else self.params.get(i)
+
+    def set_leaf(self, i: int, array: np.ndarray) -> None:
+        """`array` is in C order, and nobody else may change it."""
+        if array.dtype == STRING:
+            strings = Strings(array)
+            self.rows[i, VALUE], self.strings[i], self.buffers[i] = address(strings.words), strings, array
+        else:
+            self.place(i, array, address(array))
 
     def place(self, i: int, buffer: Any, at: int) -> None:
         self.buffers[i] = buffer
@@ -110,7 +131,8 @@ class Tape:
             return buffer
         if buffer is None:  # A Param that a compiled function has pinned.
             return copy_from(int(self.rows[i, VALUE]), spec.nbytes).view(spec.dtype).reshape(spec.shape)
-        assert spec.dtype != STRING
+        if spec.dtype == STRING:
+            return as_objects(np.ndarray(spec.size, np.int64, buffer), spec.shape)
         return np.ndarray(spec.shape, spec.dtype, np.asarray(buffer))
 
     def gradient(self, i: int) -> Any:
@@ -122,6 +144,12 @@ class Tape:
 
     def failure(self, i: int, status: int) -> Exception:
         return self.plans[i].error(status, [self.value(j) for j in self.operands(i)])
+
+    def repair(self, i: int, status: int) -> None:
+        """For a kernel that has returned a status. Unless this raises, the kernel is to be run again."""
+        if i not in self.lookups:
+            raise self.failure(i, status)
+        self._in_host(self.lookups[i].repair, status, lambda k: self.value(self.operands(i)[k]))
 
     def call_host(self, i: int, pending: Pending) -> Any:
         return self._in_host(
@@ -145,7 +173,7 @@ class Tape:
         )
         wanted: dict[int, list[int]] = {layout.VARIABLE: [], layout.PARAM: [], layout.LOOKUP: []}
         for i in ends[:kept].tolist():
-            target = self.hosts[i].trainable if i in self.hosts else self.params.get(i)
+            target = self.trainable_at(i)
             if target is None or (target.requires_grad and (chosen is None or target in chosen)):
                 wanted[self.plans[i].kind].append(i)
                 self.rows[i, GRAD] = backward.WANTED
@@ -153,9 +181,7 @@ class Tape:
         clear = executor.kernel("clear")
         steps, nbytes = backward.lay_out.call(self.rows_at, self.operands_at, order, clear, schedule)
         variables, params, lookups = wanted.values()
-        return BackwardPass(
-            schedule[: 2 * steps].reshape(-1, 2), nbytes, order, variables, params, frozenset(lookups)
-        )
+        return BackwardPass(schedule[: 2 * steps].reshape(-1, 2), nbytes, order, variables, params, lookups)
 
     def place_gradients(self, planned: BackwardPass, memory: np.ndarray) -> None:
         self._gradients = memory
@@ -167,39 +193,24 @@ class Tape:
         self.rows[list(offsets), GRAD] = np.array(list(offsets.values()), np.int64) + address(memory)
         self.rows[list(unset), UNSET] = list(unset.values())
 
-    def deliveries(self, params: list[int]) -> np.ndarray:
-        """The schedule that adds the gradients in these rows to their Params."""
-        steps = [(executor.kernel("deliver", self.plans[i].spec.dtype), i) for i in params]
+    def deliveries(self, params: Iterable[int], lookups: Iterable[int]) -> np.ndarray:
+        """The schedule that adds the gradients of these rows to their Params and tables."""
+        steps = [(self.lookups[i].delivery_kernel(), i) for i in lookups]
+        steps += [(executor.kernel("deliver", self.plans[i].spec.dtype), i) for i in params]
         return np.array(steps, np.int64).reshape(-1, 2)
 
-    def run(
-        self,
-        schedule: np.ndarray,
-        start: int,
-        stop: int,
-        turn: int,
-        lookups: frozenset[int],
-        pending: Pending,
-    ) -> None:
+    def run(self, schedule: np.ndarray, start: int, stop: int, turn: int, pending: Pending) -> None:
         """Runs part of a schedule. Instructions before position `turn` go forwards, the others backwards."""
         if (timer := self.timer) is None:
-            return self._run(schedule, start, stop, turn, lookups, pending)
+            return self._run(schedule, start, stop, turn, pending)
         for position, (kernel, i) in enumerate(schedule[start:stop].tolist(), start):
             if kernel == 0 and i not in self.hosts:
                 schedule[position, 0] = self.plans[i].load_backward()
             began = time.perf_counter()
-            self._run(schedule, position, position + 1, turn, lookups, pending)
+            self._run(schedule, position, position + 1, turn, pending)
             timer(self.plans[i].name, position < turn, time.perf_counter() - began, position < turn)
 
-    def _run(
-        self,
-        schedule: np.ndarray,
-        start: int,
-        stop: int,
-        turn: int,
-        lookups: frozenset[int],
-        pending: Pending,
-    ) -> None:
+    def _run(self, schedule: np.ndarray, start: int, stop: int, turn: int, pending: Pending) -> None:
         at = address(schedule)
         while start < stop:
             stopped = executor.run.call(at, start, stop, self.rows_at, self.operands_at)
@@ -208,7 +219,8 @@ class Tape:
                 return
             i = int(schedule[start, 1])
             if status := stopped - (start << executor.STATUS_BITS):
-                raise self.failure(i, status)
+                self.repair(i, status)
+                continue
             if i not in self.hosts:
                 schedule[start, 0] = self.plans[i].load_backward()
                 continue
@@ -219,11 +231,5 @@ class Tape:
                 d_inputs = [
                     self.gradient(j) if k in host.differentiable else None for k, j in enumerate(operands)
                 ]
-                self._in_host(
-                    host.backward,
-                    self.saved[i],
-                    self.gradient(i),
-                    d_inputs,
-                    pending if i in lookups else None,
-                )
+                self._in_host(host.backward, self.saved[i], self.gradient(i), d_inputs)
             start += 1

@@ -40,6 +40,8 @@ class Trainable:
 
     # It changes when any of them is frozen, unfrozen or attached, so that caches need one comparison.
     generation = 0
+    is_on_disk = False
+    cell: cell.Cell
 
     def __init__(self) -> None:
         self.id = next(_ids)
@@ -57,6 +59,10 @@ class Trainable:
 
     def version(self) -> Hashable:
         """It differs whenever the value has changed."""
+        raise NotImplementedError
+
+    def prefetch(self, keys: np.ndarray) -> None:
+        """If it `is_on_disk`: starts to read the rows of flat keys, which it may keep."""
         raise NotImplementedError
 
     @staticmethod

@@ -6,9 +6,8 @@ import numpy as np
 
 import storage
 from ag.backend import Dense, Keeper, cell, reads
-from nn.core import guards
+from nn.core import guards, row_gradients
 from nn.core.payload import Payload
-from nn.core.row_gradients import PendingRows
 from nn.core.state import OptimizerState
 from storage.backend import records_of
 
@@ -25,7 +24,6 @@ class ParamImpl(Dense):
         self.store: storage.Store | None = None
         self.stored_as: str | None = None
         self.state: OptimizerState | None = None
-        self.pending_rows = PendingRows()
         self.by_rows = False  # Whether lookups read it, so that each row needs a step count of its own.
 
     @property
@@ -41,7 +39,7 @@ class ParamImpl(Dense):
     @property
     def has_grad(self) -> bool:
         reads.report(getattr, self, "has_grad")
-        return bool(self.cell.words[cell.HAS_GRADIENT] or self.pending_rows)
+        return self.cell.has_gradient
 
     def gradient(self) -> np.ndarray | None:
         def read() -> np.ndarray | None:
@@ -49,7 +47,7 @@ class ParamImpl(Dense):
                 return None
             dense = self.cell.words[cell.HAS_GRADIENT]
             total = self.cell.gradient.copy() if dense else np.zeros(self.shape, self.dtype)
-            for part in self.pending_rows.peek():
+            if part := row_gradients.read(self.cell, self.label):
                 total[part.keys] += part.rows
             return total
 
@@ -61,11 +59,7 @@ class ParamImpl(Dense):
         return None if (gradient := self.gradient()) is None else gradient.tobytes()
 
     def zero_grad(self) -> None:
-        def discard() -> None:
-            self.cell.words[cell.HAS_GRADIENT] = 0
-            self.pending_rows.clear()
-
-        self.cell.locked(discard)
+        self.cell.discard_gradient()
 
     def keeper(self) -> Keeper | None:
         return None if self.store is None else records_of(self.store)

@@ -1,38 +1,24 @@
-"""Gradients of single rows, from the backward pass until a step applies them."""
+"""Python's access to the row gradients that wait in a cell. Training in one process never needs it."""
 
-import contextlib
-import itertools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ag.backend import Mutex
+from ag.backend import (
+    ITEM_BYTES,
+    ROW_GRADIENTS,
+    Matrix,
+    Native,
+    address,
+    copy_bytes,
+    copy_from,
+    data_of,
+    words,
+)
+from ag.backend import cell as cells
 from nn.core import row_kernels as kernels
-
-KeyList = np.ndarray | list[str]  # Flat: int64, or strings.
-
-_MERGE_EVERY = 64  # So many gradients may wait before it is worth summing them.
-
-
-class Distinct(NamedTuple):
-    """Keys without repeats, how often each came, and for each of the original keys its place among them."""
-
-    keys: KeyList
-    counts: np.ndarray
-    places: np.ndarray
-
-
-def distinct(keys: KeyList) -> Distinct:
-    if isinstance(keys, list):
-        numbers = dict(zip(dict.fromkeys(keys), itertools.count()))
-        places = np.fromiter(map(numbers.__getitem__, keys), np.int64, len(keys))
-        return Distinct(list(numbers), np.bincount(places), places)
-    found, counts, places = np.empty((3, len(keys)), np.int64)
-    n = kernels.find_distinct.call(
-        keys, found, counts, places, np.zeros(2 << len(keys).bit_length(), np.int64)
-    )
-    return Distinct(found[:n], counts[:n], places)
+from nn.core.row_kernels import EXTRA, ROW_WIDTH, add_part, are_finite, complete, merge, new_part
+from storage.backend import ABSENT, KEY_COUNT, KEY_COUNTS, PAGE, KeyList, keys_at, new_request, pack
 
 
 class RowGradient(NamedTuple):
@@ -43,71 +29,55 @@ class RowGradient(NamedTuple):
     rows: np.ndarray
 
 
-def merge(parts: Sequence[RowGradient]) -> RowGradient:
-    """The sum of gradients, taken in their order."""
-    if len(parts) == 1:
-        return parts[0]
-    if isinstance(parts[0].keys, list):
-        keys, _, places = distinct([key for part in parts for key in part.keys])
-    else:
-        keys, _, places = distinct(np.concatenate([part.keys for part in parts]))
-    dtype = parts[0].rows.dtype
-    total = RowGradient(
-        keys, np.zeros(len(keys), np.int64), np.empty((len(keys), parts[0].rows.shape[1]), dtype)
-    )
-    start, present = 0, np.ones(len(keys), np.bool_)
-    for part in parts:
-        own = places[start : start + len(part.keys)]
-        kernels.sum_by_place[dtype](total.rows, part.rows, own, present, start == 0)
-        total.counts[own] += part.counts
-        start += len(own)
-    return total
+def error_for(status: int, label: str) -> Exception:
+    if status == kernels.MIXED_KEYS:
+        return TypeError(f"{label} has gradients for both integer and string keys; call zero_grad()")
+    return MemoryError(f"no memory for the rows of {label}")
 
 
-class Taken(NamedTuple):
-    """Gradients that a step is applying. They stay visible, and safe from an error, until `finish`."""
-
-    gradient: RowGradient
-    queue: list[RowGradient]
-    parts: int
-
-    def finish(self) -> None:
-        del self.queue[: self.parts]
+@Native
+def _merge(cell: int) -> int:
+    return merge(words(cell))
 
 
-class PendingRows:
-    """Any thread may add at any time. A step holds `stepping` from `take` until it has finished."""
+@Native
+def _add(cell: int, request: int, rows: Matrix) -> bool:
+    part = words(new_part(words(request), rows.shape[1], ITEM_BYTES))
+    if part:
+        copy_bytes(part[EXTRA], data_of(rows), rows.size * ITEM_BYTES)
+        complete(part)
+        add_part(words(cell), part)
+    return bool(part)
 
-    def __init__(self) -> None:
-        self.queue: list[RowGradient] = []
-        self.stepping = Mutex()
 
-    def __bool__(self) -> bool:
-        return bool(self.queue)
+@Native
+def all_finite(rows: Matrix) -> bool:
+    return are_finite(data_of(rows), rows.size)
 
-    def add(self, gradient: RowGradient) -> None:
-        if len(gradient.keys):
-            self.queue.append(gradient)
-            if len(self.queue) % _MERGE_EVERY == 0 and not self.stepping.locked():
-                with contextlib.suppress(MemoryError):  # Other gradients of this batch have been delivered.
-                    self._shorten()
 
-    def _shorten(self) -> None:
-        """Keeps the memory of a table that nobody steps in proportion to its rows, not to the batches."""
-        with self.stepping:
-            queue = self.queue
-            parts = list(queue)
-            # Until the newer parts outweigh the sum so far, copying that sum would not pay.
-            if parts and sum(len(part.keys) for part in parts) >= 2 * len(parts[0].keys):
-                queue[: len(parts)] = [merge(parts)]
+def newest_part(cell: cells.Cell) -> np.ndarray | None:
+    """A copy of its first words. They hold for as long as the caller has the cell's mutex."""
+    at = cell.words[ROW_GRADIENTS]
+    return copy_from(at, 8 * PAGE).view(np.int64) if at else None
 
-    def peek(self) -> list[RowGradient]:
-        return list(self.queue)
 
-    def take(self) -> Taken | None:
-        queue = self.queue
-        parts = list(queue)
-        return Taken(merge(parts), queue, len(parts)) if parts else None
+def read(cell: cells.Cell, label: str) -> RowGradient | None:
+    """A copy of their sum. The caller has the cell's mutex."""
+    if cell.words[ROW_GRADIENTS] and (status := _merge[cell.dtype](cell.address)):
+        raise error_for(status, label)
+    if (part := newest_part(cell)) is None:
+        return None
+    count, width = part.item(KEY_COUNT), part.item(ROW_WIDTH)
+    rows = copy_from(part.item(EXTRA), count * width * cell.dtype.itemsize).view(cell.dtype)
+    counts = copy_from(part.item(KEY_COUNTS), 8 * count).view(np.int64)
+    return RowGradient(keys_at(part), counts, rows.reshape(count, width))
 
-    def clear(self) -> None:
-        self.queue = []  # A step in flight still has the old one.
+
+def add(cell: cells.Cell, gradient: RowGradient, label: str) -> None:
+    keys, counts = pack(gradient.keys), np.ascontiguousarray(gradient.counts, np.int64)
+    request = new_request(keys, slots := np.full(len(counts), ABSENT, np.int64))
+    request[KEY_COUNTS] = address(counts)
+    if len(slots) and not _add[cell.dtype](
+        cell.address, address(request), np.require(gradient.rows, None, ("C", "A"))
+    ):
+        raise error_for(kernels.NO_MEMORY, label)

@@ -1,78 +1,232 @@
-"""Kernels that find and sum rows. Their callers check every index, or make it themselves."""
+"""Row gradients in native memory, from the backward pass until a step applies them.
+
+Each backward pass gives a *part*: a request of `storage` that has no key twice, with a row for each key. A cell keeps
+its parts in a list, newest first, which its mutex guards.
+"""
 
 import numpy as np
 
 from ag.backend import (
-    Flags,
-    Integers,
-    Matrix,
-    Native,
-    Vector,
+    ALIGNMENT,
+    ITEM_BYTES,
+    MUTEX,
+    ROW_GRADIENTS,
+    TRAINABLE,
+    Linked,
+    Pointer,
+    Words,
+    acquire,
     add_to,
     address_of,
-    carry,
-    fill,
-    finish,
+    copy_bytes,
+    free,
+    hot,
+    is_mine,
+    malloc,
     pointer,
     prefetch,
     real,
+    release,
+    words,
+    zero_bytes,
+)
+from storage.backend import (
+    ABSENT,
+    DAMAGED,
+    KEY_COUNT,
+    KEY_COUNTS,
+    KEY_DATA,
+    KEY_SLOTS,
+    KEY_SOURCES,
+    KEY_SPANS,
+    KEY_TAGS,
+    PAGE,
+    REQUEST_WORDS,
+    SLOTS_EPOCH,
+    is_text,
 )
 
+# The first words of a part. EXTRA is the address of its rows. The last three describe the list from this part on: how
+# many parts it has, the keys of the oldest, and the keys of all the others.
+NEXT, EXTRA, ROW_WIDTH, IS_FINITE, _PARTS, _OLDEST, _NEWER = range(7)
+
+NO_MEMORY, MIXED_KEYS = DAMAGED + 1, DAMAGED + 2  # These statuses follow those of tables.
+INTEGERS = -1  # In place of the bytes of string keys.
+
 AHEAD = 8  # Rows lie far apart, so each is asked for this many rows before it is needed.
+_MERGE_EVERY = 64  # So many parts may wait before it is worth summing them.
 
 
-def prefetch_row(row: Vector, n: int) -> None:
+def prefetch_row(row: Pointer, n: int) -> None:
     start = address_of(row)
     for at in range(start, min(address_of(row + n), start + 1024), 64):
         prefetch(at)
 
 
-def row_of(matrix: Matrix, i: int) -> Vector:
-    return pointer(np.int64(matrix.ctypes.data), real) + i * matrix.shape[1]
+@Linked
+def _allocate(count: int, text: int, extra: int) -> int:
+    """A request for `count` keys with `text` bytes, and `extra` bytes of its own. 0 if there is no memory."""
+    arrays = 8 * REQUEST_WORDS + 8 * count * (4 if text == INTEGERS else 6) + max(text, 0)
+    at = malloc(arrays + ALIGNMENT + extra) if count < 1 << 31 else 0
+    if at:
+        request, tags = words(at), at + 8 * REQUEST_WORDS
+        zero_bytes(at, 8 * PAGE)
+        request[KEY_COUNT], request[KEY_TAGS], request[KEY_SLOTS] = count, tags, tags + 8 * count
+        request[KEY_SOURCES], request[KEY_COUNTS] = tags + 16 * count, tags + 24 * count
+        request[KEY_SPANS] = 0 if text == INTEGERS else tags + 32 * count
+        request[EXTRA] = (at + arrays + ALIGNMENT - 1) & -ALIGNMENT
+    return at
 
 
-@Native
-def find_distinct(
-    keys: Integers, distinct: Integers, counts: Integers, places: Integers, buckets: Integers
-) -> int:
-    """Lists the keys in order of first appearance, with `keys[i] == distinct[places[i]]`. Returns how many.
+def _bucket_count(count: int) -> int:
+    size = 4
+    while size < 4 * count:
+        size *= 2
+    return size
 
-    `buckets` is zeros, with a length that is a power of two above the number of keys.
-    """
-    found, mask = 0, len(buckets) - 1
-    for i in range(len(keys)):
-        mixed = np.uint64(keys[i]) * np.uint64(0x9E3779B97F4A7C15)
+
+def new_key_list(count: int, text: bool) -> int:
+    """A request for `remove_repeats`, whose spans will hold addresses."""
+    return _allocate(count, 0 if text else INTEGERS, 8 * count + 4 * _bucket_count(count))
+
+
+@Linked
+@hot
+def remove_repeats(request: Words) -> None:
+    """Keeps the first of equal keys, and counts them. At EXTRA it lists the place that each of the keys has now."""
+    count, found, places = request[KEY_COUNT], 0, words(request[EXTRA])
+    tags, spans, counts = words(request[KEY_TAGS]), words(request[KEY_SPANS]), words(request[KEY_COUNTS])
+    buckets, mask = pointer(address_of(places + count), np.int32), _bucket_count(count) - 1
+    zero_bytes(buckets, 4 * (mask + 1))
+    for i in range(count):
+        mixed = np.uint64(tags[i]) * np.uint64(0x9E3779B97F4A7C15)
         at = (
             np.int64((mixed ^ mixed >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93) >> np.uint64(32)) & mask
         )
-        while buckets[at] != 0 and distinct[buckets[at] - 1] != keys[i]:
+        # Whether a key is new cannot be predicted, so for integers nothing branches on that.
+        place = buckets[at] - 1
+        while (place >= 0) & (tags[place] != tags[i]) or (
+            spans and place >= 0 and not is_text(request, i, spans[2 * place], spans[2 * place + 1])
+        ):
             at = (at + 1) & mask
-        if buckets[at] == 0:
-            distinct[found], counts[found] = keys[i], 0
-            found += 1
-            buckets[at] = found
-        places[i] = buckets[at] - 1
-        counts[places[i]] += 1
-    return found
+            place = buckets[at] - 1
+        tags[found], counts[found] = tags[i], 0
+        if spans:
+            spans[2 * found], spans[2 * found + 1] = spans[2 * i], spans[2 * i + 1]
+        place, found = place + (place < 0) * (found + 1), found + (place < 0)
+        buckets[at], places[i] = place + 1, place
+        counts[place] += 1
+    request[KEY_COUNT] = found
 
 
-@Native
-def sum_by_place(totals: Matrix, rows: Matrix, places: Integers, present: Flags, first: bool) -> None:
-    """`totals[places[i]] += rows[i]` where that place is present. With `first`, totals start from zero."""
-    if first:
-        fill(row_of(totals, 0), 0.0, totals.size)
-    carried = 0
-    for i in range(len(places)):
-        if present[places[i]]:
-            total = row_of(totals, places[i])
-            add_to(total, row_of(rows, i), rows.shape[1])
-            carried = carry(carried, i, total, rows.shape[1])
-    finish(carried)
+@Linked
+def new_part(request: Words, width: int, item_bytes: int) -> int:
+    """A part with a copy of a request's keys, slots and counts, and rows of zeros. 0 if there is no memory."""
+    count, spans = request[KEY_COUNT], words(request[KEY_SPANS])
+    text = 0 if spans else INTEGERS
+    for i in range(count if spans else 0):
+        text += spans[2 * i + 1]
+    at = _allocate(count, text, count * width * item_bytes)
+    if at:
+        part = words(at)
+        part[ROW_WIDTH], part[SLOTS_EPOCH] = width, request[SLOTS_EPOCH]
+        for field in (KEY_TAGS, KEY_SLOTS, KEY_COUNTS):
+            copy_bytes(part[field], request[field], 8 * count)
+        zero_bytes(part[EXTRA], count * width * item_bytes)
+        own, text = words(part[KEY_SPANS]), part[KEY_SPANS] + 16 * count
+        for i in range(count if spans else 0):
+            own[2 * i], own[2 * i + 1] = text, spans[2 * i + 1]
+            copy_bytes(text, request[KEY_DATA] + spans[2 * i], spans[2 * i + 1])
+            text += spans[2 * i + 1]
+    return at
 
 
-@Native
-def all_finite(rows: Matrix) -> bool:
-    x, non_finite = row_of(rows, 0), 0
-    for i in range(rows.size):
+def row_of(part: Words, i: int) -> Pointer:
+    return pointer(part[EXTRA], real) + i * part[ROW_WIDTH]
+
+
+def are_finite(x: Pointer, n: int) -> bool:
+    non_finite = 0
+    for i in range(n):
         non_finite |= x[i] - x[i] != 0.0
     return non_finite == 0
+
+
+def complete(part: Words) -> None:
+    """Checks the rows while they are in the processor's cache, and before any lock is taken."""
+    part[IS_FINITE] = are_finite(row_of(part, 0), part[KEY_COUNT] * part[ROW_WIDTH])
+    part[_PARTS], part[_OLDEST] = 1, part[KEY_COUNT]
+
+
+def _list_keys(newest: Words) -> int:
+    """All keys of a list of parts, oldest first. Returns the request, or a status as a negative number."""
+    count, part = newest[_OLDEST] + newest[_NEWER], newest
+    at = new_key_list(count, newest[KEY_SPANS] != 0)
+    if at == 0:
+        return -NO_MEMORY
+    while part:
+        if (part[KEY_SPANS] != 0) != (newest[KEY_SPANS] != 0):
+            free(at)
+            return -MIXED_KEYS
+        count -= part[KEY_COUNT]
+        copy_bytes(words(at)[KEY_TAGS] + 8 * count, part[KEY_TAGS], 8 * part[KEY_COUNT])
+        if part[KEY_SPANS]:
+            copy_bytes(words(at)[KEY_SPANS] + 16 * count, part[KEY_SPANS], 16 * part[KEY_COUNT])
+        part = words(part[NEXT])
+    remove_repeats(words(at))
+    return at
+
+
+@Linked
+def merge(cell: Words) -> int:
+    """Sums a cell's parts into one, in the order in which they came. Returns 0, or why nothing has changed."""
+    part = words(cell[ROW_GRADIENTS])
+    if not part or not part[NEXT]:
+        return 0
+    keys = _list_keys(part)
+    if keys < 0:
+        return -keys
+    total = words(new_part(words(keys), part[ROW_WIDTH], ITEM_BYTES))
+    if not total:
+        free(keys)
+        return NO_MEMORY
+    slots, counts, places = words(total[KEY_SLOTS]), words(total[KEY_COUNTS]), words(words(keys)[EXTRA])
+    for i in range(total[KEY_COUNT]):
+        slots[i], counts[i] = ABSENT, 0
+    total[SLOTS_EPOCH], oldest, cell[ROW_GRADIENTS] = part[SLOTS_EPOCH], 0, 0
+    while part:  # This reverses the list.
+        part[NEXT], oldest, part = oldest, address_of(part), words(part[NEXT])
+    while oldest:
+        part = words(oldest)
+        for i in range(part[KEY_COUNT]):
+            add_to(row_of(total, places[i]), row_of(part, i), part[ROW_WIDTH])
+            counts[places[i]] += words(part[KEY_COUNTS])[i]
+            if part[SLOTS_EPOCH] == total[SLOTS_EPOCH]:
+                slots[places[i]] = max(slots[places[i]], words(part[KEY_SLOTS])[i])
+        oldest, places = part[NEXT], places + part[KEY_COUNT]
+        free(address_of(part))
+    free(keys)
+    complete(total)
+    cell[ROW_GRADIENTS] = address_of(total)
+    return 0
+
+
+def add_part(cell: Words, part: Words) -> None:
+    """The cell takes the part over. This cannot fail."""
+    nested = is_mine(cell + MUTEX)
+    if not nested:
+        acquire(cell + MUTEX)
+    before = words(cell[ROW_GRADIENTS])
+    if before:
+        part[NEXT], part[_PARTS], part[_OLDEST] = address_of(before), before[_PARTS] + 1, before[_OLDEST]
+        part[_NEWER] = before[_NEWER] + part[KEY_COUNT]
+    if not cell[TRAINABLE]:
+        free(address_of(part))
+    else:
+        cell[ROW_GRADIENTS] = address_of(part)
+        # A table that nobody steps takes memory in proportion to its rows, not to the batches. Until the newer parts
+        # outweigh the sum so far, copying that sum would not pay.
+        if part[_PARTS] % _MERGE_EVERY == 0 and part[_NEWER] >= part[_OLDEST]:
+            merge(cell)
+    if not nested:
+        release(cell + MUTEX)

@@ -5,10 +5,9 @@ from typing import Any, Self
 import numpy as np
 
 import storage
-from ag.backend import Handle, Keeper, Mutex, Trainable, reads
+from ag.backend import Handle, Keeper, Mutex, Trainable, cell, reads
 from nn.core import guards
-from nn.core.row_gradients import PendingRows
-from storage.backend import records_of, rows_of
+from storage.backend import access, records_of, rows_of
 
 _making = Mutex()
 
@@ -22,7 +21,14 @@ class TableImpl(Trainable):
         super().__init__()
         self.table, self.store, self.rows = table, table.store, rows_of(table)
         self.label = f"table {table.name!r}"
-        self.pending_rows = PendingRows()
+        self.cell = cell.Cell(np.empty(0, self.dtype))  # It has no value, and holds the rows' gradients.
+        self.is_on_disk = self.rows.session.router is None
+        self.cell.words[cell.TRAINABLE] = not self.rows.frozen
+        self.rows.on_freezing = self._follow_freezing
+
+    def _follow_freezing(self) -> None:
+        self.cell.words[cell.TRAINABLE] = not self.rows.frozen
+        Trainable.start_generation()
 
     @property
     def dtype(self) -> np.dtype:
@@ -35,16 +41,19 @@ class TableImpl(Trainable):
     @property
     def has_grad(self) -> bool:
         reads.report(getattr, self, "has_grad")
-        return bool(self.pending_rows)
+        return self.cell.has_gradient
 
     def zero_grad(self) -> None:
-        self.pending_rows.clear()
+        self.cell.discard_gradient()
 
     def keeper(self) -> Keeper:
         return records_of(self.store)
 
     def version(self) -> str:
         return self.rows.quick_version()
+
+    def prefetch(self, keys: np.ndarray) -> None:
+        access.prefetch(self.rows, keys.tolist() if keys.dtype == object else keys)
 
 
 class TableParam(Handle[TableImpl]):
@@ -96,8 +105,7 @@ class TableParam(Handle[TableImpl]):
 
     def clear_payload(self) -> None:
         """Drops the optimizer's state of every row."""
-        with self._impl.pending_rows.stepping:
-            self._impl.rows.clear_state()
+        self._impl.rows.clear_state()
 
     def __repr__(self) -> str:
         return f"<TableParam {self.name!r} of {self.table.dim} columns{' frozen' * self.table.frozen}>"

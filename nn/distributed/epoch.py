@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ag.backend import impl_of
+from ag.backend import ROW_GRADIENTS, impl_of
 from nn.core.param import Buffer
 from nn.core.param_impl import ParamImpl
 from nn.core.tree import impls
@@ -62,7 +62,7 @@ class RanksEpoch(SyncEpoch):
         report = _Report(
             [result for result, _ in computed],
             gradients.dense_flags(self._params),
-            any(entry.pending_rows for entry in self._entries),
+            any(entry.cell.words[ROW_GRADIENTS] for entry in self._entries),
             bool(effects),
             self.feed.finished,
             self.job.workers.stopping or self.position.steps + 1 >= self.last_step,

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ag.backend import cell
-from nn.core import row_kernels as kernels
+from nn.core import row_gradients
 from nn.core.param_impl import ParamImpl
-from nn.core.row_gradients import RowGradient, merge
+from nn.core.row_gradients import RowGradient
 from nn.core.table_param import TableImpl
 from nn.core.tree import Impl
 from nn.distributed import keys as wire
@@ -51,7 +51,7 @@ def add_dense(communicator: Communicator, params: Sequence[ParamImpl], flags: Se
 
 
 def _is_finite(array: np.ndarray) -> bool:
-    return kernels.all_finite[array.dtype](array.reshape(1, -1))
+    return row_gradients.all_finite[array.dtype](array.reshape(1, -1))
 
 
 def send_rows(communicator: Communicator, entries: Sequence[Impl]) -> list[tuple[TableImpl, RowGradient]]:
@@ -61,17 +61,16 @@ def send_rows(communicator: Communicator, entries: Sequence[Impl]) -> list[tuple
     """
     parcels: list[list[np.ndarray]] = [[] for _ in range(communicator.size)]
     for number, entry in enumerate(entries):
-        if (taken := entry.pending_rows.take()) is None:
+        if not entry.cell.words[cell.ROW_GRADIENTS] or (taken := _rows_of(entry, take=True)) is None:
             continue
-        taken.finish()
-        head, (keys, counts, rows) = np.array([number], np.int64), taken.gradient
+        head, (keys, counts, rows) = np.array([number], np.int64), taken
         if isinstance(entry, ParamImpl):
             for parcel in parcels:
                 parcel += head, np.asarray(keys), head[:0], counts, rows
         else:
             for parcel, (places, packed) in zip(parcels, wire.route(keys, communicator.size), strict=True):
                 parcel += head, *packed, counts[places], rows.take(places, 0)
-    parts = defaultdict(list)
+    owners: dict[TableImpl, None] = {}
     for parcel in communicator.exchange("sending row gradients", parcels):
         for start in range(0, len(parcel), _FIELDS):
             head, numbers, text, counts, rows = parcel[start : start + _FIELDS]
@@ -79,13 +78,20 @@ def send_rows(communicator: Communicator, entries: Sequence[Impl]) -> list[tuple
                 entry, keys = entries[head.view(np.int64)[0]], wire.arrived(numbers, text)
                 width = entry.shape[1] if isinstance(entry, ParamImpl) else entry.table.dim
                 rows = rows.view(entry.dtype).reshape(len(keys), width)
-                parts[entry].append(RowGradient(keys, counts.view(np.int64), rows))
-    owned = []
-    for entry, gradients in parts.items():
-        entry.pending_rows.add(total := merge(gradients))
-        if isinstance(entry, TableImpl):
-            owned.append((entry, total))
-    return owned
+                row_gradients.add(entry.cell, RowGradient(keys, counts.view(np.int64), rows), entry.label)
+                if isinstance(entry, TableImpl):
+                    owners[entry] = None
+    return [(entry, total) for entry in owners if (total := _rows_of(entry, take=False))]
+
+
+def _rows_of(entry: Impl, *, take: bool) -> RowGradient | None:
+    def read() -> RowGradient | None:
+        total = row_gradients.read(entry.cell, entry.label)
+        if take:
+            entry.cell.discard_rows()
+        return total
+
+    return entry.cell.locked(read)
 
 
 def check_tables(

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from nn.core.row_gradients import KeyList
+from storage.backend import KeyList
 
 _NO_TEXT = np.empty(0, np.uint8)
 

@@ -11,16 +11,15 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ag.backend import Barrier
-from nn.core.row_gradients import KeyList, distinct
 from nn.core.table_param import TableImpl
 from nn.distributed import keys as wire
 from nn.distributed.communicator import Communicator
-from storage.backend import rows_of
+from storage.backend import KeyList, access, rows_of
 
 T = TypeVar("T")
 
@@ -133,8 +132,17 @@ class LookupExchange:
             if shard is None:
                 raise RuntimeError("another rank asked for rows of a store that this rank has dropped")
             rows = rows_of(shard.table(wire.decode(name)))
-            answer += rows.fetch(rows.as_keys(wire.arrived(numbers, text)), bool(create))
+            answer += access.fetch(rows, rows.as_keys(wire.arrived(numbers, text)), bool(create))
         return answer
+
+
+def _distinct(parts: list[Any]) -> tuple[KeyList, np.ndarray]:
+    """The keys of all parts without repeats, and the place of each key among them."""
+    if not isinstance(parts[0], list):
+        return np.unique(np.concatenate(parts), return_inverse=True)
+    keys = list(itertools.chain(*parts))
+    places = dict(zip(dict.fromkeys(keys), itertools.count()))
+    return list(places), np.fromiter(map(places.__getitem__, keys), np.int64, len(keys))
 
 
 class _Order:
@@ -144,9 +152,7 @@ class _Order:
         first, self._requests = requests[0], requests
         self._entry, keys, self._places = first.entry, first.keys, None
         if len(requests) > 1:
-            parts = [request.keys for request in requests]
-            joined = list(itertools.chain(*parts)) if isinstance(keys, list) else np.concatenate(parts)
-            keys, _, self._places = distinct(joined)
+            keys, self._places = _distinct([request.keys for request in requests])
         self._count, self._routes = len(keys), wire.route(keys, ranks)
         name = wire.encode(first.entry.table.name)
         self._head: list[np.ndarray] = [np.array([first.shard, first.create], np.int64), name]

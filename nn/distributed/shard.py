@@ -79,7 +79,7 @@ class Shard(storage.Store):
                 self._communicator.meet("closing shards")
             else:
                 self.commit()
-            self._session.close(commit=False)
+            self._session.close(save=False)
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
@@ -95,7 +95,7 @@ class Shard(storage.Store):
 
     def _discard_after_error(self, kind: type[BaseException] | None, *error: object) -> None:
         if kind is not None:
-            self._session.close(commit=False)
+            self._session.close(save=False)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None

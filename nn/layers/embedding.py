@@ -84,7 +84,7 @@ class Embedding(_InMemory):
         super().__init__(num_embeddings, embedding_dim, padding_idx, dtype)
 
     def forward(self, keys: Operand) -> Node:
-        return look_up("Embedding", ParamRows("Embedding", self.weight, self.padding_idx), keys)
+        return look_up(ParamRows("Embedding", self.weight, self.padding_idx), keys)
 
 
 class EmbeddingBag(_InMemory):
@@ -112,9 +112,7 @@ class EmbeddingBag(_InMemory):
         self, keys: Operand, offsets: Operand | None = None, per_sample_weights: Operand | None = None
     ) -> Node:
         source = ParamRows("EmbeddingBag", self.weight, self.padding_idx)
-        return look_up_bags(
-            "EmbeddingBag", source, self.mode, self.include_last_offset, keys, offsets, per_sample_weights
-        )
+        return look_up_bags(source, self.mode, self.include_last_offset, keys, offsets, per_sample_weights)
 
 
 class _Stored(Module):
@@ -133,11 +131,12 @@ class _Stored(Module):
     def embedding_dim(self) -> int:
         return self.table.dim
 
-    def _source(self, training: bool) -> TableRows:
+    def _source(self, name: str, *operands: Operand | None) -> TableRows:
+        training = recorder_among(name, *operands).training
         if not (training or self._served):
             self._served = True
             warn_if_left_unattached(self.weight)
-        return TableRows(self.weight, training)
+        return TableRows(name, self.weight, training)
 
 
 class StoredEmbedding(_Stored):
@@ -147,8 +146,7 @@ class StoredEmbedding(_Stored):
     """
 
     def forward(self, keys: Operand) -> Node:
-        source = self._source(recorder_among("StoredEmbedding", keys).training)
-        return look_up("StoredEmbedding", source, keys)
+        return look_up(self._source("StoredEmbedding", keys), keys)
 
 
 class StoredEmbeddingBag(_Stored):
@@ -166,8 +164,5 @@ class StoredEmbeddingBag(_Stored):
     def forward(
         self, keys: Operand, offsets: Operand | None = None, per_sample_weights: Operand | None = None
     ) -> Node:
-        name = "StoredEmbeddingBag"
-        source = self._source(recorder_among(name, keys, offsets, per_sample_weights).training)
-        return look_up_bags(
-            name, source, self.mode, self.include_last_offset, keys, offsets, per_sample_weights
-        )
+        source = self._source("StoredEmbeddingBag", keys, offsets, per_sample_weights)
+        return look_up_bags(source, self.mode, self.include_last_offset, keys, offsets, per_sample_weights)

@@ -10,21 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from ag.backend import CompileError, cell, frozen
-from nn.core import state
+from ag.backend import CompileError, frozen
+from nn.core import row_gradients, state
 from nn.core.param_impl import ParamImpl
 from nn.core.payload import Payload
-from nn.core.row_gradients import RowGradient
 from nn.core.table_param import TableImpl
-from nn.optim import step_kernel as step
+from nn.optim import entries
 from nn.optim.constraints import Constraint, settings_of
 from nn.optim.rule_kernel import is_builtin, rule_kernel
 from nn.optim.schedules import value_of
-from storage.backend import Column, Update
+from storage.backend import Column
 
 _layouts = itertools.count(1)
 _STEPS = Column(state.ROW_STEPS, 1, np.int64)
-_NONE = np.empty(0)
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 _RESERVED = ("value", "grad", "step", state.ROW_STEPS)
 
@@ -123,8 +121,8 @@ class Rule:
                 "clear it: for p in model.parameters(): p.clear_payload()"
             )
 
-    def prepare(self, param: ParamImpl, by_rows: bool) -> bool:
-        """Makes or checks a Param's payload, with its mutex held. Returns whether it is kept by rows."""
+    def prepare(self, param: ParamImpl, by_rows: bool) -> None:
+        """Makes or checks a Param's payload, with its mutex held."""
         kept = param.state or state.OptimizerState(Payload(self.label, 0, {}))
         if kept.words[state.RULE] != self.layout:
             self._check_owner(param, kept.label)
@@ -141,50 +139,31 @@ class Rule:
                     f"{self.label} cannot step {param.label}: {error}. Call clear_payload()"
                 ) from None
             param.set_state(kept)
-        return state.ROW_STEPS in kept.data
 
     def check_table(self, entry: TableImpl) -> None:
-        rows = entry.rows
-        rows.check_writable()
-        self._check_owner(entry, rows.rule)
-        self.kernel(entry.dtype)
+        entry.rows.check_writable()
+        self._check_owner(entry, entry.rows.rule)
 
-    def param_job(self, param: ParamImpl, gradient: RowGradient, settings: np.ndarray) -> step.RowJob | None:
-        """With the mutex held. None if another thread has just given the Param a dense gradient or payload.
-
-        The rows then wait for that thread's step, since memory is reserved for one write only.
-        """
-        if param.cell.words[cell.HAS_GRADIENT] or not self.prepare(param, True):
-            return None
-        kernel, keys = self.kernel(param.dtype), np.asarray(gradient.keys)
-        return step.param_rows_job(param.cell, kernel, gradient.rows, keys, settings)
-
-    def fold(self, param: ParamImpl, gradient: RowGradient) -> None:
-        dense = np.zeros(param.shape, param.dtype)
-        dense[gradient.keys] = gradient.rows
-        param.cell.add_gradient(dense)
-
-    def table_update(self, entry: TableImpl, gradient: RowGradient) -> Update:
-        wanted, dtype = self._state(gradient.rows.shape[1]), gradient.rows.dtype
-        columns = [Column(name, size, dtype, fill) for name, (size, fill) in wanted.items() if size]
+    def borrow_state(self, entry: TableImpl, text: bool) -> tuple[int, np.ndarray, np.ndarray]:
+        """Gives a table the rule's state. Returns its layout, a job's block, and the list of columns for that block."""
+        wanted = self._state(entry.table.dim)
+        columns = [Column(name, size, entry.dtype, fill) for name, (size, fill) in wanted.items() if size]
         # A rule without state has no use for step counts, and its tables stay as small as their rows.
-        if self._counts_steps and (columns or not wanted):
-            columns.append(_STEPS)
-        return Update(entry.rows, gradient.keys, gradient.counts, columns, self.label)
+        counts_steps = self._counts_steps and bool(columns or not wanted)
+        layout, numbers = entry.rows.lend(text, columns + [_STEPS] * counts_steps, self.label)
+        block, listed, given = [0], [numbers[-1] if counts_steps else 0], iter(numbers)
+        for size, _ in wanted.values():
+            block += 0, size
+            listed += next(given) if size else 0, 0
+        return layout, np.array(block, np.int64), np.array([len(listed), *listed], np.int64)
 
-    def table_job(self, update: Update, gradient: RowGradient, settings: np.ndarray) -> step.RowJob:
-        """For a prepared update."""
-        given, kernel = iter(update.state), self.kernel(gradient.rows.dtype)
-        arrays = [next(given) if size else _NONE for size, _ in self._state(gradient.rows.shape[1]).values()]
-        steps = next(given, None)
-        return step.lent_rows_job(update.values, arrays, steps, kernel, gradient.rows, update.slots, settings)
-
-    def check(self, status: int, entry: Any) -> None:
-        if status == step.NO_MEMORY:
-            raise MemoryError(f"no memory for a new value of {entry.label}")
-        if status == step.FAILED:
-            raise RuntimeError(
+    def error_for(self, status: int, entry: ParamImpl | TableImpl) -> Exception:
+        if status == entries.NO_SPARE:
+            return MemoryError(f"no memory for a new value of {entry.label}")
+        if status == entries.FAILED:
+            return RuntimeError(
                 f"{self.label}.update raised an exception on {entry.label}, which is printed above"
             )
-        if status == step.NESTED:
-            raise RuntimeError(f"step() cannot be called from inside update() of {entry.label}")
+        if status == entries.NESTED:
+            return RuntimeError(f"step() cannot be called from inside update() of {entry.label}")
+        return row_gradients.error_for(status, entry.label)

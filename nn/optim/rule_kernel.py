@@ -84,7 +84,12 @@ def _count_parts(job: Pointer, builtin: bool, elementwise: bool) -> int:
     parts = max(job[COUNT] * job[WIDTH] // PART, 1)
     if job[COUNT] > 1:
         return min(parts, job[COUNT]) if builtin else 1
-    return parts if elementwise and pointer(job[SETTINGS], np.float64)[CONSTRAINT] <= CLAMP else 1
+    counts_steps = words(job[BLOCK])[0] != 0  # Each part would count the row's step again.
+    return (
+        parts
+        if elementwise and not counts_steps and pointer(job[SETTINGS], np.float64)[CONSTRAINT] <= CLAMP
+        else 1
+    )
 
 
 def _kernel(job: Pointer, part: int) -> int:

@@ -1,7 +1,7 @@
-"""One optimizer step: on all dense Params in one call, and on rows."""
+"""One optimizer step in one call: take the gradients, check them all, clip them, and apply each one's rule."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import inf
 
 import numpy as np
@@ -13,6 +13,8 @@ from ag.backend import (
     MUTEX,
     NOT_FINITE,
     PAYLOAD,
+    ROW_GRADIENTS,
+    TRAINABLE,
     CEntry,
     Doubles,
     Native,
@@ -24,6 +26,7 @@ from ag.backend import (
     call,
     compare_and_swap,
     data_of,
+    discard_rows,
     end_write,
     enter_critical,
     flush_denormals,
@@ -42,15 +45,40 @@ from ag.backend import (
     try_lock,
     words,
 )
-from ag.backend import cell as cells
 from nn.core import state
+from nn.core.table_param import TableImpl
+from nn.core.tree import Impl
+from nn.optim import row_steps
+from nn.optim.entries import (
+    CANCEL,
+    CELL,
+    COLUMNS,
+    ENTRY,
+    FAILED,
+    FINISH,
+    FIRST_SETTING,
+    KERNEL,
+    LAYOUT,
+    LEND,
+    NESTED,
+    NO_SPARE,
+    NON_FINITE,
+    NORM_KERNEL,
+    OK,
+    OVERTAKEN,
+    ROW_KERNEL,
+    SIZE,
+    SUM,
+    TABLE,
+    TABLE_LAYOUT,
+    UNPREPARED,
+)
 from nn.optim.rule_kernel import (
     BLOCK,
     COUNT,
     COUNT_PARTS,
     DONE,
     GRADIENTS,
-    JOB,
     LIMIT,
     PARTS,
     SCALE,
@@ -62,16 +90,7 @@ from nn.optim.rule_kernel import (
     WIDTH,
 )
 
-# A Param's entry is a job, which is guarded by the Param's mutex, and then these fields.
-CELL, KERNEL, LAYOUT, FIRST_SETTING, SIZE, NORM_KERNEL, HAS_ROWS, ENTRY = range(JOB, JOB + 8)
 _RULE, _STEP, _ROWS, _BLOCK = state.RULE, state.STEP, state.ROWS, state.BLOCK
-
-# Why a step stopped. Only after the last may it have changed something.
-OK, NON_FINITE, UNPREPARED, NESTED, NO_MEMORY, OVERTAKEN, FAILED = range(7)
-
-# A step with rows is taken in parts: BEGIN, then APPLY or CANCEL, then END. The Params are locked in between.
-BEGIN, APPLY, END, CANCEL = 1, 2, 4, 8
-WHOLE = BEGIN | APPLY | END
 
 ANY_NUMBER = -1  # The settings do not depend on the number of the step.
 
@@ -107,16 +126,19 @@ def _cell(entries: Pointer, k: int) -> Pointer:
 
 def _unlock_all(entries: Pointer, n: int) -> None:
     for k in range(n):
-        if is_mine(_cell(entries, k) + MUTEX):
-            release(_cell(entries, k) + MUTEX)
+        entry, cell = entries + k * ENTRY, _cell(entries, k)
+        if is_mine(cell + MUTEX):
+            if entry[ROW_KERNEL]:
+                call(entry[ROW_KERNEL], entry, CANCEL)
+            release(cell + MUTEX)
 
 
 def _lock_all(entries: Pointer, n: int) -> None:
-    """Locks each Param that may have a gradient. It never waits while it holds a lock, so it cannot deadlock."""
+    """Locks each cell that may have a gradient. It never waits while it holds a lock, so it cannot deadlock."""
     k = attempt = 0
     while k < n:
         cell = _cell(entries, k)
-        if cell[HAS_GRADIENT] | entries[k * ENTRY + HAS_ROWS] == 0 or try_lock(cell + MUTEX):
+        if cell[HAS_GRADIENT] | cell[ROW_GRADIENTS] == 0 or try_lock(cell + MUTEX):
             k += 1
         else:
             _unlock_all(entries, k)
@@ -124,63 +146,69 @@ def _lock_all(entries: Pointer, n: int) -> None:
 
 
 def _is_due(cell: Pointer) -> bool:
-    return is_mine(cell + MUTEX) and cell[HAS_GRADIENT] != 0
+    return is_mine(cell + MUTEX) and cell[HAS_GRADIENT] | cell[ROW_GRADIENTS] != 0
 
 
-def _run(kernel: int, job: Pointer, scale: float, limit: float) -> int:
+def _check(entry: Pointer, cell: Pointer) -> int:
+    """Why a step on this entry cannot be taken. Afterwards it has either a dense gradient or one part of rows."""
+    if cell[ROW_GRADIENTS] and not cell[TRAINABLE]:
+        discard_rows(cell)
+    status = OK
+    if cell[ROW_GRADIENTS]:
+        status = call(entry[ROW_KERNEL], entry, SUM) if entry[ROW_KERNEL] and entry[KERNEL] else UNPREPARED
+    elif cell[HAS_GRADIENT] and (
+        cell[PAYLOAD] == 0 or words(cell[PAYLOAD])[_RULE] != entry[LAYOUT] or entry[KERNEL] == 0
+    ):
+        status = UNPREPARED
+    if cell[HAS_GRADIENT] == NOT_FINITE:
+        return NON_FINITE
+    return status or (OK if reserve(cell) else NO_SPARE)
+
+
+def _prepare(entries: Pointer, n: int, settings: int) -> tuple[int, int]:
+    """Makes a job of each entry that is due. Returns why the step cannot be taken, and the entry that is the cause."""
+    status = cause = 0
+    for k in range(n):
+        if status != NON_FINITE and _is_due(_cell(entries, k)):
+            found = _check(entries + k * ENTRY, _cell(entries, k))
+            if found != OK:
+                status, cause = found, k
+    for k in range(n):
+        entry, cell = entries + k * ENTRY, _cell(entries, k)
+        if status == NON_FINITE and _is_due(cell):
+            cell[HAS_GRADIENT] = 0
+            discard_rows(cell)
+        if status == OK and _is_due(cell):
+            entry[SETTINGS] = settings + 8 * entry[FIRST_SETTING]
+            if cell[ROW_GRADIENTS]:
+                status, cause = call(entry[ROW_KERNEL], entry, LEND), k
+            else:
+                entry[GRADIENTS], entry[SLOTS], entry[COUNT] = cell[GRADIENT], 0, words(cell[PAYLOAD])[_ROWS]
+                entry[WIDTH] = entry[SIZE] // max(entry[COUNT], 1)
+    return status, cause
+
+
+def _apply(job: Pointer, cell: Pointer, scale: float, limit: float) -> bool:
+    """False if a user's rule has raised. Some rows have moved then, and must not move twice."""
+    if not job[TABLE]:
+        payload = words(cell[PAYLOAD])
+        job[VALUES] = begin_write(cell, True)
+        payload[_STEP] += 1
+        job[STEP], job[BLOCK] = payload[_STEP], payload[_BLOCK]
     # State that decays towards zero would otherwise spend thousands of steps as slow denormals.
     mode = flush_denormals()
     numbers = pointer(address_of(job), np.float64)
     numbers[SCALE], numbers[LIMIT] = scale, limit
-    parts = job[PARTS] = call(kernel, job, COUNT_PARTS)
-    done = share(kernel, job, parts)
+    parts = job[PARTS] = call(job[KERNEL], job, COUNT_PARTS)
+    done = share(job[KERNEL], job, parts)
     restore_denormals(mode)  # A kernel does this too, for the sake of helpers, but not if it raises.
-    return OK if done == DONE * parts else FAILED
-
-
-def _update(cell: Pointer, job: Pointer, kernel: int, scale: float, limit: float) -> int:
-    """With the mutex held, the payload prepared, and memory reserved."""
-    payload = words(cell[PAYLOAD])
-    job[VALUES] = begin_write(cell, True)
-    payload[_STEP] += 1
-    job[STEP], job[BLOCK] = payload[_STEP], payload[_BLOCK]
-    status = _run(kernel, job, scale, limit)
-    end_write(cell, job[VALUES])
-    return status
-
-
-def _check(entries: Pointer, n: int) -> tuple[int, int]:
-    """With the Params locked: why the step cannot be taken, and the Param that is the cause."""
-    status = cause = 0
-    for k in range(n):
-        entry, cell = entries + k * ENTRY, _cell(entries, k)
-        if not is_mine(cell + MUTEX):
-            continue
-        if cell[HAS_GRADIENT] == NOT_FINITE:
-            return NON_FINITE, k
-        if not reserve(cell):
-            status, cause = NO_MEMORY, k
-        elif cell[HAS_GRADIENT] and (
-            cell[PAYLOAD] == 0 or words(cell[PAYLOAD])[_RULE] != entry[LAYOUT] or entry[KERNEL] == 0
-        ):
-            status, cause = UNPREPARED, k
-    return status, cause
-
-
-def _apply(entries: Pointer, n: int, settings: int, scale: float, limit: float) -> tuple[int, int]:
-    for k in range(n):
-        entry, cell = entries + k * ENTRY, _cell(entries, k)
-        if _is_due(cell):
-            entry[COUNT] = words(cell[PAYLOAD])[_ROWS]
-            entry[WIDTH] = entry[SIZE] // max(entry[COUNT], 1)
-            entry[GRADIENTS], entry[SETTINGS] = cell[GRADIENT], settings + 8 * entry[FIRST_SETTING]
-            status = _update(cell, entry, entry[KERNEL], scale, limit)
-            cell[HAS_GRADIENT] = 0
-            if status != OK:
-                return status, k
-            if not entry[HAS_ROWS]:
-                release(cell + MUTEX)
-    return OK, 0
+    if not job[TABLE]:
+        end_write(cell, job[VALUES])
+    if cell[ROW_GRADIENTS]:
+        call(job[ROW_KERNEL], job, FINISH)
+    cell[HAS_GRADIENT] = 0
+    release(cell + MUTEX)
+    return done == DONE * parts
 
 
 @Native
@@ -188,67 +216,68 @@ def _step(
     at: int,
     n: int,
     counter: int,
-    parts: int,
     number: int,
     settings: int,
     scale: float,
     limit: float,
     max_norm: float,
     p: float,
-    total: float,
-) -> tuple[int, int, float, float]:
-    entries, status, cause, norm = words(at), OK, 0, 0.0
-    for k in range(n if parts & BEGIN else 0):
+    tables: float,
+) -> tuple[int, int, float]:
+    entries, norm = words(at), 0.0
+    for k in range(n):
         if is_mine(_cell(entries, k) + MUTEX):
-            return NESTED, k, scale, norm
-    if parts == WHOLE:
-        enter_critical()
-    if parts & BEGIN:
-        _lock_all(entries, n)
-        status, cause = _check(entries, n)
-        if status == OK and number == ANY_NUMBER:
-            atomic_add(words(counter), 1)
-        elif status == OK and not compare_and_swap(words(counter), number, number + 1):
-            status = OVERTAKEN
+            return NESTED, k, norm
+    enter_critical()
+    _lock_all(entries, n)
+    status, cause = _prepare(entries, n, settings)
+    if status == OK and number == ANY_NUMBER:
+        atomic_add(words(counter), 1)
+    elif status == OK and not compare_and_swap(words(counter), number, number + 1):
+        status = OVERTAKEN
+    if status == OK and max_norm < inf:
         sums = pointer(stack_words(), np.float64)
-        sums[0], sums[1] = total, p
+        sums[0], sums[1] = 0.0 if tables < 0.0 else tables, p
         for k in range(n):
-            entry, cell = entries + k * ENTRY, _cell(entries, k)
-            if status == NON_FINITE and _is_due(cell):
-                cell[HAS_GRADIENT] = 0
-            if status == OK and max_norm < inf and _is_due(cell):
-                call(entry[NORM_KERNEL], cell[GRADIENT], entry[SIZE], sums)
-        if max_norm < inf:
-            norm = scale * (sums[0] if p == inf else sums[0] ** (1.0 / p))
-            scale *= min(max_norm / (norm + 1e-6), 1.0)
-    if parts & APPLY and status == OK:
-        status, cause = _apply(entries, n, settings, scale, limit)
-    if parts & CANCEL or status == FAILED:
-        atomic_add(words(counter), -1)
-    if parts & END or status != OK:
-        _unlock_all(entries, n)
-    if parts == WHOLE:
-        leave_critical()
-    return status, cause, scale, norm
+            entry = entries + k * ENTRY
+            if _is_due(_cell(entries, k)) and (tables < 0.0 or not entry[TABLE]):
+                call(entry[NORM_KERNEL], entry[GRADIENTS], entry[COUNT] * entry[WIDTH], sums)
+        norm = scale * (sums[0] if p == inf else sums[0] ** (1.0 / p))
+        scale *= min(max_norm / (norm + 1e-6), 1.0)
+    for k in range(n):
+        cell = _cell(entries, k)
+        if status == OK and _is_due(cell) and not _apply(entries + k * ENTRY, cell, scale, limit):
+            status, cause = FAILED, k
+            atomic_add(words(counter), -1)
+    _unlock_all(entries, n)
+    leave_critical()
+    return status, cause, norm
 
 
-class DenseStep:
-    """The table of the Params that an optimizer steps. Threads share it."""
+class NativeStep:
+    """The entries of the Params and tables that an optimizer steps. Threads share it."""
 
-    def __init__(self, members: Sequence[tuple[cells.Cell, int, int]], counter: np.ndarray) -> None:
-        """Each member is a Param's cell, the number of its state's layout, and where its settings start.
+    def __init__(self, members: Sequence[tuple[Impl, int, int]], counter: np.ndarray) -> None:
+        """Each member comes with the number of its rule's layout, and where its settings start.
 
         A step adds 1 to `counter` in the call that takes it, so that no interrupt can come between the two.
         """
-        self._counter, self._dtypes, self.can_clip = counter, [cell.dtype for cell, _, _ in members], False
+        self._counter, self._dtypes, self.can_clip = (
+            counter,
+            [member.dtype for member, _, _ in members],
+            False,
+        )
         self._entries = np.zeros((len(members), ENTRY), np.int64)
-        for entry, (cell, layout, first_setting) in zip(self._entries, members, strict=True):
-            size = cell.gradient.size
+        self._states: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # What the entries of tables point to.
+        for entry, (member, layout, first_setting) in zip(self._entries, members, strict=True):
+            cell = member.cell
             entry[CELL], entry[LAYOUT], entry[FIRST_SETTING] = cell.address, layout, first_setting
-            entry[SIZE] = size
+            entry[SIZE] = size = cell.gradient.size
             entry[SPAN] = size // max(cell.shape[0], 1) if len(cell.shape) > 1 else size
-        # Call it with (which parts, the step's number, the settings' address, scale, limit, max_norm, p, the rows'
-        # power sum). It returns (a status, the Param that caused it, the scale after clipping, the norm).
+            if isinstance(member, TableImpl):
+                entry[TABLE], entry[SPAN] = member.rows.descriptor.address, member.table.dim
+        # Call it with (the step's number, the settings' address, scale, limit, max_norm, p, and the tables' share of
+        # the norm's sum, or -1 to compute that here). It returns (a status, the entry that caused it, the norm).
         self.run = functools.partial(_step.call, address(self._entries), len(members), address(counter))
 
     def load_norm_kernels(self) -> None:
@@ -258,63 +287,17 @@ class DenseStep:
         self._entries[:, NORM_KERNEL] = [kernels[dtype] for dtype in self._dtypes]
         self.can_clip = True
 
-    def lock_for_rows(self, k: int) -> None:
-        """From now on, steps lock this Param even if it has no dense gradient."""
-        self._entries[k, HAS_ROWS] = 1
+    def load_row_kernel(self, k: int) -> None:
+        kernel = row_steps.table_rows if self._entries[k, TABLE] else row_steps.param_rows
+        self._entries[k, ROW_KERNEL] = kernel.address(self._dtypes[k])
 
     def set_kernel(self, k: int, kernel: int) -> None:
         self._entries[k, KERNEL] = kernel
 
+    def has_state_of(self, k: int, layout: int) -> bool:
+        return self._entries.item(k, TABLE_LAYOUT) == layout
 
-@Native
-def _run_job(cell: int, kernel: int, job: int, scale: float, limit: float) -> int:
-    if cell:
-        return _update(words(cell), words(job), kernel, scale, limit)
-    return _run(kernel, words(job), scale, limit)
-
-
-# Takes the gradients' scale and limit, updates some rows, and returns a status. It allocates nothing.
-RowJob = Callable[[float, float], int]
-
-
-def _row_job(
-    cell: int,
-    kernel: int,
-    gradients: np.ndarray,
-    slots: np.ndarray,
-    settings: np.ndarray,
-    lent: Sequence[np.ndarray],
-) -> RowJob:
-    """`lent` is a table's values and block, or empty for the rows of a Param."""
-    assert slots.dtype == np.int64 and slots.flags.c_contiguous and len(slots) == len(gradients)
-    job, run = np.zeros(JOB, np.int64), _run_job.call
-    job[GRADIENTS], job[SLOTS], job[SETTINGS] = address(gradients), address(slots), address(settings)
-    job[COUNT], job[WIDTH] = gradients.shape
-    job[SPAN] = job[WIDTH]
-    if lent:
-        job[VALUES], job[BLOCK] = map(address, lent)
-    alive = gradients, slots, settings, lent
-    return lambda scale, limit, alive=alive: run(cell, kernel, address(job), scale, limit)  # type: ignore[misc]
-
-
-def param_rows_job(
-    cell: cells.Cell, kernel: int, gradients: np.ndarray, keys: np.ndarray, settings: np.ndarray
-) -> RowJob:
-    """For a Param that the step has locked, and whose payload is prepared by rows."""
-    return _row_job(cell.address, kernel, gradients, keys, settings, ())
-
-
-def lent_rows_job(
-    values: np.ndarray,
-    arrays: Sequence[np.ndarray],
-    steps: np.ndarray | None,
-    kernel: int,
-    gradients: np.ndarray,
-    slots: np.ndarray,
-    settings: np.ndarray,
-) -> RowJob:
-    """For rows that a table has lent, with their state arrays and step counts."""
-    if (values.dtype, values.shape[1]) != (gradients.dtype, gradients.shape[1]):
-        raise ValueError("the table was replaced by one of another width or type since the backward pass")
-    block = state.block(0 if steps is None else address(steps), arrays, len(values))
-    return _row_job(0, kernel, gradients, slots, settings, (values, block))
+    def set_state(self, k: int, layout: int, block: np.ndarray, columns: np.ndarray) -> None:
+        """For a table, with its cell's mutex held."""
+        entry, self._states[k] = self._entries[k], (block, columns)
+        entry[TABLE_LAYOUT], entry[BLOCK], entry[COLUMNS] = layout, address(block), address(columns)

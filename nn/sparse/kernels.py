@@ -1,17 +1,14 @@
-"""Kernels that copy and pool rows. Their callers check every index, or make it themselves."""
+"""The forward and backward kernels of lookups: rows as they are, and rows pooled in bags."""
 
 from math import inf
 
 from ag.backend import (
-    CURRENT,
-    LATCH,
-    Flags,
-    Integers,
-    Matrix,
-    Native,
-    Vector,
-    acquire,
+    ITEM_BYTES,
+    SHORT,
+    Pointer,
+    Words,
     add_scaled,
+    add_to,
     carry,
     copy,
     dot,
@@ -19,116 +16,179 @@ from ag.backend import (
     finish,
     pointer,
     real,
-    release,
     words,
 )
-from nn.core.row_kernels import AHEAD, prefetch_row, row_of
-
-SUM, MEAN, MAX = range(3)
-
-
-@Native
-def copy_from_param(at: int, rows: int, keys: Integers, out: Matrix) -> int:
-    """Returns the position of a key that is out of range, or -1. Nothing is pinned, so updates stay in place."""
-    for i in range(len(keys)):
-        if not 0 <= keys[i] < rows:
-            return i
-    cell, n = words(at), out.shape[1]
-    acquire(cell + LATCH)
-    value = pointer(cell[CURRENT], real)
-    for i in range(len(keys)):
-        if i + AHEAD < len(keys):
-            prefetch_row(value + keys[i + AHEAD] * n, n)
-        copy(row_of(out, i), value + keys[i] * n, n)
-    release(cell + LATCH)
-    return -1
+from nn.core.row_kernels import EXTRA, NO_MEMORY, row_of
+from nn.sparse.state import (
+    BAD_OFFSETS,
+    BAD_WEIGHTS,
+    REQUEST,
+    begin_gradient,
+    close_rows,
+    end_gradient,
+    open_rows,
+    padding_place,
+)
+from storage.backend import KEY_COUNTS, KEY_SOURCES
 
 
-def _end(offsets: Integers, bag: int, total: int) -> int:
-    return offsets[bag + 1] if bag + 1 < len(offsets) else total
+def _found(lookup: Words) -> tuple[Words, Words]:
+    """Key i has its row at `sources[places[i]]`, or 0 there if it has none."""
+    request = words(lookup[REQUEST])
+    return words(request[KEY_SOURCES]), words(request[EXTRA])
 
 
-@Native
-def pool(
-    out: Matrix, rows: Matrix, present: Flags, places: Integers, offsets: Integers, weights: Vector, mode: int
-) -> int:
-    """Pools each bag's present rows. `weights` may be empty. Returns the position of a bad offset, or -1."""
-    for bag in range(len(offsets)):
-        if not (offsets[bag - 1] if bag else 0) <= offsets[bag] <= (len(places) if bag else 0):
-            return bag
-    n = out.shape[1]
-    for bag in range(len(out)):
-        total, count, carried = row_of(out, bag), 0, 0
-        fill(total, -inf if mode == MAX else 0.0, n)
-        for i in range(offsets[bag], _end(offsets, bag, len(places))):
-            if present[places[i]]:
-                count += 1
-                row = row_of(rows, places[i])
-                if mode == MAX:
-                    for j in range(n):
-                        total[j] = row[j] if (row[j] > total[j]) | (row[j] != row[j]) else total[j]
-                else:
-                    add_scaled(total, weights[i] if len(weights) else 1.0, row, n)
-                    carried = carry(carried, count, total, n)
-        finish(carried)
-        if count == 0:
-            fill(total, 0.0, n)
-        elif mode == MEAN:
-            for j in range(n):
-                total[j] /= real(count)
-    return -1
+def rows(out: Pointer, lookup: Words, keys: Pointer, count: int, n: int) -> int:
+    status = open_rows(lookup, keys, count)
+    if status:
+        return status
+    sources, places = _found(lookup)
+    for i in range(count):
+        source = sources[places[i]]
+        if source:
+            copy(out + i * n, pointer(source, real), n)
+        else:
+            fill(out + i * n, 0.0, n)
+    return close_rows(lookup)
 
 
-@Native
-def unpool(
-    d_rows: Matrix,
-    d_out: Matrix,
-    present: Flags,
-    places: Integers,
-    offsets: Integers,
-    weights: Vector,
-    mode: int,
-) -> None:
-    """The gradient of the rows, for sums and means."""
-    fill(row_of(d_rows, 0), 0.0, d_rows.size)
-    n, carried = d_out.shape[1], 0
-    for bag in range(len(d_out)):
-        start, end, count = offsets[bag], _end(offsets, bag, len(places)), 0
-        for i in range(start, end):
-            count += present[places[i]]
-        share = 1.0 / real(count) if mode == MEAN else 1.0
-        for i in range(start, end):
-            if present[places[i]]:
-                total = row_of(d_rows, places[i])
-                add_scaled(total, weights[i] if len(weights) else share, row_of(d_out, bag), n)
-                carried = carry(carried, i, total, n)
+def rows_backward(d_out: Pointer, lookup: Words, count: int, n: int) -> int:
+    part = begin_gradient(lookup)
+    if not part:
+        return NO_MEMORY
+    (sources, places), counts, carried = _found(lookup), words(part[KEY_COUNTS]), 0
+    for i in range(count):
+        if sources[places[i]]:
+            add_to(row_of(part, places[i]), d_out + i * n, n)
+            if counts[places[i]] > SHORT:
+                carried = carry(carried, i, row_of(part, places[i]), n)
     finish(carried)
+    end_gradient(lookup)
+    return 0
 
 
-@Native
-def unpool_max(
-    d_rows: Matrix, d_out: Matrix, rows: Matrix, present: Flags, places: Integers, offsets: Integers
-) -> None:
+def _bounds(offsets: Pointer, listed: int, length: int, count: int, bag: int) -> tuple[int, int]:
+    """Where a bag starts and ends. Without the `listed` offsets, each has `length` keys."""
+    if not offsets:
+        return bag * length, (bag + 1) * length
+    return offsets[bag], offsets[bag + 1] if bag + 1 < listed else count
+
+
+def _open_bags(lookup: Words, keys: Pointer, count: int, offsets: Pointer, listed: int) -> int:
+    for bag in range(listed):
+        if not (offsets[bag - 1] if bag else 0) <= offsets[bag] <= (count if bag else 0):
+            return BAD_OFFSETS
+    status = open_rows(lookup, keys, count)
+    if status:
+        return status
+    padding = padding_place(lookup, words(lookup[REQUEST]))
+    if padding >= 0:
+        _found(lookup)[0][padding] = 0
+    return 0
+
+
+def sums(
+    out: Pointer, lookup: Words, keys: Pointer, keys_nbytes: int, offsets: Pointer, weights: Pointer,
+    weights_nbytes: int, bags: int, listed: int, length: int, n: int, mean: int,
+) -> int:  # fmt: skip
+    count = keys_nbytes >> 3
+    if weights and weights_nbytes != count * ITEM_BYTES:
+        return BAD_WEIGHTS
+    status = _open_bags(lookup, keys, count, offsets, listed)
+    if status:
+        return status
+    sources, places = _found(lookup)
+    for bag in range(bags):
+        total, present, carried = out + bag * n, 0, 0
+        fill(total, 0.0, n)
+        start, end = _bounds(offsets, listed, length, count, bag)
+        for i in range(start, end):
+            source = sources[places[i]]
+            if source:
+                present += 1
+                add_scaled(total, weights[i] if weights else 1.0, pointer(source, real), n)
+                carried = carry(carried, present, total, n)
+        finish(carried)
+        for j in range(n if mean and present else 0):
+            total[j] /= real(present)
+    return close_rows(lookup)
+
+
+def sums_backward(
+    d_out: Pointer, lookup: Words, keys_nbytes: int, offsets: Pointer, weights: Pointer, d_weights: Pointer,
+    bags: int, listed: int, length: int, n: int, mean: int,
+) -> int:  # fmt: skip
+    part = begin_gradient(lookup)
+    if not part:
+        return NO_MEMORY
+    (sources, places), counts, carried = _found(lookup), words(part[KEY_COUNTS]), 0
+    for bag in range(bags):
+        (start, end), present = _bounds(offsets, listed, length, keys_nbytes >> 3, bag), 0
+        for i in range(start, end):
+            present += sources[places[i]] != 0
+        share = 1.0 / real(present) if mean else 1.0
+        for i in range(start, end):
+            source = sources[places[i]]
+            if source:
+                add_scaled(row_of(part, places[i]), weights[i] if weights else share, d_out + bag * n, n)
+                if counts[places[i]] > SHORT:
+                    carried = carry(carried, i, row_of(part, places[i]), n)
+                if d_weights:
+                    d_weights[i] += dot(n, d_out + bag * n, pointer(source, real))
+    finish(carried)
+    end_gradient(lookup)
+    return 0
+
+
+def maxima(
+    out: Pointer, lookup: Words, keys: Pointer, keys_nbytes: int, offsets: Pointer,
+    bags: int, listed: int, length: int, n: int,
+) -> int:  # fmt: skip
+    status = _open_bags(lookup, keys, keys_nbytes >> 3, offsets, listed)
+    if status:
+        return status
+    sources, places = _found(lookup)
+    for bag in range(bags):
+        largest, is_empty = out + bag * n, True
+        fill(largest, -inf, n)
+        start, end = _bounds(offsets, listed, length, keys_nbytes >> 3, bag)
+        for i in range(start, end):
+            row = pointer(sources[places[i]], real)
+            if row:
+                is_empty = False
+                for j in range(n):
+                    largest[j] = row[j] if (row[j] > largest[j]) | (row[j] != row[j]) else largest[j]
+        if is_empty:
+            fill(largest, 0.0, n)
+    return close_rows(lookup)
+
+
+def maxima_backward(
+    d_out: Pointer,
+    lookup: Words,
+    keys_nbytes: int,
+    offsets: Pointer,
+    bags: int,
+    listed: int,
+    length: int,
+    n: int,
+) -> int:
     """Each column's gradient goes to the first row that holds its maximum."""
-    fill(row_of(d_rows, 0), 0.0, d_rows.size)
-    carried = 0
-    for bag in range(len(d_out)):
-        for j in range(d_out.shape[1]):
+    part = begin_gradient(lookup)
+    if not part:
+        return NO_MEMORY
+    (sources, places), carried = _found(lookup), 0
+    for bag in range(bags):
+        start, end = _bounds(offsets, listed, length, keys_nbytes >> 3, bag)
+        for j in range(n):
             best = -1
-            for i in range(offsets[bag], _end(offsets, bag, len(places))):
-                if present[places[i]] and (best < 0 or rows[places[i], j] > rows[best, j]):
+            for i in range(start, end):
+                row = pointer(sources[places[i]], real)
+                if row and (best < 0 or row[j] > pointer(sources[best], real)[j]):
                     best = places[i]
             if best >= 0:
-                d_rows[best, j] += d_out[bag, j]
-                carried = carry(carried, bag, row_of(d_rows, best) + j, 1)
+                row_of(part, best)[j] += d_out[bag * n + j]
+                carried = carry(carried, bag, row_of(part, best) + j, 1)
     finish(carried)
-
-
-@Native
-def weight_gradients(
-    d_weights: Vector, d_out: Matrix, rows: Matrix, present: Flags, places: Integers, offsets: Integers
-) -> None:
-    for bag in range(len(d_out)):
-        for i in range(offsets[bag], _end(offsets, bag, len(places))):
-            if present[places[i]]:
-                d_weights[i] += dot(d_out.shape[1], row_of(d_out, bag), row_of(rows, places[i]))
+    end_gradient(lookup)
+    return 0

@@ -1,96 +1,150 @@
-"""Where looked-up rows come from, and where their gradients go."""
+"""Where looked-up rows come from, and what Python does when a lookup's kernel stops."""
 
+import ctypes
 import functools
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 
-from ag.backend import Trainable, impl_of
+from ag.backend import Linked, Lookup, address, copy_from, free_memory, impl_of, state_instruction
 from nn.core.param import Param
-from nn.core.row_gradients import KeyList, RowGradient
+from nn.core.row_gradients import error_for
+from nn.core.row_kernels import NO_MEMORY
 from nn.core.table_param import TableParam
 from nn.core.tree import Impl
-from nn.sparse import kernels
+from nn.sparse import state
+from nn.sparse.state import (
+    CELL,
+    COPIER,
+    COPIES,
+    COUNTS_KEYS,
+    CREATE,
+    HALVES,
+    HAS_TEXT,
+    IS_SUPPLIED,
+    PADDING,
+    PART,
+    REQUEST,
+    ROW_BYTES,
+    ROW_COUNT,
+    SOURCE,
+    STATE_WORDS,
+    TABLE,
+)
+from storage.backend import KEY_SOURCES, NOT_READY, PAGE, access, float16_values, keys_at
+
+_Words = ctypes.c_int64 * STATE_WORDS
+_instruction = functools.cache(state_instruction)
 
 
-class RowSource(Protocol):
-    dim: int
-    dtype: np.dtype
-    trainable: Trainable
+class RowSource(Lookup):
+    """The rows of one lookup, which are `dim` floats of `dtype`."""
 
-    def flatten(self, keys: np.ndarray) -> KeyList:
-        """A graph's keys as flat keys of the right type."""
+    trainable: Impl
 
-    def fetch(self, keys: KeyList) -> tuple[np.ndarray, np.ndarray]:
-        """Copies of the rows for keys without repeats, and which of them count as present."""
+    def __init__(self, name: str, entry: Impl, dim: int, finder: Linked) -> None:
+        self.name, self.trainable, self.dim, self.dtype = name, entry, dim, entry.cell.dtype
+        self._finder, self._copies = finder, False
+        words = self._words = _Words()
+        self.address = ctypes.addressof(words)
+        words[CELL], words[ROW_BYTES], words[PADDING] = entry.cell.address, dim * self.dtype.itemsize, -1
 
-    def delivery(self, gradient: RowGradient) -> Callable[[], None]:
-        """The function that adds a gradient to those that wait for a step."""
+    def take_strings(self) -> None:
+        self._words[HAS_TEXT] = 1
+
+    def keep_copies(self) -> None:
+        """For a backward kernel that reads the rows."""
+        self._copies = True
+
+    def load(self) -> None:
+        self._words[SOURCE] = self._finder.address()
+        self._words[COPIER] = state.keep_copies.address() if self._copies else 0
+
+    def repair(self, status: int, operand: Callable[[int], Any]) -> None:
+        if status == state.BAD_WEIGHTS:
+            shapes = operand(0).shape, operand(2).shape
+            raise ValueError(f"{self.name}: keys of shape {shapes[0]} came with weights of shape {shapes[1]}")
+        if status == state.BAD_OFFSETS:
+            count, offsets = operand(0).size, operand(1)
+            bad = 0 if offsets[0] else 1 + np.argmax((offsets[1:] < offsets[:-1]) | (offsets[1:] > count))
+            raise ValueError(
+                f"{self.name}: offsets must start at 0 and rise to at most the {count} keys, "
+                f"but offset {bad} is {offsets[bad]}"
+            )
+        if status == NO_MEMORY:
+            raise error_for(status, self.trainable.label)
+        self._find(status, operand)
+
+    def _find(self, status: int, operand: Callable[[int], Any]) -> None:
+        raise NotImplementedError
+
+    def release(self, fields: tuple[int, ...] = (REQUEST, COPIES), free: Any = free_memory) -> None:
+        for field in fields:
+            at, self._words[field] = self._words[field], 0
+            free(at)
+
+    def __del__(
+        self, fields: tuple[int, ...] = (REQUEST, COPIES, PART)
+    ) -> None:  # At exit, globals may be gone.
+        if "_words" in self.__dict__:
+            self.release(fields)
+
+    def release_kernel(self) -> int:
+        return _instruction(state.release_rows, self.dtype)
+
+    def delivery_kernel(self) -> int:
+        return _instruction(state.deliver, self.dtype)
 
 
-class ParamRows:
+class ParamRows(RowSource):
     """The rows of a matrix in memory."""
 
     def __init__(self, name: str, weight: Param, padding: int | None) -> None:
         if not isinstance(weight, Param) or len(weight.shape) != 2:
             raise TypeError(f"{name}: the weight must be a Param of shape (rows, dim), got {weight!r}")
-        self._name, self._weight, self._padding = name, impl_of(weight), padding
-        self.trainable: Trainable = self._weight
-        self.dim, self.dtype = weight.shape[1], weight.dtype
-        self._weight.by_rows = True
+        super().__init__(name, impl_of(weight), weight.shape[1], state.from_param)
+        words, impl_of(weight).by_rows = self._words, True
+        words[ROW_COUNT] = weight.shape[0]
+        words[PADDING] = -1 if padding is None else padding
 
-    def flatten(self, keys: np.ndarray) -> KeyList:
-        if keys.dtype == object:
-            raise TypeError(f"{self._name}: keys must be integers; for strings use a Stored{self._name}")
-        return keys.flatten()  # A Buffer's value is read-only, which the kernels' signatures refuse.
+    def take_strings(self) -> None:
+        raise TypeError(f"{self.name}: keys must be integers; for strings use a Stored{self.name}")
 
-    def fetch(self, keys: KeyList) -> tuple[np.ndarray, np.ndarray]:
-        rows, count = np.empty((len(keys), self.dim), self.dtype), self._weight.shape[0]
-        if (bad := kernels.copy_from_param[self.dtype](self._weight.cell.address, count, keys, rows)) >= 0:
-            raise IndexError(
-                f"{self._name}: key {keys[bad]} is out of range for {count} rows, 0 to {count - 1}"
+    def _find(self, status: int, operand: Callable[[int], Any]) -> None:
+        keys, count = operand(0), self._words[ROW_COUNT]
+        bad = keys[(keys < 0) | (keys >= count)][0]
+        raise IndexError(f"{self.name}: key {bad} is out of range for {count} rows, 0 to {count - 1}")
+
+
+class TableRows(RowSource):
+    """The rows of a stored table. In `training`, unknown keys get rows, and keys count towards their admission."""
+
+    def __init__(self, name: str, entry: TableParam, training: bool) -> None:
+        rows = self._rows = impl_of(entry).rows
+        self._router = rows.session.router
+        super().__init__(
+            name, impl_of(entry), entry.table.dim, state.from_python if self._router else state.from_table
+        )
+        words = self._words
+        words[TABLE], words[CREATE], words[COUNTS_KEYS] = rows.descriptor.address, training, training
+        if rows.settings.dtype == "float16" and not self._router:
+            words[HALVES] = address(float16_values())
+            self.keep_copies()
+
+    def _find(self, status: int, operand: Callable[[int], Any]) -> None:
+        at, rows = self._words[REQUEST], self._rows
+        request = copy_from(at, 8 * PAGE).view(np.int64)
+        if status == state.FETCH:
+            assert self._router
+            values, present = self._router(
+                self.trainable, rows.as_keys(keys_at(request)), bool(self._words[CREATE])
             )
-        return rows, np.asarray(keys) != (-1 if self._padding is None else self._padding)
-
-    def delivery(self, gradient: RowGradient) -> Callable[[], None]:
-        if self._padding is not None:  # Weight decay must not reach that row either.
-            kept = np.asarray(gradient.keys) != self._padding
-            gradient = RowGradient(*(np.asarray(part)[kept] for part in gradient))
-        return functools.partial(_deliver, self._weight, gradient)
-
-
-class TableRows:
-    """The rows of a stored table. With `create`, unknown keys get rows."""
-
-    def __init__(self, entry: TableParam, create: bool) -> None:
-        self._entry, self._create, self._rows = impl_of(entry), create, impl_of(entry).rows
-        self.trainable: Trainable = self._entry
-        self.dim, self.dtype = entry.table.dim, entry.dtype
-        self._router = self._rows.session.router
-
-    def flatten(self, keys: np.ndarray) -> KeyList:
-        if keys.dtype == object:
-            return keys.ravel().tolist()
-        return keys.flatten()
-
-    def fetch(self, keys: KeyList) -> tuple[np.ndarray, np.ndarray]:
-        if self._router:
-            return self._router(self._entry, self._rows.as_keys(keys), self._create)
-        self._entry.pending_rows.stepping.wait()  # A step holds the table, and helping it beats sleeping on it.
-        rows, present = self._rows.fetch(self._rows.as_keys(keys), self._create)
-        if rows.shape[1] != self.dim or rows.dtype != self.dtype:
-            raise ValueError(
-                f"{self._entry.label} was replaced by one of another width or type; build the model anew"
-            )
-        return rows, present
-
-    def delivery(self, gradient: RowGradient) -> Callable[[], None]:
-        if not self._create:  # Only training counts towards a key's admission.
-            gradient = gradient._replace(counts=np.zeros_like(gradient.counts))
-        return functools.partial(_deliver, self._entry, gradient)
-
-
-def _deliver(entry: Impl, gradient: RowGradient) -> None:
-    if entry.requires_grad:
-        entry.pending_rows.add(gradient)
+            self._supplied = np.ascontiguousarray(values, self.dtype)
+            sources = (address(self._supplied) + self._words[ROW_BYTES] * np.arange(len(values))) * present
+            ctypes.memmove(request.item(KEY_SOURCES), address(sources), sources.nbytes)
+            self._words[IS_SUPPLIED] = 1
+            return
+        if status == NOT_READY:
+            rows.as_keys(operand(0).flat[:1])  # This names a key of the wrong type.
+        access.repair(rows, status, request, at)

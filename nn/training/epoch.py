@@ -77,6 +77,7 @@ class Job(NamedTuple):
     seed: int
     accumulate: int
     store: storage.Store | None
+    read_ahead: Callable[[Iterator[tuple[int, Any]]], Iterator[tuple[int, Any]]]
 
 
 class Epoch:

@@ -51,7 +51,8 @@ class ProcessGroup:
 
     def epoch(self, job: Job, position: Position, batches: Iterable[Any]) -> Epoch:
         used = frozenset(position.ahead)
-        feed = Feed(interruptible(numbered, batches, position.batch, lambda number: number not in used))
+        wanted = interruptible(numbered, batches, position.batch, lambda number: number not in used)
+        feed = Feed(job.read_ahead(wanted))
         if self._mode == "sync":
             return SyncEpoch(job, position, feed)
         return (AsyncEpoch if job.store is None else StoredAsyncEpoch)(job, position, feed)

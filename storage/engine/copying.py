@@ -9,9 +9,10 @@ from storage.engine.session import Session
 from storage.engine.table_rows import KEYSPACES, Rows
 from storage.format.keys import KeyList, unpack
 from storage.format.segments import Batch, RowFormat
+from storage.rows import writing
 
 # Bulk writes have a buffer of their own, so that their segments are full and in order whatever the cache.
-BUFFER_BYTES = 16 << 20
+BUFFER_BYTES = 32 << 20
 
 Owner = Callable[[KeyList], np.ndarray]
 
@@ -50,6 +51,7 @@ def _counterpart(source: Rows, session: Session) -> Rows:
             )
         if target.rule is not None and source.rule not in (None, target.rule):
             raise ValueError(f"{source.what} has the state of {source.rule} here and of {target.rule} there")
+        target.descriptor.close_for_changes()
         target.rule = target.rule or source.rule
         target.updates, target.changed = max(target.updates, source.updates), True
         return target
@@ -57,11 +59,17 @@ def _counterpart(source: Rows, session: Session) -> Rows:
 
 def _absorb(target: Rows, part: str, shape: RowFormat, batch: Batch) -> None:
     with target.session.lock().exclusive:
-        keyspace = target.keyspace_to_write(batch.keys, part)
-        numbers = target.column_numbers(keyspace, shape.columns[1:])
-        for span, slots in keyspace.claim_in_pieces(batch.keys, create=True):
-            cache = keyspace.cache
-            cache.filling(slots, np.ascontiguousarray(batch.arrays[0][span]), overwrite=True)()
-            cache.memory.usage[slots] = batch.usage[span]
+        numbers = target.column_numbers(target.keyspace_for(shape.text, part), shape.columns[1:])
+        for keyspace, span, slots in target.claim_in_pieces(batch.keys, part, create=True):
+            keyspace.fill(slots, np.ascontiguousarray(batch.arrays[0][span]), overwrite=True)
+            keyspace.cache.memory.usage[slots] = batch.usage[span]
             for number, state in zip(numbers, batch.arrays[1:], strict=True):
-                cache.arrays[number][slots] = state[span]
+                keyspace.cache.arrays[number][slots] = state[span]
+
+
+def write_whole(rows: Rows) -> None:
+    """Ends a bulk write, with an index of one run."""
+    with rows.session.lock().exclusive:
+        rows.budget.flush(list(rows.keyspaces.values()))
+        for keyspace in rows.keyspaces.values():
+            writing.merge_index(keyspace, everything=True)

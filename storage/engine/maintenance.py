@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from storage.engine.copying import BUFFER_BYTES, copy_rows
+from storage.engine import access
+from storage.engine.commit import commit
+from storage.engine.copying import BUFFER_BYTES, copy_rows, write_whole
 from storage.engine.session import COMPACTING, Session
 from storage.engine.table_rows import Rows
 from storage.file import registry
@@ -19,6 +21,7 @@ from storage.format import layout
 from storage.format.blobs import View
 from storage.format.directory import live_rows
 from storage.format.layout import ID, LIVE, ROWS, SEAL
+from storage.rows import writing
 from storage.rows.keyspace import Keyspace
 
 
@@ -33,7 +36,7 @@ def _last_commit(session: Session) -> Iterator[Session]:
         yield reader
     finally:
         del view
-        reader.close(commit=False)
+        reader.close(save=False)
 
 
 def _all_tables(session: Session) -> list[Rows]:
@@ -43,20 +46,18 @@ def _all_tables(session: Session) -> list[Rows]:
 
 def _write_copy(session: Session, path: Path) -> None:
     with _last_commit(session) as reader:
-        copy = Session(path, readonly=False, cache_bytes=2 * BUFFER_BYTES)
+        copy = Session(path, readonly=False, cache_bytes=BUFFER_BYTES)
         try:
             for source in _all_tables(reader):
                 (target,) = copy_rows(source, [copy])
-                for keyspace in target.keyspaces.values():
-                    keyspace.spill()
-                    keyspace.merge_index(everything=True)
-                target.token = source.token
+                write_whole(target)
+                target.set_version(source.version())
             for name, ids in reader.manifest["records"].items():
                 copy.records.pending[name] = reader.view.read(ids, f"record {name!r}")
             copy.manifest["commit"] = reader.manifest["commit"] - 1
             copy.commit()
         finally:
-            copy.close(commit=False)
+            copy.close(save=False)
 
 
 def snapshot(session: Session, path: Path) -> None:
@@ -71,7 +72,7 @@ def snapshot(session: Session, path: Path) -> None:
 def compact(session: Session) -> None:
     with session.quiesced("compact"):
         if session.has_changes():
-            session.commit_quiesced()
+            commit(session)
         # A new file would lose the commit that is kept for rolling back, and what an import has written.
         movable = not (session.records.keep_previous or session.staged)
         alone = movable and registry.has_one_user(session.view.environment)
@@ -101,9 +102,9 @@ def _compact_in_place(session: Session) -> None:
             wasteful = (entries[:, LIVE] < entries[:, ROWS]) | stale_state
             rows.changed = True
             if wasteful.any():  # all that follow move too, which keeps the rows' order
-                keyspace.rewrite(numbers[wasteful.argmax() :], interruptible=True)
-            keyspace.merge_index(everything=True)
-    session.commit_quiesced()
+                writing.rewrite(keyspace, numbers[wasteful.argmax() :], interruptible=True)
+            writing.merge_index(keyspace, everything=True)
+    commit(session)
 
 
 def verify(session: Session) -> dict[str, int]:
@@ -115,7 +116,7 @@ def verify(session: Session) -> dict[str, int]:
         for rows in tables:
             for part, keyspace in rows.keyspaces.items():
                 _verify_keyspace(rows, part, keyspace)
-        count = sum(len(rows.keyspaces.get("rows", ())) for rows in tables)
+        count = sum(rows.count for rows in tables)
         return {"tables": len(tables), "rows": count, "records": len(names)}
 
 
@@ -128,8 +129,11 @@ def _verify_keyspace(rows: Rows, part: str, keyspace: Keyspace) -> None:
             raise view.damaged(f"the directory of {keyspace.what} miscounts the rows of blob {entry[ID]}")
     count = 0
     for batch in rows.scan(part, whole=True)[1]:
-        values, present = keyspace.read(batch.keys)
-        if not present.all() or values.tobytes() != batch.arrays[0].tobytes():
+        values, present = access.read(rows, batch.keys, part)
+        if (
+            not present.all()
+            or values.tobytes() != batch.arrays[0].astype(values.dtype, copy=False).tobytes()
+        ):
             raise view.damaged(f"the index of {keyspace.what} does not lead to all of its rows")
         count += len(present)
     if count != len(keyspace):
@@ -139,6 +143,7 @@ def _verify_keyspace(rows: Rows, part: str, keyspace: Keyspace) -> None:
 def stats(session: Session) -> dict[str, Any]:
     with session.lock().exclusive:
         session.check_open()
+        session.writer.wait()
         tables = {rows.name: _table_stats(rows) for rows in _all_tables(session)}
         newest, readers = session.view.environment.readers()
         oldest = min(readers, default=None)
@@ -149,7 +154,7 @@ def stats(session: Session) -> dict[str, Any]:
             "file_bytes": session.view.environment.size(),
             "live_bytes": sum(table["live_bytes"] for table in tables.values()),
             "cache_bytes": session.budget.limit,
-            "cache_used_bytes": session.budget.touched(),
+            "cache_used_bytes": session.budget.used,
             "spills": session.budget.spills,
             "written_bytes": session.blobs.bytes_written,
             "readers": len(readers),
@@ -166,11 +171,11 @@ def _table_stats(rows: Rows) -> dict[str, Any]:
         entries = each.loaded_directory().entries
         sizes = entries[:, SEAL] >> 32
         live += int((sizes * entries[:, LIVE] // np.maximum(entries[:, ROWS], 1)).sum())
-        live += len(each.cache.batch().usage) * each.row_format.stored_bytes
+        live += (len(each.cache) + len(each.frozen)) * each.row_format.stored_bytes
         stored += int(sizes.sum() + (each.index.blocks[:, SEAL] >> 32).sum())
         segments += int(np.count_nonzero(sizes))
     return {
-        "rows": len(keyspace or ()),
+        "rows": rows.count,
         "dim": settings.dim,
         "dtype": settings.dtype,
         "key_type": settings.key_type,
@@ -179,7 +184,7 @@ def _table_stats(rows: Rows) -> dict[str, Any]:
         "state": [] if keyspace is None else [column.name for column in keyspace.row_format.columns[1:]],
         "updates": rows.updates,
         "awaiting_admission": len(rows.keyspaces.get("sightings", ())),
-        "cached_rows": 0 if keyspace is None else len(keyspace.cache.batch().usage),
+        "cached_rows": 0 if keyspace is None else len(keyspace.cache) + len(keyspace.frozen),
         "live_bytes": live,
         "stored_bytes": stored,
         "segments": segments,

@@ -47,7 +47,7 @@ class Records:
     def hold(self, for_rows: bool) -> AbstractContextManager[None]:
         """Shares `commit_lock`. A forked child moves to the newest commit before it reads rows, so it does that now."""
         if for_rows:
-            self._session.lock()
+            self._session.reconnect()
         return self.commit_lock.shared
 
     @property
@@ -101,9 +101,17 @@ class Records:
         for owner in list(self.bound.values()):
             owner.save()
 
-    def prepare_loads(self, view: View, manifest: Manifest) -> list[Callable[[], None]]:
-        """Functions that bring the owners to a commit, so that a damaged record does not leave a mixture."""
-        found = ((owner, _stored(view, manifest, name)) for name, owner in list(self.bound.items()))
+    def prepare_loads(self, view: View, manifest: Manifest, old: Manifest | None) -> list[Callable[[], None]]:
+        """Functions that bring the owners to a commit, so that a damaged record does not leave a mixture.
+
+        If they show the commit `old`, those whose records are the same are left alone.
+        """
+        bound = [
+            (name, owner)
+            for name, owner in list(self.bound.items())
+            if old is None or manifest["records"].get(name) != old["records"].get(name)
+        ]
+        found = ((owner, _stored(view, manifest, name)) for name, owner in bound)
         return [owner.prepare_load(record) for owner, record in found if record is not None]
 
     def roll_back(self) -> None:

@@ -1,4 +1,4 @@
-"""An open store: which commit it shows, what has changed since, and how that becomes a commit."""
+"""An open store: which commit it shows, and what has changed since."""
 
 import gc
 import os
@@ -13,17 +13,19 @@ from typing import Any
 
 from ag.native.critical import critical
 from ag.native.rwlock import RWLock
+from storage.engine import commit
 from storage.engine.records import Records
 from storage.engine.table_rows import Rows
 from storage.errors import StoreError
 from storage.file import environment, registry, system
 from storage.file.environment import DATA_FILE, Environment
 from storage.file.lockfile import LOCK_FILE
-from storage.format import blobs, codec
-from storage.format.blobs import MANIFEST, PREVIOUS, Blobs, Manifest, View, encode_manifest
+from storage.format import codec
+from storage.format.blobs import MANIFEST, Blobs, Manifest, View, encode_manifest
 from storage.format.settings import Settings
 from storage.format.types import Record
-from storage.rows.cache import Budget
+from storage.rows.background import BackgroundWriter, Prefetcher
+from storage.rows.budget import Budget
 
 FIRST_MANIFEST: Manifest = {
     "commit": 0,
@@ -40,7 +42,7 @@ _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
 class Session:
-    """Locks are taken in the order `records.commit_lock`, `lock()`. Reading shares the second.
+    """Locks are taken in the order `records.commit_lock`, `lock()`, a table's. Lookups take only the last.
 
     `roots` has the blobs that describe each table, or none for a table that was never committed.
     `tables` has those that were opened, and `staged` those that an import is filling.
@@ -54,15 +56,20 @@ class Session:
     def __init__(self, path: Path, *, readonly: bool, cache_bytes: int, view: View | None = None) -> None:
         self.closed = True
         self.path, self.readonly = path, readonly
-        self.budget = Budget(cache_bytes)
+        self.writer, self.prefetcher = BackgroundWriter(), Prefetcher()
+        self.budget = Budget(cache_bytes, self.writer, self)
         self.records = Records(self)
         self.tables: dict[str, Rows] = {}
         self.staged: list[Rows] = []
+        self.changed: dict[Rows, None] = {}  # An ordered set. See `Rows.changed`.
         self.copied = ""  # why a store is read-only that was not opened so
         self.router: Callable[..., Any] | None = (
             None  # If other processes have some rows: how `nn` fetches them.
         )
         self._rwlock = RWLock()
+        self.view_lock = (
+            RWLock()
+        )  # A lookup shares it to load a part of a directory, and the view then stays.
         self._forked = False
         self._lock: int | None = None
         self._environment: Environment | None = None
@@ -90,7 +97,9 @@ class Session:
             raise PermissionError(f"no permission to write to the store {self.path}; try readonly=True")
         self._lock = system.lock_folder(self.path)
         if self._lock is None:
-            gc.collect()  # the holder may be a store that was dropped without closing
+            for writer in [other.writer for other in _sessions if other.path == self.path]:
+                writer.wait()
+            gc.collect()  # The holder may be a store that was dropped without closing.
             self._lock = system.lock_folder(self.path)
         if self._lock is None:
             ours = any(s.path == self.path and not s.closed and not s.readonly for s in list(_sessions))
@@ -105,60 +114,74 @@ class Session:
             environment.create(self.path, MANIFEST, encode_manifest(FIRST_MANIFEST))
 
     def _connect(self, view: View | None = None) -> None:
-        self._move_to_commit(view or self._newest_view())
+        self.move_to_commit(view or self._newest_view())
 
     def _newest_view(self) -> View:
         if self._environment is None:
             self._environment = registry.acquire(self.path, MANIFEST, writable=not self.readonly)
-        return View(self._environment, pinned=self.readonly)
+        return View(self._environment, pinned=self.readonly, on_loss=weakref.WeakMethod(self._revoke_tables))
 
-    def _move_to_commit(self, view: View, *, load: bool = False, keep_absent: bool = False) -> None:
+    def _revoke_tables(self) -> None:
+        for rows in [*self.tables.values(), *self.staged]:
+            rows.descriptor.revoke()
+
+    def move_to_commit(self, view: View, *, load: bool = False, keep_absent: bool = False) -> None:
         """Moves to the commit that a view shows, with every open table. If that fails, nothing moves.
 
         With `load`, the owners of records move too.
         """
-        manifest = view.manifest()
-        if manifest is None:
+        self._move(view, self._manifest_of(view), None, load, keep_absent)
+
+    def _manifest_of(self, view: View) -> Manifest:
+        if (manifest := view.manifest()) is None:
             raise view.damaged("its manifest is missing")
-        account = Blobs(view, manifest)
-        roots = {name: _root(view, manifest["tables"].get(name), name) for name in self.tables}
+        return manifest
+
+    def _move(
+        self, view: View, manifest: Manifest, old: Manifest | None, load: bool, keep_absent: bool
+    ) -> None:
+        """`old` is the commit that a reader of the same file shows now. What the two have in common stays open."""
+        account = Blobs(view, manifest) if old is None else self.blobs
+        stored, before = manifest["tables"], {} if old is None else old["tables"]
+        moving = [name for name in self.tables if name not in stored or stored[name] != before.get(name)]
+        roots = {name: _root(view, stored.get(name), name) for name in moving}
         keyspaces = {
-            name: self.tables[name].open_keyspaces(root, view, account)
+            name: self.tables[name].open_keyspaces(root, account)
             for name, root in roots.items()
             if root is not None and _is_alike(self.tables[name].settings, root)
         }
-        loads = self.records.prepare_loads(view, manifest) if load else []
+        loads = self.records.prepare_loads(view, manifest, old) if load else []
 
-        self.view, self.manifest, self.roots, self.blobs = view, manifest, dict(manifest["tables"]), account
-        self.records.pending = {}
-        for name, root in roots.items():
-            rows = self.tables[name]
-            if root is not None and name in keyspaces:
-                rows.adopt(root, keyspaces[name])
-            elif root is None and keep_absent:
-                rows.reset()
-                self.roots[name] = []
-            else:
-                self._forget(name, "is not in this commit" if root is None else "was replaced; open it again")
+        with self.view_lock.exclusive:
+            self.view, self.manifest, self.roots, self.blobs = view, manifest, dict(stored), account
+            self.records.pending = {}
+            for name, root in roots.items():
+                rows = self.tables[name]
+                if root is not None and name in keyspaces:
+                    rows.adopt(root, keyspaces[name])
+                elif root is None and keep_absent:
+                    rows.reset()
+                    self.roots[name] = []
+                else:
+                    self.tables.pop(name).end(
+                        "is not in this commit" if root is None else "was replaced; open it again"
+                    )
+            account.view = view  # Until now, kernels may have read pages that only the old view pins.
         for take_on in loads:
             take_on()
 
-    def _forget(self, name: str, reason: str) -> None:
-        rows = self.tables.pop(name)
-        rows.gone = reason
-        rows.drop_keyspaces()
-
     def lock(self) -> RWLock:
-        if self._forked:
-            self._reconnect()
+        self.reconnect()
         return self._rwlock
 
-    def _reconnect(self) -> None:
+    def reconnect(self) -> None:
         """A forked child opens the store afresh, when it first uses it."""
+        if not self._forked:
+            return
         with self._rwlock.exclusive:
             if self._forked and not self.closed:
                 view = self._newest_view()
-                self._move_to_commit(view, load=bool(self.copied) or view.manifest() != self.manifest)
+                self.move_to_commit(view, load=bool(self.copied) or view.manifest() != self.manifest)
                 self._forked = False
 
     def after_fork(self) -> None:
@@ -167,6 +190,11 @@ class Session:
         if not self.readonly:
             self.readonly, self.copied = True, "a forked process"
         self._lock, self._environment, self._forked = None, None, True
+        self.writer.forget()
+        self.prefetcher.forget()
+        self._revoke_tables()
+        for rows in [*self.tables.values(), *self.staged]:
+            rows.descriptor.lock.reset()
 
     def check_open(self) -> None:
         if self.closed:
@@ -188,16 +216,22 @@ class Session:
         return self.tables[name]
 
     def create_table(self, name: str, settings: Settings) -> Rows:
-        self.tables[name], self.roots[name] = Rows(self, name, settings), []
-        return self.tables[name]
+        rows = self.tables[name] = Rows(self, name, settings)
+        self.roots[name], rows.changed = [], True
+        return rows
 
     def delete_table(self, rows: Rows) -> None:
+        rows.settle()
         self.blobs.release(rows.blob_ids() + self.roots.pop(rows.name))
-        self._forget(rows.name, "was deleted")
+        self.tables.pop(rows.name).end("was deleted")
+
+    def changed_tables(self) -> list[Rows]:
+        return [rows for rows in self.changed if self.tables.get(rows.name) is rows]
 
     def has_changes(self) -> bool:
-        tables_differ = self.roots != self.manifest["tables"] or any(r.changed for r in self.tables.values())
-        return not self.readonly and (tables_differ or bool(self.records.pending))
+        return not self.readonly and bool(
+            self.changed_tables() or self.records.pending or self.roots != self.manifest["tables"]
+        )
 
     @contextmanager
     def quiesced(self, action: str) -> Iterator[None]:
@@ -210,97 +244,24 @@ class Session:
 
     def commit(self) -> None:
         with self.quiesced("commit"):
-            self.commit_quiesced()
-
-    def commit_quiesced(self, incoming: Rows | None = None) -> None:
-        """`incoming` is a staged table that takes the place of any with its name, if the commit succeeds."""
-        changed = {name: rows for name, rows in self.tables.items() if rows.changed}
-        if incoming is not None:
-            changed[incoming.name] = incoming
-        for rows in changed.values():
-            for keyspace in rows.keyspaces.values():
-                keyspace.prepare_commit()
-        self._publish(changed, incoming)
-        self.records.stepped = False
-
-    def _publish(self, changed: dict[str, Rows], incoming: Rows | None) -> None:
-        old, keep = self.manifest, bool(self.records.keep_previous)
-        retired = list(self.blobs.retired)
-        if incoming is not None and (outgoing := self.rows(incoming.name)) is not None:
-            retired += outgoing.blob_ids()
-        roots, records, chunks = dict(self.roots), dict(old["records"]), {}
-        with self.blobs.writing() as writer:
-            for name, rows in changed.items():
-                retired += roots.get(name, [])
-                roots[name], chunks[name] = rows.save(writer)
-                for part, keyspace in rows.keyspaces.items():
-                    retired += set(keyspace.directory.chunks) - set(chunks[name][part])
-            for name, data in self.records.pending.items():
-                retired += records.pop(name, [])
-                if data is not None:
-                    records[name] = writer.add_bytes(data)
-            manifest = {
-                "commit": old["commit"] + 1,
-                "next_blob": self.blobs.next_id,
-                "tables": roots,
-                "records": records,
-                "retained": retired if keep else [],
-                "orphans": [blob for rows in self.staged if rows is not incoming for blob in rows.blob_ids()],
-            }
-            encoded = encode_manifest(manifest)
-            transaction = writer.transaction(2 * len(encoded))
-            blobs.delete(transaction, old["retained"] + ([] if keep else retired))
-            if keep:
-                transaction.put(PREVIOUS, encode_manifest(old))
-            else:
-                transaction.delete(PREVIOUS)
-            transaction.put(MANIFEST, encoded)
-        self.manifest, self.roots, self.records.pending = manifest, dict(roots), {}
-        self.blobs.committed, self.blobs.retired = self.blobs.next_id, []
-        for name, rows in changed.items():
-            rows.changed = False
-            for part, keyspace in rows.keyspaces.items():
-                keyspace.directory.saved(chunks[name][part])
-        if incoming is not None:
-            self.staged.remove(incoming)
-            self._take_over(incoming.name)
-
-    def _take_over(self, name: str) -> None:
-        """An open table goes on with the rows that were imported under its name, if they are like its own."""
-        if (rows := self.tables.get(name)) is not None:
-            self._forget(name, "was replaced; open it again")
-            root = _root(self.view, self.roots[name], name)
-            if root is not None and _is_alike(rows.settings, root):
-                rows.adopt(root, rows.open_keyspaces(root, self.view, self.blobs))
-                self.tables[name], rows.gone, rows.frozen = rows, "", False
+            commit.commit(self)
 
     def roll_back(self) -> None:
         with self.quiesced("roll back"):
-            previous = self.view.manifest(PREVIOUS)
-            if previous is None:
-                raise StoreError(
-                    f"the store {self.path} has not kept the commit before {self.manifest['commit']}"
-                )
-            if self.staged:
-                raise StoreError(f"the store {self.path} cannot roll back during an import")
-            newer = {
-                name: self.records.read(name)
-                for name in self.records.bound
-                if name not in previous["records"]
-            }
-            manifest = encode_manifest(
-                {**previous, "next_blob": self.blobs.next_id, "retained": [], "orphans": []}
-            )
-            with self.blobs.transaction(len(manifest)) as transaction:
-                blobs.delete(transaction, previous["orphans"])
-                blobs.delete_from(transaction, previous["next_blob"])
-                transaction.delete(PREVIOUS)
-                transaction.put(MANIFEST, manifest)
-            self._move_to_commit(self.view, load=True, keep_absent=True)
-            # These have no earlier value, and their owners believe that they are stored.
-            for name, record in newer.items():
-                if record is not None:
-                    self.records.write(name, record)
+            commit.roll_back(self)
+
+    def take_over(self, name: str) -> None:
+        """An open table goes on with the rows that were imported under its name, if they are like its own."""
+        if (rows := self.tables.get(name)) is None:
+            return
+        try:
+            root = _root(self.view, self.roots[name], name)
+            if root is not None and _is_alike(rows.settings, root):
+                rows.adopt(root, rows.open_keyspaces(root, self.blobs))
+                rows.frozen, rows = False, None
+        finally:
+            if rows is not None:
+                self.tables.pop(name).end("was replaced; open it again")
 
     def refresh(self, path: Path) -> bool:
         """`path` is where the name that the store was opened by leads now."""
@@ -316,21 +277,18 @@ class Session:
                 text = f"there is no store at {path} any longer; this reader stays on the one that it opened"
                 warnings.warn(text, RuntimeWarning, stacklevel=3)
             view = self._newest_view()
-            if view.manifest() != self.manifest:
-                self._move_to_commit(view, load=True)
-                return True
-            # The newer view lets the writer reuse what it has freed since.
-            self.view = self.blobs.view = view
-            for rows in self.tables.values():
-                for keyspace in rows.keyspaces.values():
-                    keyspace.view = view
-            return False
+            manifest, old = self._manifest_of(view), self.manifest
+            # Even on the same commit, the newer view lets the writer reuse what it has freed since.
+            self._move(view, manifest, old, load=True, keep_absent=False)
+            return manifest != old
 
     def _move_to_store(self, path: Path) -> None:
         """Moves to a store that has taken the place of this one."""
         old, new = self.view.environment, registry.acquire(path, MANIFEST, writable=False)
         try:
-            self._move_to_commit(View(new, pinned=True), load=True)
+            self.move_to_commit(
+                View(new, pinned=True, on_loss=weakref.WeakMethod(self._revoke_tables)), load=True
+            )
         except BaseException:
             registry.release(new)
             raise
@@ -339,31 +297,35 @@ class Session:
 
     def replace_file(self, file: Path) -> bool:
         """Carries on with a copy of the last commit, if nobody else has the store open. Needs the store quiesced."""
-        if not registry.replace_file(self.view.environment, file):
-            return False
-        self._environment = None
-        try:
-            system.sync(self.path)
-            self._connect()
-        except BaseException:
-            self._disconnect()
-            raise
+        with self.view_lock.exclusive:
+            if not registry.replace_file(self.view.environment, file):
+                return False
+            self._environment = None
+            try:
+                system.sync(self.path)
+                self._connect()
+            except BaseException:
+                self._disconnect()
+                raise
         return True
 
-    def close(self, *, commit: bool) -> None:
+    def close(self, *, save: bool) -> None:
         with self.records.commit_lock.exclusive:
-            if commit and not self.closed and not self.readonly:
+            if save and not self.closed and not self.readonly:
                 with self.quiesced("commit"):
                     if self.has_changes():
-                        self.commit_quiesced()
+                        commit.commit(self)
                     self._disconnect()
             with self._rwlock.exclusive:
                 self._disconnect()
 
     def _disconnect(self) -> None:
         self.closed = True
+        self.prefetcher.forget()
+        self.writer.wait()
+        self.writer.forget()
         for rows in [*self.tables.values(), *self.staged]:
-            rows.keyspaces = {}
+            rows.use_keyspaces({})
         self.records.pending = {}
         self.records.bound.clear()
         for name in ("view", "blobs"):

@@ -3,21 +3,23 @@
 import dataclasses
 import os
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from storage.engine.descriptor import Descriptor
 from storage.errors import StoreError
 from storage.format import codec
 from storage.format import keys as key_forms
-from storage.format.blobs import Blobs, View, Writer
-from storage.format.keys import HashedKeys, KeyList, pack
+from storage.format.blobs import Blobs, Writer
+from storage.format.keys import HashedKeys, KeyList
 from storage.format.layout import COUNT_BITS, IMPORTED, MAX_COUNT
-from storage.format.segments import Batch, RowFormat
+from storage.format.segments import BATCH_BYTES, Batch, RowFormat
 from storage.format.settings import Settings, whole_number
 from storage.format.types import Column, Record
-from storage.rows.cache import Budget
+from storage.rows.budget import Budget
+from storage.rows.descriptors import CHANGES, LAYOUT, TRAINABLE, UPDATES
 from storage.rows.keyspace import Keyspace
 from storage.rows.scan import Scan
 
@@ -31,7 +33,7 @@ class Rows:
     """Keys come from `as_keys`. Every method may be called from any thread.
 
     `keyspaces["rows"]` has the rows. `keyspaces["sightings"]` counts the keys that are not admitted yet, as
-    rows without values.
+    rows without values. Python changes them with the store's lock held, and the table closed for changes by kernels.
     """
 
     def __init__(
@@ -40,53 +42,100 @@ class Rows:
         self.session, self.name, self.settings = session, name, settings
         self.what = f"table {reprlib.repr(name)}"
         self.attachment: Any = None
-        self.frozen = False
+        self.on_freezing: Callable[[], None] = lambda: None
+        self.budget, self.descriptor = budget or session.budget, Descriptor()
         self.keyspaces: dict[str, Keyspace] = {}
         self.gone = ""
-        self._budget = budget
-        self.reset()
+        self._words = self.descriptor.words
+        self._rule: str | None = None
+        self._token = -1, ""  # The count of changes at which the token was drawn, and the token.
 
     @classmethod
     def open(cls, session: "Session", name: str, root: Record) -> "Rows":
         rows = cls(session, name, Settings(**root.meta["settings"]))
-        rows.adopt(root, rows.open_keyspaces(root, session.view, session.blobs))
+        rows.adopt(root, rows.open_keyspaces(root, session.blobs))
         rows.frozen = root.meta["frozen"]
         return rows
 
+    @property
+    def frozen(self) -> bool:
+        return not self._words[TRAINABLE]
+
+    @frozen.setter
+    def frozen(self, frozen: bool) -> None:
+        self._words[TRAINABLE] = not frozen
+        self.on_freezing()
+
+    @property
+    def updates(self) -> int:
+        return self._words[UPDATES]
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        self._words[UPDATES] = count
+
+    @property
+    def changed(self) -> bool:
+        """Whether the next commit has to save it. Kernels can change only a table of which this is true."""
+        return self in self.session.changed
+
+    @changed.setter
+    def changed(self, changed: bool) -> None:
+        if changed:
+            self.session.changed[self] = None
+        else:
+            self.session.changed.pop(self, None)
+
     def reset(self) -> None:
         """Becomes an empty table that is not stored yet."""
-        self.drop_keyspaces()
-        self.updates, self.changed = 0, True
-        self._rule: str | None = None
-        self.token: str | None = None
+        self.use_keyspaces({})
+        self.updates, self.changed, self._rule = 0, True, None
 
-    def open_keyspaces(self, root: Record, view: View, blobs: Blobs) -> dict[str, Keyspace]:
+    def open_keyspaces(self, root: Record, blobs: Blobs) -> dict[str, Keyspace]:
         parts = [name for name in KEYSPACES if name in root.meta]
-        return {
-            name: Keyspace.open(view, blobs, self.session.budget, root, name, self.what) for name in parts
-        }
+        return {name: Keyspace.open(blobs, self.descriptor.lock, root, name, self.what) for name in parts}
 
     def adopt(self, root: Record, keyspaces: dict[str, Keyspace]) -> None:
         """Becomes the table that a commit holds, given its `open_keyspaces`. It cannot fail."""
         meta = root.meta
-        self.drop_keyspaces()
-        self.settings, self.keyspaces = Settings(**meta["settings"]), keyspaces
-        self.updates, self._rule, self.token, self.changed = (
-            meta["updates"],
-            meta["rule"],
-            meta["version"],
-            False,
-        )
+        self.use_keyspaces(keyspaces, Settings(**meta["settings"]))
+        self.updates, self._rule, self.changed = meta["updates"], meta["rule"], False
+        self.set_version(meta["version"])
 
-    def drop_keyspaces(self) -> None:
-        for keyspace in self.keyspaces.values():
-            keyspace.leave()
-        self.keyspaces = {}
+    def use_keyspaces(self, keyspaces: dict[str, Keyspace], settings: Settings | None = None) -> None:
+        """Drops the ones that it has. Nothing of the store may be being written."""
+        old = self.keyspaces
+        with self.descriptor.lock:
+            self.descriptor.revoke()
+            self.descriptor.new_layout()
+            self.keyspaces, self.settings = keyspaces, settings or self.settings
+            self._words[CHANGES] += 1
+        for keyspace in old.values():
+            self.budget.leave(keyspace)
+
+    def end(self, reason: str) -> None:
+        self.gone, self.changed = reason, False
+        self.use_keyspaces({})
+
+    def set_settings(self, settings: Settings) -> None:
+        with self.descriptor.lock:
+            self.descriptor.revoke()
+            self.settings, self.changed = settings, True
+
+    def publish(self) -> None:
+        """Lets kernels read the table. Needs the table's lock."""
+        self.descriptor.publish(self.settings, self.keyspaces)
+        try:
+            for keyspace in self.keyspaces.values():
+                keyspace.view.check()
+        except StoreError:
+            self.descriptor.revoke()
+            raise
 
     def save(self, writer: Writer) -> tuple[list[int], dict[str, list[int]]]:
         """Gives the blobs of the new root, and each keyspace's chunks."""
         meta = {"settings": dataclasses.asdict(self.settings), "frozen": self.frozen, "updates": self.updates}
-        root = Record({**meta, "rule": self._rule, "version": self._token()}, {})
+        root = Record({**meta, "rule": self._rule, "version": self._current_token()}, {})
         chunks = {name: keyspace.save(writer, root, name) for name, keyspace in self.keyspaces.items()}
         return writer.add_bytes(codec.encode(root)), chunks
 
@@ -107,7 +156,7 @@ class Rows:
         self.check_open()
 
     def check_writable(self) -> None:
-        """Raises what `update` would raise about the table."""
+        """Raises unless the table can be trained."""
         self.check_store_writable()
         if self.settings.dtype == "float16":
             raise StoreError(
@@ -126,40 +175,43 @@ class Rows:
             raise type(error)(f"{self.what}: {error}") from None
         if not len(flat):
             return [] if self.settings.key_type == "str" else np.empty(0, np.int64), shape
-        self._check_type(isinstance(flat, list), flat[0])
+        self.check_type(isinstance(flat, list), flat[0])
         return flat, shape
 
-    def _check_type(self, text: bool, example: Any = None) -> None:
+    def check_type(self, text: bool, example: Any = None) -> None:
         if self.settings.key_type == ("int" if text else "str"):
             shown = "" if example is None else f" {reprlib.repr(str(example) if text else int(example))}"
             got = f"the {'str' if text else 'int'} key{shown}"
             raise TypeError(f"{self.what} has {self.settings.key_type} keys, but got {got}")
 
-    def keyspace_to_read(self, keys: HashedKeys) -> Keyspace | None:
-        """Needs the lock. The keys' type is checked here again, since the kernels rely on it."""
-        self.check_open()
-        if len(keys.tags):
-            self._check_type(len(keys.spans) > 0)
-        return self.keyspaces.get("rows")
-
-    def keyspace_to_write(self, keys: HashedKeys, name: str = "rows") -> Keyspace:
-        """Needs the lock exclusively, and at least one key. The first key ever fixes the table's type."""
+    def keyspace_for(self, text: bool, name: str = "rows") -> Keyspace:
+        """Closes the table for changes by kernels. Needs the store's lock. The first key fixes the table's type."""
         self.check_store_writable()
-        text = len(keys.spans) > 0
-        self._check_type(text)
+        self.check_type(text)
+        self.descriptor.close_for_changes()
         self.changed = True
         if name not in self.keyspaces:
-            session = self.session
-            self.settings = dataclasses.replace(self.settings, key_type="str" if text else "int")
-            shape = RowFormat.new(
-                Column("", self.settings.dim if name == "rows" else 0, self.settings.dtype), text
+            values = Column("", self.settings.dim if name == "rows" else 0, self.settings.dtype)
+            keyspace = Keyspace(
+                self.session.blobs, self.descriptor.lock, RowFormat.new(values, text), self.what
             )
-            self.keyspaces[name] = Keyspace(
-                session.view, session.blobs, self._budget or session.budget, shape, self.what
-            )
-        if name == "rows":
-            self.token = None
+            with self.descriptor.lock:
+                self.descriptor.revoke()
+                self.settings = dataclasses.replace(self.settings, key_type="str" if text else "int")
+                self.keyspaces = {**self.keyspaces, name: keyspace}
         return self.keyspaces[name]
+
+    def claim_in_pieces(
+        self, keys: HashedKeys, name: str = "rows", *, create: bool = False
+    ) -> Iterator[tuple[Keyspace, slice, np.ndarray]]:
+        """Brings rows into the cache to be changed, as many at a time as fit. Yields which keys, and their slots.
+
+        It needs the store's lock, and at least one key.
+        """
+        keyspace = self.keyspace_for(len(keys.spans) > 0, name)
+        for span, slots in self.budget.claim_in_pieces(keyspace, keys, create=create):
+            self._words[CHANGES] += name == "rows"
+            yield keyspace, span, slots
 
     def is_padding(self, keys: KeyList) -> np.ndarray:
         padding = self.settings.padding_key
@@ -170,47 +222,6 @@ class Rows:
             if isinstance(keys, list)
             else keys == padding
         )
-
-    def fetch(self, keys: KeyList, create: bool) -> tuple[np.ndarray, np.ndarray]:
-        """A fresh (n, dim) array, with zeros for absent keys, and the (n,) mask of those present.
-
-        With `create`, unknown keys get their initial rows, unless the table is frozen or admits keys
-        only after several sightings.
-        """
-        packed = pack(keys)
-        with self.session.lock().shared:
-            keyspace = self.keyspace_to_read(packed)
-            settings = self.settings
-            if keyspace is None:
-                rows, present = (
-                    np.zeros((len(keys), settings.dim), settings.dtype),
-                    np.zeros(len(keys), np.bool_),
-                )
-            else:
-                rows, present = keyspace.read(packed)
-        if create and not self.frozen and settings.admit_after <= 1 and np.count_nonzero(present) < len(keys):
-            self._create(keys, packed, rows, present)
-        return rows.astype(np.float32) if rows.itemsize == 2 else rows, present
-
-    def _create(self, keys: KeyList, packed: HashedKeys, rows: np.ndarray, present: np.ndarray) -> None:
-        missing = np.flatnonzero(~(present | self.is_padding(keys)))
-        if not len(missing):
-            return
-        if self.session.readonly:
-            self.session.check_writable(
-                f"create rows in {self.what} (to read unknown keys as zeros, use a graph with training=False)"
-            )
-        packed = packed.take(missing)
-        initial = self.settings.initial_rows(packed.tags)
-        with self.session.lock().exclusive:
-            self.check_writable()
-            keyspace = self.keyspace_to_write(packed)
-            for span, slots in keyspace.claim_in_pieces(packed, create=True):
-                keyspace.cache.filling(slots, initial[span], self.stamp())()
-                rows[missing[span]] = keyspace.cache.arrays[0].take(
-                    slots, 0
-                )  # Another thread may have come first.
-        present[missing] = True
 
     def stamp(self) -> int:
         """The usage of a row that is set now."""
@@ -230,7 +241,7 @@ class Rows:
                     )
                 width = whole_number("a state column's width", column.width, 1, 1 << 25)
                 fill = np.array(column.fill, dtype).item()
-                keyspace.set_columns((*known, Column(str(column.name), width, dtype.name, fill)))
+                self.budget.set_columns(keyspace, (*known, Column(str(column.name), width, dtype.name, fill)))
             elif known[number].width != column.width or keyspace.cache.blanks[number].dtype != column.dtype:
                 raise ValueError(
                     f"{self.what} holds the state {known[number]}, not {column}; clear its state first"
@@ -238,11 +249,22 @@ class Rows:
             numbers.append(number)
         return numbers
 
+    def lend(self, text: bool, columns: Sequence[Column], rule: str) -> tuple[int, list[int]]:
+        """Gives the state to a rule. Returns the table's layout, and the numbers that the columns have in it."""
+        with self.session.lock().exclusive:
+            self.check_writable()
+            numbers = self.column_numbers(self.keyspace_for(text), columns)
+            self.rule = rule
+            return self._words[LAYOUT], numbers
+
+    @property
+    def layout(self) -> int:
+        return self._words[LAYOUT]
+
     @property
     def rule(self) -> str | None:
         """The name of the optimizer that owns the state."""
-        with self.session.lock().shared:
-            return self._rule
+        return self._rule
 
     @rule.setter
     def rule(self, name: str | None) -> None:
@@ -251,6 +273,8 @@ class Rows:
         with self.session.lock().exclusive:
             if name != self._rule:
                 self.check_store_writable()
+                self.descriptor.close_for_changes()
+                self.descriptor.new_layout()
                 self._rule, self.changed = name, True
 
     def clear_state(self) -> None:
@@ -260,35 +284,33 @@ class Rows:
             keyspace = self.keyspaces.get("rows")
             self.rule = None
             if keyspace is not None and len(keyspace.row_format.columns) > 1:
-                self.check_store_writable()
-                self.changed = True
-                keyspace.set_columns(keyspace.row_format.columns[:1])
-
-    def read_state(self, keys: Any) -> dict[str, np.ndarray]:
-        """Each state column, (n, width). A row that is absent or has no state yet shows the fill."""
-        packed = pack(self.as_keys(keys))
-        with self.session.lock().shared:
-            keyspace = self.keyspace_to_read(packed)
-            if keyspace is None:
-                return {}
-            return {
-                c.name: keyspace.read(packed, i)[0] for i, c in enumerate(keyspace.row_format.columns) if i
-            }
+                self.keyspace_for(keyspace.row_format.text)
+                self.descriptor.new_layout()
+                self.budget.set_columns(keyspace, keyspace.row_format.columns[:1])
 
     def version(self) -> str:
         with self.session.lock().exclusive:
             self.check_open()
-            return self._token()
+            return self._current_token()
 
     def quick_version(self) -> str:
         """`version`, without a lock unless rows have changed since it was last asked for."""
-        return self.token or self.version()
+        changes, token = self._token
+        return token if changes == self._words[CHANGES] else self.version()
 
-    def _token(self) -> str:
+    def set_version(self, token: str) -> None:
+        self._token = self._words[CHANGES], token
+
+    def _current_token(self) -> str:
         # Random, since a count would repeat after discarded changes, and in copies that go separate ways.
-        if self.token is None:
-            self.token = os.urandom(8).hex()
-        return self.token
+        if self._token[0] != self._words[CHANGES]:
+            self.set_version(os.urandom(8).hex())
+        return self._token[1]
+
+    def settle(self) -> None:
+        """Stops kernels and the background writer from changing it. Needs the store's lock."""
+        self.descriptor.close_for_changes()
+        self.session.writer.wait()
 
     def scan(
         self, name: str = "rows", *, whole: bool = False, columns: int = 1
@@ -299,6 +321,9 @@ class Rows:
             if name not in self.keyspaces:
                 return None, iter(())
             keyspace = self.keyspaces[name]
+            self.settle()
+            if keyspace.cache.used_bytes + keyspace.frozen.used_bytes > 4 * BATCH_BYTES:
+                self.budget.flush([keyspace])
             columns = len(keyspace.row_format.columns) if whole else columns
             scan = Scan(keyspace, columns=columns, writable=not self.session.readonly, verify=whole)
 
@@ -318,10 +343,22 @@ class Rows:
 
         with self.session.lock().exclusive:
             self.check_store_writable()
-            token, self.token, self.changed = self.token, None, True
-            removed = {name: keyspace.prune(doomed) for name, keyspace in self.keyspaces.items()}.get(
-                "rows", 0
-            )
-            if not removed:
-                self.token = token
-            return removed
+            self.descriptor.close_for_changes()
+            self.session.writer.finish()
+            self.changed, before = True, self.count
+            try:
+                for keyspace in self.keyspaces.values():
+                    keyspace.prune(doomed)
+            finally:
+                self._words[CHANGES] += self.count != before
+            return before - self.count
+
+    @property
+    def count(self) -> int:
+        return len(self.keyspaces.get("rows", ()))
+
+    @property
+    def is_cold(self) -> bool:
+        """Whether its rows have lately come from the disk."""
+        keyspace = self.keyspaces.get("rows")
+        return keyspace is not None and keyspace.is_cold

@@ -6,11 +6,11 @@ import itertools
 import os
 import resource
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import lmdb
 import numpy as np
@@ -20,6 +20,8 @@ from storage.errors import RESTORE, CorruptStoreError, StoreError
 from storage.file import lockfile, pages
 from storage.file.lockfile import LOCK_FILE, PID_LIMIT, LockFile
 from storage.file.system import can_map, is_at, lock_folder, map_file, open_shared, sync
+
+T = TypeVar("T")
 
 DATA_FILE = "data.mdb"
 RESERVE = 1 << 40  # address space for LMDB's map; it costs no memory
@@ -78,12 +80,16 @@ def create(path: Path, key: bytes, value: bytes) -> None:
     sync(path.parent)
 
 
+Listener = Callable[[], Callable[[], None] | None]  # A weak reference to a method.
+
+
 @dataclass
 class _Pin:
     """A read transaction keeps a writer from reusing the pages that `meta` leads to."""
 
     transaction: Any
     meta: pages.Meta
+    on_loss: Listener = lambda: None
 
 
 class Environment:
@@ -109,28 +115,22 @@ class Environment:
         self._mapping = np.empty(0, np.uint8)
         try:
             with translated(path):
-                self._check(signature)  # first, so as to leave nothing in a folder that is not ours
+                # The check comes first, so as to leave nothing in a folder that is not ours.
+                self.page_size = self._on_newest(lambda meta: self._check(signature, meta))
                 self._open()
         except BaseException:
             self.close()
             raise
 
-    def _check(self, signature: bytes) -> None:
-        while True:
-            meta = self._newest()
-            try:
-                self.check_length()
-                if pages.find(self._descriptor, meta, signature) is None:
-                    last = pages.last_key(self._descriptor, meta)
-                    if len(last) == 9 and last[0] == 0xFF:  # This is the form of a blob's key.
-                        raise pages.PageError("the manifest is missing")
-                    raise StoreError(f"{self.path} is an LMDB database of another program, not a store")
-            except (pages.PageError, StoreError):
-                if self._newest() == meta:  # Otherwise a writer may have reused the pages meanwhile.
-                    raise
-            else:
-                self.page_size = meta.page_size
-                return
+    def _check(self, signature: bytes, meta: pages.Meta) -> int:
+        """Gives the size of a page."""
+        self.check_length()
+        if pages.find(self._descriptor, meta, signature) is None:
+            last = pages.last_key(self._descriptor, meta)
+            if len(last) == 9 and last[0] == 0xFF:  # This is the form of a blob's key.
+                raise pages.PageError("the manifest is missing")
+            raise StoreError(f"{self.path} is an LMDB database of another program, not a store")
+        return meta.page_size
 
     def _may_lock(self) -> bool:
         lock_file = self.path / LOCK_FILE
@@ -197,7 +197,7 @@ class Environment:
                 for pin in list(self._pins.values()):
                     pin.transaction = self._lock_file.begin(self._handle, since=pin.meta.transaction)
             except BaseException:
-                self._pins.clear()
+                self._drop_pins()
                 self._lock_file.close_handle(self._handle)
                 self.is_writable = False
                 self._start()
@@ -267,7 +267,7 @@ class Environment:
                     raise OSError(
                         errno.ENOMEM, f"no address space is left for {size:,} bytes", str(self.path)
                     )
-                self._pins.clear()
+                self._drop_pins()
                 self._handle.set_mapsize(size)
 
     def _begin(self) -> Any:
@@ -290,7 +290,7 @@ class Environment:
                 raise replaced_alone(self.path)
             missed = number
 
-    def pin(self) -> int:
+    def pin(self, on_loss: Listener) -> int:
         """Keeps the file as it is now readable, until `unpin`."""
         while True:
             with translated(self.path), self._lock.shared, suppress(lmdb.MapResizedError):
@@ -298,7 +298,7 @@ class Environment:
                 if not self.is_writable and not self._maps(pin.meta):
                     self._reopen_descriptor(writable=False)
                 number = next(self._pin_numbers)
-                self._pins[number] = pin
+                pin.on_loss, self._pins[number] = on_loss, pin
                 return number
             self._grow(self.size())  # Another process has outgrown this one's map.
 
@@ -321,22 +321,39 @@ class Environment:
                 "call refresh() or start the iteration again"
             )
 
-    def _meta(self, pin: int | None) -> pages.Meta:
-        if pin is None:
-            return self._newest()
-        self.check_pin(pin)
-        return self._pins[pin].meta
+    def _drop_pins(self) -> None:
+        for pin in list(self._pins.values()):
+            if listener := pin.on_loss():
+                listener()
+        self._pins.clear()
+
+    def _search(self, search: Callable[[int, pages.Meta, bytes], T], key: bytes, pin: int | None) -> T:
+        with translated(self.path), self._lock.shared:
+            if pin is not None:
+                self.check_pin(pin)
+                return search(self._descriptor, self._pins[pin].meta, key)
+            return self._on_newest(lambda meta: search(self._descriptor, meta, key))
+
+    def _on_newest(self, read: Callable[[pages.Meta], T]) -> T:
+        """Reads without a pin. The pages of the newest tree are reused only after another has replaced it."""
+        while True:
+            meta = self._newest()
+            try:
+                found = read(meta)
+            except (pages.PageError, StoreError):
+                if self._newest() == meta:
+                    raise
+            else:
+                if self._newest() == meta:
+                    return found
 
     def get(self, key: bytes, pin: int | None) -> bytes | None:
-        """Only the writer may read without a pin, and not while it commits in another thread."""
-        with translated(self.path), self._lock.shared:
-            return pages.read(self._descriptor, self._meta(pin), key)
+        return self._search(pages.read, key, pin)
 
     def locate(self, key: bytes, pin: int | None) -> int | None:
         """Where in the file the value starts that `get` would give."""
-        with translated(self.path), self._lock.shared:
-            place = pages.find(self._descriptor, self._meta(pin), key)
-            return None if place is None else place[0]
+        place = self._search(pages.find, key, pin)
+        return None if place is None else place[0]
 
     @contextmanager
     def writing(self, size: int) -> Iterator[Any]:

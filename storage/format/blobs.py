@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from storage.errors import RESTORE, CorruptStoreError, StoreError
-from storage.file.environment import Environment
+from storage.file.environment import Environment, Listener
 from storage.format import layout
 from storage.format.layout import ID, OFFSET, SEAL
 
@@ -33,14 +33,15 @@ def encode_manifest(manifest: Manifest) -> bytes:
 class View:
     """Reads blobs. A pinned view sees the file as it was when the view was made.
 
-    The writer's own view needs no pin: a live blob never moves, and nobody else deletes one.
+    The writer's own view needs no pin: a live blob never moves, and nobody else deletes one. `on_loss` leads to a
+    function that is called before the pin is taken away.
     """
 
-    def __init__(self, environment: Environment, *, pinned: bool) -> None:
+    def __init__(self, environment: Environment, *, pinned: bool, on_loss: Listener = lambda: None) -> None:
         self.environment = environment
         self._pin: int | None = None
         if pinned:
-            self._pin = environment.pin()
+            self._pin = environment.pin(on_loss)
 
     def __del__(self) -> None:
         if self._pin is not None:
@@ -229,6 +230,10 @@ class Writer:
     def flush(self) -> None:
         self._transaction, self._room = None, 0
         self.stack.close()
+
+    def keep(self, count: int) -> None:
+        """The first `count` blobs are in use, so a later failure must not give them up."""
+        del self.written[:count]
 
     def references(self) -> np.ndarray:
         """Makes the blobs durable, which settles their places, and gives a row for each."""

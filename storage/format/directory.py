@@ -56,10 +56,12 @@ class Directory:
         return used[np.argsort(self.entries[used, ID])]
 
     def free_numbers(self, count: int) -> np.ndarray:
-        free = np.flatnonzero(self.entries[:, ID] == 0)[:count]
-        if len(free) == count:
-            return free
-        needed = len(self.entries) + count - len(free)
+        """Up to `count` of them."""
+        return np.flatnonzero(self.entries[:, ID] == 0)[:count]
+
+    def grow(self, count: int) -> None:
+        """Adds at least `count` free numbers."""
+        needed = len(self.entries) + count
         if needed << self.row_bits >= 1 << PLACE_BITS:
             raise StoreError(f"{self._what} is full: it has {len(self.entries):,} segments")
         roomy = min(max(needed, len(self.entries) * 5 // 4), (1 << PLACE_BITS - self.row_bits) - 1)
@@ -69,12 +71,28 @@ class Directory:
         status = np.concatenate([self.status, np.full(size - old, LOADED, np.uint8)])
         dirty = np.concatenate([self.dirty, np.ones(size - old, np.bool_)])
         self.entries, self.status, self.dirty = entries, status, dirty
-        return self.free_numbers(count)
 
-    def new_entries(self, references: np.ndarray, rows: list[int], columns: int) -> np.ndarray:
+    def places(self, segments: np.ndarray, rows: list[int]) -> np.ndarray:
+        """The places of all rows of segments that have so many."""
+        return np.arange(sum(rows)) + np.repeat((segments << self.row_bits) - (np.cumsum(rows) - rows), rows)
+
+    def are_dead(self, places: np.ndarray) -> np.ndarray:
+        rows = places & (1 << self.row_bits) - 1
+        return self.entries[places >> self.row_bits, DEAD + (rows >> 6)] >> (rows & 63) & 1 == 1
+
+    def new_entries(
+        self, references: np.ndarray, rows: list[int], columns: int, dead: np.ndarray
+    ) -> np.ndarray:
+        """`dead` has a flag for each row of each segment."""
         entries = np.zeros((len(rows), self.entries.shape[1]), np.int64)
         entries[:, :ROWS], entries[:, COLUMNS] = references, columns
         entries[:, ROWS] = entries[:, LIVE] = rows
+        if dead.any():
+            bits = np.zeros((len(rows), 64 * (entries.shape[1] - DEAD)), np.bool_)
+            for segment, part in zip(bits, np.split(dead, np.cumsum(rows[:-1], dtype=int)), strict=True):
+                segment[: len(part)] = part
+            entries[:, DEAD:] = np.packbits(bits, axis=1, bitorder="little").view(np.int64)
+            entries[:, LIVE] -= np.count_nonzero(bits, axis=1)
         return entries
 
     def replace(self, removed: list[int], added: list[int], entries: np.ndarray) -> None:

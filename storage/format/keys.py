@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ag.native.builtin import Bytes, IntegerMatrix, Integers, Native
+from ag.native.intrinsics import pointer
+from ag.native.memory import address
+from ag.native.text import encode_all, spans_of
 from storage.errors import RESTORE, CorruptStoreError
 from storage.format.types import PackedKeys
 
@@ -40,27 +43,18 @@ def mix(tag: Any) -> np.uint64:
     return x ^ (x >> np.uint64(31))
 
 
+def text_tag(text: int, length: int) -> np.int64:
+    """In a kernel: the FNV-1a hash of the bytes at an address."""
+    state = np.uint64(0xCBF29CE484222325)
+    for j in range(length):
+        state = (state ^ np.uint64(pointer(text, np.uint8)[j])) * np.uint64(0x100000001B3)
+    return np.int64(state)
+
+
 @Native
-def _hash_text(data: Bytes, spans: IntegerMatrix, tags: Integers) -> None:
+def _hash_text(data: int, spans: IntegerMatrix, tags: Integers) -> None:
     for i in range(len(tags)):
-        state = np.uint64(0xCBF29CE484222325)  # FNV-1a
-        for j in range(spans[i, 0], spans[i, 0] + spans[i, 1]):
-            state = (state ^ np.uint64(data[np.uint64(j)])) * np.uint64(0x100000001B3)
-        tags[i] = np.int64(state)
-
-
-@Native
-def _split_at_zeros(data: Bytes, spans: IntegerMatrix) -> bool:
-    """False if there are more pieces than spans."""
-    count = start = 0
-    for j in range(len(data)):
-        if data[j] == 0:
-            if count + 1 == len(spans):
-                return False
-            spans[count, 0], spans[count, 1] = start, j - start
-            count, start = count + 1, j + 1
-    spans[count, 0], spans[count, 1] = start, len(data) - start
-    return True
+        tags[i] = text_tag(data + spans[i, 0], spans[i, 1])
 
 
 @Native
@@ -79,19 +73,10 @@ def join_text(data: np.ndarray, spans: np.ndarray) -> np.ndarray:
     return out
 
 
-def spans_of(lengths: np.ndarray) -> np.ndarray:
-    return np.stack([np.cumsum(lengths) - lengths, lengths], axis=1)
-
-
 def text_keys(data: np.ndarray, spans: np.ndarray) -> HashedKeys:
     tags = np.empty(len(spans), np.int64)
-    _hash_text.call(data, spans, tags)
+    _hash_text.call(address(data), spans, tags)
     return HashedKeys(tags, spans, data)
-
-
-def _encode(text: str) -> np.ndarray:
-    # With surrogatepass every str has its own bytes; surrogateescape gives "\udcc3\udca9" those of "é".
-    return np.frombuffer(bytearray(text, "utf-8", "surrogatepass"), np.uint8)
 
 
 def pack(keys: KeyList) -> HashedKeys:
@@ -102,12 +87,7 @@ def pack(keys: KeyList) -> HashedKeys:
         )
     if not keys:
         return HashedKeys(np.empty(0, np.int64), NO_SPANS, NO_BYTES)
-    keys = list(keys)  # the kernel relies on the count, so nobody else may change it
-    data, spans = _encode("\0".join(keys)), np.empty((len(keys), 2), np.int64)
-    if not _split_at_zeros.call(data, spans):
-        pieces = [_encode(key) for key in keys]
-        data, spans = np.concatenate(pieces), spans_of(np.array([len(piece) for piece in pieces]))
-    return text_keys(data, spans)
+    return text_keys(*encode_all(keys))
 
 
 def _unusual(keys: np.ndarray) -> bool:

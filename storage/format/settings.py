@@ -1,4 +1,4 @@
-"""What is fixed about a table when it is made, and the rows that follow from it."""
+"""What is fixed about a table when it is made."""
 
 import dataclasses
 import math
@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ag.native.builtin import Integers, Matrix, Native
-from storage.format.keys import flatten, mix
+from storage.format.keys import flatten
 from storage.format.layout import MAX_COUNT
 
 MAX_DIM = 1 << 24
-INITIALIZERS = ("uniform", "normal", "zeros")
+UNIFORM, NORMAL, ZEROS = range(3)
+INITIALIZERS = {"uniform": UNIFORM, "normal": NORMAL, "zeros": ZEROS}
 DTYPES = ("float32", "float64", "float16")
 
 
@@ -28,29 +28,6 @@ class Settings:
     seed: int
     padding_key: int | str | None
     admit_after: int
-
-    def initial_rows(self, tags: np.ndarray) -> np.ndarray:
-        """Depends on the seed and the key alone, so any thread, order or shard gives the same rows."""
-        rows = np.zeros((len(tags), self.dim), np.float64)
-        if self.init != "zeros":
-            _draw[rows.dtype](
-                tags, (self.seed + 2**63) % 2**64 - 2**63, self.init == "normal", self.init_scale, rows
-            )
-        return rows.astype(self.dtype, copy=False)
-
-
-@Native
-def _draw(tags: Integers, seed: int, normal: bool, scale: float, rows: Matrix) -> None:
-    for i in range(len(tags)):
-        state = mix(np.int64(mix(tags[i]) + mix(np.int64(seed)) * np.uint64(3)))
-        for j in range(rows.shape[1]):
-            bits = mix(np.int64(state + np.uint64(j + 1) * np.uint64(0x9E3779B97F4A7C15)))
-            first = (np.int64(bits >> np.uint64(32)) + 0.5) / 2.0**32
-            if normal:  # Box and Muller
-                second = np.int64(bits & np.uint64(0xFFFFFFFF)) / 2.0**32
-                rows[i, j] = scale * math.sqrt(-2.0 * math.log(first)) * math.cos(2.0 * math.pi * second)
-            else:
-                rows[i, j] = scale * (2.0 * first - 1.0)
 
 
 def whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:
@@ -91,7 +68,7 @@ def checked(**options: Any) -> dict[str, Any]:
     if "dtype" in given:
         given["dtype"] = _one_of("dtype", np.dtype(given["dtype"]).name, DTYPES)
     if "init" in given:
-        _one_of("init", given["init"], INITIALIZERS)
+        _one_of("init", given["init"], tuple(INITIALIZERS))
     if "init_scale" in given:
         scale = given["init_scale"]
         if not isinstance(scale, numbers.Real) or not 0 <= float(scale) < math.inf:

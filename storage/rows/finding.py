@@ -1,18 +1,30 @@
-"""Finding rows by key, in the cache and in the file.
+"""Finding rows by key: in the cache, in the frozen cache that is being written, and in the file.
 
 Keys are taken in groups. Each pass over a group collects the addresses that the next pass will read, and
 asks for them all in one tight loop. So a group waits for memory a few times, not a few times per key.
 
 Nothing read from the file is trusted as an address: a blob is used only after its bounds and its stamp
-were checked. When that check fails, or a part of the directory is not loaded yet, the kernel notes it at
-`work[FAULT]` and returns how many keys it has finished. The caller repairs that and calls it again.
+were checked. When that check fails, or a part of the directory is not loaded yet, the kernel notes the
+segment or block in the request, and returns a fault.
 """
 
+import resource
 from mmap import MADV_WILLNEED
 
 import numpy as np
 
-from ag.native.intrinsics import Pointer, Words, madvise, pointer, prefetch, words
+from ag.native.intrinsics import (
+    Pointer,
+    Words,
+    address_of,
+    call,
+    getrusage,
+    madvise,
+    pointer,
+    prefetch,
+    same_bytes,
+    words,
+)
 from ag.native.jit import Linked, hot
 from storage.format.directory import is_live
 from storage.format.keys import mix
@@ -33,230 +45,283 @@ from storage.format.layout import (
     SEAL,
     UNLOADED,
 )
+from storage.rows.descriptors import (
+    ABSENT,
+    BLOCK_BITS,
+    BLOCK_FAULT,
+    BLOCKS,
+    BLOCKS_READ,
+    BUCKET_MASK,
+    BUCKETS,
+    CACHE,
+    DAMAGED,
+    DIRECTORY,
+    ENTRY_WORDS,
+    FAULT_KEYSPACE,
+    FAULT_NUMBER,
+    FILE,
+    FILE_WORDS,
+    FIND_STORED,
+    FROZEN_SLOT,
+    GROUP,
+    KEY_DATA,
+    KEY_SLOTS,
+    KEY_SPANS,
+    KEY_TAGS,
+    MIXED,
+    NO_SEARCH,
+    PAGE,
+    PENDING,
+    PLACE,
+    POSITION,
+    ROW_BITS,
+    RUN_COUNT,
+    RUNS,
+    RUSAGE,
+    SEGMENT_FAULT,
+    SEGMENTS,
+    SLOT,
+    SPANS,
+    START,
+    STATUS,
+    STRIDE,
+    TAGS,
+    TEXT,
+    USAGE,
+    USED,
+    WANTED,
+)
 
-# `work` is a kernel's scratch space. For key k of a group, work[SLOT + k] is its slot in the cache, or
-# work[PLACE + k] its place in the file and work[START + k] the word at which that row starts.
-GROUP = 64
-SLOT, PLACE, START, MIXED, POSITION, PENDING, WANTED, FAULT, WORK_SIZE = range(0, 9 * GROUP, GROUP)
-# The caller puts the page size here if the file is not in memory, and else 0. Then come the addresses of the
-# arrays of `HashedKeys`, with 0 for the spans of integer keys.
-PAGE, KEY_TAGS, KEY_SPANS, KEY_DATA = range(FAULT + 2, FAULT + 6)
-SEGMENT_FAULT, BLOCK_FAULT = 1, 2
-ABSENT = -1
-
-# `disk` describes the rows in the file. Its fields are addresses of arrays and their sizes, which count words.
-FILE, FILE_WORDS, DIRECTORY, ENTRY_WORDS, SEGMENTS, STATUS, DIRTY, RUNS, RUN_COUNT, BLOCKS = range(10)
-ROW_BITS, BLOCK_BITS, STRIDE, STATE_SINCE, DISK_SIZE = range(10, 15)
-
-# `cache` describes the rows in memory: three counters, and the addresses of its arrays. A bucket holds slot + 1.
-# From ARRAYS on, the values and each state column have (address, bytes per row, address of a blank row).
-USED, TEXT_USED, TOTAL, BUCKETS, BUCKET_MASK, TAGS, SPANS, TEXT, USAGE, ARRAY_COUNT, ARRAYS = range(11)
+_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+_IN_BLOCKS = 11  # The word of `struct rusage` that is `ru_inblock`.
 
 
 def bytes_at(address: int) -> Pointer:
     return pointer(address, np.uint8)
 
 
+def blocks_read(request: Words) -> int:
+    """How many blocks of 512 bytes this thread has read from disks."""
+    getrusage(_THREAD, request + RUSAGE)
+    return request[RUSAGE + _IN_BLOCKS]
+
+
 @Linked
 @hot
-def prefetch_wanted(work: Words, count: int, size: int) -> None:
-    """Prefetches the first `size` bytes at each wanted address.
+def fetch_wanted(request: Words, count: int, size: int, page: int) -> None:
+    """Asks for the first `size` bytes at each wanted address: from the disk if `page` is not 0, and from memory.
 
-    A prefetch that misses the TLB holds up what follows it. Only in a loop this tight do misses overlap.
+    Page faults would read from the disk one at a time. And a prefetch that misses the TLB holds up what follows it,
+    so only in a loop this tight do misses overlap.
     """
+    for k in range(count if page else 0):
+        start = request[WANTED + k] & -page
+        madvise(start, request[WANTED + k] + size - start, MADV_WILLNEED)
     for line in range(0, min(size + 56, 512), 64):
         for k in range(count):
-            prefetch(work[WANTED + k] + line)
+            prefetch(request[WANTED + k] + line)
 
 
-@Linked
-def read_ahead_wanted(work: Words, count: int, size: int) -> None:
-    """The same for addresses in the file. Page faults would read from the disk one at a time."""
-    for k in range(count if work[PAGE] else 0):
-        start = work[WANTED + k] & -work[PAGE]
-        madvise(start, work[WANTED + k] + size - start, MADV_WILLNEED)
-    prefetch_wanted(work, count, size)
-
-
-def _same_text(work: Words, i: int, text: int, length: int) -> bool:
+def is_text(request: Words, i: int, text: int, length: int) -> bool:
     """Whether key i is the `length` bytes at the address `text`."""
-    span = words(work[KEY_SPANS]) + 2 * i
-    if length != span[1]:
-        return False
-    ours, theirs, j = bytes_at(work[KEY_DATA] + span[0]), bytes_at(text), 0
-    while j < length and theirs[j] == ours[j]:
-        j += 1
-    return j == length
+    span = words(request[KEY_SPANS]) + 2 * i
+    return length == span[1] and same_bytes(request[KEY_DATA] + span[0], text, length)
 
 
-def bucket_of(cache: Words, work: Words, i: int, mixed: int) -> Pointer:
+def bucket_of(cache: Words, request: Words, i: int, mixed: int) -> Pointer:
     """The bucket that holds key i, or the free one where it belongs."""
     buckets, spans, mask = pointer(cache[BUCKETS], np.int32), words(cache[SPANS]), cache[BUCKET_MASK]
     bucket = mixed & mask
     while buckets[bucket]:
         slot = buckets[bucket] - 1
-        if words(cache[TAGS])[slot] == words(work[KEY_TAGS])[i] and (
-            work[KEY_SPANS] == 0 or _same_text(work, i, cache[TEXT] + spans[2 * slot], spans[2 * slot + 1])
+        if words(cache[TAGS])[slot] == words(request[KEY_TAGS])[i] and (
+            request[KEY_SPANS] == 0 or is_text(request, i, cache[TEXT] + spans[2 * slot], spans[2 * slot + 1])
         ):
             break
         bucket = (bucket + 1) & mask
     return buckets + bucket
 
 
-@Linked
-def find_cached(cache: Words, work: Words, first: int, count: int) -> int:
-    """Gives a group of keys their slots. Lists those without one as pending, and returns their number."""
-    buckets, mask = pointer(cache[BUCKETS], np.int32), cache[BUCKET_MASK]
-    for k in range(count):
-        work[MIXED + k] = np.int64(mix(words(work[KEY_TAGS])[first + k]))
-        work[SLOT + k] = work[PLACE + k] = ABSENT
-        work[PENDING + k] = k
-        prefetch(buckets + (work[MIXED + k] & mask))
-    if cache[USED] == 0:
-        return count
-    for k in range(count):
-        slot = max(buckets[work[MIXED + k] & mask] - 1, 0)
+def _find_cached(cache: Words, request: Words, first: int, pending: int, found: int) -> int:
+    """Writes the pending keys' slots from the word `found` on. Returns how many keys are still pending."""
+    buckets, mask, left = pointer(cache[BUCKETS], np.int32), cache[BUCKET_MASK], 0
+    for p in range(pending):
+        prefetch(buckets + (request[MIXED + request[PENDING + p]] & mask))
+    for p in range(pending):
+        slot = max(buckets[request[MIXED + request[PENDING + p]] & mask] - 1, 0)
         prefetch(cache[TAGS] + 8 * slot)
         prefetch(cache[USAGE] + 8 * slot)
-        if work[KEY_SPANS]:
+        if request[KEY_SPANS]:
             prefetch(cache[TEXT] + words(cache[SPANS])[2 * slot])
-    pending = 0
-    for k in range(count):
-        work[SLOT + k] = slot = bucket_of(cache, work, first + k, work[MIXED + k])[0] - 1
-        work[PENDING + pending] = k
-        pending += slot < 0
-    return pending
+    for p in range(pending):
+        k = request[PENDING + p]
+        request[found + k] = slot = bucket_of(cache, request, first + k, request[MIXED + k])[0] - 1
+        request[PENDING + left] = k
+        left += slot < 0
+    return left
 
 
-def entry_of(disk: Words, place: int) -> Words:
+def entry_of(keyspace: Words, place: int) -> Words:
     """The directory's entry for the segment that a place lies in."""
-    return words(disk[DIRECTORY]) + (place >> disk[ROW_BITS]) * disk[ENTRY_WORDS]
+    return words(keyspace[DIRECTORY]) + (place >> keyspace[ROW_BITS]) * keyspace[ENTRY_WORDS]
 
 
-def _is_stamped(disk: Words, reference: Words, needed: int) -> bool:
-    """Whether a reference leads to its blob, which has the `needed` words."""
+def _check_blob(keyspace: Words, reference: Words, needed: int, fault: int) -> int:
+    """0 if a reference leads to its blob, which has the `needed` words."""
     start, size = reference[OFFSET], reference[SEAL] >> 35
-    if start < 2 or not 0 <= needed <= size or start > disk[FILE_WORDS] - size:
-        return False
-    stamp = words(disk[FILE]) + (start - 2)
-    return (stamp[0] == reference[ID]) & (stamp[1] == reference[SEAL])
+    if not 0 <= needed <= size:
+        return DAMAGED
+    if start < 2 or start > keyspace[FILE_WORDS] - size:
+        return fault
+    stamp = words(keyspace[FILE]) + (start - 2)
+    return 0 if (stamp[0] == reference[ID]) & (stamp[1] == reference[SEAL]) else fault
 
 
-def _holds_key(disk: Words, work: Words, k: int, i: int) -> bool:
-    cell = words(disk[FILE])[work[START + k]]
-    if work[KEY_SPANS] == 0:
-        return cell == words(work[KEY_TAGS])[i]
-    entry, text, length = entry_of(disk, work[PLACE + k]), cell >> 32 & 0xFFFFFFFF, cell & 0xFFFFFFFF
-    return text + length <= entry[SEAL] >> 32 and _same_text(
-        work, i, disk[FILE] + 8 * entry[OFFSET] + text, length
+def _holds_key(keyspace: Words, request: Words, k: int, i: int) -> bool:
+    cell = words(keyspace[FILE])[request[START + k]]
+    if request[KEY_SPANS] == 0:
+        return cell == words(request[KEY_TAGS])[i]
+    entry, text, length = entry_of(keyspace, request[PLACE + k]), cell >> 32 & 0xFFFFFFFF, cell & 0xFFFFFFFF
+    return text + length <= entry[SEAL] >> 32 and is_text(
+        request, i, keyspace[FILE] + 8 * entry[OFFSET] + text, length
     )
 
 
-def _check_segments(disk: Words, work: Words, pending: int) -> bool:
+def _check_segments(keyspace: Words, request: Words, pending: int) -> int:
     """Checks the segments of the places that were found, before anything is read from them."""
-    status, count = bytes_at(disk[STATUS]), 0
+    status, count = bytes_at(keyspace[STATUS]), 0
     for p in range(pending):
-        place = work[PLACE + work[PENDING + p]]
-        if place >= 0 and status[place >> disk[ROW_BITS]] != CHECKED:
-            work[WANTED + count] = disk[FILE] + 8 * entry_of(disk, place)[OFFSET]
+        place = request[PLACE + request[PENDING + p]]
+        if place >= 0 and status[place >> keyspace[ROW_BITS]] != CHECKED:
+            request[WANTED + count] = keyspace[FILE] + 8 * entry_of(keyspace, place)[OFFSET]
             count += 1
-    read_ahead_wanted(work, count, 8)
+    fetch_wanted(request, count, 8, request[PAGE])
     for p in range(pending):
-        place = work[PLACE + work[PENDING + p]]
-        segment, entry = place >> disk[ROW_BITS], entry_of(disk, place)
+        place = request[PLACE + request[PENDING + p]]
+        segment, entry = place >> keyspace[ROW_BITS], entry_of(keyspace, place)
         if place >= 0 and status[segment] != CHECKED:
-            if not _is_stamped(disk, entry, entry[ROWS] * (disk[STRIDE] + 1)):
-                work[FAULT], work[FAULT + 1] = SEGMENT_FAULT, segment
-                return False
+            fault = _check_blob(keyspace, entry, entry[ROWS] * (keyspace[STRIDE] + 1), SEGMENT_FAULT)
+            if fault:
+                request[FAULT_NUMBER] = segment
+                return fault
             status[segment] = CHECKED
-    return True
+    return 0
 
 
 def _hash_of(mixed: int) -> int:
     return mixed >> (64 - HASH_BITS) & ((1 << HASH_BITS) - 1)
 
 
-def _probe(disk: Words, run: Words, work: Words, k: int) -> bool:
-    """Goes on through a run until an entry with key k's hash points at a live row. False on a fault."""
-    hashed, position, length = _hash_of(work[MIXED + k]), work[POSITION + k], run[LENGTH]
-    work[POSITION + k] = length
+def _probe(keyspace: Words, run: Words, request: Words, k: int) -> int:
+    """Goes on through a run until an entry with key k's hash points at a live row."""
+    hashed, position, length = _hash_of(request[MIXED + k]), request[POSITION + k], run[LENGTH]
+    request[POSITION + k] = length
     while position < length:
-        number, within = (
-            run[FIRST_BLOCK] + (position >> disk[BLOCK_BITS]),
-            position & (1 << disk[BLOCK_BITS]) - 1,
-        )
-        block = words(disk[BLOCKS]) + 4 * number
+        number = run[FIRST_BLOCK] + (position >> keyspace[BLOCK_BITS])
+        block, within = words(keyspace[BLOCKS]) + 4 * number, position & (1 << keyspace[BLOCK_BITS]) - 1
         if within >= block[CHECKED]:
-            if not _is_stamped(disk, block, within + 1):
-                work[FAULT], work[FAULT + 1] = BLOCK_FAULT, number
-                return False
+            fault = _check_blob(keyspace, block, within + 1, BLOCK_FAULT)
+            if fault:
+                request[FAULT_NUMBER] = number
+                return fault
             block[CHECKED] = block[SEAL] >> 35
-        found = words(disk[FILE])[block[OFFSET] + within]
+        found = words(keyspace[FILE])[block[OFFSET] + within]
         position += 1
         if found >> PLACE_BITS > hashed or found == EMPTY:
             break
         place = found & PLACE_MASK
-        segment, row = place >> disk[ROW_BITS], place & (1 << disk[ROW_BITS]) - 1
-        if found >> PLACE_BITS < hashed or segment >= disk[SEGMENTS]:
+        segment, row = place >> keyspace[ROW_BITS], place & (1 << keyspace[ROW_BITS]) - 1
+        if found >> PLACE_BITS < hashed or segment >= keyspace[SEGMENTS]:
             continue
-        if bytes_at(disk[STATUS])[segment] == UNLOADED:
-            work[FAULT], work[FAULT + 1] = SEGMENT_FAULT, segment
-            return False
-        entry = entry_of(disk, place)
+        if bytes_at(keyspace[STATUS])[segment] == UNLOADED:
+            request[FAULT_NUMBER] = segment
+            return SEGMENT_FAULT
+        entry = entry_of(keyspace, place)
         if is_live(entry, row, run[LAST_ID]):
-            work[PLACE + k], work[START + k] = place, entry[OFFSET] + row * disk[STRIDE]
-            work[POSITION + k] = position
+            request[PLACE + k], request[START + k] = place, entry[OFFSET] + row * keyspace[STRIDE]
+            request[POSITION + k] = position
             break
-    return True
+    return 0
 
 
-def _read_ahead_texts(disk: Words, work: Words, pending: int) -> None:
+def _fetch_texts(keyspace: Words, request: Words, pending: int) -> None:
     count = 0
     for p in range(pending):
-        k = work[PENDING + p]
-        if work[PLACE + k] >= 0:
-            text = words(disk[FILE])[work[START + k]] >> 32
-            work[WANTED + count] = disk[FILE] + 8 * entry_of(disk, work[PLACE + k])[OFFSET] + text
+        k = request[PENDING + p]
+        if request[PLACE + k] >= 0:
+            text = words(keyspace[FILE])[request[START + k]] >> 32
+            request[WANTED + count] = (
+                keyspace[FILE] + 8 * entry_of(keyspace, request[PLACE + k])[OFFSET] + text
+            )
             count += 1
-    read_ahead_wanted(work, count, 16)
+    fetch_wanted(request, count, 16, request[PAGE])
 
 
 @Linked
 @hot
-def find_stored(disk: Words, work: Words, first: int, pending: int) -> int:
-    """Gives the pending keys of a group their places, if they have any. Returns 0 on a fault."""
-    for number in range(disk[RUN_COUNT] - 1, -1, -1):
-        run = words(disk[RUNS]) + RUN_WORDS * number
+def find_stored(keyspace: Words, request: Words, first: int, pending: int) -> int:
+    """Gives the pending keys of a group their places, if they have any."""
+    if request[BLOCKS_READ] < 0:
+        request[BLOCKS_READ] = blocks_read(request)
+    for number in range(keyspace[RUN_COUNT] - 1, -1, -1):
+        run, bits = words(keyspace[RUNS]) + RUN_WORDS * number, keyspace[BLOCK_BITS]
         for p in range(pending):
-            k = work[PENDING + p]
-            work[POSITION + k] = position = _hash_of(work[MIXED + k]) * run[CAPACITY] >> HASH_BITS
-            block = words(disk[BLOCKS]) + 4 * (run[FIRST_BLOCK] + (position >> disk[BLOCK_BITS]))
-            work[WANTED + p] = disk[FILE] + 8 * (block[OFFSET] + (position & (1 << disk[BLOCK_BITS]) - 1))
-        read_ahead_wanted(work, pending, 16)
+            k = request[PENDING + p]
+            request[POSITION + k] = position = _hash_of(request[MIXED + k]) * run[CAPACITY] >> HASH_BITS
+            block = words(keyspace[BLOCKS]) + 4 * (run[FIRST_BLOCK] + (position >> bits))
+            request[WANTED + p] = keyspace[FILE] + 8 * (block[OFFSET] + (position & (1 << bits) - 1))
+        fetch_wanted(request, pending, 16, request[PAGE])
 
         mistaken = True
         while mistaken:  # It takes more than one pass only if another key has the hash of one of ours.
             found, unchecked = 0, False
             for p in range(pending):
-                k = work[PENDING + p]
-                if not _probe(disk, run, work, k):
-                    return 0
-                if work[PLACE + k] >= 0:
-                    unchecked |= bytes_at(disk[STATUS])[work[PLACE + k] >> disk[ROW_BITS]] != CHECKED
-                    work[WANTED + found] = disk[FILE] + 8 * work[START + k]
+                k = request[PENDING + p]
+                fault = _probe(keyspace, run, request, k)
+                if fault:
+                    return fault
+                if request[PLACE + k] >= 0:
+                    unchecked |= (
+                        bytes_at(keyspace[STATUS])[request[PLACE + k] >> keyspace[ROW_BITS]] != CHECKED
+                    )
+                    request[WANTED + found] = keyspace[FILE] + 8 * request[START + k]
                     found += 1
-            read_ahead_wanted(work, found, 8 * disk[STRIDE])
-            if unchecked and not _check_segments(disk, work, pending):
-                return 0
-            if work[KEY_SPANS]:
-                _read_ahead_texts(disk, work, pending)
+            fetch_wanted(request, found, 8 * keyspace[STRIDE], request[PAGE])
+            fault = _check_segments(keyspace, request, pending) if unchecked else 0
+            if fault:
+                return fault
+            if request[KEY_SPANS]:
+                _fetch_texts(keyspace, request, pending)
 
             mistaken, left = False, 0
             for p in range(pending):
-                k = work[PENDING + p]
-                if work[PLACE + k] >= 0 and not _holds_key(disk, work, k, first + k):
-                    work[PLACE + k], mistaken = ABSENT, True
-                work[PENDING + left] = k
-                left += work[PLACE + k] < 0
+                k = request[PENDING + p]
+                if request[PLACE + k] >= 0 and not _holds_key(keyspace, request, k, first + k):
+                    request[PLACE + k], mistaken = ABSENT, True
+                request[PENDING + left] = k
+                left += request[PLACE + k] < 0
             pending = left
-    return 1
+    return 0
+
+
+@Linked
+@hot
+def find(keyspace: Words, request: Words, first: int, count: int) -> int:
+    """Searches for those keys of a group whose slot is ABSENT. Returns 0 or a fault."""
+    pending = 0
+    for k in range(count):
+        request[MIXED + k] = np.int64(mix(words(request[KEY_TAGS])[first + k]))
+        request[SLOT + k] = words(request[KEY_SLOTS])[first + k]
+        request[FROZEN_SLOT + k] = request[PLACE + k] = ABSENT
+        request[PENDING + pending] = k
+        pending += request[SLOT + k] == ABSENT
+    for frozen in range(2):
+        cache = words(keyspace[CACHE + frozen])
+        if cache[USED]:
+            pending = _find_cached(cache, request, first, pending, SLOT + frozen * GROUP)
+    if pending == 0 or keyspace[RUN_COUNT] == 0:
+        return 0
+    request[FAULT_KEYSPACE] = address_of(keyspace)
+    return (
+        call(keyspace[FIND_STORED], keyspace, request, first, pending) if keyspace[FIND_STORED] else NO_SEARCH
+    )

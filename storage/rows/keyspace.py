@@ -1,89 +1,91 @@
-"""A keyspace: rows by key, in a cache and in segments. A table has one for its rows and one for its sightings."""
+"""A keyspace: rows by key, in caches and in segments. A table has one for its rows and one for its sightings."""
 
-import mmap
-import resource
+import itertools
 import struct
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ag.native.builtin import Native
+from ag.native.builtin import Integers, Native
+from ag.native.intrinsics import data_of, words
 from ag.native.memory import address
-from ag.native.mutex import Mutex
-from ag.native.signals import check_interrupt
-from storage.errors import CorruptStoreError
+from ag.native.spin_rwlock import SpinRWLock
 from storage.format import segments
 from storage.format.blobs import Blobs, View, Writer
 from storage.format.directory import Directory, live_rows
-from storage.format.index import Index, index_entries
-from storage.format.keys import NO_BYTES, HashedKeys
-from storage.format.layout import DELETED, ID, LIVE, MAX_PART_BYTES
-from storage.format.segments import Batch, RowFormat
+from storage.format.index import Index
+from storage.format.keys import HashedKeys
+from storage.format.layout import DELETED, ID, LIVE
+from storage.format.segments import RowFormat
 from storage.format.types import Column, Record
-from storage.rows import lookups
-from storage.rows.cache import MAX_ROWS, Budget, Cache
-from storage.rows.finding import (
-    DISK_SIZE,
-    FAULT,
-    KEY_DATA,
-    KEY_SPANS,
-    KEY_TAGS,
-    PAGE,
+from storage.rows import slots as slot_kernels
+from storage.rows.cache import Cache
+from storage.rows.descriptors import (
+    ABSENT,
+    COLD,
+    COLD_LOOKUPS,
+    DAMAGED,
+    FAULT_NUMBER,
+    FIND_STORED,
+    KEY_COUNT,
+    KEYSPACE_WORDS,
+    NEEDS_ROOM,
+    NO_SEARCH,
     SEGMENT_FAULT,
     TOTAL,
-    USED,
-    WORK_SIZE,
+    UNTRIED,
+    new_request,
 )
+from storage.rows.finding import find_stored
+from storage.rows.lookups import claim
 
-NO_SEGMENTS = np.empty(0, np.int64)
+_BYTES_PER_TURN = (
+    2 << 20
+)  # A long change lets go of the lock after so many bytes of rows, so that lookups go on.
 
-# Compaction starts when segments take this many times the room of their live rows, and stops at the second.
-CROWDED, ROOMY = 1.6, 1.5
-SPARE_SEGMENTS = 4
-FEW_KEYS = 16
+_epochs = itertools.count(1)
 
 
-def _blocks_read() -> int:
-    """How many blocks of 512 bytes this thread has read from disks."""
-    return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_inblock
+@Native
+def _claim(keyspace: int, request: Integers, create: bool) -> int:
+    return claim(words(keyspace), data_of(request), create)
 
 
 class Keyspace:
-    """Reading needs the store's lock shared, and everything else needs it exclusively.
+    """A row has exactly one live copy: in `cache`, in `frozen` while that is being written, or in a segment.
 
-    A row has exactly one live copy: in the cache, or else in a segment. A method changes nothing in memory
-    until it has made its last write and its last allocation, so after a failure it can be tried again.
+    Kernels read all this with the table's `lock` shared, so it changes only with that held exclusively. A method that
+    changes rows also needs the store's lock, and the table closed for changes by kernels. It changes nothing in
+    memory until it has made its last allocation, so after a failure it can be tried again.
     """
 
-    def __init__(self, view: View, blobs: Blobs, budget: Budget, shape: RowFormat, what: str) -> None:
-        self.view, self._blobs, self.what = view, blobs, what
-        self.cache = Cache(shape)
-        self.directory = Directory(shape.row_bits, [], what)
-        self.index = Index.empty(what)
-        self._loading = Mutex()
-        self._budget, self._cold = budget, True
-        budget.members.add(self)
-        self._changed()
+    def __init__(self, blobs: Blobs, lock: SpinRWLock, shape: RowFormat, what: str) -> None:
+        self.blobs, self.lock, self.what = blobs, lock, what
+        self.cache, self.frozen = Cache.empty(shape), Cache.empty(shape)
+        self.directory, self.index = Directory(shape.row_bits, [], what), Index.empty(what)
+        self.file = self.view.environment.file()  # This keeps it mapped.
+        self.words = np.zeros(KEYSPACE_WORDS, np.int64)
+        self.words[COLD_LOOKUPS:] = UNTRIED
+        self.address = address(self.words)
+        self.describe(new_slots=True)
 
     @classmethod
-    def open(cls, view: View, blobs: Blobs, budget: Budget, root: Record, name: str, what: str) -> "Keyspace":
+    def open(cls, blobs: Blobs, lock: SpinRWLock, root: Record, name: str, what: str) -> "Keyspace":
         meta = root.meta[name]
         columns = tuple(Column(*column) for column in meta["columns"])
         keyspace = cls(
-            view, blobs, budget, RowFormat(meta["text"], columns, meta["row_bits"], meta["state_since"]), what
+            blobs, lock, RowFormat(meta["text"], columns, meta["row_bits"], meta["state_since"]), what
         )
-        keyspace.cache.words[TOTAL] = meta["rows"]
+        keyspace.words[TOTAL] = meta["rows"]
         keyspace.directory = Directory(meta["row_bits"], root.arrays[f"{name}.chunks"].tolist(), what)
         keyspace.index = Index(
             root.arrays[f"{name}.runs"], root.arrays[f"{name}.blocks"], meta["block_bits"], what
         )
-        keyspace._changed()
+        keyspace.describe()
         return keyspace
 
     def save(self, writer: Writer, root: Record, name: str) -> list[int]:
-        """Describes a keyspace whose cache is empty in `root`. Gives the directory's new chunks."""
+        """Describes a keyspace whose caches are empty in `root`. Gives the directory's new chunks."""
         chunks = self.directory.save(writer)
         root.meta[name] = {
             **self.row_format._asdict(),
@@ -96,14 +98,20 @@ class Keyspace:
         return chunks
 
     @property
+    def view(self) -> View:
+        return self.blobs.view
+
+    @property
     def row_format(self) -> RowFormat:
         return self.cache.row_format
 
-    def __len__(self) -> int:
-        return int(self.cache.words[TOTAL])
+    @property
+    def is_cold(self) -> bool:
+        """Whether its rows have lately come from the disk."""
+        return COLD in self.words[COLD_LOOKUPS:].tolist()
 
-    def leave(self) -> None:
-        self._budget.members.discard(self)
+    def __len__(self) -> int:
+        return self.words.item(TOTAL)
 
     def blob_ids(self) -> list[int]:
         entries = self.loaded_directory().entries
@@ -114,229 +122,96 @@ class Keyspace:
         ]
 
     def loaded_directory(self) -> Directory:
-        with self._loading:
-            self.directory.load_all(self.view)
+        if not self.directory.complete:
+            with self.lock:
+                self.directory.load_all(self.view)
         return self.directory
 
-    def _changed(self) -> None:
-        self._describe(np.empty(DISK_SIZE, np.int64), self.view.environment.file())
+    def describe(self, *, new_slots: bool = False) -> None:
+        """Tells the kernels where everything is now, with the lock held. It allocates no array."""
+        directory, index, shape = self.directory, self.index, self.row_format
+        fields = [
+            address(self.cache.words),
+            address(self.frozen.words),
+            address(self.file),
+            len(self.file) // 8,
+        ]
+        fields += [address(directory.entries), *directory.entries.shape[::-1]]
+        fields += [*map(address, (directory.status, directory.dirty, index.runs)), len(index.runs)]
+        fields += [
+            address(index.blocks),
+            directory.row_bits,
+            index.block_bits,
+            shape.stride,
+            shape.state_since,
+        ]
+        fields += [next(_epochs)] * new_slots
+        struct.pack_into(f"{len(fields)}q", self.words.data, 0, *fields)
 
-    def _describe(self, disk: np.ndarray, file: np.ndarray) -> None:
-        """Tells the kernels where the rows in the file are, as `finding` describes. It allocates no array."""
-        directory, index = self.directory, self.index
-        words = [address(file), len(file) // 8, address(directory.entries), *directory.entries.shape[::-1]]
-        words += [*map(address, (directory.status, directory.dirty, index.runs)), len(index.runs)]
-        words += [address(index.blocks), directory.row_bits, index.block_bits, self.row_format.stride]
-        struct.pack_into(f"{len(words) + 1}q", disk.data, 0, *words, self.row_format.state_since)
-        self._disk = disk, file
-
-    def _run(self, kernel: Native, keys: HashedKeys, *arguments: Any) -> None:
-        work, count, done, last_fault = np.empty(WORK_SIZE, np.int64), len(keys.tags), 0, None
-        work[KEY_TAGS], work[KEY_DATA] = address(keys.tags), address(keys.data)
-        work[KEY_SPANS] = address(keys.spans) if len(keys.spans) else 0
-        work[PAGE] = mmap.PAGESIZE if self._cold and count >= FEW_KEYS else 0
-        blocks_read = _blocks_read() if count >= FEW_KEYS else None
-        while done < count:
-            disk = self._disk  # This keeps the file mapped, even if another reader maps more of it meanwhile.
-            if (done := kernel.call(disk[0], self.cache.words, work, done, *arguments)) < count:
-                last_fault = self._repair(work[FAULT : FAULT + 2].tolist(), last_fault)
-        if blocks_read is not None:
-            # Announcing reads costs a system call each, which pays once a page in 64 comes from the disk.
-            self._cold = _blocks_read() - blocks_read > count // 8
-        self.view.check()
-
-    def _repair(self, fault: list[int], last: list[int] | None) -> list[int] | None:
-        """Loads or corrects what a kernel could not use. Gives the fault, if it must not come again."""
-        kind, number = fault
-        with self._loading:
-            # An entry without an id is not loaded, or is free and was loaded by another thread just now.
-            if kind == SEGMENT_FAULT and not self.directory.entries[number, ID]:
-                self.directory.load(self.view, number)
-                return last
-            if fault == last:
-                raise self.view.damaged(f"the directory of {self.what} contradicts its blobs")
-            references = self.directory.entries if kind == SEGMENT_FAULT else self.index.blocks
+    def repair(self, fault: int, request: Sequence[int] | np.ndarray) -> None:
+        """Loads or corrects what a kernel could not use, with the lock held. Another thread may have come first."""
+        number, directory = int(request[FAULT_NUMBER]), self.directory
+        references = directory.entries if fault == SEGMENT_FAULT else self.index.blocks
+        if fault == DAMAGED:
+            raise self.view.damaged(f"the directory of {self.what} contradicts its blobs")
+        if fault == NO_SEARCH:
+            self.words[FIND_STORED] = find_stored.address()
+        elif number >= len(references):
+            pass
+        elif references[number, ID]:
             self.view.payload(references[number], self.what)
-            self._changed()
-            return fault
+            self.file = self.view.environment.file()
+            self.describe()
+        elif 8 * request[KEY_COUNT] < len(directory.chunks):
+            directory.load(self.view, number)
+        else:  # A lookup starts again after each fault, which for many keys would cost more than this.
+            directory.load_all(self.view)
 
-    def read(self, keys: HashedKeys, column: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """One column of the keys' rows, with its fill for absent ones, and which are present."""
-        blank = self.cache.blanks[column]
-        out, present = np.empty((len(keys.tags), len(blank)), blank.dtype), np.empty(len(keys.tags), np.bool_)
-        self._run(lookups.read, keys, column, out.reshape(-1).view(np.uint8), present)
-        return out, present
-
-    def contains(self, keys: HashedKeys) -> np.ndarray:
-        present = np.empty(len(keys.tags), np.bool_)
-        self._run(lookups.read, keys, 0, NO_BYTES, present)
-        return present
-
-    def room_for(self, keys: HashedKeys) -> tuple[int, int]:
-        """The rows and the bytes of text that claiming these keys may add to the cache."""
-        text = keys.text_bytes()
-        if text > MAX_PART_BYTES and keys.spans[:, 1].max() > MAX_PART_BYTES:
-            raise ValueError(f"a key for {self.what} is longer than {MAX_PART_BYTES:,} bytes")
-        return len(keys.tags), text
+    def _turns(self, count: int) -> Iterator[slice]:
+        most = max(_BYTES_PER_TURN // self.cache.row_bytes, 1)
+        return (slice(start, start + most) for start in range(0, count, most))
 
     def claim(self, keys: HashedKeys, *, create: bool = False) -> np.ndarray:
         """Brings rows into the cache, where room was reserved, and gives their slots. They hold until a spill.
 
-        An unknown key gets the slot -1, or with `create` an empty one.
+        An unknown key gets the slot ABSENT, or with `create` an empty one.
         """
-        if not self.directory.complete:
-            self.loaded_directory()
-        slots = np.empty(len(keys.tags), np.int64)
-        self._run(lookups.claim, keys, create, slots)
+        self.loaded_directory()
+        slots, kernel = np.full(len(keys.tags), ABSENT, np.int64), _claim.call
+        for turn in self._turns(len(slots)):
+            request = new_request(keys.take(turn), slots[turn])
+            with self.lock:
+                while fault := kernel(self.address, request, create):
+                    assert fault != NEEDS_ROOM
+                    self.repair(fault, request)
         return slots
 
-    def claim_in_pieces(
-        self, keys: HashedKeys, *, create: bool = False
-    ) -> Iterator[tuple[slice, np.ndarray]]:
-        """Claims as many keys at a time as fit the cache. Yields which keys, and their slots."""
-        for span, piece in self.pieces(keys):
-            self._budget.reserve([(self, *self.room_for(piece))])
-            yield span, self.claim(piece, create=create)
+    def fill(self, slots: np.ndarray, values: np.ndarray, stamp: int = 0, *, overwrite: bool = False) -> None:
+        """`values` is a C array of the rows' type. See `slots.fill`."""
+        kernel = slot_kernels.fill.call
+        for turn in self._turns(len(slots)):
+            with self.lock:
+                kernel(self.address, slots[turn], address(values[turn]), stamp, overwrite)
 
-    def pieces(self, keys: HashedKeys) -> Iterator[tuple[slice, HashedKeys]]:
-        """Cuts keys into pieces that fit the cache."""
-        half, total, start = self._budget.limit // 2, len(keys.tags), 0
-        most = min(max(1, half // self.cache.row_bytes), MAX_ROWS)
-        while start < total:
-            span = slice(start, min(start + most, total))
-            piece = keys if most >= total and not start else keys.take(span)
-            if piece.text_bytes() > half:
-                fitting = np.searchsorted(np.cumsum(piece.spans[:, 1]), half, "right")
-                span = slice(start, start + max(1, int(fitting)))
-                piece = keys.take(span)
-            yield span, piece
-            start = span.stop
+    def discard(self, slots: np.ndarray) -> None:
+        kernel = slot_kernels.discard.call
+        with self.lock:
+            kernel(self.address, slots)
 
-    def set_columns(self, columns: tuple[Column, ...]) -> None:
-        """Adds state columns at the end, or with only the values left, drops all state."""
-        before, after = (sum(map(segments.row_bytes, each)) for each in (self.row_format.columns, columns))
-        if after > MAX_PART_BYTES:
-            raise ValueError(f"a row of {self.what} and its state would exceed {MAX_PART_BYTES:,} bytes")
-        if self._budget.touched() + (after - before) * self.cache.touched_rows > self._budget.limit:
-            self.spill()
-            self.cache.release()
-        since = self.row_format.state_since if len(columns) > 1 else self._blobs.next_id
-        disk = np.empty(DISK_SIZE, np.int64)
-        self.cache.reshape(self.row_format._replace(columns=columns, state_since=since))
-        self._describe(disk, self._disk[1])
+    def use_caches(self, cache: Cache, frozen: Cache, *, new_slots: bool = False) -> None:
+        """Needs the lock."""
+        self.cache, self.frozen = cache, frozen
+        self.describe(new_slots=new_slots)
 
-    def spill(self) -> None:
-        """Writes out the cache, and compacts what was written since the last commit."""
-        if self.cache.words[USED]:
-            self._flush()
-            # Moving a committed row would free nothing before the next commit.
-            self.compact(self._blobs.committed)
-
-    def _flush(self) -> None:
-        batch = self.cache.batch()
-        kept = batch.usage != DELETED
-        self._append(batch, None if kept.all() else np.flatnonzero(kept))
-        self.cache.clear()
-
-    def prepare_commit(self) -> None:
-        """Gets ready for a commit."""
-        if self.cache.words[USED]:
-            self._flush()
-        if self.directory.dirty.any():
-            self.compact()
-            self.merge_index(everything=False)
-
-    def _append(
-        self,
-        batch: Batch | None,
-        rows: np.ndarray | None = None,
-        replacing: np.ndarray = NO_SEGMENTS,
-        keep: int | None = None,
-    ) -> None:
-        """Writes segments, and a run that takes in the younger runs that are due."""
-        directory, index = self.loaded_directory(), self.index
-        live, disk, file = index.live_counts(directory), np.empty(DISK_SIZE, np.int64), self._disk[1]
-        try:
-            with self._blobs.writing() as writer:
-                sizes = [] if batch is None else segments.write(writer, self.row_format, batch, rows)
-                numbers = directory.free_numbers(len(sizes))
-                sources, new = [], sum(sizes)
-                if batch is not None and new:
-                    entries = np.arange(new)
-                    entries += np.repeat((numbers << directory.row_bits) - (np.cumsum(sizes) - sizes), sizes)
-                    index_entries.call(batch.keys.tags if rows is None else batch.keys.tags[rows], entries)
-                    entries.sort()
-                    sources.append(iter([entries]))
-                keep = index.runs_to_keep(live, new) if keep is None else keep
-                sources += [
-                    index.live_entries(self.view, directory, run)
-                    for run in range(keep, len(live))
-                    if live[run]
-                ]
-                count = new + int(live[keep:].sum())
-                capacity, length = index.write_run(writer, sources, count)
-                references = writer.references()
-                run = (capacity, length, self._blobs.next_id - 1, count)
-                index, freed = index.replaced(keep, references[len(sizes) :], run)
-                added = directory.new_entries(
-                    references[: len(sizes)], sizes, len(self.row_format.columns) - 1
-                )
-                dead = np.flatnonzero((directory.entries[:, LIVE] == 0) & (directory.entries[:, ID] > 0))
-                removed = [*replacing.tolist(), *dead.tolist()]
-                freed += directory.entries[removed, ID].tolist()
-                file = self.view.environment.file()
-            directory.replace(removed, numbers.tolist(), added)
-            self.index = index
-            self._blobs.release(freed)
-        finally:
-            self._describe(disk, file)
-
-    def merge_index(self, *, everything: bool) -> None:
-        live = self.index.live_counts(self.loaded_directory())
-        keep = 0 if everything and len(live) > 1 else self.index.runs_to_keep(live, 0)
-        if keep < len(live):
-            self._append(None, keep=keep)
-
-    def compact(self, first_id: int = 1) -> None:
-        """Rewrites the emptiest of the segments from `first_id` on, if together they are too empty."""
+    def prune(self, doomed: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Deletes the rows whose usage `doomed` picks. The frozen cache must be empty."""
         directory = self.loaded_directory()
-        numbers = np.flatnonzero(directory.entries[:, ID] >= first_id)
-        fullness = directory.fullness(numbers)
-        if len(numbers) > CROWDED * fullness.sum() + SPARE_SEGMENTS:
-            order = np.argsort(fullness, kind="stable")
-            left = len(numbers) - np.cumsum(1 - fullness[order])
-            count = np.searchsorted(-left, -(ROOMY * fullness.sum() + SPARE_SEGMENTS / 2)) + 1
-            try:
-                self.rewrite(numbers[order[:count]])
-            except CorruptStoreError as error:  # saving the work in hand matters more than space
-                warnings.warn(f"space is not being reclaimed, since {error}", RuntimeWarning, stacklevel=1)
-
-    def rewrite(self, numbers: np.ndarray, *, interruptible: bool = False) -> None:
-        """Moves the live rows of segments into new ones, in their order."""
-        numbers = numbers[np.argsort(self.directory.entries[numbers, ID])]
-        numbers = numbers[self.directory.entries[numbers, LIVE] > 0]  # each append drops the others
-        for group in segments.grouped(self.directory.entries[numbers], self.row_format):
-            parts = [
-                self._segment(number, len(self.row_format.columns), verify=True) for number in numbers[group]
-            ]
-            self._append(segments.concatenate(parts), replacing=numbers[group])
-            if interruptible:
-                check_interrupt()
-        if not len(numbers):
-            self._append(None)
-
-    def _segment(self, number: int, columns: int, *, verify: bool) -> Batch:
-        entry = self.directory.entries[number]
-        return segments.read(self.view, self.row_format, entry, self.what, columns=columns, verify=verify)
-
-    def prune(self, doomed: Callable[[np.ndarray], np.ndarray]) -> int:
-        """Deletes the rows whose usage `doomed` picks, and gives their number."""
-        before, directory = len(self), self.loaded_directory()
         usage = self.cache.batch().usage
-        self.cache.discarding(np.flatnonzero((usage != DELETED) & doomed(usage)))()
+        self.discard(np.flatnonzero((usage != DELETED) & doomed(usage)))
         for number in np.flatnonzero(directory.entries[:, LIVE]).tolist():
-            rows = live_rows(directory.entries[number])[doomed(self._segment(number, 0, verify=False).usage)]
-            if len(rows):
-                directory.kill(number, rows)
-                self.cache.words[TOTAL] -= len(rows)
-        return before - len(self)
+            entry = directory.entries[number]
+            segment = segments.read(self.view, self.row_format, entry, self.what, columns=0, verify=False)
+            if len(rows := live_rows(entry)[doomed(segment.usage)]):
+                with self.lock:
+                    directory.kill(number, rows)
+                    self.words[TOTAL] -= len(rows)

@@ -1,171 +1,212 @@
-"""The kernels that read rows and move them into the cache. `finding` explains faults."""
+"""The kernels that find a request's rows, and that move them into the cache. The caller holds the table's lock."""
 
-from ag.native.builtin import Bytes, Flags, Integers, Native
-from ag.native.intrinsics import Words, address_of, copy_bytes, data_of, words
-from storage.format.layout import (
-    COLUMNS,
-    DEAD,
-    DELETED,
-    EMPTY,
-    ID,
-    LIVE,
-    OFFSET,
-    ROWS,
-    SEAL,
-)
-from storage.rows.finding import (
+from mmap import PAGESIZE
+
+from ag.native.intrinsics import Words, copy_bytes, words
+from ag.native.jit import Linked
+from storage.format.layout import COLUMNS, DEAD, DELETED, EMPTY, ID, LIVE, MAX_PART_BYTES, OFFSET, ROWS, SEAL
+from storage.rows.descriptors import (
     ABSENT,
     ARRAY_COUNT,
     ARRAYS,
+    BLOCKS_READ,
+    CACHE,
+    COLD,
+    COLD_CLAIMS,
+    COLD_LOOKUPS,
     DIRTY,
+    EPOCH,
     FILE,
+    FROZEN,
+    FROZEN_SLOT,
     GROUP,
+    KEY_COUNT,
     KEY_DATA,
+    KEY_SLOTS,
+    KEY_SOURCES,
     KEY_SPANS,
     KEY_TAGS,
     MIXED,
+    MOVED,
+    NEEDS_ROOM,
+    PAGE,
     PLACE,
+    ROOM,
     ROW_BITS,
     SLOT,
+    SLOTS_EPOCH,
     SPANS,
     START,
     STATE_SINCE,
     STRIDE,
     TAGS,
     TEXT,
+    TEXT_ROOM,
     TEXT_USED,
     USAGE,
     USED,
     WANTED,
-    bucket_of,
-    bytes_at,
-    entry_of,
-    find_cached,
-    find_stored,
-    prefetch_wanted,
-    read_ahead_wanted,
+    WARM,
 )
+from storage.rows.finding import blocks_read, bucket_of, bytes_at, entry_of, fetch_wanted, find
+
+FEW_KEYS = 16  # Fewer neither gain from announcing their reads, nor show whether the file is in memory.
+USAGE_COLUMN = -1
 
 
-def _row_in_segment(disk: Words, place: int) -> int:
-    return place & (1 << disk[ROW_BITS]) - 1
+def begin_reads(keyspace: Words, request: Words, count: int, kind: int) -> None:
+    """Announcing a read costs a system call, so it is done only if the last call of this `kind` met the disk."""
+    request[PAGE] = PAGESIZE if (count >= FEW_KEYS) & (keyspace[kind] != WARM) else 0
+    request[BLOCKS_READ] = -1 if count >= FEW_KEYS else 0
 
 
-def _usage_address(disk: Words, place: int) -> int:
-    entry = entry_of(disk, place)
-    return disk[FILE] + 8 * (entry[OFFSET] + entry[ROWS] * disk[STRIDE] + _row_in_segment(disk, place))
+def end_reads(keyspace: Words, request: Words, count: int, kind: int) -> None:
+    """Announcing pays once a page in 64 comes from the disk."""
+    if count >= FEW_KEYS:
+        before = request[BLOCKS_READ]
+        state = COLD if before >= 0 and blocks_read(request) - before > count >> 3 else WARM
+        if keyspace[kind] != state:  # Other cores keep their copies of a word that is not written.
+            keyspace[kind] = state
 
 
-def _source(disk: Words, arrays: Words, work: Words, k: int, column: int) -> int:
-    """The address of what key k of a group has in a column, if it is not cached. Column 0 is the values."""
-    place, blank = work[PLACE + k], arrays[3 * column + 2]
-    if place < 0:
-        return blank
+@Linked
+def _stored_source(keyspace: Words, request: Words, k: int, column: int) -> int:
+    """Where the file has a column of the row of key k of a group. State that it lacks comes from the blank row."""
+    place, arrays = request[PLACE + k], words(keyspace[CACHE]) + ARRAYS
+    entry, row = entry_of(keyspace, place), place & (1 << keyspace[ROW_BITS]) - 1
     if column == 0:
-        return disk[FILE] + 8 * work[START + k] + 8
-    entry, size = entry_of(disk, place), arrays[3 * column + 1]
-    start = 8 * entry[ROWS] * (disk[STRIDE] + 1) + _row_in_segment(disk, place) * size
-    earlier = 1
+        return keyspace[FILE] + 8 * request[START + k] + 8
+    if column == USAGE_COLUMN:
+        return keyspace[FILE] + 8 * (entry[OFFSET] + entry[ROWS] * keyspace[STRIDE] + row)
+    size = arrays[3 * column + 1]
+    start, earlier = 8 * entry[ROWS] * (keyspace[STRIDE] + 1) + row * size, 1
     while earlier < column:
         start += (entry[ROWS] * arrays[3 * earlier + 1] + 7) & ~7
         earlier += 1
-    stored = (column <= entry[COLUMNS]) & (entry[ID] >= disk[STATE_SINCE])
-    return disk[FILE] + 8 * entry[OFFSET] + start if stored & (start + size <= entry[SEAL] >> 32) else blank
+    stored = (
+        (column <= entry[COLUMNS])
+        & (entry[ID] >= keyspace[STATE_SINCE])
+        & (start + size <= entry[SEAL] >> 32)
+    )
+    return keyspace[FILE] + 8 * entry[OFFSET] + start if stored else arrays[3 * column + 2]
 
 
-@Native
-def read(
-    on_disk: Integers,
-    in_cache: Integers,
-    scratch: Integers,
-    done: int,
-    column: int,
-    out: Bytes,
-    present: Flags,
-) -> int:
-    """Copies one column of the keys' rows into the bytes `out`, or only finds them if `out` is empty."""
-    disk, cache, work = data_of(on_disk), data_of(in_cache), data_of(scratch)
-    cached, size = cache[ARRAYS + 3 * column], cache[ARRAYS + 3 * column + 1]
-    for first in range(done, len(present), GROUP):
-        count = min(GROUP, len(present) - first)
-        pending = find_cached(cache, work, first, count)
-        if pending and not find_stored(disk, work, first, pending):
-            return first
+def _source(keyspace: Words, request: Words, k: int, column: int) -> int:
+    """The address of a column of the row of key k of a group, or 0 if it has no row. Column 0 is the values."""
+    if request[PLACE + k] >= 0:
+        return _stored_source(keyspace, request, k, column)
+    frozen = request[SLOT + k] < 0
+    cache, slot = words(keyspace[CACHE + frozen]), request[SLOT + frozen * GROUP + k]
+    if slot < 0 or words(cache[USAGE])[slot] == DELETED:
+        return 0
+    if column == USAGE_COLUMN:
+        return cache[USAGE] + 8 * slot
+    return cache[ARRAYS + 3 * column] + slot * cache[ARRAYS + 3 * column + 1]
+
+
+@Linked
+def locate(keyspace: Words, request: Words, start: int, stop: int, column: int) -> int:
+    """Gives some keys their sources in one column, and slots to those that are in the cache. Returns 0 or a fault."""
+    slots, sources = words(request[KEY_SLOTS]), words(request[KEY_SOURCES])
+    for i in range(start, stop):
+        slots[i], sources[i] = ABSENT, 0
+    if not keyspace:  # The table has never had a row.
+        return 0
+    request[SLOTS_EPOCH] = keyspace[EPOCH]
+    begin_reads(keyspace, request, stop - start, COLD_LOOKUPS)
+    for first in range(start, stop, GROUP):
+        count, cached = min(GROUP, stop - first), 0
+        fault = find(keyspace, request, first, count)
+        if fault:
+            return fault
         for k in range(count):
-            slot = work[SLOT + k]
-            is_cached = slot >= 0 and words(cache[USAGE])[slot] != DELETED
-            present[first + k] = is_cached | (work[PLACE + k] >= 0)
-            work[WANTED + k] = (
-                cached + slot * size if is_cached else _source(disk, cache + ARRAYS, work, k, column)
-            )
-        if len(out):
-            if pending < count:
-                prefetch_wanted(work, count, size)
-            for k in range(count):
-                copy_bytes(address_of(data_of(out)) + (first + k) * size, work[WANTED + k], size)
-    return len(present)
+            sources[first + k] = request[WANTED + cached] = source = _source(keyspace, request, k, column)
+            slots[first + k] = request[SLOT + k] if source else ABSENT
+            cached += (request[PLACE + k] < 0) & (source != 0)
+        fetch_wanted(request, cached, words(keyspace[CACHE])[ARRAYS + 3 * column + 1], 0)
+    end_reads(keyspace, request, stop - start, COLD_LOOKUPS)
+    return 0
 
 
-def _add_key(cache: Words, work: Words, i: int) -> int:
-    slot = cache[USED]
+@Linked
+def fetch_state(keyspace: Words, request: Words, count: int) -> None:
+    """Asks for the usage and the state of those keys of a group that were found in the file."""
+    cache = words(keyspace[CACHE])
+    for column in range(cache[ARRAY_COUNT]):
+        found = 0
+        for k in range(count):
+            if request[PLACE + k] >= 0:
+                request[WANTED + found] = _stored_source(
+                    keyspace, request, k, column if column else USAGE_COLUMN
+                )
+                found += request[WANTED + found] != cache[ARRAYS + 3 * column + 2]
+        fetch_wanted(request, found, cache[ARRAYS + 3 * column + 1] if column else 8, request[PAGE])
+
+
+def _add_key(cache: Words, request: Words, i: int) -> int:
+    """Gives key i an empty slot, or ABSENT if there is no room."""
+    slot, given = cache[USED], words(request[KEY_SPANS]) + 2 * i
+    length = given[1] if request[KEY_SPANS] else 0
+    if slot >= cache[ROOM] or length > min(cache[TEXT_ROOM] - cache[TEXT_USED], MAX_PART_BYTES):
+        return ABSENT
     cache[USED] += 1
-    words(cache[TAGS])[slot], words(cache[USAGE])[slot] = words(work[KEY_TAGS])[i], DELETED
-    if work[KEY_SPANS]:
-        given, kept = words(work[KEY_SPANS]) + 2 * i, words(cache[SPANS]) + 2 * slot
-        kept[0], kept[1] = cache[TEXT_USED], given[1]
-        copy_bytes(cache[TEXT] + kept[0], work[KEY_DATA] + given[0], given[1])
-        cache[TEXT_USED] += given[1]
+    words(cache[TAGS])[slot], words(cache[USAGE])[slot] = words(request[KEY_TAGS])[i], DELETED
+    bytes_at(cache[MOVED])[slot] = 0
+    if request[KEY_SPANS]:
+        words(cache[SPANS])[2 * slot], words(cache[SPANS])[2 * slot + 1] = cache[TEXT_USED], length
+        copy_bytes(cache[TEXT] + cache[TEXT_USED], request[KEY_DATA] + given[0], length)
+        cache[TEXT_USED] += length
     return slot
 
 
-def _move_to_cache(disk: Words, cache: Words, work: Words, k: int, slot: int) -> None:
-    """A row has one live copy, so the one in the file dies."""
-    place, arrays = work[PLACE + k], cache + ARRAYS
-    entry, row = entry_of(disk, place), _row_in_segment(disk, place)
+def _move_to_cache(keyspace: Words, request: Words, k: int, slot: int) -> None:
+    """A row has one live copy, so the one in the file or in the frozen cache dies."""
+    cache, place = words(keyspace[CACHE]), request[PLACE + k]
+    words(cache[USAGE])[slot] = words(_source(keyspace, request, k, USAGE_COLUMN))[0] & EMPTY
+    for column in range(cache[ARRAY_COUNT]):
+        size = cache[ARRAYS + 3 * column + 1]
+        copy_bytes(cache[ARRAYS + 3 * column] + slot * size, _source(keyspace, request, k, column), size)
+    if place < 0:
+        bytes_at(words(keyspace[FROZEN])[MOVED])[request[FROZEN_SLOT + k]] = 1
+        return
+    entry, row = entry_of(keyspace, place), place & (1 << keyspace[ROW_BITS]) - 1
     entry[DEAD + (row >> 6)] |= 1 << (row & 63)
     entry[LIVE] -= 1
-    bytes_at(disk[DIRTY])[place >> disk[ROW_BITS]] = 1
-    words(cache[USAGE])[slot] = words(_usage_address(disk, place))[0] & EMPTY
-    for column in range(cache[ARRAY_COUNT]):
-        size = arrays[3 * column + 1]
-        copy_bytes(arrays[3 * column] + slot * size, _source(disk, arrays, work, k, column), size)
+    bytes_at(keyspace[DIRTY])[place >> keyspace[ROW_BITS]] = 1
 
 
-@Native
-def claim(
-    on_disk: Integers, in_cache: Integers, scratch: Integers, done: int, create: bool, slots: Integers
-) -> int:
-    """Moves the keys' rows into the cache, which has room for them, and gives their slots or ABSENT.
+@Linked
+def claim(keyspace: Words, request: Words, create: int) -> int:
+    """Moves the keys' rows into the cache, and gives them their slots. Slots that a lookup found are kept.
 
-    With `create`, an unknown key gets an empty slot, which `fill` can turn into a row. So nothing changes that a
-    lookup or a commit could show.
+    With `create`, an unknown key gets an empty slot, which can then be filled. So nothing changes that a lookup or a
+    commit could show. Returns 0, NEEDS_ROOM or a fault.
     """
-    disk, cache, work = data_of(on_disk), data_of(in_cache), data_of(scratch)
-    for first in range(done, len(slots), GROUP):
-        count = min(GROUP, len(slots) - first)
-        pending = find_cached(cache, work, first, count)
-        if pending and not find_stored(disk, work, first, pending):
-            return first
-        for column in range(cache[ARRAY_COUNT] if pending else 0):
-            found = 0
-            for k in range(count):
-                place = work[PLACE + k]
-                if place >= 0:
-                    in_state = _source(disk, cache + ARRAYS, work, k, column)
-                    work[WANTED + found] = in_state if column else _usage_address(disk, place)
-                    found += 1
-            read_ahead_wanted(work, found, cache[ARRAYS + 3 * column + 1] if column else 8)
+    cache, slots, total = words(keyspace[CACHE]), words(request[KEY_SLOTS]), request[KEY_COUNT]
+    usage, stale, missing = words(cache[USAGE]), request[SLOTS_EPOCH] != keyspace[EPOCH], 0
+    for i in range(total):
+        if slots[i] >= 0 and (stale or usage[slots[i]] == DELETED):
+            slots[i] = ABSENT
+        missing += slots[i] == ABSENT
+    request[SLOTS_EPOCH] = keyspace[EPOCH]
+    begin_reads(keyspace, request, missing, COLD_CLAIMS)
+    for first in range(0, total if missing else 0, GROUP):
+        count = min(GROUP, total - first)
+        fault = find(keyspace, request, first, count)
+        if fault:
+            return fault
+        fetch_state(keyspace, request, count)
         for k in range(count):
-            slot, is_stored = work[SLOT + k], work[PLACE + k] >= 0
-            if slot < 0 and (create or is_stored):
-                bucket = bucket_of(cache, work, first + k, work[MIXED + k])  # A key may repeat in the group.
-                if bucket[0] == 0:
-                    bucket[0] = _add_key(cache, work, first + k) + 1
-                slot = bucket[0] - 1
-            if slot >= 0 and words(cache[USAGE])[slot] == DELETED:
-                if is_stored:
-                    _move_to_cache(disk, cache, work, k, slot)
-                elif not create:
-                    slot = ABSENT
-            data_of(slots)[first + k] = slot
-    return len(slots)
+            slot, i = request[SLOT + k], first + k
+            is_elsewhere = slot == ABSENT and _source(keyspace, request, k, 0) != 0
+            if slot == ABSENT and (create or is_elsewhere):
+                bucket = bucket_of(cache, request, i, request[MIXED + k])  # A key may repeat in the group.
+                slot = bucket[0] - 1 if bucket[0] else _add_key(cache, request, i)
+                if slot == ABSENT:
+                    return NEEDS_ROOM
+                bucket[0] = slot + 1
+                if is_elsewhere and usage[slot] == DELETED:
+                    _move_to_cache(keyspace, request, k, slot)
+            slots[i] = ABSENT if slot >= 0 and not create and usage[slot] == DELETED else slot
+    end_reads(keyspace, request, missing, COLD_CLAIMS)
+    return 0

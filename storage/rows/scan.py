@@ -2,21 +2,18 @@
 
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from storage.format import segments
 from storage.format.blobs import View
-from storage.format.layout import DELETED, LIVE
-from storage.format.segments import BATCH_BYTES, Batch
+from storage.format.layout import LIVE
+from storage.format.segments import Batch
+from storage.rows.cache import Cache
 from storage.rows.keyspace import Keyspace
 
 
 class Scan:
-    """Make it with the store's lock held (exclusively, in a writer). Each `next` needs it shared."""
+    """Make it while nothing changes or writes the keyspace. Each `next` needs the store's lock shared."""
 
     def __init__(self, keyspace: Keyspace, *, columns: int, writable: bool, verify: bool = False) -> None:
-        if keyspace.cache.used_bytes > 4 * BATCH_BYTES:
-            keyspace.spill()
         self._view = View(keyspace.view.environment, pinned=True) if writable else keyspace.view
         self.row_format, self._what, self._columns, self._verify = (
             keyspace.row_format,
@@ -28,16 +25,15 @@ class Scan:
         order = directory.in_order()
         self._entries = directory.entries[order[directory.entries[order, LIVE] > 0]]
         self._groups = segments.grouped(self._entries, self.row_format)
-        cached = keyspace.cache.batch()
-        cached = cached._replace(arrays=cached.arrays[:columns]).take(np.flatnonzero(cached.usage != DELETED))
-        self._cached = [cached._replace(keys=cached.keys._replace(data=cached.keys.data.copy()))]
+        self._cached = [_copy(cache, columns) for cache in (keyspace.cache, keyspace.frozen)]
+        self._cached = [batch for batch in self._cached if len(batch.usage)]
 
     def next(self) -> Batch | None:
         """A copy of some more rows, oldest first."""
         self._view.check()
         group = next(self._groups, None)
         if group is None:
-            return self._cached.pop() if self._cached and len(self._cached[0].usage) else None
+            return self._cached.pop() if self._cached else None
         batch = segments.concatenate(
             [
                 segments.read(
@@ -48,6 +44,12 @@ class Scan:
         )
         self._view.check()
         return batch
+
+
+def _copy(cache: Cache, columns: int) -> Batch:
+    batch = cache.batch()
+    batch = batch._replace(arrays=batch.arrays[:columns]).take(cache.live_slots())
+    return batch._replace(keys=batch.keys._replace(data=batch.keys.data.copy()))
 
 
 def resized(batches: Iterable[Batch], size: int) -> Iterator[Batch]:

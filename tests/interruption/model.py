@@ -6,7 +6,8 @@ import numpy as np
 
 import nn
 import storage
-from storage.backend import records_of, rows_of
+from storage.backend import records_of
+from tests.storage.helpers import read_state
 
 WIDTH = 4
 
@@ -56,7 +57,7 @@ def state_of(model):
     for name in ("ids", "words"):
         table = getattr(model, name).table
         keys = table.keys()
-        rows, copies = table.get(keys), rows_of(table).read_state(keys).get("copy", 0)
+        rows, copies = table.get(keys), read_state(table, keys).get("copy", 0)
         assert (rows == rows[:, :1]).all() and (rows == copies).all()
         state[name] = {
             key: row[0] for key, row in zip(np.asarray(keys).tolist(), rows, strict=True) if row[0]

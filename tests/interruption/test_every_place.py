@@ -9,6 +9,7 @@ import io
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import threading
@@ -237,7 +238,7 @@ def attempt(kind, fault, path, n):
     except expected:
         raised = True
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("threadgrad")]
+    assert not [thread for thread in threading.enumerate() if re.match(r"threadgrad-\d", thread.name)]
     in_another_thread(call.check)
     call.close()
     shutil.rmtree(path)

@@ -12,7 +12,7 @@ import nn
 from nn import optim
 from nn.optim import schedules
 from storage import Store
-from storage.backend import rows_of
+from tests.storage.helpers import read_state
 
 RULES = [
     ("SGD", {"weight_decay": 0.1}),
@@ -184,7 +184,7 @@ def test_100_adam_steps_on_disk_with_spills_and_a_reopen(tmp_path, rng):
                 w[k] -= 0.01 * m[k] / (1 - 0.9 ** t[k]) / (np.sqrt(v[k] / (1 - 0.999 ** t[k])) + 1e-8)
     with Store(tmp_path, readonly=True) as store:
         assert_allclose(store.table("rows").get(range(size)), w, atol=2e-5)
-        state = rows_of(store.table("rows")).read_state(range(size))
+        state = read_state(store.table("rows"), range(size))
     assert_array_equal(state["row_steps"], t)
     assert_allclose(state["exp_avg"], m, atol=1e-5)
     assert_allclose(state["exp_avg_sq"], v, atol=1e-5)

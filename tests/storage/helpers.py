@@ -8,8 +8,19 @@ import traceback
 
 import numpy as np
 
+from ag.backend import Native, address, critical, words
 from storage import Store
-from storage.backend import Column, Update, prepare, records_of, rows_of
+from storage.backend import (
+    KEY_COUNTS,
+    Column,
+    access,
+    begin_update,
+    end_update,
+    new_request,
+    pack,
+    records_of,
+    rows_of,
+)
 from storage.format import layout
 
 COUNTER = (Column("steps", 1, np.int64),)
@@ -51,18 +62,49 @@ def add(table, keys, amount=1.0, counts=None):
         state[0][slots] += 1
 
 
+@Native
+def _begin_update(table: int, request: int, layout: int) -> int:
+    status = begin_update(words(table), words(request), layout)
+    if status:
+        end_update(words(table), words(request), 0)
+    return status
+
+
+@Native
+def _end_update(table: int, request: int, applied: int) -> None:
+    end_update(words(table), words(request), applied)
+
+
 @contextlib.contextmanager
 def lent(table, keys, columns, counts=None):
     """The slots, values and state of the keys, as an optimizer's step gets them."""
     rows = rows_of(table)
-    keys = rows.as_keys(keys)
-    update = Update(
-        rows, keys, np.ones(len(keys), np.int64) if counts is None else counts, columns, rows.rule
+    keys = pack(rows.as_keys(keys))
+    slots, counts = (
+        np.full(len(keys.tags), -1),
+        np.array(np.ones(len(keys.tags)) if counts is None else counts, int),
     )
-    with rows.session.lock().exclusive:
-        prepare([update])
-        yield update.slots, update.values, update.state
-        update.finish()
+    request, at, end = new_request(keys, slots), rows.descriptor.address, _end_update.call
+    request[KEY_COUNTS] = address(counts)
+    layout, numbers = rows.lend(len(keys.spans) > 0, columns, rows.rule)
+    with critical:
+        while status := _begin_update.call(at, address(request), layout):
+            access.repair(rows, status, request, address(request))
+        applied, arrays = False, rows.keyspaces["rows"].cache.arrays
+        try:
+            yield slots, arrays[0], [arrays[k] for k in numbers]
+            applied = True
+        finally:
+            end(at, address(request), applied)
+
+
+def fetch(table, keys, create):
+    """The rows and which of them are present, as a lookup in a graph sees them."""
+    return access.fetch(rows_of(table), rows_of(table).as_keys(keys), create)
+
+
+def read_state(table, keys):
+    return access.read_state(rows_of(table), rows_of(table).as_keys(keys))
 
 
 def contents(table):
@@ -93,7 +135,7 @@ def load_kernels(folder):
     """Runs every kernel once, so that a forked child does not have to load or compile it."""
     with Store(folder / "kernels", cache_bytes=4096) as store:
         table = store.table("t", 4)
-        rows_of(table).fetch(make_keys("str", range(200)), True)
+        fetch(table, make_keys("str", range(200)), True)
         store.commit()
 
 

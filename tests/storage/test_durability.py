@@ -25,6 +25,7 @@ from tests.storage.helpers import (
     add,
     assert_no_blob_is_leaked,
     contents,
+    fetch,
     in_child,
     load_kernels,
     make_keys,
@@ -293,7 +294,7 @@ def test_noise_in_segments_and_index_never_crashes_a_lookup(tmp_path, monkeypatc
         words[hit] ^= np.int64(1) << rng.integers(64, size=40)
     words.tofile(tmp_path / "data.mdb")
     with Store(tmp_path, readonly=True) as store:
-        assert 1000 < rows_of(store.table("t")).fetch(keys, False)[1].sum() < 2000
+        assert 1000 < fetch(store.table("t"), keys, False)[1].sum() < 2000
         with pytest.raises(CorruptStoreError):
             store.verify()
 

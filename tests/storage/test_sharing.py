@@ -16,14 +16,16 @@ import pytest
 
 from ag.native.rwlock import RWLock
 from storage import Store, StoreError
-from storage.backend import Record, records_of, rows_of
+from storage.backend import Record, records_of
 from storage.rows.keyspace import Keyspace
 from tests.storage.helpers import (
     Owner,
     add,
     contents,
+    fetch,
     in_child,
     load_kernels,
+    read_state,
     rows_for,
     start_child,
     use_small_blocks,
@@ -95,7 +97,7 @@ def test_a_read_only_store_refuses_every_write(store):
             lambda: table.delete(1),
             lambda: table.prune(min_count=1),
             lambda: add(table, [1]),
-            lambda: rows_of(table).fetch(np.array([-1]), True),
+            lambda: fetch(table, np.array([-1]), True),
             lambda: reader.table("new", 2),
             lambda: reader.delete_table("t"),
             lambda: records_of(reader).write("r", Record({}, {})),
@@ -104,7 +106,7 @@ def test_a_read_only_store_refuses_every_write(store):
         ):
             with pytest.raises(StoreError, match="is read-only"):
                 write()
-        assert rows_of(table).fetch(KEYS, True)[1].all()
+        assert fetch(table, KEYS, True)[1].all()
 
 
 def test_reading_processes_see_whole_commits_beside_a_writer(store):
@@ -223,13 +225,13 @@ def test_two_readers_may_need_the_same_part_of_the_directory(tmp_path, monkeypat
         store.table("t", 4).put(KEYS, rows_for(KEYS))
         store.commit()
         store.table("t").delete(KEYS[:100])  # the index still leads to these segments, which are gone
-    repair = Keyspace._repair
+    repair = Keyspace.repair
 
     def after_another_thread(keyspace, *arguments):
-        keyspace.loaded_directory()
+        keyspace.directory.load_all(keyspace.view)
         return repair(keyspace, *arguments)
 
-    monkeypatch.setattr(Keyspace, "_repair", after_another_thread)
+    monkeypatch.setattr(Keyspace, "repair", after_another_thread)
     with Store(tmp_path, readonly=True) as store:
         assert 0 not in store.table("t") and 100 in store.table("t")
 
@@ -271,7 +273,7 @@ def test_commits_and_snapshots_fall_between_steps(store, tmp_path, jumpy_threads
                 store.snapshot(tmp_path / f"copy{n}")
                 with Store(tmp_path / f"copy{n}") as copy:
                     steps = records_of(copy).read("dense").meta["steps"]
-                    state = rows_of(copy.table("t")).read_state(KEYS).get("steps", np.zeros(1))
+                    state = read_state(copy.table("t"), KEYS).get("steps", np.zeros(1))
                     assert level(copy) == steps and (state == steps).all()
         finally:
             stop.set()

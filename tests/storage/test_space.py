@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from storage import Store
-from storage.backend import importing, records_of, rows_of
-from tests.storage.helpers import add, contents, make_keys, use_small_blocks
+from storage.backend import importing, records_of
+from tests.storage.helpers import add, contents, make_keys, read_state, use_small_blocks
 
 MIB = 1 << 20
 
@@ -101,6 +101,6 @@ def test_a_snapshot_is_the_last_commit(tmp_path):
             store.snapshot(tmp_path / "deep" / "copy")
         with Store(tmp_path / "deep" / "copy") as copy:
             assert contents(copy.table("t")) == committed and copy.table("empty").frozen
-            assert rows_of(copy.table("t")).read_state([1, 2])["steps"].tolist() == [[1], [0]]
+            assert read_state(copy.table("t"), [1, 2])["steps"].tolist() == [[1], [0]]
             assert records_of(copy).commit_id == records_of(store).commit_id
             assert copy.table("t").prune(min_count=5) == 0

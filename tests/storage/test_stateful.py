@@ -16,7 +16,7 @@ from storage.backend import records_of, rows_of
 from storage.format import keys as key_forms
 from storage.format.index import index_entries
 from storage.format.layout import PLACE_BITS
-from tests.storage.helpers import add, assert_no_blob_is_leaked, contents, use_small_blocks
+from tests.storage.helpers import add, assert_no_blob_is_leaked, contents, fetch, read_state, use_small_blocks
 
 COUNT = 120
 some_numbers = st.one_of(
@@ -81,7 +81,7 @@ class Machine(RuleBasedStateMachine):
     @rule(numbers=some_numbers, create=st.booleans())
     def update(self, numbers, create):
         keys = self.pick(set(numbers))
-        rows_of(self.table).fetch(rows_of(self.table).as_keys(keys), create)
+        fetch(self.table, rows_of(self.table).as_keys(keys), create)
         add(self.table, keys)
         for key in keys:
             if create or key in self.model:
@@ -134,7 +134,7 @@ class Machine(RuleBasedStateMachine):
     def agrees(self):
         values, steps = zip(*(self.model.get(key, (-1, 0)) for key in self.keys), strict=True)
         assert self.table.get(self.keys, default=-1).tolist() == [[value] * 3 for value in values]
-        state = rows_of(self.table).read_state(self.keys).get("steps", np.zeros(COUNT))
+        state = read_state(self.table, self.keys).get("steps", np.zeros(COUNT))
         assert tuple(state.ravel()) == steps
         assert contents(self.table) == {key: [value] * 3 for key, (value, _) in self.model.items()}
 

@@ -3,7 +3,7 @@ import pytest
 
 from storage import Store, StoreError
 from storage.backend import rows_of
-from tests.storage.helpers import add, contents, make_keys, rows_for, use_small_blocks
+from tests.storage.helpers import add, contents, fetch, make_keys, rows_for, use_small_blocks
 
 both_key_types = pytest.mark.parametrize("kind", ["int", "str"])
 
@@ -200,14 +200,14 @@ def test_version_follows_the_rows(tmp_path):
         for change in (
             lambda: table.put([1, 2], [[1], [2]]),
             lambda: add(table, [1]),
-            lambda: rows_of(table).fetch(np.array([3]), True),
+            lambda: fetch(table, np.array([3]), True),
             lambda: table.delete(2),
             lambda: table.prune(min_count=1),
         ):
             change()
             assert table.version not in seen
             seen.append(table.version)
-        table.get(1), table.delete(99), table.prune(min_count=1), rows_of(table).fetch(np.array([1]), True)
+        table.get(1), table.delete(99), table.prune(min_count=1), fetch(table, np.array([1]), True)
         store.compact()
         store.snapshot(tmp_path / "copy")
         assert table.version == seen[-1]

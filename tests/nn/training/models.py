@@ -4,7 +4,7 @@ import numpy as np
 
 import ag
 import nn
-from storage.backend import rows_of
+from tests.storage.helpers import read_state
 
 
 def regression(examples=64, seed=0):
@@ -71,7 +71,7 @@ def state_of(model):
         else:
             keys = sorted(entry.table)
             state |= {f"{path}:keys": keys, path: entry.table.get(keys)}
-            state |= {f"{path}:{name}": x for name, x in rows_of(entry.table).read_state(keys).items()}
+            state |= {f"{path}:{name}": x for name, x in read_state(entry.table, keys).items()}
     return state
 
 

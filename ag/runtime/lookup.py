@@ -1,0 +1,46 @@
+"""Lookups as the tape sees them: kernels that read rows from outside the graph, and that may need Python's help."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ag.runtime.binding import ArgumentSource, bind
+from ag.runtime.trainable import Trainable
+
+
+class Lookup:
+    """What belongs to one lookup in one tape. Its kernels get the words at `address` as their argument `lookup`.
+
+    A kernel that returns a status is run again after `repair`. The forward kernel keeps what the backward kernel needs
+    until `release`, and that keeps the rows' gradient until the delivery.
+    """
+
+    address: int
+    trainable: Trainable
+    # 1-D operands whose length the result's shape does not depend on. The kernels ask for their `nbytes`.
+    ragged: Sequence[int] = ()
+
+    def load(self) -> None:
+        """Compiles or loads what its kernels call. It comes before the first run, and not while tracing."""
+        raise NotImplementedError
+
+    def repair(self, status: int, operand: Callable[[int], Any]) -> None:
+        """Removes the cause of a status, or raises it. `operand(k)` gives the value of an operand."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        raise NotImplementedError
+
+    def release_kernel(self) -> int:
+        """An instruction that does what `release` does."""
+        raise NotImplementedError
+
+    def delivery_kernel(self) -> int:
+        """An instruction that adds the gradient to those that wait for a step. It cannot fail."""
+        raise NotImplementedError
+
+
+def state_instruction(body: Callable[..., None], dtype: np.dtype) -> int:
+    """The address of an instruction that calls `body(state)`."""
+    return bind(body, (ArgumentSource("state", 0),), dtype)

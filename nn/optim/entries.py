@@ -1,0 +1,18 @@
+"""The table of what an optimizer steps, as its kernels see it. Every field is an int64."""
+
+from nn.core.row_kernels import MIXED_KEYS
+from nn.optim.rule_kernel import JOB
+
+# An entry is a job, which is guarded by its cell's mutex, and then these fields.
+CELL, KERNEL, LAYOUT, FIRST_SETTING, SIZE, NORM_KERNEL, ROW_KERNEL = range(JOB, JOB + 7)
+# Only for a table: its descriptor, the layout that it had when it lent its state, and for each word of the job's
+# block the column whose address belongs there, or 0. That list starts with its length.
+TABLE, TABLE_LAYOUT, COLUMNS, ENTRY = range(JOB + 7, JOB + 11)
+
+# What a ROW_KERNEL is to do: make one gradient of the parts; get the rows ready and describe the job; and then
+# either record that the rule has run, or leave everything as it was.
+SUM, LEND, FINISH, CANCEL = range(4)
+
+# Why a step stopped, beside the statuses of tables and of row gradients. Only FAILED may have changed something.
+OK = 0
+NON_FINITE, UNPREPARED, NO_SPARE, NESTED, OVERTAKEN, FAILED = range(MIXED_KEYS + 1, MIXED_KEYS + 7)

@@ -1,0 +1,98 @@
+"""How a store's changes become a commit, and how it returns to the one before. The store must be quiesced."""
+
+from typing import TYPE_CHECKING
+
+from storage.engine.table_rows import Rows
+from storage.errors import StoreError
+from storage.format import blobs
+from storage.format.blobs import MANIFEST, PREVIOUS, encode_manifest
+from storage.rows import writing
+
+if TYPE_CHECKING:
+    from storage.engine.session import Session
+
+
+def commit(session: "Session", incoming: Rows | None = None) -> None:
+    """`incoming` is a staged table that takes the place of any with its name, if the commit succeeds."""
+    changed = {rows.name: rows for rows in session.changed_tables()}
+    if incoming is not None:
+        changed[incoming.name] = incoming
+    for rows in changed.values():
+        rows.descriptor.close_for_changes()
+    keyspaces = [keyspace for rows in changed.values() for keyspace in rows.keyspaces.values()]
+    session.budget.flush(keyspaces)
+    for keyspace in keyspaces:
+        if keyspace.directory.dirty.any():
+            writing.compact(keyspace)
+            writing.merge_index(keyspace, everything=False)
+    _publish(session, changed, incoming)
+    session.records.stepped = False
+
+
+def _publish(session: "Session", changed: dict[str, Rows], incoming: Rows | None) -> None:
+    old, keep, account = session.manifest, bool(session.records.keep_previous), session.blobs
+    retired = list(account.retired)
+    if incoming is not None and (outgoing := session.rows(incoming.name)) is not None:
+        retired += outgoing.blob_ids()
+    roots, records, chunks = dict(session.roots), dict(old["records"]), {}
+    with account.writing() as writer:
+        for name, rows in changed.items():
+            retired += roots.get(name, [])
+            roots[name], chunks[name] = rows.save(writer)
+            for part, keyspace in rows.keyspaces.items():
+                retired += set(keyspace.directory.chunks) - set(chunks[name][part])
+        for name, data in session.records.pending.items():
+            retired += records.pop(name, [])
+            if data is not None:
+                records[name] = writer.add_bytes(data)
+        manifest = {
+            "commit": old["commit"] + 1,
+            "next_blob": account.next_id,
+            "tables": roots,
+            "records": records,
+            "retained": retired if keep else [],
+            "orphans": [blob for rows in session.staged if rows is not incoming for blob in rows.blob_ids()],
+        }
+        encoded = encode_manifest(manifest)
+        transaction = writer.transaction(2 * len(encoded))
+        blobs.delete(transaction, old["retained"] + ([] if keep else retired))
+        if keep:
+            transaction.put(PREVIOUS, encode_manifest(old))
+        else:
+            transaction.delete(PREVIOUS)
+        transaction.put(MANIFEST, encoded)
+    session.manifest, session.roots, session.records.pending = manifest, dict(roots), {}
+    account.committed, account.retired = account.next_id, []
+    for name, rows in changed.items():
+        rows.changed = False
+        for part, keyspace in rows.keyspaces.items():
+            keyspace.directory.saved(chunks[name][part])
+    if incoming is not None:
+        session.staged.remove(incoming)
+        session.take_over(incoming.name)
+
+
+def roll_back(session: "Session") -> None:
+    previous = session.view.manifest(PREVIOUS)
+    if previous is None:
+        raise StoreError(
+            f"the store {session.path} has not kept the commit before {session.manifest['commit']}"
+        )
+    if session.staged:
+        raise StoreError(f"the store {session.path} cannot roll back during an import")
+    session.writer.wait()
+    records = session.records
+    newer = {name: records.read(name) for name in records.bound if name not in previous["records"]}
+    manifest = encode_manifest(
+        {**previous, "next_blob": session.blobs.next_id, "retained": [], "orphans": []}
+    )
+    with session.blobs.transaction(len(manifest)) as transaction:
+        blobs.delete(transaction, previous["orphans"])
+        blobs.delete_from(transaction, previous["next_blob"])
+        transaction.delete(PREVIOUS)
+        transaction.put(MANIFEST, manifest)
+    session.move_to_commit(session.view, load=True, keep_absent=True)
+    # These have no earlier value, and their owners believe that they are stored.
+    for name, record in newer.items():
+        if record is not None:
+            records.write(name, record)

@@ -1,0 +1,44 @@
+"""Opens tables for changes by kernels, with room in the cache for the keys that those have."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ag.native.memory import copy_from
+from storage.engine.table_rows import Rows
+from storage.rows.budget import Need, check_key_length
+from storage.rows.descriptors import KEY_COUNT, KEY_SPANS
+
+
+class Demand(NamedTuple):
+    rows: Rows
+    keys: int
+    text: int | None  # The bytes of string keys.
+
+
+def demand_of(rows: Rows, request: int) -> Demand:
+    """What the request at an address asks of a table."""
+    header = copy_from(request, 8 * (KEY_SPANS + 1)).view(np.int64)
+    count, spans = header.item(KEY_COUNT), header.item(KEY_SPANS)
+    if not spans:
+        return Demand(rows, count, None)
+    lengths = copy_from(spans, 16 * count).view(np.int64)[1::2]
+    check_key_length(rows.what, lengths.max())
+    return Demand(rows, count, int(lengths.sum()))
+
+
+def make_room(demands: Sequence[Demand]) -> None:
+    """For tables of one store, all at once even if they exceed its cache. Nothing changes that a lookup could show."""
+    session = demands[0].rows.session
+    with session.lock().exclusive:
+        needs = []
+        for rows, keys, text in demands:
+            rows.check_writable()
+            for part in ("rows", "sightings") if rows.settings.admit_after > 1 else ("rows",):
+                keyspace = rows.keyspace_for(text is not None, part)
+                keyspace.loaded_directory()
+                needs.append(Need(keyspace, keys, text or 0))
+        session.budget.reserve(needs, recurring=True)
+        for rows, _, _ in demands:
+            rows.descriptor.open_for_changes(rows.settings, rows.keyspaces)

@@ -1,0 +1,82 @@
+"""The threads that wait for the disk, so that training does not. Each lasts only while it has work."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from ag.native.critical import critical
+
+Job = Callable[[], None]
+
+
+def _start(work: Job, name: str) -> threading.Thread | None:
+    """None if there can be no new thread, as while the interpreter ends."""
+    thread = threading.Thread(target=work, name=name, daemon=False)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None
+    return thread
+
+
+class BackgroundWriter:
+    """Runs one job at a time. A job that fails must lose nothing, and be fit to run again.
+
+    Its methods need the store's lock exclusively. After `wait`, the caller is the only one who writes.
+    """
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._job: Job | None = None
+        self._thread: threading.Thread | None = None
+
+    def start(self, job: Job, owner: object) -> None:
+        """The last job has finished. `owner` is kept alive meanwhile, since its finalizer would close the file."""
+
+        def attempt(owner: object = owner) -> None:
+            with critical, contextlib.suppress(Exception):  # `finish` meets the cause again, and raises.
+                job()
+                self._job = None
+
+        self._job = job
+        self._thread = _start(attempt, "threadgrad-writer")
+
+    def wait(self) -> None:
+        if (thread := self._thread) is not None and thread is not threading.current_thread():
+            thread.join()
+
+    def finish(self) -> None:
+        """Returns when the job is done. One that has failed runs again here, where its error reaches the caller."""
+        self.wait()
+        if self._job is not None:
+            self._job()
+            self._job = None
+
+
+class Prefetcher:
+    """Runs jobs that are only advice. It drops their errors, and the oldest jobs when too many wait."""
+
+    _THREADS = 2  # One keeps the disk busy while the other waits for its last page.
+    _MOST_JOBS = 1024
+
+    def __init__(self) -> None:
+        self._jobs: deque[Job] = deque(maxlen=self._MOST_JOBS)
+        self._threads: list[threading.Thread] = []
+
+    def forget(self) -> None:
+        self._jobs.clear()
+
+    def submit(self, job: Job) -> None:
+        with critical:
+            self._jobs.append(job)
+            self._threads = [thread for thread in self._threads if thread.is_alive()]
+            if len(self._threads) < self._THREADS and (thread := _start(self._serve, "threadgrad-prefetch")):
+                self._threads.append(thread)
+
+    def _serve(self) -> None:
+        while self._jobs:
+            with contextlib.suppress(Exception):
+                self._jobs.popleft()()

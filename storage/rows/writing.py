@@ -1,0 +1,172 @@
+"""Writes caches out as segments, and rewrites segments and index runs that are mostly dead.
+
+One thread at a time does this for a store, while lookups and steps go on. It writes without the table's lock, and
+takes that only to switch to what it wrote. Rows that have moved into the cache meanwhile start out dead.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ag.native.signals import check_interrupt
+from storage.errors import CorruptStoreError
+from storage.format import segments
+from storage.format.blobs import Writer
+from storage.format.directory import live_rows
+from storage.format.index import index_entries
+from storage.format.layout import ID, LIVE
+from storage.format.segments import Batch
+from storage.rows.cache import Cache
+from storage.rows.keyspace import Keyspace
+
+# Compaction starts when segments take this many times the room of their live rows, and stops at the second.
+CROWDED, ROOMY = 1.6, 1.5
+SPARE_SEGMENTS = 4
+
+_NONE = np.empty(0, np.int64)
+
+
+class _Append:
+    """New segments of one keyspace, and a run that takes in the younger runs from `keep` on, or those that are due.
+
+    The segments hold `batch`, or its `rows`. `have_died` says which of those have moved on since.
+    """
+
+    def __init__(
+        self,
+        keyspace: Keyspace,
+        batch: Batch | None = None,
+        rows: np.ndarray | None = None,
+        have_died: Callable[[], np.ndarray] = lambda: _NONE,
+        *,
+        cache: Cache | None = None,
+        replacing: np.ndarray = _NONE,
+        keep: int | None = None,
+    ) -> None:
+        self.keyspace, self._batch, self._rows, self._have_died = keyspace, batch, rows, have_died
+        self._cache, self._replacing, self._keep = cache, replacing, keep
+
+    def write(self, writer: Writer) -> None:
+        keyspace, batch, rows = self.keyspace, self._batch, self._rows
+        directory, index, before = keyspace.loaded_directory(), keyspace.index, len(writer.written)
+        sizes = self._sizes = (
+            [] if batch is None else segments.write(writer, keyspace.row_format, batch, rows)
+        )
+        if lacking := len(sizes) - len(directory.free_numbers(len(sizes))):
+            with keyspace.lock:
+                directory.grow(lacking)
+                keyspace.describe()
+        self._numbers = directory.free_numbers(len(sizes))
+        sources, new = [], sum(sizes)
+        if batch is not None and new:
+            entries = directory.places(self._numbers, sizes)
+            index_entries.call(batch.keys.tags if rows is None else batch.keys.tags[rows], entries)
+            entries.sort()
+            sources.append(iter([entries]))
+        # Rows go on dying, so the run may get fewer entries than these counts, and never more.
+        live = index.live_counts(directory)
+        keep = self._keep = index.runs_to_keep(live, new) if self._keep is None else self._keep
+        sources += [
+            index.live_entries(keyspace.view, directory, run) for run in range(keep, len(live)) if live[run]
+        ]
+        count = new + int(live[keep:].sum())
+        capacity, length = index.write_run(writer, sources, count)
+        self._run = capacity, length, keyspace.blobs.next_id - 1, count
+        self.blob_count = len(writer.written) - before
+
+    def install(self, references: np.ndarray) -> None:
+        """Either the keyspace switches to the new blobs, or this raises and nothing has changed."""
+        assert self._keep is not None
+        keyspace, sizes, directory = self.keyspace, self._sizes, self.keyspace.directory
+        index, freed = keyspace.index.replaced(self._keep, references[len(sizes) :], self._run)
+        file, columns = keyspace.view.environment.file(), len(keyspace.row_format.columns) - 1
+        dead = np.flatnonzero((directory.entries[:, LIVE] == 0) & (directory.entries[:, ID] > 0))
+        removed = np.union1d(dead, self._replacing).tolist()
+        freed += directory.entries[removed, ID].tolist()
+        with keyspace.lock:
+            added = directory.new_entries(references[: len(sizes)], sizes, columns, self._have_died())
+            directory.replace(removed, self._numbers.tolist(), added)
+            keyspace.index, keyspace.file = index, file
+            if self._cache is not None:
+                self._cache.clear()
+            keyspace.describe(new_slots=self._cache is keyspace.cache)
+        keyspace.blobs.release(freed)
+
+
+def _append(*appends: _Append) -> None:
+    """They share transactions, so that many small tables do not each wait for the disk."""
+    with appends[0].keyspace.blobs.writing() as writer:
+        for append in appends:
+            append.write(writer)
+        references, start = writer.references(), 0
+        for append in appends:
+            append.install(references[start : start + append.blob_count])
+            writer.keep(append.blob_count)
+            start += append.blob_count
+
+
+def _from_cache(keyspace: Keyspace, cache: Cache) -> _Append:
+    batch, slots = cache.batch(), cache.live_slots()
+    rows = None if len(slots) == len(cache) else slots
+    return _Append(keyspace, batch, rows, lambda: cache.memory.moved[slots], cache=cache)
+
+
+def write_out(caches: Sequence[tuple[Keyspace, Cache]]) -> None:
+    """Empties one cache of each keyspace into the file. It is frozen, or its table is closed for changes."""
+    if appends := [_from_cache(keyspace, cache) for keyspace, cache in caches if len(cache)]:
+        _append(*appends)
+
+
+def merge_index(keyspace: Keyspace, *, everything: bool) -> None:
+    live = keyspace.index.live_counts(keyspace.loaded_directory())
+    keep = 0 if everything and len(live) > 1 else keyspace.index.runs_to_keep(live, 0)
+    if keep < len(live):
+        _append(_Append(keyspace, keep=keep))
+
+
+def compact(keyspace: Keyspace, first_id: int = 1) -> None:
+    """Rewrites the emptiest of the segments from `first_id` on, if together they are too empty."""
+    directory = keyspace.loaded_directory()
+    numbers = np.flatnonzero(directory.entries[:, ID] >= first_id)
+    fullness = directory.fullness(numbers)
+    if len(numbers) > CROWDED * fullness.sum() + SPARE_SEGMENTS:
+        order = np.argsort(fullness, kind="stable")
+        left = len(numbers) - np.cumsum(1 - fullness[order])
+        count = np.searchsorted(-left, -(ROOMY * fullness.sum() + SPARE_SEGMENTS / 2)) + 1
+        try:
+            rewrite(keyspace, numbers[order[:count]])
+        except CorruptStoreError as error:  # Saving the work in hand matters more than space.
+            warnings.warn(f"space is not being reclaimed, since {error}", RuntimeWarning, stacklevel=1)
+
+
+def rewrite(keyspace: Keyspace, numbers: np.ndarray, *, interruptible: bool = False) -> None:
+    """Moves the live rows of segments into new ones, in their order."""
+    entries = keyspace.directory.entries[numbers]
+    order = np.argsort(entries[:, ID])
+    order = order[entries[order, LIVE] > 0]  # Each append drops the others.
+    for group in segments.grouped(entries[order], keyspace.row_format):
+        _rewrite_group(keyspace, numbers[order[group]], entries[order[group], ID])
+        if interruptible:
+            check_interrupt()
+    if not len(order):
+        _append(_Append(keyspace))
+
+
+def _rewrite_group(keyspace: Keyspace, numbers: np.ndarray, ids: np.ndarray) -> None:
+    directory, shape = keyspace.directory, keyspace.row_format
+    numbers = numbers[
+        directory.entries[numbers, ID] == ids
+    ]  # The others have died, and an earlier group dropped them.
+    if not len(numbers):
+        return
+    with keyspace.lock:
+        entries = directory.entries[numbers]
+    parts = [
+        segments.read(keyspace.view, shape, entry, keyspace.what, columns=len(shape.columns), verify=True)
+        for entry in entries
+    ]
+    starts = numbers << directory.row_bits
+    places = np.concatenate([start + live_rows(entry) for start, entry in zip(starts, entries, strict=True)])
+    batch = segments.concatenate(parts)
+    _append(_Append(keyspace, batch, None, lambda: directory.are_dead(places), replacing=numbers))
