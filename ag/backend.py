@@ -11,6 +11,7 @@ from ag.core.recorder import recorder_of, spec_of
 from ag.core.seeds import stream_key
 from ag.kernels import blas
 from ag.kernels.linalg import add_scaled, add_to, copy, fill
+from ag.kernels.rows import add_row, copy_row
 from ag.kernels.summation import SHORT, carry, dot, finish
 from ag.native import jit, reads
 from ag.native.barrier import Barrier
@@ -45,6 +46,7 @@ from ag.native.mutex import Mutex
 from ag.native.numba_internals import CompileError
 from ag.native.signals import deferred
 from ag.native.specialize import ITEM_BYTES, from_template, frozen, real
+from ag.native.spin_rwlock import lock, unlock
 from ag.native.work_sharing import PART, cut, help_or_pause, share
 from ag.ops import losses
 from ag.ops.attention import additive_mask, attend

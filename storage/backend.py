@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from storage.engine import access
 from storage.engine.copying import Owner, copy_rows
 from storage.engine.descriptor import float16_values
-from storage.engine.records import Records
+from storage.engine.records import REFUSES_STEPS, STEP_LOCK, STEPPED, Records
 from storage.engine.room import Demand, demand_of, make_room
 from storage.engine.table_rows import Rows
 from storage.file.drafts import drafting
@@ -33,7 +33,7 @@ from storage.rows.descriptors import (
 )
 from storage.rows.finding import is_text
 from storage.rows.reading import close_table, copy_sources, find_rows
-from storage.rows.updates import begin_update, column_of, end_update
+from storage.rows.updates import begin_update, column_of, end_update, slot_bytes
 from storage.store import Store, session_of
 from storage.table import Table, rows_of
 

@@ -12,6 +12,7 @@ import numpy as np
 from ag.compiler import passes
 from ag.compiler.guards import Dependencies
 from ag.compiler.prefetch import keys_only
+from ag.compiler.program import Program
 from ag.compiler.trace import Trace, trace
 from ag.compiler.workspace import Workspace
 from ag.core.dependencies import never_replay
@@ -24,6 +25,7 @@ from ag.native.critical import critical
 from ag.runtime.host import Pending
 from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, as_array
 from ag.runtime.tape import Timer
+from ag.runtime.trainable import Keeper
 
 _READY = frozenset((FLOAT32, FLOAT64, INT64, BOOL))
 
@@ -79,9 +81,14 @@ class Runner:
             program, guards = found
             program.tape.timer = self._timer
             readers = guards.keepers and [pair for pair in guards.keepers if pair[0].readonly]
-            if reads.state.listener is None and not readers:
-                return program.run(arrays, key, held)
-            if reads.state.listener is not None:
+            if reads.state.listener is None:
+                if not readers:
+                    return program.run(arrays, key, held)
+                if not program.must_run_every_time and (
+                    results := _run_between_moves(program, arrays, readers)
+                ):
+                    return results[0]
+            else:
                 guards.report()
                 if program.must_run_every_time:
                     never_replay()
@@ -108,6 +115,25 @@ class Runner:
         traced = trace(function, arrays, self._training, self._grad, members, dependencies)
         dependencies.draws.warn()
         return traced
+
+
+def _run_between_moves(program: Program, arrays: list[Any], readers: list[tuple[Keeper, bool]]) -> list[Any]:
+    """Runs a program that has no effects without holding its stores, which costs more than a small request.
+
+    Gives a list with its result, or an empty one if a store has moved to another commit meanwhile.
+    """
+    before = 0
+    for keeper, _ in readers:
+        before += (moves := keeper.moves)
+        if moves & 1:
+            return []
+    try:
+        results = [program.run(arrays, int, None)]
+    except Exception:  # A mixture of two commits may be the cause.
+        return []
+    for keeper, _ in readers:
+        before -= keeper.moves
+    return [] if before else results
 
 
 class Compiled(Generic[R]):

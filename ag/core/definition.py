@@ -119,6 +119,7 @@ class KernelPlan(Plan):
             settings,
             is_lookup or operator.explain is not None,
         )
+        self._specs = specs
         self.separates = differentiable.bit_count() > 1 and "inputs" not in names
         present = [given for given in specs if given]
         # A small kernel keeps the GIL, so it must never wait for a lock.
@@ -151,6 +152,9 @@ class KernelPlan(Plan):
             self.sources["lookup"] = ArgumentSource("state", 0)
         self.reads_operands = sum(1 << k for k, name in enumerate(names) if name in wanted)
         self.reads_own = "out" in wanted or any(self.sources[name].kind == "scratch" for name in wanted)
+
+    def with_settings(self, **settings: Any) -> Plan:
+        return self.operator.plan(*self._specs, **{**self.settings, **settings})
 
     def load_forward(self) -> int:
         self.run = (executor.run_small_row if self._small else executor.run_large_row).call

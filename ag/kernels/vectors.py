@@ -71,10 +71,12 @@ class Vectors:
             [cgutils.alloca_once_value(self.builder, self.zero) for _ in range(columns)] for _ in range(rows)
         ]
 
+    def multiply_add(self, x: Any, y: Any, z: Any) -> Any:
+        return call_c(self.builder, f"llvm.fmuladd.{self._suffix(x)}", self.type, x, y, z)
+
     def add_products(self, totals: list[Any], x: Any, ys: list[Any]) -> None:
-        b, name = self.builder, f"llvm.fmuladd.{self._suffix(x)}"
         for total, y in zip(totals, ys, strict=True):
-            b.store(call_c(b, name, self.type, x, y, b.load(total)), total)
+            self.builder.store(self.multiply_add(x, y, self.builder.load(total)), total)
 
     def sums(self, xs: list[Any]) -> list[Any]:
         """The sum of each vector's lanes. Pairs are folded together, which halves the work at every level."""

@@ -24,4 +24,5 @@ ARGUMENTS = 6  # The kernels' sizes and settings start here.
 LAST_BIT = 62
 
 # Kinds of plan. From LOOKUP on, a gradient can end in the row.
-CONSTANT, KERNEL, HOST, LOOKUP, VARIABLE, PARAM = range(6)
+# An ASSEMBLED value has no kernel: its operands lie side by side within it, and so do their gradients.
+CONSTANT, KERNEL, HOST, ASSEMBLED, LOOKUP, VARIABLE, PARAM = range(7)

@@ -13,7 +13,8 @@ class Lookup:
     """What belongs to one lookup in one tape. Its kernels get the words at `address` as their argument `lookup`.
 
     A kernel that returns a status is run again after `repair`. The forward kernel keeps what the backward kernel needs
-    until `release`, and that keeps the rows' gradient until the delivery.
+    until `release`, and that keeps the rows' gradient until the delivery. Its planning function takes a setting
+    `stride`, the distance between the rows of its result.
     """
 
     address: int

@@ -28,6 +28,8 @@ class StructureGuard(Protocol):
 class Keeper(Protocol):
     """The store that keeps a Param or a table. If it is read-only, another thread may move it to a new commit."""
 
+    moves: int  # It changes whenever that happens, and is odd meanwhile.
+
     @property
     def readonly(self) -> bool: ...
 

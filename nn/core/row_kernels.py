@@ -16,15 +16,15 @@ from ag.backend import (
     Pointer,
     Words,
     acquire,
-    add_to,
+    add_row,
     address_of,
     copy_bytes,
     free,
     hot,
     is_mine,
     malloc,
+    plus,
     pointer,
-    prefetch,
     real,
     release,
     words,
@@ -53,14 +53,7 @@ NEXT, EXTRA, ROW_WIDTH, IS_FINITE, _PARTS, _OLDEST, _NEWER = range(7)
 NO_MEMORY, MIXED_KEYS = DAMAGED + 1, DAMAGED + 2  # These statuses follow those of tables.
 INTEGERS = -1  # In place of the bytes of string keys.
 
-AHEAD = 8  # Rows lie far apart, so each is asked for this many rows before it is needed.
 _MERGE_EVERY = 64  # So many parts may wait before it is worth summing them.
-
-
-def prefetch_row(row: Pointer, n: int) -> None:
-    start = address_of(row)
-    for at in range(start, min(address_of(row + n), start + 1024), 64):
-        prefetch(at)
 
 
 @Linked
@@ -80,7 +73,7 @@ def _allocate(count: int, text: int, extra: int) -> int:
 
 def _bucket_count(count: int) -> int:
     size = 4
-    while size < 4 * count:
+    while size < 3 * count:
         size *= 2
     return size
 
@@ -90,33 +83,42 @@ def new_key_list(count: int, text: bool) -> int:
     return _allocate(count, 0 if text else INTEGERS, 8 * count + 4 * _bucket_count(count))
 
 
-@Linked
-@hot
-def remove_repeats(request: Words) -> None:
-    """Keeps the first of equal keys, and counts them. At EXTRA it lists the place that each of the keys has now."""
+def _number_keys(request: Words, text: bool) -> int:
     count, found, places = request[KEY_COUNT], 0, words(request[EXTRA])
     tags, spans, counts = words(request[KEY_TAGS]), words(request[KEY_SPANS]), words(request[KEY_COUNTS])
     buckets, mask = pointer(address_of(places + count), np.int32), _bucket_count(count) - 1
     zero_bytes(buckets, 4 * (mask + 1))
-    for i in range(count):
+    zero_bytes(counts, 8 * count)
+    for i in range(count):  # This loop is vectorised.
         mixed = np.uint64(tags[i]) * np.uint64(0x9E3779B97F4A7C15)
-        at = (
+        places[i] = (
             np.int64((mixed ^ mixed >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93) >> np.uint64(32)) & mask
         )
-        # Whether a key is new cannot be predicted, so for integers nothing branches on that.
-        place = buckets[at] - 1
-        while (place >= 0) & (tags[place] != tags[i]) or (
-            spans and place >= 0 and not is_text(request, i, spans[2 * place], spans[2 * place + 1])
-        ):
-            at = (at + 1) & mask
-            place = buckets[at] - 1
-        tags[found], counts[found] = tags[i], 0
-        if spans:
+    for i in range(count):
+        # Whether a key is new cannot be predicted, so nothing branches on that. It is listed as if it were.
+        tag, at = tags[i], places[i]
+        tags[found] = tag
+        if text:
             spans[2 * found], spans[2 * found + 1] = spans[2 * i], spans[2 * i + 1]
-        place, found = place + (place < 0) * (found + 1), found + (place < 0)
+        while True:
+            place = buckets[at] - 1
+            place += place >> 63 & found + 1
+            if tags[place] == tag and (
+                not text or is_text(request, found, spans[2 * place], spans[2 * place + 1])
+            ):
+                break
+            at = (at + 1) & mask
         buckets[at], places[i] = place + 1, place
         counts[place] += 1
-    request[KEY_COUNT] = found
+        found += place == found
+    return found
+
+
+@Linked
+@hot
+def remove_repeats(request: Words) -> None:
+    """Keeps the first of equal keys, and counts them. At EXTRA it lists the place that each of the keys has now."""
+    request[KEY_COUNT] = _number_keys(request, True) if request[KEY_SPANS] else _number_keys(request, False)
 
 
 @Linked
@@ -146,10 +148,10 @@ def row_of(part: Words, i: int) -> Pointer:
 
 
 def are_finite(x: Pointer, n: int) -> bool:
-    non_finite = 0
+    total = 0.0
     for i in range(n):
-        non_finite |= x[i] - x[i] != 0.0
-    return non_finite == 0
+        total = plus(total, x[i] - x[i])
+    return total == 0.0
 
 
 def complete(part: Words) -> None:
@@ -199,7 +201,7 @@ def merge(cell: Words) -> int:
     while oldest:
         part = words(oldest)
         for i in range(part[KEY_COUNT]):
-            add_to(row_of(total, places[i]), row_of(part, i), part[ROW_WIDTH])
+            add_row(row_of(total, places[i]), 1.0, row_of(part, i), part[ROW_WIDTH])
             counts[places[i]] += words(part[KEY_COUNTS])[i]
             if part[SLOTS_EPOCH] == total[SLOTS_EPOCH]:
                 slots[places[i]] = max(slots[places[i]], words(part[KEY_SLOTS])[i])

@@ -17,9 +17,12 @@ ROW_STEPS = "row_steps"
 
 
 def block(steps: int, arrays: Sequence[np.ndarray], rows: int) -> np.ndarray:
-    """What a rule's kernel needs: the address of the rows' step counts, then each array's address and width."""
-    parts = (word for array in arrays for word in (address(array), array.size // max(rows, 1)))
-    return np.array([steps, *parts], np.int64)
+    """What a rule's kernel needs: an (address, bytes from row to row, width) for the step counts and each array."""
+    widths = [array.size // max(rows, 1) for array in arrays]
+    parts = (
+        x for a, width in zip(arrays, widths, strict=True) for x in (address(a), width * a.itemsize, width)
+    )
+    return np.array([steps, 8, 1, *parts], np.int64)
 
 
 def _own(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -5,9 +5,10 @@ from nn.optim.rule_kernel import JOB
 
 # An entry is a job, which is guarded by its cell's mutex, and then these fields.
 CELL, KERNEL, LAYOUT, FIRST_SETTING, SIZE, NORM_KERNEL, ROW_KERNEL = range(JOB, JOB + 7)
-# Only for a table: its descriptor, the layout that it had when it lent its state, and for each word of the job's
-# block the column whose address belongs there, or 0. That list starts with its length.
-TABLE, TABLE_LAYOUT, COLUMNS, ENTRY = range(JOB + 7, JOB + 11)
+STORE = JOB + 7  # For a Param that is kept in a store: the words of its records.
+# Only for a table: its descriptor, the layout that it had when it lent its state, and for each array of the job's
+# block the number of its column, or 0. That list starts with its length.
+TABLE, TABLE_LAYOUT, COLUMNS, ENTRY = range(JOB + 8, JOB + 12)
 
 # What a ROW_KERNEL is to do: make one gradient of the parts; get the rows ready and describe the job; and then
 # either record that the rule has run, or leave everything as it was.
@@ -15,4 +16,4 @@ SUM, LEND, FINISH, CANCEL = range(4)
 
 # Why a step stopped, beside the statuses of tables and of row gradients. Only FAILED may have changed something.
 OK = 0
-NON_FINITE, UNPREPARED, NO_SPARE, NESTED, OVERTAKEN, FAILED = range(MIXED_KEYS + 1, MIXED_KEYS + 7)
+NON_FINITE, UNPREPARED, NO_SPARE, NOT_KEPT, NESTED, OVERTAKEN, FAILED = range(MIXED_KEYS + 1, MIXED_KEYS + 8)

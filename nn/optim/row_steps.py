@@ -33,8 +33,8 @@ from nn.optim.entries import (
     TABLE_LAYOUT,
     UNPREPARED,
 )
-from nn.optim.rule_kernel import BLOCK, COUNT, GRADIENTS, SLOTS, VALUES, WIDTH
-from storage.backend import KEY_COUNT, KEY_SLOTS, KEY_TAGS, begin_update, column_of, end_update
+from nn.optim.rule_kernel import BLOCK, COUNT, GRADIENTS, RECORD, SLOTS, VALUES, WIDTH
+from storage.backend import KEY_COUNT, KEY_SLOTS, KEY_TAGS, begin_update, column_of, end_update, slot_bytes
 
 _RULE, _STATE_BLOCK = state.RULE, state.BLOCK
 
@@ -96,9 +96,12 @@ def table_rows(entry: Words, phase: int) -> int:
             return status
         _describe(entry, part, part[KEY_SLOTS])
         entry[VALUES], block, columns = column_of(table, 0), words(entry[BLOCK]), words(entry[COLUMNS])
+        entry[RECORD] = slot_bytes(table)
         for k in range(columns[0]):
-            if columns[k + 1]:
-                block[k] = column_of(table, columns[k + 1])
+            block[3 * k], block[3 * k + 1] = (
+                column_of(table, columns[k + 1]) if columns[k + 1] else 0,
+                entry[RECORD],
+            )
         return OK
     end_update(table, part, phase == FINISH)
     if phase == FINISH:

@@ -151,10 +151,12 @@ class Rule:
         # A rule without state has no use for step counts, and its tables stay as small as their rows.
         counts_steps = self._counts_steps and bool(columns or not wanted)
         layout, numbers = entry.rows.lend(text, columns + [_STEPS] * counts_steps, self.label)
-        block, listed, given = [0], [numbers[-1] if counts_steps else 0], iter(numbers)
-        for size, _ in wanted.values():
-            block += 0, size
-            listed += next(given) if size else 0, 0
+        given = iter(numbers)
+        listed = [
+            numbers[-1] if counts_steps else 0,
+            *(next(given) if size else 0 for size, _ in wanted.values()),
+        ]
+        block = [(0, 0, 1), *((0, 0, size) for size, _ in wanted.values())]
         return layout, np.array(block, np.int64), np.array([len(listed), *listed], np.int64)
 
     def error_for(self, status: int, entry: ParamImpl | TableImpl) -> Exception:

@@ -17,10 +17,10 @@ from ag.backend import (
     part_kernel,
     plus,
     pointer,
+    prefetch,
     restore_denormals,
     words,
 )
-from nn.core.row_kernels import AHEAD, prefetch_row
 
 # A job is what a kernel is to do. Every field is an int64, most of them addresses.
 VALUES = 0
@@ -34,7 +34,8 @@ SETTINGS = 7
 SPAN = 8  # How many values a constraint takes as one row.
 SCALE, LIMIT = 9, 10  # float64: gradients are multiplied by the one, and clamped to the other.
 PARTS = 11  # Parts are ranges of rows, or of the elements of a single row.
-JOB = 12
+RECORD = 12  # For a table, the bytes of a row together with its state. It is 0 where they lie apart.
+JOB = 13
 
 # Settings are float64: the constraint, then those of the rule.
 CONSTRAINT, LOW, HIGH, FIRST_SETTING = range(4)
@@ -42,6 +43,7 @@ CLAMP, MAX_NORM, UNIT_NORM = 1, 2, 3
 
 COUNT_PARTS = -1  # In place of a part, this asks a kernel into how many parts the job can be cut.
 DONE = 1  # A kernel that raised returns 0.
+AHEAD = 8  # Rows lie far apart, so each is asked for this many rows before it is needed.
 
 F = TypeVar("F")
 
@@ -49,6 +51,11 @@ _SOURCE = """
 def apply(value, grad, row, step, start, skipped, n, block, settings):
     update({arguments})
 """
+
+
+def _prefetch_bytes(start: int, size: int) -> None:
+    for at in range(start & -64, start + min(size, 1024), 64):
+        prefetch(at)
 
 
 def _rescale(grad: Pointer, n: int, scale: Any, limit: Any) -> None:
@@ -75,7 +82,7 @@ def _constrain(value: Pointer, n: int, span: int, settings: Pointer, kind: Any) 
 # Each rule's copy of `_kernel` has its own.
 _apply: Any = None
 _kind: Any = None
-_columns = 0
+_columns = _item_bytes = 0
 _builtin = _elementwise = False
 
 
@@ -95,31 +102,36 @@ def _count_parts(job: Pointer, builtin: bool, elementwise: bool) -> int:
 def _kernel(job: Pointer, part: int) -> int:
     if part == COUNT_PARTS:
         return _count_parts(job, _builtin, _elementwise)
-    values, gradients, slots = (
-        pointer(job[VALUES], _kind),
-        pointer(job[GRADIENTS], _kind),
-        words(job[SLOTS]),
+    values, gradients, slots = job[VALUES], pointer(job[GRADIENTS], _kind), words(job[SLOTS])
+    block, numbers, width, record = (
+        words(job[BLOCK]),
+        pointer(job[SETTINGS], np.float64),
+        job[WIDTH],
+        job[RECORD],
     )
-    block, numbers, width = words(job[BLOCK]), pointer(job[SETTINGS], np.float64), job[WIDTH]
-    steps = words(block[0])
+    stride = record if record else width * _item_bytes
     scale, limit = pointer(address_of(job), np.float64)[SCALE], pointer(address_of(job), np.float64)[LIMIT]
     first, last = (0, 1) if job[COUNT] == 1 else cut(job[COUNT], part, job[PARTS], 1)
     start, end = cut(width, part, job[PARTS], ALIGNMENT) if job[COUNT] == 1 else (0, width)
     mode = flush_denormals()
     for i in range(first, last):
         row = slots[i] if slots else i
-        ahead = slots[i + AHEAD] if bool(slots) & (i + AHEAD < job[COUNT]) else -1
+        ahead = slots[i + AHEAD] if bool(slots) & (i + AHEAD < last) else -1
         if ahead >= 0:
-            prefetch_row(values + ahead * width, width)
-            prefetch_row(steps + ahead, 1)
-            for k in range(_columns):
-                prefetch_row(pointer(block[2 * k + 1], _kind) + ahead * block[2 * k + 2], block[2 * k + 2])
+            _prefetch_bytes(values + ahead * stride, stride)
+            for k in range(0 if record else _columns + 1):
+                _prefetch_bytes(block[3 * k] + ahead * block[3 * k + 1], block[3 * k + 1])
         if row < 0:
             continue
         step = job[STEP]
-        if steps:
-            step = steps[row] = steps[row] + 1
-        value, grad, n = values + row * width + start, gradients + i * width + start, end - start
+        if block[0]:
+            count = words(block[0] + row * block[1])
+            step = count[0] = count[0] + 1
+        value, grad, n = (
+            pointer(values + row * stride, _kind) + start,
+            gradients + i * width + start,
+            end - start,
+        )
         if scale != 1.0 or limit < np.inf:
             _rescale(grad, n, _kind(scale), _kind(limit))
         _apply(value, grad, row, step, start, width - n, n, block, numbers)
@@ -144,8 +156,8 @@ def rule_kernel(update: Any, state: tuple[str, ...], settings: tuple[str, ...], 
     """The address of `kernel(job, part)`, which scales and clamps gradients, then calls `update` by row."""
     sources = {"value": "array(value, n)", "grad": "array(grad, n)", "step": "step"}
     for k, name in enumerate(state):
-        first, width = f"pointer(block[{2 * k + 1}], kind)", f"block[{2 * k + 2}]"
-        sources[name] = f"array({first} + row * {width} + start, max({width} - skipped, 0))"
+        first, width = f"pointer(block[{3 * k + 3}] + row * block[{3 * k + 4}], kind)", f"block[{3 * k + 5}]"
+        sources[name] = f"array({first} + start, max({width} - skipped, 0))"
     sources |= {name: f"settings[{FIRST_SETTING + k}]" for k, name in enumerate(settings)}
     names = update.__code__.co_varnames[: update.__code__.co_argcount]
     scope = {
@@ -164,6 +176,7 @@ def rule_kernel(update: Any, state: tuple[str, ...], settings: tuple[str, ...], 
         _apply=scope["apply"],
         _kind=dtype.type,
         _columns=len(state),
+        _item_bytes=dtype.itemsize,
         _builtin=builtin,
         _elementwise=builtin and "elementwise" in vars(update),
     )

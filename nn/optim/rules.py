@@ -144,12 +144,12 @@ class RowwiseAdagrad(Adagrad):
         real = value.dtype.type
         decay, squares = real(weight_decay), 0.0
         for i in range(len(value)):
-            grad[i] += decay * value[i]
-            squares = plus(squares, np.float64(grad[i] * grad[i]))
+            g = grad[i] + decay * value[i]
+            squares = plus(squares, np.float64(g * g))
         sum[0] += squares / max(len(value), 1)
-        rate = real(lr / (1 + (step - 1) * lr_decay) / (np.sqrt(sum[0]) + eps))
+        rate = real(lr / ((1 + (step - 1) * lr_decay) * (np.sqrt(sum[0]) + eps)))
         for i in range(len(value)):
-            value[i] -= rate * grad[i]
+            value[i] -= rate * (grad[i] + decay * value[i])
 
 
 class Adadelta(_Builtin):

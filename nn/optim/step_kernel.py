@@ -17,6 +17,7 @@ from ag.backend import (
     TRAINABLE,
     CEntry,
     Doubles,
+    Integers,
     Native,
     Pointer,
     address,
@@ -34,6 +35,7 @@ from ag.backend import (
     is_mine,
     jit,
     leave_critical,
+    lock,
     plus,
     pointer,
     real,
@@ -43,6 +45,7 @@ from ag.backend import (
     share,
     stack_words,
     try_lock,
+    unlock,
     words,
 )
 from nn.core import state
@@ -64,10 +67,12 @@ from nn.optim.entries import (
     NO_SPARE,
     NON_FINITE,
     NORM_KERNEL,
+    NOT_KEPT,
     OK,
     OVERTAKEN,
     ROW_KERNEL,
     SIZE,
+    STORE,
     SUM,
     TABLE,
     TABLE_LAYOUT,
@@ -89,6 +94,7 @@ from nn.optim.rule_kernel import (
     VALUES,
     WIDTH,
 )
+from storage.backend import REFUSES_STEPS, STEP_LOCK, STEPPED, records_of
 
 _RULE, _STEP, _ROWS, _BLOCK = state.RULE, state.STEP, state.ROWS, state.BLOCK
 
@@ -153,6 +159,8 @@ def _check(entry: Pointer, cell: Pointer) -> int:
     """Why a step on this entry cannot be taken. Afterwards it has either a dense gradient or one part of rows."""
     if cell[ROW_GRADIENTS] and not cell[TRAINABLE]:
         discard_rows(cell)
+    if entry[STORE] and words(entry[STORE])[REFUSES_STEPS]:
+        return NOT_KEPT
     status = OK
     if cell[ROW_GRADIENTS]:
         status = call(entry[ROW_KERNEL], entry, SUM) if entry[ROW_KERNEL] and entry[KERNEL] else UNPREPARED
@@ -215,6 +223,7 @@ def _apply(job: Pointer, cell: Pointer, scale: float, limit: float) -> bool:
 def _step(
     at: int,
     n: int,
+    stores: Integers,
     counter: int,
     number: int,
     settings: int,
@@ -229,6 +238,9 @@ def _step(
         if is_mine(_cell(entries, k) + MUTEX):
             return NESTED, k, norm
     enter_critical()
+    for store in stores:  # A commit falls between steps.
+        lock(words(words(store)[STEP_LOCK]), 0)
+        words(store)[STEPPED] = 1
     _lock_all(entries, n)
     status, cause = _prepare(entries, n, settings)
     if status == OK and number == ANY_NUMBER:
@@ -250,6 +262,8 @@ def _step(
             status, cause = FAILED, k
             atomic_add(words(counter), -1)
     _unlock_all(entries, n)
+    for store in stores:
+        unlock(words(words(store)[STEP_LOCK]))
     leave_critical()
     return status, cause, norm
 
@@ -276,9 +290,15 @@ class NativeStep:
             entry[SPAN] = size // max(cell.shape[0], 1) if len(cell.shape) > 1 else size
             if isinstance(member, TableImpl):
                 entry[TABLE], entry[SPAN] = member.rows.descriptor.address, member.table.dim
+            elif member.store is not None:
+                entry[STORE] = address(records_of(member.store).words)
+        self._stores = {member.store for member, _, _ in members if member.store is not None}
+        stores = np.array(sorted(address(records_of(store).words) for store in self._stores), np.int64)
         # Call it with (the step's number, the settings' address, scale, limit, max_norm, p, and the tables' share of
         # the norm's sum, or -1 to compute that here). It returns (a status, the entry that caused it, the norm).
-        self.run = functools.partial(_step.call, address(self._entries), len(members), address(counter))
+        self.run = functools.partial(
+            _step.call, address(self._entries), len(members), stores, address(counter)
+        )
 
     def load_norm_kernels(self) -> None:
         """Before the first step that clips by the norm. Most optimizers never do, and need not compile them."""

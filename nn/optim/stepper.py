@@ -3,7 +3,6 @@
 The kernel does all that can fail before its first change, so a step is whole or has not happened.
 """
 
-import contextlib
 import functools
 import math
 from collections import defaultdict
@@ -21,7 +20,7 @@ from nn.optim import entries
 from nn.optim.rule import Rule
 from nn.optim.rule_kernel import FIRST_SETTING
 from nn.optim.step_kernel import NativeStep
-from storage.backend import NEEDS_ROOM, TABLE_STATUSES, Demand, access, demand_of, make_room, records_of
+from storage.backend import NEEDS_ROOM, TABLE_STATUSES, Demand, access, demand_of, make_room
 
 Clipping = tuple[float, float, float]  # The largest value, the largest norm, and that norm's p.
 
@@ -57,33 +56,12 @@ class Stepper:
         self._native = NativeStep(
             [(e, self.owners[e][0].layout, self.owners[e][1]) for e in self._entries], counter
         )
-        self._stored = [e for e in self._entries if isinstance(e, ParamImpl) and e.store is not None]
-        stores = {entry.store for entry in self._entries if entry.store is not None}
-        self._stores = sorted(stores, key=lambda store: id(records_of(store)))
 
     def step(self, settings: Settings, scale: float, tables: float | None) -> float | None:
         """Returns the gradients' norm if they are clipped by it, or None if another thread took the step's number.
 
         Where tables are spread over processes, `tables` is their whole share of what that norm is the root of.
         """
-        if not self._stores:
-            return self._step(settings, scale, tables)
-        with critical, contextlib.ExitStack() as held:
-            for store in self._stores:
-                held.enter_context(records_of(store).hold(for_rows=False))
-                records_of(store).stepped = True
-                if store.closed or store.readonly:
-                    for param in self._stored:
-                        if param.has_grad:
-                            param.check_writable()
-            return self._step(settings, scale, tables)
-
-    def discard(self) -> None:
-        with critical:
-            for entry in self._entries:
-                entry.zero_grad()
-
-    def _step(self, settings: Settings, scale: float, tables: float | None) -> float | None:
         numbers, clipping, number = settings
         if clipping[1] < math.inf and not self._native.can_clip:
             self._native.load_norm_kernels()
@@ -97,6 +75,11 @@ class Stepper:
                 return None
             self._repair(status, self._entries[k])
 
+    def discard(self) -> None:
+        with critical:
+            for entry in self._entries:
+                entry.zero_grad()
+
     def _repair(self, status: int, entry: Impl) -> None:
         if status == entries.NON_FINITE:
             self.discard()
@@ -106,6 +89,9 @@ class Stepper:
             )
         if status == entries.UNPREPARED:
             self._prepare_rules()
+        elif status == entries.NOT_KEPT:
+            assert isinstance(entry, ParamImpl)
+            entry.check_writable()
         elif status == NEEDS_ROOM:
             self._prepare_tables()
         elif status in TABLE_STATUSES and isinstance(entry, TableImpl):

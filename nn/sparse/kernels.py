@@ -1,4 +1,7 @@
-"""The forward and backward kernels of lookups: rows as they are, and rows pooled in bags."""
+"""The forward and backward kernels of lookups: rows as they are, and rows pooled in bags.
+
+Rows have `n` floats, and in `out` and `d_out` they are `stride` floats apart.
+"""
 
 from math import inf
 
@@ -7,10 +10,9 @@ from ag.backend import (
     SHORT,
     Pointer,
     Words,
-    add_scaled,
-    add_to,
+    add_row,
     carry,
-    copy,
+    copy_row,
     dot,
     fill,
     finish,
@@ -38,7 +40,7 @@ def _found(lookup: Words) -> tuple[Words, Words]:
     return words(request[KEY_SOURCES]), words(request[EXTRA])
 
 
-def rows(out: Pointer, lookup: Words, keys: Pointer, count: int, n: int) -> int:
+def rows(out: Pointer, lookup: Words, keys: Pointer, count: int, n: int, stride: int) -> int:
     status = open_rows(lookup, keys, count)
     if status:
         return status
@@ -46,20 +48,20 @@ def rows(out: Pointer, lookup: Words, keys: Pointer, count: int, n: int) -> int:
     for i in range(count):
         source = sources[places[i]]
         if source:
-            copy(out + i * n, pointer(source, real), n)
+            copy_row(out + i * stride, pointer(source, real), n)
         else:
-            fill(out + i * n, 0.0, n)
+            fill(out + i * stride, 0.0, n)
     return close_rows(lookup)
 
 
-def rows_backward(d_out: Pointer, lookup: Words, count: int, n: int) -> int:
+def rows_backward(d_out: Pointer, lookup: Words, count: int, n: int, stride: int) -> int:
     part = begin_gradient(lookup)
     if not part:
         return NO_MEMORY
     (sources, places), counts, carried = _found(lookup), words(part[KEY_COUNTS]), 0
     for i in range(count):
         if sources[places[i]]:
-            add_to(row_of(part, places[i]), d_out + i * n, n)
+            add_row(row_of(part, places[i]), 1.0, d_out + i * stride, n)
             if counts[places[i]] > SHORT:
                 carried = carry(carried, i, row_of(part, places[i]), n)
     finish(carried)
@@ -89,7 +91,7 @@ def _open_bags(lookup: Words, keys: Pointer, count: int, offsets: Pointer, liste
 
 def sums(
     out: Pointer, lookup: Words, keys: Pointer, keys_nbytes: int, offsets: Pointer, weights: Pointer,
-    weights_nbytes: int, bags: int, listed: int, length: int, n: int, mean: int,
+    weights_nbytes: int, bags: int, listed: int, length: int, n: int, stride: int, mean: int,
 ) -> int:  # fmt: skip
     count = keys_nbytes >> 3
     if weights and weights_nbytes != count * ITEM_BYTES:
@@ -99,14 +101,14 @@ def sums(
         return status
     sources, places = _found(lookup)
     for bag in range(bags):
-        total, present, carried = out + bag * n, 0, 0
+        total, present, carried = out + bag * stride, 0, 0
         fill(total, 0.0, n)
         start, end = _bounds(offsets, listed, length, count, bag)
         for i in range(start, end):
             source = sources[places[i]]
             if source:
                 present += 1
-                add_scaled(total, weights[i] if weights else 1.0, pointer(source, real), n)
+                add_row(total, weights[i] if weights else 1.0, pointer(source, real), n)
                 carried = carry(carried, present, total, n)
         finish(carried)
         for j in range(n if mean and present else 0):
@@ -116,7 +118,7 @@ def sums(
 
 def sums_backward(
     d_out: Pointer, lookup: Words, keys_nbytes: int, offsets: Pointer, weights: Pointer, d_weights: Pointer,
-    bags: int, listed: int, length: int, n: int, mean: int,
+    bags: int, listed: int, length: int, n: int, stride: int, mean: int,
 ) -> int:  # fmt: skip
     part = begin_gradient(lookup)
     if not part:
@@ -130,11 +132,11 @@ def sums_backward(
         for i in range(start, end):
             source = sources[places[i]]
             if source:
-                add_scaled(row_of(part, places[i]), weights[i] if weights else share, d_out + bag * n, n)
+                add_row(row_of(part, places[i]), weights[i] if weights else share, d_out + bag * stride, n)
                 if counts[places[i]] > SHORT:
                     carried = carry(carried, i, row_of(part, places[i]), n)
                 if d_weights:
-                    d_weights[i] += dot(n, d_out + bag * n, pointer(source, real))
+                    d_weights[i] += dot(n, d_out + bag * stride, pointer(source, real))
     finish(carried)
     end_gradient(lookup)
     return 0
@@ -142,14 +144,14 @@ def sums_backward(
 
 def maxima(
     out: Pointer, lookup: Words, keys: Pointer, keys_nbytes: int, offsets: Pointer,
-    bags: int, listed: int, length: int, n: int,
+    bags: int, listed: int, length: int, n: int, stride: int,
 ) -> int:  # fmt: skip
     status = _open_bags(lookup, keys, keys_nbytes >> 3, offsets, listed)
     if status:
         return status
     sources, places = _found(lookup)
     for bag in range(bags):
-        largest, is_empty = out + bag * n, True
+        largest, is_empty = out + bag * stride, True
         fill(largest, -inf, n)
         start, end = _bounds(offsets, listed, length, keys_nbytes >> 3, bag)
         for i in range(start, end):
@@ -172,6 +174,7 @@ def maxima_backward(
     listed: int,
     length: int,
     n: int,
+    stride: int,
 ) -> int:
     """Each column's gradient goes to the first row that holds its maximum."""
     part = begin_gradient(lookup)
@@ -187,7 +190,7 @@ def maxima_backward(
                 if row and (best < 0 or row[j] > pointer(sources[best], real)[j]):
                     best = places[i]
             if best >= 0:
-                row_of(part, best)[j] += d_out[bag * n + j]
+                row_of(part, best)[j] += d_out[bag * stride + j]
                 carried = carry(carried, bag, row_of(part, best) + j, 1)
     finish(carried)
     end_gradient(lookup)

@@ -12,8 +12,8 @@ from nn.sparse.sources import RowSource
 MODES = ("sum", "mean", "max")
 
 
-def _plan_rows(keys: Spec, *, dim: int, dtype: np.dtype) -> Result:
-    return Result((*keys.shape, dim), dtype, count=keys.size, n=dim)
+def _plan_rows(keys: Spec, *, dim: int, dtype: np.dtype, stride: int = 0) -> Result:
+    return Result((*keys.shape, dim), dtype, count=keys.size, n=dim, stride=stride or dim)
 
 
 @functools.cache
@@ -33,7 +33,15 @@ def look_up(source: RowSource, keys: Operand) -> Node:
 
 
 def _plan_bags(
-    keys: Spec, offsets: Spec | None, weights: Spec | None, *, bags: int, dim: int, dtype: np.dtype, mode: str
+    keys: Spec,
+    offsets: Spec | None,
+    weights: Spec | None,
+    *,
+    bags: int,
+    dim: int,
+    dtype: np.dtype,
+    mode: str,
+    stride: int = 0,
 ) -> Result:
     return Result(
         (bags, dim),
@@ -43,6 +51,7 @@ def _plan_bags(
         listed=offsets.size if offsets else 0,
         length=keys.shape[-1],
         n=dim,
+        stride=stride or dim,
         mean=mode == "mean",
     )
 

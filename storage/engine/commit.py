@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from storage.engine.records import STEPPED
 from storage.engine.table_rows import Rows
 from storage.errors import StoreError
 from storage.format import blobs
@@ -26,7 +27,7 @@ def commit(session: "Session", incoming: Rows | None = None) -> None:
             writing.compact(keyspace)
             writing.merge_index(keyspace, everything=False)
     _publish(session, changed, incoming)
-    session.records.stepped = False
+    session.records.words[STEPPED] = 0
 
 
 def _publish(session: "Session", changed: dict[str, Rows], incoming: Rows | None) -> None:

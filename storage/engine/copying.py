@@ -62,7 +62,7 @@ def _absorb(target: Rows, part: str, shape: RowFormat, batch: Batch) -> None:
         numbers = target.column_numbers(target.keyspace_for(shape.text, part), shape.columns[1:])
         for keyspace, span, slots in target.claim_in_pieces(batch.keys, part, create=True):
             keyspace.fill(slots, np.ascontiguousarray(batch.arrays[0][span]), overwrite=True)
-            keyspace.cache.memory.usage[slots] = batch.usage[span]
+            keyspace.cache.usage[slots] = batch.usage[span]
             for number, state in zip(numbers, batch.arrays[1:], strict=True):
                 keyspace.cache.arrays[number][slots] = state[span]
 

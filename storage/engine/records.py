@@ -5,13 +5,21 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
 
+import numpy as np
+
 from ag.native.rwlock import RWLock
+from ag.native.spin_rwlock import SpinRWLock
 from storage.format import codec
 from storage.format.blobs import Manifest, View
 from storage.format.types import Record
 
 if TYPE_CHECKING:
     from storage.engine.session import Session
+
+
+# What a step's kernel knows of a store: its lock, whether a step has come since the last commit, and whether the
+# store is closed or read-only.
+STEP_LOCK, STEPPED, REFUSES_STEPS = range(3)
 
 
 class Owner(Protocol):
@@ -25,7 +33,9 @@ class Owner(Protocol):
 
 
 class Records:
-    """Share `commit_lock` around each optimizer step or request, so that commits and refreshes fall between them.
+    """Share `commit_lock` around a request or several steps, so that commits and refreshes fall between them.
+
+    The kernel of a single step shares `step_lock` instead, which it finds in `words`.
 
     With `keep_previous`, each commit keeps the one before it for `roll_back`.
     """
@@ -35,7 +45,9 @@ class Records:
         self.commit_lock = RWLock(
             "a store cannot be committed, refreshed or closed inside an optimizer step, a compiled call or hold()"
         )
-        self.stepped = False  # Whether an optimizer has stepped since the last commit.
+        self.step_lock = SpinRWLock()
+        self.words = np.array([self.step_lock.address, 0, session.readonly], np.int64)
+        self.moves = 0  # It grows before and after the store moves to another commit, so it is odd meanwhile.
         self.keep_previous = False
         self.pending: dict[str, bytearray | None] = {}  # None deletes
         self.bound: dict[str, Owner] = {}

@@ -14,7 +14,7 @@ from typing import Any
 from ag.native.critical import critical
 from ag.native.rwlock import RWLock
 from storage.engine import commit
-from storage.engine.records import Records
+from storage.engine.records import REFUSES_STEPS, STEPPED, Records
 from storage.engine.table_rows import Rows
 from storage.errors import StoreError
 from storage.file import environment, registry, system
@@ -152,7 +152,7 @@ class Session:
         }
         loads = self.records.prepare_loads(view, manifest, old) if load else []
 
-        with self.view_lock.exclusive:
+        with self._moving(bool(roots or loads)):
             self.view, self.manifest, self.roots, self.blobs = view, manifest, dict(stored), account
             self.records.pending = {}
             for name, root in roots.items():
@@ -167,8 +167,17 @@ class Session:
                         "is not in this commit" if root is None else "was replaced; open it again"
                     )
             account.view = view  # Until now, kernels may have read pages that only the old view pins.
-        for take_on in loads:
-            take_on()
+            for take_on in loads:
+                take_on()
+
+    @contextmanager
+    def _moving(self, visibly: bool) -> Iterator[None]:
+        with self.view_lock.exclusive:
+            self.records.moves += visibly
+            try:
+                yield
+            finally:
+                self.records.moves += visibly
 
     def lock(self) -> RWLock:
         self.reconnect()
@@ -190,6 +199,7 @@ class Session:
         if not self.readonly:
             self.readonly, self.copied = True, "a forked process"
         self._lock, self._environment, self._forked = None, None, True
+        self.records.words[REFUSES_STEPS] = 1
         self.writer.forget()
         self.prefetcher.forget()
         self._revoke_tables()
@@ -236,7 +246,7 @@ class Session:
     @contextmanager
     def quiesced(self, action: str) -> Iterator[None]:
         """Holds off steps and every other use of the store, with the bound records brought up to date."""
-        with self.records.commit_lock.exclusive:
+        with self.records.commit_lock.exclusive, self.records.step_lock:
             self.check_writable(action)
             self.records.collect()  # Before the lock, since saving takes its owners' locks
             with self._rwlock.exclusive:
@@ -320,7 +330,7 @@ class Session:
                 self._disconnect()
 
     def _disconnect(self) -> None:
-        self.closed = True
+        self.closed, self.records.words[REFUSES_STEPS] = True, 1
         self.prefetcher.forget()
         self.writer.wait()
         self.writer.forget()
@@ -339,7 +349,7 @@ class Session:
     def __del__(self) -> None:
         if self.closed:
             return
-        stepped = not self.readonly and self.records.bound and self.records.stepped
+        stepped = not self.readonly and self.records.bound and self.records.words[STEPPED]
         lost = stepped or self.has_changes()
         self._disconnect()
         if lost:

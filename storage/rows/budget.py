@@ -121,7 +121,7 @@ class Budget:
 
     def _release(self, keyspace: Keyspace, *, filling: bool) -> None:
         """Gives back the memory of one of the two caches, if it is empty."""
-        empty = Cache.empty(keyspace.row_format)
+        empty = Cache(keyspace.row_format)
         with keyspace.lock:
             if filling and not len(keyspace.cache):
                 keyspace.use_caches(empty, keyspace.frozen)
@@ -166,12 +166,13 @@ class Budget:
         if after > MAX_PART_BYTES:
             raise ValueError(f"a row of {keyspace.what} and its state would exceed {MAX_PART_BYTES:,} bytes")
         self.writer.finish()
-        if self._filling + (after - before) * (cache.room_bytes // cache.row_bytes) > self.limit // 2:
+        copy = cache.used_bytes + len(cache) * max(after - before + 8 * len(columns), 0)
+        if copy > min(self.limit // 2 - self._filling, self.limit - self.used):
             self.flush([keyspace])
             self._release(keyspace, filling=True)
         since = shape.state_since if len(columns) > 1 else keyspace.blobs.next_id
         shape = shape._replace(columns=columns, state_since=since)
-        caches = keyspace.cache.reshaped(shape), Cache.empty(shape)
+        caches = keyspace.cache.reshaped(shape), Cache(shape)
         with keyspace.lock:
             keyspace.use_caches(*caches)
         self._count(keyspace)

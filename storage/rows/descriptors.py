@@ -35,10 +35,11 @@ FIND_STORED = 18
 COLD_LOOKUPS, COLD_CLAIMS, COLD_PREFETCHES, KEYSPACE_WORDS = range(19, 23)
 WARM, UNTRIED, COLD = range(3)
 
-# A cache: the slots and bytes of text that are in use, how many it may use, and its arrays. A bucket holds slot + 1.
-# From ARRAYS on, the values and each state column have (address, bytes per row, address of a blank row).
-USED, TEXT_USED, ROOM, TEXT_ROOM, BUCKETS, BUCKET_MASK, TAGS, SPANS, TEXT, USAGE, MOVED = range(11)
-ARRAY_COUNT, ARRAYS = 11, 12
+# A cache: the slots and bytes of text that are in use, how many it may use, and its memory.
+# From COLUMNS_AT on, the values and each state column have (start in a record, size, address of a blank row).
+USED, TEXT_USED, ROOM, TEXT_ROOM, BUCKETS, BUCKET_MASK, RECORDS, RECORD_BYTES, TEXT, MOVED = range(10)
+COLUMN_COUNT, COLUMNS_AT = 10, 11
+TAG, USAGE, SPAN = range(3)  # The first words of a record. Only a string key has the two words of a span.
 
 # A request: some keys, as in `HashedKeys` and with 0 for the spans of integers, and what was found for each. Key i has
 # a slot in the cache, and the address of its row as its source, or 0. Training has seen it `counts[i]` times.

@@ -81,16 +81,16 @@ from storage.rows.descriptors import (
     SEGMENT_FAULT,
     SEGMENTS,
     SLOT,
-    SPANS,
+    SPAN,
     START,
     STATUS,
     STRIDE,
-    TAGS,
+    TAG,
     TEXT,
-    USAGE,
     USED,
     WANTED,
 )
+from storage.rows.slots import record_of
 
 _THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 _IN_BLOCKS = 11  # The word of `struct rusage` that is `ru_inblock`.
@@ -130,12 +130,12 @@ def is_text(request: Words, i: int, text: int, length: int) -> bool:
 
 def bucket_of(cache: Words, request: Words, i: int, mixed: int) -> Pointer:
     """The bucket that holds key i, or the free one where it belongs."""
-    buckets, spans, mask = pointer(cache[BUCKETS], np.int32), words(cache[SPANS]), cache[BUCKET_MASK]
+    buckets, mask = pointer(cache[BUCKETS], np.int32), cache[BUCKET_MASK]
     bucket = mixed & mask
     while buckets[bucket]:
-        slot = buckets[bucket] - 1
-        if words(cache[TAGS])[slot] == words(request[KEY_TAGS])[i] and (
-            request[KEY_SPANS] == 0 or is_text(request, i, cache[TEXT] + spans[2 * slot], spans[2 * slot + 1])
+        record = record_of(cache, buckets[bucket] - 1)
+        if record[TAG] == words(request[KEY_TAGS])[i] and (
+            request[KEY_SPANS] == 0 or is_text(request, i, cache[TEXT] + record[SPAN], record[SPAN + 1])
         ):
             break
         bucket = (bucket + 1) & mask
@@ -148,11 +148,10 @@ def _find_cached(cache: Words, request: Words, first: int, pending: int, found: 
     for p in range(pending):
         prefetch(buckets + (request[MIXED + request[PENDING + p]] & mask))
     for p in range(pending):
-        slot = max(buckets[request[MIXED + request[PENDING + p]] & mask] - 1, 0)
-        prefetch(cache[TAGS] + 8 * slot)
-        prefetch(cache[USAGE] + 8 * slot)
-        if request[KEY_SPANS]:
-            prefetch(cache[TEXT] + words(cache[SPANS])[2 * slot])
+        request[POSITION + p] = max(buckets[request[MIXED + request[PENDING + p]] & mask] - 1, 0)
+        prefetch(record_of(cache, request[POSITION + p]))
+    for p in range(pending if request[KEY_SPANS] else 0):
+        prefetch(cache[TEXT] + record_of(cache, request[POSITION + p])[SPAN])
     for p in range(pending):
         k = request[PENDING + p]
         request[found + k] = slot = bucket_of(cache, request, first + k, request[MIXED + k])[0] - 1

@@ -61,7 +61,7 @@ class Keyspace:
 
     def __init__(self, blobs: Blobs, lock: SpinRWLock, shape: RowFormat, what: str) -> None:
         self.blobs, self.lock, self.what = blobs, lock, what
-        self.cache, self.frozen = Cache.empty(shape), Cache.empty(shape)
+        self.cache, self.frozen = Cache(shape), Cache(shape)
         self.directory, self.index = Directory(shape.row_bits, [], what), Index.empty(what)
         self.file = self.view.environment.file()  # This keeps it mapped.
         self.words = np.zeros(KEYSPACE_WORDS, np.int64)
@@ -197,6 +197,7 @@ class Keyspace:
         kernel = slot_kernels.discard.call
         with self.lock:
             kernel(self.address, slots)
+            self.describe(new_slots=True)  # A lookup may have noted one of these slots.
 
     def use_caches(self, cache: Cache, frozen: Cache, *, new_slots: bool = False) -> None:
         """Needs the lock."""

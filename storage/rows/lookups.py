@@ -2,18 +2,18 @@
 
 from mmap import PAGESIZE
 
-from ag.native.intrinsics import Words, copy_bytes, words
+from ag.native.intrinsics import Words, address_of, copy_bytes, words
 from ag.native.jit import Linked
 from storage.format.layout import COLUMNS, DEAD, DELETED, EMPTY, ID, LIVE, MAX_PART_BYTES, OFFSET, ROWS, SEAL
 from storage.rows.descriptors import (
     ABSENT,
-    ARRAY_COUNT,
-    ARRAYS,
     BLOCKS_READ,
     CACHE,
     COLD,
     COLD_CLAIMS,
     COLD_LOOKUPS,
+    COLUMN_COUNT,
+    COLUMNS_AT,
     DIRTY,
     EPOCH,
     FILE,
@@ -35,11 +35,11 @@ from storage.rows.descriptors import (
     ROW_BITS,
     SLOT,
     SLOTS_EPOCH,
-    SPANS,
+    SPAN,
     START,
     STATE_SINCE,
     STRIDE,
-    TAGS,
+    TAG,
     TEXT,
     TEXT_ROOM,
     TEXT_USED,
@@ -49,6 +49,7 @@ from storage.rows.descriptors import (
     WARM,
 )
 from storage.rows.finding import blocks_read, bucket_of, bytes_at, entry_of, fetch_wanted, find
+from storage.rows.slots import column_at, record_of
 
 FEW_KEYS = 16  # Fewer neither gain from announcing their reads, nor show whether the file is in memory.
 USAGE_COLUMN = -1
@@ -72,7 +73,7 @@ def end_reads(keyspace: Words, request: Words, count: int, kind: int) -> None:
 @Linked
 def _stored_source(keyspace: Words, request: Words, k: int, column: int) -> int:
     """Where the file has a column of the row of key k of a group. State that it lacks comes from the blank row."""
-    place, arrays = request[PLACE + k], words(keyspace[CACHE]) + ARRAYS
+    place, arrays = request[PLACE + k], words(keyspace[CACHE]) + COLUMNS_AT
     entry, row = entry_of(keyspace, place), place & (1 << keyspace[ROW_BITS]) - 1
     if column == 0:
         return keyspace[FILE] + 8 * request[START + k] + 8
@@ -97,11 +98,13 @@ def _source(keyspace: Words, request: Words, k: int, column: int) -> int:
         return _stored_source(keyspace, request, k, column)
     frozen = request[SLOT + k] < 0
     cache, slot = words(keyspace[CACHE + frozen]), request[SLOT + frozen * GROUP + k]
-    if slot < 0 or words(cache[USAGE])[slot] == DELETED:
+    if slot < 0 or record_of(cache, slot)[USAGE] == DELETED:
         return 0
-    if column == USAGE_COLUMN:
-        return cache[USAGE] + 8 * slot
-    return cache[ARRAYS + 3 * column] + slot * cache[ARRAYS + 3 * column + 1]
+    return (
+        address_of(record_of(cache, slot) + USAGE)
+        if column == USAGE_COLUMN
+        else column_at(cache, slot, column)
+    )
 
 
 @Linked
@@ -123,7 +126,7 @@ def locate(keyspace: Words, request: Words, start: int, stop: int, column: int) 
             sources[first + k] = request[WANTED + cached] = source = _source(keyspace, request, k, column)
             slots[first + k] = request[SLOT + k] if source else ABSENT
             cached += (request[PLACE + k] < 0) & (source != 0)
-        fetch_wanted(request, cached, words(keyspace[CACHE])[ARRAYS + 3 * column + 1], 0)
+        fetch_wanted(request, cached, words(keyspace[CACHE])[COLUMNS_AT + 3 * column + 1], 0)
     end_reads(keyspace, request, stop - start, COLD_LOOKUPS)
     return 0
 
@@ -132,15 +135,15 @@ def locate(keyspace: Words, request: Words, start: int, stop: int, column: int) 
 def fetch_state(keyspace: Words, request: Words, count: int) -> None:
     """Asks for the usage and the state of those keys of a group that were found in the file."""
     cache = words(keyspace[CACHE])
-    for column in range(cache[ARRAY_COUNT]):
+    for column in range(cache[COLUMN_COUNT]):
         found = 0
         for k in range(count):
             if request[PLACE + k] >= 0:
                 request[WANTED + found] = _stored_source(
                     keyspace, request, k, column if column else USAGE_COLUMN
                 )
-                found += request[WANTED + found] != cache[ARRAYS + 3 * column + 2]
-        fetch_wanted(request, found, cache[ARRAYS + 3 * column + 1] if column else 8, request[PAGE])
+                found += request[WANTED + found] != cache[COLUMNS_AT + 3 * column + 2]
+        fetch_wanted(request, found, cache[COLUMNS_AT + 3 * column + 1] if column else 8, request[PAGE])
 
 
 def _add_key(cache: Words, request: Words, i: int) -> int:
@@ -150,10 +153,11 @@ def _add_key(cache: Words, request: Words, i: int) -> int:
     if slot >= cache[ROOM] or length > min(cache[TEXT_ROOM] - cache[TEXT_USED], MAX_PART_BYTES):
         return ABSENT
     cache[USED] += 1
-    words(cache[TAGS])[slot], words(cache[USAGE])[slot] = words(request[KEY_TAGS])[i], DELETED
+    record = record_of(cache, slot)
+    record[TAG], record[USAGE] = words(request[KEY_TAGS])[i], DELETED
     bytes_at(cache[MOVED])[slot] = 0
     if request[KEY_SPANS]:
-        words(cache[SPANS])[2 * slot], words(cache[SPANS])[2 * slot + 1] = cache[TEXT_USED], length
+        record[SPAN], record[SPAN + 1] = cache[TEXT_USED], length
         copy_bytes(cache[TEXT] + cache[TEXT_USED], request[KEY_DATA] + given[0], length)
         cache[TEXT_USED] += length
     return slot
@@ -162,10 +166,10 @@ def _add_key(cache: Words, request: Words, i: int) -> int:
 def _move_to_cache(keyspace: Words, request: Words, k: int, slot: int) -> None:
     """A row has one live copy, so the one in the file or in the frozen cache dies."""
     cache, place = words(keyspace[CACHE]), request[PLACE + k]
-    words(cache[USAGE])[slot] = words(_source(keyspace, request, k, USAGE_COLUMN))[0] & EMPTY
-    for column in range(cache[ARRAY_COUNT]):
-        size = cache[ARRAYS + 3 * column + 1]
-        copy_bytes(cache[ARRAYS + 3 * column] + slot * size, _source(keyspace, request, k, column), size)
+    record_of(cache, slot)[USAGE] = words(_source(keyspace, request, k, USAGE_COLUMN))[0] & EMPTY
+    for column in range(cache[COLUMN_COUNT]):
+        size = cache[COLUMNS_AT + 3 * column + 1]
+        copy_bytes(column_at(cache, slot, column), _source(keyspace, request, k, column), size)
     if place < 0:
         bytes_at(words(keyspace[FROZEN])[MOVED])[request[FROZEN_SLOT + k]] = 1
         return
@@ -183,9 +187,9 @@ def claim(keyspace: Words, request: Words, create: int) -> int:
     commit could show. Returns 0, NEEDS_ROOM or a fault.
     """
     cache, slots, total = words(keyspace[CACHE]), words(request[KEY_SLOTS]), request[KEY_COUNT]
-    usage, stale, missing = words(cache[USAGE]), request[SLOTS_EPOCH] != keyspace[EPOCH], 0
+    stale, missing = request[SLOTS_EPOCH] != keyspace[EPOCH], 0
     for i in range(total):
-        if slots[i] >= 0 and (stale or usage[slots[i]] == DELETED):
+        if stale and slots[i] >= 0:
             slots[i] = ABSENT
         missing += slots[i] == ABSENT
     request[SLOTS_EPOCH] = keyspace[EPOCH]
@@ -205,8 +209,9 @@ def claim(keyspace: Words, request: Words, create: int) -> int:
                 if slot == ABSENT:
                     return NEEDS_ROOM
                 bucket[0] = slot + 1
-                if is_elsewhere and usage[slot] == DELETED:
+                if is_elsewhere and record_of(cache, slot)[USAGE] == DELETED:
                     _move_to_cache(keyspace, request, k, slot)
-            slots[i] = ABSENT if slot >= 0 and not create and usage[slot] == DELETED else slot
+            if slots[i] == ABSENT and slot >= 0 and (create or record_of(cache, slot)[USAGE] != DELETED):
+                slots[i] = slot
     end_reads(keyspace, request, missing, COLD_CLAIMS)
     return 0

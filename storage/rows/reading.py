@@ -15,7 +15,6 @@ from storage.format.settings import NORMAL, UNIFORM
 from storage.rows.descriptors import (
     ABSENT,
     ADMIT_AFTER,
-    ARRAYS,
     BLOCKS_READ,
     CACHE,
     CHANGES,
@@ -50,7 +49,7 @@ from storage.rows.descriptors import (
 )
 from storage.rows.finding import find, is_text
 from storage.rows.lookups import claim, end_reads, fetch_state, locate
-from storage.rows.slots import renew
+from storage.rows.slots import column_at, record_of, renew
 
 _CHUNK = 4 * GROUP  # So many rows are still in the processor's cache when they are copied.
 
@@ -126,8 +125,8 @@ def _create_missing(table: Words, request: Words) -> int:
     cache = words(keyspace[CACHE])
     for i in range(request[KEY_COUNT]):
         if slots[i] >= 0:
-            sources[i] = cache[ARRAYS] + slots[i] * cache[ARRAYS + 1]
-            if words(cache[USAGE])[slots[i]] == DELETED:
+            sources[i] = column_at(cache, slots[i], 0)
+            if record_of(cache, slots[i])[USAGE] == DELETED:
                 row = renew(keyspace, slots[i], table[UPDATES] << (COUNT_BITS + 1))
                 initialize(table, words(request[KEY_TAGS])[i], row)
     table[CHANGES] += 1

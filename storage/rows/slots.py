@@ -8,9 +8,18 @@ from ag.native.builtin import Integers, Native
 from ag.native.intrinsics import Words, copy_bytes, words
 from storage.format.keys import mix
 from storage.format.layout import COUNT_BITS, DELETED, IMPORTED, MAX_COUNT
-from storage.rows.descriptors import ARRAY_COUNT, ARRAYS, CACHE, TOTAL, USAGE
+from storage.rows.descriptors import CACHE, COLUMN_COUNT, COLUMNS_AT, RECORD_BYTES, RECORDS, TOTAL, USAGE
 
 Buckets = Annotated[Any, "int32", 1]
+
+
+def record_of(cache: Words, slot: int) -> Words:
+    return words(cache[RECORDS] + slot * cache[RECORD_BYTES])
+
+
+def column_at(cache: Words, slot: int, column: int) -> int:
+    """The address of a column of a slot. Column 0 is the values."""
+    return cache[RECORDS] + slot * cache[RECORD_BYTES] + cache[COLUMNS_AT + 3 * column]
 
 
 def renew(keyspace: Words, slot: int, stamp: int) -> int:
@@ -19,15 +28,14 @@ def renew(keyspace: Words, slot: int, stamp: int) -> int:
     A row that was there keeps its count.
     """
     cache = words(keyspace[CACHE])
-    usage, arrays = words(cache[USAGE]), cache + ARRAYS
-    if usage[slot] == DELETED:
+    record, columns = record_of(cache, slot), cache + COLUMNS_AT
+    if record[USAGE] == DELETED:
         keyspace[TOTAL] += 1
-        usage[slot] = 0
-    usage[slot] = stamp | usage[slot] & (IMPORTED | MAX_COUNT)
-    for column in range(1, cache[ARRAY_COUNT]):
-        size = arrays[3 * column + 1]
-        copy_bytes(arrays[3 * column] + slot * size, arrays[3 * column + 2], size)
-    return arrays[0] + slot * arrays[1]
+        record[USAGE] = 0
+    record[USAGE] = stamp | record[USAGE] & (IMPORTED | MAX_COUNT)
+    for column in range(1, cache[COLUMN_COUNT]):
+        copy_bytes(column_at(cache, slot, column), columns[3 * column + 2], columns[3 * column + 1])
+    return column_at(cache, slot, 0)
 
 
 def counted(usage: int, count: int, now: int) -> int:
@@ -42,17 +50,19 @@ def fill(at: int, slots: Integers, values: int, stamp: int, overwrite: bool) -> 
     keyspace = words(at)
     cache = words(keyspace[CACHE])
     for i in range(len(slots)):
-        if overwrite or words(cache[USAGE])[slots[i]] == DELETED:
-            copy_bytes(renew(keyspace, slots[i], stamp), values + i * cache[ARRAYS + 1], cache[ARRAYS + 1])
+        if overwrite or record_of(cache, slots[i])[USAGE] == DELETED:
+            copy_bytes(
+                renew(keyspace, slots[i], stamp), values + i * cache[COLUMNS_AT + 1], cache[COLUMNS_AT + 1]
+            )
 
 
 @Native
 def discard(at: int, slots: Integers) -> None:
     keyspace = words(at)
-    usage = words(words(keyspace[CACHE])[USAGE])
     for slot in slots:
-        if slot >= 0 and usage[slot] != DELETED:
-            usage[slot] = DELETED
+        record = record_of(words(keyspace[CACHE]), slot)
+        if slot >= 0 and record[USAGE] != DELETED:
+            record[USAGE] = DELETED
             keyspace[TOTAL] -= 1
 
 

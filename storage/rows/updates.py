@@ -12,7 +12,6 @@ from storage.rows.descriptors import (
     ABSENT,
     ADMISSION,
     ADMIT_AFTER,
-    ARRAYS,
     CACHE,
     CHANGES,
     KEY_COUNT,
@@ -24,6 +23,7 @@ from storage.rows.descriptors import (
     LAYOUT,
     LOCK,
     NEEDS_ROOM,
+    RECORD_BYTES,
     ROOM,
     ROW_KEYSPACE,
     SIGHTINGS,
@@ -39,7 +39,7 @@ from storage.rows.descriptors import (
 )
 from storage.rows.lookups import claim
 from storage.rows.reading import initialize, is_padding, is_usable
-from storage.rows.slots import counted, renew
+from storage.rows.slots import column_at, counted, record_of, renew
 
 
 @Linked
@@ -58,8 +58,13 @@ def begin_update(table: Words, request: Words, layout: int) -> int:
 
 
 def column_of(table: Words, column: int) -> int:
-    """The address of a column of the cache. Column 0 is the values."""
-    return words(words(table[ROW_KEYSPACE])[CACHE])[ARRAYS + 3 * column]
+    """The address of a column of slot 0. Column 0 is the values."""
+    return column_at(words(words(table[ROW_KEYSPACE])[CACHE]), 0, column)
+
+
+def slot_bytes(table: Words) -> int:
+    """The distance from one slot to the next."""
+    return words(words(table[ROW_KEYSPACE])[CACHE])[RECORD_BYTES]
 
 
 @Linked
@@ -70,10 +75,11 @@ def end_update(table: Words, request: Words, applied: int) -> None:
     if applied:
         table[UPDATES] += 1
         table[CHANGES] += 1
-        usage, slots = words(words(words(table[ROW_KEYSPACE])[CACHE])[USAGE]), words(request[KEY_SLOTS])
+        cache, slots = words(words(table[ROW_KEYSPACE])[CACHE]), words(request[KEY_SLOTS])
         for i in range(request[KEY_COUNT]):
             if slots[i] >= 0:
-                usage[slots[i]] = counted(usage[slots[i]], words(request[KEY_COUNTS])[i], table[UPDATES])
+                record = record_of(cache, slots[i])
+                record[USAGE] = counted(record[USAGE], words(request[KEY_COUNTS])[i], table[UPDATES])
         if table[ADMISSION]:
             call(table[ADMISSION], table, request, 1)
     unlock(words(table[LOCK]))
@@ -108,19 +114,19 @@ def admit(table: Words, request: Words, now: int) -> int:
         words(request[KEY_SOURCES]),
         words(request[KEY_COUNTS]),
     )
-    seen = words(words(sightings[CACHE])[USAGE])
     for i in range(request[KEY_COUNT]):
         slots[i] = SKIPPED
         if sighted[i] >= 0:
             renew(sightings, sighted[i], 0)
-            seen[sighted[i]] = counted(seen[sighted[i]], counts[i], table[UPDATES])
-            counts[i] = seen[sighted[i]] & MAX_COUNT
+            seen = record_of(words(sightings[CACHE]), sighted[i])
+            seen[USAGE] = counted(seen[USAGE], counts[i], table[UPDATES])
+            counts[i] = seen[USAGE] & MAX_COUNT
             if counts[i] >= table[ADMIT_AFTER]:
-                slots[i], seen[sighted[i]] = ABSENT, DELETED
+                slots[i], seen[USAGE] = ABSENT, DELETED
                 sightings[TOTAL] -= 1
     claim(keyspace, request, 1)  # There is room, and the same search has just succeeded.
     for i in range(request[KEY_COUNT]):
         if slots[i] >= 0:
             initialize(table, words(request[KEY_TAGS])[i], renew(keyspace, slots[i], 0))
-            words(words(keyspace[CACHE])[USAGE])[slots[i]] = counted(0, counts[i], table[UPDATES])
+            record_of(words(keyspace[CACHE]), slots[i])[USAGE] = counted(0, counts[i], table[UPDATES])
     return 0

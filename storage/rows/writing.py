@@ -61,7 +61,8 @@ class _Append:
         sources, new = [], sum(sizes)
         if batch is not None and new:
             entries = directory.places(self._numbers, sizes)
-            index_entries.call(batch.keys.tags if rows is None else batch.keys.tags[rows], entries)
+            tags = batch.keys.tags if rows is None else batch.keys.tags[rows]
+            index_entries.call(np.ascontiguousarray(tags), entries)
             entries.sort()
             sources.append(iter([entries]))
         # Rows go on dying, so the run may get fewer entries than these counts, and never more.
@@ -109,7 +110,7 @@ def _append(*appends: _Append) -> None:
 def _from_cache(keyspace: Keyspace, cache: Cache) -> _Append:
     batch, slots = cache.batch(), cache.live_slots()
     rows = None if len(slots) == len(cache) else slots
-    return _Append(keyspace, batch, rows, lambda: cache.memory.moved[slots], cache=cache)
+    return _Append(keyspace, batch, rows, lambda: cache.moved[slots], cache=cache)
 
 
 def write_out(caches: Sequence[tuple[Keyspace, Cache]]) -> None:

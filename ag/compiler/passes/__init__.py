@@ -2,9 +2,10 @@
 
 from ag.compiler.passes.common_subexpressions import merge_common_subexpressions
 from ag.compiler.passes.dead_code import remove_dead_code
+from ag.compiler.passes.joined_lookups import look_up_into_joins
 from ag.core.form import Form
 
-PASSES = (merge_common_subexpressions, remove_dead_code)
+PASSES = (merge_common_subexpressions, remove_dead_code, look_up_into_joins)
 
 
 def optimized(form: Form) -> Form:

@@ -1,0 +1,32 @@
+"""Lets lookups whose rows are only joined side by side write them straight into the joined value."""
+
+from collections import Counter
+
+from ag.core.definition import KernelPlan
+from ag.core.form import Form, Value
+from ag.runtime import layout
+from ag.runtime.plan import Plan, Result
+
+
+def look_up_into_joins(form: Form) -> Form:
+    """Each also reads its gradient from the joined one. That saves two copies of every row."""
+    readers = Counter([*form.results, *(j for value in form.values for j in value.inputs)])
+    values = list(form.values)
+    for i, (plan, inputs, _) in enumerate(form.values):
+        if plan.name not in ("cat", "stack") or plan.kind != layout.KERNEL or not plan.spec.size:
+            continue
+        parts = [values[j].plan for j in inputs]
+        axis = plan.spec.axis(plan.settings["dim"])
+        if all(
+            readers[j] == 1 and part.kind == layout.LOOKUP and part.spec.ndim == axis + 1
+            for j, part in zip(inputs, parts, strict=True)
+        ):
+            widths = [part.spec.shape[-1] for part in parts]
+            for j, part in zip(inputs, parts, strict=True):
+                assert isinstance(part, KernelPlan)
+                values[j] = values[j]._replace(plan=part.with_settings(stride=sum(widths)))
+            joined = Plan(
+                plan.name, layout.ASSEMBLED, Result(plan.spec.shape, plan.spec.dtype), len(inputs), -1
+            )
+            values[i] = Value(joined, inputs)
+    return form._replace(values=tuple(values))

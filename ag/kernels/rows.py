@@ -1,0 +1,37 @@
+"""Routines for short rows, such as embeddings. A compiler's loop spends longer on choosing a path than on the row."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ag.kernels.vectors import Vectors, vector_instruction
+from ag.native.numba_internals import cgutils
+
+
+def _each_vector(v: Vectors, n: Any, emit: Callable[[Any, Any], None]) -> None:
+    """Emits `emit(start, mask)` for the whole vectors of a row, and for what is left."""
+    b = v.builder
+    whole = b.and_(n, n.type(-v.lanes))
+    with cgutils.for_range_slice(b, n.type(0), whole, n.type(v.lanes)) as (start, _):
+        emit(start, None)
+    with b.if_then(b.icmp_signed("<", whole, n)):
+        emit(whole, v.first(b.sub(n, whole)))
+
+
+def _add_row(v: Vectors, target: Any, scale: Any, source: Any, n: Any) -> None:
+    def emit(start: Any, mask: Any) -> None:
+        total = v.multiply_add(
+            v.splat(scale), v.load(v.at(source, start), mask), v.load(v.at(target, start), mask)
+        )
+        v.store(v.at(target, start), total, mask)
+
+    _each_vector(v, n, emit)
+
+
+def _copy_row(v: Vectors, target: Any, source: Any, n: Any) -> None:
+    _each_vector(
+        v, n, lambda start, mask: v.store(v.at(target, start), v.load(v.at(source, start), mask), mask)
+    )
+
+
+add_row = vector_instruction(_add_row)  # (target, scale, source, n)
+copy_row = vector_instruction(_copy_row)  # (target, source, n)
