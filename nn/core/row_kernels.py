@@ -204,7 +204,7 @@ def merge(cell: Words) -> int:
             add_row(row_of(total, places[i]), 1.0, row_of(part, i), part[ROW_WIDTH])
             counts[places[i]] += words(part[KEY_COUNTS])[i]
             if part[SLOTS_EPOCH] == total[SLOTS_EPOCH]:
-                slots[places[i]] = max(slots[places[i]], words(part[KEY_SLOTS])[i])
+                slots[places[i]] = words(part[KEY_SLOTS])[i]
         oldest, places = part[NEXT], places + part[KEY_COUNT]
         free(address_of(part))
     free(keys)

@@ -24,7 +24,7 @@ def commit(session: "Session", incoming: Rows | None = None) -> None:
     session.budget.flush(keyspaces)
     for keyspace in keyspaces:
         if keyspace.directory.dirty.any():
-            writing.compact(keyspace)
+            writing.compact(keyspace, writing.AFTER_COMMIT)
             writing.merge_index(keyspace, everything=False)
     _publish(session, changed, incoming)
     session.records.words[STEPPED] = 0

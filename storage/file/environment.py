@@ -327,12 +327,12 @@ class Environment:
                 listener()
         self._pins.clear()
 
-    def _search(self, search: Callable[[int, pages.Meta, bytes], T], key: bytes, pin: int | None) -> T:
+    def _search(self, search: Callable[[pages.Meta], T], pin: int | None) -> T:
         with translated(self.path), self._lock.shared:
-            if pin is not None:
-                self.check_pin(pin)
-                return search(self._descriptor, self._pins[pin].meta, key)
-            return self._on_newest(lambda meta: search(self._descriptor, meta, key))
+            if pin is None:
+                return self._on_newest(search)
+            self.check_pin(pin)
+            return search(self._pins[pin].meta)
 
     def _on_newest(self, read: Callable[[pages.Meta], T]) -> T:
         """Reads without a pin. The pages of the newest tree are reused only after another has replaced it."""
@@ -348,12 +348,13 @@ class Environment:
                     return found
 
     def get(self, key: bytes, pin: int | None) -> bytes | None:
-        return self._search(pages.read, key, pin)
+        return self._search(lambda meta: pages.read(self._descriptor, meta, key), pin)
 
-    def locate(self, key: bytes, pin: int | None) -> int | None:
-        """Where in the file the value starts that `get` would give."""
-        place = self._search(pages.find, key, pin)
-        return None if place is None else place[0]
+    def locate(self, keys: list[bytes], pin: int | None) -> list[int]:
+        """Where in the file the values start that `get` would give, up to the first key that is missing."""
+        return self._search(
+            lambda meta: [start for start, _ in pages.find_all(self._descriptor, meta, keys)], pin
+        )
 
     @contextmanager
     def writing(self, size: int) -> Iterator[Any]:

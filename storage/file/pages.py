@@ -9,6 +9,7 @@ import functools
 import itertools
 import os
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -151,16 +152,24 @@ def last_key(descriptor: int, meta: Meta) -> bytes:
     return page.key(node)
 
 
+def find_all(descriptor: int, meta: Meta, keys: list[bytes]) -> Iterator[tuple[int, int]]:
+    """Where in the file each key's value starts, and its size, up to the first key that is missing."""
+    following: Iterator[int] = iter(())
+    page = None
+    for key in keys if meta.values.root != _NO_PAGE else ():
+        node = next(following, None)  # Keys that follow each other in a leaf need no search.
+        if page is None or node is None or page.key(node) != key:
+            page, node = _seek(descriptor, meta, key)
+            if page.key(node) != key:
+                return
+            following = iter(page.nodes[page.nodes.tolist().index(node) + 1 :])
+        start, size = page.value(node)
+        page.require(start + size <= meta.file_size)
+        yield start, size
+
+
 def find(descriptor: int, meta: Meta, key: bytes) -> tuple[int, int] | None:
-    """Where in the file a key's value starts, and its size."""
-    if meta.values.root == _NO_PAGE:
-        return None
-    page, node = _seek(descriptor, meta, key)
-    if page.key(node) != key:
-        return None
-    start, size = page.value(node)
-    page.require(start + size <= meta.file_size)
-    return start, size
+    return next(find_all(descriptor, meta, [key]), None)
 
 
 def read(descriptor: int, meta: Meta, key: bytes) -> bytes | None:

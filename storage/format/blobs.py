@@ -2,12 +2,12 @@
 
 import json
 import struct
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from storage.errors import RESTORE, CorruptStoreError, StoreError
 from storage.file.environment import Environment, Listener
@@ -27,7 +27,7 @@ def _key(blob: int) -> bytes:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     text = json.dumps(manifest, separators=(",", ":")).encode()
-    return struct.pack("<II", layout.FORMAT, zlib.crc32(text)) + text
+    return struct.pack("<II", layout.FORMAT, crc32(text)) + text
 
 
 class View:
@@ -66,7 +66,7 @@ class View:
                 f"the store {self.environment.path} has format {version}, and this release reads up to "
                 f"format {layout.FORMAT}; upgrade threadgrad"
             )
-        if checksum != zlib.crc32(value[8:]):
+        if checksum != crc32(value[8:]):
             raise self.damaged("its manifest does not match its checksum")
         return json.loads(value[8:])
 
@@ -84,11 +84,11 @@ class View:
             joined += payload
         return joined
 
-    def offset(self, blob: int, what: str) -> int:
-        start = self.environment.locate(_key(blob), self._pin)
-        if start is None:
-            raise self.damaged(f"blob {blob} of {what} is missing")
-        return (start + STAMP.size) // 8
+    def offsets(self, blobs: Sequence[int], what: str) -> list[int]:
+        starts = self.environment.locate(list(map(_key, blobs)), self._pin)
+        if len(starts) < len(blobs):
+            raise self.damaged(f"blob {blobs[len(starts)]} of {what} is missing")
+        return [(start + STAMP.size) // 8 for start in starts]
 
     def payload(self, reference: np.ndarray, what: str, *, verify: bool = False) -> np.ndarray:
         """A blob's bytes, in the map. Corrects the reference's offset if a copying tool has moved it."""
@@ -102,7 +102,7 @@ class View:
 
         start = 8 * int(reference[OFFSET])
         if not is_at(start):
-            start = 8 * self.offset(blob, what)
+            start = 8 * self.offsets([blob], what)[0]
             if not is_at(start):
                 raise self.damaged(f"blob {blob} of {what} has a wrong stamp")
             reference[OFFSET] = start // 8
@@ -115,7 +115,7 @@ class View:
 
 
 def _seal(payload: memoryview) -> int:
-    return len(payload) << 32 | zlib.crc32(payload)
+    return len(payload) << 32 | crc32(payload)
 
 
 class Blobs:
@@ -238,5 +238,7 @@ class Writer:
     def references(self) -> np.ndarray:
         """Makes the blobs durable, which settles their places, and gives a row for each."""
         self.flush()
-        rows = [(blob, self._blobs.view.offset(blob, "a new segment"), seal) for blob, seal in self.written]
-        return np.array(rows, np.int64).reshape(-1, 3)
+        references = np.zeros((len(self.written), 3), np.int64)
+        references[:, [ID, SEAL]] = np.array(self.written, np.int64).reshape(-1, 2)
+        references[:, OFFSET] = self._blobs.view.offsets([blob for blob, _ in self.written], "a new segment")
+        return references

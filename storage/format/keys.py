@@ -69,7 +69,7 @@ def _join_text(data: Bytes, spans: IntegerMatrix, out: Bytes) -> None:
 def join_text(data: np.ndarray, spans: np.ndarray) -> np.ndarray:
     """The bytes of the spans, one after another."""
     out = np.empty(int(spans[:, 1].sum()), np.uint8)
-    _join_text.call(data, np.ascontiguousarray(spans), out)
+    _join_text.call(data, spans, out)
     return out
 
 

@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ag.native.builtin import IntegerMatrix, Integers, Native
+from ag.native.intrinsics import copy_bytes, words
+from ag.native.memory import address
 from storage.format import keys as key_forms
 from storage.format import layout
 from storage.format.blobs import View, Writer
@@ -70,10 +73,8 @@ class RowFormat(NamedTuple):
         """Bytes per row, without those of a string key."""
         return 8 * self.stride + 8 + sum(map(row_bytes, self.columns[1:]))
 
-    def regions(
-        self, payload: np.ndarray, rows: int, columns: int
-    ) -> tuple[np.ndarray, np.ndarray, list, int]:
-        """Views of a segment's key cells, usage and arrays, and the byte at which its text starts."""
+    def regions(self, payload: np.ndarray, rows: int, columns: int) -> tuple[np.ndarray, np.ndarray, list]:
+        """Views of a segment's key cells, usage and arrays."""
         at = 8 * rows * self.stride
         main = payload[:at].view(np.int64).reshape(rows, self.stride)
         usage = payload[at : at + 8 * rows].view(np.int64)
@@ -83,44 +84,60 @@ class RowFormat(NamedTuple):
             size = rows * row_bytes(column)
             arrays.append(payload[at : at + size].view(column.dtype).reshape(rows, column.width))
             at += _padded(size)
-        return main[:, 0], usage, arrays, at
+        return main[:, 0], usage, arrays
 
 
-def write(writer: Writer, shape: RowFormat, batch: Batch, rows: np.ndarray | None = None) -> list[int]:
-    """Writes a batch, or the listed rows of it, as segments, and gives the number of rows in each."""
-    count = len(batch.usage if rows is None else rows)
-    room = layout.BLOCK_BYTES - 8 * len(shape.columns)
-    most = min(max(1, room // shape.stored_bytes), 1 << shape.row_bits)
-    sizes, start = [], 0
-    while start < count:
-        span = slice(start, min(start + most, count))
-        part = batch.take(span if rows is None else rows[span])
-        if shape.text:
-            ends = np.cumsum(part.keys.spans[:, 1] + shape.stored_bytes)
-            part = part.take(slice(max(1, int(np.searchsorted(ends, room, "right")))))
-        _write_one(writer, shape, part)
-        sizes.append(len(part.usage))
-        start += sizes[-1]
+def write(writer: Writer, shape: RowFormat, batch: Batch, rows: np.ndarray) -> list[int]:
+    """Writes the listed rows of a batch as segments, and gives the number of rows in each."""
+    room, stored, widths = (
+        layout.BLOCK_BYTES - 8 * len(shape.columns),
+        shape.stored_bytes,
+        list(map(row_bytes, shape.columns)),
+    )
+    most, fixed = min(max(1, room // stored), 1 << shape.row_bits), 8 * (shape.stride + 1)
+    keys, values, *state = batch.keys.spans if shape.text else batch.keys.tags, *batch.arrays
+    sources = zip((keys, values, batch.usage, *state), (8, widths[0], 8, *widths[1:]), strict=True)
+    fields = np.array([(address(array), array.strides[0], size) for array, size in sources], np.int64)
+    ends = np.concatenate([[0], np.cumsum(batch.keys.spans[rows, 1] + stored)]) if shape.text else None
+    has_gaps, sizes, start = any(width % 8 for width in widths), [], 0
+    while start < len(rows):
+        count, text = min(most, len(rows) - start), 0
+        if ends is not None:
+            count = min(count, max(1, int(ends.searchsorted(ends[start] + room, "right")) - 1 - start))
+            text = int(ends[start + count] - ends[start]) - count * stored
+        size = count * fixed + sum(_padded(count * width) for width in widths[1:])
+        payload = writer.buffer(_padded(size + text))
+        if has_gaps or text % 8:
+            payload[:] = 0  # No stray memory goes into the file.
+        _pack.call(
+            address(payload), fields, rows[start : start + count], address(batch.keys.data), size * shape.text
+        )
+        writer.add()
+        sizes.append(count)
+        start += count
     return sizes
 
 
-def _write_one(writer: Writer, shape: RowFormat, batch: Batch) -> None:
-    rows, text_bytes = len(batch.usage), batch.keys.text_bytes()
-    size = 8 * rows * (shape.stride + 1) + sum(_padded(rows * row_bytes(c)) for c in shape.columns[1:])
-    payload = writer.buffer(_padded(size + text_bytes))
-    if text_bytes % 8 or any(row_bytes(column) % 8 for column in shape.columns):
-        payload[:] = 0  # no stray memory goes into the gaps
-    cells, usage, arrays, text_start = shape.regions(payload, rows, len(shape.columns) - 1)
-    usage[:] = batch.usage
-    for target, source in zip(arrays, batch.arrays, strict=True):
-        target[:] = source
-    if shape.text:
-        lengths = batch.keys.spans[:, 1]
-        cells[:] = (text_start + np.cumsum(lengths) - lengths) << 32 | lengths
-        payload[text_start : text_start + text_bytes] = key_forms.join_text(batch.keys.data, batch.keys.spans)
-    else:
-        cells[:] = batch.keys.tags
-    writer.add()
+@Native
+def _pack(payload: int, fields: IntegerMatrix, rows: Integers, data: int, text: int) -> None:
+    """`fields` has an (address, bytes from row to row, size) for the keys, values, usage and each state column.
+
+    For string keys those are spans of `data`, and their bytes go to the offset `text`.
+    """
+    stride = 8 + (fields[1, 2] + 7 & ~7)
+    for i in range(len(rows)):
+        key, cell = words(fields[0, 0] + rows[i] * fields[0, 1]), words(payload + i * stride)
+        cell[0] = text << 32 | key[1] if text else key[0]
+        if text:
+            copy_bytes(payload + text, data + key[0], key[1])
+            text += key[1]
+        copy_bytes(cell + 1, fields[1, 0] + rows[i] * fields[1, 1], fields[1, 2])
+    at = payload + len(rows) * stride
+    for field in range(2, len(fields)):
+        size = fields[field, 2]
+        for i in range(len(rows)):
+            copy_bytes(at + i * size, fields[field, 0] + rows[i] * fields[field, 1], size)
+        at += len(rows) * size + 7 & ~7
 
 
 def read(view: View, shape: RowFormat, entry: np.ndarray, what: str, *, columns: int, verify: bool) -> Batch:
@@ -129,7 +146,7 @@ def read(view: View, shape: RowFormat, entry: np.ndarray, what: str, *, columns:
     if not verify:
         view.environment.will_read(8 * int(entry[layout.OFFSET]), 8 * rows * (shape.stride + 1))
     stored = int(entry[COLUMNS]) if entry[ID] >= shape.state_since else 0
-    cells, usage, arrays, _ = shape.regions(payload, rows, min(stored, max(columns - 1, 0)))
+    cells, usage, arrays = shape.regions(payload, rows, min(stored, max(columns - 1, 0)))
     live = slice(None) if entry[LIVE] == rows else live_rows(entry)
     cells, arrays = np.ascontiguousarray(cells[live]), [array[live] for array in arrays[:columns]]
     arrays += [np.full((len(cells), c.width), c.fill, c.dtype) for c in shape.columns[len(arrays) : columns]]

@@ -115,8 +115,7 @@ class Budget:
     def _write_frozen(self) -> None:
         writing.write_out([(keyspace, keyspace.frozen) for keyspace in self._unwritten])
         for keyspace in self._unwritten:
-            # Moving a committed row would free nothing before the next commit.
-            writing.compact(keyspace, keyspace.blobs.committed)
+            writing.compact(keyspace, writing.AFTER_SPILL)
         self._unwritten = []
 
     def _release(self, keyspace: Keyspace, *, filling: bool) -> None:

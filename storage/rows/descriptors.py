@@ -28,7 +28,7 @@ INTEGER_KEYS, TEXT_KEYS = 1, 2
 # A keyspace: its two caches, and its rows in the file. Sizes count words.
 CACHE, FROZEN, FILE, FILE_WORDS, DIRECTORY, ENTRY_WORDS, SEGMENTS, STATUS, DIRTY, RUNS = range(10)
 RUN_COUNT, BLOCKS, ROW_BITS, BLOCK_BITS, STRIDE, STATE_SINCE = range(10, 16)
-EPOCH = 16  # Slots hold for as long as this number does. No two keyspaces have the same.
+EPOCH = 16  # Slots and places hold for as long as this number does. No two keyspaces have the same.
 TOTAL = 17  # The live rows.
 FIND_STORED = 18
 # For each kind of call: whether the last one had to read from the disk.
@@ -46,6 +46,9 @@ TAG, USAGE, SPAN = range(3)  # The first words of a record. Only a string key ha
 # The first words are free for whoever owns the request.
 KEY_COUNT, KEY_TAGS, KEY_SPANS, KEY_DATA, KEY_SLOTS, KEY_SOURCES, KEY_COUNTS, SLOTS_EPOCH = range(8, 16)
 ABSENT, SKIPPED = -1, -2  # In place of a slot. No search is made for a skipped key.
+IN_FILE = (
+    -3
+)  # Likewise, `IN_FILE - place` says where a lookup found the row, which saves the step a second search.
 FAULT_KEYSPACE, FAULT_NUMBER = 16, 17
 PAGE = 18  # The page size if reads of the file are to be announced, and else 0.
 BLOCKS_READ = 19  # The thread's count of disk blocks before the request first needed the file, or -1.

@@ -64,6 +64,7 @@ from storage.rows.descriptors import (
     FIND_STORED,
     FROZEN_SLOT,
     GROUP,
+    IN_FILE,
     KEY_DATA,
     KEY_SLOTS,
     KEY_SPANS,
@@ -306,14 +307,24 @@ def find_stored(keyspace: Words, request: Words, first: int, pending: int) -> in
 @Linked
 @hot
 def find(keyspace: Words, request: Words, first: int, count: int) -> int:
-    """Searches for those keys of a group whose slot is ABSENT. Returns 0 or a fault."""
+    """Searches for those keys of a group that have no slot, and no place that still holds. Returns 0 or a fault."""
     pending = 0
     for k in range(count):
         request[MIXED + k] = np.int64(mix(words(request[KEY_TAGS])[first + k]))
-        request[SLOT + k] = words(request[KEY_SLOTS])[first + k]
+        slot = words(request[KEY_SLOTS])[first + k]
+        request[SLOT + k] = ABSENT if slot <= IN_FILE else slot
         request[FROZEN_SLOT + k] = request[PLACE + k] = ABSENT
+        if slot <= IN_FILE:
+            entry, row = entry_of(keyspace, IN_FILE - slot), IN_FILE - slot & (1 << keyspace[ROW_BITS]) - 1
+            if is_live(entry, row, entry[ID]):
+                request[PLACE + k], request[START + k] = (
+                    IN_FILE - slot,
+                    entry[OFFSET] + row * keyspace[STRIDE],
+                )
+                cache = words(keyspace[CACHE])
+                prefetch(cache[BUCKETS] + 4 * (request[MIXED + k] & cache[BUCKET_MASK]))
         request[PENDING + pending] = k
-        pending += request[SLOT + k] == ABSENT
+        pending += (request[SLOT + k] == ABSENT) & (request[PLACE + k] == ABSENT)
     for frozen in range(2):
         cache = words(keyspace[CACHE + frozen])
         if cache[USED]:

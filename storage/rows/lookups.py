@@ -20,6 +20,7 @@ from storage.rows.descriptors import (
     FROZEN,
     FROZEN_SLOT,
     GROUP,
+    IN_FILE,
     KEY_COUNT,
     KEY_DATA,
     KEY_SLOTS,
@@ -33,6 +34,7 @@ from storage.rows.descriptors import (
     PLACE,
     ROOM,
     ROW_BITS,
+    SKIPPED,
     SLOT,
     SLOTS_EPOCH,
     SPAN,
@@ -124,7 +126,10 @@ def locate(keyspace: Words, request: Words, start: int, stop: int, column: int) 
             return fault
         for k in range(count):
             sources[first + k] = request[WANTED + cached] = source = _source(keyspace, request, k, column)
-            slots[first + k] = request[SLOT + k] if source else ABSENT
+            if source:
+                slots[first + k] = (
+                    request[SLOT + k] if request[PLACE + k] < 0 else IN_FILE - request[PLACE + k]
+                )
             cached += (request[PLACE + k] < 0) & (source != 0)
         fetch_wanted(request, cached, words(keyspace[CACHE])[COLUMNS_AT + 3 * column + 1], 0)
     end_reads(keyspace, request, stop - start, COLD_LOOKUPS)
@@ -189,9 +194,9 @@ def claim(keyspace: Words, request: Words, create: int) -> int:
     cache, slots, total = words(keyspace[CACHE]), words(request[KEY_SLOTS]), request[KEY_COUNT]
     stale, missing = request[SLOTS_EPOCH] != keyspace[EPOCH], 0
     for i in range(total):
-        if stale and slots[i] >= 0:
+        if stale and slots[i] != SKIPPED:
             slots[i] = ABSENT
-        missing += slots[i] == ABSENT
+        missing += (slots[i] < 0) & (slots[i] != SKIPPED)
     request[SLOTS_EPOCH] = keyspace[EPOCH]
     begin_reads(keyspace, request, missing, COLD_CLAIMS)
     for first in range(0, total if missing else 0, GROUP):
@@ -211,7 +216,8 @@ def claim(keyspace: Words, request: Words, create: int) -> int:
                 bucket[0] = slot + 1
                 if is_elsewhere and record_of(cache, slot)[USAGE] == DELETED:
                     _move_to_cache(keyspace, request, k, slot)
-            if slots[i] == ABSENT and slot >= 0 and (create or record_of(cache, slot)[USAGE] != DELETED):
-                slots[i] = slot
+            if slots[i] < 0:
+                is_empty = slot >= 0 and not create and record_of(cache, slot)[USAGE] == DELETED
+                slots[i] = ABSENT if is_empty else slot
     end_reads(keyspace, request, missing, COLD_CLAIMS)
     return 0

@@ -20,8 +20,9 @@ from storage.format.segments import Batch
 from storage.rows.cache import Cache
 from storage.rows.keyspace import Keyspace
 
-# Compaction starts when segments take this many times the room of their live rows, and stops at the second.
-CROWDED, ROOMY = 1.6, 1.5
+# How many times the room of their live rows the segments may take: after a commit, and after a spill. The background
+# writer aims lower, so that a commit seldom has to compact.
+AFTER_COMMIT, AFTER_SPILL = 1.85, 1.75
 SPARE_SEGMENTS = 4
 
 _NONE = np.empty(0, np.int64)
@@ -30,14 +31,14 @@ _NONE = np.empty(0, np.int64)
 class _Append:
     """New segments of one keyspace, and a run that takes in the younger runs from `keep` on, or those that are due.
 
-    The segments hold `batch`, or its `rows`. `have_died` says which of those have moved on since.
+    The segments hold the `rows` of `batch`. `have_died` says which of those have moved on since.
     """
 
     def __init__(
         self,
         keyspace: Keyspace,
         batch: Batch | None = None,
-        rows: np.ndarray | None = None,
+        rows: np.ndarray = _NONE,
         have_died: Callable[[], np.ndarray] = lambda: _NONE,
         *,
         cache: Cache | None = None,
@@ -61,8 +62,7 @@ class _Append:
         sources, new = [], sum(sizes)
         if batch is not None and new:
             entries = directory.places(self._numbers, sizes)
-            tags = batch.keys.tags if rows is None else batch.keys.tags[rows]
-            index_entries.call(np.ascontiguousarray(tags), entries)
+            index_entries.call(batch.keys.tags[rows], entries)
             entries.sort()
             sources.append(iter([entries]))
         # Rows go on dying, so the run may get fewer entries than these counts, and never more.
@@ -91,7 +91,7 @@ class _Append:
             keyspace.index, keyspace.file = index, file
             if self._cache is not None:
                 self._cache.clear()
-            keyspace.describe(new_slots=self._cache is keyspace.cache)
+            keyspace.describe(new_slots=True)
         keyspace.blobs.release(freed)
 
 
@@ -108,9 +108,8 @@ def _append(*appends: _Append) -> None:
 
 
 def _from_cache(keyspace: Keyspace, cache: Cache) -> _Append:
-    batch, slots = cache.batch(), cache.live_slots()
-    rows = None if len(slots) == len(cache) else slots
-    return _Append(keyspace, batch, rows, lambda: cache.moved[slots], cache=cache)
+    slots = cache.live_slots()
+    return _Append(keyspace, cache.batch(), slots, lambda: cache.moved[slots], cache=cache)
 
 
 def write_out(caches: Sequence[tuple[Keyspace, Cache]]) -> None:
@@ -126,15 +125,15 @@ def merge_index(keyspace: Keyspace, *, everything: bool) -> None:
         _append(_Append(keyspace, keep=keep))
 
 
-def compact(keyspace: Keyspace, first_id: int = 1) -> None:
-    """Rewrites the emptiest of the segments from `first_id` on, if together they are too empty."""
+def compact(keyspace: Keyspace, ratio: float) -> None:
+    """Rewrites the emptiest segments, until all take about `ratio` times the room of their live rows."""
     directory = keyspace.loaded_directory()
-    numbers = np.flatnonzero(directory.entries[:, ID] >= first_id)
+    numbers = np.flatnonzero(directory.entries[:, ID])
     fullness = directory.fullness(numbers)
-    if len(numbers) > CROWDED * fullness.sum() + SPARE_SEGMENTS:
+    if len(numbers) > ratio * fullness.sum() + SPARE_SEGMENTS:
         order = np.argsort(fullness, kind="stable")
         left = len(numbers) - np.cumsum(1 - fullness[order])
-        count = np.searchsorted(-left, -(ROOMY * fullness.sum() + SPARE_SEGMENTS / 2)) + 1
+        count = np.searchsorted(-left, -(ratio * fullness.sum() + SPARE_SEGMENTS / 2)) + 1
         try:
             rewrite(keyspace, numbers[order[:count]])
         except CorruptStoreError as error:  # Saving the work in hand matters more than space.
@@ -170,4 +169,8 @@ def _rewrite_group(keyspace: Keyspace, numbers: np.ndarray, ids: np.ndarray) -> 
     starts = numbers << directory.row_bits
     places = np.concatenate([start + live_rows(entry) for start, entry in zip(starts, entries, strict=True)])
     batch = segments.concatenate(parts)
-    _append(_Append(keyspace, batch, None, lambda: directory.are_dead(places), replacing=numbers))
+    _append(
+        _Append(
+            keyspace, batch, np.arange(len(places)), lambda: directory.are_dead(places), replacing=numbers
+        )
+    )
