@@ -1,0 +1,123 @@
+"""Reading ahead brings the right pages into memory, and changes no result."""
+
+import os
+import resource
+import threading
+
+import numpy as np
+import pytest
+
+import ag
+import nn
+import storage
+from nn.core.table_param import TableImpl
+from storage.backend import Rows, importing, rows_of
+from tests.nn.training.models import assert_same, contents
+from tests.nn.training.resumable import train
+
+
+@pytest.fixture
+def announced(monkeypatch):
+    """Makes every table seem to be on a slow disk, and lists the keys that are asked for."""
+    calls, prefetch = [], TableImpl.prefetch
+    monkeypatch.setattr(Rows, "is_cold", True)
+
+    def note(table, keys):
+        calls.append((table.table.name, keys.tolist()))
+        prefetch(table, keys)
+
+    monkeypatch.setattr(TableImpl, "prefetch", note)
+    return calls
+
+
+def test_sync_training_gives_the_same_bits_with_any_cache_and_any_reading_ahead(tmp_path, announced):
+    outcomes = []
+    for cache_bytes, read_ahead in ((1 << 28, 0), (0, 0), (3000, 4), (30_000, 1), (30_000, 100)):
+        with storage.Store(path := tmp_path / str(len(outcomes)), cache_bytes=cache_bytes) as store:
+            train(store, epochs=1, threads=2, read_ahead=read_ahead)
+        with storage.Store(path, readonly=True) as store:
+            outcomes.append(contents(store))
+        assert len(announced) == 2 * 41 * bool(read_ahead)
+        announced.clear()
+        assert_same(outcomes[-1], outcomes[0])
+
+
+def test_only_keys_that_follow_from_the_arguments_are_asked_for(tmp_path, announced):
+    with storage.Store(tmp_path) as store:
+        a, b, c = (nn.StoredEmbedding(store.table(name, 2)) for name in "abc")
+        effects = []
+        note = ag.numpy_operator(lambda x: effects.append(1) or x)
+
+        def loss(words, ids):
+            rows = a(words[:, 1]) + b(ids % 10) + nn.Embedding(1, 2)(0 * ids)
+            return (rows + c(rows.argmax(1)) + c(note(ids))).sum()
+
+        step = ag.compile(loss)
+        step.prefetch([["x", "y"], ["z", "w"]], [11, 12])
+        effects.clear()
+        step.prefetch([["x", "u"], ["z", "v"]], ids=[13, 14])
+        step.prefetch([["x", "u"], ["z", "v"]], ids=[13, 14])
+        assert announced[:4] == [("a", ["y", "w"]), ("b", [1, 2]), ("a", ["u", "v"]), ("b", [3, 4])]
+        assert len(effects) <= 1 and not a.weight.has_grad and not len(a.table)
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_an_iterator_loses_no_batch_that_was_taken_early(tmp_path, announced, mode):
+    def batches(keys=np.zeros(1, int)):  # noqa: B008  It fills the same array again.
+        for k in range(40):
+            keys[:] = k
+            if k in (2, 9, 11, 20):
+                trainer.stop()
+            yield (keys,)
+        raise OSError("the stream broke")
+
+    with storage.Store(tmp_path) as store:
+        model = nn.StoredEmbedding(store.table("t", 1, init="zeros"))
+        options = {"store": store, "progress": False, "mode": mode}
+        trainer = nn.Trainer(model, lambda keys: -model(keys).sum(), nn.optim.SGD(model, lr=1), **options)
+        stream, lengths = batches(), []
+        with pytest.raises(OSError, match="broke"):
+            for _ in range(5):
+                trainer.fit(stream)
+                lengths.append(len(model.table))
+        assert lengths[1] < 9 and model.table.get(range(40)).ravel().tolist() == [1] * 40
+
+
+def test_batches_are_not_taken_early_while_the_tables_are_in_memory(tmp_path):
+    def batches():
+        for k in range(10):
+            assert optimizer.steps == k
+            yield (np.arange(100),)
+
+    with storage.Store(tmp_path) as store:
+        model = nn.StoredEmbedding(store.table("t", 1))
+        optimizer = nn.optim.SGD(model)
+        nn.Trainer(model, lambda keys: model(keys).sum(), optimizer, progress=False).fit(batches())
+
+
+def test_a_step_needs_no_disk_for_rows_that_were_read_ahead(tmp_path, rng):
+    def blocks_read(keys):
+        before = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_inblock
+        step(keys), optimizer.step()
+        return (
+            resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_inblock - before
+        )
+
+    with storage.Store(tmp_path) as store, importing(store, "t", 64, key_type="int") as load:
+        load.add(np.arange(100_000), np.ones((100_000, 64), "f4"))
+    if hasattr(os, "posix_fadvise"):
+        with open(tmp_path / "data.mdb", "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    with storage.Store(tmp_path) as store:
+        model = nn.StoredEmbedding(table := store.table("t"))
+        step, optimizer = ag.compile(lambda keys: model(keys).sum()), nn.optim.SGD(model)
+        first, second, third = rng.integers(100_000, size=(3, 200))
+        blocks_read(first)
+        if (unaided := blocks_read(second)) < 100:
+            pytest.skip("this file system keeps its files in memory")
+        assert rows_of(table).is_cold
+        table.prefetch(third)
+        for thread in threading.enumerate():
+            if thread.name == "threadgrad-prefetch":
+                thread.join()
+        assert blocks_read(third) < unaided / 10
