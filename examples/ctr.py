@@ -16,7 +16,7 @@ sorted by its label. The same command resumes a run that was stopped.
 import argparse
 import functools
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -44,9 +44,9 @@ class ClickModel(nn.Module):
         width = len(tables) * dim + 2 * len(log.count_names)
         self.head = nn.Sequential(nn.Linear(width, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 1))
 
-    def forward(self, ids: Sequence[ag.Node], counts: ag.Node) -> ag.Node:
-        """The strings of each field, and the counts' features, give each row's logit."""
-        rows = [field(ids[k]) for k, field in enumerate(self.fields)]
+    def forward(self, ids: ag.Node, counts: ag.Node) -> ag.Node:
+        """Strings of shape (batch, fields), and the counts' features, give each row's logit."""
+        rows = [field(ids[:, k]) for k, field in enumerate(self.fields)]
         return self.head(ag.cat([*rows, counts], 1))[:, 0]
 
 
@@ -69,7 +69,7 @@ def batches(log: ClickLog, size: int, seed: int, epoch: int | None) -> Iterator[
         rows = np.flatnonzero(is_test) if epoch is None else order.permutation(np.flatnonzero(~is_test))
         for start in range(0, len(rows), size):
             ids, counts, labels = window.take(rows[start : start + size])
-            yield *ids.T, features(counts), labels
+            yield ids, features(counts), labels
 
 
 def train_and_test(log: ClickLog, options: argparse.Namespace) -> None:
@@ -81,8 +81,8 @@ def train_and_test(log: ClickLog, options: argparse.Namespace) -> None:
         nn.manual_seed(options.seed)
         model = ClickModel(store, log, options.dim)
 
-        def loss(*batch: ag.Node) -> ag.Node:
-            return nn.binary_cross_entropy_with_logits(model(batch[:-2], batch[-2]), batch[-1])
+        def loss(ids: ag.Node, counts: ag.Node, labels: ag.Node) -> ag.Node:
+            return nn.binary_cross_entropy_with_logits(model(ids, counts), labels)
 
         optimizer = nn.optim.RowwiseAdagrad(model, lr=options.lr)
         settings = cli.training(options, [*log.fingerprint, str(options.batch_size)])
@@ -90,11 +90,11 @@ def train_and_test(log: ClickLog, options: argparse.Namespace) -> None:
         cli.report(trainer.fit(of_epoch, options.epochs), "rows")
 
         predict, auc = (
-            ag.compile(lambda *batch: model(batch[:-1], batch[-1]), training=False, grad=False),
+            ag.compile(model, training=False, grad=False),
             AUC(),
         )
-        for *inputs, labels in of_epoch(None):
-            auc.add(predict(*inputs), labels)
+        for ids, counts, labels in of_epoch(None):
+            auc.add(predict(ids, counts), labels)
         print(f"{sum(len(field.table) for field in model.fields):,} ids have rows")
         print(f"test AUC: {auc.value():.4f} on {auc.counts.sum():,} rows")
 

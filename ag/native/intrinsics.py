@@ -212,7 +212,8 @@ def stack_words(builder: Any) -> Any:
 
 @instruction(types.int64)
 def malloc(builder: Any, size: Any) -> Any:
-    return builder.ptrtoint(call_c(builder, "malloc", cgutils.voidptr_t, size), _I64)
+    function = builder.load(builder.gep(global_symbol(builder, _SYMBOL), [_I64(process.MALLOC)]))
+    return builder.call(builder.inttoptr(function, ir.FunctionType(_I64, [_I64]).as_pointer()), [size])
 
 
 @instruction(types.none)

@@ -82,7 +82,9 @@ def as_array(data: Any, floats: np.dtype = FLOAT32) -> np.ndarray:
         return array.astype(INT64, copy=False)
     if kind == "b":
         return array
-    if kind in "UT" or (kind == "O" and array.ndim and set(map(type, array.flat)) <= {str, np.str_}):
+    if kind in "UT" or (
+        kind == "O" and (array.ndim or array is data) and set(map(type, array.flat)) <= {str, np.str_}
+    ):
         return array.astype(STRING, copy=False)
     if kind == "O" and array.ndim:
         return _from_python(array.tolist(), floats)

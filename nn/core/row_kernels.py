@@ -23,7 +23,6 @@ from ag.backend import (
     hot,
     is_mine,
     malloc,
-    plus,
     pointer,
     real,
     release,
@@ -148,10 +147,10 @@ def row_of(part: Words, i: int) -> Pointer:
 
 
 def are_finite(x: Pointer, n: int) -> bool:
-    total = 0.0
+    finite = True
     for i in range(n):
-        total = plus(total, x[i] - x[i])
-    return total == 0.0
+        finite &= x[i] - x[i] == 0.0
+    return finite
 
 
 def complete(part: Words) -> None:

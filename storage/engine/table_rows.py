@@ -88,7 +88,7 @@ class Rows:
 
     def reset(self) -> None:
         """Becomes an empty table that is not stored yet."""
-        self.use_keyspaces({})
+        self.use_keyspaces({}, self.settings)
         self.updates, self.changed, self._rule = 0, True, None
 
     def open_keyspaces(self, root: Record, blobs: Blobs) -> dict[str, Keyspace]:
@@ -103,13 +103,13 @@ class Rows:
         self.set_version(meta["version"])
 
     def use_keyspaces(self, keyspaces: dict[str, Keyspace], settings: Settings | None = None) -> None:
-        """Drops the ones that it has. Nothing of the store may be being written."""
+        """Drops the ones that it has, while nothing is being written. With `settings` it goes on as another table."""
         old = self.keyspaces
         with self.descriptor.lock:
             self.descriptor.revoke()
             self.descriptor.new_layout()
             self.keyspaces, self.settings = keyspaces, settings or self.settings
-            self._words[CHANGES] += 1
+            self._words[CHANGES] += settings is not None
         for keyspace in old.values():
             self.budget.leave(keyspace)
 

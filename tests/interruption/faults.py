@@ -9,10 +9,12 @@ import errno
 import itertools
 import signal
 import sys
+import threading
 from unittest import mock
 
 import numpy as np
 
+from ag.native import process
 from storage.file.environment import Environment
 from storage.format import codec
 
@@ -26,6 +28,13 @@ class Countdown:
         self.places = place = next(self._counter)
         self.fired |= place == self._n
         return place == self._n
+
+
+def _wait_for_writers():
+    """What a call has left to the background is among its places."""
+    for thread in threading.enumerate():
+        if thread.name == "threadgrad-writer":
+            thread.join()
 
 
 @contextlib.contextmanager
@@ -47,6 +56,7 @@ def signal_at_a_line(countdown, number=signal.SIGINT):
 
 
 _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
+_MALLOC = ctypes.CFUNCTYPE(_POINTER, _SIZE)
 _ALLOCATORS = {
     "malloc": ctypes.CFUNCTYPE(_POINTER, _POINTER, _SIZE),
     "calloc": ctypes.CFUNCTYPE(_POINTER, _POINTER, _SIZE, _SIZE),
@@ -75,7 +85,7 @@ def _numpy_handler():
 
 @contextlib.contextmanager
 def failed_allocation(countdown):
-    """Every array counts, temporary ones too, and so does the buffer of a record."""
+    """Every array counts, temporary ones too, and so do the buffer of a record and the memory that kernels take."""
     handler, encode = _numpy_handler(), codec.encode
     originals = {name: getattr(handler, name) for name in _ALLOCATORS}
 
@@ -88,24 +98,29 @@ def failed_allocation(countdown):
             raise MemoryError
         return encode(record)
 
+    malloc = process.WORDS[process.MALLOC]
+    kernel_malloc = _MALLOC(lambda size: None if countdown.due() else _MALLOC(malloc)(size))
     callbacks = {name: failing(name) for name in _ALLOCATORS}
     with mock.patch.object(codec, "encode", failing_encode):
         try:
             for name, callback in callbacks.items():
                 setattr(handler, name, ctypes.cast(callback, _POINTER))
+            process.WORDS[process.MALLOC] = ctypes.cast(kernel_malloc, _POINTER).value
             yield
         finally:
+            _wait_for_writers()
+            process.WORDS[process.MALLOC] = malloc
             for name, address in originals.items():
                 setattr(handler, name, address)
 
 
 @contextlib.contextmanager
 def failed_write(countdown):
-    """Every put and delete of an LMDB transaction counts, and so does its commit."""
+    """Every put and delete of an LMDB transaction counts, and so does its commit. Then the disk stays full."""
     writing = Environment.writing
 
     def write(function=lambda: None, *arguments):
-        if countdown.due():
+        if countdown.due() or countdown.fired:
             raise OSError(errno.ENOSPC, "No space left on device")
         return function(*arguments)
 
@@ -120,4 +135,7 @@ def failed_write(countdown):
             write()
 
     with mock.patch.object(Environment, "writing", failing):
-        yield
+        try:
+            yield
+        finally:
+            _wait_for_writers()

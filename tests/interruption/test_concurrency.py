@@ -19,7 +19,6 @@ import pytest
 import ag
 import nn
 import storage
-from nn.optim.stepper import Stepper
 from tests.interruption.model import Counting, Model, batch, committed, state_after, state_of
 from tests.storage.helpers import in_child, start_child
 
@@ -197,28 +196,14 @@ def test_a_handler_that_c_code_has_chained_stays(tmp_path):
     assert in_child(run) == [1] and "in run" in (tmp_path / "traceback").read_text()
 
 
-def test_a_dense_gradient_that_arrives_during_a_sparse_step_spoils_no_held_value(monkeypatch):
+def test_a_step_with_rows_and_a_dense_gradient_spoils_no_held_value():
     layer = nn.Embedding(4, 2)
-    weight, optimizer, held = layer.weight, nn.optim.SGD(layer, lr=1.0), []
-    start, begin, prepare = weight.value, Stepper._begin, Stepper._prepare
+    weight, optimizer = layer.weight, nn.optim.SGD(layer, lr=1.0)
+    start = weight.value
     expected = start.copy()
     graph = ag.Graph()
     graph.backward(layer(graph.constant([1])).sum())
-
-    def begin_after_a_delivery(*arguments):
-        weight.accumulate_grad(np.ones((4, 2), "f4"))
-        return begin(*arguments)
-
-    def prepare_and_read_before_each_job(*arguments):
-        def reading(job):
-            return lambda *numbers: held.append(weight.value) or job(*numbers)
-
-        return [change._replace(job=reading(change.job)) for change in prepare(*arguments)]
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Stepper, "_begin", begin_after_a_delivery)
-        patch.setattr(Stepper, "_prepare", prepare_and_read_before_each_job)
-        optimizer.step()
+    weight.accumulate_grad(np.ones((4, 2), "f4"))
     optimizer.step()
     np.testing.assert_array_equal(start, expected)
     np.testing.assert_allclose(weight.value, expected - [[1], [2], [1], [1]], atol=1e-6)

@@ -70,9 +70,15 @@ class Call:
 
 
 class Step(Call):
+    """It has to sum the gradients of two passes, and to bring their rows back into a cache that holds others."""
+
     def __init__(self, path, cache_bytes):
         super().__init__(path, cache_bytes)
         self.backward(*batch(2))
+        graph = ag.Graph()
+        graph.backward(0 * self.model.ids(graph.constant([0, 1])).sum())
+        self.store.commit()
+        self.store.table("other", 1).put(range(5), np.ones((5, 1)))
 
     def run(self):
         self.optimizer.step()
@@ -267,4 +273,5 @@ def test_a_fault_at_any_place(kind, fault, tmp_path):
             raise
         fired, raised = fired + countdown.fired, raised + error
     print(f"\n{kind.__name__}, {fault}: {fired} faults, of which {raised} raised")
-    assert fired and (raised or fault == "handler")
+    # A small put leaves its write to the background, and the next commit tries that again.
+    assert fired and (raised or fault == "handler" or (kind, fault) == (Put, "write"))

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 from storage import CorruptStoreError, Store, StoreError
-from storage.backend import Record, records_of, rows_of
+from storage.backend import STEPPED, Record, records_of, rows_of
 from storage.format.blobs import MANIFEST, Writer
 from tests.storage import generations
 from tests.storage.helpers import (
@@ -207,7 +207,7 @@ def test_a_dropped_store_warns_and_commits_nothing(tmp_path, change):
     if change == "rows":
         store.table("t", 1).put(1, [1])
     else:
-        records_of(store).stepped = True
+        records_of(store).words[STEPPED] = 1
     with pytest.warns(RuntimeWarning, match="uncommitted changes"):
         del store
         gc.collect()

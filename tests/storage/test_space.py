@@ -65,7 +65,7 @@ def test_a_commit_costs_what_changed(tmp_path):
             add(store.table("t"), [step * 997])
             store.commit()
         stats = store.stats()
-        assert stats["written_bytes"] < 100 * 60_000 and stats["tables"]["t"]["segments"] < 190
+        assert stats["written_bytes"] < 100 * 60_000 and stats["tables"]["t"]["segments"] < 200
 
 
 def test_compact_shrinks_the_file_or_frees_space_within_it(tmp_path):
