@@ -78,7 +78,7 @@ class Step(Call):
         graph = ag.Graph()
         graph.backward(0 * self.model.ids(graph.constant([0, 1])).sum())
         self.store.commit()
-        self.store.table("other", 1).put(range(5), np.ones((5, 1)))
+        self.store.table("other", 200).put(0, np.ones(200))
 
     def run(self):
         self.optimizer.step()
@@ -263,7 +263,7 @@ def test_a_fault_at_any_place(kind, fault, tmp_path):
     places = range(1, run(0)[0].places + 1)
     assert places
     if not os.environ.get("THREADGRAD_EVERY_PLACE"):
-        places = random.Random(0).sample(places, min(SAMPLE, len(places)))
+        places = sorted({1, *random.Random(0).sample(places, min(SAMPLE, len(places)))})
     fired = raised = 0
     for n in places:
         try:
