@@ -215,10 +215,11 @@ class Trainer:
 
     def _from_start(self, batches: Data, position: Position) -> Data:
         """Resuming skips the batches that were trained, so the batches must begin where the epoch did."""
+        goes_on, given = batches is self._iterator, batches
+        batches = self._read_ahead.begin(batches, goes_on)
         if not isinstance(batches, Iterator):
             return batches
-        goes_on, self._iterator = batches is self._iterator, batches
-        batches = self._read_ahead.resumed(batches, goes_on)
+        self._iterator = given
         if goes_on and position.batch:
             position.batch, position.ahead = position.batch + len(position.ahead), []
             return itertools.chain(itertools.repeat(None, position.batch), batches)

@@ -115,6 +115,7 @@ class TransientNode(Node):
     def __del__(self) -> None:
         if self._id < len(self._tape.buffers):
             self._tape.buffers[self._id] = None
+            self._tape.strings.pop(self._id, None)
 
 
 Operand: TypeAlias = Node | Parameter | npt.ArrayLike

@@ -94,6 +94,8 @@ class Recorder:
             if plan.separates and x._id in operands and self.keeps and x._spec.dtype.kind == "f":
                 x = self.record(CLONE.plan(x._spec), [x])
             operands.append(x._id)
+        if not self.keeps and plan.spec.dtype.hasobject:  # It points into text that its operands' nodes own.
+            tape.strings[len(tape.plans)] = [tape.strings.get(j) for j in operands]
         if self._immediate and plan.forward and call is None:
             buffer = np.empty(plan.room, _BYTE)
             i = tape.append(plan, operands, buffer, 0)
@@ -101,9 +103,8 @@ class Recorder:
                 error = tape.failure(i, status)
                 tape.pop()
                 raise error
-            node: Any = (
-                self._node_type()
-            )  # As in `node`, whose call would show in the time of small operators.
+            # As in `node`, whose call would show in the time of small operators.
+            node: Any = self._node_type()
             node._graph, node._recorder, node._tape, node._id, node._spec = (
                 self._graph(),
                 self,

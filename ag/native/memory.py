@@ -8,9 +8,8 @@ import numpy as np
 ALIGNMENT = 64
 
 _word_at = ctypes.c_int64.from_address
-free_memory = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(
-    ("free", ctypes.PyDLL(None))
-)  # For what kernels allocate.
+# For what kernels allocate.
+free_memory = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.PyDLL(None)))
 ARRAY_DATA = object.__basicsize__  # An array's data pointer follows the object header, by NumPy's ABI.
 
 

@@ -66,6 +66,10 @@ class SpinRWLock:
     def __init__(self) -> None:
         self._state = aligned_bytes(64)
         self.address = address(self._state)
+        self._take, self._release = (
+            _lock.call,
+            _unlock.call,
+        )  # They cannot be loaded while the interpreter ends.
         self.reset()
 
     def reset(self) -> None:
@@ -73,9 +77,8 @@ class SpinRWLock:
         self._state.fill(0)
 
     def __enter__(self) -> None:
-        take, self._release = _lock.call, _unlock.call
         critical.__enter__()
-        take(self.address)
+        self._take(self.address)
 
     def __exit__(self, *exception: object) -> None:
         self._release(self.address)

@@ -86,6 +86,7 @@ def cat(inputs: Iterable[Operand], dim: int = 0) -> Node:
 
 
 _STACK = Operator("stack", _plan_stack, _join, _hand_back, inputs=ALIKE)
+JOINS = (_CAT, _STACK)
 
 
 def stack(inputs: Iterable[Operand], dim: int = 0) -> Node:

@@ -14,9 +14,8 @@ class Pending:
     __slots__ = ("effects", "gradients")
 
     def __init__(self) -> None:
-        self.gradients: list[
-            Callable[[], None]
-        ] = []  # Each adds to some Params or to a table, and cannot fail.
+        # Each adds to some Params or to a table, and cannot fail.
+        self.gradients: list[Callable[[], None]] = []
         self.effects: list[Callable[[], None]] = []  # Such as updates of running statistics.
 
     def deliver(self) -> None:

@@ -46,11 +46,10 @@ class Tape:
         self.params: dict[int, Dense] = {}
         self.hosts: dict[int, HostCall] = {}
         self.lookups: dict[int, Lookup] = {}
-        self.strings: dict[int, Strings] = {}  # For each leaf that holds some. Later rows point into them.
+        self.strings: dict[int, object] = {}  # What owns the text that a row of strings points into.
         self.saved: dict[int, Any] = {}  # What host calls keep for backward.
-        self.numbers: dict[
-            int, int
-        ] = {}  # For a leaf made of a Python float, the row that holds it as float64.
+        # For a leaf made of a Python float, the row that holds it as float64.
+        self.numbers: dict[int, int] = {}
         self.in_host = False  # Whether Python code is running in the middle of a pass.
         self.timer: Timer | None = None
         self._operand_count = 0

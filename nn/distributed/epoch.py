@@ -101,9 +101,8 @@ class RanksEpoch(SyncEpoch):
         with self._between_commits:
             try:
                 take_step(optimizer, scale, tables)
-            except (
-                FloatingPointError
-            ):  # All ranks have the same dense gradients, so none has changed anything.
+            # All ranks have the same dense gradients, so none has changed anything.
+            except FloatingPointError:
                 raise
             except BaseException:
                 for shard in self._shards:

@@ -14,6 +14,6 @@ TABLE, TABLE_LAYOUT, COLUMNS, ENTRY = range(JOB + 8, JOB + 12)
 # either record that the rule has run, or leave everything as it was.
 SUM, LEND, FINISH, CANCEL = range(4)
 
-# Why a step stopped, beside the statuses of tables and of row gradients. Only FAILED may have changed something.
+# Why a step stopped, beside the statuses of tables and of row gradients. Only after FAILED may values have changed.
 OK = 0
 NON_FINITE, UNPREPARED, NO_SPARE, NOT_KEPT, NESTED, OVERTAKEN, FAILED = range(MIXED_KEYS + 1, MIXED_KEYS + 8)

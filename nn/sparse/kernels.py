@@ -17,6 +17,7 @@ from ag.backend import (
     fill,
     finish,
     pointer,
+    prefetch,
     real,
     words,
 )
@@ -33,6 +34,8 @@ from nn.sparse.state import (
 )
 from storage.backend import KEY_COUNTS, KEY_SOURCES
 
+_AHEAD = 16  # Within a joined value, rows lie too far apart for the processor to read ahead by itself.
+
 
 def _found(lookup: Words) -> tuple[Words, Words]:
     """Key i has its row at `sources[places[i]]`, or 0 there if it has none."""
@@ -46,6 +49,7 @@ def rows(out: Pointer, lookup: Words, keys: Pointer, count: int, n: int, stride:
         return status
     sources, places = _found(lookup)
     for i in range(count):
+        prefetch(out + (i + _AHEAD) * stride)
         source = sources[places[i]]
         if source:
             copy_row(out + i * stride, pointer(source, real), n)
@@ -60,6 +64,7 @@ def rows_backward(d_out: Pointer, lookup: Words, count: int, n: int, stride: int
         return NO_MEMORY
     (sources, places), counts, carried = _found(lookup), words(part[KEY_COUNTS]), 0
     for i in range(count):
+        prefetch(d_out + (i + _AHEAD) * stride)
         if sources[places[i]]:
             add_row(row_of(part, places[i]), 1.0, d_out + i * stride, n)
             if counts[places[i]] > SHORT:

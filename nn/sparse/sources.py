@@ -84,9 +84,8 @@ class RowSource(Lookup):
             at, self._words[field] = self._words[field], 0
             free(at)
 
-    def __del__(
-        self, fields: tuple[int, ...] = (REQUEST, COPIES, PART)
-    ) -> None:  # At exit, globals may be gone.
+    # At exit, globals may be gone.
+    def __del__(self, fields: tuple[int, ...] = (REQUEST, COPIES, PART)) -> None:
         if "_words" in self.__dict__:
             self.release(fields)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -9,9 +10,17 @@ from typing import Any
 
 from ag.backend import Runner
 from nn.core.table_param import TableImpl
+from nn.training.data import Data
 from nn.training.epoch import arguments_of
 
 Numbered = tuple[int, Any]
+
+
+@dataclasses.dataclass
+class _Failure:
+    """What the batches raised. It comes after the batches before it, as it would without reading ahead."""
+
+    error: Exception
 
 
 class ReadAhead:
@@ -20,38 +29,44 @@ class ReadAhead:
     def __init__(self, depth: int) -> None:
         self._depth = depth
         self._waiting = deque[Numbered]()  # Taken early, and not handed out yet.
-        self._left_over = deque[Any]()  # What was waiting when an earlier `fit` stopped.
+        self._is_of_iterator = False
+        self._left_over = deque[Any]()  # What was waiting when a `fit` on an iterator stopped.
 
-    def resumed(self, iterator: Iterator[Any], goes_on: bool) -> Iterator[Any]:
-        """The batches of an iterator that cannot start again. If it `goes_on`, those taken early come first."""
-        while self._waiting:
+    def begin(self, batches: Data, goes_on: bool) -> Data:
+        """The batches for a `fit`. If they are an iterator that `goes_on`, those taken early from it come first."""
+        while self._waiting and self._is_of_iterator:
             self._left_over.appendleft(self._waiting.pop()[1])
+        self._waiting, self._is_of_iterator = deque(), isinstance(batches, Iterator)
+        if not isinstance(batches, Iterator):
+            return batches
         if not goes_on:
             self._left_over.clear()
-        return itertools.chain((self._left_over.popleft() for _ in range(len(self._left_over))), iterator)
+        return itertools.chain((self._left_over.popleft() for _ in range(len(self._left_over))), batches)
 
     def over(
         self, tables: Sequence[TableImpl], loss: Runner, batches: Iterator[Numbered]
     ) -> Iterator[Numbered]:
-        self._waiting = deque()
         return self._read(tables, loss, batches) if self._depth and tables else batches
 
     def _read(
         self, tables: Sequence[TableImpl], loss: Runner, batches: Iterator[Numbered]
     ) -> Iterator[Numbered]:
-        waiting, failure = self._waiting, None
-        try:
-            for number, batch in batches:
-                is_cold = any(table.rows.is_cold for table in tables)
-                waiting.append((number, _announced(loss, batch) if is_cold else batch))
-                while len(waiting) > self._depth * is_cold:
-                    yield waiting.popleft()
-        except Exception as error:  # It comes after the batches before it, as it would without reading ahead.
-            failure = error
-        while waiting:
-            yield waiting.popleft()
-        if failure is not None:
-            raise failure
+        waiting, has_more = self._waiting, True
+        while has_more or waiting:
+            depth = self._depth * any(table.rows.is_cold for table in tables)
+            while has_more and len(waiting) <= depth:
+                try:
+                    number, batch = next(batches)
+                    waiting.append((number, _announced(loss, batch) if depth else batch))
+                except StopIteration:
+                    has_more = False
+                except Exception as error:
+                    waiting.append((-1, _Failure(error)))
+                    has_more = False
+            if waiting and isinstance(waiting[0][1], _Failure):
+                raise waiting.popleft()[1].error
+            if waiting:
+                yield waiting.popleft()
 
 
 def _announced(loss: Runner, batch: Any) -> Any:

@@ -17,11 +17,14 @@ from storage.rows.descriptors import (
     KEY_COUNT,
     KEY_SPANS,
     NEEDS_ROOM,
+    NO_SEARCH,
     NOT_READY,
     ROW_KEYSPACE,
     SIGHTINGS,
     new_request,
 )
+
+_NO_COLUMN = np.empty((0, 0))
 
 
 def repair(rows: Rows, status: int, request: Sequence[int] | np.ndarray, at: int) -> None:
@@ -32,7 +35,12 @@ def repair(rows: Rows, status: int, request: Sequence[int] | np.ndarray, at: int
         rows.session.check_writable(
             f"create rows in {rows.what} (to read unknown keys as zeros, use a graph with training=False)"
         )
-        return make_room([demand_of(rows, at)])
+        make_room([demand_of(rows, at)])
+        return
+    if status == NO_SEARCH:
+        for keyspace in rows.keyspaces.values():
+            keyspace.load_search()
+        return
     with rows.session.view_lock.shared, rows.descriptor.lock:
         rows.check_open()
         if status == NOT_READY:
@@ -49,23 +57,25 @@ def _run(rows: Rows, kernel: Callable[..., int], request: np.ndarray, *arguments
         repair(rows, status, request, address(request))
 
 
+def read_into(
+    rows: Rows, keys: HashedKeys, out: np.ndarray, part: str = "rows", column: int = 0
+) -> np.ndarray:
+    """Fills (n, width) with a column, with zeros for absent keys. Gives the (n,) mask of those present."""
+    present, field = np.empty(len(keys.tags), np.bool_), ROW_KEYSPACE if part == "rows" else SIGHTINGS
+    size = out.shape[1] * out.itemsize
+    _run(rows, reading.read.call, new_request(keys), field, column, address(out), size, present)
+    return present
+
+
 def read(rows: Rows, keys: HashedKeys, part: str = "rows") -> tuple[np.ndarray, np.ndarray]:
-    """A fresh (n, dim) array, with zeros for absent keys, and the (n,) mask of those present."""
-    settings = rows.settings
-    width, dtype = (
-        settings.dim if part == "rows" else 0,
-        "float64" if settings.dtype == "float64" else "float32",
-    )
-    out, present = np.empty((len(keys.tags), width), dtype), np.empty(len(keys.tags), np.bool_)
-    field = ROW_KEYSPACE if part == "rows" else SIGHTINGS
-    _run(rows, reading.read.call, new_request(keys), field, 0, address(out), width * out.itemsize, present)
-    return out, present
+    """The values in a fresh array, and which keys are present. float16 is read as float32."""
+    shape = len(keys.tags), rows.settings.dim if part == "rows" else 0
+    out = np.empty(shape, np.float64 if rows.settings.dtype == "float64" else np.float32)
+    return out, read_into(rows, keys, out, part)
 
 
 def contains(rows: Rows, keys: HashedKeys) -> np.ndarray:
-    present = np.empty(len(keys.tags), np.bool_)
-    _run(rows, reading.read.call, new_request(keys), ROW_KEYSPACE, 0, 0, 0, present)
-    return present
+    return read_into(rows, keys, _NO_COLUMN)
 
 
 def fetch(rows: Rows, keys: KeyList, create: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -78,22 +88,6 @@ def fetch(rows: Rows, keys: KeyList, create: bool) -> tuple[np.ndarray, np.ndarr
         _run(rows, reading.create.call, new_request(packed))
         values[missing], present[missing] = read(rows, packed)
     return values, present
-
-
-def read_state(rows: Rows, keys: KeyList) -> dict[str, np.ndarray]:
-    """Each state column, (n, width). A row that is absent or has no state yet shows the fill."""
-    packed, present, state = pack(keys), np.empty(len(keys), np.bool_), {}
-    with rows.session.lock().shared:  # The columns stay as they are.
-        rows.check_open()
-        for k, column in enumerate(rows.keyspaces["rows"].row_format.columns if rows.keyspaces else ()):
-            if k:
-                out = state[column.name] = np.empty((len(keys), column.width), column.dtype)
-                size = column.width * out.itemsize
-                _run(
-                    rows, reading.read.call, new_request(packed), ROW_KEYSPACE, k, address(out), size, present
-                )
-                out[~present] = column.fill
-    return state
 
 
 def prefetch(rows: Rows, keys: KeyList) -> None:

@@ -71,6 +71,7 @@ def snapshot(session: Session, path: Path) -> None:
 
 def compact(session: Session) -> None:
     with session.quiesced("compact"):
+        session.writer.finish()  # An import may be using it.
         if session.has_changes():
             commit(session)
         # A new file would lose the commit that is kept for rolling back, and what an import has written.

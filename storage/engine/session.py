@@ -4,6 +4,7 @@ import gc
 import os
 import reprlib
 import shutil
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -63,13 +64,11 @@ class Session:
         self.staged: list[Rows] = []
         self.changed: dict[Rows, None] = {}  # An ordered set. See `Rows.changed`.
         self.copied = ""  # why a store is read-only that was not opened so
-        self.router: Callable[..., Any] | None = (
-            None  # If other processes have some rows: how `nn` fetches them.
-        )
+        # If other processes have some rows: how `nn` fetches them.
+        self.router: Callable[..., Any] | None = None
         self._rwlock = RWLock()
-        self.view_lock = (
-            RWLock()
-        )  # A lookup shares it to load a part of a directory, and the view then stays.
+        # A lookup shares it to load a part of a directory, and the view then stays.
+        self.view_lock = RWLock()
         self._forked = False
         self._lock: int | None = None
         self._environment: Environment | None = None
@@ -320,6 +319,8 @@ class Session:
         return True
 
     def close(self, *, save: bool) -> None:
+        if self.writer.is_this_thread:
+            return threading.Thread(target=self.close, kwargs={"save": save}, daemon=False).start()
         with self.records.commit_lock.exclusive:
             if save and not self.closed and not self.readonly:
                 with self.quiesced("commit"):

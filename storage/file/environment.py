@@ -322,10 +322,11 @@ class Environment:
             )
 
     def _drop_pins(self) -> None:
-        for pin in list(self._pins.values()):
+        pins = list(self._pins.values())  # Their transactions last until the listeners have been told.
+        self._pins.clear()
+        for pin in pins:
             if listener := pin.on_loss():
                 listener()
-        self._pins.clear()
 
     def _search(self, search: Callable[[pages.Meta], T], pin: int | None) -> T:
         with translated(self.path), self._lock.shared:

@@ -44,14 +44,23 @@ class BackgroundWriter:
         self._job = job
         self._thread = _start(attempt, "threadgrad-writer")
 
+    @property
+    def is_this_thread(self) -> bool:
+        """True in a finalizer that the garbage collector runs in the middle of a job."""
+        return self._thread is threading.current_thread()
+
     def wait(self) -> None:
-        if (thread := self._thread) is not None and thread is not threading.current_thread():
+        if (thread := self._thread) is not None and not self.is_this_thread:
             thread.join()
 
     def finish(self) -> None:
         """Returns when the job is done. One that has failed runs again here, where its error reaches the caller."""
         self.wait()
         if self._job is not None:
+            if self.is_this_thread:
+                raise RuntimeError(
+                    "a store cannot be written from a finalizer that interrupts its own writing"
+                )
             self._job()
             self._job = None
 

@@ -33,9 +33,8 @@ class Budget:
     def __init__(self, limit: int, writer: BackgroundWriter, owner: object) -> None:
         self.limit, self.writer, self._owner = limit, writer, weakref.ref(owner)
         self.spills = 0
-        self._members: dict[
-            Keyspace, tuple[int, int]
-        ] = {}  # Those that have memory, with the bytes of each cache.
+        # Those that have memory, with the bytes of each cache.
+        self._members: dict[Keyspace, tuple[int, int]] = {}
         self._filling = self._frozen = 0  # The sums of those.
         self._unwritten: list[Keyspace] = []
 

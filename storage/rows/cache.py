@@ -1,12 +1,14 @@
 """The rows that changed since they were last written."""
 
+import copy
+
 import numpy as np
 
 from ag.native.memory import address, aligned_bytes
 from storage.format.keys import NO_SPANS, HashedKeys
 from storage.format.layout import DELETED
 from storage.format.segments import Batch, RowFormat, row_bytes
-from storage.rows.descriptors import ROOM, SPAN, TAG, TEXT_ROOM, TEXT_USED, USAGE, USED
+from storage.rows.descriptors import BUCKET_MASK, BUCKETS, ROOM, SPAN, TAG, TEXT_ROOM, TEXT_USED, USAGE, USED
 from storage.rows.slots import fill_buckets
 
 MAX_ROWS = 1 << 29  # Slots are int32.
@@ -34,7 +36,7 @@ class Cache:
             records[:, start : start + blank.nbytes].view(blank.dtype)
             for start, blank in zip(starts, self.blanks, strict=True)
         ]
-        self._buckets, self._text = np.zeros(1 << (2 * rows).bit_length(), np.int32), np.empty(text, np.uint8)
+        self._buckets, self._text = np.zeros(1, np.int32), np.empty(text, np.uint8)
         self.moved = np.empty(rows, np.bool_)
         words = [0, 0, 0, 0, address(self._buckets), len(self._buckets) - 1, address(records), size]
         words += [address(self._text), address(self.moved), len(starts)]
@@ -42,8 +44,8 @@ class Cache:
             x for start, b in zip(starts, self.blanks, strict=True) for x in (start, b.nbytes, address(b))
         ]
         self.words = np.array(words, np.int64)
-        # There are up to 16 bytes of buckets, 1 of `moved`, and 8 for the row's index entry when it is written.
-        self.row_bytes = size + 25
+        # Buckets take up to 16 bytes and `moved` 1. Writing takes 40 more, for one of a keyspace's two caches.
+        self.row_bytes = size + 37
 
     def __len__(self) -> int:
         """The slots in use, those of deleted rows included."""
@@ -70,18 +72,29 @@ class Cache:
             capacity = max(len(self._records), _step(rows, min(MAX_ROWS, budget // self.row_bytes)))
             cache = Cache(self.row_format, capacity, max(len(self._text), _step(text, budget) if text else 0))
             cache.copy_rows(self)
-        cache.words[ROOM], cache.words[TEXT_ROOM] = rows, text
+        elif 2 * rows > len(self._buckets):
+            cache = copy.copy(self)  # Lookups are using the old buckets.
+            cache.words = self.words.copy()
+        cache.set_room(rows, text)
         return cache
+
+    def set_room(self, rows: int, text: int) -> None:
+        if 2 * rows > len(self._buckets):
+            self._buckets = np.zeros(1 << (2 * rows - 1).bit_length(), np.int32)
+            self.words[BUCKETS], self.words[BUCKET_MASK] = address(self._buckets), len(self._buckets) - 1
+            if len(self):
+                fill_buckets.call(self._tags[: len(self)].copy(), self._buckets)
+        self.words[ROOM], self.words[TEXT_ROOM] = rows, text
 
     def reshaped(self, shape: RowFormat) -> "Cache":
         """A copy with other state columns, and no room to spare. Those that it has now keep their content."""
         cache = Cache(shape, len(self), self.words.item(TEXT_USED))
         cache.copy_rows(self)
-        cache.words[ROOM : TEXT_ROOM + 1] = cache.words[USED : TEXT_USED + 1]
+        cache.set_room(len(self), self.words.item(TEXT_USED))
         return cache
 
     def copy_rows(self, source: "Cache") -> None:
-        """Into an empty cache. They keep their slots."""
+        """Into a new cache, before `set_room`. They keep their slots."""
         if not (used := len(source)):
             return
         (tags, spans, text), usage, arrays = source.batch()
@@ -90,7 +103,6 @@ class Cache:
         known = dict(zip(source.row_format.columns, arrays, strict=True))
         for column, array in zip(self.row_format.columns, self.arrays, strict=True):
             array[:used] = known.get(column, column.fill)
-        fill_buckets.call(np.ascontiguousarray(tags), self._buckets)
         self.words[USED], self.words[TEXT_USED] = used, len(text)
 
     def clear(self) -> None:

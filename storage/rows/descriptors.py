@@ -12,9 +12,8 @@ from storage.format.keys import HashedKeys, KeyList
 NOT_READY = 1  # The table's descriptor is out of date, or its keys have another type.
 NEEDS_ROOM = 2  # The table is not open for changes by kernels, or its cache has no free slot.
 SEGMENT_FAULT, BLOCK_FAULT = 3, 4  # A part of the directory is not loaded, or a blob is not where it was.
-NO_SEARCH = (
-    5  # The kernel that searches the file is not loaded. A table that fits its cache never compiles it.
-)
+# The kernel that searches the file is not loaded. A table that fits its cache never compiles it.
+NO_SEARCH = 5
 DAMAGED = 6
 TABLE_STATUSES = range(NOT_READY, DAMAGED + 1)
 
@@ -46,9 +45,8 @@ TAG, USAGE, SPAN = range(3)  # The first words of a record. Only a string key ha
 # The first words are free for whoever owns the request.
 KEY_COUNT, KEY_TAGS, KEY_SPANS, KEY_DATA, KEY_SLOTS, KEY_SOURCES, KEY_COUNTS, SLOTS_EPOCH = range(8, 16)
 ABSENT, SKIPPED = -1, -2  # In place of a slot. No search is made for a skipped key.
-IN_FILE = (
-    -3
-)  # Likewise, `IN_FILE - place` says where a lookup found the row, which saves the step a second search.
+# Likewise, `IN_FILE - place` says where a lookup found the row, which saves the step a second search.
+IN_FILE = -3
 FAULT_KEYSPACE, FAULT_NUMBER = 16, 17
 PAGE = 18  # The page size if reads of the file are to be announced, and else 0.
 BLOCKS_READ = 19  # The thread's count of disk blocks before the request first needed the file, or -1.

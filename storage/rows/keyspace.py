@@ -39,9 +39,8 @@ from storage.rows.descriptors import (
 from storage.rows.finding import find_stored
 from storage.rows.lookups import claim
 
-_BYTES_PER_TURN = (
-    2 << 20
-)  # A long change lets go of the lock after so many bytes of rows, so that lookups go on.
+# A long change lets go of the lock after so many bytes of rows, so that lookups go on.
+_BYTES_PER_TURN = 2 << 20
 
 _epochs = itertools.count(1)
 
@@ -148,15 +147,17 @@ class Keyspace:
         fields += [next(_epochs)] * new_slots
         struct.pack_into(f"{len(fields)}q", self.words.data, 0, *fields)
 
+    def load_search(self) -> None:
+        """It may have to be compiled, so no lock of the table is held."""
+        self.words[FIND_STORED] = find_stored.address()
+
     def repair(self, fault: int, request: Sequence[int] | np.ndarray) -> None:
         """Loads or corrects what a kernel could not use, with the lock held. Another thread may have come first."""
         number, directory = int(request[FAULT_NUMBER]), self.directory
         references = directory.entries if fault == SEGMENT_FAULT else self.index.blocks
         if fault == DAMAGED:
             raise self.view.damaged(f"the directory of {self.what} contradicts its blobs")
-        if fault == NO_SEARCH:
-            self.words[FIND_STORED] = find_stored.address()
-        elif number >= len(references):
+        if number >= len(references):
             pass
         elif references[number, ID]:
             self.view.payload(references[number], self.what)
@@ -177,12 +178,16 @@ class Keyspace:
         An unknown key gets the slot ABSENT, or with `create` an empty one.
         """
         self.loaded_directory()
+        if len(self.frozen) or len(
+            self.index.runs
+        ):  # In this order, since frozen rows may just be becoming a run.
+            self.load_search()
         slots, kernel = np.full(len(keys.tags), ABSENT, np.int64), _claim.call
         for turn in self._turns(len(slots)):
             request = new_request(keys.take(turn), slots[turn])
             with self.lock:
                 while fault := kernel(self.address, request, create):
-                    assert fault != NEEDS_ROOM
+                    assert fault not in (NEEDS_ROOM, NO_SEARCH)
                     self.repair(fault, request)
         return slots
 

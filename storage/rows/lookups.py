@@ -219,5 +219,7 @@ def claim(keyspace: Words, request: Words, create: int) -> int:
             if slots[i] < 0:
                 is_empty = slot >= 0 and not create and record_of(cache, slot)[USAGE] == DELETED
                 slots[i] = ABSENT if is_empty else slot
+    if missing < FEW_KEYS <= total:
+        request[BLOCKS_READ], missing = -1, total  # Nearly all were in the cache, so the table is not cold.
     end_reads(keyspace, request, missing, COLD_CLAIMS)
     return 0

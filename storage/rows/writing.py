@@ -155,9 +155,8 @@ def rewrite(keyspace: Keyspace, numbers: np.ndarray, *, interruptible: bool = Fa
 
 def _rewrite_group(keyspace: Keyspace, numbers: np.ndarray, ids: np.ndarray) -> None:
     directory, shape = keyspace.directory, keyspace.row_format
-    numbers = numbers[
-        directory.entries[numbers, ID] == ids
-    ]  # The others have died, and an earlier group dropped them.
+    # The others have died, and an earlier group dropped them.
+    numbers = numbers[directory.entries[numbers, ID] == ids]
     if not len(numbers):
         return
     with keyspace.lock:

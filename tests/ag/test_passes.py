@@ -29,6 +29,12 @@ def test_the_graph_that_will_run_can_be_printed():
     assert not weight.has_grad
 
 
+def test_a_pass_does_not_take_a_users_operator_for_one_of_ours():
+    double = ag.numpy_operator(lambda x: 2 * x, name="cat")
+    triple = ag.elementwise_operator(lambda x: 3 * x, lambda x: 3.0, name="stack")
+    assert ag.compile(lambda x: triple(double(x)), grad=False)([1.0]) == [6]
+
+
 def test_tracing_compiles_no_kernel(monkeypatch):
     monkeypatch.setattr(jit, "load", lambda *arguments: pytest.fail("a kernel was loaded"))
     function = ag.compile(lambda x: ag.softmax(ag.mish(x) @ x.T, -1), grad=False)

@@ -1,6 +1,7 @@
 """Strings can be rearranged and compared in a graph, as NumPy does it with arrays of objects."""
 
 import gc
+import sys
 
 import numpy as np
 import pytest
@@ -72,3 +73,12 @@ def test_a_leaf_can_be_given_other_strings():
     last = leaf[::-1]
     g.replace_value(leaf, ["c", "d"])
     assert last.value.tolist() == ["d", "c"]
+
+
+def test_a_graph_without_gradients_keeps_text_only_while_a_node_needs_it():
+    g, word = ag.Graph(grad=False), "word" * 3
+    before = sys.getrefcount(word)
+    last = g.constant([word, "other"])[::-1][1:]
+    assert sys.getrefcount(word) > before and last.value.tolist() == [word]
+    del last
+    assert sys.getrefcount(word) == before

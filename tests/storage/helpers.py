@@ -104,7 +104,16 @@ def fetch(table, keys, create):
 
 
 def read_state(table, keys):
-    return access.read_state(rows_of(table), rows_of(table).as_keys(keys))
+    """Each state column, (n, width). A row that is absent or has no state yet shows the fill."""
+    rows, state = rows_of(table), {}
+    keys = pack(rows.as_keys(keys))
+    with rows.session.lock().shared:
+        for k, column in enumerate(
+            rows.keyspaces["rows"].row_format.columns[1:] if rows.keyspaces else (), 1
+        ):
+            out = state[column.name] = np.empty((len(keys.tags), column.width), column.dtype)
+            out[~access.read_into(rows, keys, out, column=k)] = column.fill
+    return state
 
 
 def contents(table):

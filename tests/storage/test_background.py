@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from storage import Store
-from storage.backend import session_of
+from storage.backend import importing, session_of
 from storage.file.environment import Environment
 from tests.storage.helpers import (
     add,
@@ -175,3 +175,39 @@ def test_a_store_can_be_left_while_it_writes(tmp_path, disk, rng, action):
         Store(tmp_path) as store,
     ):
         assert store.tables() == [] if action == "delete" else not store.table("t").get(range(600)).any()
+
+
+def test_compacting_waits_for_the_writes_of_an_import(tmp_path, disk, monkeypatch):
+    monkeypatch.setattr("storage.loading.BUFFER_BYTES", CACHE)
+    with Store(tmp_path) as store:
+        store.table("t", 4).put(range(100), np.ones((100, 4)))
+        store.commit()
+        store.table("t").delete([1])
+    with Store(tmp_path) as store, importing(store, "v", 4, key_type="int") as load:
+        disk.is_slow = True
+        load.add(range(400), np.ones((400, 4)))
+        assert disk.reached.acquire(timeout=120)
+        threading.Timer(0.1, disk.speed_up).start()
+        store.compact()
+    with Store(tmp_path, readonly=True) as store:
+        assert store.verify()["rows"] == 499
+
+
+def test_a_finalizer_may_close_the_store_in_the_middle_of_a_write(tmp_path, monkeypatch):
+    def closing(environment, size):
+        if threading.current_thread().name == "threadgrad-writer":
+            store.close()
+        return writing(environment, size)
+
+    store, writing, others = (
+        Store(tmp_path, cache_bytes=CACHE),
+        Environment.writing,
+        set(threading.enumerate()),
+    )
+    monkeypatch.setattr(Environment, "writing", closing)
+    store.table("t", 4).put(range(400), np.ones((400, 4)))
+    session_of(store).writer.wait()
+    for thread in set(threading.enumerate()) - others:
+        thread.join()
+    with Store(tmp_path, readonly=True) as reader:
+        assert store.closed and reader.verify()["rows"] == 400

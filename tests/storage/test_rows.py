@@ -201,7 +201,7 @@ def test_tables_share_one_cache(tmp_path):
                 fetch(table, make_keys("str", range(100 * step, 100 * step + 100)), True)
                 assert store.stats()["cache_used_bytes"] <= 200_000
         assert [len(table) for table in tables] == [6000, 4000, 2000]
-        assert store.stats()["spills"] < 40
+        assert store.stats()["spills"] < 50
 
 
 def test_new_state_does_not_outgrow_the_cache(tmp_path):

@@ -4,6 +4,7 @@ from collections import Counter
 
 from ag.core.definition import KernelPlan
 from ag.core.form import Form, Value
+from ag.ops.joins import JOINS
 from ag.runtime import layout
 from ag.runtime.plan import Plan, Result
 
@@ -13,7 +14,7 @@ def look_up_into_joins(form: Form) -> Form:
     readers = Counter([*form.results, *(j for value in form.values for j in value.inputs)])
     values = list(form.values)
     for i, (plan, inputs, _) in enumerate(form.values):
-        if plan.name not in ("cat", "stack") or plan.kind != layout.KERNEL or not plan.spec.size:
+        if not isinstance(plan, KernelPlan) or plan.operator not in JOINS or not plan.spec.size:
             continue
         parts = [values[j].plan for j in inputs]
         axis = plan.spec.axis(plan.settings["dim"])

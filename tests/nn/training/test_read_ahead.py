@@ -66,7 +66,7 @@ def test_an_iterator_loses_no_batch_that_was_taken_early(tmp_path, announced, mo
     def batches(keys=np.zeros(1, int)):  # noqa: B008  It fills the same array again.
         for k in range(40):
             keys[:] = k
-            if k in (2, 9, 11, 20):
+            if k in (2, 9, 11, 20, 39):
                 trainer.stop()
             yield (keys,)
         raise OSError("the stream broke")
@@ -77,7 +77,7 @@ def test_an_iterator_loses_no_batch_that_was_taken_early(tmp_path, announced, mo
         trainer = nn.Trainer(model, lambda keys: -model(keys).sum(), nn.optim.SGD(model, lr=1), **options)
         stream, lengths = batches(), []
         with pytest.raises(OSError, match="broke"):
-            for _ in range(5):
+            for _ in range(6):
                 trainer.fit(stream)
                 lengths.append(len(model.table))
         assert lengths[1] < 9 and model.table.get(range(40)).ravel().tolist() == [1] * 40
