@@ -21,6 +21,7 @@ try:
         compiler,
         config,
         ir_utils,
+        lowering,
         ssa,
         transforms,
         typed_passes,
@@ -45,7 +46,8 @@ try:
         typed_passes.NopythonTypeInference(),
         typed_passes.PreLowerStripPhis()._strip_phi_nodes,
     )
-    _LOWER = typed_passes.NativeLowering(), typed_passes.NoPythonBackend()
+    _NativeLowering, _BACKEND = typed_passes.NativeLowering, typed_passes.NoPythonBackend()
+    _Lower, _ = lowering.Lower, lowering.Lower._find_singly_assigned_variable
     _resolve_call = types.Function.get_call_type
     BOUNDSCHECK: int | None = config.BOUNDSCHECK
     CPU_NAME: str = binding.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
@@ -96,6 +98,37 @@ class _UsersCompiler(compiler.Compiler):
         # Otherwise LLVM tests for overlap at run time, and buffers that lie close together get scalar loops.
         self.state.flags.noalias = True
         return super().define_pipelines()
+
+
+class _KernelLower(_Lower):
+    """A kernel counts no references and has no debugging information, so a variable is just a place on the stack."""
+
+    def alloca_lltype(self, name: str, lltype: Any, datamodel: Any = None) -> Any:
+        entry = self.function.entry_basic_block
+        place = ir.AllocaInstr(entry, lltype, None, "")
+        entry.instructions.insert(0, place)
+        if self.builder.block is entry:
+            self.builder.position_at_end(entry)
+        return place
+
+    def storevar(self, value: Any, name: str, argidx: int | None = None) -> None:
+        if name in self._singly_assigned_vars:
+            self._blk_local_varmap[name] = value
+        else:
+            self._alloca_var(name, self.typeof(name))
+            self.builder.store(value, self.varmap[name])
+
+    def incref(self, kind: Any, value: Any) -> None:
+        pass
+
+    decref = incref
+
+
+class _KernelLowering(_NativeLowering):
+    lowering_class = _KernelLower
+
+
+_LOWER = _KernelLowering(), _BACKEND
 
 
 class _KernelCompiler(compiler.CompilerBase):
