@@ -10,7 +10,7 @@ import numpy as np
 from ag.runtime import executor, layout
 from ag.runtime.binding import ArgumentSource, bind
 from ag.runtime.plan import Kernel, Plan, Result
-from ag.runtime.spec import BOOL, FLOAT64, INT64, STRING, Spec
+from ag.runtime.spec import BOOL, FLOAT64, INT64, Spec
 
 _MOST_PLANS = 2048  # Per operator.
 _SMALL_BYTES = 16384
@@ -128,30 +128,14 @@ class KernelPlan(Plan):
             (given.dtype for given in (result.spec, *present) if given.dtype.kind == "f"), FLOAT64
         )
 
-        for name, source in self.sources.items():
-            if source.kind == "float":
-                self.sources[name] = source._replace(dtype=self._real.name)
-        for k, (name, given) in enumerate([("out", result.spec), *zip(names, specs, strict=True)], -1):
-            dtype = given.dtype if given else operator.operands[name].absent(self._real)
-            if dtype.kind == "b":  # Numba cannot write through a pointer to booleans: kernels see 0 or 1.
-                dtype = np.dtype(np.uint8)
-            elif dtype == STRING:
-                dtype = INT64
-            if is_lookup:
-                self.sources[f"{name}_nbytes"] = ArgumentSource("nbytes", k)
-            self.sources[name] = (
-                ArgumentSource("inputs", 0, dtype.name)
-                if name == "inputs"
-                else ArgumentSource("value", k, dtype.name)
-            )
-            self.sources[f"d_{name}"] = ArgumentSource("grad", k, dtype.name)
-            if f"unset_{name}" in wanted:
-                self.sources[f"unset_{name}"] = ArgumentSource("unset", k)
-                self.sets = self.words[layout.SETS] = self.sets | 1 << k
-        if is_lookup:
-            self.sources["lookup"] = ArgumentSource("state", 0)
+        self._dtypes = tuple([given and given.dtype for given in (result.spec, *specs)])
+        self.sets = self.words[layout.SETS] = sum(
+            1 << k for k, x in enumerate(names) if f"unset_{x}" in wanted
+        )
         self.reads_operands = sum(1 << k for k, name in enumerate(names) if name in wanted)
-        self.reads_own = "out" in wanted or any(self.sources[name].kind == "scratch" for name in wanted)
+        self.reads_own = "out" in wanted or any(
+            x.kind == "scratch" and n in wanted for n, x in self.sources.items()
+        )
 
     def with_settings(self, **settings: Any) -> Plan:
         return self.operator.plan(*self._specs, **{**self.settings, **settings})
@@ -172,10 +156,34 @@ class KernelPlan(Plan):
         return type(error)(f"{self.name}: {error}")
 
     def _compile(self, kernel: Any) -> int:
-        return _bind(kernel, tuple(self.sources[name] for name in _parameters(kernel)), self._real)
+        return _bind(self.operator, kernel, tuple(self.sources.items()), self._dtypes, self._real)
 
 
-_bind = functools.cache(bind)
+@functools.lru_cache(1 << 14)
+def _bind(
+    operator: Definition,
+    kernel: Kernel,
+    arguments: tuple[tuple[str, ArgumentSource], ...],
+    dtypes: tuple[Any, ...],
+    real: np.dtype,
+) -> int:
+    """The address of a kernel for operands of these types, whatever their shapes. `dtypes` starts with the result's."""
+    sources = {name: x._replace(dtype=real.name) if x.kind == "float" else x for name, x in arguments}
+    sources["lookup"] = ArgumentSource("state", 0)
+    names = ["out", *(name for name, _ in operator.kinds(len(dtypes) - 1))]
+    for k, (name, given) in enumerate(zip(names, dtypes, strict=True), -1):
+        dtype = operator.operands[name].absent(real) if given is None else given
+        # Numba cannot write through a pointer to booleans, so kernels see 0 or 1.
+        seen = {"b": "uint8", "O": "int64"}.get(dtype.kind, dtype.name)
+        sources[name] = (
+            ArgumentSource("inputs", 0, seen) if name == "inputs" else ArgumentSource("value", k, seen)
+        )
+        sources[f"d_{name}"], sources[f"unset_{name}"] = (
+            ArgumentSource("grad", k, seen),
+            ArgumentSource("unset", k),
+        )
+        sources.setdefault(f"{name}_nbytes", ArgumentSource("nbytes", k))
+    return bind(kernel, tuple(sources[name] for name in _parameters(kernel)), real)
 
 
 def _parameters(kernel: Any) -> tuple[str, ...]:

@@ -16,7 +16,7 @@ from ag.native import cache, machine, numba_internals
 from ag.native.critical import critical
 from ag.native.entries import CEntry, Entry
 from ag.native.fingerprint import Placeholder, digest, fingerprint, source_digest, toolchain
-from ag.native.intrinsics import Pointer, Words, call_c, instruction
+from ag.native.intrinsics import Pointer, Words, call_c, global_symbol, instruction
 from ag.native.specialize import specialized
 
 FLOAT64 = np.dtype(np.float64)
@@ -56,7 +56,9 @@ def _compile(function: Any, dtype: np.dtype | None, entry: Entry, users: bool, k
     lowered = numba_internals.Lowered(specialized(function, dtype or FLOAT64, users), entry.arguments, key)
     entry.emit(lowered, key)
     module = lowered.linked()
-    machine.optimize(module, key, fully=dtype is not None or hasattr(function, "is_hot"))
+    machine.optimize(
+        module, key, fully=dtype is not None or hasattr(function, "is_hot"), unroll=dtype is not None
+    )
     compiled, bound = machine.object_code(module), numba_internals.process_bound_globals(module)
     address = machine.load(compiled, key)
     for name in bound:
@@ -121,6 +123,10 @@ class Linked(Placeholder):
             self._typed = Pointer in self._kinds or any(placeholder.is_typed() for placeholder in used)
         return self._typed
 
+    def pointer(self) -> "Linked":
+        """A function for kernels that gives the routine's address."""
+        return _AddressOf(self._function, self._prepare)
+
     def _own(self, dtype: np.dtype) -> np.dtype | None:
         """A routine that is given no floats serves kernels of all types, unless its code depends on the type."""
         return dtype if self.is_typed() else None
@@ -134,3 +140,14 @@ class Linked(Placeholder):
             return call_c(builder, self.symbol(dtype), ir.IntType(64), *values)
 
         return instruction(types.int64, self._arguments(dtype))(call).resolve(dtype)
+
+
+class _AddressOf(Linked):
+    def describe(self) -> str:
+        return f"address.{super().describe()}"
+
+    def _caller(self, dtype: np.dtype) -> Any:
+        def address(builder: Any) -> Any:
+            return builder.ptrtoint(global_symbol(builder, self.symbol(dtype)), ir.IntType(64))
+
+        return instruction(types.int64)(address).resolve(dtype)

@@ -20,6 +20,7 @@ try:
         codegen,
         compiler,
         config,
+        interpreter,
         ir_utils,
         lowering,
         ssa,
@@ -46,9 +47,10 @@ try:
         typed_passes.NopythonTypeInference(),
         typed_passes.PreLowerStripPhis()._strip_phi_nodes,
     )
-    _NativeLowering, _BACKEND = typed_passes.NativeLowering, typed_passes.NoPythonBackend()
-    _Lower, _ = lowering.Lower, lowering.Lower._find_singly_assigned_variable
-    _resolve_call = types.Function.get_call_type
+    _BACKEND = typed_passes.NoPythonBackend()
+    _OVERRIDDEN = typed_passes.NativeLowering.lowering_class, lowering.Lower._find_singly_assigned_variable
+    _resolve_call = cpu_target.typing_context.resolve_function_type
+    _tidy_with_blocks = interpreter.peep_hole_delete_with_exit
     BOUNDSCHECK: int | None = config.BOUNDSCHECK
     CPU_NAME: str = binding.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
     CPU_FEATURES: str = (
@@ -100,7 +102,7 @@ class _UsersCompiler(compiler.Compiler):
         return super().define_pipelines()
 
 
-class _KernelLower(_Lower):
+class _KernelLower(lowering.Lower):
     """A kernel counts no references and has no debugging information, so a variable is just a place on the stack."""
 
     def alloca_lltype(self, name: str, lltype: Any, datamodel: Any = None) -> Any:
@@ -124,7 +126,7 @@ class _KernelLower(_Lower):
     decref = incref
 
 
-class _KernelLowering(_NativeLowering):
+class _KernelLowering(typed_passes.NativeLowering):
     lowering_class = _KernelLower
 
 
@@ -139,8 +141,14 @@ class _KernelCompiler(compiler.CompilerBase):
         state.flags.noalias = True
         state.library = _Library(state.targetctx.codegen(), state.func_id.func_qualname)
         with compiler.ConfigStack().enter(state.flags.copy()):
-            for each in _TRANSLATE:
-                each.run_pass(state)
+            try:
+                interpreter.peep_hole_delete_with_exit = lambda unchanged: (
+                    unchanged
+                )  # A kernel has no `with`.
+                for each in _TRANSLATE:
+                    each.run_pass(state)
+            finally:
+                interpreter.peep_hole_delete_with_exit = _tidy_with_blocks
             state.func_ir.blocks = transforms.canonicalize_cfg(state.func_ir.blocks)
             state.func_ir = ssa.reconstruct_ssa(state.func_ir)
             state.func_ir._definitions = ir_utils.build_definitions(state.func_ir.blocks)
@@ -156,14 +164,15 @@ _PLAIN = (types.Number, types.Boolean, types.CPointer, types.Array, types.RangeT
 _signatures: dict[tuple[Any, ...], Any] = {}
 
 
-def _resolve_remembered(function: Any, context: Any, arguments: Any, keywords: Any) -> Any:
-    """Numba tries dozens of rules for each `+`, every time that it meets one."""
-    is_builtin = getattr(function.typing_key, "__module__", None) in ("_operator", "builtins")
-    if keywords or not is_builtin or not all(isinstance(kind, _PLAIN) for kind in arguments):
-        return _resolve_call(function, context, arguments, keywords)
-    key = (function, *map(types.unliteral, arguments))
-    if key not in _signatures:
-        _signatures[key] = _resolve_call(function, context, key[1:], keywords)
+def _resolve_remembered(function: Any, arguments: Any, keywords: Any) -> Any:
+    """Numba tries dozens of rules for each `+` and each call, every time that it meets one."""
+    if keywords or not all(isinstance(kind, _PLAIN) for kind in arguments):
+        return _resolve_call(function, arguments, keywords)
+    if getattr(getattr(function, "typing_key", function), "__module__", None) in ("_operator", "builtins"):
+        arguments = tuple(map(types.unliteral, arguments))
+    key = (function, *arguments)
+    if _signatures.get(key) is None:
+        _signatures[key] = _resolve_call(function, arguments, keywords)
     return _signatures[key]
 
 
@@ -173,10 +182,10 @@ def _shortcuts() -> Iterator[None]:
     collecting = gc.isenabled()
     try:
         gc.disable()
-        types.Function.get_call_type = _resolve_remembered
+        cpu_target.typing_context.resolve_function_type = _resolve_remembered
         yield
     finally:
-        types.Function.get_call_type = _resolve_call
+        cpu_target.typing_context.resolve_function_type = _resolve_call
         if collecting:
             gc.enable()
 

@@ -10,6 +10,7 @@ from ag.backend import (
     ALIGNMENT,
     ITEM_BYTES,
     MUTEX,
+    PART,
     ROW_GRADIENTS,
     TRAINABLE,
     Linked,
@@ -19,6 +20,8 @@ from ag.backend import (
     add_row,
     address_of,
     copy_bytes,
+    cut,
+    discard_rows,
     free,
     hot,
     is_mine,
@@ -26,6 +29,8 @@ from ag.backend import (
     pointer,
     real,
     release,
+    share,
+    stack_words,
     words,
     zero_bytes,
 )
@@ -52,6 +57,7 @@ NEXT, EXTRA, ROW_WIDTH, IS_FINITE, _PARTS, _OLDEST, _NEWER = range(7)
 NO_MEMORY, MIXED_KEYS = DAMAGED + 1, DAMAGED + 2  # These statuses follow those of tables.
 INTEGERS = -1  # In place of the bytes of string keys.
 
+_MOST_PIECES = 8  # Each piece of a sum looks at all the keys.
 _MERGE_EVERY = 64  # So many parts may wait before it is worth summing them.
 
 
@@ -122,7 +128,7 @@ def remove_repeats(request: Words) -> None:
 
 @Linked
 def new_part(request: Words, width: int, item_bytes: int) -> int:
-    """A part with a copy of a request's keys, slots and counts, and rows of zeros. 0 if there is no memory."""
+    """A part with a copy of a request's keys, slots and counts, and room for its rows. 0 if there is no memory."""
     count, spans = request[KEY_COUNT], words(request[KEY_SPANS])
     text = 0 if spans else INTEGERS
     for i in range(count if spans else 0):
@@ -133,7 +139,7 @@ def new_part(request: Words, width: int, item_bytes: int) -> int:
         part[ROW_WIDTH], part[SLOTS_EPOCH] = width, request[SLOTS_EPOCH]
         for field in (KEY_TAGS, KEY_SLOTS, KEY_COUNTS):
             copy_bytes(part[field], request[field], 8 * count)
-        zero_bytes(part[EXTRA], count * width * item_bytes)
+        part[_PARTS], part[_OLDEST] = 1, count
         own, text = words(part[KEY_SPANS]), part[KEY_SPANS] + 16 * count
         for i in range(count if spans else 0):
             own[2 * i], own[2 * i + 1] = text, spans[2 * i + 1]
@@ -156,7 +162,6 @@ def are_finite(x: Pointer, n: int) -> bool:
 def complete(part: Words) -> None:
     """Checks the rows while they are in the processor's cache, and before any lock is taken."""
     part[IS_FINITE] = are_finite(row_of(part, 0), part[KEY_COUNT] * part[ROW_WIDTH])
-    part[_PARTS], part[_OLDEST] = 1, part[KEY_COUNT]
 
 
 def _list_keys(newest: Words) -> int:
@@ -178,6 +183,33 @@ def _list_keys(newest: Words) -> int:
     return at
 
 
+# The job of summing parts: the part for the sum, the oldest of the others, the places of their keys, and its pieces.
+_TOTAL, _FIRST, _PLACES, _PIECES = range(4)
+
+
+@Linked
+def _sum_piece(job: Words, piece: int) -> int:
+    """Sums a range of the rows. Returns 1 if they are not finite."""
+    total, part, places = words(job[_TOTAL]), words(job[_FIRST]), words(job[_PLACES])
+    start, end = cut(total[KEY_COUNT], piece, job[_PIECES], 1)
+    slots, counts, n = words(total[KEY_SLOTS]), words(total[KEY_COUNTS]), total[ROW_WIDTH]
+    zero_bytes(row_of(total, start), (end - start) * n * ITEM_BYTES)
+    for i in range(start, end):
+        slots[i], counts[i] = ABSENT, 0
+    while part:
+        for i in range(part[KEY_COUNT]):
+            if start <= places[i] < end:
+                add_row(row_of(total, places[i]), 1.0, row_of(part, i), n)
+                counts[places[i]] += words(part[KEY_COUNTS])[i]
+                if part[SLOTS_EPOCH] == total[SLOTS_EPOCH]:
+                    slots[places[i]] = words(part[KEY_SLOTS])[i]
+        part, places = words(part[NEXT]), places + part[KEY_COUNT]
+    return 0 if are_finite(row_of(total, start), (end - start) * n) else 1
+
+
+_sum_piece_address = _sum_piece.pointer()
+
+
 @Linked
 def merge(cell: Words) -> int:
     """Sums a cell's parts into one, in the order in which they came. Returns 0, or why nothing has changed."""
@@ -191,23 +223,15 @@ def merge(cell: Words) -> int:
     if not total:
         free(keys)
         return NO_MEMORY
-    slots, counts, places = words(total[KEY_SLOTS]), words(total[KEY_COUNTS]), words(words(keys)[EXTRA])
-    for i in range(total[KEY_COUNT]):
-        slots[i], counts[i] = ABSENT, 0
-    total[SLOTS_EPOCH], oldest, cell[ROW_GRADIENTS] = part[SLOTS_EPOCH], 0, 0
+    total[SLOTS_EPOCH], oldest = part[SLOTS_EPOCH], 0
     while part:  # This reverses the list.
         part[NEXT], oldest, part = oldest, address_of(part), words(part[NEXT])
-    while oldest:
-        part = words(oldest)
-        for i in range(part[KEY_COUNT]):
-            add_row(row_of(total, places[i]), 1.0, row_of(part, i), part[ROW_WIDTH])
-            counts[places[i]] += words(part[KEY_COUNTS])[i]
-            if part[SLOTS_EPOCH] == total[SLOTS_EPOCH]:
-                slots[places[i]] = words(part[KEY_SLOTS])[i]
-        oldest, places = part[NEXT], places + part[KEY_COUNT]
-        free(address_of(part))
+    cell[ROW_GRADIENTS], job = oldest, words(stack_words())
+    job[_TOTAL], job[_FIRST], job[_PLACES] = address_of(total), oldest, words(keys)[EXTRA]
+    job[_PIECES] = min(total[KEY_COUNT] * total[ROW_WIDTH] // PART + 1, _MOST_PIECES)
+    total[IS_FINITE] = share(_sum_piece_address(), job, job[_PIECES]) == 0
     free(keys)
-    complete(total)
+    discard_rows(cell)
     cell[ROW_GRADIENTS] = address_of(total)
     return 0
 
@@ -217,7 +241,7 @@ def add_part(cell: Words, part: Words) -> None:
     nested = is_mine(cell + MUTEX)
     if not nested:
         acquire(cell + MUTEX)
-    before = words(cell[ROW_GRADIENTS])
+    before, part[_OLDEST] = words(cell[ROW_GRADIENTS]), part[KEY_COUNT]
     if before:
         part[NEXT], part[_PARTS], part[_OLDEST] = address_of(before), before[_PARTS] + 1, before[_OLDEST]
         part[_NEWER] = before[_NEWER] + part[KEY_COUNT]

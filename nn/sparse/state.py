@@ -147,7 +147,10 @@ def begin_gradient(lookup: Words) -> Words:
     """A part of zeros for the lookup's keys, or a null pointer if there is no memory."""
     free(lookup[PART])
     lookup[PART] = new_part(words(lookup[REQUEST]), lookup[ROW_BYTES] // ITEM_BYTES, ITEM_BYTES)
-    return words(lookup[PART])
+    part = words(lookup[PART])
+    if part:
+        zero_bytes(row_of(part, 0), part[KEY_COUNT] * lookup[ROW_BYTES])
+    return part
 
 
 @Linked
