@@ -45,7 +45,7 @@ from ag.native.memory import ALIGNMENT, address, aligned_bytes, copy_from, free_
 from ag.native.mutex import Mutex
 from ag.native.numba_internals import CompileError
 from ag.native.signals import deferred
-from ag.native.specialize import ITEM_BYTES, from_template, frozen, real
+from ag.native.specialize import ITEM_BYTES, float64_literals, from_template, frozen, real
 from ag.native.spin_rwlock import lock, unlock
 from ag.native.work_sharing import PART, cut, help_or_pause, share
 from ag.ops import losses

@@ -20,6 +20,7 @@ import numpy as np
 from ag.native.numba_internals import BOUNDSCHECK, CPU_FEATURES, CPU_NAME
 
 _OUR_IMPORT = re.compile(r"^from ((?:ag|nn|storage)\b[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+_LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
 _unknowns = itertools.count()
 
 
@@ -56,8 +57,16 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
 
 @functools.lru_cache(4096)
 def _global_names(code: CodeType) -> list[str]:
-    steps = (step for inner in _with_nested(code) for step in dis.get_instructions(inner))
-    return [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
+    """It reads the bytes itself, since `dis.get_instructions` is slow enough to show when a program starts."""
+    names = []
+    for inner in _with_nested(code):
+        argument, raw = 0, inner.co_code
+        for opcode, byte in zip(raw[::2], raw[1::2], strict=True):
+            argument |= byte
+            if opcode == _LOAD_GLOBAL:
+                names.append(inner.co_names[argument >> 1])
+            argument = argument << 8 if opcode == dis.EXTENDED_ARG else 0
+    return names
 
 
 def globals_of(function: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ That is most of its time, and only the finished kernel is ever run.
 
 import contextlib
 import ctypes
+import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ try:
         typed_passes,
         untyped_passes,
     )
+    from numba.core import ir as numba_ir
     from numba.core.compiler_lock import global_compiler_lock as compiler_lock
     from numba.core.environment import lookup_environment
     from numba.core.errors import NumbaError as CompileError
@@ -102,6 +104,12 @@ class _UsersCompiler(compiler.Compiler):
         return super().define_pipelines()
 
 
+@functools.cache
+def _typed_operator(operator: Any, arguments: tuple[Any, ...]) -> tuple[Any, Any]:
+    function = cpu_target.typing_context.resolve_value_type(operator)
+    return function, function.get_call_type(cpu_target.typing_context, arguments, {})
+
+
 class _KernelLower(lowering.Lower):
     """A kernel counts no references and has no debugging information, so a variable is just a place on the stack."""
 
@@ -119,6 +127,29 @@ class _KernelLower(lowering.Lower):
         else:
             self._alloca_var(name, self.typeof(name))
             self.builder.store(value, self.varmap[name])
+
+    def lower_block(self, block: Any) -> None:
+        """Numba's own formats each statement as text, in case it should fail."""
+        self.pre_block(block)
+        for statement in block.body:
+            self.loc = statement.loc
+            if isinstance(statement, numba_ir.Assign):
+                name = statement.target.name
+                self.storevar(self.lower_assign(self.typeof(name), statement), name)
+            else:
+                self.lower_inst(statement)
+        self.post_block(block)
+
+    def lower_binop(self, kind: Any, expression: Any, operator: Any) -> Any:
+        """Numba's own first tries three forms for constant operands, and then types the operator again."""
+        context, signature = self.context, self.fndesc.calltypes[expression]
+        function, impl_signature = _typed_operator(operator, signature.args)
+        operands = [
+            context.cast(self.builder, self.loadvar(x.name), self.typeof(x.name), wanted)
+            for x, wanted in zip((expression.lhs, expression.rhs), signature.args, strict=True)
+        ]
+        result = context.get_function(function, impl_signature)(self.builder, operands)
+        return context.cast(self.builder, result, signature.return_type, kind)
 
     def incref(self, kind: Any, value: Any) -> None:
         pass

@@ -17,6 +17,7 @@ from nn.core.payload import Payload
 from nn.core.tree import Entry
 from nn.optim.constraints import Constraint
 from nn.optim.rule import Rule
+from nn.optim.rule_kernel import CONSTRAINT
 from nn.optim.schedules import Setting, value_of
 from nn.optim.step_kernel import ANY_NUMBER
 from nn.optim.stepper import Settings, Stepper
@@ -224,9 +225,10 @@ class Optimizer:
             self._limit("norm_type", limits[2], steps),
         )
         numbers = np.array([x for rule in stepper.rules for x in rule.numbers(steps, self.epoch)], float)
+        is_constrained = any(numbers.item(start + CONSTRAINT) for start in stepper.starts)
         if any(callable(setting) for settings in given[1:] for setting in settings):
-            return stepper, Settings(numbers, clipping, steps)
-        self._fixed = given, (result := (stepper, Settings(numbers, clipping, ANY_NUMBER)))
+            return stepper, Settings(numbers, clipping, steps, is_constrained)
+        self._fixed = given, (result := (stepper, Settings(numbers, clipping, ANY_NUMBER, is_constrained)))
         return result
 
     def _limit(self, name: str, setting: Setting | None, steps: int) -> float:

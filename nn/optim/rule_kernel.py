@@ -8,16 +8,20 @@ import numpy as np
 from ag.backend import (
     ALIGNMENT,
     PART,
+    Linked,
     Pointer,
     address_of,
     array_at,
+    call,
     cut,
+    float64_literals,
     flush_denormals,
     from_template,
     part_kernel,
     plus,
     pointer,
     prefetch,
+    real,
     restore_denormals,
     words,
 )
@@ -35,7 +39,8 @@ SPAN = 8  # How many values a constraint takes as one row.
 SCALE, LIMIT = 9, 10  # float64: gradients are multiplied by the one, and clamped to the other.
 PARTS = 11  # Parts are ranges of rows, or of the elements of a single row.
 RECORD = 12  # For a table, the bytes of a row together with its state. It is 0 where they lie apart.
-JOB = 13
+CONSTRAIN = 13  # The address of `constrain`. It is compiled only for an optimizer that has a constraint.
+JOB = 14
 
 # Settings are float64: the constraint, then those of the rule.
 CONSTRAINT, LOW, HIGH, FIRST_SETTING = range(4)
@@ -63,9 +68,12 @@ def _rescale(grad: Pointer, n: int, scale: Any, limit: Any) -> None:
         grad[i] = min(max(grad[i] * scale, -limit), limit)
 
 
-def _constrain(value: Pointer, n: int, span: int, settings: Pointer, kind: Any) -> None:
+@Linked
+@float64_literals
+def constrain(value: Pointer, n: int, span: int, numbers: int) -> None:
+    settings = pointer(numbers, np.float64)
     if settings[CONSTRAINT] == CLAMP:
-        low, high = kind(settings[LOW]), kind(settings[HIGH])
+        low, high = real(settings[LOW]), real(settings[HIGH])
         for i in range(n):
             value[i] = low if value[i] < low else high if value[i] > high else value[i]
         return
@@ -74,7 +82,7 @@ def _constrain(value: Pointer, n: int, span: int, settings: Pointer, kind: Any) 
         for i in range(span):
             total = plus(total, np.float64(row[i]) * row[i])
         if total > (settings[HIGH] * settings[HIGH] if settings[CONSTRAINT] == MAX_NORM else 0.0):
-            scale = kind(settings[HIGH] / np.sqrt(total))
+            scale = real(settings[HIGH] / np.sqrt(total))
             for i in range(span):
                 row[i] *= scale
 
@@ -136,7 +144,7 @@ def _kernel(job: Pointer, part: int) -> int:
             _rescale(grad, n, _kind(scale), _kind(limit))
         _apply(value, grad, row, step, start, width - n, n, block, numbers)
         if numbers[CONSTRAINT] != 0.0:
-            _constrain(value, n, job[SPAN], numbers, _kind)
+            call(job[CONSTRAIN], value, n, job[SPAN], job[SETTINGS])
     restore_denormals(mode)
     return DONE
 

@@ -80,6 +80,7 @@ from nn.optim.entries import (
 )
 from nn.optim.rule_kernel import (
     BLOCK,
+    CONSTRAIN,
     COUNT,
     COUNT_PARTS,
     DONE,
@@ -93,6 +94,7 @@ from nn.optim.rule_kernel import (
     STEP,
     VALUES,
     WIDTH,
+    constrain,
 )
 from storage.backend import REFUSES_STEPS, STEP_LOCK, STEPPED, records_of
 
@@ -281,6 +283,7 @@ class NativeStep:
             [member.dtype for member, _, _ in members],
             False,
         )
+        self.can_constrain = False
         self._entries = np.zeros((len(members), ENTRY), np.int64)
         self._states: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # What the entries of tables point to.
         for entry, (member, layout, first_setting) in zip(self._entries, members, strict=True):
@@ -306,6 +309,10 @@ class NativeStep:
         kernels = {dtype: jit.load(_add_power_sum, dtype, entry) for dtype in set(self._dtypes)}
         self._entries[:, NORM_KERNEL] = [kernels[dtype] for dtype in self._dtypes]
         self.can_clip = True
+
+    def load_constraint_kernels(self) -> None:
+        self._entries[:, CONSTRAIN] = [constrain.address(dtype) for dtype in self._dtypes]
+        self.can_constrain = True
 
     def load_row_kernel(self, k: int) -> None:
         kernel = row_steps.table_rows if self._entries[k, TABLE] else row_steps.param_rows

@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     rules: np.ndarray
     clipping: Clipping
     number: int
+    is_constrained: bool
 
 
 class Stepper:
@@ -41,8 +42,9 @@ class Stepper:
         self.handles = [entry for _, members in groups for entry in members]
         self.rules = [rule for rule, _ in groups]
         self.owners: dict[Impl, tuple[Rule, int]] = {}  # With where the rule's settings start.
-        start = 0
+        self.starts, start = list[int](), 0
         for rule, members in groups:
+            self.starts.append(start)
             for entry in impls(members):
                 if entry in self.owners:
                     raise ValueError(
@@ -62,7 +64,9 @@ class Stepper:
 
         Where tables are spread over processes, `tables` is their whole share of what that norm is the root of.
         """
-        numbers, clipping, number = settings
+        numbers, clipping, number, is_constrained = settings
+        if is_constrained and not self._native.can_constrain:
+            self._native.load_constraint_kernels()
         if clipping[1] < math.inf and not self._native.can_clip:
             self._native.load_norm_kernels()
         while True:
