@@ -15,7 +15,7 @@ from storage.format import settings
 from storage.format.keys import pack, pack_bytes
 from storage.format.layout import IMPORTED
 from storage.format.types import PackedKeys
-from storage.rows.budget import Budget
+from storage.rows.budget import Budget, need_of
 from storage.store import Store, session_of
 from storage.table import Table, stored_form
 
@@ -39,12 +39,13 @@ class Load:
             if not len(values):
                 return
             before = table.count
-            for span, piece in table.budget.pieces(table.keyspace_for(len(packed.spans) > 0), packed):
+            keyspace = table.keyspace_for(len(packed.spans) > 0)
+            for span, piece in table.budget.pieces(keyspace, packed):
+                table.budget.reserve([need_of(keyspace, piece)], recurring=True)
                 known = access.contains(table, piece)  # Claiming these would move them out of their order.
                 new = np.flatnonzero(~known) if known.any() else slice(None)
-                if not known.all():
-                    for keyspace, part, slots in table.claim_in_pieces(piece.take(new), create=True):
-                        keyspace.fill(slots, values[span][new][part], IMPORTED)
+                slots = keyspace.claim(piece.take(new), create=True, are_new=True)
+                keyspace.fill(slots, values[span][new], IMPORTED)
             self.duplicates += len(values) - (table.count - before)
 
 

@@ -56,9 +56,7 @@ def _compile(function: Any, dtype: np.dtype | None, entry: Entry, users: bool, k
     lowered = numba_internals.Lowered(specialized(function, dtype or FLOAT64, users), entry.arguments, key)
     entry.emit(lowered, key)
     module = lowered.linked()
-    machine.optimize(
-        module, key, fully=dtype is not None or hasattr(function, "is_hot"), unroll=dtype is not None
-    )
+    machine.optimize(module, key, fully=dtype is not None or hasattr(function, "is_hot"))
     compiled, bound = machine.object_code(module), numba_internals.process_bound_globals(module)
     address = machine.load(compiled, key)
     for name in bound:

@@ -10,14 +10,13 @@ from ag.native.critical import critical
 Job = Callable[[], None]
 
 
-def _start(work: Job, name: str) -> threading.Thread | None:
-    """None if there can be no new thread, as while the interpreter ends."""
-    thread = threading.Thread(target=work, name=name, daemon=False)
+def _start(thread: threading.Thread) -> bool:
+    """False if there can be no new thread, as while the interpreter ends."""
     try:
         thread.start()
     except RuntimeError:
-        return None
-    return thread
+        return False
+    return True
 
 
 class BackgroundWriter:
@@ -42,7 +41,9 @@ class BackgroundWriter:
                 self._job = None
 
         self._job = job
-        self._thread = _start(attempt, "threadgrad-writer")
+        self._thread = threading.Thread(target=attempt, name="threadgrad-writer", daemon=False)
+        if not _start(self._thread):
+            self._thread = None
 
     @property
     def is_this_thread(self) -> bool:
@@ -50,7 +51,7 @@ class BackgroundWriter:
         return self._thread is threading.current_thread()
 
     def wait(self) -> None:
-        if (thread := self._thread) is not None and not self.is_this_thread:
+        if (thread := self._thread) is not None and thread.is_alive() and not self.is_this_thread:
             thread.join()
 
     def finish(self) -> None:
@@ -82,8 +83,11 @@ class Prefetcher:
         with critical:
             self._jobs.append(job)
             self._threads = [thread for thread in self._threads if thread.is_alive()]
-            if len(self._threads) < self._THREADS and (thread := _start(self._serve, "threadgrad-prefetch")):
-                self._threads.append(thread)
+            if len(self._threads) < self._THREADS:
+                self._threads.append(
+                    threading.Thread(target=self._serve, name="threadgrad-prefetch", daemon=False)
+                )
+                _start(self._threads[-1])
 
     def _serve(self) -> None:
         while self._jobs:

@@ -151,10 +151,7 @@ class Budget:
     ) -> Iterator[tuple[slice, np.ndarray]]:
         """Claims as many keys at a time as fit the cache. Yields which keys, and their slots."""
         for span, piece in self.pieces(keyspace, keys):
-            text = piece.text_bytes()
-            if text > MAX_PART_BYTES:
-                check_key_length(keyspace.what, int(piece.spans[:, 1].max()))
-            self.reserve([Need(keyspace, len(piece.tags), text)])
+            self.reserve([need_of(keyspace, piece)])
             yield span, keyspace.claim(piece, create=create)
 
     def set_columns(self, keyspace: Keyspace, columns: tuple[Column, ...]) -> None:
@@ -174,6 +171,12 @@ class Budget:
         with keyspace.lock:
             keyspace.use_caches(*caches)
         self._count(keyspace)
+
+
+def need_of(keyspace: Keyspace, keys: HashedKeys) -> Need:
+    if (text := keys.text_bytes()) > MAX_PART_BYTES:
+        check_key_length(keyspace.what, int(keys.spans[:, 1].max()))
+    return Need(keyspace, len(keys.tags), text)
 
 
 def check_key_length(what: str, length: int) -> None:

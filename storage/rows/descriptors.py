@@ -42,11 +42,12 @@ TAG, USAGE, SPAN = range(3)  # The first words of a record. Only a string key ha
 
 # A request: some keys, as in `HashedKeys` and with 0 for the spans of integers, and what was found for each. Key i has
 # a slot in the cache, and the address of its row as its source, or 0. Training has seen it `counts[i]` times.
-# The first words are free for whoever owns the request.
+# The first seven words are free for whoever owns the request.
 KEY_COUNT, KEY_TAGS, KEY_SPANS, KEY_DATA, KEY_SLOTS, KEY_SOURCES, KEY_COUNTS, SLOTS_EPOCH = range(8, 16)
 ABSENT, SKIPPED = -1, -2  # In place of a slot. No search is made for a skipped key.
 # Likewise, `IN_FILE - place` says where a lookup found the row, which saves the step a second search.
 IN_FILE = -3
+ARE_NEW = 7  # The keys are known to be in no segment, so the file is not searched.
 FAULT_KEYSPACE, FAULT_NUMBER = 16, 17
 PAGE = 18  # The page size if reads of the file are to be announced, and else 0.
 BLOCKS_READ = 19  # The thread's count of disk blocks before the request first needed the file, or -1.

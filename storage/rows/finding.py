@@ -47,6 +47,7 @@ from storage.format.layout import (
 )
 from storage.rows.descriptors import (
     ABSENT,
+    ARE_NEW,
     BLOCK_BITS,
     BLOCK_FAULT,
     BLOCKS,
@@ -329,7 +330,7 @@ def find(keyspace: Words, request: Words, first: int, count: int) -> int:
         cache = words(keyspace[CACHE + frozen])
         if cache[USED]:
             pending = _find_cached(cache, request, first, pending, SLOT + frozen * GROUP)
-    if pending == 0 or keyspace[RUN_COUNT] == 0:
+    if pending == 0 or keyspace[RUN_COUNT] == 0 or request[ARE_NEW]:
         return 0
     request[FAULT_KEYSPACE] = address_of(keyspace)
     return (

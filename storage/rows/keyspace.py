@@ -22,6 +22,7 @@ from storage.rows import slots as slot_kernels
 from storage.rows.cache import Cache
 from storage.rows.descriptors import (
     ABSENT,
+    ARE_NEW,
     COLD,
     COLD_LOOKUPS,
     DAMAGED,
@@ -172,10 +173,10 @@ class Keyspace:
         most = max(_BYTES_PER_TURN // self.cache.row_bytes, 1)
         return (slice(start, start + most) for start in range(0, count, most))
 
-    def claim(self, keys: HashedKeys, *, create: bool = False) -> np.ndarray:
+    def claim(self, keys: HashedKeys, *, create: bool = False, are_new: bool = False) -> np.ndarray:
         """Brings rows into the cache, where room was reserved, and gives their slots. They hold until a spill.
 
-        An unknown key gets the slot ABSENT, or with `create` an empty one.
+        An unknown key gets the slot ABSENT, or with `create` an empty one. `are_new` says that none has a row.
         """
         self.loaded_directory()
         if len(self.frozen) or len(
@@ -185,6 +186,7 @@ class Keyspace:
         slots, kernel = np.full(len(keys.tags), ABSENT, np.int64), _claim.call
         for turn in self._turns(len(slots)):
             request = new_request(keys.take(turn), slots[turn])
+            request[ARE_NEW] = are_new
             with self.lock:
                 while fault := kernel(self.address, request, create):
                     assert fault not in (NEEDS_ROOM, NO_SEARCH)

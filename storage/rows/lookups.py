@@ -3,7 +3,7 @@
 from mmap import PAGESIZE
 
 from ag.native.intrinsics import Words, address_of, copy_bytes, words
-from ag.native.jit import Linked
+from ag.native.jit import Linked, hot
 from storage.format.layout import COLUMNS, DEAD, DELETED, EMPTY, ID, LIVE, MAX_PART_BYTES, OFFSET, ROWS, SEAL
 from storage.rows.descriptors import (
     ABSENT,
@@ -34,6 +34,7 @@ from storage.rows.descriptors import (
     PLACE,
     ROOM,
     ROW_BITS,
+    RUN_COUNT,
     SKIPPED,
     SLOT,
     SLOTS_EPOCH,
@@ -74,11 +75,9 @@ def end_reads(keyspace: Words, request: Words, count: int, kind: int) -> None:
 
 @Linked
 def _stored_source(keyspace: Words, request: Words, k: int, column: int) -> int:
-    """Where the file has a column of the row of key k of a group. State that it lacks comes from the blank row."""
+    """Where the file has the usage or state of key k of a group. State that it lacks comes from the blank row."""
     place, arrays = request[PLACE + k], words(keyspace[CACHE]) + COLUMNS_AT
     entry, row = entry_of(keyspace, place), place & (1 << keyspace[ROW_BITS]) - 1
-    if column == 0:
-        return keyspace[FILE] + 8 * request[START + k] + 8
     if column == USAGE_COLUMN:
         return keyspace[FILE] + 8 * (entry[OFFSET] + entry[ROWS] * keyspace[STRIDE] + row)
     size = arrays[3 * column + 1]
@@ -97,7 +96,8 @@ def _stored_source(keyspace: Words, request: Words, k: int, column: int) -> int:
 def _source(keyspace: Words, request: Words, k: int, column: int) -> int:
     """The address of a column of the row of key k of a group, or 0 if it has no row. Column 0 is the values."""
     if request[PLACE + k] >= 0:
-        return _stored_source(keyspace, request, k, column)
+        values = keyspace[FILE] + 8 * request[START + k] + 8
+        return _stored_source(keyspace, request, k, column) if column else values
     frozen = request[SLOT + k] < 0
     cache, slot = words(keyspace[CACHE + frozen]), request[SLOT + frozen * GROUP + k]
     if slot < 0 or record_of(cache, slot)[USAGE] == DELETED:
@@ -110,29 +110,36 @@ def _source(keyspace: Words, request: Words, k: int, column: int) -> int:
 
 
 @Linked
-def locate(keyspace: Words, request: Words, start: int, stop: int, column: int) -> int:
-    """Gives some keys their sources in one column, and slots to those that are in the cache. Returns 0 or a fault."""
-    slots, sources = words(request[KEY_SLOTS]), words(request[KEY_SOURCES])
-    for i in range(start, stop):
-        slots[i], sources[i] = ABSENT, 0
+@hot
+def locate(keyspace: Words, request: Words, first: int, column: int) -> int:
+    """Gives a group of keys their sources in one column, and their slots or places. Returns 0 or a fault.
+
+    The groups of a request are located in order.
+    """
+    slots, sources = words(request[KEY_SLOTS]) + first, words(request[KEY_SOURCES]) + first
+    total, cached = request[KEY_COUNT], 0
+    count = min(GROUP, total - first)
+    for k in range(count):
+        slots[k], sources[k] = ABSENT, 0
     if not keyspace:  # The table has never had a row.
         return 0
-    request[SLOTS_EPOCH] = keyspace[EPOCH]
-    begin_reads(keyspace, request, stop - start, COLD_LOOKUPS)
-    for first in range(start, stop, GROUP):
-        count, cached = min(GROUP, stop - first), 0
-        fault = find(keyspace, request, first, count)
-        if fault:
-            return fault
-        for k in range(count):
-            sources[first + k] = request[WANTED + cached] = source = _source(keyspace, request, k, column)
-            if source:
-                slots[first + k] = (
-                    request[SLOT + k] if request[PLACE + k] < 0 else IN_FILE - request[PLACE + k]
-                )
-            cached += (request[PLACE + k] < 0) & (source != 0)
+    if first == 0:
+        request[SLOTS_EPOCH] = keyspace[EPOCH]
+        begin_reads(keyspace, request, total, COLD_LOOKUPS)
+    fault = find(keyspace, request, first, count)
+    if fault:
+        return fault
+    for k in range(count):
+        if request[PLACE + k] >= 0 and column == 0:
+            slots[k], sources[k] = IN_FILE - request[PLACE + k], keyspace[FILE] + 8 * request[START + k] + 8
+        else:
+            sources[k] = request[WANTED + cached] = _source(keyspace, request, k, column)
+            slots[k] = request[SLOT + k] if sources[k] else ABSENT
+            cached += sources[k] != 0
+    if cached:
         fetch_wanted(request, cached, words(keyspace[CACHE])[COLUMNS_AT + 3 * column + 1], 0)
-    end_reads(keyspace, request, stop - start, COLD_LOOKUPS)
+    if first + count == total:
+        end_reads(keyspace, request, total, COLD_LOOKUPS)
     return 0
 
 
@@ -204,7 +211,8 @@ def claim(keyspace: Words, request: Words, create: int) -> int:
         fault = find(keyspace, request, first, count)
         if fault:
             return fault
-        fetch_state(keyspace, request, count)
+        if keyspace[RUN_COUNT]:
+            fetch_state(keyspace, request, count)
         for k in range(count):
             slot, i = request[SLOT + k], first + k
             is_elsewhere = slot == ABSENT and _source(keyspace, request, k, 0) != 0

@@ -51,8 +51,6 @@ from storage.rows.finding import find, is_text
 from storage.rows.lookups import claim, end_reads, fetch_state, locate
 from storage.rows.slots import column_at, record_of, renew
 
-_CHUNK = 4 * GROUP  # So many rows are still in the processor's cache when they are copied.
-
 
 def is_usable(table: Words, request: Words) -> bool:
     kind = TEXT_KEYS if request[KEY_SPANS] else INTEGER_KEYS
@@ -144,7 +142,8 @@ def find_rows(table: Words, request: Words, create: int) -> int:
     status = _open(table, request)
     if status:
         return status
-    status = locate(words(table[ROW_KEYSPACE]), request, 0, request[KEY_COUNT], 0)
+    for first in range(0, request[KEY_COUNT], GROUP):
+        status = status or locate(words(table[ROW_KEYSPACE]), request, first, 0)
     if status == 0 and create and table[TRAINABLE] and table[ADMIT_AFTER] <= 1:
         status = _create_missing(table, request)
     if status:
@@ -181,9 +180,9 @@ def read(at: int, given: Integers, field: int, column: int, out: int, size: int,
     if status:
         return status
     done, request[1] = request[0] if request[1] == table[CHANGES] else 0, table[CHANGES]
-    for first in range(done, len(present), _CHUNK):
-        request[0], stop = first, min(first + _CHUNK, len(present))
-        status = locate(words(table[field]), request, first, stop, column)
+    for first in range(done, len(present), GROUP):
+        request[0], stop = first, min(first + GROUP, len(present))
+        status = locate(words(table[field]), request, first, column)
         if status:
             break
         if size:
