@@ -41,7 +41,7 @@ from ag.native.intrinsics import (
 )
 from ag.native.jit import Linked, hot, part_kernel
 from ag.native.locks import acquire, enter_critical, is_mine, leave_critical, release, try_lock
-from ag.native.memory import ALIGNMENT, address, aligned_bytes, copy_from, free_memory
+from ag.native.memory import ALIGNMENT, address, aligned_bytes, copy_from, free_memory, view_of
 from ag.native.mutex import Mutex
 from ag.native.numba_internals import CompileError
 from ag.native.signals import deferred

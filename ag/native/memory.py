@@ -11,6 +11,10 @@ _word_at = ctypes.c_int64.from_address
 # For what kernels allocate.
 free_memory = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.PyDLL(None)))
 ARRAY_DATA = object.__basicsize__  # An array's data pointer follows the object header, by NumPy's ABI.
+_memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_WRITABLE = 0x200  # PyBUF_WRITE
 
 
 def address(array: np.ndarray) -> int:
@@ -32,3 +36,8 @@ def copy_from(at: int, nbytes: int) -> np.ndarray:
     copy = np.empty(nbytes, np.uint8)
     ctypes.memmove(address(copy), at, nbytes)
     return copy
+
+
+def view_of(at: int, nbytes: int) -> np.ndarray:
+    """Memory that somebody else owns, and must keep."""
+    return np.frombuffer(_memory_view(at, nbytes, _WRITABLE), np.uint8)

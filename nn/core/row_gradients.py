@@ -13,6 +13,7 @@ from ag.backend import (
     copy_bytes,
     copy_from,
     data_of,
+    view_of,
     words,
 )
 from ag.backend import cell as cells
@@ -62,13 +63,13 @@ def newest_part(cell: cells.Cell) -> np.ndarray | None:
 
 
 def read(cell: cells.Cell, label: str) -> RowGradient | None:
-    """A copy of their sum. The caller has the cell's mutex."""
+    """Their sum. The caller has the cell's mutex. The rows are not copied, and last until the gradients change."""
     if cell.words[ROW_GRADIENTS] and (status := _merge[cell.dtype](cell.address)):
         raise error_for(status, label)
     if (part := newest_part(cell)) is None:
         return None
     count, width = part.item(KEY_COUNT), part.item(ROW_WIDTH)
-    rows = copy_from(part.item(EXTRA), count * width * cell.dtype.itemsize).view(cell.dtype)
+    rows = view_of(part.item(EXTRA), count * width * cell.dtype.itemsize).view(cell.dtype)
     counts = copy_from(part.item(KEY_COUNTS), 8 * count).view(np.int64)
     return RowGradient(keys_at(part), counts, rows.reshape(count, width))
 

@@ -61,15 +61,17 @@ def send_rows(communicator: Communicator, entries: Sequence[Impl]) -> list[tuple
     """
     parcels: list[list[np.ndarray]] = [[] for _ in range(communicator.size)]
     for number, entry in enumerate(entries):
-        if not entry.cell.words[cell.ROW_GRADIENTS] or (taken := _rows_of(entry, take=True)) is None:
+        if (taken := _rows_of(entry)) is None:
             continue
         head, (keys, counts, rows) = np.array([number], np.int64), taken
         if isinstance(entry, ParamImpl):
+            rows = rows.copy()
             for parcel in parcels:
                 parcel += head, np.asarray(keys), head[:0], counts, rows
         else:
             for parcel, (places, packed) in zip(parcels, wire.route(keys, communicator.size), strict=True):
                 parcel += head, *packed, counts[places], rows.take(places, 0)
+        entry.cell.locked(entry.cell.discard_rows)
     owners: dict[TableImpl, None] = {}
     for parcel in communicator.exchange("sending row gradients", parcels):
         for start in range(0, len(parcel), _FIELDS):
@@ -81,17 +83,14 @@ def send_rows(communicator: Communicator, entries: Sequence[Impl]) -> list[tuple
                 row_gradients.add(entry.cell, RowGradient(keys, counts.view(np.int64), rows), entry.label)
                 if isinstance(entry, TableImpl):
                     owners[entry] = None
-    return [(entry, total) for entry in owners if (total := _rows_of(entry, take=False))]
+    return [(entry, total) for entry in owners if (total := _rows_of(entry))]
 
 
-def _rows_of(entry: Impl, *, take: bool) -> RowGradient | None:
-    def read() -> RowGradient | None:
-        total = row_gradients.read(entry.cell, entry.label)
-        if take:
-            entry.cell.discard_rows()
-        return total
-
-    return entry.cell.locked(read)
+def _rows_of(entry: Impl) -> RowGradient | None:
+    """Between rounds no thread delivers, so the rows stay where they are."""
+    if not entry.cell.words[cell.ROW_GRADIENTS]:
+        return None
+    return entry.cell.locked(lambda: row_gradients.read(entry.cell, entry.label))
 
 
 def check_tables(
