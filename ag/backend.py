@@ -4,18 +4,18 @@ from ag.compiler.compiled import Runner, runner_of
 from ag.core.broadcast import broadcast_shapes
 from ag.core.definition import FLOAT, INDEX, KEYS, Definition
 from ag.core.dependencies import REPLAYED
-from ag.core.host_calls import effect, record_host_call
+from ag.core.host_calls import effect
 from ag.core.operands import as_nodes, coerce, recorder_among
 from ag.core.parameter import Handle, Parameter, impl_of
 from ag.core.recorder import recorder_of, spec_of
 from ag.core.seeds import stream_key
 from ag.kernels import blas
-from ag.kernels.linalg import add_scaled, add_to, copy, fill
+from ag.kernels.linalg import add_to, fill
 from ag.kernels.rows import add_row, copy_row
 from ag.kernels.summation import SHORT, carry, dot, finish
 from ag.native import jit, reads
 from ag.native.barrier import Barrier
-from ag.native.builtin import Doubles, Flags, Integers, Matrix, Native, Vector
+from ag.native.builtin import Doubles, Integers, Matrix, Native
 from ag.native.critical import critical, interruptible
 from ag.native.entries import CEntry
 from ag.native.intrinsics import (
@@ -79,7 +79,7 @@ from ag.runtime.cell import (
     end_write,
     reserve,
 )
-from ag.runtime.host import HostCall, Pending
+from ag.runtime.host import Pending
 from ag.runtime.lookup import Lookup, state_instruction
 from ag.runtime.plan import Result
 from ag.runtime.spec import FLOAT32, INT64, Spec, as_array, float_type, spec

@@ -11,7 +11,7 @@ from storage.engine.table_rows import Rows
 from storage.file.drafts import drafting
 from storage.format.keys import KeyList, pack, text_tag
 from storage.format.types import Column, PackedKeys, Record
-from storage.loading import Load, importing
+from storage.loading import importing
 from storage.rows.descriptors import (
     ABSENT,
     DAMAGED,

@@ -13,7 +13,6 @@ from ag.native.jit import FLOAT64
 
 # Annotations for arrays, each with its type and its number of axes. None stands for the kernel's floats.
 Matrix = Annotated[Any, None, 2]
-Vector = Annotated[Any, None, 1]
 Doubles = Annotated[Any, "float64", 1]
 Integers = Annotated[Any, "int64", 1]
 IntegerMatrix = Annotated[Any, "int64", 2]
