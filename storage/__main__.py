@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from storage import Store, StoreError, export_vectors, import_vectors
+from storage.format.settings import DTYPES
 from storage.vectors import FORMATS
 
 PROGRAM = "python -m storage"
@@ -108,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     option = command(_import, "read a word-vector file into a new table", "table", "file")
     option("--format", choices=FORMATS, help="(default: told from the content)")
     option("--dim", type=int, help="values in a row, for text whose keys are or end in numbers")
-    option("--dtype", choices=("float16", "float32", "float64"), default="float32", help="(default: float32)")
+    option("--dtype", choices=DTYPES, default="float32", help="(default: float32)")
     option(
         "--key-type",
         choices=("str", "int"),

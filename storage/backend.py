@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from storage.engine import access
 from storage.engine.copying import Owner, copy_rows
-from storage.engine.descriptor import float16_values
+from storage.engine.descriptor import decoding_of
 from storage.engine.records import REFUSES_STEPS, STEP_LOCK, STEPPED, Records
 from storage.engine.room import Demand, demand_of, make_room
 from storage.engine.table_rows import Rows

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from ag.native import reads
 from ag.native.signals import deferred
-from storage.engine import access, maintenance
+from storage.engine import access, copying, maintenance
 from storage.engine.session import Session
 from storage.engine.table_rows import Rows
 from storage.format import settings
@@ -68,7 +68,8 @@ class Store:
         """Opens a table, or creates it if `dim` is given. The options are stored; None means "as stored".
 
         key_type: "int" or "str". By default the first stored key decides.
-        dtype: float32 (the default), float64, or float16, which is for serving and cannot be trained.
+        dtype: float32 (the default), or float64. float16, and int8 with a scale for each row, are for serving
+            and cannot be trained.
         init: new rows are "uniform" in (-init_scale, init_scale), which is the default, "normal" with the
             deviation init_scale, or "zeros". init_scale is 1 / dim by default.
         seed: a new row depends on this and its key alone. By default it comes from the table's name.
@@ -129,6 +130,37 @@ class Store:
             if rows is None:
                 raise self._no_table(name)
             self._session.delete_table(rows)
+
+    def rename_table(self, name: str, new_name: str) -> None:
+        """Gives a table a name that is free. It keeps all that it has, and its layers go on working."""
+        settings.check_name(new_name)
+        with self._session.lock().exclusive:
+            self._session.check_writable(f"rename table {name!r}")
+            rows = self._session.rows(name)
+            if rows is None:
+                raise self._no_table(name)
+            self._session.rename_table(rows, new_name)
+            if name in self._tables:
+                self._tables[new_name] = self._tables.pop(name)
+
+    def copy_table(
+        self, source: str | Table, name: str, *, dim: int | None = None, dtype: DTypeLike | None = None
+    ) -> Table:
+        """Makes a new table with the options, rows, counts, ages and optimizer state of another.
+
+        `source` is the name of a table in this store, or a table of any store. A larger `dim` adds columns, which
+        start as they would in a new row. With another `dim` or `dtype`, the optimizer starts afresh.
+        The table appears whole or not at all, and lasts only if it is committed.
+        """
+        settings.check_name(name)
+        table = source if isinstance(source, Table) else self.table(source)
+        given = settings.checked(dim=dim, dtype=dtype)
+        if given.get("dim", table.dim) < table.dim:
+            raise ValueError(
+                f"a copy of {rows_of(table).what} needs a dim of at least {table.dim}, got {dim}"
+            )
+        copying.duplicate(rows_of(table), self._session, name, **given)
+        return self.table(name)
 
     def commit(self) -> None:
         """Makes all changes since the last commit durable, as a unit, between optimizer steps.

@@ -1,5 +1,6 @@
 """Table: rows of floats by key."""
 
+import numbers
 import reprlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -8,8 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ag.native import reads
-from storage.engine import access
+from storage.engine import access, usage
 from storage.engine.table_rows import Rows
+from storage.format import values
 from storage.format.keys import KeyList, pack, unpack
 from storage.format.layout import MAX_COUNT
 from storage.format.settings import whole_number
@@ -44,7 +46,7 @@ class Table:
 
     @property
     def dtype(self) -> np.dtype:
-        """The type in which rows are stored. float16 rows are read as float32."""
+        """The type in which rows are stored. float16 and int8 rows are read as float32."""
         return np.dtype(self._rows.settings.dtype)
 
     @property
@@ -89,13 +91,11 @@ class Table:
             raise ValueError(f"default must be a number or have shape ({self.dim},), got {np.shape(default)}")
         rows, present = access.read(self._rows, pack(flat))
         if np.count_nonzero(present) < len(flat):
-            missing = np.flatnonzero(~(present | self._rows.is_padding(flat)))
-            if default is not None:
-                rows[missing] = default
-            elif len(missing):
-                first = str(flat[missing[0]]) if isinstance(flat, list) else int(flat[missing[0]])
-                more = f" (and {len(missing) - 1:,} more of the {len(flat):,} asked for)" * (len(missing) > 1)
-                raise KeyError(f"{self._rows.what} has no key {reprlib.repr(first)}{more}")
+            present |= self._rows.is_padding(flat)
+            if default is None:
+                self._rows.check_present(flat, present)
+            else:
+                rows[~present] = default
         return rows.reshape(*shape, self.dim)
 
     def put(self, keys: Any, rows: ArrayLike) -> None:
@@ -105,7 +105,7 @@ class Table:
         """
         table = self._rows
         flat, shape = table.shaped_keys(keys)
-        values = stored_form(table, rows, shape)
+        stored = stored_form(table, rows, shape)
         if table.is_padding(flat).any():
             raise ValueError(
                 f"{self.padding_key!r} is the padding key of {table.what}, and cannot have a row"
@@ -116,7 +116,7 @@ class Table:
             if not len(flat):
                 return
             for keyspace, span, slots in table.claim_in_pieces(packed, create=True):
-                keyspace.fill(slots, values[span], table.stamp(), overwrite=True)
+                keyspace.fill(slots, stored[span], table.stamp(), overwrite=True)
 
     def delete(self, keys: Any) -> int:
         """Removes the keys' rows, and returns how many there were. Missing keys are ignored."""
@@ -138,14 +138,56 @@ class Table:
         """
         access.prefetch(self._rows, self._rows.as_keys(keys).copy())
 
+    def counts(self, keys: Any) -> np.ndarray:
+        """How often training has seen each key, also one that awaits admission. An unknown key gives 0."""
+        reads.report(self._rows.quick_version)
+        flat, shape = self._rows.shaped_keys(keys)
+        return usage.counts(self._rows, flat).reshape(shape)
+
+    def ages(self, keys: Any) -> np.ndarray:
+        """How many optimizer steps have updated the table since each row changed. A missing key is a KeyError."""
+        reads.report(self._rows.quick_version)
+        flat, shape = self._rows.shaped_keys(keys)
+        return usage.ages(self._rows, flat).reshape(shape)
+
+    def optimizer_state(self, keys: Any) -> dict[str, np.ndarray]:
+        """A copy of the rows' state by name, each of shape `keys.shape + (width,)`. A missing key is a KeyError."""
+        reads.report(self._rows.quick_version)
+        flat, shape = self._rows.shaped_keys(keys)
+        state = usage.optimizer_state(self._rows, flat)
+        return {name: array.reshape(*shape, array.shape[1]) for name, array in state.items()}
+
+    def most_frequent(self, k: int = 10) -> list[tuple[Any, int]]:
+        """The `k` rows that training has seen most often, as (key, count) pairs with the highest count first."""
+        reads.report(self._rows.quick_version)
+        return usage.most_frequent(self._rows, whole_number("k", k, 0))
+
+    def sampler(self, power: float = 0.0, seed: Any = None) -> usage.Sampler:
+        """A function `draw(size, seed=None)` that gives an array of random keys, as for negative sampling.
+
+        A key's chance is proportional to `count ** power`, for a power from 0 to 10: 0 is uniform, and word2vec
+        uses 0.75. The keys and counts are read now, so make a new sampler as the table grows. A `seed` is
+        whatever `np.random.default_rng` takes, and that of a draw makes it independent of earlier draws.
+        """
+        if not isinstance(power, numbers.Real) or not 0 <= float(power) <= 10:
+            raise ValueError(f"power must be a number from 0 to 10, got {reprlib.repr(power)}")
+        reads.report(self._rows.quick_version)
+        return usage.sampler(self._rows, float(power), seed)
+
     def prune(
-        self, *, min_count: int | None = None, max_age: int | None = None, include_imported: bool = False
+        self,
+        *,
+        min_count: int | None = None,
+        max_age: int | None = None,
+        include_imported: bool = False,
+        dry_run: bool = False,
     ) -> int:
         """Removes rare or stale rows, and returns how many.
 
         A row goes if training has seen its key fewer than `min_count` times, or if more than `max_age`
         optimizer steps have updated the table since the row last changed. Imported rows stay, unless
         `include_imported`. The sightings of keys that await admission are forgotten by the same rule.
+        With `dry_run` nothing is removed, and the store may be read-only.
         """
         if min_count is None and max_age is None:
             raise ValueError("prune needs min_count, max_age or both")
@@ -153,7 +195,7 @@ class Table:
             min_count = whole_number("min_count", min_count, 0, MAX_COUNT)
         if max_age is not None:
             max_age = whole_number("max_age", max_age, 0)
-        return self._rows.prune(min_count, max_age, include_imported)
+        return self._rows.prune(min_count, max_age, include_imported, dry_run)
 
     def keys(self) -> KeyList:
         """All keys, as an int64 array or a list. Iterating over the table streams them instead."""
@@ -181,9 +223,9 @@ class Table:
         size = whole_number("size", size, 1)
         reads.report(self._rows.quick_version)
         shape, batches = self._rows.scan()
-        text, dtype = shape is not None and shape.text, np.promote_types(self.dtype, np.float32)
+        text = shape is not None and shape.text
         return (
-            (unpack(batch.keys, text, self._rows.where), batch.arrays[0].astype(dtype, order="C", copy=False))
+            (unpack(batch.keys, text, self._rows.where), values.decode(batch.arrays[0]))
             for batch in resized(batches, size)
         )
 
@@ -221,7 +263,7 @@ def rows_of(table: Table) -> Rows:
 
 
 def stored_form(table: Rows, rows: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
-    """Checks rows for keys of a shape, and gives them as a flat C array of the table's type."""
+    """Checks rows for keys of a shape, and gives them as a flat C array of stored rows."""
     array, dim, dtype = np.asarray(rows), table.settings.dim, table.settings.dtype
     if array.dtype.kind not in "biuf":
         raise TypeError(f"rows for {table.what} must be real numbers, got {array.dtype}")
@@ -230,11 +272,4 @@ def stored_form(table: Rows, rows: ArrayLike, shape: tuple[int, ...]) -> np.ndar
             f"{table.what} has dimension {dim}, so keys of shape {shape} need rows of shape {(*shape, dim)}, "
             f"got {array.shape}"
         )
-    try:
-        with np.errstate(over="raise", under="ignore"):
-            return np.require(array.reshape(-1, dim), dtype, ["C", "A", "W", "E"])
-    except FloatingPointError:
-        largest = np.abs(array[np.isfinite(array)]).max()
-        raise ValueError(
-            f"{table.what} holds {dtype}, for which the value {largest:g} is too large"
-        ) from None
+    return values.encode(array.reshape(-1, dim), dtype, table.what)

@@ -20,7 +20,7 @@ from nn.sparse.state import (
     COPIES,
     COUNTS_KEYS,
     CREATE,
-    HALVES,
+    DECODING,
     HAS_TEXT,
     IS_SUPPLIED,
     PADDING,
@@ -32,7 +32,7 @@ from nn.sparse.state import (
     STATE_WORDS,
     TABLE,
 )
-from storage.backend import KEY_SOURCES, NOT_READY, PAGE, access, float16_values, keys_at
+from storage.backend import KEY_SOURCES, NOT_READY, PAGE, access, decoding_of, keys_at
 
 _Words = ctypes.c_int64 * STATE_WORDS
 _instruction = functools.cache(state_instruction)
@@ -127,8 +127,8 @@ class TableRows(RowSource):
         )
         words = self._words
         words[TABLE], words[CREATE], words[COUNTS_KEYS] = rows.descriptor.address, training, training
-        if rows.settings.dtype == "float16" and not self._router:
-            words[HALVES] = address(float16_values())
+        words[DECODING] = 0 if self._router else decoding_of(rows.settings.dtype)
+        if words[DECODING]:
             self.keep_copies()
 
     def _find(self, status: int, operand: Callable[[int], Any]) -> None:

@@ -50,7 +50,7 @@ REQUEST, COPIES, PART = range(3)
 CELL = 3  # Where the gradient goes.
 SOURCE = 4  # The kernel that finds the rows and locks them, or with `finding` 0 unlocks them.
 COPIER = 5  # The kernel that copies the rows, for a lookup that cannot read them in place, or 0.
-ROW_BYTES, HALVES, HAS_TEXT, COUNTS_KEYS = range(6, 10)
+ROW_BYTES, DECODING, HAS_TEXT, COUNTS_KEYS = range(6, 10)
 TABLE, CREATE = 10, 11
 ROW_COUNT, PADDING = 12, 13  # Of a Param.
 IS_SUPPLIED = 14  # Python has fetched the rows, and given the keys their sources.
@@ -101,7 +101,7 @@ def keep_copies(lookup: Words, request: Words) -> int:
     lookup[COPIES] = malloc(count * size + 1)
     if lookup[COPIES] == 0:
         return NO_MEMORY
-    copy_sources(request, 0, count, lookup[COPIES], size, lookup[HALVES])
+    copy_sources(request, 0, count, lookup[COPIES], size, lookup[DECODING])
     for i in range(count):
         sources[i] = lookup[COPIES] + i * size if sources[i] else 0
     return 0

@@ -10,6 +10,7 @@ from ag.native.memory import address
 from storage.engine.room import demand_of, make_room
 from storage.engine.table_rows import Rows
 from storage.format.keys import HashedKeys, KeyList, pack
+from storage.format.values import read_type
 from storage.rows import reading
 from storage.rows.descriptors import (
     ABSENT,
@@ -68,9 +69,9 @@ def read_into(
 
 
 def read(rows: Rows, keys: HashedKeys, part: str = "rows") -> tuple[np.ndarray, np.ndarray]:
-    """The values in a fresh array, and which keys are present. float16 is read as float32."""
+    """The values in a fresh array, and which keys are present."""
     shape = len(keys.tags), rows.settings.dim if part == "rows" else 0
-    out = np.empty(shape, np.float64 if rows.settings.dtype == "float64" else np.float32)
+    out = np.empty(shape, read_type(rows.settings.dtype))
     return out, read_into(rows, keys, out, part)
 
 

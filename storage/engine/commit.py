@@ -54,6 +54,9 @@ def _publish(session: "Session", changed: dict[str, Rows], incoming: Rows | None
             "retained": retired if keep else [],
             "orphans": [blob for rows in session.staged if rows is not incoming for blob in rows.blob_ids()],
         }
+        int8 = [name for name in old.get("int8_tables", ()) if name in roots and name not in changed]
+        if int8 := int8 + [name for name, rows in changed.items() if rows.settings.dtype == "int8"]:
+            manifest["int8_tables"] = int8
         encoded = encode_manifest(manifest)
         transaction = writer.transaction(2 * len(encoded))
         blobs.delete(transaction, old["retained"] + ([] if keep else retired))

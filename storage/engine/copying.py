@@ -1,15 +1,21 @@
-"""Copies whole rows, with their state, from one table to others."""
+"""Copies rows from one table to others, with their counts, and with their state where that still fits."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ag.native.memory import address
 from ag.native.signals import check_interrupt
 from storage.engine.session import Session
 from storage.engine.table_rows import KEYSPACES, Rows
+from storage.format import values
 from storage.format.keys import KeyList, unpack
-from storage.format.segments import Batch, RowFormat
-from storage.rows import writing
+from storage.format.segments import BATCH_BYTES, Batch
+from storage.format.settings import Settings
+from storage.format.types import Column
+from storage.rows import reading, writing
+from storage.rows.scan import resized
 
 # Bulk writes have a buffer of their own, so that their segments are full and in order whatever the cache.
 BUFFER_BYTES = 32 << 20
@@ -25,15 +31,14 @@ def copy_rows(source: Rows, sessions: Sequence[Session], owner: Owner | None = N
     for part, (shape, batches) in scans.items():
         for batch in batches:
             assert shape is not None
-            check_interrupt()
             if owner is None:
-                _absorb(targets[0], part, shape, batch)
+                absorb(targets[0], batch, part, shape.columns[1:])
                 continue
             owners = np.asarray(owner(unpack(batch.keys, shape.text, source.where)))
             if owners.shape != batch.usage.shape or not np.isin(owners, range(len(targets))).all():
                 raise ValueError(f"owner must give each key a number below {len(targets)}, got {owners}")
             for number in np.unique(owners).tolist():
-                _absorb(targets[number], part, shape, batch.take(owners == number))
+                absorb(targets[number], batch.take(owners == number), part, shape.columns[1:])
     return targets
 
 
@@ -57,9 +62,68 @@ def _counterpart(source: Rows, session: Session) -> Rows:
         return target
 
 
-def _absorb(target: Rows, part: str, shape: RowFormat, batch: Batch) -> None:
+def duplicate(
+    source: Rows,
+    session: Session,
+    name: str,
+    *,
+    dim: int | None = None,
+    dtype: str | None = None,
+    state: bool = True,
+) -> Rows:
+    """Makes a new table, which appears only when it is whole. Another `dim` or `dtype` leaves the state behind."""
+
+    def check_free() -> None:
+        session.check_writable(f"create table {name!r}")
+        session.check_free(name)
+
+    with source.session.lock().exclusive:
+        old = source.settings
+        target = Rows(session, name, dataclasses.replace(old, dim=dim or old.dim, dtype=dtype or old.dtype))
+        target.frozen, target.updates = source.frozen, source.updates
+        rule, keeps_state = source.rule, state and target.settings == old
+        parts = KEYSPACES if state else KEYSPACES[:1]
+        scans = {part: source.scan(part, whole=keeps_state, verify=True) for part in parts}
+    try:
+        with session.lock().exclusive:
+            check_free()
+            session.staged.append(target)
+        target.rule = rule if keeps_state else None
+        for part, (shape, batches) in scans.items():
+            columns = shape.columns[1:] if shape is not None and keeps_state else ()
+            if target.settings.dim > old.dim:  # Wider rows make a larger batch.
+                batches = resized(batches, max(1, BATCH_BYTES // (8 * target.settings.dim)))
+            for batch in batches:
+                absorb(target, converted(batch, old, target) if part == "rows" else batch, part, columns)
+        with session.lock().exclusive:
+            check_free()
+            session.add_table(target)
+            session.staged.remove(target)
+    finally:
+        session.abandon(target)
+    return target
+
+
+def converted(batch: Batch, old: Settings, target: Rows) -> Batch:
+    """Rows of a table with the settings `old`, as `target` stores them. More columns start as in a new row."""
+    new = target.settings
+    if (new.dim, new.dtype) == (old.dim, old.dtype):
+        return batch
+    rows = values.decode(batch.arrays[0])
+    if new.dim > old.dim:
+        wider = np.empty((len(rows), new.dim), np.float32 if new.dtype == "float32" else np.float64)
+        with target.descriptor.lock:
+            target.publish()
+        reading.initial_rows.call(target.descriptor.address, batch.keys.tags, address(wider))
+        wider[:, : old.dim], rows = rows, wider
+    return batch._replace(arrays=[values.encode(rows, new.dtype, target.what)])
+
+
+def absorb(target: Rows, batch: Batch, part: str = "rows", columns: Sequence[Column] = ()) -> None:
+    """Sets at least one row with its usage. `columns` describes the arrays after the values."""
+    check_interrupt()
     with target.session.lock().exclusive:
-        numbers = target.column_numbers(target.keyspace_for(shape.text, part), shape.columns[1:])
+        numbers = target.column_numbers(target.keyspace_for(len(batch.keys.spans) > 0, part), columns)
         for keyspace, span, slots in target.claim_in_pieces(batch.keys, part, create=True):
             keyspace.fill(slots, np.ascontiguousarray(batch.arrays[0][span]), overwrite=True)
             keyspace.cache.usage[slots] = batch.usage[span]

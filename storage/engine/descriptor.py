@@ -15,8 +15,8 @@ from storage.format.settings import INITIALIZERS, Settings
 from storage.rows.descriptors import (
     ADMISSION,
     ADMIT_AFTER,
+    DECODING,
     DIM,
-    HALVES,
     INIT,
     INIT_SCALE,
     INTEGER_KEYS,
@@ -27,6 +27,7 @@ from storage.rows.descriptors import (
     READY,
     REFUSED_KEYS,
     ROW_KEYSPACE,
+    SCALED,
     SEED,
     SIGHTINGS,
     TABLE_WORDS,
@@ -41,9 +42,14 @@ _layouts = itertools.count(1)
 
 
 @functools.cache
-def float16_values() -> np.ndarray:
+def _float16_values() -> np.ndarray:
     """The float32 for each pattern of 16 bits."""
     return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
+
+def decoding_of(dtype: str) -> int:
+    """How kernels turn stored values into floats."""
+    return address(_float16_values()) if dtype == "float16" else SCALED if dtype == "int8" else 0
 
 
 class Descriptor:
@@ -79,7 +85,7 @@ class Descriptor:
         )
         words[REFUSED_KEYS] = {"int": TEXT_KEYS, "str": INTEGER_KEYS, None: 0}[settings.key_type]
         words[DIM], words[ITEM_BYTES] = settings.dim, np.dtype(settings.dtype).itemsize
-        words[HALVES] = address(float16_values()) if settings.dtype == "float16" else 0
+        words[DECODING] = decoding_of(settings.dtype)
         words[ADMIT_AFTER], words[INIT], words[SEED] = (
             settings.admit_after,
             INITIALIZERS[settings.init],

@@ -11,14 +11,14 @@ import numpy as np
 
 from storage.engine import access
 from storage.engine.commit import commit
-from storage.engine.copying import BUFFER_BYTES, copy_rows, write_whole
+from storage.engine.copying import BUFFER_BYTES, duplicate, write_whole
 from storage.engine.session import COMPACTING, Session
 from storage.engine.table_rows import Rows
 from storage.file import registry
 from storage.file.drafts import drafting
 from storage.file.environment import DATA_FILE
-from storage.format import layout
-from storage.format.blobs import View
+from storage.format import layout, values
+from storage.format.blobs import View, format_of
 from storage.format.directory import live_rows
 from storage.format.layout import ID, LIVE, ROWS, SEAL
 from storage.rows import writing
@@ -49,7 +49,7 @@ def _write_copy(session: Session, path: Path) -> None:
         copy = Session(path, readonly=False, cache_bytes=BUFFER_BYTES)
         try:
             for source in _all_tables(reader):
-                (target,) = copy_rows(source, [copy])
+                target = duplicate(source, copy, source.name)
                 write_whole(target)
                 target.set_version(source.version())
             for name, ids in reader.manifest["records"].items():
@@ -130,11 +130,8 @@ def _verify_keyspace(rows: Rows, part: str, keyspace: Keyspace) -> None:
             raise view.damaged(f"the directory of {keyspace.what} miscounts the rows of blob {entry[ID]}")
     count = 0
     for batch in rows.scan(part, whole=True)[1]:
-        values, present = access.read(rows, batch.keys, part)
-        if (
-            not present.all()
-            or values.tobytes() != batch.arrays[0].astype(values.dtype, copy=False).tobytes()
-        ):
+        found, present = access.read(rows, batch.keys, part)
+        if not present.all() or (found.size and found.tobytes() != values.decode(batch.arrays[0]).tobytes()):
             raise view.damaged(f"the index of {keyspace.what} does not lead to all of its rows")
         count += len(present)
     if count != len(keyspace):
@@ -149,7 +146,7 @@ def stats(session: Session) -> dict[str, Any]:
         newest, readers = session.view.environment.readers()
         oldest = min(readers, default=None)
         return {
-            "format": layout.FORMAT,
+            "format": format_of(session.manifest),
             "commit": session.manifest["commit"],
             "uncommitted": session.has_changes(),
             "file_bytes": session.view.environment.size(),

@@ -46,7 +46,7 @@ class Session:
     """Locks are taken in the order `records.commit_lock`, `lock()`, a table's. Lookups take only the last.
 
     `roots` has the blobs that describe each table, or none for a table that was never committed.
-    `tables` has those that were opened, and `staged` those that an import is filling.
+    `tables` has those that were opened, and `staged` those that an import or a copy is filling.
     """
 
     view: View
@@ -224,10 +224,31 @@ class Session:
             self.tables[name] = Rows.open(self, name, root)
         return self.tables[name]
 
+    def check_free(self, name: str) -> None:
+        if name in self.roots:
+            raise ValueError(f"the store {self.path} already has a table {name!r}; delete or rename it first")
+
     def create_table(self, name: str, settings: Settings) -> Rows:
-        rows = self.tables[name] = Rows(self, name, settings)
-        self.roots[name], rows.changed = [], True
+        return self.add_table(Rows(self, name, settings))
+
+    def add_table(self, rows: Rows) -> Rows:
+        self.tables[rows.name], self.roots[rows.name], rows.changed = rows, [], True
         return rows
+
+    def rename_table(self, rows: Rows, name: str) -> None:
+        self.check_free(name)
+        self.tables[name], self.roots[name] = self.tables.pop(rows.name), self.roots.pop(rows.name)
+        rows.rename(name)
+
+    def abandon(self, rows: Rows) -> None:
+        """Gives up a table that is being filled out of sight, unless it is no longer staged."""
+        with self.lock().exclusive:
+            if rows in self.staged:
+                rows.settle()
+                self.staged.remove(rows)
+                if not self.closed:
+                    self.blobs.release(rows.blob_ids())
+                rows.end("was given up")
 
     def delete_table(self, rows: Rows) -> None:
         rows.settle()

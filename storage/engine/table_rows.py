@@ -4,13 +4,14 @@ import dataclasses
 import os
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from storage.engine.descriptor import Descriptor
 from storage.errors import StoreError
-from storage.format import codec
+from storage.format import codec, values
 from storage.format import keys as key_forms
 from storage.format.blobs import Blobs, Writer
 from storage.format.keys import HashedKeys, KeyList
@@ -29,6 +30,10 @@ if TYPE_CHECKING:
 KEYSPACES = ("rows", "sightings")
 
 
+def _title(name: str) -> str:
+    return f"table {reprlib.repr(name)}"
+
+
 class Rows:
     """Keys come from `as_keys`. Every method may be called from any thread.
 
@@ -40,7 +45,7 @@ class Rows:
         self, session: "Session", name: str, settings: Settings, budget: Budget | None = None
     ) -> None:
         self.session, self.name, self.settings = session, name, settings
-        self.what = f"table {reprlib.repr(name)}"
+        self.what = _title(name)
         self.attachment: Any = None
         self.on_freezing: Callable[[], None] = lambda: None
         self.budget, self.descriptor = budget or session.budget, Descriptor()
@@ -117,6 +122,11 @@ class Rows:
         self.gone, self.changed = reason, False
         self.use_keyspaces({})
 
+    def rename(self, name: str) -> None:
+        self.name, self.what, self.changed = name, _title(name), True
+        for keyspace in self.keyspaces.values():
+            keyspace.what = self.what
+
     def set_settings(self, settings: Settings) -> None:
         with self.descriptor.lock:
             self.descriptor.revoke()
@@ -158,9 +168,9 @@ class Rows:
     def check_writable(self) -> None:
         """Raises unless the table can be trained."""
         self.check_store_writable()
-        if self.settings.dtype == "float16":
+        if self.settings.dtype in ("float16", "int8"):
             raise StoreError(
-                f"{self.what} holds float16 rows, which are for serving and cannot be trained; "
+                f"{self.what} holds {self.settings.dtype} rows, which are for serving and cannot be trained; "
                 "set table.frozen = True, or import the vectors as float32"
             )
 
@@ -184,6 +194,12 @@ class Rows:
             got = f"the {'str' if text else 'int'} key{shown}"
             raise TypeError(f"{self.what} has {self.settings.key_type} keys, but got {got}")
 
+    def check_present(self, keys: KeyList, present: np.ndarray) -> None:
+        if len(missing := np.flatnonzero(~present)):
+            first = str(keys[missing[0]]) if isinstance(keys, list) else int(keys[missing[0]])
+            more = f" (and {len(missing) - 1:,} more of the {len(keys):,} asked for)" * (len(missing) > 1)
+            raise KeyError(f"{self.what} has no key {reprlib.repr(first)}{more}")
+
     def keyspace_for(self, text: bool, name: str = "rows") -> Keyspace:
         """Closes the table for changes by kernels. Needs the store's lock. The first key fixes the table's type."""
         self.check_store_writable()
@@ -191,9 +207,10 @@ class Rows:
         self.descriptor.close_for_changes()
         self.changed = True
         if name not in self.keyspaces:
-            values = Column("", self.settings.dim if name == "rows" else 0, self.settings.dtype)
+            dim, dtype = self.settings.dim, self.settings.dtype
+            column = values.column(dim, dtype) if name == "rows" else Column("", 0, dtype)
             keyspace = Keyspace(
-                self.session.blobs, self.descriptor.lock, RowFormat.new(values, text), self.what
+                self.session.blobs, self.descriptor.lock, RowFormat.new(column, text), self.what
             )
             with self.descriptor.lock:
                 self.descriptor.revoke()
@@ -307,15 +324,26 @@ class Rows:
             self.set_version(os.urandom(8).hex())
         return self._token[1]
 
+    @contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """A block in which several reads see the same rows."""
+        with self.session.lock().exclusive:
+            self.check_open()
+            self.descriptor.close_for_changes()
+            yield
+
     def settle(self) -> None:
         """Stops kernels and the background writer from changing it. Needs the store's lock."""
         self.descriptor.close_for_changes()
         self.session.writer.wait()
 
     def scan(
-        self, name: str = "rows", *, whole: bool = False, columns: int = 1
+        self, name: str = "rows", *, whole: bool = False, columns: int = 1, verify: bool = False
     ) -> tuple[RowFormat | None, Iterator[Batch]]:
-        """A keyspace as it is now, with its first `columns` arrays, or `whole` and checked against damage."""
+        """A keyspace as it is now, with its first `columns` arrays, or `whole`.
+
+        Checksums are compared with `whole` or `verify`.
+        """
         with self.session.lock().exclusive:
             self.check_open()
             if name not in self.keyspaces:
@@ -325,7 +353,7 @@ class Rows:
             if keyspace.cache.used_bytes + keyspace.frozen.used_bytes > 4 * BATCH_BYTES:
                 self.budget.flush([keyspace])
             columns = len(keyspace.row_format.columns) if whole else columns
-            scan = Scan(keyspace, columns=columns, writable=not self.session.readonly, verify=whole)
+            scan = Scan(keyspace, columns=columns, writable=not self.session.readonly, verify=whole or verify)
 
         def step() -> Batch | None:
             with self.session.lock().shared:
@@ -334,13 +362,15 @@ class Rows:
 
         return scan.row_format, iter(step, None)
 
-    def prune(self, min_count: int | None, max_age: int | None, include_imported: bool) -> int:
+    def prune(self, min_count: int | None, max_age: int | None, include_imported: bool, dry_run: bool) -> int:
         def doomed(usage: np.ndarray) -> np.ndarray:
             picked = usage & MAX_COUNT < (min_count or 0)
             if max_age is not None:
                 picked |= usage >> (COUNT_BITS + 1) < self.updates - min(max_age, self.updates)
             return picked if include_imported else picked & (usage & IMPORTED == 0)
 
+        if dry_run:
+            return sum(int(np.count_nonzero(doomed(batch.usage))) for batch in self.scan(columns=0)[1])
         with self.session.lock().exclusive:
             self.check_store_writable()
             self.descriptor.close_for_changes()

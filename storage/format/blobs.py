@@ -25,9 +25,14 @@ def _key(blob: int) -> bytes:
     return b"\xff" + int(blob).to_bytes(8, "big")
 
 
+def format_of(manifest: Manifest) -> int:
+    """The oldest format that can hold a commit."""
+    return 2 if manifest.get("int8_tables") else 1
+
+
 def encode_manifest(manifest: Manifest) -> bytes:
     text = json.dumps(manifest, separators=(",", ":")).encode()
-    return struct.pack("<II", layout.FORMAT, crc32(text)) + text
+    return struct.pack("<II", format_of(manifest), crc32(text)) + text
 
 
 class View:

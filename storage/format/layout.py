@@ -1,6 +1,6 @@
 """The numbers that define the file format. docs/storage-format.md explains them."""
 
-FORMAT = 1
+FORMAT = 2  # The newest. Only a store with an int8 table needs it, and any other is written in format 1.
 
 BLOCK_BYTES = 1 << 18  # the usual size of a blob, so that the pages of a dead one fit the next
 MAX_PART_BYTES = 1 << 29  # of a key, and of a row with its state: a blob's size must fit in 31 bits

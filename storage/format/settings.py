@@ -15,7 +15,7 @@ from storage.format.layout import MAX_COUNT
 MAX_DIM = 1 << 24
 UNIFORM, NORMAL, ZEROS = range(3)
 INITIALIZERS = {"uniform": UNIFORM, "normal": NORMAL, "zeros": ZEROS}
-DTYPES = ("float32", "float64", "float16")
+DTYPES = ("float32", "float64", "float16", "int8")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,9 +20,11 @@ TABLE_STATUSES = range(NOT_READY, DAMAGED + 1)
 # A table. With READY, the fields from ROW_KEYSPACE on are up to date. With WRITABLE, kernels may change its rows.
 LOCK, READY, WRITABLE, TRAINABLE, UPDATES, CHANGES = range(6)
 LAYOUT = 6  # It differs whenever the state columns or their owner have changed.
-ROW_KEYSPACE, SIGHTINGS, REFUSED_KEYS, DIM, ITEM_BYTES, HALVES, ADMIT_AFTER, ADMISSION = range(7, 15)
+ROW_KEYSPACE, SIGHTINGS, REFUSED_KEYS, DIM, ITEM_BYTES, DECODING, ADMIT_AFTER, ADMISSION = range(7, 15)
 INIT, SEED, INIT_SCALE, PADDING, TABLE_WORDS = range(15, 20)
 INTEGER_KEYS, TEXT_KEYS = 1, 2
+# A decoding is 0 for rows that are read as they are, SCALED for int8, or the address of the float32 for each float16.
+SCALED = 1
 
 # A keyspace: its two caches, and its rows in the file. Sizes count words.
 CACHE, FROZEN, FILE, FILE_WORDS, DIRECTORY, ENTRY_WORDS, SEGMENTS, STATUS, DIRTY, RUNS = range(10)

@@ -12,6 +12,7 @@ from ag.native.spin_rwlock import downgrade, lock, unlock
 from storage.format.keys import mix
 from storage.format.layout import COUNT_BITS, DELETED
 from storage.format.settings import NORMAL, UNIFORM
+from storage.format.values import SCALE_BYTES
 from storage.rows.descriptors import (
     ABSENT,
     ADMIT_AFTER,
@@ -19,9 +20,9 @@ from storage.rows.descriptors import (
     CACHE,
     CHANGES,
     COLD_PREFETCHES,
+    DECODING,
     DIM,
     GROUP,
-    HALVES,
     INIT,
     INIT_SCALE,
     INTEGER_KEYS,
@@ -39,6 +40,7 @@ from storage.rows.descriptors import (
     READY,
     REFUSED_KEYS,
     ROW_KEYSPACE,
+    SCALED,
     SEED,
     SKIPPED,
     TEXT_KEYS,
@@ -102,6 +104,14 @@ def initialize(table: Words, tag: int, row: int) -> None:
             pointer(row, np.float64)[j] = value
 
 
+@Native
+def initial_rows(at: int, tags: Integers, out: int) -> None:
+    """Writes new rows one after another: as float32 if the table has that type, and otherwise as float64."""
+    table = words(at)
+    for i in range(len(tags)):
+        initialize(table, tags[i], out + i * table[DIM] * (4 if table[ITEM_BYTES] == 4 else 8))
+
+
 def _create_missing(table: Words, request: Words) -> int:
     """It is called with the lock shared, and returns with the lock held in some way."""
     slots, sources, missing = words(request[KEY_SLOTS]), words(request[KEY_SOURCES]), False
@@ -153,18 +163,19 @@ def find_rows(table: Words, request: Words, create: int) -> int:
 
 @Linked
 @hot
-def copy_sources(request: Words, start: int, stop: int, out: int, size: int, halves: int) -> None:
-    """Copies some sources to rows of `size` bytes, with zeros for absent ones.
-
-    `halves` is 0, or has the float32 for each float16 that the sources hold.
-    """
+def copy_sources(request: Words, start: int, stop: int, out: int, size: int, decoding: int) -> None:
+    """Copies some sources to rows of `size` bytes, with zeros for absent ones."""
     for i in range(start, stop):
         source, target = words(request[KEY_SOURCES])[i], out + i * size
         if source == 0:
             zero_bytes(target, size)
-        elif halves:
+        elif decoding == SCALED:
+            scale = pointer(source, np.float32)[0]
             for j in range(size >> 2):
-                pointer(target, np.int32)[j] = pointer(halves, np.int32)[pointer(source, np.uint16)[j]]
+                pointer(target, np.float32)[j] = scale * np.float32(pointer(source + SCALE_BYTES, np.int8)[j])
+        elif decoding:
+            for j in range(size >> 2):
+                pointer(target, np.int32)[j] = pointer(decoding, np.int32)[pointer(source, np.uint16)[j]]
         else:
             copy_bytes(target, source, size)
 
@@ -186,7 +197,7 @@ def read(at: int, given: Integers, field: int, column: int, out: int, size: int,
         if status:
             break
         if size:
-            copy_sources(request, first, stop, out, size, 0 if column else table[HALVES])
+            copy_sources(request, first, stop, out, size, 0 if column else table[DECODING])
         for i in range(first, stop):
             present[i] = words(request[KEY_SOURCES])[i] != 0
     return close_table(table) or status

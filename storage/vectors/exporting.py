@@ -58,7 +58,7 @@ def export_vectors(
     check_format(format)
     path = Path(path)
     format = format or _format_of(path)
-    count, dim, dtype = len(table), table.dim, np.dtype(table.dtype)
+    count, dim, dtype = len(table), table.dim, np.dtype(np.float32 if table.dtype == np.int8 else table.dtype)
     if dim > MAX_DIM:
         raise ValueError(f"cannot export rows of {dim:,} values: the limit is {MAX_DIM:,}")
     if format == "word2vec-binary" and dtype == np.float64:

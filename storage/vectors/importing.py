@@ -132,7 +132,7 @@ def import_vectors(
                 store, name, contents.dim, key_type=key_type, dtype=dtype, replace=replace
             ) as load:
                 for batch_keys, rows in batches:
-                    rows, faulty = _cast(rows, dtype, count)
+                    rows, faulty = _cast(rows, options.precision if dtype == np.int8 else dtype, count)
                     load.add(batch_keys, rows)
                     count, not_finite = count + len(rows), not_finite + faulty
                     bar.update((file.tell() if size else count) - bar.n)

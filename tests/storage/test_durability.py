@@ -250,8 +250,8 @@ def test_paths_that_are_no_store(tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     filled(tmp_path)
     with lmdb.open(str(tmp_path)) as environment, environment.begin(write=True) as transaction:
-        transaction.put(MANIFEST, struct.pack("<I", 2) + b"anything")
-    with pytest.raises(StoreError, match="format 2.*upgrade"):
+        transaction.put(MANIFEST, struct.pack("<I", 3) + b"anything")
+    with pytest.raises(StoreError, match="format 3.*upgrade"):
         Store(tmp_path)
 
 

@@ -1,0 +1,123 @@
+"""What training has left beside a table's rows: counts, ages and optimizer state, and keys chosen by their counts."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from storage.engine import access
+from storage.engine.table_rows import KEYSPACES, Rows
+from storage.format import keys as key_forms
+from storage.format.keys import HashedKeys, KeyList, mix, pack, unpack
+from storage.format.layout import COUNT_BITS, MAX_COUNT
+from storage.rows.lookups import USAGE_COLUMN
+
+SAMPLER_KEYS = 1 << 22
+
+
+def _usage(rows: Rows, keys: HashedKeys, part: str) -> tuple[np.ndarray, np.ndarray]:
+    usage = np.empty((len(keys.tags), 1), np.int64)
+    return usage[:, 0], access.read_into(rows, keys, usage, part, USAGE_COLUMN)
+
+
+def counts(rows: Rows, keys: KeyList) -> np.ndarray:
+    packed = pack(keys)
+    with rows.unchanging():
+        return np.maximum(*(_usage(rows, packed, part)[0] & MAX_COUNT for part in KEYSPACES))
+
+
+def ages(rows: Rows, keys: KeyList) -> np.ndarray:
+    with rows.unchanging():
+        usage, present = _usage(rows, pack(keys), "rows")
+        rows.check_present(keys, present)
+        return rows.updates - (usage >> (COUNT_BITS + 1))
+
+
+def optimizer_state(rows: Rows, keys: KeyList) -> dict[str, np.ndarray]:
+    packed, state = pack(keys), {}
+    with rows.unchanging():
+        rows.check_present(keys, access.contains(rows, packed))
+        keyspace = rows.keyspaces.get("rows")
+        for number, column in enumerate(() if keyspace is None else keyspace.row_format.columns[1:], 1):
+            state[column.name] = np.empty((len(keys), column.width), column.dtype)
+            access.read_into(rows, packed, state[column.name], column=number)
+    return state
+
+
+class _Ranked(NamedTuple):
+    keys: HashedKeys
+    counts: np.ndarray
+    priorities: np.ndarray
+
+    def take(self, which: slice | np.ndarray) -> "_Ranked":
+        return _Ranked(self.keys.take(which), self.counts[which], self.priorities[which])
+
+
+def _ranked(rows: Rows, priority: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Iterator[_Ranked]:
+    """All keys, each with the `priority(tags, counts)`."""
+    for batch in rows.scan(columns=0)[1]:
+        seen = batch.usage & MAX_COUNT
+        yield _Ranked(batch.keys, seen, priority(batch.keys.tags, seen))
+
+
+def _highest(batches: Iterable[_Ranked], k: int) -> _Ranked:
+    """The k of highest priority, in order. The lower tag wins a tie, so the order of the batches does not matter."""
+
+    def reduced(parts: list[_Ranked]) -> _Ranked:
+        keys, seen, priorities = zip(*parts, strict=True)
+        joined = _Ranked(key_forms.concatenate(list(keys)), np.concatenate(seen), np.concatenate(priorities))
+        return joined.take(np.lexsort((joined.keys.tags, -joined.priorities))[:k])
+
+    best, waiting = _Ranked(pack([]), np.empty(0, np.int64), np.empty(0)), []
+    for batch in batches if k else ():
+        if len(best.counts) == k:
+            least, tag = best.priorities[-1], best.keys.tags[-1]
+            batch = batch.take(
+                (batch.priorities > least) | (batch.priorities == least) & (batch.keys.tags < tag)
+            )
+        waiting.append(
+            batch._replace(keys=key_forms.concatenate([batch.keys]))
+        )  # It drops the other keys' text.
+        if sum(len(part.counts) for part in waiting) > k // 2:
+            best, waiting = reduced([best, *waiting]), []
+    return reduced([best, *waiting]) if waiting else best
+
+
+def most_frequent(rows: Rows, k: int) -> list[tuple[Any, int]]:
+    best = _highest(_ranked(rows, lambda _, seen: seen), k)
+    keys = unpack(best.keys, rows.settings.key_type == "str", rows.where)
+    pairs = zip(keys if isinstance(keys, list) else keys.tolist(), best.counts.tolist(), strict=True)
+    return sorted(pairs, key=lambda pair: (-pair[1], pair[0]))
+
+
+class Sampler(Protocol):
+    def __call__(self, size: int | tuple[int, ...], seed: Any = None) -> np.ndarray: ...
+
+
+def sampler(rows: Rows, power: float, seed: Any) -> Sampler:
+    """A large table is first reduced by priority sampling (Duffield, Lund and Thorup, 2007), which is unbiased."""
+    generator = np.random.default_rng(seed)
+    salt = generator.integers(1 << 63)
+
+    def priority(tags: np.ndarray, seen: np.ndarray) -> np.ndarray:
+        return seen**power / (((mix(tags ^ salt) >> np.uint64(11)) + 1.0) / 2.0**53)
+
+    kept = _highest((part.take(part.priorities > 0) for part in _ranked(rows, priority)), SAMPLER_KEYS + 1)
+    if not len(kept.counts):
+        cause = "training has seen none of its keys; pass power=0" if rows.count else "it has no rows"
+        raise ValueError(f"cannot draw keys from {rows.what}: {cause}")
+    least = kept.priorities[SAMPLER_KEYS:].sum()  # It is 0 if no key was left out.
+    kept = kept.take(slice(SAMPLER_KEYS))
+    keys, text, where = kept.keys, rows.settings.key_type == "str", rows.where
+    ends = np.cumsum(np.maximum(kept.counts**power, least)) if power else None
+
+    def draw(size: int | tuple[int, ...], seed: Any = None) -> np.ndarray:
+        source = generator if seed is None else np.random.default_rng(seed)
+        if ends is None:
+            places = source.integers(len(keys.tags), size=size)
+        else:
+            places = ends[:-1].searchsorted(source.random(size) * ends[-1], "right")
+        drawn = unpack(keys.take(places.reshape(-1)), text, where)
+        return np.asarray(drawn, object if text else np.int64).reshape(places.shape)
+
+    return draw
