@@ -4,6 +4,7 @@ from ag.autodiff.checking import gradcheck
 from ag.compiler.compiled import Compiled, compile
 from ag.core.graph import Graph
 from ag.core.node import Node, Operand
+from ag.native.pool import get_num_threads, set_num_threads
 from ag.ops.activations import (
     celu,
     elu,
@@ -193,6 +194,7 @@ __all__ = [
     "gather",
     "ge",
     "gelu",
+    "get_num_threads",
     "gradcheck",
     "greater",
     "group_norm",
@@ -272,6 +274,7 @@ __all__ = [
     "scatter_reduce",
     "segment_reduce",
     "selu",
+    "set_num_threads",
     "sigmoid",
     "sign",
     "silu",

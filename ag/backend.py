@@ -13,7 +13,7 @@ from ag.kernels import blas
 from ag.kernels.linalg import add_to, fill
 from ag.kernels.rows import add_row, copy_row
 from ag.kernels.summation import SHORT, carry, dot, finish
-from ag.native import jit, reads
+from ag.native import jit, pool, reads
 from ag.native.barrier import Barrier
 from ag.native.builtin import Doubles, Integers, Matrix, Native
 from ag.native.critical import critical, interruptible
@@ -34,7 +34,7 @@ from ag.native.intrinsics import (
     plus,
     pointer,
     prefetch,
-    restore_denormals,
+    set_float_mode,
     stack_words,
     words,
     zero_bytes,

@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import ag
+
 DATA = Path(os.environ.get("THREADGRAD_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 
@@ -43,3 +45,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "torch" in item.fixturenames:
             item.add_marker(pytest.mark.parity)
+
+
+@pytest.fixture
+def num_threads():
+    """`ag.set_num_threads`, until the test ends."""
+    before = ag.get_num_threads()
+    yield ag.set_num_threads
+    ag.set_num_threads(before)

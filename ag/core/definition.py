@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from ag.native import pool
 from ag.runtime import executor, layout
 from ag.runtime.binding import ArgumentSource, bind
 from ag.runtime.plan import Kernel, Plan, Result
 from ag.runtime.spec import BOOL, FLOAT64, INT64, Spec
 
 _MOST_PLANS = 2048  # Per operator.
-_SMALL_BYTES = 16384
+_SMALL_BYTES, _LARGE_BYTES = 1 << 14, 1 << 17  # Of a result and its operands together.
 
 
 class Kind(enum.Enum):
@@ -123,7 +124,8 @@ class KernelPlan(Plan):
         self.separates = differentiable.bit_count() > 1 and "inputs" not in names
         present = [given for given in specs if given]
         # A small kernel keeps the GIL, so it must never wait for a lock.
-        self._small = not is_lookup and self.room + sum(given.nbytes for given in present) <= _SMALL_BYTES
+        self._nbytes = self.room + sum(given.nbytes for given in present)
+        self._small = not is_lookup and self._nbytes <= _SMALL_BYTES
         self._real = next(
             (given.dtype for given in (result.spec, *present) if given.dtype.kind == "f"), FLOAT64
         )
@@ -142,6 +144,8 @@ class KernelPlan(Plan):
 
     def load_forward(self) -> int:
         self.run = (executor.run_small_row if self._small else executor.run_large_row).call
+        if self._nbytes >= _LARGE_BYTES:
+            pool.enable()
         self.forward = self._compile(self._forward)
         return self.forward
 
@@ -169,7 +173,7 @@ def _bind(
 ) -> int:
     """The address of a kernel for operands of these types, whatever their shapes. `dtypes` starts with the result's."""
     sources = {name: x._replace(dtype=real.name) if x.kind == "float" else x for name, x in arguments}
-    sources["lookup"] = ArgumentSource("state", 0)
+    sources["lookup"], sources["fusion"] = ArgumentSource("state", 0), ArgumentSource("fusion", 0)
     names = ["out", *(name for name, _ in operator.kinds(len(dtypes) - 1))]
     for k, (name, given) in enumerate(zip(names, dtypes, strict=True), -1):
         dtype = operator.operands[name].absent(real) if given is None else given

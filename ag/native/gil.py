@@ -5,11 +5,19 @@ takes longer than a small training step's Python. So one word says which thread 
 that returns first spins until that one has entered native code again.
 
 The word guards nothing. The thread that it names may be blocked or gone, so the spinning is bounded.
+Another word counts the threads that are in native code, so that the pool can leave their cores to them.
 """
 
-from ag.native.intrinsics import atomic_load, atomic_store, compare_and_swap, process_words, thread_id
+from ag.native.intrinsics import (
+    atomic_add,
+    atomic_load,
+    atomic_store,
+    compare_and_swap,
+    process_words,
+    thread_id,
+)
 from ag.native.jit import Linked
-from ag.native.process import GIL_HOLDER
+from ag.native.process import CALLERS, GIL_HOLDER
 from ag.native.work_sharing import pause
 
 _PATIENCE = 300  # Attempts: about 50 microseconds.
@@ -18,6 +26,7 @@ _PATIENCE = 300  # Attempts: about 50 microseconds.
 @Linked
 def released() -> None:
     atomic_store(process_words() + GIL_HOLDER, 0)
+    atomic_add(process_words() + CALLERS, 1)
 
 
 @Linked
@@ -26,6 +35,7 @@ def wait_for_turn() -> None:
     for attempt in range(_PATIENCE):
         holder = atomic_load(word)
         if holder == me or (holder == 0 and compare_and_swap(word, 0, me)):
-            return
+            break
         pause(attempt)
     atomic_store(word, me)
+    atomic_add(process_words() + CALLERS, -1)

@@ -348,26 +348,32 @@ def split_exponent(builder: Any, x: Any) -> Any:
     return cgutils.pack_array(builder, [mantissa, builder.sitofp(n, x.type)])
 
 
-def _float_mode(builder: Any, access: str, value: Any) -> Any:
+@instruction(_first)
+def fused_multiply_add(builder: Any, x: Any, y: Any, z: Any) -> Any:
+    """`x * y + z` with one rounding on every processor, even one that needs the C library for it."""
+    return call_c(builder, f"llvm.fma.{x.type.intrinsic_name}", x.type, x, y, z)
+
+
+def _control_register(builder: Any, access: str, value: Any) -> Any:
     slot = cgutils.alloca_once_value(builder, value)
-    call_c(builder, f"llvm.x86.sse.{access}mxcsr", ir.VoidType(), _bytes(builder, slot))
+    if _X86:
+        call_c(builder, f"llvm.x86.sse.{access}mxcsr", ir.VoidType(), _bytes(builder, slot))
     return builder.load(slot)
 
 
 @instruction(types.int32)
-def flush_denormals(builder: Any) -> Any:
-    """Rounds denormal results to zero in this thread, and returns the mode for `restore_denormals`.
+def float_mode(builder: Any) -> Any:
+    """How this thread treats denormals. Only x86 is slow on them, so elsewhere the mode is left alone."""
+    return _control_register(builder, "st", _I32(0))
 
-    Only x86 is slow on denormals, so elsewhere this does nothing.
-    """
-    if not _X86:
-        return _I32(0)
-    mode = _float_mode(builder, "st", _I32(0))
-    _float_mode(builder, "ld", builder.or_(mode, _I32(0x8000)))
+
+@instruction(types.none, (types.int32,))
+def set_float_mode(builder: Any, mode: Any) -> None:
+    _control_register(builder, "ld", mode)
+
+
+def flush_denormals() -> int:
+    """Rounds denormal results to zero in this thread, and returns the mode from before."""
+    mode = float_mode()
+    set_float_mode(mode | 0x8000)
     return mode
-
-
-@instruction(types.none)
-def restore_denormals(builder: Any, mode: Any) -> None:
-    if _X86:
-        _float_mode(builder, "ld", mode)

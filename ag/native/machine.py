@@ -23,7 +23,9 @@ def _jit() -> tuple[Any, Any]:
     relocation = (
         "static" if target.name.startswith("x86") else "pic" if target.name.startswith("ppc") else "default"
     )
-    machine = target.create_target_machine(CPU_NAME, CPU_FEATURES, 3, relocation, "jitdefault", jit=True)
+    # LLVM uses half of an AVX-512 register unless told otherwise, to spare programs that seldom compute.
+    features = CPU_FEATURES + ",-prefer-256-bit" * ("+avx512f" in CPU_FEATURES)
+    machine = target.create_target_machine(CPU_NAME, features, 3, relocation, "jitdefault", jit=True)
     return machine, binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
 
 

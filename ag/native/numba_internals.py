@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import operator as operators
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -110,6 +111,9 @@ def _typed_operator(operator: Any, arguments: tuple[Any, ...]) -> tuple[Any, Any
     return function, function.get_call_type(cpu_target.typing_context, arguments, {})
 
 
+_SUMS = {operators.add: False, operators.iadd: False, operators.sub: True, operators.isub: True}
+
+
 class _KernelLower(lowering.Lower):
     """A kernel counts no references and has no debugging information, so a variable is just a place on the stack."""
 
@@ -148,8 +152,34 @@ class _KernelLower(lowering.Lower):
             context.cast(self.builder, self.loadvar(x.name), self.typeof(x.name), wanted)
             for x, wanted in zip((expression.lhs, expression.rhs), signature.args, strict=True)
         ]
-        result = context.get_function(function, impl_signature)(self.builder, operands)
+        if operator in _SUMS and isinstance(signature.return_type, types.Float):
+            result = self._add(operands, (expression.lhs, expression.rhs), _SUMS[operator])
+        else:
+            result = context.get_function(function, impl_signature)(self.builder, operands)
         return context.cast(self.builder, result, signature.return_type, kind)
+
+    def _add(self, terms: list[Any], variables: Sequence[Any], subtracts: bool) -> Any:
+        """Only a product that is written as a term of the sum is fused with it.
+
+        LLVM would choose by the code around it, so an element's bits could depend on where in a loop it falls.
+        """
+        builder, kind = self.builder, terms[0].type
+        for k in (1, 0):
+            if variables[k].is_temp and getattr(terms[k], "opname", None) == "fmul":
+                (x, y), z = terms[k].operands, terms[1 - k]
+                if subtracts:
+                    x, z = (builder.fneg(x), z) if k else (x, builder.fneg(z))
+                name, function = f"llvm.fmuladd.{kind.intrinsic_name}", ir.FunctionType(kind, [kind] * 3)
+                return builder.call(cgutils.get_or_insert_function(builder.module, function, name), [x, y, z])
+        return (builder.fsub if subtracts else builder.fadd)(*terms)
+
+    def post_lower(self) -> None:
+        """A product may still be fused with a sum that allows it, which is `plus`."""
+        for block in self.function.blocks:
+            for instruction in block.instructions:
+                if instruction.opname == "fmul":
+                    instruction.flags.append("contract")
+        super().post_lower()
 
     def incref(self, kind: Any, value: Any) -> None:
         pass
@@ -232,12 +262,37 @@ def dispatcher(function: Callable[..., Any], *, inline: bool, users: bool) -> An
         no_cpython_wrapper=True,
         no_cfunc_wrapper=True,
         error_model="numpy",
-        fastmath={"contract"},  # Fused multiply-adds. The other flags would break NaN, infinity or precision.
+        # Fused multiply-adds. The other flags would break NaN, infinity or precision.
+        fastmath={"contract"} if users else False,
     )
     # Numba would compile it again for each constant that it is called with. Inlining makes use of them anyway.
     typed = compiled.get_call_template
     compiled.get_call_template = lambda args, keywords: typed([*map(types.unliteral, args)], keywords)
     return compiled
+
+
+def _call(context: Any, builder: Any, compiled: Any, values: Sequence[Any]) -> tuple[Any, Any]:
+    described = compiled.fndesc
+    callee = context.declare_function(builder.module, described)
+    return context.call_conv.call_function(builder, callee, described.restype, described.argtypes, values)
+
+
+def compile_helper(helper: Any, arguments: Sequence[Any]) -> Any:
+    """`helper` is the type of a function that a kernel passes to an intrinsic."""
+    helper.dispatcher.compile(tuple(arguments))
+    return helper.dispatcher.overloads[tuple(arguments)]
+
+
+def call_helper(
+    context: Any, builder: Any, helper: Any, arguments: Sequence[Any], values: Sequence[Any]
+) -> Any:
+    """Emits a call of such a function from any other. Gives its result as an int64, or 0 for None."""
+    compiled = compile_helper(helper, arguments)
+    context.add_linking_libs([compiled.library])
+    returned, (_, result) = compiled.signature.return_type, _call(context, builder, compiled, values)
+    return (
+        ir.IntType(64)(0) if returned == types.none else context.cast(builder, result, returned, types.int64)
+    )
 
 
 class Lowered:
@@ -253,11 +308,7 @@ class Lowered:
 
     def call(self, builder: Any, values: Sequence[Any]) -> tuple[Any, Any]:
         """Emits a call. Gives its status, whose `is_error` says that it has raised, and its result."""
-        described = self._result.fndesc
-        callee = self.context.declare_function(self.module, described)
-        return self.context.call_conv.call_function(
-            builder, callee, described.restype, described.argtypes, values
-        )
+        return _call(self.context, builder, self._result, values)
 
     def print_exception(self, builder: Any, status: Any) -> None:
         """Emits code that reports an exception as Python does one that cannot be raised."""

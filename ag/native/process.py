@@ -5,17 +5,26 @@ import os
 
 from ag.native.memory import aligned_bytes
 
-GIL_HOLDER = 0  # See `gil`.
-JOB_SLOT = 8  # See `work_sharing`.
-NATIVE_SECTIONS, FORKING = 16, 17  # See `critical`.
-FORK_DEPTH = 24  # How many forks lie between the first process and this one, shifted to the top byte.
-MALLOC = 25  # The function that kernels allocate with. Tests put one here that fails.
+LINE = 8  # The words in a cache line.
+MOST_JOBS, MOST_THREADS = 16, 1024
+
+GIL_HOLDER, CALLERS = 0, 1  # See `gil`.
+NATIVE_SECTIONS, FORKING = 8, 9  # See `critical`.
+RESERVED = 16  # See `pool`.
+JOB_SLOTS = 24  # A line for each job: see `work_sharing`.
+WORKERS = JOB_SLOTS + MOST_JOBS * LINE  # Two words for each thread of the pool.
+
+# A forked child keeps the words from here on.
+FORK_DEPTH = WORKERS + 2 * MOST_THREADS  # The forks since the first process, shifted to the top byte.
+MALLOC = FORK_DEPTH + 1  # The function that kernels allocate with. Tests put one here that fails.
+THREADS, WAKER = FORK_DEPTH + 2, FORK_DEPTH + 3  # See `pool`.
+_COUNT = FORK_DEPTH + LINE
 
 FORK_DEPTH_SHIFT = 56
 
-_memory = aligned_bytes(8 * 32)
+_memory = aligned_bytes(8 * _COUNT)
 _memory.fill(0)
-WORDS = (ctypes.c_int64 * 32).from_buffer(_memory.data)
+WORDS = (ctypes.c_int64 * _COUNT).from_buffer(_memory.data)
 WORDS[MALLOC] = ctypes.cast(ctypes.PyDLL(None).malloc, ctypes.c_void_p).value or 0
 
 

@@ -16,7 +16,7 @@ from ag.kernels.blas import check_sizes
 from ag.kernels.gemm import gemm
 from ag.kernels.linalg import add_to, copy, fill
 from ag.kernels.summation import carry, finish
-from ag.native.intrinsics import Pointer, flush_denormals, restore_denormals
+from ag.native.intrinsics import Pointer, flush_denormals, set_float_mode
 from ag.native.specialize import out_of_line
 from ag.ops.cells import elman, elman_backward, gru, gru_backward, lstm, lstm_backward
 from ag.ops.lengths import check_lengths, explain_lengths, length_of, lengths_fit
@@ -263,7 +263,7 @@ def _backward(
     if d_x:
         gemm(rows, features, width, delta, width, False, w_ih, features, False, spread, features, False)
         _scatter_add(d_x, spread, places, rows, features, features)
-    restore_denormals(mode)
+    set_float_mode(mode)
 
 
 def _explain(x: np.ndarray, *others: Any, **settings: object) -> Exception:

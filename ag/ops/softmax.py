@@ -1,6 +1,7 @@
 """Softmax and its relatives. Each subtracts the largest element first, so none overflows."""
 
 import math
+from collections.abc import Callable
 from math import inf, nan
 
 import numpy as np
@@ -11,9 +12,10 @@ from ag.core.operator import Operator
 from ag.kernels.scalar import exp, log
 from ag.kernels.summation import dot, sum_of, summing
 from ag.native.intrinsics import Pointer, larger, plus
+from ag.native.parallel import parallel_for, rows_per_part
 from ag.native.specialize import real
 from ag.ops.rows import along, reduce, rows_of
-from ag.runtime.plan import Result, Scratch
+from ag.runtime.plan import Kernel, Result, Scratch
 from ag.runtime.spec import Dims, Shape, Spec
 
 _BLOCK = 2048  # Elements that stay in the nearest cache between passes.
@@ -32,31 +34,52 @@ _sum_where_positive = summing(lambda j, x, y: x[j] if y[j] > 0.0 else 0.0)
 
 def _plan(x: Spec) -> Result:
     rows, n = rows_of(x)
-    return Result(x.shape, x.dtype, rows=rows, n=n, block=max(_BLOCK // max(n, 1), 1))
+    return Result(x.shape, x.dtype, rows=rows, n=n)
 
 
-def _softmax(out: Pointer, x: Pointer, rows: int, n: int, block: int) -> None:
-    for first in range(0, rows, block):
-        stop = min(first + block, rows)
-        for row in range(first, stop):
+def _by_rows(body: Callable[..., None]) -> Kernel:
+    """The forward kernel that splits `body(start, stop, out, x, n)` over the cores."""
+
+    def forward(out: Pointer, x: Pointer, rows: int, n: int) -> None:
+        parallel_for(rows, rows_per_part(2 * n), body, out, x, n)
+
+    return forward
+
+
+def _by_rows_backward(body: Callable[..., None]) -> Kernel:
+    def backward(d_out: Pointer, out: Pointer, d_x: Pointer, unset_x: int, rows: int, n: int) -> None:
+        parallel_for(rows, rows_per_part(n), body, d_out, out, d_x, unset_x, n)
+
+    return backward
+
+
+@_by_rows
+def _softmax(start: int, stop: int, out: Pointer, x: Pointer, n: int) -> None:
+    block = max(_BLOCK // max(n, 1), 1)
+    for first in range(start, stop, block):
+        last = min(first + block, stop)
+        for row in range(first, last):
             largest = largest_of(x + row * n, n)
             for j in range(n):
                 out[row * n + j] = x[row * n + j] - largest
         # One long loop of exp is vectorised even where rows are short.
-        for i in range(first * n, stop * n):
+        for i in range(first * n, last * n):
             out[i] = exp(out[i])
-        for row in range(first, stop):
+        for row in range(first, last):
             scale = 1.0 / sum_of(n, out + row * n)
             for j in range(n):
                 out[row * n + j] *= scale
 
 
-def _softmax_backward(d_out: Pointer, out: Pointer, d_x: Pointer, rows: int, n: int) -> None:
-    for row in range(rows):
+@_by_rows_backward
+def _softmax_backward(
+    start: int, stop: int, d_out: Pointer, out: Pointer, d_x: Pointer, unset: int, n: int
+) -> None:
+    for row in range(start, stop):
         g, y, d = d_out + row * n, out + row * n, d_x + row * n
         mean = dot(n, g, y)
         for j in range(n):
-            d[j] += y[j] * (g[j] - mean)
+            d[j] = (0.0 if unset else d[j]) + y[j] * (g[j] - mean)
 
 
 _SOFTMAX = Operator("softmax", _plan, _softmax, _softmax_backward, x=FLOAT)
@@ -67,20 +90,24 @@ def softmax(x: Operand, dim: int = -1) -> Node:
     return along("softmax", _SOFTMAX, x, dim)
 
 
-def _log_softmax(out: Pointer, x: Pointer, rows: int, n: int) -> None:
-    for row in range(rows):
+@_by_rows
+def _log_softmax(start: int, stop: int, out: Pointer, x: Pointer, n: int) -> None:
+    for row in range(start, stop):
         largest = largest_of(x + row * n, n)
         log_sum = log(_sum_of_exps(n, x + row * n, largest))
         for j in range(n):
             out[row * n + j] = x[row * n + j] - largest - log_sum
 
 
-def _log_softmax_backward(d_out: Pointer, out: Pointer, d_x: Pointer, rows: int, n: int) -> None:
-    for row in range(rows):
+@_by_rows_backward
+def _log_softmax_backward(
+    start: int, stop: int, d_out: Pointer, out: Pointer, d_x: Pointer, unset: int, n: int
+) -> None:
+    for row in range(start, stop):
         g, y, d = d_out + row * n, out + row * n, d_x + row * n
         total = sum_of(n, g)
         for j in range(n):
-            d[j] += g[j] - exp(y[j]) * total
+            d[j] = (0.0 if unset else d[j]) + (g[j] - exp(y[j]) * total)
 
 
 _LOG_SOFTMAX = Operator("log_softmax", _plan, _log_softmax, _log_softmax_backward, x=FLOAT)

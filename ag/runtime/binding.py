@@ -22,8 +22,8 @@ class ArgumentSource(NamedTuple):
     """Where one argument of a kernel comes from.
 
     `kind` is "value" or "grad" (of operand `index`, or of the row itself for -1), "inputs" (all operands),
-    "unset" or "nbytes" (of operand `index`), "state" (of a lookup), or one that reads argument `index` of the plan:
-    "int", "float", "list" or "scratch".
+    "unset" or "nbytes" (of operand `index`), "state" (of a lookup), "fusion" (see `ag.runtime.fusion`), or one that
+    reads argument `index` of the plan: "int", "float", "list" or "scratch".
     """
 
     kind: str
@@ -67,8 +67,8 @@ class _InstructionEntry(NamedTuple):
         return [_type_of(source) for source in self.sources]
 
     def emit(self, lowered: Lowered, name: str) -> None:
-        context, builder = lowered.context, define(lowered, name, _I64, [_I64.as_pointer()] * 3)
-        row, rows, operands = builder.function.args
+        context, builder = lowered.context, define(lowered, name, _I64, [_I64.as_pointer()] * 4)
+        row, rows, operands, fusion = builder.function.args
 
         def word(base: Any, index: int) -> Any:
             return builder.load(builder.gep(base, [_I64(index)]))
@@ -85,6 +85,8 @@ class _InstructionEntry(NamedTuple):
                 if source.index >= 0:
                     owner = builder.gep(rows, [builder.mul(word(operands, source.index), _I64(ROW))])
                 return builder.inttoptr(word(owner, VALUE if source.kind == "value" else GRAD), llvm_type)
+            if source.kind == "fusion":
+                return fusion
             if source.kind == "state":
                 return builder.inttoptr(word(row, STATE), llvm_type)
             if source.kind == "nbytes":  # An absent operand has no plan, and gives an arbitrary number.

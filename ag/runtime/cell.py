@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ag.native import pool
 from ag.native.builtin import Native, holding_the_gil
 from ag.native.critical import critical
 from ag.native.intrinsics import (
@@ -224,6 +225,7 @@ class Cell:
         self.gradient = aligned_bytes(value.nbytes).view(value.dtype).reshape(value.shape)
         self.words[SIZE], self.words[GRADIENT] = value.nbytes, address(self.gradient)
         if value.size >= 2 * PART and value.dtype.kind == "f":
+            pool.enable()
             self.words[_SUMMER] = part_kernel(_sum_part, value.dtype)
         self.write(value)
 

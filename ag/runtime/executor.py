@@ -27,7 +27,7 @@ def run(schedule: int, position: int, stop: int, rows: int, operands: int) -> in
         kernel = steps[2 * i]
         if kernel == 0:
             return i << STATUS_BITS
-        status = call(kernel, table + steps[2 * i + 1] * ROW, table, words(operands))
+        status = call(kernel, table + steps[2 * i + 1] * ROW, table, words(operands), 0)
         if status != 0:
             return i << STATUS_BITS | status
     return stop << STATUS_BITS
@@ -37,7 +37,7 @@ def _run_row(kernel: int, array: int, i: int, rows: int, operands: int) -> int:
     """Computes one row into the NumPy array with this `id`."""
     row = words(rows) + i * ROW
     row[VALUE] = words(array + ARRAY_DATA)[0]
-    return call(kernel, row, words(rows), words(operands))
+    return call(kernel, row, words(rows), words(operands), 0)
 
 
 run_large_row, run_small_row = Native(_run_row), holding_the_gil(_run_row)

@@ -15,14 +15,12 @@ from ag.backend import (
     call,
     cut,
     float64_literals,
-    flush_denormals,
     from_template,
     part_kernel,
     plus,
     pointer,
     prefetch,
     real,
-    restore_denormals,
     words,
 )
 
@@ -121,7 +119,6 @@ def _kernel(job: Pointer, part: int) -> int:
     scale, limit = pointer(address_of(job), np.float64)[SCALE], pointer(address_of(job), np.float64)[LIMIT]
     first, last = (0, 1) if job[COUNT] == 1 else cut(job[COUNT], part, job[PARTS], 1)
     start, end = cut(width, part, job[PARTS], ALIGNMENT) if job[COUNT] == 1 else (0, width)
-    mode = flush_denormals()
     for i in range(first, last):
         row = slots[i] if slots else i
         ahead = slots[i + AHEAD] if bool(slots) & (i + AHEAD < last) else -1
@@ -145,7 +142,6 @@ def _kernel(job: Pointer, part: int) -> int:
         _apply(value, grad, row, step, start, width - n, n, block, numbers)
         if numbers[CONSTRAINT] != 0.0:
             call(job[CONSTRAIN], value, n, job[SPAN], job[SETTINGS])
-    restore_denormals(mode)
     return DONE
 
 

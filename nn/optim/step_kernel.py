@@ -41,7 +41,7 @@ from ag.backend import (
     real,
     release,
     reserve,
-    restore_denormals,
+    set_float_mode,
     share,
     stack_words,
     try_lock,
@@ -211,7 +211,7 @@ def _apply(job: Pointer, cell: Pointer, scale: float, limit: float) -> bool:
     numbers[SCALE], numbers[LIMIT] = scale, limit
     parts = job[PARTS] = call(job[KERNEL], job, COUNT_PARTS)
     done = share(job[KERNEL], job, parts)
-    restore_denormals(mode)  # A kernel does this too, for the sake of helpers, but not if it raises.
+    set_float_mode(mode)
     if not job[TABLE]:
         end_write(cell, job[VALUES])
     if cell[ROW_GRADIENTS]:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Self
 
-from ag.backend import interruptible
+from ag.backend import interruptible, pool
 from nn.training import blas_limit
 
 
@@ -60,8 +60,9 @@ class Workers:
         for jobs in self._jobs:
             jobs.put(work)
         try:
-            while not self._wait():
-                meanwhile()
+            with pool.reserved(self.count):
+                while not self._wait():
+                    meanwhile()
         except BaseException:
             self.stopping = self.failing = True
             while not self._wait():
