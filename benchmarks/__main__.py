@@ -1,4 +1,4 @@
-"""Runs each workload in a process of its own, with one compute thread on both sides."""
+"""Runs each workload in a process of its own, with one compute thread on both sides unless it is for two cores."""
 
 import argparse
 import importlib
@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 from benchmarks import workloads
-from benchmarks.harness import BY_NAME_ONLY, WORKLOADS
+from benchmarks.harness import BY_NAME_ONLY, ON_TWO_CORES, WORKLOADS
 
 ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
@@ -42,7 +42,11 @@ def main() -> int:
 
     def run_apart(name: str) -> bool:
         command = [sys.executable, "-m", "benchmarks", "--here", name]
-        return subprocess.run(command, env=os.environ | ONE_THREAD).returncode == 0
+        if WORKLOADS[name] not in ON_TWO_CORES:
+            return subprocess.run(command, env=os.environ | ONE_THREAD).returncode == 0
+        defaults = {key: value for key, value in os.environ.items() if key not in ONE_THREAD}
+        two = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
+        return subprocess.run(["taskset", "--cpu-list", two, *command], env=defaults).returncode == 0
 
     names = options.names or [name for name in WORKLOADS if WORKLOADS[name] not in BY_NAME_ONLY]
     passed = [(run_here if options.here else run_apart)(name) for name in names]

@@ -1,11 +1,14 @@
 """How a workload is declared, timed and reported."""
 
+import functools
 import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 DATA = Path(os.environ.get("THREADGRAD_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
@@ -23,6 +26,7 @@ class Result:
 Workload = Callable[[], Iterator[Result]]
 WORKLOADS: dict[str, Workload] = {}
 BY_NAME_ONLY: set[Workload] = set()
+ON_TWO_CORES: set[Workload] = set()
 
 
 def workload(function: Workload) -> Workload:
@@ -35,6 +39,18 @@ def workload_by_name(function: Workload) -> Workload:
     """Registers a workload that runs only when it is named."""
     BY_NAME_ONLY.add(function)
     return workload(function)
+
+
+def on_one_and_two_cores(function: Callable[[int], Iterator[Result]]) -> None:
+    """Registers `function(1)`, and `function(2)` as NAME-2-cores, where both sides keep their default settings."""
+
+    def on_two_cores() -> Iterator[Result]:
+        for result in function(2):
+            yield replace(result, name=result.name + "-2-cores" * (not result.name.startswith(" ")))
+
+    name = function.__name__.replace("_", "-")
+    WORKLOADS[name], WORKLOADS[f"{name}-2-cores"] = functools.partial(function, 1), on_two_cores
+    ON_TWO_CORES.add(on_two_cores)
 
 
 def duration(seconds: float) -> str:
@@ -52,6 +68,20 @@ def seconds_per_call(function: Callable[[], object], at_least: float) -> float:
         elapsed = time.perf_counter() - start
         if elapsed >= at_least:
             return elapsed / calls
+
+
+@functools.cache
+def _sgemm_rate() -> float:
+    """Operations per second of BLAS on a large square product."""
+    a = np.ones((1536, 1536), np.float32)
+    return 2 * 1536**3 / min(seconds_per_call(lambda: a @ a, 0.1) for _ in range(3))
+
+
+def share_of_sgemm(operations: float) -> Callable[[float], str]:
+    """A `note` for work whose products have so many multiplications and additions."""
+    return lambda s: (
+        f"{operations / s / _sgemm_rate():.0%} of the sgemm rate, {_sgemm_rate() / 1e9:.0f} GFLOP/s"
+    )
 
 
 def judge(
@@ -84,7 +114,12 @@ def compare(
     for side in (ours, theirs):
         side()
         seconds_per_call(side, seconds)
-    times = [(seconds_per_call(ours, seconds), seconds_per_call(theirs, seconds)) for _ in range(rounds)]
+
+    def timed(side: Callable[[], object]) -> float:
+        time.sleep(0.05)  # The other side's threads may still be spinning.
+        return seconds_per_call(side, seconds)
+
+    times = [(timed(ours), timed(theirs)) for _ in range(rounds)]
     ratios = [their / our for our, their in times]
     our, their = (statistics.median(side) for side in zip(*times, strict=True))
     result = judge(name, ratios, f"{duration(our)}; {peer} {duration(their)}", required, goal)

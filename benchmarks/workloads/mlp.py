@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 
 import nn
-from benchmarks.harness import compare, seconds_per_call, workload
+from benchmarks.harness import compare, on_one_and_two_cores, share_of_sgemm, workload
 from benchmarks.steps import check, our_step, torch_step, with_state
 
 
@@ -25,11 +25,17 @@ def layers(library, sizes):
     return library.Sequential(*[layer for pair in pairs for layer in pair][:-1])
 
 
-def their_step(sizes, state, batches):
+def their_step(sizes, state, batches, prepare=lambda loss: loss):
     import torch
 
     model = with_state(layers(torch.nn, sizes), state)
-    return torch_step(model, lambda x, y: torch.nn.functional.cross_entropy(model(x), y), batches)
+    return torch_step(model, prepare(lambda x, y: torch.nn.functional.cross_entropy(model(x), y)), batches)
+
+
+def compiled_step(sizes, state, batches):
+    import torch
+
+    return their_step(sizes, state, batches, functools.partial(torch.compile, dynamic=False))
 
 
 def jax_step(sizes, state, batches):
@@ -65,11 +71,7 @@ def jax_step(sizes, state, batches):
     return step
 
 
-@functools.cache
-def sgemm_rate():
-    """Operations per second of BLAS on a large square product."""
-    a = np.ones((1536, 1536), np.float32)
-    return 2 * 1536**3 / min(seconds_per_call(lambda: a @ a, 0.1) for _ in range(3))
+PEERS = {their_step: "PyTorch", compiled_step: "torch.compile", jax_step: "jax.jit"}
 
 
 def race(name, sizes, batch, peer=their_step, **targets):
@@ -80,21 +82,17 @@ def race(name, sizes, batch, peer=their_step, **targets):
     check(ours, theirs, 1e-3)
     products = [m * n for m, n in itertools.pairwise(sizes)]
     operations = 2 * batch * (3 * sum(products) - products[0])  # The input needs no gradient.
-
-    def share(seconds):
-        return (
-            f"{operations / seconds / sgemm_rate():.0%} of the sgemm rate, {sgemm_rate() / 1e9:.0f} GFLOP/s"
-        )
-
-    return compare(
-        name, ours, theirs, peer="PyTorch" if peer is their_step else "jax.jit", note=share, **targets
-    )
+    return compare(name, ours, theirs, peer=PEERS[peer], note=share_of_sgemm(operations), **targets)
 
 
 @workload
 def mlp_small():
-    yield race("mlp-small", (64, 64, 64, 10), 32, required=4, goal=10)
-    yield race("  50-70-60-7, batch 29", (50, 70, 60, 7), 29, required=4, goal=10)
+    for name, sizes, batch in (
+        ("mlp-small", (64, 64, 64, 10), 32),
+        ("  50-70-60-7, batch 29", (50, 70, 60, 7), 29),
+    ):
+        races = [race(name, sizes, batch, peer, required=15, goal=25) for peer in (their_step, compiled_step)]
+        yield min(races, key=lambda result: result.ratio)
 
 
 @workload
@@ -109,7 +107,7 @@ def mlp_medium():
     yield race("  700-300-100-12, 100", (700, 300, 100, 12), 100, required=1.2, goal=1.7)
 
 
-@workload
-def mlp_large():
-    yield race("mlp-large", (1024, 1024, 1024, 10), 256, required=0.95)
-    yield race("  1000-1100-900-12, 250", (1000, 1100, 900, 12), 250, required=0.95)
+@on_one_and_two_cores
+def mlp_large(cores):
+    yield race("mlp-large", (1024, 1024, 1024, 10), 256, required=1)
+    yield race("  1000-1100-900-12, 250", (1000, 1100, 900, 12), 250, required=1)
