@@ -99,6 +99,7 @@ from nn.losses import (
     sparsemax_loss,
 )
 from nn.margin_losses import cosine_embedding_loss, margin_ranking_loss, triplet_margin_loss
+from nn.ranking import mrr_at_k, ndcg_at_k, recall_at_k
 from nn.trainer import Trainer
 from nn.training.batches import Bags, Batches
 from nn.training.history import History
@@ -215,11 +216,14 @@ __all__ = [
     "load",
     "manual_seed",
     "margin_ranking_loss",
+    "mrr_at_k",
     "mse_loss",
+    "ndcg_at_k",
     "nll_loss",
     "optim",
     "parameters_to_vector",
     "read_checkpoint",
+    "recall_at_k",
     "save",
     "smooth_l1_loss",
     "sparsemax_loss",

@@ -1,43 +1,41 @@
 """Training from several threads, with validation, commits and resuming."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
-import math
-import numbers
 import operator
 import os
 import sys
-import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 import ag
 import storage
-from ag.backend import Runner, deferred, impl_of, interruptible, recorder_of, runner_of
+from ag.backend import Runner, deferred, impl_of, recorder_of, runner_of
 from nn.attachment import attach, is_attached
 from nn.core.module import Module
 from nn.core.table_param import TableImpl
 from nn.core.tree import impls
 from nn.distributed.ranks import Ranks
 from nn.optim import Optimizer
-from nn.training import best
-from nn.training.batches import Batches
+from nn.training import best, evaluation
+from nn.training.batches import Batches, is_shuffled
 from nn.training.data import Data, check_data, of_epoch
 from nn.training.epoch import Job
-from nn.training.evaluation import Evaluator
+from nn.training.evaluation import Evaluator, Metrics
 from nn.training.group import ProcessGroup
 from nn.training.history import History
+from nn.training.loop import Loop
 from nn.training.position import Position, Run
 from nn.training.read_ahead import ReadAhead
+from nn.training.reports import Callback, Reporter
+from nn.training.stream import Source
 from nn.training.workers import Workers
-
-Metrics = Mapping[str, Callable[..., ag.Node]]
-Callback = Callable[[History], Mapping[str, float] | None]
-
-_COMMIT_SECONDS = 60
 
 
 class Trainer:
@@ -58,6 +56,8 @@ class Trainer:
             read in the background. It changes no result, unless the batches depend on the training: then pass 0.
         comm: An mpi4py communicator. Its ranks train together, as one process would with all their threads.
             The store is then a `nn.distributed.Shard`.
+        skip_nonfinite: Skips a batch whose loss is not finite, and all batches of a step whose gradient is not,
+            instead of raising FloatingPointError. The history counts them as "skipped".
     """
 
     def __init__(
@@ -76,6 +76,7 @@ class Trainer:
         commit_every: int | None = None,
         comm: Any = None,
         read_ahead: int = 4,
+        skip_nonfinite: bool = False,
     ) -> None:
         if not isinstance(model, Module) or not callable(loss) or not isinstance(optimizer, Optimizer):
             kinds = ", ".join(type(x).__name__ for x in (model, loss, optimizer))
@@ -98,6 +99,8 @@ class Trainer:
         self._progress, self._commit_every = progress and self._group.leads, commit_every
         # Of earlier fits without a store, so that the next one repeats neither their draws nor their shuffles.
         self._earlier_epochs = self._earlier_batches = 0
+        self._stream: Position | None = None  # Where `fit_stream` goes on, if there is no store to say so.
+        self._skip_nonfinite = bool(skip_nonfinite)
         self._stop_asked = False
         self._workers: Workers | None = None
         self._iterator: Data | None = None  # The last one that `fit` was given.
@@ -116,6 +119,7 @@ class Trainer:
         maximize: bool | None = None,
         patience: int | None = None,
         keep_best: str | os.PathLike[str] | None = None,
+        report_every: int | None = None,
     ) -> History:
         """Trains for `epochs`. With a store it resumes the run, until that has had `epochs` in all.
 
@@ -126,77 +130,126 @@ class Trainer:
             batches: Tuples of arrays, from something that can be iterated again, or from a function of the epoch
                 (from 0). They are read as needed. To resume in mid-epoch, the order must be repeatable.
             validation: Batches to evaluate after each epoch, giving "val_loss".
-            metrics: By name, functions like the loss. On the validation batches each gives "val_<name>".
+            metrics: By name, functions like the loss. On the validation batches each gives "val_<name>". See
+                `evaluate` for those that need all outputs at once.
             callbacks: Each is called with the history after each epoch, and may return more figures for it.
             monitor: The figure that says which epoch is best.
             maximize: Whether more of it is better. By default yes, unless its name ends in "loss".
             patience: Stops after this many epochs without a better figure.
             keep_best: Where to keep the best epoch: a snapshot of the store, or without one a file for `nn.load`.
+            report_every: Also validates, calls the callbacks and adds to the history every so many steps.
+                `patience` and `keep_best` then go by these reports.
         """
         if operator.index(epochs) < 0:
             raise ValueError(f"epochs must not be negative, got {epochs}")
-        check_data("batches", batches, epochs)
-        if not isinstance(callbacks, Iterable) or not all(map(callable, callbacks := list(callbacks))):
-            raise TypeError(f"callbacks must be functions of the history, in a list; got {callbacks!r:.80}")
+        each = f"of {epochs} epochs" if epochs > 1 else None
+        check_data("batches", batches, each)
         if validation is not None:
-            check_data("validation", validation, epochs)
-        elif metrics or ((patience or keep_best) and monitor == "val_loss" and not callbacks):
-            raise ValueError(
-                "metrics, patience and keep_best need validation=, or another figure to monitor="
-            )
-        if self._store is not None and self._store.readonly:
-            raise ValueError(f"the store {self._store.path} is read-only, so a run cannot be kept in it")
-        watched = best.Monitor(
-            monitor, maximize, patience, needed=bool(patience or keep_best) or monitor != "val_loss"
+            check_data("validation", validation, each)
+        watched = best.Monitor(monitor, maximize, patience, bool(keep_best))
+        reporter = Reporter(
+            report_every, validation, Evaluator(self._loss, metrics or {}), callbacks, watched
         )
-        evaluator = Evaluator(self._loss, metrics or {})
-
-        self._stop_asked = False
         start = Position(steps=self._optimizer.steps, earlier_batches=self._earlier_batches)
-        with (
-            self._group.working(self.stop),
-            deferred,
-            Run(self._store, self._run, start) as run,
-            Workers(self._threads) as workers,
-            self._cleaning_up(run, workers),
-        ):
-            place = None if keep_best is None else self._group.own_part(Path(keep_best))
-            if place is not None:
-                best.check_place(place, self._model, self._store, started=run.position.epoch > 0)
-            self._optimizer.steps, self._optimizer.epoch = run.position.steps, run.position.epoch
-            self._align(epochs=epochs, seed=self._seed, accumulate=self._accumulate, steps=run.position.steps)
-            self._keep_if_best(run, watched, place)
-            if run.resumed and self._group.leads:
-                self._say_if_finished(run.position, epochs, watched)
+        with self._fitting(self._run, start, reporter, keep_best, epochs=epochs) as loop:
+            run = loop.run
+            if run.resumed and (run.position.epoch >= epochs or loop.has_given_up):
+                more = "epochs" if run.position.epoch >= epochs else "patience"
+                self._say_finished(f"epoch {run.position.epoch}", more)
             batches = self._from_start(batches, run.position)
-            loss = Runner(self._checked_loss, training=True, grad=True, params=self._optimizer)
-            ahead = functools.partial(self._read_ahead.over, self._tables(), loss)
-            job = Job(loss, self._optimizer, workers, self._seed, self._accumulate, self._store, ahead)
-            while run.position.epoch < epochs and not (
-                self._should_stop() or watched.has_given_up(run.position.history)
-            ):
-                with self._bar(run, epochs, batches) as bar:
-                    if self._train_epoch(job, run, batches, bar):
-                        figures = {}
-                        if validation is not None:
-                            figures = evaluator.run(self._group, workers, of_epoch(validation, 0))
-                        self._end_epoch(run, figures, callbacks, watched, bar)
-                self._commit()
-                self._keep_if_best(run, watched, place)
-        history = run.position.history
-        return History(
-            history, watched.best_epoch(history), len(history) < epochs and watched.has_given_up(history)
+            while (position := run.position).epoch < epochs and loop.goes_on():
+                number = position.epoch + (self._earlier_epochs if isinstance(batches, Batches) else 0)
+                total = len(batches) if isinstance(batches, Sized) else self._last_length
+                with self._bar(f"epoch {position.epoch + 1}/{epochs}", position.batch, total) as bar:
+                    loop.train(self._group.epoch(loop.job, position, of_epoch(batches, number)), bar)
+                if run.position.epoch > position.epoch:
+                    self._last_length = run.position.earlier_batches - position.earlier_batches
+        return loop.history(run.position.epoch < epochs and loop.has_given_up)
+
+    def fit_stream(
+        self,
+        source: Source,
+        *,
+        validation: Data | None = None,
+        metrics: Metrics | None = None,
+        callbacks: Iterable[Callback] = (),
+        monitor: str = "val_loss",
+        maximize: bool | None = None,
+        patience: int | None = None,
+        keep_best: str | os.PathLike[str] | None = None,
+        report_every: int | None = None,
+    ) -> History:
+        """Trains until the source ends, and can be called again for more. Each batch counts once, across crashes.
+
+        The other arguments are those of `fit`. It reports every `report_every` steps, and when the source ends.
+
+        Args:
+            source: `source(cursor)` yields `(batch, cursor)`, where the cursor is any JSON value that says where
+                to go on after that batch. It is committed with the weights. The source is given that of the last
+                trained batch, or None at first. With `comm`, it must be wrapped in `nn.distributed.Own`.
+        """
+        if not callable(source):
+            raise TypeError(
+                f"source must be a function of the cursor that yields (batch, cursor); got {type(source).__name__}"
+            )
+        watched = best.Monitor(monitor, maximize, patience, bool(keep_best))
+        reporter = Reporter(
+            report_every, validation, Evaluator(self._loss, metrics or {}), callbacks, watched
         )
+        start = self._stream or Position(cursors=["null"] * self._group.size)
+        earlier = self._earlier_batches - start.batch
+        start = dataclasses.replace(start, steps=self._optimizer.steps, earlier_batches=earlier)
+        # A stream has a position of its own, so that it can follow a `fit` under the same name.
+        with self._fitting(f"{self._run}/stream", start, reporter, keep_best) as loop:
+            position = loop.run.position
+            if len(position.cursors) != self._group.size:
+                raise ValueError(
+                    f"the stream of run {self._run!r} has a cursor for each of {len(position.cursors)} processes, "
+                    f"so it cannot go on with {self._group.size}; name a new run"
+                )
+            if loop.has_given_up:
+                self._say_finished(f"step {position.steps}", "patience")
+            else:
+                self._read_ahead.begin(source, goes_on=False)
+                with self._bar("stream", position.batch, None) as bar:
+                    loop.train(self._group.stream(loop.job, position, source), bar)
+        return loop.history(loop.has_given_up)
 
     def evaluate(self, batches: Data, metrics: Metrics | None = None) -> dict[str, float]:
-        """The "loss" and each metric, with `training=False`, as means in which each batch counts by its examples."""
-        check_data("batches", batches, 1)
+        """The "loss" and each metric, with `training=False`, as means in which each batch counts by its examples.
+
+        A metric that is not a mean is a pair `(score, outputs)`. `outputs` is a function like the loss, which gives
+        one node or several. Each is joined over all batches, and `score` takes those arrays and gives a number:
+
+            {"auc": (roc_auc_score, lambda x, y: (y, model(x)))}
+        """
+        check_data("batches", batches)
         with self._group.working(None), deferred, Workers(self._threads) as workers:
             self._align()
             return Evaluator(self._loss, metrics or {}).run(self._group, workers, of_epoch(batches, 0))
 
+    def predict(self, batches: Data, outputs: Callable[..., Any] | None = None) -> Any:
+        """The model's outputs with `training=False`, joined along their first axis in the order of the batches.
+
+        It gives an array, or a tuple of arrays if the model gives a tuple of nodes.
+
+        Args:
+            batches: As for `fit`, but `nn.Batches` needs `shuffle=False`.
+            outputs: A function of a batch's nodes to call instead of the model, such as `lambda x, y: model(x)`.
+        """
+        check_data("batches", batches)
+        if isinstance(batches, np.ndarray) or is_shuffled(batches):
+            raise ValueError(
+                "predict takes batches in the order of the examples: nn.Batches(x, batch_size=..., shuffle=False)"
+            )
+        function = runner_of(outputs).function if isinstance(outputs, ag.Compiled) else outputs
+        with self._group.working(None), deferred, Workers(self._threads) as workers:
+            self._align()
+            function = self._model if function is None else function
+            return evaluation.predict(function, self._group, workers, of_epoch(batches, 0))
+
     def stop(self) -> None:
-        """Makes `fit` return after the current step, as a callback or another thread may want."""
+        """Makes `fit` or `fit_stream` return after the current step, as a callback or another thread may want."""
         self._stop_asked = True
         if (workers := self._workers) is not None:
             workers.stopping = True
@@ -232,11 +285,41 @@ class Trainer:
             )
         return batches
 
-    def _should_stop(self) -> bool:
-        return self._group.any(self._stop_asked)
-
     def _align(self, **settings: int) -> None:
         self._group.align(self._model, self._optimizer, threads=self._threads, **settings)
+
+    @contextlib.contextmanager
+    def _fitting(
+        self,
+        name: str,
+        start: Position,
+        reporter: Reporter,
+        keep_best: str | os.PathLike[str] | None,
+        **settings: int,
+    ) -> Iterator[Loop]:
+        model, optimizer, store, group = self._model, self._optimizer, self._store, self._group
+        if store is not None and store.readonly:
+            raise ValueError(f"the store {store.path} is read-only, so a run cannot be kept in it")
+        self._stop_asked = False
+        with (
+            group.working(self.stop),
+            deferred,
+            Run(store, name, start) as run,
+            Workers(self._threads) as workers,
+            self._cleaning_up(run, workers),
+        ):
+            place = None if keep_best is None else group.own_part(Path(keep_best))
+            if place is not None:
+                best.check_place(place, model, store, started=bool(run.position.history))
+            optimizer.steps, optimizer.epoch = run.position.steps, run.position.epoch
+            settings |= {"seed": self._seed, "accumulate": self._accumulate, "steps": optimizer.steps}
+            self._align(**settings, report_every=reporter.every or 0, skip_nonfinite=self._skip_nonfinite)
+            loss = Runner(self._checked_loss, training=True, grad=True, params=optimizer)
+            ahead = functools.partial(self._read_ahead.over, self._tables(), loss)
+            job = Job(
+                loss, optimizer, workers, self._seed, self._accumulate, self._skip_nonfinite, store, ahead
+            )
+            yield Loop(job, group, run, reporter, model, place, self._commit_every, lambda: self._stop_asked)
 
     @contextlib.contextmanager
     def _cleaning_up(self, run: Run, workers: Workers) -> Iterator[None]:
@@ -246,104 +329,31 @@ class Trainer:
         except BaseException as error:
             if workers.idle:
                 self._optimizer.zero_grad()
-                if isinstance(error, KeyboardInterrupt | SystemExit):
-                    self._commit()
+                if isinstance(error, KeyboardInterrupt | SystemExit) and self._store is not None:
+                    self._store.commit()
             raise
         finally:
             self._workers = None
             if self._store is None:
-                self._earlier_epochs += run.position.epoch + bool(run.position.batch)
                 self._earlier_batches = run.position.earlier_batches + run.position.batch
+                if run.position.cursors:
+                    self._stream = run.position
+                else:
+                    self._earlier_epochs += run.position.epoch + bool(run.position.batch)
 
-    def _say_if_finished(self, position: Position, epochs: int, watched: best.Monitor) -> None:
-        if position.epoch >= epochs or watched.has_given_up(position.history):
-            more = "epochs" if position.epoch >= epochs else "patience"
-            print(
-                f"Run {self._run!r} has finished, after epoch {position.epoch}. "
-                f"Ask for more {more}, or name a new run.",
-                file=sys.stderr,
-            )
+    def _say_finished(self, when: str, more: str) -> None:
+        if self._group.leads:
+            message = f"Run {self._run!r} has finished, after {when}. Ask for more {more}, or name a new run."
+            print(message, file=sys.stderr)
 
-    def _commit(self) -> None:
-        if self._store is not None:
-            self._store.commit()
-
-    def _bar(self, run: Run, epochs: int, batches: Data) -> Any:
+    def _bar(self, title: str, done: int, total: int | None) -> Any:
         from tqdm.auto import tqdm
 
         return tqdm(
-            desc=f"epoch {run.position.epoch + 1}/{epochs}",
-            total=len(batches) if isinstance(batches, Sized) else self._last_length,
-            initial=run.position.batch,
+            desc=title,
+            total=total,
+            initial=done,
             unit="batch",
             disable=not self._progress,
             mininterval=0.1 if sys.stderr and sys.stderr.isatty() else 10,  # A log keeps every line.
         )
-
-    def _train_epoch(self, job: Job, run: Run, batches: Data, bar: Any) -> bool:
-        """Returns whether the epoch was completed. Workers pause for each commit."""
-        position = run.position
-        number = position.epoch + (self._earlier_epochs if isinstance(batches, Batches) else 0)
-        epoch = self._group.epoch(job, position, of_epoch(batches, number))
-        by_time = self._store is not None and self._commit_every is None
-
-        def meanwhile() -> None:
-            if position.examples:
-                bar.set_postfix(loss=f"{position.loss:.4g}", refresh=False)
-            bar.update(position.batch - bar.n)
-            if self._stop_asked or (by_time and time.perf_counter() - start > _COMMIT_SECONDS):
-                job.workers.stopping = True
-
-        while not self._should_stop():
-            epoch.last_step = position.steps + (self._commit_every or math.inf)
-            start = time.perf_counter()
-            try:
-                job.workers.run(epoch.work, meanwhile)
-            finally:
-                position.seconds += time.perf_counter() - start
-            meanwhile()
-            if epoch.finished:
-                self._last_length = position.batch
-                if not position.batch:
-                    raise ValueError(f"epoch {position.epoch + 1} has no batches")
-                return True
-            self._commit()
-        return False
-
-    def _end_epoch(
-        self,
-        run: Run,
-        validated: dict[str, float],
-        callbacks: Iterable[Callback],
-        watched: best.Monitor,
-        bar: Any,
-    ) -> None:
-        position = run.position
-        figures = {name: getattr(position, name) for name in ("steps", "examples", "seconds", "loss")}
-        figures = {
-            "epoch": position.epoch + 1,
-            **figures,
-            **{f"val_{name}": x for name, x in validated.items()},
-        }
-        history = [*position.history, figures]
-        for callback in callbacks:
-            added = interruptible(callback, History(history, watched.best_epoch(history)))
-            for name, value in added.items() if isinstance(added, Mapping) else ():
-                figures[str(name)] = int(value) if isinstance(value, numbers.Integral) else float(value)
-        figures = self._group.from_leader(figures)
-        watched.check(figures)
-        run.position = position.after_epoch(figures)
-        self._optimizer.epoch = run.position.epoch
-        bar.set_postfix({name: f"{x:.4g}" for name, x in list(figures.items())[4:]}, refresh=False)
-
-    def _keep_if_best(self, run: Run, watched: best.Monitor, place: Path | None) -> None:
-        """Also on resuming, since a run can be killed between an epoch's commit and its snapshot."""
-        position = run.position
-        if (
-            place
-            and not position.batch
-            and position.kept_epoch < position.epoch == watched.best_epoch(position.history)
-        ):
-            self._commit()
-            best.keep(place, self._model, self._store)
-            position.kept_epoch = position.epoch

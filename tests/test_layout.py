@@ -12,7 +12,7 @@ from tests.interface import MODULES, PACKAGES, ROOT
 ORDER = {
     "ag": "native kernels runtime core ops autodiff compiler tools backend __init__",
     "storage": "errors file format rows engine nearest table store loading backend vectors __init__ __main__",
-    "nn": "packages core init attachment sparse losses margin_losses layers vector optim checkpoint training "
+    "nn": "packages core init attachment sparse losses margin_losses ranking layers vector optim checkpoint training "
     "distributed trainer __init__ precompile __main__",
 }
 # Type checkers must see what is bound to a class later, and the class that holds another. None of these runs.

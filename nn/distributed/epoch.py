@@ -1,6 +1,7 @@
 """One epoch of sync training, with each round spread over the ranks."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -71,7 +72,7 @@ class RanksEpoch(SyncEpoch):
         for report in self._reports:
             self._results += report.results
         if any(report.has_effects for report in self._reports):
-            self._apply_in_order(effects)
+            self._effects.append(functools.partial(self._apply_in_order, effects))
 
     def _apply_in_order(self, effects: list[Callable[[], None]]) -> None:
         """Running statistics take the batches one after another, as they would in one process."""
@@ -90,24 +91,24 @@ class RanksEpoch(SyncEpoch):
 
         adopt(self._communicator.relay("updating buffers", {}, advance))
 
-    def _step(self, scale: float) -> None:
+    def _update(self, scale: float) -> None:
         communicator, optimizer, tables = self._communicator, self.job.optimizer, None
-        results, self._results = self._results, []
         gradients.add_dense(communicator, self._params, [report.dense for report in self._reports])
         if any(report.has_rows for report in self._reports):
             tables = gradients.check_tables(
                 communicator, optimizer, gradients.send_rows(communicator, self._entries)
             )
-        with self._between_commits:
-            try:
-                take_step(optimizer, scale, tables)
-            # All ranks have the same dense gradients, so none has changed anything.
-            except FloatingPointError:
-                raise
-            except BaseException:
-                for shard in self._shards:
-                    shard.torn = True
-                raise
-            self.position.advance(results, optimizer.steps)
-            # Numbers have gaps once a rank has run out of its own batches.
-            self.position.batch, self.position.ahead = max(results)[0] + 1, []
+        try:
+            take_step(optimizer, scale, tables)
+        # All ranks have the same dense gradients, so none has changed anything.
+        except FloatingPointError:
+            raise
+        except BaseException:
+            for shard in self._shards:
+                shard.torn = True
+            raise
+
+    def _advance(self, results: list[Result], steps: int) -> None:
+        super()._advance(results, steps)
+        # Numbers have gaps once a rank has run out of its own batches.
+        self.position.batch, self.position.ahead = max(results)[0] + 1, []

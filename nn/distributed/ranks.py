@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import itertools
+import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ from nn.training.data import Data, of_epoch
 from nn.training.epoch import Epoch, Feed, Job, numbered
 from nn.training.group import ProcessGroup
 from nn.training.position import Position
+from nn.training.stream import Source, Stream
 from nn.training.workers import Workers
 from storage.backend import rows_of
 
@@ -34,7 +36,8 @@ T = TypeVar("T")
 class Own:
     """Marks batches as this rank's alone, as when each rank reads a file of its own. Their numbers may differ.
 
-    Without it every rank is given all the batches, and the Trainer takes its share.
+    Without it every rank is given all the batches, and the Trainer takes its share. For `fit_stream` it wraps the
+    source, and each rank has a cursor of its own.
     """
 
     def __init__(self, batches: Data) -> None:
@@ -48,13 +51,15 @@ class Own:
 
 
 class Ranks(ProcessGroup):
+    commits_during_work = False  # A commit involves all ranks.
+
     def __init__(self, comm: Any, mode: str, store: storage.Store | None) -> None:
         self._communicator = communicator_of(comm)
         if mode != "sync":
             raise ValueError("ranks take each step together, so with comm= the mode must be 'sync'")
         if store is not None and not self._is_shard(store):
             raise ValueError(f"with comm=, open the store as nn.distributed.Shard(path, comm); got {store!r}")
-        self._store, self.leads = store, self._communicator.rank == 0
+        self._store, self.leads, self.size = store, self._communicator.rank == 0, self._communicator.size
         self._buffers: list[Buffer] = []
 
     def _is_shard(self, store: storage.Store) -> bool:
@@ -116,6 +121,18 @@ class Ranks(ProcessGroup):
 
     def epoch(self, job: Job, position: Position, batches: Iterable[Any]) -> Epoch:
         feed = self._feed(batches, position.batch, job.workers.count)
+        return RanksEpoch(job, position, feed, self._communicator, self._buffers)
+
+    def stream(self, job: Job, position: Position, source: Source) -> Epoch:
+        if not isinstance(source, Own) or not callable(source._batches):  # noqa: SLF001 (its helper)
+            raise ValueError(
+                "ranks that read one stream may see it end at different batches, so with comm= each must read "
+                "a part of its own: pass nn.distributed.Own(source)"
+            )
+        rank, size = self._communicator.rank, self.size
+        stream = Stream(of_epoch(source._batches, json.loads(position.cursors[rank])))  # noqa: SLF001 (its helper)
+        own = stream.numbered(-(-position.batch // size) * size + rank, size)
+        feed = Feed(without_lookups(own), stream.cursors)
         return RanksEpoch(job, position, feed, self._communicator, self._buffers)
 
     def map(self, workers: Workers, function: Callable[..., T], batches: Iterable[Any]) -> list[T]:

@@ -93,6 +93,10 @@ class Batches:
         return tuple(batch)
 
 
+def is_shuffled(batches: object) -> bool:
+    return isinstance(batches, Batches) and batches._shuffle  # noqa: SLF001 (the one way past its public interface)
+
+
 class _Ordered(Sequence[tuple[np.ndarray, ...]]):
     """One epoch. A batch is made when it is asked for, so skipping some costs nothing."""
 

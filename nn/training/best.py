@@ -1,4 +1,4 @@
-"""Follows one figure from epoch to epoch: which epoch was best, when to give up, and keeping that epoch."""
+"""Follows one figure from report to report: which was best, when to give up, and keeping the best weights."""
 
 import math
 import os
@@ -13,25 +13,26 @@ from nn.core.table_param import TableParam
 
 
 class Monitor:
-    def __init__(self, name: str, maximize: bool | None, patience: int | None, needed: bool) -> None:
+    def __init__(self, name: str, maximize: bool | None, patience: int | None, keeps_best: bool) -> None:
         if patience is not None and patience < 1:
             raise ValueError(f"patience must be at least 1, got {patience}")
-        self._name, self._patience, self._needed = name, patience, needed
+        self.name, self.patience = name, patience
+        self.is_needed = bool(patience) or keeps_best or name != "val_loss"
         self._sign = -1 if (not name.endswith("loss") if maximize is None else maximize) else 1
 
     def check(self, figures: dict[str, float]) -> None:
-        if self._needed and self._name not in figures:
-            raise ValueError(f"there is no {self._name!r} to monitor; the epoch has {', '.join(figures)}")
+        if self.is_needed and self.name not in figures:
+            raise ValueError(f"there is no {self.name!r} to monitor; the epoch has {', '.join(figures)}")
 
-    def best_epoch(self, history: list[dict[str, float]]) -> int | None:
-        values = [(figures.get(self._name, math.nan), epoch) for epoch, figures in enumerate(history, 1)]
-        ranked = [(self._sign * x, epoch) for x, epoch in values if not math.isnan(x)]
+    def best_report(self, history: list[dict[str, float]]) -> int | None:
+        values = [(figures.get(self.name, math.nan), number) for number, figures in enumerate(history, 1)]
+        ranked = [(self._sign * x, number) for x, number in values if not math.isnan(x)]
         return min(ranked)[1] if ranked else None
 
     def has_given_up(self, history: list[dict[str, float]]) -> bool:
-        if self._patience is None or not any(self._name in figures for figures in history):
+        if self.patience is None or not any(self.name in figures for figures in history):
             return False
-        return len(history) - (self.best_epoch(history) or 0) >= self._patience
+        return len(history) - (self.best_report(history) or 0) >= self.patience
 
 
 def check_place(path: Path, model: Module, store: storage.Store | None, started: bool) -> None:

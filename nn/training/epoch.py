@@ -50,8 +50,8 @@ def numbered(
 class Feed:
     """Hands each batch, with its number, to one thread."""
 
-    def __init__(self, batches: Iterator[tuple[int, Any]]) -> None:
-        self._batches = batches
+    def __init__(self, batches: Iterator[tuple[int, Any]], cursors: dict[int, str] | None = None) -> None:
+        self._batches, self.cursors = batches, cursors
         self._lock = threading.Lock()
         self.finished = False
 
@@ -76,6 +76,7 @@ class Job(NamedTuple):
     workers: Workers
     seed: int
     accumulate: int
+    skip_nonfinite: bool
     store: storage.Store | None
     read_ahead: Callable[[Iterator[tuple[int, Any]]], Iterator[tuple[int, Any]]]
 
@@ -106,9 +107,13 @@ class Epoch:
         try:
             result = self.job.loss.run(arguments, key, held)
         except Exception as error:
-            error.add_note(f"in batch {number} (from 0) of epoch {self.position.epoch + 1}")
+            whole = "the stream" if self.position.cursors else f"epoch {self.position.epoch + 1}"
+            error.add_note(f"in batch {number} (from 0) of {whole}")
             raise
-        return number, (result[0] if type(result) is tuple else result).item(), examples_in(arguments)
+        loss, examples = (result[0] if type(result) is tuple else result).item(), examples_in(arguments)
+        if self.job.skip_nonfinite and held and examples and not math.isfinite(loss):
+            loss, held.gradients, held.effects = None, [], []
+        return number, loss, examples, None if self.feed.cursors is None else self.feed.cursors.pop(number)
 
     def _deliver(self, computed: Sequence[Computed]) -> None:
         for result, held in computed:
@@ -116,19 +121,33 @@ class Epoch:
             self._results.append(result)
             self._effects += held.effects
 
-    def _step(self, scale: float) -> None:
-        """Applies all that was delivered. After an error, none of it counts, and a resumed run computes it again."""
-        optimizer, results, effects = self.job.optimizer, self._results, self._effects
+    def _step(self, count: int = 0) -> None:
+        """Applies all that was delivered, divided by `count` or else by the number of its batches.
+
+        After an error, none of it counts, and a resumed run computes it again.
+        """
+        job, results, effects = self.job, self._results, self._effects
         self._results, self._effects = [], []
+        skipped = sum(result[1] is None for result in results) if job.skip_nonfinite else 0
         with self._between_commits:
             try:
-                take_step(optimizer, scale)
-            except BaseException:
-                optimizer.zero_grad()
-                raise
-            self.position.advance(results, optimizer.steps)
+                if not skipped or skipped < len(results):
+                    self._update(1 / (count or len(results) - skipped))
+            except BaseException as error:
+                job.optimizer.zero_grad()
+                if not (job.skip_nonfinite and isinstance(error, FloatingPointError)):
+                    raise
+                # The gradients have been added up, so the batch that is the cause cannot be told.
+                results, effects = [(number, None, 0, cursor) for number, _, _, cursor in results], []
+            self._advance(results, job.optimizer.steps)
             for effect in effects:
                 effect()
+
+    def _update(self, scale: float) -> None:
+        take_step(self.job.optimizer, scale)
+
+    def _advance(self, results: list[Result], steps: int) -> None:
+        self.position.advance(results, steps)
 
 
 class AsyncEpoch(Epoch):
@@ -150,7 +169,7 @@ class AsyncEpoch(Epoch):
                     self.position.advance(results, job.optimizer.steps)
 
 
-class StoredAsyncEpoch(Epoch):
+class SerialAsyncEpoch(Epoch):
     """Threads take turns to deliver and to step. So each step uses whole batches, and the position says which."""
 
     def __init__(self, job: Job, position: Position, feed: Feed) -> None:
@@ -166,10 +185,41 @@ class StoredAsyncEpoch(Epoch):
                 with self._turn:
                     self._deliver([computed])
                     if count == self.job.accumulate:
-                        self._step(1 / count)
+                        self._step(count)
             if 0 < count < self.job.accumulate:
                 with self._turn:
-                    self._step(1 / count)
+                    self._step(count)
+
+
+class OrderedAsyncEpoch(Epoch):
+    """Threads deliver and step in the order of the batches, so one cursor says which of them have been trained."""
+
+    def __init__(self, job: Job, position: Position, feed: Feed) -> None:
+        super().__init__(job, position, feed)
+        self._turn = threading.Condition()
+        self._failed = False
+
+    def work(self) -> None:
+        try:
+            while not self._should_pause() and (taken := self.feed.take()):
+                computed = self._compute(*taken, held := Pending()), held
+                with self._turn:
+                    while taken[0] != self.position.batch + len(self._results) and not self._failed:
+                        self._turn.wait()
+                    if self._failed:
+                        return
+                    self._deliver([computed])
+                    if len(self._results) >= self.job.accumulate:
+                        self._step()
+                    self._turn.notify_all()
+            with self._turn:
+                if self._results and not self._failed:
+                    self._step()
+        except BaseException:
+            with self._turn:
+                self._failed = True
+                self._turn.notify_all()
+            raise
 
 
 class SyncEpoch(Epoch):
@@ -210,6 +260,6 @@ class SyncEpoch(Epoch):
         self._deliver(computed)
         self._rounds += 1
         if self._results and (self.finished or self._rounds >= self.job.accumulate):
-            self._step(1 / len(self._results))
+            self._step()
             self._rounds = 0
         self._going = bool(self._results) or not self._should_pause()

@@ -1,42 +1,111 @@
-"""Means of a loss and metrics over batches, from several threads."""
+"""A loss, metrics and predictions over batches, from several threads."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 import ag
+from ag.backend import interruptible
 from nn.training.epoch import examples_in
 from nn.training.group import ProcessGroup
 from nn.training.workers import Workers
 
+Metric = Callable[..., ag.Node] | tuple[Callable[..., float], Callable[..., Any]]
+Metrics = Mapping[str, Metric]
+
 
 class Evaluator:
-    def __init__(self, loss: Callable[..., Any], metrics: Mapping[str, Callable[..., ag.Node]]) -> None:
-        if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())) or "loss" in metrics:
+    """All functions are compiled together, so that what they have in common is computed once."""
+
+    def __init__(self, loss: Callable[..., Any], metrics: Metrics) -> None:
+        if (
+            not isinstance(metrics, Mapping)
+            or not all(map(_is_metric, metrics.values()))
+            or "loss" in metrics
+        ):
             raise TypeError(
-                f"metrics must be a dict of functions by name, other than 'loss'; got {metrics!r:.80}"
+                "metrics must be a dict of functions by name, other than 'loss', or of pairs (score, outputs); "
+                f"got {metrics!r:.80}"
             )
-        self._functions = {"loss": loss, **metrics}
-        self._compiled = ag.compile(self._means, training=False, grad=False, seed=0)
+        self._metrics: Metrics = {"loss": loss, **metrics}
+        self.has_metrics = bool(metrics)
+        self._widths: dict[str, int] = {}  # How many of the compiled function's results each metric has.
+        self._compiled = ag.compile(self._nodes, training=False, grad=False, seed=0)
 
-    def _means(self, *nodes: ag.Node) -> list[ag.Node]:
-        means = []
-        for name, function in self._functions.items():
-            result = function(*nodes)
-            node = result[0] if isinstance(result, tuple | list) else result
-            if not isinstance(node, ag.Node):
-                raise TypeError(f"the metric {name!r} must return a node, got {type(node).__name__}")
-            means.append(node.mean())
-        return means
+    def _nodes(self, *batch: ag.Node) -> list[ag.Node]:
+        nodes = []
+        for name, metric in self._metrics.items():
+            if isinstance(metric, tuple):
+                own = _outputs(f"the outputs of the metric {name!r}", metric[1](*batch))
+            else:
+                own = [_mean(name, metric, batch)]
+            self._widths[name] = len(own)
+            nodes += own
+        return nodes
 
-    def _measure(self, *arguments: Any) -> tuple[int, list[float]]:
-        examples = examples_in(arguments)
-        return examples, [mean.item() for mean in self._compiled(*arguments)] if examples else []
+    def _measure(self, *arguments: Any) -> tuple[int, dict[str, list[np.ndarray]]]:
+        if not (examples := examples_in(arguments)):
+            return 0, {}
+        arrays = iter(self._compiled(*arguments))
+        return examples, {name: [next(arrays) for _ in range(self._widths[name])] for name in self._metrics}
 
     def run(self, group: ProcessGroup, workers: Workers, batches: Iterable[Any]) -> dict[str, float]:
         results = [result for result in group.map(workers, self._measure, batches) if result[0]]
         if not results:
             raise ValueError("there are no examples to evaluate")
-        total = sum(examples for examples, _ in results)
-        return {
-            name: sum(n * means[k] for n, means in results) / total for k, name in enumerate(self._functions)
-        }
+        figures, total = {}, sum(examples for examples, _ in results)
+        for name, metric in self._metrics.items():
+            if isinstance(metric, tuple):
+                outputs = _joined([found[name] for _, found in results])
+                figures[name] = float(interruptible(metric[0], *outputs))
+            else:
+                figures[name] = sum(n * found[name][0].item() for n, found in results) / total
+        return figures
+
+
+def predict(
+    function: Callable[..., Any], group: ProcessGroup, workers: Workers, batches: Iterable[Any]
+) -> np.ndarray | tuple[np.ndarray, ...]:
+    def checked(*batch: ag.Node) -> Any:
+        _outputs("the outputs to predict", result := function(*batch))
+        return result
+
+    results = group.map(workers, ag.compile(checked, training=False, grad=False, seed=0), batches)
+    if not results:
+        raise ValueError("there are no batches to predict")
+    return _joined(results) if isinstance(results[0], tuple) else np.concatenate(results)
+
+
+def _is_metric(metric: object) -> bool:
+    return len(metric) == 2 and all(map(callable, metric)) if isinstance(metric, tuple) else callable(metric)
+
+
+def _mean(name: str, function: Callable[..., Any], batch: Sequence[ag.Node]) -> ag.Node:
+    try:
+        result = function(*batch)
+        node = result[0] if isinstance(result, tuple | list) else result
+        if not isinstance(node, ag.Node):
+            raise TypeError(f"the metric {name!r} must return a node, got {type(node).__name__}")
+    except Exception as error:
+        if name != "loss":
+            error.add_note(
+                f"The metric {name!r} was given the nodes of one batch. Give a function of whole arrays as a pair "
+                "(score, outputs), such as (roc_auc_score, lambda x, y: (y, model(x)))"
+            )
+        raise
+    return node.mean()
+
+
+def _outputs(what: str, result: Any) -> list[ag.Node]:
+    nodes = list(result) if isinstance(result, tuple | list) else [result]
+    for node in nodes:
+        if not isinstance(node, ag.Node):
+            raise TypeError(f"{what} must be a node or a tuple of nodes, got {type(node).__name__}")
+        if not node.shape:
+            raise ValueError(f"{what} are joined along their first axis, so none can be a single number")
+    return nodes
+
+
+def _joined(batches: Sequence[Sequence[np.ndarray]]) -> tuple[np.ndarray, ...]:
+    return tuple(np.concatenate(parts) for parts in zip(*batches, strict=True))

@@ -1,6 +1,7 @@
 """All that a Trainer needs to know about other processes. `nn.distributed` has the form for several."""
 
 import contextlib
+import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,8 +10,18 @@ import storage
 from ag.backend import interruptible
 from nn.core.module import Module
 from nn.optim import Optimizer
-from nn.training.epoch import AsyncEpoch, Epoch, Feed, Job, StoredAsyncEpoch, SyncEpoch, numbered
+from nn.training.epoch import (
+    AsyncEpoch,
+    Epoch,
+    Feed,
+    Job,
+    OrderedAsyncEpoch,
+    SerialAsyncEpoch,
+    SyncEpoch,
+    numbered,
+)
 from nn.training.position import Position
+from nn.training.stream import Source, Stream
 from nn.training.workers import Workers
 from storage.backend import records_of
 
@@ -22,7 +33,8 @@ SHARD_RECORD = "shard:"  # A store with this record has only some of each table'
 class ProcessGroup:
     """A process that trains alone. In a group of several, all make the same calls in the same order."""
 
-    leads = True
+    leads, size = True, 1
+    commits_during_work = True  # Whether the store can be committed without pausing the workers.
 
     def __init__(self, mode: str, store: storage.Store | None) -> None:
         if store is not None and records_of(store).read(SHARD_RECORD):
@@ -55,7 +67,13 @@ class ProcessGroup:
         feed = Feed(job.read_ahead(wanted))
         if self._mode == "sync":
             return SyncEpoch(job, position, feed)
-        return (AsyncEpoch if job.store is None else StoredAsyncEpoch)(job, position, feed)
+        needs_whole_batches = job.store is not None or job.skip_nonfinite
+        return (SerialAsyncEpoch if needs_whole_batches else AsyncEpoch)(job, position, feed)
+
+    def stream(self, job: Job, position: Position, source: Source) -> Epoch:
+        stream = Stream(interruptible(source, json.loads(position.cursors[0])))
+        feed = Feed(job.read_ahead(stream.numbered(position.batch)), stream.cursors)
+        return (SyncEpoch if self._mode == "sync" else OrderedAsyncEpoch)(job, position, feed)
 
     def map(self, workers: Workers, function: Callable[..., T], batches: Iterable[Any]) -> list[T]:
         """`function(*batch)` for each batch, in their order."""

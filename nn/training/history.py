@@ -1,4 +1,4 @@
-"""What a run measured, epoch by epoch."""
+"""What a run measured, report by report."""
 
 import math
 import os
@@ -9,16 +9,19 @@ from nn.core.summary import columns
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_BOOKKEEPING = ("epoch", "steps", "examples", "seconds")
+BOOKKEEPING = ("epoch", "steps", "examples", "seconds")
 
 
 class History:
     """`history["loss"]` is a figure's value in each epoch, NaN where it is missing. `print(history)` is a table.
 
+    With `report_every`, and for a stream, read "report" for "epoch" throughout.
+
     Attributes:
-        epochs: A dict per epoch, those before a resume too: "epoch" (from 1), "steps" (so far), "examples",
-            "seconds" (of training), "loss", and what validation and callbacks added.
-        best_epoch: The epoch with the best monitored figure, or None if none is monitored.
+        epochs: A dict per epoch, those before a resume too: "epoch" (from 1; not in a stream), "steps" (so far),
+            "examples", "seconds" (of training), "loss", "skipped" (batches, with `skip_nonfinite`), and what
+            validation and callbacks added.
+        best_epoch: The epoch with the best monitored figure, from 1, or None if none is monitored.
         stopped_early: Whether `patience` ended the run.
     """
 
@@ -57,10 +60,12 @@ class History:
             raise ImportError("plot() needs matplotlib, which is in threadgrad's extra 'plot'") from error
         panels: dict[str, list[str]] = {}
         for name in self.keys():
-            if name not in _BOOKKEEPING:
+            if name not in BOOKKEEPING:
                 panels.setdefault(name.removeprefix("val_"), []).append(name)
         if not panels:
             raise ValueError("the history has no epochs to plot")
+        by_epoch = "epoch" in self and self["epoch"] == list(range(1, len(self) + 1))
+        unit, places = ("epoch", self["epoch"]) if by_epoch else ("step", self["steps"])
         figure, axes = pyplot.subplots(
             1, len(panels), figsize=(4.5 * len(panels), 3.2), squeeze=False, layout="constrained"
         )
@@ -68,11 +73,11 @@ class History:
             for name in names:
                 validation = name.startswith("val_")
                 label = "validation" if validation else "training" if name == "loss" else None
-                axis.plot(self["epoch"], self[name], ".-", color=f"C{int(validation)}", label=label)
+                axis.plot(places, self[name], ".-", color=f"C{int(validation)}", label=label)
             if self.best_epoch is not None:
-                axis.axvline(self.best_epoch, color="grey", linestyle=":", label="best epoch")
+                axis.axvline(places[self.best_epoch - 1], color="grey", linestyle=":", label=f"best {unit}")
             axis.set_title(title, parse_math=False)
-            axis.set_xlabel("epoch")
+            axis.set_xlabel(unit)
             axis.xaxis.set_major_locator(MaxNLocator(integer=True))
             if axis.get_legend_handles_labels()[0]:
                 axis.legend()

@@ -2,12 +2,17 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Callable, Iterable
 
 import storage
 from storage.backend import Record, records_of
 
-Result = tuple[int, float, int]  # A batch's number, its loss, and its number of examples.
+# A batch's number, its loss (None if it was skipped), its number of examples, and in a stream its cursor.
+Result = tuple[int, float | None, int, str | None]
+
+# These are stored only where they are in use, so that an ordinary run stays readable for the first release.
+_OPTIONAL = ("ahead", "skipped", "reported_batch", "next_report", "cursors")
 
 
 @dataclasses.dataclass
@@ -16,18 +21,28 @@ class Position:
     batch: int = 0  # Steps have used all batches of the current epoch before this one.
     earlier_batches: int = 0  # Of finished epochs. Random draws depend on a batch's number in the run.
     steps: int = 0  # The optimizer's, which schedules count.
-    loss_sum: float = 0.0  # Over this epoch's examples, as are the next two.
+    loss_sum: float = 0.0  # Since the last report, as are the next three.
     examples: int = 0
     seconds: float = 0.0
-    history: list[dict[str, float]] = dataclasses.field(default_factory=list)
-    kept_epoch: int = 0  # The epoch that `keep_best` holds.
+    skipped: int = 0
+    history: list[dict[str, float]] = dataclasses.field(default_factory=list)  # The reports.
+    kept_epoch: int = 0  # The number of the report that `keep_best` holds.
     ahead: list[int] = dataclasses.field(default_factory=list)  # Later batches that async steps have used.
+    reported_batch: int = 0  # What `batch` was at the current epoch's last report.
+    next_report: int = 0  # With `report_every`, the step after which it is due.
+    # A stream is one endless epoch. It has a cursor for each rank, as JSON text.
+    cursors: list[str] = dataclasses.field(default_factory=list)
 
     def advance(self, results: Iterable[Result], steps: int) -> None:
-        """Counts the batches that a step has used."""
-        for number, loss, examples in results:
-            self.loss_sum += loss * examples if examples else 0.0  # An empty batch's mean is NaN.
-            self.examples += examples
+        """Counts the batches that a step has used or skipped. Those of a stream must come in their order."""
+        for number, loss, examples, cursor in results:
+            if loss is None:
+                self.skipped += 1
+            elif examples:  # An empty batch's mean is NaN.
+                self.loss_sum += loss * examples
+                self.examples += examples
+            if cursor is not None:
+                self.cursors[number % len(self.cursors)] = cursor
             self.ahead.append(number)
         while self.batch in self.ahead:
             self.ahead.remove(self.batch)
@@ -36,15 +51,33 @@ class Position:
 
     @property
     def loss(self) -> float:
-        return self.loss_sum / max(self.examples, 1)
+        return math.nan if self.skipped and not self.examples else self.loss_sum / max(self.examples, 1)
 
-    def after_epoch(self, figures: dict[str, float]) -> "Position":
-        return Position(
-            epoch=self.epoch + 1,
-            earlier_batches=self.earlier_batches + self.batch,
-            steps=self.steps,
+    @property
+    def is_reported(self) -> bool:
+        """Whether nothing has been trained since the last report."""
+        return self.batch == self.reported_batch and not self.examples
+
+    @property
+    def is_report_due(self) -> bool:
+        return 0 < self.next_report <= self.steps
+
+    def after_report(self, figures: dict[str, float], next_report: int) -> "Position":
+        return dataclasses.replace(
+            self,
+            loss_sum=0.0,
+            examples=0,
+            seconds=0.0,
+            skipped=0,
             history=[*self.history, figures],
-            kept_epoch=self.kept_epoch,
+            reported_batch=self.batch,
+            next_report=next_report,
+        )
+
+    def after_epoch(self) -> "Position":
+        earlier = self.earlier_batches + self.batch
+        return dataclasses.replace(
+            self, epoch=self.epoch + 1, batch=0, earlier_batches=earlier, reported_batch=0, ahead=[]
         )
 
 
@@ -76,9 +109,16 @@ class Run:
     def __exit__(self, *error: object) -> None:
         self.active = False
 
+    @property
+    def has_moved(self) -> bool:
+        """Whether the position differs from the one in the store's last commit."""
+        return self._records is not None and (
+            self._key in self._records.pending or self._text() != self._saved
+        )
+
     def _text(self) -> str:
         """The position is stored as text, since a figure may be NaN, which JSON proper does not have."""
-        return json.dumps({name: x for name, x in vars(self.position).items() if x or name != "ahead"})
+        return json.dumps({name: x for name, x in vars(self.position).items() if x or name not in _OPTIONAL})
 
     def save(self) -> None:
         if self._records and (text := self._text()) != self._saved:

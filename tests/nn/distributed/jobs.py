@@ -111,6 +111,39 @@ def training(comm, folder):
     return found
 
 
+def with_a_spoilt_batch(store, comm, threads):
+    """The root of 0 has no gradient, which loses a whole step. A loss that is NaN loses its own batch."""
+    model = Classifier(store)
+    options = {"threads": threads, "store": store, "comm": comm, "progress": False, "skip_nonfinite": True}
+    trainer = nn.Trainer(
+        model, lambda scale, *batch: ag.sqrt(scale * model.loss(*batch)), nn.optim.Adam(model), **options
+    )
+    batches = [
+        (np.array({2: 0.0, 5: np.nan}.get(k, 1.0)), *batch) for k, batch in enumerate(texts(8 * 11)(0))
+    ]
+    return model, trainer, batches
+
+
+def streaming(comm, folder):
+    """The ranks' parts interleave to the order of one process."""
+
+    def source(cursor):
+        cursors.append(cursor)
+        return ((batches[k], k + comm.size) for k in range(cursor or comm.rank, end, comm.size))
+
+    cursors = []
+    for end in (6, 11, 11):  # noqa: B007 (the source reads it)
+        with distributed.Shard(folder / "stream", comm) as store:
+            _, trainer, batches = with_a_spoilt_batch(store, comm, threads=1)
+            history = trainer.fit_stream(distributed.Own(source), report_every=2)
+            outputs = trainer.predict([batch[1:-1] for batch in batches])
+    try:
+        with distributed.Shard(folder / "stream", comm) as store:
+            with_a_spoilt_batch(store, comm, threads=1)[1].fit_stream(source)
+    except ValueError as error:
+        return cursors, history.epochs, outputs, str(error)
+
+
 def errors(comm, folder):
     """Every rank goes on after each error, which shows that none is left waiting."""
     found, last = {}, comm.rank == comm.size - 1

@@ -64,6 +64,25 @@ def test_ranks_train_as_one_process_would(tmp_path, ranks):
         assert trainer.evaluate(jobs.texts(37, seed=1))["loss"] == pytest.approx(history[1]["val_loss"])
 
 
+def test_each_rank_streams_from_a_cursor_of_its_own(tmp_path):
+    found = jobs.results(2, jobs.streaming, tmp_path)
+    assert [rank[0] for rank in found] == [[None, 6, 12], [None, 7, 11]]
+    with storage.Store(tmp_path / "alone") as store:
+        model, trainer, batches = jobs.with_a_spoilt_batch(store, None, threads=2)
+        assert trainer.fit(batches)["skipped"] == [3]
+        assert_same(merged(tmp_path / "stream"), state_of(model), 1e-9)
+        expected = trainer.predict([batch[1:-1] for batch in batches])
+    for _, history, outputs, refusal in found:
+        assert [(report["steps"], report["skipped"]) for report in history] == [(2, 3), (4, 0), (5, 0)]
+        np.testing.assert_allclose(outputs, expected, atol=1e-9)
+        assert "pass nn.distributed.Own(source)" in refusal
+    with (
+        storage.Store(tmp_path / "stream-merged") as store,
+        pytest.raises(ValueError, match="each of 2 processes"),
+    ):
+        jobs.with_a_spoilt_batch(store, None, threads=1)[1].fit_stream(lambda cursor: ())
+
+
 def test_an_error_on_one_rank_is_raised_on_all(tmp_path):
     found = jobs.results(2, jobs.errors, tmp_path)
     expected = {

@@ -1,0 +1,128 @@
+"""Measures of ranked answers to queries, such as `table.search` gives."""
+
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class _Tie(NamedTuple):
+    """Neighbours in an answer that have the same score, with the gains of the relevant ones among them."""
+
+    start: int
+    size: int
+    gains: list[float]
+
+    def places(self, k: int) -> range:
+        """Their places among the first k, from 0."""
+        return range(self.start, min(self.start + self.size, k))
+
+
+def recall_at_k(relevant: Iterable[Any], ranked: Iterable[Any], k: int, *, scores: Any = None) -> float:
+    """The share of a query's relevant keys that are among its first `k`, as a mean over the queries.
+
+    With one relevant key for each query, this is also called Hits@k.
+
+    Args:
+        relevant: For each query a key, a collection of keys, or a dict from key to gain. None may be empty.
+        ranked: For each query its keys, best first. A key that is repeated counts once.
+        scores: The scores of `ranked`. Keys of equal score then count as the mean over all their orders, so that
+            ties bring no luck. A key whose score is not finite is padding.
+    """
+    return _mean(
+        sum(len(tie.gains) / tie.size * len(tie.places(k)) for tie in ties) / len(gains)
+        for gains, ties in _queries(relevant, ranked, k, scores)
+    )
+
+
+def ndcg_at_k(relevant: Iterable[Any], ranked: Iterable[Any], k: int, *, scores: Any = None) -> float:
+    """The sum of `gain / log2(1 + rank)` over the first `k`, divided by the best possible, as a mean over the queries.
+
+    A relevant key has the gain 1, unless a dict gives another. The arguments are those of `recall_at_k`.
+    """
+    return _mean(
+        sum(sum(tie.gains) / tie.size / math.log2(place + 2) for tie in ties for place in tie.places(k))
+        / sum(gain / math.log2(place + 2) for place, gain in enumerate(sorted(gains, reverse=True)[:k]))
+        for gains, ties in _queries(relevant, ranked, k, scores)
+    )
+
+
+def mrr_at_k(relevant: Iterable[Any], ranked: Iterable[Any], k: int, *, scores: Any = None) -> float:
+    """1 / the rank of the first relevant key, or 0 if none is among the first `k`, as a mean over the queries.
+
+    The arguments are those of `recall_at_k`.
+    """
+    return _mean(
+        _reciprocal_rank(ties[0], k) if ties else 0.0 for _, ties in _queries(relevant, ranked, k, scores)
+    )
+
+
+def _reciprocal_rank(tie: _Tie, k: int) -> float:
+    total, none_so_far = 0.0, 1.0
+    for passed, place in enumerate(tie.places(k)):
+        chance = min(len(tie.gains) / (tie.size - passed), 1.0)
+        total += none_so_far * chance / (place + 1)
+        none_so_far *= 1 - chance
+    return total
+
+
+def _mean(values: Iterable[float]) -> float:
+    if not (listed := list(values)):
+        raise ValueError("there are no queries to measure")
+    return math.fsum(listed) / len(listed)
+
+
+def _queries(relevant: Any, ranked: Any, k: int, scores: Any) -> Iterator[tuple[list[float], list[_Tie]]]:
+    """For each query, the gains of all its relevant keys, and the ties in its answer that hold any of them."""
+    if operator.index(k) < 1:
+        raise ValueError(f"k must be at least 1, got {k}")
+    if isinstance(relevant, Mapping):
+        raise TypeError("relevant must be a list in the order of the queries, not a dict")
+    relevant, ranked = list(relevant), list(ranked)
+    scores = [None] * len(ranked) if scores is None else list(scores)
+    if not len(relevant) == len(ranked) == len(scores):
+        raise ValueError(
+            f"expected as many queries in relevant, ranked and scores; got {len(relevant)}, {len(ranked)} "
+            f"and {len(scores)}"
+        )
+    for number, (wanted, answer, values) in enumerate(zip(relevant, ranked, scores, strict=True)):
+        try:
+            gains = _gains(wanted)
+            yield list(gains.values()), _ties(gains, answer, values)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"query {number} (from 0): {error}") from None
+
+
+def _gains(wanted: Any) -> dict[Any, float]:
+    if not isinstance(wanted, Mapping):
+        wanted = dict.fromkeys([wanted] if np.isscalar(wanted) else wanted, 1.0)
+    if not all(0 <= gain < math.inf for gain in wanted.values()):
+        raise ValueError("a gain must be finite and not negative")
+    if not (gains := {key: float(gain) for key, gain in wanted.items() if gain}):
+        raise ValueError("it has no relevant key, so nothing can be measured; leave it out")
+    return gains
+
+
+def _ties(gains: dict[Any, float], answer: Any, scores: Any) -> list[_Tie]:
+    if np.isscalar(answer):
+        raise TypeError(f"its answer must be a list of keys, got {answer!r:.80}")
+    keys = answer.tolist() if isinstance(answer, np.ndarray) else list(answer)
+    values = np.arange(len(keys)) if scores is None else np.asarray(scores, np.float64)
+    if values.shape != (len(keys),):
+        raise ValueError(f"it has {len(keys)} keys, but scores of shape {values.shape}")
+    is_key = np.isfinite(values)
+    keys, values = list(itertools.compress(keys, is_key)), values[is_key]
+    if (np.diff(values) > 0).any() and (np.diff(values) < 0).any():
+        raise ValueError("its scores are not in order; sort the keys, best first")
+    wanted = next(iter(gains))
+    if keys and keys[0] is not None and isinstance(keys[0], str) != isinstance(wanted, str):
+        raise TypeError(f"keys such as {keys[0]!r} can never equal {wanted!r}")
+    unseen, ties, start = dict(gains), [], 0
+    for end in [*(np.flatnonzero(np.diff(values)) + 1).tolist(), len(keys)]:
+        if found := [unseen.pop(key) for key in keys[start:end] if key in unseen]:
+            ties.append(_Tie(start, end - start, found))
+        start = end
+    return ties

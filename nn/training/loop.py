@@ -1,0 +1,132 @@
+"""One call of `fit` or `fit_stream`: the workers train, and pause for commits and reports."""
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from nn.core.module import Module
+from nn.training import best
+from nn.training.epoch import Epoch, Job
+from nn.training.group import ProcessGroup
+from nn.training.history import BOOKKEEPING, History
+from nn.training.position import Position, Run
+from nn.training.reports import Reporter
+
+COMMIT_SECONDS = 60
+
+
+class Loop:
+    """`run.position` is replaced whole at a report, since another thread may commit it at any time."""
+
+    def __init__(
+        self,
+        job: Job,
+        group: ProcessGroup,
+        run: Run,
+        reporter: Reporter,
+        model: Module,
+        keep_best: Path | None,
+        commit_every: int | None,
+        stop_asked: Callable[[], bool],
+    ) -> None:
+        self.job, self.run, self._group, self._reporter = job, run, group, reporter
+        self._model, self._place, self._stop_asked = model, keep_best, stop_asked
+        self._commit_every = commit_every or math.inf
+        # A stream may fall silent before `commit_every` is reached.
+        self._by_time = job.store is not None and (commit_every is None or bool(run.position.cursors))
+        self._committed_steps, self._committed_at = run.position.steps, time.perf_counter()
+        reporter.plan(run.position)
+        self._keep_if_best()
+
+    @property
+    def has_given_up(self) -> bool:
+        return self._reporter.monitor.has_given_up(self.run.position.history)
+
+    def goes_on(self) -> bool:
+        return not (self._group.any(self._stop_asked()) or self.has_given_up)
+
+    def history(self, stopped_early: bool) -> History:
+        reports = self.run.position.history
+        return History(reports, self._reporter.monitor.best_report(reports), stopped_early)
+
+    def train(self, epoch: Epoch, bar: Any) -> None:
+        """Until the batches end, or the run is stopped or gives up. Then it commits."""
+        while self.goes_on():
+            if not self.run.position.is_report_due:
+                self._work(epoch, bar)
+                if epoch.finished:
+                    self._finish(bar)
+                    break
+            if self.run.position.is_report_due:
+                self.run.position = epoch.position = self._report(bar)
+                self._keep_if_best()
+            steps = self.run.position.steps - self._committed_steps
+            if self._group.any(steps >= self._commit_every or self._is_time_to_commit()):
+                self._commit()
+        self._commit()
+        self._keep_if_best()
+
+    def _work(self, epoch: Epoch, bar: Any) -> None:
+        position, workers = self.run.position, self.job.workers
+
+        def show() -> None:
+            if position.examples:
+                skipped = {"skipped": position.skipped} if position.skipped else {}
+                bar.set_postfix({"loss": f"{position.loss:.4g}", **skipped}, refresh=False)
+            bar.update(position.batch - bar.n)
+
+        def meanwhile() -> None:
+            show()
+            if self._is_time_to_commit() and position.cursors and self._group.commits_during_work:
+                self._commit()  # Workers that wait for their source cannot pause.
+            if self._stop_asked() or self._is_time_to_commit():
+                workers.stopping = True
+
+        epoch.last_step = min(self._committed_steps + self._commit_every, position.next_report or math.inf)
+        start = time.perf_counter()
+        try:
+            workers.run(epoch.work, meanwhile)
+        finally:
+            if not position.is_reported:  # Asking a source that has nothing leaves nothing to commit.
+                position.seconds += time.perf_counter() - start
+        show()
+
+    def _finish(self, bar: Any) -> None:
+        position = self.run.position
+        if not position.batch and not position.cursors:
+            raise ValueError(f"epoch {position.epoch + 1} has no batches")
+        if not position.is_reported:
+            position = self._report(bar)
+        self.run.position = position if position.cursors else position.after_epoch()
+        self.job.optimizer.epoch = self.run.position.epoch
+
+    def _report(self, bar: Any) -> Position:
+        position = self._reporter.report(self.run.position, self._group, self.job)
+        figures = position.history[-1].items()
+        bar.set_postfix({name: f"{x:.4g}" for name, x in figures if name not in BOOKKEEPING}, refresh=False)
+        return position
+
+    def _is_time_to_commit(self) -> bool:
+        return self._by_time and time.perf_counter() - self._committed_at > COMMIT_SECONDS
+
+    def _commit(self) -> None:
+        """An idle stream makes no commits, since each would send readers and replicas to a new one."""
+        self._committed_steps = self.run.position.steps
+        if self.job.store is not None and self._group.any(self.run.has_moved):
+            self.job.store.commit()
+        self._committed_at = time.perf_counter()
+
+    def _keep_if_best(self) -> None:
+        """Also on resuming, since a run can be killed between a report's commit and its snapshot."""
+        position = self.run.position
+        last, best_report = len(position.history), self._reporter.monitor.best_report
+        if (
+            self._place
+            and position.is_reported
+            and position.kept_epoch < last == best_report(position.history)
+        ):
+            self._commit()
+            best.keep(self._place, self._model, self.job.store)
+            position.kept_epoch = last

@@ -1,0 +1,87 @@
+"""Reports: validation, callbacks, and one more entry in the history."""
+
+import dataclasses
+import numbers
+import operator
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+
+from ag.backend import interruptible
+from nn.training.best import Monitor
+from nn.training.data import Data, check_data, of_epoch
+from nn.training.epoch import Job
+from nn.training.evaluation import Evaluator
+from nn.training.group import ProcessGroup
+from nn.training.history import History
+from nn.training.position import Position
+
+Callback = Callable[[History], Mapping[str, float] | None]
+
+# Each commit writes the whole history, which an endless stream must not make ever longer.
+STREAM_HISTORY = 1000
+
+
+class Reporter:
+    """Makes the reports of one call of `fit` or `fit_stream`."""
+
+    def __init__(
+        self,
+        every: int | None,
+        validation: Data | None,
+        evaluator: Evaluator,
+        callbacks: Iterable[Callback],
+        monitor: Monitor,
+    ) -> None:
+        if every is not None and operator.index(every) < 1:
+            raise ValueError(f"report_every must be at least 1, got {every}")
+        if not isinstance(callbacks, Iterable) or not all(map(callable, callbacks := list(callbacks))):
+            raise TypeError(f"callbacks must be functions of the history, in a list; got {callbacks!r:.80}")
+        if validation is not None:
+            check_data("validation", validation, "report" if every else None)
+        elif evaluator.has_metrics or (monitor.is_needed and monitor.name == "val_loss" and not callbacks):
+            raise ValueError(
+                "metrics, patience and keep_best need validation=, or another figure to monitor="
+            )
+        self.every, self.monitor = every and operator.index(every), monitor
+        self._validation, self._evaluator, self._callbacks = validation, evaluator, callbacks
+
+    def plan(self, position: Position) -> None:
+        """Sets the step of the next report. One that was due when the run was stopped stays due."""
+        coming = self._next_after(position.steps)
+        position.next_report = min(position.next_report or coming, coming)
+
+    def _next_after(self, steps: int) -> int:
+        return (steps // self.every + 1) * self.every if self.every else 0
+
+    def report(self, position: Position, group: ProcessGroup, job: Job) -> Position:
+        """The position with a report on the batches since the last one. The one that was given is unchanged."""
+        figures: dict[str, float] = {} if position.cursors else {"epoch": position.epoch + 1}
+        figures |= {name: getattr(position, name) for name in ("steps", "examples", "seconds", "loss")}
+        if job.skip_nonfinite:
+            figures["skipped"] = position.skipped
+            if position.skipped and not position.examples:
+                message = (
+                    f"all {position.skipped:,} batches since the last report were skipped, as not finite"
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        if self._validation is not None:
+            validated = self._evaluator.run(group, job.workers, of_epoch(self._validation, 0))
+            figures |= {f"val_{name}": x for name, x in validated.items()}
+        history = [*position.history, figures]
+        for callback in self._callbacks:
+            added = interruptible(callback, History(history, self.monitor.best_report(history)))
+            for name, value in added.items() if isinstance(added, Mapping) else ():
+                figures[str(name)] = int(value) if isinstance(value, numbers.Integral) else float(value)
+        figures = group.from_leader(figures)
+        self.monitor.check(figures)
+        reported = position.after_report(figures, self._next_after(position.steps))
+        return self._shortened(reported) if position.cursors else reported
+
+    def _shortened(self, position: Position) -> Position:
+        """Drops a stream's oldest report, but never the best, nor so many that patience would lose count."""
+        history = position.history
+        if len(history) <= max(STREAM_HISTORY, self.monitor.patience or 0) + 1:
+            return position
+        k = int(self.monitor.best_report(history) == 1)
+        kept = position.kept_epoch - (position.kept_epoch > k)
+        return dataclasses.replace(position, history=history[:k] + history[k + 1 :], kept_epoch=kept)
