@@ -2,7 +2,7 @@
 
 import numbers
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,8 +15,9 @@ from storage.format import values
 from storage.format.keys import KeyList, pack, unpack
 from storage.format.layout import MAX_COUNT
 from storage.format.settings import whole_number
-from storage.nearest import nearest
 from storage.rows.scan import resized
+from storage.search.nearest import nearest
+from storage.search.queries import search
 
 if TYPE_CHECKING:
     from storage.store import Store
@@ -229,9 +230,23 @@ class Table:
             for batch in resized(batches, size)
         )
 
+    def search(
+        self, queries: ArrayLike, k: int, *, metric: str = "cosine", exclude: Iterable[Any] | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The exact `k` best rows for each of (n, dim) queries, as (keys, scores), both (n, k) and best first.
+
+        `metric` is "cosine", "dot", or "l2" for the squared distance, as in faiss. `exclude` has a list of keys for
+        each query, which are left out of its answer. So are rows that are not finite, and for a cosine, zero rows.
+        Scores are float64, and equal ones come in the order of their keys. A short answer is padded with the key
+        -1, or None for strings, and the score -inf, or inf for "l2". A query of zeros has no answer by cosine.
+        """
+        reads.report(self._rows.quick_version)
+        return search(self._rows, queries, k, metric, exclude)
+
     def nearest(self, key_or_vector: Any, k: int = 10) -> Any:
         """The `k` rows most similar by cosine to a key's row or to a vector, as (key, similarity) pairs."""
-        return nearest(self, key_or_vector, k)
+        reads.report(self._rows.quick_version)
+        return nearest(self._rows, key_or_vector, k)
 
     def __len__(self) -> int:
         reads.report(len, self)

@@ -11,7 +11,7 @@ from tests.interface import MODULES, PACKAGES, ROOT
 # Each part of a package imports only the parts before it.
 ORDER = {
     "ag": "native kernels runtime core ops autodiff compiler tools backend __init__",
-    "storage": "errors file format rows engine nearest table store loading backend vectors __init__ __main__",
+    "storage": "errors file format rows engine search table store loading backend vectors __init__ __main__",
     "nn": "packages core init attachment sparse losses margin_losses ranking layers vector optim checkpoint training "
     "distributed trainer __init__ precompile __main__",
 }
@@ -20,7 +20,6 @@ FOR_TYPES_ONLY = {
     ("ag.core.node", "ag.ops.methods"),
     ("ag.core.parameter", "ag.ops.methods"),
     ("nn.core.module", "nn.checkpoint"),
-    ("storage.nearest", "storage.table"),
     ("storage.table", "storage.store"),
 }
 
@@ -102,7 +101,7 @@ def test_packages_meet_only_where_they_are_meant_to():
         "storage",
         "storage.backend",
     }
-    assert all(name.startswith("ag.native.") for name in used("storage", "ag"))
+    assert all(is_in(name, "ag.native", "ag.kernels.vectors") for name in used("storage", "ag"))
     assert not used("ag", "nn") | used("ag", "storage") | used("storage", "nn") | used("nn", "lmdb")
     assert not [each for each in IMPORTS if is_in(each.imported, "torch")]
 

@@ -337,23 +337,35 @@ class Rows:
         self.descriptor.close_for_changes()
         self.session.writer.wait()
 
-    def scan(
-        self, name: str = "rows", *, whole: bool = False, columns: int = 1, verify: bool = False
-    ) -> tuple[RowFormat | None, Iterator[Batch]]:
-        """A keyspace as it is now, with its first `columns` arrays, or `whole`.
+    def open_scan(
+        self,
+        name: str = "rows",
+        *,
+        whole: bool = False,
+        columns: int = 1,
+        verify: bool = False,
+        first_blob: int = 0,
+    ) -> Scan | None:
+        """A keyspace as it is now, with its first `columns` arrays, or `whole`. None if the table lacks it.
 
         Checksums are compared with `whole` or `verify`.
         """
         with self.session.lock().exclusive:
             self.check_open()
             if name not in self.keyspaces:
-                return None, iter(())
+                return None
             keyspace = self.keyspaces[name]
             self.settle()
             if keyspace.cache.used_bytes + keyspace.frozen.used_bytes > 4 * BATCH_BYTES:
                 self.budget.flush([keyspace])
             columns = len(keyspace.row_format.columns) if whole else columns
-            scan = Scan(keyspace, columns=columns, writable=not self.session.readonly, verify=whole or verify)
+            writable, verify = not self.session.readonly, whole or verify
+            return Scan(keyspace, columns=columns, writable=writable, verify=verify, first_blob=first_blob)
+
+    def scan(self, name: str = "rows", **options: Any) -> tuple[RowFormat | None, Iterator[Batch]]:
+        """The batches of `open_scan`."""
+        if (scan := self.open_scan(name, **options)) is None:
+            return None, iter(())
 
         def step() -> Batch | None:
             with self.session.lock().shared:

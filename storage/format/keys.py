@@ -3,6 +3,7 @@
 import itertools
 import operator
 import reprlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,8 +132,12 @@ def unpack(keys: HashedKeys, text: bool, where: str) -> KeyList:
         return keys.tags.copy()
     raw = join_text(keys.data, keys.spans).tobytes()
     bounds = itertools.pairwise([0, *np.cumsum(keys.spans[:, 1]).tolist()])
+    return decode_keys([raw[start:stop] for start, stop in bounds], where)
+
+
+def decode_keys(texts: Iterable[bytes], where: str) -> list[str]:
     try:
-        return [raw[start:stop].decode("utf-8", "surrogatepass") for start, stop in bounds]
+        return [text.decode("utf-8", "surrogatepass") for text in texts]
     except UnicodeDecodeError as error:
         key = reprlib.repr(error.object)
         raise CorruptStoreError(f"{where} is damaged: the key {key} is not UTF-8; {RESTORE}") from None

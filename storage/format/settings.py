@@ -46,7 +46,7 @@ def check_name(name: object) -> None:
         raise ValueError("a table's name cannot be empty")
 
 
-def _one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
+def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {reprlib.repr(value)}")
     return value
@@ -62,13 +62,13 @@ def checked(**options: Any) -> dict[str, Any]:
         given["admit_after"] = 1
     if "key_type" in given:
         keys = given["key_type"]
-        given["key_type"] = _one_of(
+        given["key_type"] = one_of(
             "key_type", keys.__name__ if keys is int or keys is str else keys, ("int", "str")
         )
     if "dtype" in given:
-        given["dtype"] = _one_of("dtype", np.dtype(given["dtype"]).name, DTYPES)
+        given["dtype"] = one_of("dtype", np.dtype(given["dtype"]).name, DTYPES)
     if "init" in given:
-        _one_of("init", given["init"], tuple(INITIALIZERS))
+        one_of("init", given["init"], tuple(INITIALIZERS))
     if "init_scale" in given:
         scale = given["init_scale"]
         if not isinstance(scale, numbers.Real) or not 0 <= float(scale) < math.inf:

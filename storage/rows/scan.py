@@ -2,48 +2,92 @@
 
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
+from ag.native.memory import address
 from storage.format import segments
 from storage.format.blobs import View
-from storage.format.layout import LIVE
+from storage.format.layout import DEAD, ID, LIVE, OFFSET, ROWS, SEAL
 from storage.format.segments import Batch
 from storage.rows.cache import Cache
 from storage.rows.keyspace import Keyspace
 
+# A span tells kernels where some rows are: their values, their key cells, the text that those refer to, and a bit for
+# each dead row, or 0 if none is. Strides count bytes.
+VALUES, VALUE_STRIDE, ROW_COUNT, CELLS, CELL_STRIDE, TEXT, TEXT_BYTES, DEAD_BITS, SPAN_WORDS = range(9)
+
 
 class Scan:
-    """Make it while nothing changes or writes the keyspace. Each `next` needs the store's lock shared."""
+    """Make it while nothing changes or writes the keyspace. Each `next` needs the store's lock shared.
 
-    def __init__(self, keyspace: Keyspace, *, columns: int, writable: bool, verify: bool = False) -> None:
-        self._view = View(keyspace.view.environment, pinned=True) if writable else keyspace.view
-        self.row_format, self._what, self._columns, self._verify = (
-            keyspace.row_format,
-            keyspace.what,
-            columns,
-            verify,
-        )
+    It leaves out the segments whose ids are below `first_blob`.
+    """
+
+    def __init__(
+        self, keyspace: Keyspace, *, columns: int, writable: bool, verify: bool = False, first_blob: int = 0
+    ) -> None:
+        self.view = View(keyspace.view.environment, pinned=True) if writable else keyspace.view
+        self.row_format, self.count = keyspace.row_format, len(keyspace)
+        self._what, self._columns, self._verify = keyspace.what, columns, verify
         directory = keyspace.loaded_directory()
         order = directory.in_order()
-        self._entries = directory.entries[order[directory.entries[order, LIVE] > 0]]
+        wanted = (directory.entries[order, LIVE] > 0) & (directory.entries[order, ID] >= first_blob)
+        self._entries = directory.entries[order[wanted]]
         self._groups = segments.grouped(self._entries, self.row_format)
-        self._cached = [_copy(cache, columns) for cache in (keyspace.cache, keyspace.frozen)]
+        self._cached = [_copy(cache, columns) for cache in (keyspace.cache, keyspace.frozen) if len(cache)]
         self._cached = [batch for batch in self._cached if len(batch.usage)]
+        self._kept: list[np.ndarray] = []  # What the spans point into.
+
+    def spans(self) -> np.ndarray:
+        """All rows where they lie, instead of `next`. Whoever reads them must call `view.check` afterwards."""
+        return np.concatenate([self._stored_spans(), *map(self._cached_spans, self._cached)])
+
+    def _stored_spans(self) -> np.ndarray:
+        entries, file, stride = self._entries, self.view.environment.file(), 8 * self.row_format.stride
+        words, starts, sizes = file.view(np.int64), entries[:, OFFSET], entries[:, SEAL] >> 32
+        inside = np.clip(starts, 2, np.maximum(len(words) - (sizes + 7) // 8, 2))
+        stamped = (
+            (inside == starts)
+            & (words[inside - 2] == entries[:, ID])
+            & (words[inside - 1] == entries[:, SEAL])
+        )
+        for number in np.flatnonzero(~stamped):
+            self.view.payload(entries[number], self._what)
+        if (entries[:, ROWS] * stride > sizes).any():
+            raise self.view.damaged(f"the directory of {self._what} contradicts its blobs")
+        self._kept.append(file)
+        payloads = address(file) + 8 * entries[:, OFFSET]
+        bits = address(entries) + 8 * DEAD + entries.strides[0] * np.arange(len(entries))
+        return _spans(payloads + 8, stride, entries[:, ROWS], payloads, stride, payloads, sizes, bits)
+
+    def _cached_spans(self, batch: Batch) -> np.ndarray:
+        (tags, texts, data), values, most = batch.keys, batch.arrays[0], 1 << self.row_format.row_bits
+        cells = texts[:, 0] << 32 | texts[:, 1] if len(texts) else tags
+        self._kept.append(cells)
+        starts, stride = np.arange(0, len(cells), most), values.strides[0]
+        rows, counts = address(values) + starts * stride, np.minimum(most, len(cells) - starts)
+        return _spans(rows, stride, counts, address(cells) + 8 * starts, 8, address(data), len(data), 0)
 
     def next(self) -> Batch | None:
         """A copy of some more rows, oldest first."""
-        self._view.check()
+        self.view.check()
         group = next(self._groups, None)
         if group is None:
             return self._cached.pop() if self._cached else None
         batch = segments.concatenate(
             [
                 segments.read(
-                    self._view, self.row_format, entry, self._what, columns=self._columns, verify=self._verify
+                    self.view, self.row_format, entry, self._what, columns=self._columns, verify=self._verify
                 )
                 for entry in self._entries[group]
             ]
         )
-        self._view.check()
+        self.view.check()
         return batch
+
+
+def _spans(*fields: np.ndarray | int) -> np.ndarray:
+    return np.stack(np.broadcast_arrays(*fields), axis=1)
 
 
 def _copy(cache: Cache, columns: int) -> Batch:

@@ -5,6 +5,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import storage
+from tests.storage.helpers import use_small_blocks
 
 
 @pytest.fixture
@@ -16,7 +17,7 @@ def store(tmp_path):
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize("k", [0, 1, 7, 1000])
 def test_agrees_with_scipy(store, rng, monkeypatch, dtype, k):
-    monkeypatch.setattr("storage.nearest._BATCH_VALUES", 200)
+    use_small_blocks(monkeypatch)
     keys, rows = rng.permutation(300) - 100, rng.normal(size=(300, 9)).astype(dtype)
     table = store.table("rows", dim=9, dtype=dtype)
     table.put(keys[:200], rows[:200])

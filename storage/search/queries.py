@@ -1,0 +1,198 @@
+"""Checks the queries of a search, hands them to the kernels in groups, and collects the answers."""
+
+import ctypes
+import functools
+import itertools
+import reprlib
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ag.kernels import vectors
+from ag.native import pool
+from ag.native.jit import part_kernel
+from ag.native.memory import address, aligned_bytes
+from storage.engine.table_rows import Rows
+from storage.format.keys import KeyList, decode_keys, pack
+from storage.format.settings import one_of, whole_number
+from storage.format.values import read_type
+from storage.rows.descriptors import GROUP
+from storage.rows.scan import ROW_COUNT, Scan
+from storage.search import heaps, job, kernels, tiles
+
+_HEAP_ENTRIES = 1 << 20  # For one group of queries, at 24 bytes each.
+_GROUP_VALUES = 1 << 17  # A group's queries stay in the second cache.
+_LEAST_WORK, _MOST_WORK = 1 << 22, 1 << 32  # The multiplications of a part. Ctrl-C waits for the latter.
+_MEMORY_BOUND = 16  # Reading a row takes as long as multiplying it with so many queries.
+_MOST_PANEL_DIM = 1 << 16
+
+_part_kernel = functools.cache(lambda dtype: part_kernel(kernels.search_part, dtype))
+
+
+def search(
+    rows: Rows, queries: ArrayLike, k: int, metric: str, exclude: Iterable[Any] | None
+) -> tuple[np.ndarray, np.ndarray]:
+    queries, k = _checked(rows, queries), whole_number("k", k, 0)
+    kind = job.METRICS.index(one_of("metric", metric, job.METRICS))
+    excluded = None if exclude is None else _exclusions(rows, exclude, len(queries))
+    scan = rows.open_scan()
+    has_text = rows.settings.key_type == "str"
+    keys = np.full((len(queries), k), None if has_text else -1, object if has_text else np.int64)
+    scores = np.full((len(queries), k), -np.inf)
+    if scan is not None and (k := min(k, scan.count)):
+        spans = scan.spans()
+        work = scan.count * rows.settings.dim * max(len(queries), _MEMORY_BOUND)
+        parts = min(pool.get_num_threads(), len(spans), 1 + work // _LEAST_WORK)
+        if parts > 1:
+            pool.enable()
+        size = max(
+            1, min(_HEAP_ENTRIES // (k * parts), max(_GROUP_VALUES // rows.settings.dim & -64, 64), 1024)
+        )
+        # A query of zeros has no cosine with any row.
+        asking = np.flatnonzero(queries.any(axis=1)) if kind == job.COSINE else np.arange(len(queries))
+        for start in range(0, len(asking), size):
+            which = asking[start : start + size]
+            group = _Group(rows, queries[which].astype(np.float64, order="C"), k, kind, parts)
+            group.exclude([[]] * len(which) if excluded is None else [excluded[i] for i in which])
+            keys[which, :k], scores[which, :k] = group.run(scan, spans)
+    return keys, -scores if kind == job.L2 else scores
+
+
+def _checked(rows: Rows, queries: ArrayLike) -> np.ndarray:
+    array, dim = np.asarray(queries), rows.settings.dim
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"queries must be real numbers, got {array.dtype}; `get` gives the rows of keys")
+    if array.shape == (0,):
+        array = array.reshape(0, dim)
+    if array.shape[1:] != (dim,):
+        hint = "; for one query pass [query]" * (array.shape == (dim,))
+        raise ValueError(f"{rows.what} takes queries of shape (n, {dim}), got {array.shape}{hint}")
+    if not (finite := np.isfinite(array).all(axis=1)).all():
+        raise ValueError(f"query {finite.argmin()} is not finite")
+    return array
+
+
+def _exclusions(rows: Rows, exclude: Iterable[Any], count: int) -> list[KeyList]:
+    if isinstance(exclude, str | bytes | Mapping | Set) or not isinstance(exclude, Iterable):
+        raise TypeError(f"exclude must have a list of keys for each query, got {reprlib.repr(exclude)}")
+    lists = [rows.as_keys(keys) for keys in exclude]
+    if len(lists) != count:
+        raise ValueError(
+            f"exclude must have a list of keys for each of the {count} queries, got {len(lists)}"
+        )
+    return lists
+
+
+def _directions(queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Unit vectors, and the reciprocals of the lengths. A query of zeros stays as it is."""
+    largest = np.abs(queries).max(axis=1, keepdims=True)
+    largest[largest == 0] = 1
+    scaled = queries / largest
+    lengths = np.maximum(np.sqrt((scaled * scaled).sum(axis=1, keepdims=True)), 1)
+    return scaled / lengths, (1 / largest / lengths)[:, 0]
+
+
+def _aligned(array: np.ndarray) -> np.ndarray:
+    copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+class _Group:
+    """Queries that share one pass over the table. It keeps alive the arrays whose addresses the job holds."""
+
+    def __init__(self, rows: Rows, queries: np.ndarray, k: int, metric: int, parts: int) -> None:
+        (count, dim), dtype = queries.shape, read_type(rows.settings.dtype)
+        self._rows, self._dtype, self._arrays = rows, dtype, dict[int, np.ndarray]()
+        self._work_per_row = dim * max(count, _MEMORY_BOUND)
+        words = self._words = np.zeros(job.JOB_WORDS, np.int64)
+        words[[job.DIM, job.METRIC, job.K, job.QUERY_COUNT, job.PARTS]] = dim, metric, k, count, parts
+        words[job.STORED] = {"float16": tiles.HALVES, "int8": tiles.BYTES}.get(
+            rows.settings.dtype, tiles.FLOATS
+        )
+        words[job.HAS_TEXT] = rows.settings.key_type == "str"
+        self._give(job.SCORES, np.full((parts, count, k + 1), -np.inf))
+        self._give(job.KEYS, np.full((parts, count, k + 1, 2), job.VACANT, np.int64))
+        self._give(job.REQUESTS, np.empty((parts, GROUP), np.int64))
+
+        lanes = vectors.BYTES // dtype.itemsize
+        width = (
+            0 if count <= 2 or dim > _MOST_PANEL_DIM else lanes if count <= 2 * lanes else tiles.WIDE * lanes
+        )
+        padded = count + -count % max(width, lanes)
+        with np.errstate(all="ignore"):
+            rough = np.zeros((padded if width else count, dim), dtype)
+            rough[:count] = self._scale(queries, metric)
+        self._give(
+            job.ROUGH_QUERIES, _aligned(rough.reshape(-1, width, dim).swapaxes(1, 2) if width else rough)
+        )
+        block = tiles.TILE_ROWS if width and dim > 4096 else job.MOST_BLOCK_ROWS
+        items = (
+            job.THRESHOLDS + padded + dim * (1 + block * (width > 0)) * (words[job.STORED] != tiles.FLOATS)
+        )
+        scratch = np.full((parts, items + -items % lanes + 2 * lanes), np.inf, dtype)
+        scratch[:, job.THRESHOLDS : job.THRESHOLDS + count] = -np.inf
+        self._give(job.SCRATCH, _aligned(scratch))
+        words[[job.PANEL_WIDTH, job.BLOCK_ROWS, job.THRESHOLD_ITEMS]] = width, block, padded
+        words[job.SCRATCH_ITEMS] = scratch.shape[1]
+
+    def _give(self, field: int, array: np.ndarray) -> None:
+        self._arrays[field], self._words[field] = array, address(array)
+
+    def _scale(self, queries: np.ndarray, metric: int) -> np.ndarray:
+        """Gives the queries for the bounds, and sets how a score compares with those."""
+        error = (queries.shape[1] + 16) * np.finfo(self._dtype).eps
+        scaling, rough = np.zeros((len(queries), 2)), queries
+        if metric == job.L2:  # A bound is on `query @ row - row @ row / 2`.
+            squares = (queries * queries).sum(axis=1)
+            scaling[:, 0] = 0.5
+            scaling[:, 1] = np.where(squares < kernels.HUGE, (0.5 - np.float64(error)) * squares, -np.inf)
+        else:
+            rough, reciprocals = _directions(queries)
+            scaling[:, 0] = 1 if metric == job.COSINE else np.where(reciprocals < np.inf, reciprocals, np.nan)
+        self._give(job.EXACT_QUERIES, rough if metric == job.COSINE else queries)
+        self._give(job.SCALING, scaling)
+        self._give(job.ROUNDING, np.array([error], self._dtype))
+        return rough
+
+    def exclude(self, lists: list[KeyList]) -> None:
+        lengths = list(map(len, lists))
+        if self._words[job.HAS_TEXT]:
+            keys = pack([key for each in lists for key in each])
+        else:
+            keys = pack(np.concatenate([np.empty(0, np.int64), *filter(len, lists)]))
+        keys = keys.take(np.lexsort((keys.tags, np.repeat(np.arange(len(lists)), lengths))))
+        self._give(job.EXCLUDED_STARTS, np.cumsum([0, *lengths]))
+        for field, array in zip(
+            (job.EXCLUDED_TAGS, job.EXCLUDED_SPANS, job.EXCLUDED_TEXT), keys, strict=True
+        ):
+            self._give(field, array)
+
+    def run(self, scan: Scan, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The keys and scores, both (queries, k)."""
+        words, rows, kernel = self._words, self._rows, _part_kernel(self._dtype)
+        self._give(job.SPANS, spans)
+        step = max(1, _MOST_WORK // (self._work_per_row * int(spans[:, ROW_COUNT].max()))) * words.item(
+            job.PARTS
+        )
+        for first in range(0, len(spans), step):
+            words[job.NEXT_SPAN], words[job.LAST_SPAN] = first, min(first + step, len(spans))
+            damaged = kernels.run_parts.call(kernel, words)
+            rows.session.check_open()
+            if damaged:
+                raise scan.view.damaged(f"a key of {rows.what} lies outside its blob")
+        heaps.merge_and_sort.call(words)
+        entries, scores = self._arrays[job.KEYS][0, :, :-1], self._arrays[job.SCORES][0, :, :-1]
+        keys = self._texts(entries) if words[job.HAS_TEXT] else entries[..., 0]
+        rows.session.check_open()
+        scan.view.check()
+        return keys, scores
+
+    def _texts(self, entries: np.ndarray) -> np.ndarray:
+        keys, found = np.full(entries.shape[:2], None, object), entries[..., 1] != job.VACANT
+        keys[found] = decode_keys(
+            itertools.starmap(ctypes.string_at, entries[found].tolist()), self._rows.where
+        )
+        return keys
