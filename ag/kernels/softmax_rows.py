@@ -6,7 +6,6 @@ from typing import Any
 
 from llvmlite import ir
 
-from ag.kernels.summation import RUN
 from ag.kernels.vectors import Vectors, vector_instruction
 from ag.native.numba_internals import cgutils
 
@@ -29,42 +28,53 @@ def _fold(v: Vectors, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
     return x
 
 
-def _lower(v: Vectors, masked: int, row: Any, n: Any, scale: Any, *added: Any) -> None:
+def _each_score(v: Vectors, row: Any, n: Any, scale: Any, added: Any, visit: Callable[..., None]) -> None:
+    """Calls `visit(start, mask, scores)` for the vectors of `row * scale + added`. `added` may be null."""
+    b = v.builder
+
+    def scaled(j: Any, mask: Any) -> Any:
+        return b.fmul(v.load(v.at(row, j), mask), v.splat(scale))
+
+    with b.if_else(cgutils.is_null(b, added)) as (plain, masked):
+        with plain:
+            _each(v, n, lambda j, mask: visit(j, mask, scaled(j, mask)))
+        with masked:
+            _each(v, n, lambda j, mask: visit(j, mask, b.fadd(scaled(j, mask), v.load(v.at(added, j), mask))))
+
+
+def _raise_maximum(v: Vectors, maximum: Any, row: Any, n: Any, scale: Any, added: Any) -> None:
     b, lowest = v.builder, v.splat(v.element(-math.inf))
-    largest = cgutils.alloca_once_value(b, lowest)
+    largest = cgutils.alloca_once_value(b, v.splat(b.load(maximum)))
 
     def larger(x: Any, y: Any) -> Any:  # A NaN is passed over here, and spreads through the sum.
         return b.select(b.fcmp_ordered(">", x, y), x, y)
 
-    def scores(j: Any, mask: Any) -> Any:
-        x = b.fmul(v.load(v.at(row, j), mask), v.splat(scale))
-        return b.fadd(x, v.load(v.at(*added, j), mask)) if masked else x
+    def compare(j: Any, mask: Any, x: Any) -> None:
+        b.store(larger(x if mask is None else b.select(mask, x, lowest), b.load(largest)), largest)
 
-    def compare(j: Any, mask: Any) -> None:
-        x = scores(j, mask) if mask is None else b.select(mask, scores(j, mask), lowest)
-        b.store(larger(x, b.load(largest)), largest)
-
-    _each(v, n, compare)
-    top = _fold(v, b.load(largest), larger)
-    top = b.select(b.fcmp_ordered("==", top, lowest), v.zero, top)
-    _each(v, n, lambda j, mask: v.store(v.at(row, j), b.fsub(scores(j, mask), top), mask))
+    _each_score(v, row, n, scale, added, compare)
+    b.store(b.extract_element(_fold(v, b.load(largest), larger), _I64(0)), maximum)
 
 
-def _normalize(v: Vectors, row: Any, n: Any) -> None:
-    b, double = v.builder, ir.DoubleType()
-    whole = cgutils.alloca_once_value(b, double(0.0))
-    with cgutils.for_range_slice(b, _I64(0), n, _I64(RUN)) as (first, _):
-        lanes, run, rest = cgutils.alloca_once_value(b, v.zero), v.at(row, first), b.sub(n, first)
-        length = b.select(b.icmp_signed("<", rest, _I64(RUN)), rest, _I64(RUN))
-        _each(v, length, lambda j, mask: b.store(b.fadd(b.load(lanes), v.load(v.at(run, j), mask)), lanes))
-        partial = b.extract_element(_fold(v, b.load(lanes), b.fadd), _I64(0))
-        b.store(b.fadd(b.load(whole), b.fpext(partial, double)), whole)
-    total = b.fptrunc(b.load(whole), v.element)
-    zero = v.element(0.0)
-    inverse = v.splat(b.select(b.fcmp_ordered("==", total, zero), zero, b.fdiv(v.element(1.0), total)))
-    _each(v, n, lambda j, mask: v.store(v.at(row, j), b.fmul(v.load(v.at(row, j), mask), inverse), mask))
+def _lower(v: Vectors, maximum: Any, row: Any, n: Any, scale: Any, added: Any) -> None:
+    b, top = v.builder, v.splat(v.builder.load(maximum))
+    top = b.select(b.fcmp_ordered("==", top, v.splat(v.element(-math.inf))), v.zero, top)
+    _each_score(v, row, n, scale, added, lambda j, mask, x: v.store(v.at(row, j), b.fsub(x, top), mask))
 
 
-# (row, n, scale[, added]): scales a row, adds a mask, and subtracts the maximum unless that is -inf.
-lower, lower_masked = (vector_instruction(_lower, masked) for masked in (0, 1))
-normalize = vector_instruction(_normalize)  # (row, n): divides a row by its sum, unless that is 0.
+def _add_sum(v: Vectors, total: Any, row: Any, n: Any) -> None:
+    b, lanes = v.builder, cgutils.alloca_once_value(v.builder, v.zero)
+    _each(v, n, lambda j, mask: b.store(b.fadd(b.load(lanes), v.load(v.at(row, j), mask)), lanes))
+    b.store(b.fadd(b.load(total), b.extract_element(_fold(v, b.load(lanes), b.fadd), _I64(0))), total)
+
+
+def _rescale(v: Vectors, row: Any, n: Any, factor: Any) -> None:
+    b, factor = v.builder, v.splat(factor)
+    _each(v, n, lambda j, mask: v.store(v.at(row, j), b.fmul(v.load(v.at(row, j), mask), factor), mask))
+
+
+# Both take (maximum, row, n, scale, added), where `maximum` points to one float. The first raises that to the
+# largest score. The second replaces the row by its scores less the maximum, unless that is -inf.
+raise_maximum, lower = vector_instruction(_raise_maximum), vector_instruction(_lower)
+add_sum = vector_instruction(_add_sum)  # (total, row, n): adds the row's sum to one float.
+rescale = vector_instruction(_rescale)  # (row, n, factor)

@@ -1,19 +1,22 @@
 """Scaled dot-product attention, on heads that are an axis or that lie side by side in the last one."""
 
+import functools
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ag.core.broadcast import broadcast_shapes, walk
+from ag.core.broadcast import broadcast_shapes, strides_within, walk
 from ag.core.definition import FLOAT, INDEX
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.recorder import recorder_of
 from ag.kernels.blas import check_sizes
-from ag.ops.attention_kernels import QUERIES, backward, forward
+from ag.ops.attention_blocks import MASK, OUT, PAST_K, PAST_V, K, Q, Sizes, V
+from ag.ops.attention_kernels import backward, forward
 from ag.ops.logic import where
 from ag.ops.random import check_probability
 from ag.runtime.plan import Result, Scratch
@@ -45,45 +48,95 @@ def _view(shape: Shape, heads: int | None = None, batch_first: bool = True, part
     return _View(sizes, list(steps))
 
 
-def _plan(
-    q: Spec, k: Spec | None, v: Spec | None, mask: Spec | None, key: Spec | None, draw: Spec | None, *,
-    heads: int | None, batch_first: bool, scale: float | None, causal: bool, p: float, weights: bool,
-) -> Result:  # fmt: skip
-    """Without k and v, q holds all three side by side."""
-    given = (q, k or q, v or q)
-    shapes = "query {}, key {} and value {}".format(*(x.shape for x in given))
-    if min(x.ndim for x in given) < 2:
-        raise ValueError(f"{shapes} must each have an axis of positions and one of features")
-    views = [_view(x.shape, heads, batch_first, 1 if k else 3) for x in given]
+def _sizes_of(views: list[_View], described: str) -> tuple[int, int, int, int]:
+    """The numbers of queries and keys, and the widths of a key and a value."""
     (queries, depth), (keys, key_depth), (values, width) = (view.shape[-2:] for view in views)
     if depth != key_depth or keys != values:
-        raise ValueError(f"{shapes} do not fit: a key is as wide as a query, and each key has one value")
-    batch = broadcast_shapes(*(view.shape[:-2] for view in views))
-    scores = (*batch, queries, keys)
-    masked = _view((1,) * (len(scores) - mask.ndim) + mask.shape if mask else (1, keys))
-    if masked.shape[-1] != keys or broadcast_shapes(masked.shape, scores) != scores:
+        raise ValueError(f"{described} do not fit: a key is as wide as a query, and each key has one value")
+    return queries, keys, depth, width
+
+
+def _walk(batch: Shape, strides: list[list[int]], group: int) -> tuple[list[int], int, int]:
+    """A walk over the heads, in which those that share an operand are neighbours.
+
+    Also gives how many in a row share queries, keys or values, and how many share those or the mask.
+    """
+    axes = list(zip(batch, zip(*strides, strict=True), strict=True))
+    if group > 1:  # The last axis becomes two, and keys and values stay the same along the second.
+        heads, steps = axes.pop()
+        across = tuple(step if k in (K, V, PAST_K, PAST_V) else step * group for k, step in enumerate(steps))
+        within = tuple(0 if k in (K, V, PAST_K, PAST_V) else step for k, step in enumerate(steps))
+        axes += [(heads // group, across), (group, within)]
+
+    def sharing(axis: tuple[int, tuple[int, ...]]) -> int:
+        return 2 if 0 in axis[1][:OUT] else int(axis[1][MASK] == 0)
+
+    axes.sort(key=sharing)
+    ordered = [[steps[k] for _, steps in axes] for k in range(len(strides))]
+    shared, with_mask = (max(math.prod(x[0] for x in axes if sharing(x) >= level), 1) for level in (2, 1))
+    return walk(tuple(n for n, _ in axes), ordered, runs=False).outer, shared, with_mask
+
+
+def _plan(
+    q: Spec, k: Spec | None, v: Spec | None, past_k: Spec | None, past_v: Spec | None, lengths: Spec | None,
+    mask: Spec | None, key: Spec | None, draw: Spec | None, *, heads: int | None, batch_first: bool,
+    group: int, scale: float | None, causal: bool, p: float, weights: bool,
+) -> Result:  # fmt: skip
+    """Without k and v, q holds all three side by side. Each head of keys serves `group` heads of queries."""
+    given = (q, k or q, v or q, past_k or k or q, past_v or v or q)
+    shapes = "query {}, key {} and value {}".format(*(x.shape for x in given))
+    past_shapes = f"query {q.shape}, past keys {given[PAST_K].shape} and past values {given[PAST_V].shape}"
+    for described, operands in ((shapes, given[:PAST_K]), (past_shapes, given[PAST_K:])):
+        if min(x.ndim for x in operands) < 2:
+            raise ValueError(f"{described} must each have an axis of positions and one of features")
+    views = [_view(x.shape, heads, batch_first, 1 if k else 3) for x in given]
+    queries, keys, depth, width = _sizes_of(views[:PAST_K], shapes)
+    _, capacity, _, past_width = _sizes_of([views[Q], *views[PAST_K:]], past_shapes)
+    if past_width != width:
+        raise ValueError(f"past values {given[PAST_V].shape} must be as wide as value {given[V].shape}")
+    capacity = capacity if past_k else 0
+    batches = [view.shape[:-2] for view in views]
+    batch = broadcast_shapes(batches[Q], *(x if group == 1 else (*x[:-1], 1) for x in batches[K:]))
+    scores = (*batch, queries, capacity + keys)
+    masked = _view((1,) * (len(scores) - mask.ndim) + mask.shape if mask else (1, scores[-1]))
+    if masked.shape[-1] != scores[-1] or broadcast_shapes(masked.shape, scores) != scores:
         raise ValueError(f"a mask of shape {masked.shape} cannot be broadcast to scores of shape {scores}")
+    sequences = (batch if heads is None else batch[:-1])[:1]
+    if lengths and lengths.shape not in ((), sequences):
+        each = f", or one for each of {sequences[0]} sequences" if sequences else ""
+        raise ValueError(f"the length of the past must be one number{each}; got shape {lengths.shape}")
 
     if weights or heads is None:
         out = _view(shape := scores if weights else (*batch, queries, width))
     else:
         leading = (*batch[:-1], queries) if batch_first else (queries, *batch[:-1])
         out = _view(shape := (*leading, heads * width), heads, batch_first)
-    count, _, _, outer = walk(batch, [view.strides_in(batch) for view in (*views, out, masked)], runs=False)
-    strides = [view.strides[-2] for view in (*views, out)] + [keys if masked.shape[-2] > 1 else 0]
-    check_sizes(queries, keys, depth, width, *strides)
-    block = Scratch(min(queries, QUERIES) * keys, q.dtype)
+    strides = [view.strides[-2] for view in (*views, out)] + [scores[-1] if masked.shape[-2] > 1 else 0]
+    check_sizes(queries, scores[-1], depth, width, *strides)
+    steps = [view.strides_in(batch) for view in (*views, out, masked)]
+    steps.append([int(axis == 0 and bool(lengths and lengths.ndim)) for axis in range(len(batch))])
+    outer, shared, shared_with_mask = _walk(batch, [*steps, strides_within(batch, batch)], group)
+    sizes = Sizes(math.prod(batch), queries, keys, capacity, depth, width, causal, weights)
     return Result(
-        shape, q.dtype, probs=block, slopes=block, count=count, outer=outer, strides=strides,
-        queries=queries, keys=keys, depth=depth, width=width, packed=0 if k else q.shape[-1] // 3,
-        scale=float(max(depth, 1) ** -0.5 if scale is None else scale), causal=causal,
-        p=p, boost=1 / (1 - p) if p < 1 else 0.0, weights=weights,
+        shape, q.dtype, statistics=Scratch(2 * sizes.heads * queries, q.dtype), outer=outer, strides=strides,
+        sizes=sizes, packed=0 if k else q.shape[-1] // 3, sequences=lengths.size if lengths else 0,
+        shared=shared, shared_with_mask=shared_with_mask, p=p, boost=1 / (1 - p) if p < 1 else 0.0,
+        scale=float(max(depth, 1) ** -0.5 if scale is None else scale),
     )  # fmt: skip
 
 
-_ATTENTION = Operator(
-    "attention", _plan, forward, backward, q=FLOAT, k=FLOAT, v=FLOAT, mask=FLOAT, key=INDEX, draw=INDEX
-)
+def _explain(*operands: Any, **settings: Any) -> ValueError:
+    capacity, lengths = operands[PAST_K].shape[-2], operands[PAST_V + 1]
+    wrong = lengths[(lengths < 0) | (lengths > capacity)][0]
+    return ValueError(f"the past has room for {capacity} positions, so its length cannot be {wrong}")
+
+
+_attention = functools.partial(
+    Operator, "attention", _plan, forward, backward,
+    q=FLOAT, k=FLOAT, v=FLOAT, past_k=FLOAT, past_v=FLOAT, lengths=INDEX, mask=FLOAT, key=INDEX, draw=INDEX,
+)  # fmt: skip
+# Only a past can make the kernel fail, and the compiler must keep every operator that can.
+_ATTENTION, _WITH_PAST = _attention(), _attention(explain=_explain)
 
 
 def additive_mask(name: str, mask: Operand, like: Node, *, true_hides: bool) -> Node:
@@ -104,23 +157,28 @@ def additive_mask(name: str, mask: Operand, like: Node, *, true_hides: bool) -> 
 def attend(
     q: Node, k: Node | None, v: Node | None, mask: Node | None, *, p: float, causal: bool,
     scale: float | None = None, heads: int | None = None, batch_first: bool = True, weights: bool = False,
+    past: Sequence[Node] = (), group: int = 1,
 ) -> tuple[Node, Node | None]:  # fmt: skip
     """The result, and if asked the weights after dropout. Without k and v, q holds all three side by side."""
     p = check_probability(p)
-    operands = q, k, v, mask, *(recorder_of(q).draw() if p > 0 and q.graph.training else (None, None))
+    draw = recorder_of(q).draw() if p > 0 and q.graph.training else (None, None)
+    operands = q, k, v, *(past or (None, None, None)), mask, *draw
     settings: dict[str, Any] = {
         "heads": heads,
         "batch_first": batch_first,
+        "group": group,
         "scale": scale,
         "causal": bool(causal),
     }
-    out = _ATTENTION(*operands, **settings, p=p, weights=False)
-    return out, _ATTENTION(*operands, **settings, p=p, weights=True) if weights else None
+    attention = _WITH_PAST if past else _ATTENTION
+    out = attention(*operands, **settings, p=p, weights=False)
+    return out, attention(*operands, **settings, p=p, weights=True) if weights else None
 
 
 def scaled_dot_product_attention(
     query: Operand, key: Operand, value: Operand, attn_mask: Operand | None = None, dropout_p: float = 0.0,
     is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False, num_heads: int | None = None,
+    past: tuple[Operand, Operand, Operand] | None = None,
 ) -> Node:  # fmt: skip
     """`softmax(query @ key.T * scale + mask) @ value` (Vaswani et al., 2017).
 
@@ -135,24 +193,40 @@ def scaled_dot_product_attention(
         enable_gqa: Keys and values have fewer heads, on axis -3. Each serves a run of the query's heads.
         num_heads: The last axes hold this many heads side by side, as linear layers give and take them. That
             saves four transposes. The mask then broadcasts to (..., num_heads, L, S).
+        past: `(keys, values, length)`, a key-value cache with room for C positions, laid out as `key` and `value`.
+            Every query also sees its first `length` positions, whatever `is_causal` says, and the rest is never
+            read. `length` is an integer operand, or has one for each sequence on the first axis. The mask then
+            broadcasts to (..., L, C + S).
     """
-    q, k, v, *given = as_nodes("attention", query, key, value, *([] if attn_mask is None else [attn_mask]))
-    mask = additive_mask("attn_mask", given[0], q, true_hides=False) if given else None
-    if mask is not None and mask.shape[-1:] in ((), (1,)) and k.ndim > 1:
-        mask = mask + np.zeros(k.shape[-2], mask.dtype)  # The kernels read one number for each key.
+    if past is not None and (not isinstance(past, tuple | list) or len(past) != 3):
+        raise TypeError("attention: past must be a tuple of three: (keys, values, length)")
+    masks = [] if attn_mask is None else [attn_mask]
+    q, k, v, *cache = as_nodes("attention", query, key, value, *(past or ()), *masks)
+    mask = additive_mask("attn_mask", cache.pop(), q, true_hides=False) if masks else None
+    if mask is not None and mask.shape[-1:] in ((), (1,)):  # The kernels read one number for each key.
+        mask = mask + np.zeros(sum(x.shape[-2] for x in (k, *cache[:1]) if x.ndim > 1), mask.dtype)
+    group = 1
     if enable_gqa:
         if num_heads is not None:
             raise ValueError(
                 "attention: enable_gqa needs the heads on an axis of their own, without num_heads"
             )
-        k, v = _repeat_heads(k, q), _repeat_heads(v, q)
+        group, (k, v, *cache[:2]) = _grouped(q, [k, v, *cache[:2]])
     heads = None if num_heads is None else operator.index(num_heads)
-    return attend(q, k, v, mask, p=dropout_p, causal=is_causal, scale=scale, heads=heads)[0]
+    return attend(
+        q, k, v, mask, p=dropout_p, causal=is_causal, scale=scale, heads=heads, past=cache, group=group
+    )[0]
 
 
-def _repeat_heads(x: Node, q: Node) -> Node:
-    if min(x.ndim, q.ndim) < 3 or not x.shape[-3] or q.shape[-3] % x.shape[-3]:
-        raise ValueError(
-            f"attention: with enable_gqa, axis -3 of {x.shape} must divide that of the query {q.shape}"
-        )
-    return x[..., np.repeat(np.arange(x.shape[-3]), q.shape[-3] // x.shape[-3]), :, :]
+def _grouped(q: Node, operands: list[Node]) -> tuple[int, list[Node]]:
+    """How many heads of the query one head serves, and the keys and values with equal numbers of heads."""
+    for x in operands:
+        if min(x.ndim, q.ndim) < 3 or not x.shape[-3] or q.shape[-3] % x.shape[-3]:
+            raise ValueError(
+                f"attention: with enable_gqa, axis -3 of {x.shape} must divide that of the query {q.shape}"
+            )
+    heads = math.lcm(*(x.shape[-3] for x in operands))
+    return q.shape[-3] // heads, [
+        x if x.shape[-3] == heads else x[..., np.arange(heads) // (heads // x.shape[-3]), :, :]
+        for x in operands
+    ]

@@ -1,180 +1,230 @@
-"""Attention, a block of queries at a time. Backward computes a block's weights again, so none are kept.
+"""Attention's kernels, which take one block of scores at a time, as FlashAttention does (Dao et al., 2022).
 
-Every operand is a stack of matrices, found by a walk over the batch and head axes, with a stride between rows.
-Heads are therefore read where a projection left them, and nothing is transposed.
+Forward keeps a running maximum and sum for each query. Backward computes a block's weights again from those two.
+Without `k`, the keys and then the values follow the queries by `packed` elements.
 """
 
 from math import inf
+from typing import Any
 
-import numpy as np
-
-from ag.core.broadcast import locate
-from ag.kernels.gemm import gemm
 from ag.kernels.scalar import exp
-from ag.kernels.softmax_rows import lower, lower_masked, normalize
-from ag.kernels.summation import carry, dot, finish, is_due, set_aside
+from ag.kernels.softmax_rows import add_sum, rescale
+from ag.kernels.summation import SHORT, carry, dot, finish, is_due, set_aside
 from ag.native.intrinsics import Pointer
-from ag.native.specialize import out_of_line
-from ag.ops.random import stream, uniform
+from ag.native.parallel import parallel_for, rows_per_part
+from ag.ops.attention_blocks import (
+    MASK,
+    OUT,
+    QUERIES,
+    SCORES,
+    Job,
+    Keys,
+    Matrix,
+    Q,
+    Queries,
+    drop,
+    exponentials,
+    keys_at,
+    mask_of,
+    multiply,
+    new_job,
+    queries_at,
+    room,
+    row,
+    rows_from,
+    transposed,
+)
+from ag.ops.lengths import lengths_fit
 
-QUERIES = 128  # In a block.
-
-# Operands, in the order of the walk and of `strides`, which has the stride of each one's rows.
-_Q, _K, _V, _OUT, _MASK = range(5)
-
-
-@out_of_line
-def _weigh(
-    probs: Pointer, q: Pointer, k: Pointer, mask: Pointer, mask_at: int, strides: Pointer,
-    first: int, m: int, n: int, depth: int, scale: float, causal: int,
-) -> None:  # fmt: skip
-    """The (m, n) softmax of the scores of m queries, from number `first` on."""
-    gemm(m, n, depth, q, strides[_Q], False, k, strides[_K], True, probs, n, False)
-    for i in range(m):
-        row, seen = probs + i * n, min(first + i + 1, n) if causal else n
-        if mask:
-            lower_masked(row, seen, scale, mask + (mask_at + (first + i) * strides[_MASK]))
-        else:
-            lower(row, seen, scale)
-        for j in range(seen, n):
-            row[j] = -inf
-    for i in range(m * n):  # One long loop is vectorised well even where rows are short.
-        probs[i] = exp(probs[i])
-    for i in range(m):
-        normalize(probs + i * n, n)
+_ENOUGH_PARTS = 16  # With fewer independent heads than this, backward also cuts within them.
 
 
-@out_of_line
-def _drop(
-    block: Pointer, start: np.uint64, row: int, m: int, n: int, keys: int, p: float, boost: float
-) -> None:
+def _cost(job: Job) -> int:
+    """Of one block of queries against all keys, for `rows_per_part`."""
+    s = job.sizes
+    return (s.capacity + s.keys) * (s.depth + s.width + 32) * (min(s.queries, QUERIES) + 8) // 32
+
+
+def _columns(job: Job) -> int:
+    """Of the result."""
+    return job.sizes.capacity + job.sizes.keys if job.sizes.weights else job.sizes.width
+
+
+def _clear(x: Matrix, m: int, n: int) -> None:
     for i in range(m):
         for j in range(n):
-            block[i * n + j] *= 0.0 if uniform(start, (row + i) * keys + j) < p else boost
+            x.start[i * x.stride + j] = 0.0
 
 
-def _set_rows_aside(totals: int, gradient: Pointer, at: int, rows: int, stride: int, n: int) -> int:
-    for i in range(rows if gradient else 0):
-        totals = set_aside(totals, gradient + (at + i * stride), n)
+def _add_product(
+    totals: int, term: int, c: Matrix, a: Matrix, b: Matrix, m: int, n: int, k: int, add: bool
+) -> int:
+    """`multiply` and `carry`. A sum gets a term from each block, and from each head that shares its target."""
+    multiply(c, a, b, m, n, k, add)
+    for i in range(m if is_due(term) else 0):
+        totals = set_aside(totals, row(c, i), n)
     return totals
 
 
+def _attend(block: Pointer, job: Job, queries: Queries) -> None:
+    m, columns, earlier, started = queries.m, _columns(job), block + SCORES, job.sizes.weights != 0
+    out = rows_from(job, job.operands, OUT, queries.head, queries.first)
+    _clear(out, m if started else 0, columns)
+    for i in range(m):
+        queries.maxima[i], queries.sums[i] = -inf, 0.0
+    # Over so many blocks the sums must be set aside, and cannot be rescaled. So the maxima are found first.
+    for number in range(job.key_blocks if job.key_blocks > SHORT else 0):
+        exponentials(block, job, queries, keys_at(job, queries, number), True)
+    totals = 0
+    for number in range(job.key_blocks):
+        keys = keys_at(job, queries, number)
+        n = keys.n
+        if n == 0:
+            continue
+        for i in range(m):
+            earlier[i] = queries.maxima[i]
+        exponentials(block, job, queries, keys, True)
+        for i in range(m):
+            if started and earlier[i] != queries.maxima[i]:
+                factor = exp(earlier[i] - queries.maxima[i])
+                queries.sums[i] *= factor
+                rescale(row(out, i), columns, factor)
+            add_sum(queries.sums + i, block + i * n, n)
+        if job.p > 0.0:
+            drop(block, job, queries, keys)
+        if job.sizes.weights:
+            for i in range(m):
+                for j in range(n):
+                    out.start[i * out.stride + keys.column + j] = block[i * n + j]
+        else:
+            v = rows_from(job, job.operands, keys.v, queries.head, keys.first)
+            totals = _add_product(totals, number, out, Matrix(block, n, False), v, m, columns, n, started)
+        totals, started = carry(totals, number, queries.sums, m), True
+    finish(totals)
+    _clear(out, 0 if started else m, columns)
+    for i in range(m):
+        queries.sums[i] = 0.0 if queries.sums[i] == 0.0 else 1.0 / queries.sums[i]
+    for i in range(m):
+        rescale(row(out, i), columns, queries.sums[i])
+
+
+def _forward_part(start: int, stop: int, job: Job) -> None:
+    block = room(job.statistics)
+    for item in range(start, stop):
+        _attend(block, job, queries_at(job, item // job.query_blocks, item % job.query_blocks))
+
+
 def forward(
-    out: Pointer, q: Pointer, k: Pointer, v: Pointer, mask: Pointer, key: Pointer, draw: Pointer, probs: Pointer,
-    count: int, outer: Pointer, strides: Pointer, queries: int, keys: int, depth: int, width: int, packed: int,
-    scale: float, causal: int, p: float, boost: float, weights: int,
-) -> None:  # fmt: skip
-    """With `weights` the result is the weights. Without k, the keys and then the values follow q by `packed`."""
-    for head in range(count):
-        head_k = (k if k else q + packed) + locate(outer, _K, head)
-        head_v = (v if v else q + 2 * packed) + locate(outer, _V, head)
-        for first in range(0, queries, QUERIES):
-            m = min(QUERIES, queries - first)
-            n = min(first + m, keys) if causal else keys
-            block_q = q + (locate(outer, _Q, head) + first * strides[_Q])
-            y, mask_at = out + (locate(outer, _OUT, head) + first * strides[_OUT]), locate(outer, _MASK, head)
-            _weigh(probs, block_q, head_k, mask, mask_at, strides, first, m, n, depth, scale, causal)
-            if key:
-                _drop(probs, stream(key, draw), head * queries + first, m, n, keys, p, boost)
-            if weights:
-                for i in range(m):
-                    for j in range(keys):
-                        y[i * keys + j] = probs[i * n + j] if j < n else 0.0
-            else:
-                gemm(m, width, n, probs, n, False, head_v, strides[_V], False, y, strides[_OUT], False)
+    out: Pointer, q: Pointer, k: Pointer, v: Pointer, past_k: Pointer, past_v: Pointer, lengths: Pointer,
+    mask: Pointer, key: Pointer, draw: Pointer, statistics: Pointer, outer: Pointer, strides: Pointer,
+    sizes: Pointer, packed: int, sequences: int, scale: float, p: float, boost: float,
+) -> int:  # fmt: skip
+    operands = q, k if k else q + packed, v if k else q + 2 * packed, past_k, past_v, out, mask
+    job = new_job(operands, lengths, key, draw, statistics, outer, strides, sizes, scale, p, boost)
+    if not lengths_fit(lengths, sequences, job.sizes.capacity):
+        return 1
+    parallel_for(job.sizes.heads * job.query_blocks, rows_per_part(_cost(job)), _forward_part, job)
+    return 0
+
+
+def _differentiate(
+    totals: int, term: int, weights: Matrix, slopes: Matrix, means: Pointer, job: Job, gradients: Any,
+    queries: Queries, keys: Keys,
+) -> int:  # fmt: skip
+    """Adds what one block gives to the gradients. It is term number `term` of their sums."""
+    head, m, n, depth, width = queries.head, queries.m, keys.n, job.sizes.depth, job.sizes.width
+    d_out = rows_from(job, gradients, OUT, head, queries.first)
+    exponentials(weights.start, job, queries, keys, False)
+    for i in range(m):
+        rescale(row(weights, i), n, queries.sums[i])
+
+    if job.sizes.weights:
+        for i in range(m):
+            for j in range(n):
+                slopes.start[i * n + j] = d_out.start[i * d_out.stride + keys.column + j]
+    else:
+        if gradients[keys.v]:
+            if job.p > 0.0:
+                for i in range(m * n):
+                    slopes.start[i] = weights.start[i]
+                drop(slopes.start, job, queries, keys)
+            used = transposed(slopes if job.p > 0.0 else weights)
+            d_v = rows_from(job, gradients, keys.v, head, keys.first)
+            totals = _add_product(totals, term, d_v, used, d_out, n, width, m, True)
+        v = rows_from(job, job.operands, keys.v, head, keys.first)
+        multiply(slopes, d_out, transposed(v), m, n, width, False)
+    if job.p > 0.0:
+        drop(slopes.start, job, queries, keys)
+
+    d_mask = mask_of(job, gradients, queries, keys.column)
+    for i in range(m):
+        weight, slope = row(weights, i), row(slopes, i)
+        mean = means[i] if job.key_blocks > 1 else dot(n, weight, slope)  # The second cancels more exactly.
+        if gradients[MASK]:
+            added = row(d_mask, i)
+            for j in range(n):
+                added[j] += weight[j] * (slope[j] - mean)
+            totals = carry(totals, term * QUERIES + i, added, n)
+        for j in range(n):
+            slope[j] = weight[j] * (slope[j] - mean) * job.scale
+    if gradients[Q]:
+        d_q = rows_from(job, gradients, Q, head, queries.first)
+        k = rows_from(job, job.operands, keys.k, head, keys.first)
+        totals = _add_product(totals, term, d_q, slopes, k, m, depth, n, True)
+    if gradients[keys.k]:
+        d_k = rows_from(job, gradients, keys.k, head, keys.first)
+        q = rows_from(job, job.operands, Q, head, queries.first)
+        totals = _add_product(totals, term, d_k, transposed(slopes), q, n, depth, m, True)
+    return totals
+
+
+def _backward_part(
+    start: int, stop: int, job: Job, gradients: Any, shared: int, cuts: int, turn: int
+) -> None:
+    """An item is `shared` heads, with one in `cuts` of their blocks of queries and of their blocks of keys."""
+    first, second = room(job.statistics), room(job.statistics)
+    means = first + SCORES
+    for item in range(start, stop):
+        totals = term = 0
+        for head in range(item // cuts * shared, (item // cuts + 1) * shared):
+            for query_block in range(item % cuts, job.query_blocks, cuts):
+                queries = queries_at(job, head, query_block)
+                out = rows_from(job, job.operands, OUT, head, queries.first)
+                d_out = rows_from(job, gradients, OUT, head, queries.first)
+                # The mean of a query's slopes under its weights, which no single block could give.
+                for i in range(queries.m if job.key_blocks > 1 else 0):
+                    means[i] = dot(_columns(job), row(out, i), row(d_out, i))
+                for key_block in range((item + turn) % cuts, job.key_blocks, cuts):
+                    keys = keys_at(job, queries, key_block)
+                    if keys.n:
+                        weights, slopes = Matrix(first, keys.n, False), Matrix(second, keys.n, False)
+                        totals = _differentiate(
+                            totals, term, weights, slopes, means, job, gradients, queries, keys
+                        )
+                        term += 1
+        finish(totals)
 
 
 def backward(
-    d_out: Pointer, q: Pointer, k: Pointer, v: Pointer, mask: Pointer, key: Pointer, draw: Pointer,
-    d_q: Pointer, d_k: Pointer, d_v: Pointer, d_mask: Pointer, probs: Pointer, slopes: Pointer,
-    count: int, outer: Pointer, strides: Pointer, queries: int, keys: int, depth: int, width: int, packed: int,
-    scale: float, causal: int, p: float, boost: float, weights: int,
+    out: Pointer, q: Pointer, k: Pointer, v: Pointer, past_k: Pointer, past_v: Pointer, lengths: Pointer,
+    mask: Pointer, key: Pointer, draw: Pointer, d_out: Pointer, d_q: Pointer, d_k: Pointer, d_v: Pointer,
+    d_past_k: Pointer, d_past_v: Pointer, d_mask: Pointer, statistics: Pointer, outer: Pointer, strides: Pointer,
+    sizes: Pointer, packed: int, shared: int, shared_with_mask: int, scale: float, p: float, boost: float,
 ) -> None:  # fmt: skip
-    all_k, all_v, d_keys, d_values = (k, v, d_k, d_v) if k else (q, q, d_q, d_q)
-    totals = blocks = 0
-    for head in range(count):
-        k_at, v_at = locate(outer, _K, head) + packed, locate(outer, _V, head) + 2 * packed
-        for first in range(0, queries, QUERIES):
-            m = min(QUERIES, queries - first)
-            n = min(first + m, keys) if causal else keys
-            q_at, mask_at = locate(outer, _Q, head) + first * strides[_Q], locate(outer, _MASK, head)
-            g = d_out + (locate(outer, _OUT, head) + first * strides[_OUT])
-            _weigh(probs, q + q_at, all_k + k_at, mask, mask_at, strides, first, m, n, depth, scale, causal)
+    """Heads that add to the same gradient stay in one part.
 
-            if weights:
-                for i in range(m):
-                    for j in range(n):
-                        slopes[i * n + j] = g[i * keys + j]
-            else:
-                if d_values:
-                    if key:
-                        for i in range(m * n):
-                            slopes[i] = probs[i]
-                        _drop(slopes, stream(key, draw), head * queries + first, m, n, keys, p, boost)
-                    used = slopes if key else probs
-                    gemm(
-                        n,
-                        width,
-                        m,
-                        used,
-                        n,
-                        True,
-                        g,
-                        strides[_OUT],
-                        False,
-                        d_values + v_at,
-                        strides[_V],
-                        True,
-                    )
-                gemm(m, n, width, g, strides[_OUT], False, all_v + v_at, strides[_V], True, slopes, n, False)
-            if key:
-                _drop(slopes, stream(key, draw), head * queries + first, m, n, keys, p, boost)
-
-            for i in range(m):
-                row, slope = probs + i * n, slopes + i * n
-                mean = dot(n, row, slope)
-                if d_mask:
-                    added = d_mask + (mask_at + (first + i) * strides[_MASK])
-                    for j in range(n):
-                        added[j] += row[j] * (slope[j] - mean)
-                    totals = carry(totals, head * queries + first + i, added, keys)
-                for j in range(n):
-                    slope[j] = row[j] * (slope[j] - mean) * scale
-            if d_q:
-                gemm(
-                    m,
-                    depth,
-                    n,
-                    slopes,
-                    n,
-                    False,
-                    all_k + k_at,
-                    strides[_K],
-                    False,
-                    d_q + q_at,
-                    strides[_Q],
-                    True,
-                )
-            if d_keys:
-                gemm(
-                    n,
-                    depth,
-                    m,
-                    slopes,
-                    n,
-                    True,
-                    q + q_at,
-                    strides[_Q],
-                    False,
-                    d_keys + k_at,
-                    strides[_K],
-                    True,
-                )
-            if is_due(
-                blocks
-            ):  # Keys and values get a term from each block, and any operand may be broadcast.
-                totals = _set_rows_aside(totals, d_q, q_at, m, strides[_Q], depth)
-                totals = _set_rows_aside(totals, d_keys, k_at, n, strides[_K], depth)
-                totals = _set_rows_aside(totals, d_values, v_at, n, strides[_V], width)
-            blocks += 1
-    finish(totals)
+    Where that leaves few parts, their queries and keys are cut too. In each turn a cut of the queries meets another
+    cut of the keys, so no two parts add to the same rows.
+    """
+    operands = q, k if k else q + packed, v if k else q + 2 * packed, past_k, past_v, out, mask
+    job = new_job(operands, lengths, key, draw, statistics, outer, strides, sizes, scale, p, boost)
+    if d_q and not k:
+        d_k, d_v = d_q + packed, d_q + 2 * packed
+    gradients = d_q, d_k, d_v, d_past_k, d_past_v, d_out, d_mask
+    cuts = max(min(_ENOUGH_PARTS * shared // max(job.sizes.heads, 1), job.query_blocks, job.key_blocks), 1)
+    shared = shared_with_mask if d_mask else shared
+    grain = rows_per_part(2 * shared * job.query_blocks * _cost(job) // (cuts * cuts))
+    for turn in range(cuts):
+        parallel_for(
+            job.sizes.heads // shared * cuts, grain, _backward_part, job, gradients, shared, cuts, turn
+        )
