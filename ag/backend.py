@@ -9,7 +9,6 @@ from ag.core.operands import as_nodes, coerce, recorder_among
 from ag.core.parameter import Handle, Parameter, impl_of
 from ag.core.recorder import recorder_of, spec_of
 from ag.core.seeds import stream_key
-from ag.kernels import blas
 from ag.kernels.linalg import add_to, fill
 from ag.kernels.rows import add_row, copy_row
 from ag.kernels.summation import SHORT, carry, dot, finish

@@ -1,132 +1,106 @@
-"""Orders the backward pass, and gives every value and gradient of a form its place in one block of memory.
+"""Gives every value and gradient of a form its place in one block of memory.
 
-A buffer serves another as soon as its last reader has run, whether that is in the forward or the backward pass.
+A buffer serves another as soon as its last reader has run, whether that is in the forward or the backward pass. An
+elementwise kernel may even write over what it is the last to read, since it loads each element before it stores it.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from ag.compiler.arena import Arena
+from ag.compiler.grouping import Group, grouped
+from ag.compiler.schedule import Step, schedule
 from ag.core.form import Argument, Form
-from ag.native.memory import ALIGNMENT, padded
 from ag.runtime import layout
-
-_COMPUTED = (layout.KERNEL, layout.HOST, layout.ASSEMBLED, layout.LOOKUP)
-
-
-class BackwardStep(NamedTuple):
-    """One value passes its gradient on. For some of its inputs that is the first share that they get."""
-
-    value: int
-    cleared: list[int]  # Inputs whose gradients are set to zero first.
-    unset: int  # One bit for each input whose gradient the kernel sets itself.
 
 
 class MemoryPlan(NamedTuple):
-    forward: list[int]
-    backward: list[BackwardStep]
-    values: dict[int, int]  # Offsets. Constants and Params have their own memory.
+    forward: list[Group]
+    backward: list[Group]
+    values: dict[int, int]  # Offsets. Constants, Params and lent arguments have their own memory.
+    aliases: dict[int, tuple[int, int]]  # Values that lie within one of those: which, and at what offset.
     gradients: dict[int, int]
+    borrowers: list[int]  # Params that may lend their own buffer for the gradient.
     nbytes: int
-
-
-class _Arena:
-    """The buffer of a size that was freed last is used first, since it is the likeliest to be in the cache."""
-
-    def __init__(self) -> None:
-        self.nbytes = 0
-        self._free: dict[int, list[int]] = defaultdict(list)
-        self._sizes: dict[int, int] = {}  # By offset.
-        self._sharers = Counter[int]()
-
-    def allocate(self, nbytes: int) -> int:
-        size = max(padded(nbytes), ALIGNMENT)
-        if self._free[size]:
-            return self._free[size].pop()
-        offset, self.nbytes = self.nbytes, self.nbytes + size
-        self._sizes[offset] = size
-        return offset
-
-    def share(self, offset: int) -> None:
-        """It takes one more `free` to free the buffer."""
-        self._sharers[offset] += 1
-
-    def free(self, offset: int) -> None:
-        if self._sharers[offset]:
-            self._sharers[offset] -= 1
-        else:
-            self._free[self._sizes[offset]].append(offset)
-
-
-def _last_readers(form: Form, forward: list[int], backward: list[int]) -> dict[int, list[int]]:
-    """For each position in the two passes, the values that nothing reads afterwards."""
-    last = {}
-    for position, i in enumerate(forward):
-        for j in (i, *form.values[i].inputs):
-            last[j] = position
-    for position, i in enumerate(backward, len(forward)):
-        plan, inputs, _ = form.values[i]
-        for k, j in enumerate(inputs):
-            if plan.reads_operands >> k & 1:
-                last[j] = position
-        if plan.reads_own:
-            last[i] = position
-    ending = defaultdict(list)
-    for j in sorted(last.keys() - form.results):
-        ending[last[j]].append(j)
-    return ending
-
-
-def _parts(form: Form) -> dict[int, tuple[int, int]]:
-    """For each value that lies within an assembled one: that one, and where in it the first row starts."""
-    parts = {}
-    for i, (plan, inputs, _) in enumerate(form.values):
-        start = 0
-        for j in inputs if plan.kind == layout.ASSEMBLED else ():
-            parts[j] = i, start
-            start += form.values[j].plan.spec.shape[-1] * plan.spec.dtype.itemsize
-    return parts
 
 
 def plan_memory(form: Form, lent: Collection[int]) -> MemoryPlan:
     """`lent` are the arguments that come as arrays of their own, and need no place."""
-    values, with_gradient, arena = form.values, form.with_gradient(), _Arena()
-    forward = [i for i, value in enumerate(values) if value.plan.kind in _COMPUTED]
-    backward = [i for i in reversed(forward) if i in with_gradient]  # This is an eager graph's order too.
-    ending, parts = _last_readers(form, forward, backward), _parts(form)
+    values, count, order, arena = form.values, len(form.values), schedule(form), Arena()
+    forward, backward = grouped(form, order, True), grouped(form, order, False)
+    outermost = {inner: outer for inner, (outer, _) in order.within.items()}.get
+
+    def nbytes_of(buffer: int) -> int:
+        return values[buffer].plan.room if buffer < count else values[buffer - count].plan.spec.nbytes
+
+    params = [i for i in order.with_gradient if values[i].plan.kind == layout.PARAM]
+    ending = _last_uses(
+        order.forward + order.backward, outermost, [*form.results, *(count + i for i in params)]
+    )
+    borrowers = _borrowers(form, [i for i in sorted(params) if outermost(count + i) is None])
 
     # The arguments and the gradient of the loss are written before the run.
-    arguments = (i for i, value in enumerate(values) if isinstance(value.source, Argument) and i not in lent)
-    offsets = {i: arena.allocate(values[i].plan.room) for i in arguments}
-    gradients = {i: arena.allocate(values[i].plan.spec.nbytes) for i in form.results[:1] if with_gradient}
+    given = [i for i, value in enumerate(values) if type(value.source) is Argument and i not in lent]
+    given += [count + form.results[0]] * bool(order.with_gradient)
+    offsets = {buffer: arena.allocate(nbytes_of(buffer)) for buffer in given}
+    placed_last, position = {count + i for i in borrowers}, 0
+    for steps, size, read_whole in forward + backward:
+        # Other strips of a group are still under way, so a buffer is reused only for one of the same layout.
+        spare: dict[int, list[int]] = defaultdict(list)
+        for step in steps:
+            ended = ending.get(position, [])
+            position += 1
+            in_strips = size > 0 and values[step.value].plan.in_strips
+            for buffer in step.writes:
+                if (
+                    in_strips and buffer == step.writes[-1]
+                ):  # The others are computed first, from what it replaces.
+                    for each in [x for x in ended if x in offsets and x not in read_whole]:
+                        spare[values[each % count].plan.spec.nbytes].append(offsets[each])
+                        ended.remove(each)
+                if (buffer := outermost(buffer, buffer)) not in offsets and buffer not in placed_last:
+                    alike = spare[nbytes_of(buffer)] if in_strips else None
+                    offsets[buffer] = alike.pop() if alike else arena.allocate(nbytes_of(buffer))
+            spare[-1] += [offsets[each] for each in ended if each in offsets]
+        for unused in spare.values():
+            for offset in unused:
+                arena.free(offset)
+    # These pages are touched only if a Param cannot lend.
+    offsets |= {buffer: arena.extend(nbytes_of(buffer)) for buffer in sorted(placed_last)}
 
-    def free_values(position: int) -> None:
-        for j in ending.get(position, ()):
-            if j in offsets and j not in parts:
-                arena.free(offsets[j])
+    offsets |= {inner: offsets[outer] + at for inner, (outer, at) in order.within.items() if outer in offsets}
+    return MemoryPlan(
+        forward,
+        backward,
+        {buffer: offset for buffer, offset in offsets.items() if buffer < count},
+        {inner: place for inner, place in order.within.items() if inner not in offsets},
+        {
+            buffer - count: offset
+            for buffer, offset in offsets.items()
+            if buffer - count in order.with_gradient
+        },
+        borrowers,
+        arena.nbytes,
+    )
 
-    for position, i in enumerate(forward):
-        whole, start = parts.get(i, (i, 0))
-        if whole not in offsets:
-            offsets[whole] = arena.allocate(values[whole].plan.room)
-        offsets[i] = offsets[whole] + start
-        free_values(position)
-    steps = []
-    for position, i in enumerate(backward, len(forward)):
-        plan, cleared, unset = values[i].plan, [], 0
-        for k, j in enumerate(values[i].inputs):
-            if j in with_gradient and j in parts:
-                gradients[j] = gradients[i] + parts[j][1]
-                arena.share(gradients[i])
-            elif j in with_gradient and j not in gradients and plan.carries_gradient(k):
-                gradients[j] = arena.allocate(values[j].plan.spec.nbytes)
-                if plan.sets >> k & 1:
-                    unset |= 1 << k
-                else:
-                    cleared.append(j)
-        steps.append(BackwardStep(i, cleared, unset))
-        arena.free(gradients[parts[i][0] if i in parts else i])
-        free_values(position)
-    forward = [i for i in forward if values[i].plan.kind != layout.ASSEMBLED]
-    steps = [step for step in steps if values[step.value].plan.kind != layout.ASSEMBLED]
-    return MemoryPlan(forward, steps, offsets, gradients, arena.nbytes)
+
+def _last_uses(
+    steps: list[Step], outermost: Callable[[int, int], int], kept: list[int]
+) -> dict[int, list[int]]:
+    """For each position in the two passes, the buffers that nothing touches afterwards."""
+    last = {}
+    for position, step in enumerate(steps):
+        for buffer in step.reads + step.writes:
+            last[outermost(buffer, buffer)] = position
+    ending = defaultdict(list)
+    for buffer in sorted(last.keys() - {outermost(buffer, buffer) for buffer in kept}):
+        ending[last[buffer]].append(buffer)
+    return ending
+
+
+def _borrowers(form: Form, params: list[int]) -> list[int]:
+    """Python finds a gradient by its offset, so one that a host call writes stays in the block."""
+    large = [i for i in params if form.values[i].source.cell.is_large]
+    hosted = {j for value in form.values if large and value.plan.kind == layout.HOST for j in value.inputs}
+    return [i for i in large if i not in hosted]

@@ -1,20 +1,22 @@
 """Lowers a form to a tape with one schedule, and runs it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from ag.compiler.grouping import Group
 from ag.compiler.memory import MemoryPlan
 from ag.core.form import RANDOM_KEY, Argument, Form
 from ag.native.memory import address
-from ag.runtime import executor, layout
+from ag.runtime import executor, fusion, layout
 from ag.runtime.host import Pending
 from ag.runtime.plan import Plan, Result
-from ag.runtime.spec import STRING
+from ag.runtime.spec import STRING, Spec
 from ag.runtime.tape import Tape
-from ag.runtime.trainable import Trainable
+
+_READ_IN_PLACE_BYTES = 1 << 18
 
 
 def ragged_arguments(form: Form, measured: Collection[int]) -> frozenset[int]:
@@ -33,12 +35,18 @@ def ragged_arguments(form: Form, measured: Collection[int]) -> frozenset[int]:
 
 def lent_arguments(form: Form, ragged: Collection[int]) -> dict[int, int]:
     """The values that are passed as arrays of their own, each with its argument's position."""
+    has_hosts = any(value.plan.kind == layout.HOST for value in form.values)  # They might change an argument.
     return {
-        i: value.source.position
-        for i, value in enumerate(form.values)
-        if isinstance(value.source, Argument)
-        if value.source.position in ragged or value.plan.spec.dtype == STRING
+        i: source.position
+        for i, (plan, _, source) in enumerate(form.values)
+        if isinstance(source, Argument)
+        if source.position in ragged or plan.spec.dtype == STRING or (_is_large(plan.spec) and not has_hosts)
     }
+
+
+def _is_large(x: Spec | np.ndarray) -> bool:
+    """Such floats are read where they lie. Integers never are: another thread might change a checked index."""
+    return x.nbytes >= _READ_IN_PLACE_BYTES and x.dtype.kind == "f"
 
 
 class Program:
@@ -75,44 +83,63 @@ class Program:
                 tape.attach(i, source)
             elif buffer is source is not None and source.dtype == STRING:
                 tape.set_leaf(i, source)
-        tape.set_gradients(plan.gradients, {step.value: step.unset for step in plan.backward}, memory)
+        unset = {step.value: step.unset for group in plan.backward for step in group.steps}
+        tape.set_gradients(plan.gradients, unset, memory)
         self._seed = tape.gradient(form.results[0])
         self._views = [
             None if i in lent or tape.plans[i].spec.dtype == STRING else tape.value(i) for i in form.results
         ]
-        self._schedule_all(plan, form.trained)
+        self._schedule_all(form, plan)
 
     @property
     def must_run_every_time(self) -> bool:
         """Whether a run does more than compute its results from its arguments, Params and tables."""
         return bool(self.tape.hosts) or self._key is not None or self._seed is not None
 
-    def _schedule_all(self, plan: MemoryPlan, trained: Collection[Trainable]) -> None:
-        tape, backward = self.tape, []
+    def _instructions(self, groups: list[Group], forward: bool) -> list[tuple[int, int]]:
+        tape, instructions = self.tape, []
+        for steps, size, _ in groups:
+            for step in steps:
+                instructions += [(executor.kernel("clear"), j) for j in step.cleared]
+            if len(steps) > 1:
+                kernel, plan = fusion.fused(
+                    [(step.value, tape.plans[step.value]) for step in steps], size, forward
+                )
+                instructions.append((kernel, tape.append(plan, (), None, 0)))
+            else:
+                plan = tape.plans[i := steps[0].value]
+                instructions.append(
+                    (plan.forward or plan.load_forward() if forward else plan.load_backward(), i)
+                )
+        return instructions
+
+    def _schedule_all(self, form: Form, plan: MemoryPlan) -> None:
+        tape = self.tape
         for lookup in tape.lookups.values():
             lookup.load()
-        for i, cleared, _ in plan.backward:
-            backward += [
-                *((executor.kernel("clear"), j) for j in cleared),
-                (tape.plans[i].load_backward(), i),
-            ]
+        for i in plan.aliases:
+            tape.rows[i, layout.STATE] = form.values[i].source.offset
+
+        def for_each(name: str, rows: Iterable[int]) -> list[tuple[int, int]]:
+            return [(executor.kernel(name), i) for i in rows]
+
+        trained = [
+            i
+            for i in reversed(tape.lookups)
+            if i in plan.gradients and tape.lookups[i].trainable in form.trained
+        ]
         parts: list[Any] = [
-            [(executor.kernel("pin"), i) for i in tape.params]
-            + [(tape.plans[i].forward or tape.plans[i].load_forward(), i) for i in plan.forward],
-            backward,
-            [(executor.kernel("unpin"), i) for i in tape.params]
+            for_each("pin", tape.params)
+            + for_each("alias", plan.aliases)
+            + self._instructions(plan.forward, True),
+            for_each("borrow", plan.borrowers) + self._instructions(plan.backward, False),
+            for_each("unpin", tape.params)
             + [(lookup.release_kernel(), i) for i, lookup in tape.lookups.items()],
-            tape.deliveries(
-                (i for i in tape.params if i in plan.gradients),
-                (
-                    i
-                    for i, _, _ in plan.backward
-                    if i in tape.lookups and tape.lookups[i].trainable in trained
-                ),
-            ),
+            tape.deliveries((i for i in tape.params if i in plan.gradients), trained),
+            for_each("give back", plan.borrowers),  # This is run only after a failure.
         ]
         self._schedule = np.concatenate([np.array(part, np.int64).reshape(-1, 2) for part in parts])
-        self._turn, self._unpinning, self._delivery, self._end = np.cumsum(list(map(len, parts))).tolist()
+        self._turn, self._unpinning, self._delivery, self._end = np.cumsum(list(map(len, parts[:4]))).tolist()
 
     def run(self, arguments: Sequence[Any], key: Callable[[], int], held: Pending | None) -> Any:
         """Forward and backward. `key` gives the key of the random draws.
@@ -120,11 +147,13 @@ class Program:
         What would change shared state goes into `held`, if given, and must be delivered before the next run.
         """
         tape = self.tape
-        # Even an array that could be read in place is copied: another thread might change a checked index.
         for k, buffer in self._inputs:
             buffer[...] = arguments[k]
         for i, k in self._lent.items():
-            tape.set_leaf(i, array := np.array(arguments[k], order="C"))
+            in_place = _is_large(array := arguments[k]) and not tape.hosts
+            tape.set_leaf(
+                i, array := np.require(array, None, "CAE") if in_place else np.array(array, order="C")
+            )
             tape.plans[i].words[layout.NBYTES] = array.nbytes
         if self._key is not None:
             self._key[...] = key()
@@ -137,6 +166,7 @@ class Program:
             tape.run(self._schedule, 0, self._end if at_once else self._delivery, self._turn, pending)
         except BaseException:
             tape.run(self._schedule, self._unpinning, self._delivery, self._turn, pending)
+            tape.run(self._schedule, self._end, len(self._schedule), self._turn, pending)
             raise
         finally:
             tape.saved.clear()
@@ -145,12 +175,14 @@ class Program:
                 pending.gradients.append(self._deliver)
             if held is None and (pending.gradients or pending.effects):
                 pending.apply()
-        if self._single and self._views[0] is not None:
+        if self._single and self._views[0] is not None and not self._lent:
             return self._views[0].copy()
         results = tuple(
             (tape.value(i) if view is None else view).copy()
             for i, view in zip(self._results, self._views, strict=True)
         )
+        for i in self._lent:
+            tape.buffers[i] = None  # The caller's array must not outlive its use.
         return results[0] if self._single else results
 
     def _deliver(self) -> None:

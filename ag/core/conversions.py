@@ -6,6 +6,7 @@ from ag.core.definition import AS_IS, Definition
 from ag.native.intrinsics import Pointer
 from ag.runtime.plan import Result
 from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, Spec
+from ag.runtime.view import View
 
 
 def _convert(out: Pointer, x: Pointer, n: int) -> None:
@@ -24,16 +25,17 @@ def _test(out: Pointer, x: Pointer, n: int) -> None:
         out[i] = x[i] != 0
 
 
-def _convert_back(d_out: Pointer, d_x: Pointer, n: int) -> None:
+def _convert_back(d_out: Pointer, d_x: Pointer, unset_x: int, n: int) -> None:
     for i in range(n):
-        d_x[i] += d_out[i]
+        d_x[i] = d_out[i] if unset_x else d_x[i] + d_out[i]
 
 
 def plan_cast(x: Spec, *, dtype: np.dtype) -> Result:
     if dtype not in (FLOAT32, FLOAT64, INT64, BOOL):
         raise TypeError(f"dtype must be float32, float64, int64 or bool, got {dtype}")
     forward = _test if dtype == BOOL else _truncate if dtype == INT64 and x.dtype.kind == "f" else _convert
-    return Result(x.shape, dtype, kernels=(forward, _convert_back), n=x.size)
+    view = View.of(x.shape) if dtype == x.dtype else None
+    return Result(x.shape, dtype, kernels=(forward, _convert_back), view=view, n=x.size)
 
 
 def plan_clone(x: Spec) -> Result:

@@ -2,13 +2,14 @@
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ag.native import pool
-from ag.runtime import executor, layout
+from ag.native.work_sharing import PART
+from ag.runtime import executor, fusion, layout
 from ag.runtime.binding import ArgumentSource, bind
 from ag.runtime.plan import Kernel, Plan, Result
 from ag.runtime.spec import BOOL, FLOAT64, INT64, Spec
@@ -56,6 +57,15 @@ class Definition:
     A `backward` that also asks for `unset_x` saves the clearing of `d_x`. Where that is true, `d_x` holds
     garbage, and the kernel must overwrite all of it.
 
+    `reads` says for each gradient which operands it is computed from, if not from all that `backward` asks for. A
+    compiled function then frees the others sooner.
+
+    A kernel splits a long loop over the cores with `ag.native.parallel.parallel_for`. An elementwise one asks for
+    `strip` instead, the start and the stop of the elements that it is to handle. It can then be fused with its
+    neighbours, and may be given one buffer as its last target and as a source. Each operand of the result's size must
+    be read only at the element that is being computed. A product asks for `epilogue`, and for `x_is_param`: see
+    `ag.runtime.packing`.
+
     What only the values can show, such as an index out of range, `forward` reports by returning a code from 1
     to 255. `explain(*arrays, **settings)` then returns the exception.
 
@@ -72,12 +82,17 @@ class Definition:
         /,
         *,
         explain: Callable[..., Exception] | None = None,
+        reads: Mapping[str, tuple[str, ...]] | None = None,
         **operands: Kind,
     ) -> None:
-        self.name, self.operands = name, operands
+        self.name, self.operands, self._reads = name, operands, reads
         self.kernels, self.explain = (forward, backward), explain
         self._plan = plan
         self.plans: dict[tuple[Any, ...], Plan] = {}  # By the operands' specs and the settings' values.
+
+    def read_for_gradient(self, operand: str) -> frozenset[str] | None:
+        """The operands that the gradient of one is computed from, with "out" for the result. None stands for all."""
+        return None if self._reads is None else frozenset(self._reads[operand])
 
     def kinds(self, count: int) -> list[tuple[str, Kind]]:
         return list(self.operands.items()) * (count if "inputs" in self.operands else 1)
@@ -134,33 +149,55 @@ class KernelPlan(Plan):
         self.sets = self.words[layout.SETS] = sum(
             1 << k for k, x in enumerate(names) if f"unset_{x}" in wanted
         )
-        self.reads_operands = sum(1 << k for k, name in enumerate(names) if name in wanted)
-        self.reads_own = "out" in wanted or any(
-            x.kind == "scratch" and n in wanted for n, x in self.sources.items()
-        )
+        self.in_strips = "strip" in _parameters(self._forward)
+        self._names, self._asked = names, frozenset(wanted)
+        self._reads: dict[int, tuple[int, bool]] = {}
+
+    def backward_reads(self, wanted: int) -> tuple[int, bool]:
+        if wanted not in self._reads:
+            lists = [self.operator.read_for_gradient(x) for k, x in enumerate(self._names) if wanted >> k & 1]
+            read = self._asked
+            if lists and None not in lists:
+                read &= frozenset().union(*filter(None, lists))
+            own = "out" in read or any(
+                x.kind == "scratch" and n in self._asked for n, x in self.sources.items()
+            )
+            self._reads[wanted] = sum(1 << k for k, name in enumerate(self._names) if name in read), own
+        return self._reads[wanted]
+
+    def has_epilogue(self, forward: bool) -> bool:
+        return "epilogue" in (_parameters(self._forward) if forward else self._asked)
 
     def with_settings(self, **settings: Any) -> Plan:
         return self.operator.plan(*self._specs, **{**self.settings, **settings})
 
     def load_forward(self) -> int:
         self.run = (executor.run_small_row if self._small else executor.run_large_row).call
-        if self._nbytes >= _LARGE_BYTES:
-            pool.enable()
-        self.forward = self._compile(self._forward)
+        self.forward = self._load(True)
         return self.forward
 
     def load_backward(self) -> int:
         if not (address := self.words.item(layout.BACKWARD)):
-            address = self.words[layout.BACKWARD] = self._compile(self._backward)
+            address = self.words[layout.BACKWARD] = self._load(False)
         return address
+
+    def _load(self, forward: bool) -> int:
+        address = self.load_unsplit(forward)
+        if not self.in_strips or self.spec.size < 2 * PART:
+            return address
+        self.words[layout.STRIP_KERNELS + (not forward)] = address
+        return fusion.split_kernel(forward)
+
+    def load_unsplit(self, forward: bool) -> int:
+        if self._nbytes >= _LARGE_BYTES:
+            pool.enable()
+        kernel = self._forward if forward else self._backward
+        return _bind(self.operator, kernel, tuple(self.sources.items()), self._dtypes, self._real)
 
     def error(self, status: int, inputs: list[np.ndarray | None]) -> Exception:
         assert self.operator.explain, f"{self.name} returned {status} and cannot explain it"
         error = self.operator.explain(*inputs, **self.settings)
         return type(error)(f"{self.name}: {error}")
-
-    def _compile(self, kernel: Any) -> int:
-        return _bind(self.operator, kernel, tuple(self.sources.items()), self._dtypes, self._real)
 
 
 @functools.lru_cache(1 << 14)
@@ -173,7 +210,8 @@ def _bind(
 ) -> int:
     """The address of a kernel for operands of these types, whatever their shapes. `dtypes` starts with the result's."""
     sources = {name: x._replace(dtype=real.name) if x.kind == "float" else x for name, x in arguments}
-    sources["lookup"], sources["fusion"] = ArgumentSource("state", 0), ArgumentSource("fusion", 0)
+    for name, kind in (("lookup", "state"), ("strip", "strip"), ("epilogue", "epilogue")):
+        sources[name] = ArgumentSource(kind, 0)
     names = ["out", *(name for name, _ in operator.kinds(len(dtypes) - 1))]
     for k, (name, given) in enumerate(zip(names, dtypes, strict=True), -1):
         dtype = operator.operands[name].absent(real) if given is None else given
@@ -187,6 +225,7 @@ def _bind(
             ArgumentSource("unset", k),
         )
         sources.setdefault(f"{name}_nbytes", ArgumentSource("nbytes", k))
+        sources[f"{name}_is_param"] = ArgumentSource("is_param", k)
     return bind(kernel, tuple(sources[name] for name in _parameters(kernel)), real)
 
 

@@ -1,5 +1,6 @@
 """The graph form: a traced function as immutable values, without addresses. Passes turn one form into another."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +17,12 @@ class Argument(NamedTuple):
 
 
 RANDOM_KEY = Argument(-1)
+
+
+class Alias(NamedTuple):
+    """The source of a value that lies within its input, so many bytes from the start. Only its backward kernel runs."""
+
+    offset: int
 
 
 class Value(NamedTuple):
@@ -57,6 +64,10 @@ class Form(NamedTuple):
                 numbers[i] = numbers[substitutes[i]]
         return Form(tuple(values), tuple(numbers[i] for i in self.results), self.trained)
 
+    def readers(self) -> Counter[int]:
+        """How often each value is an input or a result."""
+        return Counter([*self.results, *(j for value in self.values for j in value.inputs)])
+
     def with_gradient(self) -> set[int]:
         """The values that lie on a path of gradients from the first result to something that is trained."""
         if not self.trained:
@@ -94,4 +105,5 @@ def _describe(value: Value) -> str:
     if plan.kind in (layout.CONSTANT, layout.VARIABLE):
         return f"constant {source.item()!r}" if source.size == 1 else "constant"
     inputs = ["None" if j == ABSENT else f"%{j}" for j in value.inputs]
-    return f"{plan.name}({', '.join([*inputs, *(f'{name}={x}' for name, x in plan.settings.items())])})"
+    arguments = ", ".join([*inputs, *(f"{name}={x}" for name, x in plan.settings.items())])
+    return f"{plan.name}({arguments}){' as an alias' * isinstance(source, Alias)}"

@@ -7,8 +7,10 @@ branch-free minimax polynomials, good to a few units in the last place. float64 
 import math
 from math import inf, nan
 
-from ag.native.intrinsics import split_exponent, times_power_of_two
-from ag.native.specialize import SINGLE
+import numpy as np
+
+from ag.native.intrinsics import fused_multiply_add, split_exponent, times_power_of_two
+from ag.native.specialize import SINGLE, float64_literals, real
 
 _ROUNDER = 12582912.0  # Adding 1.5 * 2**23 rounds a float32 to a whole number.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # ln 2 in two parts; multiples of the first are exact.
@@ -92,3 +94,68 @@ def erf(x: float) -> float:
     log_rest = 0.000188037053 + a * (-1.12957841 + a * (-0.633219919 + a * (-0.108418551 + a * log_rest)))
     far = 1.0 - exp(log_rest)
     return math.copysign(near if a < 1.0 else far, x)
+
+
+@float64_literals
+def _angle(x: float, half_turns: float) -> float:
+    """An angle between -pi / 2 and pi / 2 that has the sine of `x + half_turns * pi`, for any float32.
+
+    It multiplies by 1 / pi in two parts. A large x is a multiple of a large power of two, so the leading bits of 1 / pi
+    would add only whole turns. Leaving them out keeps the product below 2**51, where it still has a fraction.
+    """
+    wide, size = np.float64(x), abs(np.float64(x))
+    high, low = 0.3183098861837907, -1.9678676675182486e-17
+    high, low = (1.665405738066088e-09, -6.491405224893059e-26) if size >= 2.0**52 else (high, low)
+    high, low = (8.076898940446426e-18, 4.686003272204884e-34) if size >= 2.0**79 else (high, low)
+    high, low = (1.4188110088932633e-25, -3.529380501904391e-42) if size >= 2.0**106 else (high, low)
+    even = wide * high + 3.0 * 2.0**52 - 3.0 * 2.0**52
+    rest = fused_multiply_add(wide, high, -even) + wide * low + half_turns
+    whole = rest + 1.5 * 2.0**52 - 1.5 * 2.0**52
+    return real((rest - whole) * (-math.pi if abs(whole) == 1.0 else math.pi))
+
+
+def _sin_near_zero(r: float) -> float:
+    z = r * r
+    return r + r * z * (
+        -0.166666672 + z * (0.00833333097 + z * (-0.000198408685 + z * (2.75253751e-06 - z * 2.38887594e-08)))
+    )
+
+
+def sin(x: float) -> float:
+    if not SINGLE:
+        return math.sin(x)
+    result = _sin_near_zero(_angle(x, 0.0))
+    return x if x == 0.0 else result
+
+
+def cos(x: float) -> float:
+    if not SINGLE:
+        return math.cos(x)
+    return _sin_near_zero(_angle(x, 0.5))
+
+
+@float64_literals
+def _times_log2(y: float, m: float, n: float) -> tuple[float, float]:
+    """`y * log2(m * 2**n)` as a whole number, and the natural logarithm of the factor that is left."""
+    s = np.float64(m - 1.0) / (m + 1.0)
+    z = s * s
+    series = 1.0 + z * (1.0 / 3.0 + z * (0.2 + z * (1.0 / 7.0 + z * (1.0 / 9.0 + z * (1.0 / 11.0)))))
+    exponent = min(max(y * (n + s * series * 2.8853900817779268), -160.0), 160.0)
+    whole = exponent + 1.5 * 2.0**52 - 1.5 * 2.0**52
+    return real(whole), real((exponent - whole) * 0.6931471805599453)
+
+
+def power(x: float, y: float) -> float:
+    """With the C library's results for zeros, infinities, NaN and a negative x."""
+    if not SINGLE:
+        return math.pow(x, y)
+    a = abs(x)
+    denormal = a < 1.17549435e-38
+    m, n = split_exponent(a * (8388608.0 if denormal else 1.0))
+    n = -inf if a == 0.0 else n - (23.0 if denormal else 0.0) if a < inf else a
+    whole, rest = _times_log2(y, m, n)
+    result = times_power_of_two(1.0 + _expm1_near_zero(rest), whole + _ROUNDER)
+    is_whole, is_even = np.rint(y) == y, np.rint(0.5 * y) == 0.5 * y
+    result = 1.0 if (y == 0.0) | (x == 1.0) | ((x == -1.0) & is_whole) else result
+    result = math.copysign(result, x) if is_whole & (not is_even) else result
+    return nan if (x < 0.0) & (a < inf) & (not is_whole) else result

@@ -1,6 +1,5 @@
 """Arithmetic, element by element, with NumPy's broadcasting."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -9,7 +8,7 @@ from ag.core.definition import NUMBER
 from ag.core.elementwise import Elementwise
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
-from ag.kernels.scalar import log
+from ag.kernels.scalar import log, power
 from ag.ops.functions import reciprocal, rsqrt, sqrt
 
 _ADD = Elementwise("add", lambda x, y: x + y, lambda g, out, x, y: g, lambda g, out, x, y: g, kind=NUMBER)
@@ -84,12 +83,12 @@ def abs(x: Operand) -> Node:
 
 _POW = Elementwise(
     "pow",
-    lambda x, y: math.pow(x, y),
-    lambda g, out, x, y: 0.0 if y == 0.0 else g * (y * math.pow(x, y - 1.0)),
-    lambda g, out, x, y: g * (0.0 if x == 0.0 and y >= 0.0 else out * log(x)),
+    power,
+    lambda g, out, x, y: 0.0 if y == 0.0 else g * (y * power(x, y - 1.0)),
+    lambda g, out, x, y: g * (0.0 if (x == 0.0) & (y >= 0.0) else out * log(x)),
 )
 _CUBE = Elementwise("cube", lambda x: x * x * x, lambda g, out, x: g * (3.0 * x * x), kind=NUMBER)
-# The C library's pow is many times slower than these.
+# These are quicker than the general power.
 _POWERS: dict[float, Callable[[Operand], Node]] = {
     2: square,
     3: _CUBE,

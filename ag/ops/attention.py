@@ -14,7 +14,7 @@ from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.recorder import recorder_of
-from ag.kernels.blas import check_sizes
+from ag.kernels.gemm import check_sizes
 from ag.ops.attention_blocks import MASK, OUT, PAST_K, PAST_V, K, Q, Sizes, V
 from ag.ops.attention_kernels import backward, forward
 from ag.ops.logic import where

@@ -5,8 +5,7 @@ import math
 from ag.core.definition import FLOAT
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
-from ag.kernels.blas import check_sizes
-from ag.kernels.gemm import gemm
+from ag.kernels.gemm import check_sizes, gemm
 from ag.kernels.linalg import add_scaled
 from ag.kernels.summation import carry, dot, finish
 from ag.native.intrinsics import Pointer

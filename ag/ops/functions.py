@@ -6,11 +6,13 @@ import numpy as np
 
 from ag.core.elementwise import Elementwise
 from ag.core.node import Node, Operand
+from ag.kernels.scalar import cos as _cos
 from ag.kernels.scalar import erf as _erf
 from ag.kernels.scalar import exp as _exp
 from ag.kernels.scalar import expm1 as _expm1
 from ag.kernels.scalar import log as _log
 from ag.kernels.scalar import log1p as _log1p
+from ag.kernels.scalar import sin as _sin
 
 _EXP = Elementwise("exp", _exp, lambda g, out, x: g * out)
 
@@ -68,7 +70,7 @@ def reciprocal(x: Operand) -> Node:
     return _RECIPROCAL(x)
 
 
-_SIN = Elementwise("sin", lambda x: math.sin(x), lambda g, out, x: g * math.cos(x))
+_SIN = Elementwise("sin", _sin, lambda g, out, x: g * _cos(x))
 
 
 def sin(x: Operand) -> Node:
@@ -76,7 +78,7 @@ def sin(x: Operand) -> Node:
     return _SIN(x)
 
 
-_COS = Elementwise("cos", lambda x: math.cos(x), lambda g, out, x: -g * math.sin(x))
+_COS = Elementwise("cos", _cos, lambda g, out, x: -g * _sin(x))
 
 
 def cos(x: Operand) -> Node:

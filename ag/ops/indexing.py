@@ -14,9 +14,10 @@ from ag.core.operator import Operator
 from ag.core.recorder import spec_of
 from ag.native.intrinsics import Pointer
 from ag.ops.arithmetic import add
-from ag.ops.strided import picked, strided, strides_of
+from ag.ops.strided import picked, strided
 from ag.runtime.plan import Result
 from ag.runtime.spec import BOOL, INT64, Shape, Spec, as_array
+from ag.runtime.view import strides_of
 
 # Offsets: checked indices, times the stride of their axis.
 

@@ -1,6 +1,5 @@
 """The terms of losses that compare element by element. `nn.losses` checks shapes and reduces them."""
 
-import math
 from math import inf
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from ag.core.definition import FLOAT
 from ag.core.elementwise import Elementwise
 from ag.core.operator import Operator
-from ag.kernels.scalar import exp, expm1, log, log1p, sigmoid
+from ag.kernels.scalar import exp, expm1, log, log1p, power, sigmoid
 from ag.native.intrinsics import Pointer
 from ag.ops.activations import soft_relu
 from ag.runtime.plan import Result
@@ -136,7 +135,7 @@ def _focal_gradient(g: float, out: float, log_p: float, gamma: float) -> float:
     rest = -expm1(log_p)
     # The ratio tends to 1 with p. Written as a power of `rest` below 1, it would be 0 times infinity there.
     ratio = 1.0 if rest == 0.0 else times(exp(log_p), -log_p) / rest
-    return -g * math.pow(rest, gamma) * (1.0 + gamma * ratio)
+    return -g * power(rest, gamma) * (1.0 + gamma * ratio)
 
 
-focal = Elementwise("focal", lambda log_p, gamma: -log_p * math.pow(-expm1(log_p), gamma), _focal_gradient)
+focal = Elementwise("focal", lambda log_p, gamma: -log_p * power(-expm1(log_p), gamma), _focal_gradient)

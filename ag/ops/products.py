@@ -9,70 +9,153 @@ from ag.core.broadcast import broadcast_shapes, locate, strides_within, walk
 from ag.core.definition import FLOAT
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
-from ag.kernels.blas import check_sizes
-from ag.kernels.gemm import gemm
-from ag.kernels.linalg import add_to, copy
+from ag.kernels.gemm import PLAIN, TRANSPOSED, TRANSPOSED_IN_ORDER, check_sizes, gemm, multiply
+from ag.kernels.linalg import fill
+from ag.kernels.rows import add_row
 from ag.kernels.summation import SHORT, carry, finish
-from ag.native.intrinsics import Pointer
+from ag.native.intrinsics import Pointer, pointer
+from ag.native.jit import Linked
+from ag.native.parallel import parallel_for, rows_per_part
 from ag.ops.sparse_products import is_sparse, sparse_matmul
+from ag.runtime.packing import multiply_by_weight
 from ag.runtime.plan import Result
 from ag.runtime.spec import Shape, Spec
 
+_BATCH_PART = 1 << 18  # The multiplications in one part of a batch of small products.
+_BIAS_COLUMNS = 256  # Narrower parts would read memory in runs too short for the processor to fetch ahead.
 
-def _plan_matmul(x: Spec, y: Spec) -> Result:
+
+def _as_multiplied(x: Spec, flip: bool) -> Shape:
+    return (*x.shape[:-2], x.shape[-1], x.shape[-2]) if flip else x.shape
+
+
+def _plan_matmul(x: Spec, y: Spec, *, flip_x: bool = False, flip_y: bool = False) -> Result:
+    """The compiler sets a flip for an operand whose last two axes are to be read swapped."""
     if not x.ndim or not y.ndim:
         raise ValueError(
             f"both operands need an axis, got shapes {x.shape} and {y.shape}; use * for a number"
         )
-    m, k = (1, *x.shape)[-2:]
-    rows, n = y.shape[-2:] if y.ndim > 1 else (y.shape[0], 1)
+    left, right = _as_multiplied(x, flip_x), _as_multiplied(y, flip_y)
+    m, k = (1, *left)[-2:]
+    rows, n = right[-2:] if y.ndim > 1 else (right[0], 1)
     if k != rows:
         raise ValueError(f"shapes {x.shape} and {y.shape} cannot be multiplied: {k} columns meet {rows} rows")
-    batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])
-    shape = batch + x.shape[-2:-1] + y.shape[1:][-1:]
-    if math.prod(y.shape[:-2]) == 1:  # One tall product is faster than many.
-        m, count, outer = m * math.prod(batch), 1, [0, 0]
-    else:
-        count, _, _, outer = walk(batch, [strides_within(z.shape[:-2], batch) for z in (x, y)], runs=False)
+    batch = broadcast_shapes(left[:-2], right[:-2])
+    shape, counts = batch + left[-2:-1] + right[1:][-1:], [math.prod(z[:-2]) for z in (left, right)]
+    sizes: dict[str, Any] = {
+        "n": n,
+        "k": k,
+        "flip_x": flip_x,
+        "form": TRANSPOSED_IN_ORDER if flip_y else PLAIN,
+    }
+    if counts[1] == 1:  # One tall product is faster than many.
+        check_sizes(m * counts[0], n, k)
+        return Result(shape, x.dtype, kernels=(_matmul, _matmul_backward), m=m * counts[0], **sizes)
+    count, _, _, outer = walk(batch, [strides_within(z[:-2], batch) for z in (left, right)], runs=False)
     check_sizes(m, n, k)
-    repeated = count > SHORT * min(math.prod(z.shape[:-2]) for z in (x, y))
-    return Result(shape, x.dtype, count=count, outer=outer, m=m, n=n, k=k, repeated=repeated)
+    grain = max(_BATCH_PART // max(m * n * k, 1), 1)
+    return Result(
+        shape, x.dtype, kernels=(_batch, _batch_backward), m=m, count=count, outer=outer, grain=grain,
+        x_count=counts[0], y_count=counts[1], **sizes,
+    )  # fmt: skip
 
 
-def _matmul(out: Pointer, x: Pointer, y: Pointer, count: int, outer: Pointer, m: int, n: int, k: int) -> None:
-    for i in range(count):
-        left, right = locate(outer, 0, i) * m * k, locate(outer, 1, i) * k * n
-        gemm(m, n, k, x + left, k, False, y + right, n, False, out + i * m * n, n, False)
-
-
-def _matmul_backward(
-    d_out: Pointer,
+def _matmul(
+    out: Pointer,
     x: Pointer,
     y: Pointer,
-    d_x: Pointer,
-    d_y: Pointer,
-    count: int,
-    outer: Pointer,
+    y_is_param: int,
     m: int,
     n: int,
     k: int,
-    repeated: int,
+    flip_x: int,
+    form: int,
+    epilogue: int,
 ) -> None:
+    lda, ldb = m if flip_x else k, k if form else n
+    multiply_by_weight(m, n, k, x, lda, flip_x, y, ldb, form, y_is_param, out, pointer(0, out), epilogue)
+
+
+@Linked
+def _gradients(
+    g: Pointer, x: Pointer, y: Pointer, d_x: Pointer, d_y: Pointer, sets_x: int, sets_y: int,
+    m: int, n: int, k: int, flip_x: int, flip_y: int, epilogue: int,
+) -> None:  # fmt: skip
+    """Of one product, each stored as its operand is. The epilogue may use both, so that of x comes last."""
+    lda, ldb, nothing = m if flip_x else k, k if flip_y else n, pointer(0, g)
+    if bool(d_y) & (flip_y != 0):
+        gemm(n, k, m, g, n, True, x, lda, flip_x, d_y, k, not sets_y)
+    elif d_y:
+        gemm(k, n, m, x, lda, not flip_x, g, n, False, d_y, n, not sets_y)
+    before, stride = (nothing, 0) if sets_x else (d_x, lda)
+    if bool(d_x) & (flip_x != 0):
+        multiply(k, m, n, y, ldb, flip_y, g, n, TRANSPOSED, d_x, m, before, stride, epilogue)
+    elif d_x:
+        multiply(
+            m, k, n, g, n, False, y, ldb, PLAIN if flip_y else TRANSPOSED, d_x, k, before, stride, epilogue
+        )
+
+
+def _matmul_backward(
+    d_out: Pointer, x: Pointer, y: Pointer, d_x: Pointer, d_y: Pointer, unset_x: int, unset_y: int,
+    m: int, n: int, k: int, flip_x: int, form: int, epilogue: int,
+) -> None:  # fmt: skip
+    _gradients(d_out, x, y, d_x, d_y, unset_x, unset_y, m, n, k, flip_x, form, epilogue)
+
+
+def _batch_part(
+    start: int, stop: int, out: Pointer, x: Pointer, y: Pointer, outer: Pointer, m: int, n: int, k: int,
+    flip_x: int, form: int, epilogue: int,
+) -> None:  # fmt: skip
+    for i in range(start, stop):
+        left, right = x + locate(outer, 0, i) * m * k, y + locate(outer, 1, i) * k * n
+        lda, ldb = m if flip_x else k, k if form else n
+        multiply(
+            m, n, k, left, lda, flip_x, right, ldb, form, out + i * m * n, n, pointer(0, out), 0, epilogue
+        )
+
+
+def _batch(
+    out: Pointer, x: Pointer, y: Pointer, count: int, grain: int, outer: Pointer, m: int, n: int, k: int,
+    flip_x: int, form: int, epilogue: int,
+) -> None:  # fmt: skip
+    parallel_for(count, grain, _batch_part, out, x, y, outer, m, n, k, flip_x, form, epilogue)
+
+
+def _batch_part_backward(
+    start: int, stop: int, d_out: Pointer, x: Pointer, y: Pointer, d_x: Pointer, d_y: Pointer, sets_x: int,
+    sets_y: int, outer: Pointer, m: int, n: int, k: int, flip_x: int, form: int, repeated: bool,
+) -> None:  # fmt: skip
     totals = 0
-    for i in range(count):
-        left, right, g = locate(outer, 0, i) * m * k, locate(outer, 1, i) * k * n, d_out + i * m * n
-        if d_x:
-            gemm(m, k, n, g, n, False, y + right, n, True, d_x + left, k, True)
-            if repeated:
-                totals = carry(totals, i, d_x + left, m * k)
-        if d_y:
-            gemm(k, n, m, x + left, k, True, g, n, False, d_y + right, n, True)
-            if repeated:
-                totals = carry(totals, i, d_y + right, k * n)
+    for i in range(start, stop):
+        left, right = locate(outer, 0, i) * m * k, locate(outer, 1, i) * k * n
+        to_x, to_y = d_x + left if d_x else d_x, d_y + right if d_y else d_y
+        _gradients(
+            d_out + i * m * n, x + left, y + right, to_x, to_y, sets_x, sets_y, m, n, k, flip_x, form, 0
+        )
+        if repeated & bool(d_x):
+            totals = carry(totals, i, to_x, m * k)
+        if repeated & bool(d_y):
+            totals = carry(totals, i, to_y, k * n)
     finish(totals)
 
 
-_MATMUL = Operator("matmul", _plan_matmul, _matmul, _matmul_backward, x=FLOAT, y=FLOAT)
+def _batch_backward(
+    d_out: Pointer, x: Pointer, y: Pointer, d_x: Pointer, d_y: Pointer, unset_x: int, unset_y: int, count: int,
+    x_count: int, y_count: int, grain: int, outer: Pointer, m: int, n: int, k: int, flip_x: int, form: int,
+) -> None:  # fmt: skip
+    """A gradient that several products add to keeps them in one thread."""
+    shares_x, shares_y = bool(d_x) & (x_count != count), bool(d_y) & (y_count != count)
+    fill(d_x, 0.0, x_count * m * k if shares_x and unset_x else 0)
+    fill(d_y, 0.0, y_count * k * n if shares_y and unset_y else 0)
+    parallel_for(
+        count, max(count, 1) if shares_x | shares_y else grain, _batch_part_backward, d_out, x, y, d_x, d_y,
+        0 if shares_x else unset_x, 0 if shares_y else unset_y, outer, m, n, k, flip_x, form,
+        (shares_x | shares_y) & (count > SHORT * min(x_count, y_count)),
+    )  # fmt: skip
+
+
+MATMUL = Operator("matmul", _plan_matmul, reads={"x": ("y",), "y": ("x",)}, x=FLOAT, y=FLOAT)
 
 
 def matmul(x: Operand, y: Operand) -> Node:
@@ -82,7 +165,7 @@ def matmul(x: Operand, y: Operand) -> Node:
     """
     if is_sparse(x) or is_sparse(y):
         return sparse_matmul(x, y)
-    return _MATMUL(x, y)
+    return MATMUL(x, y)
 
 
 def _shapes(*operands: Any) -> list[Shape]:
@@ -122,39 +205,41 @@ def _plan_linear(x: Spec, weight: Spec, bias: Spec | None) -> Result:
     return Result((*x.shape[:-1], n), x.dtype, m=m, n=n, k=k)
 
 
-def _linear(out: Pointer, x: Pointer, weight: Pointer, bias: Pointer, m: int, n: int, k: int) -> None:
-    if bias:
-        for i in range(m):
-            copy(out + i * n, bias, n)
-    gemm(m, n, k, x, k, False, weight, k, True, out, n, bool(bias))
-
-
-def _linear_backward(
-    d_out: Pointer,
+def _linear(
+    out: Pointer,
     x: Pointer,
     weight: Pointer,
-    d_x: Pointer,
-    d_weight: Pointer,
-    d_bias: Pointer,
-    unset_x: int,
-    unset_weight: int,
+    bias: Pointer,
+    weight_is_param: int,
     m: int,
     n: int,
     k: int,
+    epilogue: int,
 ) -> None:
-    if d_x:
-        gemm(m, k, n, d_out, n, False, weight, k, False, d_x, k, not unset_x)
-    if d_weight:
-        gemm(n, k, m, d_out, n, True, x, k, False, d_weight, k, not unset_weight)
+    multiply_by_weight(m, n, k, x, k, False, weight, k, TRANSPOSED, weight_is_param, out, bias, epilogue)
+
+
+def _sum_columns(start: int, stop: int, d_bias: Pointer, d_out: Pointer, m: int, n: int) -> None:
+    totals = 0
+    for i in range(m):
+        add_row(d_bias + start, 1.0, d_out + (i * n + start), stop - start)
+        totals = carry(totals, i, d_bias + start, stop - start)
+    finish(totals)
+
+
+def _linear_backward(
+    d_out: Pointer, x: Pointer, weight: Pointer, d_x: Pointer, d_weight: Pointer, d_bias: Pointer,
+    unset_x: int, unset_weight: int, m: int, n: int, k: int, epilogue: int,
+) -> None:  # fmt: skip
     if d_bias:
-        totals = 0
-        for i in range(m):
-            add_to(d_bias, d_out + i * n, n)
-            totals = carry(totals, i, d_bias, n)
-        finish(totals)
+        parallel_for(n, max(rows_per_part(m), _BIAS_COLUMNS), _sum_columns, d_bias, d_out, m, n)
+    _gradients(d_out, x, weight, d_x, d_weight, unset_x, unset_weight, m, n, k, False, True, epilogue)
 
 
-_LINEAR = Operator("linear", _plan_linear, _linear, _linear_backward, x=FLOAT, weight=FLOAT, bias=FLOAT)
+_LINEAR = Operator(
+    "linear", _plan_linear, _linear, _linear_backward, reads={"x": ("weight",), "weight": ("x",), "bias": ()},
+    x=FLOAT, weight=FLOAT, bias=FLOAT,
+)  # fmt: skip
 
 
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Node:

@@ -42,21 +42,25 @@ def check_probability(p: float) -> float:
 
 
 def _plan(x: Spec, key: Spec, draw: Spec, *, p: float) -> Result:
-    return Result(x.shape, x.dtype, n=x.size, p=p, scale=1 / (1 - p) if p < 1 else 0.0)
+    return Result(x.shape, x.dtype, p=p, scale=1 / (1 - p) if p < 1 else 0.0)
 
 
-def _dropout(out: Pointer, x: Pointer, key: Pointer, draw: Pointer, n: int, p: float, scale: float) -> None:
+def _dropout(
+    out: Pointer, x: Pointer, key: Pointer, draw: Pointer, strip: tuple[int, int], p: float, scale: float
+) -> None:
     start = stream(key, draw)
-    for i in range(n):
+    for i in range(strip[0], strip[1]):
         out[i] = x[i] * (0.0 if uniform(start, i) < p else scale)
 
 
 def _dropout_backward(
-    d_out: Pointer, d_x: Pointer, key: Pointer, draw: Pointer, n: int, p: float, scale: float
-) -> None:
+    d_out: Pointer, d_x: Pointer, unset_x: int, key: Pointer, draw: Pointer, strip: tuple[int, int], p: float,
+    scale: float,
+) -> None:  # fmt: skip
     start = stream(key, draw)
-    for i in range(n):
-        d_x[i] += d_out[i] * (0.0 if uniform(start, i) < p else scale)
+    for i in range(strip[0], strip[1]):
+        share = d_out[i] * (0.0 if uniform(start, i) < p else scale)
+        d_x[i] = share if unset_x else d_x[i] + share
 
 
 _DROPOUT = Operator("dropout", _plan, _dropout, _dropout_backward, x=FLOAT, key=INDEX, draw=INDEX)

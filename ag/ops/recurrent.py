@@ -12,8 +12,7 @@ import numpy as np
 from ag.core.definition import FLOAT, INDEX
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
-from ag.kernels.blas import check_sizes
-from ag.kernels.gemm import gemm
+from ag.kernels.gemm import check_sizes, gemm
 from ag.kernels.linalg import add_to, copy, fill
 from ag.kernels.summation import carry, finish
 from ag.native.intrinsics import Pointer, flush_denormals, set_float_mode

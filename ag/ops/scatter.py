@@ -15,9 +15,9 @@ from ag.ops import scatter_kernels as kernels
 from ag.ops.checks import Check
 from ag.ops.indexing import axis_of
 from ag.ops.logic import masked_fill, where
-from ag.ops.strided import strides_of
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import BOOL, FLOAT64, INT64, Shape, Spec
+from ag.runtime.view import strides_of
 
 Reduce = Literal["sum", "prod", "mean", "amax", "amin"]
 

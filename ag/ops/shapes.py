@@ -1,4 +1,4 @@
-"""Operators that change the shape or the order of the axes. Each result is a copy: there are no views."""
+"""Operators that change the shape or the order of the axes. A result never changes with its operand."""
 
 import math
 import operator
@@ -8,9 +8,10 @@ from ag.core.broadcast import strides_within
 from ag.core.definition import ITEMS
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
-from ag.ops.strided import reshaped, strided, strides_of
+from ag.ops.strided import reshaped, strided
 from ag.runtime.plan import Result
 from ag.runtime.spec import Dims, Shape, Spec
+from ag.runtime.view import View, strides_of
 
 Sizes = int | Sequence[int]
 
@@ -108,8 +109,7 @@ def unsqueeze(x: Operand, dim: int) -> Node:
 
 
 def _permuted(x: Spec, order: Sequence[int]) -> Result:
-    strides = strides_of(x.shape)
-    return strided(x, [x.shape[axis] for axis in order], [strides[axis] for axis in order])
+    return strided(x, *View.of(x.shape).permuted(order))
 
 
 def _plan_permute(x: Spec, *, dims: Shape) -> Result:

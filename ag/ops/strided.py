@@ -4,56 +4,87 @@ import math
 from collections.abc import Sequence
 
 from ag.core.broadcast import is_repeated, locate, walk
+from ag.core.definition import ITEMS, Definition
 from ag.kernels.linalg import add_to, copy
+from ag.kernels.rows import add_row, copy_row
 from ag.kernels.summation import carry, finish, sum_of
 from ag.native.intrinsics import Pointer
+from ag.native.parallel import parallel_for, rows_per_part
 from ag.runtime.plan import Result
 from ag.runtime.spec import Shape, Spec
+from ag.runtime.view import View
 
 # A transposition goes in strips of so many rows, forwards and backwards, to use whole cache lines.
 _BAND, _BAND_BACK = 64, 16
 
 
-def strides_of(shape: Shape) -> list[int]:
-    """The strides of a dense array, in elements."""
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+def _read_rows(
+    first: int, stop: int, out: Pointer, x: Pointer, outer: Pointer, m: int, stride: int, n: int, step: int
+) -> None:
+    """Rows are counted through all blocks."""
+    while first < stop:
+        block, i = first // m, first % m
+        source, target, rows = (
+            x + (locate(outer, 0, block) + i * stride),
+            out + first * n,
+            min(m - i, stop - first, _BAND),
+        )
+        first += rows
+        if step == 1:
+            for i in range(rows):
+                copy(target + i * n, source + i * stride, n)
+            continue
+        for j in range(0, n - 7, 8):  # A fixed count is unrolled into one wide store.
+            for i in range(rows):
+                for k in range(8):
+                    target[i * n + j + k] = source[i * stride + (j + k) * step]
+        for j in range(n - n % 8, n):
+            for i in range(rows):
+                target[i * n + j] = source[i * stride + j * step]
 
 
 def _read(
     out: Pointer, x: Pointer,
-    start: int, blocks: int, outer: Pointer, m: int, stride: int, n: int, step: int,
+    start: int, blocks: int, outer: Pointer, m: int, stride: int, n: int, step: int, grain: int,
 ) -> None:  # fmt: skip
-    for block in range(blocks):
-        source, target = x + (start + locate(outer, 0, block)), out + block * m * n
+    parallel_for(blocks * m, grain, _read_rows, out, x + start, outer, m, stride, n, step)
+
+
+def _return_rows(
+    first: int, stop: int, d_out: Pointer, d_x: Pointer, sets: bool, outer: Pointer, m: int, stride: int, n: int,
+    step: int,
+) -> None:  # fmt: skip
+    while first < stop:
+        block, i = first // m, first % m
+        target, source = d_x + (locate(outer, 0, block) + i * stride), d_out + first * n
+        rows = min(m - i, stop - first, _BAND_BACK)
+        first += rows
         if step == 1:
-            for i in range(m):
-                copy(target + i * n, source + i * stride, n)
-        else:
-            for first in range(0, m, _BAND):
-                stop = min(first + _BAND, m)
-                for j in range(0, n - 7, 8):  # A fixed count is unrolled into one wide store.
-                    for i in range(first, stop):
-                        for k in range(8):
-                            target[i * n + j + k] = source[i * stride + (j + k) * step]
-                for j in range(n - n % 8, n):
-                    for i in range(first, stop):
-                        target[i * n + j] = source[i * stride + j * step]
+            for i in range(rows):
+                if sets:
+                    copy_row(target + i * stride, source + i * n, n)
+                else:
+                    add_row(target + i * stride, 1.0, source + i * n, n)
+            continue
+        for j in range(n):
+            for i in range(rows):
+                place = target + (i * stride + j * step)
+                place[0] = source[i * n + j] if sets else place[0] + source[i * n + j]
 
 
 def _add_back(
     d_out: Pointer, d_x: Pointer,
-    start: int, blocks: int, outer: Pointer, m: int, stride: int, n: int, step: int,
+    start: int, blocks: int, outer: Pointer, m: int, stride: int, n: int, step: int, grain: int,
 ) -> None:  # fmt: skip
-    for block in range(blocks):
-        target, source = d_x + (start + locate(outer, 0, block)), d_out + block * m * n
-        if step == 1:
-            for i in range(m):
-                add_to(target + i * stride, source + i * n, n)
-        else:
-            for first in range(0, m, _BAND_BACK):
-                for j in range(n):
-                    for i in range(first, min(first + _BAND_BACK, m)):
-                        target[i * stride + j * step] += source[i * n + j]
+    parallel_for(blocks * m, grain, _return_rows, d_out, d_x + start, False, outer, m, stride, n, step)
+
+
+def _put_back(
+    d_out: Pointer, d_x: Pointer, unset_x: int,
+    start: int, blocks: int, outer: Pointer, m: int, stride: int, n: int, step: int, grain: int,
+) -> None:  # fmt: skip
+    """`_add_back` for a view of every element."""
+    parallel_for(blocks * m, grain, _return_rows, d_out, d_x + start, unset_x != 0, outer, m, stride, n, step)
 
 
 def _add_back_repeated(
@@ -80,10 +111,15 @@ def strided(
     """Plans a copy of what `sizes`, `strides` and `start` select. It has `shape`, or else `sizes`."""
     rows, n, (step,), (axes, width, *outer) = walk(tuple(sizes), [strides])
     m, stride = outer[:2] if axes else (1, 0)  # The kernels take the two innermost axes as one block.
+    view = View(tuple(sizes), tuple(strides), start)
+    backward = _put_back if view.covers(x.size) else _add_back
+    # Parts of a view that repeats elements would add to the same gradients.
+    grain = max(rows_per_part(n), 1 if step == 1 else _BAND_BACK) if view.is_disjoint else max(rows, 1)
     return Result(
         sizes if shape is None else shape,
         x.dtype,
-        kernels=(_read, _add_back_repeated if step in (0, 1) and is_repeated(sizes, strides) else _add_back),
+        kernels=(_read, _add_back_repeated if step in (0, 1) and is_repeated(sizes, strides) else backward),
+        view=view,
         start=start,
         blocks=rows // m if rows else 0,
         outer=[max(axes - 1, 0), width, *outer[2:]],
@@ -91,12 +127,20 @@ def strided(
         stride=stride,
         n=n,
         step=step,
+        grain=grain,
     )
 
 
 def reshaped(x: Spec, shape: Sequence[int]) -> Result:
     assert math.prod(shape) == x.size
     return strided(x, [x.size], [1], shape=shape)
+
+
+def _plan_rearrange(x: Spec, *, view: View, shape: Shape) -> Result:
+    return strided(x, *view, shape)
+
+
+REARRANGE = Definition("rearrange", _plan_rearrange, x=ITEMS)  # The compiler makes it of several others.
 
 
 def _pick(

@@ -13,7 +13,20 @@ from ag.native.entries import CEntry, define, return_code
 from ag.native.intrinsics import Pointer, pointer
 from ag.native.jit import WORDS
 from ag.native.numba_internals import Lowered, cgutils
-from ag.runtime.layout import ARGUMENTS, GRAD, NBYTES, OPERANDS, PLAN, ROW, STATE, UNSET, VALUE
+from ag.runtime.layout import (
+    ARGUMENTS,
+    GRAD,
+    KIND,
+    NBYTES,
+    OPERANDS,
+    PARAM,
+    PLAN,
+    ROW,
+    SIZE,
+    STATE,
+    UNSET,
+    VALUE,
+)
 
 _I64 = ir.IntType(64)
 
@@ -22,8 +35,8 @@ class ArgumentSource(NamedTuple):
     """Where one argument of a kernel comes from.
 
     `kind` is "value" or "grad" (of operand `index`, or of the row itself for -1), "inputs" (all operands),
-    "unset" or "nbytes" (of operand `index`), "state" (of a lookup), "fusion" (see `ag.runtime.fusion`), or one that
-    reads argument `index` of the plan: "int", "float", "list" or "scratch".
+    "unset", "nbytes" or "is_param" (of operand `index`), "state" (of a lookup), "strip" or "epilogue" (see
+    `ag.runtime.fusion`), or one that reads argument `index` of the plan: "int", "float", "list" or "scratch".
     """
 
     kind: str
@@ -56,7 +69,11 @@ def _type_of(source: ArgumentSource) -> Any:
     element = numba.from_dtype(np.dtype(source.dtype))
     if source.kind == "inputs":
         return types.Tuple((WORDS, WORDS, types.CPointer(element)))
-    return element if source.kind in ("int", "float", "unset", "nbytes") else types.CPointer(element)
+    if source.kind == "strip":
+        return types.UniTuple(element, 2)
+    return (
+        types.CPointer(element) if source.kind in ("value", "grad", "state", "list", "scratch") else element
+    )
 
 
 class _InstructionEntry(NamedTuple):
@@ -85,14 +102,26 @@ class _InstructionEntry(NamedTuple):
                 if source.index >= 0:
                     owner = builder.gep(rows, [builder.mul(word(operands, source.index), _I64(ROW))])
                 return builder.inttoptr(word(owner, VALUE if source.kind == "value" else GRAD), llvm_type)
-            if source.kind == "fusion":
-                return fusion
+            if source.kind == "epilogue":
+                return builder.ptrtoint(fusion, _I64)
+            if source.kind == "strip":
+                whole = cgutils.alloca_once_value(
+                    builder, cgutils.pack_array(builder, [_I64(0), word(plan, SIZE)])
+                )
+                given = builder.bitcast(fusion, whole.type)
+                return builder.load(builder.select(cgutils.is_null(builder, fusion), whole, given))
             if source.kind == "state":
                 return builder.inttoptr(word(row, STATE), llvm_type)
-            if source.kind == "nbytes":  # An absent operand has no plan, and gives an arbitrary number.
+            if source.kind in (
+                "nbytes",
+                "is_param",
+            ):  # An absent operand has no plan, and the row's own serves.
                 own = word(builder.gep(rows, [builder.mul(word(operands, source.index), _I64(ROW))]), PLAN)
                 own = builder.inttoptr(own, row.type)
-                return word(builder.select(cgutils.is_null(builder, own), plan, own), NBYTES)
+                own = builder.select(cgutils.is_null(builder, own), plan, own)
+                if source.kind == "nbytes":
+                    return word(own, NBYTES)
+                return builder.zext(builder.icmp_signed("==", word(own, KIND), _I64(PARAM)), _I64)
             if source.kind == "unset":
                 return builder.and_(word(row, UNSET), _I64(1 << source.index))
             argument = word(plan, ARGUMENTS + source.index)

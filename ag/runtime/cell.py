@@ -21,6 +21,7 @@ from ag.native.intrinsics import (
     address_of,
     atomic_add,
     atomic_load,
+    atomic_store,
     copy_bytes,
     free,
     malloc,
@@ -28,7 +29,7 @@ from ag.native.intrinsics import (
     words,
 )
 from ag.native.jit import part_kernel
-from ag.native.locks import acquire, holder_name, is_mine, release
+from ag.native.locks import acquire, holder_name, is_mine, release, try_lock
 from ag.native.memory import ALIGNMENT, address, aligned_bytes, free_memory
 from ag.native.specialize import real
 from ag.native.work_sharing import PART, cut, share
@@ -46,12 +47,15 @@ PAYLOAD = 9  # The address of the optimizer's state, or 0.
 _SUMMER, _TERM, _LENGTH = range(10, 13)  # The job of adding to a large gradient in parts.
 # Gradients of single rows: a list of blocks from `malloc`, each of which starts with the next one's address.
 ROW_GRADIENTS = 13
+_SPARE_GRADIENT = (
+    14  # A large Param has a second buffer for its gradient. This is 0 while one of them is lent.
+)
 _WORDS = 16
 
 FINITE, NOT_FINITE = 1, 2
 
-# Two words lie before the data of a version.
-_REFERENCES, _BLOCK = -1, -2
+# Some words lie before the data of a version. For the last two, see `packing`.
+_REFERENCES, _BLOCK, PACKED_COPY, USES = range(-4, 0)
 
 T = TypeVar("T")
 
@@ -61,8 +65,8 @@ def _new_version(size: int) -> int:
     if block == 0:
         return 0
     version = (block + 2 * ALIGNMENT) & -ALIGNMENT
-    words(version)[_REFERENCES] = 1
-    words(version)[_BLOCK] = block
+    header = words(version)
+    header[_REFERENCES], header[_BLOCK], header[PACKED_COPY], header[USES] = 1, block, 0, 0
     return version
 
 
@@ -76,6 +80,7 @@ def pin(cell: Pointer) -> int:
 
 def unpin(version: int) -> None:
     if version != 0 and atomic_add(words(version) + _REFERENCES, -1) == 1:
+        free(words(version)[PACKED_COPY])
         free(words(version)[_BLOCK])
 
 
@@ -103,6 +108,8 @@ def begin_write(cell: Pointer, keep: bool) -> int:
 
 
 def end_write(cell: Pointer, version: int) -> None:
+    free(words(version)[PACKED_COPY])
+    words(version)[PACKED_COPY] = words(version)[USES] = 0
     if version != cell[CURRENT]:
         acquire(cell + LATCH)
         cell[SPARE] = cell[CURRENT]
@@ -124,20 +131,44 @@ def _sum_into(total: Pointer, term: Pointer, n: int, first: bool) -> bool:
 def _sum_part(cell: Pointer, part: int) -> int:
     start, end = cut(cell[_LENGTH], part, cell[_LENGTH] // PART, ALIGNMENT)
     total, term = pointer(cell[GRADIENT], real) + start, pointer(cell[_TERM], real) + start
-    return 0 if _sum_into(total, term, end - start, cell[HAS_GRADIENT] == 0) else 1
+    if cell[_TERM] != cell[GRADIENT]:
+        return 0 if _sum_into(total, term, end - start, cell[HAS_GRADIENT] == 0) else 1
+    non_finite = 0
+    for i in range(end - start):
+        non_finite |= total[i] - total[i] != 0.0
+    return non_finite
 
 
-def add_gradient(cell: Pointer, gradient: Pointer, n: int) -> None:
-    nested = is_mine(cell + MUTEX)
+def borrow_gradient(cell: Pointer) -> int:
+    """The buffer of a large Param that has no gradient, for a backward pass to write into. Otherwise 0."""
+    buffer = 0
+    if cell[HAS_GRADIENT] == 0 and try_lock(cell + MUTEX):
+        if cell[HAS_GRADIENT] == 0 and cell[_SPARE_GRADIENT]:
+            buffer, cell[GRADIENT], cell[_SPARE_GRADIENT] = cell[GRADIENT], cell[_SPARE_GRADIENT], 0
+        release(cell + MUTEX)
+    return buffer
+
+
+def give_back_gradient(cell: Pointer, buffer: int) -> None:
+    atomic_store(cell + _SPARE_GRADIENT, buffer)
+
+
+def add_gradient(cell: Pointer, gradient: Pointer, n: int, is_borrowed: bool) -> None:
+    """A borrowed buffer goes back to the cell. Unless another gradient came first, nothing is copied."""
+    nested, spare = is_mine(cell + MUTEX), address_of(gradient)
     if not nested:
         acquire(cell + MUTEX)
     if cell[TRAINABLE]:
+        if is_borrowed and cell[HAS_GRADIENT] == 0:
+            cell[GRADIENT], spare = spare, cell[GRADIENT]
         if cell[_SUMMER]:
             cell[_TERM], cell[_LENGTH] = address_of(gradient), n
             finite = share(cell[_SUMMER], cell, n // PART) == 0
         else:
             finite = _sum_into(pointer(cell[GRADIENT], real), gradient, n, cell[HAS_GRADIENT] == 0)
         cell[HAS_GRADIENT] = FINITE if finite else NOT_FINITE
+    if is_borrowed:
+        give_back_gradient(cell, spare)
     if not nested:
         release(cell + MUTEX)
 
@@ -152,7 +183,7 @@ def discard_rows(cell: Pointer) -> None:
 
 @Native
 def _add_gradient(cell: int, gradient: int, n: int) -> None:
-    add_gradient(words(cell), pointer(gradient, real), n)
+    add_gradient(words(cell), pointer(gradient, real), n, False)
 
 
 @Native
@@ -221,12 +252,16 @@ class Cell:
         self.address = address(self._header)
         self.words = (ctypes.c_int64 * _WORDS).from_buffer(self._header.data)
         self._header[:] = 0
-        # Its pages cost nothing until a dense gradient arrives.
-        self.gradient = aligned_bytes(value.nbytes).view(value.dtype).reshape(value.shape)
-        self.words[SIZE], self.words[GRADIENT] = value.nbytes, address(self.gradient)
-        if value.size >= 2 * PART and value.dtype.kind == "f":
+        self.size = value.size
+        self.is_large = value.size >= 2 * PART and value.dtype.kind == "f"
+        # Their pages cost nothing until a dense gradient arrives.
+        buffers = [aligned_bytes(value.nbytes) for _ in range(1 + self.is_large)]
+        self._gradients = {address(each): each.view(value.dtype).reshape(value.shape) for each in buffers}
+        self.words[SIZE], self.words[GRADIENT] = value.nbytes, address(buffers[0])
+        if self.is_large:
             pool.enable()
             self.words[_SUMMER] = part_kernel(_sum_part, value.dtype)
+            self.words[_SPARE_GRADIENT] = address(buffers[1])
         self.write(value)
 
     def __del__(self, versions: tuple[int, int] = (CURRENT, SPARE)) -> None:  # At exit, globals may be gone.
@@ -234,6 +269,11 @@ class Cell:
             self._release(self.words[version])
         if "words" in self.__dict__:
             self.discard_rows()
+
+    @property
+    def gradient(self) -> np.ndarray:
+        """The buffer of the dense gradient. Another may take its place while the mutex is not held."""
+        return self._gradients[self.words[GRADIENT]]
 
     @property
     def has_gradient(self) -> bool:

@@ -13,8 +13,8 @@ from ag.native.intrinsics import Pointer, call, pointer, words, zero_bytes
 from ag.native.memory import ARRAY_DATA
 from ag.native.specialize import real
 from ag.runtime.binding import instruction_kernel
-from ag.runtime.cell import add_gradient, pin, unpin
-from ag.runtime.layout import ARGUMENTS, GRAD, NBYTES, PLAN, ROW, VALUE
+from ag.runtime.cell import add_gradient, borrow_gradient, give_back_gradient, pin, unpin
+from ag.runtime.layout import ARGUMENTS, GRAD, NBYTES, OPERANDS, PLAN, ROW, STATE, VALUE
 
 STATUS_BITS = 8
 
@@ -48,6 +48,11 @@ def _clear_gradient(row: Pointer, rows: Pointer, operands: Pointer) -> int:
     return 0
 
 
+def _point_into_input(row: Pointer, rows: Pointer, operands: Pointer) -> int:
+    row[VALUE] = rows[operands[row[OPERANDS]] * ROW + VALUE] + row[STATE]
+    return 0
+
+
 # The arguments in a Param's plan are its cell and its number of elements.
 
 
@@ -62,13 +67,37 @@ def _unpin_param(row: Pointer, rows: Pointer, operands: Pointer) -> int:
     return 0
 
 
-def _deliver(row: Pointer, rows: Pointer, operands: Pointer) -> int:
-    plan = words(row[PLAN])
-    add_gradient(words(plan[ARGUMENTS]), pointer(row[GRAD], real), plan[ARGUMENTS + 1])
+def _borrow(row: Pointer, rows: Pointer, operands: Pointer) -> int:
+    buffer = 0 if row[STATE] else borrow_gradient(words(words(row[PLAN])[ARGUMENTS]))
+    if buffer:
+        row[GRAD], row[STATE] = buffer, row[GRAD]
     return 0
 
 
-_KERNELS = {"clear": _clear_gradient, "pin": _pin_param, "unpin": _unpin_param, "deliver": _deliver}
+def _give_back(row: Pointer, rows: Pointer, operands: Pointer) -> int:
+    if row[STATE]:
+        give_back_gradient(words(words(row[PLAN])[ARGUMENTS]), row[GRAD])
+        row[GRAD], row[STATE] = row[STATE], 0
+    return 0
+
+
+def _deliver(row: Pointer, rows: Pointer, operands: Pointer) -> int:
+    plan = words(row[PLAN])
+    add_gradient(words(plan[ARGUMENTS]), pointer(row[GRAD], real), plan[ARGUMENTS + 1], row[STATE] != 0)
+    if row[STATE]:
+        row[GRAD], row[STATE] = row[STATE], 0
+    return 0
+
+
+_KERNELS = {
+    "clear": _clear_gradient,
+    "alias": _point_into_input,
+    "pin": _pin_param,
+    "unpin": _unpin_param,
+    "borrow": _borrow,
+    "give back": _give_back,
+    "deliver": _deliver,
+}
 
 
 @functools.cache

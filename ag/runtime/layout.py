@@ -7,7 +7,9 @@ OPERANDS = 2  # Where its list of operands starts. An operand is a row number, o
 GRAD = 3  # The address of its gradient, or 0 if the last backward pass that reached it needed none.
 MARK = 4  # The number of that pass.
 UNSET = 5  # One bit per operand: its gradient holds nothing yet, and this row's kernel must set it.
-STATE = 6  # For a lookup: the address of its state.
+# For a lookup, the address of its state. For an alias, its offset. For a Param that has lent its gradient's buffer,
+# what GRAD was before.
+STATE = 6
 ROW = 7
 
 # An optional operand that was left out. A row of zeros lies before row 0, so it reads as a null pointer.
@@ -20,7 +22,9 @@ NBYTES = 2  # The size of the value.
 COUNT = 3  # The number of operands.
 DIFFERENTIABLE = 4  # One bit per operand. The last bit stands for all further operands.
 SETS = 5  # One bit per operand: the kernel can set its gradient, which saves clearing it.
-ARGUMENTS = 6  # The kernels' sizes and settings start here.
+SIZE = 6  # The number of elements in the value.
+STRIP_KERNELS = 7  # The forward and the backward kernel of a row that is split: see `fusion`.
+ARGUMENTS = 9  # The kernels' sizes and settings start here.
 LAST_BIT = 62
 
 # Kinds of plan. From LOOKUP on, a gradient can end in the row.

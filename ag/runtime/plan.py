@@ -12,6 +12,7 @@ from ag.native.memory import address, padded
 from ag.runtime import layout
 from ag.runtime.binding import ArgumentSource
 from ag.runtime.spec import Spec, spec
+from ag.runtime.view import View
 
 Kernel = Callable[..., int | None]
 
@@ -27,7 +28,8 @@ class Result:
     """What an operator's planning function returns: the shape and dtype of its value, and kernel arguments.
 
     An argument is an int, a float, a sequence of ints (a pointer in the kernel) or a `Scratch`.
-    `kernels=(forward, backward)` chooses other kernels than the operator's usual ones.
+    `kernels=(forward, backward)` chooses other kernels than the operator's usual ones. An operator that only
+    rearranges the elements of its one operand says how with `view`, and the compiler may then spare the copy.
     """
 
     def __init__(
@@ -37,10 +39,11 @@ class Result:
         /,
         *,
         kernels: tuple[Kernel, Kernel | None] | None = None,
+        view: View | None = None,
         **arguments: float | Sequence[int] | Scratch,
     ) -> None:
         self.spec = spec(tuple(map(operator.index, shape)), np.dtype(dtype))
-        self.kernels = kernels
+        self.kernels, self.view = kernels, view
         self.arguments = arguments
 
 
@@ -52,16 +55,16 @@ class Plan:
     separates = False  # Whether an operand that is given twice must be copied.
     sets = 0  # One bit per operand: the backward kernel can set its gradient, which saves clearing it.
     can_fail = True  # Whether computing it can raise.
-    # What the backward pass reads: the operands with these bits, and its own value or scratch space.
-    reads_operands, reads_own = -1, True
+    in_strips = False  # Whether its kernels can take a range of its elements: see `fusion`.
     settings: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(self, name: str, kind: int, result: Result, count: int = 0, differentiable: int = 0) -> None:
         self.name, self.kind, self.spec, self.count = name, kind, result.spec, count
-        self.differentiable = differentiable
+        self.differentiable, self.view = differentiable, result.view
         self.room = result.spec.nbytes  # The bytes of the value and its scratch space.
         self.sources: dict[str, ArgumentSource] = {}
-        words = [kind, 0, result.spec.nbytes, count, differentiable, 0] + [0] * len(result.arguments)
+        words = [kind, 0, result.spec.nbytes, count, differentiable, 0, result.spec.size, 0, 0]
+        words += [0] * len(result.arguments)
         for index, (key, argument) in enumerate(result.arguments.items()):
             if isinstance(argument, Scratch):
                 scratch = Spec((operator.index(argument.size),), np.dtype(argument.dtype))
@@ -87,12 +90,24 @@ class Plan:
         """Whether operand k gets one."""
         return bool(self.differentiable >> min(k, layout.LAST_BIT) & 1)
 
+    def backward_reads(self, wanted: int) -> tuple[int, bool]:
+        """For the gradients with these bits: the bits of the operands, and whether its own value or scratch too."""
+        return -1, True
+
+    def has_epilogue(self, forward: bool) -> bool:
+        """Whether that kernel runs an epilogue: on the value, or on the gradient of the first operand."""
+        return False
+
     def load_forward(self) -> int:
         """Compiles or loads the kernel and returns its address, which is 0 if Python computes the row."""
         return 0
 
     def load_backward(self) -> int:
         return 0
+
+    def load_unsplit(self, forward: bool) -> int:
+        """The kernel itself, where the other two give an instruction that splits it over the cores."""
+        raise NotImplementedError
 
     def error(self, status: int, inputs: list[np.ndarray | None]) -> Exception:
         """The exception for a forward kernel that returned `status`."""

@@ -128,7 +128,7 @@ class Tape:
         buffer, spec = self.buffers[i], self.plans[i].spec
         if self.plans[i].kind in (layout.CONSTANT, layout.VARIABLE):
             return buffer
-        if buffer is None:  # A Param that a compiled function has pinned.
+        if buffer is None:  # A Param that a compiled function has pinned, or an alias.
             return copy_from(int(self.rows[i, VALUE]), spec.nbytes).view(spec.dtype).reshape(spec.shape)
         if spec.dtype == STRING:
             return as_objects(np.ndarray(spec.size, np.int64, buffer), spec.shape)

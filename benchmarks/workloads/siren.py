@@ -33,7 +33,7 @@ def race(name, width, points, cores):
     batches = [(x, np.sin(7 * x[:, :1]) * np.cos(5 * x[:, 1:])) for x in places]
     model, bound = build(nn, width), (6 / width) ** 0.5 / FREQUENCY
     for layer in list(model)[1:]:
-        nn.init.uniform_(layer.weight, -bound, bound)
+        layer.weight.replace_value(nn.init.uniform(layer.weight.shape, -bound, bound))
     peer = with_state(build(torch.nn, width), model.state_dict())
     theirs = torch_step(peer, loss_of(peer), batches, [torch.optim.Adam(peer.parameters(), 1e-4, fused=True)])
     ours = our_step(model, loss_of(model), batches, nn.optim.Adam(model, lr=1e-4))

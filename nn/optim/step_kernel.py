@@ -289,7 +289,7 @@ class NativeStep:
         for entry, (member, layout, first_setting) in zip(self._entries, members, strict=True):
             cell = member.cell
             entry[CELL], entry[LAYOUT], entry[FIRST_SETTING] = cell.address, layout, first_setting
-            entry[SIZE] = size = cell.gradient.size
+            entry[SIZE] = size = cell.size
             entry[SPAN] = size // max(cell.shape[0], 1) if len(cell.shape) > 1 else size
             if isinstance(member, TableImpl):
                 entry[TABLE], entry[SPAN] = member.rows.descriptor.address, member.table.dim

@@ -11,7 +11,7 @@ from typing import Any
 
 import threadpoolctl
 
-from ag.backend import Mutex, blas
+from ag.backend import Mutex
 
 _lock = Mutex()
 _workers: set[threading.Thread] = set()  # Of all Trainers, since fits in several threads may overlap.
@@ -33,7 +33,6 @@ def _in_control() -> Iterator[None]:
 
 def enter() -> None:
     """Called by a worker thread before its first job."""
-    blas.link()  # A library that is not loaded yet cannot be limited.
     with _in_control():
         if not _workers:
             libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers

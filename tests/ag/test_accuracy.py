@@ -37,3 +37,16 @@ def worst_error(name, stride):
 @pytest.mark.parametrize("name", LIMITS)
 def test_error_is_a_few_units_in_the_last_place(name):
     assert worst_error(name, 4099) <= LIMITS[name][1]
+
+
+def test_pow_is_as_accurate_and_has_the_special_cases_of_c(rng):
+    special = np.float32([0, 1e-45, 0.5, 1, 2, 2.5, 3, 2**23 + 1, 2**24, 3e38, np.inf, np.nan])
+    x, y = (grid.ravel() for grid in np.meshgrid(*[np.concatenate([special, -special])] * 2))
+    bases = np.concatenate([2 ** rng.uniform(-149, 128, 50_000), rng.uniform(0.6, 1.5, 50_000)]).astype("f4")
+    exponents = rng.uniform(-160, 140, len(bases)) / np.log2(bases, dtype="f8")
+    x, y = np.concatenate([x, bases]), np.concatenate([y, exponents.astype("f4")])
+    found = ag.pow(ag.Graph(grad=False).constant(x), y).value
+    with np.errstate(all="ignore"):
+        exact = np.power(x, y, dtype="f8").astype("f4")
+    np.testing.assert_allclose(found, exact, rtol=2**-22, atol=2e-45)
+    np.testing.assert_array_equal(np.signbit(found[exact == exact]), np.signbit(exact[exact == exact]))

@@ -79,7 +79,7 @@ def test_a_change_in_any_file_that_emits_instructions_changes_the_key(copy):
     program = "from ag.native import fingerprint; from ag.kernels import gemm"
     program += "; print(fingerprint.fingerprint(gemm.gemm).digest)"
     keys = [python(program, copy), python(program, copy)]
-    for name in ("blas", "vectors", "intrinsics"):
+    for name in ("gemm_tiles", "vectors", "intrinsics"):
         (path,) = copy.rglob(f"{name}.py")
         path.write_text(path.read_text() + "\nCHANGED = True\n")
         keys.append(python(program, copy))

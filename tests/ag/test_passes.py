@@ -1,12 +1,19 @@
 """The compiler's passes and its memory plan change no bit."""
 
+import contextlib
+import ctypes
+import os
+import weakref
+
 import numpy as np
 import pytest
 
 import ag
 import nn
 from ag.compiler import passes, workspace
+from ag.core.parameter import impl_of
 from ag.native import jit
+from ag.runtime import cell
 from tests.ag.harness import run
 
 
@@ -41,7 +48,6 @@ def test_tracing_compiles_no_kernel(monkeypatch):
     assert operators_in(function.describe(np.ones((7, 13)))) == [
         "argument",
         "mish",
-        "permute",
         "matmul",
         "softmax",
     ]
@@ -79,27 +85,51 @@ def test_repeated_work_is_done_once_unless_it_has_a_gradient_or_is_random():
         assert (kept.count("exp"), kept.count("tanh"), kept.count("dropout")) == (1, tanhs, 2)
 
 
+def heads(x):
+    return x.view(len(x), 4, -1).transpose(0, 1)
+
+
 STEPS = (
     lambda a, b: a + b,
     lambda a, b: a * b,
     lambda a, b: ag.tanh(a),
+    lambda a, b: (a * 3).sin() - b,
+    lambda a, b: a - a[1],
+    lambda a, b: a * b[:, :1],
     lambda a, b: ag.tanh(a @ b),
+    lambda a, b: ag.tanh(a @ b.T),
+    lambda a, b: (a * 0.25).T @ b.tanh() * 0.25,
+    lambda a, b: ag.tanh(a[:1] @ b.T).expand(len(a), -1),
     lambda a, b: ag.linear(a, b).softmax(-1),
+    lambda a, b: a + ag.tanh(ag.linear(a.tanh(), b, b[0]).view(-1)).view(a.shape),
+    lambda a, b: (heads(a) @ heads(b).transpose(1, 2) * 0.5).tanh().sum(0),
+    lambda a, b: heads(ag.cat([a, b], 1)[:, 2 : 2 + len(a)]).reshape(a.shape),
+    lambda a, b: a.view(-1, 2).flip(0).T.reshape(a.shape),
+    lambda a, b: a.reshape(-1).clone().view(a.shape),
     lambda a, b: a.detach() * 0.5,
     lambda a, b: ag.dropout(a, 0.3),
-    lambda a, b: ag.cat([a, b])[2:6],
-    lambda a, b: ag.layer_norm(a, 4),
+    lambda a, b: ag.cat([a, b])[2 : 2 + len(a)],
+    lambda a, b: ag.layer_norm(a, len(a)),
     lambda a, b: ag.where(a > b, a, b.T),
     ag.numpy_operator(lambda a, b: a - b, lambda g, out, a, b: (g, -g)),
 )
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_programs_give_the_eager_bits_with_and_without_passes(seed, monkeypatch):
-    rng = np.random.default_rng(seed)
-    recipe = [(rng.integers(len(STEPS)), *rng.integers(0, 3 + k, 2)) for k in range(25)]
-    recipe += [recipe[k] for k in rng.integers(25, size=8)]
-    results = rng.integers(20, 36, 4)
+def bits(result):
+    values, gradients = result
+    assert all(np.isfinite(array).all() for array in values + gradients)
+    return [(array.shape, array.tobytes()) for array in values + gradients]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("THREADGRAD_PROGRAMS", 60))))
+def test_random_programs_give_the_eager_bits_whatever_the_passes_and_cores(seed, monkeypatch, num_threads):
+    """The sizes reach the fusing of strips, the splitting over cores, and products that are summed in parts."""
+    rng, side = np.random.default_rng(seed), (4, 52, 276)[seed % 3]
+    recipe = [
+        (rng.integers(len(STEPS)), *np.maximum(k + 3 - rng.geometric([0.6, 0.2]), 0)) for k in range(25)
+    ]
+    recipe += [recipe[k] for k in rng.integers(25, size=5)]
+    results = 27, *rng.integers(15, 33, 2)
 
     def program(*nodes):
         nodes = list(nodes)
@@ -107,12 +137,95 @@ def test_random_programs_give_the_eager_bits_with_and_without_passes(seed, monke
             nodes.append(STEPS[step](nodes[first], nodes[second]))
         return tuple(nodes[k] for k in results)
 
-    arrays = list(rng.standard_normal((3, 4, 4), np.float32))
-    eager, optimized = (run(program, arrays, mode) for mode in ("eager", "compiled"))
-    monkeypatch.setattr(passes, "PASSES", ())
-    for other in (optimized, run(program, arrays, "compiled")):
-        for ours, theirs in zip(other[0] + other[1], eager[0] + eager[1], strict=True):
-            np.testing.assert_array_equal(ours, theirs, strict=True)
+    arrays = list(rng.standard_normal((3, side, side), np.float32) / np.float32(side**0.5))
+    num_threads(1)
+    eager = bits(run(program, arrays, "eager"))
+    for chosen in (passes.PASSES, ()):
+        monkeypatch.setattr(passes, "PASSES", chosen)
+        for threads in (1, 2, 5):
+            num_threads(threads)
+            assert bits(run(program, arrays, "compiled")) == eager
+    assert bits(run(program, arrays, "eager")) == eager
+
+    monkeypatch.undo()  # Without gradients, other rules apply.
+    found = ag.compile(program, grad=False, seed=1)(*arrays)
+    assert bits((list(found), [])) == eager[: len(found)]
+
+
+def test_attention_by_hand_copies_each_of_its_operands_once():
+    weight = nn.Param(np.ones((24, 8), "f4"))
+
+    def attend(x):
+        q, k, v = (part.view(2, 5, 4, 2).transpose(1, 2) for part in ag.linear(x, weight).split(8, 2))
+        return (q @ k.transpose(2, 3) @ v).transpose(1, 2).reshape(x.shape).view(-1).sum()
+
+    kept = operators_in(ag.compile(attend).describe(np.ones((2, 5, 8), "f4")))
+    assert kept[2:] == ["linear", *["rearrange"] * 3, "matmul", "matmul", "rearrange", "sum"]
+
+
+def test_elementwise_operators_run_in_a_products_epilogue_in_both_directions():
+    first, second, x = nn.Linear(64, 64), nn.Linear(64, 64), np.ones((100, 64), "f4")
+    step = ag.compile(lambda x: (x + second(ag.gelu(first(x) * 2))).sum())
+    with ag.profile(step) as report:
+        step(x)
+    assert {"linear+mul+gelu", "linear+add", "linear+gelu+mul"} <= report.operators.keys()
+
+
+def test_a_packed_weight_gives_the_same_bits_and_follows_its_param(rng):
+    x = rng.standard_normal((9, 300), np.float32)
+    weight = nn.Param(rng.standard_normal((300, 300), np.float32))
+    function = ag.compile(lambda x: (ag.linear(x, weight), x @ weight), grad=False)
+    optimizer = nn.optim.SGD(weight, lr=1)
+    for change in (lambda: None, optimizer.step, lambda: weight.replace_value(-weight.value), optimizer.step):
+        weight.accumulate_grad(np.ones((300, 300), "f4"))
+        change()
+        fresh = ag.Graph().constant(x)
+        expected = ag.linear(fresh, weight.value.copy()).value, (fresh @ weight.value.copy()).value
+        for _ in range(12):
+            np.testing.assert_array_equal(function(x), expected)
+        words = impl_of(weight).cell.words
+        assert ctypes.c_int64.from_address(words[cell.CURRENT] + 8 * cell.PACKED_COPY).value
+
+
+def test_a_large_gradient_is_written_in_its_params_buffer_also_after_a_failure(rng):
+    x, weight = rng.integers(-3, 4, (5, 200)).astype("f4"), nn.Param(np.ones((200, 200), "f4"))
+
+    def fail_on_demand(g, out, x):
+        if failing:
+            raise ZeroDivisionError
+        return g
+
+    check = ag.numpy_operator(lambda x: x, fail_on_demand)
+    step, memory = ag.compile(lambda x: check(x @ weight).sum()), impl_of(weight).cell
+    once, buffer = x.sum(0)[:, None] * np.ones(200), memory.words[cell.GRADIENT]
+    for failing in (False, True, False):
+        weight.zero_grad()
+        for count in (1, 2):
+            with pytest.raises(ZeroDivisionError) if failing else contextlib.nullcontext():
+                step(x)
+            assert weight.grad is None if failing else (weight.grad == count * once).all()
+    weight.zero_grad()
+    step(x * np.nan)
+    assert memory.words[cell.GRADIENT] != buffer  # The failed run left the other buffer in its place.
+    with pytest.raises(FloatingPointError):
+        nn.optim.SGD(weight).step()
+
+
+def test_a_large_argument_is_read_in_place_and_neither_changed_nor_kept():
+    x = np.arange(100_000, dtype="f4")
+    function = ag.compile(lambda x: (x * 2 + 1, x, x[5:9]), grad=False)
+    for given in (x.copy(), x[::-1], np.frombuffer(b"." + x.tobytes(), "f4", offset=1)):
+        before = given.copy()
+        results = function(given)
+        for found, expected in zip(
+            (*results, given), (before * 2 + 1, before, before[5:9], before), strict=True
+        ):
+            np.testing.assert_array_equal(found, expected)
+        assert not any(np.shares_memory(given, result) for result in results)
+    function(x)
+    gone = weakref.ref(x)
+    del x, given
+    assert gone() is None
 
 
 def test_buffers_are_reused_within_and_between_the_two_passes(monkeypatch):

@@ -5,7 +5,6 @@ import sys
 
 import numpy as np
 import pytest
-import threadpoolctl
 
 import ag
 
@@ -37,12 +36,11 @@ def test_products_of_every_size_around_the_tiles(dtype):
     check_products(dtype, [(200, 515, 600), (515, 700, 13), (13, 520, 300)])  # In bands, with A packed.
 
 
-@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("threads", [2, 5])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_products_large_enough_for_blas(dtype, threads):
-    check_products(dtype, [(1, 1, 1)])  # Loads BLAS, so that the limit reaches it.
-    with threadpoolctl.threadpool_limits(threads, "blas"):
-        check_products(dtype, [(700, 650, 600)])
+def test_products_that_are_split_over_the_cores(dtype, threads, num_threads):
+    num_threads(threads)
+    check_products(dtype, [(700, 650, 300), (31, 650, 600), (1, 900, 700), (2, 3, 70_000), (3000, 1, 200)])
 
 
 @pytest.mark.parametrize("batch", [0, 3])

@@ -1,7 +1,5 @@
 """Lets lookups whose rows are only joined side by side write them straight into the joined value."""
 
-from collections import Counter
-
 from ag.core.definition import KernelPlan
 from ag.core.form import Form, Value
 from ag.ops.joins import JOINS
@@ -11,8 +9,7 @@ from ag.runtime.plan import Plan, Result
 
 def look_up_into_joins(form: Form) -> Form:
     """Each also reads its gradient from the joined one. That saves two copies of every row."""
-    readers = Counter([*form.results, *(j for value in form.values for j in value.inputs)])
-    values = list(form.values)
+    readers, values = form.readers(), list(form.values)
     for i, (plan, inputs, _) in enumerate(form.values):
         if not isinstance(plan, KernelPlan) or plan.operator not in JOINS or not plan.spec.size:
             continue

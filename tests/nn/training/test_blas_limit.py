@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 import threadpoolctl
 
-from ag.kernels import blas
 from nn.training.workers import Workers
 
 
@@ -24,7 +23,6 @@ def seen_by_workers(look=counts):
 
 @pytest.fixture
 def two_blas_threads():
-    blas.link()
     with threadpoolctl.threadpool_limits(2, "blas"):
         yield
 

@@ -1,0 +1,23 @@
+"""Lets reshapes, copies and contiguous slices lie within their input, so that their forward kernels need not run."""
+
+from ag.core.form import Alias, Form
+from ag.runtime import layout
+
+
+def alias_contiguous_views(form: Form) -> Form:
+    """A result stays a copy unless its input is computed: Params and arguments are at hand only during the run."""
+    values = list(form.values)
+    for i, (plan, inputs, _) in enumerate(form.values):
+        if (
+            plan.view is None
+            or not plan.view.is_contiguous
+            or plan.spec.dtype.hasobject
+            or not plan.spec.size
+        ):
+            continue
+        base = values[inputs[0]]
+        while type(base.source) is Alias:
+            base = values[base.inputs[0]]
+        if i not in form.results or base.plan.kind not in (layout.CONSTANT, layout.VARIABLE, layout.PARAM):
+            values[i] = values[i]._replace(source=Alias(plan.view.start * plan.spec.dtype.itemsize))
+    return form._replace(values=tuple(values))

@@ -1,0 +1,96 @@
+"""Orders the kernels of a form's forward and backward pass, and says which buffers each one touches.
+
+A buffer is named by a number: i for value i, and `len(form.values) + i` for its gradient.
+"""
+
+from typing import NamedTuple
+
+from ag.core.form import Alias, Form
+from ag.runtime import layout
+
+_COMPUTED = (layout.KERNEL, layout.HOST, layout.ASSEMBLED, layout.LOOKUP)
+
+
+class Step(NamedTuple):
+    """One kernel of one value. In the backward pass, some inputs get the first share of their gradient from it."""
+
+    value: int
+    reads: list[int]
+    writes: list[int]
+    cleared: tuple[int, ...] = ()  # Inputs whose gradients are set to zero first.
+    unset: int = 0  # One bit for each input whose gradient the kernel sets itself.
+
+
+class Schedule(NamedTuple):
+    forward: list[Step]
+    backward: list[Step]
+    with_gradient: set[int]
+    # For a buffer that lies within another: the outermost one, and the offset there.
+    within: dict[int, tuple[int, int]]
+
+
+def schedule(form: Form) -> Schedule:
+    values, count, with_gradient = form.values, len(form.values), form.with_gradient()
+    computed = [i for i, value in enumerate(values) if value.plan.kind in _COMPUTED]
+    forward, backward, within = list[Step](), list[Step](), dict[int, tuple[int, int]]()
+
+    def nest(inner: int, outer: int, offset: int) -> None:
+        outer, start = within.get(outer, (outer, 0))
+        within[inner] = outer, start + offset
+
+    for i in computed:
+        plan, inputs, source = values[i]
+        if plan.kind == layout.ASSEMBLED:
+            for j, offset in _parts(form, i):
+                nest(j, i, offset)
+        elif type(source) is Alias:
+            nest(i, inputs[0], source.offset)
+        else:
+            forward.append(Step(i, [j for j in inputs if j != layout.ABSENT], [i]))
+
+    begun = set(form.results[:1])  # The values whose gradients hold something.
+    for i in reversed(computed):  # This is an eager graph's order too.
+        if i not in with_gradient:
+            continue
+        plan, inputs, source = values[i]
+        if plan.kind == layout.ASSEMBLED:
+            for j, offset in _parts(form, i):
+                nest(count + j, count + i, offset)
+            continue
+        if (
+            type(source) is Alias
+            and plan.sets
+            and inputs[0] not in begun
+            and _size(form, inputs[0]) == plan.spec.size
+        ):
+            begun.add(inputs[0])  # The kernel would only copy the gradient, so the input takes it over.
+            nest(count + inputs[0], count + i, 0)
+            continue
+        writes, cleared, unset, wanted = [], [], 0, 0
+        for k, j in enumerate(inputs):
+            if j in with_gradient and plan.carries_gradient(k):
+                writes.append(count + j)
+                wanted |= 1 << min(k, layout.LAST_BIT)
+                if j not in begun:
+                    begun.add(j)
+                    if plan.sets >> k & 1:
+                        unset |= 1 << k
+                    else:
+                        cleared.append(j)
+        operands, own = plan.backward_reads(wanted)
+        reads = [j for k, j in enumerate(inputs) if operands >> k & 1 and j != layout.ABSENT]
+        backward.append(Step(i, [*reads, *[i] * own, count + i], writes, tuple(cleared), unset))
+    return Schedule(forward, backward, with_gradient, within)
+
+
+def _size(form: Form, i: int) -> int:
+    return form.values[i].plan.spec.size
+
+
+def _parts(form: Form, i: int) -> list[tuple[int, int]]:
+    """The inputs of an assembled value, each with the offset of its first row."""
+    parts, offset = [], 0
+    for j in form.values[i].inputs:
+        parts.append((j, offset))
+        offset += form.values[j].plan.spec.shape[-1] * form.values[i].plan.spec.dtype.itemsize
+    return parts
