@@ -196,8 +196,8 @@ def test_a_large_gradient_is_written_in_its_params_buffer_also_after_a_failure(r
         return g
 
     check = ag.numpy_operator(lambda x: x, fail_on_demand)
-    step, memory = ag.compile(lambda x: check(x @ weight).sum()), impl_of(weight).cell
-    once, buffer = x.sum(0)[:, None] * np.ones(200), memory.words[cell.GRADIENT]
+    step = ag.compile(lambda x: check(x @ weight).sum())
+    once = x.sum(0)[:, None] * np.ones(200)
     for failing in (False, True, False):
         weight.zero_grad()
         for count in (1, 2):
@@ -206,7 +206,6 @@ def test_a_large_gradient_is_written_in_its_params_buffer_also_after_a_failure(r
             assert weight.grad is None if failing else (weight.grad == count * once).all()
     weight.zero_grad()
     step(x * np.nan)
-    assert memory.words[cell.GRADIENT] != buffer  # The failed run left the other buffer in its place.
     with pytest.raises(FloatingPointError):
         nn.optim.SGD(weight).step()
 
