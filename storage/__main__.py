@@ -1,4 +1,4 @@
-"""Looks into a store, and moves word vectors in and out of it."""
+"""Looks into a store, ships it for serving, and moves word vectors in and out of it."""
 
 import argparse
 import json
@@ -32,6 +32,11 @@ def _shown(key: str | int) -> str:
     """A key as it is, unless it would be invisible or would act on the terminal."""
     text = str(key)
     return text if text and text.isprintable() and text == text.strip() else repr(text)
+
+
+def _open_to_write(path: str) -> Store:
+    Store(path, readonly=True).close()  # Opening to write would create a missing store.
+    return Store(path)
 
 
 def _info(options: argparse.Namespace) -> None:
@@ -84,11 +89,29 @@ def _verify(options: argparse.Namespace) -> None:
 
 
 def _compact(options: argparse.Namespace) -> None:
-    with Store(options.store, readonly=True) as store:  # Opening to write would create a missing store.
+    with _open_to_write(options.store) as store:
         before = store.stats()["file_bytes"]
-    with Store(options.store) as store:
         store.compact()
         print(f"{_size(before)} before, {_size(store.stats()['file_bytes'])} now")
+
+
+def _snapshot(options: argparse.Namespace) -> None:
+    with Store(options.store, readonly=True) as store:
+        commit = store.snapshot(options.copy, tables=options.tables, dtype=options.dtype, state=options.state)
+    print(f"commit {commit} written to {options.copy}")
+
+
+def _export_changes(options: argparse.Namespace) -> None:
+    with Store(options.store, readonly=True) as store:
+        commit = store.export_changes(options.file, options.since)
+    size = _size(options.file.stat().st_size)
+    print(f"the changes from commit {options.since} to {commit} written to {options.file}: {size}")
+
+
+def _apply_changes(options: argparse.Namespace) -> None:
+    with _open_to_write(options.store) as store:
+        for file in options.files:
+            print(f"{file} applied; {options.store} is at commit {store.apply_changes(file)}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -96,7 +119,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(function: Callable[[argparse.Namespace], None], purpose: str, *names: str) -> Callable:
-        subparser = commands.add_parser(function.__name__[1:], help=purpose, description=purpose)
+        subparser = commands.add_parser(
+            function.__name__[1:].replace("_", "-"), help=purpose, description=purpose
+        )
         subparser.set_defaults(function=function)
         subparser.add_argument("store", metavar="STORE", help="the store's folder")
         for name in names:
@@ -128,6 +153,17 @@ def _parser() -> argparse.ArgumentParser:
 
     option = command(_nearest, "list the rows most similar to a key's, by cosine", "table", "key")
     option("-k", type=int, default=10, help="how many (default: 10)")
+
+    option = command(_snapshot, "copy the last commit into a new store", "copy")
+    option("--tables", metavar="TABLE", nargs="+", help="(default: all)")
+    option("--dtype", choices=DTYPES, help="the type of the copy's rows (default: as they are)")
+    option("--no-state", dest="state", action="store_false", help="leave out the optimizer's state")
+
+    option = command(_export_changes, "write what changed after a commit as one file", "file")
+    option("--since", metavar="COMMIT", type=int, required=True, help="the commit that the copy is at")
+
+    option = command(_apply_changes, "bring a copy up to date, with one commit for each file")
+    option("files", metavar="FILE", nargs="+", help="from export-changes, oldest first")
 
     command(_verify, "check every checksum of the last commit")
     command(_compact, "reclaim the space of dead rows")

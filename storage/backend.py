@@ -10,7 +10,7 @@ from storage.engine.room import Demand, demand_of, make_room
 from storage.engine.table_rows import Rows
 from storage.file.drafts import drafting
 from storage.format.keys import KeyList, pack, text_tag
-from storage.format.types import Column, PackedKeys, Record
+from storage.format.types import RULE, VALUE, Column, PackedKeys, Record
 from storage.loading import importing
 from storage.rows.descriptors import (
     ABSENT,

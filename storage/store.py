@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import reprlib
+from collections.abc import Iterable
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -13,6 +14,8 @@ from numpy.typing import DTypeLike
 from ag.native import reads
 from ag.native.signals import deferred
 from storage.engine import access, copying, maintenance
+from storage.engine.applying import apply_changes
+from storage.engine.exporting import export_changes
 from storage.engine.session import Session
 from storage.engine.table_rows import Rows
 from storage.format import settings
@@ -184,12 +187,48 @@ class Store:
         """
         return self._session.records.hold(for_rows=True)
 
-    def snapshot(self, path: str | os.PathLike[str]) -> None:
-        """Writes a compact copy of the last commit as a new store, while training goes on.
+    def snapshot(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        tables: Iterable[str] | None = None,
+        dtype: DTypeLike | None = None,
+        state: bool = True,
+    ) -> int:
+        """Writes a compact copy of the last commit as a new store, while training goes on. Returns that commit.
 
         `path` must be new or an empty folder. A read-only store copies the commit that it sees.
+
+        tables: the names of the tables to copy. Dense parameters are always copied.
+        dtype: the type of all rows, such as "float16", or "int8" with a scale for each row. A table whose type
+            changes leaves its optimizer state behind. Dense parameters keep their types.
+        state: False leaves out all optimizer state, and the counts of keys that await admission.
         """
-        maintenance.snapshot(self._session, as_path(path))
+        names = None if tables is None else [tables] if isinstance(tables, str) else list(tables)
+        for name in names or ():
+            settings.check_name(name)
+        dtype = settings.checked(dtype=dtype).get("dtype")
+        return maintenance.snapshot(
+            self._session, as_path(path), names and sorted(set(names)), dtype, bool(state)
+        )
+
+    def export_changes(self, path: str | os.PathLike[str], since: int) -> int:
+        """Writes what changed from commit `since` to the last commit as one file, and returns that last commit.
+
+        The file has rows, deletions and dense parameters, and no optimizer state. It appears only when whole.
+        `since` may reach back to `stats()["oldest_since"]`: 1,000 commits, or fewer after very many keys were put
+        or deleted. Further back is a StoreError.
+        """
+        return export_changes(self._session, as_path(path), settings.whole_number("since", since, 0))
+
+    def apply_changes(self, path: str | os.PathLike[str]) -> int:
+        """Brings a copy to the commit that a file from `export_changes` leads to, and returns that commit.
+
+        The store must be a copy of the commit `since`, such as a snapshot, without changes of its own. It keeps
+        to the snapshot's `tables` and `dtype`. This is one commit, and attached parameters follow it. A file
+        that is damaged, foreign or for another commit is a StoreError, and changes nothing.
+        """
+        return apply_changes(self._session, Path(os.fsdecode(path)).expanduser())
 
     def verify(self) -> dict[str, int]:
         """Checks the last commit against its checksums, LMDB's pages, and that each key finds its row.

@@ -121,16 +121,7 @@ class Table:
 
     def delete(self, keys: Any) -> int:
         """Removes the keys' rows, and returns how many there were. Missing keys are ignored."""
-        table = self._rows
-        packed = pack(table.as_keys(keys))
-        with table.session.lock().exclusive:
-            table.check_store_writable()
-            table.descriptor.close_for_changes()
-            before = table.count
-            if len(found := np.flatnonzero(access.contains(table, packed))):
-                for keyspace, _, slots in table.claim_in_pieces(packed.take(found)):
-                    keyspace.discard(slots)
-            return before - table.count
+        return access.delete(self._rows, pack(self._rows.as_keys(keys)))
 
     def prefetch(self, keys: Any) -> None:
         """Starts to read the keys' rows from the disk, and returns at once. It never changes a result.

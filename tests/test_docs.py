@@ -18,18 +18,25 @@ def blocks(page):
     return ["\n" * text.count("\n", 0, match.start(1)) + match[1] for match in found]
 
 
-def with_marks(page):
-    needs_peers = re.search(r"(import|from) (torch|gensim|mpi4py)", "".join(blocks(page)))
-    return pytest.param(page, id=page.name, marks=[pytest.mark.parity] if needs_peers else [])
+def runs_of(page):
+    """A page's blocks that use faiss are left out of one run, so that the others are tested without it."""
+    every = blocks(page)
+    without_faiss = [block for block in every if "import faiss" not in block]
+    runs = {page.name: without_faiss}
+    if every != without_faiss:
+        runs[f"{page.name}-faiss"] = every
+    for name, chosen in runs.items():
+        needs_peers = re.search(r"(import|from) (torch|gensim|mpi4py|faiss)", "".join(chosen))
+        yield pytest.param(page, chosen, id=name, marks=[pytest.mark.parity] if needs_peers else [])
 
 
-@pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if blocks(page)])
-def test_the_code_in_a_page_runs(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("page", "chosen"), [run for page in PAGES if blocks(page) for run in runs_of(page)])
+def test_the_code_in_a_page_runs(page, chosen, tmp_path, monkeypatch):
     module = types.ModuleType("page")  # A real module, so that a page's classes can be pickled.
     monkeypatch.setitem(sys.modules, "page", module)
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.chdir(tmp_path)
-    for block in blocks(page):
+    for block in chosen:
         exec(compile(block, page, "exec"), vars(module))
 
 

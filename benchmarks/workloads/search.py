@@ -18,6 +18,8 @@ ROWS, DIM, K = 1_000_000, 64, 10
 def _compare(name: str, count: int, dtype: str, required: float | None, goal: float) -> Result:
     import faiss
 
+    # By default, faiss may take a few hundred short queries one by one, at a tenth of the speed of BLAS.
+    faiss.cvar.distance_compute_blas_threshold = 2 * DIM
     rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         with (

@@ -7,9 +7,9 @@ from ag.backend import Trainable, cell
 from nn.core.errors import no_such
 from nn.core.param_impl import ParamImpl
 from nn.core.payload import Payload
-from storage.backend import Record, records_of
+from storage.backend import RULE, VALUE, Record, records_of
 
-_VALUE, _STATE = "value", "state."
+_STATE = "state."
 
 
 class StoredParam:
@@ -20,7 +20,7 @@ class StoredParam:
         self._saved = -1  # The Param's count of changes when the store last had its value.
 
     def check(self, record: Record) -> None:
-        value, param = record.arrays.get(_VALUE), self.param
+        value, param = record.arrays.get(VALUE), self.param
         if value is None or (value.shape, value.dtype) != (param.shape, param.dtype):
             found = "something else" if value is None else f"{value.dtype}{list(value.shape)}"
             raise ValueError(
@@ -31,11 +31,11 @@ class StoredParam:
     def prepare_load(self, record: Record) -> Callable[[], None]:
         self.check(record)
         payload = None
-        if "label" in record.meta:
-            data = {name.removeprefix(_STATE): x for name, x in record.arrays.items() if name != _VALUE}
-            payload = Payload(record.meta["label"], record.meta["step"], data)
+        if RULE in record.meta:
+            data = {name.removeprefix(_STATE): x for name, x in record.arrays.items() if name != VALUE}
+            payload = Payload(record.meta[RULE], record.meta["step"], data)
         memory = self.param.cell
-        restore = memory.locked(lambda: self.param.prepare_restore(record.arrays[_VALUE], payload))
+        restore = memory.locked(lambda: self.param.prepare_restore(record.arrays[VALUE], payload))
 
         def load() -> None:
             restore()
@@ -50,9 +50,9 @@ class StoredParam:
         if changes == self._saved or self.param.stored_as != self._key:
             return
         value, payload = self.param.snapshot()
-        record = Record({}, {_VALUE: value})
+        record = Record({}, {VALUE: value})
         if payload:
-            record.meta.update(label=payload.label, step=payload.step)
+            record.meta.update({RULE: payload.label, "step": payload.step})
             record.arrays.update({_STATE + name: x for name, x in payload.data.items()})
         records_of(self._store).write(self._key, record)
         self._saved = changes

@@ -79,6 +79,17 @@ def contains(rows: Rows, keys: HashedKeys) -> np.ndarray:
     return read_into(rows, keys, _NO_COLUMN)
 
 
+def delete(rows: Rows, keys: HashedKeys) -> int:
+    with rows.session.lock().exclusive:
+        rows.check_store_writable()
+        rows.descriptor.close_for_changes()
+        before = rows.count
+        if len(found := np.flatnonzero(contains(rows, keys))):
+            for keyspace, _, slots in rows.claim_in_pieces(keys.take(found)):
+                keyspace.discard(slots)
+        return before - rows.count
+
+
 def fetch(rows: Rows, keys: KeyList, create: bool) -> tuple[np.ndarray, np.ndarray]:
     """Like `read`. With `create`, unknown keys get rows as they do in a training graph."""
     packed = pack(keys)

@@ -1,20 +1,35 @@
 """How a store's changes become a commit, and how it returns to the one before. The store must be quiesced."""
 
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
+from storage.engine import history
+from storage.engine.history import Identity
 from storage.engine.records import STEPPED
 from storage.engine.table_rows import Rows
 from storage.errors import StoreError
 from storage.format import blobs
-from storage.format.blobs import MANIFEST, PREVIOUS, encode_manifest
+from storage.format.blobs import MANIFEST, PREVIOUS, Manifest, encode_manifest
+from storage.format.types import Record
 from storage.rows import writing
 
 if TYPE_CHECKING:
     from storage.engine.session import Session
 
 
-def commit(session: "Session", incoming: Rows | None = None) -> None:
-    """`incoming` is a staged table that takes the place of any with its name, if the commit succeeds."""
+def commit(
+    session: "Session",
+    incoming: Rows | None = None,
+    *,
+    identity: Identity | None = None,
+    entries: Iterable[Record] | None = None,
+    prepare: Callable[[Manifest], None] | None = None,
+) -> None:
+    """`incoming` is a staged table that takes the place of any with its name, if the commit succeeds.
+
+    A copy of another commit takes on its `identity`. `entries` go into the history instead of this commit's own.
+    `prepare` is called when all but the manifest is in the file, and may still refuse the commit by raising.
+    """
     changed = {rows.name: rows for rows in session.changed_tables()}
     if incoming is not None:
         changed[incoming.name] = incoming
@@ -26,11 +41,31 @@ def commit(session: "Session", incoming: Rows | None = None) -> None:
         if keyspace.directory.dirty.any():
             writing.compact(keyspace, writing.AFTER_COMMIT)
             writing.merge_index(keyspace, everything=False)
-    _publish(session, changed, incoming)
+    if entries is None:
+        gone = dict.fromkeys(session.manifest["tables"].keys() - session.roots.keys())
+        entries = [history.new_entry(session.view, session.manifest, gone | changed, session.records.pending)]
+    _publish(
+        session, changed, incoming, identity or history.next_identity(session.manifest), entries, prepare
+    )
     session.records.words[STEPPED] = 0
 
 
-def _publish(session: "Session", changed: dict[str, Rows], incoming: Rows | None) -> None:
+def commit_same_content(session: "Session") -> None:
+    """A copy stays at the commit of its source, so that changes from there still apply."""
+    if session.manifest.get("copy"):
+        commit(session, identity=history.identity_of(session.view, session.manifest), entries=())
+    else:
+        commit(session)
+
+
+def _publish(
+    session: "Session",
+    changed: dict[str, Rows],
+    incoming: Rows | None,
+    identity: Identity,
+    entries: Iterable[Record],
+    prepare: Callable[[Manifest], None] | None,
+) -> None:
     old, keep, account = session.manifest, bool(session.records.keep_previous), session.blobs
     retired = list(account.retired)
     if incoming is not None and (outgoing := session.rows(incoming.name)) is not None:
@@ -46,8 +81,11 @@ def _publish(session: "Session", changed: dict[str, Rows], incoming: Rows | None
             retired += records.pop(name, [])
             if data is not None:
                 records[name] = writer.add_bytes(data)
+        pages, dropped = history.extended(session.view, writer, history.pages_of(old), entries)
+        retired += dropped
         manifest = {
-            "commit": old["commit"] + 1,
+            **identity._asdict(),
+            "history": [list(page) for page in pages],
             "next_blob": account.next_id,
             "tables": roots,
             "records": records,
@@ -57,6 +95,9 @@ def _publish(session: "Session", changed: dict[str, Rows], incoming: Rows | None
         int8 = [name for name in old.get("int8_tables", ()) if name in roots and name not in changed]
         if int8 := int8 + [name for name, rows in changed.items() if rows.settings.dtype == "int8"]:
             manifest["int8_tables"] = int8
+        if prepare is not None:
+            writer.flush()
+            prepare(manifest)
         encoded = encode_manifest(manifest)
         transaction = writer.transaction(2 * len(encoded))
         blobs.delete(transaction, old["retained"] + ([] if keep else retired))
@@ -66,9 +107,10 @@ def _publish(session: "Session", changed: dict[str, Rows], incoming: Rows | None
             transaction.delete(PREVIOUS)
         transaction.put(MANIFEST, encoded)
     session.manifest, session.roots, session.records.pending = manifest, dict(roots), {}
-    account.committed, account.retired = account.next_id, []
+    account.committed, account.retired, session.logged_bytes.total = account.next_id, [], 0
     for name, rows in changed.items():
         rows.changed = False
+        rows.start_log()
         for part, keyspace in rows.keyspaces.items():
             keyspace.directory.saved(chunks[name][part])
     if incoming is not None:

@@ -1,17 +1,19 @@
 """Work on a whole store: snapshots, verification, compaction and statistics."""
 
 import os
+import reprlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from storage.engine import access
-from storage.engine.commit import commit
+from storage.engine import access, history
+from storage.engine.commit import commit, commit_same_content
 from storage.engine.copying import BUFFER_BYTES, duplicate, write_whole
+from storage.engine.history import WHOLE_COPY, Identity
 from storage.engine.session import COMPACTING, Session
 from storage.engine.table_rows import Rows
 from storage.file import registry
@@ -21,12 +23,13 @@ from storage.format import layout, values
 from storage.format.blobs import View, format_of
 from storage.format.directory import live_rows
 from storage.format.layout import ID, LIVE, ROWS, SEAL
+from storage.format.types import Record
 from storage.rows import writing
 from storage.rows.keyspace import Keyspace
 
 
 @contextmanager
-def _last_commit(session: Session) -> Iterator[Session]:
+def last_commit(session: Session) -> Iterator[Session]:
     """A reader of its own, which neither holds up the session nor moves with it."""
     with session.lock().shared:
         session.check_open()
@@ -39,34 +42,52 @@ def _last_commit(session: Session) -> Iterator[Session]:
         reader.close(save=False)
 
 
-def _all_tables(session: Session) -> list[Rows]:
+def all_tables(session: Session, names: Iterable[str] | None = None) -> list[Rows]:
+    """Opens the tables, or those with these names."""
     with session.lock().exclusive:
-        return [rows for name in sorted(session.roots) if (rows := session.rows(name)) is not None]
+        chosen = sorted(session.roots) if names is None else names
+        return [rows for name in chosen if (rows := session.rows(name)) is not None]
 
 
-def _write_copy(session: Session, path: Path) -> None:
-    with _last_commit(session) as reader:
-        copy = Session(path, readonly=False, cache_bytes=BUFFER_BYTES)
-        try:
-            for source in _all_tables(reader):
-                target = duplicate(source, copy, source.name)
-                write_whole(target)
-                target.set_version(source.version())
-            for name, ids in reader.manifest["records"].items():
-                copy.records.pending[name] = reader.view.read(ids, f"record {name!r}")
-            copy.manifest["commit"] = reader.manifest["commit"] - 1
-            copy.commit()
-        finally:
-            copy.close(save=False)
+def _write_copy(
+    reader: Session, path: Path, identity: Identity, entries: Iterable[Record], *, state: bool = True
+) -> None:
+    """`identity.copy` says which tables are wanted, and in which type."""
+    copy, wanted = Session(path, readonly=False, cache_bytes=BUFFER_BYTES), identity.copy or WHOLE_COPY
+    try:
+        for source in all_tables(reader, wanted["tables"]):
+            target = duplicate(source, copy, source.name, dtype=wanted["dtype"], state=state)
+            write_whole(target)
+            target.set_version(source.version())
+        for name in reader.records.names():
+            if (record := reader.records.read(name)) is not None:
+                copy.records.write(name, record if state else record.without_state())
+        with copy.quiesced("commit"):
+            commit(copy, identity=identity, entries=entries)
+    finally:
+        copy.close(save=False)
 
 
-def snapshot(session: Session, path: Path) -> None:
+def snapshot(session: Session, path: Path, tables: list[str] | None, dtype: str | None, state: bool) -> int:
     session.check_open()
     if path.exists() and (not path.is_dir() or os.listdir(path)):
         raise FileExistsError(f"a snapshot needs a new or empty folder, but {path} is in use")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with drafting(path, local=True) as draft:
-        _write_copy(session, draft)
+    with last_commit(session) as reader:
+        if missing := [name for name in tables or () if name not in reader.roots]:
+            raise KeyError(
+                f"the last commit of the store {session.path} has no table {missing[0]!r}, "
+                f"only {reprlib.repr(sorted(reader.roots))}"
+            )
+        identity = history.identity_of(reader.view, reader.manifest)
+        earlier = identity.copy or WHOLE_COPY
+        wanted = {
+            "tables": earlier["tables"] if tables is None else tables,
+            "dtype": dtype or earlier["dtype"],
+        }
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with drafting(path, local=True) as draft:
+            _write_copy(reader, draft, identity._replace(copy=wanted), (), state=state)
+        return identity.commit
 
 
 def compact(session: Session) -> None:
@@ -84,7 +105,11 @@ def compact(session: Session) -> None:
 def _compact_to_new_file(session: Session) -> bool:
     draft = session.path / COMPACTING
     try:
-        _write_copy(session, draft)
+        with last_commit(session) as reader:
+            entries = history.entries(reader.view, history.pages_of(reader.manifest))
+            # The new file numbers its blobs anew, so their ids no longer tell which are older than an entry.
+            entries = (Record({**meta, "next_blob": 0}, arrays) for meta, arrays in entries)
+            _write_copy(reader, draft, history.identity_of(reader.view, reader.manifest), entries)
         shutil.copymode(session.path / DATA_FILE, draft / DATA_FILE)
         return session.replace_file(draft / DATA_FILE)
     finally:
@@ -92,7 +117,7 @@ def _compact_to_new_file(session: Session) -> bool:
 
 
 def _compact_in_place(session: Session) -> None:
-    for rows in _all_tables(session):
+    for rows in all_tables(session):
         for keyspace in rows.keyspaces.values():
             directory = keyspace.loaded_directory()
             numbers = directory.in_order()
@@ -105,15 +130,17 @@ def _compact_in_place(session: Session) -> None:
             if wasteful.any():  # all that follow move too, which keeps the rows' order
                 writing.rewrite(keyspace, numbers[wasteful.argmax() :], interruptible=True)
             writing.merge_index(keyspace, everything=True)
-    commit(session)
+    commit_same_content(session)
 
 
 def verify(session: Session) -> dict[str, int]:
-    with _last_commit(session) as reader:
+    with last_commit(session) as reader:
         reader.view.environment.check_pages()
-        tables, names = _all_tables(reader), reader.records.names()
+        tables, names = all_tables(reader), reader.records.names()
         for name in names:
             reader.records.read(name)
+        for page in history.pages_of(reader.manifest):
+            reader.view.read(page.blobs, "the history")
         for rows in tables:
             for part, keyspace in rows.keyspaces.items():
                 _verify_keyspace(rows, part, keyspace)
@@ -142,12 +169,13 @@ def stats(session: Session) -> dict[str, Any]:
     with session.lock().exclusive:
         session.check_open()
         session.writer.wait()
-        tables = {rows.name: _table_stats(rows) for rows in _all_tables(session)}
+        tables = {rows.name: _table_stats(rows) for rows in all_tables(session)}
         newest, readers = session.view.environment.readers()
         oldest = min(readers, default=None)
         return {
             "format": format_of(session.manifest),
             "commit": session.manifest["commit"],
+            "oldest_since": history.oldest_since(session.manifest),
             "uncommitted": session.has_changes(),
             "file_bytes": session.view.environment.size(),
             "live_bytes": sum(table["live_bytes"] for table in tables.values()),

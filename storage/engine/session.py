@@ -27,6 +27,7 @@ from storage.format.settings import Settings
 from storage.format.types import Record
 from storage.rows.background import BackgroundWriter, Prefetcher
 from storage.rows.budget import Budget
+from storage.rows.keylog import LoggedBytes
 
 FIRST_MANIFEST: Manifest = {
     "commit": 0,
@@ -47,6 +48,7 @@ class Session:
 
     `roots` has the blobs that describe each table, or none for a table that was never committed.
     `tables` has those that were opened, and `staged` those that an import or a copy is filling.
+    A session that is given a `view` works for the one that the view comes from.
     """
 
     view: View
@@ -59,7 +61,7 @@ class Session:
         self.path, self.readonly = path, readonly
         self.writer, self.prefetcher = BackgroundWriter(), Prefetcher()
         self.budget = Budget(cache_bytes, self.writer, self)
-        self.records = Records(self)
+        self.records, self.logged_bytes = Records(self), LoggedBytes()
         self.tables: dict[str, Rows] = {}
         self.staged: list[Rows] = []
         self.changed: dict[Rows, None] = {}  # An ordered set. See `Rows.changed`.
@@ -76,10 +78,10 @@ class Session:
             with critical:
                 if view is None:
                     _check_folder(path, readonly)
+                    if not readonly:
+                        self._become_writer()
                 else:
                     self._environment = registry.share(view.environment)
-                if not readonly:
-                    self._become_writer()
                 self._connect(view)
                 if not readonly:  # a compaction may have been killed
                     shutil.rmtree(path / COMPACTING, ignore_errors=True)
@@ -129,17 +131,20 @@ class Session:
 
         With `load`, the owners of records move too.
         """
-        self._move(view, self._manifest_of(view), None, load, keep_absent)
+        self.prepare_move(view, self._manifest_of(view), None, load=load, keep_absent=keep_absent)()
 
     def _manifest_of(self, view: View) -> Manifest:
         if (manifest := view.manifest()) is None:
             raise view.damaged("its manifest is missing")
         return manifest
 
-    def _move(
-        self, view: View, manifest: Manifest, old: Manifest | None, load: bool, keep_absent: bool
-    ) -> None:
-        """`old` is the commit that a reader of the same file shows now. What the two have in common stays open."""
+    def prepare_move(
+        self, view: View, manifest: Manifest, old: Manifest | None, *, load: bool, keep_absent: bool = False
+    ) -> Callable[[], None]:
+        """Does all that can fail, and gives the function that makes the move.
+
+        `old` is the commit of the same file that is shown now. What the two have in common stays open.
+        """
         account = Blobs(view, manifest) if old is None else self.blobs
         stored, before = manifest["tables"], {} if old is None else old["tables"]
         moving = [name for name in self.tables if name not in stored or stored[name] != before.get(name)]
@@ -151,23 +156,26 @@ class Session:
         }
         loads = self.records.prepare_loads(view, manifest, old) if load else []
 
-        with self._moving(bool(roots or loads)):
-            self.view, self.manifest, self.roots, self.blobs = view, manifest, dict(stored), account
-            self.records.pending = {}
-            for name, root in roots.items():
-                rows = self.tables[name]
-                if root is not None and name in keyspaces:
-                    rows.adopt(root, keyspaces[name])
-                elif root is None and keep_absent:
-                    rows.reset()
-                    self.roots[name] = []
-                else:
-                    self.tables.pop(name).end(
-                        "is not in this commit" if root is None else "was replaced; open it again"
-                    )
-            account.view = view  # Until now, kernels may have read pages that only the old view pins.
-            for take_on in loads:
-                take_on()
+        def move() -> None:
+            with self._moving(bool(roots or loads)):
+                self.view, self.manifest, self.roots, self.blobs = view, manifest, dict(stored), account
+                self.records.pending = {}
+                for name, root in roots.items():
+                    rows = self.tables[name]
+                    if root is not None and name in keyspaces:
+                        rows.adopt(root, keyspaces[name])
+                    elif root is None and keep_absent:
+                        rows.reset()
+                        self.roots[name] = []
+                    else:
+                        self.tables.pop(name).end(
+                            "is not in this commit" if root is None else "was replaced; open it again"
+                        )
+                account.view = view  # Until now, kernels may have read pages that only the old view pins.
+                for take_on in loads:
+                    take_on()
+
+        return move
 
     @contextmanager
     def _moving(self, visibly: bool) -> Iterator[None]:
@@ -274,7 +282,7 @@ class Session:
 
     def commit(self) -> None:
         with self.quiesced("commit"):
-            commit.commit(self)
+            (commit.commit if self.has_changes() else commit.commit_same_content)(self)
 
     def roll_back(self) -> None:
         with self.quiesced("roll back"):
@@ -309,7 +317,7 @@ class Session:
             view = self._newest_view()
             manifest, old = self._manifest_of(view), self.manifest
             # Even on the same commit, the newer view lets the writer reuse what it has freed since.
-            self._move(view, manifest, old, load=True, keep_absent=False)
+            self.prepare_move(view, manifest, old, load=True)()
             return manifest != old
 
     def _move_to_store(self, path: Path) -> None:

@@ -21,6 +21,7 @@ from storage.format.settings import Settings, whole_number
 from storage.format.types import Column, Record
 from storage.rows.budget import Budget
 from storage.rows.descriptors import CHANGES, LAYOUT, TRAINABLE, UPDATES
+from storage.rows.keylog import KeyLog
 from storage.rows.keyspace import Keyspace
 from storage.rows.scan import Scan
 
@@ -106,6 +107,12 @@ class Rows:
         self.use_keyspaces(keyspaces, Settings(**meta["settings"]))
         self.updates, self._rule, self.changed = meta["updates"], meta["rule"], False
         self.set_version(meta["version"])
+        self.start_log()
+
+    def start_log(self) -> None:
+        """Call this when the table equals the last commit."""
+        if "rows" in self.keyspaces:
+            self.keyspaces["rows"].log = KeyLog(self.updates, self.session.logged_bytes)
 
     def use_keyspaces(self, keyspaces: dict[str, Keyspace], settings: Settings | None = None) -> None:
         """Drops the ones that it has, while nothing is being written. With `settings` it goes on as another table."""
@@ -125,7 +132,7 @@ class Rows:
     def rename(self, name: str) -> None:
         self.name, self.what, self.changed = name, _title(name), True
         for keyspace in self.keyspaces.values():
-            keyspace.what = self.what
+            keyspace.what, keyspace.log = self.what, None
 
     def set_settings(self, settings: Settings) -> None:
         with self.descriptor.lock:

@@ -144,6 +144,17 @@ class Blobs:
             (self.trash if blob >= self.committed else self.retired).append(blob)
 
     @contextmanager
+    def undone_unless_committed(self) -> Iterator[None]:
+        """For a block whose tables are dropped at its end: what it has written goes, and what it has released stays."""
+        first, committed, retired = self.next_id, self.committed, list(self.retired)
+        try:
+            yield
+        finally:
+            if self.committed == committed:
+                self.trash += range(first, self.next_id)
+                self.retired = retired
+
+    @contextmanager
     def writing(self) -> Iterator["Writer"]:
         """Writes blobs in bounded transactions. If the block fails, they are given up."""
         writer = Writer(self)

@@ -19,6 +19,8 @@ KeyList = np.ndarray | list[str]
 
 NO_SPANS = np.empty((0, 2), np.int64)
 NO_BYTES = np.empty(0, np.uint8)
+# The names of keys in a record. Integers take the first, and strings the other two.
+ARRAYS = ("keys", "lengths", "text")
 
 
 class HashedKeys(NamedTuple):
@@ -152,6 +154,21 @@ def concatenate(parts: list[HashedKeys]) -> HashedKeys:
     return HashedKeys(
         tags, spans_of(lengths), np.concatenate([join_text(part.data, part.spans) for part in parts])
     )
+
+
+def to_arrays(keys: HashedKeys) -> dict[str, np.ndarray]:
+    if not len(keys.spans):
+        return {"keys": keys.tags}
+    return {"lengths": keys.spans[:, 1].astype(np.uint32), "text": join_text(keys.data, keys.spans)}
+
+
+def from_arrays(arrays: dict[str, np.ndarray]) -> HashedKeys:
+    if "keys" in arrays:
+        return pack(arrays["keys"])
+    lengths, text = arrays["lengths"], arrays["text"]
+    if (lengths.dtype, text.dtype, lengths.ndim, text.shape) != (np.uint32, np.uint8, 1, (lengths.sum(),)):
+        raise ValueError("the lengths of some keys do not match their text")
+    return text_keys(text, spans_of(lengths.astype(np.int64)))
 
 
 def flatten(keys: Any) -> tuple[KeyList, tuple[int, ...]]:

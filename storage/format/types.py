@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+# A dense parameter's record has the array VALUE. If it has optimizer state too, `meta[RULE]` names the optimizer.
+VALUE, RULE = "value", "label"
+
 
 class Column(NamedTuple):
     """Optimizer state that is kept beside each row: `width` values, `fill` until first updated."""
@@ -20,6 +23,10 @@ class Record(NamedTuple):
 
     meta: dict[str, Any]
     arrays: dict[str, np.ndarray]
+
+    def without_state(self) -> "Record":
+        """Of a dense parameter's record, only the value. Any other record stays as it is."""
+        return Record({}, {VALUE: self.arrays[VALUE]}) if RULE in self.meta and VALUE in self.arrays else self
 
 
 class PackedKeys(NamedTuple):

@@ -38,6 +38,7 @@ from storage.rows.descriptors import (
     new_request,
 )
 from storage.rows.finding import find_stored
+from storage.rows.keylog import KeyLog
 from storage.rows.lookups import claim
 
 # A long change lets go of the lock after so many bytes of rows, so that lookups go on.
@@ -63,6 +64,7 @@ class Keyspace:
         self.blobs, self.lock, self.what = blobs, lock, what
         self.cache, self.frozen = Cache(shape), Cache(shape)
         self.directory, self.index = Directory(shape.row_bits, [], what), Index.empty(what)
+        self.log: KeyLog | None = None  # Without one, every row counts as changed since the last commit.
         self.file = self.view.environment.file()  # This keeps it mapped.
         self.words = np.zeros(KEYSPACE_WORDS, np.int64)
         self.words[COLD_LOOKUPS:] = UNTRIED
@@ -179,9 +181,8 @@ class Keyspace:
         An unknown key gets the slot ABSENT, or with `create` an empty one. `are_new` says that none has a row.
         """
         self.loaded_directory()
-        if len(self.frozen) or len(
-            self.index.runs
-        ):  # In this order, since frozen rows may just be becoming a run.
+        # The order of these tests matters, since frozen rows may just be becoming a run.
+        if len(self.frozen) or len(self.index.runs):
             self.load_search()
         slots, kernel = np.full(len(keys.tags), ABSENT, np.int64), _claim.call
         for turn in self._turns(len(slots)):
@@ -219,7 +220,9 @@ class Keyspace:
         for number in np.flatnonzero(directory.entries[:, LIVE]).tolist():
             entry = directory.entries[number]
             segment = segments.read(self.view, self.row_format, entry, self.what, columns=0, verify=False)
-            if len(rows := live_rows(entry)[doomed(segment.usage)]):
+            if len(rows := live_rows(entry)[picked := doomed(segment.usage)]):
+                if self.log is not None:
+                    self.log.add(segment.keys.take(picked))
                 with self.lock:
                     directory.kill(number, rows)
                     self.words[TOTAL] -= len(rows)

@@ -18,6 +18,7 @@ from storage.format.index import index_entries
 from storage.format.layout import ID, LIVE
 from storage.format.segments import Batch
 from storage.rows.cache import Cache
+from storage.rows.keylog import first_usage_after
 from storage.rows.keyspace import Keyspace
 
 # How many times the room of their live rows the segments may take: after a commit, and after a spill. The background
@@ -108,8 +109,10 @@ def _append(*appends: _Append) -> None:
 
 
 def _from_cache(keyspace: Keyspace, cache: Cache) -> _Append:
-    slots = cache.live_slots()
-    return _Append(keyspace, cache.batch(), slots, lambda: cache.moved[slots], cache=cache)
+    batch, slots = cache.batch(), cache.live_slots()
+    if (log := keyspace.log) is not None:  # The usage of a deleted row is negative.
+        log.add(batch.keys.take(np.flatnonzero(batch.usage < first_usage_after(log.updates))))
+    return _Append(keyspace, batch, slots, lambda: cache.moved[slots], cache=cache)
 
 
 def write_out(caches: Sequence[tuple[Keyspace, Cache]]) -> None:

@@ -51,20 +51,26 @@ def batch(k):
     return ids, np.array([[f"word {i}" for i in ids]], object)
 
 
-def state_of(model):
-    """All that steps change, as plain values. A row that a lookup has only created counts as absent."""
+def state_of(model, copies=True):
+    """All that steps change, as plain values. A row that a lookup has only created counts as absent.
+
+    With `copies`, the optimizer's state must agree.
+    """
     state = {}
     for name in ("ids", "words"):
         table = getattr(model, name).table
         keys = table.keys()
-        rows, copies = table.get(keys), read_state(table, keys).get("copy", 0)
-        assert (rows == rows[:, :1]).all() and (rows == copies).all()
+        rows = table.get(keys)
+        assert (rows == rows[:, :1]).all()
+        assert not copies or (rows == read_state(table, keys).get("copy", 0)).all()
         state[name] = {
             key: row[0] for key, row in zip(np.asarray(keys).tolist(), rows, strict=True) if row[0]
         }
     state["admitted"] = sorted(model.rare.table)
     for name, param in (("matrix", model.matrix.weight), ("first", model.first), ("second", model.second)):
-        assert (param.value == (param.payload.data.get("copy", 0) if param.payload else 0)).all()
+        assert (
+            not copies or (param.value == (param.payload.data.get("copy", 0) if param.payload else 0)).all()
+        )
         state[name] = param.value[..., 0].tolist()
     return state
 
@@ -82,10 +88,10 @@ def state_after(numbers):
     }
 
 
-def committed(path):
+def committed(path, copies=True):
     """The state in the last commit, and the position of the Trainer's run."""
     with storage.Store(path, readonly=True) as store:
         store.verify()
         nn.attach(model := Model(store), store)
         run = records_of(store).read("run:default")
-        return state_of(model), run and run.meta["position"]
+        return state_of(model, copies), run and run.meta["position"]

@@ -151,6 +151,34 @@ class Refresh(Call):
         self.reader.close()
 
 
+class ApplyChanges(Call):
+    """A copy that a model is attached to takes two steps' changes."""
+
+    def __init__(self, path, cache_bytes):
+        super().__init__(path, cache_bytes)
+        since = self.store.snapshot(path / "copy")
+        self.store.commit()
+        self.store.export_changes(path / "copy" / "changes", since)
+        self.copy = storage.Store(path / "copy")
+        self.served = Model(self.copy)
+        nn.attach(self.served, self.copy)
+        self.pinned = self.served.second.value
+
+    def run(self):
+        self.copy.apply_changes(self.copy.path / "changes")
+
+    def check(self):
+        state = state_of(self.served, copies=False)
+        assert state == committed(self.copy.path, copies=False)[0] and not self.copy.stats()["uncommitted"]
+        if state == state_after([0]):
+            self.run()
+        assert state_of(self.served, copies=False) == state_after([0, 1, 2])
+        self.copy.commit()
+        assert committed(self.copy.path, copies=False)[0] == state_after([0, 1, 2])
+        assert_no_blob_is_leaked(self.copy)
+        self.copy.close()
+
+
 class Fit(Call):
     mode: str
 
@@ -191,6 +219,9 @@ def handler_that_commits(call, countdown):
         if isinstance(call, Refresh):
             call.reader.refresh()
             return
+        if isinstance(call, ApplyChanges):
+            call.copy.commit()
+            return
         call.store.commit()
         if isinstance(call, Fit):
             assert_matches_position(*committed(call.path))
@@ -212,7 +243,7 @@ FAULTS = {
     "allocation": (lambda call, countdown: faults.failed_allocation(countdown), MemoryError),
     "write": (lambda call, countdown: faults.failed_write(countdown), OSError),
 }
-CALLS = [Step, Backward, EagerBackward, Put, Commit, Refresh, SyncFit, AsyncFit]
+CALLS = [Step, Backward, EagerBackward, Put, Commit, Refresh, ApplyChanges, SyncFit, AsyncFit]
 
 
 def in_another_thread(function):

@@ -11,7 +11,7 @@ import ag
 import nn
 import storage
 from tests import interface
-from tests.released import pickles
+from tests.released import pickles, shipping
 from tests.released.make import IDS, contents, model_on, train
 
 
@@ -68,3 +68,34 @@ def test_a_pickle_finds_every_public_name_where_it_was(folder):
     for line in (folder / "places.txt").read_text().splitlines():
         name, module, qualified = line.split()
         assert pickle.loads(f"c{module}\n{qualified}\n.".encode()) is public[name]
+
+
+def test_the_store_ships_its_changes_though_it_has_no_history(folder, tmp_path):
+    with storage.Store(shutil.copytree(folder / "store", tmp_path / "replica")) as replica:
+        since = replica.stats()["commit"]
+        with storage.Store(folder / "store") as store:
+            train(model_on(store), store, 2)
+            store.export_changes(tmp_path / "changes", since)
+            assert store.stats()["format"] == 1
+        replica.apply_changes(tmp_path / "changes")
+        found, expected = shipping.served(replica), np.load(folder / "resumed.npz")
+        for name in ("words:rows", "2.weight"):
+            np.testing.assert_allclose(found[name], expected[name], atol=1e-3)
+
+
+@pytest.mark.parametrize("exported_now", [False, True])
+@pytest.mark.parametrize(
+    "samples", sorted(Path(__file__).parent.glob("shipping-*")), ids=lambda path: path.name
+)
+def test_the_int8_snapshot_opens_whole_and_takes_its_changes(samples, tmp_path, exported_now):
+    folder = shutil.copytree(samples, tmp_path / "copy")
+    with storage.Store(folder / "int8", readonly=True) as copy:
+        assert_holds(shipping.served(copy), folder / "before.npz")
+        if exported_now:
+            with storage.Store(folder / "source", readonly=True) as source:
+                source.export_changes(folder / "changes", copy.stats()["commit"])
+    assert (folder / "int8" / "data.mdb").read_bytes() == (samples / "int8" / "data.mdb").read_bytes()
+    with storage.Store(folder / "int8") as copy:
+        copy.apply_changes(folder / "changes")
+        copy.verify()
+        assert_holds(shipping.served(copy), folder / "after.npz")

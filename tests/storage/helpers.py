@@ -136,7 +136,9 @@ def assert_no_blob_is_leaked(store):
         blob for part in ("tables", "records") for ids in session.manifest[part].values() for blob in ids
     ]
     named += [blob for name in store.tables() for blob in rows_of(store.table(name)).blob_ids()]
-    named += session.manifest["retained"]
+    named += session.manifest["retained"] + [
+        blob for page in session.manifest["history"] for blob in page[-1]
+    ]
     assert blob_count(store) == len(named) + 1 + store._session.records.keep_previous
 
 

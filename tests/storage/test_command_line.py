@@ -48,6 +48,21 @@ def test_integer_keys(cli):
     assert "integer keys, and 'king' is not one" in cli("nearest db rows king", 1)
 
 
+def test_a_snapshot_follows_by_files_of_changes(cli):
+    cli("import db other w.vec")
+    assert cli("snapshot db copy --tables words --dtype int8 --no-state") == "commit 2 written to copy\n"
+    for since, change in ((2, lambda t: t.put("prince", [1, 0])), (3, lambda t: t.delete("queen"))):
+        with storage.Store("db") as store:
+            change(store.table("words"))
+        assert f"from commit {since} to {since + 1}" in cli(f"export-changes db {since}.bin --since {since}")
+    assert "is at commit 2; export the changes since that one" in cli("apply-changes copy 3.bin", 1)
+    assert "is not a file that export_changes wrote" in cli("apply-changes copy w.vec", 1)
+    assert "there is no store at" in cli("apply-changes absent 2.bin", 1) and not Path("absent").exists()
+    assert cli("apply-changes copy 2.bin 3.bin").endswith("3.bin applied; copy is at commit 4\n")
+    assert cli("nearest copy words king") == "1.0000\tprince\n0.0000\t'\\x1b[2J'\n"
+    assert [line.split()[:4] for line in cli("info copy").splitlines()[2:]] == [["words", "3", "2", "int8"]]
+
+
 def test_a_wrong_count_is_a_warning(cli):
     Path("short.vec").write_text("9 1\na 1\n")
     assert "warning: short.vec holds 1 rows" in cli("import db words short.vec --replace")
