@@ -100,7 +100,7 @@ class Stepper:
             self._prepare_tables()
         elif status in TABLE_STATUSES and isinstance(entry, TableImpl):
             if (part := entry.cell.locked(lambda: row_gradients.newest_part(entry.cell))) is not None:
-                access.repair(entry.rows, status, part, 0)
+                access.repair(entry.rows, status, part)
         else:
             raise self.owners[entry][0].error_for(status, entry)
 
@@ -136,5 +136,5 @@ class Stepper:
 
 def _demand(entry: TableImpl) -> Demand | None:
     """The kernel has just merged the parts. If more have come since, it will ask again."""
-    at = entry.cell.words[ROW_GRADIENTS]
-    return demand_of(entry.rows, at) if at and entry.requires_grad else None
+    part = row_gradients.newest_part(entry.cell)
+    return demand_of(entry.rows, part) if part is not None and entry.requires_grad else None

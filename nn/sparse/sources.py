@@ -132,8 +132,7 @@ class TableRows(RowSource):
             self.keep_copies()
 
     def _find(self, status: int, operand: Callable[[int], Any]) -> None:
-        at, rows = self._words[REQUEST], self._rows
-        request = copy_from(at, 8 * PAGE).view(np.int64)
+        rows, request = self._rows, copy_from(self._words[REQUEST], 8 * PAGE).view(np.int64)
         if status == state.FETCH:
             assert self._router
             values, present = self._router(
@@ -146,4 +145,4 @@ class TableRows(RowSource):
             return
         if status == NOT_READY:
             rows.as_keys(operand(0).flat[:1])  # This names a key of the wrong type.
-        access.repair(rows, status, request, at)
+        access.repair(rows, status, request)

@@ -1,7 +1,7 @@
 """Calls a table's kernels from Python, and repairs what has stopped one. Reading takes no lock of the store."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,34 +28,43 @@ from storage.rows.descriptors import (
 _NO_COLUMN = np.empty((0, 0))
 
 
-def repair(rows: Rows, status: int, request: Sequence[int] | np.ndarray, at: int) -> None:
-    """Removes the cause of a kernel's status, or raises it. `request` has the first words of the one at `at`."""
+def repair(rows: Rows, status: int, request: np.ndarray) -> None:
+    """Removes the cause of a kernel's status, or raises it. `request` may be a copy of the request's first words."""
     rows.session.reconnect()
     rows.check_open()
     if status == NEEDS_ROOM:
         rows.session.check_writable(
             f"create rows in {rows.what} (to read unknown keys as zeros, use a graph with training=False)"
         )
-        make_room([demand_of(rows, at)])
-        return
-    if status == NO_SEARCH:
+        make_room([demand_of(rows, request)])
+    elif status == NO_SEARCH:
         for keyspace in rows.keyspaces.values():
             keyspace.load_search()
-        return
-    with rows.session.view_lock.shared, rows.descriptor.lock:
-        rows.check_open()
-        if status == NOT_READY:
-            if request[KEY_COUNT]:
-                rows.check_type(bool(request[KEY_SPANS]))
-            rows.publish()
-        for keyspace in rows.keyspaces.values():
-            if status != NOT_READY and keyspace.address == request[FAULT_KEYSPACE]:
-                keyspace.repair(status, request)
+    else:
+        with rows.session.view_lock.shared, rows.descriptor.lock:
+            rows.check_open()
+            if status == NOT_READY:
+                _publish(rows, request)
+            else:
+                _repair_fault(rows, status, request)
+
+
+def _publish(rows: Rows, request: np.ndarray) -> None:
+    if request[KEY_COUNT]:
+        rows.check_type(bool(request[KEY_SPANS]))
+    rows.publish()
+
+
+def _repair_fault(rows: Rows, fault: int, request: np.ndarray) -> None:
+    """If the table has moved to another commit meanwhile, the keyspace is gone and there is nothing to repair."""
+    for keyspace in rows.keyspaces.values():
+        if keyspace.address == request[FAULT_KEYSPACE]:
+            keyspace.repair(fault, request)
 
 
 def _run(rows: Rows, kernel: Callable[..., int], request: np.ndarray, *arguments: Any) -> None:
     while status := kernel(rows.descriptor.address, request, *arguments):
-        repair(rows, status, request, address(request))
+        repair(rows, status, request)
 
 
 def read_into(

@@ -17,10 +17,9 @@ class Demand(NamedTuple):
     text: int | None  # The bytes of string keys.
 
 
-def demand_of(rows: Rows, request: int) -> Demand:
-    """What the request at an address asks of a table."""
-    header = copy_from(request, 8 * (KEY_SPANS + 1)).view(np.int64)
-    count, spans = header.item(KEY_COUNT), header.item(KEY_SPANS)
+def demand_of(rows: Rows, request: np.ndarray) -> Demand:
+    """What a request that is still in memory asks of a table, given a copy of its first words."""
+    count, spans = request.item(KEY_COUNT), request.item(KEY_SPANS)
     if not spans:
         return Demand(rows, count, None)
     lengths = copy_from(spans, 16 * count).view(np.int64)[1::2]

@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -154,7 +154,7 @@ class Keyspace:
         """It may have to be compiled, so no lock of the table is held."""
         self.words[FIND_STORED] = find_stored.address()
 
-    def repair(self, fault: int, request: Sequence[int] | np.ndarray) -> None:
+    def repair(self, fault: int, request: np.ndarray) -> None:
         """Loads or corrects what a kernel could not use, with the lock held. Another thread may have come first."""
         number, directory = int(request[FAULT_NUMBER]), self.directory
         references = directory.entries if fault == SEGMENT_FAULT else self.index.blocks
