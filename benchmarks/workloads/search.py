@@ -1,6 +1,7 @@
 """Exact search by dot product in a table whose file is in memory, beside faiss's flat index."""
 
 import itertools
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import storage
+from ag.kernels import vectors
 from benchmarks.harness import Result, compare, workload
 from benchmarks.workloads.lookup import read_into_page_cache
 from storage.backend import importing
@@ -15,12 +17,19 @@ from storage.backend import importing
 ROWS, DIM, K = 1_000_000, 64, 10
 
 
-def _compare(name: str, count: int, dtype: str, required: float | None, goal: float) -> Result:
+def _faiss_at_its_best():
+    # It brings an old OpenBLAS, which runs at a quarter of its speed on a processor that it does not know.
+    if "+avx2" in vectors.CPU_FEATURES:
+        os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX" if vectors.BYTES == 64 else "Haswell")
     import faiss
 
-    # By default, faiss may take a few hundred short queries one by one, at a tenth of the speed of BLAS.
+    # By default, it may take a few hundred short queries one by one, at a tenth of the speed of BLAS.
     faiss.cvar.distance_compute_blas_threshold = 2 * DIM
-    rng = np.random.default_rng(0)
+    return faiss
+
+
+def _compare(name: str, count: int, dtype: str, required: float | None, goal: float) -> Result:
+    faiss, rng = _faiss_at_its_best(), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         with (
             storage.Store(folder) as store,
