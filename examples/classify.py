@@ -1,4 +1,4 @@
-"""Trains a text classifier from several threads, with its n-gram embeddings on disk.
+"""The command line of `nn.text.TextClassifier`, which trains from several threads with its embeddings on disk.
 
     python examples/classify.py
     python examples/classify.py --train train.csv --test test.csv --store intents.db
@@ -14,69 +14,24 @@ The same command resumes a run that was stopped. Other texts with the same label
 """
 
 import argparse
-import math
 import os
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
 
-import numpy as np
-
-import ag
 import nn
 import storage
 from common import cli, stdlib
-from common.features import NGrams
 from common.labelled import Labelled, each, one_label_each, read_labelled
-
-
-class Classifier(nn.Module):
-    """The mean of a text's n-gram embeddings, then a linear layer (Joulin et al., 2017)."""
-
-    def __init__(self, store: storage.Store) -> None:
-        labels = store.table("labels")  # Each label's row holds its class number.
-        self.labels = sorted(labels, key=lambda label: labels.get(label).item())
-        self.ngrams = nn.StoredEmbeddingBag(store.table("ngrams"), mode="mean")
-        self.out = nn.Linear(store.table("ngrams").dim, len(labels))
-        nn.attach(self, store)  # The linear layer is kept, and found again, with the rows.
-
-    def forward(self, keys: ag.Node, offsets: ag.Node) -> ag.Node:
-        return self.out(self.ngrams(keys, offsets))
+from nn.text import TextClassifier
 
 
 def train(
     store: storage.Store, data: Labelled, options: argparse.Namespace, comm: object = None
-) -> Classifier:
-    texts, labels = one_label_each(data)
-    create_tables(store, sorted(set(labels)), options.dim)
-    nn.manual_seed(options.seed)
-    model = Classifier(store)
-    classes = {label: number for number, label in enumerate(model.labels)}
-    ngrams, targets = NGrams(texts), np.array([classes[label] for label in labels])
-
-    # A small set needs smaller batches and more passes, to get enough steps.
-    batch_size = min(128, max(4, len(texts) // 32))
-    epochs = options.epochs or min(30, max(4, math.ceil(80_000 / len(texts))))
-
-    def batches(epoch: int) -> Iterator[tuple[np.ndarray, ...]]:
-        rng = np.random.default_rng([options.seed, epoch])
-        for which in np.array_split(rng.permutation(len(texts)), math.ceil(len(texts) / batch_size)):
-            yield *ngrams.take(which, keep=0.5, seed=rng.integers(2**63)), targets[which]
-
-    def loss(keys: ag.Node, offsets: ag.Node, targets: ag.Node) -> ag.Node:
-        return nn.cross_entropy(model(keys, offsets), targets)
-
-    def falling(rate: float) -> object:
-        return nn.optim.schedules.by_epoch(nn.optim.schedules.linear(rate * options.lr, epochs))
-
-    optimizer = nn.optim.Combined(
-        nn.optim.RowwiseAdagrad(model.ngrams, lr=falling(1.0)), nn.optim.Adam(model.out, lr=falling(0.01))
-    )
-    trainer = nn.Trainer(
-        model, loss, optimizer, store=store, comm=comm, **cli.training(options, texts, labels)
-    )
-    cli.report(trainer.fit(batches, epochs), "examples")
+) -> TextClassifier:
+    settings = {name: getattr(options, name) for name in ("dim", "epochs", "lr", "threads", "mode", "seed")}
+    model = TextClassifier(**settings, progress=not options.quiet)
+    cli.report(model.fit(*one_label_each(data), store=store, comm=comm).history_, "examples")
     return model
 
 
@@ -87,50 +42,27 @@ def train_on_ranks(data: Labelled, test: Labelled | None, options: argparse.Name
         tempfile.TemporaryDirectory() as folder,
         nn.distributed.Shard(options.store or folder, comm) as store,
     ):
-        if "labels" in store:  # Every rank needs them all, but splitting a store deals them out.
-            for part in comm.allgather(
-                {label: store.table("labels").get(label) for label in store.table("labels")}
-            ):
-                store.table("labels").put(list(part), list(part.values()))
         model = train(store, data, options, comm)
         with store.serving():
             if comm.rank == 0:
                 answer(model, test, options.predict)
 
 
-def create_tables(store: storage.Store, labels: list[str], dim: int | None) -> None:
-    if "labels" not in store:
-        if len(labels) < 2:
-            raise ValueError(f"every text has the label {labels[0]!r}; a classifier needs two labels or more")
-        store.table("labels", dim=1).put(labels, np.arange(len(labels))[:, None])
-    elif new := [label for label in labels if label not in store.table("labels")]:
-        raise ValueError(f"{store.path} holds a model without the label {new[0]!r}; choose another --store")
-    store.table("ngrams", dim=dim if "ngrams" in store else dim or 64)
-
-
-def probabilities(model: Classifier, texts: list[str]) -> Iterator[np.ndarray]:
-    """Each text's probability of each label."""
-    ngrams = NGrams(texts)
-    for which in np.array_split(np.arange(len(texts)), math.ceil(len(texts) / 512)):
-        g = ag.Graph(training=False, grad=False)
-        yield from ag.softmax(model(*map(g.constant, ngrams.take(which))), -1).value
-
-
-def accuracy(model: Classifier, data: Labelled) -> float:
+def accuracy(model: TextClassifier, data: Labelled) -> float:
     texts, labels = data
-    guesses = (model.labels[row.argmax()] for row in probabilities(model, texts))
+    guesses = map(str, model.predict(texts))
     return sum(guess in each(label) for guess, label in zip(guesses, labels, strict=True)) / len(labels)
 
 
-def answer(model: Classifier, test: Labelled | None, texts: list[str]) -> None:
+def answer(model: TextClassifier, test: Labelled | None, texts: list[str]) -> None:
     if test:
         counts = Counter(one_label_each(test)[1])
-        if unknown := counts.keys() - model.labels:
+        if unknown := counts.keys() - map(str, model.classes_):
             print(f"test labels that the model never saw: {len(unknown)}, such as {min(unknown)!r}")
         print(f"test accuracy: {accuracy(model, test):.4f}")
         print(f"majority baseline: {max(counts.values()) / len(test[1]):.4f}")
-    for row in probabilities(model, texts) if texts else ():
-        print(f"{model.labels[row.argmax()]}\t{row.max():.4f}")
+    for row in model.predict_proba(texts):
+        print(f"{model.classes_[row.argmax()]}\t{row.max():.4f}")
 
 
 def hold_out(data: Labelled) -> tuple[Labelled, Labelled | None]:
@@ -182,10 +114,7 @@ def main() -> None:
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115 (rank 0 speaks for all)
     test = read(options.test, options) if options.test else None
     if not options.train and (test or options.predict):
-        with storage.Store(options.store, readonly=True) as store:
-            if "labels" not in store:
-                raise ValueError(f"{options.store} holds no classifier; train one with --train")
-            return answer(Classifier(store), test, options.predict)
+        return answer(TextClassifier.load(options.store), test, options.predict)
 
     if options.train:
         data = read(options.train, options)

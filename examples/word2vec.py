@@ -18,8 +18,7 @@ import nn
 import storage
 from common import cli, stdlib
 from common.corpus import read_words
-from common.features import fold
-from common.text import open_text
+from common.text import fold, open_text
 
 SPAN = 32  # Words of running text in one example.
 NOISE = 16  # Noise words that a span shares.

@@ -4,7 +4,7 @@ from nn import packages  # noqa: F401 (first, to explain a failure of the import
 
 # isort: split
 from ag.backend import keep_importable, module_getattr
-from nn import distributed, init, optim
+from nn import distributed, init, optim, text
 from nn.attachment import attach
 from nn.checkpoint import Checkpoint, CheckpointError, LoadReport, load, read_checkpoint, save
 from nn.core import hints
@@ -227,6 +227,7 @@ __all__ = [
     "save",
     "smooth_l1_loss",
     "sparsemax_loss",
+    "text",
     "triplet_margin_loss",
     "vector_to_parameters",
 ]

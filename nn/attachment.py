@@ -88,6 +88,11 @@ def is_attached(model: Module, store: storage.Store) -> bool:
     return any(isinstance(owner, _Attached) and owner.model is model for owner in owners)
 
 
+def attached_model(store: storage.Store, name: str = "model") -> Module | None:
+    bound = records_of(store).bound.get(_MODEL + name)
+    return bound.model if isinstance(bound, _Attached) else None
+
+
 def attach(model: Module, store: storage.Store, name: str = "model") -> None:
     """Keeps every Param, buffer and payload of `model` in `store`, under `name` and its dotted path.
 

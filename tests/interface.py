@@ -10,7 +10,7 @@ from types import FunctionType, ModuleType
 ROOT = Path(__file__).parents[1]
 LIST, REFERENCE = ROOT / "tests" / "public_interface.txt", ROOT / "docs" / "reference.md"
 PACKAGES = ("ag", "nn", "storage")
-MODULES = ("ag", "nn", "nn.init", "nn.optim", "nn.optim.schedules", "nn.distributed", "storage")
+MODULES = ("ag", "nn", "nn.init", "nn.optim", "nn.optim.schedules", "nn.distributed", "nn.text", "storage")
 MADE_BY_THE_LIBRARY = ("Checkpoint", "Compiled", "History", "ImportReport", "LoadReport", "Profile", "Table")
 PLUMBING = (
     "init",

@@ -13,7 +13,7 @@ ORDER = {
     "ag": "native kernels runtime core ops autodiff compiler tools backend __init__",
     "storage": "errors file format rows engine search table store loading backend vectors __init__ __main__",
     "nn": "packages core init attachment sparse losses margin_losses ranking layers vector optim checkpoint training "
-    "distributed trainer __init__ precompile __main__",
+    "distributed trainer text pytorch __init__ precompile __main__",
 }
 # Type checkers must see what is bound to a class later, and the class that holds another. None of these runs.
 FOR_TYPES_ONLY = {
@@ -103,7 +103,9 @@ def test_packages_meet_only_where_they_are_meant_to():
     }
     assert all(is_in(name, "ag.native", "ag.kernels.vectors") for name in used("storage", "ag"))
     assert not used("ag", "nn") | used("ag", "storage") | used("storage", "nn") | used("nn", "lmdb")
-    assert not [each for each in IMPORTS if is_in(each.imported, "torch")]
+    assert {each.importer for each in IMPORTS if is_in(each.imported, "torch", "nn.pytorch")} == {
+        "nn.pytorch"
+    }
 
 
 def test_numbas_private_parts_are_used_in_one_file():

@@ -48,7 +48,7 @@ def classify() -> Iterator[Result]:
         yield compare("classify", ours, theirs, peer="fastText", required=1, goal=3, rounds=5, seconds=0)
 
         with storage.Store(stores[-1], readonly=True) as store:
-            accuracy = example.accuracy(example.Classifier(store), test)
+            accuracy = example.accuracy(example.TextClassifier.load(store), test)
         write_for_fasttext(Path(folder, "test.txt"), list(zip(*test, strict=True)))
         _, their_accuracy, _ = models["last"].test(str(Path(folder, "test.txt")))
         text = f"{accuracy:.2%}; fastText {their_accuracy:.2%}  [required 90.0%, goal 91.5%]"

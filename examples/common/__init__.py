@@ -1,1 +1,1 @@
-"""What the examples share: reading files, text features, default data and command-line manners."""
+"""What the examples share: reading files, default data and command-line manners."""

@@ -8,7 +8,7 @@ from itertools import count
 
 import numpy as np
 
-from common.features import fold
+from common.text import fold
 
 # Letters and digits, with the marks that Indic scripts, Arabic and Hebrew put inside a word.
 _LETTER = r"[^\W_]|[\u0300-\u036f\u05b0-\u05bd\u064b-\u065f\u0900-\u0963\u0966-\u0eff]"

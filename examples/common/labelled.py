@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 
 from common import files
-from common.features import fold
+from common.text import fold
 
 Label = str | tuple[str, ...]  # A tuple only for a text with several labels.
 Labelled = tuple[list[str], list[Label]]  # Texts, and the label of each.

@@ -1,4 +1,4 @@
-"""Opens a text file, which may be compressed."""
+"""Opens a text file, which may be compressed, and evens out spellings."""
 
 import bz2
 import codecs
@@ -6,6 +6,7 @@ import gzip
 import io
 import lzma
 import re
+import unicodedata
 import warnings
 import zipfile
 import zlib
@@ -95,3 +96,8 @@ def _open_zip(file: BinaryIO) -> BinaryIO:
     if len(names) != 1:
         raise ValueError(f"{file.name} holds the files {names[:20]}; unpack the one that you want")
     return archive.open(names[0])
+
+
+def fold(text: str) -> str:
+    """Removes differences of case, width, composition and apostrophe."""
+    return unicodedata.normalize("NFKC", text).casefold().replace("’", "'")

@@ -20,6 +20,7 @@ OPTIMIZER = {
 NN = {
     "ParameterList ParameterDict": "use a plain list or dict",
     "functional": "operators are in ag, and losses in nn",
+    "pytorch": "write `import nn.pytorch`, which imports torch",
     "utils": "to clip gradients, pass clip_grad_norm= to the optimizer. Recurrent layers take lengths=",
 }
 

@@ -1,12 +1,11 @@
 import re
-from collections import Counter
 
 import numpy as np
 import pytest
 
 import storage
 from common import stdlib
-from common.features import NGrams
+from nn.text import NGrams
 
 TINY = """text,label
 I love this film,good
@@ -98,7 +97,7 @@ def test_other_texts_train_further_and_other_labels_are_refused(classify, tmp_pa
 
     before = rows(tmp_path / "db")
     (tmp_path / "other.csv").write_text("text,label\nfine,good\nso so,middling\n")
-    with pytest.raises(SystemExit, match="without the label 'middling'; choose another --store"):
+    with pytest.raises(SystemExit, match="without the label 'middling'; choose another store"):
         classify("--train", "other.csv", "--store", "db")
     with pytest.raises(SystemExit, match="dim=64, but dim=8"):
         classify("--train", "more.csv", "--store", "db", "--dim", 8)
@@ -128,37 +127,6 @@ def test_faults_are_named_and_leave_no_store(classify, tmp_path, capsys):
         with pytest.raises(SystemExit):
             classify(*arguments.split())
         assert message in capsys.readouterr().err
-
-
-def bags(texts, **options):
-    keys, offsets = NGrams(texts).take(np.arange(len(texts)), **options)
-    return [bag.tolist() for bag in np.split(keys, offsets[1:])]
-
-
-def test_keys_are_equal_just_where_ngrams_are(rng):
-    def spelled(text):
-        words = text.split()
-        runs = [f" {word} "[i : i + 4] for word in words for i in range(len(word) - 1)]
-        return [*runs, *((word,) for word in words), *zip(["", *words], [*words, ""], strict=True)]
-
-    texts = ["".join(rng.choice(list("abé "), length)) for length in rng.integers(0, 15, 200)]
-    ours, expected = [Counter(bag) for bag in bags(texts)], [Counter(spelled(text)) for text in texts]
-    assert [[(a & b).total() for a in ours] for b in ours] == [
-        [(a & b).total() for a in expected] for b in expected
-    ]
-
-
-def test_spelling_is_folded_and_every_script_is_split():
-    assert bags(["I’M  at the CAFE\u0301!"]) == bags(["i ' m at the café !"])
-    assert bags(["我的卡"]) == bags(["我 的 卡"])
-
-
-def test_dropout_keeps_about_its_share_of_the_keys():
-    texts = [f"text number {i}" for i in range(500)]
-    whole, kept = bags(texts), bags(texts, keep=0.3, seed=1)
-    assert all(set(some) <= set(every) for some, every in zip(kept, whole, strict=True))
-    assert sum(map(len, kept)) / sum(map(len, whole)) == pytest.approx(0.3, abs=0.02)
-    assert kept == bags(texts, keep=0.3, seed=1) != bags(texts, keep=0.3, seed=2)
 
 
 def test_a_guess_is_right_if_it_is_any_of_several_labels(classify, figure, tmp_path):

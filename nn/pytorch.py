@@ -1,0 +1,99 @@
+"""Stored tables as layers of a PyTorch model. Nothing else in the library imports this module, or torch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+import ag
+import storage
+from nn.core.table_param import TableParam
+from nn.layers import embedding
+
+__all__ = ["StoredEmbedding", "StoredEmbeddingBag"]
+
+
+class _Lookup(torch.autograd.Function):
+    """Gives a node's value to PyTorch, and PyTorch's gradient back to the node's graph."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, weights: Any, rows: ag.Node, variable: ag.Node | None) -> Any:
+        ctx.rows, ctx.variable, ctx.total = rows, variable, 0
+        return torch.from_numpy(rows.value.copy())
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        ctx.rows.graph.backward(ctx.rows, grad.numpy(force=True))
+        if ctx.variable is None:
+            return None, None, None, None
+        # A variable adds up the gradients of all backward passes, and PyTorch wants that of this one.
+        earlier, ctx.total = ctx.total, torch.tensor(ctx.variable.grad)
+        return None, ctx.total - earlier, None, None
+
+
+class _Stored(torch.nn.Module):
+    def __init__(self, layer: embedding.StoredEmbedding | embedding.StoredEmbeddingBag) -> None:
+        super().__init__()
+        self._layer = layer
+
+    @property
+    def weight(self) -> TableParam:
+        """The table, as an optimizer of `nn.optim` takes it. It is in neither `parameters()` nor `state_dict()`."""
+        return self._layer.weight
+
+    @property
+    def table(self) -> storage.Table:
+        return self._layer.table
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.table.dim
+
+    def extra_repr(self) -> str:
+        return f"{self.table.name!r}, {self.embedding_dim}"
+
+    @torch.compiler.disable
+    def _look_up(self, *indices: Any, weights: Any = None) -> torch.Tensor:
+        trains_rows = torch.is_grad_enabled() and self.weight.requires_grad and not self.table.store.readonly
+        trains_weights = torch.is_grad_enabled() and getattr(weights, "requires_grad", False)
+        g = ag.Graph(training=self.training, grad=trains_rows or trains_weights)
+        operands: list[Any] = [None if x is None else g.constant(_array(x)) for x in indices]
+        if weights is not None:
+            values = np.asarray(_array(weights), self.weight.dtype)
+            operands.append(g.variable(values) if trains_weights else g.constant(values))
+        # PyTorch calls backward only if an input requires a gradient, and keys never do.
+        anchor = torch.empty(0, requires_grad=trains_rows)
+        return _Lookup.apply(
+            anchor, weights, self._layer(*operands), operands[-1] if trains_weights else None
+        )
+
+
+def _array(values: Any) -> Any:
+    return values.numpy(force=True) if isinstance(values, torch.Tensor) else values
+
+
+class StoredEmbedding(_Stored):
+    """`torch.nn.Embedding` over a table: keys (...) give (..., table.dim). Keys are integers or strings.
+
+    `backward` leaves the rows' gradients with `weight`, for an optimizer of `nn.optim`. In training mode unknown
+    keys get rows. After `eval()`, and in a frozen table, they read as zeros.
+    """
+
+    def __init__(self, table: storage.Table) -> None:
+        super().__init__(embedding.StoredEmbedding(table))
+
+    def forward(self, input: Any) -> torch.Tensor:
+        return self._look_up(input)
+
+
+class StoredEmbeddingBag(_Stored):
+    """`torch.nn.EmbeddingBag` over a table, trained like `StoredEmbedding`. Keys without a row are left out."""
+
+    def __init__(
+        self, table: storage.Table, mode: embedding.Mode = "mean", *, include_last_offset: bool = False
+    ) -> None:
+        super().__init__(embedding.StoredEmbeddingBag(table, mode, include_last_offset=include_last_offset))
+
+    def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> torch.Tensor:
+        return self._look_up(input, offsets, weights=per_sample_weights)

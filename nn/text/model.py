@@ -1,0 +1,111 @@
+"""The classifier's network, and how it lies in a store."""
+
+import math
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+import ag
+import storage
+from nn.attachment import attach, attached_model
+from nn.core.module import Module
+from nn.layers.embedding import StoredEmbeddingBag
+from nn.layers.linear import Linear
+from nn.text import labels
+from nn.text.ngrams import NGrams
+from nn.training.group import SHARD_RECORD
+from storage.backend import copy_table, records_of
+
+NGRAMS = "ngrams"
+_TABLES = (labels.TABLE, NGRAMS)
+_RECORDS = (labels.RECORD, "model.out.weight", "model.out.bias")
+_BATCH_SIZE = 512
+
+
+class Model(Module):
+    """The mean of a text's n-gram embeddings, then a linear layer (Joulin et al., 2017)."""
+
+    def __init__(self, store: storage.Store, seed: int = 0) -> None:
+        self.classes = labels.read(store)
+        self.ngrams = StoredEmbeddingBag(store.table(NGRAMS), mode="mean")
+        self.out = Linear(self.ngrams.embedding_dim, len(self.classes))
+        # `manual_seed` would reseed the whole program, and is shared with other threads.
+        rng, bound = np.random.default_rng(seed), 1 / math.sqrt(self.ngrams.embedding_dim)
+        for param in self.out.weight, self.out.bias:
+            assert param is not None
+            param.replace_value(rng.random(param.shape, np.float32) * (2 * bound) - bound)
+        attach(self, store)
+
+    @property
+    def store(self) -> storage.Store:
+        return self.ngrams.table.store
+
+    def forward(self, keys: ag.Node, offsets: ag.Node) -> ag.Node:
+        return self.out(self.ngrams(keys, offsets))
+
+    def probabilities(self, ngrams: NGrams) -> Iterator[np.ndarray]:
+        """Batch by batch. There is one batch even of no texts."""
+        for which in np.array_split(np.arange(len(ngrams)), len(ngrams) // _BATCH_SIZE + 1):
+            with self.store.hold():
+                g = ag.Graph(training=False, grad=False)
+                batch = ag.softmax(self(*map(g.constant, ngrams.take(which))), -1).value
+            yield batch
+
+
+def model_in(store: storage.Store, seed: int = 0) -> Model:
+    if not all(name in store for name in _TABLES):
+        raise ValueError(f"{store.path} holds no classifier; train one first")
+    return model if isinstance(model := attached_model(store), Model) else Model(store, seed)
+
+
+def opened(path: str | os.PathLike[str]) -> Model:
+    """The model in a read-only store, which is closed when the model is no longer used."""
+    store = storage.Store(path, readonly=True)
+    try:
+        if records_of(store).read(SHARD_RECORD):
+            raise ValueError(f"{store.path} is one shard; join them with `python -m nn.distributed merge`")
+        return model_in(store)
+    except BaseException:
+        store.close()
+        raise
+
+
+def copy(source: storage.Store, path: str | os.PathLike[str]) -> None:
+    """Replaces the classifier at `path`, if there is one, in one commit."""
+    if records_of(source).read(SHARD_RECORD):
+        raise ValueError(f"{source.path} is one shard; join them with `python -m nn.distributed merge`")
+    if Path(path).expanduser().resolve() == source.path:
+        return
+    with storage.Store(path) as target, source.hold():
+        records = records_of(target)
+        if (target.tables() or records.names()) and tuple(target.tables()) != _TABLES:
+            raise FileExistsError(
+                f"{target.path} holds something else than a classifier; choose another folder"
+            )
+        for name in target.tables():
+            target.delete_table(name)
+        for name in records.names():
+            records.delete(name)
+        for name in _TABLES:
+            copy_table(source.table(name), [target])
+        for name in _RECORDS:
+            if record := records_of(source).read(name):
+                records.write(name, record)
+
+
+class Scratch:
+    """A temporary folder that lasts as long as this object does, in the process that made it."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="threadgrad-"))
+        weakref.finalize(self, _remove, self.path, os.getpid())
+
+
+def _remove(path: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,107 @@
+"""Stored tables in PyTorch's models."""
+
+import copy
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nn
+import storage
+
+ROWS, DIM = 300, 8
+
+
+@pytest.fixture
+def layers(torch):
+    return importlib.import_module("nn.pytorch")
+
+
+@pytest.fixture
+def table(tmp_path, rng):
+    with storage.Store(tmp_path, cache_bytes=1 << 15) as store:
+        table = store.table("rows", DIM)
+        table.put(np.arange(ROWS), rng.normal(size=(ROWS, DIM)))
+        yield table
+
+
+def all_rows(table):
+    return table.get(np.arange(ROWS))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+@pytest.mark.parametrize("mode", [None, "mean"])
+def test_it_follows_sparse_adagrad_for_200_steps(torch, layers, table, rng, mode):
+    start = torch.tensor(all_rows(table))
+    if mode:
+        ours = layers.StoredEmbeddingBag(table, mode)
+        theirs = torch.nn.EmbeddingBag.from_pretrained(start.clone(), freeze=False, mode=mode, sparse=True)
+    else:
+        ours = layers.StoredEmbedding(table)
+        theirs = torch.nn.Embedding.from_pretrained(start.clone(), freeze=False, sparse=True)
+    torch.manual_seed(0)
+    head = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Linear(DIM, 1))
+    models = [torch.nn.Sequential(layer, copy.deepcopy(head)) for layer in (ours, theirs)]
+    optimizers = [torch.optim.Adagrad(model.parameters(), lr=0.05, eps=1e-6) for model in models]
+    optimizers.append(nn.optim.Adagrad(ours.weight, lr=0.05, eps=1e-6))
+    for _ in range(200):
+        keys = torch.from_numpy(rng.zipf(1.3, (2, 16, 5)) % ROWS)
+        losses = [(model(keys[0]) - model(keys[1]).exp()).square().mean() for model in models]
+        assert losses[0].item() == pytest.approx(losses[1].item(), rel=1e-4)
+        sum(losses).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    np.testing.assert_allclose(all_rows(table), theirs.weight.detach(), atol=1e-4)
+    assert (theirs.weight - start).abs().max() > 0.2 and table.store.stats()["spills"]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_offsets_and_weights_give_pytorchs_gradients_in_every_backward(torch, layers, table, frozen):
+    table.frozen = frozen
+    start, options = torch.tensor(all_rows(table)), {"mode": "sum", "include_last_offset": True}
+    ours = layers.StoredEmbeddingBag(table, **options)
+    theirs = torch.nn.EmbeddingBag.from_pretrained(start, freeze=False, **options)
+    keys, offsets = (
+        torch.tensor([3, 1, 3, 7], dtype=torch.int32),
+        torch.tensor([0, 3, 3, 4], dtype=torch.int32),
+    )
+    weights = [torch.tensor([0.5, -1, 2, 3], requires_grad=True) for _ in range(2)]
+    for layer, own in zip((ours, theirs), weights, strict=True):
+        loss = layer(keys, offsets, own).mul_(2).sin().sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+    nn.optim.SGD(ours.weight, lr=1).step()
+    np.testing.assert_allclose(weights[0].grad, weights[1].grad, rtol=1e-4)
+    np.testing.assert_allclose(all_rows(table), start - (not frozen) * theirs.weight.grad, atol=1e-4)
+
+
+def test_only_training_makes_rows_and_a_reader_serves_them(torch, layers, tmp_path):
+    with storage.Store(tmp_path) as store:
+        layer = layers.StoredEmbedding(store.table("words", 2, dtype=np.float64))
+        assert not layer.eval()(["a"]).any() and not len(layer.table)
+        with torch.no_grad():
+            assert not layer.train()(["a"]).requires_grad
+        layer([["a", "b"]]).sum().backward()
+        nn.optim.SGD(layer.weight, lr=1).step()
+        assert layer([]).shape == (0, 2) and repr(layer) == "StoredEmbedding('words', 2)"
+        assert not layer.state_dict() and copy.deepcopy(layer).table is layer.table
+    with storage.Store(tmp_path, readonly=True) as store:
+        rows = layers.StoredEmbedding(store.table("words")).eval()(["b", "c"])
+        assert rows.dtype == torch.float64 and not rows.requires_grad
+        assert (rows[0] <= -0.5).all() and not rows[1].any()
+
+
+def test_it_works_in_a_compiled_model(torch, layers, table):
+    before, layer = all_rows(table), layers.StoredEmbedding(table)
+    torch.compile(lambda keys: layer(keys).sum() * 2, backend="eager")(torch.tensor([4])).backward()
+    nn.optim.SGD(layer.weight, lr=1).step()
+    np.testing.assert_allclose(table.get(4), before[4] - 2)
+
+
+def test_the_library_imports_none_of_its_peers():
+    code = "import sys, nn; sys.exit(', '.join({'torch', 'sklearn', 'faiss'} & set(sys.modules)) or None)"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True, timeout=300)
