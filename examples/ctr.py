@@ -89,10 +89,8 @@ def train_and_test(log: ClickLog, options: argparse.Namespace) -> None:
         trainer = nn.Trainer(model, loss, optimizer, store=store, **settings)
         cli.report(trainer.fit(of_epoch, options.epochs), "rows")
 
-        predict, auc = (
-            ag.compile(model, training=False, grad=False),
-            AUC(),
-        )
+        # `trainer.predict` would hold every output, and the file may be larger than memory.
+        predict, auc = ag.compile(model, training=False, grad=False), AUC()
         for ids, counts, labels in of_epoch(None):
             auc.add(predict(ids, counts), labels)
         print(f"{sum(len(field.table) for field in model.fields):,} ids have rows")

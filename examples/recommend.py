@@ -6,11 +6,13 @@
 The CSV file has the columns `user`, `item` and `rating`; with --no-header they are the first three, as in
 MovieLens's `u.data` and `ratings.dat`. It may be compressed, up to 256 MiB unpacked. Rows without a rating are left
 out, with a warning. Ids are used as they are, 64-bit integers or any text, with no step that renumbers them. With
-no file, the ratings are synthetic. A tenth is held out to test.
+no file, the ratings are synthetic. A tenth is held out to test. For recall and nDCG, all the items that a user has
+not rated in training are ranked, and the relevant ones are that user's held-out ratings in the top quarter.
 The same command resumes a run that was stopped.
 """
 
 import argparse
+from collections import defaultdict
 
 import numpy as np
 
@@ -19,6 +21,8 @@ import nn
 import storage
 from common import cli, files
 from common.ratings import Ratings, made_up_ratings, read_ratings
+
+MOST_USERS = 10_000  # To rank for, since each is compared with every item.
 
 
 class Factorisation(nn.Module):
@@ -75,6 +79,32 @@ def item_means(known: Ratings, items: np.ndarray) -> np.ndarray:
     return ((sums + 5 * known.values.mean()) / (counts + 5))[asked]
 
 
+def items_by_user(ratings: Ratings) -> dict[int | str, list[int | str]]:
+    """A table gives unsigned ids back as signed ones."""
+    users, items = (ids if ids.dtype == object else ids.astype(np.int64) for ids in ratings[:2])
+    found = defaultdict(list)
+    for user, item in zip(users.tolist(), items.tolist(), strict=True):
+        found[user].append(item)
+    return found
+
+
+def measure_rankings(model: Factorisation, known: Ratings, test: Ratings) -> None:
+    rated = items_by_user(known)
+    liked = items_by_user(test.subset(test.values >= np.quantile(known.values, 0.75)))
+    if not (users := list(liked)[:MOST_USERS]):
+        return
+    queries = model.users.table.get(users, default=0)
+    queries[:, 0] = 1  # This takes in each item's bias. The user's own changes no order.
+    exclude, relevant = [rated[user] for user in users], [liked[user] for user in users]
+    ranked, scores = model.items.table.search(queries, 10, metric="dot", exclude=exclude)
+    print(
+        f"test recall@10: {nn.recall_at_k(relevant, ranked, 10, scores=scores):.4f} for {len(users):,} users"
+    )
+    print(f"test nDCG@10: {nn.ndcg_at_k(relevant, ranked, 10, scores=scores):.4f}")
+    chance = np.mean([10 / max(len(model.items.table) - len(set(items)), 10) for items in exclude])
+    print(f"recall@10 by chance: {chance:.4f}")
+
+
 def recommend(model: Factorisation, ratings: Ratings, user: str) -> None:
     theirs = ratings.users.astype(str) == user
     unseen = np.setdiff1d(ratings.items, ratings.items[theirs])
@@ -127,6 +157,7 @@ def main() -> None:
         model = train(store, known, options)
         print(f"test RMSE: {error(model.predict(test.users, test.items)):.4f}")
         print(f"item-mean baseline: {error(item_means(known, test.items)):.4f}")
+        measure_rankings(model, known, test)
         if options.user:
             recommend(model, ratings, options.user)
 

@@ -12,6 +12,7 @@ def recommend(example_here):
 def test_the_default_ratings_beat_the_baseline(recommend, figure):
     printed = recommend("--threads", 2)
     assert figure(printed, "test RMSE") < 0.8 * figure(printed, "item-mean baseline")
+    assert figure(printed, "test recall@10") > 1.5 * figure(printed, "recall@10 by chance")
 
 
 @pytest.mark.parametrize(("user_of", "key_type"), [(lambda n: 2**64 - 1 - n, "int"), ("{:03}".format, "str")])
@@ -22,6 +23,7 @@ def test_raw_ids_on_any_scale(recommend, figure, tmp_path, rng, user_of, key_typ
     (tmp_path / "r.csv").write_text("\n".join(["userId;movieId;Rating", *lines]))
     printed = recommend("r.csv", "--store", "db", "--user", user_of(1))
     assert figure(printed, "test RMSE") < 10 < 35 < figure(printed, "item-mean baseline")
+    assert figure(printed, "test recall@10") > 0.45 and figure(printed, "test nDCG@10") > 0.2
     films = [int(line.split()[-1]) for line in printed.splitlines() if "\tfilm" in line]
     assert len(films) == 10
     assert all(film % 2 and (1, film) not in pairs for film in films)
