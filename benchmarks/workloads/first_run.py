@@ -30,9 +30,9 @@ def cold_and_warm(*arguments: str | Path) -> tuple[float, float]:
 
 @workload
 def first_run() -> Iterator[Result]:
-    """The README's first program."""
+    """The README's program with a model of its own."""
     programs = re.findall(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
-    cold, warm = cold_and_warm("-c", programs[0])
+    cold, warm = cold_and_warm("-c", next(text for text in programs if "nn.Trainer(" in text))
     yield Result("first-run", f"{cold:.1f} s, and {warm:.1f} s for a later run")
 
 
