@@ -1,5 +1,6 @@
 """The programs that one thread has made of one function."""
 
+import operator
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from ag.compiler.trace import Trace
 from ag.core import callers
 from ag.core.form import Form
 from ag.native.memory import aligned_bytes
+from ag.runtime.spec import Shape
 from ag.runtime.trainable import StructureGuard, Trainable
 
 _MOST_PROGRAMS, _MOST_ROWS = 256, 500_000
@@ -28,7 +30,8 @@ class Workspace:
     def __init__(self, transform: Callable[[Form], Form]) -> None:
         self._transform = transform
         self._memory = aligned_bytes(0)
-        self._repeats = 0
+        self._repeats = self._growths = 0
+        self._grown: set[Shape] = set()  # Of the last recording's results that are larger than an argument.
         self.forget()
 
     def forget(self) -> None:
@@ -95,7 +98,23 @@ class Workspace:
         self._rows += len(form.values)
         while len(self._programs) > _MOST_PROGRAMS or (self._rows > _MOST_ROWS and len(self._programs) > 1):
             self._drop(next(iter(self._programs)))
+        self._count_growth(signature, form)
         return added
+
+    def _count_growth(self, signature: list[Any], form: Form) -> None:
+        """Notices a result that comes back as an argument, larger each time. Batches of any sizes do not do that."""
+        if self._growths == _MOST_REPEATS:
+            return
+        given = {shape for shape, _ in signature}
+        self._growths = self._growths + 1 if given & self._grown else 0
+        returned = {form.values[i].plan.spec.shape for i in form.results} - given
+        self._grown = {shape for shape in returned if any(_extends(shape, other) for other in given)}
+        if self._growths == _MOST_REPEATS:
+            callers.warn(
+                "compile: the function is recorded again at every call, which is slow, because a result keeps "
+                "coming back as an argument larger than before. Keep what grows in an array of fixed size. For a "
+                'key-value cache, see "Decoding with a key-value cache" in docs/sequences.md'
+            )
 
     def _structure_guards(
         self, trainables: frozenset[Trainable], called: list[StructureGuard]
@@ -115,6 +134,10 @@ class Workspace:
             holders,
             *(x for x in called if not (x.modules.keys() <= holders.modules.keys() and x.holds())),
         ]
+
+
+def _extends(shape: Shape, other: Shape) -> bool:
+    return len(shape) == len(other) and all(map(operator.ge, shape, other))
 
 
 def _key(signature: list[Any], ragged: frozenset[int]) -> tuple[Any, ...]:
