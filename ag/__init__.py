@@ -129,6 +129,7 @@ from ag.ops.shapes import (
 from ag.ops.softmax import log_softmax, logsumexp, softmax, sparsemax
 from ag.ops.statistics import all, any, cosine_similarity, norm, normalize, std, var
 from ag.ops.sums import cumsum, mean, sum
+from ag.runtime.anomalies import detect_anomaly
 from ag.tools import hints
 from ag.tools.moved import keep_importable
 from ag.tools.profiling import Profile, profile
@@ -174,6 +175,7 @@ __all__ = [
     "cosine_similarity",
     "cumsum",
     "detach",
+    "detect_anomaly",
     "div",
     "dropout",
     "dropout2d",

@@ -1,6 +1,8 @@
 """All that `nn` uses of `ag` beyond the public names. Nothing here is promised to users."""
 
+from ag.compiler.arguments import Static, static_arguments
 from ag.compiler.compiled import Runner, runner_of
+from ag.core import nested
 from ag.core.broadcast import broadcast_shapes
 from ag.core.definition import FLOAT, INDEX, KEYS, Definition
 from ag.core.dependencies import REPLAYED
@@ -55,6 +57,7 @@ from ag.ops.convolution import check_padding, margins
 from ag.ops.crf import crf_log_likelihood, viterbi
 from ag.ops.cross_entropy import fused_cross_entropy, label_checker
 from ag.ops.ctc import ctc
+from ag.ops.joins import StackedNode
 from ag.ops.normalization import as_shape, normalize_batch
 from ag.ops.pooling import OutputSizes
 from ag.ops.random import check_probability

@@ -16,7 +16,7 @@ import numpy as np
 
 import ag
 import storage
-from ag.backend import Runner, deferred, impl_of, recorder_of, runner_of
+from ag.backend import Runner, Static, deferred, impl_of, nested, recorder_of, runner_of, static_arguments
 from nn.attachment import attach, is_attached
 from nn.core.module import Module
 from nn.core.table_param import TableImpl
@@ -42,7 +42,7 @@ class Trainer:
     """Trains a model from several threads. With a store, a run survives being stopped or killed.
 
     Args:
-        loss: Takes one node per array of a batch and returns the batch's mean loss. It is compiled.
+        loss: Takes a batch, with a node for each array, and returns the batch's mean loss. It is compiled.
         optimizer: Only its Params get gradients.
         mode: "sync": each thread takes one batch and one step uses the mean of their gradients. The same seed,
             threads and machine give the same bits. "async": each thread steps by itself and waits for nobody.
@@ -58,6 +58,8 @@ class Trainer:
             The store is then a `nn.distributed.Shard`.
         skip_nonfinite: Skips a batch whose loss is not finite, and all batches of a step whose gradient is not,
             instead of raising FloatingPointError. The history counts them as "skipped".
+        static: The names or positions of the loss's arguments that it gets as they are, as for `ag.compile`.
+            Metrics and `predict` get the same positions of their batches so.
     """
 
     def __init__(
@@ -77,6 +79,7 @@ class Trainer:
         comm: Any = None,
         read_ahead: int = 4,
         skip_nonfinite: bool = False,
+        static: Static = (),
     ) -> None:
         if not isinstance(model, Module) or not callable(loss) or not isinstance(optimizer, Optimizer):
             kinds = ", ".join(type(x).__name__ for x in (model, loss, optimizer))
@@ -94,7 +97,7 @@ class Trainer:
         if store is not None and not is_attached(model, store):
             attach(model, store)
         self._model, self._optimizer, self._store, self._run = model, optimizer, store, run
-        self._loss = runner_of(loss).function if isinstance(loss, ag.Compiled) else loss
+        self._loss, self._static = _uncompiled(loss, static)
         self._threads, self._seed, self._accumulate = threads, operator.index(seed), accumulate
         self._progress, self._commit_every = progress and self._group.leads, commit_every
         # Of earlier fits without a store, so that the next one repeats neither their draws nor their shuffles.
@@ -147,9 +150,7 @@ class Trainer:
         if validation is not None:
             check_data("validation", validation, each)
         watched = best.Monitor(monitor, maximize, patience, bool(keep_best))
-        reporter = Reporter(
-            report_every, validation, Evaluator(self._loss, metrics or {}), callbacks, watched
-        )
+        reporter = Reporter(report_every, validation, self._evaluator(metrics), callbacks, watched)
         start = Position(steps=self._optimizer.steps, earlier_batches=self._earlier_batches)
         with self._fitting(self._run, start, reporter, keep_best, epochs=epochs) as loop:
             run = loop.run
@@ -193,9 +194,7 @@ class Trainer:
                 f"source must be a function of the cursor that yields (batch, cursor); got {type(source).__name__}"
             )
         watched = best.Monitor(monitor, maximize, patience, bool(keep_best))
-        reporter = Reporter(
-            report_every, validation, Evaluator(self._loss, metrics or {}), callbacks, watched
-        )
+        reporter = Reporter(report_every, validation, self._evaluator(metrics), callbacks, watched)
         start = self._stream or Position(cursors=["null"] * self._group.size)
         earlier = self._earlier_batches - start.batch
         start = dataclasses.replace(start, steps=self._optimizer.steps, earlier_batches=earlier)
@@ -226,12 +225,12 @@ class Trainer:
         check_data("batches", batches)
         with self._group.working(None), deferred, Workers(self._threads) as workers:
             self._align()
-            return Evaluator(self._loss, metrics or {}).run(self._group, workers, of_epoch(batches, 0))
+            return self._evaluator(metrics).run(self._group, workers, of_epoch(batches, 0))
 
     def predict(self, batches: Data, outputs: Callable[..., Any] | None = None) -> Any:
         """The model's outputs with `training=False`, joined along their first axis in the order of the batches.
 
-        It gives an array, or a tuple of arrays if the model gives a tuple of nodes.
+        It gives an array for each node that the model gives, in the same tuples, lists and dicts.
 
         Args:
             batches: As for `fit`, but `nn.Batches` needs `shuffle=False`.
@@ -242,11 +241,12 @@ class Trainer:
             raise ValueError(
                 "predict takes batches in the order of the examples: nn.Batches(x, batch_size=..., shuffle=False)"
             )
-        function = runner_of(outputs).function if isinstance(outputs, ag.Compiled) else outputs
+        function, static = self._model if outputs is None else outputs, self._static
+        if isinstance(function, ag.Compiled):
+            function, static = _uncompiled(function, ())
         with self._group.working(None), deferred, Workers(self._threads) as workers:
             self._align()
-            function = self._model if function is None else function
-            return evaluation.predict(function, self._group, workers, of_epoch(batches, 0))
+            return evaluation.predict(function, static, self._group, workers, of_epoch(batches, 0))
 
     def stop(self) -> None:
         """Makes `fit` or `fit_stream` return after the current step, as a callback or another thread may want."""
@@ -258,9 +258,22 @@ class Trainer:
         entries = dict.fromkeys(impls([*self._model.parameters(), *self._optimizer.parameters()]))
         return [entry for entry in entries if isinstance(entry, TableImpl)]
 
-    def _checked_loss(self, *nodes: ag.Node) -> Any:
-        result = self._loss(*nodes)
-        if recorder_of(nodes[0]).tape.trainables().isdisjoint(map(impl_of, self._optimizer.parameters())):
+    def __getstate__(self) -> dict[str, Any]:
+        if self._store is not None or isinstance(self._group, Ranks):
+            raise TypeError("a Trainer with a store or comm cannot be copied or pickled; make a new one")
+        return vars(self) | {
+            "_workers": None,
+            "_iterator": None,
+            "_read_ahead": ReadAhead(self._read_ahead.depth),
+        }
+
+    def _evaluator(self, metrics: Metrics | None) -> Evaluator:
+        return Evaluator(self._loss, metrics or {}, self._static)
+
+    def _checked_loss(self, *batch: Any) -> Any:
+        result = nested.loss_of(self._loss(*batch))
+        trained = map(impl_of, self._optimizer.parameters())
+        if isinstance(result, ag.Node) and recorder_of(result).tape.trainables().isdisjoint(trained):
             raise ValueError(
                 "the loss uses none of the optimizer's Params; it takes a batch, and must call the model"
             )
@@ -314,7 +327,7 @@ class Trainer:
             optimizer.steps, optimizer.epoch = run.position.steps, run.position.epoch
             settings |= {"seed": self._seed, "accumulate": self._accumulate, "steps": optimizer.steps}
             self._align(**settings, report_every=reporter.every or 0, skip_nonfinite=self._skip_nonfinite)
-            loss = Runner(self._checked_loss, training=True, grad=True, params=optimizer)
+            loss = Runner(self._checked_loss, training=True, grad=True, params=optimizer, static=self._static)
             ahead = functools.partial(self._read_ahead.over, self._tables(), loss)
             job = Job(
                 loss, optimizer, workers, self._seed, self._accumulate, self._skip_nonfinite, store, ahead
@@ -357,3 +370,12 @@ class Trainer:
             disable=not self._progress,
             mininterval=0.1 if sys.stderr and sys.stderr.isatty() else 10,  # A log keeps every line.
         )
+
+
+def _uncompiled(function: Callable[..., Any], static: Static) -> tuple[Callable[..., Any], frozenset[int]]:
+    """The plain function, and the positions of its static arguments."""
+    own: frozenset[int | str] = frozenset()
+    if isinstance(function, ag.Compiled):
+        runner = runner_of(function)
+        function, own = runner.function, runner.static
+    return function, frozenset(k for k in own | static_arguments(function, static) if isinstance(k, int))

@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import itertools
+import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
 
 from ag.compiler import passes
+from ag.compiler.arguments import Call, Static, static_arguments, take_apart
 from ag.compiler.guards import Dependencies
 from ag.compiler.prefetch import keys_only
 from ag.compiler.program import Program
@@ -18,16 +20,17 @@ from ag.compiler.workspace import Workspace
 from ag.core.dependencies import never_replay
 from ag.core.form import Form
 from ag.core.node import Node
-from ag.core.parameter import chosen
+from ag.core.parameter import Handle, chosen
 from ag.core.seeds import check_seed, stream_key
 from ag.native import reads
 from ag.native.critical import critical
+from ag.runtime import anomalies
 from ag.runtime.host import Pending
-from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, as_array
+from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64
 from ag.runtime.tape import Timer
 from ag.runtime.trainable import Keeper
 
-_READY = frozenset((FLOAT32, FLOAT64, INT64, BOOL))
+_ARRAY, _READY = np.ndarray, frozenset((FLOAT32, FLOAT64, INT64, BOOL))
 
 R = TypeVar("R")
 
@@ -41,15 +44,21 @@ class Runner:
         training: bool,
         grad: bool,
         params: Any,
+        static: frozenset[int | str],
         transform: Callable[[Form], Form] = passes.optimized,
     ) -> None:
-        self.function, self._training, self._grad, self._transform = function, training, grad, transform
+        self.function, self.static = function, static
+        self._training, self._grad, self._params, self._transform = training, grad, params, transform
         self._keys_only: Runner | None = None
-        members = chosen(params)
-        # A module is asked again at each recording, since its Params may have been replaced.
-        self._chosen = functools.partial(chosen, params) if hasattr(params, "parameters") else lambda: members
         self._local = threading.local()
         self._timer: Timer | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy records for itself."""
+        return vars(self) | {"_keys_only": None, "_local": None, "_timer": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _local=threading.local())
 
     def set_timer(self, timer: Timer | None) -> None:
         self._timer = timer
@@ -62,22 +71,21 @@ class Runner:
         names: tuple[str, ...] = (),
     ) -> Any:
         """See `Program.run`. The last arguments are passed by their `names`."""
-        arrays: list[Any] = []
-        signature: list[Any] = []
-        for x in arguments:  # One loop is quicker than two comprehensions, which shows in a small step.
-            if type(x) is not np.ndarray or x.dtype not in _READY:
-                x = _prepare(x)
-            arrays.append(x)
-            signature.append((x.shape, x.dtype) if type(x) is np.ndarray else ((), type(x)))
-        if names:
-            signature.append(((), names))
+        arrays, call = arguments, None
+        signature: list[Any] = [(x.shape, x.dtype) for x in arrays if type(x) is _ARRAY and x.dtype in _READY]
+        if len(signature) < len(arguments) or names or self.static:
+            arrays, call = take_apart(arguments, names, self.static)
+            signature = [(x.shape, x.dtype) if type(x) is _ARRAY else ((), type(x)) for x in arrays]
+            if call:
+                signature.append(((), call))
         # A workspace is taken while in use, since a NumPy operator may call the function again.
         idle = self._local.__dict__
-        space = idle.pop("space", None) or Workspace(self._transform)
+        checks = "checking" if anomalies.blocks and self._transform is passes.optimized else ""
+        space = idle.pop(checks, None) or Workspace(None if checks else self._transform)
         try:
             if (found := space.find(signature)) is None:
                 dependencies = space.new_dependencies()
-                found = space.add(signature, self.trace(arrays, names, dependencies), dependencies)
+                found = space.add(signature, self.trace(arrays, call, dependencies), dependencies)
             program, guards = found
             program.tape.timer = self._timer
             readers = guards.keepers and [pair for pair in guards.keepers if pair[0].readonly]
@@ -101,23 +109,26 @@ class Runner:
                 space.forget()  # It may have come in the middle of a change to the workspace.
             raise
         finally:
-            idle["space"] = space
+            idle[checks] = space
 
     def prefetch(self, arguments: Sequence[Any], names: tuple[str, ...] = ()) -> None:
         if self._keys_only is None:
-            self._keys_only = Runner(self.function, self._training, False, None, keys_only)
+            self._keys_only = Runner(self.function, self._training, False, None, self.static, keys_only)
         self._keys_only.run(arguments, int, None, names)
 
-    def trace(self, arrays: Sequence[Any], names: tuple[str, ...], dependencies: Dependencies) -> Trace:
+    def trace(self, arrays: Sequence[Any], call: Call | None, dependencies: Dependencies) -> Trace:
         dependencies.draws.search(self.function)
         dependencies.draws.search_globals()
-        function, members = functools.partial(_call_by_name, self.function, names), self._chosen()
-        traced = trace(function, arrays, self._training, self._grad, members, dependencies)
+        function = functools.partial(call.apply, self.function) if call else self.function
+        # A module is asked for its Params at each recording, since they may have been replaced.
+        traced = trace(function, arrays, self._training, self._grad, chosen(self._params), dependencies)
         dependencies.draws.warn()
         return traced
 
 
-def _run_between_moves(program: Program, arrays: list[Any], readers: list[tuple[Keeper, bool]]) -> list[Any]:
+def _run_between_moves(
+    program: Program, arrays: Sequence[Any], readers: list[tuple[Keeper, bool]]
+) -> list[Any]:
     """Runs a program that has no effects without holding its stores, which costs more than a small request.
 
     Gives a list with its result, or an empty one if a store has moved to another commit meanwhile.
@@ -140,13 +151,26 @@ class Compiled(Generic[R]):
     """What `ag.compile` returns. Call it with arrays, from any number of threads."""
 
     def __init__(
-        self, fn: Callable[..., Any], training: bool, grad: bool, params: Any, seed: int | None
+        self,
+        fn: Callable[..., Any],
+        training: bool,
+        grad: bool,
+        params: Any,
+        seed: int | None,
+        static: Static = (),
     ) -> None:
         if not callable(fn):
             raise TypeError(f"compile: expected a function, got {type(fn).__name__}")
         functools.update_wrapper(self, fn, updated=())
-        self._seed, self._calls = check_seed(seed), itertools.count()
-        self._runner = Runner(fn, training, grad, params)
+        if (
+            isinstance(params, Iterable)
+            and not hasattr(params, "parameters")
+            and not isinstance(params, Handle)
+        ):
+            params = list(params)  # An iterator can be read only once.
+        chosen(params)
+        self._seed, self._calls, self._draws_taken = check_seed(seed), itertools.count(), 0
+        self._runner = Runner(fn, training, grad, params, static_arguments(fn, static))
 
     def __call__(self, *arguments: Any, **named: Any) -> R:
         if named:
@@ -162,33 +186,35 @@ class Compiled(Generic[R]):
 
     def describe(self, *arguments: Any, **named: Any) -> str:
         """The graph that a call with these arguments runs, after the compiler's passes, as text to print."""
-        arrays = list(map(_prepare, (*arguments, *named.values())))
-        return str(passes.optimized(self._runner.trace(arrays, tuple(named), Dependencies(None)).form))
+        arrays, call = take_apart((*arguments, *named.values()), tuple(named), self._runner.static)
+        return str(passes.optimized(self._runner.trace(arrays, call, Dependencies(None)).form))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """One that a decorator has put in its function's place is pickled by name, as a function is."""
+        name = vars(self).get("__qualname__", "")
+        module = sys.modules.get(vars(self).get("__module__", ""))
+        if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is self:
+            return name
+        return super().__reduce_ex__(protocol)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_calls": None, "__annotations__": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _calls=itertools.count(state["_draws_taken"]))
 
     def __repr__(self) -> str:
         function = self._runner.function
         return f"<compiled {getattr(function, '__name__', type(function).__name__)}>"
 
     def _next_key(self) -> int:
-        return stream_key(self._seed, next(self._calls))
+        number = next(self._calls)
+        self._draws_taken = number + 1  # A counter cannot be read, or pickled.
+        return stream_key(self._seed, number)
 
 
 def runner_of(compiled: Compiled[Any]) -> Runner:
     return compiled._runner  # noqa: SLF001 (the one way past its public interface)
-
-
-def _call_by_name(function: Callable[..., Any], names: tuple[str, ...], *nodes: Node | None) -> Any:
-    first = len(nodes) - len(names)
-    return function(*nodes[:first], **dict(zip(names, nodes[first:], strict=True)))
-
-
-def _prepare(argument: Any) -> Any:
-    if argument is None or type(argument) is float:
-        return argument
-    try:
-        return as_array(argument)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"compile: in an argument, {error}") from None
 
 
 @overload
@@ -199,6 +225,7 @@ def compile(
     grad: bool = ...,
     params: Any = ...,
     seed: int | None = ...,
+    static: Static = ...,
 ) -> Compiled[np.ndarray]: ...
 @overload
 def compile(
@@ -208,7 +235,18 @@ def compile(
     grad: bool = ...,
     params: Any = ...,
     seed: int | None = ...,
+    static: Static = ...,
 ) -> Compiled[tuple[np.ndarray, ...]]: ...
+@overload
+def compile(
+    fn: Callable[..., Any],
+    *,
+    training: bool = ...,
+    grad: bool = ...,
+    params: Any = ...,
+    seed: int | None = ...,
+    static: Static = ...,
+) -> Compiled[Any]: ...
 def compile(
     fn: Callable[..., Any],
     *,
@@ -216,18 +254,20 @@ def compile(
     grad: bool = True,
     params: Any = None,
     seed: int | None = None,
+    static: Static = (),
 ) -> Compiled[Any]:
     """Records `fn` once for each shape of its arguments, and replays it as native code without the GIL.
 
-    `fn` takes one node per argument, and returns a node or a tuple of nodes. The result takes arrays and returns
-    arrays. It sees later changes to Params: new values, freezing, and a module's Param or submodule being
+    `fn` takes nodes and returns nodes, alone or in tuples, lists and dicts. The result takes and returns arrays in
+    their places. It sees later changes to Params: new values, freezing, and a module's Param or submodule being
     replaced. It is recorded again when a gradient, a table or another compiled function that it read has changed.
     Other Python values are fixed at recording, and reading a node's value there is an error.
 
     Args:
         training: As for `Graph`.
-        grad: Each call also runs backward from the first result, which must be one number.
+        grad: Each call also runs backward from the first result, or a dict's "loss", which must be one number.
         params: A module or Params. No other Param or table gets a gradient.
         seed: Fixes the sequence of random draws. The first call draws what `Graph(seed=seed)` does.
+        static: The names or positions of arguments that `fn` gets as they are. Each new value is recorded anew.
     """
-    return Compiled(fn, training, grad, params, seed)
+    return Compiled(fn, training, grad, params, seed, static)

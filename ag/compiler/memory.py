@@ -25,10 +25,16 @@ class MemoryPlan(NamedTuple):
     nbytes: int
 
 
-def plan_memory(form: Form, lent: Collection[int]) -> MemoryPlan:
-    """`lent` are the arguments that come as arrays of their own, and need no place."""
+def plan_memory(form: Form, lent: Collection[int], plain: bool = False) -> MemoryPlan:
+    """`lent` are the arguments that come as arrays of their own, and need no place.
+
+    With `plain`, each kernel runs by itself and leaves what it read and wrote in the block, to be inspected.
+    """
     values, count, order, arena = form.values, len(form.values), schedule(form), Arena()
-    forward, backward = grouped(form, order, True), grouped(form, order, False)
+    if plain:
+        forward, backward = ([Group([step]) for step in steps] for steps in (order.forward, order.backward))
+    else:
+        forward, backward = grouped(form, order, True), grouped(form, order, False)
     outermost = {inner: outer for inner, (outer, _) in order.within.items()}.get
 
     def nbytes_of(buffer: int) -> int:
@@ -38,7 +44,7 @@ def plan_memory(form: Form, lent: Collection[int]) -> MemoryPlan:
     ending = _last_uses(
         order.forward + order.backward, outermost, [*form.results, *(count + i for i in params)]
     )
-    borrowers = _borrowers(form, [i for i in sorted(params) if outermost(count + i) is None])
+    borrowers = _borrowers(form, [i for i in sorted(params) if outermost(count + i) is None and not plain])
 
     # The arguments and the gradient of the loss are written before the run.
     given = [i for i, value in enumerate(values) if type(value.source) is Argument and i not in lent]

@@ -9,6 +9,7 @@ import numpy as np
 from ag.compiler.grouping import Group
 from ag.compiler.memory import MemoryPlan
 from ag.core.form import RANDOM_KEY, Argument, Form
+from ag.core.nested import Structure, rebuild
 from ag.native.memory import address
 from ag.runtime import executor, fusion, layout
 from ag.runtime.host import Pending
@@ -56,10 +57,10 @@ class Program:
     """
 
     def __init__(
-        self, form: Form, plan: MemoryPlan, lent: dict[int, int], single: bool, memory: np.ndarray
+        self, form: Form, plan: MemoryPlan, lent: dict[int, int], structure: Structure, memory: np.ndarray
     ) -> None:
         self.tape = tape = Tape()
-        self._results, self._lent, self._single = form.results, lent, single
+        self._results, self._lent, self._structure = form.results, lent, structure
         self._inputs: list[tuple[int, np.ndarray]] = []
         self._key: np.ndarray | None = None
         for i, (row_plan, inputs, source) in enumerate(form.values):
@@ -152,7 +153,7 @@ class Program:
         for i, k in self._lent.items():
             in_place = _is_large(array := arguments[k]) and not tape.hosts
             tape.set_leaf(
-                i, array := np.require(array, None, "CAE") if in_place else np.array(array, order="C")
+                i, array := np.require(array, None, ("C", "A")) if in_place else np.array(array, order="C")
             )
             tape.plans[i].words[layout.NBYTES] = array.nbytes
         if self._key is not None:
@@ -175,15 +176,15 @@ class Program:
                 pending.gradients.append(self._deliver)
             if held is None and (pending.gradients or pending.effects):
                 pending.apply()
-        if self._single and self._views[0] is not None and not self._lent:
+        if self._structure == 0 and self._views[0] is not None and not self._lent:
             return self._views[0].copy()
-        results = tuple(
+        results = [
             (tape.value(i) if view is None else view).copy()
             for i, view in zip(self._results, self._views, strict=True)
-        )
+        ]
         for i in self._lent:
             tape.buffers[i] = None  # The caller's array must not outlive its use.
-        return results[0] if self._single else results
+        return rebuild(self._structure, [*results, None])
 
     def _deliver(self) -> None:
         self.tape.run(self._schedule, self._delivery, self._end, self._turn, _UNUSED)

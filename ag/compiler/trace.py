@@ -7,11 +7,13 @@ from ag.compiler.guards import Dependencies
 from ag.core.dependencies import REPLAYED
 from ag.core.form import RANDOM_KEY, Argument, Form, Value
 from ag.core.graph import Graph
+from ag.core.nested import Structure, flatten, is_container, loss_of
 from ag.core.node import Node
 from ag.core.parameter import Parameter
 from ag.core.recorder import Recorder, recorder_of, spec_of
 from ag.native import reads
 from ag.ops.copies import clone, detach
+from ag.runtime.anomalies import Origin
 from ag.runtime.host import Pending
 from ag.runtime.spec import Shape
 from ag.runtime.tape import Tape
@@ -20,9 +22,10 @@ from ag.runtime.trainable import Trainable
 
 class Trace(NamedTuple):
     form: Form
-    single: bool  # Whether the function returned a node, and not a tuple.
+    structure: Structure  # How the function returned the results. An index past them stands for None.
     measured: frozenset[int]  # The positions of the arguments whose shapes it looked at.
     trainables: frozenset[Trainable]  # All that it used, trained or not.
+    origins: dict[int, Origin]  # Only under `detect_anomaly`.
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
@@ -79,8 +82,7 @@ def trace(
     rows = {graph.constant(x).id: Argument(k) for k, x in enumerate(arguments) if x is not None}
     nodes = {source.position: tracer.node(i, _ArgumentNode) for i, source in rows.items()}
     with reads.listening(dependencies):
-        returned = function(*map(nodes.get, range(len(arguments))))
-        results = tuple(node.id for node in _checked_results(tracer, returned, grad))
+        returned, structure = _results(tracer, function(*map(nodes.get, range(len(arguments)))), grad)
     # Nodes that the function has kept now count as cleared.
     tape, tracer.tape = tracer.tape, Tape()
 
@@ -95,14 +97,30 @@ def trace(
     trainables = frozenset(tape.trainables())
     trained = frozenset(x for x in trainables if grad and x.requires_grad and (chosen is None or x in chosen))
     measured = frozenset(rows[i].position for i in tracer.measured)
-    return Trace(Form(values, results, trained), isinstance(returned, Node), measured, trainables)
+    return Trace(
+        Form(values, tuple(node.id for node in returned), trained),
+        structure,
+        measured,
+        trainables,
+        tape.origins,
+    )
 
 
-def _checked_results(tracer: Recorder, returned: Any, grad: bool) -> list[Node]:
-    nodes = list(returned) if isinstance(returned, tuple | list) else [returned]
-    if not nodes or not all(isinstance(node, Node) for node in nodes):
-        found = ", ".join(type(node).__name__ for node in nodes) or "nothing"
-        raise TypeError(f"compile: the function must return a node or a tuple of nodes, got {found}")
+def _results(tracer: Recorder, returned: Any, grad: bool) -> tuple[list[Node], Structure]:
+    """The nodes that were returned, with the loss first."""
+    if isinstance(returned, list) and not any(map(is_container, returned)):
+        returned = tuple(returned)
+    structure = flatten(returned, leaves := list[Any]())
+    nodes = [x for x in leaves if x is not None]
+    loss = loss_of(returned) if grad else next(iter(nodes), None)
+    if not all(isinstance(x, Node) for x in (loss, *nodes)):
+        found = ", ".join("Node" if isinstance(x, Node) else type(x).__name__ for x in leaves) or "nothing"
+        raise TypeError(
+            f"compile: the function must return a node, or tuples, lists and dicts of nodes; got {found}"
+        )
+    order = sorted(range(len(leaves)), key=lambda k: (leaves[k] is None, leaves[k] is not loss))
+    structure = _renumbered(structure, {k: min(place, len(nodes)) for place, k in enumerate(order)})
+    nodes = [leaves[k] for k in order[: len(nodes)]]
     for node in nodes:
         tracer.check(node, "compile")
     if grad and (spec_of(nodes[0]).size != 1 or nodes[0].dtype.kind != "f"):
@@ -111,4 +129,10 @@ def _checked_results(tracer: Recorder, returned: Any, grad: bool) -> list[Node]:
             "Reduce it, or pass grad=False"
         )
     # A Param is pinned only while the schedule runs, and results are read after that.
-    return [clone(node) if node.id in tracer.tape.params else node for node in nodes]
+    return [clone(node) if node.id in tracer.tape.params else node for node in nodes], structure
+
+
+def _renumbered(structure: Structure, numbers: dict[int, int]) -> Structure:
+    if isinstance(structure, int):
+        return numbers[structure]
+    return structure._replace(children=tuple(_renumbered(child, numbers) for child in structure.children))

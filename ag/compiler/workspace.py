@@ -27,7 +27,8 @@ class Guarded(NamedTuple):
 class Workspace:
     """A signature has each argument's shape and type. The programs run one at a time, so they share their memory."""
 
-    def __init__(self, transform: Callable[[Form], Form]) -> None:
+    def __init__(self, transform: Callable[[Form], Form] | None) -> None:
+        """Without a `transform`, programs run as they were recorded, and look for anomalies."""
         self._transform = transform
         self._memory = aligned_bytes(0)
         self._repeats = self._growths = 0
@@ -79,9 +80,9 @@ class Workspace:
     def add(self, signature: list[Any], traced: Trace, dependencies: Dependencies) -> Guarded:
         """Runs the passes, plans the memory, and lowers."""
         ragged = ragged_arguments(traced.form, traced.measured)  # Even dead code may have shown it a length.
-        form = self._transform(traced.form)
+        form = self._transform(traced.form) if self._transform else traced.form
         lent = lent_arguments(form, ragged)
-        plan = plan_memory(form, lent)
+        plan = plan_memory(form, lent, plain=not self._transform)
         if plan.nbytes > len(self._memory):
             # With room to spare, so that batches that grow do not each cause all shapes to be recorded again.
             room = plan.nbytes * 3 // 2 if self._programs else plan.nbytes
@@ -91,7 +92,9 @@ class Workspace:
             traced.trainables | dependencies.trainables, dependencies.structures
         )
         guards = Guards(traced.trainables, structures, list(dependencies.reads.values()))
-        added = Guarded(Program(form, plan, lent, traced.single, self._memory), guards)
+        added = Guarded(Program(form, plan, lent, traced.structure, self._memory), guards)
+        if not self._transform:
+            added.program.tape.checks, added.program.tape.origins = True, traced.origins
         if ragged not in self._raggeds:
             self._raggeds.append(ragged)
         self._programs[_key(signature, ragged)] = self._newest = added

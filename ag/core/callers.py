@@ -1,8 +1,12 @@
 """Finds the user's own line, so that a warning points there and not into a library."""
 
+import inspect
 import sys
+import traceback
 import warnings
 from types import FrameType
+
+from ag.runtime.anomalies import Origin
 
 _LIBRARIES = frozenset(("ag", "nn", "storage", "numpy", "scipy", "numba", *sys.stdlib_module_names))
 
@@ -22,6 +26,12 @@ def _user_frame() -> tuple[FrameType, int]:
 def user_line() -> str:
     frame, _ = _user_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def origin() -> Origin:
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    callees = [frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "__call__"]
+    return Origin(user_line(), [x for x in reversed(callees) if hasattr(type(x), "named_modules")])
 
 
 def warn(message: str) -> None:

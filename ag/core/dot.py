@@ -26,13 +26,11 @@ def _literal(text: str) -> str:
 def source(tape: Tape, step_of: Callable[[int], int]) -> str:
     lines = ["digraph {", '  rankdir=LR; node [style=filled, fontname="Helvetica", fontsize=10];']
     edges = [(j, i) for i in range(len(tape.plans)) for j in tape.operands(i) if j != layout.ABSENT]
-    unused_twins = set(tape.numbers.values()) - {j for j, _ in edges}
-    for i, plan in enumerate(tape.plans):
-        if i not in unused_twins:
-            step = step_of(i)
-            text = f"{_literal(label(tape, i))}\\n{plan.spec}\\n#{i}, t={step}"
-            look = f'shape={_SHAPES.get(plan.kind, "box")}, fillcolor="{_COLOURS[step % len(_COLOURS)]}"'
-            lines.append(f'  n{i} [label="{text}", {look}];')
+    for i in tape.visible_rows():
+        plan, step = tape.plans[i], step_of(i)
+        text = f"{_literal(label(tape, i))}\\n{plan.spec}\\n#{i}, t={step}"
+        look = f'shape={_SHAPES.get(plan.kind, "box")}, fillcolor="{_COLOURS[step % len(_COLOURS)]}"'
+        lines.append(f'  n{i} [label="{text}", {look}];')
     return "\n".join([*lines, *(f"  n{j} -> n{i};" for j, i in edges), "}", ""])
 
 

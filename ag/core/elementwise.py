@@ -56,7 +56,7 @@ class Elementwise(Operator):
             sizes: dict[str, Any] = {"rows_": rows, "n_": n, "outer_": outer, "repeated_": repeated}
             return Result(shape, dtype or specs[shared].dtype, kernels=kernels, **sizes)
 
-        super().__init__(name, plan, explain=None, **operands)
+        super().__init__(name, plan, explain=None, reads=None, **operands)
 
     def read_for_gradient(self, operand: str) -> frozenset[str] | None:
         return _parameters_used(self._gradients[operand], ("g", "out", *self.operands))

@@ -161,6 +161,10 @@ class Graph:
         self._check_idle("clear")
         self._recorder.clear()
 
+    def nodes(self) -> list[Node]:
+        """All nodes, in the order in which they were recorded."""
+        return self._recorder.nodes()
+
     def to_dot(self) -> str:
         """The graph in Graphviz's DOT language, with names, shapes, and a colour for each time step."""
         return dot.source(self._recorder.tape, self._recorder.step_of)

@@ -41,6 +41,17 @@ class Node(Methods):
         return self._id
 
     @property
+    def operator(self) -> str:
+        """The name of the operator that made it, or "constant", "variable" or "param"."""
+        self._recorder.check(self, "operator")
+        return self._tape.plans[self._id].name
+
+    @property
+    def inputs(self) -> tuple["Node | None", ...]:
+        """Its operands, with None for an optional one that was left out."""
+        return self._recorder.inputs(self)
+
+    @property
     def time_step(self) -> int:
         self._recorder.check(self, "time_step")
         return self._recorder.step_of(self._id)

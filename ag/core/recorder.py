@@ -16,7 +16,7 @@ from ag.core.node import Node, TransientNode
 from ag.core.seeds import check_seed, stream_key
 from ag.native import reads
 from ag.native.memory import address, aligned_bytes
-from ag.runtime import layout
+from ag.runtime import anomalies, layout
 from ag.runtime.cell import Pin
 from ag.runtime.host import HostCall, Pending
 from ag.runtime.layout import ABSENT
@@ -96,7 +96,7 @@ class Recorder:
             operands.append(x._id)
         if not self.keeps and plan.spec.dtype.hasobject:  # It points into text that its operands' nodes own.
             tape.strings[len(tape.plans)] = [tape.strings.get(j) for j in operands]
-        if self._immediate and plan.forward and call is None:
+        if self._immediate and plan.forward and call is None and not anomalies.blocks:
             buffer = np.empty(plan.room, _BYTE)
             i = tape.append(plan, operands, buffer, 0)
             if status := plan.run(plan.forward, id(buffer), i, tape.rows_at, tape.operands_at):
@@ -114,6 +114,8 @@ class Recorder:
             )
             return node
         i = tape.append(plan, operands, None, 0)
+        if anomalies.blocks:
+            tape.origins[i] = callers.origin()
         if call is not None:
             tape.attach(i, call)
             if self.nested and isinstance(call, Lookup):
@@ -260,6 +262,8 @@ class Recorder:
                 tape.saved[i] = saved
             if pending.effects:
                 self._apply(pending)
+        if anomalies.blocks:
+            anomalies.check_value(tape, i)
         if self._waiting:
             self._waiting.popleft()
 
@@ -283,6 +287,7 @@ class Recorder:
         schedule = planned.schedule
         if planned.params or planned.lookups:  # One native call delivers them all, whatever interrupts it.
             schedule = np.concatenate([schedule, tape.deliveries(planned.params, planned.lookups)])
+        tape.checks = bool(anomalies.blocks)
         tape.run(schedule, 0, len(schedule), 0, Pending())
         for i in planned.variables:
             total = self.totals[i] = np.asarray(tape.gradient(i) + self.totals.get(i, 0))
@@ -330,6 +335,18 @@ class Recorder:
         if (gradient := tape.gradient(i)) is not None:
             gradient.flags.writeable = False
         return gradient
+
+    def inputs(self, node: Node) -> tuple[Node | None, ...]:
+        self.check(node, "inputs")
+        return tuple(None if j == ABSENT else self.node(j) for j in self._kept("inputs").operands(node._id))
+
+    def nodes(self) -> list[Node]:
+        return [self.node(i) for i in self._kept("nodes").visible_rows()]
+
+    def _kept(self, name: str) -> Tape:
+        if not self.keeps:
+            raise RuntimeError(f"{name}: a graph with grad=False keeps only the nodes that you hold")
+        return self.tape
 
     def describe(self, node: Node) -> str:
         if node._tape is not self.tape:

@@ -131,4 +131,6 @@ def _dots(v: Vectors, c: Any, add: Any, a: Any, b: Any, ldb: Any, n: Any, k: Any
 # (c, m, ldc, d, ldd, a, a_row, ahead, ahead_row, pace, a_step, b, ldb, n, k), for an n of up to WIDTH. A null D
 # needs an `ldd` of 0.
 multiply_panel = vector_instruction(_any_band)
-turn_columns, pack_panel, dot_rows = map(vector_instruction, (_turn, _pack, _dots))
+turn_columns = vector_instruction(_turn)
+pack_panel = vector_instruction(_pack)
+dot_rows = vector_instruction(_dots)

@@ -65,7 +65,7 @@ def _plan_stack(*inputs: Spec, dim: int) -> Result:
 
 
 def _listed(name: str, inputs: Iterable[Operand]) -> list[Operand]:
-    if isinstance(inputs, Node) or not isinstance(inputs, Iterable):
+    if not isinstance(inputs, StackedNode) and (isinstance(inputs, Node) or not isinstance(inputs, Iterable)):
         raise TypeError(
             f"{name}: expected a list of nodes, as in {name}([x, y]); got {type(inputs).__name__}"
         )
@@ -92,6 +92,24 @@ JOINS = (_CAT, _STACK)
 def stack(inputs: Iterable[Operand], dim: int = 0) -> Node:
     """Joins values of one shape along a new axis."""
     return _STACK(*_listed("stack", inputs), dim=dim)
+
+
+class StackedNode(Node):
+    """`stack(parts)`, which also serves as the sequence of its parts."""
+
+    __slots__ = ("_parts",)
+
+    def __init__(self, parts: Sequence[Node]) -> None:
+        whole, self._parts = stack(parts), parts
+        for name in ("_graph", "_id", "_recorder", "_spec", "_tape"):
+            setattr(self, name, getattr(whole, name))
+
+    def __getitem__(self, key: Any) -> Node:
+        if type(key) is int and -len(self) <= key < len(self):
+            return self._parts[key]
+        if type(key) is slice and (parts := self._parts[key]):
+            return StackedNode(parts)
+        return super().__getitem__(key)
 
 
 def _along(x: Node, axis: int, item: Any) -> Node:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ag.native.memory import address, copy_from
 from ag.native.signals import deferred
-from ag.runtime import backward, executor, layout
+from ag.runtime import anomalies, backward, executor, layout
 from ag.runtime.host import HostCall, Pending
 from ag.runtime.layout import ABSENT, GRAD, MARK, OPERANDS, ROW, STATE, UNSET, VALUE
 from ag.runtime.lookup import Lookup
@@ -52,6 +52,8 @@ class Tape:
         self.numbers: dict[int, int] = {}
         self.in_host = False  # Whether Python code is running in the middle of a pass.
         self.timer: Timer | None = None
+        self.checks = False  # Whether `run` looks for anomalies.
+        self.origins: dict[int, anomalies.Origin] = {}
         self._operand_count = 0
         self._passes = 0
         self._gradients = np.empty(0, np.uint8)
@@ -102,6 +104,11 @@ class Tape:
     def all_operands(self) -> list[tuple[int, ...]]:
         listed = iter(self._operands[: self._operand_count].tolist())
         return [tuple(itertools.islice(listed, plan.count)) for plan in self.plans]
+
+    def visible_rows(self) -> list[int]:
+        """All but the float64 copies of numbers that nothing has asked for."""
+        unused = set(self.numbers.values()).difference(*self.all_operands())
+        return [i for i in range(len(self.plans)) if i not in unused]
 
     def trainables(self) -> set[Trainable]:
         return {*self.params.values(), *(lookup.trainable for lookup in self.lookups.values())}
@@ -200,14 +207,18 @@ class Tape:
 
     def run(self, schedule: np.ndarray, start: int, stop: int, turn: int, pending: Pending) -> None:
         """Runs part of a schedule. Instructions before position `turn` go forwards, the others backwards."""
-        if (timer := self.timer) is None:
+        if (timer := self.timer) is None and not self.checks:
             return self._run(schedule, start, stop, turn, pending)
         for position, (kernel, i) in enumerate(schedule[start:stop].tolist(), start):
             if kernel == 0 and i not in self.hosts:
                 schedule[position, 0] = self.plans[i].load_backward()
             began = time.perf_counter()
             self._run(schedule, position, position + 1, turn, pending)
-            timer(self.plans[i].name, position < turn, time.perf_counter() - began, position < turn)
+            plan, forward = self.plans[i], position < turn
+            if timer:
+                timer(plan.name, forward, time.perf_counter() - began, forward)
+            if self.checks and kernel in (0, plan.forward if forward else plan.words[layout.BACKWARD]):
+                (anomalies.check_value if forward else anomalies.check_gradients)(self, i)
 
     def _run(self, schedule: np.ndarray, start: int, stop: int, turn: int, pending: Pending) -> None:
         at = address(schedule)

@@ -7,6 +7,7 @@ MODULE = {
     "to cuda cpu double float half": "everything runs on the CPU, and layers take dtype= when they are built",
     "register_buffer": "assign self.name = nn.Buffer(array)",
     "register_parameter add_module": "assign it to an attribute",
+    "register_forward_pre_hook register_full_backward_hook": "use register_forward_hook, and read a node's .grad",
     "requires_grad_": "call freeze() or unfreeze()",
     "apply children named_children": "loop over modules() or named_modules(), or call map_parameters(fn)",
 }
@@ -25,7 +26,8 @@ NN = {
 }
 
 OPTIM = {
-    "lr_scheduler": "pass a schedule as the setting: Adam(model, lr=nn.optim.schedules.cosine(1e-3, steps))"
+    "SparseAdam": "use Adam, which updates only the rows of an embedding that a batch has used",
+    "lr_scheduler": "pass a schedule as the setting: Adam(model, lr=nn.optim.schedules.cosine(1e-3, steps))",
 }
 
 INIT = {

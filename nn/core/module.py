@@ -11,6 +11,7 @@ from nn.core import hints, summary, tree
 from nn.core.errors import no_such
 from nn.core.guards import ModuleGuard
 from nn.core.holders import Branch
+from nn.core.hooks import ForwardHook
 from nn.core.param import Buffer, Param
 from nn.core.tree import Entry, named_state
 
@@ -27,6 +28,8 @@ _KINDS = ("weight", "bias", "undefined", "table")
 
 
 class _Forward(Protocol[P, R]):
+    _forward_hooks: tuple[ForwardHook, ...]
+
     def forward(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
 
@@ -40,6 +43,8 @@ class Module(Branch):
     "weight", "bias", "undefined" or "table", or several. `exclude` takes patterns too. A tied Param is chosen once.
     """
 
+    _forward_hooks: tuple[ForwardHook, ...] = ()
+
     def __init__(self) -> None:
         pass
 
@@ -49,7 +54,17 @@ class Module(Branch):
     def __call__(self: _Forward[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         if reads.state.listener is not None:
             reads.state.listener.call(self, ModuleGuard)
-        return self.forward(*args, **kwargs)
+        output = self.forward(*args, **kwargs)
+        for hook in self._forward_hooks:
+            output = hook(args, kwargs, output)
+        return output
+
+    def register_forward_hook(self, hook: Callable[..., Any], *, with_kwargs: bool = False) -> ForwardHook:
+        """Calls `hook(module, args, output)` after each `forward`. What it returns, unless None, replaces the output.
+
+        With `with_kwargs` it is `hook(module, args, kwargs, output)`. The result's `remove()` takes the hook away.
+        """
+        return ForwardHook(self, hook, with_kwargs)
 
     def named_parameters(
         self, *patterns: Pattern, kind: Kinds = None, exclude: Excluded = ()

@@ -71,7 +71,10 @@ class _InMemory(Module):
 
 
 class Embedding(_InMemory):
-    """`weight[keys]`: integer keys (...) give (..., embedding_dim). The row `padding_idx` is never trained."""
+    """`weight[keys]`: integer keys (...) give (..., embedding_dim). The row `padding_idx` is never trained.
+
+    `sparse` has no effect: only the rows of a batch ever get a gradient.
+    """
 
     def __init__(
         self,
@@ -79,6 +82,7 @@ class Embedding(_InMemory):
         embedding_dim: int,
         padding_idx: int | None = None,
         *,
+        sparse: bool = False,
         dtype: npt.DTypeLike = np.float32,
     ) -> None:
         super().__init__(num_embeddings, embedding_dim, padding_idx, dtype)
@@ -92,7 +96,7 @@ class EmbeddingBag(_InMemory):
 
     Takes flat keys (n,) with the offset at which each bag starts (bags,), or keys (bags, n) alone, and gives
     (bags, embedding_dim). With `include_last_offset` the offsets end with one more, the end of the last bag.
-    `per_sample_weights` have the keys' shape, and need mode "sum".
+    `per_sample_weights` have the keys' shape, and need mode "sum". `sparse` has no effect, as for `Embedding`.
     """
 
     def __init__(
@@ -101,6 +105,7 @@ class EmbeddingBag(_InMemory):
         embedding_dim: int,
         *,
         mode: Mode = "mean",
+        sparse: bool = False,
         include_last_offset: bool = False,
         padding_idx: int | None = None,
         dtype: npt.DTypeLike = np.float32,

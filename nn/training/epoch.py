@@ -5,13 +5,13 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import storage
-from ag.backend import Barrier, Mutex, Pending, Runner, stream_key
+from ag.backend import Barrier, Mutex, Pending, Runner, nested, stream_key
 from nn.optim import Optimizer
 from nn.optim.optimizer import take_step
 from nn.training.position import Position, Result
@@ -23,18 +23,25 @@ Computed = tuple[Result, Pending]
 def arguments_of(batch: Any) -> tuple[Any, ...]:
     if isinstance(batch, (tuple, list)) and batch:
         return tuple(batch)
-    if isinstance(batch, np.ndarray):
+    if isinstance(batch, np.ndarray | Mapping):
         return (batch,)
-    raise TypeError(f"a batch must be a tuple of arrays, one per argument of the loss; got {batch!r:.80}")
+    raise TypeError(
+        f"a batch must be a tuple of arrays, one per argument of the loss, or a dict; got {batch!r:.80}"
+    )
 
 
-def examples_in(arguments: tuple[Any, ...]) -> int:
-    """The length of a batch's last array, which usually holds the labels."""
-    for argument in arguments[::-1]:
-        try:  # `suppress` would cost three calls in every step.
-            return len(argument)
-        except TypeError:
-            pass
+def examples_in(arguments: Sequence[Any], static: Set[int | str]) -> int:
+    """The length of a batch's last array, which usually holds the labels. Arrays in containers come second."""
+    if type(last := arguments[-1]) is np.ndarray and last.ndim and not static:
+        return len(last)
+    backwards = [x for k, x in enumerate(arguments) if k not in static][::-1]
+    for x in sorted(backwards, key=nested.holds_arrays):
+        leaves = nested.leaves_of(x, nested.holds_arrays)
+        if type(x) in (tuple, list) and len(leaves) == len(x) and len(set(map(np.shape, leaves))) == 1:
+            return len(x)  # Arrays of one shape are one array, with a row for each.
+        for leaf in reversed(leaves):
+            if isinstance(leaf, Sized) and not isinstance(leaf, str) and getattr(leaf, "ndim", None) != 0:
+                return len(leaf)
     return 1
 
 
@@ -110,7 +117,7 @@ class Epoch:
             whole = "the stream" if self.position.cursors else f"epoch {self.position.epoch + 1}"
             error.add_note(f"in batch {number} (from 0) of {whole}")
             raise
-        loss, examples = (result[0] if type(result) is tuple else result).item(), examples_in(arguments)
+        loss, examples = result.item(), examples_in(arguments, self.job.loss.static)
         if self.job.skip_nonfinite and held and examples and not math.isfinite(loss):
             loss, held.gradients, held.effects = None, [], []
         return number, loss, examples, None if self.feed.cursors is None else self.feed.cursors.pop(number)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import ag
-from ag.backend import interruptible
+from ag.backend import interruptible, nested
 from nn.training.epoch import examples_in
 from nn.training.group import ProcessGroup
 from nn.training.workers import Workers
@@ -18,7 +18,7 @@ Metrics = Mapping[str, Metric]
 class Evaluator:
     """All functions are compiled together, so that what they have in common is computed once."""
 
-    def __init__(self, loss: Callable[..., Any], metrics: Metrics) -> None:
+    def __init__(self, loss: Callable[..., Any], metrics: Metrics, static: frozenset[int]) -> None:
         if (
             not isinstance(metrics, Mapping)
             or not all(map(_is_metric, metrics.values()))
@@ -31,7 +31,8 @@ class Evaluator:
         self._metrics: Metrics = {"loss": loss, **metrics}
         self.has_metrics = bool(metrics)
         self._widths: dict[str, int] = {}  # How many of the compiled function's results each metric has.
-        self._compiled = ag.compile(self._nodes, training=False, grad=False, seed=0)
+        self._compiled = ag.compile(self._nodes, training=False, grad=False, seed=0, static=static)
+        self._static = static
 
     def _nodes(self, *batch: ag.Node) -> list[ag.Node]:
         nodes = []
@@ -45,7 +46,7 @@ class Evaluator:
         return nodes
 
     def _measure(self, *arguments: Any) -> tuple[int, dict[str, list[np.ndarray]]]:
-        if not (examples := examples_in(arguments)):
+        if not (examples := examples_in(arguments, self._static)):
             return 0, {}
         arrays = iter(self._compiled(*arguments))
         return examples, {name: [next(arrays) for _ in range(self._widths[name])] for name in self._metrics}
@@ -65,16 +66,22 @@ class Evaluator:
 
 
 def predict(
-    function: Callable[..., Any], group: ProcessGroup, workers: Workers, batches: Iterable[Any]
-) -> np.ndarray | tuple[np.ndarray, ...]:
-    def checked(*batch: ag.Node) -> Any:
+    function: Callable[..., Any],
+    static: frozenset[int],
+    group: ProcessGroup,
+    workers: Workers,
+    batches: Iterable[Any],
+) -> Any:
+    def checked(*batch: Any) -> Any:
         _outputs("the outputs to predict", result := function(*batch))
         return result
 
-    results = group.map(workers, ag.compile(checked, training=False, grad=False, seed=0), batches)
+    results = group.map(
+        workers, ag.compile(checked, training=False, grad=False, seed=0, static=static), batches
+    )
     if not results:
         raise ValueError("there are no batches to predict")
-    return _joined(results) if isinstance(results[0], tuple) else np.concatenate(results)
+    return nested.rebuild(nested.flatten(results[0], []), _joined(list(map(nested.leaves_of, results))))
 
 
 def _is_metric(metric: object) -> bool:
@@ -83,8 +90,7 @@ def _is_metric(metric: object) -> bool:
 
 def _mean(name: str, function: Callable[..., Any], batch: Sequence[ag.Node]) -> ag.Node:
     try:
-        result = function(*batch)
-        node = result[0] if isinstance(result, tuple | list) else result
+        node = nested.loss_of(function(*batch))
         if not isinstance(node, ag.Node):
             raise TypeError(f"the metric {name!r} must return a node, got {type(node).__name__}")
     except Exception as error:
@@ -98,10 +104,12 @@ def _mean(name: str, function: Callable[..., Any], batch: Sequence[ag.Node]) -> 
 
 
 def _outputs(what: str, result: Any) -> list[ag.Node]:
-    nodes = list(result) if isinstance(result, tuple | list) else [result]
+    nodes = nested.leaves_of(result)
     for node in nodes:
         if not isinstance(node, ag.Node):
-            raise TypeError(f"{what} must be a node or a tuple of nodes, got {type(node).__name__}")
+            raise TypeError(
+                f"{what} must be a node, or tuples, lists and dicts of nodes; got {type(node).__name__}"
+            )
         if not node.shape:
             raise ValueError(f"{what} are joined along their first axis, so none can be a single number")
     return nodes

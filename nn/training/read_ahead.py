@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ag.backend import Runner
+from ag.backend import Runner, nested
 from nn.core.table_param import TableImpl
 from nn.training.data import Data
 from nn.training.epoch import arguments_of
@@ -27,7 +27,7 @@ class ReadAhead:
     """Tables that are in memory cost it nothing, and then no batch is taken before its time."""
 
     def __init__(self, depth: int) -> None:
-        self._depth = depth
+        self.depth = depth
         self._waiting = deque[Numbered]()  # Taken early, and not handed out yet.
         self._is_of_iterator = False
         self._left_over = deque[Any]()  # What was waiting when a `fit` on an iterator stopped.
@@ -46,14 +46,14 @@ class ReadAhead:
     def over(
         self, tables: Sequence[TableImpl], loss: Runner, batches: Iterator[Numbered]
     ) -> Iterator[Numbered]:
-        return self._read(tables, loss, batches) if self._depth and tables else batches
+        return self._read(tables, loss, batches) if self.depth and tables else batches
 
     def _read(
         self, tables: Sequence[TableImpl], loss: Runner, batches: Iterator[Numbered]
     ) -> Iterator[Numbered]:
         waiting, has_more = self._waiting, True
         while has_more or waiting:
-            depth = self._depth * any(table.rows.is_cold for table in tables)
+            depth = self.depth * any(table.rows.is_cold for table in tables)
             while has_more and len(waiting) <= depth:
                 try:
                     number, batch = next(batches)
@@ -72,6 +72,11 @@ class ReadAhead:
 def _announced(loss: Runner, batch: Any) -> Any:
     """Gives a copy, since a generator may fill the same arrays again."""
     with contextlib.suppress(Exception):  # A wrong batch raises when its turn comes.
-        batch = tuple(map(copy.copy, arguments_of(batch)))
+        batch = tuple(x if k in loss.static else _copied(x) for k, x in enumerate(arguments_of(batch)))
         loss.prefetch(batch)
     return batch
+
+
+def _copied(argument: Any) -> Any:
+    structure = nested.flatten(argument, leaves := list[Any](), nested.holds_arrays)
+    return nested.rebuild(structure, list(map(copy.copy, leaves)))

@@ -63,7 +63,7 @@ def test_what_cannot_be_replayed_is_an_error(misuse):
 
 
 def test_wrong_results_are_errors():
-    with pytest.raises(TypeError, match="must return a node or a tuple of nodes, got float"):
+    with pytest.raises(TypeError, match="must return a node, or .* of nodes; got float"):
         ag.compile(lambda x: 1.0)([1.0])
     with pytest.raises(ValueError, match=r"loss and must be one float, got float32\[2\]"):
         ag.compile(lambda x: x)([1.0, 2.0])

@@ -151,7 +151,7 @@ def test_predicting_trains_nothing(tmp_path):
         (nn.Batches(regression()[0], batch_size=8), None, "shuffle=False"),
         ([], None, "no batches"),
         ([regression()], lambda x, y: x.sum(), "none can be a single number"),
-        ([regression()], lambda x, y: {"x": x}, "got dict"),
+        ([regression()], lambda x, y: {"x": 1}, "got int"),
     ],
 )
 def test_what_cannot_be_predicted_in_order_is_refused(batches, outputs, message):

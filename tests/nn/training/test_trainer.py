@@ -246,7 +246,7 @@ def test_bad_settings_are_named(options, message):
         ({"validation": iter([]), "epochs": 2}, "validation is an iterator"),
         ({"batches": 3}, "got int"),
         ({"batches": []}, "epoch 1 has no batches"),
-        ({"batches": [{"x": 1}]}, "a batch must be a tuple of arrays"),
+        ({"batches": [1]}, "a batch must be a tuple of arrays"),
         ({"epochs": -1}, "epochs must not be negative"),
         ({"patience": 2}, "need validation="),
         ({"validation": []}, "no examples to evaluate"),

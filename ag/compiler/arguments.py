@@ -1,0 +1,99 @@
+"""Turns the arguments of a compiled call into arrays, and the nodes of those arrays back into arguments."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from ag.core.nested import Structure, flatten, holds_arrays, rebuild
+from ag.core.node import Node
+from ag.core.recorder import spec_of
+from ag.ops.joins import StackedNode
+from ag.runtime.spec import STRING, as_array
+
+Static: TypeAlias = int | str | Iterable[int | str]
+
+
+class StaticValue:
+    """An argument that the function gets as it is. Two are equal if one recording serves both."""
+
+    def __init__(self, value: Any, name: int | str) -> None:
+        self.value, leaves = value, list[Any]()
+        structure = flatten(value, leaves)
+        # To Python 1, 1.0 and True are equal, as are 0.0 and -0.0, while NaN differs from itself.
+        self._key = structure, tuple([(type(x), repr(x) if isinstance(x, float) else x) for x in leaves])
+        try:
+            self._hash = hash(self._key)
+        except TypeError as error:
+            raise TypeError(f"compile: the static argument {name!r} must be hashable ({error})") from None
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StaticValue) and self._key == other._key
+
+
+class Call(NamedTuple):
+    """All of a call but its arrays. The last arguments are passed by their `names`."""
+
+    arguments: tuple[Structure | StaticValue, ...]
+    names: tuple[str, ...]
+
+    def apply(self, function: Callable[..., Any], *nodes: Node | None) -> Any:
+        values = [
+            x.value if isinstance(x, StaticValue) else _stacked(rebuild(x, nodes)) for x in self.arguments
+        ]
+        first = len(values) - len(self.names)
+        return function(*values[:first], **dict(zip(self.names, values[first:], strict=True)))
+
+
+def take_apart(
+    arguments: Sequence[Any], names: tuple[str, ...], static: frozenset[Hashable]
+) -> tuple[list[Any], Call | None]:
+    """Gives arrays, Python floats and Nones. There is no `Call` if these are simply the arguments, in order."""
+    leaves: list[Any] = []
+    labels: list[int | str] = [*range(len(arguments) - len(names)), *names]
+    parts = [
+        StaticValue(x, label) if label in static else flatten(x, leaves, holds_arrays)
+        for label, x in zip(labels, arguments, strict=True)
+    ]
+    try:
+        arrays = [x if x is None or type(x) is float else as_array(x) for x in leaves]
+    except (TypeError, ValueError) as error:
+        error = type(error)(f"compile: in an argument, {error}")
+        if isinstance(error, TypeError):
+            error.add_note("To hand the function a Python value as it is, name its argument in `static`.")
+        raise error from None
+    return arrays, None if parts == labels else Call(tuple(parts), names)
+
+
+def static_arguments(function: Callable[..., Any], static: Static) -> frozenset[int | str]:
+    """Each by its position and by its name, so far as it has both."""
+    chosen = set(static) if isinstance(static, Iterable) and not isinstance(static, str) else {static}
+    if not all(isinstance(x, str) or (type(x) is int and x >= 0) for x in chosen):
+        raise TypeError(f"static takes the names of arguments, or their positions from 0; got {static!r}")
+    if not chosen:
+        return frozenset()
+    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    unknown = set(chosen)
+    for position, each in enumerate(parameters):
+        if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            unknown = {x for x in unknown if isinstance(x, str) != (each.kind == each.VAR_KEYWORD)}
+            continue
+        own: set[int | str] = {each.name} if each.kind == each.KEYWORD_ONLY else {each.name, position}
+        if own & chosen:
+            chosen |= own
+            unknown -= own
+    if unknown:
+        names = ", ".join(each.name for each in parameters)
+        raise ValueError(f"static: the function has no argument {min(map(repr, unknown))}; it has ({names})")
+    return frozenset(chosen)
+
+
+def _stacked(argument: Any) -> Any:
+    """NumPy makes one array of arrays that have one shape. So the function may use them as one, or each by itself."""
+    if type(argument) not in (tuple, list):
+        return argument
+    parts = list(map(_stacked, argument))
+    kinds = {(spec_of(x).shape, x.dtype == STRING) if isinstance(x, Node) else None for x in parts}
+    return StackedNode(parts) if len(kinds) == 1 and None not in kinds else argument

@@ -1,0 +1,65 @@
+"""Takes nested tuples, lists and dicts apart into their leaves, and puts them together again."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+
+class Branch(NamedTuple):
+    kind: type  # `dict`, `list`, `tuple`, or the class of a named tuple.
+    keys: tuple[Any, ...]  # Those of a dict.
+    children: tuple["Structure", ...]
+
+
+Structure: TypeAlias = Branch | int  # A leaf is its index among the leaves. Structures can be hashed.
+
+
+def is_container(x: Any) -> bool:
+    return isinstance(x, tuple | list | Mapping)
+
+
+def holds_arrays(x: Any) -> bool:
+    """Whether `x` is a container of values. A list of numbers or strings, however deep, is one value instead."""
+    if not isinstance(x, tuple | list):
+        return isinstance(x, Mapping)
+    kinds = {kind for kind in set(map(type, x)) if not issubclass(kind, int | float | str | np.generic)}
+    if any(kind is type(None) or issubclass(kind, Mapping) or hasattr(kind, "__array__") for kind in kinds):
+        return True
+    return bool(kinds) and any(map(holds_arrays, x))
+
+
+def flatten(x: Any, leaves: list[Any], is_branch: Callable[[Any], bool] = is_container) -> Structure:
+    """Appends the leaves of `x` to `leaves`."""
+    if type(x) is np.ndarray or not is_branch(x):
+        leaves.append(x)
+        return len(leaves) - 1
+    if isinstance(x, Mapping):
+        return Branch(dict, tuple(x), tuple([flatten(each, leaves, is_branch) for each in x.values()]))
+    kind = list if isinstance(x, list) else type(x) if hasattr(x, "_fields") else tuple
+    return Branch(kind, (), tuple([flatten(each, leaves, is_branch) for each in x]))
+
+
+def rebuild(structure: Structure, leaves: Sequence[Any]) -> Any:
+    if isinstance(structure, int):
+        return leaves[structure]
+    kind, keys, children = structure
+    items = [leaves[child] if isinstance(child, int) else rebuild(child, leaves) for child in children]
+    if kind is dict:
+        return dict(zip(keys, items, strict=True))
+    return kind(items) if kind in (tuple, list) else kind(*items)
+
+
+def leaves_of(x: Any, is_branch: Callable[[Any], bool] = is_container) -> list[Any]:
+    flatten(x, leaves := list[Any](), is_branch)
+    return leaves
+
+
+def loss_of(results: Any) -> Any:
+    """The first leaf, except that a dict's "loss" comes before its other items."""
+    while is_container(results) and len(results):
+        if isinstance(results, Mapping):
+            results = results["loss" if "loss" in results else next(iter(results))]
+        else:
+            results = results[0]
+    return results

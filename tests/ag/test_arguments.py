@@ -1,0 +1,162 @@
+"""Nested and static arguments of compiled functions, and their copies."""
+
+import collections
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import ag
+import nn
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+def random_tree(rng, depth=3):
+    kind = rng.integers(6) if depth else 0
+    if kind < 2:
+        return rng.standard_normal(rng.integers(1, 3), np.float32) if kind == 0 else None
+    items = [random_tree(rng, depth - 1) for _ in range(2)]
+    return [tuple, list, lambda x: Pair(*x), lambda x: dict(zip("ba", x, strict=True))][kind - 2](items)
+
+
+def doubled(tree):
+    if isinstance(tree, dict):
+        return {key: doubled(x) for key, x in tree.items()}
+    if isinstance(tree, tuple | list):
+        items = [doubled(x) for x in tree]
+        return Pair(*items) if isinstance(tree, Pair) else type(tree)(items)
+    return None if tree is None else tree * 2
+
+
+def test_random_trees_go_in_and_come_out(rng):
+    function = ag.compile(doubled, grad=False)
+    for _ in range(100):
+        tree = {"tree": random_tree(rng), "last": np.ones(1, np.float32)}
+        assert repr(function(tree)) == repr(function(tree=tree)) == repr(doubled(tree))
+
+
+def test_an_lstm_is_compiled_as_it_is(rng):
+    lstm, x = nn.LSTM(3, 4), rng.standard_normal((6, 2, 3), np.float32)
+    function, (whole, (h, c)) = ag.compile(lstm, grad=False), lstm(ag.Graph().constant(x))
+    first, state = function(x[:3], None)
+    second, state = function(x[3:], state)
+    assert type(state) is tuple
+    np.testing.assert_allclose(np.concatenate([first, second]), whole.value, atol=1e-6)
+    np.testing.assert_allclose(state, (h.value, c.value), atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [tuple, list])
+def test_arrays_of_one_shape_are_one_node_and_a_sequence(kind):
+    rows = np.arange(12, dtype=np.float32).reshape(3, 2, 2)
+    function = ag.compile(lambda x: [x * 2, x[1].sum(), x[:, 0], ag.cat(x[1:]), [*x][2]], grad=False)
+    expected = rows * 2, rows[1].sum(), rows[:, 0], np.concatenate(rows[1:]), rows[2]
+    for given in (kind(rows), kind(map(kind, rows))):
+        results = function(given)
+        assert type(results) is tuple
+        for found, wanted in zip(results, expected, strict=True):
+            assert_array_equal(found, wanted)
+    keys, weights = ag.compile(lambda pair: [*pair], grad=False)(kind([np.arange(2), rows[0, 0]]))
+    assert (keys.dtype, weights.dtype) == (np.int64, np.float32)
+
+
+def test_the_loss_of_a_dict_is_found_by_its_name():
+    weight = nn.Param(np.ones(1, np.float32))
+    results = ag.compile(lambda x: {"other": (x * weight).sum(), "loss": (x * weight * 3).sum()})([2.0])
+    assert list(results.items()) == [("other", 2), ("loss", 6)] and weight.grad == 6
+
+
+def test_each_static_value_is_recorded_once():
+    seen = []
+
+    def scale(x, factor, *, unused=None):
+        seen.append(factor)
+        return x * float(np.sum(factor))
+
+    function, x = ag.compile(scale, grad=False, static=[1, "unused"]), np.ones(1, np.float32)
+    factors = [1, 1.0, True, 0.0, -0.0, float("nan"), [1, 2], (1, 2)]
+    for factor in factors + copy.deepcopy(factors):
+        assert_array_equal(function(x, factor), np.sum(factor))
+    assert repr(seen) == repr(factors)
+    assert function(x, unused=len, factor=5) == 5 and "5.0" in function.describe(x, 5)
+
+
+@pytest.mark.parametrize(
+    ("static", "arguments", "error", "message"),
+    [
+        ("mode", (), ValueError, r"no argument 'mode'; it has \(x, y\)"),
+        (2, (), ValueError, "no argument 2"),
+        (-1, (), TypeError, "positions from 0"),
+        ("y", (1.0, np.ones(2)), TypeError, "static argument 1 must be hashable"),
+        ((), (1.0, {"a": len}), TypeError, "name its argument in `static`"),
+        ((), (1.0, [[1], [1, 2]]), ValueError, "different lengths"),
+        ("y", (1.0, 3), TypeError, "got Node, int"),
+    ],
+)
+def test_bad_arguments_are_named(static, arguments, error, message):
+    with pytest.raises(error, match=message):
+        ag.compile(lambda x, y: (x, y), grad=False, static=static)(*arguments)
+
+
+class Noisy(nn.Module):
+    def __init__(self):
+        self.weight = nn.Param(np.ones(64, np.float32))
+        self.step = ag.compile(self.loss, params=self, seed=1, static="p")
+
+    def loss(self, x, p):
+        return ag.dropout(x * self.weight, p).sum()
+
+
+@ag.compile
+def decorated(x):
+    return x.sum()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_trains_its_own_params_and_goes_on_with_the_draws(duplicate, rng):
+    model, x = Noisy(), rng.standard_normal(64, np.float32)
+    first = model.step(x, 0.5)
+    model.zero_grad()
+    twin = duplicate(model)
+    second = twin.step(x, 0.5)
+    assert model.weight.grad is None and twin.weight.grad is not None
+    assert second == model.step(x, 0.5) != first
+    assert duplicate(decorated) is decorated
+
+
+class Tasks(nn.Module):
+    def __init__(self):
+        self.heads = {"a": nn.Linear(2, 1), "bb": nn.Linear(2, 1)}
+
+    def forward(self, batch, task):
+        return {"scores": [self.heads[task](batch["x"])]}
+
+    def loss(self, batch, task):
+        scores = self(batch, task)["scores"][0]
+        return {"scores": scores, "loss": nn.mse_loss(scores, batch["y"])}
+
+
+def test_the_trainer_takes_nested_and_static_batches_and_can_be_copied(rng):
+    arrays = [rng.standard_normal((n, 3), np.float32) for n in (4, 5, 6)]
+    batches = [
+        ({"x": a[:, :2], "y": a[:, 2:]}, task) for a, task in zip(arrays, ["a", "bb", "a"], strict=True)
+    ]
+    model = Tasks()
+    trainer = nn.Trainer(model, model.loss, nn.optim.SGD(model, 0.1), static="task", progress=False)
+    trainer.fit(batches)
+    by_hand, copied = copy.deepcopy(model), pickle.loads(pickle.dumps(trainer))
+    optimizer = nn.optim.SGD(by_hand, 0.1)
+    for batch, task in batches:
+        g = ag.Graph()
+        g.backward(by_hand.loss({key: g.constant(x) for key, x in batch.items()}, task)["loss"])
+        optimizer.step()
+    assert trainer.fit(batches)["loss"] == copied.fit(batches)["loss"]
+    for name, value in by_hand.state_dict().items():
+        assert_array_equal(model.state_dict()[name], value)
+    (scores,) = trainer.predict(batches)["scores"]
+    errors = scores - np.concatenate(arrays)[:, 2:]
+    assert trainer.evaluate(batches)["loss"] == pytest.approx(np.mean(errors**2), rel=1e-5)
+    by_dict = nn.Trainer(model, lambda batch: model.loss(batch, "a"), nn.optim.SGD(model), progress=False)
+    assert by_dict.evaluate([batches[0][0]]) == trainer.evaluate(batches[:1])
