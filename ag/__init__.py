@@ -1,6 +1,7 @@
 """Automatic differentiation on an explicit graph, run by compiled kernels."""
 
 from ag.autodiff.checking import gradcheck
+from ag.autodiff.gradients import grad
 from ag.compiler.compiled import Compiled, compile
 from ag.core.graph import Graph
 from ag.core.node import Node, Operand
@@ -197,6 +198,7 @@ __all__ = [
     "ge",
     "gelu",
     "get_num_threads",
+    "grad",
     "gradcheck",
     "greater",
     "group_norm",

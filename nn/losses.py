@@ -203,7 +203,7 @@ def sparsemax_loss(
 
     def loss(scores: Node, labels: Node, counts: Node) -> Node:
         z = ag.where(counts, scores - scores.detach().amax(-1, keepdim=True), 0.0)
-        p = ag.sparsemax(z.detach())  # It maximises the expression, so no gradient need pass through it.
+        p = ag.sparsemax(z)
         return terms.weighed(p, z - 0.5 * p).sum(-1, keepdim=True) - z.gather(-1, labels) + 0.5
 
     return _over_labels("sparsemax_loss", loss, logits, target, weight, ignore_index, reduction)

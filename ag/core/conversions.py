@@ -42,4 +42,6 @@ def plan_clone(x: Spec) -> Result:
     return plan_cast(x, dtype=x.dtype)
 
 
-CAST, CLONE = Definition("cast", plan_cast, x=AS_IS), Definition("clone", plan_clone, x=AS_IS)
+CAST_GRADIENTS = {"x": lambda g, out, x, dtype: g.to(x.dtype)}
+CAST = Definition("cast", plan_cast, gradients=CAST_GRADIENTS, x=AS_IS)
+CLONE = Definition("clone", plan_clone, x=AS_IS)

@@ -78,6 +78,6 @@ def warn_of_loss_on_gradient(
     if any(copies) or not all(_trains(tape, i) for i in new_terms):
         callers.warn(
             f"backward: the loss seems to be built on the .grad that was read at {read.line}. That is a plain "
-            "array, so no gradient flows back through it, and a penalty on it trains nothing. Use finite "
-            "differences for such a penalty. If a constant is meant, write g.constant(array).detach()"
+            "array, so no gradient flows back through it, and a penalty on it trains nothing. ag.grad gives "
+            "a gradient as a node. If a constant is meant, write g.constant(array).detach()"
         )

@@ -17,6 +17,8 @@ from ag.runtime.spec import BOOL, FLOAT64, INT64, Spec
 _MOST_PLANS = 2048  # Per operator.
 _SMALL_BYTES, _LARGE_BYTES = 1 << 14, 1 << 17  # Of a result and its operands together.
 
+GradientRule = Callable[..., Any]  # From nodes to a node.
+
 
 class Kind(enum.Enum):
     """What an operand may be. Operands of the first three kinds are brought to one common type."""
@@ -69,8 +71,14 @@ class Definition:
     What only the values can show, such as an index out of range, `forward` reports by returning a code from 1
     to 255. `explain(*arrays, **settings)` then returns the exception.
 
+    `ag.grad` needs the gradient as graph operators too, unless the result has a `view`. `gradients` has a rule
+    `(g, out, *operands, **settings)` for each operand, on nodes, and what that gives is summed over broadcast axes. The
+    rule for `inputs` first takes the operand's number. Instead, a `decomposition(*operands, **settings)` may compute
+    the result with other operators.
+
     A definition whose kernels ask for `lookup` is recorded together with a `Lookup`, whose state that is. They may
-    also ask for `x_nbytes`, the size that an operand has in this run.
+    also ask for `x_nbytes`, the size that an operand has in this run. A rule named `lookup` gives the gradient of the
+    matrix that it looks up in.
     """
 
     def __init__(
@@ -83,10 +91,13 @@ class Definition:
         *,
         explain: Callable[..., Exception] | None = None,
         reads: Mapping[str, tuple[str, ...]] | None = None,
+        gradients: Mapping[str, GradientRule] | None = None,
+        decomposition: Callable[..., Any] | None = None,
         **operands: Kind,
     ) -> None:
         self.name, self.operands, self._reads = name, operands, reads
         self.kernels, self.explain = (forward, backward), explain
+        self.gradients, self.decomposition = gradients or {}, decomposition
         self._plan = plan
         self.plans: dict[tuple[Any, ...], Plan] = {}  # By the operands' specs and the settings' values.
 
@@ -135,7 +146,7 @@ class KernelPlan(Plan):
             settings,
             is_lookup or operator.explain is not None,
         )
-        self._specs = specs
+        self.specs = specs
         self.separates = differentiable.bit_count() > 1 and "inputs" not in names
         present = [given for given in specs if given]
         # A small kernel keeps the GIL, so it must never wait for a lock.
@@ -169,7 +180,7 @@ class KernelPlan(Plan):
         return "epilogue" in (_parameters(self._forward) if forward else self._asked)
 
     def with_settings(self, **settings: Any) -> Plan:
-        return self.operator.plan(*self._specs, **{**self.settings, **settings})
+        return self.operator.plan(*self.specs, **{**self.settings, **settings})
 
     def load_forward(self) -> int:
         self.run = (executor.run_small_row if self._small else executor.run_large_row).call

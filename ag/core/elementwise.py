@@ -27,6 +27,8 @@ class Elementwise(Operator):
     `gradients` are `gradient(g, out, *operands)` for the first operands, or None where there is none: the
     operand's share of the output's gradient `g`. Operands take their names from the parameters of `function`, and
     are floats unless `kind` or a keyword says otherwise. The result has their common type, or `dtype`.
+
+    `ag.grad` traces the gradient functions, and differentiates them symbolically: see `ag.autodiff.terms`.
     """
 
     def __init__(
@@ -41,7 +43,7 @@ class Elementwise(Operator):
         names = function.__code__.co_varnames[: function.__code__.co_argcount]
         operands = {name: kinds.get(name, kind) for name in names}
         shared = next(k for k, name in enumerate(names) if name not in kinds)
-        self._gradients = dict(zip(names, gradients, strict=False))
+        self.scalar_gradients = {x: each for x, each in zip(names, gradients, strict=False) if each}
 
         def plan(*specs: Spec) -> Result:
             shape = broadcast_shapes(*(x.shape for x in specs))
@@ -56,10 +58,10 @@ class Elementwise(Operator):
             sizes: dict[str, Any] = {"rows_": rows, "n_": n, "outer_": outer, "repeated_": repeated}
             return Result(shape, dtype or specs[shared].dtype, kernels=kernels, **sizes)
 
-        super().__init__(name, plan, explain=None, reads=None, **operands)
+        super().__init__(name, plan, explain=None, reads=None, gradients=None, decomposition=None, **operands)
 
     def read_for_gradient(self, operand: str) -> frozenset[str] | None:
-        return _parameters_used(self._gradients[operand], ("g", "out", *self.operands))
+        return _parameters_used(self.scalar_gradients[operand], ("g", "out", *self.operands))
 
 
 @functools.cache

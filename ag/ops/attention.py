@@ -17,6 +17,7 @@ from ag.core.recorder import recorder_of
 from ag.kernels.gemm import check_sizes
 from ag.ops.attention_blocks import MASK, OUT, PAST_K, PAST_V, K, Q, Sizes, V
 from ag.ops.attention_kernels import backward, forward
+from ag.ops.joins import cat
 from ag.ops.logic import where
 from ag.ops.random import check_probability
 from ag.runtime.plan import Result, Scratch
@@ -131,8 +132,53 @@ def _explain(*operands: Any, **settings: Any) -> ValueError:
     return ValueError(f"the past has room for {capacity} positions, so its length cannot be {wrong}")
 
 
+def _decompose(
+    q: Node, k: Node | None, v: Node | None, past_k: Node | None, past_v: Node | None, lengths: Node | None,
+    mask: Node | None, key: Node | None, draw: Node | None, **settings: Any,
+) -> Node:  # fmt: skip
+    """Unlike the kernels, it holds all the scores at once."""
+    heads, batch_first, group = settings["heads"], settings["batch_first"], settings["group"]
+    blank = [x if x is None else x.new_zeros(x.shape) for x in (q, k, v, past_k, past_v)]
+
+    def even_weights(p: float) -> Node:
+        """Those of equal scores. They show which keys the kernel lets a query see, and which it drops."""
+        draws = (key, draw) if p else (None, None)
+        return _WITH_PAST(*blank, lengths, None, *draws, **settings | {"scale": 1.0, "p": p, "weights": True})
+
+    def by_head(x: Node, repeats: int) -> Node:
+        if heads is None:
+            return x if repeats == 1 else x.repeat_interleave(repeats, -3)
+        x = x if batch_first else x.permute(*range(1, x.ndim - 1), 0, -1)
+        return x.unflatten(-1, (heads, -1)).transpose(-2, -3)
+
+    q, k, v = q.chunk(3, -1) if k is None or v is None else (q, k, v)
+    q, k, v = by_head(q, 1), by_head(k, group), by_head(v, group)
+    hidden = even_weights(0.0) == 0
+    if past_k is not None and past_v is not None:
+        unused, batch = hidden.all(-2).unsqueeze(-1), hidden.shape[:-2]
+        k, v = (
+            cat([x.expand(*batch, -1, -1) for x in (by_head(past, group), new)], -2).masked_fill(unused, 0)
+            for past, new in ((past_k, k), (past_v, v))
+        )
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if settings["scale"] is None else settings["scale"])
+    if mask is not None:
+        scores, hidden = scores + mask, hidden | (mask == -math.inf)
+    blind = hidden.all(-1, True)
+    weights = scores.masked_fill(hidden, -math.inf).masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    if key is not None:
+        p = settings["p"]
+        weights = weights.masked_fill(even_weights(p) == 0, 0) * (1 / (1 - p) if p < 1 else 0.0)
+    if settings["weights"]:
+        return weights
+    out = weights @ v
+    if heads is None:
+        return out
+    out = out.transpose(-2, -3).flatten(-2)
+    return out if batch_first else out.permute(-2, *range(out.ndim - 2), -1)
+
+
 _attention = functools.partial(
-    Operator, "attention", _plan, forward, backward,
+    Operator, "attention", _plan, forward, backward, decomposition=_decompose,
     q=FLOAT, k=FLOAT, v=FLOAT, past_k=FLOAT, past_v=FLOAT, lengths=INDEX, mask=FLOAT, key=INDEX, draw=INDEX,
 )  # fmt: skip
 # Only a past can make the kernel fail, and the compiler must keep every operator that can.

@@ -9,6 +9,7 @@ from ag.kernels.gemm import check_sizes, gemm
 from ag.kernels.linalg import add_scaled
 from ag.kernels.summation import carry, dot, finish
 from ag.native.intrinsics import Pointer
+from ag.ops.adjoints import linear_in, passed_on
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import Spec
 
@@ -67,7 +68,10 @@ def _backward(
     finish(totals)
 
 
-_BILINEAR = Operator("bilinear", _plan, _forward, _backward, x1=FLOAT, x2=FLOAT, weight=FLOAT, bias=FLOAT)
+_BILINEAR = Operator(
+    "bilinear", _plan, _forward, _backward, gradients=linear_in("x1", "x2", "weight") | {"bias": passed_on},
+    x1=FLOAT, x2=FLOAT, weight=FLOAT, bias=FLOAT,
+)  # fmt: skip
 
 
 def bilinear(x1: Operand, x2: Operand, weight: Operand, bias: Operand | None = None) -> Node:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ag.core.conversions import plan_cast, plan_clone
+from ag.core.conversions import CAST_GRADIENTS, plan_cast, plan_clone
 from ag.core.definition import ANY, AS_IS
 from ag.core.elementwise import Elementwise
 from ag.core.node import Node, Operand
@@ -26,7 +26,7 @@ def detach(x: Operand) -> Node:
     return _DETACH(x)
 
 
-_CAST = Operator("cast", plan_cast, x=AS_IS)
+_CAST = Operator("cast", plan_cast, gradients=CAST_GRADIENTS, x=AS_IS)
 
 
 def cast(x: Operand, dtype: Any) -> Node:

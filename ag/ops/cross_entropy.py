@@ -7,6 +7,7 @@ from math import inf
 import numpy as np
 
 from ag.core.definition import FLOAT, INDEX
+from ag.core.node import Node
 from ag.core.operator import Operator
 from ag.kernels.scalar import exp, log
 from ag.kernels.summation import sum_of, summing
@@ -110,6 +111,19 @@ def _backward(
         d[label] -= g * share
 
 
+def _gradient(
+    g: Node, out: Node, logits: Node, target: Node, weight: Node | None, *, ignore_index: int, reduction: str,
+    smoothing: float,
+) -> Node:  # fmt: skip
+    n, labels = logits.shape[-1], target.unsqueeze(-1)
+    ignored, weight = labels == ignore_index, g.new_ones(n) if weight is None else weight.detach()
+    shares = weight.masked_fill((labels != np.arange(n)) | ignored, 0)
+    g = g.unsqueeze(-1) / shares.sum() if reduction == "mean" else g.unsqueeze(-1)
+    if smoothing:
+        shares = (1 - smoothing) * shares + smoothing / n * weight
+    return (g * (logits.softmax(-1) * shares.sum(-1, True) - shares)).masked_fill(ignored, 0)
+
+
 def _explain(
     logits: np.ndarray, target: np.ndarray, weight: object, *, ignore_index: int, **others: object
 ) -> Exception:
@@ -123,8 +137,9 @@ def _wrong_label(target: np.ndarray, *, classes: int, ignore_index: int) -> Exce
 
 
 fused_cross_entropy = Operator(
-    "cross_entropy", _plan, _forward, _backward, explain=_explain, logits=FLOAT, target=INDEX, weight=FLOAT
-)
+    "cross_entropy", _plan, _forward, _backward, explain=_explain, gradients={"logits": _gradient},
+    logits=FLOAT, target=INDEX, weight=FLOAT,
+)  # fmt: skip
 
 
 def _plan_labels(target: Spec, *, classes: int, ignore_index: int) -> Result:

@@ -33,6 +33,7 @@ def _guarded(function: Callable[..., float]) -> Callable[..., float]:
         except Exception:
             return np.nan
 
+    vars(guarded)["__wrapped__"] = function  # `ag.grad` traces this, so that it sees an error and not a NaN.
     return guarded
 
 
@@ -55,6 +56,9 @@ def elementwise_operator(
     A function of two or three operands has one derivative for each, or None, and its operands broadcast. Numba
     compiles them all, with the plain functions that they call. Globals are read once, and float literals take the
     operands' type. An element on which one of them raises becomes NaN.
+
+    `ag.grad` finds higher derivatives by itself, if the given ones are made of arithmetic, branches and the usual
+    functions of `math` or NumPy.
     """
     label = name or getattr(function, "__name__", "elementwise").strip("<>")
     if not 1 <= len(derivatives) <= 3 or not all(f is None or callable(f) for f in (function, *derivatives)):
@@ -134,26 +138,51 @@ class _NumPyCall(HostCall):
                 total += gradient
 
 
+def _checked_rule(
+    name: str, rule: Callable[..., Any], g: Node, out: Node, *operands: Node
+) -> list[Node | None]:
+    returned = rule(g, out, *operands)
+    gradients = list(returned) if isinstance(returned, tuple | list) else [returned]
+    if len(gradients) != len(operands):
+        raise ValueError(f"{name}: grad must return {len(operands)} gradients, got {len(gradients)}")
+    for k, (x, gradient) in enumerate(zip(operands, gradients, strict=True)):
+        if gradient is not None:
+            recorder_of(g).check(gradient, f"{name}: grad")
+            if gradient.shape != x.shape:
+                raise ValueError(f"{name}: operand {k} has shape {x.shape}, its gradient {gradient.shape}")
+            gradients[k] = gradient if gradient.dtype == x.dtype else gradient.to(x.dtype)
+    return gradients
+
+
 def numpy_operator(
-    forward: Callable[..., Any], backward: Callable[..., Any] | None = None, *, name: str | None = None
+    forward: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    *,
+    name: str | None = None,
+    grad: Callable[..., Any] | None = None,
 ) -> Callable[..., Node]:
     """Makes an operator of NumPy functions. It works in every kind of graph, and holds the GIL while it runs.
 
     `forward(*arrays, **settings)` returns one array; floats take the operands' float type.
     `backward(grad, result, *arrays, **settings)` returns a gradient for each operand, or None in its place.
-    Keywords given to the operator are passed on as settings.
+    Keywords given to the operator are passed on as settings. For `ag.grad` it also needs `grad`, which does what
+    `backward` does, with operators on nodes.
 
     A lazy or compiled graph calls `forward` once more while it records, to learn the shape of the result.
     """
     label = name or getattr(forward, "__name__", "numpy").strip("<>")
     if not callable(forward) or not (backward is None or callable(backward)):
         raise TypeError(f"{label}: forward and backward must be functions")
+    if grad is not None and not (callable(grad) and backward):
+        raise TypeError(f"{label}: grad must be a function, and comes with backward")
 
     def apply(*operands: Operand, **settings: Any) -> Node:
         nodes = as_nodes(label, *operands)
         recorder = recorder_of(nodes[0])
         with_settings = backward and functools.partial(backward, **settings)
         call = _NumPyCall(label, functools.partial(forward, **settings), with_settings, len(nodes))
+        if grad:
+            call.gradient_rule = functools.partial(_checked_rule, label, functools.partial(grad, **settings))
         with dependencies.repeated_by_replay():
             recorder.compute(max(node.id for node in nodes) + 1)
             result = call.compute([recorder.tape.value(node.id) for node in nodes])

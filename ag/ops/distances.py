@@ -1,5 +1,6 @@
 """Distances between all pairs of rows."""
 
+import functools
 import math
 
 from ag.core.broadcast import broadcast_shapes
@@ -95,7 +96,24 @@ def _backward(
     finish(totals)
 
 
-_CDIST = Operator("cdist", _plan, _forward, _backward, x1=FLOAT, x2=FLOAT)
+def _gradient(first: bool, g: Node, out: Node, x1: Node, x2: Node, *, p: float) -> Node | None:
+    if p == 0:
+        return None
+    differences, distances = x1.unsqueeze(-2) - x2.unsqueeze(-3), out.unsqueeze(-1)
+    if p == 1:
+        slopes = differences.sign()
+    elif p == math.inf:
+        slopes = differences.sign() * (differences.abs() >= distances)
+    else:
+        slopes = differences / distances.masked_fill(distances == 0, math.inf)
+        if p != 2:
+            slopes = slopes.sign() * slopes.abs().masked_fill(slopes == 0, 1) ** (p - 1)
+    shares = g.unsqueeze(-1) * slopes
+    return shares.sum(-2) if first else -shares.sum(-3)
+
+
+_GRADIENTS = {"x1": functools.partial(_gradient, True), "x2": functools.partial(_gradient, False)}
+_CDIST = Operator("cdist", _plan, _forward, _backward, gradients=_GRADIENTS, x1=FLOAT, x2=FLOAT)
 
 
 def cdist(x1: Operand, x2: Operand, p: float = 2.0, compute_mode: str = _MODES[0]) -> Node:

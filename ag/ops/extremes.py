@@ -129,7 +129,20 @@ def _plan_columns(x: Spec, *, axis: int, keepdim: bool, sign: float) -> Result:
     return Result(shape, x.dtype, blocks=blocks, n=n, width=width, sign=sign, shares=shares)
 
 
-_COLUMNS = Operator("extremes of columns", _plan_columns, _column_extremes, _share_in_columns, x=FLOAT)
+def _columns_gradient(g: Node, out: Node, x: Node, *, axis: int, **others: Any) -> Node:
+    kept = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    ties = (x == out.reshape(kept)).to(x.dtype)
+    return g.reshape(kept) / ties.sum(axis, True) * ties
+
+
+def _rows_gradient(g: Node, out: Node, x: Node, *, n: int, **others: Any) -> Node:
+    return _columns_gradient(g, out, x.reshape(-1, n), axis=1).reshape(x.shape)
+
+
+_COLUMNS = Operator(
+    "extremes of columns", _plan_columns, _column_extremes, _share_in_columns, gradients={"x": _columns_gradient},
+    x=FLOAT,
+)  # fmt: skip
 
 
 def _plan_extreme(x: Spec, *, n: int, shape: Shape, sign: float) -> Result:
@@ -138,8 +151,12 @@ def _plan_extreme(x: Spec, *, n: int, shape: Shape, sign: float) -> Result:
     return Result(shape, x.dtype, kernels=kernels, rows=math.prod(shape), n=n, sign=sign)
 
 
-_AMAX = functools.partial(Operator("amax", _plan_extreme, x=NUMBER), sign=1.0)
-_AMIN = functools.partial(Operator("amin", _plan_extreme, x=NUMBER), sign=-1.0)
+_AMAX = functools.partial(
+    Operator("amax", _plan_extreme, gradients={"x": _rows_gradient}, x=NUMBER), sign=1.0
+)
+_AMIN = functools.partial(
+    Operator("amin", _plan_extreme, gradients={"x": _rows_gradient}, x=NUMBER), sign=-1.0
+)
 
 
 def _extremes(name: str, x: Operand, dim: Dims, keepdim: bool) -> Node:

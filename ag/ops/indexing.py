@@ -13,6 +13,7 @@ from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.recorder import spec_of
 from ag.native.intrinsics import Pointer
+from ag.ops.adjoints import linear_in
 from ag.ops.arithmetic import add
 from ag.ops.strided import picked, strided
 from ag.runtime.plan import Result
@@ -146,7 +147,7 @@ def _plan_pick(x: Spec, offsets: Spec, *, key: tuple[Any, ...]) -> Result:
 
 
 _SLICE = Operator("slice", _plan_slice, x=ITEMS)
-_PICK = Operator("pick", _plan_pick, x=ITEMS, offsets=INDEX)
+_PICK = Operator("pick", _plan_pick, gradients=linear_in("x"), x=ITEMS, offsets=INDEX)
 
 
 def _bound(value: Any) -> int | None:
@@ -254,7 +255,7 @@ def _plan_gather(x: Spec, offsets: Spec, *, axis: int) -> Result:
 
 
 _GATHER_OFFSETS = _offsets_for("gather")
-_GATHER = Operator("pick along", _plan_gather, x=ITEMS, offsets=INDEX)
+_GATHER = Operator("pick along", _plan_gather, gradients=linear_in("x"), x=ITEMS, offsets=INDEX)
 
 
 def gather(x: Operand, dim: int, index: Operand) -> Node:

@@ -77,7 +77,20 @@ def _listed(name: str, inputs: Iterable[Operand]) -> list[Operand]:
     return listed
 
 
-_CAT = Operator("cat", _plan_cat, _join, _hand_back, inputs=ALIKE)
+def _along(x: Node, axis: int, item: Any) -> Node:
+    return x[(slice(None),) * axis + (item,)]
+
+
+def _cat_gradient(k: int, g: Node, out: Node, *inputs: Node, dim: int) -> Node:
+    start = sum(x.shape[dim] for x in inputs[:k])
+    return _along(g, dim % g.ndim, slice(start, start + inputs[k].shape[dim]))
+
+
+def _stack_gradient(k: int, g: Node, out: Node, *inputs: Node, dim: int) -> Node:
+    return _along(g, dim % g.ndim, k)
+
+
+_CAT = Operator("cat", _plan_cat, _join, _hand_back, gradients={"inputs": _cat_gradient}, inputs=ALIKE)
 
 
 def cat(inputs: Iterable[Operand], dim: int = 0) -> Node:
@@ -85,7 +98,9 @@ def cat(inputs: Iterable[Operand], dim: int = 0) -> Node:
     return _CAT(*_listed("cat", inputs), dim=dim)
 
 
-_STACK = Operator("stack", _plan_stack, _join, _hand_back, inputs=ALIKE)
+_STACK = Operator(
+    "stack", _plan_stack, _join, _hand_back, gradients={"inputs": _stack_gradient}, inputs=ALIKE
+)
 JOINS = (_CAT, _STACK)
 
 
@@ -110,10 +125,6 @@ class StackedNode(Node):
         if type(key) is slice and (parts := self._parts[key]):
             return StackedNode(parts)
         return super().__getitem__(key)
-
-
-def _along(x: Node, axis: int, item: Any) -> Node:
-    return x[(slice(None),) * axis + (item,)]
 
 
 def split(x: Operand, sizes: Sizes, dim: int = 0) -> tuple[Node, ...]:

@@ -112,6 +112,10 @@ binary = Operator(
     _binary,
     _binary_backward,
     explain=_explain_binary,
+    gradients={
+        "probabilities": lambda g, out, p, target: g * (p - target) / (p * (1 - p)).clamp(min=1e-12),
+        "target": lambda g, out, p, target: g * ((-p).log1p() - p.log()),
+    },
     probabilities=FLOAT,
     target=FLOAT,
 )

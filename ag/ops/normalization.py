@@ -54,12 +54,30 @@ def _plan_rows(
     )
 
 
+def _standardized(x: Node, axes: Sequence[int], eps: float, centre: bool = True) -> Node:
+    x = x - x.mean(axes, True) if centre else x
+    return x * (x.square().mean(axes, True) + eps).rsqrt()
+
+
+def _affine(x: Node, weight: Node | None, bias: Node | None, shape: Shape) -> Node:
+    x = x if weight is None else x * weight.reshape(shape)
+    return x if bias is None else x + bias.reshape(shape)
+
+
+def _decompose_rows(
+    x: Node, weight: Node | None, bias: Node | None, *, shape: Shape, eps: float | None, centre: bool
+) -> Node:
+    eps = float(np.finfo(x.dtype).eps if eps is None else eps)
+    return _affine(_standardized(x, list(range(-len(shape), 0)), eps, centre), weight, bias, shape)
+
+
 _LAYER_NORM, _RMS_NORM = (
     Operator(
         name,
         _plan_rows,
         row_norm_kernels.forward,
         row_norm_kernels.backward,
+        decomposition=_decompose_rows,
         x=FLOAT,
         weight=FLOAT,
         bias=FLOAT,
@@ -123,6 +141,19 @@ def _plan_channels(
     return Result(x.shape, x.dtype, eps=float(eps), factors=Scratch(3 * channels, x.dtype), **sizes)
 
 
+def _decompose_channels(
+    x: Node, mean: Node, var: Node | None, weight: Node | None, bias: Node | None, *, groups: int | None, eps: float
+) -> Node:  # fmt: skip
+    shape = (-1, *[1] * (x.ndim - 2))
+    if var is not None:
+        x = (x - mean.detach().reshape(shape)) * (var.detach().reshape(shape) + eps).rsqrt()
+    elif groups is None:
+        x = _standardized(x, [0, *range(2, x.ndim)], eps)
+    else:
+        x = _standardized(x.reshape(len(x), groups, -1), [2], eps).reshape(x.shape)
+    return _affine(x, weight, bias, shape)
+
+
 _BATCH_MOMENTS, _GROUP_MOMENTS = (
     Operator(f"{name} statistics", _plan_moments, channel_norm_kernels.moments, x=FLOAT)
     for name in ("batch_norm", "group_norm")
@@ -133,6 +164,7 @@ _BATCH_NORM, _GROUP_NORM = (
         _plan_channels,
         channel_norm_kernels.forward,
         channel_norm_kernels.backward,
+        decomposition=_decompose_channels,
         x=FLOAT,
         mean=FLOAT,
         var=FLOAT,

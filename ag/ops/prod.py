@@ -8,6 +8,7 @@ from ag.core.definition import NUMBER
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
 from ag.native.intrinsics import Pointer
+from ag.ops.joins import cat
 from ag.ops.rows import reduce
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import FLOAT64, INT64, Dims, Shape, Spec
@@ -41,7 +42,15 @@ def _backward(d_out: Pointer, x: Pointer, d_x: Pointer, partial: Pointer, rows: 
             after *= x[row * n + j]
 
 
-_PROD = Operator("prod", _plan, _forward, _backward, x=NUMBER)
+def _by_halves(x: Node, *, n: int, shape: Shape) -> Node:
+    """It has no division, so derivatives of every order are right for zeros too."""
+    x = x.reshape(-1, n)
+    while half := x.shape[1] // 2:
+        x = cat([x[:, :half] * x[:, half : 2 * half], x[:, 2 * half :]], 1)
+    return x.reshape(shape)
+
+
+_PROD = Operator("prod", _plan, _forward, _backward, decomposition=_by_halves, x=NUMBER)
 
 
 def prod(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:

@@ -16,6 +16,7 @@ from ag.kernels.summation import SHORT, carry, finish
 from ag.native.intrinsics import Pointer, pointer
 from ag.native.jit import Linked
 from ag.native.parallel import parallel_for, rows_per_part
+from ag.ops.adjoints import linear_in, passed_on
 from ag.ops.sparse_products import is_sparse, sparse_matmul
 from ag.runtime.packing import multiply_by_weight
 from ag.runtime.plan import Result
@@ -155,7 +156,18 @@ def _batch_backward(
     )  # fmt: skip
 
 
-MATMUL = Operator("matmul", _plan_matmul, reads={"x": ("y",), "y": ("x",)}, x=FLOAT, y=FLOAT)
+_ADJOINTS = linear_in("x", "y")
+
+
+def _left_gradient(g: Node, out: Node, x: Node, y: Node) -> Node:
+    """Unlike an adjoint, `linear` can be fused with what follows it."""
+    return linear(g, y) if y.ndim == 2 else _ADJOINTS["x"](g, out, x, y)
+
+
+MATMUL = Operator(
+    "matmul", _plan_matmul, reads={"x": ("y",), "y": ("x",)}, gradients=_ADJOINTS | {"x": _left_gradient},
+    x=FLOAT, y=FLOAT,
+)  # fmt: skip
 
 
 def matmul(x: Operand, y: Operand) -> Node:
@@ -238,6 +250,7 @@ def _linear_backward(
 
 _LINEAR = Operator(
     "linear", _plan_linear, _linear, _linear_backward, reads={"x": ("weight",), "weight": ("x",), "bias": ()},
+    gradients=linear_in("x", "weight") | {"x": lambda g, out, x, weight, bias: g @ weight, "bias": passed_on},
     x=FLOAT, weight=FLOAT, bias=FLOAT,
 )  # fmt: skip
 

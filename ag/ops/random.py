@@ -63,7 +63,13 @@ def _dropout_backward(
         d_x[i] = share if unset_x else d_x[i] + share
 
 
-_DROPOUT = Operator("dropout", _plan, _dropout, _dropout_backward, x=FLOAT, key=INDEX, draw=INDEX)
+def _same_mask(g: Node, out: Node, x: Node, key: Node, draw: Node, *, p: float) -> Node:
+    return _DROPOUT(g, key, draw, p=p)
+
+
+_DROPOUT = Operator(
+    "dropout", _plan, _dropout, _dropout_backward, gradients={"x": _same_mask}, x=FLOAT, key=INDEX, draw=INDEX
+)
 
 
 def _drops(x: Node, p: float, training: bool | None) -> bool:

@@ -18,7 +18,10 @@ from ag.kernels.summation import carry, finish
 from ag.native.intrinsics import Pointer, flush_denormals, set_float_mode
 from ag.native.specialize import out_of_line
 from ag.ops.cells import elman, elman_backward, gru, gru_backward, lstm, lstm_backward
+from ag.ops.joins import pad, stack
 from ag.ops.lengths import check_lengths, explain_lengths, length_of, lengths_fit
+from ag.ops.logic import where
+from ag.ops.products import linear
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import INT64, Spec
 
@@ -269,8 +272,47 @@ def _explain(x: np.ndarray, *others: Any, **settings: object) -> Exception:
     return explain_lengths(others[-1], len(x))
 
 
+def _steps_of(x: Node) -> list[Node]:
+    """It cuts by halves, since the gradient of each slice is as large as what it was cut from."""
+    half = len(x) // 2
+    return _steps_of(x[:half]) + _steps_of(x[half:]) if half else list(x)
+
+
+def _step(cell: str, sums: Node, echo: Node, h: Node, c: Node) -> tuple[Node, Node]:
+    """The next h and c, from the input's and the state's shares of the gates."""
+    if cell == "lstm":
+        i, f, g, o = (sums + echo).chunk(4, -1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        return o.sigmoid() * c.tanh(), c
+    if cell == "gru":
+        (r, z, new), (echo_r, echo_z, echo_new) = sums.chunk(3, -1), echo.chunk(3, -1)
+        new = (new + (r + echo_r).sigmoid() * echo_new).tanh()
+        return new + (z + echo_z).sigmoid() * (h - new), c
+    return (sums + echo).tanh() if cell == "tanh" else (sums + echo).relu(), c
+
+
+def _unrolled(
+    x: Node, w_ih: Node, w_hh: Node, b_ih: Node | None, b_hh: Node | None, h0: Node | None, c0: Node | None,
+    w_hr: Node | None, lengths: Node | None, *, cell: str, reverse: bool,
+) -> Node:  # fmt: skip
+    (steps, batch, _), p = x.shape, w_hh.shape[1]
+    n = p if w_hr is None else w_hr.shape[1]
+    h, c = x.new_zeros(batch, p) if h0 is None else h0, x.new_zeros(batch, n) if c0 is None else c0
+    running = None if lengths is None else lengths.unsqueeze(-1) > np.arange(steps).reshape(-1, 1, 1)
+    outputs = _steps_of(linear(x if running is None else where(running, x, 0), w_ih, b_ih))
+    for t in reversed(range(steps)) if reverse else range(steps):
+        new_h, new_c = _step(cell, outputs[t], linear(h, w_hh, b_hh), h, c)
+        outputs[t] = new_h = new_h if w_hr is None else linear(new_h, w_hr)
+        if running is None:
+            h, c = new_h, new_c
+        else:
+            runs = running[t]
+            outputs[t], h, c = where(runs, new_h, 0), where(runs, new_h, h), where(runs, new_c, c)
+    return stack([*(pad(y, (0, n - p)) for y in (*outputs, h)), *[c] * (cell == "lstm")])
+
+
 _RECURRENCE = Operator(
-    "recurrence", _plan, _forward, _backward, explain=_explain,
+    "recurrence", _plan, _forward, _backward, explain=_explain, decomposition=_unrolled,
     x=FLOAT, w_ih=FLOAT, w_hh=FLOAT, b_ih=FLOAT, b_hh=FLOAT, h0=FLOAT, c0=FLOAT, w_hr=FLOAT, lengths=INDEX,
 )  # fmt: skip
 

@@ -1,5 +1,6 @@
 """Operators that put or reduce values at the places that an index gives. Each returns a changed copy of `x`."""
 
+import functools
 import math
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.native.intrinsics import Pointer
 from ag.ops import scatter_kernels as kernels
+from ag.ops.adjoints import linear_in
 from ag.ops.checks import Check
 from ag.ops.indexing import axis_of
 from ag.ops.logic import masked_fill, where
@@ -60,10 +62,33 @@ def _explain_combine(
     return _out_of_range(index, x.shape, axis)
 
 
+_ADJOINTS = linear_in("x") | linear_in("source")
+
+
+def _gradient(
+    operand: str, g: Node, out: Node, x: Node, index: Node, source: Node, *, axis: int | None, reduce: str
+) -> Node:
+    def picked(y: Node) -> Node:
+        return y.flatten()[index].reshape(source.shape) if axis is None else y.index_select(axis, index)
+
+    if reduce == "prod":
+        raise NotImplementedError("grad: a reduction by 'prod' has no rule for its gradient as nodes")
+    if reduce == "assign":
+        return _ADJOINTS[operand](g, out, x, index, source)
+    if reduce == "sum":
+        return g if operand == "x" else picked(g)
+    own, others = (x == out).to(x.dtype), (source == picked(out)).to(x.dtype)
+    g = g / _INDEX_ADD(own, index, others, axis=axis, reduce="sum")
+    return g * own if operand == "x" else picked(g) * others
+
+
 def combiner(name: str) -> Operator:
     """The operator behind all of these, under the name that its errors start with."""
     kind = ANY if name == "scatter" else NUMBER
-    return Operator(name, _plan_combine, explain=_explain_combine, x=kind, index=INDEX, source=kind)
+    rules = {operand: functools.partial(_gradient, operand) for operand in ("x", "source")}
+    return Operator(
+        name, _plan_combine, explain=_explain_combine, gradients=rules, x=kind, index=INDEX, source=kind
+    )
 
 
 def neutral(reduce: str, dtype: np.dtype) -> float:

@@ -82,7 +82,13 @@ def _softmax_backward(
             d[j] = (0.0 if unset else d[j]) + y[j] * (g[j] - mean)
 
 
-_SOFTMAX = Operator("softmax", _plan, _softmax, _softmax_backward, x=FLOAT)
+def _softmax_gradient(g: Node, out: Node, x: Node) -> Node:
+    return out * (g - (g * out).sum(-1, True))
+
+
+_SOFTMAX = Operator(
+    "softmax", _plan, _softmax, _softmax_backward, gradients={"x": _softmax_gradient}, x=FLOAT
+)
 
 
 def softmax(x: Operand, dim: int = -1) -> Node:
@@ -110,7 +116,13 @@ def _log_softmax_backward(
             d[j] = (0.0 if unset else d[j]) + (g[j] - exp(y[j]) * total)
 
 
-_LOG_SOFTMAX = Operator("log_softmax", _plan, _log_softmax, _log_softmax_backward, x=FLOAT)
+def _log_softmax_gradient(g: Node, out: Node, x: Node) -> Node:
+    return g - out.exp() * g.sum(-1, True)
+
+
+_LOG_SOFTMAX = Operator(
+    "log_softmax", _plan, _log_softmax, _log_softmax_backward, gradients={"x": _log_softmax_gradient}, x=FLOAT
+)
 
 
 def log_softmax(x: Operand, dim: int = -1) -> Node:
@@ -140,7 +152,18 @@ def _logsumexp_backward(d_out: Pointer, x: Pointer, d_x: Pointer, saved: Pointer
             d_x[row * n + j] += scale * exp(x[row * n + j] - largest)
 
 
-_LOGSUMEXP = Operator("logsumexp", _plan_logsumexp, _logsumexp, _logsumexp_backward, x=FLOAT)
+def _logsumexp_gradient(g: Node, out: Node, x: Node, *, n: int, shape: Shape) -> Node:
+    return (g.reshape(-1, 1) * softmax(x.reshape(-1, n))).reshape(x.shape)
+
+
+_LOGSUMEXP = Operator(
+    "logsumexp",
+    _plan_logsumexp,
+    _logsumexp,
+    _logsumexp_backward,
+    gradients={"x": _logsumexp_gradient},
+    x=FLOAT,
+)
 
 
 def logsumexp(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
@@ -177,7 +200,15 @@ def _sparsemax_backward(d_out: Pointer, out: Pointer, d_x: Pointer, rows: int, n
             d[j] += 0.0 if y[j] == 0.0 else g[j] - mean
 
 
-_SPARSEMAX = Operator("sparsemax", _plan, _sparsemax, _sparsemax_backward, x=FLOAT)
+def _sparsemax_gradient(g: Node, out: Node, x: Node) -> Node:
+    dropped = out == 0
+    mean = g.masked_fill(dropped, 0).sum(-1, True) / (out > 0).sum(-1, True)
+    return (g - mean).masked_fill(dropped, 0)
+
+
+_SPARSEMAX = Operator(
+    "sparsemax", _plan, _sparsemax, _sparsemax_backward, gradients={"x": _sparsemax_gradient}, x=FLOAT
+)
 
 
 def sparsemax(x: Operand, dim: int = -1) -> Node:

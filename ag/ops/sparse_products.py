@@ -12,6 +12,7 @@ from ag.core.operator import Operator
 from ag.kernels.linalg import add_scaled, fill
 from ag.kernels.summation import SHORT, carry, finish
 from ag.native.intrinsics import Pointer
+from ag.ops.adjoints import linear_in
 from ag.runtime.plan import Result
 from ag.runtime.spec import FLOAT32, INT64, Spec
 
@@ -67,8 +68,9 @@ def _backward(
 
 
 _PRODUCT = Operator(
-    "sparse product", _plan, _forward, _backward, x=FLOAT, rows=INDEX, columns=INDEX, values=FLOAT
-)
+    "sparse product", _plan, _forward, _backward, gradients=linear_in("x"),
+    x=FLOAT, rows=INDEX, columns=INDEX, values=FLOAT,
+)  # fmt: skip
 
 
 def multiply_along(matrix: Entries, x: Node, axis: int) -> Node:

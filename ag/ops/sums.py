@@ -10,6 +10,7 @@ from ag.core.node import Node, Operand
 from ag.core.operator import Operator
 from ag.native.intrinsics import Pointer, plus
 from ag.native.specialize import real
+from ag.ops.adjoints import linear_in
 from ag.ops.rows import along, reduced_shape, rows_of
 from ag.ops.shapes import hashable
 from ag.runtime.plan import Result, Scratch
@@ -82,8 +83,8 @@ def _plan(x: Spec, *, dims: Dims, keepdim: bool, mean: bool) -> Result:
     )
 
 
-_SUM = Operator("sum", _plan, x=NUMBER)
-_MEAN = Operator("mean", _plan, x=FLOAT)
+_SUM = Operator("sum", _plan, gradients=linear_in("x"), x=NUMBER)
+_MEAN = Operator("mean", _plan, gradients=linear_in("x"), x=FLOAT)
 
 
 def sum(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
@@ -117,7 +118,9 @@ def _plan_cumsum(x: Spec) -> Result:
     return Result(x.shape, x.dtype, rows=rows, n=n, total=Scratch(1, INT64 if x.dtype == INT64 else FLOAT64))
 
 
-_CUMSUM = Operator("cumsum", _plan_cumsum, _running_sum, _running_sum_backward, x=NUMBER)
+_CUMSUM = Operator(
+    "cumsum", _plan_cumsum, _running_sum, _running_sum_backward, gradients=linear_in("x"), x=NUMBER
+)
 
 
 def cumsum(x: Operand, dim: int) -> Node:

@@ -38,6 +38,8 @@ class HostCall:
 
     name: str
     differentiable: Sequence[int] = ()  # The operands that `backward` gives a gradient.
+    # For `ag.grad`: takes the nodes `(g, out, *operands)`, and gives a node or None for each operand.
+    gradient_rule: Callable[..., Sequence[Any]] | None = None
 
     def forward(self, out: np.ndarray, inputs: list[Any], pending: Pending) -> Any:
         raise NotImplementedError

@@ -48,7 +48,9 @@ NODE = {
     "backward": "call g.backward(node), where g is node.graph. A compiled function runs backward by itself",
     "numpy data cpu": "node.value is its NumPy array",
     "cuda": "everything runs on the CPU",
-    "requires_grad requires_grad_": "g.variable(x) has a gradient, and g.constant(x) has none",
+    "requires_grad requires_grad_": (
+        "g.variable(x) has a .grad, and g.constant(x) has none. ag.grad(y, x) takes any float node"
+    ),
     "type int half bfloat16": f"use x.to(dtype), where {_TYPES}",
     "new_empty": _NO_EMPTY,
     "add_ sub_ mul_ div_ pow_ clamp_ exp_ log_ relu_ squeeze_ unsqueeze_ masked_fill_ masked_scatter_ "
@@ -79,6 +81,8 @@ AG = {
     "randperm": "use ag.rand(n, device=x.device).argsort()",
     "distributions": "sample with ag.randn_like, ag.bernoulli or ag.multinomial, and write out the log-probability",
     "nn": "nn is a package of its own: import nn",
+    "autograd": "use ag.grad(output, inputs), whose result can be differentiated again, and ag.gradcheck",
+    "func": "ag.grad(output, inputs) gives gradients as nodes, and takes Params among its inputs",
     "jit": "use ag.compile",
     "cross_entropy mse_loss nll_loss binary_cross_entropy_with_logits": "the losses are in nn",
     "concat concatenate": "use ag.cat",

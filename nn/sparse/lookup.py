@@ -1,13 +1,14 @@
 """Lookups as operators of a graph."""
 
 import functools
+from typing import Any
 
 import numpy as np
 
 from ag import Node, Operand
-from ag.backend import FLOAT, INDEX, KEYS, Definition, Result, Spec, coerce, spec, spec_of
+from ag.backend import FLOAT, INDEX, KEYS, Definition, Result, Spec, coerce, recorder_of, spec, spec_of
 from nn.sparse import kernels
-from nn.sparse.sources import RowSource
+from nn.sparse.sources import ParamRows, RowSource
 
 MODES = ("sum", "mean", "max")
 
@@ -16,9 +17,25 @@ def _plan_rows(keys: Spec, *, dim: int, dtype: np.dtype, stride: int = 0) -> Res
     return Result((*keys.shape, dim), dtype, count=keys.size, n=dim, stride=stride or dim)
 
 
+def _matrix_gradient(g: Node, out: Node, keys: Node, *, dim: int, **others: Any) -> Node:
+    source = recorder_of(out).tape.lookups[out.id]
+    assert isinstance(source, ParamRows)
+    keys, g = keys.flatten(), g.reshape(keys.numel(), dim)
+    if source.padding is not None:
+        g = g.masked_fill((keys == source.padding).unsqueeze(1), 0)
+    return g.new_zeros(source.trainable.cell.shape).index_add(0, keys, g)
+
+
 @functools.cache
 def _rows(name: str) -> Definition:
-    return Definition(name, _plan_rows, kernels.rows, kernels.rows_backward, keys=KEYS)
+    return Definition(
+        name,
+        _plan_rows,
+        kernels.rows,
+        kernels.rows_backward,
+        gradients={"lookup": _matrix_gradient},
+        keys=KEYS,
+    )
 
 
 def look_up(source: RowSource, keys: Operand) -> Node:

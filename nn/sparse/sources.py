@@ -105,7 +105,7 @@ class ParamRows(RowSource):
         super().__init__(name, impl_of(weight), weight.shape[1], state.from_param)
         words, impl_of(weight).by_rows = self._words, True
         words[ROW_COUNT] = weight.shape[0]
-        words[PADDING] = -1 if padding is None else padding
+        self.padding, words[PADDING] = padding, -1 if padding is None else padding
 
     def take_strings(self) -> None:
         raise TypeError(f"{self.name}: keys must be integers; for strings use a Stored{self.name}")

@@ -1,5 +1,6 @@
 """Every operator against finite differences and PyTorch, in all three modes."""
 
+import re
 import sys
 
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 import ag
 from ag.core.operator import Operator
 from ag.core.recorder import recorder_of
-from tests.ag.harness import all_cases, as_tuple, assert_close, run, run_torch
+from tests.ag.harness import all_cases, as_tuple, assert_close, output_grad, run, run_torch
+from tests.interface import ROOT
 
 CASES = all_cases()
 MODES = ("eager", "lazy", "compiled")
@@ -44,6 +46,54 @@ def test_gradients_match_finite_differences_and_modes_agree(case):
         # Finite differences see through `detach`, and cannot resolve a result that is rounded to float32.
         if eager[1] and any(y.dtype == np.float64 for y in eager[0]) and "detach" not in case.name:
             assert ag.gradcheck(case.ours, *arrays, seed=trial)
+
+
+def gradients_of(case, arrays):
+    """A function that gives the case's gradients as nodes, and its arguments: the arrays, and those of `run`."""
+    outputs = as_tuple(case.ours(*map(ag.Graph(lazy=True).constant, arrays)))
+    seeds = [output_grad(k, y.shape, y.dtype) for k, y in enumerate(outputs) if y.dtype.kind == "f"]
+
+    def gradients(*nodes):
+        operands = nodes[: len(arrays)]
+        outputs = [y for y in as_tuple(case.ours(*operands)) if y.dtype.kind == "f"]
+        floats = [x for x in operands if x.dtype.kind == "f"]
+        shares = [ag.grad(y, floats, seed) for y, seed in zip(outputs, nodes[len(arrays) :], strict=True)]
+        return [sum(own[1:], own[0]) for own in zip(*shares, strict=True)]
+
+    return gradients, [*arrays, *seeds]
+
+
+def refusal(case):
+    gradients, arguments = gradients_of(case, case.arrays(np.float64))
+    try:
+        gradients(*map(ag.Graph(lazy=True).constant, arguments))
+    except NotImplementedError as error:
+        return re.match(r"grad: (.*) has no rule", str(error))[1]
+
+
+def test_the_manual_lists_the_operators_without_a_rule():
+    section = (ROOT / "docs/gradients.md").read_text().partition("| Without a rule |")[2].partition("\n\n")[0]
+    listed = {name for row in section.splitlines()[2:] for name in re.findall("`(.*?)`", row.split("|")[2])}
+    assert {refusal(case) for case in CASES} - {None} == listed - {
+        "EmbeddingBag"
+    }  # test_grad.py has that one.
+
+
+@cases(CASES)
+def test_grad_matches_backward_and_its_own_gradient_matches_finite_differences(case):
+    arrays = case.arrays(np.float64)
+    values, expected = run(case.ours, arrays, "eager")
+    if refusal(case) or not expected or all(y.dtype.kind != "f" for y in values):
+        return
+    gradients, arguments = gradients_of(case, arrays)
+    eager, lazy, compiled = (run(gradients, arguments, mode) for mode in MODES)
+    for found, wanted in zip(eager[0], expected, strict=True):
+        assert_close(found, wanted)
+    for other in (lazy, compiled):
+        for ours, theirs in zip(eager[0] + eager[1], other[0] + other[1], strict=True):
+            np.testing.assert_array_equal(ours, theirs, strict=True)
+    if all(y.dtype != np.float32 for y in values) and "detach" not in case.name:
+        assert ag.gradcheck(gradients, *arguments)
 
 
 @cases(CASES)

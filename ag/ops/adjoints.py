@@ -1,0 +1,138 @@
+"""Gradients as nodes for operators that are linear in an operand, made of the kernels that they already have.
+
+For `y = f(x, w)`, the adjoint in x is the node whose value is what the backward kernel adds to `d_x`, given g and w.
+It is linear in g and in w. For its own gradient h, the gradient of g is `f(h, w)`, and that of w is the adjoint in w,
+given h and g. So every order runs the same two kernels.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ag.core.definition import AS_IS, Definition, GradientRule, KernelPlan
+from ag.core.node import Node
+from ag.core.recorder import recorder_of
+from ag.kernels.linalg import add_to, fill
+from ag.native.intrinsics import Pointer, address_of, call, pointer
+from ag.runtime import layout
+from ag.runtime.binding import grad_of, value_of
+from ag.runtime.layout import GRAD, PLAN, ROW, UNSET, VALUE
+from ag.runtime.plan import Result, Scratch
+from ag.runtime.spec import INT64, Spec
+
+
+def _describe(
+    tape: Pointer, inputs: Any, plan: int, count: int, k: int, x: Pointer, room: Pointer
+) -> Pointer:
+    """Writes a small tape, on which the operator is applied to x as operand k. Returns the operator's row.
+
+    The operands' rows come first, and their list last. The result's gradient is input k, and no operand has one yet.
+    """
+    row = tape + count * ROW
+    fill(tape, 0, (count + 1) * ROW)
+    for j in range(count):
+        tape[j * ROW + VALUE], row[ROW + j] = address_of(value_of(inputs, j)), j
+    row[PLAN], row[VALUE], row[GRAD] = plan, address_of(room), tape[k * ROW + VALUE]
+    tape[k * ROW + VALUE] = address_of(x)
+    return row
+
+
+def _forward(
+    out: Pointer, inputs: Any, tape: Pointer, room: Pointer, backward: int, plan: int, count: int, k: int,
+    sets: int, size: int,
+) -> None:  # fmt: skip
+    row = _describe(tape, inputs, plan, count, k, out, room)
+    tape[k * ROW + GRAD], row[UNSET] = address_of(out), sets
+    fill(out, 0.0, 0 if sets else size)
+    call(backward, row, tape, row + ROW, 0)
+
+
+def _backward(
+    d_out: Pointer, inputs: Any, tape: Pointer, room: Pointer, forward: int, backward: int, plan: int,
+    count: int, k: int, others: int, g_size: int,
+) -> None:  # fmt: skip
+    row, d_g = _describe(tape, inputs, plan, count, k, d_out, room), address_of(grad_of(inputs, k))
+    if d_g:
+        call(forward, row, tape, row + ROW, 0)
+        add_to(pointer(d_g, d_out), pointer(row[VALUE], d_out), g_size)
+    wanted = 0
+    for j in range(count):
+        if others >> j & 1:
+            tape[j * ROW + GRAD] = address_of(grad_of(inputs, j))
+            wanted |= tape[j * ROW + GRAD]
+    if wanted:
+        call(backward, row, tape, row + ROW, 0)
+
+
+def _plan(*inputs: Spec | None, of: KernelPlan, operand: int) -> Result:
+    x = of.specs[operand]
+    assert x is not None
+    return Result(
+        x.shape, x.dtype, forward=0, backward=0, plan=of.address, count=of.count, k=operand,
+        sets=of.sets & 1 << operand, others=of.differentiable & ~(1 << operand), size=x.size, g_size=of.spec.size,
+        tape=Scratch((of.count + 1) * ROW + of.count, INT64), room=Scratch(of.room, np.uint8),
+    )  # fmt: skip
+
+
+def _gradient(k: int, h: Node, out: Node, *inputs: Node | None, of: KernelPlan, operand: int) -> Node:
+    operands = [*inputs[:operand], h, *inputs[operand + 1 :]]
+    if k == operand:
+        return recorder_of(h).record(of, operands)
+    return adjoint(of, k, [*operands[:k], inputs[operand], *operands[k + 1 :]])
+
+
+_ADJOINT = Definition("adjoint", _plan, _forward, _backward, gradients={"inputs": _gradient}, inputs=AS_IS)
+
+
+class _AdjointPlan(KernelPlan):
+    def load_unsplit(self, forward: bool) -> int:
+        """The first two arguments are the operator's kernels, which are loaded no sooner than these."""
+        of = self.settings["of"]
+        self.words[layout.ARGUMENTS : layout.ARGUMENTS + 2] = (
+            of.forward or of.load_forward(),
+            of.load_backward(),
+        )
+        return super().load_unsplit(forward)
+
+
+@functools.lru_cache(4096)
+def _adjoint_plan(of: KernelPlan, operand: int) -> KernelPlan:
+    specs = [*of.specs[:operand], of.spec, *of.specs[operand + 1 :]]
+    settings: dict[str, Any] = {"of": of, "operand": operand}
+    plan = _AdjointPlan(_ADJOINT, _plan(*specs, **settings), specs, settings)
+    plan.name = f"{of.name} gradient"
+    return plan
+
+
+def adjoint(of: KernelPlan, operand: int, inputs: Sequence[Node | None]) -> Node:
+    """The gradient of an operand. `inputs` are the operands, with the result's gradient in the place of that one."""
+    g = inputs[operand]
+    assert g is not None
+    return recorder_of(g).record(_adjoint_plan(of, operand), inputs)
+
+
+def linear_in(*factors: str) -> dict[str, GradientRule]:
+    """The rules for an operator that is linear in each of these operands, once those that it only adds are zero.
+
+    Its backward kernel must read neither the result, nor anything that the forward kernel leaves in scratch space.
+    """
+
+    def rule(factor: str, g: Node, out: Node, *operands: Any, **settings: Any) -> Node:
+        plan = recorder_of(out).tape.plans[out.id]
+        assert isinstance(plan, KernelPlan)
+        names, inputs = list(plan.operator.operands), list(operands)
+        for k, name in enumerate(names):
+            if name == factor:
+                inputs[k] = g
+            elif name not in factors and plan.carries_gradient(k):
+                inputs[k] = g.new_zeros(inputs[k].shape)
+        return adjoint(plan, names.index(factor), inputs)
+
+    return {factor: functools.partial(rule, factor) for factor in factors}
+
+
+def passed_on(g: Node, *others: Node | None, **settings: Any) -> Node:
+    """The rule for an operand that is only added to the result."""
+    return g
