@@ -84,6 +84,7 @@ from ag.runtime.cell import (
 from ag.runtime.host import Pending
 from ag.runtime.lookup import Lookup, state_instruction
 from ag.runtime.plan import Result
+from ag.runtime.series import Routine
 from ag.runtime.spec import FLOAT32, INT64, Spec, as_array, float_type, spec
 from ag.runtime.strings import STRING_LENGTH, STRING_TEXT
 from ag.runtime.trainable import Dense, Keeper, Trainable

@@ -14,7 +14,7 @@ from ag.compiler import passes
 from ag.compiler.arguments import Call, Static, static_arguments, take_apart
 from ag.compiler.guards import Dependencies
 from ag.compiler.prefetch import keys_only
-from ag.compiler.program import Program
+from ag.compiler.program import Program, dense_signature
 from ag.compiler.trace import Trace, trace
 from ag.compiler.workspace import Workspace
 from ag.core.dependencies import never_replay
@@ -80,8 +80,8 @@ class Runner:
                 signature.append(((), call))
         # A workspace is taken while in use, since a NumPy operator may call the function again.
         idle = self._local.__dict__
-        checks = "checking" if anomalies.blocks and self._transform is passes.optimized else ""
-        space = idle.pop(checks, None) or Workspace(None if checks else self._transform)
+        name = "checking" if anomalies.blocks and self._transform is passes.optimized else "usual"
+        space = idle.pop(name, None) or Workspace(self._transform if name == "usual" else None)
         try:
             if (found := space.find(signature)) is None:
                 dependencies = space.new_dependencies()
@@ -109,7 +109,17 @@ class Runner:
                 space.forget()  # It may have come in the middle of a change to the workspace.
             raise
         finally:
-            idle[checks] = space
+            idle[name] = space
+
+    def program_for_series(self, arguments: Sequence[Any]) -> Program | None:
+        """This thread's program for these arguments, if it has one that can `run_series`."""
+        space, signature = self._local.__dict__.get("usual"), dense_signature(arguments)
+        if space is None or None in signature or self.static or anomalies.blocks:
+            return None
+        found = space.find(signature)
+        if found is None or any(keeper.readonly for keeper, _ in found.guards.keepers):
+            return None
+        return found.program if found.program.can_run_series else None
 
     def prefetch(self, arguments: Sequence[Any], names: tuple[str, ...] = ()) -> None:
         if self._keys_only is None:

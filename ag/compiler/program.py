@@ -1,5 +1,6 @@
 """Lowers a form to a tape with one schedule, and runs it."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from ag.compiler.memory import MemoryPlan
 from ag.core.form import RANDOM_KEY, Argument, Form
 from ag.core.nested import Structure, rebuild
 from ag.native.memory import address
-from ag.runtime import executor, fusion, layout
+from ag.runtime import executor, fusion, layout, series
 from ag.runtime.host import Pending
 from ag.runtime.plan import Plan, Result
 from ag.runtime.spec import STRING, Spec
@@ -48,6 +49,11 @@ def lent_arguments(form: Form, ragged: Collection[int]) -> dict[int, int]:
 def _is_large(x: Spec | np.ndarray) -> bool:
     """Such floats are read where they lie. Integers never are: another thread might change a checked index."""
     return x.nbytes >= _READ_IN_PLACE_BYTES and x.dtype.kind == "f"
+
+
+def dense_signature(arguments: Sequence[Any]) -> list[Any]:
+    """The shape and type of each array that is in C order, and None for any other argument."""
+    return [(x.shape, x.dtype) if type(x) is np.ndarray and x.flags.c_contiguous else None for x in arguments]
 
 
 class Program:
@@ -166,8 +172,7 @@ class Program:
         try:
             tape.run(self._schedule, 0, self._end if at_once else self._delivery, self._turn, pending)
         except BaseException:
-            tape.run(self._schedule, self._unpinning, self._delivery, self._turn, pending)
-            tape.run(self._schedule, self._end, len(self._schedule), self._turn, pending)
+            self._let_go()
             raise
         finally:
             tape.saved.clear()
@@ -185,6 +190,41 @@ class Program:
         for i in self._lent:
             tape.buffers[i] = None  # The caller's array must not outlive its use.
         return rebuild(self._structure, [*results, None])
+
+    @property
+    def can_run_series(self) -> bool:
+        return self._seed is not None and not (self.tape.hosts or self._lent or self.tape.timer)
+
+    def run_series(
+        self, batches: Sequence[Sequence[np.ndarray]], keys: Iterable[int], then: series.Routine
+    ) -> tuple[list[float], int]:
+        """`run` on each batch, with `then` after it, until either needs Python or a batch is unlike the first.
+
+        Returns the losses of the batches that have delivered their gradients, and the last status of `then`.
+        """
+        tape, loss, first = self.tape, self._results[0], dense_signature(batches[0])
+        batches = list(itertools.takewhile(lambda batch: dense_signature(batch) == first, batches))
+        targets = [buffer for _, buffer in self._inputs]
+        sources = [[address(batch[k]) for batch in batches] for k, _ in self._inputs]
+        if self._key is not None:
+            drawn = np.fromiter(keys, np.int64, len(batches))
+            targets.append(self._key)
+            sources.append([address(drawn) + 8 * k for k in range(len(batches))])
+        losses = np.empty(len(batches))
+        count, status = series.run[self._seed.dtype](
+            address(self._schedule), self._end, tape.rows_at, tape.operands_at, loss,
+            np.array([(address(x), x.nbytes) for x in targets], np.int64).reshape(-1, 2),
+            np.array(sources, np.int64).reshape(-1, len(batches)).T.copy(), losses, *then,
+        )  # fmt: skip
+        if status == series.FAILED:
+            self._let_go()
+            status = 0
+        return losses[: count + bool(status)].tolist(), status
+
+    def _let_go(self) -> None:
+        """After a run that did not reach its end."""
+        self.tape.run(self._schedule, self._unpinning, self._delivery, self._turn, _UNUSED)
+        self.tape.run(self._schedule, self._end, len(self._schedule), self._turn, _UNUSED)
 
     def _deliver(self) -> None:
         self.tape.run(self._schedule, self._delivery, self._end, self._turn, _UNUSED)

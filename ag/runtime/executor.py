@@ -19,8 +19,7 @@ from ag.runtime.layout import ARGUMENTS, GRAD, NBYTES, OPERANDS, PLAN, ROW, STAT
 STATUS_BITS = 8
 
 
-@Native
-def run(schedule: int, position: int, stop: int, rows: int, operands: int) -> int:
+def run_schedule(schedule: int, position: int, stop: int, rows: int, operands: int) -> int:
     """Returns the position at which it stopped, shifted left by STATUS_BITS, plus the kernel's error code."""
     steps, table = words(schedule), words(rows)
     for i in range(position, stop):
@@ -31,6 +30,9 @@ def run(schedule: int, position: int, stop: int, rows: int, operands: int) -> in
         if status != 0:
             return i << STATUS_BITS | status
     return stop << STATUS_BITS
+
+
+run = Native(run_schedule)
 
 
 def _run_row(kernel: int, array: int, i: int, rows: int, operands: int) -> int:

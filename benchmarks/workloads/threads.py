@@ -95,7 +95,7 @@ def threads_lstm_32():
 
 @workload
 def threads_mlp_small():
-    yield from race("mlp-small", lambda: perceptron((64, 64, 64, 10), 32), ("async",), 1.25, 1.8)
+    yield from race("mlp-small", lambda: perceptron((64, 64, 64, 10), 32), ("async",), 1.5, 1.9)
 
 
 @workload

@@ -302,6 +302,28 @@ def take_step(optimizer: Optimizer, scale: float, tables: float | None = None) -
     optimizer._step(scale, tables)  # noqa: SLF001 (the one way past its public interface)
 
 
+class StepRoutine:
+    """An optimizer's step with its present settings, for a kernel to call any number of times."""
+
+    def __init__(self, optimizer: Optimizer, stepper: Stepper, settings: Settings) -> None:
+        self._optimizer, self._stepper, self._settings = optimizer, stepper, settings
+        self.routine, self._given = stepper.routine(settings)
+
+    def finish(self, outcome: int) -> None:
+        """After the last call. If that step was not taken, this takes it or raises."""
+        if self._optimizer.clip_grad_norm is not None:
+            self._optimizer.grad_norm = self._given.item(-1)
+        if outcome:
+            self._stepper.repair(outcome)
+            take_step(self._optimizer, 1.0)
+
+
+def step_routine(optimizer: Optimizer) -> StepRoutine | None:
+    """None if a setting follows a schedule, which is Python code."""
+    stepper, settings = optimizer._settings(optimizer._stepper())  # noqa: SLF001 (as for `take_step`)
+    return StepRoutine(optimizer, stepper, settings) if settings.number == ANY_NUMBER else None
+
+
 def _entries(sources: list[Module | Entry]) -> list[Entry]:
     groups = (source.parameters() if isinstance(source, Module) else [source] for source in sources)
     return list(dict.fromkeys(entry for group in groups for entry in group))

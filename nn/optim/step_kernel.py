@@ -17,9 +17,11 @@ from ag.backend import (
     TRAINABLE,
     CEntry,
     Doubles,
-    Integers,
+    Linked,
     Native,
     Pointer,
+    Routine,
+    Words,
     address,
     address_of,
     atomic_add,
@@ -221,28 +223,32 @@ def _apply(job: Pointer, cell: Pointer, scale: float, limit: float) -> bool:
     return done == DONE * parts
 
 
-@Native
-def _step(
-    at: int,
-    n: int,
-    stores: Integers,
-    counter: int,
-    number: int,
-    settings: int,
-    scale: float,
-    limit: float,
-    max_norm: float,
-    p: float,
-    tables: float,
-) -> tuple[int, int, float]:
-    entries, norm = words(at), 0.0
+# What `_take_step` is given. The first block is the same for every step, and ends with the addresses of the stores.
+_ENTRIES, _ENTRY_COUNT, _COUNTER, _STORE_COUNT, _STORES = range(5)
+# The second has two integers, and then floats. `_TABLES` is the tables' share of the norm's sum, or -1 to compute it.
+_NUMBER, _SETTINGS, _SCALE, _LIMIT, _MAX_NORM, _P, _TABLES, _NORM = range(8)
+CAUSE_SHIFT = 16
+
+
+@Linked
+def _take_step(fixed: Words, given: Words) -> int:
+    """Returns a status. With one that is not OK comes the entry that caused it, shifted left by CAUSE_SHIFT."""
+    entries, n, counter, number = words(fixed[_ENTRIES]), fixed[_ENTRY_COUNT], fixed[_COUNTER], given[_NUMBER]
+    floats, stores, settings = pointer(address_of(given), np.float64), fixed + _STORES, given[_SETTINGS]
+    scale, limit, max_norm, p, tables = (
+        floats[_SCALE],
+        floats[_LIMIT],
+        floats[_MAX_NORM],
+        floats[_P],
+        floats[_TABLES],
+    )
     for k in range(n):
         if is_mine(_cell(entries, k) + MUTEX):
-            return NESTED, k, norm
+            return NESTED | k << CAUSE_SHIFT
     enter_critical()
-    for store in stores:  # A commit falls between steps.
-        lock(words(words(store)[STEP_LOCK]), 0)
-        words(store)[STEPPED] = 1
+    for k in range(fixed[_STORE_COUNT]):  # A commit falls between steps.
+        lock(words(words(stores[k])[STEP_LOCK]), 0)
+        words(stores[k])[STEPPED] = 1
     _lock_all(entries, n)
     status, cause = _prepare(entries, n, settings)
     if status == OK and number == ANY_NUMBER:
@@ -256,7 +262,7 @@ def _step(
             entry = entries + k * ENTRY
             if _is_due(_cell(entries, k)) and (tables < 0.0 or not entry[TABLE]):
                 call(entry[NORM_KERNEL], entry[GRADIENTS], entry[COUNT] * entry[WIDTH], sums)
-        norm = scale * (sums[0] if p == inf else sums[0] ** (1.0 / p))
+        norm = floats[_NORM] = scale * (sums[0] if p == inf else sums[0] ** (1.0 / p))
         scale *= min(max_norm / (norm + 1e-6), 1.0)
     for k in range(n):
         cell = _cell(entries, k)
@@ -264,10 +270,29 @@ def _step(
             status, cause = FAILED, k
             atomic_add(words(counter), -1)
     _unlock_all(entries, n)
-    for store in stores:
-        unlock(words(words(store)[STEP_LOCK]))
+    for k in range(fixed[_STORE_COUNT]):
+        unlock(words(words(stores[k])[STEP_LOCK]))
     leave_critical()
-    return status, cause, norm
+    return status | cause << CAUSE_SHIFT if status else OK
+
+
+@Native
+def _step(
+    fixed: int,
+    number: int,
+    settings: int,
+    scale: float,
+    limit: float,
+    max_norm: float,
+    p: float,
+    tables: float,
+) -> tuple[int, float]:
+    given = words(stack_words())
+    floats = pointer(address_of(given), np.float64)
+    given[_NUMBER], given[_SETTINGS], floats[_SCALE], floats[_LIMIT] = number, settings, scale, limit
+    floats[_MAX_NORM], floats[_P], floats[_TABLES], floats[_NORM] = max_norm, p, tables, 0.0
+    outcome = _take_step(words(fixed), given)
+    return outcome, floats[_NORM]
 
 
 class NativeStep:
@@ -296,12 +321,18 @@ class NativeStep:
             elif member.store is not None:
                 entry[STORE] = address(records_of(member.store).words)
         self._stores = {member.store for member, _, _ in members if member.store is not None}
-        stores = np.array(sorted(address(records_of(store).words) for store in self._stores), np.int64)
-        # Call it with (the step's number, the settings' address, scale, limit, max_norm, p, and the tables' share of
-        # the norm's sum, or -1 to compute that here). It returns (a status, the entry that caused it, the norm).
-        self.run = functools.partial(
-            _step.call, address(self._entries), len(members), stores, address(counter)
+        stores = sorted(address(records_of(store).words) for store in self._stores)
+        self._fixed = np.array(
+            [address(self._entries), len(members), address(counter), len(stores), *stores], np.int64
         )
+        # It takes the words from `_NUMBER` to `_TABLES`, and returns the outcome of `_take_step` and the norm.
+        self.run = functools.partial(_step.call, address(self._fixed))
+
+    def routine(self, settings: int, clipping: tuple[float, float, float]) -> tuple[Routine, np.ndarray]:
+        """The step as other kernels call it, and an array that must live meanwhile. Its last float is the norm."""
+        given = np.array([0, 0, 1, *clipping, -1, 0], np.float64)
+        given.view(np.int64)[:_SCALE] = ANY_NUMBER, settings
+        return (_take_step.address(), address(self._fixed), address(given)), given
 
     def load_norm_kernels(self) -> None:
         """Before the first step that clips by the norm. Most optimizers never do, and need not compile them."""

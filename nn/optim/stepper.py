@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ag.backend import HAS_GRADIENT, ROW_GRADIENTS, Trainable, address, critical
+from ag.backend import HAS_GRADIENT, ROW_GRADIENTS, Routine, Trainable, address, critical
 from nn.core import row_gradients
 from nn.core.param_impl import ParamImpl
 from nn.core.table_param import TableImpl
@@ -19,8 +19,10 @@ from nn.core.tree import Entry, Impl, impls
 from nn.optim import entries
 from nn.optim.rule import Rule
 from nn.optim.rule_kernel import FIRST_SETTING
-from nn.optim.step_kernel import NativeStep
+from nn.optim.step_kernel import CAUSE_SHIFT, NativeStep
 from storage.backend import NEEDS_ROOM, TABLE_STATUSES, Demand, access, demand_of, make_room
+
+_CAUSE = 1 << CAUSE_SHIFT
 
 Clipping = tuple[float, float, float]  # The largest value, the largest norm, and that norm's p.
 
@@ -65,26 +67,37 @@ class Stepper:
         Where tables are spread over processes, `tables` is their whole share of what that norm is the root of.
         """
         numbers, clipping, number, is_constrained = settings
-        if is_constrained and not self._native.can_constrain:
-            self._native.load_constraint_kernels()
-        if clipping[1] < math.inf and not self._native.can_clip:
-            self._native.load_norm_kernels()
+        if is_constrained or clipping[1] < math.inf:
+            self._load_kernels(settings)
         while True:
-            status, k, norm = self._native.run(
+            outcome, norm = self._native.run(
                 number, address(numbers), scale, *clipping, -1.0 if tables is None else tables
             )
-            if status == entries.OK:
+            if outcome == entries.OK:
                 return norm
-            if status == entries.OVERTAKEN:
+            if outcome % _CAUSE == entries.OVERTAKEN:
                 return None
-            self._repair(status, self._entries[k])
+            self.repair(outcome)
+
+    def routine(self, settings: Settings) -> tuple[Routine, np.ndarray]:
+        """See `NativeStep.routine`. The settings must hold for any step."""
+        self._load_kernels(settings)
+        return self._native.routine(address(settings.rules), settings.clipping)
+
+    def _load_kernels(self, settings: Settings) -> None:
+        if settings.is_constrained and not self._native.can_constrain:
+            self._native.load_constraint_kernels()
+        if settings.clipping[1] < math.inf and not self._native.can_clip:
+            self._native.load_norm_kernels()
 
     def discard(self) -> None:
         with critical:
             for entry in self._entries:
                 entry.zero_grad()
 
-    def _repair(self, status: int, entry: Impl) -> None:
+    def repair(self, outcome: int) -> None:
+        """For a step that was not taken. Unless this raises, it is to be tried again."""
+        status, entry = outcome % _CAUSE, self._entries[outcome // _CAUSE]
         if status == entries.NON_FINITE:
             self.discard()
             raise FloatingPointError(

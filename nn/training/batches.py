@@ -97,6 +97,11 @@ def is_shuffled(batches: object) -> bool:
     return isinstance(batches, Batches) and batches._shuffle  # noqa: SLF001 (the one way past its public interface)
 
 
+def is_fixed(batches: object) -> bool:
+    """Whether an epoch's batches are known beforehand, so that no code of the user's runs when one is taken."""
+    return type(batches) in (list, tuple, _Ordered)
+
+
 class _Ordered(Sequence[tuple[np.ndarray, ...]]):
     """One epoch. A batch is made when it is asked for, so skipping some costs nothing."""
 

@@ -171,9 +171,12 @@ class AsyncEpoch(Epoch):
             while len(results) < job.accumulate and (taken := self.feed.take()):
                 results.append(self._compute(*taken, None))
             if results:
-                take_step(job.optimizer, 1 / len(results))
-                with self._counting:
-                    self.position.advance(results, job.optimizer.steps)
+                self._update(1 / len(results))
+                self._count(results)
+
+    def _count(self, results: list[Result]) -> None:
+        with self._counting:
+            self._advance(results, self.job.optimizer.steps)
 
 
 class SerialAsyncEpoch(Epoch):

@@ -10,6 +10,7 @@ import storage
 from ag.backend import interruptible
 from nn.core.module import Module
 from nn.optim import Optimizer
+from nn.training.batches import is_fixed
 from nn.training.epoch import (
     AsyncEpoch,
     Epoch,
@@ -21,6 +22,7 @@ from nn.training.epoch import (
     numbered,
 )
 from nn.training.position import Position
+from nn.training.series import SeriesEpoch
 from nn.training.stream import Source, Stream
 from nn.training.workers import Workers
 from storage.backend import records_of
@@ -65,9 +67,12 @@ class ProcessGroup:
         used = frozenset(position.ahead)
         wanted = interruptible(numbered, batches, position.batch, lambda number: number not in used)
         feed = Feed(job.read_ahead(wanted))
+        needs_whole_batches = job.store is not None or job.skip_nonfinite
+        steps_alone = job.accumulate == 1 and (self._mode == "async" or job.workers.count == 1)
+        if steps_alone and is_fixed(batches) and not needs_whole_batches:
+            return SeriesEpoch(job, position, feed)
         if self._mode == "sync":
             return SyncEpoch(job, position, feed)
-        needs_whole_batches = job.store is not None or job.skip_nonfinite
         return (SerialAsyncEpoch if needs_whole_batches else AsyncEpoch)(job, position, feed)
 
     def stream(self, job: Job, position: Position, source: Source) -> Epoch:

@@ -1,0 +1,68 @@
+"""An epoch whose steps are so short that each thread takes several in one native call."""
+
+import itertools
+import time
+from typing import Any
+
+from ag.backend import Pending, stream_key
+from nn.optim.optimizer import step_routine
+from nn.training.epoch import AsyncEpoch, examples_in
+from nn.training.position import Result
+
+SERIES_SECONDS = 0.002  # Stopping, and changes to the model or the optimizer, are noticed after this long.
+_LONGEST = 64
+_RETRY = 16  # After so many single steps, a thread looks again whether it can take several.
+
+Taken = list[tuple[int, tuple[Any, ...]]]
+
+
+class SeriesEpoch(AsyncEpoch):
+    """It takes batches early, so they must not depend on the training. With one thread it is sync training too."""
+
+    def work(self) -> None:
+        length, threads = 1, self.job.workers.count
+        for turn in itertools.count():
+            if self._should_pause():
+                return
+            if length > 1:
+                length = int(max(min(length, (self.last_step - self.position.steps) / threads), 1))
+            began, taken = time.perf_counter(), Taken()
+            while len(taken) < length and (batch := self.feed.take()):
+                taken.append(batch)
+            start = 0
+            while start < len(taken):
+                if not (done := start + 1 < len(taken) and self._train_several(taken[start:])):
+                    self._train_one(*taken[start])
+                start += done or 1
+            if len(taken) > 1 or (taken and turn % _RETRY == 0):
+                fitting = int(SERIES_SECONDS * len(taken) / max(time.perf_counter() - began, 1e-9))
+                length = min(fitting, _LONGEST) if fitting > 1 and self._needs_no_python(taken[-1][1]) else 1
+
+    def _needs_no_python(self, arguments: tuple[Any, ...]) -> bool:
+        return bool(self.job.loss.program_for_series(arguments) and step_routine(self.job.optimizer))
+
+    def _train_one(self, number: int, arguments: tuple[Any, ...]) -> None:
+        if self.job.workers.count > 1:
+            result = self._compute(number, arguments, None)
+            self._update(1.0)
+            return self._count([result])
+        self._deliver([(self._compute(number, arguments, held := Pending()), held)])
+        self._step()
+
+    def _train_several(self, waiting: Taken) -> int:
+        """Returns how many it has trained. The batch after them needs Python, if only to raise its error."""
+        job, first, batches = self.job, self.position.earlier_batches, [arguments for _, arguments in waiting]
+        if not (program := job.loss.program_for_series(batches[0])) or not (
+            step := step_routine(job.optimizer)
+        ):
+            return 0
+        keys = (stream_key(job.seed, first + number) for number, _ in waiting)
+        losses, status = program.run_series(batches, keys, step.routine)
+        examples = examples_in(batches[0], job.loss.static)
+        results: list[Result] = [(waiting[k][0], loss, examples, None) for k, loss in enumerate(losses)]
+        done = len(results) - bool(status)
+        self._count(results[:done])
+        if results:
+            step.finish(status)
+            self._count(results[done:])
+        return len(results)
