@@ -9,9 +9,11 @@ import numpy as np
 from ag.core.definition import FLOAT, INDEX
 from ag.core.node import Node
 from ag.core.operator import Operator
+from ag.kernels.linalg import fill
 from ag.kernels.scalar import exp, log
 from ag.kernels.summation import sum_of, summing
 from ag.native.intrinsics import Pointer, larger
+from ag.native.parallel import parallel_for, rows_per_part
 from ag.native.specialize import real
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import Spec
@@ -39,10 +41,12 @@ def _plan(
         target.shape if reduction == "none" else (),
         logits.dtype,
         rows=math.prod(target.shape),
+        grain=rows_per_part(classes),
         n=classes,
         ignored=operator.index(ignore_index),
         reduction=("none", "sum", "mean").index(reduction),
         smoothing=float(smoothing),
+        losses=Scratch(target.size, logits.dtype),
         exps=Scratch(logits.size, logits.dtype),
         sums=Scratch(target.size + 1, logits.dtype),  # Each row's sum of exps, then what a mean divides by.
     )
@@ -53,50 +57,63 @@ _loss_of_all_classes = summing(
 )
 
 
-def _forward(
-    out: Pointer, logits: Pointer, target: Pointer, weight: Pointer, exps: Pointer, sums: Pointer,
-    rows: int, n: int, ignored: int, reduction: int, smoothing: float,
-) -> int:  # fmt: skip
-    # One long loop of exp is vectorised even where there are few classes.
-    for row in range(rows):
+def _losses_of_rows(
+    start: int, stop: int, losses: Pointer, logits: Pointer, target: Pointer, weight: Pointer, exps: Pointer,
+    sums: Pointer, n: int, ignored: int, smoothing: float,
+) -> None:  # fmt: skip
+    for row in range(start, stop):
         x, largest = logits + row * n, -inf
         for j in range(n):
             largest = larger(largest, x[j])
         for j in range(n):
             exps[row * n + j] = x[j] - largest
         sums[row] = largest
-    for i in range(rows * n):
-        exps[i] = exp(exps[i])
-
-    total = total_weight = np.float64(0)
-    for row in range(rows):
+    own = exps + start * n
+    for i in range((stop - start) * n):  # One long loop is vectorised even where there are few classes.
+        own[i] = exp(own[i])
+    for row in range(start, stop):
         label, x, largest, loss = target[row], logits + row * n, sums[row], 0.0
         if label != ignored:
-            if label < 0 or label >= n:
-                return 1
             exp_sum = sums[row] = sum_of(n, exps + row * n)
             log_sum, share = log(exp_sum), weight[label] if weight else 1.0
             loss = (1.0 - smoothing) * share * (log_sum - (x[label] - largest))
             if smoothing > 0.0:
                 loss += smoothing * _loss_of_all_classes(n, x, weight, largest, log_sum) / real(n)
-            total_weight += share
-        total += loss
-        if reduction == _NONE:
-            out[row] = loss
+        losses[row] = loss
+
+
+def _forward(
+    out: Pointer, logits: Pointer, target: Pointer, weight: Pointer, exps: Pointer, sums: Pointer, losses: Pointer,
+    rows: int, grain: int, n: int, ignored: int, reduction: int, smoothing: float,
+) -> int:  # fmt: skip
+    total = total_weight = np.float64(0)
+    for row in range(rows):
+        label = target[row]
+        if label != ignored:
+            if label < 0 or label >= n:
+                return 1
+            total_weight += weight[label] if weight else 1.0
     sums[rows] = total_weight if reduction == _MEAN else 1.0
+    each = out if reduction == _NONE else losses
+    parallel_for(
+        rows, grain, _losses_of_rows, each, logits, target, weight, exps, sums, n, ignored, smoothing
+    )
     if reduction != _NONE:
+        for row in range(rows):
+            total += losses[row]
         out[0] = total / sums[rows]
     return 0
 
 
-def _backward(
-    d_out: Pointer, d_logits: Pointer, target: Pointer, weight: Pointer, exps: Pointer, sums: Pointer,
-    rows: int, n: int, ignored: int, reduction: int, smoothing: float,
+def _gradients_of_rows(
+    start: int, stop: int, d_out: Pointer, d_logits: Pointer, unset: int, target: Pointer, weight: Pointer,
+    exps: Pointer, sums: Pointer, rows: int, n: int, ignored: int, reduction: int, smoothing: float,
 ) -> None:  # fmt: skip
     even, all_weights = smoothing / real(n), real(n)
     if weight and smoothing > 0.0:
         all_weights = sum_of(n, weight)
-    for row in range(rows):
+    fill(d_logits + start * n, 0.0, (stop - start) * n if unset else 0)
+    for row in range(start, stop):
         label, d = target[row], d_logits + row * n
         if label == ignored:
             continue
@@ -109,6 +126,16 @@ def _backward(
             for j in range(n):
                 d[j] -= g * even * (weight[j] if weight else 1.0)
         d[label] -= g * share
+
+
+def _backward(
+    d_out: Pointer, d_logits: Pointer, unset_logits: int, target: Pointer, weight: Pointer, exps: Pointer,
+    sums: Pointer, rows: int, grain: int, n: int, ignored: int, reduction: int, smoothing: float,
+) -> None:  # fmt: skip
+    parallel_for(
+        rows, grain, _gradients_of_rows, d_out, d_logits, unset_logits, target, weight, exps, sums, rows, n,
+        ignored, reduction, smoothing,
+    )  # fmt: skip
 
 
 def _gradient(

@@ -9,9 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import scipy.special
 from numpy.testing import assert_array_equal
 
 import ag
+import nn
 from ag.native import cores, pool
 from ag.native.builtin import Integers, Native
 from ag.native.intrinsics import atomic_add, atomic_load, data_of, sleep, thread_id
@@ -79,6 +81,20 @@ def test_more_callers_than_slots_all_get_their_results(num_threads, rng):
             assert_array_equal(found, expected)
 
 
+def test_cross_entropy_of_many_rows_is_right_on_any_number_of_cores(num_threads, rng):
+    x, labels = rng.standard_normal((301, 700), np.float32), rng.integers(700, size=301)
+    labels[::7], found = -100, []
+    for cores in (1, 5):
+        num_threads(cores)
+        logits = (g := ag.Graph()).variable(x)
+        g.backward(loss := nn.cross_entropy(logits, labels))
+        found.append((loss.item(), logits.grad.tobytes()))
+    used, shares = labels >= 0, scipy.special.softmax(x.astype(float), 1)
+    assert found[0] == found[1] and loss.item() == pytest.approx(-np.log(shares[used, labels[used]]).mean())
+    shares[used, labels[used]] -= 1
+    np.testing.assert_allclose(logits.grad, shares * used[:, None] / used.sum(), atol=1e-8)
+
+
 @pytest.mark.parametrize("n", [0, -1, 10**6, 1.5, None])
 def test_a_wrong_number_of_threads_is_refused(n):
     before = ag.get_num_threads()
@@ -130,7 +146,7 @@ def test_workers_start_on_need_sleep_when_idle_and_start_again_after_a_fork():
             return states().keys() - before.keys()
 
         ag.set_num_threads(1)
-        new_threads(512)  # Compiling may load a BLAS, with threads of its own.
+        new_threads(512)  # Compiling may load NumPy's BLAS, with threads of its own.
         ag.set_num_threads(3)
         assert not new_threads(2)
         workers = new_threads(512)
