@@ -34,12 +34,12 @@ def _tile(
     v: Vectors, rows: int, wide: int, c: Any, ldc: Any, d: Any, ldd: Any, a: Any, a_row: Any, ahead: Any,
     pace: Any, a_step: Any, b: Any, ldb: Any, n: Any, k: Any,
 ) -> None:  # fmt: skip
-    """C (rows, n) = A (rows, k) @ B (k, n) + D, where n ends in the last of `wide` vectors.
+    """C (rows, n) = A (rows, k) @ B (k, n) + D, where n ends in the last of `wide` vectors, or is None and fills them.
 
     Meanwhile it fetches memory into the second cache, from the address `ahead` on and `pace` bytes in each turn.
     """
     builder, totals, left = v.builder, v.accumulators(rows, wide), v.rows(a, a_row, rows)
-    masks = [None] * (wide - 1) + [v.first(builder.sub(n, _I64((wide - 1) * v.lanes)))]
+    masks = [None] * (wide - 1) + [n and v.first(builder.sub(n, _I64((wide - 1) * v.lanes)))]
 
     def cells(start: Any, stride: Any) -> list[tuple[Any, Any, Any]]:
         starts = zip(totals, v.rows(start, stride, rows), strict=True)
@@ -80,8 +80,13 @@ def _band(
 
 
 def _any_band(v: Vectors, c: Any, m: Any, *values: Any) -> None:
-    builder, n = v.builder, values[-2]
+    builder, (*others, n, k) = v.builder, values
     vectors = builder.udiv(builder.add(n, _I64(v.lanes - 1)), _I64(v.lanes))
+    if BYTES < 64:  # Before AVX-512 a mask costs a register and time, so a whole panel gets a loop without one.
+        is_whole = builder.icmp_signed("==", n, _I64(_WIDE * v.lanes))
+        with builder.if_then(is_whole):
+            _band(v, _WIDE, m, c, *others, None, k)
+        vectors = builder.select(is_whole, _I64(0), vectors)
     for wide in range(1, _WIDE + 1):
         with builder.if_then(builder.icmp_signed("==", vectors, _I64(wide))):
             _band(v, wide, m, c, *values)
