@@ -34,7 +34,8 @@ PLAIN, TRANSPOSED, TRANSPOSED_IN_ORDER, PACKED, _BY_DOTS = range(5)
 FEW_ROWS = 2
 
 _DEPTH = 256
-_TALL, _BAND, _PANELS = 192, 12, 4  # From so many rows, A goes in bands of so many, against so many panels.
+# From so many rows, A goes in bands of so many, against so many panels.
+_TALL, _BAND, _PANELS = 192, 12, 1024 // PANEL_ROW_BYTES
 _LONG = 256 * _DEPTH  # A product with a longer inner axis is summed in parts of this length.
 _FAR = 512  # Steps of this many floats meet in the same few sets of a cache.
 _PART = 1 << 19  # The fewest multiplications that are worth another core.
