@@ -40,9 +40,11 @@ class Term:
     __sub__, __rsub__ = _method("-"), _method("-", True)
     __mul__, __rmul__ = _method("*"), _method("*", True)
     __truediv__, __rtruediv__ = _method("/"), _method("/", True)
-    __floordiv__, __mod__, __rpow__ = _method("//"), _method("%"), _method("power", True)
+    __floordiv__, __rfloordiv__ = _method("//"), _method("//", True)
+    __mod__, __rmod__, __rpow__ = _method("%"), _method("%", True), _method("power", True)
     __lt__, __le__, __gt__, __ge__ = _method("<"), _method("<="), _method(">"), _method(">=")
-    __eq__, __ne__, __and__, __or__ = _method("=="), _method("!="), _method("&"), _method("|")
+    __eq__, __ne__ = _method("=="), _method("!=")
+    __and__, __rand__, __or__, __ror__ = _method("&"), _method("&"), _method("|"), _method("|")
     __hash__ = object.__hash__
 
     def __bool__(self) -> bool:
@@ -80,7 +82,7 @@ def term(operation: str, *operands: Any) -> Term:
 
 
 def _as_term(x: Any) -> Term:
-    return x if isinstance(x, Term) else _shared(repr(float(x)), ())
+    return x if isinstance(x, Term) else _shared(repr(x if isinstance(x, bool) else float(x)), ())
 
 
 ZERO = _as_term(0.0)

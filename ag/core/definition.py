@@ -164,6 +164,9 @@ class KernelPlan(Plan):
         self._names, self._asked = names, frozenset(wanted)
         self._reads: dict[int, tuple[int, bool]] = {}
 
+    def __repr__(self) -> str:
+        return self.name
+
     def backward_reads(self, wanted: int) -> tuple[int, bool]:
         if wanted not in self._reads:
             lists = [self.operator.read_for_gradient(x) for k, x in enumerate(self._names) if wanted >> k & 1]
