@@ -4,11 +4,13 @@ from ag.backend import module_getattr
 from nn.core import hints
 from nn.optim import schedules
 from nn.optim.constraints import Clamp, MaxNorm, UnitNorm
+from nn.optim.lbfgs import LBFGS
 from nn.optim.optimizer import Combined, Optimizer
 from nn.optim.rules import LAMB, SGD, Adadelta, Adagrad, Adam, AdamW, RAdam, RMSprop, RowwiseAdagrad
 
 __all__ = [
     "LAMB",
+    "LBFGS",
     "SGD",
     "Adadelta",
     "Adagrad",

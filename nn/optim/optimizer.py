@@ -73,7 +73,7 @@ class Optimizer:
         norm_type: float = 2.0,
         constraint: Constraint | None = None,
     ) -> None:
-        self._sources = _listed(params)
+        self._sources = sources_of(params)
         self.clip_grad_norm, self.clip_grad_value, self.norm_type = clip_grad_norm, clip_grad_value, norm_type
         self.constraint = constraint
         self.epoch = 0
@@ -203,7 +203,7 @@ class Optimizer:
         guard = ModuleGuard(
             source for _, sources in groups for source in sources if isinstance(source, Module)
         )
-        stepper = Stepper([(rule, _entries(sources)) for rule, sources in groups], self._counter)
+        stepper = Stepper([(rule, entries_of(sources)) for rule, sources in groups], self._counter)
         self._plan = stepper, guard
         return stepper
 
@@ -324,12 +324,12 @@ def step_routine(optimizer: Optimizer) -> StepRoutine | None:
     return StepRoutine(optimizer, stepper, settings) if settings.number == ANY_NUMBER else None
 
 
-def _entries(sources: list[Module | Entry]) -> list[Entry]:
+def entries_of(sources: list[Module | Entry]) -> list[Entry]:
     groups = (source.parameters() if isinstance(source, Module) else [source] for source in sources)
     return list(dict.fromkeys(entry for group in groups for entry in group))
 
 
-def _listed(params: Any) -> list[Module | Entry]:
+def sources_of(params: Any) -> list[Module | Entry]:
     several = isinstance(params, Iterable) and not isinstance(params, Entry | Module)
     entries = list(params) if several else [params]
     for entry in entries:
