@@ -1,7 +1,7 @@
-"""A Wasserstein GAN learns a ring of eight Gaussians, with weight clipping and RMSprop.
+"""A Wasserstein GAN learns a ring of eight Gaussians, with weight clipping or a gradient penalty.
 
 It prints the sliced Wasserstein distance from generated points to fresh real ones, and draws both.
-Arjovsky, Chintala and Bottou, "Wasserstein GAN", 2017.
+Arjovsky, Chintala and Bottou, "Wasserstein GAN", 2017. Gulrajani et al., "Improved training of Wasserstein GANs", 2017.
 """
 
 import argparse
@@ -32,12 +32,31 @@ def perceptron(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(*hidden, nn.Linear(WIDTH, outputs))
 
 
-def train(generator: nn.Module, critic: nn.Module, steps: int, rng: np.random.Generator) -> None:
+def slope_penalty(critic: nn.Module, real: ag.Node, fake: ag.Node) -> ag.Node:
+    """How far the critic's slope is from 1, at random places between real and generated points."""
+    between = real + ag.rand(len(real), 1, device=real.device) * (fake - real)
+    slopes = ag.grad(critic(between).sum(), between)
+    return (slopes.norm(dim=1) - 1).square().mean()
+
+
+def train(
+    generator: nn.Module,
+    critic: nn.Module,
+    steps: int,
+    penalty: float | None,
+    rng: np.random.Generator,
+    seed: int,
+) -> None:
+    def critic_loss(z: ag.Node, real: ag.Node) -> ag.Node:
+        fake = generator(z)
+        loss = critic(fake).mean() - critic(real).mean()
+        return loss + penalty * slope_penalty(critic, real, fake) if penalty else loss
+
     # Both losses pass through both networks. `params` says which one learns from each.
-    judge = ag.compile(lambda z, real: critic(generator(z)).mean() - critic(real).mean(), params=critic)
+    judge = ag.compile(critic_loss, params=critic, seed=seed)
     forge = ag.compile(lambda z: -critic(generator(z)).mean(), params=generator)
-    # Clipping bounds the critic's slope, which makes its loss an estimate of the Wasserstein distance.
-    critic_optimizer = RMSprop(critic, lr=1e-3, constraint=Clamp(-CLIP, CLIP))
+    # Clipping or the penalty bounds the critic's slope, which makes its loss an estimate of the Wasserstein distance.
+    critic_optimizer = RMSprop(critic, lr=1e-3, constraint=None if penalty else Clamp(-CLIP, CLIP))
     generator_optimizer = RMSprop(generator, lr=schedules.cosine(1e-3, steps))
     for _ in range(steps):
         for _ in range(CRITIC_STEPS):
@@ -78,6 +97,12 @@ def main() -> None:
     parser.add_argument(
         "--steps", type=cli.count, default=3000, help="of the generator (default: %(default)s)"
     )
+    parser.add_argument(
+        "--penalty",
+        type=cli.positive,
+        metavar="WEIGHT",
+        help="a gradient penalty instead of clipping; try 0.1",
+    )
     parser.add_argument("--seed", type=cli.whole, default=0, help="(default: %(default)s)")
     parser.add_argument("--picture", metavar="FILE", default="wgan.png", help="(default: %(default)s)")
     options = parser.parse_args()
@@ -88,7 +113,7 @@ def main() -> None:
     generate = ag.compile(generator, training=False, grad=False)
     real, z = real_points(rng, 5000), noise(rng, 5000)
     before = generate(z)
-    train(generator, critic, options.steps, rng)
+    train(generator, critic, options.steps, options.penalty, rng, options.seed)
     after = generate(z)
 
     shares = share_by_mode(after)
