@@ -6,7 +6,7 @@ from ag.core import nested
 from ag.core.broadcast import broadcast_shapes
 from ag.core.definition import FLOAT, INDEX, KEYS, Definition
 from ag.core.dependencies import REPLAYED
-from ag.core.host_calls import effect
+from ag.core.host_calls import effect, record_host_call
 from ag.core.operands import as_nodes, coerce, recorder_among
 from ag.core.parameter import Handle, Parameter, impl_of
 from ag.core.recorder import recorder_of, spec_of
@@ -17,6 +17,7 @@ from ag.kernels.summation import SHORT, carry, dot, finish
 from ag.native import jit, pool, reads
 from ag.native.barrier import Barrier
 from ag.native.builtin import Doubles, Integers, Matrix, Native
+from ag.native.cores import usable_cores
 from ag.native.critical import critical, interruptible
 from ag.native.entries import CEntry
 from ag.native.intrinsics import (
@@ -81,7 +82,7 @@ from ag.runtime.cell import (
     end_write,
     reserve,
 )
-from ag.runtime.host import Pending
+from ag.runtime.host import HostCall, Pending
 from ag.runtime.lookup import Lookup, state_instruction
 from ag.runtime.plan import Result
 from ag.runtime.series import Routine

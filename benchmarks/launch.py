@@ -1,22 +1,35 @@
 """Starts MPI jobs on this machine alone, for benchmarks and tests."""
 
+import functools
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 # Ranks talk through shared memory, and mpiexec reaches them over the loopback interface.
 LOCAL = {"UCX_TLS": "self,sm", "UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"}
+MPICH = "-launcher fork -hosts 127.0.0.1 -iface lo"
+OPEN_MPI = "--host localhost --map-by :OVERSUBSCRIBE --bind-to none --mca pml ob1 --mca btl self,sm"
+# Open MPI's launcher listens on every interface that there is, so it gets a network with only the loopback.
+OWN_NETWORK = ["unshare", "--map-current-user", "--keep-caps", "--net"]
+OWN_NETWORK += ["sh", "-c", 'PATH="$PATH:/usr/sbin" ip link set lo up && exec "$@"', "sh"]
+
+
+@functools.cache
+def launcher() -> list[str]:
+    """The mpiexec beside this Python, of MPICH or of Open MPI, with the options that keep a job local."""
+    program = shutil.which("mpiexec", path=Path(sys.executable).parent)
+    if program is None:
+        raise FileNotFoundError("there is no mpiexec beside Python; install mpi4py, and mpich or openmpi")
+    version = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+    return [program, *MPICH.split()] if "HYDRA" in version else [*OWN_NETWORK, program, *OPEN_MPI.split()]
 
 
 def mpiexec(ranks: int, *arguments: object) -> dict:
-    """The keywords for `subprocess` that run Python with these arguments on each rank, under MPICH."""
-    program = shutil.which("mpiexec", path=Path(sys.executable).parent)
-    if program is None:
-        raise FileNotFoundError("there is no mpiexec beside Python; install the packages mpich and mpi4py")
-    here = ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]
+    """The keywords for `subprocess` that run Python with these arguments on each rank."""
     return {
-        "args": [program, *here, "-n", str(ranks), sys.executable, *map(str, arguments)],
+        "args": [*launcher(), "-n", str(ranks), sys.executable, *map(str, arguments)],
         "env": os.environ | LOCAL,
         "cwd": Path(__file__).parents[1],
         "text": True,

@@ -38,8 +38,8 @@ class Value(NamedTuple):
 
     @property
     def trainable(self) -> Trainable | None:
-        """The Param that it reads, or the table or matrix that it looks up in."""
-        if self.plan.kind == layout.LOOKUP:
+        """The Param that it or its host call reads, or the table or matrix that it looks up in."""
+        if self.plan.kind in (layout.LOOKUP, layout.HOST):
             return self.source.trainable
         return self.source if self.plan.kind == layout.PARAM else None
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ag.native.critical import critical
+from ag.runtime.trainable import Trainable
 
 
 class Pending:
@@ -40,6 +41,7 @@ class HostCall:
     differentiable: Sequence[int] = ()  # The operands that `backward` gives a gradient.
     # For `ag.grad`: takes the nodes `(g, out, *operands)`, and gives a node or None for each operand.
     gradient_rule: Callable[..., Sequence[Any]] | None = None
+    trainable: Trainable | None = None  # A Param that is no operand, and whose gradient `backward` sees to.
 
     def forward(self, out: np.ndarray, inputs: list[Any], pending: Pending) -> Any:
         raise NotImplementedError

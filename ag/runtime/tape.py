@@ -111,7 +111,8 @@ class Tape:
         return [i for i in range(len(self.plans)) if i not in unused]
 
     def trainables(self) -> set[Trainable]:
-        return {*self.params.values(), *(lookup.trainable for lookup in self.lookups.values())}
+        calls: list[Lookup | HostCall] = [*self.lookups.values(), *self.hosts.values()]
+        return {*self.params.values(), *(call.trainable for call in calls if call.trainable is not None)}
 
     def trainable_at(self, i: int) -> Trainable | None:
         return self.lookups[i].trainable if i in self.lookups else self.params.get(i)

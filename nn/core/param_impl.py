@@ -8,6 +8,7 @@ import storage
 from ag.backend import Dense, Keeper, cell, reads
 from nn.core import guards, row_gradients
 from nn.core.payload import Payload
+from nn.core.share import Share
 from nn.core.state import OptimizerState
 from storage.backend import records_of
 
@@ -25,6 +26,7 @@ class ParamImpl(Dense):
         self.stored_as: str | None = None
         self.state: OptimizerState | None = None
         self.by_rows = False  # Whether lookups read it, so that each row needs a step count of its own.
+        self.share: Share | None = None  # If it is only this process's rows of a larger Param.
 
     @property
     def label(self) -> str:

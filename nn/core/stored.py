@@ -1,15 +1,48 @@
 """A Param as a record in a store."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 import storage
 from ag.backend import Trainable, cell
 from nn.core.errors import no_such
 from nn.core.param_impl import ParamImpl
 from nn.core.payload import Payload
+from nn.core.share import Share
 from storage.backend import RULE, VALUE, Record, records_of
 
 _STATE = "state."
+_SHARE = "share"  # A record with this in its `meta` has only one rank's rows.
+
+
+def share_in(record: Record) -> Share | None:
+    return Share(**record.meta[_SHARE]) if _SHARE in record.meta else None
+
+
+def cut(record: Record, share: Share) -> Record:
+    """One rank's part of a whole Param."""
+    arrays = share.cut(record.arrays, record.arrays[VALUE].shape)
+    return Record({**record.meta, _SHARE: share._asdict()}, arrays)
+
+
+def joined(records: Sequence[Record], rows: int) -> Record:
+    """A whole Param, from each rank's record. A rank that has not committed since a split still has all rows."""
+    shares = Share(0, len(records), rows).of_all_ranks()
+    parts = [
+        each if share_in(each) else cut(each, share) for each, share in zip(records, shares, strict=True)
+    ]
+    # A payload that only some ranks have, as after replace_value on one of them, is of no use.
+    names = set.intersection(*(set(part.arrays) for part in parts))
+    first, has_payload = parts[0], all(RULE in part.meta for part in parts)
+    arrays = {
+        name: np.concatenate([part.arrays[name] for part in parts])
+        if x.shape == first.arrays[VALUE].shape
+        else x
+        for name, x in first.arrays.items()
+        if name in names
+    }
+    return Record({key: x for key, x in first.meta.items() if key != _SHARE and has_payload}, arrays)
 
 
 class StoredParam:
@@ -19,17 +52,22 @@ class StoredParam:
         self.param, self._store, self._key = param, store, key
         self._saved = -1  # The Param's count of changes when the store last had its value.
 
-    def check(self, record: Record) -> None:
-        value, param = record.arrays.get(VALUE), self.param
-        if value is None or (value.shape, value.dtype) != (param.shape, param.dtype):
-            found = "something else" if value is None else f"{value.dtype}{list(value.shape)}"
+    def check(self, record: Record) -> Record:
+        """Gives what the Param needs of the record. A share can take its rows from a whole Param."""
+        value, param, share = record.arrays.get(VALUE), self.param, self.param.share
+        if share and not share_in(record) and value is not None and value.shape[:1] == (share.rows,):
+            return self.check(cut(record, share))
+        if value is None or (value.shape, value.dtype, share_in(record)) != (param.shape, param.dtype, share):
+            found = "something else" if value is None else _form(value.dtype, value.shape, share_in(record))
             raise ValueError(
-                f"{self._key!r} is {param.plan.spec} here, but the store {self._store.path} has {found} under that "
-                "name. Build the model as it was stored, or use another name or another store"
+                f"{self._key!r} is {_form(param.dtype, param.shape, share)} here, but the store {self._store.path} "
+                f"has {found} under that name. Build the model as it was stored, or use another name or another store"
             )
+        return record
 
     def prepare_load(self, record: Record) -> Callable[[], None]:
-        self.check(record)
+        is_cut = self.param.share != share_in(record)
+        record = self.check(record)
         payload = None
         if RULE in record.meta:
             data = {name.removeprefix(_STATE): x for name, x in record.arrays.items() if name != VALUE}
@@ -39,7 +77,7 @@ class StoredParam:
 
         def load() -> None:
             restore()
-            self._saved = memory.words[cell.CHANGES]
+            self._saved = -1 if is_cut and not self._store.readonly else memory.words[cell.CHANGES]
 
         return lambda: memory.locked(load)
 
@@ -50,7 +88,7 @@ class StoredParam:
         if changes == self._saved or self.param.stored_as != self._key:
             return
         value, payload = self.param.snapshot()
-        record = Record({}, {VALUE: value})
+        record = Record({_SHARE: share._asdict()} if (share := self.param.share) else {}, {VALUE: value})
         if payload:
             record.meta.update({RULE: payload.label, "step": payload.step})
             record.arrays.update({_STATE + name: x for name, x in payload.data.items()})
@@ -66,6 +104,10 @@ class StoredParam:
         records_of(self._store).unbind(self._key)
         self.param.store = self.param.stored_as = None
         Trainable.start_generation()
+
+
+def _form(dtype: np.dtype, shape: tuple[int, ...], share: Share | None) -> str:
+    return f"a SplitLinear's share of {dtype}{[share.rows, *shape[1:]]}" if share else f"{dtype}{list(shape)}"
 
 
 def keep(store: storage.Store, params: dict[str, ParamImpl]) -> dict[str, StoredParam]:

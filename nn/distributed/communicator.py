@@ -8,6 +8,7 @@ an error instead of waiting for ever.
 import atexit
 import builtins
 import contextlib
+import functools
 import itertools
 import math
 import os
@@ -17,21 +18,26 @@ import time
 import traceback
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 import storage
-from ag.backend import deferred
+from ag.backend import ALIGNMENT, deferred
+from nn.core.param_impl import ParamImpl
+from nn.distributed import cores
 
 T = TypeVar("T")
 
 Parcel = Sequence[np.ndarray]  # Arrays of any type, which arrive as flat bytes.
+Message = tuple[int, np.ndarray]  # Another rank, and a flat array that goes to it or comes from it.
+Serve = Callable[[list[np.ndarray]], Parcel]
 
 _FAILED, _EXITING = "failed", "exiting"
 _PATIENCE = 30  # Seconds for which a rank waits to tell the others of its error, before it aborts the job.
-_LONG_BYTES = 64 << 10
+_PIECE_BYTES = 1 << 30  # Open MPI counts a message's items in 32 bits.
+_NOTE_BYTES = 240  # A value of this size travels within the opening all-to-all.
 _BUSY_SECONDS = 0.005  # Longer waits sleep, so that idle ranks leave their cores to others.
 
 _communicators: list["Communicator"] = []
@@ -42,7 +48,7 @@ def _mpi() -> Any:
         from mpi4py import MPI
     except ImportError as error:
         raise ImportError(
-            "training on MPI needs mpi4py, which is in threadgrad's extra 'mpi', and an MPI such as the mpich package"
+            "training on MPI needs mpi4py, which is in threadgrad's extra 'mpi', and an MPI such as the package mpich"
         ) from error
     return MPI
 
@@ -50,7 +56,7 @@ def _mpi() -> Any:
 def world() -> Any:
     """mpi4py's `COMM_WORLD`. From this call on, an uncaught exception on one rank ends the whole job.
 
-    All ranks must call it.
+    All ranks must call it. It lowers `ag.get_num_threads()` to this rank's share of its machine's cores.
     """
     return communicator_of(_mpi().COMM_WORLD).given
 
@@ -128,25 +134,54 @@ class Communicator:
         self.rank: int = comm.Get_rank()
         self.size: int = comm.Get_size()
         self.bytes_sent = 0
-        # All ranks open shards in one order, so a place in this list names the same store on all.
         self.shards: list[OpenedShard] = []
-        self._said, self._heard = np.zeros((2, self.size, 2), np.int64)
+        # What answers other ranks, for each shard and split layer. All ranks make those in one order.
+        self.servers: list[weakref.WeakMethod[Serve]] = []
+        # Of these Params, this rank has the current optimizer state only in its own range.
+        self.divided: dict[ParamImpl, None] = {}
+        self._others = [(self.rank + k) % self.size for k in range(1, self.size)]
+        self._said, self._heard = np.zeros((2, self.size, 2 + _NOTE_BYTES // 8), np.int64)
+        self._said_notes, self._heard_notes = (x.view(np.uint8)[:, 16:] for x in (self._said, self._heard))
         self._scratch = np.empty(0, np.uint8)
+        machine, allowed = self._comm.Split_type(self._mpi.COMM_TYPE_SHARED), cores.allowed_cores()
+        self.cores = cores.share_of_cores(allowed, machine.allgather(allowed))
+        if not _communicators:
+            cores.limit_threads(self.cores, machine.Get_size())
+        machine.Free()
         self._process, self._report = os.getpid(), sys.excepthook
         sys.excepthook = self._uncaught
         atexit.register(self._exit)
 
+    def add_server(self, method: Serve) -> int:
+        """Gives its number. It does not keep the method's object alive."""
+        self.servers.append(weakref.WeakMethod(method))
+        return len(self.servers) - 1
+
+    def tear_shards(self) -> None:
+        """The ranks may no longer agree on the model, so no shard that is open must be committed again."""
+        for shard in self.shards:
+            shard.torn = True
+
     def gather(self, purpose: str, value: T) -> list[T]:
-        """Every rank's value. They travel as pickles, so this is for small ones."""
-        parcel = [np.frombuffer(pickle.dumps(value), np.uint8)]
-        return [pickle.loads(data.data) for (data,) in self.exchange(purpose, [parcel] * self.size)]
+        """Every rank's value. They travel as pickles."""
+        data = _pickled(value)
+        if len(data) <= _NOTE_BYTES:
+            self._said_notes[:, : len(data)] = data
+        with deferred:
+            sizes = self._open(purpose, len(data))
+            if max(sizes) <= _NOTE_BYTES:
+                return [pickle.loads(note.data) for note in self._heard_notes]
+            found = [data if rank == self.rank else np.empty(n, np.uint8) for rank, n in enumerate(sizes)]
+            self._transfer([(r, data) for r in self._others], [(r, found[r]) for r in self._others])
+        return [pickle.loads(each.data) for each in found]
 
     def broadcast(self, purpose: str, value: T, root: int = 0) -> T:
-        data = pickle.dumps(value) if self.rank == root else b""
+        data = _pickled(value) if self.rank == root else _PADDING[:0]
         with deferred:
             size = self._open(purpose, len(data))[root]
-            buffer = np.frombuffer(data, np.uint8) if data else np.empty(size, np.uint8)
-            _wait(self._comm.Ibcast(buffer, root).Test)
+            buffer = data if self.rank == root else np.empty(size, np.uint8)
+            for piece in _in_pieces(buffer):
+                _wait(self._comm.Ibcast(piece, root).Test)
         self.bytes_sent += len(data) * (self.size - 1)
         return value if self.rank == root else pickle.loads(buffer.data)
 
@@ -156,53 +191,74 @@ class Communicator:
 
     def exchange(self, purpose: str, parcels: Sequence[Parcel]) -> list[list[np.ndarray]]:
         """Sends `parcels[r]` to rank r, and gives the parcel from each rank. If no rank has any, it gives none."""
-        pieces = [_pieces(parcel) for parcel in parcels]
-        sizes = [sum(map(len, part)) for part in pieces] or [0] * self.size
-        outgoing = np.concatenate([_PADDING[:0], *(piece for part in pieces for piece in part)])
+        outgoing = list(map(_packed, parcels)) or [_PADDING[:0]] * self.size
         with deferred:
-            coming = self._open(purpose, sizes)
+            coming = self._open(purpose, list(map(len, outgoing)))
             if not any(coming):
                 return []
-            incoming = np.empty(sum(coming), np.uint8)
-            _wait(self._comm.Ialltoallv([outgoing, sizes], [incoming, coming]).Test)
-        self.bytes_sent += len(outgoing) - sizes[self.rank]
-        parts, start = [], 0
-        for size in coming:
-            parts.append(_arrays(incoming[start : start + size]) if size else [])
-            start += size
-        return parts
+            incoming = [
+                outgoing[r] if r == self.rank else np.empty(n, np.uint8) for r, n in enumerate(coming)
+            ]
+            self._transfer([(r, outgoing[r]) for r in self._others], [(r, incoming[r]) for r in self._others])
+        return [_unpacked(data) if len(data) else [] for data in incoming]
 
-    def add_up(self, purpose: str, arrays: Sequence[np.ndarray]) -> None:
-        """Replaces each flat array by its sum over the ranks."""
-        total = sum(array.nbytes for array in arrays)
-        with deferred:
-            self._open(f"{purpose} ({total:,} bytes)")
-            for array in arrays:
-                if array.nbytes < _LONG_BYTES:
-                    _wait(self._comm.Iallreduce(self._mpi.IN_PLACE, array).Test)
-                else:
-                    self._add_up_in_parts(array)
-        self.bytes_sent += 2 * total * (self.size - 1) // self.size
+    def own_range(self, length: int) -> slice:
+        """The part of a flat array that this rank adds up."""
+        return _ranges(length, self.size)[self.rank]
 
-    def _add_up_in_parts(self, array: np.ndarray) -> None:
-        """An all-reduce as its two halves: each rank sums one part, and then all gather the parts.
+    def add_up(self, purpose: str, whole: Sequence[np.ndarray], in_ranges: Sequence[np.ndarray]) -> None:
+        """Replaces flat arrays by their sums over the ranks: each of `whole`, and the own range of the others.
 
-        The traffic is the same, but MPICH's own takes several times as long on a long array.
+        It is a reduce-scatter and an all-gather. MPICH's own all-reduce takes several times as long on a long
+        array, and its order of adding is not promised.
         """
-        bounds = [len(array) * rank // self.size for rank in range(self.size + 1)]
-        starts, lengths = bounds[:-1], [end - start for start, end in itertools.pairwise(bounds)]
-        own = array[bounds[self.rank] : bounds[self.rank + 1]]
-        room = own.nbytes * (self.size - 1)
-        if len(self._scratch) < room:
-            self._scratch = np.empty(room, np.uint8)
-        terms = self._scratch[:room].view(array.dtype).reshape(self.size - 1, len(own))
-        going, coming = list(lengths), [len(own)] * self.size
-        going[self.rank] = coming[self.rank] = 0
-        _wait(self._comm.Ialltoallv([array, (going, starts)], [terms, coming]).Test)
-        with np.errstate(all="ignore"):  # The step reports what is not finite.
-            for term in terms:
-                own += term
-        _wait(self._comm.Iallgatherv(self._mpi.IN_PLACE, [array, (lengths, starts)]).Test)
+        arrays, others = [*whole, *in_ranges], self._others
+        ranges = [_ranges(len(array), self.size) for array in arrays]
+        own = [array[parts[self.rank]] for array, parts in zip(arrays, ranges, strict=True)]
+        terms = self._room_for(own)
+        with deferred:
+            self._open(f"{purpose} ({sum(array.nbytes for array in arrays):,} bytes)")
+            self._transfer(
+                [(r, array[parts[r]]) for array, parts in zip(arrays, ranges, strict=True) for r in others],
+                [pair for block in terms for pair in zip(others, block, strict=True)],
+            )
+            with np.errstate(all="ignore"):  # The step reports what is not finite.
+                for total, block in zip(own, terms, strict=True):
+                    for term in block:
+                        total += term
+            self._gather_ranges(whole)
+
+    def gather_ranges(self, purpose: str, arrays: Sequence[np.ndarray]) -> None:
+        """Fills each flat array with the own range of every rank."""
+        with deferred:
+            self._open(f"{purpose} ({sum(array.nbytes for array in arrays):,} bytes)")
+            self._gather_ranges(arrays)
+
+    def _gather_ranges(self, arrays: Sequence[np.ndarray]) -> None:
+        pairs = [(array, _ranges(len(array), self.size)) for array in arrays]
+        self._transfer(
+            [(r, array[parts[self.rank]]) for array, parts in pairs for r in self._others],
+            [(r, array[parts[r]]) for array, parts in pairs for r in self._others],
+        )
+
+    def _room_for(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """For each array, a row like it for every other rank. The memory is reused, since new pages are slow."""
+        count = self.size - 1
+        starts = [0, *itertools.accumulate(count * x.nbytes + -(count * x.nbytes) % 8 for x in arrays)]
+        if len(self._scratch) < starts[-1]:
+            self._scratch = np.empty(starts[-1], np.uint8)
+        return [
+            np.ndarray((count, len(array)), array.dtype, self._scratch.data, start)
+            for array, start in zip(arrays, starts, strict=False)
+        ]
+
+    def _transfer(self, going: Iterable[Message], coming: Iterable[Message]) -> None:
+        """Two ranks must list what passes between them in the same order."""
+        requests = [self._comm.Irecv(piece, rank) for rank, array in coming for piece in _in_pieces(array)]
+        for rank, array in going:
+            requests += [self._comm.Isend(piece, rank) for piece in _in_pieces(array)]
+            self.bytes_sent += array.nbytes
+        _wait(functools.partial(self._mpi.Request.Testall, requests))
 
     def relay(self, purpose: str, first: T, change: Callable[[T], T]) -> T:
         """Passes a value from rank to rank, through each one's `change`. All get the last result."""
@@ -210,15 +266,15 @@ class Communicator:
         with deferred:
             self._open(purpose)
             if self.rank > 0:
-                _wait(lambda: self._comm.iprobe(self.rank - 1))
-                value = pickle.loads(self._comm.recv(source=self.rank - 1))
+                self._transfer([], [(self.rank - 1, size := np.empty(1, np.int64))])
+                self._transfer([], [(self.rank - 1, data := np.empty(size.item(), np.uint8))])
+                value = pickle.loads(data.data)
             try:
                 value = change(value)
             finally:
                 if self.rank < self.size - 1:
-                    data = pickle.dumps(value)
-                    _wait(self._comm.isend(data, self.rank + 1).Test)
-                    self.bytes_sent += len(data)
+                    data = _pickled(value)
+                    self._transfer([(self.rank + 1, x) for x in (np.array([len(data)], np.int64), data)], [])
         return self.broadcast(purpose, value, self.size - 1)
 
     @contextlib.contextmanager
@@ -254,7 +310,7 @@ class Communicator:
     def _open(self, purpose: str, sizes: int | list[int] = 0) -> list[int]:
         """Checks that all ranks have the same purpose. Tells each a size, and gives the size that each told us."""
         self._announce(purpose, sizes)
-        purposes, coming = self._heard.T.tolist()
+        purposes, coming = self._heard[:, :2].T.tolist()
         if len(set(purposes)) == 1:
             return coming
         doings = self._comm.allgather(purpose)
@@ -301,15 +357,32 @@ def _wait(is_done: Callable[[], bool], patience: float = math.inf) -> bool:
 _PADDING = np.zeros(8, np.uint8)
 
 
-def _pieces(parcel: Parcel) -> list[np.ndarray]:
+def _pickled(value: object) -> np.ndarray:
+    return np.frombuffer(pickle.dumps(value), np.uint8)
+
+
+def _in_pieces(array: np.ndarray) -> list[np.ndarray]:
+    step = _PIECE_BYTES // array.itemsize
+    return [array[start : start + step] for start in range(0, len(array), step)]
+
+
+@functools.lru_cache(1024)
+def _ranges(length: int, ranks: int) -> list[slice]:
+    """They start where the optimizer's own parts may, so that an update gives the same bits whoever makes it."""
+    blocks = -(-length // ALIGNMENT)
+    bounds = [min(blocks * rank // ranks * ALIGNMENT, length) for rank in range(ranks + 1)]
+    return [slice(start, end) for start, end in itertools.pairwise(bounds)]
+
+
+def _packed(parcel: Parcel) -> np.ndarray:
     """The number of arrays, the length of each, and then their bytes, each from a multiple of 8."""
-    pieces = [np.array([len(parcel), *(array.nbytes for array in parcel)], np.int64).view(np.uint8)]
+    parts = [np.array([len(parcel), *(array.nbytes for array in parcel)], np.int64).view(np.uint8)]
     for array in parcel:
-        pieces += array.ravel().view(np.uint8), _PADDING[: -array.nbytes % 8]
-    return pieces
+        parts += array.ravel().view(np.uint8), _PADDING[: -array.nbytes % 8]
+    return np.concatenate(parts)
 
 
-def _arrays(data: np.ndarray) -> list[np.ndarray]:
+def _unpacked(data: np.ndarray) -> list[np.ndarray]:
     words = data.view(np.int64)
     arrays, start = [], 8 * (1 + int(words[0]))
     for size in words[1 : start // 8].tolist():

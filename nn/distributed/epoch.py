@@ -3,18 +3,21 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ag.backend import ROW_GRADIENTS, impl_of
+from ag.backend import HAS_GRADIENT, ROW_GRADIENTS, Pending, impl_of
 from nn.core.param import Buffer
 from nn.core.param_impl import ParamImpl
-from nn.core.tree import impls
+from nn.core.tree import Impl, impls
 from nn.distributed import gradients
 from nn.distributed.communicator import Communicator
-from nn.distributed.lookups import LookupExchange
-from nn.optim.optimizer import take_step
+from nn.distributed.divided_step import Draft, gather_state
+from nn.distributed.exchange import Exchange
+from nn.distributed.products import servers_of
+from nn.optim.optimizer import rules_of, take_step
+from nn.optim.stepper import Division
 from nn.training.epoch import Computed, Feed, Job, SyncEpoch
 from nn.training.position import Position, Result
 
@@ -38,11 +41,18 @@ class RanksEpoch(SyncEpoch):
     ) -> None:
         super().__init__(job, position, feed)
         self._communicator, self._buffers = communicator, buffers
-        self._shards = [shard for shard in communicator.shards if shard.is_open]
         self._entries = impls(job.optimizer.parameters())
-        self._params = [entry for entry in self._entries if isinstance(entry, ParamImpl)]
-        exchange = LookupExchange(communicator, job.workers.count)
-        self._participating = exchange.participating if self._shards else contextlib.nullcontext
+        params = [entry for entry in self._entries if isinstance(entry, ParamImpl)]
+        self._replicated = [param for param in params if param.share is None]
+        self._split = [param for param in params if param.share is not None]
+        self._layers = servers_of(communicator)
+        for layer in self._layers:
+            layer.forget()  # An error may have ended an earlier round.
+        self._exchange = Exchange(communicator, job.workers.count)
+        # A layer that was dropped may be collected on one rank sooner than on another, so all ranks decide.
+        has_servers = bool(self._layers) or any(shard.is_open for shard in communicator.shards)
+        is_needed = any(communicator.gather("starting an epoch", has_servers))
+        self._participating = self._exchange.participating if is_needed else contextlib.nullcontext
         self._reports: list[_Report] = []
 
     @property
@@ -56,13 +66,23 @@ class RanksEpoch(SyncEpoch):
         with self._participating():
             super()._turn()
 
+    def _compute(self, number: int, arguments: tuple[Any, ...], held: Pending | None) -> Result:
+        self._exchange.batch = number
+        return super()._compute(number, arguments, held)
+
     def _deliver(self, computed: Sequence[Computed]) -> None:
         effects = [effect for _, held in computed for effect in held.effects]
         for _, held in computed:
             held.deliver()
+        for param in () if self._rounds else self._split:
+            if param.cell.words[HAS_GRADIENT] and param.cell.gradient.any():
+                raise ValueError(
+                    f"the loss uses {param.label} outside its SplitLinear, but a rank has only its own rows. "
+                    "For a penalty on its size, give the optimizer weight_decay="
+                )
         report = _Report(
             [result for result, _ in computed],
-            gradients.dense_flags(self._params),
+            gradients.dense_flags(self._replicated, rules_of(self.job.optimizer)),
             any(entry.cell.words[ROW_GRADIENTS] for entry in self._entries),
             bool(effects),
             self.feed.finished,
@@ -71,6 +91,8 @@ class RanksEpoch(SyncEpoch):
         self._reports = list(map(_Report._make, self._communicator.gather("ending a round", tuple(report))))
         for report in self._reports:
             self._results += report.results
+        for layer in self._layers:
+            layer.deliver({result[0] for result in self._results if result[1] is not None}, self._split)
         if any(report.has_effects for report in self._reports):
             self._effects.append(functools.partial(self._apply_in_order, effects))
 
@@ -92,21 +114,56 @@ class RanksEpoch(SyncEpoch):
         adopt(self._communicator.relay("updating buffers", {}, advance))
 
     def _update(self, scale: float) -> None:
-        communicator, optimizer, tables = self._communicator, self.job.optimizer, None
-        gradients.add_dense(communicator, self._params, [report.dense for report in self._reports])
-        if any(report.has_rows for report in self._reports):
-            tables = gradients.check_tables(
-                communicator, optimizer, gradients.send_rows(communicator, self._entries)
-            )
+        communicator, optimizer, reports = self._communicator, self.job.optimizer, self._reports
+        divided = gradients.add_dense(communicator, self._replicated, [report.dense for report in reports])
+        ranges = {param: communicator.own_range(param.cell.size) for param in divided}
+        ranges |= {
+            param: slice(0, param.cell.size) for param in self._split if param.cell.words[HAS_GRADIENT]
+        }
+        parts: list[tuple[Impl, np.ndarray]] = [
+            (param, gradients.flat_gradient(param)[own]) for param, own in ranges.items()
+        ]
+        if has_rows := any(report.has_rows for report in reports):
+            parts += gradients.send_rows(communicator, self._entries)
+        drafts, is_taken = dict[ParamImpl, Draft](), False
         try:
-            take_step(optimizer, scale, tables)
-        # All ranks have the same dense gradients, so none has changed anything.
-        except FloatingPointError:
+            for param in divided:
+                drafts[param] = Draft(param, ranges[param])
+            counted = (
+                gradients.check_parts(communicator, optimizer, parts)
+                if divided or self._split or has_rows
+                else 0.0
+            )
+            self._take_step(scale, ranges, drafts, counted)
+            is_taken = True
+        finally:
+            for draft in drafts.values():
+                draft.close(publish=is_taken)
+
+    def _take_step(
+        self, scale: float, ranges: dict[ParamImpl, slice], drafts: dict[ParamImpl, Draft], counted: float
+    ) -> None:
+        communicator = self._communicator
+        communicator.divided |= dict.fromkeys(drafts)
+        own = {
+            param: (part, drafts[param].values if param in drafts else None) for param, part in ranges.items()
+        }
+        try:
+            take_step(self.job.optimizer, scale, Division(own, counted))
+            if drafts:
+                communicator.gather_ranges("sharing new weights", [draft.values for draft in drafts.values()])
+        except (
+            FloatingPointError
+        ):  # All ranks have the gradient that is the cause, so none has changed anything.
             raise
         except BaseException:
-            for shard in self._shards:
-                shard.torn = True
+            communicator.tear_shards()
             raise
+
+    def _end_round(self) -> None:
+        super()._end_round()
+        if not self._going and not self._failed:
+            gather_state(self._communicator)
 
     def _advance(self, results: list[Result], steps: int) -> None:
         super()._advance(results, steps)

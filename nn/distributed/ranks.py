@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,13 +16,16 @@ from ag.backend import impl_of
 from nn.core import tree
 from nn.core.module import Module
 from nn.core.param import Buffer, Param
+from nn.core.param_impl import ParamImpl
 from nn.core.tree import Entry
 from nn.distributed.checkpoints import shard_path
 from nn.distributed.communicator import communicator_of, known_to_all
+from nn.distributed.divided_step import gather_state
 from nn.distributed.epoch import RanksEpoch
+from nn.distributed.exchange import Exchange, without_exchange
 from nn.distributed.interrupts import noting_ctrl_c
-from nn.distributed.lookups import LookupExchange, without_lookups
 from nn.optim import Optimizer
+from nn.optim.optimizer import rules_of
 from nn.training.data import Data, of_epoch
 from nn.training.epoch import Epoch, Feed, Job, numbered
 from nn.training.group import ProcessGroup
@@ -68,10 +72,26 @@ class Ranks(ProcessGroup):
     @contextlib.contextmanager
     def working(self, stop: Callable[[], None] | None) -> Iterator[None]:
         noting = noting_ctrl_c(stop) if stop else contextlib.nullcontext(list[int]())
-        with self._communicator.together("leaving the Trainer"), noting as noted:
-            yield
-            if self.any(bool(noted)):
-                raise known_to_all(KeyboardInterrupt())
+        try:
+            with self._communicator.together("leaving the Trainer"), noting as noted:
+                yield
+                if self.any(bool(noted)):
+                    raise known_to_all(KeyboardInterrupt())
+        except BaseException:
+            with contextlib.suppress(Exception):  # A rank may be gone. The first error is the one to report.
+                gather_state(self._communicator)
+            raise
+
+    def _warn_of_crowding(self, threads: int) -> None:
+        cores = self._communicator.gather("counting cores", self._communicator.cores)
+        if self.leads and threads > min(cores):
+            warnings.warn(
+                f"rank {cores.index(min(cores))} has {threads} threads but {min(cores)} of its machine's cores, so "
+                "they will take turns. Use fewer threads or fewer ranks on a machine. Open MPI binds a rank to one "
+                "core unless mpiexec is given --bind-to none",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def align(self, model: Module, optimizer: Optimizer, **settings: int) -> None:
         trained = optimizer.parameters()
@@ -81,14 +101,16 @@ class Ranks(ProcessGroup):
                     f"{impl_of(entry).label} would be trained differently on each rank. "
                     "Open its store as nn.distributed.Shard(path, comm), or freeze it"
                 )
+        _check_rules(optimizer)
         others = [(f"the optimizer's Param {k}", entry) for k, entry in enumerate(trained)]
         named = tree.once([*tree.named_state(model), *others])
-        params = [entry for _, entry in named if isinstance(entry, Param)]
+        params = [entry for _, entry in named if isinstance(entry, Param) and impl_of(entry).share is None]
         self._buffers = [param for param in params if isinstance(param, Buffer)]
         order = {entry: k for k, entry in enumerate(trained)}
         facts = [f"{name}={value}" for name, value in settings.items()]
         facts += [_describe(path, entry, order.get(entry)) for path, entry in named]
         self._check_alike([*facts, f"the optimizer {type(optimizer).__name__}"])
+        self._warn_of_crowding(settings["threads"])
         digests = self._communicator.gather("comparing weights", list(map(_digest, params)))
         for param, *found in zip(params, *digests, strict=True):
             if len(set(found)) > 1:
@@ -132,12 +154,12 @@ class Ranks(ProcessGroup):
         rank, size = self._communicator.rank, self.size
         stream = Stream(of_epoch(source._batches, json.loads(position.cursors[rank])))  # noqa: SLF001 (its helper)
         own = stream.numbered(-(-position.batch // size) * size + rank, size)
-        feed = Feed(without_lookups(own), stream.cursors)
+        feed = Feed(without_exchange(own), stream.cursors)
         return RanksEpoch(job, position, feed, self._communicator, self._buffers)
 
     def map(self, workers: Workers, function: Callable[..., T], batches: Iterable[Any]) -> list[T]:
         feed, results = self._feed(batches, 0, 1), dict[int, T]()
-        exchange = LookupExchange(self._communicator, workers.count)
+        exchange = Exchange(self._communicator, workers.count)
 
         def work() -> None:
             with exchange.participating():
@@ -153,13 +175,25 @@ class Ranks(ProcessGroup):
         if isinstance(batches, Own):
             own = numbered(of_epoch(batches._batches, 0), -(-start // size))  # noqa: SLF001 (its helper)
             share = ((number * size + rank, batch) for number, batch in own)
-            return Feed(without_lookups(share))
-        return Feed(without_lookups(numbered(batches, start, lambda k: (k - start) // run % size == rank)))
+            return Feed(without_exchange(share))
+        return Feed(without_exchange(numbered(batches, start, lambda k: (k - start) // run % size == rank)))
+
+
+def _check_rules(optimizer: Optimizer) -> None:
+    for entry, rule in rules_of(optimizer).items():
+        is_split = isinstance(entry, ParamImpl) and entry.share is not None and entry.requires_grad
+        if is_split and not rule.is_elementwise(whole_rows=len(entry.cell.shape) == 2):
+            raise ValueError(
+                f"{entry.label} is split over the ranks, but {rule.label} or its constraint may need all of it "
+                "at once. Give it a rule such as SGD, Adagrad or Adam, with nn.optim.Combined"
+            )
 
 
 def _describe(path: str, entry: Entry, number: int | None) -> str:
     if isinstance(entry, Param):
-        form = str(impl_of(entry).plan.spec)
+        share, form = impl_of(entry).share, str(impl_of(entry).plan.spec)
+        if share is not None:
+            form = f"a share of {entry.dtype}{[share.rows, *entry.shape[1:]]}"
     else:
         settings = vars(rows_of(entry.table).settings)  # A shard without rows has no type of key yet.
         form = f"{impl_of(entry).label} with {', '.join(f'{k}={x!r}' for k, x in settings.items() if k != 'keys')}"

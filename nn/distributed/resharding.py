@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 
 import storage
+from nn.core import stored
 from nn.core.row_gradients import KeyList
+from nn.core.share import Share
 from nn.distributed import checkpoints
 from nn.distributed.checkpoints import Stamp, as_folder, shard_path
 from nn.distributed.keys import owners
 from nn.training.group import SHARD_RECORD
-from storage.backend import copy_table, drafting, records_of
+from storage.backend import Record, copy_table, drafting, records_of
 
 _CACHE_BYTES = 256 << 20  # For all the new stores together.
 _MOST_RANKS = 4096
@@ -100,8 +102,20 @@ def _copy(sources: Sequence[storage.Store], targets: Sequence[storage.Store], dr
             for name in source.tables():
                 copy_table(source.table(name), [*targets, not_owned], destination)
                 not_owned.delete_table(name)
-    records = records_of(sources[0])
-    for name in records.names():
-        if name != SHARD_RECORD and (record := records.read(name)) is not None:
-            for target in targets:
-                records_of(target).write(name, record)
+    for name in records_of(sources[0]).names():
+        if name != SHARD_RECORD and (record := records_of(sources[0]).read(name)) is not None:
+            if share := stored.share_in(record):
+                record = stored.joined([_record(source, name) for source in sources], share.rows)
+            for rank, target in enumerate(targets):
+                own = (
+                    stored.cut(record, Share(rank, len(targets), share.rows))
+                    if share and len(targets) > 1
+                    else record
+                )
+                records_of(target).write(name, own)
+
+
+def _record(store: storage.Store, name: str) -> Record:
+    if (record := records_of(store).read(name)) is None:
+        raise storage.StoreError(f"{store.path} lacks its rows of {name!r}")
+    return record

@@ -7,18 +7,22 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
+import numpy as np
+
 import storage
 from nn.distributed import checkpoints, lookups
 from nn.distributed.checkpoints import Stamp
-from nn.distributed.communicator import OpenedShard, communicator_of, known_to_all
+from nn.distributed.communicator import OpenedShard, Parcel, communicator_of, known_to_all
+from nn.distributed.divided_step import gather_state
+from nn.distributed.exchange import Exchange
 from storage.backend import records_of, session_of
 
 
 class Shard(storage.Store):
     """This rank's part of a store whose tables are spread over the ranks of `comm`, by a hash of the key.
 
-    It is the store `path/shard-<rank>`, so `path` may be on each machine's own disk. It has all dense Params,
-    and this rank's rows: `table.get`, `len(table)` and the like see only those.
+    It is the store `path/shard-<rank>`, so `path` may be on each machine's own disk. It has the replicated
+    Params, and this rank's rows of tables and split layers: `table.get`, `len(table)` and the like see only those.
 
     Opening, `commit()` and `close()` are collective: all ranks must call them, from one thread, and not while a
     Trainer is taking steps. After a crash, opening brings all shards to the last commit that all of them have.
@@ -47,7 +51,9 @@ class Shard(storage.Store):
             records_of(self).keep_previous = True
             if not commit:
                 self.commit()  # An empty one, so that a shard that is lost later is not taken for a new one.
-        session_of(self).router = functools.partial(lookups.ask, communicator, len(communicator.shards))
+        session_of(self).router = functools.partial(
+            lookups.ask, communicator, communicator.add_server(self._serve)
+        )
         communicator.shards.append(self._opened)
 
     def commit(self) -> None:
@@ -62,6 +68,7 @@ class Shard(storage.Store):
                         "cannot be committed; open them again to go on from their last commit"
                     )
                 )
+            gather_state(communicator)
             self._session.check_writable("commit")
             Stamp(communicator.rank, communicator.size, offers[0][0], self._last_commit).write(self)
             self._opened.torn = True
@@ -89,9 +96,12 @@ class Shard(storage.Store):
         """
         with (
             self._communicator.together("serving rows"),
-            lookups.LookupExchange(self._communicator, 1).participating(),
+            Exchange(self._communicator, 1).participating(),
         ):
             yield
+
+    def _serve(self, question: list[np.ndarray]) -> Parcel:
+        return lookups.serve(self, question)
 
     def _discard_after_error(self, kind: type[BaseException] | None, *error: object) -> None:
         if kind is not None:

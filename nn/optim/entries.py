@@ -8,7 +8,10 @@ CELL, KERNEL, LAYOUT, FIRST_SETTING, SIZE, NORM_KERNEL, ROW_KERNEL = range(JOB, 
 STORE = JOB + 7  # For a Param that is kept in a store: the words of its records.
 # Only for a table: its descriptor, the layout that it had when it lent its state, and for each array of the job's
 # block the number of its column, or 0. That list starts with its length.
-TABLE, TABLE_LAYOUT, COLUMNS, ENTRY = range(JOB + 8, JOB + 12)
+TABLE, TABLE_LAYOUT, COLUMNS = range(JOB + 8, JOB + 11)
+# In a step that processes divide: whether they have counted it towards the norm, and the address of values to update
+# in place of the Param's own, or 0.
+IS_COUNTED, DRAFT, ENTRY = range(JOB + 11, JOB + 14)
 
 # What a ROW_KERNEL is to do: make one gradient of the parts; get the rows ready and describe the job; and then
 # either record that the rule has run, or leave everything as it was.

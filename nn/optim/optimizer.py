@@ -14,13 +14,13 @@ from nn.core.guards import ModuleGuard
 from nn.core.module import Module
 from nn.core.param import Buffer, Param, restore_payload
 from nn.core.payload import Payload
-from nn.core.tree import Entry
+from nn.core.tree import Entry, Impl
 from nn.optim.constraints import Constraint
 from nn.optim.rule import Rule
 from nn.optim.rule_kernel import CONSTRAINT
 from nn.optim.schedules import Setting, value_of
 from nn.optim.step_kernel import ANY_NUMBER
-from nn.optim.stepper import Settings, Stepper
+from nn.optim.stepper import Division, Settings, Stepper
 
 Params = Module | Entry | Iterable[Module | Entry]
 Group = tuple[Rule, list[Module | Entry]]
@@ -239,11 +239,13 @@ class Optimizer:
             raise ValueError(f"{name} must be a number above 0, got {limit!r}")
         return float(limit)
 
-    def _step(self, scale: float, tables: float | None = None) -> None:
+    def _step(self, scale: float, division: Division | None = None) -> None:
         norm = None
         while norm is None:
             stepper, settings = self._settings(self._stepper())
-            norm = stepper.step(settings, scale, tables)
+            norm = (
+                stepper.step_divided(settings, scale, division) if division else stepper.step(settings, scale)
+            )
         if self.clip_grad_norm is not None:
             self.grad_norm = norm
 
@@ -297,9 +299,13 @@ class Combined(Optimizer):
         return f"Combined({', '.join(map(repr, self.optimizers))})"
 
 
-def take_step(optimizer: Optimizer, scale: float, tables: float | None = None) -> None:
-    """A step on the gradients times `scale`, as a Trainer takes it. For `tables`, see `Stepper.step`."""
-    optimizer._step(scale, tables)  # noqa: SLF001 (the one way past its public interface)
+def take_step(optimizer: Optimizer, scale: float, division: Division | None = None) -> None:
+    """A step on the gradients times `scale`, as a Trainer takes it."""
+    optimizer._step(scale, division)  # noqa: SLF001 (the one way past its public interface)
+
+
+def rules_of(optimizer: Optimizer) -> dict[Impl, Rule]:
+    return {entry: rule for entry, (rule, _) in optimizer._stepper().owners.items()}  # noqa: SLF001 (as above)
 
 
 class StepRoutine:

@@ -16,8 +16,8 @@ from nn.core.param_impl import ParamImpl
 from nn.core.payload import Payload
 from nn.core.table_param import TableImpl
 from nn.optim import entries
-from nn.optim.constraints import Constraint, settings_of
-from nn.optim.rule_kernel import is_builtin, rule_kernel
+from nn.optim.constraints import Clamp, Constraint, settings_of
+from nn.optim.rule_kernel import is_builtin, is_elementwise, rule_kernel
 from nn.optim.schedules import value_of
 from storage.backend import Column
 
@@ -85,6 +85,11 @@ class Rule:
     def is_current(self) -> bool:
         """False once a setting has changed which state there is, as a momentum that leaves 0 does."""
         return self.state == self._state(2)
+
+    def is_elementwise(self, whole_rows: bool = False) -> bool:
+        """Whether a Param can be updated in parts. If those are whole rows of a matrix, any constraint allows it."""
+        constraint = self.optimizer.constraint
+        return is_elementwise(self._update) and (whole_rows or isinstance(constraint, Clamp | None))
 
     def numbers(self, steps: int, epoch: int) -> list[float]:
         """The settings for one step, checked, as the kernel wants them."""

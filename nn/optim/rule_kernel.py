@@ -38,7 +38,11 @@ SCALE, LIMIT = 9, 10  # float64: gradients are multiplied by the one, and clampe
 PARTS = 11  # Parts are ranges of rows, or of the elements of a single row.
 RECORD = 12  # For a table, the bytes of a row together with its state. It is 0 where they lie apart.
 CONSTRAIN = 13  # The address of `constrain`. It is compiled only for an optimizer that has a constraint.
-JOB = 14
+FIRST, LEFT_OUT = (
+    14,
+    15,
+)  # For a range of one long row: where it starts, and how many elements lie outside it.
+JOB = 16
 
 # Settings are float64: the constraint, then those of the rule.
 CONSTRAINT, LOW, HIGH, FIRST_SETTING = range(4)
@@ -94,7 +98,7 @@ _builtin = _elementwise = False
 
 def _count_parts(job: Pointer, builtin: bool, elementwise: bool) -> int:
     """Users' rules stay in the thread that called, since they may raise."""
-    parts = max(job[COUNT] * job[WIDTH] // PART, 1)
+    parts = max((job[COUNT] * job[WIDTH] - job[LEFT_OUT]) // PART, 1)
     if job[COUNT] > 1:
         return min(parts, job[COUNT]) if builtin else 1
     counts_steps = words(job[BLOCK])[0] != 0  # Each part would count the row's step again.
@@ -118,7 +122,8 @@ def _kernel(job: Pointer, part: int) -> int:
     stride = record if record else width * _item_bytes
     scale, limit = pointer(address_of(job), np.float64)[SCALE], pointer(address_of(job), np.float64)[LIMIT]
     first, last = (0, 1) if job[COUNT] == 1 else cut(job[COUNT], part, job[PARTS], 1)
-    start, end = cut(width, part, job[PARTS], ALIGNMENT) if job[COUNT] == 1 else (0, width)
+    start, end = cut(width - job[LEFT_OUT], part, job[PARTS], ALIGNMENT) if job[COUNT] == 1 else (0, width)
+    start, end = start + job[FIRST], end + job[FIRST]
     for i in range(first, last):
         row = slots[i] if slots else i
         ahead = slots[i + AHEAD] if bool(slots) & (i + AHEAD < last) else -1
@@ -155,6 +160,10 @@ def is_builtin(update: Any) -> bool:
     return (update.__module__ or "").startswith("nn.optim.")
 
 
+def is_elementwise(update: Any) -> bool:
+    return is_builtin(update) and "elementwise" in vars(update)
+
+
 @functools.lru_cache(256)
 def rule_kernel(update: Any, state: tuple[str, ...], settings: tuple[str, ...], dtype: np.dtype) -> int:
     """The address of `kernel(job, part)`, which scales and clamps gradients, then calls `update` by row."""
@@ -182,7 +191,7 @@ def rule_kernel(update: Any, state: tuple[str, ...], settings: tuple[str, ...], 
         _columns=len(state),
         _item_bytes=dtype.itemsize,
         _builtin=builtin,
-        _elementwise=builtin and "elementwise" in vars(update),
+        _elementwise=is_elementwise(update),
     )
     # The indices of users' rules are checked. Literals stay float64, so that 1 - beta**step keeps its digits.
     return part_kernel(kernel, users=not builtin)

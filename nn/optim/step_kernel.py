@@ -58,10 +58,12 @@ from nn.optim.entries import (
     CANCEL,
     CELL,
     COLUMNS,
+    DRAFT,
     ENTRY,
     FAILED,
     FINISH,
     FIRST_SETTING,
+    IS_COUNTED,
     KERNEL,
     LAYOUT,
     LEND,
@@ -86,7 +88,9 @@ from nn.optim.rule_kernel import (
     COUNT,
     COUNT_PARTS,
     DONE,
+    FIRST,
     GRADIENTS,
+    LEFT_OUT,
     LIMIT,
     PARTS,
     SCALE,
@@ -174,7 +178,7 @@ def _check(entry: Pointer, cell: Pointer) -> int:
         status = UNPREPARED
     if cell[HAS_GRADIENT] == NOT_FINITE:
         return NON_FINITE
-    return status or (OK if reserve(cell) else NO_SPARE)
+    return status or (OK if entry[DRAFT] or reserve(cell) else NO_SPARE)
 
 
 def _prepare(entries: Pointer, n: int, settings: int) -> tuple[int, int]:
@@ -204,7 +208,7 @@ def _apply(job: Pointer, cell: Pointer, scale: float, limit: float) -> bool:
     """False if a user's rule has raised. Some rows have moved then, and must not move twice."""
     if not job[TABLE]:
         payload = words(cell[PAYLOAD])
-        job[VALUES] = begin_write(cell, True)
+        job[VALUES] = job[DRAFT] if job[DRAFT] else begin_write(cell, True)
         payload[_STEP] += 1
         job[STEP], job[BLOCK] = payload[_STEP], payload[_BLOCK]
     # State that decays towards zero would otherwise spend thousands of steps as slow denormals.
@@ -214,7 +218,7 @@ def _apply(job: Pointer, cell: Pointer, scale: float, limit: float) -> bool:
     parts = job[PARTS] = call(job[KERNEL], job, COUNT_PARTS)
     done = share(job[KERNEL], job, parts)
     set_float_mode(mode)
-    if not job[TABLE]:
+    if job[TABLE] | job[DRAFT] == 0:
         end_write(cell, job[VALUES])
     if cell[ROW_GRADIENTS]:
         call(job[ROW_KERNEL], job, FINISH)
@@ -225,8 +229,8 @@ def _apply(job: Pointer, cell: Pointer, scale: float, limit: float) -> bool:
 
 # What `_take_step` is given. The first block is the same for every step, and ends with the addresses of the stores.
 _ENTRIES, _ENTRY_COUNT, _COUNTER, _STORE_COUNT, _STORES = range(5)
-# The second has two integers, and then floats. `_TABLES` is the tables' share of the norm's sum, or -1 to compute it.
-_NUMBER, _SETTINGS, _SCALE, _LIMIT, _MAX_NORM, _P, _TABLES, _NORM = range(8)
+# The second has two integers, and then floats. `_COUNTED` is `Division.counted`, or -1 in an undivided step.
+_NUMBER, _SETTINGS, _SCALE, _LIMIT, _MAX_NORM, _P, _COUNTED, _NORM = range(8)
 CAUSE_SHIFT = 16
 
 
@@ -235,12 +239,12 @@ def _take_step(fixed: Words, given: Words) -> int:
     """Returns a status. With one that is not OK comes the entry that caused it, shifted left by CAUSE_SHIFT."""
     entries, n, counter, number = words(fixed[_ENTRIES]), fixed[_ENTRY_COUNT], fixed[_COUNTER], given[_NUMBER]
     floats, stores, settings = pointer(address_of(given), np.float64), fixed + _STORES, given[_SETTINGS]
-    scale, limit, max_norm, p, tables = (
+    scale, limit, max_norm, p, counted = (
         floats[_SCALE],
         floats[_LIMIT],
         floats[_MAX_NORM],
         floats[_P],
-        floats[_TABLES],
+        floats[_COUNTED],
     )
     for k in range(n):
         if is_mine(_cell(entries, k) + MUTEX):
@@ -257,10 +261,10 @@ def _take_step(fixed: Words, given: Words) -> int:
         status = OVERTAKEN
     if status == OK and max_norm < inf:
         sums = pointer(stack_words(), np.float64)
-        sums[0], sums[1] = 0.0 if tables < 0.0 else tables, p
+        sums[0], sums[1] = 0.0 if counted < 0.0 else counted, p
         for k in range(n):
             entry = entries + k * ENTRY
-            if _is_due(_cell(entries, k)) and (tables < 0.0 or not entry[TABLE]):
+            if _is_due(_cell(entries, k)) and (counted < 0.0 or entry[TABLE] | entry[IS_COUNTED] == 0):
                 call(entry[NORM_KERNEL], entry[GRADIENTS], entry[COUNT] * entry[WIDTH], sums)
         norm = floats[_NORM] = scale * (sums[0] if p == inf else sums[0] ** (1.0 / p))
         scale *= min(max_norm / (norm + 1e-6), 1.0)
@@ -285,12 +289,12 @@ def _step(
     limit: float,
     max_norm: float,
     p: float,
-    tables: float,
+    counted: float,
 ) -> tuple[int, float]:
     given = words(stack_words())
     floats = pointer(address_of(given), np.float64)
     given[_NUMBER], given[_SETTINGS], floats[_SCALE], floats[_LIMIT] = number, settings, scale, limit
-    floats[_MAX_NORM], floats[_P], floats[_TABLES], floats[_NORM] = max_norm, p, tables, 0.0
+    floats[_MAX_NORM], floats[_P], floats[_COUNTED], floats[_NORM] = max_norm, p, counted, 0.0
     outcome = _take_step(words(fixed), given)
     return outcome, floats[_NORM]
 
@@ -325,7 +329,7 @@ class NativeStep:
         self._fixed = np.array(
             [address(self._entries), len(members), address(counter), len(stores), *stores], np.int64
         )
-        # It takes the words from `_NUMBER` to `_TABLES`, and returns the outcome of `_take_step` and the norm.
+        # It takes the words from `_NUMBER` to `_COUNTED`, and returns the outcome of `_take_step` and the norm.
         self.run = functools.partial(_step.call, address(self._fixed))
 
     def routine(self, settings: int, clipping: tuple[float, float, float]) -> tuple[Routine, np.ndarray]:
@@ -348,6 +352,10 @@ class NativeStep:
     def load_row_kernel(self, k: int) -> None:
         kernel = row_steps.table_rows if self._entries[k, TABLE] else row_steps.param_rows
         self._entries[k, ROW_KERNEL] = kernel.address(self._dtypes[k])
+
+    def set_range(self, k: int, is_counted: bool, draft: int, first: int, left_out: int) -> None:
+        entry = self._entries[k]
+        entry[IS_COUNTED], entry[DRAFT], entry[FIRST], entry[LEFT_OUT] = is_counted, draft, first, left_out
 
     def set_kernel(self, k: int, kernel: int) -> None:
         self._entries[k, KERNEL] = kernel

@@ -6,7 +6,7 @@ The kernel does all that can fail before its first change, so a step is whole or
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +36,16 @@ class Settings(NamedTuple):
     is_constrained: bool
 
 
+class Division(NamedTuple):
+    """This process's part of a step that several take together. No other thread may step meanwhile."""
+
+    # Each Param of which it updates only a range. If flat values come with that, they are updated instead.
+    ranges: Mapping[ParamImpl, tuple[slice, np.ndarray | None]]
+    counted: (
+        float  # What those Params and the tables add, in all processes, to the sum under the norm's root.
+    )
+
+
 class Stepper:
     """Steps a fixed set of Params and tables. Threads share it, and it is made anew when that set changes."""
 
@@ -57,22 +67,31 @@ class Stepper:
             start += FIRST_SETTING + len(rule.settings)
         # Every optimizer takes its locks in this order.
         self._entries = sorted(self.owners, key=lambda entry: entry.id)
+        self._numbers = {entry: k for k, entry in enumerate(self._entries)}
         self._native = NativeStep(
             [(e, self.owners[e][0].layout, self.owners[e][1]) for e in self._entries], counter
         )
 
-    def step(self, settings: Settings, scale: float, tables: float | None) -> float | None:
-        """Returns the gradients' norm if they are clipped by it, or None if another thread took the step's number.
+    def step_divided(self, settings: Settings, scale: float, division: Division) -> float | None:
+        try:
+            for param, (own, draft) in division.ranges.items():
+                at, left_out = (
+                    0 if draft is None else address(draft),
+                    param.cell.size - (own.stop - own.start),
+                )
+                self._native.set_range(self._numbers[param], True, at, own.start, left_out)
+            return self.step(settings, scale, division.counted)
+        finally:
+            for param in division.ranges.keys() & self._numbers.keys():
+                self._native.set_range(self._numbers[param], False, 0, 0, 0)
 
-        Where tables are spread over processes, `tables` is their whole share of what that norm is the root of.
-        """
+    def step(self, settings: Settings, scale: float, counted: float = -1.0) -> float | None:
+        """Returns the gradients' norm if they are clipped by it, or None if another thread took the step's number."""
         numbers, clipping, number, is_constrained = settings
         if is_constrained or clipping[1] < math.inf:
             self._load_kernels(settings)
         while True:
-            outcome, norm = self._native.run(
-                number, address(numbers), scale, *clipping, -1.0 if tables is None else tables
-            )
+            outcome, norm = self._native.run(number, address(numbers), scale, *clipping, counted)
             if outcome == entries.OK:
                 return norm
             if outcome % _CAUSE == entries.OVERTAKEN:

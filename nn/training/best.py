@@ -42,6 +42,10 @@ def check_place(path: Path, model: Module, store: storage.Store | None, started:
             raise ValueError(
                 f"keep_best cannot keep the rows of {impl_of(entry).label}; pass its store to the Trainer"
             )
+        if store is None and not isinstance(entry, TableParam) and impl_of(entry).share:
+            raise ValueError(
+                f"keep_best cannot keep {impl_of(entry).label}, which is split; pass a Shard as the store"
+            )
     if not path.parent.is_dir():
         raise FileNotFoundError(f"keep_best: the folder {path.parent} does not exist")
     if store is None:

@@ -25,8 +25,11 @@ class Record(NamedTuple):
     arrays: dict[str, np.ndarray]
 
     def without_state(self) -> "Record":
-        """Of a dense parameter's record, only the value. Any other record stays as it is."""
-        return Record({}, {VALUE: self.arrays[VALUE]}) if RULE in self.meta and VALUE in self.arrays else self
+        """Of a dense parameter's record, all but the optimizer's state. Any other record stays as it is."""
+        if RULE not in self.meta or VALUE not in self.arrays:
+            return self
+        meta = {key: x for key, x in self.meta.items() if key not in (RULE, "step")}
+        return Record(meta, {VALUE: self.arrays[VALUE]})
 
 
 class PackedKeys(NamedTuple):

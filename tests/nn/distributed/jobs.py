@@ -15,7 +15,9 @@ import nn
 import storage
 from benchmarks.launch import mpiexec
 from nn import distributed
-from tests.nn.training.models import Classifier, linear, regression, texts
+from tests.nn.distributed import split_models
+from tests.nn.training.models import Classifier, linear, regression, state_of, texts
+from tests.released import shards
 
 
 def launch(ranks, job, folder, *arguments):
@@ -55,7 +57,7 @@ def scores(model):
 
 
 def wide():
-    """Has a gradient that is large enough to travel alone, and a layer that only some batches use."""
+    """Has Params that are large enough for the ranks to divide their step, and a layer that only some batches use."""
     nn.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 20_000), nn.Linear(20_000, 1), nn.Linear(4, 1))
 
@@ -74,7 +76,8 @@ SETTINGS = {
 
 
 def training(comm, folder):
-    found = {}
+    distributed.communicator._PIECE_BYTES = 50_000
+    found = {"threads per call": ag.get_num_threads()}
     for name, options in SETTINGS.items():
         with distributed.Shard(folder / name, comm) as store:
             model, trainer = trainer_for(store, comm, **options)
@@ -87,7 +90,7 @@ def training(comm, folder):
     model, loss, optimizer, batches = wide()
     before = distributed.bytes_sent(comm)
     nn.Trainer(model, loss, optimizer, comm=comm, progress=False).fit(batches, 2)
-    found["wide"], found["bytes"] = model.state_dict(), distributed.bytes_sent(comm) - before
+    found["wide"], found["bytes"] = state_of(model), distributed.bytes_sent(comm) - before
 
     with distributed.Shard(folder / "own", comm) as store:
         model, trainer = trainer_for(store, comm, threads=2)
@@ -144,6 +147,32 @@ def streaming(comm, folder):
         return cursors, history.epochs, outputs, str(error)
 
 
+def splitting(comm, folder):
+    distributed.communicator._PIECE_BYTES = 5000
+    found = {}
+    for name, options in split_models.SETTINGS.items():
+        with distributed.Shard(folder / name, comm) as store:
+            model, trainer = split_models.trainer_for(store, comm, **options)
+            history = split_models.fit(trainer, 2)
+            found[name] = history.epochs, trainer.predict(split_models.QUERIES), state_of(model)
+    with distributed.Shard(folder / "accumulate", comm, readonly=True) as store:
+        nn.attach(model := split_models.Model(comm), store)
+        with store.serving():
+            found["saliency"] = split_models.saliency(model.freeze()) if comm.rank == 0 else None
+    with distributed.Shard(folder / "resumed", comm) as store:
+        split_models.fit(split_models.trainer_for(store, comm)[1], 2)
+
+    layer = distributed.SplitLinear(300, 1001, comm=comm)
+    trainer = nn.Trainer(layer, lambda x: layer(x).sum(), nn.optim.Adam(layer), comm=comm, progress=False)
+    before = distributed.bytes_sent(comm)
+    trainer.fit([np.ones((16, 300), np.float32)] * 10 * comm.size)
+    return found | {"bytes": distributed.bytes_sent(comm) - before, "rows": layer.rows}
+
+
+def released(comm, folder):
+    return {name: shards.resume(folder / name, comm) for name in shards.MODELS}
+
+
 def errors(comm, folder):
     """Every rank goes on after each error, which shows that none is left waiting."""
     found, last = {}, comm.rank == comm.size - 1
@@ -195,6 +224,37 @@ def errors(comm, folder):
         attempt("plain table", lambda: train(nn.StoredEmbedding(store.table("t", 2))))
     attempt("not shards", lambda: distributed.Shard(folder / "plain-0", comm))
     attempt("wrong number", lambda: distributed.Shard(folder / "run", comm.Split(comm.rank)))
+
+    layer, x = distributed.SplitLinear(2, 3, comm=comm), np.ones((1, 2), np.float32)
+
+    def train_split(optimizer, batches=(x, x), penalty=lambda g: 0, **options):
+        trainer = nn.Trainer(
+            layer, lambda x: layer(x).sum() + penalty(x.graph), optimizer, comm=comm, progress=False
+        )
+        trainer.fit(batches, **options)
+
+    def by_hand():
+        with distributed.Shard(folder / "run", comm) as store, store.serving():
+            ag.compile(lambda x: layer(x).sum())(x)
+
+    sgd, before = nn.optim.SGD(layer, lr=1), layer.state_dict()
+    attempt("split shapes", lambda: distributed.SplitLinear(2, 3 + last, comm=comm))
+    attempt("split too far", lambda: distributed.SplitLinear(2, 1, comm=comm))
+    attempt("split alone", lambda: layer(ag.Graph().constant(x)))
+    attempt("split by hand", by_hand)
+    attempt("split input", lambda: train_split(sgd, [x, x.T]))
+    attempt("split infinite", lambda: train_split(sgd, [x, x * np.inf]))
+    attempt("split penalty", lambda: train_split(sgd, penalty=lambda g: g.wrap(layer.bias).sum()))
+    attempt("split rule", lambda: train_split(nn.optim.LAMB(layer)))
+    attempt("split best", lambda: train_split(sgd, monitor="loss", keep_best=folder / "best"))
+    attempt("split copy", lambda: pickle.dumps(layer))
+    train_split(sgd)
+    found["one split step"] = before["weight"] - layer.weight.value
+
+    model, loss, optimizer, batches = wide()
+    trainer = nn.Trainer(model, loss, optimizer, comm=comm, progress=False)
+    attempt("between pauses", lambda: trainer.fit(failing(batches[:2] * 4)))
+    found["state after an error"] = state_of(model)
     return found
 
 
@@ -239,6 +299,20 @@ def resumable(comm, folder, how="never", victim=0, when=0, delay=0):
         model, trainer = trainer_for(store, comm, threads=2, commit_every=2, progress=True)
         history = fit(model, trainer, batches, 4)
     return [{name: x for name, x in epoch.items() if name != "seconds"} for epoch in history.epochs]
+
+
+def resumable_split(comm, folder, when=-1):
+    """The last rank is killed as it takes the batch with this number."""
+
+    def batches(epoch):
+        for k, batch in enumerate(split_models.BATCHES):
+            if (len(split_models.BATCHES) * epoch + k, comm.rank) == (int(when), comm.size - 1):
+                os.kill(os.getpid(), signal.SIGKILL)
+            yield batch
+
+    for name in ("unbroken", "broken") if int(when) < 0 else ("broken",):
+        with distributed.Shard(folder / name, comm) as store:
+            split_models.trainer_for(store, comm, threads=2, commit_every=2)[1].fit(batches, 3)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Under a real mpiexec. Starting a job is slow, so each does many things."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -10,11 +11,15 @@ import pytest
 
 import nn
 import storage
+from ag.backend import usable_cores
 from benchmarks.launch import mpiexec
 from nn import distributed
+from nn.distributed import cores
 from nn.distributed.checkpoints import peek
-from tests.nn.distributed import jobs
+from tests.nn.distributed import jobs, split_models
 from tests.nn.training.models import assert_same, contents, state_of
+from tests.released import shards
+from tests.released.test_released import assert_holds
 
 pytestmark = pytest.mark.parity
 
@@ -47,9 +52,14 @@ def test_ranks_train_as_one_process_would(tmp_path, ranks):
 
     model, loss, optimizer, batches = jobs.wide()
     nn.Trainer(model, loss, optimizer, threads=ranks, progress=False).fit(batches, 2)
-    assert_same(found[1]["wide"], model.state_dict(), 1e-6)
-    expected = optimizer.steps * 2 * (ranks - 1) / ranks * 4 * model.num_parameters()
-    assert found[1]["bytes"] == pytest.approx(expected, rel=0.01)
+    for rank in found:
+        assert_same(rank["wide"], state_of(model), 1e-5)
+        assert_same(rank["wide"], found[0]["wide"])
+    # Gradients and weights travel in each step, and the momentum once an epoch.
+    expected = (2 * optimizer.steps + 2) * (ranks - 1) / ranks * 4 * model.num_parameters()
+    assert found[1]["bytes"] == pytest.approx(expected, rel=0.02)
+    if "OMP_NUM_THREADS" not in os.environ:
+        assert {rank["threads per call"] for rank in found} == {max(usable_cores() // ranks, 1)}
 
     history, figures, weights = found[0]["own"]
     assert [epoch["examples"] for epoch in history] == [8 * 7 * sum(range(ranks))] * 3
@@ -62,6 +72,56 @@ def test_ranks_train_as_one_process_would(tmp_path, ranks):
     with storage.Store(tmp_path / "best-merged") as store:
         model, trainer = jobs.trainer_for(store, None)
         assert trainer.evaluate(jobs.texts(37, seed=1))["loss"] == pytest.approx(history[1]["val_loss"])
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_split_layers_train_as_linear_ones_would(tmp_path, ranks):
+    with storage.Store(tmp_path / "begun") as store:
+        split_models.fit(split_models.trainer_for(store, None, threads=ranks)[1], 1)
+    distributed.split(tmp_path / "begun", tmp_path / "resumed", ranks)
+    found = jobs.results(ranks, jobs.splitting, tmp_path)
+    for name, options in split_models.SETTINGS.items():
+        model, trainer = split_models.trainer_for(
+            None, None, **options | {"threads": ranks * options["threads"]}
+        )
+        history, expected = split_models.fit(trainer, 2), state_of(model)
+        assert_same(split_models.merged(tmp_path / name), expected, 1e-9)
+        for rank in found:
+            epochs, outputs, state = rank[name]
+            for ours, theirs in zip(epochs, history.epochs, strict=True):
+                assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0})
+            np.testing.assert_allclose(outputs, trainer.predict(split_models.QUERIES), atol=1e-9)
+            np.testing.assert_allclose(
+                state["middle.weight:exp_avg"], expected["middle.weight:exp_avg"], atol=1e-9
+            )
+        assert sum(len(rank[name][2]["out.weight"]) for rank in found) == model.out.out_features
+        if name == "plain":
+            assert history["skipped"] == [1, 1]
+            assert_same(split_models.merged(tmp_path / "resumed"), expected, 1e-9)
+    np.testing.assert_allclose(found[0]["saliency"], split_models.saliency(model), atol=1e-9)
+    rows = found[0]["rows"].stop
+    expected = 10 * 4 * 16 * ((ranks - 1) * (300 + rows) + 1001 - rows)  # Its input needs no gradient.
+    assert rows == 1001 // ranks and found[0]["bytes"] == pytest.approx(expected, rel=0.05)
+
+
+def test_a_killed_job_with_split_layers_ends_with_the_same_bits(tmp_path):
+    status, output = jobs.launch(3, jobs.resumable_split, tmp_path, 31)
+    assert status != 0, output
+    shutil.copytree(tmp_path / "broken", tmp_path / "halfway")
+    status, output = jobs.launch(3, jobs.resumable_split, tmp_path)
+    assert status == 0, output
+    assert ("has 2 threads but 1 of" in output) == (len(cores.allowed_cores()) < 6)
+    expected = split_models.merged(tmp_path / "unbroken")
+    assert_same(split_models.merged(tmp_path / "broken"), expected)
+    assert not np.array_equal(split_models.merged(tmp_path / "halfway")["out.weight"], expected["out.weight"])
+
+
+def test_released_shards_resume(tmp_path):
+    for name in shards.MODELS:
+        shutil.copytree(shards.FOLDER / name, tmp_path / name)
+    assert jobs.results(2, jobs.released, tmp_path) == [{key: [2, 4] for key in shards.MODELS}] * 2
+    for name in shards.MODELS:
+        assert_holds(shards.merged(tmp_path / name), tmp_path / name / "resumed.npz", tolerance=1e-3)
 
 
 def test_each_rank_streams_from_a_cursor_of_its_own(tmp_path):
@@ -101,8 +161,23 @@ def test_an_error_on_one_rank_is_raised_on_all(tmp_path):
         "plain table": ("ValueError", "table 't' would be trained differently"),
         "not shards": ("StoreError", "is one store"),
         "wrong number": ("StoreError", "holds shards for 2 ranks, but there are 1"),
+        "split shapes": ("RuntimeError", "rank 1 is making SplitLinear(2, 4, True)"),
+        "split too far": ("ValueError", "an output for each of the 2 ranks"),
+        "split alone": ("RuntimeError", "a SplitLinear are spread over the ranks"),
+        "split by hand": ("RuntimeError", "only a Trainer with comm="),
+        "split input": ("ValueError", "expected the shape (..., 2), got (2, 1)"),
+        "split infinite": ("FloatingPointError", "'weight' is not finite"),
+        "split penalty": ("ValueError", "outside its SplitLinear"),
+        "split rule": ("ValueError", "LAMB or its constraint may need all of it"),
+        "split best": ("ValueError", "pass a Shard as the store"),
+        "split copy": ("TypeError", "only this rank's rows"),
+        "between pauses": ("LookupError", "the sixth batch is missing"),
     }
+    model, loss, optimizer, batches = jobs.wide()
+    nn.Trainer(model, loss, optimizer, threads=2, progress=False).fit(batches[:2] * 2)
     for rank in found:
+        assert_same(rank["state after an error"], state_of(model), 1e-5)
+        np.testing.assert_allclose(rank["one split step"], 1, rtol=1e-5)
         assert rank["after an infinite row"] == (1, 0)
         for name, (kinds, message) in expected.items():
             assert rank[name][0] in kinds and message in rank[name][1], (name, rank[name])

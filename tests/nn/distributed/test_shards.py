@@ -11,10 +11,13 @@ import pytest
 import nn
 import storage
 from nn import distributed
-from nn.distributed import keys
+from nn.distributed import cores, keys
 from nn.distributed.__main__ import main
 from nn.distributed.checkpoints import Stamp, last_whole_commit
+from storage.backend import records_of
 from tests.nn.training.models import Classifier, assert_same, contents, linear, texts
+from tests.released import shards
+from tests.released.test_released import assert_holds
 
 
 @pytest.mark.parametrize(
@@ -88,6 +91,40 @@ def test_splitting_and_merging_lose_nothing(tmp_path, monkeypatch):
         assert main(command.split()) == 0
     assert_same(train("again", 2), train("one", 2))  # which also needs the sightings and the run's position
     assert sorted(path.name for path in tmp_path.iterdir()) == ["again", "one", "three", "two"]
+
+
+@pytest.mark.parametrize("name", shards.MODELS)
+def test_released_shards_merge_and_split_whole(tmp_path, name):
+    shutil.copytree(shards.FOLDER / name, tmp_path / "two")
+    distributed.split(tmp_path / "two", tmp_path / "three", 3)
+    for folder in ("two", "three"):
+        assert_holds(shards.merged(tmp_path / folder), tmp_path / "two" / "stored.npz")
+
+
+def test_a_shard_holds_only_its_rows_of_a_split_layer(tmp_path):
+    shutil.copytree(shards.FOLDER / "shards-2", tmp_path / "two")
+    distributed.split(tmp_path / "two", tmp_path / "three", 3)
+    expected = np.load(tmp_path / "two" / "stored.npz")["2.weight:exp_avg"]
+    with storage.Store(tmp_path / "three" / "shard-1") as store:
+        found = records_of(store).read("model.2.weight").arrays["state.exp_avg"]
+        np.testing.assert_array_equal(found, expected[1:3])
+        with pytest.raises(ValueError, match=r"has a SplitLinear's share of float32\[5, 4\]"):
+            nn.Param(found, name="model.2.weight", store=store)
+    for rank in range(3):
+        with storage.Store(tmp_path / "three" / f"shard-{rank}") as store:
+            store.snapshot(tmp_path / "serving" / f"shard-{rank}", state=False)
+    distributed.merge(tmp_path / "serving", tmp_path / "one")
+    with storage.Store(tmp_path / "one") as store:
+        assert records_of(store).read("model.2.weight").arrays["value"].shape == (5, 4)
+
+
+@pytest.mark.parametrize(
+    ("allowed", "shares"),
+    [([range(8)] * 3, [2, 2, 2]), ([range(2)] * 3, [1, 1, 1]), ([range(6), range(6), [6, 7]], [3, 3, 2])],
+)
+def test_ranks_share_the_cores_that_they_may_use(allowed, shares):
+    on_machine = list(map(set, allowed))
+    assert [cores.share_of_cores(own, on_machine) for own in on_machine] == shares
 
 
 def test_merging_takes_each_row_from_its_owner(tmp_path):
