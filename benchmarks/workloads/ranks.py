@@ -10,18 +10,20 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import nn
 import storage
-from benchmarks.harness import judge, workload
+from benchmarks.harness import Result, judge, workload
 from benchmarks.launch import mpiexec
-from benchmarks.workloads import bag, threads
+from benchmarks.workloads import bag, mlp, threads
 from nn import distributed
 
 ROUNDS = 11
+WIDE, WIDE_BATCH = (64, 512, 10_000), 32
 
 
 def perceptron(open_store):
@@ -60,10 +62,40 @@ def measure(build, folder, stack):
         print(json.dumps({**found, "bytes": (distributed.bytes_sent(comm) - before) / steps / (ROUNDS + 1)}))
 
 
+def measure_split():
+    """A wide output layer, split and replicated, from the same weights on the same batches."""
+    comm, steps = distributed.world(), 10
+    batches = mlp.make_batches(WIDE, WIDE_BATCH)
+    tasks = {}
+    for side, layer in {"split": partial(distributed.SplitLinear, comm=comm), "whole": nn.Linear}.items():
+        nn.manual_seed(0)
+        model = nn.Sequential(nn.Linear(*WIDE[:2]), nn.ReLU(), layer(*WIDE[1:]))
+        tasks[side] = threads.classification(model, batches)
+    trainers = {side: task.trainer(comm=comm) for side, task in tasks.items()}
+    losses = [trainers[side].fit(task.take(2 * steps))["loss"] for side, task in tasks.items()]
+    np.testing.assert_allclose(*losses, rtol=1e-3)
+    found = {side: {"seconds": []} for side in tasks}
+    for _ in range(5):
+        for side, task in tasks.items():
+            found[side]["seconds"] += trainers[side].fit(task.take(2 * steps))["seconds"]
+    for side, task in tasks.items():  # The difference leaves out what is sent once in a `fit`.
+        sent = [distributed.bytes_sent(comm)]
+        for count in (steps, 2 * steps):
+            trainers[side].fit(task.take(2 * count))
+            sent.append(distributed.bytes_sent(comm))
+        found[side]["bytes"] = np.diff(sent, 2).item() / steps
+    if comm.rank == 0:
+        print(json.dumps(found))
+
+
+def on_two_ranks(*arguments):
+    job = mpiexec(2, "-m", "benchmarks.workloads.ranks", *arguments)
+    return json.loads(subprocess.run(**job, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+
+
 def race(name, build, required=None):
     with tempfile.TemporaryDirectory() as folder:
-        job = mpiexec(2, "-m", "benchmarks.workloads.ranks", build.__name__, folder)
-        found = json.loads(subprocess.run(**job, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+        found = on_two_ranks(build.__name__, folder)
     one, two = found["one"][1:], found["two"][1:]
     text = (
         f"{statistics.median(two):,.0f} examples/s; one process {statistics.median(one):,.0f}; "
@@ -82,6 +114,19 @@ def ranks_bag():
     yield race("bag, 2 ranks", bags)
 
 
+@workload
+def ranks_split():
+    split, whole = on_two_ranks("split").values()
+    text = f"a rank sends {split['bytes']:,.0f} bytes a step; with a Linear {whole['bytes']:,.0f}"
+    yield Result("split layer, bytes", f"{whole['bytes'] / split['bytes']:.1f}x fewer: {text}")
+    yield judge(
+        "split layer, speed", np.divide(whole["seconds"], split["seconds"]).tolist(), "against a Linear"
+    )
+
+
 if __name__ == "__main__":
-    with contextlib.ExitStack() as stores:
-        measure(globals()[sys.argv[1]], Path(sys.argv[2]), stores)
+    if sys.argv[1] == "split":
+        measure_split()
+    else:
+        with contextlib.ExitStack() as stores:
+            measure(globals()[sys.argv[1]], Path(sys.argv[2]), stores)
