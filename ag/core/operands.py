@@ -28,6 +28,9 @@ def recorder_among(name: str, *inputs: Any) -> Recorder:
 
 def as_nodes(name: str, *inputs: Any) -> list[Node]:
     """Each input as a node of the same graph, for operators that are written with other operators."""
+    if len(inputs) == 1 and isinstance(x := inputs[0], Node):
+        recorder_of(x).check(x, name)
+        return [x]
     recorder = recorder_among(name, *inputs)
     floats = next(
         (x.dtype for x in inputs if isinstance(x, Node | Parameter) and x.dtype.kind == "f"), FLOAT32

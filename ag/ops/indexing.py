@@ -146,7 +146,7 @@ def _plan_pick(x: Spec, offsets: Spec, *, key: tuple[Any, ...]) -> Result:
     return picked(x, sizes, strides, hops, start)
 
 
-_SLICE = Operator("slice", _plan_slice, x=ITEMS)
+SLICE = Operator("slice", _plan_slice, x=ITEMS)
 _PICK = Operator("pick", _plan_pick, gradients=linear_in("x"), x=ITEMS, offsets=INDEX)
 
 
@@ -185,7 +185,7 @@ def index(x: Operand, key: Any) -> Node:
         else:
             arrays.append(array := _index_array(item))
             items.append(_Picker(array.ndim if array.dtype == BOOL else 1))
-    return _pick(x, tuple(items), arrays) if arrays else _SLICE(x, key=tuple(items))
+    return _pick(x, tuple(items), arrays) if arrays else SLICE(x, key=tuple(items))
 
 
 def _pick(x: Operand, key: tuple[Any, ...], arrays: list[Node | np.ndarray]) -> Node:

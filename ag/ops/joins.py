@@ -1,5 +1,6 @@
 """Operators that join values or take one apart, and those that are made of both: pad and roll."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -11,12 +12,13 @@ from ag.core.definition import ALIKE
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
+from ag.core.recorder import recorder_of, spec_of
 from ag.kernels.linalg import add_to, copy
 from ag.native.intrinsics import Pointer
-from ag.ops.indexing import axis_of
+from ag.ops.indexing import SLICE, axis_of
 from ag.ops.shapes import Sizes, expand, integers
 from ag.runtime.binding import grad_of, value_of
-from ag.runtime.plan import Result
+from ag.runtime.plan import Plan, Result
 from ag.runtime.spec import LARGEST_BYTES, STRING, Shape, Spec
 
 
@@ -65,7 +67,9 @@ def _plan_stack(*inputs: Spec, dim: int) -> Result:
 
 
 def _listed(name: str, inputs: Iterable[Operand]) -> list[Operand]:
-    if not isinstance(inputs, StackedNode) and (isinstance(inputs, Node) or not isinstance(inputs, Iterable)):
+    if not isinstance(inputs, (list, StackedNode)) and (
+        isinstance(inputs, Node) or not isinstance(inputs, Iterable)
+    ):
         raise TypeError(
             f"{name}: expected a list of nodes, as in {name}([x, y]); got {type(inputs).__name__}"
         )
@@ -127,26 +131,41 @@ class StackedNode(Node):
         return super().__getitem__(key)
 
 
+@functools.lru_cache(1024)
+def _pieces(x: Spec, axis: int, lengths: Shape) -> list[Plan]:
+    ends = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return [SLICE.plan(x, key=((None, None, None),) * axis + ((*pair, None),)) for pair in ends]
+
+
+def _cut(x: Node, axis: int, lengths: Shape) -> tuple[Node, ...]:
+    record, operands = recorder_of(x).record, [x]
+    return tuple([record(plan, operands) for plan in _pieces(spec_of(x), axis, lengths)])
+
+
+def _even(n: int, size: int) -> Shape:
+    return (size,) * (n // size) + (n % size,) * (n % size > 0 or n == 0)
+
+
 def split(x: Operand, sizes: Sizes, dim: int = 0) -> tuple[Node, ...]:
     """Cuts `x` along `dim` into pieces of the listed sizes, or of one size with a shorter last piece."""
     (x,) = as_nodes("split", x)
     axis, lengths = axis_of("split", x, dim), integers("split", sizes)
     n = x.shape[axis]
     if not isinstance(sizes, Sequence) and sizes > 0:
-        lengths = tuple(min(sizes, n - start) for start in range(0, max(n, 1), sizes))
+        lengths = _even(n, lengths[0])
     if sum(lengths) != n or min(lengths, default=0) < 0:
         raise ValueError(f"split: dim {dim} of shape {x.shape} cannot be cut into pieces of {sizes}")
-    ends = itertools.accumulate(lengths, initial=0)
-    return tuple(_along(x, axis, slice(start, stop)) for start, stop in itertools.pairwise(ends))
+    return _cut(x, axis, lengths)
 
 
 def chunk(x: Operand, chunks: int, dim: int = 0) -> tuple[Node, ...]:
     """Cuts `x` along `dim` into pieces of size `ceil(n / chunks)`. There may be fewer than `chunks`."""
     (x,) = as_nodes("chunk", x)
-    n, (chunks,) = x.shape[axis_of("chunk", x, dim)], integers("chunk", [chunks])
+    axis = axis_of("chunk", x, dim)
+    n, chunks = x.shape[axis], chunks if type(chunks) is int else integers("chunk", [chunks])[0]
     if chunks < 1:
         raise ValueError(f"chunk: chunks must be at least 1, got {chunks}")
-    return split(x, -(-n // chunks) if n else [0] * chunks, dim)
+    return _cut(x, axis, _even(n, -(-n // chunks)) if n else (0,) * chunks)
 
 
 def unbind(x: Operand, dim: int = 0) -> tuple[Node, ...]:
