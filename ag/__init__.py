@@ -3,6 +3,7 @@
 from ag.autodiff.checking import gradcheck
 from ag.autodiff.gradients import grad
 from ag.compiler.compiled import Compiled, compile
+from ag.compiler.function import function
 from ag.core.graph import Graph
 from ag.core.node import Node, Operand
 from ag.native.pool import get_num_threads, set_num_threads
@@ -194,6 +195,7 @@ __all__ = [
     "floor_divide",
     "full",
     "full_like",
+    "function",
     "gather",
     "ge",
     "gelu",

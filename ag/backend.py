@@ -2,6 +2,7 @@
 
 from ag.compiler.arguments import Static, static_arguments
 from ag.compiler.compiled import Runner, runner_of
+from ag.compiler.function import Function
 from ag.core import nested
 from ag.core.broadcast import broadcast_shapes
 from ag.core.definition import FLOAT, INDEX, KEYS, Definition
@@ -11,6 +12,7 @@ from ag.core.operands import as_nodes, coerce, recorder_among
 from ag.core.parameter import Handle, Parameter, impl_of
 from ag.core.recorder import recorder_of, spec_of
 from ag.core.seeds import stream_key
+from ag.core.stacking import Stacked
 from ag.kernels.linalg import add_to, fill
 from ag.kernels.rows import add_row, copy_row
 from ag.kernels.summation import SHORT, carry, dot, finish

@@ -74,7 +74,7 @@ class Draws:
         yield
         self._states.update({generator: _state(generator) for generator in unused})
 
-    def warn(self) -> None:
+    def warn(self, caller: str = "compile") -> None:
         if not ((used := self._used()) or self._unseeded):
             return
         ways = [(code, name) for generator, code, name in self._named if code and generator in used]
@@ -82,7 +82,7 @@ class Draws:
         functions = [f" at {code.co_filename}:{code.co_firstlineno}" for code, _ in ways]
         where = next(itertools.chain(lines, self._unseeded, functions), "")
         callers.warn(
-            f"compile: the function draws random numbers{where}. They are fixed at recording, and every call "
+            f"{caller}: the function draws random numbers{where}. They are fixed at recording, and every call "
             "repeats them. Use ag.randn_like, ag.rand, ag.randint, ag.bernoulli or ag.multinomial, which draw "
             "anew, or pass the numbers as an argument"
         )

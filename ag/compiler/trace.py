@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
 from ag.compiler.guards import Dependencies
 from ag.core.dependencies import REPLAYED
 from ag.core.form import RANDOM_KEY, Argument, Form, Value
@@ -17,6 +19,7 @@ from ag.runtime.anomalies import Origin
 from ag.runtime.host import Pending
 from ag.runtime.spec import Shape
 from ag.runtime.tape import Tape
+from ag.runtime.template import Template
 from ag.runtime.trainable import Trainable
 
 
@@ -28,14 +31,12 @@ class Trace(NamedTuple):
     origins: dict[int, Origin]  # Only under `detect_anomaly`.
 
 
-def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
-    raise RuntimeError(
-        f"{REPLAYED} a node's value or gradient, branch on it, or run the graph itself. "
-        "Use ag.where to choose, return the node, or use an ag.Graph"
-    )
+def _refuse(owner: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    tracer: Any = recorder_of(owner) if isinstance(owner, Graph) else owner
+    raise RuntimeError(tracer.refusal())
 
 
-class _Tracer(Recorder):
+class Tracer(Recorder):
     """It refuses what a replay could not repeat."""
 
     value = grad = _refuse
@@ -45,15 +46,28 @@ class _Tracer(Recorder):
         self.nested = False  # Its own Params and draws are read at each replay.
         self.measured: set[int] = set()
 
+    def refusal(self) -> str:
+        return (
+            f"{REPLAYED} a node's value or gradient, branch on it, or run the graph itself. "
+            "Use ag.where to choose, return the node, or use an ag.Graph"
+        )
+
+    def record_template(
+        self, template: Template, words: np.ndarray, arguments: list[int], inputs: Sequence[Node]
+    ) -> list[Node]:
+        """An `ag.function` is recorded for the shapes of its arguments, and may have looked at them."""
+        self.measured.update(x.id for x in inputs if isinstance(x, _ArgumentNode))
+        return super().record_template(template, words, arguments, inputs)
+
     def _apply(self, pending: Pending) -> None:
         pass  # Rows are computed here only to learn a shape. The replay has the effects.
 
 
-class _TracedGraph(Graph):
+class TracedGraph(Graph):
     backward = forward = replace_value = clear = _refuse
 
-    def __init__(self, training: bool) -> None:
-        self._recorder = _Tracer(self, training)
+    def __init__(self, new_tracer: Callable[[Graph], Tracer]) -> None:
+        self._recorder = new_tracer(self)
 
     def constant(self, value: Any) -> Node:
         return detach(self.wrap(value)) if isinstance(value, Parameter) else super().constant(value)
@@ -61,7 +75,7 @@ class _TracedGraph(Graph):
 
 class _ArgumentNode(Node):
     __slots__ = ()
-    _recorder: _Tracer
+    _recorder: Tracer
 
     @property
     def shape(self) -> Shape:
@@ -77,7 +91,7 @@ def trace(
     chosen: frozenset[Trainable] | None,
     dependencies: Dependencies,
 ) -> Trace:
-    graph = _TracedGraph(training)
+    graph = TracedGraph(lambda graph: Tracer(graph, training))
     tracer: Any = recorder_of(graph)
     rows = {graph.constant(x).id: Argument(k) for k, x in enumerate(arguments) if x is not None}
     nodes = {source.position: tracer.node(i, _ArgumentNode) for i, source in rows.items()}

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ag.core.stacking import BatchRule
 from ag.native import pool
 from ag.native.work_sharing import PART
 from ag.runtime import executor, fusion, layout
 from ag.runtime.binding import ArgumentSource, bind
-from ag.runtime.plan import Kernel, Plan, Result
-from ag.runtime.spec import BOOL, FLOAT64, INT64, Spec
+from ag.runtime.plan import Kernel, Plan, Result, Stacking
+from ag.runtime.spec import BOOL, FLOAT64, INT64, Spec, spec
 
 _MOST_PLANS = 2048  # Per operator.
 _SMALL_BYTES, _LARGE_BYTES = 1 << 14, 1 << 17  # Of a result and its operands together.
@@ -68,6 +69,9 @@ class Definition:
     be read only at the element that is being computed. A product asks for `epilogue`, and for `x_is_param`: see
     `ag.runtime.packing`.
 
+    `batch(n, *specs, **settings)` says how n calls that share their weights become one in `Graph(batch=True)`, and
+    returns a `Stacked` or None. Without it the calls run one after another, which suits an operator without weights.
+
     What only the values can show, such as an index out of range, `forward` reports by returning a code from 1
     to 255. `explain(*arrays, **settings)` then returns the exception.
 
@@ -93,10 +97,11 @@ class Definition:
         reads: Mapping[str, tuple[str, ...]] | None = None,
         gradients: Mapping[str, GradientRule] | None = None,
         decomposition: Callable[..., Any] | None = None,
+        batch: BatchRule | None = None,
         **operands: Kind,
     ) -> None:
         self.name, self.operands, self._reads = name, operands, reads
-        self.kernels, self.explain = (forward, backward), explain
+        self.kernels, self.explain, self.batch = (forward, backward), explain, batch
         self.gradients, self.decomposition = gradients or {}, decomposition
         self._plan = plan
         self.plans: dict[tuple[Any, ...], Plan] = {}  # By the operands' specs and the settings' values.
@@ -184,6 +189,22 @@ class KernelPlan(Plan):
 
     def with_settings(self, **settings: Any) -> Plan:
         return self.operator.plan(*self.specs, **{**self.settings, **settings})
+
+    def stacking(self, count: int) -> Stacking | None:
+        stacked = self.operator.batch and self.operator.batch(count, *self.specs, **self.settings)
+        if not stacked:
+            return None
+        operands, copied, shared = [], self.spec.nbytes, 0
+        for k, (name, x) in enumerate(zip(self._names, self.specs, strict=True)):
+            shape = stacked.shapes.get(name)
+            operands.append((k, x, spec(shape, x.dtype) if x and shape else None))
+            if x:
+                copied, shared = copied + x.nbytes * bool(shape), shared + x.nbytes * (not shape)
+        if copied > max(shared, _SMALL_BYTES):  # Stacking would cost more than reading the weights again.
+            return None
+        operands = operands[::-1] if stacked.swapped else operands
+        specs = [whole or x for _, x, whole in operands]
+        return Stacking(self.operator.plan(*specs, **{**self.settings, **stacked.settings}), operands)
 
     def load_forward(self) -> int:
         self.run = (executor.run_small_row if self._small else executor.run_large_row).call

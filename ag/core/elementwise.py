@@ -58,7 +58,9 @@ class Elementwise(Operator):
             sizes: dict[str, Any] = {"rows_": rows, "n_": n, "outer_": outer, "repeated_": repeated}
             return Result(shape, dtype or specs[shared].dtype, kernels=kernels, **sizes)
 
-        super().__init__(name, plan, explain=None, reads=None, gradients=None, decomposition=None, **operands)
+        super().__init__(
+            name, plan, explain=None, reads=None, gradients=None, decomposition=None, batch=None, **operands
+        )
 
     def read_for_gradient(self, operand: str) -> frozenset[str] | None:
         return _parameters_used(self.scalar_gradients[operand], ("g", "out", *self.operands))

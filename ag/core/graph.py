@@ -22,14 +22,22 @@ class Graph:
         training: False turns dropout off, uses running statistics and creates no table rows.
         grad: False keeps nothing for backward: a value is freed with the last reference to its node.
         lazy: True only records, until `forward()`, `backward()` or a read of a node's `value`.
+        batch: True makes a lazy graph that runs like operators together, such as one layer's product for many
+            examples. The results equal those of any other graph to rounding.
         seed: Fixes random draws, such as dropout's masks.
     """
 
     def __init__(
-        self, *, training: bool = True, grad: bool = True, lazy: bool = False, seed: int | None = None
+        self,
+        *,
+        training: bool = True,
+        grad: bool = True,
+        lazy: bool = False,
+        batch: bool = False,
+        seed: int | None = None,
     ) -> None:
         seed = None if seed is None else check_seed(seed)
-        self._recorder = Recorder(self, bool(training), bool(grad), bool(lazy), seed)
+        self._recorder = Recorder(self, bool(training), bool(grad), bool(lazy or batch), seed, bool(batch))
 
     @property
     def training(self) -> bool:
@@ -45,6 +53,8 @@ class Graph:
 
         Lists of Python floats become float32. So does a single one, until it meets a float64 operand.
         """
+        if type(value) is int and -(2**63) <= value < 2**63:  # A graph for each example has one for each key.
+            return self._recorder.integer(value)
         if isinstance(value, Parameter):
             dependencies.depend_on(impl_of(value))
             value = impl_of(value).cell.read()
@@ -174,6 +184,7 @@ class Graph:
 
     def __repr__(self) -> str:
         modes = f"training={self._recorder.training}, grad={self._recorder.keeps}, lazy={self._recorder.lazy}"
+        modes += ", batch=True" * self._recorder.batch
         return f"<Graph of {len(self._recorder.tape.plans)} nodes at time step {self.time_step}: {modes}>"
 
     def _check_idle(self, name: str) -> None:

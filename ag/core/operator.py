@@ -37,6 +37,6 @@ class Operator(Definition):
             )
         if has_params:
             return recorder.record(
-                plan, [recorder.wrap(x._impl) if isinstance(x, Parameter) else x for x in inputs]
+                plan, [recorder.operand(x._impl) if isinstance(x, Parameter) else x for x in inputs]
             )
         return recorder.record(plan, inputs)

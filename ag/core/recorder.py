@@ -5,11 +5,12 @@ import functools
 import time
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ag.batching.tape import BatchTape
 from ag.core import callers, cuts, dependencies, dot
 from ag.core.conversions import CLONE
 from ag.core.node import Node, TransientNode
@@ -22,14 +23,17 @@ from ag.runtime.host import HostCall, Pending
 from ag.runtime.layout import ABSENT
 from ag.runtime.lookup import Lookup
 from ag.runtime.plan import Plan, Result
+from ag.runtime.span import compute_in_order
 from ag.runtime.spec import FLOAT64, INT64, Shape, Spec, as_array
-from ag.runtime.tape import Tape, Timer
+from ag.runtime.tape import Block, Tape, Timer
+from ag.runtime.template import FIRST_ARGUMENT_BYTE, Template
 from ag.runtime.trainable import Dense, Trainable
 
 if TYPE_CHECKING:
     from ag.core.graph import Graph
 
 _BYTE = np.dtype(np.uint8)
+_FEWEST_ROWS = 16  # Fewer take less time one by one than it takes to make a schedule of them.
 
 
 def recorder_of(owner: "Node | Graph") -> "Recorder":
@@ -45,18 +49,24 @@ def _leaf_plan(kind: int, shape: Shape, dtype: np.dtype) -> Plan:
     return Plan("variable" if kind == layout.VARIABLE else "constant", kind, Result(shape, dtype))
 
 
+_INTEGER = _leaf_plan(layout.CONSTANT, (), INT64)
+
+
 class Recorder:
     """What operators see of a `Graph`. With `keeps`, values stay for a backward pass."""
 
-    def __init__(self, graph: "Graph", training: bool, keeps: bool, lazy: bool, seed: int | None) -> None:
+    def __init__(
+        self, graph: "Graph", training: bool, keeps: bool, lazy: bool, seed: int | None, batch: bool = False
+    ) -> None:
         self._graph = weakref.ref(graph)  # Nodes keep the graph alive, and no cycle delays its end.
         self.training, self.keeps, self.lazy, self._seed = training, keeps, lazy, seed
+        self.batch = batch
         self._node_type = Node if keeps else TransientNode
         self._clears = 0
         self._start()
 
     def _start(self) -> None:
-        self.tape = Tape()
+        self.tape = BatchTape() if self.batch else Tape()
         self.step_starts = [0]  # The first row of each time step.
         self.key_row: int | None = None  # The constant that random draws start from.
         self.totals: dict[int, np.ndarray] = {}  # The gradients of variables.
@@ -64,11 +74,14 @@ class Recorder:
         self._immediate = not self.lazy  # Whether a row is computed as it is recorded.
         self._computed = 0  # Unless it is: the rows before this one have their values.
         self._wrapped: dict[Dense, tuple[int, weakref.ref[Node]]] = {}
+        self._operands: dict[Dense, Node] = {}
+        self.bindings: dict[Hashable, Any] = {}  # What each `ag.function` keeps for as long as those last.
         self._numbers: dict[tuple[Any, np.dtype], int] = {}  # Rows of numbers that operators asked for.
         self._draws = 0
         self._gradient_read: cuts.GradientRead | None = None  # The first since the last backward pass.
         # Without `keeps`, rows that wait to be computed keep their own node and their operands alive.
-        self._waiting: deque[tuple[Node, Sequence[Node | None]]] = deque()
+        # Each entry has the last of some rows, those nodes, and the rows among them that have no node.
+        self._waiting: deque[tuple[int, object, Sequence[int]]] = deque()
 
     def clear(self) -> None:
         timer = self.tape.timer
@@ -103,31 +116,96 @@ class Recorder:
                 error = tape.failure(i, status)
                 tape.pop()
                 raise error
-            # As in `node`, whose call would show in the time of small operators.
-            node: Any = self._node_type()
-            node._graph, node._recorder, node._tape, node._id, node._spec = (
-                self._graph(),
-                self,
-                tape,
-                i,
-                plan.spec,
-            )
-            return node
-        i = tape.append(plan, operands, None, 0)
-        if anomalies.blocks:
-            tape.origins[i] = callers.origin()
-        if call is not None:
-            tape.attach(i, call)
-            if self.nested and isinstance(call, Lookup):
-                dependencies.depend_on(call.trainable)
-            elif self.nested:
-                dependencies.never_replay()
-        if not self.lazy:
-            self._compute_last()
-        node = self.node(i, self._node_type)
-        if self.lazy and not self.keeps:
-            self._waiting.append((node, inputs))
+        else:
+            i = tape.append(plan, operands, None, 0)
+            if anomalies.blocks:
+                tape.origins[i] = callers.origin()
+            if call is not None:
+                self._attach(i, call)
+            if not self.lazy:
+                self._compute_last()
+        # As in `node`, whose call would show in the time of small operators.
+        node: Any = self._node_type()
+        node._graph = self._graph()
+        node._recorder = self
+        node._tape = tape
+        node._id = i
+        node._spec = plan.spec
+        if not self.keeps and self.lazy:
+            self._waiting.append((i, (node, inputs), ()))
         return node
+
+    def record_template(
+        self, template: Template, words: np.ndarray, arguments: list[int], inputs: Sequence[Node]
+    ) -> list[Node]:
+        """Appends its rows, and gives the nodes of its results. `inputs` own the rows `arguments`."""
+        tape = self.tape
+        block = Block(np.empty(template.room, _BYTE)) if self._immediate and not template.has_hosts else None
+        first = len(tape.plans)
+        try:
+            template.pack_arguments(words, FIRST_ARGUMENT_BYTE, *arguments)
+            if not tape.extend(template, words, block, self.keeps):
+                self._separate(template.outside_rows(words), len(arguments))
+                first = len(tape.plans)
+                block = block if self._immediate else None
+                tape.extend(template, words, block, False)
+            for k, call in template.calls:
+                if not isinstance(call, Lookup):
+                    self._attach(first + k, call)
+                elif self.batch and not self.nested:
+                    tape.lookups[first + k] = call  # See `BatchTape.load_lookup`.
+                else:
+                    self._attach(first + k, call.copy())
+            if block:
+                self._run_template(template, first)
+            elif not self.lazy:
+                self.outdate(first)
+                self.compute(len(tape.plans))
+        except BaseException:
+            while len(tape.plans) > first:
+                tape.pop()
+            self._computed = min(self._computed, len(tape.plans))
+            raise
+        nodes, graph = [], self._graph()
+        for k, spec in template.results:  # As in `record`.
+            node: Any = self._node_type()
+            node._graph = graph
+            node._recorder = self
+            node._tape = tape
+            node._id = first + k
+            node._spec = spec
+            nodes.append(node)
+        if not self.keeps:
+            for node in nodes if template.has_strings else ():
+                tape.strings[node._id] = [tape.strings.get(j) for j in arguments]
+            self._waiting.append(
+                (len(tape.plans) - 1, (*nodes, *inputs), [first + k for k in template.others])
+            )
+            if not self.lazy:
+                self._release(len(tape.plans))
+        return nodes
+
+    def _separate(self, rows: np.ndarray, count: int) -> None:
+        """Replaces those of the first `count` that hold floats and come again by copies, as `record` would."""
+        for k, i in enumerate(rows[:count].tolist()):
+            if i in rows[k + 1 :] and (x := self.node(i)).dtype.kind == "f":
+                rows[k] = self.record(CLONE.plan(x._spec), [x])._id
+
+    def _run_template(self, template: Template, first: int) -> None:
+        lookups = [self.tape.lookups[first + k] for k, _ in template.calls]
+        for lookup in lookups:
+            lookup.load()
+        schedule = template.schedule(first)
+        self.tape.run(schedule, 0, len(schedule), len(schedule), Pending())
+        for lookup in () if self.keeps else lookups:
+            lookup.release()
+
+    def _attach(self, i: int, call: HostCall | Lookup) -> None:
+        self.tape.attach(i, call)
+        if self.nested and isinstance(call, Lookup):
+            dependencies.depend_on(call.trainable)
+        elif self.nested:
+            dependencies.never_replay()
 
     def node(self, i: int, node_type: type[Node] = Node) -> Node:
         node: Any = node_type()
@@ -135,7 +213,7 @@ class Recorder:
         node._id, node._spec = i, self.tape.plans[i].spec
         return node
 
-    def _leaf(self, kind: int, array: np.ndarray) -> int:
+    def leaf(self, kind: int, array: np.ndarray) -> int:
         array = np.array(array, order="C")
         i = self.tape.append(_leaf_plan(kind, array.shape, array.dtype), (), array, address(array))
         if array.dtype.hasobject:
@@ -144,13 +222,17 @@ class Recorder:
 
     def constant(self, array: np.ndarray, number: float | None = None) -> Node:
         """`number` is the Python float that it was made of, whose other digits a float64 operand will want."""
-        i = self._leaf(layout.CONSTANT, array)
+        i = self.leaf(layout.CONSTANT, array)
         if number is not None:
-            self.tape.numbers[i] = self._leaf(layout.CONSTANT, np.array(number))
+            self.tape.numbers[i] = self.leaf(layout.CONSTANT, np.array(number))
         return self.node(i, self._node_type)
 
+    def integer(self, value: int) -> Node:
+        array = np.array(value, INT64)
+        return self.node(self.tape.append(_INTEGER, (), array, address(array)), self._node_type)
+
     def variable(self, array: np.ndarray) -> Node:
-        return self.node(self._leaf(layout.VARIABLE, array), self._node_type)
+        return self.node(self.leaf(layout.VARIABLE, array), self._node_type)
 
     def number(self, number: Any, dtype: np.dtype) -> Node:
         key = (number or repr(number), dtype)  # The number itself would confuse 0.0 with -0.0.
@@ -159,7 +241,7 @@ class Recorder:
                 array = as_array(number, FLOAT64).astype(dtype) if dtype == INT64 else np.array(number, dtype)
             if not self.keeps:
                 return self.constant(array)
-            self._numbers[key] = self._leaf(layout.CONSTANT, array)
+            self._numbers[key] = self.leaf(layout.CONSTANT, array)
         return self.node(self._numbers[key])
 
     def wrap(self, param: Dense) -> Node:
@@ -179,13 +261,21 @@ class Recorder:
         self._wrapped[param] = i, weakref.ref(node)
         return node
 
+    def operand(self, param: Dense) -> Node:
+        """`wrap` for `record` alone. This node does not refer to the graph, so the graph can keep it."""
+        if (node := self._operands.get(param)) is None:
+            node = Node()
+            node._tape, node._id, node._spec = self.tape, self.wrap(param)._id, param.plan.spec
+            self._operands[param] = node
+        return node
+
     def draw(self) -> tuple[Node, Node]:
         """What a random operator makes its values of: the graph's key, and a number that no other draw has."""
         if self.nested and (self._seed is None or self._clears):
             dependencies.never_replay()
         if self.key_row is None:
             key = stream_key(check_seed(self._seed), self._clears)
-            self.key_row = self._leaf(layout.CONSTANT, np.array(key, INT64))
+            self.key_row = self.leaf(layout.CONSTANT, np.array(key, INT64))
         self._draws += 1
         return self.node(self.key_row), self.number(self._draws, INT64)
 
@@ -231,6 +321,46 @@ class Recorder:
         if self._immediate:
             return
         tape = self.tape
+        while (start := self._computed) < stop:
+            end = next((i for i in range(start, stop) if i in tape.hosts), stop) if tape.hosts else stop
+            if isinstance(tape, BatchTape):
+                tape.forget_from(start)
+            if self._has_schedule(end - start):
+                self._compute_together(start, end)
+            else:
+                self._compute_singly(min(end + 1, stop))
+        self._immediate = not self.lazy and self._computed == len(tape.plans) and tape.timer is None
+
+    def _has_schedule(self, rows: int) -> bool:
+        """A schedule holds all its values at once, which a graph without `keeps` does only in order to batch."""
+        if not self.lazy or anomalies.blocks:
+            return False
+        return rows > 1 if self.batch else self.keeps and rows >= _FEWEST_ROWS
+
+    def _compute_together(self, start: int, stop: int) -> None:
+        tape = self.tape
+        try:
+            if isinstance(tape, BatchTape):
+                span = tape.compute(start, stop, self.keeps)
+            else:
+                span = compute_in_order(tape, start, stop, self.keeps)
+        except (IndexError, TypeError, ValueError) as error:
+            # One by one, the first row that fails gives its own error, and those before it keep their values.
+            if isinstance(tape, BatchTape):
+                tape.forget_from(start)
+            try:
+                self._compute_singly(stop)
+            except Exception as cause:
+                raise cause from None
+            raise error
+        self._computed = stop
+        if not self.keeps:
+            for i in span.lookups().tolist():
+                tape.lookups[i].release()
+            self._release(stop)
+
+    def _compute_singly(self, stop: int) -> None:
+        tape = self.tape
         while (i := self._computed) < stop:
             plan = tape.plans[i]
             if plan.kind == layout.PARAM:
@@ -238,11 +368,26 @@ class Recorder:
                 tape.place(i, pin, pin.address)
             elif plan.kind not in (layout.CONSTANT, layout.VARIABLE):
                 kernel, began = plan.forward or plan.load_forward(), time.perf_counter()
-                self._compute_row(i, plan, kernel)
+                try:
+                    self._compute_row(i, plan, kernel)
+                except Exception as error:
+                    if self.lazy:
+                        error.add_note(
+                            f"This is node {i}, {plan.name}, of time step {self.step_of(i)}. An eager graph would "
+                            "raise this at the line that records it."
+                        )
+                    raise
                 if tape.timer:
                     tape.timer(plan.name, True, time.perf_counter() - began, 1)
             self._computed = i + 1
-        self._immediate = not self.lazy and self._computed == len(tape.plans) and tape.timer is None
+            if self._waiting:
+                self._release(i + 1)
+
+    def _release(self, stop: int) -> None:
+        """Without `keeps`: the rows before `stop` have been computed, and need their operands no longer."""
+        while self._waiting and self._waiting[0][0] < stop:
+            for i in self._waiting.popleft()[2]:
+                self.tape.buffers[i] = None
 
     def _compute_row(self, i: int, plan: Plan, kernel: int) -> None:
         tape = self.tape
@@ -250,7 +395,7 @@ class Recorder:
         tape.place(i, buffer, address(buffer))
         if kernel:
             if i in tape.lookups:
-                tape.lookups[i].load()
+                tape.load_lookup(i)
             while status := plan.run(kernel, id(buffer), i, tape.rows_at, tape.operands_at):
                 tape.repair(i, status)
             if not self.keeps and i in tape.lookups:
@@ -264,8 +409,6 @@ class Recorder:
                 self._apply(pending)
         if anomalies.blocks:
             anomalies.check_value(tape, i)
-        if self._waiting:
-            self._waiting.popleft()
 
     def _apply(self, pending: Pending) -> None:
         pending.apply()
@@ -280,6 +423,8 @@ class Recorder:
         if self.nested and (planned.params or planned.lookups):
             dependencies.never_replay()
         self._wrapped.clear()
+        self._operands.clear()
+        self.bindings.clear()
         if not planned.nbytes:
             return
         tape.place_gradients(planned, aligned_bytes(planned.nbytes))
@@ -332,6 +477,8 @@ class Recorder:
             return tape.params[i].gradient()
         if tape.plans[i].kind == layout.VARIABLE:
             return self.totals.get(i)
+        if not tape.keeps_gradient(i):
+            return None
         if (gradient := tape.gradient(i)) is not None:
             gradient.flags.writeable = False
         return gradient

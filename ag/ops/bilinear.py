@@ -5,6 +5,7 @@ import math
 from ag.core.definition import FLOAT
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
+from ag.core.stacking import Stacked
 from ag.kernels.gemm import check_sizes, gemm
 from ag.kernels.linalg import add_scaled
 from ag.kernels.summation import carry, dot, finish
@@ -68,9 +69,13 @@ def _backward(
     finish(totals)
 
 
+def _stack(n: int, x1: Spec, x2: Spec, weight: Spec, bias: Spec | None) -> Stacked:
+    return Stacked(x1=(n, *x1.shape), x2=(n, *x2.shape))
+
+
 _BILINEAR = Operator(
     "bilinear", _plan, _forward, _backward, gradients=linear_in("x1", "x2", "weight") | {"bias": passed_on},
-    x1=FLOAT, x2=FLOAT, weight=FLOAT, bias=FLOAT,
+    batch=_stack, x1=FLOAT, x2=FLOAT, weight=FLOAT, bias=FLOAT,
 )  # fmt: skip
 
 

@@ -6,6 +6,7 @@ import operator
 from ag.core.definition import FLOAT
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
+from ag.core.stacking import Stacked
 from ag.ops.convolution_kernels import Axis, arguments, backward, convolve, convolve_transposed
 from ag.ops.windows import Sizes, per_axis, spatial_shape
 from ag.runtime.plan import Result
@@ -79,8 +80,12 @@ def _plan(
     return Result(shape, x.dtype, transposed=transposed, **given)
 
 
+def _stack(n: int, x: Spec, weight: Spec, bias: Spec | None, **settings: object) -> Stacked:
+    return Stacked(x=(n * x.shape[0], *x.shape[1:]) if x.ndim == weight.ndim else (n, *x.shape))
+
+
 _CONVOLUTIONS = {
-    name: Operator(name, _plan, forward, backward, x=FLOAT, weight=FLOAT, bias=FLOAT)
+    name: Operator(name, _plan, forward, backward, batch=_stack, x=FLOAT, weight=FLOAT, bias=FLOAT)
     for kind, forward in (("conv", convolve), ("conv_transpose", convolve_transposed))
     for name in (f"{kind}1d", f"{kind}2d")
 }

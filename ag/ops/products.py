@@ -9,6 +9,7 @@ from ag.core.broadcast import broadcast_shapes, locate, strides_within, walk
 from ag.core.definition import FLOAT
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
+from ag.core.stacking import Stacked
 from ag.kernels.gemm import PLAIN, TRANSPOSED, TRANSPOSED_IN_ORDER, check_sizes, gemm, multiply
 from ag.kernels.linalg import fill
 from ag.kernels.rows import add_row
@@ -164,9 +165,16 @@ def _left_gradient(g: Node, out: Node, x: Node, y: Node) -> Node:
     return linear(g, y) if y.ndim == 2 else _ADJOINTS["x"](g, out, x, y)
 
 
+def _stack_products(n: int, x: Spec, y: Spec, **flips: bool) -> Stacked | None:
+    """A matrix that multiplies a vector or a column is taken for the weight, and otherwise the right operand."""
+    if x.ndim == 2 and x.shape[0] > 1 and y.shape in ((x.shape[1],), (x.shape[1], 1)):
+        return Stacked(y=(n, *y.shape[::-1]), swapped=True, settings={"flip_x": False, "flip_y": True})
+    return Stacked(x=(n, *x.shape)) if y.ndim <= 2 else None
+
+
 MATMUL = Operator(
     "matmul", _plan_matmul, reads={"x": ("y",), "y": ("x",)}, gradients=_ADJOINTS | {"x": _left_gradient},
-    x=FLOAT, y=FLOAT,
+    batch=_stack_products, x=FLOAT, y=FLOAT,
 )  # fmt: skip
 
 
@@ -251,7 +259,7 @@ def _linear_backward(
 _LINEAR = Operator(
     "linear", _plan_linear, _linear, _linear_backward, reads={"x": ("weight",), "weight": ("x",), "bias": ()},
     gradients=linear_in("x", "weight") | {"x": lambda g, out, x, weight, bias: g @ weight, "bias": passed_on},
-    x=FLOAT, weight=FLOAT, bias=FLOAT,
+    batch=lambda n, x, weight, bias: Stacked(x=(n, *x.shape)), x=FLOAT, weight=FLOAT, bias=FLOAT,
 )  # fmt: skip
 
 

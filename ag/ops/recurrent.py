@@ -12,6 +12,7 @@ import numpy as np
 from ag.core.definition import FLOAT, INDEX
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
+from ag.core.stacking import Stacked
 from ag.kernels.gemm import check_sizes, gemm
 from ag.kernels.linalg import add_to, copy, fill
 from ag.kernels.summation import carry, finish
@@ -311,8 +312,14 @@ def _unrolled(
     return stack([*(pad(y, (0, n - p)) for y in (*outputs, h)), *[c] * (cell == "lstm")])
 
 
+def _stack(n: int, x: Spec, *others: Spec | None, **settings: object) -> Stacked:
+    (steps, batch, features), (h0, c0, _, _) = x.shape, others[4:]
+    h, c = ((n * batch, state.shape[1]) if state else None for state in (h0, c0))
+    return Stacked(x=(steps, n * batch, features), h0=h, c0=c, lengths=(n * batch,))
+
+
 _RECURRENCE = Operator(
-    "recurrence", _plan, _forward, _backward, explain=_explain, decomposition=_unrolled,
+    "recurrence", _plan, _forward, _backward, explain=_explain, decomposition=_unrolled, batch=_stack,
     x=FLOAT, w_ih=FLOAT, w_hh=FLOAT, b_ih=FLOAT, b_hh=FLOAT, h0=FLOAT, c0=FLOAT, w_hr=FLOAT, lengths=INDEX,
 )  # fmt: skip
 

@@ -28,12 +28,12 @@ from ag.runtime.layout import (
 WANTED = -1  # In GRAD: the row needs a gradient and has no place for it yet.
 
 
-def _field(rows: Pointer, i: int, field: int) -> int:
+def plan_field(rows: Pointer, i: int, field: int) -> int:
     return words(rows[i * ROW + PLAN])[field]
 
 
-def _carries_gradient(rows: Pointer, i: int, k: int) -> bool:
-    return _field(rows, i, DIFFERENTIABLE) >> min(k, LAST_BIT) & 1 == 1
+def carries_gradient(rows: Pointer, i: int, k: int) -> bool:
+    return plan_field(rows, i, DIFFERENTIABLE) >> min(k, LAST_BIT) & 1 == 1
 
 
 @holding_the_gil
@@ -52,39 +52,39 @@ def reach(
             continue
         order[reached] = i
         reached += 1
-        for k in range(_field(rows, i, COUNT)):
+        for k in range(plan_field(rows, i, COUNT)):
             j = operands[rows[i * ROW + OPERANDS] + k]
             if j == ABSENT or rows[j * ROW + MARK] == mark:
                 continue
             rows[j * ROW + GRAD] = 0
-            if _carries_gradient(rows, i, k):
+            if carries_gradient(rows, i, k):
                 rows[j * ROW + MARK] = mark
-                if j < floor and _field(rows, j, KIND) >= VARIABLE:
+                if j < floor and plan_field(rows, j, KIND) >= VARIABLE:
                     ends[early] = j
                     early += 1
     for k in range(early):
         order[reached + k] = ends[k]
     reached += early
     for k in range(reached):
-        if _field(rows, order[k], KIND) >= LOOKUP:
+        if plan_field(rows, order[k], KIND) >= LOOKUP:
             ends[kept] = order[k]
             kept += 1
     return reached, kept
 
 
-def _spread_need(rows: Pointer, operands: Pointer, order: Integers) -> None:
+def spread_need(rows: Pointer, operands: Pointer, order: Integers) -> None:
     for n in range(len(order) - 1, -1, -1):
         i = order[n]
-        for k in range(_field(rows, i, COUNT)):
+        for k in range(plan_field(rows, i, COUNT)):
             if (
-                _carries_gradient(rows, i, k)
+                carries_gradient(rows, i, k)
                 and rows[operands[rows[i * ROW + OPERANDS] + k] * ROW + GRAD] != 0
             ):
                 rows[i * ROW + GRAD] = WANTED
 
 
-def _room(rows: Pointer, i: int) -> int:
-    return max((_field(rows, i, NBYTES) + ALIGNMENT - 1) & -ALIGNMENT, ALIGNMENT)
+def room_of(rows: Pointer, i: int) -> int:
+    return max((plan_field(rows, i, NBYTES) + ALIGNMENT - 1) & -ALIGNMENT, ALIGNMENT)
 
 
 @holding_the_gil
@@ -96,29 +96,29 @@ def lay_out(
     Returns the number of instructions, and of bytes that the offsets need.
     """
     rows, operands = words(table), words(operand_list)
-    _spread_need(rows, operands, order)
+    spread_need(rows, operands, order)
     root = order[0]
     if rows[root * ROW + GRAD] == 0:
         return 0, 0
     rows[root * ROW + GRAD] = ALIGNMENT  # Not 0, which means that there is no gradient.
-    size = ALIGNMENT + _room(rows, root)
+    size = ALIGNMENT + room_of(rows, root)
     steps = 0
     for i in order:
-        if rows[i * ROW + GRAD] == 0 or _field(rows, i, KIND) >= VARIABLE:
+        if rows[i * ROW + GRAD] == 0 or plan_field(rows, i, KIND) >= VARIABLE:
             continue
         rows[i * ROW + UNSET] = 0
-        for k in range(_field(rows, i, COUNT)):
+        for k in range(plan_field(rows, i, COUNT)):
             j = operands[rows[i * ROW + OPERANDS] + k]
-            if rows[j * ROW + GRAD] != WANTED or not _carries_gradient(rows, i, k):
+            if rows[j * ROW + GRAD] != WANTED or not carries_gradient(rows, i, k):
                 continue
             rows[j * ROW + GRAD] = size
-            size += _room(rows, j)
-            if _field(rows, i, SETS) >> min(k, LAST_BIT) & 1:
+            size += room_of(rows, j)
+            if plan_field(rows, i, SETS) >> min(k, LAST_BIT) & 1:
                 rows[i * ROW + UNSET] |= 1 << k
             else:
                 schedule[2 * steps], schedule[2 * steps + 1] = clear, j
                 steps += 1
-        schedule[2 * steps], schedule[2 * steps + 1] = _field(rows, i, BACKWARD), i
+        schedule[2 * steps], schedule[2 * steps + 1] = plan_field(rows, i, BACKWARD), i
         steps += 1
     return steps, size
 

@@ -7,10 +7,13 @@ OPERANDS = 2  # Where its list of operands starts. An operand is a row number, o
 GRAD = 3  # The address of its gradient, or 0 if the last backward pass that reached it needed none.
 MARK = 4  # The number of that pass.
 UNSET = 5  # One bit per operand: its gradient holds nothing yet, and this row's kernel must set it.
+BATCH = UNSET  # For the first member of a batch, whose kernel does not run: the address of that batch.
 # For a lookup, the address of its state. For an alias, its offset. For a Param that has lent its gradient's buffer,
 # what GRAD was before.
 STATE = 6
 ROW = 7
+
+HAS_NO_NODE = -1  # In STATE: the row lies within a call of an `ag.function`, and is not one of its results.
 
 # An optional operand that was left out. A row of zeros lies before row 0, so it reads as a null pointer.
 ABSENT = -1

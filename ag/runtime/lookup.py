@@ -1,7 +1,7 @@
 """Lookups as the tape sees them: kernels that read rows from outside the graph, and that may need Python's help."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,8 +19,13 @@ class Lookup:
 
     address: int
     trainable: Trainable
+    signature: Hashable  # Lookups that have the same one, and the same plan, can be made as one.
     # 1-D operands whose length the result's shape does not depend on. The kernels ask for their `nbytes`.
     ragged: Sequence[int] = ()
+
+    def copy(self) -> Self:
+        """Another lookup of the same kind, which has not run."""
+        raise NotImplementedError
 
     def load(self) -> None:
         """Compiles or loads what its kernels call. It comes before the first run, and not while tracing."""

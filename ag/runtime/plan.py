@@ -47,6 +47,16 @@ class Result:
         self.arguments = arguments
 
 
+class Stacking(NamedTuple):
+    """The plan that does the work of several rows at once.
+
+    For each of its operands: the position in those rows, the spec there, and the stacked spec, or None if it is shared.
+    """
+
+    plan: "Plan"
+    operands: list[tuple[int, Spec | None, Spec | None]]
+
+
 class Plan:
     """The constant part of an instruction, shared by all rows that do the same thing."""
 
@@ -97,6 +107,10 @@ class Plan:
     def has_epilogue(self, forward: bool) -> bool:
         """Whether that kernel runs an epilogue: on the value, or on the gradient of the first operand."""
         return False
+
+    def stacking(self, count: int) -> Stacking | None:
+        """For so many rows that have this plan. None if they are to run singly."""
+        return None
 
     def load_forward(self) -> int:
         """Compiles or loads the kernel and returns its address, which is 0 if Python computes the row."""

@@ -17,6 +17,7 @@ from ag.runtime.lookup import Lookup
 from ag.runtime.plan import Plan
 from ag.runtime.spec import STRING
 from ag.runtime.strings import Strings, as_objects
+from ag.runtime.template import Template, write_rows
 from ag.runtime.trainable import Dense, Trainable
 
 # Is told (an operator's name, whether it ran forward, seconds, how many calls to count).
@@ -32,6 +33,15 @@ class BackwardPass(NamedTuple):
     variables: list[int]
     params: list[int]
     lookups: list[int]
+
+
+class Block:
+    """Memory that holds the values of several rows. They are handed out as copies, so that none keeps it all alive."""
+
+    __slots__ = ("memory",)
+
+    def __init__(self, memory: np.ndarray) -> None:
+        self.memory = memory
 
 
 class Tape:
@@ -84,18 +94,43 @@ class Tape:
         self.plans.append(plan)
         return i
 
+    def extend(self, template: Template, words: np.ndarray, block: Block | None, separates: bool) -> bool:
+        """Adds a template's rows, with their values in `block` if there is one.
+
+        With `separates` it adds nothing, and returns False, if they would read one row under two names.
+        """
+        plans, buffers, start = self.plans, self.buffers, self._operand_count
+        i, count, end = len(plans), len(template.plans), start + template.operand_count
+        if i + count > self._row_room or end > self._operand_room:
+            with deferred:
+                self._grow(max(4 * (i + count), self._row_room), max(4 * end, self._operand_room))
+        at = address(block.memory) if block else 0
+        if not write_rows.call(words, self.rows_at, self.operands_at, i, start, at) and separates:
+            return False
+        self._operand_count = end
+        if len(buffers) > i:  # As in `append`.
+            del buffers[i:]
+        buffers += [block] * count if block else template.no_buffers
+        plans += template.plans
+        return True
+
     def pop(self) -> None:
         self._operand_count -= self.plans.pop().count
         self.buffers.pop()
         self.hosts.pop(len(self.plans), None)
         self.lookups.pop(len(self.plans), None)
         self.params.pop(len(self.plans), None)
+        self.rows[len(self.plans), STATE] = 0
 
     def attach(self, i: int, call: HostCall | Lookup) -> None:
         if isinstance(call, Lookup):
             self.lookups[i], self.rows[i, STATE] = call, call.address
         else:
             self.hosts[i] = call
+
+    def load_lookup(self, i: int) -> None:
+        """Before row i runs."""
+        self.lookups[i].load()
 
     def operands(self, i: int) -> list[int]:
         start = self.rows[i, OPERANDS]
@@ -130,14 +165,16 @@ class Tape:
         self.rows[i, VALUE] = at
 
     def value(self, i: int) -> Any:
-        """Row i's value, not copied. None for an absent operand."""
+        """Row i's value, not copied if it has a buffer of its own. None for an absent operand."""
         if i == ABSENT:
             return None
         buffer, spec = self.buffers[i], self.plans[i].spec
         if self.plans[i].kind in (layout.CONSTANT, layout.VARIABLE):
             return buffer
-        if buffer is None:  # A Param that a compiled function has pinned, or an alias.
-            return copy_from(int(self.rows[i, VALUE]), spec.nbytes).view(spec.dtype).reshape(spec.shape)
+        if (
+            buffer is None or type(buffer) is Block
+        ):  # None: an alias, or a Param that a compiled function pins.
+            buffer = copy_from(int(self.rows[i, VALUE]), spec.nbytes)
         if spec.dtype == STRING:
             return as_objects(np.ndarray(spec.size, np.int64, buffer), spec.shape)
         return np.ndarray(spec.shape, spec.dtype, np.asarray(buffer))
@@ -179,16 +216,28 @@ class Tape:
             self.rows_at, self.operands_at, root, floor, self._passes, order, ends
         )
         wanted: dict[int, list[int]] = {layout.VARIABLE: [], layout.PARAM: [], layout.LOOKUP: []}
+        asked, is_trained = None, True  # Many lookups in a row are in one table.
         for i in ends[:kept].tolist():
-            target = self.trainable_at(i)
-            if target is None or (target.requires_grad and (chosen is None or target in chosen)):
+            target = self.lookups[i].trainable if i in self.lookups else self.params.get(i)
+            if target is not asked:
+                asked = target
+                is_trained = target is None or (target.requires_grad and (chosen is None or target in chosen))
+            if is_trained:
                 wanted[self.plans[i].kind].append(i)
-                self.rows[i, GRAD] = backward.WANTED
-        order, schedule = order[:reached], np.empty(4 * reached, np.int64)
-        clear = executor.kernel("clear")
-        steps, nbytes = backward.lay_out.call(self.rows_at, self.operands_at, order, clear, schedule)
         variables, params, lookups = wanted.values()
-        return BackwardPass(schedule[: 2 * steps].reshape(-1, 2), nbytes, order, variables, params, lookups)
+        self.rows.put([i * ROW + GRAD for i in variables + params + lookups], backward.WANTED)
+        schedule, nbytes, lookups = self._lay_out(order[:reached], lookups)
+        return BackwardPass(schedule, nbytes, order[:reached], variables, params, lookups)
+
+    def _lay_out(self, reached: np.ndarray, lookups: list[int]) -> tuple[np.ndarray, int, list[int]]:
+        """The schedule, the room that its gradients need, and the lookups that will have one to deliver."""
+        schedule, clear = np.empty(4 * len(reached), np.int64), executor.kernel("clear")
+        steps, nbytes = backward.lay_out.call(self.rows_at, self.operands_at, reached, clear, schedule)
+        return schedule[: 2 * steps].reshape(-1, 2), nbytes, lookups
+
+    def keeps_gradient(self, i: int) -> bool:
+        """Whether row i's gradient can still be read after the backward pass."""
+        return True
 
     def place_gradients(self, planned: BackwardPass, memory: np.ndarray) -> None:
         self._gradients = memory

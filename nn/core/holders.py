@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, Self
 
-from ag.backend import Handle, Trainable, impl_of
+from ag.backend import Function, Handle, Trainable, impl_of
 
 # Nothing reports that a Param was put in a list, so the search for its holders starts from all modules.
 _living: dict[int, weakref.ref["Branch"]] = {}
@@ -30,9 +30,11 @@ def items(holder: Any) -> list[tuple[Any, Any]]:
         holder = vars(holder)
     values = list(holder.values() if isinstance(holder, dict) else holder)
     # A vocabulary of a million words is passed over at the speed of C.
-    if not any(issubclass(kind, MEMBERS + CONTAINERS) for kind in set(map(type, values))):
+    if not any(issubclass(kind, (*MEMBERS, *CONTAINERS, Function)) for kind in set(map(type, values))):
         return []
-    pairs = list(holder.items()) if isinstance(holder, dict) else enumerate(values)
+    pairs = list(holder.items()) if isinstance(holder, dict) else list(enumerate(values))
+    # A module stays a part of its holder when `ag.function` wraps it.
+    pairs = [(key, value.__wrapped__ if type(value) is Function else value) for key, value in pairs]
     return [(key, value) for key, value in pairs if isinstance(value, MEMBERS + CONTAINERS)]
 
 

@@ -6,7 +6,20 @@ from typing import Any
 import numpy as np
 
 from ag import Node, Operand
-from ag.backend import FLOAT, INDEX, KEYS, Definition, Result, Spec, coerce, recorder_of, spec, spec_of
+from ag.backend import (
+    FLOAT,
+    INDEX,
+    INT64,
+    KEYS,
+    Definition,
+    Result,
+    Spec,
+    Stacked,
+    coerce,
+    recorder_of,
+    spec,
+    spec_of,
+)
 from nn.sparse import kernels
 from nn.sparse.sources import ParamRows, RowSource
 
@@ -26,6 +39,10 @@ def _matrix_gradient(g: Node, out: Node, keys: Node, *, dim: int, **others: Any)
     return g.new_zeros(source.trainable.cell.shape).index_add(0, keys, g)
 
 
+def _batch_rows(n: int, keys: Spec, **settings: object) -> Stacked:
+    return Stacked(keys=(n, *keys.shape))
+
+
 @functools.cache
 def _rows(name: str) -> Definition:
     return Definition(
@@ -34,17 +51,19 @@ def _rows(name: str) -> Definition:
         kernels.rows,
         kernels.rows_backward,
         gradients={"lookup": _matrix_gradient},
+        batch=_batch_rows,
         keys=KEYS,
     )
 
 
 def look_up(source: RowSource, keys: Operand) -> Node:
     """Keys (...) give rows (..., dim)."""
-    recorder, (node,) = coerce(source.name, [keys], [("keys", KEYS)])
-    assert node is not None
-    if node.dtype == object:
+    is_ready = isinstance(keys, Node) and keys.dtype is INT64
+    node = keys if is_ready else coerce(source.name, [keys], [("keys", KEYS)])[1][0]
+    assert isinstance(node, Node)
+    if node.dtype.hasobject:
         source.take_strings()
-    return recorder.record(
+    return recorder_of(node).record(
         _rows(source.name).plan(spec_of(node), dim=source.dim, dtype=source.dtype), [node], source
     )
 
@@ -73,11 +92,21 @@ def _plan_bags(
     )
 
 
+def _batch_bags(
+    n: int, keys: Spec, offsets: Spec | None, weights: Spec | None, *, bags: int, mode: str, **others: object
+) -> Stacked | None:
+    """Flat keys differ in length. Weights and maxima need the rows as they were, which a batch may not have kept."""
+    if offsets or weights or mode == "max":
+        return None
+    return Stacked(keys=(n * bags, keys.shape[1]), settings={"bags": n * bags})
+
+
 @functools.cache
 def _bags(name: str) -> Definition:
     return Definition(
-        name, _plan_bags, kernels.sums, kernels.sums_backward, keys=KEYS, offsets=INDEX, weights=FLOAT
-    )
+        name, _plan_bags, kernels.sums, kernels.sums_backward, batch=_batch_bags,
+        keys=KEYS, offsets=INDEX, weights=FLOAT,
+    )  # fmt: skip
 
 
 def look_up_bags(

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -57,6 +57,13 @@ class RowSource(Lookup):
         """For a backward kernel that reads the rows."""
         self._copies = True
 
+    def copy(self) -> Self:
+        words = _Words.from_buffer_copy(self._words)
+        words[REQUEST] = words[COPIES] = words[PART] = words[IS_SUPPLIED] = 0
+        other = object.__new__(type(self))
+        other.__dict__ = self.__dict__ | {"_words": words, "address": ctypes.addressof(words)}
+        return other
+
     def load(self) -> None:
         self._words[SOURCE] = self._finder.address()
         self._words[COPIER] = state.keep_copies.address() if self._copies else 0
@@ -81,8 +88,9 @@ class RowSource(Lookup):
 
     def release(self, fields: tuple[int, ...] = (REQUEST, COPIES), free: Any = free_memory) -> None:
         for field in fields:
-            at, self._words[field] = self._words[field], 0
-            free(at)
+            if at := self._words[field]:
+                self._words[field] = 0
+                free(at)
 
     # At exit, globals may be gone.
     def __del__(self, fields: tuple[int, ...] = (REQUEST, COPIES, PART)) -> None:
@@ -106,6 +114,7 @@ class ParamRows(RowSource):
         words, impl_of(weight).by_rows = self._words, True
         words[ROW_COUNT] = weight.shape[0]
         self.padding, words[PADDING] = padding, -1 if padding is None else padding
+        self.signature = self.trainable, padding
 
     def take_strings(self) -> None:
         raise TypeError(f"{self.name}: keys must be integers; for strings use a Stored{self.name}")
@@ -127,6 +136,7 @@ class TableRows(RowSource):
         )
         words = self._words
         words[TABLE], words[CREATE], words[COUNTS_KEYS] = rows.descriptor.address, training, training
+        self.signature = self.trainable, training
         words[DECODING] = 0 if self._router else decoding_of(rows.settings.dtype)
         if words[DECODING]:
             self.keep_copies()

@@ -9,7 +9,7 @@ import pytest
 import ag
 from ag.core.operator import Operator
 from ag.core.recorder import recorder_of
-from tests.ag.harness import all_cases, as_tuple, assert_close, output_grad, run, run_torch
+from tests.ag.harness import all_cases, as_tuple, assert_close, output_grad, run, run_torch, weighed_sum
 from tests.interface import ROOT
 
 CASES = all_cases()
@@ -26,12 +26,16 @@ def record(case):
     return g, as_tuple(case.ours(*(g.variable(x) if x.dtype.kind == "f" else g.constant(x) for x in arrays)))
 
 
-def test_every_operator_has_a_case():
-    used = {plan.name for case in CASES for plan in recorder_of(record(case)[0]).tape.plans}
+def all_operators():
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("ag.ops.")]
     values = [x for module in modules for x in vars(module).values()]
     values += [x for each in values if isinstance(each, dict) for x in each.values()]
-    defined = {x.name for x in values if isinstance(x, Operator)}
+    return [x for x in values if isinstance(x, Operator)]
+
+
+def test_every_operator_has_a_case():
+    used = {plan.name for case in CASES for plan in recorder_of(record(case)[0]).tape.plans}
+    defined = {x.name for x in all_operators()}
     assert len(defined) > 100 and defined - used == set()
 
 
@@ -94,6 +98,60 @@ def test_grad_matches_backward_and_its_own_gradient_matches_finite_differences(c
             np.testing.assert_array_equal(ours, theirs, strict=True)
     if all(y.dtype != np.float32 for y in values) and "detach" not in case.name:
         assert ag.gradcheck(gradients, *arguments)
+
+
+def run_examples(function, arrays, own, g, trained=4):
+    """Four examples in one graph. Each has its own operands at the positions `own`, and they share the others."""
+
+    def leaf(x, factor=1.0):
+        return g.variable(np.asarray(x * factor)) if x.dtype.kind == "f" else g.constant(x)
+
+    shared = list(map(leaf, arrays))
+    examples = [
+        [leaf(x, 1 - n / 64) if k in own else shared[k] for k, x in enumerate(arrays)] for n in range(4)
+    ]
+    outputs = [y for nodes in examples[:trained] for y in as_tuple(function(*nodes))]
+    loss = weighed_sum(outputs)
+    outputs += [y for nodes in examples[trained:] for y in as_tuple(function(*nodes))]
+    if loss is not None:
+        g.backward(loss)
+    return [y.value for y in outputs] + [x.grad for nodes in examples for x in nodes]
+
+
+def ways_to_share(arrays):
+    """The positions of the operands that differ. The weights may come last, before a recurrence's state, or first."""
+    return [{0}, {0, 1, 6, 7}, {len(arrays) - 1}]
+
+
+@cases(CASES)
+def test_a_batched_graph_and_a_function_agree_with_a_plain_graph(case):
+    for trial in range(2):
+        arrays, function = case.arrays(np.float64, trial), ag.function(case.ours)
+        for own in ways_to_share(arrays):
+            plain, *others = (
+                run_examples(ours, arrays, own, ag.Graph(batch=batch, seed=1), trained=4 - trial)
+                for ours, batch in ((case.ours, False), (case.ours, True), (function, trial))
+            )
+            for other in others:
+                for found, expected in zip(other, plain, strict=True):
+                    assert (found is None) == (expected is None)
+                    if expected is not None:
+                        assert_close(found, expected)
+
+
+def test_the_cases_make_every_operator_that_has_a_rule_run_in_a_batch():
+    missing = {x.name for x in all_operators() if x.batch}
+    assert {"linear", "matmul", "recurrence"} <= missing
+    for case in CASES:
+        arrays = case.arrays(np.float64)
+        for own in ways_to_share(arrays) if missing & {x.operator for x in record(case)[0].nodes()} else ():
+            with ag.profile(g := ag.Graph(batch=True)) as report:
+                run_examples(case.ours, arrays, own, g)
+            recorded = [x.operator for x in g.nodes()]
+            missing -= {
+                name for name, timing in report.operators.items() if timing.calls < recorded.count(name)
+            }
+    assert not missing
 
 
 @cases(CASES)

@@ -38,6 +38,7 @@ CASES = [
     functional("conv2d-all", normal("b 4 11 9", "18 2 3 2", "18"), (2, 3), (2, 1), (2, 1), 2),
     functional("conv2d-same", normal("c 6 7", "o c 4 3"), padding="same"),
     functional("conv1d", normal("b 6 40", "6 1 5", "6"), stride=2, groups=6),
+    functional("conv1d-one", normal("2 9", "3 2 3", "3")),
     functional("conv_transpose2d", normal("b 4 h w", "4 o 4 3"), None, 2, (1, 0), (0, 1), 2),
     functional("conv_transpose1d", normal("b c 7", "c o 3", "o"), stride=3, padding=2, dilation=2),
     functional("max_pool2d", normal("b c 9 14"), 2),

@@ -1,0 +1,140 @@
+"""The tape of `Graph(batch=True)`: it forms batches for the forward pass, and takes them back in the backward pass."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ag.batching import backward
+from ag.batching.agenda import NONE, arrange
+from ag.batching.batch import Batch
+from ag.native.memory import aligned_bytes
+from ag.runtime import executor, layout
+from ag.runtime.layout import HAS_NO_NODE, OPERANDS, STATE
+from ag.runtime.plan import Plan
+from ag.runtime.span import Span
+from ag.runtime.tape import Tape
+
+
+class _Run(NamedTuple):
+    """How the rows from `start` on were computed. Those that have been computed again since are not in `order`."""
+
+    start: int
+    order: np.ndarray
+    batches: list[Batch]
+
+
+@functools.lru_cache(4096)
+def _shared_operands(plan: Plan) -> list[int] | None:
+    """The positions of those that must be the same in all members of a batch. None if it is not batched."""
+    stacking = plan.stacking(1)
+    return stacking and [source for source, _, stacked in stacking.operands if stacked is None]
+
+
+class BatchTape(Tape):
+    """Rows have one *signature* if they have the same plan and shared operands, and look up in the same way."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._runs: list[_Run] = []
+        self._running: dict[int, Batch] = {}  # Those of the last pass, by their first rows.
+        self._stacked_gradients = np.empty(0, np.uint8)
+
+    def compute(self, start: int, stop: int, keeps: bool) -> Span:
+        """As `compute_in_order`. With `keeps`, the batches stay for a backward pass."""
+        span = Span(self, start, stop, keeps)
+        order, groups = arrange(self, start, self._signatures(span))
+        batches = [Batch(self, order[begin:end]) for begin, end in groups]
+        for batch in batches:
+            span.kernels[batch.members - start] = 0
+        lookups = span.lookups()
+        for i in lookups[span.kernels[lookups - start] != 0].tolist():
+            self.load_lookup(i)
+        for batch in batches:
+            span.kernels[batch.first - start] = batch.forward(self)
+        self._running = {batch.first: batch for batch in batches}
+        span.run(order)
+        self._running = {}
+        if keeps:
+            self._runs.append(_Run(start, order, batches))
+        return span
+
+    def _signatures(self, span: Span) -> np.ndarray:
+        signatures, numbers = np.full(span.stop - span.start, NONE), dict[Hashable, int]()
+        for number, plan in enumerate(span.plans):
+            if plan.kind not in (layout.KERNEL, layout.LOOKUP) or (shared := _shared_operands(plan)) is None:
+                continue
+            rows = span.rows_where(span.plan_numbers == number)
+            columns = (
+                self._operands[np.add.outer(shared, self.rows[rows, OPERANDS])].tolist() if shared else []
+            )
+            if plan.kind == layout.LOOKUP:
+                columns.append([self.lookups[i].signature for i in rows.tolist()])
+            # Most often all rows share the same, and one key stands for them all.
+            varying = [column for column in columns if column.count(column[0]) < len(column)]
+            keys = zip(*varying, strict=True) if varying else [()]
+            signatures[rows - span.start] = [numbers.setdefault((number, key), len(numbers)) for key in keys]
+        return signatures
+
+    def forget_from(self, row: int) -> None:
+        """The rows from this one on are about to be computed, perhaps again."""
+        self._running = {}
+        while self._runs and self._runs[-1].start >= row:
+            self._runs.pop()
+        if self._runs and (last := self._runs[-1]).start + len(last.order) > row:
+            self._runs[-1] = last._replace(order=last.order[last.order < row])
+
+    def load_lookup(self, i: int) -> None:
+        """Calls of an `ag.function` share one `Lookup` here, since few of them will run by themselves."""
+        self.attach(i, self.lookups[i].copy())
+        super().load_lookup(i)
+
+    def repair(self, i: int, status: int) -> None:
+        if (batch := self._running.get(i)) is None:
+            return super().repair(i, status)
+        if batch.lookup is None:  # The graph then runs the members singly, and the one at fault says why.
+            raise ValueError(
+                f"{self.plans[i].name}: one of {len(batch.members)} batched operators has failed"
+            )
+
+        def operand(k: int) -> Any:
+            return np.stack([self.value(self.operands(member)[k]) for member in batch.members.tolist()])
+
+        self._in_host(batch.lookup.repair, status, operand)
+
+    def keeps_gradient(self, i: int) -> bool:
+        return self.plans[i].kind != layout.KERNEL or self.rows[i, STATE] != HAS_NO_NODE
+
+    def _lay_out(self, reached: np.ndarray, lookups: list[int]) -> tuple[np.ndarray, int, list[int]]:
+        """Members that get no gradient are left out of their batch. Zeros would spread their NaNs, and train rows."""
+        count, batches = len(self.plans), list[Batch]()
+        order, batch_of, is_reached = np.arange(count), np.full(count, NONE), np.zeros(count, bool)
+        for run in self._runs:
+            stop = run.start + len(run.order)
+            order[run.start : stop] = run.order
+            for batch in run.batches:
+                batch_of[batch.members[batch.members < stop]] = len(batches)
+                batches.append(batch)
+        is_reached[reached] = True
+        order = order[is_reached[order]][
+            ::-1
+        ].copy()  # The reverse of the forward pass keeps members together.
+
+        schedule, found = np.empty((2 * len(order), 2), np.int64), np.empty((len(batches), 3), np.int64)
+        first_free, (next_free, members) = np.full(backward.SIZES, NONE), np.empty((2, count), np.int64)
+        steps, listed, nbytes = backward.lay_out.call(
+            self.rows_at, self.operands_at, order, executor.kernel("clear"), batch_of, first_free, next_free,
+            schedule, members, found,
+        )  # fmt: skip
+        running, begin = {}, 0
+        for number, position, end in found[:listed].tolist():
+            is_whole = end - begin == len(batches[number].members)
+            running[position], begin = batches[number] if is_whole else Batch(self, members[begin:end]), end
+        self._running = {batch.first: batch for batch in running.values()}
+        self._stacked_gradients = aligned_bytes(max((batch.nbytes for batch in running.values()), default=0))
+        for position, batch in running.items():
+            schedule[position] = batch.backward(self, self._stacked_gradients), batch.first
+        batch_of[list(self._running)] = NONE  # A batch of lookups delivers through its first row.
+        delivering = np.array(lookups, np.int64)
+        return schedule[:steps], nbytes, delivering[batch_of[delivering] == NONE].tolist()
