@@ -45,7 +45,9 @@ def grad(output: Node, inputs: Any, output_grad: Operand | None = None) -> Node 
     recorder = recorder_of(output)
     _check_floats(recorder, output, "output")
     if not recorder.keeps:
-        raise RuntimeError("grad: this graph was made with grad=False, and keeps nothing for it")
+        raise RuntimeError(
+            "grad: a graph with grad=False keeps nothing for it; make it with training=False alone"
+        )
     single = isinstance(inputs, Node | Parameter | np.ndarray) or not isinstance(inputs, Iterable)
     listed: list[Any] = [inputs] if single else list(inputs)
     rows = _rows_of(recorder, listed)
@@ -164,9 +166,7 @@ def _shares(recorder: Recorder, i: int, g: Node, wanted: list[tuple[int, int]]) 
         floor = len(tape.plans)
         again = plan.operator.decomposition(*operands, **plan.settings)
         return _pull_back(recorder, again.id, g, {j for _, j in wanted}, floor).items()
-    if i in tape.hosts:
-        if (rule := tape.hosts[i].gradient_rule) is None:
-            raise _no_rule(plan.name, "Give ag.numpy_operator one as grad=")
+    if i in tape.hosts and (rule := tape.hosts[i].gradient_rule):
         given = rule(g, out, *operands)
         return [(j, given[k]) for k, j in wanted if given[k] is not None]
     shares = [(j, _rule(tape, i, k)(g, out, *operands)) for k, j in wanted]

@@ -73,7 +73,12 @@ class Term:
         return term("power", self, exponent)
 
 
-_shared = functools.cache(Term)
+_terms: dict[tuple[str, tuple[Term, ...]], Term] = {}
+
+
+def _shared(operation: str, operands: tuple[Term, ...]) -> Term:
+    """Unlike `functools.cache`, `setdefault` gives two threads the same object."""
+    return _terms.setdefault((operation, operands), Term(operation, operands))
 
 
 def term(operation: str, *operands: Any) -> Term:

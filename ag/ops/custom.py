@@ -139,8 +139,12 @@ class _NumPyCall(HostCall):
 
 
 def _checked_rule(
-    name: str, rule: Callable[..., Any], g: Node, out: Node, *operands: Node
+    name: str, rule: Callable[..., Any] | None, g: Node, out: Node, *operands: Node
 ) -> list[Node | None]:
+    if rule is None:
+        raise NotImplementedError(
+            f"grad: {name} has no rule for its gradient as nodes. ag.numpy_operator takes one as grad="
+        )
     returned = rule(g, out, *operands)
     gradients = list(returned) if isinstance(returned, tuple | list) else [returned]
     if len(gradients) != len(operands):
@@ -181,8 +185,9 @@ def numpy_operator(
         recorder = recorder_of(nodes[0])
         with_settings = backward and functools.partial(backward, **settings)
         call = _NumPyCall(label, functools.partial(forward, **settings), with_settings, len(nodes))
-        if grad:
-            call.gradient_rule = functools.partial(_checked_rule, label, functools.partial(grad, **settings))
+        call.gradient_rule = functools.partial(
+            _checked_rule, label, grad and functools.partial(grad, **settings)
+        )
         with dependencies.repeated_by_replay():
             recorder.compute(max(node.id for node in nodes) + 1)
             result = call.compute([recorder.tape.value(node.id) for node in nodes])

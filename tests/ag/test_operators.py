@@ -78,9 +78,8 @@ def refusal(case):
 def test_the_manual_lists_the_operators_without_a_rule():
     section = (ROOT / "docs/gradients.md").read_text().partition("| Without a rule |")[2].partition("\n\n")[0]
     listed = {name for row in section.splitlines()[2:] for name in re.findall("`(.*?)`", row.split("|")[2])}
-    assert {refusal(case) for case in CASES} - {None} == listed - {
-        "EmbeddingBag"
-    }  # test_grad.py has that one.
+    layers = {"EmbeddingBag", "split_linear"}  # These are nn's, and have no cases.
+    assert {refusal(case) for case in CASES} - {None} | layers == listed
 
 
 @cases(CASES)
