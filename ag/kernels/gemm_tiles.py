@@ -21,7 +21,7 @@ PANEL_ROW_BYTES = _WIDE * BYTES
 WIDTH: Any = Placeholder(lambda dtype: PANEL_ROW_BYTES // dtype.itemsize)
 
 
-def _prefetch(v: Vectors, p: Any, level: int) -> None:
+def fetch_into_cache(v: Vectors, p: Any, level: int) -> None:
     p = (
         v.builder.inttoptr(p, cgutils.voidptr_t)
         if p.type == _I64
@@ -47,12 +47,12 @@ def _tile(
 
     is_full = rows == TILE_ROWS and wide >= _WIDE - 1
     for _, target, _ in cells(c, ldc) if is_full else ():
-        _prefetch(v, target, 1)
+        fetch_into_cache(v, target, 1)
     with cgutils.for_range(builder, k) as loop:
         in_a, in_b = builder.mul(loop.index, a_step), builder.mul(loop.index, ldb)
         right = [v.load(v.at(b, in_b, j * v.lanes), mask) for j, mask in enumerate(masks)]
         if is_full:
-            _prefetch(v, builder.add(ahead, builder.mul(loop.index, pace)), 2)
+            fetch_into_cache(v, builder.add(ahead, builder.mul(loop.index, pace)), 2)
         for row, start in zip(totals, left, strict=True):
             v.add_products(row, v.splat(builder.load(v.at(start, in_a))), right)
     with builder.if_then(cgutils.is_not_null(builder, d)):

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ag.kernels.vectors import Vectors, vector_instruction
+from ag.native.intrinsics import instruction
 from ag.native.numba_internals import cgutils
 
 
-def _each_vector(v: Vectors, n: Any, emit: Callable[[Any, Any], None]) -> None:
+def each_vector(v: Vectors, n: Any, emit: Callable[[Any, Any], None]) -> None:
     """Emits `emit(start, mask)` for the whole vectors of a row, and for what is left."""
     b = v.builder
     whole = b.and_(n, n.type(-v.lanes))
@@ -24,14 +25,32 @@ def _add_row(v: Vectors, target: Any, scale: Any, source: Any, n: Any) -> None:
         )
         v.store(v.at(target, start), total, mask)
 
-    _each_vector(v, n, emit)
+    each_vector(v, n, emit)
 
 
 def _copy_row(v: Vectors, target: Any, source: Any, n: Any) -> None:
-    _each_vector(
+    each_vector(
         v, n, lambda start, mask: v.store(v.at(target, start), v.load(v.at(source, start), mask), mask)
     )
 
 
+@instruction(lambda x, n: x.dtype)
+def sum_row(builder: Any, x: Any, n: Any) -> Any:
+    """For an n of up to `summation.RUN`."""
+    v = Vectors(builder, x)
+    ((total,),) = v.accumulators(1, 1)
+
+    def emit(start: Any, mask: Any) -> None:
+        builder.store(builder.fadd(builder.load(total), v.load(v.at(x, start), mask)), total)
+
+    each_vector(v, n, emit)
+    return v.total(builder.load(total))
+
+
+def _fill_row(v: Vectors, target: Any, value: Any, n: Any) -> None:
+    each_vector(v, n, lambda start, mask: v.store(v.at(target, start), v.splat(value), mask))
+
+
+fill_row = vector_instruction(_fill_row)  # (target, value, n)
 add_row = vector_instruction(_add_row)  # (target, scale, source, n)
 copy_row = vector_instruction(_copy_row)  # (target, source, n)

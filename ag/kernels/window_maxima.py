@@ -1,4 +1,7 @@
-"""One row of max pooling, with a window in each lane of a vector."""
+"""Max pooling on vectors: a row of windows with one in each lane, or one window that is a whole plane.
+
+As in PyTorch, the first of equal elements wins, but the last NaN.
+"""
 
 import math
 from typing import Any
@@ -48,4 +51,31 @@ def _maxima(
         v.store(v.at(places, first), b.load(place), wanted)
 
 
+def _plane_maximum(v: Vectors, out: Any, place: Any, x: Any, n: Any) -> None:
+    b = v.builder
+
+    def better(one: list[Any], other: list[Any]) -> list[Any]:
+        (p, i), (q, j) = one, other
+        is_first = b.icmp_signed("<", i, j)
+        wins = b.or_(b.fcmp_ordered(">", p, q), b.and_(b.fcmp_ordered("==", p, q), is_first))
+        is_last_nan = b.or_(b.fcmp_ordered("ord", q, q), b.not_(is_first))
+        wins = b.select(b.fcmp_unordered("uno", p, p), is_last_nan, wins)
+        return [b.select(wins, p, q), b.select(wins, i, j)]
+
+    # Every lane starts with the first element, so that none is empty.
+    kept = [cgutils.alloca_once_value(b, v.splat(start)) for start in (b.load(x), _I32(0))]
+    with cgutils.for_range_slice(b, _I64(0), n, _I64(v.lanes)) as (first, _):
+        mask, old = v.first(b.sub(n, first)), [b.load(each) for each in kept]
+        new = v.load(v.at(x, first), mask)
+        wins = b.and_(mask, b.or_(b.fcmp_ordered(">", new, old[0]), b.fcmp_unordered("uno", new, new)))
+        b.store(b.select(wins, new, old[0]), kept[0])
+        b.store(b.select(wins, b.add(v.splat(b.trunc(first, _I32)), v.counting()), old[1]), kept[1])
+    best = [b.load(each) for each in kept]
+    while (half := best[0].type.count // 2) > 0:
+        best = better(*([v.shuffle(y, y, list(range(i, i + half))) for y in best] for i in (0, half)))
+    for target, y in zip((out, place), best, strict=True):
+        b.store(b.extract_element(y, _I32(0)), target)
+
+
+plane_maximum = vector_instruction(_plane_maximum)  # (out, place, x, n)
 maxima_by_one, maxima_by_two = (vector_instruction(_maxima, stride) for stride in (1, 2))

@@ -7,9 +7,10 @@ from ag.core.definition import FLOAT
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
 from ag.core.stacking import Stacked
-from ag.ops.convolution_kernels import Axis, arguments, backward, convolve, convolve_transposed
+from ag.ops import convolution_kernels, convolution_layout, convolution_thin
+from ag.ops.convolution_layout import Axis
 from ag.ops.windows import Sizes, per_axis, spatial_shape
-from ag.runtime.plan import Result
+from ag.runtime.plan import Kernel, Result
 from ag.runtime.spec import Shape, Spec
 
 
@@ -76,8 +77,15 @@ def _plan(
     batch = x.shape[: -count - 1]
     shape = (*batch, gives, *(axis.wide if transposed else axis.narrow for axis in axes))
     h, w = [Axis(), *axes][-2:]
-    given = arguments(math.prod(batch), groups, narrow // groups, wide // groups, h, w, x.dtype)
-    return Result(shape, x.dtype, transposed=transposed, **given)
+    counts = math.prod(batch), groups, narrow // groups, wide // groups
+    kernels: tuple[Kernel, Kernel]
+    if convolution_thin.suits(narrow // groups, wide // groups, w, x.dtype):
+        given = convolution_thin.arguments(*counts, h, w, x.dtype)
+        kernels = convolution_thin.forward, convolution_thin.backward
+    else:
+        given = convolution_layout.arguments(*counts, h, w, x.dtype)
+        kernels = convolution_kernels.forward, convolution_kernels.backward
+    return Result(shape, x.dtype, kernels=kernels, transposed=transposed, **given)
 
 
 def _stack(n: int, x: Spec, weight: Spec, bias: Spec | None, **settings: object) -> Stacked:
@@ -85,9 +93,8 @@ def _stack(n: int, x: Spec, weight: Spec, bias: Spec | None, **settings: object)
 
 
 _CONVOLUTIONS = {
-    name: Operator(name, _plan, forward, backward, batch=_stack, x=FLOAT, weight=FLOAT, bias=FLOAT)
-    for kind, forward in (("conv", convolve), ("conv_transpose", convolve_transposed))
-    for name in (f"{kind}1d", f"{kind}2d")
+    name: Operator(name, _plan, batch=_stack, x=FLOAT, weight=FLOAT, bias=FLOAT)
+    for name in ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
 }
 
 

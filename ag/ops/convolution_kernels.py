@@ -1,256 +1,378 @@
-"""Convolution as products with shifted views of the images.
+"""Runs the contractions of `convolution_layout`.
 
-A few images at a time are staged in a buffer, padded and laid end to end, so that each tap of the filter reads
-one flat run of it. A stride s splits an axis into s planes, within which it is 1. The results come out with the
-same row pitch, and the few columns between rows are dropped.
-
-"Wide" is the side that the filter slides over, and "narrow" has one element for each place of the filter. A
-convolution maps wide to narrow, and its transpose narrow to wide, so the two share everything here.
+A part computes one block of rows for one panel of lanes. The terms of each element are cut by shapes alone, so the
+way in which the rows are shared out never changes a bit.
 """
 
-import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
-from ag.kernels.linalg import fill
-from ag.kernels.summation import carry, finish, sum_of
-from ag.kernels.tiles import BLOCK, add_run, copy_run, product, product_gradient
-from ag.native.intrinsics import Pointer, zero_bytes
-from ag.native.specialize import SINGLE, out_of_line
-from ag.runtime.plan import Scratch
+from ag.kernels.gemm import PLAIN, TRANSPOSED, pack
+from ag.kernels.gemm_tiles import PANEL_ROW_BYTES, WIDTH
+from ag.kernels.rows import add_row, copy_row, fill_row, sum_row
+from ag.kernels.summation import RUN, SHORT, carry, finish
+from ag.kernels.tiles import BLOCK, product
+from ag.kernels.vectors import BYTES, LANES
+from ag.native.intrinsics import (
+    Pointer,
+    Words,
+    address_of,
+    instruction,
+    pointer,
+    prefetch,
+    stack_words,
+    words,
+)
+from ag.native.jit import Linked
+from ag.native.parallel import parallel_for, rows_per_part
+from ag.native.pool import spare_cores
+from ag.ops.convolution_layout import (
+    ACROSS,
+    CHANNELS,
+    CLASSES,
+    COLUMNS,
+    COST,
+    DOWN,
+    FIRST,
+    GROUP_STRIDE,
+    GROUPS,
+    LANE_STRIDE,
+    LENGTH,
+    LINES,
+    MOST,
+    MOST_ROWS,
+    MOST_TERMS,
+    NUMBER,
+    OFFSET,
+    OFFSET_STEP,
+    PANEL,
+    PART,
+    ROWS,
+    RUN_WORDS,
+    SLICES,
+    SOURCE_GROUP,
+    SOURCE_STRIDE,
+    SPREADS,
+    STEP,
+    STRIDE,
+    TERMS,
+    ceil,
+    even,
+    inside,
+)
 
-_POSITIONS = 1024  # Of one channel in a buffer. Enough images are staged together to fill about that many.
-
-# The words that describe a side. Then, for each plane: where it starts staged and unstaged, its rows and columns.
-_CHANNELS, _AREA, _ROW, _STEP, _PITCH, _SLOT, _SPAN, _GROUPS, _PLANES, _PLANE = range(10)
-
-
-class Axis(NamedTuple):
-    wide: int = 1
-    narrow: int = 1
-    kernel: int = 1
-    stride: int = 1
-    before: int = 0  # The padding at the start.
-    dilation: int = 1
-
-
-class _Staged(NamedTuple):
-    pitch: int
-    planes: list[tuple[int, int, int]]  # The first staged place that holds data, its source, and how many do.
-    taps: list[tuple[int, int]]  # The plane that each reads, and how far on.
-
-
-def _stage_axis(axis: Axis, unrolled: bool = False) -> _Staged:
-    """With `unrolled` each tap has its own plane: more to copy, but no place is computed in vain."""
-    reaches = range(0, axis.kernel * axis.dilation, axis.dilation)
-    moves = [(0, reach) if unrolled else divmod(reach, axis.stride) for reach in reaches]
-    numbers = {phase: k for k, phase in enumerate(sorted({phase for _, phase in moves}))}
-    length = axis.narrow + moves[-1][0]
-    planes, pitch = [], axis.narrow
-    for phase in numbers:
-        origin = phase - axis.before
-        first = max(-(origin // axis.stride), 0)
-        stop = min(-((origin - axis.wide) // axis.stride), length)
-        planes.append((first, origin + first * axis.stride, stop - first) if first < stop else (0, 0, 0))
-        if first < stop:  # The padding after one row can be the padding before the next.
-            pitch = max(pitch, stop, length - first)
-    if pitch > 1.25 * axis.narrow and axis.kernel * axis.narrow <= 16 * pitch:
-        return _stage_axis(axis, True)
-    return _Staged(pitch, planes, [(numbers[phase], shift) for shift, phase in moves])
-
-
-def _padded(n: int) -> int:
-    return (n + BLOCK - 1) // BLOCK * BLOCK
-
-
-def _pairs(first: np.ndarray, second: np.ndarray) -> list[int]:
-    return np.stack([first.ravel(), second.ravel()], 1).ravel().tolist()
-
-
-def arguments(batch: int, groups: int, m: int, c: int, h: Axis, w: Axis, dtype: np.dtype) -> dict[str, Any]:
-    """For the kernels below. A group has m narrow and c wide channels."""
-    down, across = _stage_axis(h), _stage_axis(w)
-    pitch, slot = across.pitch, down.pitch * across.pitch
-    images = max(min(_POSITIONS // slot, batch), 1)
-    taps = list(itertools.product(down.taps, across.taps))
-    planes = len(down.planes) * len(across.planes)
-    margin = _padded(max(i * pitch + j for (_, i), (_, j) in taps))
-    span = margin + _padded(images * slot) | BLOCK  # An odd number of lines spreads over the cache's sets.
-    if (c * planes + m) * span >= 2**40:
-        raise ValueError(f"an image of {h.wide} x {w.wide} is too large with this padding and dilation")
-    plane = np.array([i * len(across.planes) + j for (i, _), (j, _) in taps])
-    shift = np.array([i * pitch + j for (_, i), (_, j) in taps])
-
-    wide = [c, h.wide * w.wide, h.stride * w.wide, w.stride, pitch, slot, span, groups, planes]
-    for (top, y, rows), (left, x, columns) in itertools.product(down.planes, across.planes):
-        wide += top * pitch + left, y * w.wide + x, rows, columns
-    narrow = [
-        m,
-        h.narrow * w.narrow,
-        w.narrow,
-        1,
-        pitch,
-        slot,
-        span,
-        groups,
-        1,
-        margin,
-        0,
-        h.narrow,
-        w.narrow,
-    ]
-
-    inputs, outputs = np.arange(c)[:, None], np.arange(m)[:, None]
-    onward = _pairs(np.arange(c * len(taps)), (inputs * planes + plane) * span + shift)
-    order = np.argsort(plane, kind="stable")
-    back: list[int] = []
-    for chosen in np.split(order, np.cumsum(np.bincount(plane))[:-1]):
-        back.append(m * len(chosen))
-        back += _pairs(outputs * c * len(taps) + chosen, outputs * span + margin - shift[chosen])
-    return {
-        "batch": batch,
-        "images": images,
-        "taps": len(taps),
-        "wide": wide,
-        "narrow": narrow,
-        "onward": onward,
-        "back": back,
-        "staged_wide": Scratch(c * planes * span, dtype),
-        "staged_narrow": Scratch(m * span, dtype),
-    }
+# A box is a block of rows or terms: its start along each index, its size along each, and the pitch of the first
+# index on the stack.
+_START, _SIZE, _PITCH, _BOX = 0, 3, 6, 7
+_ENTRIES = MOST_ROWS + MOST_TERMS + BLOCK  # Packing rounds the terms up to whole vectors.
+_FEWEST_ROWS = 128
 
 
-def _start(side: Pointer, image: int, group: int) -> int:
-    return (image * side[_GROUPS] + group) * side[_CHANNELS] * side[_AREA]
+@instruction(lambda like: like)
+def _stack(builder: Any, like: Any) -> Any:
+    with builder.goto_entry_block():
+        room = builder.alloca(ir.ArrayType(ir.IntType(8), _ENTRIES * (PANEL_ROW_BYTES + 16)))
+        room.align = BYTES
+    return builder.bitcast(room, like.type)
 
 
-@out_of_line
-def _stage(staged: Pointer, x: Pointer, side: Pointer, first: int, count: int, group: int) -> None:
-    step, planes = side[_STEP], side[_PLANES]
-    for k in range(side[_CHANNELS] * planes):
-        zero_bytes(staged + k * side[_SPAN], side[_SPAN] * (4 if SINGLE else 8))
-        plane = side + (_PLANE + 4 * (k % planes))
-        for image in range(count):
-            target = staged + (k * side[_SPAN] + image * side[_SLOT] + plane[0])
-            source = x + (_start(side, first + image, group) + k // planes * side[_AREA] + plane[1])
-            for _ in range(plane[2]):
-                if step == 1:
-                    copy_run(target, source, plane[3], 0.0)
-                else:
-                    for j in range(plane[3]):
-                        target[j] = source[j * step]
-                target, source = target + side[_PITCH], source + side[_ROW]
+def _divide(room: Pointer) -> tuple[Pointer, Pointer, Words, Words, Words, Words]:
+    """The room from `_stack` holds a block of the target and one of the factor, their tables, and their boxes."""
+    tables = words(address_of(room + _ENTRIES * WIDTH))
+    boxes = tables + 2 * (MOST_ROWS + MOST_TERMS)
+    return room, room + MOST_ROWS * WIDTH, tables, tables + 2 * MOST_ROWS, boxes, boxes + _BOX
 
 
-@out_of_line
-def _unstage(
-    x: Pointer, staged: Pointer, side: Pointer, first: int, count: int, group: int, bias: Pointer, add: bool
+def _pitch(space: Words, area: int) -> int:
+    """An odd pitch spreads over the cache's sets. Dense filters have none, so that they move in one piece."""
+    return area if area == space[STRIDE] else area | 1
+
+
+@Linked
+def _cut(box: Words, space: Words, most: int, number: int) -> int:
+    """Finds one of the blocks that hold up to `most` elements, and gives how many there are."""
+    height, width = space[LINES], space[COLUMNS]
+    box[_SIZE + 2], box[_SIZE + 1] = even(width, most), even(height, most // width)
+    box[_SIZE], count = even(space[NUMBER], most // _pitch(space, height * width)), 1
+    for k in range(2, -1, -1):
+        size = box[_SIZE + k]
+        blocks = max(ceil(space[k], size), 1)
+        box[_START + k], number, count = number % blocks * size, number // blocks, count * blocks
+        box[_SIZE + k] = min(size, space[k] - box[_START + k])
+    box[_PITCH] = _pitch(space, box[_SIZE + 1] * box[_SIZE + 2])
+    return count
+
+
+def _corner(box: Words, space: Words, group: int, lane: int) -> int:
+    """Where a block starts in the target or the factor."""
+    start = group * space[GROUP_STRIDE] + lane * space[LANE_STRIDE] + box[_START] * space[STRIDE]
+    return start + box[_START + 1] * space[COLUMNS] + box[_START + 2]
+
+
+def _clip(run: Words, box: Words, k: int) -> tuple[int, int]:
+    return inside(run[FIRST] - box[_START + k], run[STEP], box[_SIZE + k], run[LENGTH])
+
+
+def _class(work: Words, number: int) -> Words:
+    return work + (CLASSES + 2 * RUN_WORDS * number)
+
+
+@Linked
+def _meets(runs: Words, outer: Words, inner: Words, k: int) -> int:
+    """Whether a class of axis k has rows in the outer box and terms in the inner one."""
+    (top, bottom), (left, right) = _clip(runs, outer, k), _clip(runs + RUN_WORDS, inner, k)
+    return 1 if (top < bottom) & (left < right) else 0
+
+
+@Linked
+def _list(table: Words, box: Words, stride: int, down: Words, across: Words, width: int) -> int:
+    """Lists the offsets of a class's elements in the source and on the stack, and gives how many the box holds."""
+    (top, bottom), (left, right) = _clip(down, box, 1), _clip(across, box, 2)
+    source_step, step, n = across[OFFSET_STEP], across[STEP] * width, 0
+    for i in range(top, bottom):
+        source = box[_START] * stride + down[OFFSET] + i * down[OFFSET_STEP] + across[OFFSET]
+        line = down[FIRST] + i * down[STEP] - box[_START + 1]
+        place = (line * box[_SIZE + 2] + across[FIRST] - box[_START + 2]) * width
+        for j in range(left, right):
+            table[n], table[n + 1], n = source + j * source_step, place + j * step, n + 2
+    pitch = box[_PITCH] * width
+    for j in range(n, n * box[_SIZE], 2):
+        table[j], table[j + 1] = table[j - n] + stride, table[j - n + 1] + pitch
+    return n // 2 * box[_SIZE]
+
+
+def _take(block: Pointer, factor: Pointer, lanes: int, box: Words, space: Words) -> None:
+    """Packs a box of the factor."""
+    count, area, stride = box[_SIZE], box[_SIZE + 1] * box[_SIZE + 2], space[STRIDE]
+    if space[LANE_STRIDE] == 1:
+        pack(block, lanes, count, factor, stride, PLAIN)
+        return
+    if area == stride:
+        count, area = 1, count * area
+    for i in range(count):
+        pack(
+            block + i * box[_PITCH] * WIDTH, lanes, area, factor + i * stride, space[LANE_STRIDE], TRANSPOSED
+        )
+
+
+def _put(target: Pointer, source: Pointer, n: int, add: int) -> None:
+    if add:
+        add_row(target, 1.0, source, n)
+    else:
+        copy_row(target, source, n)
+
+
+def _give(
+    target: Pointer,
+    add: int,
+    block: Pointer,
+    pitch: int,
+    turned: Pointer,
+    lanes: int,
+    box: Words,
+    space: Words,
 ) -> None:
-    """Adds to x, or else sets it, with `bias`, which only the narrow side can."""
-    step, planes = side[_STEP], side[_PLANES]
-    for k in range(side[_CHANNELS] * planes):
-        plane = side + (_PLANE + 4 * (k % planes))
-        shift = bias[group * side[_CHANNELS] + k] if not add and bias else 0.0
-        for image in range(count):
-            source = staged + (k * side[_SPAN] + image * side[_SLOT] + plane[0])
-            target = x + (_start(side, first + image, group) + k // planes * side[_AREA] + plane[1])
-            for _ in range(plane[2]):
-                if not add:
-                    copy_run(target, source, plane[3], shift)
-                elif step == 1:
-                    add_run(target, source, plane[3])
-                else:
-                    for j in range(plane[3]):
-                        target[j * step] += source[j]
-                target, source = target + side[_ROW], source + side[_PITCH]
+    """Transposes a finished block into the target, by way of `turned`."""
+    count, area, stride = box[_SIZE], box[_SIZE + 1] * box[_SIZE + 2], space[STRIDE]
+    if space[LANE_STRIDE] == 1:
+        for i in range(count):
+            _put(target + i * stride, block + i * pitch, lanes, add)
+        return
+    if area == stride:
+        count, area = 1, count * area
+    for i in range(count):
+        for q in range(0, lanes, LANES):  # The processor cannot follow more streams than that.
+            for j in range(0, area, WIDTH):
+                n, together = min(WIDTH, area - j), min(LANES, lanes - q)
+                pack(turned, n, together, block + ((i * box[_PITCH] + j) * pitch + q), pitch, TRANSPOSED)
+                for lane in range(together):
+                    run = target + (i * stride + (q + lane) * space[LANE_STRIDE] + j)
+                    for ahead in range(WIDTH, 2 * WIDTH, LANES):
+                        prefetch(run + ahead)
+                    _put(run, turned + lane * WIDTH, n, add)
 
 
-def _reach(narrow: Pointer, count: int) -> int:
-    """How many staged places it takes to cover `count` narrow images."""
-    rows, columns = narrow[_PLANE + 2], narrow[_PLANE + 3]
-    return _padded((count - 1) * narrow[_SLOT] + (rows - 1) * narrow[_PITCH] + columns)
-
-
-def _to_narrow(
-    staged_narrow: Pointer, staged_wide: Pointer, weight: Pointer, narrow: Pointer, onward: Pointer, k: int,
-    count: int,
+def _contract_parts(
+    start: int, stop: int, target: Pointer, add: int, bias: Pointer, factor: Pointer, source: Pointer,
+    partial: Pointer, work: Words, most: int, blocks: int,
 ) -> None:  # fmt: skip
-    target, n = staged_narrow + narrow[_PLANE], _reach(narrow, count)
-    product(narrow[_CHANNELS], n, k, target, narrow[_SPAN], weight, k, staged_wide, onward)
+    rows, terms, slices, panel = work + ROWS, work + TERMS, work[SLICES], work[PANEL]
+    panels = ceil(work[CHANNELS], panel)
+    sums, packed, row_table, term_table, outer, inner = _divide(_stack(target))
+    depth = _cut(inner, terms, terms[MOST], 0)
+    for part in range(start, stop):
+        lane, block = part % panels * panel, part // panels
+        piece, group = block // blocks % slices, block // blocks // slices
+        lanes, image = min(panel, work[CHANNELS] - lane), source + group * work[SOURCE_GROUP]
+        _cut(outer, rows, most, block % blocks)
+        used, totals = (outer[_SIZE] - 1) * outer[_PITCH] + outer[_SIZE + 1] * outer[_SIZE + 2], 0
+        fill_row(sums, 0.0, panel)
+        if bias:
+            copy_row(sums, bias + (group * work[CHANNELS] + lane), lanes)
+        for i in range(1, used):
+            copy_row(sums + i * panel, sums, panel)
+        first = depth * piece // slices
+        for number in range(first, depth * (piece + 1) // slices):
+            _cut(inner, terms, terms[MOST], number)
+            _take(packed, factor + _corner(inner, terms, group, lane), lanes, inner, terms)
+            # The next block reads the same places in the following channels or images.
+            ahead = inner[_SIZE] * terms[SOURCE_STRIDE] if inner[_SIZE + 1] == terms[LINES] else 0
+            for i in range(work[DOWN]):
+                down = _class(work, i)
+                for j in range(work[ACROSS] if _meets(down, outer, inner, 1) else 0):
+                    across = _class(work, work[DOWN] + j)
+                    if _meets(across, outer, inner, 2):
+                        m = _list(row_table, outer, rows[SOURCE_STRIDE], down, across, panel)
+                        k = _list(
+                            term_table,
+                            inner,
+                            terms[SOURCE_STRIDE],
+                            down + RUN_WORDS,
+                            across + RUN_WORDS,
+                            WIDTH,
+                        )
+                        product(sums, 1, image, row_table, m, lanes, packed, term_table, k, ahead)
+            totals = carry(totals, number - first, sums, used * panel)
+        finish(totals)
+        own = partial + (piece - 1) * work[GROUPS] * rows[GROUP_STRIDE] if piece else target
+        _give(
+            own + _corner(outer, rows, group, lane),
+            0 if piece else add,
+            sums,
+            panel,
+            packed,
+            lanes,
+            outer,
+            rows,
+        )
 
 
-def _to_wide(
-    staged_wide: Pointer, staged_narrow: Pointer, weight: Pointer, wide: Pointer, back: Pointer, taps: int,
-    count: int,
-) -> None:  # fmt: skip
-    n, stride = _padded(count * wide[_SLOT]), wide[_PLANES] * wide[_SPAN]
-    for plane in range(wide[_PLANES]):
-        target = staged_wide + plane * wide[_SPAN]
-        product(wide[_CHANNELS], n, back[0], target, stride, weight, taps, staged_narrow, back + 1)
-        back = back + (1 + 2 * back[0])
+def _list_evenly(table: Words, n: int, stride: int, pitch: int) -> None:
+    for i in range(n):
+        table[2 * i], table[2 * i + 1] = i * stride, i * pitch
 
 
-def convolve(
-    out: Pointer, x: Pointer, weight: Pointer, bias: Pointer, staged_wide: Pointer, staged_narrow: Pointer,
-    batch: int, images: int, taps: int, wide: Pointer, narrow: Pointer, onward: Pointer,
-) -> None:  # fmt: skip
-    k = wide[_CHANNELS] * taps
-    for first in range(0, batch, images):
-        count = min(images, batch - first)
-        for group in range(wide[_GROUPS]):
-            filters = weight + group * narrow[_CHANNELS] * k
-            _stage(staged_wide, x, wide, first, count, group)
-            _to_narrow(staged_narrow, staged_wide, filters, narrow, onward, k, count)
-            _unstage(out, staged_narrow, narrow, first, count, group, bias, bool(0))
+def _spread_images(
+    start: int,
+    stop: int,
+    wide: Pointer,
+    add: int,
+    bias: Pointer,
+    weight: Pointer,
+    narrow: Pointer,
+    work: Words,
+) -> None:
+    """The way to a wide side with too few channels to fill a vector. `work` describes the opposite way.
+
+    The lanes are channels and taps together. Each place of the filter gets its whole patch, and adds it to the image.
+    """
+    rows, terms, m = work + ROWS, work + TERMS, work[CHANNELS]
+    sums, packed, row_table, term_table, outer, inner = _divide(_stack(wide))
+    c, area, places, length = terms[NUMBER], terms[SOURCE_STRIDE], rows[LANE_STRIDE], terms[LANE_STRIDE]
+    blocks, patches = _cut(outer, rows, rows[MOST], 0), _cut(inner, terms, terms[MOST], 0)
+    for part in range(start, stop):
+        image, group = wide + part * c * area, part % work[GROUPS]
+        for channel in range(0 if add else c):
+            fill_row(image + channel * area, bias[group * c + channel] if bias else 0.0, area)
+        for number in range(blocks * patches):
+            _cut(outer, rows, rows[MOST], number // patches)
+            _cut(inner, terms, terms[MOST], number % patches)
+            count, lanes = (
+                outer[_SIZE + 1] * outer[_SIZE + 2],
+                inner[_SIZE] * inner[_SIZE + 1] * inner[_SIZE + 2],
+            )
+            pitch = ceil(lanes, LANES) * LANES
+            _list_evenly(row_table, count, 1, pitch)
+            for p in range(0, m, SHORT):
+                depth = min(SHORT, m - p)
+                _list_evenly(term_table, depth, places, WIDTH)
+                pack(packed, lanes, depth, weight + _corner(inner, terms, group, p), length, PLAIN)
+                source = narrow + _corner(outer, rows, part, p)
+                product(sums, p, source, row_table, count, lanes, packed, term_table, depth, 2 * LANES)
+            for i in range(work[DOWN]):
+                down = _class(work, i)
+                for j in range(work[ACROSS] if _meets(down, outer, inner, 1) else 0):
+                    across = _class(work, work[DOWN] + j)
+                    if _meets(across, outer, inner, 2):
+                        count = _list(row_table, outer, 0, down, across, pitch)
+                        for t in range(
+                            _list(term_table, inner, area, down + RUN_WORDS, across + RUN_WORDS, 1)
+                        ):
+                            _scatter(
+                                image + term_table[2 * t], sums + term_table[2 * t + 1], row_table, count
+                            )
 
 
-def convolve_transposed(
-    out: Pointer, x: Pointer, weight: Pointer, bias: Pointer, staged_wide: Pointer, staged_narrow: Pointer,
-    batch: int, images: int, taps: int, wide: Pointer, narrow: Pointer, back: Pointer,
-) -> None:  # fmt: skip
-    channels = wide[_CHANNELS] * wide[_GROUPS]
-    for first in range(0, batch, images):
-        count = min(images, batch - first)
-        for i in range(first * channels, (first + count) * channels):
-            fill(out + i * wide[_AREA], bias[i % channels] if bias else 0.0, wide[_AREA])
-        for group in range(wide[_GROUPS]):
-            filters = weight + group * narrow[_CHANNELS] * wide[_CHANNELS] * taps
-            _stage(staged_narrow, x, narrow, first, count, group)
-            _to_wide(staged_wide, staged_narrow, filters, wide, back, taps, count)
-            _unstage(out, staged_wide, wide, first, count, group, bias, bool(1))
+def _scatter(target: Pointer, source: Pointer, table: Words, n: int) -> None:
+    for i in range(n):
+        target[table[2 * i]] += source[table[2 * i + 1]]
+
+
+@Linked
+def _contract(
+    target: Pointer, add: int, bias: Pointer, factor: Pointer, source: Pointer, partial: Pointer, work: Words
+) -> None:
+    """Adds to the target, or else sets it, with a `bias` that may be null."""
+    rows, box = work + ROWS, words(stack_words())
+    if work[SPREADS]:
+        parts = work[SPREADS] * work[GROUPS]
+        grain = max(PART * parts // work[COST], 1)
+        parallel_for(parts, grain, _spread_images, target, add, bias, factor, source, work)
+        return
+    if rows[NUMBER] == 0:
+        return
+    most, others = rows[MOST], work[GROUPS] * work[SLICES] * ceil(work[CHANNELS], work[PANEL])
+    blocks, cores = _cut(box, rows, most, 0), min(1 + spare_cores(), work[COST] // PART)
+    # Each block transposes the factor again, so blocks shrink only until the cores have nearly equal shares.
+    while cores > 1 and most > _FEWEST_ROWS and 8 * (-(others * blocks) % cores) > others * blocks:
+        most //= 2
+        blocks = _cut(box, rows, most, 0)
+    parts = others * blocks
+    grain = max(PART * parts // max(work[COST], 1), 1) if cores > 1 else parts
+    parallel_for(
+        parts, grain, _contract_parts, target, add, bias, factor, source, partial, work, most, blocks
+    )
+    size = work[GROUPS] * rows[GROUP_STRIDE]
+    for piece in range(work[SLICES] - 1):
+        add_row(target, 1.0, partial + piece * size, size)
+
+
+def _sum_channels(
+    start: int, stop: int, d_bias: Pointer, d_out: Pointer, batch: int, channels: int, area: int
+) -> None:
+    for channel in range(start, stop):
+        total = np.float64(0)
+        for image in range(batch):
+            plane = d_out + (image * channels + channel) * area
+            for j in range(0, area, RUN):
+                total += sum_row(plane + j, min(RUN, area - j))
+        d_bias[channel] += total
+
+
+@Linked
+def add_bias_gradient(d_bias: Pointer, d_out: Pointer, batch: int, channels: int, area: int) -> None:
+    parallel_for(
+        channels, rows_per_part(batch * area // 2), _sum_channels, d_bias, d_out, batch, channels, area
+    )
+
+
+def forward(
+    out: Pointer, x: Pointer, weight: Pointer, bias: Pointer, onward: Words, back: Words, transposed: int
+) -> None:
+    _contract(out, 0, bias, weight, x, pointer(0, x), back if transposed else onward)
 
 
 def backward(
-    d_out: Pointer, x: Pointer, weight: Pointer, d_x: Pointer, d_weight: Pointer, d_bias: Pointer,
-    staged_wide: Pointer, staged_narrow: Pointer, batch: int, images: int, taps: int, wide: Pointer,
-    narrow: Pointer, onward: Pointer, back: Pointer, transposed: int,
+    d_out: Pointer, x: Pointer, weight: Pointer, d_x: Pointer, unset_x: int, d_weight: Pointer, unset_weight: int,
+    d_bias: Pointer, shapes: Words, onward: Words, back: Words, sums: Words, partial: Pointer, transposed: int,
 ) -> None:  # fmt: skip
-    m, k, side = narrow[_CHANNELS], wide[_CHANNELS] * taps, wide if transposed else narrow
-    totals = 0
-    for first in range(0, batch, images):
-        count = min(images, batch - first)
-        for group in range(wide[_GROUPS]):
-            if d_weight or transposed:
-                _stage(staged_wide, d_out if transposed else x, wide, first, count, group)
-            if d_weight or not transposed:
-                _stage(staged_narrow, x if transposed else d_out, narrow, first, count, group)
-            if d_weight:
-                g, target = staged_narrow + narrow[_PLANE], d_weight + group * m * k
-                product_gradient(
-                    m, _reach(narrow, count), k, g, narrow[_SPAN], target, k, staged_wide, onward
-                )
-                totals = carry(totals, first // images, target, m * k)
-            if d_x and transposed:
-                _to_narrow(staged_narrow, staged_wide, weight + group * m * k, narrow, onward, k, count)
-                _unstage(d_x, staged_narrow, narrow, first, count, group, weight, bool(1))
-            elif d_x:
-                _to_wide(staged_wide, staged_narrow, weight + group * m * k, wide, back, taps, count)
-                _unstage(d_x, staged_wide, wide, first, count, group, weight, bool(1))
-        if d_bias:
-            channels = side[_CHANNELS] * side[_GROUPS]
-            for image in range(first, first + count):
-                for i in range(channels):
-                    d_bias[i] += sum_of(side[_AREA], d_out + (image * channels + i) * side[_AREA])
-                totals = carry(totals, image, d_bias, channels)
-    finish(totals)
+    null, shape = pointer(0, x), shapes + 3 * transposed
+    if d_bias:
+        add_bias_gradient(d_bias, d_out, shape[0], shape[1], shape[2])
+    if d_weight:
+        narrow, wide = (x, d_out) if transposed else (d_out, x)
+        _contract(d_weight, not unset_weight, null, narrow, wide, partial, sums)
+    if d_x:
+        _contract(d_x, not unset_x, null, weight, d_out, null, onward if transposed else back)

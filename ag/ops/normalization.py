@@ -109,36 +109,34 @@ def rms_norm(
 # rows, the last axis and `width` channels: batch norm has one sample, and group norm one row.
 
 
-def _by_channel(x: Spec, groups: int | None) -> dict:
+def _by_channel(x: Spec, groups: int | None) -> list[int]:
     if x.ndim < 2:
         raise ValueError(f"the input must have shape (batch, channels, ...), got {x.shape}")
     batch, channels = x.shape[:2]
     if groups is not None and (groups < 1 or channels % groups):
         raise ValueError(f"the {channels} channels of shape {x.shape} cannot be split into {groups} groups")
     samples, rows, width = (1, batch, 1) if groups is None else (batch, 1, max(channels // groups, 1))
-    sums = Scratch(2 * channels, FLOAT64)
-    n = math.prod(x.shape[2:])
-    return {"samples": samples, "rows": rows, "channels": channels, "n": n, "width": width, "sums": sums}
+    return channel_norm_kernels.layout(samples, rows, channels, math.prod(x.shape[2:]), width)
 
 
 def _plan_moments(x: Spec, *, groups: int | None) -> Result:
-    sizes = _by_channel(x, groups)
-    if groups is None and sizes["rows"] * sizes["n"] == 1:
+    samples, rows, channels, n, *_, slices = sizes = _by_channel(x, groups)
+    if groups is None and rows * n == 1:
         raise ValueError(
             f"batch statistics need more than one value per channel, got shape {x.shape}. "
             "To use running statistics, make the graph with training=False"
         )
-    return Result((sizes["samples"], 2, sizes["channels"]), x.dtype, **sizes)
+    return Result((samples, 2, channels), x.dtype, sizes=sizes, sums=Scratch(2 * channels * slices, FLOAT64))
 
 
 def _plan_channels(
     x: Spec, mean: Spec, var: Spec | None, weight: Spec | None, bias: Spec | None, *, groups: int | None, eps: float
 ) -> Result:  # fmt: skip
     """Without `var`, `mean` holds both moments of x itself, and the gradient goes through them too."""
-    sizes = _by_channel(x, groups)
-    channels = sizes["channels"]
+    _, _, channels, *_, slices = sizes = _by_channel(x, groups)
     _check_affine((channels,), eps, running_mean=var and mean, running_var=var, weight=weight, bias=bias)
-    return Result(x.shape, x.dtype, eps=float(eps), factors=Scratch(3 * channels, x.dtype), **sizes)
+    factors, sums = Scratch(3 * channels * slices, x.dtype), Scratch(2 * channels * slices, FLOAT64)
+    return Result(x.shape, x.dtype, eps=float(eps), sizes=sizes, factors=factors, sums=sums, totals=sums)
 
 
 def _decompose_channels(

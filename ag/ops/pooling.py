@@ -9,16 +9,19 @@ import numpy as np
 from ag.core.definition import FLOAT
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
-from ag.kernels.summation import SHORT, carry, finish, sum_of
-from ag.kernels.tiles import add_run, copy_run
-from ag.kernels.window_maxima import maxima_by_one, maxima_by_two
-from ag.native.intrinsics import Pointer
-from ag.native.specialize import out_of_line, real
+from ag.kernels.rows import add_row, copy_row, fill_row, sum_row
+from ag.kernels.summation import RUN, SHORT, carry, finish, sum_of
+from ag.kernels.window_maxima import maxima_by_one, maxima_by_two, plane_maximum
+from ag.native.intrinsics import Pointer, Words
+from ag.native.jit import Linked
+from ag.native.parallel import parallel_for, rows_per_part
+from ag.native.specialize import real
 from ag.ops.windows import Sizes, per_axis, spatial_shape
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import INT64, Shape, Spec
 
 OutputSizes = int | tuple[int | None, ...] | list[int | None] | None
+_MOST_PARTS = 64  # Each part of an average has a line of scratch space.
 
 
 class _Axis(NamedTuple):
@@ -63,13 +66,19 @@ def _overlap(axis: _Axis) -> int:
     )
 
 
+def _is_global(axes: list[_Axis]) -> bool:
+    """Whether the only window is the whole plane."""
+    return all(a.windows == a.dilation == 1 and a.kernel in (0, a.size) and not a.padding for a in axes)
+
+
 def _arguments(x: Spec, axes: list[_Axis]) -> tuple[Shape, dict[str, Any]]:
     leading = x.shape[: -len(axes)]
     h, w = [_Axis(), *axes][-2:]
-    if h.windows == w.windows == 1 and not w.kernel:  # A whole plane is one run.
-        h, w = _Axis(), _Axis(h.size * w.size)
+    planes = math.prod(leading)
+    cost = h.size * w.size + h.windows * w.windows * max(h.kernel * w.kernel, 1) // 4
     return (*leading, *(axis.windows for axis in axes)), {
-        "planes": math.prod(leading),
+        "planes": planes,
+        "grain": max(rows_per_part(cost), -(-planes // _MOST_PARTS)),
         "area": h.size * w.size,
         "width": w.size,
         "rows": h.windows,
@@ -82,8 +91,8 @@ def _arguments(x: Spec, axes: list[_Axis]) -> tuple[Shape, dict[str, Any]]:
     }
 
 
-@out_of_line
-def _list_windows(table: Pointer, axis: Pointer) -> None:
+@Linked
+def _list_windows(table: Words, axis: Words) -> None:
     """For each window of an `_Axis`: its first tap within the input, how many are, and what a mean divides by."""
     size, count, kernel, padding, dilation = axis[0], axis[1], axis[2], axis[4], axis[5]
     for i in range(count):
@@ -107,10 +116,12 @@ def _plan_max(
     sizes = spatial_shape(x, len(kernel))
     if math.prod(n + 2 * k * d for n, k, d in zip(sizes, kernel, dilation, strict=True)) >= 2**30:
         raise ValueError(f"size {sizes} with kernel_size {kernel} and dilation {dilation} is too large")
-    shape, given = _arguments(x, _slide(sizes, kernel, stride, padding, dilation, ceil, False))
+    axes = _slide(sizes, kernel, stride, padding, dilation, ceil, False)
+    shape, given = _arguments(x, axes)
     return Result(
         shape,
         x.dtype,
+        kernels=(_global_max if _is_global(axes) else _max, _max_backward),
         places=Scratch(math.prod(shape), np.int32),  # Of each maximum in its plane, or -1.
         gap_down=dilation[0] * x.shape[-1],
         gap=dilation[-1],
@@ -121,14 +132,11 @@ def _plan_max(
     )
 
 
-def _max(
-    out: Pointer, x: Pointer, places: Pointer, planes: int, area: int, width: int, rows: int, columns: int,
-    h: Pointer, w: Pointer, down: Pointer, across: Pointer, gap_down: int, gap: int, taps: int, before: int,
-    vector_stride: int,
+def _max_planes(
+    start: int, stop: int, out: Pointer, x: Pointer, places: Pointer, area: int, width: int, rows: int, columns: int,
+    down: Words, across: Words, gap_down: int, gap: int, taps: int, before: int, vector_stride: int,
 ) -> None:  # fmt: skip
-    _list_windows(down, h)
-    _list_windows(across, w)
-    for plane in range(planes):
+    for plane in range(start, stop):
         image = x + plane * area
         for row in range(rows):
             at, top, lines = (plane * rows + row) * columns, down[3 * row] * width, down[3 * row + 1]
@@ -150,12 +158,36 @@ def _max(
                     y[column], found[column] = best, place
 
 
-def _max_backward(
-    d_out: Pointer, d_x: Pointer, places: Pointer, planes: int, area: int, rows: int, columns: int,
-    repeated: int,
+def _max(
+    out: Pointer, x: Pointer, places: Pointer, planes: int, grain: int, area: int, width: int, rows: int, columns: int,
+    h: Words, w: Words, down: Words, across: Words, gap_down: int, gap: int, taps: int, before: int,
+    vector_stride: int,
+) -> None:  # fmt: skip
+    _list_windows(down, h)
+    _list_windows(across, w)
+    parallel_for(
+        planes, grain, _max_planes, out, x, places, area, width, rows, columns, down, across, gap_down, gap, taps,
+        before, vector_stride,
+    )  # fmt: skip
+
+
+def _maxima(start: int, stop: int, out: Pointer, x: Pointer, places: Pointer, area: int) -> None:
+    for plane in range(start, stop):
+        plane_maximum(out + plane, places + plane, x + plane * area, area)
+
+
+def _global_max(out: Pointer, x: Pointer, places: Pointer, planes: int, grain: int, area: int) -> None:
+    parallel_for(planes, grain, _maxima, out, x, places, area)
+
+
+def _max_planes_backward(
+    start: int, stop: int, d_out: Pointer, d_x: Pointer, unset: int, places: Pointer, area: int, rows: int,
+    columns: int, repeated: int,
 ) -> None:  # fmt: skip
     totals = 0
-    for plane in range(planes):
+    for plane in range(start, stop):
+        if unset:
+            fill_row(d_x + plane * area, 0.0, area)
         for i in range(plane * rows * columns, (plane + 1) * rows * columns):
             if places[i] >= 0:
                 d_x[plane * area + places[i]] += d_out[i]
@@ -164,7 +196,33 @@ def _max_backward(
     finish(totals)
 
 
+def _max_backward(
+    d_out: Pointer, d_x: Pointer, unset_x: int, places: Pointer, planes: int, grain: int, area: int, rows: int,
+    columns: int, repeated: int,
+) -> None:  # fmt: skip
+    parallel_for(
+        planes, grain, _max_planes_backward, d_out, d_x, unset_x, places, area, rows, columns, repeated
+    )
+
+
 # Averages
+
+
+def _averaging(x: Spec, axes: list[_Axis], divisor: int) -> Result:
+    shape, given = _arguments(x, axes)
+    if _is_global(axes):
+        planes, area = given["planes"], given["area"]
+        kernels = _global_average, _global_average_backward
+        return Result(shape, x.dtype, kernels=kernels, planes=planes, area=area, divisor=divisor or area)
+    lines = Scratch(-(-given["planes"] // given["grain"]) * _line_pitch(given["width"]), x.dtype)
+    return Result(
+        shape, x.dtype, kernels=(_average, _average_backward), divisor=divisor, lines=lines, **given
+    )
+
+
+def _line_pitch(width: int) -> int:
+    """The lines of two parts do not share a cache line."""
+    return width + 32
 
 
 def _plan_average(
@@ -174,31 +232,56 @@ def _plan_average(
         raise ValueError("divisor_override cannot be 0")
     sizes = spatial_shape(x, len(kernel))
     axes = _slide(sizes, kernel, stride, padding, (1,) * len(kernel), ceil, count_padding)
-    shape, given = _arguments(x, axes)
-    return Result(shape, x.dtype, divisor=divisor or 0, line=Scratch(x.shape[-1], x.dtype), **given)
+    return _averaging(x, axes, divisor or 0)
 
 
 def _plan_adaptive(x: Spec, *, output: tuple[int | None, ...]) -> Result:
     axes = [_Axis(size, n or size) for size, n in zip(spatial_shape(x, len(output)), output, strict=True)]
     if max(axis.size * axis.windows for axis in axes) >= 2**62:
         raise ValueError(f"output_size {output} is too large for an input of shape {x.shape}")
-    shape, given = _arguments(x, axes)
-    return Result(shape, x.dtype, divisor=0, line=Scratch(given["width"], x.dtype), **given)
+    return _averaging(x, axes, 0)
 
 
-def _average(
-    out: Pointer, x: Pointer, line: Pointer, planes: int, area: int, width: int, rows: int, columns: int,
-    h: Pointer, w: Pointer, down: Pointer, across: Pointer, divisor: int,
+def _means(start: int, stop: int, out: Pointer, x: Pointer, area: int, divisor: int) -> None:
+    for plane in range(start, stop):
+        run = x + plane * area
+        out[plane] = (sum_row(run, area) if area <= RUN else sum_of(area, run)) / real(divisor)
+
+
+def _global_average(out: Pointer, x: Pointer, planes: int, area: int, divisor: int) -> None:
+    parallel_for(planes, rows_per_part(area // 2), _means, out, x, area, divisor)
+
+
+def _means_backward(
+    start: int, stop: int, d_out: Pointer, d_x: Pointer, unset: int, area: int, divisor: int
+) -> None:
+    for plane in range(start, stop):
+        run, share = d_x + plane * area, d_out[plane] / real(divisor)
+        if unset:
+            fill_row(run, 0.0 + share, area)  # As if added to zeros, which turns -0 into 0.
+        else:
+            for j in range(area):
+                run[j] += share
+
+
+def _global_average_backward(
+    d_out: Pointer, d_x: Pointer, unset_x: int, planes: int, area: int, divisor: int
+) -> None:
+    parallel_for(planes, rows_per_part(area // 2), _means_backward, d_out, d_x, unset_x, area, divisor)
+
+
+def _average_planes(
+    start: int, stop: int, out: Pointer, x: Pointer, lines: Pointer, grain: int, area: int, width: int, rows: int,
+    columns: int, down: Words, across: Words, divisor: int,
 ) -> None:  # fmt: skip
-    _list_windows(down, h)
-    _list_windows(across, w)
-    for plane in range(planes):
+    line = lines + start // grain * _line_pitch(width)
+    for plane in range(start, stop):
         for row in range(rows):
             top, y = x + (plane * area + down[3 * row] * width), out + (plane * rows + row) * columns
-            copy_run(line, top, width, 0.0)
+            copy_row(line, top, width)
             totals = 0
             for i in range(1, down[3 * row + 1]):
-                add_run(line, top + i * width, width)
+                add_row(line, 1.0, top + i * width, width)
                 totals = carry(totals, i, line, width)
             finish(totals)
             for column in range(columns):
@@ -207,12 +290,38 @@ def _average(
                 y[column] = total / real(divisor if divisor else down[3 * row + 2] * window[2])
 
 
-def _average_backward(
-    d_out: Pointer, d_x: Pointer, line: Pointer, planes: int, area: int, width: int, rows: int, columns: int,
-    down: Pointer, across: Pointer, divisor: int, repeated: int,
+def _average(
+    out: Pointer, x: Pointer, lines: Pointer, planes: int, grain: int, area: int, width: int, rows: int, columns: int,
+    h: Words, w: Words, down: Words, across: Words, divisor: int,
 ) -> None:  # fmt: skip
-    totals = 0
-    for plane in range(planes):
+    _list_windows(down, h)
+    _list_windows(across, w)
+    parallel_for(
+        planes,
+        grain,
+        _average_planes,
+        out,
+        x,
+        lines,
+        grain,
+        area,
+        width,
+        rows,
+        columns,
+        down,
+        across,
+        divisor,
+    )
+
+
+def _average_planes_backward(
+    start: int, stop: int, d_out: Pointer, d_x: Pointer, unset: int, lines: Pointer, grain: int, area: int, width: int,
+    rows: int, columns: int, down: Words, across: Words, divisor: int, repeated: int,
+) -> None:  # fmt: skip
+    line, totals = lines + start // grain * _line_pitch(width), 0
+    for plane in range(start, stop):
+        if unset:
+            fill_row(d_x + plane * area, 0.0, area)
         for row in range(rows):
             top, g = d_x + (plane * area + down[3 * row] * width), d_out + (plane * rows + row) * columns
             for j in range(width):
@@ -227,19 +336,25 @@ def _average_backward(
                     line_totals = carry(line_totals, column, line + window[0], window[1])
             finish(line_totals)
             for i in range(down[3 * row + 1]):
-                add_run(top + i * width, line, width)
+                add_row(top + i * width, 1.0, line, width)
             if repeated:
                 totals = carry(totals, row, top, down[3 * row + 1] * width)
     finish(totals)
 
 
+def _average_backward(
+    d_out: Pointer, d_x: Pointer, unset_x: int, lines: Pointer, planes: int, grain: int, area: int, width: int,
+    rows: int, columns: int, down: Words, across: Words, divisor: int, repeated: int,
+) -> None:  # fmt: skip
+    parallel_for(
+        planes, grain, _average_planes_backward, d_out, d_x, unset_x, lines, grain, area, width, rows, columns, down,
+        across, divisor, repeated,
+    )  # fmt: skip
+
+
 _POOLS = {
-    name: Operator(name, plan, forward, backward, x=FLOAT)
-    for kind, plan, forward, backward in (
-        ("max", _plan_max, _max, _max_backward),
-        ("avg", _plan_average, _average, _average_backward),
-        ("adaptive_avg", _plan_adaptive, _average, _average_backward),
-    )
+    name: Operator(name, plan, x=FLOAT)
+    for kind, plan in (("max", _plan_max), ("avg", _plan_average), ("adaptive_avg", _plan_adaptive))
     for name in (f"{kind}_pool1d", f"{kind}_pool2d")
 }
 

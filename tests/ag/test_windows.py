@@ -1,4 +1,4 @@
-"""Convolution and pooling on random settings, against direct sums and against PyTorch."""
+"""Convolution, pooling and channel norms, against direct sums and PyTorch, and on several cores."""
 
 import itertools
 
@@ -14,7 +14,7 @@ def pair(rng, *choices):
 
 
 def random_convolution(rng):
-    groups, c, m = (int(rng.choice(n)) for n in ([1, 1, 2, 3], [1, 2, 9], [1, 3, 8, 17]))
+    groups, c, m = (int(rng.choice(n)) for n in ([1, 1, 2, 3], [1, 2, 9], [1, 3, 8, 33]))
     x = rng.standard_normal((rng.choice([0, 1, 2, 11]), groups * c, *pair(rng, 1, 2, 5, 8, 14, 37)))
     weight = rng.standard_normal((groups * m, c, *pair(rng, 1, 2, 3, 5)))
     settings = {
@@ -69,6 +69,78 @@ def test_convolution_is_the_direct_sum_and_the_rest_are_its_adjoints(seed):
         assert_close(filters.grad, nodes[1].grad)
 
 
+def draw(rng, *shapes):
+    return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+# Each is cut into several blocks in another way: the input's shape, the weight's, and the settings.
+LARGE = {
+    "images and panels": ((21, 70, 8, 8), (90, 70, 4, 4), {"stride": 2, "padding": 1}),
+    "lines and slices": ((2, 20, 50, 47), (70, 10, 3, 3), {"padding": 1, "groups": 2}),
+    "one long line": ((2, 18, 1, 2500), (36, 18, 1, 5), {"padding": (0, 3), "dilation": 2, "stride": 2}),
+    "large filter": ((2, 17, 40, 41), (33, 17, 35, 34), {"padding": 2, "stride": (1, 3)}),
+    "long filter": ((2, 2, 1, 1300), (33, 2, 1, 1200), {"padding": (0, 20)}),
+    "single pixels": ((1200, 40, 1, 1), (70, 40, 1, 1), {}),
+    "spread": ((5, 6, 45, 52), (600, 3, 7, 7), {"stride": 2, "padding": 3, "groups": 2}),
+    "spread patches": ((3, 3, 48, 48), (40, 3, 16, 16), {"stride": 16}),
+    "depthwise": ((9, 24, 30, 30), (24, 1, 3, 3), {"padding": 1, "groups": 24}),
+    "thin slices": ((7, 70, 33, 40), (3, 70, 3, 3), {"stride": (2, 1)}),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_large_convolutions_match_pytorch_and_have_the_same_bits_on_any_cores(torch, num_threads, rng, name):
+    shape, filters, settings = LARGE[name]
+
+    def both_ways(functions, x, weight, bias, other_bias):
+        y = functions.conv2d(x, weight, bias, **settings)
+        # The second use of x and of the weight adds to gradients that are already there.
+        twice = y + functions.conv2d(x, weight, **settings)
+        return twice, functions.conv_transpose2d(y, weight, other_bias, **settings)
+
+    arrays = draw(rng, shape, filters, filters[0], shape[1])
+    check_on_cores(torch, num_threads, both_ways, arrays)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda f, x: (f.max_pool2d(x, 3, 2, 1), f.max_pool2d(x, 2)), [(7, 19, 30, 31)]),
+        (lambda f, x: (f.avg_pool2d(x, 3, 2, 1), f.adaptive_avg_pool2d(x, (4, 7))), [(7, 19, 30, 31)]),
+        (
+            lambda f, x: (f.adaptive_avg_pool2d(x, 1), f.avg_pool2d(x, 7, divisor_override=3)),
+            [(9, 300, 7, 7)],
+        ),
+        (lambda f, x, w, b: (f.group_norm(x, 3, w, b), f.group_norm(x, 1, w, b)), [(23, 30, 15, 9), 30, 30]),
+        (lambda f, x, w, b: f.group_norm(x, 50, w, b), [(5, 50, 20, 21), 50, 50]),
+        (lambda f, x, w, b: f.group_norm(x, 10, w, b), [(300, 250), 250, 250]),
+        (lambda f, x, w, b: batch_norm(f, x, w, b), [(23, 70, 7, 7), 70, 70]),
+        (lambda f, x, w, b: batch_norm(f, x, w, b), [(400, 200), 200, 200]),
+    ],
+)
+def test_large_pools_and_norms_match_pytorch_and_have_the_same_bits_on_any_cores(
+    torch, num_threads, rng, function, shapes
+):
+    check_on_cores(torch, num_threads, function, draw(rng, *shapes))
+
+
+def batch_norm(functions, x, weight, bias):
+    training = {} if functions is ag else {"training": True}
+    return functions.batch_norm(x, None, None, weight, bias, **training)
+
+
+def check_on_cores(torch, num_threads, function, arrays):
+    results = []
+    for cores, mode in ((1, "eager"), (2, "compiled"), (5, "eager")):
+        num_threads(cores)
+        values, gradients = run(lambda *xs: function(ag, *xs), arrays, mode)
+        results.append(values + gradients)
+    values, gradients = run_torch(torch, lambda t, *xs: function(t.nn.functional, *xs), arrays)
+    for expected, first, *others in zip(values + gradients, *results, strict=True):
+        np.testing.assert_allclose(first, expected, rtol=0, atol=3e-5 * abs(expected).max())
+        assert all(other.tobytes() == first.tobytes() for other in others)
+
+
 def test_a_filter_as_wide_as_the_image_wastes_nothing():
     g = ag.Graph(lazy=True)
     x = g.constant(np.zeros((1, 1, 64, 300)))
@@ -109,6 +181,8 @@ def test_random_pooling_matches_pytorch_with_ties_and_nan(torch, rng, dtype):
         x[rng.random(x.shape) < 0.05] = np.nan
         with np.errstate(invalid="ignore"):
             compared += agree(torch, "max_pool2d", [x], *window, pair(rng, 1, 1, 2), ceil)
+            for whole in (x, np.nan_to_num(x), np.full_like(x, -np.inf)):
+                assert agree(torch, "max_pool2d", [whole], x.shape[2:])
     assert compared > 450
 
 
