@@ -70,7 +70,7 @@ def test_wrong_results_are_errors():
     with pytest.raises(ValueError, match="another graph"):
         ag.compile(lambda x: ag.Graph().constant(1.0))([1.0])
     with pytest.raises(TypeError, match="in an argument"):
-        ag.compile(lambda x: x)({})
+        ag.compile(lambda x: x)(object())
 
 
 def test_a_failed_call_changes_nothing_and_pins_nothing():
