@@ -85,6 +85,8 @@ def _rows_of(recorder: Recorder, inputs: list[Any]) -> list[list[int]]:
     if any(isinstance(x, Parameter) for x in inputs):
         for i in (*tape.params, *tape.lookups):
             uses.setdefault(tape.trainable_at(i), []).append(i)
+        for i, call in tape.hosts.items():
+            uses.setdefault(call.trainable, []).append(i)
     rows = []
     for k, x in enumerate(inputs):
         if isinstance(x, Parameter):
@@ -104,7 +106,7 @@ def _total(output: Node, x: Node | Parameter, found: dict[int, Node]) -> Node:
     """The gradient of an input, from those of its rows."""
     recorder, shares = recorder_of(output), []
     for i, g in found.items():
-        if isinstance(x, Parameter) and i in recorder.tape.lookups:
+        if isinstance(x, Parameter) and i not in recorder.tape.params:
             g = _named_rule(recorder.tape, i, "lookup")(g, recorder.node(i), *_operands(recorder, i))
         shares.append(g if g.dtype == x.dtype else g.to(x.dtype))
     if shares:
@@ -198,8 +200,7 @@ def _rule(tape: Tape, i: int, k: int) -> Callable[..., Node | None]:
 
 def _named_rule(tape: Tape, i: int, operand: str) -> Callable[..., Node]:
     plan = tape.plans[i]
-    assert isinstance(plan, KernelPlan)
-    if (rule := plan.operator.gradients.get(operand)) is None:
+    if not isinstance(plan, KernelPlan) or (rule := plan.operator.gradients.get(operand)) is None:
         raise _no_rule(plan.name)
     return functools.partial(rule, **plan.settings)
 

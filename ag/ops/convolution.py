@@ -8,6 +8,7 @@ from ag.core.node import Node, Operand
 from ag.core.operator import Operator
 from ag.core.stacking import Stacked
 from ag.ops import convolution_kernels, convolution_layout, convolution_thin
+from ag.ops.adjoints import linear_in
 from ag.ops.convolution_layout import Axis
 from ag.ops.windows import Sizes, per_axis, spatial_shape
 from ag.runtime.plan import Kernel, Result
@@ -92,8 +93,13 @@ def _stack(n: int, x: Spec, weight: Spec, bias: Spec | None, **settings: object)
     return Stacked(x=(n * x.shape[0], *x.shape[1:]) if x.ndim == weight.ndim else (n, *x.shape))
 
 
+def _bias_gradient(g: Node, out: Node, x: Node, weight: Node, bias: Node, **settings: object) -> Node:
+    return g.sum([axis for axis in range(g.ndim) if axis != g.ndim - weight.ndim + 1])
+
+
+_GRADIENTS = linear_in("x", "weight") | {"bias": _bias_gradient}
 _CONVOLUTIONS = {
-    name: Operator(name, _plan, batch=_stack, x=FLOAT, weight=FLOAT, bias=FLOAT)
+    name: Operator(name, _plan, batch=_stack, gradients=_GRADIENTS, x=FLOAT, weight=FLOAT, bias=FLOAT)
     for name in ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
 }
 

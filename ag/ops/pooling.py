@@ -16,6 +16,8 @@ from ag.native.intrinsics import Pointer, Words
 from ag.native.jit import Linked
 from ag.native.parallel import parallel_for, rows_per_part
 from ag.native.specialize import real
+from ag.ops.adjoints import linear_in
+from ag.ops.joins import pad
 from ag.ops.windows import Sizes, per_axis, spatial_shape
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import INT64, Shape, Spec
@@ -205,6 +207,22 @@ def _max_backward(
     )
 
 
+def _decompose_max(
+    x: Node, *, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape, ceil: bool
+) -> Node:
+    """Picks each window's elements. The taps outside of the plane come last, and pick a -inf that follows it."""
+    axes = _slide(x.shape[-len(kernel) :], kernel, stride, padding, dilation, ceil, False)
+    h, w = [_Axis(kernel=1), *axes][-2:]
+    down, across = (
+        np.arange(a.windows)[:, None] * a.stride - a.padding + np.arange(a.kernel) * a.dilation
+        for a in (h, w)
+    )
+    i, j = down[:, None, :, None], across[:, None, :]
+    places = np.where((i >= 0) & (i < h.size) & (j >= 0) & (j < w.size), i * w.size + j, h.size * w.size)
+    places = np.sort(places.reshape(*(a.windows for a in axes), -1))
+    return pad(x.flatten(-len(axes)), (0, 1), value=-inf)[..., places].max(-1).values
+
+
 # Averages
 
 
@@ -344,8 +362,10 @@ def _average_planes_backward(
 
 def _average_backward(
     d_out: Pointer, d_x: Pointer, unset_x: int, lines: Pointer, planes: int, grain: int, area: int, width: int,
-    rows: int, columns: int, down: Words, across: Words, divisor: int, repeated: int,
+    rows: int, columns: int, h: Words, w: Words, down: Words, across: Words, divisor: int, repeated: int,
 ) -> None:  # fmt: skip
+    _list_windows(down, h)  # An adjoint runs this kernel without the forward one.
+    _list_windows(across, w)
     parallel_for(
         planes, grain, _average_planes_backward, d_out, d_x, unset_x, lines, grain, area, width, rows, columns, down,
         across, divisor, repeated,
@@ -353,9 +373,12 @@ def _average_backward(
 
 
 _POOLS = {
-    name: Operator(name, plan, x=FLOAT)
-    for kind, plan in (("max", _plan_max), ("avg", _plan_average), ("adaptive_avg", _plan_adaptive))
+    name: Operator(name, plan, gradients=linear_in("x"), x=FLOAT)
+    for kind, plan in (("avg", _plan_average), ("adaptive_avg", _plan_adaptive))
     for name in (f"{kind}_pool1d", f"{kind}_pool2d")
+} | {
+    name: Operator(name, _plan_max, decomposition=_decompose_max, x=FLOAT)
+    for name in ("max_pool1d", "max_pool2d")
 }
 
 

@@ -8,8 +8,11 @@ import pytest
 import ag
 import nn
 from ag.autodiff import terms
+from ag.core.host_calls import record_host_call
+from ag.core.parameter import impl_of
 from ag.ops.attention import attend
 from ag.ops.recurrent import recurrence
+from ag.runtime.host import HostCall
 from tests.ag.harness import assert_close, run, weighed_sum
 
 
@@ -124,6 +127,21 @@ def test_ties_and_empty_operands():
     assert agrees_with_backward(lambda x, y: [x @ y, ag.cat([x, y.T[:2]], 1).sum(1)], *normal((2, 0), (0, 3)))
 
 
+def test_pooling_gives_the_first_of_equals_the_gradient():
+    x = np.array([[[-np.inf, -np.inf, 1, 1], [-np.inf, -np.inf, 1, 1], [0, 2, 2, 0]]])
+    assert agrees_with_backward(lambda x: [ag.max_pool2d(x, 3, 1, 1), ag.max_pool2d(x, 2, 2, 1)], x)
+
+
+def test_a_param_that_python_trains_without_an_operand_is_an_error_and_not_zeros():
+    class Product(HostCall):
+        weight = nn.Param([1.0])
+        name, differentiable, trainable = "hidden", (0,), impl_of(weight)
+
+    y = record_host_call(Product(), [ag.Graph(lazy=True).constant([1.0])], (), np.dtype(np.float32))
+    with pytest.raises(NotImplementedError, match="hidden has no rule"):
+        ag.grad(y, Product.weight)
+
+
 def test_lookups():
     words, bags = nn.Embedding(4, 2, padding_idx=0, dtype=np.float64), nn.EmbeddingBag(4, 2, dtype=np.float64)
     g = ag.Graph()
@@ -225,3 +243,72 @@ def test_mistakes_are_named():
     with pytest.warns(UserWarning, match="nothing has used") as caught:
         assert ag.grad(x.sum(), x[0]).item() == 0
     assert caught[0].filename == __file__
+
+
+def twins(torch, build):
+    nn.manual_seed(0)
+    ours, theirs = build(nn), build(torch.nn)
+    theirs.load_state_dict({name: torch.tensor(value) for name, value in ours.state_dict().items()})
+    return ours, theirs
+
+
+def assert_same_steps(torch, models, loss, arrays):
+    """`loss(F, grad, model, *arrays)`, where F is `ag` or `torch.nn.functional`."""
+    ours, theirs = models
+    step = ag.compile(lambda *nodes: loss(ag, ag.grad, ours, *nodes))
+    optimizer, peer = nn.optim.SGD(ours, lr=0.05), torch.optim.SGD(theirs.parameters(), lr=0.05)
+
+    def grad(y, inputs):
+        return torch.autograd.grad(y, inputs, create_graph=True)
+
+    for _ in range(3):
+        peer.zero_grad()
+        expected = loss(
+            torch.nn.functional, grad, theirs, *(torch.tensor(x, requires_grad=True) for x in arrays)
+        )
+        expected.backward()
+        assert_close(step(*arrays), expected.detach().numpy())
+        for param, tensor in zip(ours.parameters(), theirs.parameters(), strict=True):
+            assert_close(param.grad, tensor.grad.numpy())
+        optimizer.step()
+        peer.step()
+
+
+def test_a_wgan_step_with_a_gradient_penalty_matches_pytorch(torch):
+    def critic(n):
+        return n.Sequential(
+            n.Conv2d(3, 6, 4, 2, 1), n.LeakyReLU(0.2), n.Conv2d(6, 8, 3, 1, 1), n.GroupNorm(2, 8), n.LeakyReLU(0.2),
+            n.AvgPool2d(2), n.Flatten(), n.Linear(32, 1),
+        )  # fmt: skip
+
+    def loss(F, grad, model, real, fake, mix):
+        between = real + mix * (fake - real)
+        (slopes,) = grad(model(between).sum(), [between])
+        return model(fake).mean() - model(real).mean() + 10 * ((slopes.flatten(1).norm(2, 1) - 1) ** 2).mean()
+
+    arrays = [x.astype(np.float32) for x in normal((4, 3, 8, 8), (4, 3, 8, 8), (4, 1, 1, 1))]
+    assert_same_steps(torch, twins(torch, critic), loss, arrays)
+
+
+def test_a_maml_step_matches_pytorch(torch):
+    def learner(n):
+        return n.Sequential(n.Conv2d(1, 4, 3), n.LayerNorm(16), n.Linear(16, 3))
+
+    def loss(F, grad, model, support, query):
+        def error(x, filters, shifts, gain, offset, weight, bias):
+            h = F.max_pool2d(F.conv2d(x, filters, shifts).relu(), 2).flatten(1)
+            logits = F.linear(F.layer_norm(h, (16,), gain, offset), weight, bias)
+            labels = np.arange(len(x)) % 3
+            return (
+                nn.cross_entropy(logits, labels) if F is ag else F.cross_entropy(logits, torch.tensor(labels))
+            )
+
+        weights = list(model.parameters())
+        for _ in range(2):
+            weights = [
+                w - 0.1 * g for w, g in zip(weights, grad(error(support, *weights), weights), strict=True)
+            ]
+        return error(query, *weights)
+
+    arrays = [x.astype(np.float32) for x in normal((6, 1, 6, 6), (5, 1, 6, 6))]
+    assert_same_steps(torch, twins(torch, learner), loss, arrays)
