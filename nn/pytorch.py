@@ -1,5 +1,6 @@
 """Stored tables as layers of a PyTorch model. Nothing else in the library imports this module, or torch."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,14 @@ import torch
 
 import ag
 import storage
+from ag.backend import impl_of
+from nn.checkpoint import CheckpointError, load
 from nn.core.table_param import TableParam
 from nn.layers import embedding
 
 __all__ = ["StoredEmbedding", "StoredEmbeddingBag"]
+
+_PATIENCE = 20  # After so many lookups beside a gradient, a table is taken to have been forgotten.
 
 
 class _Lookup(torch.autograd.Function):
@@ -35,7 +40,7 @@ class _Lookup(torch.autograd.Function):
 class _Stored(torch.nn.Module):
     def __init__(self, layer: embedding.StoredEmbedding | embedding.StoredEmbeddingBag) -> None:
         super().__init__()
-        self._layer = layer
+        self._layer, self._unoptimized = layer, 0
 
     @property
     def weight(self) -> TableParam:
@@ -53,8 +58,41 @@ class _Stored(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.embedding_dim}"
 
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing: Any,
+        unexpected: Any,
+        errors: Any,
+    ) -> None:
+        """The matrix of the layer that this one has replaced becomes the rows of the keys 0, 1, 2 and so on."""
+        if (matrix := state_dict.pop(f"{prefix}weight", None)) is not None:
+            try:
+                load(self._layer, {"weight": matrix})
+            except CheckpointError as error:
+                errors.append(
+                    f"{prefix}weight: {error}\n"
+                    "Those options are nn.load's. Here, take it out of the state dict, and use table.put(keys, rows)."
+                )
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, unexpected, errors)
+
+    def _warn_if_forgotten(self) -> None:
+        """PyTorch's optimizer runs without complaint, while the rows stay random and their gradients pile up."""
+        if not impl_of(self.weight).has_optimizer and self.weight.has_grad:
+            self._unoptimized += 1
+            if self._unoptimized == _PATIENCE:
+                warnings.warn(
+                    f"table {self.table.name!r} gets gradients, but no optimizer has it. Add one, such as "
+                    "nn.optim.Adagrad(layer.weight), or set layer.weight.requires_grad = False",
+                    stacklevel=1,
+                )
+
     @torch.compiler.disable
     def _look_up(self, *indices: Any, weights: Any = None) -> torch.Tensor:
+        self._warn_if_forgotten()
         trains_rows = torch.is_grad_enabled() and self.weight.requires_grad and not self.table.store.readonly
         trains_weights = torch.is_grad_enabled() and getattr(weights, "requires_grad", False)
         g = ag.Graph(training=self.training, grad=trains_rows or trains_weights)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import reprlib
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from types import TracebackType
@@ -42,6 +43,7 @@ class Store:
         self._session = Session(as_path(path), readonly=bool(readonly), cache_bytes=cache_bytes)
         self._name = Path(os.fsdecode(path)).expanduser().absolute()  # Its links may be changed later.
         self._tables: dict[str, Table] = {}
+        self._opened_at = self._session.manifest["commit"]
 
     @property
     def path(self) -> Path:
@@ -208,6 +210,7 @@ class Store:
         for name in names or ():
             settings.check_name(name)
         dtype = settings.checked(dtype=dtype).get("dtype")
+        self._warn_if_never_committed("a snapshot")
         return maintenance.snapshot(
             self._session, as_path(path), names and sorted(set(names)), dtype, bool(state)
         )
@@ -219,7 +222,17 @@ class Store:
         `since` may reach back to `stats()["oldest_since"]`: 1,000 commits, or fewer after very many keys were put
         or deleted. Further back is a StoreError.
         """
+        self._warn_if_never_committed("a file of changes")
         return export_changes(self._session, as_path(path), settings.whole_number("since", since, 0))
+
+    def _warn_if_never_committed(self, copy: str) -> None:
+        """Some uncommitted changes are usual beside training. With no commit at all, it was probably forgotten."""
+        if self._session.manifest["commit"] == self._opened_at and self.stats()["uncommitted"]:
+            warnings.warn(
+                f"{copy} holds the last commit, and so none of the changes since {self.path} was opened; "
+                "call commit() first",
+                stacklevel=3,
+            )
 
     def apply_changes(self, path: str | os.PathLike[str]) -> int:
         """Brings a copy to the commit that a file from `export_changes` leads to, and returns that commit.

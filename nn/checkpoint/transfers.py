@@ -114,9 +114,10 @@ def plan(
             transfer = _plan_table(name, slot.table, entry, keys, problems)
             # A program that loads at its start, and is run again to resume, would lose its training.
             if not allow_changed_tables and (rule := rows_of(slot.table).rule):
-                cure = "load only into a new table, or pass allow_changed_tables=True to overwrite its rows"
-                problems.add(
-                    "Stored tables", name, f"{impl_of(slot).label} has been trained by {rule}; {cure}"
+                problems.add("Stored tables", name, f"{impl_of(slot).label} has been trained by {rule}")
+                problems.hints.append(
+                    "To resume training, load only into a new table: `if len(table) == 0`. "
+                    "To overwrite the trained rows, pass allow_changed_tables=True."
                 )
         elif not allow_changed_tables:
             _check_reference(name, slot.table, entry.value, problems)
@@ -194,8 +195,9 @@ def _row_keys(table: Table, given: RowKeys | None, count: int) -> RowKeys:
     if given is None:
         keys, kind = range(count), "int"
     elif isinstance(given, (str, dict, set)):
+        cure = "; for a dict from keys to rows, pass sorted(d, key=d.get)" * isinstance(given, dict)
         raise CheckpointError(
-            f"table_keys needs a list in the order of the rows, got a {type(given).__name__}"
+            f"table_keys needs a list in the order of the rows, got a {type(given).__name__}{cure}"
         )
     elif len(given) != count:
         raise CheckpointError(f"table_keys has {len(given):,} keys for {count:,} rows")

@@ -70,9 +70,10 @@ class ParamImpl(Dense):
         """A change that its store could never keep would be lost without a word."""
         if (store := self.store) is not None and (store.closed or store.readonly):
             condition = "closed" if store.closed else "read-only"
+            serving = "To serve a model, run it with training=False. " * (self._title == "Buffer")
             raise ValueError(
-                f"{self.label} is kept in the store {store.path}, which is {condition}. "
-                "Open it for writing and attach the model, or change a copy.deepcopy of the Param"
+                f"{self.label} is kept in the store {store.path}, which is {condition}. {serving}"
+                "To change it, attach the model to a store that is open for writing, or use a copy.deepcopy"
             )
 
     def change(self, action: Callable[[], None]) -> None:

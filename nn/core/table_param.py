@@ -22,6 +22,7 @@ class TableImpl(Trainable):
         self.table, self.store, self.rows = table, table.store, rows_of(table)
         self.label = f"table {table.name!r}"
         self.cell = cell.Cell(np.empty(0, self.dtype))  # It has no value, and holds the rows' gradients.
+        self.has_optimizer = False
         self.is_on_disk = self.rows.session.router is None
         self.cell.words[cell.TRAINABLE] = not self.rows.frozen
         self.rows.on_freezing = self._follow_freezing
@@ -99,6 +100,10 @@ class TableParam(Handle[TableImpl]):
     @property
     def has_grad(self) -> bool:
         return self._impl.has_grad
+
+    def numel(self) -> int:
+        """How many numbers its rows hold now."""
+        return len(self.table) * self.table.dim
 
     def zero_grad(self) -> None:
         self._impl.zero_grad()

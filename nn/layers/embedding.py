@@ -125,8 +125,7 @@ class _Stored(Module):
 
     _shown = ("embedding_dim",)
 
-    def __init__(self, table: storage.Table) -> None:
-        self.weight = TableParam(table)
+    weight: TableParam
 
     @property
     def table(self) -> storage.Table:
@@ -150,6 +149,9 @@ class StoredEmbedding(_Stored):
     A training graph creates the rows of unknown keys. Any other graph, and a frozen table, reads them as zeros.
     """
 
+    def __init__(self, table: storage.Table) -> None:
+        self.weight = TableParam(table)
+
     def forward(self, keys: Operand) -> Node:
         return look_up(self._source("StoredEmbedding", keys), keys)
 
@@ -163,7 +165,7 @@ class StoredEmbeddingBag(_Stored):
     def __init__(
         self, table: storage.Table, mode: Mode = "mean", *, include_last_offset: bool = False
     ) -> None:
-        super().__init__(table)
+        self.weight = TableParam(table)
         self.mode, self.include_last_offset = _checked(mode), include_last_offset
 
     def forward(

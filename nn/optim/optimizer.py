@@ -14,6 +14,7 @@ from nn.core.guards import ModuleGuard
 from nn.core.module import Module
 from nn.core.param import Buffer, Param, restore_payload
 from nn.core.payload import Payload
+from nn.core.table_param import TableImpl
 from nn.core.tree import Entry, Impl
 from nn.optim.constraints import Constraint
 from nn.optim.rule import Rule
@@ -82,6 +83,9 @@ class Optimizer:
         if not self._plan[0].owners:
             raise ValueError(f"{type(self).__name__} was given no Params")
         self._settings(self._plan[0])
+        for entry in self._plan[0].owners:
+            if isinstance(entry, TableImpl):
+                entry.has_optimizer = True
 
     @property
     def steps(self) -> int:
@@ -344,5 +348,7 @@ def sources_of(params: Any) -> list[Module | Entry]:
                 "for groups of Params with their own settings, use nn.optim.Combined(Adam(a), Adam(b, lr=...))"
             )
         if not isinstance(entry, Entry | Module) or isinstance(entry, Buffer):
-            raise TypeError(f"an optimizer takes a module or Params, got {type(entry).__name__}")
+            of_torch = any(kind.__module__.startswith("torch.") for kind in type(entry).__mro__)
+            cure = ", which is PyTorch's. Pass the `weight` of each layer from nn.pytorch" * of_torch
+            raise TypeError(f"an optimizer takes a module or Params, got {type(entry).__name__}{cure}")
     return entries

@@ -155,3 +155,12 @@ def test_a_tied_param_is_found_again_whatever_the_order_of_its_attributes(tmp_pa
     with Store(tmp_path / "db") as store:
         nn.attach(model := tied(["decoder", "encoder"], 2.0), store)
     assert model.encoder.item() == 1
+
+
+def test_serving_in_a_training_graph_names_the_mode(tmp_path):
+    with Store(tmp_path) as store:
+        nn.attach(nn.BatchNorm1d(2), store)
+    with Store(tmp_path, readonly=True) as store:
+        nn.attach(model := nn.BatchNorm1d(2), store)
+        with pytest.raises(ValueError, match="read-only. To serve a model, run it with training=False"):
+            ag.compile(model, grad=False)(np.eye(2, dtype=np.float32))

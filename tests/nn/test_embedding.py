@@ -221,3 +221,10 @@ def test_the_number_of_keys_forces_no_new_recording(store, kind):
     for n in (3, 1, 6, 2):
         assert step([form(k) for k in range(n)], [0, 1], np.full(n, 2, "f4")) == 2 * ROWS[:n].sum()
     assert len(recordings) == 1
+
+
+def test_a_table_counts_its_numbers_like_any_param(tmp_path):
+    with Store(tmp_path) as store:
+        model = nn.Sequential(nn.StoredEmbedding(store.table("t", 4)), nn.Linear(4, 1))
+        store.table("t").put([1, 2, 3], np.zeros((3, 4)))
+        assert sum(p.numel() for p in model.parameters()) == 3 * 4 + 4 + 1

@@ -105,3 +105,33 @@ def test_it_works_in_a_compiled_model(torch, layers, table):
 def test_the_library_imports_none_of_its_peers():
     code = "import sys, nn; sys.exit(', '.join({'torch', 'sklearn', 'faiss'} & set(sys.modules)) or None)"
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True, timeout=300)
+
+
+def test_the_checkpoint_of_the_replaced_layer_loads_once(torch, layers, table):
+    old = torch.nn.Sequential(torch.nn.EmbeddingBag(7, DIM), torch.nn.Linear(DIM, 1))
+    bag = layers.StoredEmbeddingBag(table.store.table("new", DIM))
+    model, keys = torch.nn.Sequential(bag, torch.nn.Linear(DIM, 1)), torch.tensor([[0, 6], [3, 3]])
+    model.load_state_dict(state := old.state_dict())
+    torch.testing.assert_close(model(keys), old(keys))
+
+    model(keys).sum().backward()
+    nn.optim.Adagrad(bag.weight).step()
+    trained = bag.table.get(6)
+    with pytest.raises(RuntimeError, match="(?s)0.weight: .*has been trained"):
+        model.load_state_dict(state)
+    model.load_state_dict(model.state_dict())
+    assert (bag.table.get(6) == trained).all()
+
+
+def test_a_table_without_an_optimizer_gives_a_warning(torch, layers, table, recwarn):
+    def accumulate(layer):
+        for _ in range(50):
+            layer(torch.tensor([1])).sum().backward()
+
+    kept, forgotten = layers.StoredEmbedding(table), layers.StoredEmbedding(table.store.table("other", DIM))
+    with pytest.raises(TypeError, match="Pass the `weight`"):
+        nn.optim.Adagrad(kept)
+    nn.optim.Adagrad(kept.weight)
+    accumulate(kept)
+    accumulate(forgotten)
+    assert [str(w.message)[:46] for w in recwarn] == ["table 'other' gets gradients, but no optimizer"]

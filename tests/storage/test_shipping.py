@@ -380,3 +380,18 @@ def test_the_store_that_applies_changes_serves_meanwhile(source, tmp_path, monke
             with copy.hold():
                 seen.append(np.ptp([served.get(999), own.value]))
         assert not any(seen) and own.value.tolist() == served.get(0).tolist() == [8, 8]
+
+
+def test_shipping_warns_if_nothing_was_committed_since_opening(tmp_path, recwarn):
+    with storage.Store(tmp_path / "a") as store:
+        store.table("t", 1).put(1, [1.0])
+        with pytest.warns(UserWarning, match=r"a snapshot .* call commit\(\) first"):
+            since = store.snapshot(tmp_path / "empty")
+        with pytest.warns(UserWarning, match="a file of changes"):
+            store.export_changes(tmp_path / "none.bin", since)
+        store.commit()
+        store.table("t").put(2, [2.0])
+        store.snapshot(tmp_path / "beside training")
+    with storage.Store(tmp_path / "a") as store:
+        store.snapshot(tmp_path / "unchanged")
+    assert not recwarn
