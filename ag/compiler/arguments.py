@@ -1,10 +1,12 @@
 """Turns the arguments of a compiled call into arrays, and the nodes of those arrays back into arguments."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
 from typing import Any, NamedTuple, TypeAlias
 
-from ag.core.nested import Structure, flatten, holds_arrays, rebuild
+import numpy as np
+
+from ag.core.nested import Structure, flatten, holds_arrays, paths, rebuild
 from ag.core.node import Node
 from ag.core.recorder import spec_of
 from ag.ops.joins import StackedNode
@@ -46,6 +48,17 @@ class Call(NamedTuple):
         first = len(values) - len(self.names)
         return function(*values[:first], **dict(zip(self.names, values[first:], strict=True)))
 
+    def name_of(self, array: int) -> str:
+        """What a message calls one of the call's arrays, such as "argument 0['user']"."""
+        labels = [*range(len(self.arguments) - len(self.names)), *self.names]
+        return next(
+            f"argument {label}{path}"
+            for label, x in zip(labels, self.arguments, strict=True)
+            if not isinstance(x, StaticValue)
+            for leaf, path in paths(x)
+            if leaf == array
+        )
+
 
 def take_apart(
     arguments: Sequence[Any], names: tuple[str, ...], static: frozenset[Hashable]
@@ -57,14 +70,25 @@ def take_apart(
         StaticValue(x, label) if label in static else flatten(x, leaves, holds_arrays)
         for label, x in zip(labels, arguments, strict=True)
     ]
+    arrays = []
     try:
-        arrays = [x if x is None or type(x) is float else as_array(x) for x in leaves]
+        for x in leaves:
+            arrays.append(x if x is None or type(x) is float else as_array(x))
     except (TypeError, ValueError) as error:
-        error = type(error)(f"compile: in an argument, {error}")
-        if isinstance(error, TypeError):
+        error.args = (f"compile: in {Call(tuple(parts), names).name_of(len(arrays))}, {error}",)
+        if isinstance(error, TypeError) and not isinstance(leaves[len(arrays)], Sized):
             error.add_note("To hand the function a Python value as it is, name its argument in `static`.")
-        raise error from None
+        raise
     return arrays, None if parts == labels else Call(tuple(parts), names)
+
+
+def note_non_finite(error: Exception, arrays: Sequence[Any], call: Call | None) -> None:
+    """Says which arguments have a NaN or an infinity, and where. To the graph they are only constants."""
+    call = call or Call(tuple(range(len(arrays))), ())
+    for k, x in enumerate(map(np.asarray, arrays)):
+        if x.dtype.kind == "f" and len(found := np.argwhere(~(x < np.inf))):  # A mask may hold -inf.
+            place = f" at {found[0].tolist()}" if x.ndim else ""
+            error.add_note(f"{call.name_of(k)} has {x[tuple(found[0])]}{place}")
 
 
 def static_arguments(function: Callable[..., Any], static: Static) -> frozenset[int | str]:

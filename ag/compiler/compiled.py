@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar, overload
 import numpy as np
 
 from ag.compiler import passes
-from ag.compiler.arguments import Call, Static, static_arguments, take_apart
+from ag.compiler.arguments import Call, Static, note_non_finite, static_arguments, take_apart
 from ag.compiler.guards import Dependencies
 from ag.compiler.prefetch import keys_only
 from ag.compiler.program import Program, dense_signature
@@ -107,6 +107,8 @@ class Runner:
         except BaseException as error:
             if not isinstance(error, Exception) or isinstance(error, MemoryError):
                 space.forget()  # It may have come in the middle of a change to the workspace.
+            elif isinstance(error, FloatingPointError) and name == "checking":
+                note_non_finite(error, arrays, call)
             raise
         finally:
             idle[name] = space

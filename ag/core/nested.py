@@ -1,6 +1,7 @@
 """Takes nested tuples, lists and dicts apart into their leaves, and puts them together again."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,10 +21,16 @@ def is_container(x: Any) -> bool:
 
 
 def holds_arrays(x: Any) -> bool:
-    """Whether `x` is a container of values. A list of numbers or strings, however deep, is one value instead."""
+    """Whether `x` is a container of values. A list of numbers or strings, however deep, is one value instead.
+
+    So is such a list with a None in it: that is a column with a missing value, which must be reported as one.
+    """
     if not isinstance(x, tuple | list):
         return isinstance(x, Mapping)
-    kinds = {kind for kind in set(map(type, x)) if not issubclass(kind, int | float | str | np.generic)}
+    every = set(map(type, x))
+    kinds = {kind for kind in every if not issubclass(kind, int | float | str | np.generic)}
+    if kinds == {type(None)} != every and isinstance(x, list):
+        return False
     if any(kind is type(None) or issubclass(kind, Mapping) or hasattr(kind, "__array__") for kind in kinds):
         return True
     return bool(kinds) and any(map(holds_arrays, x))
@@ -48,6 +55,15 @@ def rebuild(structure: Structure, leaves: Sequence[Any]) -> Any:
     if kind is dict:
         return dict(zip(keys, items, strict=True))
     return kind(items) if kind in (tuple, list) else kind(*items)
+
+
+def paths(structure: Structure) -> Iterator[tuple[int, str]]:
+    """Each leaf with the subscripts that lead to it, such as "['user'][0]"."""
+    if isinstance(structure, int):
+        yield structure, ""
+        return
+    for key, child in zip(structure.keys or itertools.count(), structure.children, strict=False):
+        yield from ((leaf, f"[{key!r}]{rest}") for leaf, rest in paths(child))
 
 
 def leaves_of(x: Any, is_branch: Callable[[Any], bool] = is_container) -> list[Any]:

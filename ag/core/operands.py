@@ -81,6 +81,10 @@ def coerce(
             dtype = node.dtype
             found = dtype.kind
             if found not in _ACCEPTED.get(kind, "fib"):
+                if kind is TEXT and alike:
+                    raise TypeError(
+                        f"{name}: strings are mixed with {dtype}. Convert numbers that were read as text"
+                    )
                 raise TypeError(
                     f"{name}: {operand} must hold {kind.value}, got {'strings' if dtype == STRING else dtype}"
                 )

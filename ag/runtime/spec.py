@@ -87,7 +87,12 @@ def as_array(data: Any, floats: np.dtype = FLOAT32) -> np.ndarray:
     ):
         return array.astype(STRING, copy=False)
     if kind == "O" and array.ndim:
-        return _from_python(array.tolist(), floats)
+        try:
+            return _from_python(array.tolist(), floats)
+        except TypeError as error:
+            if hasattr(data, "columns"):
+                error.add_note("A data frame is taken for one array. For its columns, pass dict(frame).")
+            raise
     what = f"an array of {array.dtype}" if isinstance(data, np.ndarray) else type(data).__name__
     raise TypeError(f"expected numbers or strings, in an array or in lists; got {what}")
 
@@ -104,7 +109,8 @@ def _from_python(data: Any, floats: np.dtype) -> np.ndarray:
         if others := {kind for kind in set(map(type, array.flat)) if not issubclass(kind, str)}:
             if others & {list, tuple}:
                 raise ValueError(_RAGGED)
-            raise TypeError(f"strings are mixed with {', '.join(sorted(kind.__name__ for kind in others))}")
+            names = ", ".join(sorted(kind.__name__ for kind in others))
+            raise TypeError(f"strings are mixed with {names}{_first_missing(array)}")
         return array
     array = _rectangular(data, None)
     if array.dtype.kind in "fO" and isinstance(first, int):
@@ -116,12 +122,21 @@ def _from_python(data: Any, floats: np.dtype) -> np.ndarray:
                 np.array([item % 2**64 for item in items.flat], np.uint64).astype(INT64).reshape(items.shape)
             )
     if array.dtype.kind not in "fiub":
-        kinds = sorted({type(item).__name__ for item in np.array(data, STRING).flat})
-        raise TypeError(f"expected only numbers or only strings, got {', '.join(kinds)}")
+        items = np.array(data, STRING)
+        names = ", ".join(sorted({type(item).__name__ for item in items.flat}))
+        raise TypeError(f"expected only numbers or only strings, got {names}{_first_missing(items)}")
     if array.dtype.kind == "f" and not isinstance(first, np.ndarray | np.generic):
         with np.errstate(over="ignore"):
             return array.astype(floats)
     return as_array(array)
+
+
+def _first_missing(items: np.ndarray) -> str:
+    """The end of a message, if there is a None, a NaN or pandas' NA."""
+    for index, x in np.ndenumerate(items):
+        if x is None or type(x).__name__ == "NAType" or (isinstance(x, float) and math.isnan(x)):
+            return f"; the value at {list(index)} is missing ({x}), so fill it in or drop its example"
+    return ""
 
 
 _RAGGED = "the lists have different lengths; pad them, or give bags as flat keys with offsets"

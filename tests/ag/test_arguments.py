@@ -160,3 +160,32 @@ def test_the_trainer_takes_nested_and_static_batches_and_can_be_copied(rng):
     assert trainer.evaluate(batches)["loss"] == pytest.approx(np.mean(errors**2), rel=1e-5)
     by_dict = nn.Trainer(model, lambda batch: model.loss(batch, "a"), nn.optim.SGD(model), progress=False)
     assert by_dict.evaluate([batches[0][0]]) == trainer.evaluate(batches[:1])
+
+
+@pytest.mark.parametrize(
+    ("column", "place"),
+    [
+        (["ann", None], "[1]"),
+        ([None, "ann"], "[0]"),
+        ([0.5, None], "[1]"),
+        ([[7, 8], [None, 9]], "[1, 0]"),
+        (["ann", float("nan")], "[1]"),
+        (np.array([np.nan, "ann"], object), "[0]"),
+    ],
+)
+def test_a_missing_value_is_named_with_its_argument(column, place):
+    function = ag.compile(lambda name, batch: batch["x"], grad=False, static="name")
+    with pytest.raises(TypeError) as caught:
+        function("a", batch={"x": [1.0], "more": [{"user": column}]})
+    assert "in argument batch['more'][0]['user'], " in str(caught.value)
+    assert f"the value at {place} is missing" in str(caught.value)
+    assert not hasattr(caught.value, "__notes__")
+
+
+def test_a_tuple_may_hold_none_beside_a_number():
+    assert ag.compile(lambda pair: pair[0] * (2 if pair[1] is None else 3), grad=False)((1.5, None)) == 3
+
+
+def test_numbers_that_were_read_as_text_are_named():
+    with pytest.raises(TypeError, match="cat: strings are mixed with float32"):
+        ag.compile(lambda x, y: ag.cat([x, y]), grad=False)([1.0], ["2"])

@@ -69,7 +69,7 @@ def test_wrong_results_are_errors():
         ag.compile(lambda x: x)([1.0, 2.0])
     with pytest.raises(ValueError, match="another graph"):
         ag.compile(lambda x: ag.Graph().constant(1.0))([1.0])
-    with pytest.raises(TypeError, match="in an argument"):
+    with pytest.raises(TypeError, match="(?s)in argument 0, .*`static`"):
         ag.compile(lambda x: x)(object())
 
 

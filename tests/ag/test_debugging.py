@@ -106,3 +106,10 @@ def test_hooks_read_and_replace_outputs_and_compiled_functions_follow():
     first.remove()
     first.remove()
     assert function(x).tolist() == [[2, 3]] and len(pickle.dumps(layers)) == len(before)
+
+
+def test_an_argument_that_is_not_finite_is_named():
+    function = ag.compile(lambda mask, batch: batch["age"] + batch["price"] + mask, grad=False)
+    with ag.detect_anomaly(), pytest.raises(FloatingPointError) as caught:
+        function([0, -np.inf], {"age": [1.0, 2.0], "price": [3.0, np.nan]})
+    assert caught.value.__notes__ == ["argument 1['price'] has nan at [1]"]
