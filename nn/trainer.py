@@ -25,7 +25,7 @@ from nn.distributed.ranks import Ranks
 from nn.optim import Optimizer
 from nn.training import best, evaluation
 from nn.training.batches import Batches, is_shuffled
-from nn.training.data import Data, check_data, of_epoch
+from nn.training.data import Data, check_batch, check_data, of_epoch, takes
 from nn.training.epoch import Job
 from nn.training.evaluation import Evaluator, Metrics
 from nn.training.group import ProcessGroup
@@ -130,8 +130,8 @@ class Trainer:
         exception is raised here.
 
         Args:
-            batches: Tuples of arrays, from something that can be iterated again, or from a function of the epoch
-                (from 0). They are read as needed. To resume in mid-epoch, the order must be repeatable.
+            batches: Tuples or dicts of arrays, from something that can be iterated again, or from a function of the
+                epoch (from 0). They are read as needed. To resume in mid-epoch, the order must be repeatable.
             validation: Batches to evaluate after each epoch, giving "val_loss".
             metrics: By name, functions like the loss. On the validation batches each gives "val_<name>". See
                 `evaluate` for those that need all outputs at once.
@@ -189,9 +189,10 @@ class Trainer:
                 to go on after that batch. It is committed with the weights. The source is given that of the last
                 trained batch, or None at first. With `comm`, it must be wrapped in `nn.distributed.Own`.
         """
-        if not callable(source):
+        if not callable(source) or not takes(source, 1):
+            found = "one with other arguments" if callable(source) else type(source).__name__
             raise TypeError(
-                f"source must be a function of the cursor that yields (batch, cursor); got {type(source).__name__}"
+                f"source must be a function of the cursor that yields (batch, cursor); got {found}"
             )
         watched = best.Monitor(monitor, maximize, patience, bool(keep_best))
         reporter = Reporter(report_every, validation, self._evaluator(metrics), callbacks, watched)
@@ -271,6 +272,7 @@ class Trainer:
         return Evaluator(self._loss, metrics or {}, self._static)
 
     def _checked_loss(self, *batch: Any) -> Any:
+        check_batch(self._loss, batch)
         result = nested.loss_of(self._loss(*batch))
         trained = map(impl_of, self._optimizer.parameters())
         if isinstance(result, ag.Node) and recorder_of(result).tape.trainables().isdisjoint(trained):
@@ -313,6 +315,8 @@ class Trainer:
         model, optimizer, store, group = self._model, self._optimizer, self._store, self._group
         if store is not None and store.readonly:
             raise ValueError(f"the store {store.path} is read-only, so a run cannot be kept in it")
+        if group.size == 1:  # Of several ranks, only the first needs the callbacks.
+            reporter.check_monitor(self._skip_nonfinite)
         self._stop_asked = False
         with (
             group.working(self.stop),
@@ -344,6 +348,9 @@ class Trainer:
                 self._optimizer.zero_grad()
                 if isinstance(error, KeyboardInterrupt | SystemExit) and self._store is not None:
                     self._store.commit()
+                    error.add_note(
+                        f"Run {self._run!r} is committed at step {run.position.steps:,}, and will resume there."
+                    )
             raise
         finally:
             self._workers = None

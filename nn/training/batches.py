@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,11 @@ class Bags:
             if any(isinstance(bag, str) for bag in keys):
                 raise TypeError(
                     "Bags takes a sequence of keys for each example, got a str; split it into words"
+                )
+            if unsized := [k for k, bag in enumerate(keys) if not isinstance(bag, Sized)]:
+                raise TypeError(
+                    f"Bags takes a sequence of keys for each example, but example {unsized[0]} (from 0) is "
+                    f"{keys[unsized[0]]!r:.80}; an empty bag is []"
                 )
             offsets = np.cumsum([0, *map(len, keys)])[:-1]
             arrays = len(keys) and all(
@@ -50,20 +55,22 @@ class Bags:
 class Batches:
     """Tuples of `batch_size` examples from columns of one length: arrays, lists or `Bags`.
 
+    A dict of columns, such as `dict(data_frame)`, gives a dict in its place. There `Bags` gives a pair (keys, offsets).
+
     `batches(epoch)` gives one epoch, in an order that depends on `seed` and `epoch` alone, so that a resumed run
     sees what an unbroken one would. A Trainer calls it so. Plain iteration gives epoch 0, then 1, and so on.
     """
 
     def __init__(
         self,
-        *columns: npt.ArrayLike | Bags,
+        *columns: npt.ArrayLike | Bags | Mapping[Any, npt.ArrayLike | Bags],
         batch_size: int,
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        self._columns: Sequence[Any] = [x if isinstance(x, Bags) else as_array(x) for x in columns]
-        lengths = [len(x) if isinstance(x, Bags) or x.ndim else None for x in self._columns]
+        self._columns = [_column(k, x) for k, x in enumerate(columns)]
+        lengths = [length for x in self._columns for length in _lengths(x)]
         if len(set(lengths)) != 1 or lengths[0] is None:
             raise ValueError(
                 f"Batches needs one column or more, all of one length; got the lengths {lengths}"
@@ -77,20 +84,44 @@ class Batches:
     def __len__(self) -> int:
         return len(self._starts)
 
-    def __iter__(self) -> Iterator[tuple[np.ndarray, ...]]:
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
         return iter(self(next(self._epochs)))
 
-    def __call__(self, epoch: int) -> Sequence[tuple[np.ndarray, ...]]:
+    def __call__(self, epoch: int) -> Sequence[tuple[Any, ...]]:
         order = np.arange(self._count)
         if self._shuffle:
             np.random.default_rng([self._seed, epoch]).shuffle(order)
         return _Ordered(len(self), lambda k: self._batch(order, k))
 
-    def _batch(self, order: np.ndarray, k: int) -> tuple[np.ndarray, ...]:
-        examples, batch = order[self._starts[k] : self._starts[k] + self._size], list[np.ndarray]()
+    def _batch(self, order: np.ndarray, k: int) -> tuple[Any, ...]:
+        examples, batch = order[self._starts[k] : self._starts[k] + self._size], list[Any]()
         for x in self._columns:
-            batch += x._take(examples) if isinstance(x, Bags) else [x.take(examples, 0)]  # noqa: SLF001 (its helper)
+            batch += _take(x, examples) if isinstance(x, Bags) else [_take(x, examples)]
         return tuple(batch)
+
+
+def _column(name: Any, x: Any) -> Any:
+    if isinstance(x, Mapping):
+        return {key: _column(key, each) for key, each in x.items()}
+    try:
+        return x if isinstance(x, Bags) else as_array(x)
+    except (TypeError, ValueError) as error:
+        error.args = (f"Batches: in column {name!r}, {error}",)
+        if "different lengths" in str(error):
+            error.add_note("nn.Bags(column) makes those keys and offsets.")
+        raise
+
+
+def _lengths(x: Any) -> list[int | None]:
+    if isinstance(x, dict):
+        return [length for each in x.values() for length in _lengths(each)]
+    return [len(x) if isinstance(x, Bags) or x.ndim else None]
+
+
+def _take(x: Any, examples: np.ndarray) -> Any:
+    if isinstance(x, dict):
+        return {key: _take(each, examples) for key, each in x.items()}
+    return x._take(examples) if isinstance(x, Bags) else x.take(examples, 0)  # noqa: SLF001 (its helper)
 
 
 def is_shuffled(batches: object) -> bool:
@@ -102,10 +133,10 @@ def is_fixed(batches: object) -> bool:
     return type(batches) in (list, tuple, _Ordered)
 
 
-class _Ordered(Sequence[tuple[np.ndarray, ...]]):
+class _Ordered(Sequence[tuple[Any, ...]]):
     """One epoch. A batch is made when it is asked for, so skipping some costs nothing."""
 
-    def __init__(self, count: int, make: Callable[[int], tuple[np.ndarray, ...]]) -> None:
+    def __init__(self, count: int, make: Callable[[int], tuple[Any, ...]]) -> None:
         self._count, self._make = count, make
 
     def __len__(self) -> int:

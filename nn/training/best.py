@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 import storage
@@ -20,7 +21,7 @@ class Monitor:
         self.is_needed = bool(patience) or keeps_best or name != "val_loss"
         self._sign = -1 if (not name.endswith("loss") if maximize is None else maximize) else 1
 
-    def check(self, figures: dict[str, float]) -> None:
+    def check(self, figures: Collection[str]) -> None:
         if self.is_needed and self.name not in figures:
             raise ValueError(f"there is no {self.name!r} to monitor; the epoch has {', '.join(figures)}")
 

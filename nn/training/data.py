@@ -1,9 +1,11 @@
 """The forms in which a Trainer takes batches."""
 
-from collections.abc import Callable, Iterable, Iterator
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ag.backend import interruptible
+from nn.core.module import Module
 
 Data = Iterable[Any] | Callable[[int], Iterable[Any]]
 
@@ -18,8 +20,41 @@ def check_data(name: str, data: Any, each: str | None = None) -> None:
         raise TypeError(
             f"{name} must be an iterable of tuples of arrays, or a function of the epoch; got {type(data).__name__}"
         )
+    if isinstance(data, Mapping) or (not callable(data) and hasattr(data, "iloc")):
+        raise TypeError(
+            f"{name} must hold batches, got a {type(data).__name__}. "
+            "To cut columns into batches, pass nn.Batches(dict(columns), batch_size=...)"
+        )
+    if callable(data) and not takes(data, 1):
+        raise TypeError(f"{name} is a function, so it must take one argument: the epoch")
     if isinstance(data, Iterator) and each:
         raise ValueError(
             f"{name} is an iterator, which would be empty after the first {each}. "
             "Pass a list, nn.Batches, or a function of the epoch that makes a new iterator"
         )
+
+
+def check_batch(loss: Callable[..., Any], batch: Sequence[Any]) -> None:
+    if not takes(loss, len(batch)):
+        raise TypeError(
+            f"the loss takes {_signature(loss)}, but the batch gives {len(batch)} argument{'s' * (len(batch) != 1)}: "
+            "one for each item of a tuple, or one for a dict"
+        )
+
+
+def takes(function: Callable[..., Any], count: int) -> bool:
+    """Whether it can be called with so many arguments, so far as its signature tells."""
+    try:
+        _signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    return True
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    # A decorator may supply some of the arguments of the function that it wraps.
+    return inspect.signature(
+        function.forward if isinstance(function, Module) else function, follow_wrapped=False
+    )

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import statistics
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from typing import Any, NamedTuple
@@ -31,7 +32,10 @@ def arguments_of(batch: Any) -> tuple[Any, ...]:
 
 
 def examples_in(arguments: Sequence[Any], static: Set[int | str]) -> int:
-    """The length of a batch's last array, which usually holds the labels. Arrays in containers come second."""
+    """The length of a batch's last array, which usually holds the labels. Arrays in containers come second.
+
+    Nobody orders a dict with this in mind, so there it is the length that most arrays have.
+    """
     if type(last := arguments[-1]) is np.ndarray and last.ndim and not static:
         return len(last)
     backwards = [x for k, x in enumerate(arguments) if k not in static][::-1]
@@ -39,10 +43,13 @@ def examples_in(arguments: Sequence[Any], static: Set[int | str]) -> int:
         leaves = nested.leaves_of(x, nested.holds_arrays)
         if type(x) in (tuple, list) and len(leaves) == len(x) and len(set(map(np.shape, leaves))) == 1:
             return len(x)  # Arrays of one shape are one array, with a row for each.
-        for leaf in reversed(leaves):
-            if isinstance(leaf, Sized) and not isinstance(leaf, str) and getattr(leaf, "ndim", None) != 0:
-                return len(leaf)
+        if lengths := [len(leaf) for leaf in reversed(leaves) if _has_rows(leaf)]:
+            return statistics.mode(lengths) if isinstance(x, Mapping) else lengths[0]
     return 1
+
+
+def _has_rows(x: Any) -> bool:
+    return isinstance(x, Sized) and not isinstance(x, str) and getattr(x, "ndim", None) != 0
 
 
 def numbered(
@@ -114,13 +121,27 @@ class Epoch:
         try:
             result = self.job.loss.run(arguments, key, held)
         except Exception as error:
-            whole = "the stream" if self.position.cursors else f"epoch {self.position.epoch + 1}"
-            error.add_note(f"in batch {number} (from 0) of {whole}")
+            error.add_note(f"in {self._name(number, (self.feed.cursors or {}).get(number))}")
             raise
         loss, examples = result.item(), examples_in(arguments, self.job.loss.static)
         if self.job.skip_nonfinite and held and examples and not math.isfinite(loss):
             loss, held.gradients, held.effects = None, [], []
         return number, loss, examples, None if self.feed.cursors is None else self.feed.cursors.pop(number)
+
+    def _name(self, number: int, cursor: str | None) -> str:
+        whole = "the stream" if self.position.cursors else f"epoch {self.position.epoch + 1}"
+        return f"batch {number} (from 0) of {whole}" + (f", up to the cursor {cursor:.80}" if cursor else "")
+
+    def _explain(self, error: BaseException, results: Sequence[Result]) -> None:
+        """Adds to an error of a step, which knows only Params, the batches that may be its cause."""
+        if not isinstance(error, FloatingPointError):
+            return
+        spoiled = [result for result in results if not math.isfinite(result[1] or 0)]
+        for number, loss, _, cursor in (spoiled or results)[:8]:
+            error.add_note(f"The loss was {loss:.4g} in {self._name(number, cursor)}.")
+        error.add_note(
+            "Train inside `with ag.detect_anomaly():` to find the cause, or pass skip_nonfinite=True to go on."
+        )
 
     def _deliver(self, computed: Sequence[Computed]) -> None:
         for result, held in computed:
@@ -143,6 +164,7 @@ class Epoch:
             except BaseException as error:
                 job.optimizer.zero_grad()
                 if not (job.skip_nonfinite and isinstance(error, FloatingPointError)):
+                    self._explain(error, results)
                     raise
                 # The gradients have been added up, so the batch that is the cause cannot be told.
                 results, effects = [(number, None, 0, cursor) for number, _, _, cursor in results], []
@@ -171,8 +193,15 @@ class AsyncEpoch(Epoch):
             while len(results) < job.accumulate and (taken := self.feed.take()):
                 results.append(self._compute(*taken, None))
             if results:
-                self._update(1 / len(results))
-                self._count(results)
+                self._step_at_once(results)
+
+    def _step_at_once(self, results: list[Result]) -> None:
+        try:
+            self._update(1 / len(results))
+        except FloatingPointError as error:
+            self._explain(error, results)
+            raise
+        self._count(results)
 
     def _count(self, results: list[Result]) -> None:
         with self._counting:

@@ -7,6 +7,7 @@ import numpy as np
 
 import ag
 from ag.backend import interruptible, nested
+from nn.training.data import check_batch
 from nn.training.epoch import examples_in
 from nn.training.group import ProcessGroup
 from nn.training.workers import Workers
@@ -29,12 +30,14 @@ class Evaluator:
                 f"got {metrics!r:.80}"
             )
         self._metrics: Metrics = {"loss": loss, **metrics}
-        self.has_metrics = bool(metrics)
+        self._loss, self.has_metrics = loss, bool(metrics)
+        self.names = list(self._metrics)
         self._widths: dict[str, int] = {}  # How many of the compiled function's results each metric has.
         self._compiled = ag.compile(self._nodes, training=False, grad=False, seed=0, static=static)
         self._static = static
 
     def _nodes(self, *batch: ag.Node) -> list[ag.Node]:
+        check_batch(self._loss, batch)
         nodes = []
         for name, metric in self._metrics.items():
             if isinstance(metric, tuple):

@@ -1,6 +1,7 @@
 """Reports: validation, callbacks, and one more entry in the history."""
 
 import dataclasses
+import math
 import numbers
 import operator
 import warnings
@@ -19,6 +20,8 @@ Callback = Callable[[History], Mapping[str, float] | None]
 
 # Each commit writes the whole history, which an endless stream must not make ever longer.
 STREAM_HISTORY = 1000
+
+_TRAINED = "steps", "examples", "seconds", "loss"
 
 
 class Reporter:
@@ -45,6 +48,12 @@ class Reporter:
         self.every, self.monitor = every and operator.index(every), monitor
         self._validation, self._evaluator, self._callbacks = validation, evaluator, callbacks
 
+    def check_monitor(self, skips: bool) -> None:
+        """Before training, so that a misspelt name costs no epoch. What a callback will add cannot be known."""
+        if not self._callbacks:
+            validated = [f"val_{name}" for name in self._evaluator.names if self._validation is not None]
+            self.monitor.check(["epoch", *_TRAINED, *["skipped"] * skips, *validated])
+
     def plan(self, position: Position) -> None:
         """Sets the step of the next report. One that was due when the run was stopped stays due."""
         coming = self._next_after(position.steps)
@@ -56,7 +65,7 @@ class Reporter:
     def report(self, position: Position, group: ProcessGroup, job: Job) -> Position:
         """The position with a report on the batches since the last one. The one that was given is unchanged."""
         figures: dict[str, float] = {} if position.cursors else {"epoch": position.epoch + 1}
-        figures |= {name: getattr(position, name) for name in ("steps", "examples", "seconds", "loss")}
+        figures |= {name: getattr(position, name) for name in _TRAINED}
         if job.skip_nonfinite:
             figures["skipped"] = position.skipped
             if position.skipped and not position.examples:
@@ -74,6 +83,9 @@ class Reporter:
                 figures[str(name)] = int(value) if isinstance(value, numbers.Integral) else float(value)
         figures = group.from_leader(figures)
         self.monitor.check(figures)
+        if self.monitor.is_needed and math.isnan(figures[self.monitor.name]):
+            message = f"{self.monitor.name} is NaN, which counts as no better for patience and keep_best"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         reported = position.after_report(figures, self._next_after(position.steps))
         return self._shortened(reported) if position.cursors else reported
 

@@ -43,9 +43,7 @@ class SeriesEpoch(AsyncEpoch):
 
     def _train_one(self, number: int, arguments: tuple[Any, ...]) -> None:
         if self.job.workers.count > 1:
-            result = self._compute(number, arguments, None)
-            self._update(1.0)
-            return self._count([result])
+            return self._step_at_once([self._compute(number, arguments, None)])
         self._deliver([(self._compute(number, arguments, held := Pending()), held)])
         self._step()
 
@@ -63,6 +61,10 @@ class SeriesEpoch(AsyncEpoch):
         done = len(results) - bool(status)
         self._count(results[:done])
         if results:
-            step.finish(status)
+            try:
+                step.finish(status)
+            except FloatingPointError as error:
+                self._explain(error, results[done:])
+                raise
             self._count(results[done:])
         return len(results)

@@ -40,6 +40,13 @@ def test_bags_become_keys_and_offsets(rng, form):
         assert [part.tolist() for part in np.split(keys, offsets[1:])] == [bags[k] for k in examples]
 
 
+def test_a_dict_of_columns_gives_the_same_examples_by_name():
+    bags, numbers = nn.Bags([[k] * (k % 3) for k in range(9)]), np.arange(9)
+    named = nn.Batches({"tags": bags, "n": numbers}, -numbers, batch_size=4)(1)
+    for (batch, last), plain in zip(named, nn.Batches(bags, numbers, -numbers, batch_size=4)(1), strict=True):
+        assert [x.tolist() for x in (*batch["tags"], batch["n"], last)] == [x.tolist() for x in plain]
+
+
 def test_bags_that_are_all_empty_have_integer_keys():
     keys, offsets = nn.Batches(nn.Bags([[], []]), batch_size=2)(0)[0]
     assert keys.dtype == np.int64 and len(keys) == 0 and offsets.tolist() == [0, 0]
@@ -51,6 +58,10 @@ def test_bags_that_are_all_empty_have_integer_keys():
         (lambda: nn.Batches([1, 2], [1], batch_size=1), r"lengths \[2, 1\]"),
         (lambda: nn.Batches(batch_size=1), "one column or more"),
         (lambda: nn.Batches([1], batch_size=0), "at least 1, got 0"),
+        (lambda: nn.Batches({"x": [1, 2], "y": [1]}, batch_size=1), r"lengths \[2, 1\]"),
+        (lambda: nn.Batches({"user": ["a", None]}, batch_size=1), r"column 'user'.* at \[1\] is missing"),
+        (lambda: nn.Batches([[1], [2, 3]], batch_size=1), r"(?s)column 0.*nn.Bags"),
+        (lambda: nn.Bags([["a"], float("nan")]), "example 1 .* is nan"),
         (lambda: nn.Bags(["a text"]), "split it into words"),
         (lambda: nn.Bags([1, 2], [0, 3]), "at most the 2 keys"),
         (lambda: nn.Bags([1, 2], [1]), "must start at 0"),

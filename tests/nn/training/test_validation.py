@@ -48,6 +48,7 @@ def test_validation_weighs_batches_by_their_examples_and_changes_nothing(tmp_pat
         ("score", None, [math.nan] * 6, None, 2),
     ],
 )
+@pytest.mark.filterwarnings("ignore:score is NaN")
 def test_patience_ends_a_run(name, maximize, values, best_epoch, epochs):
     history = trainer_for(*linear()).fit(
         [regression()], 9, callbacks=[scripted(values, name)], monitor=name, maximize=maximize, patience=2

@@ -1,0 +1,87 @@
+"""What a Trainer says of wrong arguments and bad data."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import nn
+import storage
+from tests.nn.training.models import linear, regression
+
+
+def trainer_for(model, loss, **options):
+    return nn.Trainer(model, loss, nn.optim.Adam(model), progress=False, **options)
+
+
+def pairs(count=8):
+    return list(nn.Batches(*regression(4 * count), batch_size=4)(0))
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(["keys", "offsets", "labels"])))
+def test_the_order_of_a_dict_does_not_change_how_its_examples_count(order):
+    model = nn.EmbeddingBag(5, 1)
+    trainer = trainer_for(model, lambda b: nn.mse_loss(model(b["keys"], b["offsets"])[:, 0], b["labels"]))
+    batches = [
+        {"keys": [1, 2, 3, 4, 1], "offsets": [0, 2], "labels": [1.0, 1.0]},
+        {"keys": [], "offsets": [0], "labels": [4.0]},
+    ]
+    batches = [{name: batch[name] for name in order} for batch in batches]
+    assert trainer.evaluate(batches, {"label": lambda b: b["labels"]})["label"] == 2
+    assert trainer.fit(batches)["examples"] == [3]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda t: t.fit({"x": [1.0]}), r"must hold batches, got a dict.*nn.Batches"),
+        (
+            lambda t: t.fit(pairs(), validation=lambda: pairs()),
+            "validation is a function, so it must take one",
+        ),
+        (lambda t: t.fit_stream(lambda: iter([])), "function of the cursor"),
+        (lambda t: t.fit([{"x": [1.0]}]), r"takes \(x, y\), but the batch gives 1 argument:"),
+        (lambda t: t.evaluate([(1.0, 2.0, 3.0)]), r"takes \(x, y\), but the batch gives 3 arguments"),
+        (
+            lambda t: t.fit(pairs(), validation=pairs(), metrics={"top": lambda x, y: y}, monitor="top"),
+            "no 'top' to monitor.*val_top",
+        ),
+    ],
+)
+def test_a_wrong_argument_is_named_before_any_step(call, message):
+    model, loss = linear()
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(trainer_for(model, loss))
+    assert model.weight.payload is None
+
+
+@pytest.mark.parametrize(("mode", "threads"), [("sync", 1), ("sync", 2), ("async", 2)])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_step_that_is_not_finite_names_its_batch(mode, threads, stream):
+    batches = pairs(200)
+    batches[150][0][1, 2] = np.nan
+    trainer = trainer_for(*linear(), mode=mode, threads=threads)
+    with pytest.raises(FloatingPointError) as caught:
+        trainer.fit_stream(lambda _: zip(batches, itertools.count(1000))) if stream else trainer.fit(batches)
+    first, advice = caught.value.__notes__
+    assert "detect_anomaly" in advice
+    if stream:
+        assert first == "The loss was nan in batch 150 (from 0) of the stream, up to the cursor 1150."
+    elif mode == "sync":  # An async thread may step on the gradient of another's batch.
+        assert first == "The loss was nan in batch 150 (from 0) of epoch 1."
+
+
+def test_a_monitored_figure_that_is_nan_gives_a_warning():
+    validation = pairs(1)
+    validation[0][0][0, 0] = np.nan
+    with pytest.warns(RuntimeWarning, match="val_loss is NaN"):
+        assert trainer_for(*linear()).fit(pairs(), 5, validation=validation, patience=1).stopped_early
+
+
+def test_ctrl_c_says_where_the_run_is_committed(tmp_path):
+    def interrupt(history):
+        raise KeyboardInterrupt
+
+    with storage.Store(tmp_path) as store, pytest.raises(KeyboardInterrupt) as caught:
+        trainer_for(*linear(), store=store).fit(pairs(), callbacks=[interrupt], report_every=3)
+    assert caught.value.__notes__ == ["Run 'default' is committed at step 3, and will resume there."]
