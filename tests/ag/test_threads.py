@@ -84,8 +84,8 @@ def test_more_callers_than_slots_all_get_their_results(num_threads, rng):
 def test_cross_entropy_of_many_rows_is_right_on_any_number_of_cores(num_threads, rng):
     x, labels = rng.standard_normal((301, 700), np.float32), rng.integers(700, size=301)
     labels[::7], found = -100, []
-    for cores in (1, 5):
-        num_threads(cores)
+    for count in (1, 5):
+        num_threads(count)
         logits = (g := ag.Graph()).variable(x)
         g.backward(loss := nn.cross_entropy(logits, labels))
         found.append((loss.item(), logits.grad.tobytes()))
