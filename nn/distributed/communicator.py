@@ -18,13 +18,13 @@ import time
 import traceback
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 import storage
-from ag.backend import ALIGNMENT, deferred
+from ag.backend import ALIGNMENT, Matrix, Native, add_to, data_of, deferred
 from nn.core.param_impl import ParamImpl
 from nn.distributed import cores
 
@@ -206,8 +206,10 @@ class Communicator:
         """The part of a flat array that this rank adds up."""
         return _ranges(length, self.size)[self.rank]
 
-    def add_up(self, purpose: str, whole: Sequence[np.ndarray], in_ranges: Sequence[np.ndarray]) -> None:
-        """Replaces flat arrays by their sums over the ranks: each of `whole`, and the own range of the others.
+    def plan_sum(
+        self, purpose: str, whole: Sequence[np.ndarray], in_ranges: Sequence[np.ndarray]
+    ) -> Callable[[], None]:
+        """A collective that replaces flat arrays by their sums: each of `whole`, and the own range of the others.
 
         It is a reduce-scatter and an all-gather. MPICH's own all-reduce takes several times as long on a long
         array, and its order of adding is not promised.
@@ -215,28 +217,41 @@ class Communicator:
         arrays, others = [*whole, *in_ranges], self._others
         ranges = [_ranges(len(array), self.size) for array in arrays]
         own = [array[parts[self.rank]] for array, parts in zip(arrays, ranges, strict=True)]
-        terms = self._room_for(own)
-        with deferred:
-            self._open(f"{purpose} ({sum(array.nbytes for array in arrays):,} bytes)")
-            self._transfer(
-                [(r, array[parts[r]]) for array, parts in zip(arrays, ranges, strict=True) for r in others],
-                [pair for block in terms for pair in zip(others, block, strict=True)],
-            )
-            with np.errstate(all="ignore"):  # The step reports what is not finite.
-                for total, block in zip(own, terms, strict=True):
-                    for term in block:
-                        total += term
-            self._gather_ranges(whole)
+        terms, purpose = self._room_for(own), _with_size(purpose, arrays)
+        scatter = self._plan(
+            [(r, array[parts[r]]) for array, parts in zip(arrays, ranges, strict=True) for r in others],
+            [pair for block in terms for pair in zip(others, block, strict=True)],
+        )
+        additions = [
+            functools.partial(_add_rows[total.dtype], total.reshape(1, -1), block)
+            for total, block in zip(own, terms, strict=True)
+        ]
+        gather = self._plan_ranges(whole)
 
-    def gather_ranges(self, purpose: str, arrays: Sequence[np.ndarray]) -> None:
-        """Fills each flat array with the own range of every rank."""
-        with deferred:
-            self._open(f"{purpose} ({sum(array.nbytes for array in arrays):,} bytes)")
-            self._gather_ranges(arrays)
+        def add_up() -> None:
+            with deferred:
+                self._open(purpose)
+                scatter()
+                for add in additions:
+                    add()
+                gather()
 
-    def _gather_ranges(self, arrays: Sequence[np.ndarray]) -> None:
+        return add_up
+
+    def plan_gather(self, purpose: str, arrays: Sequence[np.ndarray]) -> Callable[[], None]:
+        """A collective that fills each flat array with the own range of every rank."""
+        transfer, purpose = self._plan_ranges(arrays), _with_size(purpose, arrays)
+
+        def gather() -> None:
+            with deferred:
+                self._open(purpose)
+                transfer()
+
+        return gather
+
+    def _plan_ranges(self, arrays: Sequence[np.ndarray]) -> Callable[[], None]:
         pairs = [(array, _ranges(len(array), self.size)) for array in arrays]
-        self._transfer(
+        return self._plan(
             [(r, array[parts[self.rank]]) for array, parts in pairs for r in self._others],
             [(r, array[parts[r]]) for array, parts in pairs for r in self._others],
         )
@@ -252,13 +267,24 @@ class Communicator:
             for array, start in zip(arrays, starts, strict=False)
         ]
 
-    def _transfer(self, going: Iterable[Message], coming: Iterable[Message]) -> None:
-        """Two ranks must list what passes between them in the same order."""
-        requests = [self._comm.Irecv(piece, rank) for rank, array in coming for piece in _in_pieces(array)]
-        for rank, array in going:
-            requests += [self._comm.Isend(piece, rank) for piece in _in_pieces(array)]
-            self.bytes_sent += array.nbytes
-        _wait(functools.partial(self._mpi.Request.Testall, requests))
+    def _plan(self, going: Sequence[Message], coming: Sequence[Message]) -> Callable[[], None]:
+        """A function that sends and receives. Two ranks must list what passes between them in the same order."""
+        calls = [
+            (call, [piece, piece.nbytes, self._mpi.BYTE], rank)
+            for call, messages in ((self._comm.Irecv, coming), (self._comm.Isend, going))
+            for rank, array in messages
+            for piece in _in_pieces(array)
+        ]
+        nbytes, are_done = sum(array.nbytes for _, array in going), self._mpi.Request.Testall
+
+        def transfer() -> None:
+            _wait(functools.partial(are_done, [call(message, rank) for call, message, rank in calls]))
+            self.bytes_sent += nbytes
+
+        return transfer
+
+    def _transfer(self, going: Sequence[Message], coming: Sequence[Message]) -> None:
+        self._plan(going, coming)()
 
     def relay(self, purpose: str, first: T, change: Callable[[T], T]) -> T:
         """Passes a value from rank to rank, through each one's `change`. All get the last result."""
@@ -355,6 +381,17 @@ def _wait(is_done: Callable[[], bool], patience: float = math.inf) -> bool:
 
 
 _PADDING = np.zeros(8, np.uint8)
+
+
+@Native
+def _add_rows(total: Matrix, terms: Matrix) -> None:
+    """NumPy would warn of an overflow, which is for the step to report."""
+    for k in range(len(terms)):
+        add_to(data_of(total), data_of(terms) + k * total.size, total.size)
+
+
+def _with_size(purpose: str, arrays: Sequence[np.ndarray]) -> str:
+    return f"{purpose} ({sum(array.nbytes for array in arrays):,} bytes)"
 
 
 def _pickled(value: object) -> np.ndarray:

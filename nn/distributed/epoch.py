@@ -10,10 +10,11 @@ import numpy as np
 from ag.backend import HAS_GRADIENT, ROW_GRADIENTS, Pending, impl_of
 from nn.core.param import Buffer
 from nn.core.param_impl import ParamImpl
-from nn.core.tree import Impl, impls
+from nn.core.tree import impls
 from nn.distributed import gradients
 from nn.distributed.communicator import Communicator
-from nn.distributed.divided_step import Draft, gather_state
+from nn.distributed.dense import DenseStep, flags_of, gather_state
+from nn.distributed.draft import Draft
 from nn.distributed.exchange import Exchange
 from nn.distributed.products import servers_of
 from nn.optim.optimizer import rules_of, take_step
@@ -54,6 +55,7 @@ class RanksEpoch(SyncEpoch):
         is_needed = any(communicator.gather("starting an epoch", has_servers))
         self._participating = self._exchange.participating if is_needed else contextlib.nullcontext
         self._reports: list[_Report] = []
+        self._dense: DenseStep | None = None
 
     @property
     def finished(self) -> bool:
@@ -82,7 +84,7 @@ class RanksEpoch(SyncEpoch):
                 )
         report = _Report(
             [result for result, _ in computed],
-            gradients.dense_flags(self._replicated, rules_of(self.job.optimizer)),
+            flags_of(self._replicated, rules_of(self.job.optimizer)),
             any(entry.cell.words[ROW_GRADIENTS] for entry in self._entries),
             bool(effects),
             self.feed.finished,
@@ -114,50 +116,40 @@ class RanksEpoch(SyncEpoch):
         adopt(self._communicator.relay("updating buffers", {}, advance))
 
     def _update(self, scale: float) -> None:
-        communicator, optimizer, reports = self._communicator, self.job.optimizer, self._reports
-        divided = gradients.add_dense(communicator, self._replicated, [report.dense for report in reports])
-        ranges = {param: communicator.own_range(param.cell.size) for param in divided}
-        ranges |= {
-            param: slice(0, param.cell.size) for param in self._split if param.cell.words[HAS_GRADIENT]
-        }
-        parts: list[tuple[Impl, np.ndarray]] = [
-            (param, gradients.flat_gradient(param)[own]) for param, own in ranges.items()
-        ]
+        communicator, reports = self._communicator, self._reports
+        flags = [report.dense for report in reports]
+        if self._dense is None or self._dense.flags != flags:
+            self._dense = DenseStep(communicator, self._replicated, flags)
+        dense, split = self._dense, [param for param in self._split if param.cell.words[HAS_GRADIENT]]
+        parts = dense.add_up() + [(param, param.cell.gradient) for param in split]
         if has_rows := any(report.has_rows for report in reports):
             parts += gradients.send_rows(communicator, self._entries)
-        drafts, is_taken = dict[ParamImpl, Draft](), False
+        drafts, is_taken, counted = dict[ParamImpl, Draft](), False, 0.0
         try:
-            for param in divided:
-                drafts[param] = Draft(param, ranges[param])
-            counted = (
-                gradients.check_parts(communicator, optimizer, parts)
-                if divided or self._split or has_rows
-                else 0.0
-            )
-            self._take_step(scale, ranges, drafts, counted)
+            for param, own in dense.ranges.items():
+                drafts[param] = Draft(param, own)
+            if drafts or self._split or has_rows:
+                counted = gradients.check_parts(communicator, self.job.optimizer, parts)
+            ranges = dense.ranges | {param: slice(0, param.cell.size) for param in split}
+            division = Division(ranges, {param: draft.address for param, draft in drafts.items()}, counted)
+            self._take_step(scale, division, dense, drafts)
             is_taken = True
         finally:
             for draft in drafts.values():
                 draft.close(publish=is_taken)
 
     def _take_step(
-        self, scale: float, ranges: dict[ParamImpl, slice], drafts: dict[ParamImpl, Draft], counted: float
+        self, scale: float, division: Division, dense: DenseStep, drafts: dict[ParamImpl, Draft]
     ) -> None:
-        communicator = self._communicator
-        communicator.divided |= dict.fromkeys(drafts)
-        own = {
-            param: (part, drafts[param].values if param in drafts else None) for param, part in ranges.items()
-        }
+        self._communicator.divided |= dict.fromkeys(drafts)
         try:
-            take_step(self.job.optimizer, scale, Division(own, counted))
+            take_step(self.job.optimizer, scale, division)
             if drafts:
-                communicator.gather_ranges("sharing new weights", [draft.values for draft in drafts.values()])
-        except (
-            FloatingPointError
-        ):  # All ranks have the gradient that is the cause, so none has changed anything.
-            raise
+                dense.share(drafts.values())
+        except FloatingPointError:
+            raise  # All ranks have the gradient that is the cause, so none has changed anything.
         except BaseException:
-            communicator.tear_shards()
+            self._communicator.tear_shards()
             raise
 
     def _end_round(self) -> None:

@@ -20,7 +20,7 @@ from nn.core.param_impl import ParamImpl
 from nn.core.tree import Entry
 from nn.distributed.checkpoints import shard_path
 from nn.distributed.communicator import communicator_of, known_to_all
-from nn.distributed.divided_step import gather_state
+from nn.distributed.dense import gather_state
 from nn.distributed.epoch import RanksEpoch
 from nn.distributed.exchange import Exchange, without_exchange
 from nn.distributed.interrupts import noting_ctrl_c
@@ -180,7 +180,7 @@ class Ranks(ProcessGroup):
 
 
 def _check_rules(optimizer: Optimizer) -> None:
-    for entry, rule in rules_of(optimizer).items():
+    for entry, (rule, _) in rules_of(optimizer).items():
         is_split = isinstance(entry, ParamImpl) and entry.share is not None and entry.requires_grad
         if is_split and not rule.is_elementwise(whole_rows=len(entry.cell.shape) == 2):
             raise ValueError(

@@ -13,7 +13,7 @@ import storage
 from nn.distributed import checkpoints, lookups
 from nn.distributed.checkpoints import Stamp
 from nn.distributed.communicator import OpenedShard, Parcel, communicator_of, known_to_all
-from nn.distributed.divided_step import gather_state
+from nn.distributed.dense import gather_state
 from nn.distributed.exchange import Exchange
 from storage.backend import records_of, session_of
 

@@ -308,8 +308,9 @@ def take_step(optimizer: Optimizer, scale: float, division: Division | None = No
     optimizer._step(scale, division)  # noqa: SLF001 (the one way past its public interface)
 
 
-def rules_of(optimizer: Optimizer) -> dict[Impl, Rule]:
-    return {entry: rule for entry, (rule, _) in optimizer._stepper().owners.items()}  # noqa: SLF001 (as above)
+def rules_of(optimizer: Optimizer) -> Mapping[Impl, tuple[Rule, int]]:
+    """See `Stepper.owners`."""
+    return optimizer._stepper().owners  # noqa: SLF001 (the one way past its public interface)
 
 
 class StepRoutine:

@@ -39,8 +39,10 @@ class Settings(NamedTuple):
 class Division(NamedTuple):
     """This process's part of a step that several take together. No other thread may step meanwhile."""
 
-    # Each Param of which it updates only a range. If flat values come with that, they are updated instead.
-    ranges: Mapping[ParamImpl, tuple[slice, np.ndarray | None]]
+    ranges: Mapping[ParamImpl, slice]  # Of these Params it updates only a range of the flat values.
+    drafts: Mapping[
+        ParamImpl, int
+    ]  # For some of those, the address of values to update in place of their own.
     counted: (
         float  # What those Params and the tables add, in all processes, to the sum under the norm's root.
     )
@@ -74,12 +76,11 @@ class Stepper:
 
     def step_divided(self, settings: Settings, scale: float, division: Division) -> float | None:
         try:
-            for param, (own, draft) in division.ranges.items():
-                at, left_out = (
-                    0 if draft is None else address(draft),
-                    param.cell.size - (own.stop - own.start),
+            for param, own in division.ranges.items():
+                left_out = param.cell.size - (own.stop - own.start)
+                self._native.set_range(
+                    self._numbers[param], True, division.drafts.get(param, 0), own.start, left_out
                 )
-                self._native.set_range(self._numbers[param], True, at, own.start, left_out)
             return self.step(settings, scale, division.counted)
         finally:
             for param in division.ranges.keys() & self._numbers.keys():

@@ -92,6 +92,11 @@ def training(comm, folder):
     nn.Trainer(model, loss, optimizer, comm=comm, progress=False).fit(batches, 2)
     found["wide"], found["bytes"] = state_of(model), distributed.bytes_sent(comm) - before
 
+    model, loss, optimizer, batches = wide()
+    optimizer.constraint = nn.optim.MaxNorm(0.5)  # It needs whole rows, so this step cannot be divided.
+    nn.Trainer(model, loss, optimizer, comm=comm, progress=False).fit(batches, 2)
+    found["constrained"] = state_of(model)
+
     with distributed.Shard(folder / "own", comm) as store:
         model, trainer = trainer_for(store, comm, threads=2)
         own = distributed.Own(texts(8 * 7 * comm.rank, seed=comm.rank))  # Rank 0 has none.
@@ -317,8 +322,9 @@ def resumable_split(comm, folder, when=-1):
 
 if __name__ == "__main__":
     name, folder, *arguments = sys.argv[1:]
-    if name == "dying":
-        distributed.communicator._PATIENCE = 2 if arguments == ["barrier"] else 300
+    # On a busy machine, one rank may still be compiling long after the other has failed.
+    distributed.communicator._PATIENCE = 2 if arguments == ["barrier"] else 300
+    distributed.dense._WORTH_DIVIDING_BYTES = 0
     comm = distributed.world()
     result = globals()[name](comm, Path(folder), *arguments)
     Path(folder, f"result-{comm.rank}").write_bytes(pickle.dumps(result))

@@ -58,6 +58,10 @@ def test_ranks_train_as_one_process_would(tmp_path, ranks):
     # Gradients and weights travel in each step, and the momentum once an epoch.
     expected = (2 * optimizer.steps + 2) * (ranks - 1) / ranks * 4 * model.num_parameters()
     assert found[1]["bytes"] == pytest.approx(expected, rel=0.02)
+    model, loss, optimizer, batches = jobs.wide()
+    optimizer.constraint = nn.optim.MaxNorm(0.5)
+    nn.Trainer(model, loss, optimizer, threads=ranks, progress=False).fit(batches, 2)
+    assert_same(found[1]["constrained"], state_of(model), 1e-5)
     if "OMP_NUM_THREADS" not in os.environ:
         assert {rank["threads per call"] for rank in found} == {max(usable_cores() // ranks, 1)}
 
