@@ -1,6 +1,6 @@
 """Four programs as PyTorch's users write them. Each class is made once from `torch` and once from `ag` and `nn`.
 
-The lines that differ say `if ours`, and docs/pytorch.md lists them.
+The lines that differ say `if ours`, and docs/pytorch.md explains the differences.
 """
 
 from types import SimpleNamespace

@@ -122,6 +122,10 @@ def test_the_checkpoint_of_the_replaced_layer_loads_once(torch, layers, table):
     model.load_state_dict(model.state_dict())
     assert (bag.table.get(6) == trained).all()
 
+    named = table.store.table("named", DIM)
+    named.put(list("abcdefg"), old[0].weight.detach())
+    assert named.get("c").tolist() == old[0].weight[2].tolist()
+
 
 def test_a_table_without_an_optimizer_gives_a_warning(torch, layers, table, recwarn):
     def accumulate(layer):
