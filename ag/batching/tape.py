@@ -9,12 +9,15 @@ import numpy as np
 from ag.batching import backward
 from ag.batching.agenda import NONE, arrange
 from ag.batching.batch import Batch
-from ag.native.memory import aligned_bytes
+from ag.native.memory import address, aligned_bytes
 from ag.runtime import executor, layout
 from ag.runtime.layout import HAS_NO_NODE, OPERANDS, STATE
 from ag.runtime.plan import Plan
 from ag.runtime.span import Span
-from ag.runtime.tape import Tape
+from ag.runtime.tape import Block, Tape
+
+_INTEGERS = 512  # In one block.
+_MOST_AT_FIRST = 1 << 15  # Rows.
 
 
 class _Run(NamedTuple):
@@ -35,14 +38,34 @@ def _shared_operands(plan: Plan) -> list[int] | None:
 class BatchTape(Tape):
     """Rows have one *signature* if they have the same plan and shared operands, and look up in the same way."""
 
+    # The rows and operands of the last one that ran. The next starts with such room, since growing takes time.
+    _usual_size = 0, 0
+
     def __init__(self) -> None:
         super().__init__()
+        rows, operands = BatchTape._usual_size
+        self._grow(max(rows + rows // 4, self._row_room), max(operands + operands // 4, self._operand_room))
+        self._new_integers()
         self._runs: list[_Run] = []
         self._running: dict[int, Batch] = {}  # Those of the last pass, by their first rows.
         self._stacked_gradients = np.empty(0, np.uint8)
 
+    def _new_integers(self) -> None:
+        memory = np.empty(_INTEGERS, np.int64)
+        self._integers = memory.data, Block(memory), address(memory), iter(range(_INTEGERS))
+
+    def append_integer(self, plan: Plan, value: int) -> int:
+        """They share blocks, since an array for each key would cost as much as a call of an `ag.function`."""
+        integers, block, at, free = self._integers
+        if (k := next(free, None)) is None:
+            self._new_integers()
+            return self.append_integer(plan, value)
+        integers[k] = value
+        return self.append(plan, (), block, at + 8 * k)
+
     def compute(self, start: int, stop: int, keeps: bool) -> Span:
         """As `compute_in_order`. With `keeps`, the batches stay for a backward pass."""
+        BatchTape._usual_size = min(stop, _MOST_AT_FIRST), min(self._operand_count, 2 * _MOST_AT_FIRST)
         span = Span(self, start, stop, keeps)
         order, groups = arrange(self, start, self._signatures(span))
         batches = [Batch(self, order[begin:end]) for begin, end in groups]

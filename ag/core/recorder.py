@@ -228,8 +228,7 @@ class Recorder:
         return self.node(i, self._node_type)
 
     def integer(self, value: int) -> Node:
-        array = np.array(value, INT64)
-        return self.node(self.tape.append(_INTEGER, (), array, address(array)), self._node_type)
+        return self.node(self.tape.append_integer(_INTEGER, value), self._node_type)
 
     def variable(self, array: np.ndarray) -> Node:
         return self.node(self.leaf(layout.VARIABLE, array), self._node_type)

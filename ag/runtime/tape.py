@@ -94,6 +94,10 @@ class Tape:
         self.plans.append(plan)
         return i
 
+    def append_integer(self, plan: Plan, value: int) -> int:
+        array = np.array(value, np.int64)
+        return self.append(plan, (), array, address(array))
+
     def extend(self, template: Template, words: np.ndarray, block: Block | None, separates: bool) -> bool:
         """Adds a template's rows, with their values in `block` if there is one.
 
@@ -169,7 +173,7 @@ class Tape:
         if i == ABSENT:
             return None
         buffer, spec = self.buffers[i], self.plans[i].spec
-        if self.plans[i].kind in (layout.CONSTANT, layout.VARIABLE):
+        if self.plans[i].kind in (layout.CONSTANT, layout.VARIABLE) and type(buffer) is not Block:
             return buffer
         if (
             buffer is None or type(buffer) is Block

@@ -176,6 +176,14 @@ def test_stored_rows_train_alike(tmp_path, keys, wrap):
     assert_allclose(tables[1][1], tables[0][1], rtol=1e-5, atol=1e-6)
 
 
+def test_many_integer_constants_keep_their_values():
+    g, numbers = ag.Graph(batch=True), [-(2**63), 2**63 - 1, *range(1200)]
+    nodes = list(map(g.constant, numbers))
+    g.replace_value(nodes[3], 7)
+    numbers[3] = 7
+    assert ag.stack(nodes).value.tolist() == numbers == [x.item() for x in nodes]
+
+
 def test_lookups_that_differ_stay_apart():
     first, other, g = nn.Embedding(3, 2), nn.Embedding(3, 2), ag.Graph(batch=True)
     padded = nn.Embedding(3, 2, padding_idx=1)
