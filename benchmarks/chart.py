@@ -19,7 +19,9 @@ def main() -> None:
     axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colours)
     for y, ratio in enumerate(ratios):
         axes.text(1.05 * max(ratio, 1), y, f"{ratio:g}x", va="center")
-    axes.set(xscale="log", xlim=(0.7, 1.6 * max(ratios)), xlabel="times as fast as the peer")
+    axes.set(
+        xscale="log", xlim=(0.7 * min(1, *ratios), 1.6 * max(ratios)), xlabel="times as fast as the peer"
+    )
     axes.set_xticks(TICKS, [f"{tick}x" for tick in TICKS])
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(y=0.02)

@@ -155,10 +155,10 @@ def main() -> None:
     train(model, (x for x in expressions if x not in held_out), options)
 
     answers = [evaluate(expression) for expression in held_out]
-    correct = sum(x == y for x, y in zip(predict(model, list(held_out)), answers, strict=True))
-    print(
-        f"held-out accuracy: {correct / len(answers):.3f} on {len(answers):,} expressions of five digits or more"
-    )
+    is_right = [x == y for x, y in zip(predict(model, list(held_out)), answers, strict=True)]
+    without_sums = [right for right, x in zip(is_right, held_out, strict=True) if "SM" not in str(x)]
+    print(f"held-out accuracy: {statistics.mean(is_right):.3f} on {len(answers):,} of five digits or more")
+    print(f"without SM: {statistics.mean(without_sums):.3f} on {len(without_sums):,}")
     print(f"by the commonest answer: {max(Counter(answers).values()) / len(answers):.3f}")
     print(f"answer to --show: {predict(model, [options.show])[0]} (true: {evaluate(options.show)})")
 

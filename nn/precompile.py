@@ -61,6 +61,12 @@ def _layers(dtype: str) -> None:
     _run(nn.Sequential(*images), dtype, (2, 2, 6, 6))
     _run(nn.LSTM(4, 4, dtype=dtype), dtype, (3, 2, 4))
     _run(nn.TransformerEncoderLayer(4, 2, 4, dtype=dtype), dtype, (3, 2, 4))
+    _batches(dtype)
+
+
+def _batches(dtype: str) -> None:
+    layer, g = ag.function(nn.Linear(2, 2, dtype=dtype)), ag.Graph(batch=True)
+    g.backward(ag.stack([layer(g.constant(np.ones(2, dtype))) for _ in range(2)]).sum())
 
 
 def _rules(dtype: str) -> None:

@@ -167,6 +167,8 @@ def _left_gradient(g: Node, out: Node, x: Node, y: Node) -> Node:
 
 def _stack_products(n: int, x: Spec, y: Spec, **flips: bool) -> Stacked | None:
     """A matrix that multiplies a vector or a column is taken for the weight, and otherwise the right operand."""
+    if any(flips.values()):
+        return None
     if x.ndim == 2 and x.shape[0] > 1 and y.shape in ((x.shape[1],), (x.shape[1], 1)):
         return Stacked(y=(n, *y.shape[::-1]), swapped=True, settings={"flip_x": False, "flip_y": True})
     return Stacked(x=(n, *x.shape)) if y.ndim <= 2 else None
