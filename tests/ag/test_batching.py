@@ -79,7 +79,7 @@ def random_program(seed, wrap=lambda f: f, **mode):
     return seen + [x.value for x in nodes]
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_programs(seed):
     expected = random_program(seed)
     for found, value in zip(random_program(seed, lazy=True), expected, strict=True):

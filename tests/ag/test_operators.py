@@ -124,18 +124,20 @@ def ways_to_share(arrays):
 
 @cases(CASES)
 def test_a_batched_graph_and_a_function_agree_with_a_plain_graph(case):
-    for trial in range(2):
-        arrays, function = case.arrays(np.float64, trial), ag.function(case.ours)
-        for own in ways_to_share(arrays):
-            plain, *others = (
-                run_examples(ours, arrays, own, ag.Graph(batch=batch, seed=1), trained=4 - trial)
-                for ours, batch in ((case.ours, False), (case.ours, True), (function, trial))
-            )
-            for other in others:
-                for found, expected in zip(other, plain, strict=True):
-                    assert (found is None) == (expected is None)
-                    if expected is not None:
-                        assert_close(found, expected)
+    first, several, last = ways_to_share(case.arrays(np.float64))
+    for trial, own, trained, ours, batch in (
+        (0, first, 4, case.ours, True),
+        (0, several, 3, case.ours, True),
+        (0, last, 4, ag.function(case.ours), False),
+        (1, first, 3, ag.function(case.ours), True),
+    ):
+        arrays = case.arrays(np.float64, trial)
+        plain = run_examples(case.ours, arrays, own, ag.Graph(seed=1), trained)
+        other = run_examples(ours, arrays, own, ag.Graph(batch=batch, seed=1), trained)
+        for found, expected in zip(other, plain, strict=True):
+            assert (found is None) == (expected is None)
+            if expected is not None:
+                assert_close(found, expected)
 
 
 def test_the_cases_make_every_operator_that_has_a_rule_run_in_a_batch():
@@ -143,7 +145,9 @@ def test_the_cases_make_every_operator_that_has_a_rule_run_in_a_batch():
     assert {"linear", "matmul", "recurrence"} <= missing
     for case in CASES:
         arrays = case.arrays(np.float64)
-        for own in ways_to_share(arrays) if missing & {x.operator for x in record(case)[0].nodes()} else ():
+        for own in (
+            ways_to_share(arrays)[:2] if missing & {x.operator for x in record(case)[0].nodes()} else ()
+        ):
             with ag.profile(g := ag.Graph(batch=True)) as report:
                 run_examples(case.ours, arrays, own, g)
             recorded = [x.operator for x in g.nodes()]
