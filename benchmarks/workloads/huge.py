@@ -1,7 +1,7 @@
 """`bag-spill` on a table larger than memory, which starts each round outside the page cache.
 
 Only one side's file exists at a time, so the sides do not alternate. Both take the same batches, and each round is
-a new process. The store's own threads may use a second core. It needs Linux.
+a new process. Our loop reads ahead, and the store's own threads may use a second core. It needs Linux.
 """
 
 import mmap
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+import ag
 import nn
 import storage
 from benchmarks import tables
@@ -21,6 +22,7 @@ from benchmarks.workloads import bag
 
 ROWS, DIM, BAGS, LENGTH = 300_000_000, 16, 256, 20
 STEPS, ROUNDS = 100, 5
+AHEAD = 4  # Batches.
 SPARE_BYTES = 4 << 30  # The disk keeps this much free, for the rows that change and for other programs.
 ADVICE = {"MADV_NORMAL": mmap.MADV_NORMAL, "MADV_RANDOM": mmap.MADV_RANDOM}
 PRIME = 2_654_435_761  # It is larger than any table, so multiplying by it permutes the rows.
@@ -50,12 +52,23 @@ def timed(step, steps, commit):
     return time.perf_counter() - start, losses
 
 
+def our_steps(model, batches):
+    """Yields the losses of a loop that reads ahead. The first step is not timed, so it asks only for its own rows."""
+    step, optimizer, asked = ag.compile(bag.loss_of(model)), nn.optim.SGD(model, lr=bag.SGD_RATE), 0
+    for k, batch in enumerate(batches):
+        for coming in batches[asked : k + 1 + (AHEAD if k else 0)]:
+            step.prefetch(*coming)
+            asked += 1
+        loss = step(*batch)
+        optimizer.step()
+        yield loss
+
+
 def our_round(path, dim, batches):
     def train(path, batches):
         with storage.Store(path, cache_bytes=tables.CACHE) as store:
             model = nn.Sequential(nn.StoredEmbeddingBag(store.table("rows")), new_head(dim))
-            step = bag.stored_step(model, nn.optim.SGD(model, lr=bag.SGD_RATE), batches)
-            return timed(step, len(batches), store.commit)
+            return timed(our_steps(model, batches).__next__, len(batches), store.commit)
 
     with tables.peak_memory() as peak:
         with tempfile.TemporaryDirectory() as folder:  # A small table loads the kernels of a commit.
