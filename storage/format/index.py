@@ -79,17 +79,12 @@ class Index:
             block[:] = EMPTY
 
         for entries in _merged(sources, size):
-            steps = np.arange(len(entries))
-            homes = (entries >> PLACE_BITS) * capacity >> HASH_BITS
-            positions = np.maximum.accumulate(np.maximum(homes - steps, end)) + steps
-            end = int(positions[-1]) + 1
             while True:
-                inside = np.searchsorted(positions, start + size)
-                block[positions[:inside] - start] = entries[:inside]
-                if inside == len(entries):
+                placed, end = _spread.call(entries, block, start, end, capacity)
+                if placed == len(entries):
                     break
                 emit(size)
-                start, positions, entries = start + size, positions[inside:], entries[inside:]
+                start, entries = start + size, entries[placed:]
         length = max(capacity, end)
         for at in range(start, length, size):
             emit(min(size, length - at))
@@ -122,6 +117,17 @@ def _merged(sources: list[Iterator[np.ndarray]], step: int) -> Iterator[np.ndarr
 
 
 @Native
+def _spread(entries: Integers, block: Integers, start: int, end: int, capacity: int) -> tuple[int, int]:
+    """Puts entries into the block at `start`, where those before them `end`. Returns how many fit, and their end."""
+    for i in range(len(entries)):
+        position = max((entries[i] >> PLACE_BITS) * capacity >> HASH_BITS, end)
+        if position >= start + len(block):
+            return i, end
+        block[position - start], end = entries[i], position + 1
+    return len(entries), end
+
+
+@Native
 def index_entries(tags: Integers, places: Integers) -> None:
     """Turns places into entries of the index, by putting each key's hash above its place."""
     for i in range(len(tags)):
@@ -134,10 +140,9 @@ def filter_live(
 ) -> int:
     """Copies the entries that point at live rows, and returns their number."""
     count, row_mask = 0, (1 << row_bits) - 1
-    for i in range(len(entries)):
-        place = entries[i] & PLACE_MASK
-        segment = place >> row_bits
-        if entries[i] != EMPTY and segment < len(directory):
-            out[count] = entries[i]
-            count += is_live(data_of(directory) + segment * directory.shape[1], place & row_mask, last_id)
+    for i in range(len(entries)):  # Gaps and dead rows cannot be predicted, so nothing branches on them.
+        out[count], place = entries[i], entries[i] & PLACE_MASK
+        is_known = (entries[i] != EMPTY) & (place >> row_bits < len(directory))
+        segment = data_of(directory) + (place >> row_bits) * is_known * directory.shape[1]
+        count += is_known & is_live(segment, place & row_mask, last_id)
     return count
