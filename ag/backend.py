@@ -14,8 +14,8 @@ from ag.core.recorder import recorder_of, spec_of
 from ag.core.seeds import stream_key
 from ag.core.stacking import Stacked
 from ag.kernels.linalg import add_to, fill
-from ag.kernels.rows import add_row, copy_row
-from ag.kernels.summation import SHORT, carry, dot, finish
+from ag.kernels.rows import add_row, copy_row, start_or_add_row
+from ag.kernels.summation import SHORT, carry, dot, finish, is_due
 from ag.native import jit, pool, reads
 from ag.native.barrier import Barrier
 from ag.native.builtin import Doubles, Integers, Matrix, Native

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from ag.kernels.vectors import Vectors, vector_instruction
+from llvmlite import ir
+
+from ag.kernels.vectors import BYTES, Vectors, vector_instruction
 from ag.native.intrinsics import instruction
 from ag.native.numba_internals import cgutils
 
@@ -23,6 +25,19 @@ def _add_row(v: Vectors, target: Any, scale: Any, source: Any, n: Any) -> None:
         total = v.multiply_add(
             v.splat(scale), v.load(v.at(source, start), mask), v.load(v.at(target, start), mask)
         )
+        v.store(v.at(target, start), total, mask)
+
+    each_vector(v, n, emit)
+
+
+def _start_or_add_row(v: Vectors, target: Any, is_first: Any, scale: Any, source: Any, n: Any) -> None:
+    """A first term takes the target for zeros, whatever it holds. Nothing branches on that."""
+    kept = v.splat(v.builder.sext(v.builder.not_(is_first), ir.IntType(8 * BYTES // v.lanes)))
+
+    def emit(start: Any, mask: Any) -> None:
+        bits = v.builder.bitcast(v.load(v.at(target, start), mask), kept.type)
+        before = v.builder.bitcast(v.builder.and_(bits, kept), v.type)
+        total = v.multiply_add(v.splat(scale), v.load(v.at(source, start), mask), before)
         v.store(v.at(target, start), total, mask)
 
     each_vector(v, n, emit)
@@ -53,4 +68,5 @@ def _fill_row(v: Vectors, target: Any, value: Any, n: Any) -> None:
 
 fill_row = vector_instruction(_fill_row)  # (target, value, n)
 add_row = vector_instruction(_add_row)  # (target, scale, source, n)
+start_or_add_row = vector_instruction(_start_or_add_row)  # (target, is_first, scale, source, n)
 copy_row = vector_instruction(_copy_row)  # (target, source, n)

@@ -17,7 +17,6 @@ from ag.backend import (
     Pointer,
     Words,
     acquire,
-    add_row,
     address_of,
     copy_bytes,
     cut,
@@ -31,6 +30,7 @@ from ag.backend import (
     release,
     share,
     stack_words,
+    start_or_add_row,
     words,
     zero_bytes,
 )
@@ -193,13 +193,14 @@ def _sum_piece(job: Words, piece: int) -> int:
     total, part, places = words(job[_TOTAL]), words(job[_FIRST]), words(job[_PLACES])
     start, end = cut(total[KEY_COUNT], piece, job[_PIECES], 1)
     slots, counts, n = words(total[KEY_SLOTS]), words(total[KEY_COUNTS]), total[ROW_WIDTH]
-    zero_bytes(row_of(total, start), (end - start) * n * ITEM_BYTES)
+    started = start  # Keys are numbered as they first occur, so the rows from here on have had no term yet.
     for i in range(start, end):
         slots[i], counts[i] = ABSENT, 0
     while part:
         for i in range(part[KEY_COUNT]):
             if start <= places[i] < end:
-                add_row(row_of(total, places[i]), 1.0, row_of(part, i), n)
+                start_or_add_row(row_of(total, places[i]), places[i] == started, 1.0, row_of(part, i), n)
+                started += places[i] == started
                 counts[places[i]] += words(part[KEY_COUNTS])[i]
                 if part[SLOTS_EPOCH] == total[SLOTS_EPOCH]:
                     slots[places[i]] = words(part[KEY_SLOTS])[i]

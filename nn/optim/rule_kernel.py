@@ -61,8 +61,9 @@ def apply(value, grad, row, step, start, skipped, n, block, settings):
 
 
 def _prefetch_bytes(start: int, size: int) -> None:
-    for at in range(start & -64, start + min(size, 1024), 64):
-        prefetch(at)
+    """The number of lines does not depend on where they start, so the end of the loop can be predicted."""
+    for offset in range(0, min(size + 56, 1024) if size else 0, 64):
+        prefetch(start + offset)
 
 
 def _rescale(grad: Pointer, n: int, scale: Any, limit: Any) -> None:

@@ -146,8 +146,10 @@ class RowwiseAdagrad(Adagrad):
         for i in range(len(value)):
             g = grad[i] + decay * value[i]
             squares = plus(squares, np.float64(g * g))
-        sum[0] += squares / max(len(value), 1)
-        rate = real(lr / ((1 + (step - 1) * lr_decay) * (np.sqrt(sum[0]) + eps)))
+        # The next row waits for this chain, so both factors are kept out of it.
+        share, rate = 1 / max(len(value), 1), real(lr / (1 + (step - 1) * lr_decay) if lr_decay else lr)
+        sum[0] += squares * share
+        rate /= np.sqrt(sum[0]) + real(eps)
         for i in range(len(value)):
             value[i] -= rate * (grad[i] + decay * value[i])
 

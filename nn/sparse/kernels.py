@@ -16,9 +16,11 @@ from ag.backend import (
     dot,
     fill,
     finish,
+    is_due,
     pointer,
     prefetch,
     real,
+    start_or_add_row,
     words,
 )
 from nn.core.row_kernels import EXTRA, NO_MEMORY, row_of
@@ -27,6 +29,7 @@ from nn.sparse.state import (
     BAD_WEIGHTS,
     REQUEST,
     begin_gradient,
+    clear_rows,
     close_rows,
     end_gradient,
     open_rows,
@@ -58,17 +61,27 @@ def rows(out: Pointer, lookup: Words, keys: Pointer, count: int, n: int, stride:
     return close_rows(lookup)
 
 
+def _add_term(row: Pointer, is_first: bool, source: int, scale: float, term: Pointer, n: int) -> None:
+    """Distinct keys are numbered as they first occur, so a kernel knows a row's first term, and need not clear it."""
+    if source:
+        start_or_add_row(row, is_first, scale, term, n)
+    else:
+        fill(row, 0.0, n)
+
+
 def rows_backward(d_out: Pointer, lookup: Words, count: int, n: int, stride: int) -> int:
     part = begin_gradient(lookup)
     if not part:
         return NO_MEMORY
     (sources, places), counts, carried = _found(lookup), words(part[KEY_COUNTS]), 0
+    gradients, started = row_of(part, 0), 0
     for i in range(count):
         prefetch(d_out + (i + _AHEAD) * stride)
-        if sources[places[i]]:
-            add_row(row_of(part, places[i]), 1.0, d_out + i * stride, n)
-            if counts[places[i]] > SHORT:
-                carried = carry(carried, i, row_of(part, places[i]), n)
+        place = places[i]
+        _add_term(gradients + place * n, place == started, sources[place], 1.0, d_out + i * stride, n)
+        started += place == started
+        if is_due(i) and counts[place] > SHORT:
+            carried = carry(carried, i, gradients + place * n, n)
     finish(carried)
     end_gradient(lookup)
     return 0
@@ -129,19 +142,21 @@ def sums_backward(
     if not part:
         return NO_MEMORY
     (sources, places), counts, carried = _found(lookup), words(part[KEY_COUNTS]), 0
+    gradients, started = row_of(part, 0), 0
     for bag in range(bags):
         (start, end), present = _bounds(offsets, listed, length, keys_nbytes >> 3, bag), 0
-        for i in range(start, end):
+        for i in range(start, end if mean else start):
             present += sources[places[i]] != 0
         share = 1.0 / real(present) if mean else 1.0
         for i in range(start, end):
-            source = sources[places[i]]
-            if source:
-                add_row(row_of(part, places[i]), weights[i] if weights else share, d_out + bag * stride, n)
-                if counts[places[i]] > SHORT:
-                    carried = carry(carried, i, row_of(part, places[i]), n)
-                if d_weights:
-                    d_weights[i] += dot(n, d_out + bag * stride, pointer(source, real))
+            place, scale = places[i], weights[i] if weights else share
+            _add_term(gradients + place * n, place == started, sources[place], scale, d_out + bag * stride, n)
+            started += place == started
+            if is_due(i) and counts[place] > SHORT:
+                carried = carry(carried, i, gradients + place * n, n)
+            if d_weights and sources[place]:
+                d_weights[i] += dot(n, d_out + bag * stride, pointer(sources[place], real))
+    clear_rows(part, started)  # Keys may follow the last bag.
     finish(carried)
     end_gradient(lookup)
     return 0
@@ -186,6 +201,7 @@ def maxima_backward(
     if not part:
         return NO_MEMORY
     (sources, places), carried = _found(lookup), 0
+    clear_rows(part, 0)
     for bag in range(bags):
         start, end = _bounds(offsets, listed, length, keys_nbytes >> 3, bag)
         for j in range(n):

@@ -144,13 +144,14 @@ def padding_place(lookup: Words, request: Words) -> int:
 
 
 def begin_gradient(lookup: Words) -> Words:
-    """A part of zeros for the lookup's keys, or a null pointer if there is no memory."""
+    """A part for the lookup's keys, whose rows are not set yet, or a null pointer if there is no memory."""
     free(lookup[PART])
     lookup[PART] = new_part(words(lookup[REQUEST]), lookup[ROW_BYTES] // ITEM_BYTES, ITEM_BYTES)
-    part = words(lookup[PART])
-    if part:
-        zero_bytes(row_of(part, 0), part[KEY_COUNT] * lookup[ROW_BYTES])
-    return part
+    return words(lookup[PART])
+
+
+def clear_rows(part: Words, first: int) -> None:
+    zero_bytes(row_of(part, first), (part[KEY_COUNT] - first) * part[ROW_WIDTH] * ITEM_BYTES)
 
 
 @Linked
