@@ -79,6 +79,15 @@ def test_bags_are_pytorchs(torch, rng, run, request, mode, form, padding, stored
     compare(torch, rng, run, ours, theirs, BAGS[form])
 
 
+def test_keys_after_the_last_bag_get_no_gradient():
+    layer = nn.EmbeddingBag(4, 19, mode="sum", include_last_offset=True)
+    for end in (4, 2):  # The second gradient probably gets the memory of the first.
+        layer.zero_grad()
+        graph = ag.Graph()
+        graph.backward(layer(graph.constant([0, 1, 2, 3]), graph.constant([0, end])).sum())
+        np.testing.assert_array_equal(layer.weight.grad, np.repeat(np.arange(4)[:, None] < end, 19, 1))
+
+
 @pytest.mark.parametrize("form", ["flat", "matrix"])
 def test_weights_of_samples_are_pytorchs(torch, rng, run, form):
     ours = nn.EmbeddingBag(5, 19, mode="sum", padding_idx=0)
