@@ -1,6 +1,7 @@
 """The ranks of a communicator, as a Trainer's group."""
 
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -195,8 +196,9 @@ def _describe(path: str, entry: Entry, number: int | None) -> str:
         if share is not None:
             form = f"a share of {entry.dtype}{[share.rows, *entry.shape[1:]]}"
     else:
-        settings = vars(rows_of(entry.table).settings)  # A shard without rows has no type of key yet.
-        form = f"{impl_of(entry).label} with {', '.join(f'{k}={x!r}' for k, x in settings.items() if k != 'keys')}"
+        settings = dataclasses.asdict(rows_of(entry.table).settings)
+        del settings["key_type"]  # A shard without rows has no type of key yet.
+        form = f"{impl_of(entry).label} with {', '.join(f'{k}={x!r}' for k, x in settings.items())}"
     role = f"trained as number {number}" if entry.requires_grad and number is not None else "fixed"
     return f"{path} ({form}, {role})"
 

@@ -174,6 +174,19 @@ def splitting(comm, folder):
     return found | {"bytes": distributed.bytes_sent(comm) - before, "rows": layer.rows}
 
 
+def one_key(comm, folder):
+    """One rank gets the only row, so the other's shard never learns the type of the keys."""
+    with distributed.Shard(folder / "shards", comm) as store:
+        model = nn.StoredEmbedding(store.table("t", dim=2))
+        optimizer = nn.optim.SGD(model, lr=0.1)
+        trainer = nn.Trainer(
+            model, lambda keys: model(keys).sum(), optimizer, store=store, comm=comm, progress=False
+        )
+        for epochs in (1, 2):
+            history = trainer.fit([(np.array([7]),)] * 2, epochs)
+        return len(model.table), history["steps"]
+
+
 def released(comm, folder):
     return {name: shards.resume(folder / name, comm) for name in shards.MODELS}
 

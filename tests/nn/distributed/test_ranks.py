@@ -128,6 +128,10 @@ def test_released_shards_resume(tmp_path):
         assert_holds(shards.merged(tmp_path / name), tmp_path / name / "resumed.npz", tolerance=1e-3)
 
 
+def test_training_goes_on_while_a_shard_has_no_row(tmp_path):
+    assert sorted(jobs.results(2, jobs.one_key, tmp_path)) == [(0, [1, 2]), (1, [1, 2])]
+
+
 def test_each_rank_streams_from_a_cursor_of_its_own(tmp_path):
     found = jobs.results(2, jobs.streaming, tmp_path)
     assert [rank[0] for rank in found] == [[None, 6, 12], [None, 7, 11]]
