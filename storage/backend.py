@@ -7,7 +7,6 @@ from storage.engine.copying import Owner, copy_rows
 from storage.engine.descriptor import decoding_of
 from storage.engine.records import REFUSES_STEPS, STEP_LOCK, STEPPED, Records
 from storage.engine.room import Demand, demand_of, make_room
-from storage.engine.table_rows import Rows
 from storage.file.drafts import drafting
 from storage.format.keys import KeyList, pack, text_tag
 from storage.format.types import RULE, VALUE, Column, PackedKeys, Record

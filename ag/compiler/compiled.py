@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar, overload
@@ -13,6 +12,7 @@ import numpy as np
 from ag.compiler import passes
 from ag.compiler.arguments import Call, Static, note_non_finite, static_arguments, take_apart
 from ag.compiler.guards import Dependencies
+from ag.compiler.pickling import global_name
 from ag.compiler.prefetch import keys_only
 from ag.compiler.program import Program, dense_signature
 from ag.compiler.trace import Trace, trace
@@ -202,12 +202,7 @@ class Compiled(Generic[R]):
         return str(passes.optimized(self._runner.trace(arrays, call, Dependencies(None)).form))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """One that a decorator has put in its function's place is pickled by name, as a function is."""
-        name = vars(self).get("__qualname__", "")
-        module = sys.modules.get(vars(self).get("__module__", ""))
-        if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is self:
-            return name
-        return super().__reduce_ex__(protocol)
+        return global_name(self) or super().__reduce_ex__(protocol)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_calls": None, "__annotations__": {}}

@@ -1,13 +1,13 @@
 """`function`: record a function once per shape, and append its rows to the caller's graph at each call."""
 
 import functools
-import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MethodType
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from ag.compiler.pickling import global_name
 from ag.compiler.recording import Binding, Recording
 from ag.core import callers
 from ag.core.graph import Graph
@@ -166,12 +166,8 @@ class Function:
         return Recording(self.__wrapped__, self._name, nodes, call)
 
     def __reduce__(self) -> Any:
-        """As a decorator it has taken the function's name, and is found by that. A copy records for itself."""
-        name = getattr(self, "__qualname__", "")
-        found: Any = sys.modules.get(self.__module__)
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        return name if found is self else (Function, (self.__wrapped__,))
+        """A copy records for itself."""
+        return global_name(self) or (Function, (self.__wrapped__,))
 
     def __repr__(self) -> str:
         return f"<ag.function {self._name}>"

@@ -6,19 +6,11 @@ from typing import Any
 
 from llvmlite import ir
 
+from ag.kernels.rows import each_vector
 from ag.kernels.vectors import Vectors, vector_instruction
 from ag.native.numba_internals import cgutils
 
 _I64 = ir.IntType(64)
-
-
-def _each(v: Vectors, n: Any, visit: Callable[[Any, Any], None]) -> None:
-    """Calls `visit(start, mask)` for the whole vectors of a row, without a mask, and then for the rest."""
-    whole = v.builder.and_(n, _I64(-v.lanes))
-    with cgutils.for_range_slice(v.builder, _I64(0), whole, _I64(v.lanes)) as (j, _):
-        visit(j, None)
-    with v.builder.if_then(v.builder.icmp_signed("<", whole, n)):
-        visit(whole, v.first(v.builder.sub(n, whole)))
 
 
 def _fold(v: Vectors, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
@@ -37,9 +29,11 @@ def _each_score(v: Vectors, row: Any, n: Any, scale: Any, added: Any, visit: Cal
 
     with b.if_else(cgutils.is_null(b, added)) as (plain, masked):
         with plain:
-            _each(v, n, lambda j, mask: visit(j, mask, scaled(j, mask)))
+            each_vector(v, n, lambda j, mask: visit(j, mask, scaled(j, mask)))
         with masked:
-            _each(v, n, lambda j, mask: visit(j, mask, b.fadd(scaled(j, mask), v.load(v.at(added, j), mask))))
+            each_vector(
+                v, n, lambda j, mask: visit(j, mask, b.fadd(scaled(j, mask), v.load(v.at(added, j), mask)))
+            )
 
 
 def _raise_maximum(v: Vectors, maximum: Any, row: Any, n: Any, scale: Any, added: Any) -> None:
@@ -64,13 +58,13 @@ def _lower(v: Vectors, maximum: Any, row: Any, n: Any, scale: Any, added: Any) -
 
 def _add_sum(v: Vectors, total: Any, row: Any, n: Any) -> None:
     b, lanes = v.builder, cgutils.alloca_once_value(v.builder, v.zero)
-    _each(v, n, lambda j, mask: b.store(b.fadd(b.load(lanes), v.load(v.at(row, j), mask)), lanes))
+    each_vector(v, n, lambda j, mask: b.store(b.fadd(b.load(lanes), v.load(v.at(row, j), mask)), lanes))
     b.store(b.fadd(b.load(total), b.extract_element(_fold(v, b.load(lanes), b.fadd), _I64(0))), total)
 
 
 def _rescale(v: Vectors, row: Any, n: Any, factor: Any) -> None:
     b, factor = v.builder, v.splat(factor)
-    _each(v, n, lambda j, mask: v.store(v.at(row, j), b.fmul(v.load(v.at(row, j), mask), factor), mask))
+    each_vector(v, n, lambda j, mask: v.store(v.at(row, j), b.fmul(v.load(v.at(row, j), mask), factor), mask))
 
 
 # Both take (maximum, row, n, scale, added), where `maximum` points to one float. The first raises that to the

@@ -22,6 +22,7 @@ from ag.ops.logic import where
 from ag.ops.random import check_probability
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import BOOL, Shape, Spec
+from ag.runtime.view import strides_of
 
 
 class _View(NamedTuple):
@@ -37,7 +38,7 @@ class _View(NamedTuple):
 
 def _view(shape: Shape, heads: int | None = None, batch_first: bool = True, parts: int = 1) -> _View:
     """With `heads`, the last axis holds `parts` tensors side by side, each of that many heads."""
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    strides = strides_of(shape)
     if heads is None:
         return _View(shape, strides)
     if heads < 1 or shape[-1] % (heads * parts):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ag.backend import cell
+from ag.backend import ROW_GRADIENTS
 from nn.core import row_gradients
 from nn.core.param_impl import ParamImpl
 from nn.core.row_gradients import RowGradient
@@ -57,7 +57,7 @@ def send_rows(communicator: Communicator, entries: Sequence[Impl]) -> list[tuple
 
 def _rows_of(entry: Impl) -> RowGradient | None:
     """Between rounds no thread delivers, so the rows stay where they are."""
-    if not entry.cell.words[cell.ROW_GRADIENTS]:
+    if not entry.cell.words[ROW_GRADIENTS]:
         return None
     return entry.cell.locked(lambda: row_gradients.read(entry.cell, entry.label))
 

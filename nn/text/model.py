@@ -63,12 +63,16 @@ def model_in(store: storage.Store, seed: int = 0) -> Model:
     return model if isinstance(model := attached_model(store), Model) else Model(store, seed)
 
 
+def _check_whole(store: storage.Store) -> None:
+    if records_of(store).read(SHARD_RECORD):
+        raise ValueError(f"{store.path} is one shard; join them with `python -m nn.distributed merge`")
+
+
 def opened(path: str | os.PathLike[str]) -> Model:
     """The model in a read-only store, which is closed when the model is no longer used."""
     store = storage.Store(path, readonly=True)
     try:
-        if records_of(store).read(SHARD_RECORD):
-            raise ValueError(f"{store.path} is one shard; join them with `python -m nn.distributed merge`")
+        _check_whole(store)
         return model_in(store)
     except BaseException:
         store.close()
@@ -77,8 +81,7 @@ def opened(path: str | os.PathLike[str]) -> Model:
 
 def copy(source: storage.Store, path: str | os.PathLike[str]) -> None:
     """Replaces the classifier at `path`, if there is one, in one commit."""
-    if records_of(source).read(SHARD_RECORD):
-        raise ValueError(f"{source.path} is one shard; join them with `python -m nn.distributed merge`")
+    _check_whole(source)
     if Path(path).expanduser().resolve() == source.path:
         return
     with storage.Store(path) as target, source.hold():

@@ -11,7 +11,8 @@ import ag
 import nn
 import storage
 from nn.core.table_param import TableImpl
-from storage.backend import Rows, importing, rows_of
+from storage.backend import importing, rows_of
+from storage.engine.table_rows import Rows
 from tests.nn.training.models import assert_same, contents
 from tests.nn.training.resumable import train
 
