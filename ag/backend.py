@@ -68,6 +68,7 @@ from ag.ops.recurrent import GATES, recurrence
 from ag.ops.resampling import Factors, Mode
 from ag.ops.windows import Sizes, per_axis
 from ag.runtime import cell
+from ag.runtime.arrays import as_array
 from ag.runtime.cell import (
     CURRENT,
     FINITE,
@@ -88,7 +89,7 @@ from ag.runtime.host import HostCall, Pending
 from ag.runtime.lookup import Lookup, state_instruction
 from ag.runtime.plan import Result
 from ag.runtime.series import Routine
-from ag.runtime.spec import FLOAT32, INT64, Spec, as_array, float_type, spec
+from ag.runtime.spec import FLOAT32, INT64, Spec, float_type, spec
 from ag.runtime.strings import STRING_LENGTH, STRING_TEXT
 from ag.runtime.trainable import Dense, Keeper, Trainable
 from ag.tools.hints import explain_in_class, module_getattr

@@ -8,7 +8,8 @@ import numpy.typing as npt
 
 from ag.core.graph import Graph
 from ag.core.node import Node
-from ag.runtime.spec import FLOAT64, as_array
+from ag.runtime.arrays import as_array
+from ag.runtime.spec import FLOAT64
 
 
 def gradcheck(

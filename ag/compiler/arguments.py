@@ -10,7 +10,8 @@ from ag.core.nested import Structure, flatten, holds_arrays, paths, rebuild
 from ag.core.node import Node
 from ag.core.recorder import spec_of
 from ag.ops.joins import StackedNode
-from ag.runtime.spec import STRING, as_array
+from ag.runtime.arrays import as_array
+from ag.runtime.spec import STRING
 
 Static: TypeAlias = int | str | Iterable[int | str]
 

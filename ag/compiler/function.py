@@ -15,7 +15,8 @@ from ag.core.nested import flatten, rebuild
 from ag.core.node import Node
 from ag.core.operands import as_nodes
 from ag.runtime import anomalies
-from ag.runtime.spec import as_array, spec
+from ag.runtime.arrays import as_array
+from ag.runtime.spec import spec
 
 _MOST_RECORDINGS = 1024
 _SEQUENCES = tuple, list

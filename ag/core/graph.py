@@ -12,7 +12,8 @@ from ag.core.parameter import Parameter, chosen, impl_of
 from ag.core.recorder import Recorder, spec_of
 from ag.core.seeds import check_seed
 from ag.runtime import layout
-from ag.runtime.spec import FLOAT32, INT64, as_array
+from ag.runtime.arrays import as_array
+from ag.runtime.spec import FLOAT32, INT64
 
 
 class Graph:

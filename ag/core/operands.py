@@ -10,7 +10,8 @@ from ag.core.definition import ALIKE, ANY, FLOAT, INDEX, ITEMS, KEYS, MASK, NUMB
 from ag.core.node import Node
 from ag.core.parameter import NO_GRAPH, Parameter, impl_of
 from ag.core.recorder import Recorder, recorder_of, spec_of
-from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, STRING, as_array
+from ag.runtime.arrays import as_array
+from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, STRING
 
 _ACCEPTED = {INDEX: "i", MASK: "b", KEYS: "iO", TEXT: "O", ITEMS: "fibO"}
 

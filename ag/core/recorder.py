@@ -18,13 +18,14 @@ from ag.core.seeds import check_seed, stream_key
 from ag.native import reads
 from ag.native.memory import address, aligned_bytes
 from ag.runtime import anomalies, layout
+from ag.runtime.arrays import as_array
 from ag.runtime.cell import Pin
 from ag.runtime.host import HostCall, Pending
 from ag.runtime.layout import ABSENT
 from ag.runtime.lookup import Lookup
 from ag.runtime.plan import Plan, Result
 from ag.runtime.span import compute_in_order
-from ag.runtime.spec import FLOAT64, INT64, Shape, Spec, as_array
+from ag.runtime.spec import FLOAT64, INT64, Shape, Spec
 from ag.runtime.tape import Block, Tape, Timer
 from ag.runtime.template import FIRST_ARGUMENT_BYTE, Template
 from ag.runtime.trainable import Dense, Trainable

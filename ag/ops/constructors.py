@@ -13,7 +13,8 @@ from ag.core.graph import Graph
 from ag.core.node import Node, Operand
 from ag.core.parameter import Parameter
 from ag.ops.shapes import Sizes, expand, integers
-from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, Shape, as_array, spec
+from ag.runtime.arrays import as_array
+from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, Shape, spec
 
 Device = Graph | str | None
 DType = npt.DTypeLike | None

@@ -14,8 +14,9 @@ from ag.core.operands import as_nodes
 from ag.core.recorder import recorder_of
 from ag.native.numba_internals import CompileError
 from ag.native.specialize import calls_users_code, frozen
+from ag.runtime.arrays import as_array
 from ag.runtime.host import HostCall, Pending
-from ag.runtime.spec import STRING, as_array
+from ag.runtime.spec import STRING
 
 
 def _guarded(function: Callable[..., float]) -> Callable[..., float]:

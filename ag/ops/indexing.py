@@ -16,8 +16,9 @@ from ag.native.intrinsics import Pointer
 from ag.ops.adjoints import linear_in
 from ag.ops.arithmetic import add
 from ag.ops.strided import picked, strided
+from ag.runtime.arrays import as_array
 from ag.runtime.plan import Result
-from ag.runtime.spec import BOOL, INT64, Shape, Spec, as_array
+from ag.runtime.spec import BOOL, INT64, Shape, Spec
 from ag.runtime.view import strides_of
 
 # Offsets: checked indices, times the stride of their axis.

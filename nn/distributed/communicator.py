@@ -27,10 +27,10 @@ import storage
 from ag.backend import ALIGNMENT, Matrix, Native, add_to, data_of, deferred
 from nn.core.param_impl import ParamImpl
 from nn.distributed import cores
+from nn.distributed.parcels import Parcel, packed, unpacked
 
 T = TypeVar("T")
 
-Parcel = Sequence[np.ndarray]  # Arrays of any type, which arrive as flat bytes.
 Message = tuple[int, np.ndarray]  # Another rank, and a flat array that goes to it or comes from it.
 Serve = Callable[[list[np.ndarray]], Parcel]
 
@@ -39,6 +39,8 @@ _PATIENCE = 30  # Seconds for which a rank waits to tell the others of its error
 _PIECE_BYTES = 1 << 30  # Open MPI counts a message's items in 32 bits.
 _NOTE_BYTES = 240  # A value of this size travels within the opening all-to-all.
 _BUSY_SECONDS = 0.005  # Longer waits sleep, so that idle ranks leave their cores to others.
+
+_NO_BYTES = np.empty(0, np.uint8)
 
 _communicators: list["Communicator"] = []
 
@@ -176,7 +178,7 @@ class Communicator:
         return [pickle.loads(each.data) for each in found]
 
     def broadcast(self, purpose: str, value: T, root: int = 0) -> T:
-        data = _pickled(value) if self.rank == root else _PADDING[:0]
+        data = _pickled(value) if self.rank == root else _NO_BYTES
         with deferred:
             size = self._open(purpose, len(data))[root]
             buffer = data if self.rank == root else np.empty(size, np.uint8)
@@ -191,7 +193,7 @@ class Communicator:
 
     def exchange(self, purpose: str, parcels: Sequence[Parcel]) -> list[list[np.ndarray]]:
         """Sends `parcels[r]` to rank r, and gives the parcel from each rank. If no rank has any, it gives none."""
-        outgoing = list(map(_packed, parcels)) or [_PADDING[:0]] * self.size
+        outgoing = list(map(packed, parcels)) or [_NO_BYTES] * self.size
         with deferred:
             coming = self._open(purpose, list(map(len, outgoing)))
             if not any(coming):
@@ -200,7 +202,7 @@ class Communicator:
                 outgoing[r] if r == self.rank else np.empty(n, np.uint8) for r, n in enumerate(coming)
             ]
             self._transfer([(r, outgoing[r]) for r in self._others], [(r, incoming[r]) for r in self._others])
-        return [_unpacked(data) if len(data) else [] for data in incoming]
+        return [unpacked(data) if len(data) else [] for data in incoming]
 
     def own_range(self, length: int) -> slice:
         """The part of a flat array that this rank adds up."""
@@ -380,9 +382,6 @@ def _wait(is_done: Callable[[], bool], patience: float = math.inf) -> bool:
     return True
 
 
-_PADDING = np.zeros(8, np.uint8)
-
-
 @Native
 def _add_rows(total: Matrix, terms: Matrix) -> None:
     """NumPy would warn of an overflow, which is for the step to report."""
@@ -409,20 +408,3 @@ def _ranges(length: int, ranks: int) -> list[slice]:
     blocks = -(-length // ALIGNMENT)
     bounds = [min(blocks * rank // ranks * ALIGNMENT, length) for rank in range(ranks + 1)]
     return [slice(start, end) for start, end in itertools.pairwise(bounds)]
-
-
-def _packed(parcel: Parcel) -> np.ndarray:
-    """The number of arrays, the length of each, and then their bytes, each from a multiple of 8."""
-    parts = [np.array([len(parcel), *(array.nbytes for array in parcel)], np.int64).view(np.uint8)]
-    for array in parcel:
-        parts += array.ravel().view(np.uint8), _PADDING[: -array.nbytes % 8]
-    return np.concatenate(parts)
-
-
-def _unpacked(data: np.ndarray) -> list[np.ndarray]:
-    words = data.view(np.int64)
-    arrays, start = [], 8 * (1 + int(words[0]))
-    for size in words[1 : start // 8].tolist():
-        arrays.append(data[start : start + size])
-        start += size + -size % 8
-    return arrays

@@ -19,7 +19,8 @@ from nn.distributed.exchange import Exchange
 from nn.distributed.products import servers_of
 from nn.optim.optimizer import rules_of, take_step
 from nn.optim.stepper import Division
-from nn.training.epoch import Computed, Feed, Job, SyncEpoch
+from nn.training.epoch import Computed, Job, SyncEpoch
+from nn.training.feed import Feed
 from nn.training.position import Position, Result
 
 

@@ -8,13 +8,14 @@ for all, and serves what the other ranks ask. They go on so until no thread of a
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from ag.backend import Barrier
-from nn.distributed.communicator import Communicator, Parcel
+from nn.distributed.communicator import Communicator
+from nn.distributed.parcels import Parcel, joined, separated
 
 T = TypeVar("T")
 
@@ -125,33 +126,20 @@ class Exchange:
         for request in requests:
             groups[request.group].append(request)
         orders = [group[0].order(group, len(ranks)) for group in groups.values()]
-        questions = [_joined([(order.server, order.question(rank)) for order in orders]) for rank in ranks]
+        questions = [joined([(order.server, order.question(rank)) for order in orders]) for rank in ranks]
         asked = communicator.exchange("asking for rows or products", questions if orders else [])
         if asked:
             replies = communicator.exchange("answering", list(map(self._serve, asked)))
-            for order, *answers in zip(orders, *map(_separated, replies), strict=True):
+            for order, *answers in zip(orders, *map(separated, replies), strict=True):
                 order.take([answer for _, answer in answers])
         self._over, self._broken = not asked, False
 
     def _serve(self, parcel: list[np.ndarray]) -> Parcel:
         answers = []
-        for number, question in _separated(parcel):
+        for number, question in separated(parcel):
             if (serve := self.communicator.servers[number]()) is None:
                 raise RuntimeError(
                     "another rank is using a store or a SplitLinear that this rank has dropped"
                 )
             answers.append((number, serve(question)))
-        return _joined(answers)
-
-
-def _joined(parts: Sequence[tuple[int, Parcel]]) -> Parcel:
-    """Parcels, each with its server's number, as one."""
-    index = np.array([(server, len(parcel)) for server, parcel in parts], np.int64)
-    return [index, *(array for _, parcel in parts for array in parcel)]
-
-
-def _separated(parcel: list[np.ndarray]) -> Iterator[tuple[int, list[np.ndarray]]]:
-    start = 1
-    for server, count in parcel[0].view(np.int64).reshape(-1, 2).tolist() if parcel else ():
-        yield server, parcel[start : start + count]
-        start += count
+        return joined(answers)

@@ -11,7 +11,8 @@ import storage
 from nn.core.table_param import TableImpl
 from nn.distributed import exchange
 from nn.distributed import keys as wire
-from nn.distributed.communicator import Communicator, Parcel
+from nn.distributed.communicator import Communicator
+from nn.distributed.parcels import Parcel
 from storage.backend import KeyList, access, rows_of
 
 Fetched = tuple[np.ndarray, np.ndarray]  # Rows, and which of them are present.

@@ -16,7 +16,8 @@ from nn.core.param import Param
 from nn.core.share import Share
 from nn.core.tree import Impl
 from nn.distributed import exchange
-from nn.distributed.communicator import Communicator, Parcel
+from nn.distributed.communicator import Communicator
+from nn.distributed.parcels import Parcel
 
 _FORWARD, _BACKWARD, _BACKWARD_TO_INPUT = range(3)
 _NOT_TRAINING = -1  # In place of a batch's number.

@@ -28,7 +28,8 @@ from nn.distributed.interrupts import noting_ctrl_c
 from nn.optim import Optimizer
 from nn.optim.optimizer import rules_of
 from nn.training.data import Data, of_epoch
-from nn.training.epoch import Epoch, Feed, Job, numbered
+from nn.training.epoch import Epoch, Job
+from nn.training.feed import Feed, numbered
 from nn.training.group import ProcessGroup
 from nn.training.position import Position
 from nn.training.stream import Source, Stream

@@ -12,9 +12,10 @@ import numpy as np
 import storage
 from nn.distributed import checkpoints, lookups
 from nn.distributed.checkpoints import Stamp
-from nn.distributed.communicator import OpenedShard, Parcel, communicator_of, known_to_all
+from nn.distributed.communicator import OpenedShard, communicator_of, known_to_all
 from nn.distributed.dense import gather_state
 from nn.distributed.exchange import Exchange
+from nn.distributed.parcels import Parcel
 from storage.backend import records_of, session_of
 
 

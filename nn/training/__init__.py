@@ -1,1 +1,1 @@
-"""The trainer and what it is made of."""
+"""What `nn.Trainer` is made of."""

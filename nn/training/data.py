@@ -1,10 +1,13 @@
 """The forms in which a Trainer takes batches."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from typing import Any
 
-from ag.backend import interruptible
+import numpy as np
+
+from ag.backend import interruptible, nested
 from nn.core.module import Module
 
 Data = Iterable[Any] | Callable[[int], Iterable[Any]]
@@ -40,6 +43,37 @@ def check_batch(loss: Callable[..., Any], batch: Sequence[Any]) -> None:
             f"the loss takes {_signature(loss)}, but the batch gives {len(batch)} argument{'s' * (len(batch) != 1)}: "
             "one for each item of a tuple, or one for a dict"
         )
+
+
+def arguments_of(batch: Any) -> tuple[Any, ...]:
+    if isinstance(batch, (tuple, list)) and batch:
+        return tuple(batch)
+    if isinstance(batch, np.ndarray | Mapping):
+        return (batch,)
+    raise TypeError(
+        f"a batch must be a tuple of arrays, one per argument of the loss, or a dict; got {batch!r:.80}"
+    )
+
+
+def examples_in(arguments: Sequence[Any], static: Set[int | str]) -> int:
+    """The length of a batch's last array, which usually holds the labels. Arrays in containers come second.
+
+    Nobody orders a dict with this in mind, so there it is the length that most arrays have.
+    """
+    if type(last := arguments[-1]) is np.ndarray and last.ndim and not static:
+        return len(last)
+    backwards = [x for k, x in enumerate(arguments) if k not in static][::-1]
+    for x in sorted(backwards, key=nested.holds_arrays):
+        leaves = nested.leaves_of(x, nested.holds_arrays)
+        if type(x) in (tuple, list) and len(leaves) == len(x) and len(set(map(np.shape, leaves))) == 1:
+            return len(x)  # Arrays of one shape are one array, with a row for each.
+        if lengths := [len(leaf) for leaf in reversed(leaves) if _has_rows(leaf)]:
+            return statistics.mode(lengths) if isinstance(x, Mapping) else lengths[0]
+    return 1
+
+
+def _has_rows(x: Any) -> bool:
+    return isinstance(x, Sized) and not isinstance(x, str) and getattr(x, "ndim", None) != 0
 
 
 def takes(function: Callable[..., Any], count: int) -> bool:

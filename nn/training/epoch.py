@@ -2,84 +2,21 @@
 
 import contextlib
 import functools
-import itertools
 import math
-import statistics
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import storage
-from ag.backend import Barrier, Mutex, Pending, Runner, nested, stream_key
+from ag.backend import Barrier, Mutex, Pending, Runner, stream_key
 from nn.optim import Optimizer
 from nn.optim.optimizer import take_step
+from nn.training.data import examples_in
+from nn.training.feed import Feed
 from nn.training.position import Position, Result
 from nn.training.workers import Workers
 
 Computed = tuple[Result, Pending]
-
-
-def arguments_of(batch: Any) -> tuple[Any, ...]:
-    if isinstance(batch, (tuple, list)) and batch:
-        return tuple(batch)
-    if isinstance(batch, np.ndarray | Mapping):
-        return (batch,)
-    raise TypeError(
-        f"a batch must be a tuple of arrays, one per argument of the loss, or a dict; got {batch!r:.80}"
-    )
-
-
-def examples_in(arguments: Sequence[Any], static: Set[int | str]) -> int:
-    """The length of a batch's last array, which usually holds the labels. Arrays in containers come second.
-
-    Nobody orders a dict with this in mind, so there it is the length that most arrays have.
-    """
-    if type(last := arguments[-1]) is np.ndarray and last.ndim and not static:
-        return len(last)
-    backwards = [x for k, x in enumerate(arguments) if k not in static][::-1]
-    for x in sorted(backwards, key=nested.holds_arrays):
-        leaves = nested.leaves_of(x, nested.holds_arrays)
-        if type(x) in (tuple, list) and len(leaves) == len(x) and len(set(map(np.shape, leaves))) == 1:
-            return len(x)  # Arrays of one shape are one array, with a row for each.
-        if lengths := [len(leaf) for leaf in reversed(leaves) if _has_rows(leaf)]:
-            return statistics.mode(lengths) if isinstance(x, Mapping) else lengths[0]
-    return 1
-
-
-def _has_rows(x: Any) -> bool:
-    return isinstance(x, Sized) and not isinstance(x, str) and getattr(x, "ndim", None) != 0
-
-
-def numbered(
-    batches: Iterable[Any], start: int = 0, wanted: Callable[[int], bool] = lambda number: True
-) -> Iterator[tuple[int, Any]]:
-    """The wanted batches from `start` on, with their numbers. Of a sequence, the others are never made."""
-    if isinstance(batches, Sequence):
-        return ((number, batches[number]) for number in range(start, len(batches)) if wanted(number))
-    return (pair for pair in itertools.islice(enumerate(batches), start, None) if wanted(pair[0]))
-
-
-class Feed:
-    """Hands each batch, with its number, to one thread."""
-
-    def __init__(self, batches: Iterator[tuple[int, Any]], cursors: dict[int, str] | None = None) -> None:
-        self._batches, self.cursors = batches, cursors
-        self._lock = threading.Lock()
-        self.finished = False
-
-    def take(self) -> tuple[int, tuple[Any, ...]] | None:
-        with self._lock:
-            number, batch = next(self._batches, (-1, None))
-        if number < 0:
-            self.finished = True
-            return None
-        return number, arguments_of(batch)
-
-    def drain(self, workers: Workers, function: Callable[..., Any], results: dict[int, Any]) -> None:
-        while not workers.failing and (taken := self.take()):
-            results[taken[0]] = function(*taken[1])
 
 
 class Job(NamedTuple):

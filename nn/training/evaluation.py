@@ -7,8 +7,7 @@ import numpy as np
 
 import ag
 from ag.backend import interruptible, nested
-from nn.training.data import check_batch
-from nn.training.epoch import examples_in
+from nn.training.data import check_batch, examples_in
 from nn.training.group import ProcessGroup
 from nn.training.workers import Workers
 

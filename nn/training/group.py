@@ -11,16 +11,8 @@ from ag.backend import interruptible
 from nn.core.module import Module
 from nn.optim import Optimizer
 from nn.training.batches import is_fixed
-from nn.training.epoch import (
-    AsyncEpoch,
-    Epoch,
-    Feed,
-    Job,
-    OrderedAsyncEpoch,
-    SerialAsyncEpoch,
-    SyncEpoch,
-    numbered,
-)
+from nn.training.epoch import AsyncEpoch, Epoch, Job, OrderedAsyncEpoch, SerialAsyncEpoch, SyncEpoch
+from nn.training.feed import Feed, numbered
 from nn.training.position import Position
 from nn.training.series import SeriesEpoch
 from nn.training.stream import Source, Stream

@@ -10,8 +10,7 @@ from typing import Any
 
 from ag.backend import Runner, nested
 from nn.core.table_param import TableImpl
-from nn.training.data import Data
-from nn.training.epoch import arguments_of
+from nn.training.data import Data, arguments_of
 
 Numbered = tuple[int, Any]
 

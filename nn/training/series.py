@@ -6,7 +6,8 @@ from typing import Any
 
 from ag.backend import Pending, stream_key
 from nn.optim.optimizer import step_routine
-from nn.training.epoch import AsyncEpoch, examples_in
+from nn.training.data import examples_in
+from nn.training.epoch import AsyncEpoch
 from nn.training.position import Result
 
 SERIES_SECONDS = 0.002  # Stopping, and changes to the model or the optimizer, are noticed after this long.
