@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from storage.engine import access
-from storage.engine.copying import Owner, copy_rows
+from storage.engine.copying import Destination, copy_rows
 from storage.engine.descriptor import decoding_of
 from storage.engine.records import REFUSES_STEPS, STEP_LOCK, STEPPED, Records
 from storage.engine.room import Demand, demand_of, make_room
@@ -41,7 +41,7 @@ def records_of(store: Store) -> Records:
     return session_of(store).records
 
 
-def copy_table(source: Table, stores: Sequence[Store], owner: Owner | None = None) -> list[Table]:
+def copy_table(source: Table, stores: Sequence[Store], owner: Destination | None = None) -> list[Table]:
     """Copies a table into other stores in bounded memory: values, optimizer state, counts and sightings.
 
     `owner(keys)` gives the number of the store for each key; without it there must be one store. A store

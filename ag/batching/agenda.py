@@ -33,14 +33,14 @@ class _Agenda(NamedTuple):
 
 @Native
 @hot
-def _link(
-    table: int, operand_list: int, start: int, depths: Integers, missing: Integers, first_use: Integers,
+def _list_uses(
+    rows_at: int, operand_list: int, start: int, depths: Integers, missing: Integers, first_use: Integers,
     next_use: Integers, users: Integers,
 ) -> None:  # fmt: skip
     """Lists the uses of each row as an operand, and finds the length of the longest path that leads to it."""
     use = 0
     for i in range(len(depths)):
-        row = words(table) + (start + i) * ROW
+        row = words(rows_at) + (start + i) * ROW
         depths[i], missing[i], first_use[i] = 0, 0, NONE
         for k in range(words(row[PLAN])[COUNT]):
             j = words(operand_list)[row[OPERANDS] + k] - start
@@ -145,7 +145,7 @@ def arrange(tape: Tape, start: int, signatures: np.ndarray) -> tuple[np.ndarray,
     uses = int(tape.rows[last, OPERANDS] - tape.rows[start, OPERANDS]) + tape.plans[last].count
     depths, missing, first_use, order, groups = np.empty((5, count), np.int64)
     next_use, users = np.empty((2, uses), np.int64)
-    _link.call(tape.rows_at, tape.operands_at, start, depths, missing, first_use, next_use, users)
+    _list_uses.call(tape.rows_at, tape.operands_at, start, depths, missing, first_use, next_use, users)
 
     signed = np.flatnonzero(signatures != NONE)
     sizes = np.bincount(signatures[signed])

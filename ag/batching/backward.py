@@ -50,7 +50,7 @@ def _allocate(rows: Pointer, i: int, first_free: Pointer, next_free: Pointer, nb
 @holding_the_gil
 @hot
 def lay_out(
-    table: int, operand_list: int, order: Integers, clear: int, batch_of: Integers, first_free: Integers,
+    rows_at: int, operand_list: int, order: Integers, clear: int, batch_of: Integers, first_free: Integers,
     next_free: Integers, schedule: IntegerMatrix, members: Integers, found: IntegerMatrix,
 ) -> tuple[int, int, int]:  # fmt: skip
     """`batch_of` has each row's batch, or NONE. Returns the lengths of `schedule` and `found`, and the bytes needed.
@@ -59,7 +59,7 @@ def lay_out(
     and where its rows end in `members`.
     """
     rows, operands, first, following = (
-        words(table),
+        words(rows_at),
         words(operand_list),
         data_of(first_free),
         data_of(next_free),

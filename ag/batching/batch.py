@@ -1,7 +1,7 @@
 """Runs several rows, the *members*, as one call of their operator on stacked operands.
 
 A batch is one instruction in a schedule, on its first member's row. It stacks the operands that differ, calls the
-kernel on a small table of its own, and hands each member its part of the result. So an operator needs no kernel for
+kernel on a small tape of its own, and hands each member its part of the result. So an operator needs no kernel for
 batches, and to everything else each member still has its own value and gradient.
 """
 
@@ -37,15 +37,15 @@ from ag.runtime.plan import Plan, Result
 from ag.runtime.spec import Shape
 from ag.runtime.tape import Tape
 
-# The words of a batch. Its table has the stacked row, and then a row for each operand.
+# The words of a batch. Its tape has the stacked row, and then a row for each operand.
 _MEMBERS, _MEMBER_COUNT, _FORWARD_KERNEL, _OPERAND_LIST, _SLOTS = range(5)
 _VALUES, _GRADIENTS = 5, 6  # The memory for stacked values, and for their gradients.
 _IN_PLACE = 7  # The members' values lie as the stacked result does, so the kernel can write them.
 _KEEPS_STATE = 8  # The backward kernel reads what the forward kernel has left.
 _HAS_RUN = 9
-_TABLE = 10
+_TAPE = 10
 
-# A slot describes one row of that table. A member's part of a stacked array is so many runs of so many bytes. An
+# A slot describes one row of that tape. A member's part of a stacked array is so many runs of so many bytes. An
 # operand that all members share has no runs. The source is the operand's position in a member.
 _SOURCE, _RUNS, _RUN_BYTES, _OFFSET, _SLOT_PLAN, _SLOT = range(6)
 _RESULT = -1  # As a source.
@@ -70,17 +70,17 @@ def _copy(batch: Words, slot: Words, rows: Words, operands: Words, field: int, a
 
 @Linked
 def _begin(batch: Words, rows: Words, operands: Words, computes: int) -> int:
-    """Fills the table and stacks the operands, and then perhaps runs the forward kernel."""
-    table = batch + _TABLE
+    """Fills the tape and stacks the operands, and then perhaps runs the forward kernel."""
+    tape = batch + _TAPE
     for s in range(1 + words(words(batch[_SLOTS])[_SLOT_PLAN])[COUNT]):
-        slot, own = words(batch[_SLOTS]) + s * _SLOT, table + s * ROW
+        slot, own = words(batch[_SLOTS]) + s * _SLOT, tape + s * ROW
         first = _part(batch, slot, 0, rows, operands)
         own[PLAN], own[VALUE] = slot[_SLOT_PLAN] or first[PLAN], first[VALUE]
         if slot[_RUNS] and not (s == 0 and batch[_IN_PLACE]):
             own[VALUE] = batch[_VALUES] + slot[_OFFSET]
             if s:
                 _copy(batch, slot, rows, operands, VALUE, own[VALUE], 1)
-    status = call(batch[_FORWARD_KERNEL], table, table, batch[_OPERAND_LIST], 0) if computes else 0
+    status = call(batch[_FORWARD_KERNEL], tape, tape, batch[_OPERAND_LIST], 0) if computes else 0
     batch[_HAS_RUN] = status == 0
     return status
 
@@ -89,22 +89,22 @@ def _forward(row: Pointer, rows: Pointer, operands: Pointer) -> int:
     batch = words(row[BATCH])
     status = _begin(batch, rows, operands, 1)
     if status == 0 and not batch[_IN_PLACE]:
-        _copy(batch, words(batch[_SLOTS]), rows, operands, VALUE, batch[_TABLE + VALUE], 0)
+        _copy(batch, words(batch[_SLOTS]), rows, operands, VALUE, batch[_TAPE + VALUE], 0)
     return status
 
 
 def _find_gradients(batch: Words, rows: Words, operands: Words) -> None:
-    """Gives each operand in the table its gradient, if any member wants one."""
-    table = batch + _TABLE
-    plan, table[UNSET] = words(table[PLAN]), 0
+    """Gives each operand in the tape its gradient, if any member wants one."""
+    tape = batch + _TAPE
+    plan, tape[UNSET] = words(tape[PLAN]), 0
     for j in range(plan[COUNT]):
-        slot, own, gradient = words(batch[_SLOTS]) + (j + 1) * _SLOT, table + (j + 1) * ROW, 0
+        slot, own, gradient = words(batch[_SLOTS]) + (j + 1) * _SLOT, tape + (j + 1) * ROW, 0
         for k in range(batch[_MEMBER_COUNT] if plan[DIFFERENTIABLE] >> j & 1 else 0):
             gradient = gradient or _part(batch, slot, k, rows, operands)[GRAD]
         if gradient and slot[_RUNS]:
             gradient = batch[_GRADIENTS] + slot[_OFFSET]
             if plan[SETS] >> j & 1:
-                table[UNSET] |= 1 << j
+                tape[UNSET] |= 1 << j
             else:
                 zero_bytes(gradient, words(own[PLAN])[NBYTES])
         own[GRAD] = gradient
@@ -120,18 +120,18 @@ def _add_to_members(batch: Words, slot: Words, rows: Words, operands: Words, sta
 
 def _backward(row: Pointer, rows: Pointer, operands: Pointer) -> int:
     batch = words(row[BATCH])
-    table, slots = batch + _TABLE, words(batch[_SLOTS])
+    tape, slots = batch + _TAPE, words(batch[_SLOTS])
     status = 0 if batch[_HAS_RUN] else _begin(batch, rows, operands, batch[_KEEPS_STATE])
     if status:
         return status
-    table[GRAD] = batch[_GRADIENTS] + slots[_OFFSET]
-    _copy(batch, slots, rows, operands, GRAD, table[GRAD], 1)
+    tape[GRAD] = batch[_GRADIENTS] + slots[_OFFSET]
+    _copy(batch, slots, rows, operands, GRAD, tape[GRAD], 1)
     _find_gradients(batch, rows, operands)
-    plan = words(table[PLAN])
-    status = call(plan[BACKWARD], table, table, batch[_OPERAND_LIST], 0)
+    plan = words(tape[PLAN])
+    status = call(plan[BACKWARD], tape, tape, batch[_OPERAND_LIST], 0)
     for s in range(1, 1 + plan[COUNT] if status == 0 else 0):
-        if slots[s * _SLOT + _RUNS] and table[s * ROW + GRAD]:
-            _add_to_members(batch, slots + s * _SLOT, rows, operands, pointer(table[s * ROW + GRAD], real))
+        if slots[s * _SLOT + _RUNS] and tape[s * ROW + GRAD]:
+            _add_to_members(batch, slots + s * _SLOT, rows, operands, pointer(tape[s * ROW + GRAD], real))
     return status
 
 
@@ -190,14 +190,14 @@ class Batch:
         self._layout = laid = _layout(tape.plans[self.first], len(members))
         self._plan, self.nbytes = laid.plans[0], laid.nbytes
         self._values = aligned_bytes(laid.nbytes)
-        self._words = np.zeros(_TABLE + ROW * len(laid.slots), np.int64)
+        self._words = np.zeros(_TAPE + ROW * len(laid.slots), np.int64)
         self._words[:_HAS_RUN] = (
             address(members), len(members), self._plan.forward or self._plan.load_forward(),
             address(laid.operand_list), address(laid.slots), address(self._values), 0, 0, laid.keeps_state,
         )  # fmt: skip
         if lookup:
             lookup.load()
-            self._words[_TABLE + STATE] = lookup.address
+            self._words[_TAPE + STATE] = lookup.address
 
     def forward(self, tape: Tape) -> int:
         """The kernel to run on the first member's row. The members' values must lie one after another."""

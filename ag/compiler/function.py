@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from ag.compiler.pickling import global_name
-from ag.compiler.recording import Binding, Recording
+from ag.compiler.recording import BoundRecording, Recording
 from ag.core import callers
 from ag.core.graph import Graph
 from ag.core.nested import flatten, rebuild
@@ -94,22 +94,22 @@ class Function:
             key.append(frozenset(wide))
             rows += [tape.numbers[rows[k]] for k in wide]
         try:
-            binding = recorder.bindings.get(signature := tuple(key))
+            bound = recorder.bound_recordings.get(signature := tuple(key))
         except TypeError as error:
             raise TypeError(
                 f"{self._name}: an argument of an ag.function must be a node, an array, a hashable value, or "
                 f"tuples, lists and dicts of those ({error})"
             ) from None
-        if binding is None or len(recorder.step_starts) > binding.last_step:
+        if bound is None or len(recorder.step_starts) > bound.last_step:
             recording = self._recording(
                 (recorder.training, recorder.batch, *key[1:]), nodes, arguments, named
             )
-            binding = recorder.bindings[signature] = Binding(recording, recorder)
-        recording = binding.recording
+            bound = recorder.bound_recordings[signature] = BoundRecording(recording, recorder)
+        recording = bound.recording
         if recording.draws:
             drawn = [node for _ in range(recording.draws) for node in recorder.draw()]
             nodes, rows = nodes + drawn, rows + [node.id for node in drawn]
-        results = recorder.record_template(recording.template, binding.words, rows, nodes)
+        results = recorder.record_template(recording.template, bound.words, rows, nodes)
         if recording.is_tuple:
             return tuple(results)
         return rebuild(recording.structure, [None if k is None else results[k] for k in recording.leaves])

@@ -18,15 +18,15 @@ from ag.runtime import layout
 class MemoryPlan(NamedTuple):
     forward: list[Group]
     backward: list[Group]
-    values: dict[int, int]  # Offsets. Constants, Params and lent arguments have their own memory.
+    values: dict[int, int]  # Offsets. Constants, Params and external arguments have their own memory.
     aliases: dict[int, tuple[int, int]]  # Values that lie within one of those: which, and at what offset.
     gradients: dict[int, int]
     borrowers: list[int]  # Params that may lend their own buffer for the gradient.
     nbytes: int
 
 
-def plan_memory(form: Form, lent: Collection[int], plain: bool = False) -> MemoryPlan:
-    """`lent` are the arguments that come as arrays of their own, and need no place.
+def plan_memory(form: Form, external: Collection[int], plain: bool = False) -> MemoryPlan:
+    """`external` are the arguments that come as arrays of their own, and need no place.
 
     With `plain`, each kernel runs by itself and leaves what it read and wrote in the block, to be inspected.
     """
@@ -47,7 +47,7 @@ def plan_memory(form: Form, lent: Collection[int], plain: bool = False) -> Memor
     borrowers = _borrowers(form, [i for i in sorted(params) if outermost(count + i) is None and not plain])
 
     # The arguments and the gradient of the loss are written before the run.
-    given = [i for i, value in enumerate(values) if type(value.source) is Argument and i not in lent]
+    given = [i for i, value in enumerate(values) if type(value.source) is Argument and i not in external]
     given += [count + form.results[0]] * bool(order.with_gradient)
     offsets = {buffer: arena.allocate(nbytes_of(buffer)) for buffer in given}
     placed_last, position = {count + i for i in borrowers}, 0

@@ -35,7 +35,7 @@ def ragged_arguments(form: Form, measured: Collection[int]) -> frozenset[int]:
     )
 
 
-def lent_arguments(form: Form, ragged: Collection[int]) -> dict[int, int]:
+def external_arguments(form: Form, ragged: Collection[int]) -> dict[int, int]:
     """The values that are passed as arrays of their own, each with its argument's position."""
     has_hosts = any(value.plan.kind == layout.HOST for value in form.values)  # They might change an argument.
     return {
@@ -63,10 +63,10 @@ class Program:
     """
 
     def __init__(
-        self, form: Form, plan: MemoryPlan, lent: dict[int, int], structure: Structure, memory: np.ndarray
+        self, form: Form, plan: MemoryPlan, external: dict[int, int], structure: Structure, memory: np.ndarray
     ) -> None:
         self.tape = tape = Tape()
-        self._results, self._lent, self._structure = form.results, lent, structure
+        self._results, self._external, self._structure = form.results, external, structure
         self._inputs: list[tuple[int, np.ndarray]] = []
         self._key: np.ndarray | None = None
         for i, (row_plan, inputs, source) in enumerate(form.values):
@@ -81,7 +81,7 @@ class Program:
                     self._inputs.append((source.position, buffer))
             elif row_plan.kind == layout.PARAM:
                 tape.params[i] = source
-            elif i in lent:  # Its size changes with each run, so it needs a plan of its own.
+            elif i in external:  # Its size changes with each run, so it needs a plan of its own.
                 row_plan = Plan(
                     row_plan.name, row_plan.kind, Result(row_plan.spec.shape, row_plan.spec.dtype)
                 )
@@ -94,7 +94,8 @@ class Program:
         tape.set_gradients(plan.gradients, unset, memory)
         self._seed = tape.gradient(form.results[0])
         self._views = [
-            None if i in lent or tape.plans[i].spec.dtype == STRING else tape.value(i) for i in form.results
+            None if i in external or tape.plans[i].spec.dtype == STRING else tape.value(i)
+            for i in form.results
         ]
         self._schedule_all(form, plan)
 
@@ -156,7 +157,7 @@ class Program:
         tape = self.tape
         for k, buffer in self._inputs:
             buffer[...] = arguments[k]
-        for i, k in self._lent.items():
+        for i, k in self._external.items():
             in_place = _is_large(array := arguments[k]) and not tape.hosts
             tape.set_leaf(
                 i, array := np.require(array, None, ("C", "A")) if in_place else np.array(array, order="C")
@@ -181,19 +182,19 @@ class Program:
                 pending.gradients.append(self._deliver)
             if held is None and (pending.gradients or pending.effects):
                 pending.apply()
-        if self._structure == 0 and self._views[0] is not None and not self._lent:
+        if self._structure == 0 and self._views[0] is not None and not self._external:
             return self._views[0].copy()
         results = [
             (tape.value(i) if view is None else view).copy()
             for i, view in zip(self._results, self._views, strict=True)
         ]
-        for i in self._lent:
+        for i in self._external:
             tape.buffers[i] = None  # The caller's array must not outlive its use.
         return rebuild(self._structure, [*results, None])
 
     @property
     def can_run_series(self) -> bool:
-        return self._seed is not None and not (self.tape.hosts or self._lent or self.tape.timer)
+        return self._seed is not None and not (self.tape.hosts or self._external or self.tape.timer)
 
     def run_series(
         self, batches: Sequence[Sequence[np.ndarray]], keys: Iterable[int], then: series.Routine

@@ -164,7 +164,7 @@ def _results(tracer: _FunctionTracer, returned: list[Any]) -> list[int]:
     return rows
 
 
-class Binding:
+class BoundRecording:
     """A recording in one graph, until that graph's next backward pass."""
 
     def __init__(self, recording: Recording, recorder: Recorder) -> None:

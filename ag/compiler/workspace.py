@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ag.compiler.guards import Dependencies, Guards, ReadGuard
 from ag.compiler.memory import plan_memory
-from ag.compiler.program import Program, lent_arguments, ragged_arguments
+from ag.compiler.program import Program, external_arguments, ragged_arguments
 from ag.compiler.trace import Trace
 from ag.core import callers
 from ag.core.form import Form
@@ -81,8 +81,8 @@ class Workspace:
         """Runs the passes, plans the memory, and lowers."""
         ragged = ragged_arguments(traced.form, traced.measured)  # Even dead code may have shown it a length.
         form = self._transform(traced.form) if self._transform else traced.form
-        lent = lent_arguments(form, ragged)
-        plan = plan_memory(form, lent, plain=not self._transform)
+        external = external_arguments(form, ragged)
+        plan = plan_memory(form, external, plain=not self._transform)
         if plan.nbytes > len(self._memory):
             # With room to spare, so that batches that grow do not each cause all shapes to be recorded again.
             room = plan.nbytes * 3 // 2 if self._programs else plan.nbytes
@@ -92,7 +92,7 @@ class Workspace:
             traced.trainables | dependencies.trainables, dependencies.structures
         )
         guards = Guards(traced.trainables, structures, list(dependencies.reads.values()))
-        added = Guarded(Program(form, plan, lent, traced.structure, self._memory), guards)
+        added = Guarded(Program(form, plan, external, traced.structure, self._memory), guards)
         if not self._transform:
             added.program.tape.checks, added.program.tape.origins = True, traced.origins
         if ragged not in self._raggeds:

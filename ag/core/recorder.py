@@ -76,7 +76,8 @@ class Recorder:
         self._computed = 0  # Unless it is: the rows before this one have their values.
         self._wrapped: dict[Dense, tuple[int, weakref.ref[Node]]] = {}
         self._operands: dict[Dense, Node] = {}
-        self.bindings: dict[Hashable, Any] = {}  # What each `ag.function` keeps for as long as those last.
+        # Those of `ag.function`. They name the rows of Params, so they too last until the next backward pass.
+        self.bound_recordings: dict[Hashable, Any] = {}
         self._numbers: dict[tuple[Any, np.dtype], int] = {}  # Rows of numbers that operators asked for.
         self._draws = 0
         self._gradient_read: cuts.GradientRead | None = None  # The first since the last backward pass.
@@ -424,7 +425,7 @@ class Recorder:
             dependencies.never_replay()
         self._wrapped.clear()
         self._operands.clear()
-        self.bindings.clear()
+        self.bound_recordings.clear()
         if not planned.nbytes:
             return
         tape.place_gradients(planned, aligned_bytes(planned.nbytes))

@@ -15,7 +15,7 @@ from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.recorder import recorder_of
 from ag.kernels.gemm import check_sizes
-from ag.ops.attention_blocks import MASK, OUT, PAST_K, PAST_V, K, Q, Sizes, V
+from ag.ops.attention_blocks import MASK, OUT, PAST_K, PAST_V, AttentionSizes, K, Q, V
 from ag.ops.attention_kernels import backward, forward
 from ag.ops.joins import cat
 from ag.ops.logic import where
@@ -25,7 +25,7 @@ from ag.runtime.spec import BOOL, Shape, Spec
 from ag.runtime.view import strides_of
 
 
-class _View(NamedTuple):
+class _Strided(NamedTuple):
     """An operand seen as (..., rows, columns)."""
 
     shape: Shape
@@ -36,21 +36,21 @@ class _View(NamedTuple):
         return [0] * (len(batch) - len(own)) + own
 
 
-def _view(shape: Shape, heads: int | None = None, batch_first: bool = True, parts: int = 1) -> _View:
+def _strided(shape: Shape, heads: int | None = None, batch_first: bool = True, parts: int = 1) -> _Strided:
     """With `heads`, the last axis holds `parts` tensors side by side, each of that many heads."""
     strides = strides_of(shape)
     if heads is None:
-        return _View(shape, strides)
+        return _Strided(shape, strides)
     if heads < 1 or shape[-1] % (heads * parts):
         raise ValueError(f"the last axis of shape {shape} cannot be split into {heads} heads")
     depth = shape[-1] // (heads * parts)
     axes = list(zip(shape[:-1], strides, strict=False))
     rows = axes.pop(-1 if batch_first else 0)
     sizes, steps = zip(*axes, (heads, depth), rows, (depth, 1), strict=True)
-    return _View(sizes, list(steps))
+    return _Strided(sizes, list(steps))
 
 
-def _sizes_of(views: list[_View], described: str) -> tuple[int, int, int, int]:
+def _sizes_of(views: list[_Strided], described: str) -> tuple[int, int, int, int]:
     """The numbers of queries and keys, and the widths of a key and a value."""
     (queries, depth), (keys, key_depth), (values, width) = (view.shape[-2:] for view in views)
     if depth != key_depth or keys != values:
@@ -91,7 +91,7 @@ def _plan(
     for described, operands in ((shapes, given[:PAST_K]), (past_shapes, given[PAST_K:])):
         if min(x.ndim for x in operands) < 2:
             raise ValueError(f"{described} must each have an axis of positions and one of features")
-    views = [_view(x.shape, heads, batch_first, 1 if k else 3) for x in given]
+    views = [_strided(x.shape, heads, batch_first, 1 if k else 3) for x in given]
     queries, keys, depth, width = _sizes_of(views[:PAST_K], shapes)
     _, capacity, _, past_width = _sizes_of([views[Q], *views[PAST_K:]], past_shapes)
     if past_width != width:
@@ -100,7 +100,7 @@ def _plan(
     batches = [view.shape[:-2] for view in views]
     batch = broadcast_shapes(batches[Q], *(x if group == 1 else (*x[:-1], 1) for x in batches[K:]))
     scores = (*batch, queries, capacity + keys)
-    masked = _view((1,) * (len(scores) - mask.ndim) + mask.shape if mask else (1, scores[-1]))
+    masked = _strided((1,) * (len(scores) - mask.ndim) + mask.shape if mask else (1, scores[-1]))
     if masked.shape[-1] != scores[-1] or broadcast_shapes(masked.shape, scores) != scores:
         raise ValueError(f"a mask of shape {masked.shape} cannot be broadcast to scores of shape {scores}")
     sequences = (batch if heads is None else batch[:-1])[:1]
@@ -109,16 +109,16 @@ def _plan(
         raise ValueError(f"the length of the past must be one number{each}; got shape {lengths.shape}")
 
     if weights or heads is None:
-        out = _view(shape := scores if weights else (*batch, queries, width))
+        out = _strided(shape := scores if weights else (*batch, queries, width))
     else:
         leading = (*batch[:-1], queries) if batch_first else (queries, *batch[:-1])
-        out = _view(shape := (*leading, heads * width), heads, batch_first)
+        out = _strided(shape := (*leading, heads * width), heads, batch_first)
     strides = [view.strides[-2] for view in (*views, out)] + [scores[-1] if masked.shape[-2] > 1 else 0]
     check_sizes(queries, scores[-1], depth, width, *strides)
     steps = [view.strides_in(batch) for view in (*views, out, masked)]
     steps.append([int(axis == 0 and bool(lengths and lengths.ndim)) for axis in range(len(batch))])
     outer, shared, shared_with_mask = _walk(batch, [*steps, strides_within(batch, batch)], group)
-    sizes = Sizes(math.prod(batch), queries, keys, capacity, depth, width, causal, weights)
+    sizes = AttentionSizes(math.prod(batch), queries, keys, capacity, depth, width, causal, weights)
     return Result(
         shape, q.dtype, statistics=Scratch(2 * sizes.heads * queries, q.dtype), outer=outer, strides=strides,
         sizes=sizes, packed=0 if k else q.shape[-1] // 3, sequences=lengths.size if lengths else 0,

@@ -27,7 +27,7 @@ SCORES = QUERIES * KEYS
 Q, K, V, PAST_K, PAST_V, OUT, MASK, _LENGTH, _NUMBER = range(9)
 
 
-class Sizes(NamedTuple):
+class AttentionSizes(NamedTuple):
     heads: int  # Of all sequences together.
     queries: int
     keys: int
@@ -48,7 +48,7 @@ class Job(NamedTuple):
     )
     outer: Pointer
     strides: Pointer
-    sizes: Sizes
+    sizes: AttentionSizes
     query_blocks: int
     key_blocks: int  # Those of the past come first.
     past_blocks: int
@@ -62,7 +62,7 @@ def new_job(
     operands: Any, lengths: Pointer, key: Pointer, draw: Pointer, statistics: Pointer, outer: Pointer,
     strides: Pointer, s: Pointer, scale: float, p: float, boost: float,
 ) -> Job:  # fmt: skip
-    sizes = Sizes(s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7])
+    sizes = AttentionSizes(s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7])
     past_blocks = _blocks(sizes.capacity, KEYS)
     return Job(
         operands, lengths, statistics, outer, strides, sizes, _blocks(sizes.queries, QUERIES),
@@ -109,7 +109,7 @@ def multiply(c: Matrix, a: Matrix, b: Matrix, m: int, n: int, k: int, add: bool)
     gemm(m, n, k, a.start, a.stride, a.flipped, b.start, b.stride, b.flipped, c.start, c.stride, add)
 
 
-class Queries(NamedTuple):
+class QueryBlock(NamedTuple):
     """m queries of one head, from number `first` on."""
 
     head: int
@@ -119,13 +119,13 @@ class Queries(NamedTuple):
     sums: Pointer
 
 
-def queries_at(job: Job, head: int, block: int) -> Queries:
+def queries_at(job: Job, head: int, block: int) -> QueryBlock:
     count, first = job.sizes.queries, block * QUERIES
     maxima = job.statistics + (2 * head * count + first)
-    return Queries(head, first, min(QUERIES, count - first), maxima, maxima + count)
+    return QueryBlock(head, first, min(QUERIES, count - first), maxima, maxima + count)
 
 
-class Keys(NamedTuple):
+class KeyBlock(NamedTuple):
     """n keys and values of the operands `k` and `v`, from number `first` on."""
 
     k: int
@@ -136,7 +136,7 @@ class Keys(NamedTuple):
     diagonal: int  # Query i sees at most `diagonal + i` of them.
 
 
-def keys_at(job: Job, queries: Queries, block: int) -> Keys:
+def keys_at(job: Job, queries: QueryBlock, block: int) -> KeyBlock:
     """A block of keys, without those at its end that none of the queries sees. That may be all of them."""
     if block < job.past_blocks:
         k, v, first = PAST_K, PAST_V, block * KEYS
@@ -148,10 +148,10 @@ def keys_at(job: Job, queries: Queries, block: int) -> Keys:
     n = max(min(KEYS, end - first, diagonal + queries.m - 1), 0)
     if job.operands[MASK]:
         n = _unmasked(mask_of(job, job.operands, queries, column), queries.m, n)
-    return Keys(k, v, first, n, column, diagonal)
+    return KeyBlock(k, v, first, n, column, diagonal)
 
 
-def mask_of(job: Job, arrays: Any, queries: Queries, column: int) -> Matrix:
+def mask_of(job: Job, arrays: Any, queries: QueryBlock, column: int) -> Matrix:
     whole = rows_from(job, arrays, MASK, queries.head, queries.first)
     return Matrix(whole.start + column, whole.stride, False)
 
@@ -168,7 +168,7 @@ def _unmasked(mask: Matrix, m: int, n: int) -> int:
 
 
 @out_of_line
-def exponentials(block: Pointer, job: Job, queries: Queries, keys: Keys, raises: bool) -> None:
+def exponentials(block: Pointer, job: Job, queries: QueryBlock, keys: KeyBlock, raises: bool) -> None:
     """Fills the block with `exp(scores - maxima)`. With `raises`, the maxima take in these scores first."""
     m, n, mask = queries.m, keys.n, job.operands[MASK]
     q = rows_from(job, job.operands, Q, queries.head, queries.first)
@@ -187,7 +187,7 @@ def exponentials(block: Pointer, job: Job, queries: Queries, keys: Keys, raises:
 
 
 @out_of_line
-def drop(block: Pointer, job: Job, queries: Queries, keys: Keys) -> None:
+def drop(block: Pointer, job: Job, queries: QueryBlock, keys: KeyBlock) -> None:
     """Applies dropout. A draw depends on the place of its weight among all the weights."""
     first = locate(job.outer, _NUMBER, queries.head) * job.sizes.queries + queries.first
     for i in range(queries.m):

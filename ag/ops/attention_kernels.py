@@ -18,10 +18,10 @@ from ag.ops.attention_blocks import (
     QUERIES,
     SCORES,
     Job,
-    Keys,
+    KeyBlock,
     Matrix,
     Q,
-    Queries,
+    QueryBlock,
     drop,
     exponentials,
     keys_at,
@@ -66,7 +66,7 @@ def _add_product(
     return totals
 
 
-def _attend(block: Pointer, job: Job, queries: Queries) -> None:
+def _attend(block: Pointer, job: Job, queries: QueryBlock) -> None:
     m, columns, earlier, started = queries.m, _columns(job), block + SCORES, job.sizes.weights != 0
     out = rows_from(job, job.operands, OUT, queries.head, queries.first)
     _clear(out, m if started else 0, columns)
@@ -129,7 +129,7 @@ def forward(
 
 def _differentiate(
     totals: int, term: int, weights: Matrix, slopes: Matrix, means: Pointer, job: Job, gradients: Any,
-    queries: Queries, keys: Keys,
+    queries: QueryBlock, keys: KeyBlock,
 ) -> int:  # fmt: skip
     """Adds what one block gives to the gradients. It is term number `term` of their sums."""
     head, m, n, depth, width = queries.head, queries.m, keys.n, job.sizes.depth, job.sizes.width

@@ -1,6 +1,6 @@
 """Plans an eager graph's backward pass: which rows need a gradient, where each lies, and the order of the kernels.
 
-Each pass takes time in proportion to the rows that it covers, however long the table is.
+Each pass takes time in proportion to the rows that it covers, however long the tape is.
 """
 
 from ag.native.builtin import Integers, holding_the_gil
@@ -38,13 +38,13 @@ def carries_gradient(rows: Pointer, i: int, k: int) -> bool:
 
 @holding_the_gil
 def reach(
-    table: int, operand_list: int, root: int, floor: int, mark: int, order: Integers, ends: Integers
+    rows_at: int, operand_list: int, root: int, floor: int, mark: int, order: Integers, ends: Integers
 ) -> tuple[int, int]:
     """Lists in `order` the rows that a gradient can reach, last first, and in `ends` those that can keep one.
 
     Before `floor` only leaves count; they come at the end of `order`. Returns the lengths of both lists.
     """
-    rows, operands = words(table), words(operand_list)
+    rows, operands = words(rows_at), words(operand_list)
     reached = kept = early = 0
     rows[root * ROW + MARK], rows[root * ROW + GRAD] = mark, 0
     for i in range(root, floor - 1, -1):
@@ -89,13 +89,13 @@ def room_of(rows: Pointer, i: int) -> int:
 
 @holding_the_gil
 def lay_out(
-    table: int, operand_list: int, order: Integers, clear: int, schedule: Integers
+    rows_at: int, operand_list: int, order: Integers, clear: int, schedule: Integers
 ) -> tuple[int, int]:
     """Given the ends that are WANTED, writes the schedule, and in GRAD an offset for each gradient.
 
     Returns the number of instructions, and of bytes that the offsets need.
     """
-    rows, operands = words(table), words(operand_list)
+    rows, operands = words(rows_at), words(operand_list)
     spread_need(rows, operands, order)
     root = order[0]
     if rows[root * ROW + GRAD] == 0:
@@ -124,9 +124,9 @@ def lay_out(
 
 
 @holding_the_gil
-def relocate(table: int, order: Integers, base: int) -> None:
+def relocate(rows_at: int, order: Integers, base: int) -> None:
     """Turns the offsets of `lay_out` into addresses."""
-    rows = words(table)
+    rows = words(rows_at)
     for i in order:
         if rows[i * ROW + GRAD] != 0:
             rows[i * ROW + GRAD] += base

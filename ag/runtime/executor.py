@@ -21,12 +21,12 @@ STATUS_BITS = 8
 
 def run_schedule(schedule: int, position: int, stop: int, rows: int, operands: int) -> int:
     """Returns the position at which it stopped, shifted left by STATUS_BITS, plus the kernel's error code."""
-    steps, table = words(schedule), words(rows)
+    steps, tape = words(schedule), words(rows)
     for i in range(position, stop):
         kernel = steps[2 * i]
         if kernel == 0:
             return i << STATUS_BITS
-        status = call(kernel, table + steps[2 * i + 1] * ROW, table, words(operands), 0)
+        status = call(kernel, tape + steps[2 * i + 1] * ROW, tape, words(operands), 0)
         if status != 0:
             return i << STATUS_BITS | status
     return stop << STATUS_BITS

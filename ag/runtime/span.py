@@ -31,9 +31,9 @@ def _facts(plan: Plan, aliases: bool) -> tuple[int, ...]:
 
 
 @holding_the_gil
-def _number_plans(table: int, start: int, hashed: Integers, numbers: Integers, first_rows: Integers) -> int:
+def _number_plans(rows_at: int, start: int, hashed: Integers, numbers: Integers, first_rows: Integers) -> int:
     """Numbers each row's plan, and lists the first row of each. Returns how many there are, or 0 if too many."""
-    rows, count, mask = words(table), 0, len(hashed) - 1
+    rows, count, mask = words(rows_at), 0, len(hashed) - 1
     for i in range(len(numbers)):
         plan = rows[(start + i) * ROW + PLAN]
         at = (plan >> 4) * 0x9E3779B1 >> 20 & mask
@@ -50,16 +50,16 @@ def _number_plans(table: int, start: int, hashed: Integers, numbers: Integers, f
 
 @holding_the_gil
 def _lay_out(
-    table: int, operand_list: int, start: int, facts: IntegerMatrix, plan_numbers: Integers, kernels: Integers,
+    rows_at: int, operand_list: int, start: int, facts: IntegerMatrix, plan_numbers: Integers, kernels: Integers,
     order: Integers, at: int, schedule: IntegerMatrix,
 ) -> int:  # fmt: skip
     """Places the values from the address `at` on, and writes the schedule. Returns its length."""
     steps = 0
     for i in order:
-        number, row = plan_numbers[i - start], words(table) + i * ROW
+        number, row = plan_numbers[i - start], words(rows_at) + i * ROW
         if facts[number, _ALIAS] != _NO_ALIAS:
             row[VALUE] = (
-                words(table)[words(operand_list)[row[OPERANDS]] * ROW + VALUE] + facts[number, _ALIAS]
+                words(rows_at)[words(operand_list)[row[OPERANDS]] * ROW + VALUE] + facts[number, _ALIAS]
             )
         elif facts[number, _KERNEL]:
             row[VALUE] = at

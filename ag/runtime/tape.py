@@ -1,4 +1,4 @@
-"""The instruction table, and the Python side of running it."""
+"""The tape, and the Python side of running it."""
 
 import itertools
 import struct
@@ -72,10 +72,10 @@ class Tape:
         self._grow(64, 128)
 
     def _grow(self, rows: int, operands: int) -> None:
-        table, listed = np.zeros((rows + 1, ROW), np.int64), np.zeros(operands, np.int64)
-        table[: len(self._rows)], listed[: len(self._operands)] = self._rows, self._operands
-        self._rows, self._operands = table, listed
-        self.rows = table[1:]  # Row -1 is the row of zeros for ABSENT.
+        grown, listed = np.zeros((rows + 1, ROW), np.int64), np.zeros(operands, np.int64)
+        grown[: len(self._rows)], listed[: len(self._operands)] = self._rows, self._operands
+        self._rows, self._operands = grown, listed
+        self.rows = grown[1:]  # Row -1 is the row of zeros for ABSENT.
         self.rows_at, self.operands_at = address(self.rows), address(listed)
         self._row_bytes, self._operand_bytes = self.rows.data.cast("B"), listed.data.cast("B")
         self._row_room, self._operand_room = rows, operands

@@ -20,11 +20,11 @@ FIRST_ARGUMENT_BYTE = 8 * _OUTSIDE
 
 @holding_the_gil
 def write_rows(
-    template: Integers, table: int, operand_list: int, first: int, first_operand: int, at: int
+    template: Integers, rows_at: int, operand_list: int, first: int, first_operand: int, at: int
 ) -> bool:
     """Writes rows from `first` on, with their values from the address `at` on. Says whether all outside rows differ."""
     for k in range(template[_ROW_COUNT]):
-        own, row = words(template[_ROWS]) + k * ROW, words(table) + (first + k) * ROW
+        own, row = words(template[_ROWS]) + k * ROW, words(rows_at) + (first + k) * ROW
         row[PLAN], row[STATE] = own[PLAN], own[STATE]
         row[VALUE], row[OPERANDS] = at + own[VALUE], first_operand + own[OPERANDS]
     for k in range(template[_OPERAND_COUNT]):

@@ -11,7 +11,7 @@ from types import NoneType
 from typing import Any
 
 from ag.backend import Trainable
-from nn.core.holders import CONTAINERS, MEMBERS, Branch, holders_of
+from nn.core.holders import CONTAINERS, MEMBERS, ModuleBase, holders_of
 
 _LONG = 64  # From this length on, a container of plain values is data, and is not compared.
 _MOST_PLACEHOLDERS = 1024  # Up to this length, one value repeated, as in `[0] * n`, marks empty slots.
@@ -96,8 +96,8 @@ def _equal(first: Any, second: Any) -> bool:
 class _Snapshot:
     """Some modules and all below them, as they were when they were added."""
 
-    def __init__(self, modules: Iterable[Branch] = (), known: Iterable[_Data] = ()) -> None:
-        self.modules: dict[int, Branch] = {}
+    def __init__(self, modules: Iterable[ModuleBase] = (), known: Iterable[_Data] = ()) -> None:
+        self.modules: dict[int, ModuleBase] = {}
         self.parts: list[tuple[Any, Any]] = []  # Each with its path from the nearest module.
         self.holders: list[Any] = []  # The modules' attributes, and the lists and dicts in them.
         self.copies: list[Any] = []
@@ -111,21 +111,21 @@ class _Snapshot:
             self.add(module)
         self._known.clear()
 
-    def add(self, module: Branch) -> None:
+    def add(self, module: ModuleBase) -> None:
         queue = [module]
         for module in queue:
             if id(module) not in self.modules:
                 self.modules[id(module)] = module
                 start = len(self.parts)
                 self._visit(vars(module), (id(module),), ())
-                queue += [part for _, part in self.parts[start:] if isinstance(part, Branch)]
+                queue += [part for _, part in self.parts[start:] if isinstance(part, ModuleBase)]
 
     def _visit(self, container: Any, path: tuple[Any, ...], above: tuple[int, ...]) -> None:
         if id(container) not in self._links:
             self._links[id(container)] = self._copy(container, is_module=not above)
         above += (id(container),)
         for key, value in self._links[id(container)]:
-            if isinstance(value, Branch) or not isinstance(value, CONTAINERS):
+            if isinstance(value, ModuleBase) or not isinstance(value, CONTAINERS):
                 self.parts.append(((*path, key), value))
             elif id(value) not in above:
                 self._visit(value, (*path, key), above)
@@ -165,14 +165,14 @@ class ModuleGuard:
     Threads may share it, once the last module has been added.
     """
 
-    def __init__(self, modules: Iterable[Branch] = ()) -> None:
+    def __init__(self, modules: Iterable[ModuleBase] = ()) -> None:
         self._seen = _Snapshot()
-        self._roots: list[Branch] = []
+        self._roots: list[ModuleBase] = []
         self.modules = self._seen.modules
         for module in modules:
             self.add(module)
 
-    def add(self, module: Branch) -> None:
+    def add(self, module: ModuleBase) -> None:
         if id(module) not in self.modules:
             self._roots.append(module)
             self._seen.add(module)

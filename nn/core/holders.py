@@ -7,10 +7,10 @@ from typing import Any, Self
 from ag.backend import Function, Handle, Trainable, impl_of
 
 # Nothing reports that a Param was put in a list, so the search for its holders starts from all modules.
-_living: dict[int, weakref.ref["Branch"]] = {}
+_living: dict[int, weakref.ref["ModuleBase"]] = {}
 
 
-class Branch:
+class ModuleBase:
     """The part of `Module` that walks and guards need."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -21,12 +21,12 @@ class Branch:
 
 
 CONTAINERS = (list, tuple, dict)
-MEMBERS = (Handle, Branch)
+MEMBERS = (Handle, ModuleBase)
 
 
 def items(holder: Any) -> list[tuple[Any, Any]]:
     """The members and containers in a module or a container, with their keys."""
-    if isinstance(holder, Branch):
+    if isinstance(holder, ModuleBase):
         holder = vars(holder)
     values = list(holder.values() if isinstance(holder, dict) else holder)
     # A vocabulary of a million words is passed over at the speed of C.
@@ -38,7 +38,7 @@ def items(holder: Any) -> list[tuple[Any, Any]]:
     return [(key, value) for key, value in pairs if isinstance(value, MEMBERS + CONTAINERS)]
 
 
-def holders_of(trainables: Iterable[Trainable]) -> list[Branch]:
+def holders_of(trainables: Iterable[Trainable]) -> list[ModuleBase]:
     """The living modules that hold any of these, at any depth."""
     parents: dict[int, list[Any]] = {}
     queue: list[Any] = [module for reference in list(_living.values()) if (module := reference()) is not None]
@@ -52,4 +52,4 @@ def holders_of(trainables: Iterable[Trainable]) -> list[Branch]:
     found: list[Any] = list(trainables)
     for member in found:
         found += parents.pop(id(member), ())
-    return [holder for holder in reversed(found) if isinstance(holder, Branch)]
+    return [holder for holder in reversed(found) if isinstance(holder, ModuleBase)]

@@ -10,7 +10,7 @@ from ag.backend import explain_in_class, impl_of, reads
 from nn.core import hints, summary, tree
 from nn.core.errors import no_such
 from nn.core.guards import ModuleGuard
-from nn.core.holders import Branch
+from nn.core.holders import ModuleBase
 from nn.core.hooks import ForwardHook
 from nn.core.param import Buffer, Param
 from nn.core.tree import Entry, named_state
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 
-Pattern = str | Entry | Branch
+Pattern = str | Entry | ModuleBase
 Excluded = Pattern | Iterable[Pattern]
 Kinds = str | Iterable[str] | None
 _KINDS = ("weight", "bias", "undefined", "table")
@@ -33,7 +33,7 @@ class _Forward(Protocol[P, R]):
     def forward(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
 
-class Module(Branch):
+class Module(ModuleBase):
     """Holds Params and other modules, in attributes, lists, tuples and dicts, and computes in `forward`.
 
     It needs no `super().__init__()`, and has no training switch: the mode is the graph's.

@@ -64,7 +64,7 @@ def outline(module: Any, above: tuple[Any, ...] = ()) -> str:
 def _children(holder: Any, prefix: str, above: tuple[int, ...] = ()) -> list[tuple[str, Any]]:
     found = []
     for key, value in holders.items(holder):
-        if isinstance(value, holders.Branch):
+        if isinstance(value, holders.ModuleBase):
             found.append((f"{prefix}{key}", value))
         elif isinstance(value, holders.CONTAINERS) and id(value) not in above:
             found += _children(value, f"{prefix}{key}.", (*above, id(value)))

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from ag.backend import impl_of
 from nn.core.errors import no_such
-from nn.core.holders import Branch, items
+from nn.core.holders import ModuleBase, items
 from nn.core.param import Param
 from nn.core.param_impl import ParamImpl
 from nn.core.table_param import TableImpl, TableParam
@@ -27,7 +27,7 @@ def walk(holder: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[t
             yield from walk(value, name, above)
 
 
-def named_state(model: Branch) -> Iterator[tuple[str, Entry]]:
+def named_state(model: ModuleBase) -> Iterator[tuple[str, Entry]]:
     """Each Param, buffer and table under every path to it, so a tied one comes several times."""
     seen = set()
     for path, value in walk(model):
@@ -50,8 +50,8 @@ def once(pairs: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:
 def matching(pairs: list[tuple[str, Entry]], patterns: Any) -> set[Entry]:
     """What one pattern or several name. Each is a path, the path of a module, a glob, an entry or a module."""
     chosen: set[Entry] = set()
-    for pattern in [patterns] if isinstance(patterns, str | Entry | Branch) else patterns:
-        if isinstance(pattern, Entry | Branch):
+    for pattern in [patterns] if isinstance(patterns, str | Entry | ModuleBase) else patterns:
+        if isinstance(pattern, Entry | ModuleBase):
             chosen.update(value for _, value in walk([pattern]) if isinstance(value, Entry))
             continue
         if not isinstance(pattern, str):

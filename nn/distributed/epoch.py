@@ -21,13 +21,13 @@ from nn.optim.optimizer import rules_of, take_step
 from nn.optim.stepper import Division
 from nn.training.epoch import Computed, Job, SyncEpoch
 from nn.training.feed import Feed
-from nn.training.position import Position, Result
+from nn.training.position import BatchResult, Position
 
 
 class _Report(NamedTuple):
     """What a rank tells the others after a round."""
 
-    results: list[Result]
+    results: list[BatchResult]
     dense: bytes
     has_rows: bool
     has_effects: bool
@@ -69,7 +69,7 @@ class RanksEpoch(SyncEpoch):
         with self._participating():
             super()._turn()
 
-    def _compute(self, number: int, arguments: tuple[Any, ...], held: Pending | None) -> Result:
+    def _compute(self, number: int, arguments: tuple[Any, ...], held: Pending | None) -> BatchResult:
         self._exchange.batch = number
         return super()._compute(number, arguments, held)
 
@@ -158,7 +158,7 @@ class RanksEpoch(SyncEpoch):
         if not self._going and not self._failed:
             gather_state(self._communicator)
 
-    def _advance(self, results: list[Result], steps: int) -> None:
+    def _advance(self, results: list[BatchResult], steps: int) -> None:
         super()._advance(results, steps)
         # Numbers have gaps once a rank has run out of its own batches.
         self.position.batch, self.position.ahead = max(results)[0] + 1, []

@@ -41,7 +41,7 @@ class TextClassifier:
 
     _estimator_type = "classifier"  # Before version 1.6, scikit-learn reads this instead of the tags.
     _model: stored.Model | None = None
-    _scratch: stored.Scratch | None = None
+    _folder: stored.TemporaryFolder | None = None
 
     def __init__(
         self,
@@ -73,10 +73,10 @@ class TextClassifier:
         if not texts:
             raise ValueError("there are no texts to train on")
         if store is None and comm is None:
-            scratch = stored.Scratch()
-            with storage.Store(scratch.path) as temporary:
+            folder = stored.TemporaryFolder()
+            with storage.Store(folder.path) as temporary:
                 self._train(texts, labels, temporary, None)
-            self._use(stored.opened(scratch.path), scratch)
+            self._use(stored.opened(folder.path), folder)
         elif isinstance(store, storage.Store):
             self._use(self._train(texts, labels, store, comm))
         else:
@@ -144,25 +144,25 @@ class TextClassifier:
         return f"{type(self).__name__}({', '.join(changed)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: x for name, x in vars(self).items() if name not in ("_model", "_scratch")}
+        state = {name: x for name, x in vars(self).items() if name not in ("_model", "_folder")}
         if self._model is not None:
-            scratch = stored.Scratch()
-            self.save(scratch.path / "whole")
-            with storage.Store(scratch.path / "whole", readonly=True) as store:
-                store.snapshot(scratch.path / "compact")
-            state["files"] = {path.name: path.read_bytes() for path in (scratch.path / "compact").iterdir()}
+            folder = stored.TemporaryFolder()
+            self.save(folder.path / "whole")
+            with storage.Store(folder.path / "whole", readonly=True) as store:
+                store.snapshot(folder.path / "compact")
+            state["files"] = {path.name: path.read_bytes() for path in (folder.path / "compact").iterdir()}
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if files := vars(self).pop("files", None):
-            scratch = stored.Scratch()
+            folder = stored.TemporaryFolder()
             for name, content in files.items():
-                (scratch.path / name).write_bytes(content)
-            self._use(stored.opened(scratch.path), scratch)
+                (folder.path / name).write_bytes(content)
+            self._use(stored.opened(folder.path), folder)
 
-    def _use(self, model: stored.Model, scratch: stored.Scratch | None = None) -> None:
-        self._model, self._scratch, self.classes_ = model, scratch, model.classes
+    def _use(self, model: stored.Model, folder: stored.TemporaryFolder | None = None) -> None:
+        self._model, self._folder, self.classes_ = model, folder, model.classes
 
     def _fitted(self) -> stored.Model:
         if self._model is None:

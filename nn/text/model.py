@@ -101,7 +101,7 @@ def copy(source: storage.Store, path: str | os.PathLike[str]) -> None:
                 records.write(name, record)
 
 
-class Scratch:
+class TemporaryFolder:
     """A temporary folder that lasts as long as this object does, in the process that made it."""
 
     def __init__(self) -> None:

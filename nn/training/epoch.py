@@ -13,10 +13,10 @@ from nn.optim import Optimizer
 from nn.optim.optimizer import take_step
 from nn.training.data import examples_in
 from nn.training.feed import Feed
-from nn.training.position import Position, Result
+from nn.training.position import BatchResult, Position
 from nn.training.workers import Workers
 
-Computed = tuple[Result, Pending]
+Computed = tuple[BatchResult, Pending]
 
 
 class Job(NamedTuple):
@@ -40,7 +40,7 @@ class Epoch:
         self.last_step = math.inf
         # Commits are held off during a step, so that the position moves with the weights.
         self._between_commits = contextlib.nullcontext() if job.store is None else job.store.hold()
-        self._results: list[Result] = []  # Of the batches whose gradients wait for a step.
+        self._results: list[BatchResult] = []  # Of the batches whose gradients wait for a step.
         self._effects: list[Callable[[], None]] = []  # Their changes to running statistics, which wait too.
 
     @property
@@ -53,7 +53,7 @@ class Epoch:
     def _should_pause(self) -> bool:
         return self.finished or self.job.workers.stopping or self.position.steps >= self.last_step
 
-    def _compute(self, number: int, arguments: tuple[Any, ...], held: Pending | None) -> Result:
+    def _compute(self, number: int, arguments: tuple[Any, ...], held: Pending | None) -> BatchResult:
         key = functools.partial(stream_key, self.job.seed, self.position.earlier_batches + number)
         try:
             result = self.job.loss.run(arguments, key, held)
@@ -69,7 +69,7 @@ class Epoch:
         whole = "the stream" if self.position.cursors else f"epoch {self.position.epoch + 1}"
         return f"batch {number} (from 0) of {whole}" + (f", up to the cursor {cursor:.80}" if cursor else "")
 
-    def _explain(self, error: BaseException, results: Sequence[Result]) -> None:
+    def _explain(self, error: BaseException, results: Sequence[BatchResult]) -> None:
         """Adds to an error of a step, which knows only Params, the batches that may be its cause."""
         if not isinstance(error, FloatingPointError):
             return
@@ -112,7 +112,7 @@ class Epoch:
     def _update(self, scale: float) -> None:
         take_step(self.job.optimizer, scale)
 
-    def _advance(self, results: list[Result], steps: int) -> None:
+    def _advance(self, results: list[BatchResult], steps: int) -> None:
         self.position.advance(results, steps)
 
 
@@ -126,13 +126,13 @@ class AsyncEpoch(Epoch):
     def work(self) -> None:
         job = self.job
         while not self._should_pause():
-            results: list[Result] = []
+            results: list[BatchResult] = []
             while len(results) < job.accumulate and (taken := self.feed.take()):
                 results.append(self._compute(*taken, None))
             if results:
                 self._step_at_once(results)
 
-    def _step_at_once(self, results: list[Result]) -> None:
+    def _step_at_once(self, results: list[BatchResult]) -> None:
         try:
             self._update(1 / len(results))
         except FloatingPointError as error:
@@ -140,7 +140,7 @@ class AsyncEpoch(Epoch):
             raise
         self._count(results)
 
-    def _count(self, results: list[Result]) -> None:
+    def _count(self, results: list[BatchResult]) -> None:
         with self._counting:
             self._advance(results, self.job.optimizer.steps)
 

@@ -9,7 +9,7 @@ import storage
 from storage.backend import Record, records_of
 
 # A batch's number, its loss (None if it was skipped), its number of examples, and in a stream its cursor.
-Result = tuple[int, float | None, int, str | None]
+BatchResult = tuple[int, float | None, int, str | None]
 
 # These are stored only where they are in use, so that an ordinary run stays readable for the first release.
 _OPTIONAL = ("ahead", "skipped", "reported_batch", "next_report", "cursors")
@@ -33,7 +33,7 @@ class Position:
     # A stream is one endless epoch. It has a cursor for each rank, as JSON text.
     cursors: list[str] = dataclasses.field(default_factory=list)
 
-    def advance(self, results: Iterable[Result], steps: int) -> None:
+    def advance(self, results: Iterable[BatchResult], steps: int) -> None:
         """Counts the batches that a step has used or skipped. Those of a stream must come in their order."""
         for number, loss, examples, cursor in results:
             if loss is None:

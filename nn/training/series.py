@@ -8,7 +8,7 @@ from ag.backend import Pending, stream_key
 from nn.optim.optimizer import step_routine
 from nn.training.data import examples_in
 from nn.training.epoch import AsyncEpoch
-from nn.training.position import Result
+from nn.training.position import BatchResult
 
 SERIES_SECONDS = 0.002  # Stopping, and changes to the model or the optimizer, are noticed after this long.
 _LONGEST = 64
@@ -58,7 +58,7 @@ class SeriesEpoch(AsyncEpoch):
         keys = (stream_key(job.seed, first + number) for number, _ in waiting)
         losses, status = program.run_series(batches, keys, step.routine)
         examples = examples_in(batches[0], job.loss.static)
-        results: list[Result] = [(waiting[k][0], loss, examples, None) for k, loss in enumerate(losses)]
+        results: list[BatchResult] = [(waiting[k][0], loss, examples, None) for k, loss in enumerate(losses)]
         done = len(results) - bool(status)
         self._count(results[:done])
         if results:

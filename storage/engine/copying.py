@@ -20,10 +20,10 @@ from storage.rows.scan import resized
 # Bulk writes have a buffer of their own, so that their segments are full and in order whatever the cache.
 BUFFER_BYTES = 32 << 20
 
-Owner = Callable[[KeyList], np.ndarray]
+Destination = Callable[[KeyList], np.ndarray]  # For each key, the number of the store that gets it.
 
 
-def copy_rows(source: Rows, sessions: Sequence[Session], owner: Owner | None = None) -> list[Rows]:
+def copy_rows(source: Rows, sessions: Sequence[Session], owner: Destination | None = None) -> list[Rows]:
     """Copies whole rows and sightings into the table of the same name in each session."""
     with source.session.lock().exclusive:
         scans = {part: source.scan(part, whole=True) for part in KEYSPACES}
