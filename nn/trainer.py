@@ -367,7 +367,7 @@ class Trainer:
             print(message, file=sys.stderr)
 
     def _bar(self, title: str, done: int, total: int | None) -> Any:
-        from tqdm.auto import tqdm
+        from tqdm.auto import tqdm  # It is slow to import, and a program that only serves never needs it.
 
         return tqdm(
             desc=title,

@@ -16,10 +16,9 @@ class _Derived(Elementwise):
     """The operator that computes a term from the variables `used`, of which `masks` are booleans."""
 
     def __init__(self, name: str, function: Term, used: list[str], masks: list[str]) -> None:
-        g = f"{used[0]}_"  # No variable has this name, since the first is the newest.
-        own = {
-            x: f"x{k}" for k, x in enumerate(used)
-        }  # With these names, equal functions share their kernels.
+        g = f"{used[0]}_"  # `used[0]` is the last order's gradient and has the most underscores, so this is new.
+        # With these names, equal functions share their kernels.
+        own = {x: f"x{k}" for k, x in enumerate(used)}
         self.variables = [g, "unused", *used]
         self.shares = {own[x]: ZERO if x in masks else derivative(function, x, term(g)) for x in used}
         parameters = {g: "g", "unused": "out", **own}

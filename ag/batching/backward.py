@@ -73,9 +73,8 @@ def lay_out(
         i = order[n]
         if rows[i * ROW + GRAD] != 0 and plan_field(rows, i, KIND) < VARIABLE:
             rows[i * ROW + UNSET] = 0
-            sets = (
-                plan_field(rows, i, SETS) if batch_of[i] == NONE else 0
-            )  # A batch only adds to its members'.
+            # A batch only adds to the gradients of its members' operands, so those must be cleared.
+            sets = plan_field(rows, i, SETS) if batch_of[i] == NONE else 0
             for k in range(plan_field(rows, i, COUNT)):
                 j = operands[rows[i * ROW + OPERANDS] + k]
                 if rows[j * ROW + GRAD] != WANTED or not carries_gradient(rows, i, k):

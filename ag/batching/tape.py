@@ -140,9 +140,8 @@ class BatchTape(Tape):
                 batch_of[batch.members[batch.members < stop]] = len(batches)
                 batches.append(batch)
         is_reached[reached] = True
-        order = order[is_reached[order]][
-            ::-1
-        ].copy()  # The reverse of the forward pass keeps members together.
+        # The reverse of the forward pass keeps members together.
+        order = order[is_reached[order]][::-1].copy()
 
         schedule, found = np.empty((2 * len(order), 2), np.int64), np.empty((len(batches), 3), np.int64)
         first_free, (next_free, members) = np.full(backward.SIZES, NONE), np.empty((2, count), np.int64)

@@ -8,7 +8,7 @@ _LARGE = 1 << 16  # Smaller buffers are many, and are reused only at their own s
 
 
 class Arena:
-    """The buffer of a size that was freed last is used first, since it is the likeliest to be in the cache."""
+    """Of the free buffers of one size it hands out the one freed last, which is the likeliest to be in the cache."""
 
     def __init__(self) -> None:
         self.nbytes = 0

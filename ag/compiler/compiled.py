@@ -79,6 +79,7 @@ class Runner:
             if call:
                 signature.append(((), call))
         # A workspace is taken while in use, since a NumPy operator may call the function again.
+        # Under `detect_anomaly` a thread has a second one, whose programs are not optimised.
         idle = self._local.__dict__
         name = "checking" if anomalies.blocks and self._transform is passes.optimized else "usual"
         space = idle.pop(name, None) or Workspace(self._transform if name == "usual" else None)
@@ -216,7 +217,7 @@ class Compiled(Generic[R]):
 
     def _next_key(self) -> int:
         number = next(self._calls)
-        self._draws_taken = number + 1  # A counter cannot be read, or pickled.
+        self._draws_taken = number + 1  # For `__setstate__`, since `itertools.count` cannot be pickled.
         return stream_key(self._seed, number)
 
 

@@ -25,7 +25,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Recordings:
-    """Those of one function, or of one object's method. A copy of it is empty."""
+    """The recordings of one function, or of one object's method. A copy of this object is empty."""
 
     def __init__(self) -> None:
         self.by_key: dict[Hashable, Recording] = {}
@@ -134,7 +134,7 @@ class Function:
             and arguments
             and isinstance(state := getattr(arguments[0], "__dict__", None), dict)
         ):
-            # They refer to the object, so they must lie in it to be freed with it.
+            # Recordings refer to the object. Kept in the object, they are freed with it.
             recordings = state.setdefault(f"_recordings of {self.__wrapped__.__qualname__}", _Recordings())
         recording = recordings.by_key.get(key)
         if recording is None or not recording.holds():
@@ -153,7 +153,7 @@ class Function:
             raise TypeError(
                 f"{self._name}: an ag.function cannot take a graph; use x.graph of one of its nodes"
             )
-        # An array of its own number in the place of each operand shows the order in which `nodes` has them.
+        # `_take_apart` gave `nodes` in another order than `leaves`. Taking apart the leaves' numbers shows which.
         numbered = [np.array(k) if isinstance(x, Node | np.ndarray) else x for k, x in enumerate(leaves)]
         positional, by_name = rebuild(structure, numbered)
         places = _take_apart([*positional, *by_name.values()], [])

@@ -38,7 +38,7 @@ class ReadGuard:
 
 
 class Dependencies:
-    """Collects them during one recording.
+    """Collects what the code reads and calls during one recording.
 
     Args:
         earlier: A guard from an earlier recording that still holds. It saves a new look at its modules.

@@ -21,7 +21,9 @@ class MemoryPlan(NamedTuple):
     values: dict[int, int]  # Offsets. Constants, Params and external arguments have their own memory.
     aliases: dict[int, tuple[int, int]]  # Values that lie within one of those: which, and at what offset.
     gradients: dict[int, int]
-    borrowers: list[int]  # Params that may lend their own buffer for the gradient.
+    borrowers: list[
+        int
+    ]  # Params whose gradient may be computed in a buffer that is borrowed from their cell.
     nbytes: int
 
 
@@ -59,15 +61,15 @@ def plan_memory(form: Form, external: Collection[int], plain: bool = False) -> M
             position += 1
             in_strips = size > 0 and values[step.value].plan.in_strips
             for buffer in step.writes:
-                if (
-                    in_strips and buffer == step.writes[-1]
-                ):  # The others are computed first, from what it replaces.
+                # Only the last target may take a source's place, since the others are computed before it.
+                if in_strips and buffer == step.writes[-1]:
                     for each in [x for x in ended if x in offsets and x not in read_whole]:
                         spare[values[each % count].plan.spec.nbytes].append(offsets[each])
                         ended.remove(each)
                 if (buffer := outermost(buffer, buffer)) not in offsets and buffer not in placed_last:
                     alike = spare[nbytes_of(buffer)] if in_strips else None
                     offsets[buffer] = alike.pop() if alike else arena.allocate(nbytes_of(buffer))
+            # No buffer has the size -1, so these wait for the end of the group.
             spare[-1] += [offsets[each] for each in ended if each in offsets]
         for unused in spare.values():
             for offset in unused:

@@ -147,6 +147,7 @@ class Program:
             for_each("give back", plan.borrowers),  # This is run only after a failure.
         ]
         self._schedule = np.concatenate([np.array(part, np.int64).reshape(-1, 2) for part in parts])
+        # Where the backward pass, the unpinning and the delivery begin, and where a successful run ends.
         self._turn, self._unpinning, self._delivery, self._end = np.cumsum(list(map(len, parts[:4]))).tolist()
 
     def run(self, arguments: Sequence[Any], key: Callable[[], int], held: Pending | None) -> Any:
@@ -167,7 +168,8 @@ class Program:
             self._key[...] = key()
         if self._seed is not None:
             self._seed.fill(1)
-        # One native call is whole whatever interrupts it. With Python between the parts, delivery comes apart.
+        # No signal can split one native call, so that may include the delivery. If Python has to run between the
+        # parts, the delivery is left to a `Pending`.
         at_once = held is None and not tape.hosts
         pending = held or (_UNUSED if at_once else Pending())
         try:

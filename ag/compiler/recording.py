@@ -76,10 +76,11 @@ class _FunctionTracer(Tracer):
 
 
 class Recording:
-    """Threads may share it. Its template has the rows that each call appends. Others a graph needs only once.
+    """The rows of one kind of call, which threads may share. Each call appends those of its `template`.
 
-    Those are the Params and constants. In a batched graph they also include what is computed from those alone, such
-    as a transposed weight, since operators run together only if they share their weights.
+    A graph gets the other, *fixed* rows only once. They are the Params and constants. In a batched graph they also
+    include what is computed from those alone, such as a transposed weight, since operators run together only if they
+    share their weights.
     """
 
     def __init__(

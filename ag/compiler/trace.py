@@ -37,7 +37,7 @@ def _refuse(owner: Any, *args: Any, **kwargs: Any) -> NoReturn:
 
 
 class Tracer(Recorder):
-    """It refuses what a replay could not repeat."""
+    """A recorder that computes nothing unless it must, and refuses what a replay could not repeat."""
 
     value = grad = _refuse
 

@@ -25,14 +25,18 @@ class Guarded(NamedTuple):
 
 
 class Workspace:
-    """A signature has each argument's shape and type. The programs run one at a time, so they share their memory."""
+    """Programs by their signature, which has each argument's shape and type.
+
+    They run one at a time, so they share their memory.
+    """
 
     def __init__(self, transform: Callable[[Form], Form] | None) -> None:
         """Without a `transform`, programs run as they were recorded, and look for anomalies."""
         self._transform = transform
         self._memory = aligned_bytes(0)
         self._repeats = self._growths = 0
-        self._grown: set[Shape] = set()  # Of the last recording's results that are larger than an argument.
+        # The shapes of the last recording's results that are larger than an argument.
+        self._grown: set[Shape] = set()
         self.forget()
 
     def forget(self) -> None:

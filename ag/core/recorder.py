@@ -73,7 +73,7 @@ class Recorder:
         self.totals: dict[int, np.ndarray] = {}  # The gradients of variables.
         self.nested = reads.state.listener is not None  # Whether a function that is being compiled uses it.
         self._immediate = not self.lazy  # Whether a row is computed as it is recorded.
-        self._computed = 0  # Unless it is: the rows before this one have their values.
+        self._computed = 0  # Without `_immediate`, the rows before this one have their values.
         self._wrapped: dict[Dense, tuple[int, weakref.ref[Node]]] = {}
         self._operands: dict[Dense, Node] = {}
         # Those of `ag.function`. They name the rows of Params, so they too last until the next backward pass.

@@ -43,9 +43,8 @@ class Job(NamedTuple):
 
     operands: Any  # A pointer for each.
     lengths: Pointer
-    statistics: (
-        Pointer  # For each head: every query's largest score, and then the inverse of its softmax's sum.
-    )
+    # For each head: every query's largest score, and then the inverse of its softmax's sum.
+    statistics: Pointer
     outer: Pointer
     strides: Pointer
     sizes: AttentionSizes
@@ -54,7 +53,7 @@ class Job(NamedTuple):
     past_blocks: int
     scale: float
     p: float  # Of dropout, or 0 outside training.
-    boost: float
+    boost: float  # What dropout multiplies the kept weights by.
     stream: np.uint64
 
 

@@ -40,13 +40,13 @@ _ENOUGH_PARTS = 16  # With fewer independent heads than this, backward also cuts
 
 
 def _cost(job: Job) -> int:
-    """Of one block of queries against all keys, for `rows_per_part`."""
+    """The work of one block of queries against all keys, for `rows_per_part`."""
     s = job.sizes
     return (s.capacity + s.keys) * (s.depth + s.width + 32) * (min(s.queries, QUERIES) + 8) // 32
 
 
 def _columns(job: Job) -> int:
-    """Of the result."""
+    """How many columns the result has."""
     return job.sizes.capacity + job.sizes.keys if job.sizes.weights else job.sizes.width
 
 
@@ -131,7 +131,10 @@ def _differentiate(
     totals: int, term: int, weights: Matrix, slopes: Matrix, means: Pointer, job: Job, gradients: Any,
     queries: QueryBlock, keys: KeyBlock,
 ) -> int:  # fmt: skip
-    """Adds what one block gives to the gradients. It is term number `term` of their sums."""
+    """Adds what one block gives to the gradients. It is term number `term` of their sums.
+
+    `slopes` is room for the gradient of the block's weights, which then becomes that of its scores.
+    """
     head, m, n, depth, width = queries.head, queries.m, keys.n, job.sizes.depth, job.sizes.width
     d_out = rows_from(job, gradients, OUT, head, queries.first)
     exponentials(weights.start, job, queries, keys, False)

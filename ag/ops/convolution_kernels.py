@@ -1,7 +1,7 @@
 """Runs the contractions of `convolution_layout`.
 
 A part computes one block of rows for one panel of lanes. The terms of each element are cut by shapes alone, so the
-way in which the rows are shared out never changes a bit.
+result does not depend on how the rows are shared out.
 """
 
 from typing import Any

@@ -111,7 +111,7 @@ def arguments(batch: int, groups: int, m: int, c: int, h: Axis, w: Axis, dtype: 
     # A job is one group in a slice of the batch. Each slice has its own sums for the gradient of the filters.
     parts = min(batch * groups * c * len(taps) * slot * max(m, 8) // PART, _MOST_PARTS)
     slices = max(min(parts // groups, -(-batch // images)), 1)
-    # A part is one core's share of the jobs, and has buffers of its own. How many there are changes no bit.
+    # A part is one core's share of the jobs, with buffers of its own. The result does not depend on their number.
     parts = max(min(parts, slices * groups, max(get_num_threads(), usable_cores())), 1)
     return {
         "sizes": [batch, images, len(taps), slices, parts],

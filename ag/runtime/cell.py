@@ -47,9 +47,8 @@ PAYLOAD = 9  # The address of the optimizer's state, or 0.
 _SUMMER, _TERM, _LENGTH = range(10, 13)  # The job of adding to a large gradient in parts.
 # Gradients of single rows: a list of blocks from `malloc`, each of which starts with the next one's address.
 ROW_GRADIENTS = 13
-_SPARE_GRADIENT = (
-    14  # A large Param has a second buffer for its gradient. This is 0 while one of them is lent.
-)
+# A large Param has a second buffer for its gradient. This is 0 while one of them is lent.
+_SPARE_GRADIENT = 14
 _WORDS = 16
 
 FINITE, NOT_FINITE = 1, 2
@@ -243,7 +242,7 @@ class Pin:
 
 
 class Cell:
-    """See the module's description. `words` may be read at any time, and written with the mutex held."""
+    """The Python side of a cell. `words` may be read at any time, and written with the mutex held."""
 
     def __init__(self, value: np.ndarray) -> None:
         self.shape, self.dtype, self.nbytes = value.shape, value.dtype, value.nbytes

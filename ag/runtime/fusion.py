@@ -1,7 +1,7 @@
 """Runs elementwise kernels a strip at a time: on every core, several in turn, and behind a matrix product.
 
 A *strip* is a range of elements that stays in the first cache from one kernel to the next. The kernels are the ones
-that an eager graph runs, so fusing them compiles nothing and changes no bit.
+that an eager graph runs, so fusing them compiles nothing and gives exactly the same results.
 
 An instruction kernel has a fourth argument for this, which is usually null. For an elementwise kernel it points to the
 start and the stop of a strip. For a product it is the job of its epilogue: see `ag.kernels.gemm.multiply`.

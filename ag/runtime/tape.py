@@ -20,7 +20,7 @@ from ag.runtime.strings import Strings, as_objects
 from ag.runtime.template import Template, write_rows
 from ag.runtime.trainable import Dense, Trainable
 
-# Is told (an operator's name, whether it ran forward, seconds, how many calls to count).
+# It is told (an operator's name, whether it ran forward, seconds, how many calls to count).
 Timer = Callable[[str, bool, float, int], None]
 
 _pack_row = struct.Struct("3q").pack_into  # PLAN, VALUE, OPERANDS
@@ -175,9 +175,8 @@ class Tape:
         buffer, spec = self.buffers[i], self.plans[i].spec
         if self.plans[i].kind in (layout.CONSTANT, layout.VARIABLE) and type(buffer) is not Block:
             return buffer
-        if (
-            buffer is None or type(buffer) is Block
-        ):  # None: an alias, or a Param that a compiled function pins.
+        # An alias has no buffer, and neither has a Param that a compiled function pins.
+        if buffer is None or type(buffer) is Block:
             buffer = copy_from(int(self.rows[i, VALUE]), spec.nbytes)
         if spec.dtype == STRING:
             return as_objects(np.ndarray(spec.size, np.int64, buffer), spec.shape)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
 
 from ag.backend import impl_of
 from nn.checkpoint.extras import METADATA_KEY, Extras, PayloadReference, TableReference
@@ -70,9 +72,6 @@ def _halved(value: np.ndarray) -> np.ndarray:
 
 
 def _write(arrays: dict[str, np.ndarray], header: dict[str, str], path: Path) -> None:
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
     path = path.resolve()  # so that a link keeps pointing at the file
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: the folder {path.parent} does not exist")

@@ -82,9 +82,8 @@ class StoredParam:
         return lambda: memory.locked(load)
 
     def save(self) -> None:
-        changes = self.param.cell.words[
-            cell.CHANGES
-        ]  # Read first, so that a change meanwhile is saved again.
+        # This is read first, so that a change meanwhile is saved again.
+        changes = self.param.cell.words[cell.CHANGES]
         if changes == self._saved or self.param.stored_as != self._key:
             return
         value, payload = self.param.snapshot()

@@ -30,13 +30,11 @@ class Server:
         self.communicator, self.weight, self.bias = communicator, weight, bias
         self.number = communicator.add_server(self._serve)
         self.columns = [each.own for each in share.of_all_ranks()]
-        self.calls = (
-            itertools.count()
-        )  # Of this rank. With its batch, the number tells a call from all others.
+        # It numbers this rank's calls. With its batch, the number tells a call from all others.
+        self.calls = itertools.count()
         self._inputs: dict[tuple[int, int], np.ndarray] = {}
-        self._terms: list[
-            tuple[int, np.ndarray, np.ndarray]
-        ] = []  # A batch, an input, and its output's gradient.
+        # Each has a batch, an input, and its output's gradient.
+        self._terms: list[tuple[int, np.ndarray, np.ndarray]] = []
 
     def _serve(self, question: list[np.ndarray]) -> Parcel:
         action, batch, call = question[0].view(np.int64).tolist()

@@ -24,9 +24,8 @@ _NOT_FINITE = "LBFGS: the loss or a gradient is not finite, so the step changed 
 class _Memory(NamedTuple):
     """What the iterations so far have shown of the curvature."""
 
-    pairs: tuple[
-        tuple[np.ndarray, np.ndarray, float], ...
-    ] = ()  # A move, the gradient's change, and their product.
+    # Each has a move, the gradient's change, and their product.
+    pairs: tuple[tuple[np.ndarray, np.ndarray, float], ...] = ()
     move: np.ndarray | None = None  # The last one, and the gradient where it began.
     gradient: np.ndarray | None = None
 

@@ -38,10 +38,8 @@ SCALE, LIMIT = 9, 10  # float64: gradients are multiplied by the one, and clampe
 PARTS = 11  # Parts are ranges of rows, or of the elements of a single row.
 RECORD = 12  # For a table, the bytes of a row together with its state. It is 0 where they lie apart.
 CONSTRAIN = 13  # The address of `constrain`. It is compiled only for an optimizer that has a constraint.
-FIRST, LEFT_OUT = (
-    14,
-    15,
-)  # For a range of one long row: where it starts, and how many elements lie outside it.
+# For a range of one long row: where it starts, and how many elements lie outside it.
+FIRST, LEFT_OUT = 14, 15
 JOB = 16
 
 # Settings are float64: the constraint, then those of the rule.

@@ -40,12 +40,10 @@ class Division(NamedTuple):
     """This process's part of a step that several take together. No other thread may step meanwhile."""
 
     ranges: Mapping[ParamImpl, slice]  # Of these Params it updates only a range of the flat values.
-    drafts: Mapping[
-        ParamImpl, int
-    ]  # For some of those, the address of values to update in place of their own.
-    counted: (
-        float  # What those Params and the tables add, in all processes, to the sum under the norm's root.
-    )
+    # For some of those, the address of values to update in place of their own.
+    drafts: Mapping[ParamImpl, int]
+    # What those Params and the tables add, in all processes, to the sum under the norm's root.
+    counted: float
 
 
 class Stepper:

@@ -63,7 +63,7 @@ class NGrams:
         if not 0 <= keep <= 1:
             raise ValueError(f"keep must be a probability from 0 to 1, got {keep}")
         starts, lengths = (np.ravel(x[which]) for x in (self._starts, self._lengths))  # type: ignore[index]
-        # A token of n characters and its space give n + 1 keys; the first space pays for the last pair.
+        # A token of n characters and its space give n + 1 keys. The last pair takes the room of the first space.
         keys, offsets = np.empty(lengths.sum(), np.int64), np.empty(len(lengths), np.int64)
         noise, threshold = operator.index(seed) % 2**63, int(keep * 2**32)
         count = _hash_texts.call(address(self._characters), starts, lengths, threshold, noise, keys, offsets)

@@ -18,7 +18,10 @@ COMMIT_SECONDS = 60
 
 
 class Loop:
-    """`run.position` is replaced whole at a report, since another thread may commit it at any time."""
+    """Runs epochs, with their reports and commits.
+
+    `run.position` is replaced whole at a report, since another thread may commit it at any time.
+    """
 
     def __init__(
         self,

@@ -23,7 +23,7 @@ class _Failure:
 
 
 class ReadAhead:
-    """Tables that are in memory cost it nothing, and then no batch is taken before its time."""
+    """Keeps up to `depth` batches waiting while a table is cold. Otherwise no batch is taken before its time."""
 
     def __init__(self, depth: int) -> None:
         self.depth = depth

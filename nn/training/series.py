@@ -18,7 +18,10 @@ Taken = list[tuple[int, tuple[Any, ...]]]
 
 
 class SeriesEpoch(AsyncEpoch):
-    """It takes batches early, so they must not depend on the training. With one thread it is sync training too."""
+    """Each thread takes several batches at once, so the batches must not depend on the training.
+
+    With one thread it serves for sync training too.
+    """
 
     def work(self) -> None:
         length, threads = 1, self.job.workers.count

@@ -75,9 +75,8 @@ def _highest(batches: Iterable[_Ranked], k: int) -> _Ranked:
             batch = batch.take(
                 (batch.priorities > least) | (batch.priorities == least) & (batch.keys.tags < tag)
             )
-        waiting.append(
-            batch._replace(keys=key_forms.concatenate([batch.keys]))
-        )  # It drops the other keys' text.
+        # Concatenating copies the text of these keys, so that the rest of the batch's text can be freed.
+        waiting.append(batch._replace(keys=key_forms.concatenate([batch.keys])))
         if sum(len(part.counts) for part in waiting) > k // 2:
             best, waiting = reduced([best, *waiting]), []
     return reduced([best, *waiting]) if waiting else best
