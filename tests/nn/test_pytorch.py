@@ -11,6 +11,7 @@ import pytest
 
 import nn
 import storage
+from tests import interface
 
 ROWS, DIM = 300, 8
 
@@ -139,3 +140,18 @@ def test_a_table_without_an_optimizer_gives_a_warning(torch, layers, table, recw
     accumulate(kept)
     accumulate(forgotten)
     assert [str(w.message)[:46] for w in recwarn] == ["table 'other' gets gradients, but no optimizer"]
+
+
+def test_public_signatures_are_the_released_ones(layers):
+    """tests/public_interface.txt cannot list them, since it must be the same without PyTorch."""
+    found = {
+        title: list(members) for title, _, members in interface.entries(interface.exported("nn.pytorch"))
+    }
+    shared = {"embedding_dim", "extra_repr()", "table", "weight"}
+    assert {title: set(members) - shared for title, members in found.items()} == {
+        "nn.pytorch.StoredEmbedding(table)": {"forward(input)"},
+        "nn.pytorch.StoredEmbeddingBag(table, mode='mean', *, include_last_offset=False)": {
+            "forward(input, offsets=None, per_sample_weights=None)"
+        },
+    }
+    assert all(shared <= set(members) for members in found.values())
