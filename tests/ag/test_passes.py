@@ -230,7 +230,9 @@ def test_a_large_argument_is_read_in_place_and_neither_changed_nor_kept():
 def test_buffers_are_reused_within_and_between_the_two_passes(monkeypatch):
     plans, plan_memory = [], workspace.plan_memory
     monkeypatch.setattr(
-        workspace, "plan_memory", lambda *given: plans.append(plan_memory(*given)) or plans[-1]
+        workspace,
+        "plan_memory",
+        lambda *given, **named: plans.append(plan_memory(*given, **named)) or plans[-1],
     )
     weight, x = nn.Param(np.ones((64, 64), "f4")), np.ones((64, 64), "f4")
 
