@@ -1,5 +1,6 @@
 """Fills a new table in bulk, out of sight until it is whole."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +13,7 @@ from storage.engine.commit import commit
 from storage.engine.copying import BUFFER_BYTES, write_whole
 from storage.engine.table_rows import Rows
 from storage.format import settings
-from storage.format.keys import pack, pack_bytes
+from storage.format.keys import HashedKeys, pack, pack_bytes
 from storage.format.layout import IMPORTED
 from storage.format.types import PackedKeys
 from storage.rows.budget import Budget, need_of
@@ -27,6 +28,7 @@ class Load:
 
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
+        self._largest = -math.inf  # Of the integer keys so far.
         self.duplicates = 0
 
     def add(self, keys: Any, rows: ArrayLike) -> None:
@@ -42,11 +44,19 @@ class Load:
             keyspace = table.keyspace_for(len(packed.spans) > 0)
             for span, piece in table.budget.pieces(keyspace, packed):
                 table.budget.reserve([need_of(keyspace, piece)], recurring=True)
-                known = access.contains(table, piece)  # Claiming these would move them out of their order.
-                new = np.flatnonzero(~known) if known.any() else slice(None)
+                new = self._unknown(piece)  # Claiming the others would move them out of their order.
                 slots = keyspace.claim(piece.take(new), create=True, are_new=True)
                 keyspace.fill(slots, values[span][new], IMPORTED)
             self.duplicates += len(values) - (table.count - before)
+
+    def _unknown(self, keys: HashedKeys) -> np.ndarray | slice:
+        """Integers above all earlier ones need no search of the index, which may have outgrown the memory."""
+        if not len(keys.spans):
+            earlier, self._largest = self._largest, max(self._largest, int(keys.tags.max()))
+            if int(keys.tags.min()) > earlier:
+                return slice(None)
+        known = access.contains(self._rows, keys)
+        return np.flatnonzero(~known) if known.any() else slice(None)
 
 
 @contextmanager

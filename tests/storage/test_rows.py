@@ -243,6 +243,17 @@ def test_splitting_and_merging_keeps_rows_whole(tmp_path, kind):
             np.testing.assert_array_equal(*states)
 
 
+def test_an_import_of_rising_keys_still_finds_duplicates(tmp_path):
+    blocks, first = [[-5, 3, 3], [3, 4], [9, 5, 9], [-5], [9], [10, 2**63 - 1], [2**63 - 1, 10]], {}
+    with storage.Store(tmp_path / "db") as store:
+        with importing(store, "t", 1, key_type="int") as load:
+            for number, keys in enumerate(blocks):
+                load.add(keys, np.full((len(keys), 1), number, np.float32))
+                first = dict.fromkeys(keys, number) | first
+        assert load.duplicates == 14 - len(first) and len(load.table) == len(first)
+        assert load.table.get(list(first)).ravel().tolist() == list(first.values())
+
+
 def test_an_import_keeps_order_and_the_first_of_duplicates(tmp_path, monkeypatch, rng):
     use_small_blocks(monkeypatch)
     monkeypatch.setattr("storage.engine.copying.BUFFER_BYTES", 30_000)
