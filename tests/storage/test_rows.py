@@ -245,7 +245,7 @@ def test_splitting_and_merging_keeps_rows_whole(tmp_path, kind):
 
 def test_an_import_of_rising_keys_still_finds_duplicates(tmp_path):
     blocks, first = [[-5, 3, 3], [3, 4], [9, 5, 9], [-5], [9], [10, 2**63 - 1], [2**63 - 1, 10]], {}
-    with storage.Store(tmp_path / "db") as store:
+    with Store(tmp_path / "db") as store:
         with importing(store, "t", 1, key_type="int") as load:
             for number, keys in enumerate(blocks):
                 load.add(keys, np.full((len(keys), 1), number, np.float32))
