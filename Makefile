@@ -38,7 +38,7 @@ $(VENV)/.dev: $(VENV)/.library
 	touch $@
 
 $(VENV)/.parity: $(VENV)/.dev tests/requirements-parity.txt
-	$(BIN)/pip install -q -r tests/requirements-parity.txt
+	$(BIN)/pip install -q --no-compile -r tests/requirements-parity.txt
 	touch $@
 
 $(VENV)/.peers: $(VENV)/.library benchmarks/requirements.txt

@@ -170,9 +170,8 @@ def multiply(
     `epilogue` is 0, or the address of a job whose first word is a C function. That gets (the job, a pointer into C,
     a count) for each run of C, as soon as it is finished and while it is still in the cache.
     """
-    if (
-        (n == 1) & (ldc == 1) & ((form == TRANSPOSED) | (ldb == 1))
-    ):  # A dense column is as well a row: C' = B' A'.
+    # A dense column is as well a row: C' = B' A'.
+    if (n == 1) & (ldc == 1) & ((form == TRANSPOSED) | (ldb == 1)):
         for i in range(m if bool(d) & (ldd == 0) else 0):
             c[i] = d[0]
         m, n, a, lda, flip_a, b, ldb, form = 1, m, b, k, 0, a, lda, PLAIN if flip_a else TRANSPOSED

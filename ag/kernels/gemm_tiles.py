@@ -82,9 +82,8 @@ def _band(
 def _any_band(v: Vectors, c: Any, m: Any, *values: Any) -> None:
     builder, (*others, n, k) = v.builder, values
     vectors = builder.udiv(builder.add(n, _I64(v.lanes - 1)), _I64(v.lanes))
-    if (
-        BYTES < 64
-    ):  # Before AVX-512 a mask costs a register and time, so a whole panel gets a loop without one.
+    # Before AVX-512 a mask costs a register and time, so a whole panel gets a loop without one.
+    if BYTES < 64:
         is_whole = builder.icmp_signed("==", n, _I64(_WIDE * v.lanes))
         with builder.if_then(is_whole):
             _band(v, _WIDE, m, c, *others, None, k)

@@ -15,9 +15,8 @@ def usable_cores() -> int:
         return int(asked)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(
-            OSError, ValueError
-        ):  # Without a quota, version 2 says "max" and version 1 -1.
+        # Without a quota, version 2 says "max" and version 1 -1.
+        with contextlib.suppress(OSError, ValueError):
             quota, period = (int(word) for name in files for word in (CGROUP / name).read_text().split())
             if quota > 0:
                 return min(cores, math.ceil(quota / period))

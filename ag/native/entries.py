@@ -180,9 +180,8 @@ _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_o
 def builtin_function(name: str, address: int) -> Callable[..., Any]:
     """The Python object for a loaded `PythonEntry`."""
     definition = _MethodDefinition(name.encode(), address, _FAST_CALL, None)
-    ctypes.pythonapi.Py_IncRef(
-        ctypes.py_object(definition)
-    )  # Python reads it even while it frees the function.
+    # Python reads it even while it frees the function.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))
     return _new_function(ctypes.addressof(definition), None, None)
 
 

@@ -203,9 +203,8 @@ class _KernelCompiler(compiler.CompilerBase):
         state.library = _Library(state.targetctx.codegen(), state.func_id.func_qualname)
         with compiler.ConfigStack().enter(state.flags.copy()):
             try:
-                interpreter.peep_hole_delete_with_exit = lambda unchanged: (
-                    unchanged
-                )  # A kernel has no `with`.
+                # A kernel has no `with`.
+                interpreter.peep_hole_delete_with_exit = lambda unchanged: unchanged
                 for each in _TRANSLATE:
                     each.run_pass(state)
             finally:

@@ -32,9 +32,8 @@ from ag.native.work_sharing import help_or_pause
 # A worker's first word is its state. Its second is the lock that it sleeps on, which whoever wakes it releases.
 _UNSTARTED, _AWAKE, _ASLEEP = range(3)
 _PATIENCE = 1500  # Attempts to find a job before a worker sleeps: about a millisecond.
-_STACK_BYTES = (
-    4 << 20
-)  # Products keep their panels on the stack, and some systems give a thread only 128 KiB.
+# Products keep their panels on the stack, and some systems give a thread only 128 KiB.
+_STACK_BYTES = 4 << 20
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _ATTRIBUTES = "threadgrad_thread_attributes"

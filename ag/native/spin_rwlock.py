@@ -66,10 +66,11 @@ class SpinRWLock:
     def __init__(self) -> None:
         self._state = aligned_bytes(64)
         self.address = address(self._state)
+        # They cannot be loaded while the interpreter ends.
         self._take, self._release = (
             _lock.call,
             _unlock.call,
-        )  # They cannot be loaded while the interpreter ends.
+        )
         self.reset()
 
     def reset(self) -> None:

@@ -112,10 +112,11 @@ class _InstructionEntry(NamedTuple):
                 return builder.load(builder.select(cgutils.is_null(builder, fusion), whole, given))
             if source.kind == "state":
                 return builder.inttoptr(word(row, STATE), llvm_type)
+            # An absent operand has no plan, and the row's own serves.
             if source.kind in (
                 "nbytes",
                 "is_param",
-            ):  # An absent operand has no plan, and the row's own serves.
+            ):
                 own = word(builder.gep(rows, [builder.mul(word(operands, source.index), _I64(ROW))]), PLAN)
                 own = builder.inttoptr(own, row.type)
                 own = builder.select(cgutils.is_null(builder, own), plan, own)

@@ -1,4 +1,4 @@
-"""The instruction table as native code sees it. Every field is an int64."""
+"""The tape as native code sees it. Every field is an int64."""
 
 # A row of the table is one node.
 PLAN = 0  # The address of its plan.
