@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
@@ -247,7 +247,7 @@ def compile(
 ) -> Compiled[tuple[np.ndarray, ...]]: ...
 @overload
 def compile(
-    fn: Callable[..., Any],
+    fn: Callable[..., Mapping[Any, object]],
     *,
     training: bool = ...,
     grad: bool = ...,
