@@ -16,14 +16,19 @@ from ag.runtime.spec import STRING
 Static: TypeAlias = int | str | Iterable[int | str]
 
 
+def static_key(x: Any) -> tuple[type, Any]:
+    """It differs for values that need different recordings."""
+    # To Python 1, 1.0 and True are equal, as are 0.0 and -0.0, while NaN differs from itself.
+    return type(x), repr(x) if isinstance(x, float) else x
+
+
 class StaticValue:
     """An argument that the function gets as it is. Two are equal if one recording serves both."""
 
     def __init__(self, value: Any, name: int | str) -> None:
         self.value, leaves = value, list[Any]()
         structure = flatten(value, leaves)
-        # To Python 1, 1.0 and True are equal, as are 0.0 and -0.0, while NaN differs from itself.
-        self._key = structure, tuple([(type(x), repr(x) if isinstance(x, float) else x) for x in leaves])
+        self._key = structure, tuple(map(static_key, leaves))
         try:
             self._hash = hash(self._key)
         except TypeError as error:
@@ -51,14 +56,18 @@ class Call(NamedTuple):
 
     def name_of(self, array: int) -> str:
         """What a message calls one of the call's arrays, such as "argument 0['user']"."""
-        labels = [*range(len(self.arguments) - len(self.names)), *self.names]
         return next(
             f"argument {label}{path}"
-            for label, x in zip(labels, self.arguments, strict=True)
+            for label, x in zip(_labels(self.arguments, self.names), self.arguments, strict=True)
             if not isinstance(x, StaticValue)
             for leaf, path in paths(x)
             if leaf == array
         )
+
+
+def _labels(arguments: Sized, names: tuple[str, ...]) -> list[int | str]:
+    """Each argument's position, or its name if it was passed by that."""
+    return [*range(len(arguments) - len(names)), *names]
 
 
 def take_apart(
@@ -66,7 +75,7 @@ def take_apart(
 ) -> tuple[list[Any], Call | None]:
     """Gives arrays, Python floats and Nones. There is no `Call` if these are simply the arguments, in order."""
     leaves: list[Any] = []
-    labels: list[int | str] = [*range(len(arguments) - len(names)), *names]
+    labels = _labels(arguments, names)
     parts = [
         StaticValue(x, label) if label in static else flatten(x, leaves, holds_arrays)
         for label, x in zip(labels, arguments, strict=True)

@@ -14,13 +14,12 @@ from ag.compiler.arguments import Call, Static, note_non_finite, static_argument
 from ag.compiler.guards import Dependencies
 from ag.compiler.pickling import global_name
 from ag.compiler.prefetch import keys_only
-from ag.compiler.program import Program, dense_signature
+from ag.compiler.program import Batch, Program
 from ag.compiler.trace import Trace, trace
-from ag.compiler.workspace import Workspace
+from ag.compiler.workspace import Transform, Workspace
 from ag.core.dependencies import never_replay
-from ag.core.form import Form
 from ag.core.node import Node
-from ag.core.parameter import Handle, chosen
+from ag.core.parameter import chosen, is_several
 from ag.core.seeds import check_seed, stream_key
 from ag.native import reads
 from ag.native.critical import critical
@@ -35,6 +34,13 @@ _ARRAY, _READY = np.ndarray, frozenset((FLOAT32, FLOAT64, INT64, BOOL))
 R = TypeVar("R")
 
 
+class _Idle(threading.local):
+    """Each thread's workspaces by their transform. The one for `detect_anomaly` has none."""
+
+    def __init__(self) -> None:
+        self.workspaces: dict[Transform | None, Workspace] = {}
+
+
 class Runner:
     """What a `Compiled` does. A Trainer uses it directly, to choose the random draws and the moment of delivery."""
 
@@ -45,20 +51,20 @@ class Runner:
         grad: bool,
         params: Any,
         static: frozenset[int | str],
-        transform: Callable[[Form], Form] = passes.optimized,
+        transform: Transform = passes.optimized,
     ) -> None:
         self.function, self.static = function, static
         self._training, self._grad, self._params, self._transform = training, grad, params, transform
         self._keys_only: Runner | None = None
-        self._local = threading.local()
+        self._idle = _Idle()
         self._timer: Timer | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy records for itself."""
-        return vars(self) | {"_keys_only": None, "_local": None, "_timer": None}
+        return vars(self) | {"_keys_only": None, "_idle": None, "_timer": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _local=threading.local())
+        vars(self).update(state, _idle=_Idle())
 
     def set_timer(self, timer: Timer | None) -> None:
         self._timer = timer
@@ -78,11 +84,12 @@ class Runner:
             signature = [(x.shape, x.dtype) if type(x) is _ARRAY else ((), type(x)) for x in arrays]
             if call:
                 signature.append(((), call))
+        transform: Transform | None = self._transform
+        if anomalies.blocks and transform is passes.optimized:
+            transform = None
         # A workspace is taken while in use, since a NumPy operator may call the function again.
-        # Under `detect_anomaly` a thread has a second one, whose programs are not optimised.
-        idle = self._local.__dict__
-        name = "checking" if anomalies.blocks and self._transform is passes.optimized else "usual"
-        space = idle.pop(name, None) or Workspace(self._transform if name == "usual" else None)
+        idle = self._idle.workspaces
+        space = idle.pop(transform, None) or Workspace(transform)
         try:
             if (found := space.find(signature)) is None:
                 dependencies = space.new_dependencies()
@@ -93,9 +100,7 @@ class Runner:
             if reads.state.listener is None:
                 if not readers:
                     return program.run(arrays, key, held)
-                if not program.must_run_every_time and (
-                    results := _run_between_moves(program, arrays, readers)
-                ):
+                if results := _run_between_moves(program, arrays, readers):
                     return results[0]
             else:
                 guards.report()
@@ -108,21 +113,22 @@ class Runner:
         except BaseException as error:
             if not isinstance(error, Exception) or isinstance(error, MemoryError):
                 space.forget()  # It may have come in the middle of a change to the workspace.
-            elif isinstance(error, FloatingPointError) and name == "checking":
+            elif isinstance(error, FloatingPointError) and transform is None:
                 note_non_finite(error, arrays, call)
             raise
         finally:
-            idle[name] = space
+            idle[transform] = space
 
-    def program_for_series(self, arguments: Sequence[Any]) -> Program | None:
-        """This thread's program for these arguments, if it has one that can `run_series`."""
-        space, signature = self._local.__dict__.get("usual"), dense_signature(arguments)
+    def series_of(self, batches: Iterable[Batch]) -> tuple[Program, list[Batch]] | None:
+        """This thread's program for the first batch, if that can `run_series`, and the first batches that fit it."""
+        signature, alike = next(itertools.groupby(batches, _dense_signature))
+        space = self._idle.workspaces.get(self._transform)
         if space is None or None in signature or self.static or anomalies.blocks:
             return None
         found = space.find(signature)
         if found is None or any(keeper.readonly for keeper, _ in found.guards.keepers):
             return None
-        return found.program if found.program.can_run_series else None
+        return (found.program, list(alike)) if found.program.can_run_series else None
 
     def prefetch(self, arguments: Sequence[Any], names: tuple[str, ...] = ()) -> None:
         if self._keys_only is None:
@@ -139,13 +145,20 @@ class Runner:
         return traced
 
 
+def _dense_signature(batch: Batch) -> list[Any]:
+    """The shape and type of each array that is in C order, and None for any other argument."""
+    return [(x.shape, x.dtype) if type(x) is _ARRAY and x.flags.c_contiguous else None for x in batch]
+
+
 def _run_between_moves(
     program: Program, arrays: Sequence[Any], readers: list[tuple[Keeper, bool]]
 ) -> list[Any]:
-    """Runs a program that has no effects without holding its stores, which costs more than a small request.
+    """Runs a program without holding its stores, which costs more than a small request.
 
-    Gives a list with its result, or an empty one if a store has moved to another commit meanwhile.
+    Gives a list with its result, or an empty one if it has effects or a store has moved to another commit meanwhile.
     """
+    if program.must_run_every_time:
+        return []
     before = 0
     for keeper, _ in readers:
         before += (moves := keeper.moves)
@@ -175,11 +188,7 @@ class Compiled(Generic[R]):
         if not callable(fn):
             raise TypeError(f"compile: expected a function, got {type(fn).__name__}")
         functools.update_wrapper(self, fn, updated=())
-        if (
-            isinstance(params, Iterable)
-            and not hasattr(params, "parameters")
-            and not isinstance(params, Handle)
-        ):
+        if is_several(params):
             params = list(params)  # An iterator can be read only once.
         chosen(params)
         self._seed, self._calls, self._draws_taken = check_seed(seed), itertools.count(), 0

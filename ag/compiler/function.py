@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from ag.compiler.arguments import static_key
 from ag.compiler.pickling import global_name
 from ag.compiler.recording import BoundRecording, Recording
 from ag.core import callers
@@ -50,8 +51,8 @@ def _take_apart(values: list[Any], key: list[Any]) -> list[Any]:
         elif isinstance(x, Mapping):
             key.append((dict, *x))
             values += x.values()
-        else:  # To Python 1, 1.0 and True are equal, as are 0.0 and -0.0, while NaN differs from itself.
-            key.append((type(x), repr(x) if isinstance(x, float) else x))
+        else:
+            key.append(static_key(x))
     return operands
 
 
@@ -129,11 +130,8 @@ class Function:
         self, key: Hashable, nodes: list[Node], arguments: Sequence[Any], named: Mapping[str, Any]
     ) -> Recording:
         recordings = self._recordings
-        if (
-            self._is_method
-            and arguments
-            and isinstance(state := getattr(arguments[0], "__dict__", None), dict)
-        ):
+        state = getattr(arguments[0], "__dict__", None) if self._is_method and arguments else None
+        if isinstance(state, dict):
             # Recordings refer to the object. Kept in the object, they are freed with it.
             recordings = state.setdefault(f"_recordings of {self.__wrapped__.__qualname__}", _Recordings())
         recording = recordings.by_key.get(key)

@@ -1,6 +1,5 @@
 """Lowers a form to a tape with one schedule, and runs it."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -19,6 +18,8 @@ from ag.runtime.spec import STRING, Spec
 from ag.runtime.tape import Tape
 
 _READ_IN_PLACE_BYTES = 1 << 18
+
+Batch = Sequence[Any]  # The arguments of one call.
 
 
 def ragged_arguments(form: Form, measured: Collection[int]) -> frozenset[int]:
@@ -49,11 +50,6 @@ def external_arguments(form: Form, ragged: Collection[int]) -> dict[int, int]:
 def _is_large(x: Spec | np.ndarray) -> bool:
     """Such floats are read where they lie. Integers never are: another thread might change a checked index."""
     return x.nbytes >= _READ_IN_PLACE_BYTES and x.dtype.kind == "f"
-
-
-def dense_signature(arguments: Sequence[Any]) -> list[Any]:
-    """The shape and type of each array that is in C order, and None for any other argument."""
-    return [(x.shape, x.dtype) if type(x) is np.ndarray and x.flags.c_contiguous else None for x in arguments]
 
 
 class Program:
@@ -116,9 +112,8 @@ class Program:
                 instructions.append((kernel, tape.append(plan, (), None, 0)))
             else:
                 plan = tape.plans[i := steps[0].value]
-                instructions.append(
-                    (plan.forward or plan.load_forward() if forward else plan.load_backward(), i)
-                )
+                kernel = (plan.forward or plan.load_forward()) if forward else plan.load_backward()
+                instructions.append((kernel, i))
         return instructions
 
     def _schedule_all(self, form: Form, plan: MemoryPlan) -> None:
@@ -160,9 +155,8 @@ class Program:
             buffer[...] = arguments[k]
         for i, k in self._external.items():
             in_place = _is_large(array := arguments[k]) and not tape.hosts
-            tape.set_leaf(
-                i, array := np.require(array, None, ("C", "A")) if in_place else np.array(array, order="C")
-            )
+            array = np.require(array, None, ("C", "A")) if in_place else np.array(array, order="C")
+            tape.set_leaf(i, array)
             tape.plans[i].words[layout.NBYTES] = array.nbytes
         if self._key is not None:
             self._key[...] = key()
@@ -199,14 +193,13 @@ class Program:
         return self._seed is not None and not (self.tape.hosts or self._external or self.tape.timer)
 
     def run_series(
-        self, batches: Sequence[Sequence[np.ndarray]], keys: Iterable[int], then: series.Routine
+        self, batches: Sequence[Batch], keys: Iterable[int], then: series.Routine
     ) -> tuple[list[float], int]:
-        """`run` on each batch, with `then` after it, until either needs Python or a batch is unlike the first.
+        """`run` on each batch, with `then` after it, until either needs Python. See `Runner.series_of`.
 
         Returns the losses of the batches that have delivered their gradients, and the last status of `then`.
         """
-        tape, loss, first = self.tape, self._results[0], dense_signature(batches[0])
-        batches = list(itertools.takewhile(lambda batch: dense_signature(batch) == first, batches))
+        tape, loss = self.tape, self._results[0]
         targets = [buffer for _, buffer in self._inputs]
         sources = [[address(batch[k]) for batch in batches] for k, _ in self._inputs]
         if self._key is not None:

@@ -18,6 +18,8 @@ from ag.runtime.trainable import StructureGuard, Trainable
 _MOST_PROGRAMS, _MOST_ROWS = 256, 500_000
 _MOST_REPEATS = 10  # After so many recordings in a row that were never replayed, the user is told.
 
+Transform = Callable[[Form], Form]
+
 
 class Guarded(NamedTuple):
     program: Program
@@ -30,7 +32,7 @@ class Workspace:
     They run one at a time, so they share their memory.
     """
 
-    def __init__(self, transform: Callable[[Form], Form] | None) -> None:
+    def __init__(self, transform: Transform | None) -> None:
         """Without a `transform`, programs run as they were recorded, and look for anomalies."""
         self._transform = transform
         self._memory = aligned_bytes(0)

@@ -45,13 +45,18 @@ class Parameter(Handle[D], Operators):
         return self._impl.cell.dtype
 
 
+def is_several(params: Any) -> bool:
+    """Whether `params=` lists Params. A module or a Param may be iterable too."""
+    return isinstance(params, Iterable) and not (isinstance(params, Handle) or hasattr(params, "parameters"))
+
+
 def chosen(params: Any) -> frozenset[Trainable] | None:
     """The argument `params=` as a set. It can be a module, one Param or several."""
     if params is None:
         return None
     if hasattr(params, "parameters"):
         params = params.parameters()
-    members = list(params) if isinstance(params, Iterable) and not isinstance(params, Handle) else [params]
+    members = list(params) if is_several(params) else [params]
     if strangers := [type(member).__name__ for member in members if not isinstance(member, Handle)]:
         raise TypeError(f"params must be a module or Params, got {strangers[0]}")
     return frozenset(map(impl_of, members))

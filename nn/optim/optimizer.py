@@ -329,10 +329,10 @@ class StepRoutine:
             take_step(self._optimizer, 1.0)
 
 
-def step_routine(optimizer: Optimizer) -> StepRoutine | None:
-    """None if a setting follows a schedule, which is Python code."""
+def fixed_settings(optimizer: Optimizer) -> tuple[Stepper, Settings] | None:
+    """What a `StepRoutine` is made of. None if a setting follows a schedule, which is Python code."""
     stepper, settings = optimizer._settings(optimizer._stepper())  # noqa: SLF001 (as for `take_step`)
-    return StepRoutine(optimizer, stepper, settings) if settings.number == ANY_NUMBER else None
+    return (stepper, settings) if settings.number == ANY_NUMBER else None
 
 
 def entries_of(sources: list[Module | Entry]) -> list[Entry]:

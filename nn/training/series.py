@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from ag.backend import Pending, stream_key
-from nn.optim.optimizer import step_routine
+from nn.optim.optimizer import StepRoutine, fixed_settings
 from nn.training.data import examples_in
 from nn.training.epoch import AsyncEpoch
 from nn.training.position import BatchResult
@@ -35,7 +35,8 @@ class SeriesEpoch(AsyncEpoch):
                 taken.append(batch)
             start = 0
             while start < len(taken):
-                if not (done := start + 1 < len(taken) and self._train_several(taken[start:])):
+                done = self._train_several(taken[start:]) if start + 1 < len(taken) else 0
+                if not done:
                     self._train_one(*taken[start])
                 start += done or 1
             if len(taken) > 1 or (taken and turn % _RETRY == 0):
@@ -43,7 +44,7 @@ class SeriesEpoch(AsyncEpoch):
                 length = min(fitting, _LONGEST) if fitting > 1 and self._needs_no_python(taken[-1][1]) else 1
 
     def _needs_no_python(self, arguments: tuple[Any, ...]) -> bool:
-        return bool(self.job.loss.program_for_series(arguments) and step_routine(self.job.optimizer))
+        return bool(self.job.loss.series_of([arguments]) and fixed_settings(self.job.optimizer))
 
     def _train_one(self, number: int, arguments: tuple[Any, ...]) -> None:
         if self.job.workers.count > 1:
@@ -53,11 +54,11 @@ class SeriesEpoch(AsyncEpoch):
 
     def _train_several(self, waiting: Taken) -> int:
         """Returns how many it has trained. The batch after them needs Python, if only to raise its error."""
-        job, first, batches = self.job, self.position.earlier_batches, [arguments for _, arguments in waiting]
-        if not (program := job.loss.program_for_series(batches[0])) or not (
-            step := step_routine(job.optimizer)
-        ):
+        job, first = self.job, self.position.earlier_batches
+        series = job.loss.series_of(arguments for _, arguments in waiting)
+        if not series or not (settings := fixed_settings(job.optimizer)):
             return 0
+        (program, batches), step = series, StepRoutine(job.optimizer, *settings)
         keys = (stream_key(job.seed, first + number) for number, _ in waiting)
         losses, status = program.run_series(batches, keys, step.routine)
         examples = examples_in(batches[0], job.loss.static)
