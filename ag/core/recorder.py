@@ -1,40 +1,33 @@
-"""Records rows on a graph's tape, computes them, and makes and reads its nodes."""
+"""Records rows on a graph's tape, and makes and reads its nodes."""
 
-import bisect
 import functools
-import time
 import weakref
-from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ag.batching.tape import BatchTape
 from ag.core import callers, cuts, dependencies, dot
+from ag.core.computation import BYTE, Computation
 from ag.core.conversions import CLONE
 from ag.core.node import Node, TransientNode
 from ag.core.seeds import check_seed, stream_key
 from ag.native import reads
-from ag.native.memory import address, aligned_bytes
+from ag.native.memory import address
 from ag.runtime import anomalies, layout
 from ag.runtime.arrays import as_array
 from ag.runtime.cell import Pin
-from ag.runtime.host import HostCall, Pending
+from ag.runtime.host import HostCall
 from ag.runtime.layout import ABSENT
 from ag.runtime.lookup import Lookup
 from ag.runtime.plan import Plan, Result
-from ag.runtime.span import compute_in_order
 from ag.runtime.spec import FLOAT64, INT64, Shape, Spec
-from ag.runtime.tape import Block, Tape, Timer
+from ag.runtime.tape import Block, Tape
 from ag.runtime.template import FIRST_ARGUMENT_BYTE, Template
 from ag.runtime.trainable import Dense, Trainable
 
 if TYPE_CHECKING:
     from ag.core.graph import Graph
-
-_BYTE = np.dtype(np.uint8)
-_FEWEST_ROWS = 16  # Fewer take less time one by one than it takes to make a schedule of them.
 
 
 def recorder_of(owner: "Node | Graph") -> "Recorder":
@@ -53,27 +46,22 @@ def _leaf_plan(kind: int, shape: Shape, dtype: np.dtype) -> Plan:
 _INTEGER = _leaf_plan(layout.CONSTANT, (), INT64)
 
 
-class Recorder:
-    """What operators see of a `Graph`. With `keeps`, values stay for a backward pass."""
+class Recorder(Computation):
+    """What operators see of a `Graph`. It is a subclass, so that recording a small operator needs no further call."""
 
     def __init__(
         self, graph: "Graph", training: bool, keeps: bool, lazy: bool, seed: int | None, batch: bool = False
     ) -> None:
         self._graph = weakref.ref(graph)  # Nodes keep the graph alive, and no cycle delays its end.
-        self.training, self.keeps, self.lazy, self._seed = training, keeps, lazy, seed
-        self.batch = batch
+        self.training, self._seed = training, seed
         self._node_type = Node if keeps else TransientNode
         self._clears = 0
-        self._start()
+        super().__init__(keeps, lazy, batch)
 
     def _start(self) -> None:
-        self.tape = BatchTape() if self.batch else Tape()
-        self.step_starts = [0]  # The first row of each time step.
+        super()._start()
         self.key_row: int | None = None  # The constant that random draws start from.
-        self.totals: dict[int, np.ndarray] = {}  # The gradients of variables.
         self.nested = reads.state.listener is not None  # Whether a function that is being compiled uses it.
-        self._immediate = not self.lazy  # Whether a row is computed as it is recorded.
-        self._computed = 0  # Without `_immediate`, the rows before this one have their values.
         self._wrapped: dict[Dense, tuple[int, weakref.ref[Node]]] = {}
         self._operands: dict[Dense, Node] = {}
         # Those of `ag.function`. They name the rows of Params, so they too last until the next backward pass.
@@ -81,9 +69,6 @@ class Recorder:
         self._numbers: dict[tuple[Any, np.dtype], int] = {}  # Rows of numbers that operators asked for.
         self._draws = 0
         self._gradient_read: cuts.GradientRead | None = None  # The first since the last backward pass.
-        # Without `keeps`, rows that wait to be computed keep their own node and their operands alive.
-        # Each entry has the last of some rows, those nodes, and the rows among them that have no node.
-        self._waiting: deque[tuple[int, object, Sequence[int]]] = deque()
 
     def clear(self) -> None:
         timer = self.tape.timer
@@ -112,7 +97,7 @@ class Recorder:
         if not self.keeps and plan.spec.dtype.hasobject:  # It points into text that its operands' nodes own.
             tape.strings[len(tape.plans)] = [tape.strings.get(j) for j in operands]
         if self._immediate and plan.forward and call is None and not anomalies.blocks:
-            buffer = np.empty(plan.room, _BYTE)
+            buffer = np.empty(plan.room, BYTE)
             i = tape.append(plan, operands, buffer, 0)
             if status := plan.run(plan.forward, id(buffer), i, tape.rows_at, tape.operands_at):
                 error = tape.failure(i, status)
@@ -142,7 +127,7 @@ class Recorder:
     ) -> list[Node]:
         """Appends its rows, and gives the nodes of its results. `inputs` own the rows `arguments`."""
         tape = self.tape
-        block = Block(np.empty(template.room, _BYTE)) if self._immediate and not template.has_hosts else None
+        block = Block(np.empty(template.room, BYTE)) if self._immediate and not template.has_hosts else None
         first = len(tape.plans)
         try:
             template.pack_arguments(words, FIRST_ARGUMENT_BYTE, *arguments)
@@ -192,15 +177,6 @@ class Recorder:
         for k, i in enumerate(rows[:count].tolist()):
             if i in rows[k + 1 :] and (x := self.node(i)).dtype.kind == "f":
                 rows[k] = self.record(CLONE.plan(x._spec), [x])._id
-
-    def _run_template(self, template: Template, first: int) -> None:
-        lookups = [self.tape.lookups[first + k] for k, _ in template.calls]
-        for lookup in lookups:
-            lookup.load()
-        schedule = template.schedule(first)
-        self.tape.run(schedule, 0, len(schedule), len(schedule), Pending())
-        for lookup in () if self.keeps else lookups:
-            lookup.release()
 
     def _attach(self, i: int, call: HostCall | Lookup) -> None:
         self.tape.attach(i, call)
@@ -293,126 +269,7 @@ class Recorder:
                 f"{name}: node {node._id} was dropped when its graph was cleared; keep its .value instead"
             )
 
-    # Computing
-
-    def step_of(self, i: int) -> int:
-        return bisect.bisect_right(self.step_starts, i) - 1
-
-    def outdate(self, row: int) -> None:
-        """Leaves the rows from this one on to `compute`."""
-        computed = len(self.tape.plans) if self._immediate else self._computed
-        self._immediate, self._computed = False, min(computed, row)
-
-    def set_timer(self, timer: Timer | None) -> None:
-        self.tape.timer = timer
-        self.outdate(len(self.tape.plans))
-
-    def _compute_last(self) -> None:
-        """In an eager graph. If the new row fails, the graph is as it was before."""
-        last = len(self.tape.plans) - 1
-        self.outdate(last)
-        try:
-            self.compute(last + 1)
-        except BaseException:
-            self.tape.pop()
-            raise
-
-    def compute(self, stop: int) -> None:
-        """Gives the rows before `stop` their values, each in a new buffer: the old one may have been handed out."""
-        if self._immediate:
-            return
-        tape = self.tape
-        while (start := self._computed) < stop:
-            end = next((i for i in range(start, stop) if i in tape.hosts), stop) if tape.hosts else stop
-            if isinstance(tape, BatchTape):
-                tape.forget_from(start)
-            if self._has_schedule(end - start):
-                self._compute_together(start, end)
-            else:
-                self._compute_singly(min(end + 1, stop))
-        self._immediate = not self.lazy and self._computed == len(tape.plans) and tape.timer is None
-
-    def _has_schedule(self, rows: int) -> bool:
-        """A schedule holds all its values at once, which a graph without `keeps` does only in order to batch."""
-        if not self.lazy or anomalies.blocks:
-            return False
-        return rows > 1 if self.batch else self.keeps and rows >= _FEWEST_ROWS
-
-    def _compute_together(self, start: int, stop: int) -> None:
-        tape = self.tape
-        try:
-            if isinstance(tape, BatchTape):
-                span = tape.compute(start, stop, self.keeps)
-            else:
-                span = compute_in_order(tape, start, stop, self.keeps)
-        except (IndexError, TypeError, ValueError) as error:
-            # One by one, the first row that fails gives its own error, and those before it keep their values.
-            if isinstance(tape, BatchTape):
-                tape.forget_from(start)
-            try:
-                self._compute_singly(stop)
-            except Exception as cause:
-                raise cause from None
-            raise error
-        self._computed = stop
-        if not self.keeps:
-            for i in span.lookups().tolist():
-                tape.lookups[i].release()
-            self._release(stop)
-
-    def _compute_singly(self, stop: int) -> None:
-        tape = self.tape
-        while (i := self._computed) < stop:
-            plan = tape.plans[i]
-            if plan.kind == layout.PARAM:
-                pin = Pin(tape.params[i].cell)
-                tape.place(i, pin, pin.address)
-            elif plan.kind not in (layout.CONSTANT, layout.VARIABLE):
-                kernel, began = plan.forward or plan.load_forward(), time.perf_counter()
-                try:
-                    self._compute_row(i, plan, kernel)
-                except Exception as error:
-                    if self.lazy:
-                        error.add_note(
-                            f"This is node {i}, {plan.name}, of time step {self.step_of(i)}. An eager graph would "
-                            "raise this at the line that records it."
-                        )
-                    raise
-                if tape.timer:
-                    tape.timer(plan.name, True, time.perf_counter() - began, 1)
-            self._computed = i + 1
-            if self._waiting:
-                self._release(i + 1)
-
-    def _release(self, stop: int) -> None:
-        """Without `keeps`: the rows before `stop` have been computed, and need their operands no longer."""
-        while self._waiting and self._waiting[0][0] < stop:
-            for i in self._waiting.popleft()[2]:
-                self.tape.buffers[i] = None
-
-    def _compute_row(self, i: int, plan: Plan, kernel: int) -> None:
-        tape = self.tape
-        buffer = np.empty(plan.room, _BYTE)
-        tape.place(i, buffer, address(buffer))
-        if kernel:
-            if i in tape.lookups:
-                tape.load_lookup(i)
-            while status := plan.run(kernel, id(buffer), i, tape.rows_at, tape.operands_at):
-                tape.repair(i, status)
-            if not self.keeps and i in tape.lookups:
-                tape.lookups[i].release()
-        else:
-            pending = Pending()
-            saved = tape.call_host(i, pending)
-            if self.keeps:
-                tape.saved[i] = saved
-            if pending.effects:
-                self._apply(pending)
-        if anomalies.blocks:
-            anomalies.check_value(tape, i)
-
-    def _apply(self, pending: Pending) -> None:
-        pending.apply()
+    # The backward pass
 
     def backward(self, root: int, seed: Any, floor: int, chosen: frozenset[Trainable] | None) -> None:
         """Passes the gradient `seed` back from `root` through the rows from `floor` on."""
@@ -426,18 +283,8 @@ class Recorder:
         self._wrapped.clear()
         self._operands.clear()
         self.bound_recordings.clear()
-        if not planned.nbytes:
-            return
-        tape.place_gradients(planned, aligned_bytes(planned.nbytes))
-        tape.gradient(root)[...] = seed
-        schedule = planned.schedule
-        if planned.params or planned.lookups:  # One native call delivers them all, whatever interrupts it.
-            schedule = np.concatenate([schedule, tape.deliveries(planned.params, planned.lookups)])
-        tape.checks = bool(anomalies.blocks)
-        tape.run(schedule, 0, len(schedule), 0, Pending())
-        for i in planned.variables:
-            total = self.totals[i] = np.asarray(tape.gradient(i) + self.totals.get(i, 0))
-            total.flags.writeable = False
+        if planned.nbytes:
+            self._run_backward(planned, root, seed)
 
     def _check_loss(self, root: int, read: cuts.GradientRead) -> None:
         self._gradient_read = None
@@ -470,18 +317,6 @@ class Recorder:
             if self._gradient_read is None:
                 self._gradient_read = cuts.GradientRead(len(self.tape.plans), callers.user_line(), set())
             self._gradient_read.nodes.add(node._id)
-        return gradient
-
-    def _gradient(self, i: int) -> np.ndarray | None:
-        tape = self.tape
-        if i in tape.params:
-            return tape.params[i].gradient()
-        if tape.plans[i].kind == layout.VARIABLE:
-            return self.totals.get(i)
-        if not tape.keeps_gradient(i):
-            return None
-        if (gradient := tape.gradient(i)) is not None:
-            gradient.flags.writeable = False
         return gradient
 
     def inputs(self, node: Node) -> tuple[Node | None, ...]:
