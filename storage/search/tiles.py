@@ -4,6 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from ag.kernels.rows import each_vector
 from ag.kernels.vectors import REGISTERS, Vectors, vector_instruction
 from ag.native.intrinsics import call_c
 from ag.native.numba_internals import cgutils
@@ -55,15 +56,6 @@ def _load(v: Vectors, stored: int, p: Any, mask: Any) -> Any:
     return builder.sitofp(raw, v.type) if stored == BYTES else _from_halves(v, raw)
 
 
-def _columns(v: Vectors, dim: Any, body: Any) -> None:
-    """Emits `body(first column, mask)` for each vector of a row. Only the last can have a mask."""
-    builder, whole = v.builder, v.builder.and_(dim, _I64(-v.lanes))
-    with cgutils.for_range_slice(builder, _I64(0), whole, _I64(v.lanes)) as (first, _):
-        body(first, None)
-    with builder.if_then(builder.icmp_signed("<", whole, dim)):
-        body(whole, v.first(builder.sub(dim, whole)))
-
-
 def _clamped(v: Vectors, first: Any, count: Any, rows: int) -> list[Any]:
     """The numbers of some rows. Those from `count` on repeat the last, so that nothing is read past the end."""
     builder, last = v.builder, v.builder.sub(count, _I64(1))
@@ -98,7 +90,7 @@ def _products(
                 x = _load(v, stored, v.at(start, column), mask)
                 v.add_products(totals, x, [part, x])
 
-        _columns(v, dim, add)
+        each_vector(v, dim, add)
         sums = v.zero
         for lane, total in enumerate(v.sums([builder.load(x) for x in (*with_query, *with_itself)])):
             sums = builder.insert_element(sums, total, _I32(lane))
@@ -115,7 +107,7 @@ def _widen(v: Vectors, stored: int, out: Any, row: Any, dim: Any) -> None:
             x = builder.fmul(x, v.splat(builder.load(builder.inttoptr(row, v.element.as_pointer()))))
         v.store(v.at(out, column), x, mask)
 
-    _columns(v, dim, copy)
+    each_vector(v, dim, copy)
 
 
 def _any_type(emit: Any) -> Any:
@@ -138,11 +130,8 @@ def _tile(
 
     Bit j of `passed[i]` is set unless `slope * product + offset` of row `first + i` is below query j's threshold.
     """
-    builder, numbers, totals = (
-        v.builder,
-        _clamped(v, first, count, TILE_ROWS),
-        v.accumulators(TILE_ROWS, wide),
-    )
+    builder, numbers = v.builder, _clamped(v, first, count, TILE_ROWS)
+    totals = v.accumulators(TILE_ROWS, wide)
     starts = [_values_at(v, FLOATS, builder.add(rows, builder.mul(i, stride))) for i in numbers]
     with cgutils.for_range(builder, dim) as loop:
         line = v.at(panel, builder.mul(loop.index, _I64(wide * v.lanes)))
