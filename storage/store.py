@@ -294,7 +294,7 @@ def session_of(store: Store) -> Session:
 
 def _unpickle(path: str) -> Store:
     store = Store(path, readonly=True)
-    session_of(store).copied = "a pickled copy"
+    session_of(store).copied_into = "a pickled copy"
     return store
 
 

@@ -187,7 +187,7 @@ class Table:
             min_count = whole_number("min_count", min_count, 0, MAX_COUNT)
         if max_age is not None:
             max_age = whole_number("max_age", max_age, 0)
-        return self._rows.prune(min_count, max_age, include_imported, dry_run)
+        return usage.prune(self._rows, min_count, max_age, include_imported, dry_run)
 
     def keys(self) -> KeyList:
         """All keys, as an int64 array or a list. Iterating over the table streams them instead."""

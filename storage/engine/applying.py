@@ -17,6 +17,7 @@ from storage.engine import access, history
 from storage.engine.commit import commit
 from storage.engine.copying import BUFFER_BYTES, absorb, converted
 from storage.engine.history import WHOLE_COPY, Identity
+from storage.engine.moving import prepare_move
 from storage.engine.session import Session
 from storage.engine.table_rows import Rows
 from storage.errors import StoreError
@@ -99,7 +100,7 @@ def _commit(session: Session, second: Session, identity: Identity) -> None:
         moves: list[Callable[[], None]] = []
 
         def prepare(manifest: Manifest) -> None:
-            moves.append(session.prepare_move(session.view, manifest, session.manifest, load=True))
+            moves.append(prepare_move(session, session.view, manifest, session.manifest, load=True))
             # The commit deletes parts of directories that a lookup might otherwise just be loading.
             stack.enter_context(session.view_lock.exclusive)
 

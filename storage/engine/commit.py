@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from storage.engine import history
 from storage.engine.history import Identity
+from storage.engine.moving import move_to_commit, take_over
 from storage.engine.records import STEPPED
 from storage.engine.table_rows import Rows
 from storage.errors import StoreError
@@ -115,7 +116,7 @@ def _publish(
             keyspace.directory.saved(chunks[name][part])
     if incoming is not None:
         session.staged.remove(incoming)
-        session.take_over(incoming.name)
+        take_over(session, incoming.name)
 
 
 def roll_back(session: "Session") -> None:
@@ -137,7 +138,7 @@ def roll_back(session: "Session") -> None:
         blobs.delete_from(transaction, previous["next_blob"])
         transaction.delete(PREVIOUS)
         transaction.put(MANIFEST, manifest)
-    session.move_to_commit(session.view, load=True, keep_absent=True)
+    move_to_commit(session, session.view, load=True, keep_absent=True)
     # These have no earlier value, and their owners believe that they are stored.
     for name, record in newer.items():
         if record is not None:

@@ -15,16 +15,15 @@ from typing import Any
 from ag.native.critical import critical
 from ag.native.rwlock import RWLock
 from storage.engine import commit
+from storage.engine.moving import manifest_of, move_to_commit, prepare_move
 from storage.engine.records import REFUSES_STEPS, STEPPED, Records
-from storage.engine.table_rows import Rows
+from storage.engine.table_rows import Rows, read_root
 from storage.errors import StoreError
 from storage.file import environment, registry, system
 from storage.file.environment import DATA_FILE, Environment
 from storage.file.lockfile import LOCK_FILE
-from storage.format import codec
 from storage.format.blobs import MANIFEST, Blobs, Manifest, View, encode_manifest
 from storage.format.settings import Settings
-from storage.format.types import Record
 from storage.rows.background import BackgroundWriter, Prefetcher
 from storage.rows.budget import Budget
 from storage.rows.keylog import LoggedBytes
@@ -65,14 +64,14 @@ class Session:
         self.tables: dict[str, Rows] = {}
         self.staged: list[Rows] = []
         self.changed: dict[Rows, None] = {}  # An ordered set. See `Rows.changed`.
-        self.copied = ""  # why a store is read-only that was not opened so
+        self.copied_into = ""  # A writer becomes read-only in a forked process or a pickled copy.
         # If other processes have some rows: how `nn` fetches them.
         self.router: Callable[..., Any] | None = None
         self._rwlock = RWLock()
         # A lookup shares it to load a part of a directory, and the view then stays.
         self.view_lock = RWLock()
         self._forked = False
-        self._lock: int | None = None
+        self._folder_lock: int | None = None
         self._environment: Environment | None = None
         try:
             with critical:
@@ -82,7 +81,7 @@ class Session:
                         self._become_writer()
                 else:
                     self._environment = registry.share(view.environment)
-                self._connect(view)
+                move_to_commit(self, view or self._newest_view())
                 if not readonly:  # a compaction may have been killed
                     shutil.rmtree(path / COMPACTING, ignore_errors=True)
                 self.closed = False
@@ -96,17 +95,16 @@ class Session:
         files = [self.path / DATA_FILE, self.path / LOCK_FILE]
         if not all(os.access(file if file.exists() else self.path, os.W_OK) for file in files):
             raise PermissionError(f"no permission to write to the store {self.path}; try readonly=True")
-        self._lock = system.lock_folder(self.path)
-        if self._lock is None:
+        self._folder_lock = system.lock_folder(self.path)
+        if self._folder_lock is None:
             for writer in [other.writer for other in _sessions if other.path == self.path]:
                 writer.wait()
             gc.collect()  # The holder may be a store that was dropped without closing.
-            self._lock = system.lock_folder(self.path)
-        if self._lock is None:
+            self._folder_lock = system.lock_folder(self.path)
+        if self._folder_lock is None:
             ours = any(s.path == self.path and not s.closed and not s.readonly for s in list(_sessions))
-            holder, cure = (
-                ("this", "share that Store or close it") if ours else ("another", "wait until it ends")
-            )
+            holder = "this" if ours else "another"
+            cure = "share that Store or close it" if ours else "wait until it ends"
             raise StoreError(
                 f"the store {self.path} already has a writer in {holder} process; {cure}, "
                 "or open the store with readonly=True"
@@ -114,77 +112,17 @@ class Session:
         if not (self.path / DATA_FILE).exists():
             environment.create(self.path, MANIFEST, encode_manifest(FIRST_MANIFEST))
 
-    def _connect(self, view: View | None = None) -> None:
-        self.move_to_commit(view or self._newest_view())
-
     def _newest_view(self) -> View:
         if self._environment is None:
             self._environment = registry.acquire(self.path, MANIFEST, writable=not self.readonly)
-        return View(self._environment, pinned=self.readonly, on_loss=weakref.WeakMethod(self._revoke_tables))
+        return self._view_of(self._environment)
+
+    def _view_of(self, opened: Environment) -> View:
+        return View(opened, pinned=self.readonly, on_loss=weakref.WeakMethod(self._revoke_tables))
 
     def _revoke_tables(self) -> None:
         for rows in [*self.tables.values(), *self.staged]:
             rows.descriptor.revoke()
-
-    def move_to_commit(self, view: View, *, load: bool = False, keep_absent: bool = False) -> None:
-        """Moves to the commit that a view shows, with every open table. If that fails, nothing moves.
-
-        With `load`, the owners of records move too.
-        """
-        self.prepare_move(view, self._manifest_of(view), None, load=load, keep_absent=keep_absent)()
-
-    def _manifest_of(self, view: View) -> Manifest:
-        if (manifest := view.manifest()) is None:
-            raise view.damaged("its manifest is missing")
-        return manifest
-
-    def prepare_move(
-        self, view: View, manifest: Manifest, old: Manifest | None, *, load: bool, keep_absent: bool = False
-    ) -> Callable[[], None]:
-        """Does all that can fail, and gives the function that makes the move.
-
-        `old` is the commit of the same file that is shown now. What the two have in common stays open.
-        """
-        account = Blobs(view, manifest) if old is None else self.blobs
-        stored, before = manifest["tables"], {} if old is None else old["tables"]
-        moving = [name for name in self.tables if name not in stored or stored[name] != before.get(name)]
-        roots = {name: _root(view, stored.get(name), name) for name in moving}
-        keyspaces = {
-            name: self.tables[name].open_keyspaces(root, account)
-            for name, root in roots.items()
-            if root is not None and _is_alike(self.tables[name].settings, root)
-        }
-        loads = self.records.prepare_loads(view, manifest, old) if load else []
-
-        def move() -> None:
-            with self._moving(bool(roots or loads)):
-                self.view, self.manifest, self.roots, self.blobs = view, manifest, dict(stored), account
-                self.records.pending = {}
-                for name, root in roots.items():
-                    rows = self.tables[name]
-                    if root is not None and name in keyspaces:
-                        rows.adopt(root, keyspaces[name])
-                    elif root is None and keep_absent:
-                        rows.reset()
-                        self.roots[name] = []
-                    else:
-                        self.tables.pop(name).end(
-                            "is not in this commit" if root is None else "was replaced; open it again"
-                        )
-                account.view = view  # Until now, kernels may have read pages that only the old view pins.
-                for take_on in loads:
-                    take_on()
-
-        return move
-
-    @contextmanager
-    def _moving(self, visibly: bool) -> Iterator[None]:
-        with self.view_lock.exclusive:
-            self.records.moves += visibly
-            try:
-                yield
-            finally:
-                self.records.moves += visibly
 
     def lock(self) -> RWLock:
         self.reconnect()
@@ -197,15 +135,15 @@ class Session:
         with self._rwlock.exclusive:
             if self._forked and not self.closed:
                 view = self._newest_view()
-                self.move_to_commit(view, load=bool(self.copied) or view.manifest() != self.manifest)
+                move_to_commit(self, view, load=bool(self.copied_into) or view.manifest() != self.manifest)
                 self._forked = False
 
     def after_fork(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
+        if self._folder_lock is not None:
+            os.close(self._folder_lock)
         if not self.readonly:
-            self.readonly, self.copied = True, "a forked process"
-        self._lock, self._environment, self._forked = None, None, True
+            self.readonly, self.copied_into = True, "a forked process"
+        self._folder_lock, self._environment, self._forked = None, None, True
         self.records.words[REFUSES_STEPS] = 1
         self.writer.forget()
         self.prefetcher.forget()
@@ -220,13 +158,13 @@ class Session:
     def check_writable(self, action: str) -> None:
         if self.closed or self.readonly:
             self.check_open()
-            reason = f" in {self.copied}, since a store has one writer" if self.copied else ""
+            reason = f" in {self.copied_into}, since a store has one writer" if self.copied_into else ""
             raise StoreError(f"cannot {action}: the store {self.path} is read-only{reason}")
 
     def rows(self, name: str) -> Rows | None:
         """Opens a table. Needs the lock exclusively."""
         if name not in self.tables:
-            root = _root(self.view, self.roots.get(name), name)
+            root = read_root(self.view, self.roots.get(name), name)
             if root is None:
                 return None
             self.tables[name] = Rows.open(self, name, root)
@@ -288,19 +226,6 @@ class Session:
         with self.quiesced("roll back"):
             commit.roll_back(self)
 
-    def take_over(self, name: str) -> None:
-        """An open table goes on with the rows that were imported under its name, if they are like its own."""
-        if (rows := self.tables.get(name)) is None:
-            return
-        try:
-            root = _root(self.view, self.roots[name], name)
-            if root is not None and _is_alike(rows.settings, root):
-                rows.adopt(root, rows.open_keyspaces(root, self.blobs))
-                rows.frozen, rows = False, None
-        finally:
-            if rows is not None:
-                self.tables.pop(name).end("was replaced; open it again")
-
     def refresh(self, path: Path) -> bool:
         """`path` is where the name that the store was opened by leads now."""
         self.check_open()
@@ -315,18 +240,16 @@ class Session:
                 text = f"there is no store at {path} any longer; this reader stays on the one that it opened"
                 warnings.warn(text, RuntimeWarning, stacklevel=3)
             view = self._newest_view()
-            manifest, old = self._manifest_of(view), self.manifest
+            manifest, old = manifest_of(view), self.manifest
             # Even on the same commit, the newer view lets the writer reuse what it has freed since.
-            self.prepare_move(view, manifest, old, load=True)()
+            prepare_move(self, view, manifest, old, load=True)()
             return manifest != old
 
     def _move_to_store(self, path: Path) -> None:
         """Moves to a store that has taken the place of this one."""
         old, new = self.view.environment, registry.acquire(path, MANIFEST, writable=False)
         try:
-            self.move_to_commit(
-                View(new, pinned=True, on_loss=weakref.WeakMethod(self._revoke_tables)), load=True
-            )
+            move_to_commit(self, self._view_of(new), load=True)
         except BaseException:
             registry.release(new)
             raise
@@ -341,7 +264,7 @@ class Session:
             self._environment = None
             try:
                 system.sync(self.path)
-                self._connect()
+                move_to_commit(self, self._newest_view())
             except BaseException:
                 self._disconnect()
                 raise
@@ -372,9 +295,9 @@ class Session:
             self.__dict__.pop(name, None)
         if self._environment is not None:
             registry.release(self._environment)
-        if self._lock is not None:
-            system.unlock_folder(self._lock)
-        self._environment = self._lock = None
+        if self._folder_lock is not None:
+            system.unlock_folder(self._folder_lock)
+        self._environment = self._folder_lock = None
 
     def __del__(self) -> None:
         if self.closed:
@@ -385,16 +308,6 @@ class Session:
         if lost:
             text = f"the store {self.path} was dropped with uncommitted changes; call commit() or close()"
             warnings.warn(text, RuntimeWarning, stacklevel=1)
-
-
-def _root(view: View, ids: list[int] | None, name: str) -> Record | None:
-    return codec.decode(view.read(ids, f"table {reprlib.repr(name)}")) if ids else None
-
-
-def _is_alike(settings: Settings, root: Record) -> bool:
-    """Whether a layer that was built on a table can go on with the stored one."""
-    stored = root.meta["settings"]
-    return (settings.dim, settings.dtype) == (stored["dim"], stored["dtype"])
 
 
 def _check_folder(path: Path, readonly: bool) -> None:

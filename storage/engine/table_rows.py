@@ -13,9 +13,9 @@ from storage.engine.descriptor import Descriptor
 from storage.errors import StoreError
 from storage.format import codec, values
 from storage.format import keys as key_forms
-from storage.format.blobs import Blobs, Writer
+from storage.format.blobs import Blobs, View, Writer
 from storage.format.keys import HashedKeys, KeyList
-from storage.format.layout import COUNT_BITS, IMPORTED, MAX_COUNT
+from storage.format.layout import COUNT_BITS
 from storage.format.segments import BATCH_BYTES, Batch, RowFormat
 from storage.format.settings import Settings, whole_number
 from storage.format.types import Column, Record
@@ -33,6 +33,11 @@ KEYSPACES = ("rows", "sightings")
 
 def _title(name: str) -> str:
     return f"table {reprlib.repr(name)}"
+
+
+def read_root(view: View, ids: list[int] | None, name: str) -> Record | None:
+    """None for a table that is not in the view's commit."""
+    return codec.decode(view.read(ids, _title(name))) if ids else None
 
 
 class Rows:
@@ -279,7 +284,7 @@ class Rows:
             self.check_writable()
             numbers = self.column_numbers(self.keyspace_for(text), columns)
             self.rule = rule
-            return self._words[LAYOUT], numbers
+            return self.layout, numbers
 
     @property
     def layout(self) -> int:
@@ -380,27 +385,6 @@ class Rows:
                 return scan.next()
 
         return scan.row_format, iter(step, None)
-
-    def prune(self, min_count: int | None, max_age: int | None, include_imported: bool, dry_run: bool) -> int:
-        def doomed(usage: np.ndarray) -> np.ndarray:
-            picked = usage & MAX_COUNT < (min_count or 0)
-            if max_age is not None:
-                picked |= usage >> (COUNT_BITS + 1) < self.updates - min(max_age, self.updates)
-            return picked if include_imported else picked & (usage & IMPORTED == 0)
-
-        if dry_run:
-            return sum(int(np.count_nonzero(doomed(batch.usage))) for batch in self.scan(columns=0)[1])
-        with self.session.lock().exclusive:
-            self.check_store_writable()
-            self.descriptor.close_for_changes()
-            self.session.writer.finish()
-            self.changed, before = True, self.count
-            try:
-                for keyspace in self.keyspaces.values():
-                    keyspace.prune(doomed)
-            finally:
-                self._words[CHANGES] += self.count != before
-            return before - self.count
 
     @property
     def count(self) -> int:

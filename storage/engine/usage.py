@@ -1,4 +1,4 @@
-"""What training has left beside a table's rows: counts, ages and optimizer state, and keys chosen by their counts."""
+"""What training has left beside a table's rows: counts, ages and optimizer state, and keys chosen by those."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
@@ -9,7 +9,8 @@ from storage.engine import access
 from storage.engine.table_rows import KEYSPACES, Rows
 from storage.format import keys as key_forms
 from storage.format.keys import HashedKeys, KeyList, mix, pack, unpack
-from storage.format.layout import COUNT_BITS, MAX_COUNT
+from storage.format.layout import COUNT_BITS, IMPORTED, MAX_COUNT
+from storage.rows.descriptors import CHANGES
 from storage.rows.lookups import USAGE_COLUMN
 
 SAMPLER_KEYS = 1 << 22
@@ -42,6 +43,30 @@ def optimizer_state(rows: Rows, keys: KeyList) -> dict[str, np.ndarray]:
             state[column.name] = np.empty((len(keys), column.width), column.dtype)
             access.read_into(rows, packed, state[column.name], column=number)
     return state
+
+
+def prune(
+    rows: Rows, min_count: int | None, max_age: int | None, include_imported: bool, dry_run: bool
+) -> int:
+    def doomed(usage: np.ndarray) -> np.ndarray:
+        picked = usage & MAX_COUNT < (min_count or 0)
+        if max_age is not None:
+            picked |= usage >> (COUNT_BITS + 1) < rows.updates - min(max_age, rows.updates)
+        return picked if include_imported else picked & (usage & IMPORTED == 0)
+
+    if dry_run:
+        return sum(int(np.count_nonzero(doomed(batch.usage))) for batch in rows.scan(columns=0)[1])
+    with rows.session.lock().exclusive:
+        rows.check_store_writable()
+        rows.descriptor.close_for_changes()
+        rows.session.writer.finish()
+        rows.changed, before = True, rows.count
+        try:
+            for keyspace in rows.keyspaces.values():
+                keyspace.prune(doomed)
+        finally:
+            rows.descriptor.words[CHANGES] += rows.count != before
+        return before - rows.count
 
 
 class _Ranked(NamedTuple):
