@@ -28,7 +28,7 @@ class Load:
 
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
-        self._largest = -math.inf  # Of the integer keys so far.
+        self._largest = -math.inf  # `_unknown` keeps the largest integer key so far here.
         self.duplicates = 0
 
     def add(self, keys: Any, rows: ArrayLike) -> None:

@@ -24,7 +24,7 @@ from nn.checkpoint.unfoldable import check_unfoldable
 from nn.core.module import Module
 from nn.core.table_param import TableParam
 
-_OPTIONAL = "num_batches_tracked"  # older files lack it, and some norms do
+_OPTIONAL = "num_batches_tracked"  # Older files lack it, and so do some norms.
 
 
 @dataclass
@@ -145,7 +145,7 @@ def _report(
         optional = name.rpartition(".")[2] == _OPTIONAL or (
             isinstance(slot, TableParam) and not source.covers_tables
         )
-        if id(slot) in origins:  # under this name, or one that is tied to it
+        if id(slot) in origins:  # It may have been loaded under a name that is tied to this one.
             report.loaded[name] = pairs[name].origin if name in pairs else origins[id(slot)]
         else:
             (report.kept if optional or name not in wanted else report.missing_keys).append(name)
@@ -181,6 +181,6 @@ def _apply(transfers: dict[str, Transfer], label: str) -> None:
     for count, (name, transfer) in enumerate(ordered):
         try:
             transfer.apply()
-        except BaseException as error:  # a failing disk, a file overwritten in place, or Ctrl-C
+        except BaseException as error:  # The disk may fail, the file may be overwritten, or Ctrl-C may come.
             error.add_note(f"Loading {label} stopped at {name}, after {count} tensors had been changed.")
             raise

@@ -11,10 +11,10 @@ from nn.checkpoint.tensors import Tensor
 class Contents:
     format: str
     tensors: dict[str, Tensor]
-    # Names of the nested containers that might be a model's weights, such as "state_dict".
+    # These name the nested containers that might be a model's weights, such as "state_dict".
     groups: list[str] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
-    # Classes and functions that a pickle names and that got a stand-in.
+    # The pickle names these classes and functions, and each got a stand-in.
     stand_ins: list[str] = field(default_factory=list)
 
 

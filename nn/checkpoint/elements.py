@@ -10,12 +10,12 @@ from nn.checkpoint.errors import CheckpointError
 
 @dataclass(frozen=True)
 class Element:
-    name: str  # as PyTorch spells it
-    code: str  # as safetensors spells it
-    storage: str  # PyTorch's typed storage class, if it has one
-    raw: np.dtype  # how the bytes are read
-    dtype: np.dtype  # what the reader hands out
-    decode: Callable[[np.ndarray], np.ndarray] | None = None  # None where a cast will do
+    name: str  # PyTorch spells it so.
+    code: str  # safetensors spells it so.
+    storage: str  # It is empty if PyTorch has no typed storage class for it.
+    raw: np.dtype  # The bytes are read as this type.
+    dtype: np.dtype  # The reader hands out this type.
+    decode: Callable[[np.ndarray], np.ndarray] | None = None  # It is None where a cast is enough.
 
 
 def _from_bfloat16(bits: np.ndarray) -> np.ndarray:

@@ -21,12 +21,13 @@ class TableReference:
 class PayloadReference:
     label: str
     step: int
-    arrays: dict[str, str]  # from the optimizer's name for each to the tensor's name in the file
+    arrays: dict[str, str]  # It maps the optimizer's name for each array to its name in the file.
 
 
 @dataclass
 class Extras:
-    tied: dict[str, str] = field(default_factory=dict)  # from a name that is left out to the one that is kept
+    # It maps each name that is left out to the one that is kept.
+    tied: dict[str, str] = field(default_factory=dict)
     tables: dict[str, TableReference] = field(default_factory=dict)
     payloads: dict[str, PayloadReference] = field(default_factory=dict)
 

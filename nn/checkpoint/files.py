@@ -18,7 +18,7 @@ class File:
             raise CheckpointError("this is not a regular file")
         self.stream = path.open("rb")
         self.close = weakref.finalize(self, self.stream.close)
-        self.lock = threading.Lock()  # over the position of `stream`
+        self.lock = threading.Lock()  # It guards the position of `stream`.
         self._state = self._current_state()
         self.size = self._state[0]
 
@@ -47,7 +47,7 @@ class File:
         self.check_unchanged()
 
     def _read_some(self, start: int, out: memoryview) -> int:
-        if hasattr(os, "preadv"):  # which, unlike seeking, is also safe after a fork
+        if hasattr(os, "preadv"):  # Unlike seeking, it is safe after a fork.
             return os.preadv(self.stream.fileno(), [out], start)
         with self.lock:
             self.stream.seek(start)

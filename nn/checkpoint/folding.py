@@ -92,13 +92,13 @@ class _Fold(NamedTuple):
     """One way to store a weight."""
 
     heading: str
-    role: str  # What the other tensors are to the first, which has the weight's shape.
+    role: str  # An error calls the other tensors this. The first has the weight's shape.
     plan: Callable[..., Compute | None]  # It takes the tensors, and gives None if they do not fit.
 
 
 _WEIGHT_NORM = _Fold("Weight norm", "the magnitude", _weight_norm)
 _SPECTRAL_NORM = _Fold("Spectral norm", "the pair of singular vectors", _spectral_norm)
-# By the names of the tensors that stand for the weight "{}".
+# Each key names the tensors that stand for the weight "{}".
 _FOLDS = {
     ("{}_v", "{}_g"): _WEIGHT_NORM,
     ("parametrizations.{}.original1", "parametrizations.{}.original0"): _WEIGHT_NORM,

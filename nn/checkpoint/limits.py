@@ -2,10 +2,10 @@
 
 MIB = 1 << 20
 
-# A pickle, a safetensors header or a shard index: everything but the tensors' data.
+# This limits all that is not the tensors' data: a pickle, a safetensors header or a shard index.
 DESCRIPTION_BYTES = 64 * MIB
 PICKLE_INSTRUCTIONS = 4_000_000
-CONTAINERS = 1_000_000  # lists, dictionaries, sets and objects
+CONTAINERS = 1_000_000  # Lists, dictionaries, sets and objects count.
 NESTING = 100
 # A few shared containers can spell out any number of names.
 NAMES = 1_000_000
@@ -13,7 +13,7 @@ NAME_BYTES = 64 * MIB
 KEY_LENGTH = 4096
 DIMENSIONS = 32
 NPY_HEADER_BYTES = 4096
-# Bytes that a file's tensors may have beyond those that it stores, through strides that repeat elements.
+# Strides can repeat elements, so a file's tensors may have this many bytes more than it stores.
 EXPANSION_BYTES = 256 * MIB
 # A compressed archive may unpack to this many times its size, plus EXPANSION_BYTES.
 COMPRESSION_RATIO = 4

@@ -39,7 +39,8 @@ def listing(checkpoint: Checkpoint) -> Iterator[str]:
         notes.append(f"keys: {some(sorted(contents.groups, key=lambda group: group.count('.')))}")
     for key, value in contents.metadata.items():
         if key != METADATA_KEY:
-            huge = isinstance(value, int) and value.bit_length() > 256  # Python refuses to print some
+            # Python refuses to print a very long integer.
+            huge = isinstance(value, int) and value.bit_length() > 256
             notes.append(f"metadata: {key} = {'...' if huge else reprlib.repr(value)}")
     if contents.stand_ins:
         notes.append(

@@ -15,7 +15,7 @@ Replacement = str | Callable[[re.Match[str]], str]
 Renames = Mapping[str, Replacement] | Iterable[tuple[str, Replacement]]
 Patterns = str | Iterable[str]
 
-# What DataParallel, torch.compile, FSDP and activation checkpointing add to names.
+# DataParallel, torch.compile, FSDP and activation checkpointing add these to names.
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "weights")
 _KEY_DEPTH = 3
@@ -32,7 +32,7 @@ class Renamer:
                 )
             try:
                 self._rules.append((re.compile(rule[0]), rule[1]))
-                self._rules[-1][0].sub(rule[1], "")  # which checks the replacement
+                self._rules[-1][0].sub(rule[1], "")  # A wrong replacement raises only when it is used.
             except (re.error, IndexError) as error:
                 raise ValueError(f"the rename {rule[0]!r} to {rule[1]!r} is not valid: {error}") from None
 

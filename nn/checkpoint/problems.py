@@ -9,7 +9,8 @@ from nn.checkpoint.source import Entries, Entry
 from nn.checkpoint.target import Target, ancestors
 from nn.checkpoint.tensors import Tensor
 
-_COMPARISONS = 2_000_000  # of names, after which the nearest are no longer looked for
+# Suggestions of the nearest name end after this many, since they take quadratic time.
+_COMPARISONS = 2_000_000
 
 
 class Problems:

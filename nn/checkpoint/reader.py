@@ -48,7 +48,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
     def rows(self, name: str, start: int, stop: int) -> np.ndarray:
         """`self[name][start:stop]`, reading only those rows."""
         if not self.info(name).shape:
-            self._read(name, None)  # a tensor that cannot be read has the better message
+            self._read(name, None)  # An unreadable tensor also has no shape, and its own error says more.
             raise IndexError(f"{name!r} is 0-d and has no rows")
         return self._read(name, slice(start, stop))
 

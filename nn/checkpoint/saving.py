@@ -72,13 +72,13 @@ def _halved(value: np.ndarray) -> np.ndarray:
 
 
 def _write(arrays: dict[str, np.ndarray], header: dict[str, str], path: Path) -> None:
-    path = path.resolve()  # so that a link keeps pointing at the file
+    path = path.resolve()  # A link must keep pointing at the file, and not be replaced by it.
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: the folder {path.parent} does not exist")
     if path.exists() and not path.is_file():
         raise OSError(f"cannot save {path}: it is not a regular file; give a name such as model.safetensors")
     with drafting(path) as draft:
-        draft.touch()  # to learn the usual permissions, which safetensors does not give
+        draft.touch()  # This shows the usual permissions, which safetensors does not give its files.
         mode = stat.S_IMODE(draft.stat().st_mode)
         try:
             save_file(

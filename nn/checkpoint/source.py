@@ -22,10 +22,10 @@ class SavedPayload(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
-    origin: str  # the name in the file, which renaming leaves alone
+    origin: str  # Renaming leaves this name alone, so that errors can say what the file calls it.
     value: Tensor | TableReference
     payload: SavedPayload | None = None
-    spare: bool = False  # another name for a tied weight, which the model need not have
+    spare: bool = False  # A spare entry is another name for a tied weight, which the model need not have.
 
 
 Entries = dict[str, Entry]

@@ -18,9 +18,9 @@ BLOCK_BYTES = 4 * limits.MIB
 
 class Tensor(ABC):
     shape: Shape
-    dtype: np.dtype  # of the array that `read` gives by default
-    stored_as: str  # such as "bfloat16"
-    nbytes: int  # as stored
+    dtype: np.dtype  # `read` gives this type by default.
+    stored_as: str  # The file's type may be one that NumPy lacks, such as "bfloat16".
+    nbytes: int  # It counts the bytes in the file.
 
     @abstractmethod
     def read(self, dtype: np.dtype | None = None, rows: slice | None = None) -> np.ndarray:

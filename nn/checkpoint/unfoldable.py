@@ -19,7 +19,7 @@ _QUANTISED = "Quantised weights"
 _DEQUANTISE = (
     "dequantise the model with the library that wrote it, or use the checkpoint that it was made from"
 )
-# For each form: the names within a layer that give it away, and what to do.
+# Each form has a pattern for the names within a layer that show it, and advice for the user.
 _FORMS = {
     _QUANTISED: (
         re.compile(
@@ -73,7 +73,7 @@ def check_unfoldable(
             for name in unusable:
                 problems.add(heading, name, text)
             explained.update(unusable, spare[path])
-        # A weight of ordinary floats may be the finished one. Whoever excludes the signs says that it is.
+        # A weight of ordinary floats may be the finished one. A user who excludes the other tensors says that it is.
         elif weights and wanted.intersection(signs):
             text += "; if the weight is right as it is, exclude= those"
             if strict:

@@ -115,7 +115,8 @@ class _Changes:
 
     def __init__(self, session: Session, path: Path, copy: dict[str, Any]) -> None:
         self._session, self._path, self._copy = session, path, copy
-        self._table: tuple[Rows, Settings, str] | None = None  # With the source's settings and version.
+        # The settings and the version are those of the source's table.
+        self._table: tuple[Rows, Settings, str] | None = None
 
     def take(self, frame: bytearray) -> None:
         """Errors of the store itself, such as a value that is too large for it, pass as they are."""

@@ -20,7 +20,7 @@ from storage.rows.scan import resized
 # Bulk writes have a buffer of their own, so that their segments are full and in order whatever the cache.
 BUFFER_BYTES = 32 << 20
 
-Destination = Callable[[KeyList], np.ndarray]  # For each key, the number of the store that gets it.
+Destination = Callable[[KeyList], np.ndarray]  # It gives each key the number of its store.
 
 
 def copy_rows(source: Rows, sessions: Sequence[Session], owner: Destination | None = None) -> list[Rows]:

@@ -39,7 +39,7 @@ WHOLE_COPY: dict[str, Any] = {"tables": None, "dtype": None}
 
 
 class Page(NamedTuple):
-    since: int  # The commit from which its first entry leads on.
+    since: int  # Its first entry describes the change from this commit to the next.
     entries: int
     size: int
     blobs: list[int]

@@ -127,7 +127,7 @@ def _compact_in_place(session: Session) -> None:
             )
             wasteful = (entries[:, LIVE] < entries[:, ROWS]) | stale_state
             rows.changed = True
-            if wasteful.any():  # all that follow move too, which keeps the rows' order
+            if wasteful.any():  # All later segments are rewritten too, so that the rows keep their order.
                 writing.rewrite(keyspace, numbers[wasteful.argmax() :], interruptible=True)
             writing.merge_index(keyspace, everything=True)
     commit_same_content(session)

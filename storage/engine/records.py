@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from storage.engine.session import Session
 
 
-# What a step's kernel knows of a store: its lock, whether a step has come since the last commit, and whether the
+# A step's kernel reads these words: the lock, whether a step has come since the last commit, and whether the
 # store is closed or read-only.
 STEP_LOCK, STEPPED, REFUSES_STEPS = range(3)
 
@@ -49,7 +49,7 @@ class Records:
         self.words = np.array([self.step_lock.address, 0, session.readonly], np.int64)
         self.moves = 0  # It grows before and after the store moves to another commit, so it is odd meanwhile.
         self.keep_previous = False
-        self.pending: dict[str, bytearray | None] = {}  # None deletes
+        self.pending: dict[str, bytearray | None] = {}  # None deletes the record.
         self.bound: dict[str, Owner] = {}
 
     @property

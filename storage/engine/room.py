@@ -14,7 +14,7 @@ from storage.rows.descriptors import KEY_COUNT, KEY_SPANS
 class Demand(NamedTuple):
     rows: Rows
     keys: int
-    text: int | None  # The bytes of string keys.
+    text: int | None  # It counts the bytes of string keys, and is None for integers.
 
 
 def demand_of(rows: Rows, request: np.ndarray) -> Demand:

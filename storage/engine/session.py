@@ -63,12 +63,12 @@ class Session:
         self.records, self.logged_bytes = Records(self), LoggedBytes()
         self.tables: dict[str, Rows] = {}
         self.staged: list[Rows] = []
-        self.changed: dict[Rows, None] = {}  # An ordered set. See `Rows.changed`.
+        self.changed: dict[Rows, None] = {}  # It serves as an ordered set: see `Rows.changed`.
         self.copied_into = ""  # A writer becomes read-only in a forked process or a pickled copy.
-        # If other processes have some rows: how `nn` fetches them.
+        # If other processes hold some of the rows, `nn` fetches them with this.
         self.router: Callable[..., Any] | None = None
         self._rwlock = RWLock()
-        # A lookup shares it to load a part of a directory, and the view then stays.
+        # A lookup shares it while it loads a part of a directory, so that the view cannot change meanwhile.
         self.view_lock = RWLock()
         self._forked = False
         self._folder_lock: int | None = None
@@ -82,7 +82,7 @@ class Session:
                 else:
                     self._environment = registry.share(view.environment)
                 move_to_commit(self, view or self._newest_view())
-                if not readonly:  # a compaction may have been killed
+                if not readonly:  # A compaction that was killed leaves its draft behind.
                     shutil.rmtree(path / COMPACTING, ignore_errors=True)
                 self.closed = False
                 _sessions.add(self)
@@ -214,7 +214,7 @@ class Session:
         """Holds off steps and every other use of the store, with the bound records brought up to date."""
         with self.records.commit_lock.exclusive, self.records.step_lock:
             self.check_writable(action)
-            self.records.collect()  # Before the lock, since saving takes its owners' locks
+            self.records.collect()  # It comes before the lock, since saving takes the owners' locks.
             with self._rwlock.exclusive:
                 yield
 

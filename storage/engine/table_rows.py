@@ -59,7 +59,7 @@ class Rows:
         self.gone = ""
         self._words = self.descriptor.words
         self._rule: str | None = None
-        self._token = -1, ""  # The count of changes at which the token was drawn, and the token.
+        self._token = -1, ""  # The token holds only while the count of changes equals the one beside it.
 
     @classmethod
     def open(cls, session: "Session", name: str, root: Record) -> "Rows":
@@ -331,7 +331,7 @@ class Rows:
         self._token = self._words[CHANGES], token
 
     def _current_token(self) -> str:
-        # Random, since a count would repeat after discarded changes, and in copies that go separate ways.
+        # It is random, since a count would repeat after discarded changes, and in copies that are trained apart.
         if self._token[0] != self._words[CHANGES]:
             self.set_version(os.urandom(8).hex())
         return self._token[1]

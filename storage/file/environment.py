@@ -24,7 +24,7 @@ from storage.file.system import can_map, is_at, lock_folder, map_file, open_shar
 T = TypeVar("T")
 
 DATA_FILE = "data.mdb"
-RESERVE = 1 << 40  # address space for LMDB's map; it costs no memory
+RESERVE = 1 << 40  # LMDB's map reserves this much address space, which costs no memory.
 
 
 def _map_size(needed: int) -> int:
@@ -80,7 +80,8 @@ def create(path: Path, key: bytes, value: bytes) -> None:
     sync(path.parent)
 
 
-Listener = Callable[[], Callable[[], None] | None]  # A weak reference to a method.
+# It is a weak reference to a method, so that a pin keeps no store alive.
+Listener = Callable[[], Callable[[], None] | None]
 
 
 @dataclass
@@ -101,13 +102,14 @@ class Environment:
     def __init__(self, path: Path, signature: bytes, *, writable: bool) -> None:
         self.path = path
         self._lock = RWLock()
-        self._pins: dict[int, _Pin] = {}  # the only references to lasting read transactions
+        # Nothing else refers to their transactions, so dropping a pin ends it.
+        self._pins: dict[int, _Pin] = {}
         self._pin_numbers = itertools.count()
         self._handle: Any = None
         self._lock_file: LockFile | None = None
         self._folder_lock: int | None = None
-        # Opening a file of a container's image to write copies all of it, so a reader must not. Elsewhere
-        # than on Linux its pins could not outlast the reopening that a writer in this process would need.
+        # Opening a file of a container's image to write copies all of it, so on Linux a reader does not. Elsewhere
+        # it must, since its pins would not survive the reopening that a writer in this process needs.
         self.is_writable = writable or (
             not lockfile.SUPPORTED and self._may_lock() and os.access(path / DATA_FILE, os.W_OK)
         )
@@ -263,7 +265,7 @@ class Environment:
         with self._lock.exclusive:
             size = _map_size(needed)
             if size > self._handle.info()["map_size"]:
-                if not can_map(size):  # a resize that fails would destroy the handle
+                if not can_map(size):  # A resize that fails would destroy the handle.
                     raise OSError(
                         errno.ENOMEM, f"no address space is left for {size:,} bytes", str(self.path)
                     )
@@ -370,7 +372,7 @@ class Environment:
             with self._lock.shared:
                 needed = self._newest().file_size + 2 * size + (1 << 24)
                 cramped = needed > self._handle.info()["map_size"]
-                self._handle.reader_check()  # a killed reader would pin its pages for ever
+                self._handle.reader_check()  # A killed reader would pin its pages for ever.
             if cramped:
                 self._grow(needed)
             with self._lock.shared:

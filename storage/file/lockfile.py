@@ -120,7 +120,8 @@ class LockFile:
                 if not len(self._slots):
                     table = mmap.mmap(self._descriptor, size)
                     self._slots = np.frombuffer(table, _SLOT, size // _SLOT.itemsize)[-count:]
-                handle.reader_check()  # The slots of a killed process must not pass to the heir of its alias.
+                # A killed process's slots must be freed before another takes its alias.
+                handle.reader_check()
                 self._alias = self._alias or self._take_alias()
                 fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, self._pid)
             except BaseException:
@@ -171,7 +172,8 @@ class LockFile:
         if os.getpid() == self._pid:
             if handle is not None:
                 self.close_handle(handle)
-            self._lock(fcntl.F_UNLCK, 0, length=0)  # Closing would wait for a child that has just forked.
+            # Closing alone would leave the locks held by a child that has just forked.
+            self._lock(fcntl.F_UNLCK, 0, length=0)
         elif handle is not None:
             handle.close()
         self._slots = np.empty(0, _SLOT)

@@ -14,15 +14,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-HEADER = struct.Struct("<Q2xHHH")  # The page's number, its kind, and the start and end of its free space.
-_OVERFLOW_HEADER = struct.Struct("<Q2xHI")  # The first page's number, its kind, and the number of pages.
+# A page starts with its number, its kind, and the bounds of its free space.
+HEADER = struct.Struct("<Q2xHHH")
+# A large value starts with its page's number, kind and count of pages.
+_OVERFLOW_HEADER = struct.Struct("<Q2xHI")
 META = struct.Struct("<16xII16x48s48sQQ")
 _TREE = struct.Struct("<IHHQQQQQ")
-_NODE = struct.Struct("<IHH")  # The value's size, flags, and the key's size. The key and the value follow.
+# It has the value's size, flags and the key's size. The key and the value follow.
+_NODE = struct.Struct("<IHH")
 _MAGIC, _VERSION = 0xBEEFC0DE, 1
 _BRANCH, _LEAF, _OVERFLOW = 1, 2, 4
 _INTEGER_KEYS, _NO_FOLDER = 0x08, 0x4000
-_BIG = 1  # The flag of a node that holds the number of its value's first page.
+_BIG = 1  # A node with this flag holds the number of its value's first page.
 _NO_PAGE = 2**64 - 1
 _MAX_DEPTH = 32
 _PAGE_SIZES = [1 << bits for bits in range(9, 16)]

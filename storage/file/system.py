@@ -61,7 +61,8 @@ def lock_folder(path: Path, *, shared: bool = False) -> int | None:
 
 
 def unlock_folder(descriptor: int) -> None:
-    fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing alone would wait for a child that has just forked
+    # Closing alone would leave the lock held by a child that has just forked.
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
     os.close(descriptor)
 
 

@@ -15,8 +15,8 @@ from storage.format import layout
 from storage.format.layout import ID, OFFSET, SEAL
 
 MANIFEST, PREVIOUS = b"threadgrad.manifest", b"threadgrad.previous"
-STAMP = struct.Struct("<qq")  # id and seal, ahead of the payload
-TRANSACTION_BYTES = 32 << 20  # LMDB holds a transaction's pages in memory
+STAMP = struct.Struct("<qq")  # A blob's id and seal precede its payload.
+TRANSACTION_BYTES = 32 << 20  # LMDB holds a transaction's pages in memory.
 
 Manifest = dict[str, Any]
 
@@ -137,7 +137,7 @@ class Blobs:
         self.retired: list[int] = []
         self.trash: list[int] = list(manifest["orphans"])
         self.bytes_written = 0
-        self._sweep = True  # a writer that was killed, or discarded its changes, has left blobs behind
+        self._sweep = True  # A writer that was killed, or discarded its changes, may have left blobs behind.
 
     def release(self, blobs: Iterable[int]) -> None:
         for blob in map(int, blobs):

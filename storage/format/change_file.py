@@ -16,7 +16,8 @@ SIGNATURE = b"\x89threadgrad changes\r\n"
 FORMAT = 1
 
 _NUMBER = struct.Struct("<I")
-_FRAME = struct.Struct("<QI")  # A record's size and checksum. The running checksum of all these follows.
+# It has a record's size and checksum. A running checksum of all frames follows.
+_FRAME = struct.Struct("<QI")
 
 
 def write(file: BinaryIO, records: Iterable[Record]) -> None:

@@ -19,7 +19,7 @@ KeyList = np.ndarray | list[str]
 
 NO_SPANS = np.empty((0, 2), np.int64)
 NO_BYTES = np.empty(0, np.uint8)
-# The names of keys in a record. Integers take the first, and strings the other two.
+# A record keeps keys under these names. Integers take the first, and strings the other two.
 ARRAYS = ("keys", "lengths", "text")
 
 
@@ -198,7 +198,7 @@ def flatten(keys: Any) -> tuple[KeyList, tuple[int, ...]]:
 def _from_items(items: list[Any]) -> KeyList:
     if items and isinstance(items[0], str):
         try:
-            "".join(items)  # the quickest check that all are str
+            "".join(items)  # This is the quickest check that all are str.
         except TypeError:
             odd = next(item for item in items if not isinstance(item, str))
             raise TypeError(f"keys must be all integers or all str, got {_describe(odd)} among str") from None

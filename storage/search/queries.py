@@ -22,9 +22,10 @@ from storage.rows.descriptors import GROUP
 from storage.rows.scan import ROW_COUNT, Scan
 from storage.search import heaps, job, kernels, tiles
 
-_HEAP_ENTRIES = 1 << 20  # For one group of queries, at 24 bytes each.
+_HEAP_ENTRIES = 1 << 20  # The heaps of one group of queries have at most so many entries, of 24 bytes each.
 _GROUP_VALUES = 1 << 17  # A group's queries stay in the second cache.
-_LEAST_WORK, _MOST_WORK = 1 << 22, 1 << 32  # The multiplications of a part. Ctrl-C waits for the latter.
+# A part does between so many multiplications. The upper bound keeps Ctrl-C from waiting long.
+_LEAST_WORK, _MOST_WORK = 1 << 22, 1 << 32
 _MEMORY_BOUND = 16  # Reading a row takes as long as multiplying it with so many queries.
 _MOST_PANEL_DIM = 1 << 16
 

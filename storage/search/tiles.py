@@ -12,7 +12,7 @@ from storage.format.values import SCALE_BYTES
 
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 
-FLOATS, HALVES, BYTES = range(3)  # How rows are stored: in the kernel's type, as float16, or as int8.
+FLOATS, HALVES, BYTES = range(3)  # Rows are stored in the kernel's type, as float16, or as int8.
 # A tile of so many rows and vectors of queries leaves a few registers free.
 TILE_ROWS, WIDE = 6, REGISTERS // 8
 _AHEAD = 4096  # The processor does not read ahead across a page by itself.

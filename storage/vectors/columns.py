@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from storage.vectors.formats import MalformedError, Options, listing
 
 KEY_NAME = re.compile(r"(.*[ _])?(key|id|word|token|term|name|item|entity|node|label|vocab)s?", re.IGNORECASE)
-# What pandas and R call the row labels that they write beside the data.
+# pandas and R give these names to the row labels that they write beside the data.
 INDEX_NAME = re.compile(r"|index|Unnamed: \d+|__index_level_\d+__|row\.names")
 _NUMBERED = re.compile(r"(\D*)(\d{1,9})(\D*)")
 
@@ -17,7 +17,7 @@ Kind = Literal["text", "int", "float", "list", "other"]  # A "list" holds a whol
 
 
 class Column(NamedTuple):
-    name: str | None  # None in a file without a header.
+    name: str | None  # It is None in a file without a header.
     kind: Kind
 
 
@@ -97,7 +97,7 @@ def _find_values(columns: Sequence[Column], names: list[str], key: int | None, o
     whole = [place for place in values if columns[place].kind == "int"]
     if len(longest) > 1 and 2 * len(longest) >= len(values) and len(dict(longest)) == len(longest):
         values = [place for _, place in sorted(longest)]
-        whole = [place for place in whole if place == values[0] and key is None]  # Perhaps ids.
+        whole = [place for place in whole if place == values[0] and key is None]  # The first may hold ids.
     if 0 < len(whole) < min(len(values), 4) and options.dim is None:
         found = listing([names[place] for place in whole])
         options.warn(f"the whole numbers in {found} are taken for values; see `value_columns`")

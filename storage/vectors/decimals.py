@@ -19,7 +19,7 @@ _U = np.uint64
 _I: Any = np.int64  # Python's `int` would leave an unsigned value unsigned in a kernel.
 _ONE, _TEN = _U(1), _U(10)
 
-MAX_NUMBER_BYTES = 26  # With its space; also enough for the repr of any float64.
+MAX_NUMBER_BYTES = 26  # It includes the space, and is enough for the repr of any float64.
 
 
 def _digit(byte: int) -> np.uint64:

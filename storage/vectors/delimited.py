@@ -36,7 +36,7 @@ _DECIMAL_COMMA = re.compile(r"\s*[-+\u2212]?\d+,\d+(?:[eE][-+\u2212]?\d+)?\s*")
 _THOUSANDS = re.compile(r"\s*[-+\u2212]?[1-9]\d{0,2},\d{3}\s*")
 _NUMBER = re.compile(rf"\s*{_FLOAT}\s*|{_DECIMAL_COMMA.pattern}")
 _BARE_LIST = re.compile(rf"\s*(?:{_FLOAT}(?:,\s*|\s+))++{_FLOAT}")
-# In accounts, "(0.5)" is -0.5.
+# Parentheses make a list only with a comma, since in accounts "(0.5)" is -0.5.
 _BRACKETED_LIST = re.compile(rf"\s*(?:[\[{{]\s*{_FLOAT}[\s,\]}}]|\({_FLOAT}, )")
 _SWAP_POINT_AND_COMMA = str.maketrans(",.", ".,")
 
@@ -44,7 +44,7 @@ _SWAP_POINT_AND_COMMA = str.maketrans(",.", ".,")
 class _Row(NamedTuple):
     cells: list[str]
     kinds: list[Kind]
-    start: int  # The number of lines above it.
+    start: int  # So many lines of the file come before it.
 
     def count_values(self) -> int:
         lists = (cell for cell, kind in zip(self.cells, self.kinds, strict=True) if kind == "list")
@@ -107,7 +107,7 @@ class _Sample:
                 continue
             except MalformedError:
                 cells = []
-            if len(cells) > 2 * MAX_DIM:  # Too many to be worth a look at each.
+            if len(cells) > 2 * MAX_DIM:  # Such a line is refused before each of its cells is examined.
                 check_dim(len(cells) - 1)
             if any(cell.strip() for cell in cells):
                 yield _Row(cells, [_kind(cell, self.delimiter) for cell in cells], start)

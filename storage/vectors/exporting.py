@@ -26,7 +26,7 @@ _BATCH_VALUES = 1 << 18
 _MAX_KEY_BYTES = MAX_LINE_BYTES - MAX_DIM * MAX_NUMBER_BYTES
 # The csv module reads no longer cell, and in an .npz file every key takes the room of the longest.
 _LOWER_KEY_LIMITS = {"csv": 131_072, "tsv": 131_072, "npz": 4096}
-# What each format's readers would take for the end of the key.
+# Each format's readers would take these for the end of the key.
 _FORBIDDEN = {
     "word2vec": re.compile(rb"[ \n]|" + STRAY_VALUE.pattern),
     "word2vec-binary": re.compile(rb"[ \n]"),

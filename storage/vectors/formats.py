@@ -12,7 +12,7 @@ FORMATS = ("word2vec", "word2vec-binary", "glove", "npy", "csv", "tsv", "parquet
 MAX_DIM = 65_536
 MAX_LINE_BYTES = 4 << 20
 CHUNK_BYTES = 2 << 20
-MAX_MEMBERS = 10_000  # Files in a tar archive, or arrays in an .npz or safetensors file.
+MAX_MEMBERS = 10_000  # This limits the files in a tar archive, and the arrays in an .npz or safetensors file.
 
 # A key may hold spaces and numbers ("windows 95", "web 2.0"). One with a field like 0.418 is far
 # more likely a line with too many values.
@@ -32,7 +32,7 @@ class Options:
 
     format: str | None
     dim: int | None
-    precision: np.dtype  # What text is parsed to.
+    precision: np.dtype  # Text is parsed to this type.
     key_type: str | None
     has_key_file: bool
     member: str | None
@@ -55,7 +55,8 @@ class Contents:
     dim: int
     declared: int | None
     batches: Batches
-    key_type: str | None = "str"  # None if the file has no keys; those in `batches` then mean nothing.
+    # It is None if the file has no keys, and those in `batches` then mean nothing.
+    key_type: str | None = "str"
 
 
 def check_format(format: str | None) -> None:
@@ -92,7 +93,7 @@ def key_file_of(path: Path) -> Path:
 
 
 def progress_bar(wanted: bool | None, title: str, total: int | None, unit: str) -> Any:
-    from tqdm import tqdm  # Slow to import, and `import storage` should not be.
+    from tqdm import tqdm  # It is slow to import, and `import storage` should not be.
 
     hidden = None if wanted is None else not wanted
     return tqdm(desc=title, total=total, unit=unit, unit_scale=True, disable=hidden, leave=False)

@@ -140,7 +140,7 @@ def import_vectors(
                     raise MalformedError(f"the header declares {contents.declared:,} rows, but none follow")
                 if load.duplicates > count // 2:
                     options.warn("most keys repeat, so most rows are left out; see `key_column` and `dim`")
-                # Before the commit, so that a program that makes warnings errors gets no table.
+                # Warnings come before the commit, so that a program that makes them errors gets no table.
                 for message in options.warnings:
                     warnings.warn(f"{path}: {message}", stacklevel=2)
                 if contents.declared not in (None, count):

@@ -36,7 +36,7 @@ _SAFETENSORS_TYPES = {
 class _Array(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
-    open: Callable[[], Stream]  # At the first value.
+    open: Callable[[], Stream]  # The stream starts at the first value.
 
 
 def _choose_matrix(arrays: dict[str, _Array], member: str | None) -> str:
@@ -120,7 +120,7 @@ def _open_values(archive: zipfile.ZipFile, name: str) -> Stream:
 
 
 def is_safetensors(head: bytes) -> bool:
-    return head[5:9] == b"\0\0\0{"  # The top of the header's length, and the start of its JSON.
+    return head[5:9] == b"\0\0\0{"  # The high bytes of the header's length are 0, and its JSON follows.
 
 
 def read_safetensors(file: IO[bytes], options: Options) -> Contents:
@@ -143,7 +143,7 @@ def read_safetensors(file: IO[bytes], options: Options) -> Contents:
             f"{name!r} is stored as {header[name]['dtype']}, so it is probably quantised; save it as floats"
         )
     blocks = row_major(open_matrix(), count, dim, dtype)
-    if header[name]["dtype"] == "BF16":  # The upper half of a float32.
+    if header[name]["dtype"] == "BF16":  # A bfloat16 is the upper half of a float32.
         blocks = ((block.astype(np.uint32) << 16).view(np.float32) for block in blocks)
     contents = Contents("safetensors", dim, count, ((None, rows) for rows in blocks), key_type=None)
     if KEY_LINES in arrays and options.key_column is None and not options.has_key_file:

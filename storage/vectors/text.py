@@ -12,7 +12,8 @@ from storage.vectors.decimals import parse_lines
 from storage.vectors.formats import MAX_LINE_BYTES, STRAY_VALUE, Batches, MalformedError, Options, excerpt
 from storage.vectors.streams import Stream, whole_lines
 
-MAX_QUOTED_LINES = 200  # In one row. The row is parsed anew at each line that might close its quote.
+# A row may have no more, since it is parsed anew at each line that might close its quote.
+MAX_QUOTED_LINES = 200
 _BLANKS = b" \t\r"
 _MINUS_SIGN = "\N{MINUS SIGN}".encode()
 
@@ -22,8 +23,8 @@ class Dialect(NamedTuple):
 
     separator: int
     keyed: bool
-    padded: bool  # Whether blanks may come before a value.
-    quoted: bool  # Whether quotation marks round a key are dropped.
+    padded: bool  # Blanks may come before a value.
+    quoted: bool  # Quotation marks round a key are dropped.
 
 
 class OpenQuoteError(MalformedError):

@@ -37,7 +37,7 @@ _UNSUPPORTED = {
     rb"(RDX[23]\n)?X\n\0\0\0[\x02\x03]": "an R data file; write it with write.csv",
     rb"\xd0\xcf\x11\xe0": _SPREADSHEET,
 }
-# Formats that are zip archives, by a file that they always hold.
+# These formats are zip archives, and each is known by a file that it always holds.
 _UNSUPPORTED_ZIPS = {
     "data.pkl": _PYTORCH,
     "workbook.xml": _SPREADSHEET,

@@ -19,7 +19,7 @@ from storage.vectors.named_arrays import KEY_LINES
 from storage.vectors.parquet import pyarrow
 from storage.vectors.streams import replacing
 
-_SAFETENSORS_HEADER_BYTES = 504  # More than two entries can take, and with its length a multiple of 8.
+_SAFETENSORS_HEADER_BYTES = 504  # Two entries always fit, and the data after it starts at a multiple of 8.
 
 
 class Header(NamedTuple):

@@ -9,7 +9,7 @@ from nn.checkpoint.files import File
 from nn.checkpoint.formats import npz, safetensors, torch_legacy, torch_zip, zip_archive
 from nn.checkpoint.formats.jsontext import looks_like_json, read_json
 
-# In order of preference. Hugging Face folders often hold the same weights in several formats.
+# The earliest match wins, since Hugging Face folders often hold the same weights in several formats.
 _IN_A_FOLDER = (
     "model.safetensors.index.json",
     "model.safetensors",
@@ -23,7 +23,7 @@ _IN_A_FOLDER = (
     "*.bin",
     "*.npz",
 )
-# Where each mark lies, and what a file with it is.
+# A file with these bytes at this offset is a common mistake, which the error can name.
 _MISTAKES = (
     (0, b"version https://git-lfs", "a Git LFS pointer; fetch the real file with `git lfs pull`"),
     (0, b"<!doctype html", "a web page; download the raw file"),
@@ -80,8 +80,8 @@ def _read_shards(index: File, folder: Path, open_file: Callable[[Path], File]) -
         raise CheckpointError('this JSON file is not a shard index: it has no "weight_map" of names to files')
     shards: dict[str, Contents] = {}
     for name in dict.fromkeys(places.values()):
-        # By the name alone: in the Hugging Face cache every shard is a link to another folder.
-        relative = PureWindowsPath(name)  # which splits at both kinds of slash
+        # Only the name is checked, since in the Hugging Face cache every shard is a link to another folder.
+        relative = PureWindowsPath(name)  # It splits at both kinds of slash.
         if relative.anchor or ".." in relative.parts or name != "/".join(relative.parts):
             raise CheckpointError(f"the shard {name!r} is not a plain name inside the index's folder")
         with prefixed(f"shard {name!r}"):

@@ -21,7 +21,7 @@ def read(file: File) -> Contents:
     file.stream.seek(0)
     if next(pickles)[0] != _MAGIC or next(pickles)[0] != _VERSION:
         raise CheckpointError(f"this is not version {_VERSION} of PyTorch's legacy format")
-    # The third describes the machine that wrote the file. The data is little-endian whatever it says.
+    # The third pickle describes the machine that wrote the file. The data is little-endian whatever it says.
     _, (root, names), (keys, _) = pickles
     declared = {storage.key: storage for storage in reversed(storages.all)}
     if type(keys) is not list or not all(type(key) is str and key in declared for key in keys):

@@ -27,7 +27,7 @@ _DTYPES = {f"torch.{name}": element for name, element in BY_NAME.items()}
 class Storage:
     element: Element
     count: int
-    start: int = 0  # in elements; early versions of PyTorch had views of storages
+    start: int = 0  # Early versions of PyTorch had views of storages, which start so many elements in.
     key: str = ""
     blob: Blob | None = None
     order: str = "<"
@@ -41,12 +41,12 @@ class Storages:
 
     def persistent_load(self, reference: Any) -> Any:
         match reference:
-            case ("module", Name() as cls, *_):  # the legacy format adds each class's source code
+            case ("module", Name() as cls, *_):  # The legacy format adds each class's source code.
                 return cls
             case ("storage", Name() as cls, str(key), _device, count, *_) if len(key) <= limits.KEY_LENGTH:
                 if str(cls) not in _STORAGES:
                     raise CheckpointError(f"the storage type {str(cls)!r} is unknown")
-                view = reference[5] if len(reference) > 5 else None  # (its key, its start, its size)
+                view = reference[5] if len(reference) > 5 else None  # A view is (key, start, size).
                 start = 0 if view is None else view[1]
                 count, start = sizes((count, start), "size of a storage")
                 self.all.append(Storage(_STORAGES[str(cls)], count, start, key))
@@ -105,7 +105,7 @@ def _subclass(record: StandIn) -> Any:
 def _numpy_array(shape: Any, dtype: Any, fortran: bool, data: Any) -> Tensor | None:
     """An array of numbers that lies in the pickle itself. Arrays of anything else are only metadata."""
     match data:
-        case StandIn(maker="_codecs.encode", args=(str(), "latin1")):  # bytes before protocol 3
+        case StandIn(maker="_codecs.encode", args=(str(), "latin1")):  # Protocols before 3 write bytes so.
             data = data.args[0]
     match dtype:
         case StandIn(maker="numpy.dtype", args=(str(code), *_), state=(_, "<" | ">" | "|" as order, *_)):
@@ -116,7 +116,7 @@ def _numpy_array(shape: Any, dtype: Any, fortran: bool, data: Any) -> Tensor | N
     shape, stored = sizes(shape, "shape"), np.dtype(order + code)
     native = stored.newbyteorder("=")
     if np.prod(shape, dtype=object) * stored.itemsize != len(data):
-        return None  # Python 2 kept bytes as text, which need not survive decoding
+        return None  # Python 2 kept bytes as text, which decoding may have changed.
 
     def read() -> np.ndarray:
         with parsing("the NumPy array"):

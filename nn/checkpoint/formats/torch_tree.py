@@ -10,7 +10,7 @@ from nn.checkpoint.formats.torch_objects import ORDERED_DICT, SETS, UNDERSTOOD, 
 from nn.checkpoint.formats.unpickle import StandIn, safe_key
 from nn.checkpoint.tensors import Strided, Tensor
 
-# Names below a value. None marks a container that could be a whole model's weights.
+# These are the names below a value. None marks a container that could be a whole model's weights.
 _Entries = list[tuple[str, Tensor | None]]
 _PLAIN = (str, int, float, bool, type(None))
 
@@ -64,7 +64,7 @@ class _Walk:
         if id(value) not in self._seen:
             if len(self._path) > limits.NESTING:
                 raise CheckpointError(f"the pickle is nested more than the limit of {limits.NESTING} deep")
-            self._seen[id(value)] = []  # what a reference back to this value finds
+            self._seen[id(value)] = []  # A reference back to this value finds nothing, which ends a cycle.
             self._path.append(label[:200])
             self._seen[id(value)] = self._record(value) if isinstance(value, StandIn) else self._plain(value)
             self._path.pop()
@@ -82,7 +82,7 @@ class _Walk:
         children = [*record.items.items(), *enumerate(record.elements)]
         if record.maker == ORDERED_DICT:
             match record.args:
-                case (list(pairs),):  # as Python 2 wrote it
+                case (list(pairs),):  # Python 2 passed the items as a list of pairs.
                     self._step(len(pairs))
                     children += [
                         (safe_key(p[0]), p[1]) for p in pairs if type(p) in (list, tuple) and len(p) == 2
@@ -90,7 +90,7 @@ class _Walk:
         elif record.state is not None:
             children.append(("", record.state))
         elif not children:
-            children.append(("", record.args))  # such as a named tuple
+            children.append(("", record.args))  # A named tuple keeps its items there.
         return self._gather(children)
 
     def _module(self, state: dict[Any, Any]) -> _Entries:

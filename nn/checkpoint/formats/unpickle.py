@@ -69,7 +69,7 @@ class _Input:
         return data
 
     def readline(self) -> bytes:
-        line = self._stream.readline(4096)  # lines hold only names and numbers
+        line = self._stream.readline(4096)  # Lines hold only names and numbers, so they are short.
         self._left -= len(line)
         if self._left < 0 or not line.endswith(b"\n"):
             raise EOFError("a line has no end")
@@ -159,7 +159,7 @@ class _Unpickler(pickle._Unpickler):
         self.stack.append(self.read(int.from_bytes(self.read(8), "little")))
 
 
-# The standard handlers that only move plain data. Protocol 0, which torch.save cannot use, and the
+# These standard handlers only move plain data. Protocol 0, which torch.save cannot use, and the
 # extension registry, which can bypass `find_class`, are left out.
 _PLAIN = """PROTO FRAME STOP MARK POP POP_MARK NONE NEWTRUE NEWFALSE
 INT BININT BININT1 BININT2 LONG LONG1 LONG4

@@ -10,7 +10,8 @@ from nn.checkpoint.errors import CheckpointError, parsing
 from nn.checkpoint.files import Blob, File, Region
 
 _SIGNATURE = b"PK\x03\x04"
-_LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of the name and the extra field
+# It reads the signature, and the lengths of the name and the extra field.
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
 _PIECE = limits.MIB
 
 
@@ -27,7 +28,7 @@ class _Stored(Region):
             raise CheckpointError(f"the zip archive is damaged at {info.filename!r}")
         super().__init__(file, info.header_offset + _LOCAL_HEADER.size + sum(lengths), info.file_size)
         self._info = info
-        self._verified = info.CRC == 0  # as PyTorch writes when told to skip checksums
+        self._verified = info.CRC == 0  # PyTorch writes 0 when it is told to skip checksums.
 
     def verify(self) -> None:
         super().verify()
@@ -85,7 +86,8 @@ class Archive:
         """Keeps the last member open, so that reading one from front to back unpacks it once."""
         self.file.check_unchanged()
         with self.file.lock, parsing(f"the member {info.filename!r}"):
-            last, self._unpacking = self._unpacking, None  # forgotten if this read fails
+            # A stream whose read has failed must not be used again.
+            last, self._unpacking = self._unpacking, None
             stream = last[1] if last and last[0] is info else self._zip.open(info)
             stream.seek(start)
             for at in range(0, len(out), _PIECE):
@@ -107,7 +109,8 @@ class _Deflated:
     def verify(self) -> None:
         self._archive.file.check_unchanged()
         if not self._verified:
-            self.read_into(self.size - 1, memoryview(bytearray(1)))  # zipfile checks the sum at the end
+            # zipfile compares the checksum when it reaches the end.
+            self.read_into(self.size - 1, memoryview(bytearray(1)))
             self._verified = True
 
     def read_into(self, start: int, out: memoryview) -> None:
