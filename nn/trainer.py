@@ -271,8 +271,8 @@ class Trainer:
     def _evaluator(self, metrics: Metrics | None) -> Evaluator:
         return Evaluator(self._loss, metrics or {}, self._static)
 
-    def _checked_loss(self, *batch: Any) -> Any:
-        check_batch(self._loss, batch)
+    def _checked_loss(self, of_stream: bool, *batch: Any) -> Any:
+        check_batch(self._loss, batch, of_stream)
         result = nested.loss_of(self._loss(*batch))
         trained = map(impl_of, self._optimizer.parameters())
         if isinstance(result, ag.Node) and recorder_of(result).tape.trainables().isdisjoint(trained):
@@ -331,7 +331,8 @@ class Trainer:
             optimizer.steps, optimizer.epoch = run.position.steps, run.position.epoch
             settings |= {"seed": self._seed, "accumulate": self._accumulate, "steps": optimizer.steps}
             self._align(**settings, report_every=reporter.every or 0, skip_nonfinite=self._skip_nonfinite)
-            loss = Runner(self._checked_loss, training=True, grad=True, params=optimizer, static=self._static)
+            checked = functools.partial(self._checked_loss, bool(start.cursors))
+            loss = Runner(checked, training=True, grad=True, params=optimizer, static=self._static)
             ahead = functools.partial(self._read_ahead.over, self._tables(), loss)
             job = Job(
                 loss, optimizer, workers, self._seed, self._accumulate, self._skip_nonfinite, store, ahead

@@ -37,11 +37,15 @@ def check_data(name: str, data: Any, each: str | None = None) -> None:
         )
 
 
-def check_batch(loss: Callable[..., Any], batch: Sequence[Any]) -> None:
+def check_batch(loss: Callable[..., Any], batch: Sequence[Any], of_stream: bool = False) -> None:
     if not takes(loss, len(batch)):
+        cause = (
+            ". If the source yields (x, labels), it has left out the cursor, and the labels were taken for that. "
+            "It must yield (batch, cursor), as in ((x, labels), 7)"
+        )
         raise TypeError(
             f"the loss takes {_signature(loss)}, but the batch gives {len(batch)} argument{'s' * (len(batch) != 1)}: "
-            "one for each item of a tuple, or one for a dict"
+            f"one for each item of a tuple, or one for a dict{cause * of_stream}"
         )
 
 

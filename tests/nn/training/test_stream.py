@@ -210,3 +210,15 @@ def test_a_wrong_source_is_refused_before_it_is_trained(tmp_path, source, messag
         with pytest.raises(TypeError, match=message):
             trainer.fit_stream(source)
         assert not model.counts().any()
+
+
+@pytest.mark.parametrize("form", [np.asarray, list, lambda x: {"x": x}])
+def test_labels_in_the_place_of_the_cursor_are_named_as_the_cause(form):
+    (model, loss), (x, y) = linear(), regression(5)
+    optimizer = nn.optim.SGD(model)
+    trainer = nn.Trainer(model, loss, optimizer, progress=False)
+    with pytest.raises(TypeError, match="left out the cursor, and the labels were taken for that"):
+        trainer.fit_stream(lambda cursor: [(form(x), y.tolist())])
+    assert optimizer.steps == 0 and trainer.fit_stream(from_list([(x, y)]))["examples"] == [5]
+    with pytest.raises(TypeError, match="one for a dict\n"):
+        trainer.fit([form(x)])
