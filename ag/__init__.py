@@ -203,6 +203,7 @@ __all__ = [
     "grad",
     "gradcheck",
     "greater",
+    "greater_equal",
     "group_norm",
     "gt",
     "hardsigmoid",
@@ -217,6 +218,8 @@ __all__ = [
     "layer_norm",
     "le",
     "leaky_relu",
+    "less",
+    "less_equal",
     "linear",
     "log",
     "log1p",
@@ -248,6 +251,7 @@ __all__ = [
     "norm",
     "normal",
     "normalize",
+    "not_equal",
     "numpy_operator",
     "one_hot",
     "ones",
@@ -316,7 +320,7 @@ __all__ = [
     "zeros_like",
 ]
 
-greater = gt
+greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
 
 keep_importable(
     {

@@ -27,6 +27,10 @@ PLUMBING = (
 ALIASES = {
     "ag.Operand": "What an operator takes: a node, a Param, an array, a list or a number.",
     "ag.greater": "Another name for `gt`.",
+    "ag.greater_equal": "Another name for `ge`.",
+    "ag.less": "Another name for `lt`.",
+    "ag.less_equal": "Another name for `le`.",
+    "ag.not_equal": "Another name for `ne`.",
     "nn.Parameter": "Another name for `Param`.",
 }
 

@@ -416,7 +416,7 @@ class Methods(Operators):
     def logical_xor(self: Any, other: Operand) -> Node:
         return logic.logical_xor(self, other)
 
-    greater = gt
+    greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
 
     def where(self: Any, condition: Operand, other: Operand) -> Node:
         """Itself where `condition` holds, and `other` elsewhere."""
@@ -576,15 +576,9 @@ class Methods(Operators):
 
 
 def _bind(methods: type, owner: type) -> None:
+    kept = "__module__", "__doc__", "__slots__", "__hash__", "__firstlineno__", "__static_attributes__"
     for name, member in vars(methods).items():
-        if name not in (
-            "__module__",
-            "__doc__",
-            "__slots__",
-            "__hash__",
-            "__firstlineno__",
-            "__static_attributes__",
-        ):
+        if name not in kept:
             setattr(owner, name, member)
 
 

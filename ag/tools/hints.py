@@ -42,6 +42,7 @@ def module_getattr(module: str, hints: Mapping[str, str]) -> Callable[[str], NoR
 
 
 _TYPES = "types are NumPy's: np.float32, np.float64, np.int64 and bool"
+_EQUAL = "x == y compares elements, and (x == y).all() says whether all are equal"
 _NO_EMPTY = "nothing is filled in place, so start from zeros, or make a Param's value with nn.init"
 
 NODE = {
@@ -61,6 +62,7 @@ NODE = {
         "nothing changes in place. Make a new node, as with ag.where, ag.full_like or ag.randn_like"
     ),
     "clamp_min clamp_max clip": "use x.clamp(min, max)",
+    "equal": _EQUAL,
     "tile": "use x.repeat",
     "narrow select unfold diff": "use slices or an index array, as in x[:, 1:]",
     "dot outer": "use @ or ag.einsum",
@@ -88,6 +90,7 @@ AG = {
     "cross_entropy mse_loss nll_loss binary_cross_entropy_with_logits": "the losses are in nn",
     "concat concatenate": "use ag.cat",
     "tensor_split": "use ag.split or ag.chunk",
+    "equal": _EQUAL,
     "clip": "use ag.clamp",
     "dot outer tensordot": "use @ or ag.einsum",
     "sparse spmm": "ag.mm and ag.matmul take a SciPy sparse matrix",

@@ -26,6 +26,13 @@ def test_a_method_records_the_operator_of_its_name_with_itself_first(name):
     assert (tape.plans[y.id].name, list(tape.all_operands()[y.id])) == (name, [x.id for x in operands])
 
 
+@pytest.mark.parametrize("name", ["greater", "greater_equal", "less", "less_equal", "not_equal"])
+def test_the_long_names_of_comparisons_mean_what_numpys_do(name):
+    array = np.array([0, 1, 2, np.nan], np.float32)
+    x, expected = ag.Graph().constant(array), getattr(np, name)(array, 1).tolist()
+    assert getattr(ag, name)(x, 1).tolist() == getattr(x, name)(1).tolist() == expected
+
+
 def test_the_other_methods_match_pytorch(torch):
     def results(x, n):
         found = [*x.sort(0, True), x.argsort(), x.where(x > 0, -x), n.type_as(x), x.view_as(n), x.greater(1)]
