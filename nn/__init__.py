@@ -241,6 +241,7 @@ keep_importable(
         "nn.param": "nn.core.param",
         "nn.payload": "nn.core.payload",
         "nn.sparse.table_param": "nn.core.table_param",
+        "nn.training.team": "nn.training.group",
         "nn.training.trainer": "nn.trainer",
     }
 )

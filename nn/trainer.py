@@ -262,11 +262,14 @@ class Trainer:
     def __getstate__(self) -> dict[str, Any]:
         if self._store is not None or isinstance(self._group, Ranks):
             raise TypeError("a Trainer with a store or comm cannot be copied or pickled; make a new one")
-        return vars(self) | {
-            "_workers": None,
-            "_iterator": None,
-            "_read_ahead": ReadAhead(self._read_ahead.depth),
-        }
+        read_ahead = ReadAhead(self._read_ahead.depth)
+        return vars(self) | {"_workers": None, "_iterator": None, "_read_ahead": read_ahead}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_team" in state:  # The first release pickled it, and lacked these.
+            self._group, self._static, self._skip_nonfinite = state.pop("_team"), frozenset(), False
+            self._stream, self._iterator, self._read_ahead = None, None, ReadAhead(0)
+        vars(self).update(state)
 
     def _evaluator(self, metrics: Metrics | None) -> Evaluator:
         return Evaluator(self._loss, metrics or {}, self._static)

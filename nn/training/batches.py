@@ -79,13 +79,21 @@ class Batches:
             raise ValueError(f"batch_size must be at least 1, got {batch_size}")
         self._count, self._size, self._shuffle, self._seed = lengths[0], batch_size, shuffle, seed % 2**64
         self._starts = range(0, self._count - (batch_size - 1) * drop_last, batch_size)
-        self._epochs = itertools.count()
+        self._next_epoch = 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (
+            "_epochs" in state
+        ):  # The first release kept an `itertools.count`, which Python 3.14 cannot pickle.
+            self._next_epoch = next(state.pop("_epochs"))
+        vars(self).update(state)
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
-        return iter(self(next(self._epochs)))
+        epoch, self._next_epoch = self._next_epoch, self._next_epoch + 1
+        return iter(self(epoch))
 
     def __call__(self, epoch: int) -> Sequence[tuple[Any, ...]]:
         order = np.arange(self._count)

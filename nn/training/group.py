@@ -77,3 +77,6 @@ class ProcessGroup:
         feed, results = Feed(interruptible(numbered, batches)), dict[int, T]()
         workers.run(lambda: feed.drain(workers, function, results))
         return [results[number] for number in sorted(results)]
+
+
+Team = ProcessGroup  # Trainers that the first release pickled name it so.

@@ -58,6 +58,16 @@ def step(model, optimizer):
     optimizer.step()
 
 
+def used_trainer():
+    """A Trainer and its batches, each after one epoch. The model's output is the loss."""
+    model = nn.Linear(4, 1)
+    nn.load(model, {"weight": X[0, :1], "bias": X[0, 0, :1]})
+    batches = nn.Batches(X.reshape(8, 4), batch_size=1)
+    trainer = nn.Trainer(model, model, nn.optim.Adam(model, lr=0.1), threads=2, progress=False)
+    trainer.fit(list(batches))
+    return trainer, batches
+
+
 if __name__ == "__main__":
     folder = Path(__file__).parent / sys.argv[1]
     nn.manual_seed(0)
@@ -73,6 +83,7 @@ if __name__ == "__main__":
         text = pickle.dumps(everything, 0).replace(bytes(store.path), STORE.encode())
     (folder / "store" / "lock.mdb").unlink()
     (folder / "model.pickle").write_bytes(text)
+    (folder / "trainer.pickle").write_bytes(pickle.dumps(used_trainer(), 0))
     np.savez_compressed(folder / "unpickled.npz", **evaluate(model))
     step(model, optimizer)
     np.savez_compressed(folder / "stepped.npz", **evaluate(model))

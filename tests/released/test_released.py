@@ -63,6 +63,18 @@ def test_a_pickled_model_loads_with_its_optimizer_and_its_table(folder):
         assert ag.compile(stored, training=False, grad=False)([-1]).tolist() == [[3, 4, 5]]
 
 
+def test_a_pickled_trainer_goes_on_as_one_that_was_never_pickled(folder):
+    def losses(trainer, batches):
+        stream = trainer.fit_stream(lambda cursor: zip(batches, range(8), strict=True))
+        return stream["loss"] + trainer.fit(batches)["loss"]
+
+    loaded = pickle.loads((folder / "trainer.pickle").read_bytes())
+    again = pickle.dumps(loaded)
+    assert b"itertools" not in again  # Python 3.14 cannot pickle its objects.
+    expected = pytest.approx(losses(*pickles.used_trainer()), rel=1e-5)
+    assert losses(*loaded) == expected and losses(*pickle.loads(again)) == expected
+
+
 def test_a_pickle_finds_every_public_name_where_it_was(folder):
     public = interface.everything()
     for line in (folder / "places.txt").read_text().splitlines():
