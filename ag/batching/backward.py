@@ -58,12 +58,8 @@ def lay_out(
     For each batch, `found` gets its number, the position of its instruction, which is left for the caller to write,
     and where its rows end in `members`.
     """
-    rows, operands, first, following = (
-        words(rows_at),
-        words(operand_list),
-        data_of(first_free),
-        data_of(next_free),
-    )
+    rows, operands = words(rows_at), words(operand_list)
+    first, following = data_of(first_free), data_of(next_free)
     spread_need(rows, operands, order)
     if rows[order[0] * ROW + GRAD] == 0:
         return 0, 0, 0

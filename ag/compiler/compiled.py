@@ -136,8 +136,7 @@ class Runner:
         self._keys_only.run(arguments, int, None, names)
 
     def trace(self, arrays: Sequence[Any], call: Call | None, dependencies: Dependencies) -> Trace:
-        dependencies.draws.search(self.function)
-        dependencies.draws.search_globals()
+        dependencies.draws.begin(self.function)
         function = functools.partial(call.apply, self.function) if call else self.function
         # A module is asked for its Params at each recording, since they may have been replaced.
         traced = trace(function, arrays, self._training, self._grad, chosen(self._params), dependencies)

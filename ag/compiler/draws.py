@@ -30,13 +30,19 @@ _Lead = tuple[Any, CodeType | None, str]
 
 
 class Draws:
-    """Call `search` on each function before it runs, and `warn` at the end."""
+    """Call `begin` on the recorded function, `search` on others before they run, and `warn` at the end."""
 
     def __init__(self) -> None:
         self._visited: dict[tuple[int, int], Any] = {}  # It keeps the values alive, so that ids stay theirs.
         self._states: dict[Any, Any] = {}
         self._named: list[_Lead] = []  # The generators, with each way to them.
         self._unseeded: list[str] = []
+
+    def begin(self, function: Any) -> None:
+        self.search(function)
+        # Libraries draw from these too. With other threads about, a change would prove nothing.
+        for generator in _GLOBAL_GENERATORS if threading.active_count() == 1 else ():
+            self._note(generator)
 
     def search(self, function: Any) -> None:
         if callers.is_library(getattr(function, "__module__", None)) and inspect.ismethod(function):
@@ -53,12 +59,6 @@ class Draws:
                 self._unseeded += _calls_without_arguments(code, name)
             else:
                 leads += _leads(value, code, name)
-
-    def search_globals(self) -> None:
-        """Libraries draw from these too. With other threads about, a change would prove nothing."""
-        if threading.active_count() == 1:
-            for generator in _GLOBAL_GENERATORS:
-                self._note(generator)
 
     def _note(self, generator: Any) -> None:
         if generator not in self._states and not isinstance(generator, random.SystemRandom):

@@ -21,9 +21,7 @@ class MemoryPlan(NamedTuple):
     values: dict[int, int]  # Offsets. Constants, Params and external arguments have their own memory.
     aliases: dict[int, tuple[int, int]]  # Values that lie within one of those: which, and at what offset.
     gradients: dict[int, int]
-    borrowers: list[
-        int
-    ]  # Params whose gradient may be computed in a buffer that is borrowed from their cell.
+    borrowers: list[int]  # These Params may lend a buffer of their cell for their gradient.
     nbytes: int
 
 

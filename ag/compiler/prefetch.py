@@ -39,6 +39,5 @@ def keys_only(form: Form) -> Form:
         if i in needed:
             needed.update(values[i].inputs)
     values.append(Value(Plan("constant", layout.CONSTANT, _NOTHING), (), np.empty(0, BOOL)))
-    return Form(tuple(values), (len(form.values),), frozenset()).without(
-        set(range(len(form.values))) - needed, {}
-    )
+    whole = Form(tuple(values), (len(form.values),), frozenset())
+    return whole.without(set(range(len(form.values))) - needed, {})

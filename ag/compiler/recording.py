@@ -91,8 +91,7 @@ class Recording:
         graph = TracedGraph(lambda graph: _FunctionTracer(graph, caller.training, name))
         tracer: Any = recorder_of(graph)
         stand_ins = [tracer.argument(x) for x in nodes]
-        needs.draws.search(fn)
-        needs.draws.search_globals()
+        needs.draws.begin(fn)
         with reads.listening(needs):
             self.structure = flatten(call(stand_ins), returned := list[Any]())
         needs.draws.warn(name)

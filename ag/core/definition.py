@@ -146,12 +146,8 @@ class KernelPlan(Plan):
         super().__init__(
             operator.name, layout.LOOKUP if is_lookup else layout.KERNEL, result, len(specs), differentiable
         )
-        self.operator, self.settings, self.can_fail = (
-            operator,
-            settings,
-            is_lookup or operator.explain is not None,
-        )
-        self.specs = specs
+        self.operator, self.settings, self.specs = operator, settings, specs
+        self.can_fail = is_lookup or operator.explain is not None
         self.separates = differentiable.bit_count() > 1 and "inputs" not in names
         present = [given for given in specs if given]
         # A small kernel keeps the GIL, so it must never wait for a lock.
@@ -255,10 +251,8 @@ def _bind(
         sources[name] = (
             ArgumentSource("inputs", 0, seen) if name == "inputs" else ArgumentSource("value", k, seen)
         )
-        sources[f"d_{name}"], sources[f"unset_{name}"] = (
-            ArgumentSource("grad", k, seen),
-            ArgumentSource("unset", k),
-        )
+        sources[f"d_{name}"] = ArgumentSource("grad", k, seen)
+        sources[f"unset_{name}"] = ArgumentSource("unset", k)
         sources.setdefault(f"{name}_nbytes", ArgumentSource("nbytes", k))
         sources[f"{name}_is_param"] = ArgumentSource("is_param", k)
     return bind(kernel, tuple(sources[name] for name in _parameters(kernel)), real)

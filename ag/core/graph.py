@@ -132,9 +132,8 @@ class Graph:
             array = as_array(value, spec.dtype if spec.dtype.kind == "f" else FLOAT32)
             if array.shape != spec.shape:
                 raise ValueError(f"replace_value: the leaf has shape {spec.shape}, the value {array.shape}")
-            if not np.can_cast(array.dtype, spec.dtype, "same_kind") or (array.dtype == object) != (
-                spec.dtype == object
-            ):
+            same_kind = np.can_cast(array.dtype, spec.dtype, "same_kind")
+            if not same_kind or array.dtype.hasobject != spec.dtype.hasobject:
                 raise TypeError(f"replace_value: the leaf holds {spec.dtype}, the value {array.dtype}")
             tape.set_leaf(row, np.array(array, spec.dtype, order="C"))
         self._recorder.totals.pop(i, None)

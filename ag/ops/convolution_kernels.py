@@ -279,10 +279,8 @@ def _spread_images(
         for number in range(blocks * patches):
             _cut(outer, rows, rows[MOST], number // patches)
             _cut(inner, terms, terms[MOST], number % patches)
-            count, lanes = (
-                outer[_SIZE + 1] * outer[_SIZE + 2],
-                inner[_SIZE] * inner[_SIZE + 1] * inner[_SIZE + 2],
-            )
+            count = outer[_SIZE + 1] * outer[_SIZE + 2]
+            lanes = inner[_SIZE] * inner[_SIZE + 1] * inner[_SIZE + 2]
             pitch = ceil(lanes, LANES) * LANES
             _list_evenly(row_table, count, 1, pitch)
             for p in range(0, m, SHORT):

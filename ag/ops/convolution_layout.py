@@ -162,10 +162,8 @@ def arguments(batch: int, groups: int, m: int, c: int, h: Axis, w: Axis, dtype: 
     # Spreading fills the lanes, but adds up the taps one by one. That is slow, and must not make a long sum.
     overlap = ceil(h.kernel * h.dilation, h.stride) * ceil(w.kernel * w.dilation, w.stride)
     if batch and c * (m + 4 * vector) < m * vector and min(overlap, taps) <= SHORT:
-        image, patches = (
-            narrow._replace(number=1, most=MOST_ROWS // 4),
-            filters._replace(most=widest * vector),
-        )
+        image = narrow._replace(number=1, most=MOST_ROWS // 4)
+        patches = filters._replace(most=widest * vector)
         back = contraction(m, 0, image, patches, axes, spreads=batch)
     else:
         phases = min(h.stride, h.kernel) * min(w.stride, w.kernel)  # A class meets one tap in so many.

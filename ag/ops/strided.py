@@ -24,11 +24,8 @@ def _read_rows(
     """Rows are counted through all blocks."""
     while first < stop:
         block, i = first // m, first % m
-        source, target, rows = (
-            x + (locate(outer, 0, block) + i * stride),
-            out + first * n,
-            min(m - i, stop - first, _BAND),
-        )
+        source, target = x + (locate(outer, 0, block) + i * stride), out + first * n
+        rows = min(m - i, stop - first, _BAND)
         first += rows
         if step == 1:
             for i in range(rows):

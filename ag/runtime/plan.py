@@ -81,10 +81,8 @@ class Plan:
                 word, source = padded(self.room), ArgumentSource("scratch", index, scratch.dtype.name)
                 self.room = word + scratch.nbytes
             elif isinstance(argument, float | np.floating):
-                word, source = (
-                    struct.unpack("q", struct.pack("d", argument))[0],
-                    ArgumentSource("float", index),
-                )
+                word = struct.unpack("q", struct.pack("d", argument))[0]
+                source = ArgumentSource("float", index)
             elif isinstance(argument, Sequence):
                 word, source = len(words), ArgumentSource("list", index)
                 words += map(operator.index, argument)

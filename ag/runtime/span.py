@@ -20,12 +20,7 @@ _NO_ALIAS = -1
 def _facts(plan: Plan, aliases: bool) -> tuple[int, ...]:
     """With `aliases`, a reshape or a contiguous slice lies within its operand, and its kernel does not run."""
     if aliases and plan.view is not None and plan.view.is_contiguous:
-        return (
-            plan.kind,
-            0,
-            0,
-            plan.view.start * plan.spec.dtype.itemsize * (plan.spec.size > 0),
-        )
+        return plan.kind, 0, 0, plan.view.start * plan.spec.dtype.itemsize * (plan.spec.size > 0)
     kernel = plan.forward or plan.load_forward()
     return plan.kind, kernel, padded(plan.room) if kernel else 0, _NO_ALIAS
 

@@ -33,11 +33,8 @@ class MultiheadAttention(Module):
             )
         self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
         self.kdim, self.vdim = kdim or embed_dim, vdim or embed_dim
-        self.dropout, self.add_zero_attn, self.batch_first = (
-            check_probability(dropout),
-            add_zero_attn,
-            batch_first,
-        )
+        self.dropout = check_probability(dropout)
+        self.add_zero_attn, self.batch_first = add_zero_attn, batch_first
 
         def weight(*shape: int) -> Param:
             return Param(init.xavier_uniform(shape, dtype=dtype), kind="weight")

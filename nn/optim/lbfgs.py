@@ -179,10 +179,8 @@ class LBFGS:
         """Restores what `state_dict` gave, for the same Params in the same order."""
         if set(state_dict) != {"steps", *_Memory._fields}:
             raise ValueError(f"expected what LBFGS.state_dict() gives, got the keys {list(state_dict)}")
-        memory, params = (
-            _Memory(*(copy.deepcopy(state_dict[name]) for name in _Memory._fields)),
-            self._trained(),
-        )
+        memory = _Memory(*(copy.deepcopy(state_dict[name]) for name in _Memory._fields))
+        params = self._trained()
         size = sum(param.numel() for param in params)
         if memory.move is not None and np.shape(memory.move) != (size,):
             raise ValueError(
@@ -224,10 +222,8 @@ class LBFGS:
                 length *= min(1.0, 1.0 / float(np.abs(gradient).sum()))
             memory = memory.having_reached(gradient, self.history_size)
             direction = memory.direction(gradient)
-            start, evaluate = (
-                Point(0.0, loss, float(gradient @ direction), gradient),
-                objective.along(position, direction),
-            )
+            start = Point(0.0, loss, float(gradient @ direction), gradient)
+            evaluate = objective.along(position, direction)
             if start.slope > -self.tolerance_change:
                 return returned, _Memory(memory.pairs, length * direction, gradient)
             if self.line_search_fn:

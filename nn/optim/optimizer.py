@@ -79,11 +79,11 @@ class Optimizer:
         self.constraint = constraint
         self.epoch = 0
         self.grad_norm: float | None = None
-        self._start(0)
-        if not self._plan[0].owners:
+        stepper = self._start(0)
+        if not stepper.owners:
             raise ValueError(f"{type(self).__name__} was given no Params")
-        self._settings(self._plan[0])
-        for entry in self._plan[0].owners:
+        self._settings(stepper)
+        for entry in stepper.owners:
             if isinstance(entry, TableImpl):
                 entry.has_optimizer = True
 
@@ -179,9 +179,8 @@ class Optimizer:
 
     def __getstate__(self) -> dict[str, Any]:
         derived = "_counter", "_plan", "_fixed", "_rule"
-        return {name: value for name, value in vars(self).items() if name not in derived} | {
-            "steps": self.steps
-        }
+        kept = {name: value for name, value in vars(self).items() if name not in derived}
+        return kept | {"steps": self.steps}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -197,10 +196,10 @@ class Optimizer:
             self._rule = Rule(self, self._range_of)
         return [(self._rule, self._sources)]
 
-    def _start(self, steps: int) -> None:
+    def _start(self, steps: int) -> Stepper:
         self._counter = np.array([steps], np.int64)
         self._fixed: tuple[Any, Any] = (None, None)  # Settings without schedules, and what they came to.
-        self._replan()
+        return self._replan()
 
     def _replan(self) -> Stepper:
         groups = self._groups()

@@ -59,12 +59,8 @@ class SGD(_Builtin):
         lr: float, momentum: float, dampening: float, weight_decay: float, nesterov: float,
     ) -> None:  # fmt: skip
         real = value.dtype.type
-        rate, decay, kept, taken = (
-            real(lr),
-            real(weight_decay),
-            real(momentum),
-            real(1 - dampening * (step > 1)),
-        )
+        rate, decay = real(lr), real(weight_decay)
+        kept, taken = real(momentum), real(1 - dampening * (step > 1))
         if len(momentum_buffer) == 0 or momentum == 0:
             for i in range(len(value)):
                 value[i] -= rate * (grad[i] + decay * value[i])
@@ -103,15 +99,9 @@ class Adagrad(_Builtin):
     @staticmethod
     @elementwise
     def update(
-        value: Row,
-        grad: Row,
-        step: int,
-        sum: Row,
-        lr: float,
-        lr_decay: float,
-        weight_decay: float,
-        eps: float,
-    ) -> None:
+        value: Row, grad: Row, step: int, sum: Row,
+        lr: float, lr_decay: float, weight_decay: float, eps: float,
+    ) -> None:  # fmt: skip
         real = value.dtype.type
         rate, decay, floor = real(lr / (1 + (step - 1) * lr_decay)), real(weight_decay), real(eps)
         for i in range(len(value)):
@@ -132,15 +122,9 @@ class RowwiseAdagrad(Adagrad):
 
     @staticmethod
     def update(
-        value: Row,
-        grad: Row,
-        step: int,
-        sum: Row,
-        lr: float,
-        lr_decay: float,
-        weight_decay: float,
-        eps: float,
-    ) -> None:
+        value: Row, grad: Row, step: int, sum: Row,
+        lr: float, lr_decay: float, weight_decay: float, eps: float,
+    ) -> None:  # fmt: skip
         real = value.dtype.type
         decay, squares = real(weight_decay), 0.0
         for i in range(len(value)):
@@ -160,6 +144,8 @@ class Adadelta(_Builtin):
     Zeiler, "ADADELTA: an adaptive learning rate method", 2012.
     """
 
+    _ranges: ClassVar = {"rho": (0, 1)}
+
     def __init__(
         self,
         params: Params,
@@ -172,23 +158,15 @@ class Adadelta(_Builtin):
         self.lr, self.rho, self.eps, self.weight_decay = lr, rho, eps, weight_decay
         super().__init__(params, **options)
 
-    _ranges: ClassVar = {"rho": (0, 1)}
-
     def state(self, width: int) -> State:
         return {"square_avg": width, "acc_delta": width}
 
     @staticmethod
     @elementwise
     def update(
-        value: Row,
-        grad: Row,
-        square_avg: Row,
-        acc_delta: Row,
-        lr: float,
-        rho: float,
-        eps: float,
-        weight_decay: float,
-    ) -> None:
+        value: Row, grad: Row, square_avg: Row, acc_delta: Row,
+        lr: float, rho: float, eps: float, weight_decay: float,
+    ) -> None:  # fmt: skip
         real = value.dtype.type
         rate, decay, kept, taken, floor = real(lr), real(weight_decay), real(rho), real(1 - rho), real(eps)
         for i in range(len(value)):
@@ -236,14 +214,9 @@ class RMSprop(_Builtin):
         lr: float, alpha: float, eps: float, weight_decay: float, momentum: float,
     ) -> None:  # fmt: skip
         real = value.dtype.type
-        rate, decay, kept, taken, floor = (
-            real(lr),
-            real(weight_decay),
-            real(alpha),
-            real(1 - alpha),
-            real(eps),
-        )
-        centered, inert = len(grad_avg) > 0, len(momentum_buffer) > 0 and momentum > 0
+        rate, decay, floor = real(lr), real(weight_decay), real(eps)
+        kept, taken = real(alpha), real(1 - alpha)
+        centered, has_momentum = len(grad_avg) > 0, len(momentum_buffer) > 0 and momentum > 0
         for i in range(len(value)):
             g = grad[i] + decay * value[i]
             v = square_avg[i] = kept * square_avg[i] + taken * g * g
@@ -251,7 +224,7 @@ class RMSprop(_Builtin):
                 mean = grad_avg[i] = kept * grad_avg[i] + taken * g
                 v = max(v - mean * mean, real(0))
             move = g / (np.sqrt(v) + floor)
-            if inert:
+            if has_momentum:
                 move = momentum_buffer[i] = real(momentum) * momentum_buffer[i] + move
             value[i] -= rate * move
 

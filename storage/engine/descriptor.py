@@ -86,11 +86,8 @@ class Descriptor:
         words[REFUSED_KEYS] = {"int": TEXT_KEYS, "str": INTEGER_KEYS, None: 0}[settings.key_type]
         words[DIM], words[ITEM_BYTES] = settings.dim, np.dtype(settings.dtype).itemsize
         words[DECODING] = decoding_of(settings.dtype)
-        words[ADMIT_AFTER], words[INIT], words[SEED] = (
-            settings.admit_after,
-            INITIALIZERS[settings.init],
-            settings.seed,
-        )
+        words[ADMIT_AFTER], words[SEED] = settings.admit_after, settings.seed
+        words[INIT] = INITIALIZERS[settings.init]
         struct.pack_into("d", words, 8 * INIT_SCALE, settings.init_scale)
         words[PADDING] = 0
         if settings.padding_key is not None:

@@ -89,11 +89,8 @@ class RowFormat(NamedTuple):
 
 def write(writer: Writer, shape: RowFormat, batch: Batch, rows: np.ndarray) -> list[int]:
     """Writes the listed rows of a batch as segments, and gives the number of rows in each."""
-    room, stored, widths = (
-        layout.BLOCK_BYTES - 8 * len(shape.columns),
-        shape.stored_bytes,
-        list(map(row_bytes, shape.columns)),
-    )
+    room, stored = layout.BLOCK_BYTES - 8 * len(shape.columns), shape.stored_bytes
+    widths = list(map(row_bytes, shape.columns))
     most, fixed = min(max(1, room // stored), 1 << shape.row_bits), 8 * (shape.stride + 1)
     keys, values, *state = batch.keys.spans if shape.text else batch.keys.tags, *batch.arrays
     sources = zip((keys, values, batch.usage, *state), (8, widths[0], 8, *widths[1:]), strict=True)
