@@ -85,12 +85,12 @@ class TextClassifier:
 
     def predict(self, texts: Iterable[str]) -> np.ndarray:
         """The most probable label of each text."""
-        model = self._fitted()
-        return model.classes[np.concatenate([part.argmax(1) for part in model.probabilities(NGrams(texts))])]
+        numbers = np.concatenate([part.argmax(1) for part in self._probabilities(texts)])
+        return self.classes_[numbers]
 
     def predict_proba(self, texts: Iterable[str]) -> np.ndarray:
         """Each text's probability of each label in `classes_`: (texts, classes)."""
-        return np.concatenate(list(self._fitted().probabilities(NGrams(texts))))
+        return np.concatenate(list(self._probabilities(texts)))
 
     def score(self, texts: Iterable[str], labels: Any) -> float:
         """The share of the texts whose label it predicts."""
@@ -171,7 +171,13 @@ class TextClassifier:
             )
         return self._model
 
+    def _probabilities(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
+        return self._fitted().probabilities(NGrams(texts), self.classes_)
+
     def _check_settings(self) -> None:
+        """Before a store is given any labels, which it would keep."""
+        if self.mode not in ("sync", "async"):
+            raise ValueError(f"mode must be 'sync' or 'async', got {self.mode!r}")
         for name, least in {"dim": 1, "epochs": 1, "threads": 1, "seed": 0}.items():
             value = getattr(self, name)
             is_default = value is None and name in ("dim", "epochs")

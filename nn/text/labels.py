@@ -54,6 +54,6 @@ def gather(store: storage.Store, comm: Any) -> None:
 def read(store: storage.Store) -> np.ndarray:
     """The labels in the order of their classes."""
     table, record = store.table(TABLE), records_of(store).read(RECORD)
-    keys = table.keys()
     dtype = record.meta["dtype"] if record else object if table.key_type == "str" else np.int64
-    return np.array(keys, dtype)[np.argsort(table.get(keys)[:, 0])]
+    # Classes are numbered in this order. The rows cannot say it, since a float16 copy rounds them from 2,049 on.
+    return np.sort(np.array(table.keys(), dtype))

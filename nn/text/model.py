@@ -31,7 +31,7 @@ class Model(Module):
     """The mean of a text's n-gram embeddings, then a linear layer (Joulin et al., 2017)."""
 
     def __init__(self, store: storage.Store, seed: int = 0) -> None:
-        self.classes = labels.read(store)
+        self._classes: tuple[str, np.ndarray] | None = None  # With the version of their table.
         self.ngrams = StoredEmbeddingBag(store.table(NGRAMS), mode="mean")
         self.out = Linear(self.ngrams.embedding_dim, len(self.classes))
         # `manual_seed` would reseed the whole program, and is shared with other threads.
@@ -45,13 +45,25 @@ class Model(Module):
     def store(self) -> storage.Store:
         return self.ngrams.table.store
 
+    @property
+    def classes(self) -> np.ndarray:
+        """The labels that the store has now. A refresh may have brought those of another classifier."""
+        version = self.store.table(labels.TABLE).version
+        if self._classes is None or self._classes[0] != version:
+            self._classes = version, labels.read(self.store)
+        return self._classes[1]
+
     def forward(self, keys: ag.Node, offsets: ag.Node) -> ag.Node:
         return self.out(self.ngrams(keys, offsets))
 
-    def probabilities(self, ngrams: NGrams) -> Iterator[np.ndarray]:
-        """Batch by batch. There is one batch even of no texts."""
+    def probabilities(self, ngrams: NGrams, classes: np.ndarray) -> Iterator[np.ndarray]:
+        """Those of `classes`, batch by batch. There is one batch even of no texts."""
         for which in np.array_split(np.arange(len(ngrams)), len(ngrams) // _BATCH_SIZE + 1):
             with self.store.hold():
+                if (stored := self.classes) is not classes and not np.array_equal(stored, classes):
+                    raise ValueError(
+                        f"{self.store.path} now holds a classifier with other labels; load it again"
+                    )
                 g = ag.Graph(training=False, grad=False)
                 batch = ag.softmax(self(*map(g.constant, ngrams.take(which))), -1).value
             yield batch
@@ -82,7 +94,8 @@ def opened(path: str | os.PathLike[str]) -> Model:
 def copy(source: storage.Store, path: str | os.PathLike[str]) -> None:
     """Replaces the classifier at `path`, if there is one, in one commit."""
     _check_whole(source)
-    if Path(path).expanduser().resolve() == source.path:
+    # A read-only store may show an earlier classifier than its folder now holds, so it is written again.
+    if not source.readonly and Path(path).expanduser().resolve() == source.path:
         return
     with storage.Store(path) as target, source.hold():
         records = records_of(target)

@@ -68,6 +68,29 @@ def test_saving_replaces_only_a_classifier_and_its_readers_go_on(trained, tmp_pa
         assert store.tables() == ["mine"]
 
 
+def test_a_replaced_model_can_be_saved_back_and_never_gets_the_labels_of_another(trained, tmp_path):
+    trained.save(tmp_path)
+    earlier = TextClassifier.load(tmp_path)
+    with storage.Store(tmp_path, readonly=True) as reader:
+        following = TextClassifier.load(reader)
+        TextClassifier(epochs=4).fit(TEXTS, list("aaabbb")).save(tmp_path)
+        assert reader.refresh() and TextClassifier.load(reader).predict(ASKED).tolist() == ["a", "b"]
+        with pytest.raises(ValueError, match="other labels; load it again"):
+            following.predict(ASKED)
+        earlier.save(tmp_path)
+        assert reader.refresh() and following.predict(ASKED).tolist() == ["good", "bad"]
+
+
+def test_a_float16_copy_keeps_the_order_of_thousands_of_labels(tmp_path):
+    names = [f"label {n}" for n in range(2200)]
+    with storage.Store(tmp_path / "model") as store:
+        with pytest.raises(ValueError, match="mode must be"):
+            TextClassifier(mode="fast").fit(TEXTS, LABELS, store=store)
+        TextClassifier(dim=2, epochs=1).fit(names, names, store=store)
+        store.snapshot(tmp_path / "small", dtype="float16")
+    assert TextClassifier.load(tmp_path / "small").classes_.tolist() == sorted(names)
+
+
 def test_a_saved_model_trains_further_in_its_store(trained, tmp_path):
     trained.save(tmp_path)
     with storage.Store(tmp_path) as store:
