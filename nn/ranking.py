@@ -96,21 +96,35 @@ def _queries(relevant: Any, ranked: Any, k: int, scores: Any) -> Iterator[tuple[
             raise type(error)(f"query {number} (from 0): {error}") from None
 
 
+def _plain(x: Any) -> Any:
+    """Python's values for an array, a node or a tensor. The last two are hashed by identity, so none would match."""
+    return x.tolist() if hasattr(x, "tolist") else x
+
+
+def _key(key: Any) -> Any:
+    """As a table gives it back, which reads uint64 as int64."""
+    key = _plain(key)
+    return key - 2**64 if type(key) is int and 2**63 <= key < 2**64 else key
+
+
 def _gains(wanted: Any) -> dict[Any, float]:
-    if not isinstance(wanted, Mapping):
+    if not isinstance(wanted := _plain(wanted), Mapping):
         wanted = dict.fromkeys([wanted] if np.isscalar(wanted) else wanted, 1.0)
     if not all(0 <= gain < math.inf for gain in wanted.values()):
         raise ValueError("a gain must be finite and not negative")
-    if not (gains := {key: float(gain) for key, gain in wanted.items() if gain}):
+    if not (gains := {_key(key): float(gain) for key, gain in wanted.items() if gain}):
         raise ValueError("it has no relevant key, so nothing can be measured; leave it out")
     return gains
 
 
 def _ties(gains: dict[Any, float], answer: Any, scores: Any) -> list[_Tie]:
-    if np.isscalar(answer):
+    if np.isscalar(keys := _plain(answer)):
         raise TypeError(f"its answer must be a list of keys, got {answer!r:.80}")
-    keys = answer.tolist() if isinstance(answer, np.ndarray) else list(answer)
-    values = np.arange(len(keys)) if scores is None else np.asarray(scores, np.float64)
+    if not (isinstance(answer, np.ndarray) and answer.dtype.kind == "i"):
+        keys = list(map(_key, keys))
+    if fractions := [key for key in keys if isinstance(key, float) and key % 1 > 0]:
+        raise TypeError(f"its answer must be keys, best first, and not scores such as {fractions[0]!r}")
+    values = np.arange(len(keys)) if scores is None else np.asarray(_plain(scores), np.float64)
     if values.shape != (len(keys),):
         raise ValueError(f"it has {len(keys)} keys, but scores of shape {values.shape}")
     is_key = np.isfinite(values)
@@ -118,8 +132,11 @@ def _ties(gains: dict[Any, float], answer: Any, scores: Any) -> list[_Tie]:
     if (np.diff(values) > 0).any() and (np.diff(values) < 0).any():
         raise ValueError("its scores are not in order; sort the keys, best first")
     wanted = next(iter(gains))
-    if keys and keys[0] is not None and isinstance(keys[0], str) != isinstance(wanted, str):
-        raise TypeError(f"keys such as {keys[0]!r} can never equal {wanted!r}")
+    first = keys[0] if keys else None
+    if first is not None and any(
+        isinstance(first, kind) != isinstance(wanted, kind) for kind in (str, tuple)
+    ):
+        raise TypeError(f"keys such as {first!r} can never equal {wanted!r}")
     unseen, ties, start = dict(gains), [], 0
     for end in [*(np.flatnonzero(np.diff(values)) + 1).tolist(), len(keys)]:
         if found := [unseen.pop(key) for key in keys[start:end] if key in unseen]:

@@ -4,6 +4,7 @@ import math
 import numpy as np
 import pytest
 
+import ag
 import nn
 
 MEASURES = (nn.recall_at_k, nn.ndcg_at_k, nn.mrr_at_k)
@@ -66,3 +67,14 @@ def test_ndcg_equals_scikit_learns(rng):
 def test_what_cannot_be_measured_is_refused(relevant, ranked, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         nn.recall_at_k(relevant, ranked, **{"k": 2, **options})
+
+
+def test_keys_match_whatever_holds_them():
+    g, ranked = ag.Graph(), np.array([[-1, 3], [3, 2]])
+    for relevant in (g.constant([-1, 2]), [[g.constant(-1)], {2: 1}], np.array([2**64 - 1, 2], np.uint64)):
+        for answers in (ranked, ranked.astype(np.uint64), g.constant(ranked)):
+            assert nn.mrr_at_k(relevant, answers, 2, scores=g.constant([[2.0, 1.0]] * 2)) == 0.75
+    with pytest.raises(TypeError, match="not scores such as 0.1"):
+        nn.ndcg_at_k([[0, 1, 0]], [[0.1, 0.7, 0.2]], 2)
+    with pytest.raises(TypeError, match="can never equal 3"):
+        nn.recall_at_k([3], [[(3, 0.9), (2, 0.1)]], 2)
