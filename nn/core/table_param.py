@@ -20,7 +20,6 @@ class TableImpl(Trainable):
     def __init__(self, table: storage.Table) -> None:
         super().__init__()
         self.table, self.store, self.rows = table, table.store, rows_of(table)
-        self.label = f"table {table.name!r}"
         self.cell = cell.Cell(np.empty(0, self.dtype))  # It has no value, and holds the rows' gradients.
         self.has_optimizer = False
         self.is_on_disk = self.rows.session.router is None
@@ -30,6 +29,10 @@ class TableImpl(Trainable):
     def _follow_freezing(self) -> None:
         self.cell.words[cell.TRAINABLE] = not self.rows.frozen
         Trainable.start_generation()
+
+    @property
+    def label(self) -> str:
+        return f"table {self.table.name!r}"
 
     @property
     def dtype(self) -> np.dtype:

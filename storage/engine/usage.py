@@ -1,7 +1,7 @@
 """What training has left beside a table's rows: counts, ages and optimizer state, and keys chosen by those."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,9 @@ def _usage(rows: Rows, keys: HashedKeys, part: str) -> tuple[np.ndarray, np.ndar
 def counts(rows: Rows, keys: KeyList) -> np.ndarray:
     packed = pack(keys)
     with rows.unchanging():
-        return np.maximum(*(_usage(rows, packed, part)[0] & MAX_COUNT for part in KEYSPACES))
+        (of_rows, present), (of_waiting, _) = (_usage(rows, packed, part) for part in KEYSPACES)
+    # A key that was put while it awaited admission has both, and pruning goes by its row.
+    return np.where(present, of_rows, of_waiting) & MAX_COUNT
 
 
 def ages(rows: Rows, keys: KeyList) -> np.ndarray:
@@ -114,8 +116,26 @@ def most_frequent(rows: Rows, k: int) -> list[tuple[Any, int]]:
     return sorted(pairs, key=lambda pair: (-pair[1], pair[0]))
 
 
-class Sampler(Protocol):
-    def __call__(self, size: int | tuple[int, ...], seed: Any = None) -> np.ndarray: ...
+class Sampler:
+    """Draws keys. `ends` has the running sum of their weights, or is None if those are equal.
+
+    Without a `generator`, each draw has new entropy. So the copies in a data loader's workers do not draw alike.
+    """
+
+    def __init__(
+        self, rows: Rows, keys: HashedKeys, ends: np.ndarray | None, generator: np.random.Generator | None
+    ) -> None:
+        self._keys, self._ends, self._generator = keys, ends, generator
+        self._has_text, self._where = rows.settings.key_type == "str", rows.where
+
+    def __call__(self, size: int | tuple[int, ...], seed: Any = None) -> np.ndarray:
+        source = np.random.default_rng(self._generator if seed is None else seed)
+        if self._ends is None:
+            places = source.integers(len(self._keys.tags), size=size)
+        else:
+            places = self._ends[:-1].searchsorted(source.random(size) * self._ends[-1], "right")
+        drawn = unpack(self._keys.take(places.reshape(-1)), self._has_text, self._where)
+        return np.asarray(drawn, object if self._has_text else np.int64).reshape(places.shape)
 
 
 def sampler(rows: Rows, power: float, seed: Any) -> Sampler:
@@ -132,16 +152,5 @@ def sampler(rows: Rows, power: float, seed: Any) -> Sampler:
         raise ValueError(f"cannot draw keys from {rows.what}: {cause}")
     least = kept.priorities[SAMPLER_KEYS:].sum()  # It is 0 if no key was left out.
     kept = kept.take(slice(SAMPLER_KEYS))
-    keys, text, where = kept.keys, rows.settings.key_type == "str", rows.where
     ends = np.cumsum(np.maximum(kept.counts**power, least)) if power else None
-
-    def draw(size: int | tuple[int, ...], seed: Any = None) -> np.ndarray:
-        source = generator if seed is None else np.random.default_rng(seed)
-        if ends is None:
-            places = source.integers(len(keys.tags), size=size)
-        else:
-            places = ends[:-1].searchsorted(source.random(size) * ends[-1], "right")
-        drawn = unpack(keys.take(places.reshape(-1)), text, where)
-        return np.asarray(drawn, object if text else np.int64).reshape(places.shape)
-
-    return draw
+    return Sampler(rows, kept.keys, ends, None if seed is None else generator)

@@ -78,12 +78,19 @@ def _checked(rows: Rows, queries: ArrayLike) -> np.ndarray:
 def _exclusions(rows: Rows, exclude: Iterable[Any], count: int) -> list[KeyList]:
     if isinstance(exclude, str | bytes | Mapping | Set) or not isinstance(exclude, Iterable):
         raise TypeError(f"exclude must have a list of keys for each query, got {reprlib.repr(exclude)}")
-    lists = [rows.as_keys(keys) for keys in exclude]
+    lists = [rows.as_keys(_without_padding(keys)) for keys in exclude]
     if len(lists) != count:
         raise ValueError(
             f"exclude must have a list of keys for each of the {count} queries, got {len(lists)}"
         )
     return lists
+
+
+def _without_padding(keys: Any) -> Any:
+    """An earlier answer can be excluded as it is, although a short one of strings is padded with None."""
+    if isinstance(keys, np.ndarray) and keys.dtype == object:
+        keys = keys.tolist()
+    return [key for key in keys if key is not None] if isinstance(keys, list) else keys
 
 
 def _directions(queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -112,6 +112,8 @@ def test_short_answers_are_padded(store):
     assert answer(words, [[1, 0], [0, 0]], 2) == [[["", None], [None, None]], [[1, -inf], [-inf, -inf]]]
     assert answer(words, [[1, 0]], 3, metric="dot") == [[["", "zero", None]], [[2, 0, -inf]]]
     assert answer(words, [[0, 1]] * 3, 3, metric="l2") == [[["zero", "", None]] * 3, [[1, 5, inf]] * 3]
+    earlier = words.search([[1, 0]], 2)[0]
+    assert answer(words, [[1, 0]], 2, metric="dot", exclude=earlier)[0] == [["zero", None]]
     halves = store.copy_table("words", "halves", dtype="float16")
     assert answer(halves, [[1, 0]], 3, metric="dot") == answer(words, [[1, 0]], 3, metric="dot")
     assert ids.search([], 3)[0].shape == (0, 3) and ids.search([[1, 0]], 0)[1].shape == (1, 0)

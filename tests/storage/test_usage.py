@@ -1,6 +1,7 @@
 """Looking after a table: counts, ages, state, samplers, renaming and copying."""
 
 import collections
+import pickle
 
 import numpy as np
 import pytest
@@ -62,6 +63,8 @@ def test_a_key_that_awaits_admission_has_a_count_and_adam_has_its_moments(store)
         optimizer.step()
     assert table.counts(["a", "b", "c"]).tolist() == [5, 2, 0] and table.most_frequent() == [("a", 5)]
     assert sorted(x.tolist() for x in table.optimizer_state("a").values()) == [[1], [1, 1], [1, 1]]
+    table.put("b", [1, 1])
+    assert table.counts("b") == 0 and table.prune(min_count=1) == 1
 
 
 @pytest.mark.parametrize("kind", ["int", "str"])
@@ -92,6 +95,9 @@ def test_a_sampler_draws_by_count_whatever_the_order_of_the_rows(store, kind, po
     assert drawn.shape == (1000, 100) and found[weights > 0].sum() == drawn.size
     assert chisquare(found[weights > 0], drawn.size * weights[weights > 0] / weights.sum()).pvalue > 1e-3
     assert (draw(9) != draw(9)).any() and (draw(9, seed=[1, 2]) == draw(9, seed=[1, 2])).all()
+    for seed in (None, 3):
+        first, second = map(pickle.loads, [pickle.dumps(table.sampler(power, seed))] * 2)
+        assert (first(50) == second(50)).all() == (seed is not None)
     add(table, make_keys(kind, range(0, COUNT, 3)), counts=np.zeros(COUNT // 3))
     assert (table.sampler(power, seed=3)((1000, 100)) == drawn).all()
 
