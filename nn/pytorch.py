@@ -1,7 +1,7 @@
 """Stored tables as layers of a PyTorch model. Nothing else in the library imports this module, or torch."""
 
 import warnings
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -54,6 +54,11 @@ class _Stored(torch.nn.Module):
     @property
     def embedding_dim(self) -> int:
         return self.table.dim
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freezes the table, or trains it again. PyTorch's own method would find no parameter, and do nothing."""
+        self.weight.requires_grad = requires_grad
+        return self
 
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.embedding_dim}"

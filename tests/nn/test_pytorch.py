@@ -142,12 +142,18 @@ def test_a_table_without_an_optimizer_gives_a_warning(torch, layers, table, recw
     assert [str(w.message)[:46] for w in recwarn] == ["table 'other' gets gradients, but no optimizer"]
 
 
+def test_a_layer_is_frozen_as_in_pytorch(torch, layers, table):
+    layer = layers.StoredEmbedding(table)
+    for wanted in (False, True):
+        assert layer.requires_grad_(wanted)(torch.tensor([1])).requires_grad == wanted != table.frozen
+
+
 def test_public_signatures_are_the_released_ones(layers):
     """tests/public_interface.txt cannot list them, since it must be the same without PyTorch."""
     found = {
         title: list(members) for title, _, members in interface.entries(interface.exported("nn.pytorch"))
     }
-    shared = {"embedding_dim", "extra_repr()", "table", "weight"}
+    shared = {"embedding_dim", "extra_repr()", "requires_grad_(requires_grad=True)", "table", "weight"}
     assert {title: set(members) - shared for title, members in found.items()} == {
         "nn.pytorch.StoredEmbedding(table)": {"forward(input)"},
         "nn.pytorch.StoredEmbeddingBag(table, mode='mean', *, include_last_offset=False)": {
