@@ -7,7 +7,7 @@ import numpy as np
 
 import ag
 from ag.backend import interruptible, nested
-from nn.training.data import check_batch, examples_in
+from nn.training.data import check_batch, examples_in, takes
 from nn.training.group import ProcessGroup
 from nn.training.workers import Workers
 
@@ -75,6 +75,11 @@ def predict(
     batches: Iterable[Any],
 ) -> Any:
     def checked(*batch: Any) -> Any:
+        if not takes(function, len(batch)):
+            raise TypeError(
+                f"predict passes all {len(batch)} items of a batch, which the model or `outputs` does not take. "
+                "To leave the labels out, pass outputs=lambda x, y: model(x)"
+            )
         _outputs("the outputs to predict", result := function(*batch))
         return result
 

@@ -150,6 +150,7 @@ def test_predicting_trains_nothing(tmp_path):
         (regression()[0], None, "shuffle=False"),
         (nn.Batches(regression()[0], batch_size=8), None, "shuffle=False"),
         ([], None, "no batches"),
+        ([regression()], None, "To leave the labels out"),
         ([regression()], lambda x, y: x.sum(), "none can be a single number"),
         ([regression()], lambda x, y: {"x": 1}, "got int"),
     ],
