@@ -17,6 +17,12 @@ def repeated_by_replay() -> Iterator[None]:
         yield
 
 
+def watch_draws(function: Callable[..., object]) -> None:
+    """Before library code calls a user's function. The search for generators does not look through the library."""
+    if (dependencies := reads.state.listener) is not None:
+        dependencies.draws.search(function)
+
+
 def depend_on(trainable: Trainable) -> None:
     """Another graph or compiled function uses its value, and the result may become a constant of the recording."""
     if (dependencies := reads.state.listener) is not None:

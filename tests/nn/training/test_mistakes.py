@@ -85,3 +85,15 @@ def test_ctrl_c_says_where_the_run_is_committed(tmp_path):
     with storage.Store(tmp_path) as store, pytest.raises(KeyboardInterrupt) as caught:
         trainer_for(*linear(), store=store).fit(pairs(), callbacks=[interrupt], report_every=3)
     assert caught.value.__notes__ == ["Run 'default' is committed at step 3, and will resume there."]
+
+
+@pytest.mark.parametrize("call", ["fit", "evaluate", "predict"])
+def test_numpy_draws_that_would_be_the_same_in_every_batch_are_warned_of(rng, call):
+    model, _ = linear()
+
+    def noisy(x, y):
+        return model(x + rng.standard_normal(x.shape).astype(x.dtype))
+
+    trainer = nn.Trainer(model, lambda x, y: noisy(x, y).sum(), nn.optim.SGD(model), progress=False)
+    with pytest.warns(UserWarning, match=r"draws random numbers at .*test_mistakes\.py"):
+        getattr(trainer, call)([regression(4)], *[noisy] * (call == "predict"))
