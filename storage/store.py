@@ -117,6 +117,12 @@ class Store:
             f"the store {self.path} has no table {name!r}, only {reprlib.repr(self.tables())}{cure}"
         )
 
+    def _rows_to(self, action: str, name: str) -> Rows:
+        self._session.check_writable(f"{action} table {name!r}")
+        if (rows := self._session.rows(name)) is None:
+            raise self._no_table(name)
+        return rows
+
     def tables(self) -> list[str]:
         """The tables' names, sorted."""
         reads.report(self.tables)
@@ -130,21 +136,13 @@ class Store:
     def delete_table(self, name: str) -> None:
         """Removes a table with its rows. Like any change, this lasts only if it is committed."""
         with self._session.lock().exclusive:
-            self._session.check_writable(f"delete table {name!r}")
-            rows = self._session.rows(name)
-            if rows is None:
-                raise self._no_table(name)
-            self._session.delete_table(rows)
+            self._session.delete_table(self._rows_to("delete", name))
 
     def rename_table(self, name: str, new_name: str) -> None:
         """Gives a table a name that is free. It keeps all that it has, and its layers go on working."""
         settings.check_name(new_name)
         with self._session.lock().exclusive:
-            self._session.check_writable(f"rename table {name!r}")
-            rows = self._session.rows(name)
-            if rows is None:
-                raise self._no_table(name)
-            self._session.rename_table(rows, new_name)
+            self._session.rename_table(self._rows_to("rename", name), new_name)
             if name in self._tables:
                 self._tables[new_name] = self._tables.pop(name)
 

@@ -190,15 +190,8 @@ class Param(Parameter[ParamImpl]):
 
     def __reduce__(self) -> Any:
         # A copy has the value and the payload. It has no gradient, and no store keeps it.
-        value, payload = self._impl.snapshot()
-        return self._revive, (
-            value,
-            payload,
-            self._impl.name,
-            self._kind,
-            self.requires_grad,
-            self._impl.by_rows,
-        )
+        impl = self._impl
+        return self._revive, (*impl.snapshot(), impl.name, self._kind, self.requires_grad, impl.by_rows)
 
     @classmethod
     def _revive(

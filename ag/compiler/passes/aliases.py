@@ -8,16 +8,12 @@ def alias_contiguous_views(form: Form) -> Form:
     """A result stays a copy unless its input is computed: Params and arguments are at hand only during the run."""
     values = list(form.values)
     for i, (plan, inputs, _) in enumerate(form.values):
-        if (
-            plan.view is None
-            or not plan.view.is_contiguous
-            or plan.spec.dtype.hasobject
-            or not plan.spec.size
-        ):
+        view, spec = plan.view, plan.spec
+        if view is None or not view.is_contiguous or spec.dtype.hasobject or not spec.size:
             continue
         base = values[inputs[0]]
         while type(base.source) is Alias:
             base = values[base.inputs[0]]
         if i not in form.results or base.plan.kind not in (layout.CONSTANT, layout.VARIABLE, layout.PARAM):
-            values[i] = values[i]._replace(source=Alias(plan.view.start * plan.spec.dtype.itemsize))
+            values[i] = values[i]._replace(source=Alias(view.start * spec.dtype.itemsize))
     return form._replace(values=tuple(values))

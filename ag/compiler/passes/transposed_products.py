@@ -16,12 +16,8 @@ def fold_transposes(form: Form) -> Form:
     ]
     if not products:
         return form
-    values, readers, with_gradient, dropped = (
-        list(form.values),
-        form.readers(),
-        form.with_gradient(),
-        set[int](),
-    )
+    values, readers, with_gradient = list(form.values), form.readers(), form.with_gradient()
+    dropped: set[int] = set()
     last_reader = {j: i for i, value in enumerate(values) for j in value.inputs}
     for i in products:
         inputs, flips = list(values[i].inputs), [False, False]
@@ -38,7 +34,8 @@ def fold_transposes(form: Form) -> Form:
             if j not in with_gradient or (readers[j] == 1 and last_reader[values[j].inputs[0]] == j):
                 inputs[side], flips[side] = values[j].inputs[0], True
                 readers[j] -= 1
-                dropped |= set() if readers[j] else {j}
+                if not readers[j]:
+                    dropped.add(j)
         if any(flips):
             specs = [values[j].plan.spec for j in inputs]
             values[i] = Value(MATMUL.plan(*specs, flip_x=flips[0], flip_y=flips[1]), tuple(inputs))
