@@ -237,3 +237,12 @@ def test_a_table_counts_its_numbers_like_any_param(tmp_path):
         model = nn.Sequential(nn.StoredEmbedding(store.table("t", 4)), nn.Linear(4, 1))
         store.table("t").put([1, 2, 3], np.zeros((3, 4)))
         assert sum(p.numel() for p in model.parameters()) == 3 * 4 + 4 + 1
+
+
+def test_an_error_of_a_step_calls_a_renamed_table_by_its_new_name(tmp_path):
+    with Store(tmp_path) as store:
+        layer, g = nn.StoredEmbedding(store.table("old", 2)), ag.Graph()
+        store.rename_table("old", "new")
+        g.backward(layer(g.constant([1])).sum() * np.nan)
+        with pytest.raises(FloatingPointError, match="table 'new'"):
+            nn.optim.SGD(layer).step()
