@@ -11,14 +11,17 @@ from ag.autodiff.terms import Untraceable
 from ag.core import callers
 from ag.core.definition import KernelPlan
 from ag.core.elementwise import Elementwise
+from ag.core.nested import flatten, rebuild
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.parameter import Parameter, impl_of
 from ag.core.recorder import Recorder, recorder_of, spec_of
 from ag.ops.adjoints import adjoint
 from ag.ops.constructors import zeros
+from ag.ops.joins import StackedNode
 from ag.runtime import layout
 from ag.runtime.layout import ABSENT
+from ag.runtime.spec import spec
 from ag.runtime.tape import Tape
 
 
@@ -49,21 +52,25 @@ def grad(output: Node, inputs: Any, output_grad: Operand | None = None) -> Node 
             "grad: a graph with grad=False keeps nothing for it; make it with training=False alone"
         )
     single = isinstance(inputs, Node | Parameter | np.ndarray) or not isinstance(inputs, Iterable)
-    listed: list[Any] = [inputs] if single else list(inputs)
+    given, listed = (inputs,) if single else tuple(inputs), list[Any]()
+    # An output may use the parts of a stacked argument and not the whole. The parts get the gradients of both.
+    structure = flatten(given, listed, lambda x: x is given or isinstance(x, StackedNode))
     rows = _rows_of(recorder, listed)
     ends = {i for own in rows for i in own}
     found = _pull_back(recorder, output.id, _seed(output, output_grad), ends, min(ends, default=output.id))
-    results = tuple(
+    totals = [
         _total(output, x, {i: found[i] for i in own if i in found})
         for x, own in zip(listed, rows, strict=True)
-    )
+    ]
+    results = rebuild(structure, totals)
     return results[0] if single else results
 
 
-def _check_floats(recorder: Recorder, node: Node, what: str) -> None:
-    recorder.check(node, "grad")
-    if node.dtype.kind != "f":
-        raise TypeError(f"grad: only floats have gradients, and {what} is {spec_of(node)}")
+def _check_floats(recorder: Recorder, x: Node | Parameter, what: str) -> None:
+    if isinstance(x, Node):
+        recorder.check(x, "grad")
+    if x.dtype.kind != "f":
+        raise TypeError(f"grad: only floats have gradients, and {what} is {spec(x.shape, x.dtype)}")
 
 
 def _seed(output: Node, output_grad: Operand | None) -> Node:
@@ -79,21 +86,31 @@ def _seed(output: Node, output_grad: Operand | None) -> Node:
     return seed if seed.dtype == output.dtype else seed.to(output.dtype)
 
 
+def _is_param(tape: Tape, x: Any) -> bool:
+    return isinstance(x, Parameter) or (isinstance(x, Node) and x.id in tape.params)
+
+
 def _rows_of(recorder: Recorder, inputs: list[Any]) -> list[list[int]]:
-    """For each input, the rows that stand for it. A Param has one for each time that it was read or looked up in."""
+    """For each input, the rows that stand for it. A Param has one for each time that it was read or looked up in.
+
+    A lookup reads its Param and no node, so the lookups stand for a Param's node too.
+    """
     tape, uses = recorder.tape, dict[Any, list[int]]()
-    if any(isinstance(x, Parameter) for x in inputs):
+    if any(_is_param(tape, x) for x in inputs):
         for i in (*tape.params, *tape.lookups):
             uses.setdefault(tape.trainable_at(i), []).append(i)
         for i, call in tape.hosts.items():
-            uses.setdefault(call.trainable, []).append(i)
+            if call.trainable is not None:
+                uses.setdefault(call.trainable, []).append(i)
     rows = []
     for k, x in enumerate(inputs):
         if isinstance(x, Parameter):
+            _check_floats(recorder, x, f"input {k}")
             rows.append(uses.get(impl_of(x), []))
         elif isinstance(x, Node):
             _check_floats(recorder, x, f"input {k}")
-            rows.append([x.id, tape.numbers[x.id]] if x.id in tape.numbers else [x.id])
+            lookups = [i for i in uses.get(tape.params.get(x.id), ()) if i not in tape.params]
+            rows.append([x.id, tape.numbers[x.id]] if x.id in tape.numbers else [x.id, *lookups])
         else:
             raise TypeError(
                 f"grad: input {k} must be a node or a Param, got {type(x).__name__}. Of a module pass .parameters(), "
@@ -106,7 +123,7 @@ def _total(output: Node, x: Node | Parameter, found: dict[int, Node]) -> Node:
     """The gradient of an input, from those of its rows."""
     recorder, shares = recorder_of(output), []
     for i, g in found.items():
-        if isinstance(x, Parameter) and i not in recorder.tape.params:
+        if _is_param(recorder.tape, x) and i not in recorder.tape.params:
             g = _named_rule(recorder.tape, i, "lookup")(g, recorder.node(i), *_operands(recorder, i))
         shares.append(g if g.dtype == x.dtype else g.to(x.dtype))
     if shares:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
+from types import MethodType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,8 +19,13 @@ Static: TypeAlias = int | str | Iterable[int | str]
 
 def static_key(x: Any) -> tuple[type, Any]:
     """It differs for values that need different recordings."""
+    if (kind := type(x)).__eq__ is object.__eq__:
+        return kind, x
+    # Modules that are dataclasses can be equal and yet have Params of their own. Their methods are never equal.
+    if isinstance(method := getattr(x, "parameters", None), MethodType):
+        return kind, method
     # To Python 1, 1.0 and True are equal, as are 0.0 and -0.0, while NaN differs from itself.
-    return type(x), repr(x) if isinstance(x, float) else x
+    return kind, repr(x) if isinstance(x, float) else x
 
 
 class StaticValue:
@@ -130,4 +136,4 @@ def _stacked(argument: Any) -> Any:
         return argument
     parts = list(map(_stacked, argument))
     kinds = {(spec_of(x).shape, x.dtype == STRING) if isinstance(x, Node) else None for x in parts}
-    return StackedNode(parts) if len(kinds) == 1 and None not in kinds else argument
+    return StackedNode(*parts) if len(kinds) == 1 and None not in kinds else argument

@@ -12,15 +12,16 @@ from ag.compiler.pickling import global_name
 from ag.compiler.recording import BoundRecording, Recording
 from ag.core import callers
 from ag.core.graph import Graph
-from ag.core.nested import flatten, rebuild
+from ag.core.nested import flatten, is_container, rebuild
 from ag.core.node import Node
 from ag.core.operands import as_nodes
+from ag.ops.joins import StackedNode
 from ag.runtime import anomalies
 from ag.runtime.arrays import as_array
 from ag.runtime.spec import spec
 
 _MOST_RECORDINGS = 1024
-_SEQUENCES = tuple, list
+_SEQUENCES = tuple, list, StackedNode
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,12 +40,12 @@ def _take_apart(values: list[Any], key: list[Any]) -> list[Any]:
     """Gives the nodes and arrays, the outermost first. `key` gets all that a recording depends on."""
     operands: list[Any] = []
     for x in values:  # The list grows meanwhile. Recursion would show in the time of a call.
-        if isinstance(x, Node):
+        if isinstance(x, Node) and type(x) is not StackedNode:
             operands.append(x)
             key.append(x._spec)
         elif isinstance(x, _SEQUENCES):
             key.append((type(x), len(x)))
-            values += x
+            values.extend(x)
         elif isinstance(x, np.ndarray):
             operands.append(x := as_array(x))
             key.append(spec(x.shape, x.dtype))
@@ -75,8 +76,6 @@ class Function:
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
-        if anomalies.blocks:  # Each operator must know its own line.
-            return self.__wrapped__(*arguments, **named)
         key: list[Hashable] = [self, tuple(named)] if named else [self]
         nodes = _take_apart([*arguments, *named.values()] if named else [*arguments], key)
         rows = []
@@ -90,6 +89,8 @@ class Function:
         if not rows or len(rows) < len(nodes):
             nodes = self._as_nodes(nodes, arguments, named)
             tape, rows = nodes[0]._tape, [x._id for x in nodes]
+        if anomalies.blocks:  # Each operator must know its own line.
+            return self._call_on(arguments, named, nodes)
         recorder = nodes[0]._recorder
         if tape.numbers and (wide := [k for k, i in enumerate(rows) if i in tape.numbers]):
             key.append(frozenset(wide))
@@ -142,27 +143,26 @@ class Function:
                     f"{self._name}: this ag.function has been recorded {_MOST_RECORDINGS} times, which is slow. It "
                     "is recorded for each shape and for each Python value, so pass what changes as g.constant(x)"
                 )
-            recording = recordings.by_key[key] = self._record(nodes, arguments, named)
+            call = functools.partial(self._call_on, arguments, named)
+            recording = recordings.by_key[key] = Recording(self.__wrapped__, self._name, nodes, call)
         return recording
 
-    def _record(self, nodes: list[Node], arguments: Sequence[Any], named: Mapping[str, Any]) -> Recording:
-        structure = flatten((arguments, named), leaves := list[Any]())
+    def _call_on(self, arguments: Sequence[Any], named: Mapping[str, Any], nodes: list[Node]) -> Any:
+        """Calls the function itself, with `nodes` in the place of what `_take_apart` gives."""
+        leaves: list[Any] = []
+        structure = flatten((arguments, named), leaves, lambda x: is_container(x) or type(x) is StackedNode)
         if any(isinstance(x, Graph) for x in leaves):
             raise TypeError(
                 f"{self._name}: an ag.function cannot take a graph; use x.graph of one of its nodes"
             )
-        # `_take_apart` gave `nodes` in another order than `leaves`. Taking apart the leaves' numbers shows which.
-        numbered = [np.array(k) if isinstance(x, Node | np.ndarray) else x for k, x in enumerate(leaves)]
-        positional, by_name = rebuild(structure, numbered)
-        places = _take_apart([*positional, *by_name.values()], [])
-
-        def call(stand_ins: list[Node]) -> Any:
-            for place, node in zip(places, stand_ins, strict=True):
-                leaves[place] = node
-            positional, by_name = rebuild(structure, leaves)
-            return self.__wrapped__(*positional, **by_name)
-
-        return Recording(self.__wrapped__, self._name, nodes, call)
+        parts, remaining = [structure], iter(nodes)
+        for part in parts:  # The outermost come first, as in `_take_apart`.
+            if not isinstance(part, int):
+                parts += part.children
+            elif isinstance(leaves[part], Node | np.ndarray):
+                leaves[part] = next(remaining)
+        positional, by_name = rebuild(structure, leaves)
+        return self.__wrapped__(*positional, **by_name)
 
     def __reduce__(self) -> Any:
         """A copy records for itself."""
@@ -183,4 +183,4 @@ def function(fn: F) -> F:
     submodule is replaced, the next graph notices. Other Python values are fixed at recording, and reading a node's
     value there is an error.
     """
-    return cast(F, Function(fn))
+    return fn if isinstance(fn, Function) else cast(F, Function(fn))

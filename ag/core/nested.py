@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Branch(NamedTuple):
-    kind: type  # `dict`, `list`, `tuple`, or the class of a named tuple.
+    kind: type  # `dict`, `list`, `tuple`, or a class that takes the items one by one, as that of a named tuple does.
     keys: tuple[Any, ...]  # Those of a dict.
     children: tuple["Structure", ...]
 
@@ -43,7 +43,8 @@ def flatten(x: Any, leaves: list[Any], is_branch: Callable[[Any], bool] = is_con
         return len(leaves) - 1
     if isinstance(x, Mapping):
         return Branch(dict, tuple(x), tuple([flatten(each, leaves, is_branch) for each in x.values()]))
-    kind = list if isinstance(x, list) else type(x) if hasattr(x, "_fields") else tuple
+    is_plain_tuple = isinstance(x, tuple) and not hasattr(x, "_fields")
+    kind = list if isinstance(x, list) else tuple if is_plain_tuple else type(x)
     return Branch(kind, (), tuple([flatten(each, leaves, is_branch) for each in x]))
 
 

@@ -118,8 +118,9 @@ class StackedNode(Node):
 
     __slots__ = ("_parts",)
 
-    def __init__(self, parts: Sequence[Node]) -> None:
-        whole, self._parts = stack(parts), parts
+    def __init__(self, *parts: Node) -> None:
+        common = np.result_type(*{x.dtype for x in parts})  # NumPy's array of them would have this type.
+        whole, self._parts = stack([x if x.dtype == common else x.to(common) for x in parts]), parts
         for name in ("_graph", "_id", "_recorder", "_spec", "_tape"):
             setattr(self, name, getattr(whole, name))
 
@@ -127,7 +128,7 @@ class StackedNode(Node):
         if type(key) is int and -len(self) <= key < len(self):
             return self._parts[key]
         if type(key) is slice and (parts := self._parts[key]):
-            return StackedNode(parts)
+            return StackedNode(*parts)
         return super().__getitem__(key)
 
 

@@ -11,7 +11,7 @@ from types import NoneType
 from typing import Any
 
 from ag.backend import Trainable
-from nn.core.holders import CONTAINERS, MEMBERS, ModuleBase, holders_of
+from nn.core.holders import CONTAINERS, MEMBERS, ModuleBase, holders_of, unwrapped
 
 _LONG = 64  # From this length on, a container of plain values is data, and is not compared.
 _MOST_PLACEHOLDERS = 1024  # Up to this length, one value repeated, as in `[0] * n`, marks empty slots.
@@ -118,7 +118,8 @@ class _Snapshot:
                 self.modules[id(module)] = module
                 start = len(self.parts)
                 self._visit(vars(module), (id(module),), ())
-                queue += [part for _, part in self.parts[start:] if isinstance(part, ModuleBase)]
+                parts = [unwrapped(part) for _, part in self.parts[start:]]
+                queue += [part for part in parts if isinstance(part, ModuleBase)]
 
     def _visit(self, container: Any, path: tuple[Any, ...], above: tuple[int, ...]) -> None:
         if id(container) not in self._links:

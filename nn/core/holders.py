@@ -24,6 +24,11 @@ CONTAINERS = (list, tuple, dict)
 MEMBERS = (Handle, ModuleBase)
 
 
+def unwrapped(value: Any) -> Any:
+    """A module stays a part of its holder when `ag.function` wraps it."""
+    return value.__wrapped__ if type(value) is Function else value
+
+
 def items(holder: Any) -> list[tuple[Any, Any]]:
     """The members and containers in a module or a container, with their keys."""
     if isinstance(holder, ModuleBase):
@@ -33,8 +38,7 @@ def items(holder: Any) -> list[tuple[Any, Any]]:
     if not any(issubclass(kind, (*MEMBERS, *CONTAINERS, Function)) for kind in set(map(type, values))):
         return []
     pairs = list(holder.items()) if isinstance(holder, dict) else list(enumerate(values))
-    # A module stays a part of its holder when `ag.function` wraps it.
-    pairs = [(key, value.__wrapped__ if type(value) is Function else value) for key, value in pairs]
+    pairs = [(key, unwrapped(value)) for key, value in pairs]
     return [(key, value) for key, value in pairs if isinstance(value, MEMBERS + CONTAINERS)]
 
 

@@ -62,6 +62,20 @@ def test_arrays_of_one_shape_are_one_node_and_a_sequence(kind):
     assert (keys.dtype, weights.dtype) == (np.int64, np.float32)
 
 
+def test_arrays_of_one_shape_stay_a_sequence_in_a_function_and_a_gradient():
+    lstm, (x, h, c) = nn.LSTM(2, 2), np.arange(6, dtype=np.float32).reshape(3, 1, 2)
+    plain, wrapped = (ag.compile(each, grad=False)(x, (h, c))[0] for each in (lstm, ag.function(lstm)))
+    assert_array_equal(wrapped, plain)
+
+    parts = h, np.array([[2**60 + 1, 0]]), c.astype(np.float64)
+    whole, *found = ag.compile(ag.function(lambda parts: [parts, *parts]), grad=False)(parts)
+    for ours, theirs in zip([whole, *found], [np.array(parts), *parts], strict=True):
+        assert_array_equal(ours, theirs, strict=True)
+
+    slopes = ag.compile(lambda state: ag.grad((state[0] * state[1]).sum() + state.sum(), state), grad=False)
+    assert_array_equal(slopes((h, c)), [c + 1, h + 1])
+
+
 def test_the_loss_of_a_dict_is_found_by_its_name():
     weight = nn.Param(np.ones(1, np.float32))
     results = ag.compile(lambda x: {"other": (x * weight).sum(), "loss": (x * weight * 3).sum()})([2.0])

@@ -1,6 +1,7 @@
 """`ag.function` against the same code without it. test_operators.py and test_batching.py do so at scale."""
 
 import copy
+import dataclasses
 import gc
 import pickle
 import weakref
@@ -153,6 +154,38 @@ def test_it_follows_new_values_freezing_and_replaced_parts():
     assert results() == {0} and not model[0].weight.has_grad
     model[1], model[0].weight.requires_grad = nn.Identity(), True
     assert results() == {-4} and model[0].weight.grad == [[-2]]
+
+
+def test_an_optimizer_follows_a_change_within_a_wrapped_module():
+    inner = nn.Sequential(nn.Linear(1, 1))
+    model = nn.Sequential(ag.function(ag.function(inner)))
+    optimizer = nn.optim.SGD(model, lr=1)
+    for _ in range(2):
+        inner[0] = nn.Linear(1, 1)
+        inner[0].bias.replace_value([0])
+        ag.compile(model)([1.0])
+        optimizer.step()
+        assert inner[0].bias.item() == -1
+
+
+@pytest.mark.parametrize("hashable", [False, True])
+def test_modules_that_are_equal_keep_their_own_params(g, hashable):
+    @dataclasses.dataclass(unsafe_hash=hashable)
+    class Scale(nn.Module):
+        @ag.function
+        def forward(self, x):
+            return x * self.factor
+
+    first, second = Scale(), Scale()
+    first.factor, second.factor = nn.Param(2.0), nn.Param(3.0)
+    compiled = ag.compile(lambda module, x: module(x), grad=False, static="module")
+    for module, expected in ((first, 2), (second, 3)):
+        assert module(g.constant(1.0)).item() == compiled(module, 1.0) == expected
+
+
+def test_arrays_become_constants_under_detect_anomaly_too(g):
+    with ag.detect_anomaly():
+        assert ag.function(lambda x, y: x + y.relu())(g.constant(1.0), np.array(2, np.float32)).item() == 3
 
 
 def test_a_compiled_function_knows_that_it_looked_at_a_length():

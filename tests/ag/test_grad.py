@@ -148,8 +148,11 @@ def test_lookups():
     keys = g.constant([[1, 0, 1], [3, 2, 1]])
     loss = (words(keys).sin().sum(1) * bags(keys)).sum() + (g.wrap(words.weight) ** 2).sum()
     found = ag.grad(loss, words.weight)
+    assert_close(ag.grad(loss, g.wrap(words.weight)).value, found.value)
     with pytest.raises(NotImplementedError, match="EmbeddingBag has no rule"):
         ag.grad(loss, bags.weight)
+    with pytest.raises(TypeError, match="only floats have gradients, and input 0 is int64"):
+        ag.grad(loss, nn.Buffer([1]))
     g.backward(found.sum())  # It still trains the bags.
     assert bags.weight.grad.any()
     words.weight.zero_grad()
