@@ -23,7 +23,7 @@ def check_data(name: str, data: Any, each: str | None = None) -> None:
         raise TypeError(
             f"{name} must be an iterable of tuples of arrays, or a function of the epoch; got {type(data).__name__}"
         )
-    if isinstance(data, Mapping) or (not callable(data) and hasattr(data, "iloc")):
+    if isinstance(data, Mapping) or (not callable(data) and hasattr(data, "iloc") and data.ndim > 1):
         raise TypeError(
             f"{name} must hold batches, got a {type(data).__name__}. "
             "To cut columns into batches, pass nn.Batches(dict(columns), batch_size=...)"
