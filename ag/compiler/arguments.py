@@ -16,6 +16,8 @@ from ag.runtime.spec import STRING
 
 Static: TypeAlias = int | str | Iterable[int | str]
 
+_FLOATS = float, np.floating
+
 
 def static_key(x: Any) -> tuple[type, Any]:
     """It differs for values that need different recordings."""
@@ -25,7 +27,7 @@ def static_key(x: Any) -> tuple[type, Any]:
     if isinstance(method := getattr(x, "parameters", None), MethodType):
         return kind, method
     # To Python 1, 1.0 and True are equal, as are 0.0 and -0.0, while NaN differs from itself.
-    return kind, repr(x) if isinstance(x, float) else x
+    return kind, repr(x) if isinstance(x, _FLOATS) else x
 
 
 class StaticValue:
@@ -105,6 +107,17 @@ def note_non_finite(error: Exception, arrays: Sequence[Any], call: Call | None) 
         if x.dtype.kind == "f" and len(found := np.argwhere(~(x < np.inf))):  # A mask may hold -inf.
             place = f" at {found[0].tolist()}" if x.ndim else ""
             error.add_note(f"{call.name_of(k)} has {x[tuple(found[0])]}{place}")
+
+
+def note_static(error: Exception, arrays: Sequence[Any], call: Call | None) -> None:
+    """A function that fails while it is recorded may have wanted a flag, a size or a name as a Python value."""
+    call = call or Call(tuple(range(len(arrays))), ())
+    single = [k for k, x in enumerate(arrays) if type(x) is np.ndarray and not x.ndim and x.dtype.kind != "f"]
+    if single:
+        error.add_note(
+            f"The function gets a node for {', '.join(map(call.name_of, single))}. "
+            "To hand it a Python value as it is, name its argument in `static`."
+        )
 
 
 def static_arguments(function: Callable[..., Any], static: Static) -> frozenset[int | str]:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar, overload
 import numpy as np
 
 from ag.compiler import passes
-from ag.compiler.arguments import Call, Static, note_non_finite, static_arguments, take_apart
+from ag.compiler.arguments import Call, Static, note_non_finite, note_static, static_arguments, take_apart
 from ag.compiler.guards import Dependencies
 from ag.compiler.pickling import global_name
 from ag.compiler.prefetch import keys_only
@@ -138,8 +138,12 @@ class Runner:
     def trace(self, arrays: Sequence[Any], call: Call | None, dependencies: Dependencies) -> Trace:
         dependencies.draws.begin(self.function)
         function = functools.partial(call.apply, self.function) if call else self.function
-        # A module is asked for its Params at each recording, since they may have been replaced.
-        traced = trace(function, arrays, self._training, self._grad, chosen(self._params), dependencies)
+        try:
+            # A module is asked for its Params at each recording, since they may have been replaced.
+            traced = trace(function, arrays, self._training, self._grad, chosen(self._params), dependencies)
+        except (RuntimeError, TypeError) as error:
+            note_static(error, arrays, call)
+            raise
         dependencies.draws.warn()
         return traced
 

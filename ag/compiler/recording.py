@@ -95,6 +95,8 @@ class Recording:
         with reads.listening(needs):
             self.structure = flatten(call(stand_ins), returned := list[Any]())
         needs.draws.warn(name)
+        if graph.time_step:  # The caller's graph would stay where it is, and truncate at the wrong place.
+            raise RuntimeError(f"{name}: an ag.function cannot start a time step; do that between its calls")
         results = _results(tracer, returned)
         tape, tracer.tape = tracer.tape, Tape()  # Nodes that the function has kept now count as cleared.
 

@@ -120,7 +120,9 @@ class StackedNode(Node):
 
     def __init__(self, *parts: Node) -> None:
         common = np.result_type(*{x.dtype for x in parts})  # NumPy's array of them would have this type.
-        whole, self._parts = stack([x if x.dtype == common else x.to(common) for x in parts]), parts
+        numbers = recorder_of(parts[0]).tape.numbers  # `stack` widens these itself, with all their digits.
+        whole = stack([x if x.dtype == common or x.id in numbers else x.to(common) for x in parts])
+        self._parts = parts
         for name in ("_graph", "_id", "_recorder", "_spec", "_tape"):
             setattr(self, name, getattr(whole, name))
 

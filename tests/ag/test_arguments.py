@@ -114,6 +114,18 @@ def test_bad_arguments_are_named(static, arguments, error, message):
         ag.compile(lambda x, y: (x, y), grad=False, static=static)(*arguments)
 
 
+def test_a_value_that_should_have_been_static_is_named():
+    for fn, value in ((lambda x, y: x if y else -x, True), (lambda x, y: x[:y], 1)):
+        with pytest.raises((RuntimeError, TypeError), match="a node for argument y. .*`static`"):
+            ag.compile(fn, grad=False)([1.0], y=value)
+    divide = ag.compile(lambda x, y: x / y, grad=False, static="y")
+    assert [divide(1.0, np.float32(y)) for y in (0.0, -0.0)] == [np.inf, -np.inf]
+
+
+def test_numbers_beside_a_float64_array_keep_their_digits():
+    assert ag.compile(lambda x: x, grad=False)([np.array(0.3), 0.1]).tolist() == [0.3, 0.1]
+
+
 class Noisy(nn.Module):
     def __init__(self):
         self.weight = nn.Param(np.ones(64, np.float32))

@@ -255,6 +255,7 @@ def test_mistakes_are_named():
     for fn, arguments, error, message in [
         (lambda y: y if y > 0 else -y, [x], RuntimeError, "<lambda>: an ag.function is recorded once"),
         (lambda y: y + x, [x], ValueError, "add: node 0 comes from outside the ag.function"),
+        (lambda y: y * y.graph.next_time_step(), [x], RuntimeError, "cannot start a time step"),
         (lambda y: x, [x], ValueError, "outside the ag.function"),
         (lambda y: (y, 3), [x], TypeError, "must return a node.*got Node, int"),
         (lambda y: y @ np.ones((2, 2), "f4"), [x], ValueError, "matmul: shapes"),
