@@ -11,7 +11,8 @@ from numba import types
 
 from ag.native import machine
 from ag.native.intrinsics import call_c, global_symbol
-from ag.native.numba_internals import Lowered, cgutils, make_array
+from ag.native.numba_internals import cgutils, make_array
+from ag.native.pipeline import Lowered
 
 _I8, _I32, _I64, _OBJECT = ir.IntType(8), ir.IntType(32), ir.IntType(64), cgutils.voidptr_t
 

@@ -34,20 +34,26 @@ class Intrinsic(Placeholder):
     """
 
     def __init__(self, name: str, module: str, typer: Callable[..., Any], emit: Callable[..., Any]) -> None:
+        def emit_call(context: Any, builder: Any, given: Sequence[Any], values: Sequence[Any]) -> Any:
+            returned, *kinds = typer(*given)
+            converted = [context.cast(builder, *each) for each in zip(values, given, kinds, strict=True)]
+            value = emit(context, builder, returned(*kinds), converted)
+            return context.get_dummy_value() if returned is types.none else value
+
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return emit_call(context, builder, signature.args[0], cgutils.unpack_tuple(builder, values[0]))
+
         def declare(context: Any, *given: Any) -> Any:
-            returned, *kinds = typer(*map(types.unliteral, given))
+            kinds = list(map(types.unliteral, given))
+            return typer(*kinds)[0](types.StarArgTuple.from_types(kinds)), generate
 
-            def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-                triples = zip(cgutils.unpack_tuple(builder, values[0]), signature.args[0], kinds, strict=True)
-                value = emit(
-                    context, builder, returned(*kinds), [context.cast(builder, *each) for each in triples]
-                )
-                return context.get_dummy_value() if returned is types.none else value
+        @functools.cache
+        def declared() -> Any:
+            declare.__name__ = name
+            function = intrinsic(declare)
+            function.emit_call = emit_call  # With this, `lowering` need not pack the arguments into a tuple.
+            return function
 
-            return returned(types.StarArgTuple.from_types(list(map(types.unliteral, given)))), generate
-
-        declare.__name__ = name
-        declared = functools.cache(lambda: intrinsic(declare))
         super().__init__(lambda dtype: declared())
         self._name, self._module = name, module
 

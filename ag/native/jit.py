@@ -17,6 +17,7 @@ from ag.native.critical import critical
 from ag.native.entries import CEntry, Entry
 from ag.native.fingerprint import Placeholder, digest, fingerprint, source_digest, toolchain
 from ag.native.intrinsics import Pointer, Words, call_c, global_symbol, instruction
+from ag.native.pipeline import Lowered
 from ag.native.specialize import specialized
 
 FLOAT64 = np.dtype(np.float64)
@@ -53,7 +54,7 @@ def hot(function: Any) -> Any:
 
 def _compile(function: Any, dtype: np.dtype | None, entry: Entry, users: bool, key: str) -> int:
     _announce()
-    lowered = numba_internals.Lowered(specialized(function, dtype or FLOAT64, users), entry.arguments, key)
+    lowered = Lowered(specialized(function, dtype or FLOAT64, users), entry.arguments, key)
     entry.emit(lowered, key)
     module = lowered.linked()
     machine.optimize(module, key, fully=dtype is not None or hasattr(function, "is_hot"))

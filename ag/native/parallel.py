@@ -18,9 +18,9 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from ag.native import numba_internals
 from ag.native.intrinsics import Intrinsic, call_c
 from ag.native.numba_internals import cgutils
+from ag.native.pipeline import call_helper, compile_helper
 from ag.native.work_sharing import PART, share
 
 _I64 = ir.IntType(64)
@@ -49,9 +49,7 @@ def _part_function(context: Any, module: Any, body: Any, kinds: Any, job_type: A
     end = builder.add(start, grain)
     stop = builder.select(builder.icmp_signed("<", end, count), end, count)
     builder.ret(
-        numba_internals.call_helper(
-            context, builder, body, (types.int64, types.int64, *kinds), [start, stop, *values]
-        )
+        call_helper(context, builder, body, (types.int64, types.int64, *kinds), [start, stop, *values])
     )
     return function
 
@@ -87,7 +85,7 @@ class _ParallelFor(Intrinsic):
 
 
 def _types(count: Any, grain: Any, body: Any, *arguments: Any) -> tuple[Any, ...]:
-    numba_internals.compile_helper(body, (types.int64, types.int64, *arguments))
+    compile_helper(body, (types.int64, types.int64, *arguments))
     return types.int64, types.int64, types.int64, body, *arguments
 
 

@@ -17,9 +17,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ag.native import numba_internals
 from ag.native.fingerprint import Placeholder, closure_of, fingerprint, globals_of, is_helper
 from ag.native.intrinsics import BUILTINS
+from ag.native.pipeline import dispatcher
 
 F = TypeVar("F")
 
@@ -77,7 +77,7 @@ def specialized(function: Any, dtype: np.dtype, users: bool = False) -> Any:
     )
     # Numba names symbols after this, and code that shares a name can be mixed up.
     copy.__qualname__ = f"{function.__name__.strip('<>_')}_{dtype}_{fingerprint(function).digest}"
-    return numba_internals.dispatcher(copy, inline=not hasattr(function, "out_of_line"), users=users)
+    return dispatcher(copy, inline=not hasattr(function, "out_of_line"), users=users)
 
 
 def calls_users_code(function: F) -> F:

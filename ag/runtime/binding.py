@@ -12,7 +12,8 @@ from ag.native import jit
 from ag.native.entries import CEntry, define, return_code
 from ag.native.intrinsics import Pointer, pointer
 from ag.native.jit import WORDS
-from ag.native.numba_internals import Lowered, cgutils
+from ag.native.numba_internals import cgutils
+from ag.native.pipeline import Lowered
 from ag.runtime.layout import (
     ARGUMENTS,
     GRAD,

@@ -120,7 +120,7 @@ def test_code_without_index_checks_has_a_key_of_its_own():
 
 def test_a_numba_without_the_parts_that_are_used_is_named():
     program = (
-        "from numba.core import codegen\ndel codegen.CPUCodeLibrary._optimize_functions\n"
+        "from numba.core import codegen\ndel codegen.CPUCodeLibrary._get_module_for_linking\n"
         "try: import ag\nexcept ImportError as error: print(error)"
     )
     assert "cannot use Numba" in python(program)
