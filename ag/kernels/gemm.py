@@ -2,8 +2,8 @@
 
 BLAS would repack both operands on every call, take a global lock, and give other bits with another number of threads.
 Here each element is summed in the same order however the work is cut: `_DEPTH` terms at a time, which are then added
-to it. B is packed in panels. A is read where it lies, unless it is transposed with a far stride. A tall A would leave
-the cache between panels, so it is taken in bands, each against several panels.
+to it. B is packed in panels. A is read where it lies, unless it is transposed and meets several panels. A tall A
+would leave the cache between panels, so it is taken in bands, each against several panels.
 """
 
 from typing import Any
@@ -22,11 +22,11 @@ from ag.kernels.gemm_tiles import (
 from ag.kernels.linalg import copy
 from ag.kernels.summation import finish, set_aside
 from ag.kernels.vectors import BYTES, LANES
-from ag.native.intrinsics import Pointer, address_of, call, instruction, pointer, words
+from ag.native.intrinsics import Pointer, address_of, call, copy_bytes, instruction, pointer, words
 from ag.native.jit import Linked
 from ag.native.parallel import parallel_for
 from ag.native.pool import spare_cores
-from ag.native.specialize import out_of_line
+from ag.native.specialize import ITEM_BYTES, out_of_line
 
 # How B is stored. False and True are the first two. A transposed B that meets only a row or two is summed in another
 # order, which is quicker, unless it is given as TRANSPOSED_IN_ORDER. PACKED is what `pack` makes.
@@ -37,7 +37,7 @@ _DEPTH = 256
 # From so many rows, A goes in bands of so many, against so many panels.
 _TALL, _BAND, _PANELS = 192, 12, 1024 // PANEL_ROW_BYTES
 _LONG = 256 * _DEPTH  # A product with a longer inner axis is summed in parts of this length.
-_FAR = 512  # Steps of this many floats meet in the same few sets of a cache.
+_FAR = 16  # With such a stride, a tile reads a whole line of the cache for each of its terms.
 _PART = 1 << 19  # The fewest multiplications that are worth another core.
 _MEMORY_BOUND = 8  # With fewer rows than this, a product takes as long as reading B does.
 
@@ -68,6 +68,17 @@ def _pack(panel: Pointer, b: Pointer, ldb: int, transposed: int, n: int, k: int)
             turn_columns(panel + q, b + q * ldb, ldb, n - q, k)
     else:
         pack_panel(panel, b, ldb, n, k)
+
+
+def _pack_tiles(tiles: Pointer, a: Pointer, a_step: int, m: int, k: int) -> None:
+    """Copies a transposed A so that each tile finds its terms one after another. Row i's tile is at `i * _DEPTH`."""
+    whole = m - m % TILE_ROWS
+    for p in range(k):
+        target, source = tiles + p * TILE_ROWS, a + p * a_step
+        for i in range(0, whole, TILE_ROWS):
+            copy_bytes(target + i * _DEPTH, source + i, TILE_ROWS * ITEM_BYTES)
+        if whole < m:
+            copy_bytes(target + whole * _DEPTH, source + whole, (m - whole) * ITEM_BYTES)
 
 
 def _place(p: int, j: int, ldb: int, form: int) -> int:
@@ -117,7 +128,8 @@ def _multiply(
         return
     room = _room(c)
     packs_a, packs_b = (a_step >= _FAR) & (n > 2 * WIDTH), (form != PACKED) & ((form != PLAIN) | (m > 12))
-    band = WIDTH - WIDTH % TILE_ROWS if packs_a else _BAND if m >= _TALL else max(m, 1)
+    band = TILE_ROWS if packs_a else _BAND if m >= _TALL else max(m, 1)
+    group = WIDTH - WIDTH % TILE_ROWS  # So many rows of A are packed at a time.
     span = _PANELS * WIDTH if packs_a or band < m else WIDTH
     pace = (TILE_ROWS * PANEL_ROW_BYTES + m) // (m + 1) if form == PACKED else 0
     for start in range(0, n, span):
@@ -129,8 +141,9 @@ def _multiply(
             for i in range(0, m, band):
                 rows, left, step = min(band, m - i), a + (i * a_row + p * a_step), a_step
                 if packs_a:
-                    _pack(room, left, a_step, False, rows, depth)
-                    left, step = room, WIDTH
+                    if i % group == 0:
+                        _pack_tiles(room, left, a_step, min(group, m - i), depth)
+                    left, step = room + i % group * _DEPTH, TILE_ROWS
                 for j in range(start, end, WIDTH):
                     columns, right, stride = min(WIDTH, n - j), room + (WIDTH + j - start) * _DEPTH, WIDTH
                     source = b + _place(p, j, ldb, form)

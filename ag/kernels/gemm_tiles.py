@@ -4,7 +4,8 @@ A *panel* is `WIDTH` columns of B, stored row after row without gaps. A *tile* i
 registers: 6 rows of one panel's columns.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
@@ -30,67 +31,96 @@ def fetch_into_cache(v: Vectors, p: Any, level: int) -> None:
     call_c(v.builder, "llvm.prefetch.p0", ir.VoidType(), p, _I32(0), _I32(4 - level), _I32(1))
 
 
-def _tile(
-    v: Vectors, rows: int, wide: int, c: Any, ldc: Any, d: Any, ldd: Any, a: Any, a_row: Any, ahead: Any,
-    pace: Any, a_step: Any, b: Any, ldb: Any, n: Any, k: Any,
-) -> None:  # fmt: skip
-    """C (rows, n) = A (rows, k) @ B (k, n) + D, where n ends in the last of `wide` vectors, or is None and fills them.
+class _Product(NamedTuple):
+    """C (m, n) = A (m, k) @ B (k, n) + D, for an n of up to `WIDTH`. A null D needs an `ldd` of 0.
 
-    Meanwhile it fetches memory into the second cache, from the address `ahead` on and `pace` bytes in each turn.
+    Meanwhile memory is fetched into the second cache, from the address `ahead` on: `pace` bytes for each term, and
+    `ahead_row` bytes for each row.
     """
-    builder, totals, left = v.builder, v.accumulators(rows, wide), v.rows(a, a_row, rows)
-    masks = [None] * (wide - 1) + [n and v.first(builder.sub(n, _I64((wide - 1) * v.lanes)))]
+
+    c: Any
+    m: Any
+    ldc: Any
+    d: Any
+    ldd: Any
+    a: Any
+    a_row: Any
+    ahead: Any
+    ahead_row: Any
+    pace: Any
+    a_step: Any
+    b: Any
+    ldb: Any
+    n: Any  # None if it fills the vectors of a tile.
+    k: Any
+
+
+def _opaque(builder: Any, p: Any) -> Any:
+    """The same pointer. LLVM cannot tell how it was computed, and so keeps it in a register of its own."""
+    return builder.asm(ir.FunctionType(p.type, [p.type]), "", "=r,0", [p], side_effect=False)
+
+
+def _tile(v: Vectors, x: _Product, i: Any, rows: int, wide: int) -> None:
+    """Computes `rows` rows of C from row i on. The columns end in the last of `wide` vectors."""
+    builder, totals, is_full = v.builder, v.accumulators(rows, wide), rows == TILE_ROWS and wide >= _WIDE - 1
+    c, d, a = (v.at(p, builder.mul(i, row)) for p, row in ((x.c, x.ldc), (x.d, x.ldd), (x.a, x.a_row)))
+    left = [_opaque(builder, start) for start in v.rows(a, x.a_row, rows)]
+    ahead = builder.add(x.ahead, builder.mul(i, x.ahead_row))
+    masks = [None] * (wide - 1) + [x.n and v.first(builder.sub(x.n, _I64((wide - 1) * v.lanes)))]
+
+    def add_terms(first: Any, end: Any) -> None:
+        with cgutils.for_range(builder, end, start=first) as loop:
+            in_a, in_b = builder.mul(loop.index, x.a_step), builder.mul(loop.index, x.ldb)
+            right = [v.load(v.at(x.b, in_b, j * v.lanes), mask) for j, mask in enumerate(masks)]
+            if is_full:
+                fetch_into_cache(v, builder.add(ahead, builder.mul(loop.index, x.pace)), 2)
+            for row, start in zip(totals, left, strict=True):
+                v.add_products(row, v.splat(builder.load(v.at(start, in_a))), right)
 
     def cells(start: Any, stride: Any) -> list[tuple[Any, Any, Any]]:
         starts = zip(totals, v.rows(start, stride, rows), strict=True)
         return [(row[j], v.at(at, j * v.lanes), masks[j]) for row, at in starts for j in range(wide)]
 
-    is_full = rows == TILE_ROWS and wide >= _WIDE - 1
-    for _, target, _ in cells(c, ldc) if is_full else ():
-        fetch_into_cache(v, target, 1)
-    with cgutils.for_range(builder, k) as loop:
-        in_a, in_b = builder.mul(loop.index, a_step), builder.mul(loop.index, ldb)
-        right = [v.load(v.at(b, in_b, j * v.lanes), mask) for j, mask in enumerate(masks)]
-        if is_full:
-            fetch_into_cache(v, builder.add(ahead, builder.mul(loop.index, pace)), 2)
-        for row, start in zip(totals, left, strict=True):
-            v.add_products(row, v.splat(builder.load(v.at(start, in_a))), right)
+    if is_full:
+        # The rows of C are fetched one by one between the terms. All at once they would keep the loads of B waiting.
+        with cgutils.for_range(builder, _I64(rows)) as loop:
+            for j in range(wide):
+                fetch_into_cache(v, v.at(c, builder.mul(loop.index, x.ldc), j * v.lanes), 1)
+            parts = loop.index, builder.add(loop.index, _I64(1))
+            add_terms(*(builder.udiv(builder.mul(part, x.k), _I64(rows)) for part in parts))
+    else:
+        add_terms(_I64(0), x.k)
     with builder.if_then(cgutils.is_not_null(builder, d)):
-        for total, addend, mask in cells(d, ldd):
+        for total, addend, mask in cells(d, x.ldd):
             builder.store(builder.fadd(builder.load(total), v.load(addend, mask)), total)
-    for total, target, mask in cells(c, ldc):
+    for total, target, mask in cells(c, x.ldc):
         v.store(target, builder.load(total), mask)
 
 
-def _band(
-    v: Vectors, wide: int, m: Any, c: Any, ldc: Any, d: Any, ldd: Any, a: Any, a_row: Any, ahead: Any,
-    ahead_row: Any, *rest: Any,
-) -> None:  # fmt: skip
-    """Tiles from the top of C to its bottom: the tallest that fit first."""
-    builder, done = v.builder, _I64(0)
-    for rows in (TILE_ROWS, 4, 2, 1):
-        end = builder.sub(m, builder.urem(builder.sub(m, done), _I64(rows)))
-        with cgutils.for_range_slice(builder, done, end, _I64(rows)) as (i, _):
-            target, addend, left = (
-                v.at(p, builder.mul(i, row)) for p, row in ((c, ldc), (d, ldd), (a, a_row))
-            )
-            wanted = builder.add(ahead, builder.mul(i, ahead_row))
-            _tile(v, rows, wide, target, ldc, addend, ldd, left, a_row, wanted, *rest)
-        done = end
+def _tiles(v: Vectors, x: _Product, start: Any, wide: int, heights: Sequence[int]) -> Any:
+    """From row `start` on, as many tiles of each height as fit. Gives the row after them."""
+    builder = v.builder
+    for rows in heights:
+        end = builder.sub(x.m, builder.urem(builder.sub(x.m, start), _I64(rows)))
+        with cgutils.for_range_slice(builder, start, end, _I64(rows)) as (i, _):
+            _tile(v, x, i, rows, wide)
+        start = end
+    return start
 
 
-def _any_band(v: Vectors, c: Any, m: Any, *values: Any) -> None:
-    builder, (*others, n, k) = v.builder, values
-    vectors = builder.udiv(builder.add(n, _I64(v.lanes - 1)), _I64(v.lanes))
-    # Before AVX-512 a mask costs a register and time, so a whole panel gets a loop without one.
-    if BYTES < 64:
-        is_whole = builder.icmp_signed("==", n, _I64(_WIDE * v.lanes))
-        with builder.if_then(is_whole):
-            _band(v, _WIDE, m, c, *others, None, k)
-        vectors = builder.select(is_whole, _I64(0), vectors)
+def _panel(v: Vectors, *values: Any) -> None:
+    """Takes the fields of a `_Product`."""
+    builder, x, heights = v.builder, _Product(*values), (TILE_ROWS, 4, 2, 1)
+    done = cgutils.alloca_once_value(builder, _I64(0))
+    # A whole panel needs no mask. That costs a large tile 4% of its time, and before AVX-512 every tile much more.
+    with builder.if_then(builder.icmp_signed("==", x.n, _I64(_WIDE * v.lanes))):
+        builder.store(
+            _tiles(v, x._replace(n=None), _I64(0), _WIDE, heights[:1] if BYTES == 64 else heights), done
+        )
+    vectors = builder.udiv(builder.add(x.n, _I64(v.lanes - 1)), _I64(v.lanes))
     for wide in range(1, _WIDE + 1):
         with builder.if_then(builder.icmp_signed("==", vectors, _I64(wide))):
-            _band(v, wide, m, c, *values)
+            _tiles(v, x, builder.load(done), wide, heights)
 
 
 def _clamped_rows(v: Vectors, b: Any, ldb: Any, n: Any, count: int) -> list[Any]:
@@ -134,9 +164,7 @@ def _dots(v: Vectors, c: Any, add: Any, a: Any, b: Any, ldb: Any, n: Any, k: Any
     v.store(c, builder.fadd(sums, v.load(c, builder.and_(mask, v.splat(add)))), mask)
 
 
-# (c, m, ldc, d, ldd, a, a_row, ahead, ahead_row, pace, a_step, b, ldb, n, k), for an n of up to WIDTH. A null D
-# needs an `ldd` of 0.
-multiply_panel = vector_instruction(_any_band)
+multiply_panel = vector_instruction(_panel)
 turn_columns = vector_instruction(_turn)
 pack_panel = vector_instruction(_pack)
 dot_rows = vector_instruction(_dots)
