@@ -101,9 +101,7 @@ def test_packages_meet_only_where_they_are_meant_to():
         "storage",
         "storage.backend",
     }
-    assert all(
-        is_in(name, "ag.native", "ag.kernels.vectors", "ag.kernels.rows") for name in used("storage", "ag")
-    )
+    assert all(is_in(name, "ag.native", "ag.kernels.vectors") for name in used("storage", "ag"))
     assert not used("ag", "nn") | used("ag", "storage") | used("storage", "nn") | used("nn", "lmdb")
     assert {each.importer for each in IMPORTS if is_in(each.imported, "torch", "nn.pytorch")} == {
         "nn.pytorch"

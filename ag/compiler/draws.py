@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from ag.core import callers
+from ag.native.fingerprint import with_nested
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _GLOBAL_GENERATORS = (np.random.random.__self__, random.random.__self__)  # type: ignore[attr-defined]
@@ -132,20 +133,15 @@ def _variables(function: FunctionType) -> Iterator[_Lead]:
     yield from ((default, code, "") for default in defaults)
 
 
-def _with_nested(code: CodeType) -> list[CodeType]:
-    nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return [code, *(part for inner in nested for part in _with_nested(inner))]
-
-
 @functools.lru_cache(1024)
 def _names(code: CodeType) -> tuple[str, ...]:
     """The globals and attributes that it mentions."""
-    return tuple(dict.fromkeys(name for part in _with_nested(code) for name in part.co_names))
+    return tuple(dict.fromkeys(name for part in with_nested(code) for name in part.co_names))
 
 
 def _mentions(code: CodeType, name: str) -> Iterator[tuple[str, dis.Instruction]]:
     """Each place that loads `name`, with the instruction that comes next."""
-    for part in _with_nested(code):
+    for part in with_nested(code):
         for load, after in itertools.pairwise(dis.get_instructions(part)):
             if load.argval == name and load.positions:
                 yield f" at {part.co_filename}:{load.positions.lineno}", after

@@ -1,23 +1,11 @@
 """Routines for short rows, such as embeddings. A compiler's loop spends longer on choosing a path than on the row."""
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 
-from ag.kernels.vectors import BYTES, Vectors, vector_instruction
+from ag.kernels.vectors import BYTES, Vectors, each_vector, vector_instruction
 from ag.native.intrinsics import instruction
-from ag.native.numba_internals import cgutils
-
-
-def each_vector(v: Vectors, n: Any, emit: Callable[[Any, Any], None]) -> None:
-    """Emits `emit(start, mask)` for the whole vectors of a row, and for what is left."""
-    b = v.builder
-    whole = b.and_(n, n.type(-v.lanes))
-    with cgutils.for_range_slice(b, n.type(0), whole, n.type(v.lanes)) as (start, _):
-        emit(start, None)
-    with b.if_then(b.icmp_signed("<", whole, n)):
-        emit(whole, v.first(b.sub(n, whole)))
 
 
 def _add_row(v: Vectors, target: Any, scale: Any, source: Any, n: Any) -> None:

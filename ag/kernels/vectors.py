@@ -100,6 +100,16 @@ class Vectors:
         return f"v{self.lanes}{x.type.element.intrinsic_name}"
 
 
+def each_vector(v: Vectors, n: Any, emit: Callable[[Any, Any], None]) -> None:
+    """Emits `emit(start, mask)` for the whole vectors of a row, and for what is left."""
+    b = v.builder
+    whole = b.and_(n, n.type(-v.lanes))
+    with cgutils.for_range_slice(b, n.type(0), whole, n.type(v.lanes)) as (start, _):
+        emit(start, None)
+    with b.if_then(b.icmp_signed("<", whole, n)):
+        emit(whole, v.first(b.sub(n, whole)))
+
+
 def vector_instruction(emit: Callable[..., None], *variant: int) -> Any:
     """An intrinsic of `emit(vectors, *variant, *values)`, whose first value points to floats."""
 

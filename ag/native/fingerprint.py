@@ -48,18 +48,19 @@ class Fingerprint(NamedTuple):
     placeholders: frozenset[Placeholder]
 
 
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
+def with_nested(code: CodeType) -> Iterator[CodeType]:
+    """Some code, and that of the functions and comprehensions in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
+            yield from with_nested(constant)
 
 
 @functools.lru_cache(4096)
 def _global_names(code: CodeType) -> list[str]:
     """It reads the bytes itself, since `dis.get_instructions` is slow enough to show when a program starts."""
     names = []
-    for inner in _with_nested(code):
+    for inner in with_nested(code):
         argument, raw = 0, inner.co_code
         for opcode, byte in zip(raw[::2], raw[1::2], strict=True):
             argument |= byte

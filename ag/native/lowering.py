@@ -163,7 +163,7 @@ class KernelLower(lowering.Lower):
 
     def lower_call(self, kind: Any, expression: Any) -> Any:
         signature, function = self.fndesc.calltypes[expression], self.typeof(expression.func.name)
-        key = getattr(function, "typing_key", None)
+        key: Any = getattr(function, "typing_key", None)
         if hasattr(key, "emit_call"):
             result = key.emit_call(self.context, self.builder, signature.args[0], self._given(expression))
         elif isinstance(function, types.Dispatcher):

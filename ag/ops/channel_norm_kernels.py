@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from ag.kernels.rows import each_vector
-from ag.kernels.vectors import Vectors, vector_instruction
+from ag.kernels.vectors import Vectors, each_vector, vector_instruction
 from ag.native.intrinsics import Pointer, Words
 from ag.native.numba_internals import cgutils
 from ag.native.parallel import parallel_for, rows_per_part

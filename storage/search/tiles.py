@@ -4,8 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from ag.kernels.rows import each_vector
-from ag.kernels.vectors import REGISTERS, Vectors, vector_instruction
+from ag.kernels.vectors import REGISTERS, Vectors, each_vector, vector_instruction
 from ag.native.intrinsics import call_c
 from ag.native.numba_internals import cgutils
 from storage.format.values import SCALE_BYTES
