@@ -18,7 +18,7 @@ from ag.kernels.rows import add_row, copy_row, start_or_add_row
 from ag.kernels.summation import SHORT, carry, dot, finish, is_due
 from ag.native import jit, pool, reads
 from ag.native.barrier import Barrier
-from ag.native.builtin import Doubles, Integers, Matrix, Native
+from ag.native.builtin import Doubles, IntegerMatrix, Integers, Matrix, Native
 from ag.native.cores import usable_cores
 from ag.native.critical import critical, interruptible
 from ag.native.entries import CEntry

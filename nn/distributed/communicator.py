@@ -11,8 +11,10 @@ import contextlib
 import functools
 import itertools
 import math
+import operator
 import os
 import pickle
+import struct
 import sys
 import time
 import traceback
@@ -32,12 +34,16 @@ from nn.distributed.parcels import Parcel, packed, unpacked
 T = TypeVar("T")
 
 Message = tuple[int, np.ndarray]  # Another rank, and a flat array that goes to it or comes from it.
+# It sends and receives some messages. Given a number of seconds, it returns False if they have taken longer.
+Transfer = Callable[..., bool]
 Serve = Callable[[list[np.ndarray]], Parcel]
 
 _FAILED, _EXITING = "failed", "exiting"
 _PATIENCE = 30  # Seconds for which a rank waits to tell the others of its error, before it aborts the job.
 _PIECE_BYTES = 1 << 30  # Open MPI counts a message's items in 32 bits.
 _NOTE_BYTES = 240  # A value of this size travels within the opening all-to-all.
+_OPENING = struct.Struct(f"qq{_NOTE_BYTES}s")  # A hash of the purpose, a size, and a note.
+_DATA_TAG, _OPENING_TAG = range(2)
 _BUSY_SECONDS = 0.005  # Longer waits sleep, so that idle ranks leave their cores to others.
 
 _NO_BYTES = np.empty(0, np.uint8)
@@ -111,6 +117,14 @@ def known_to_all(error: T) -> T:
     return error
 
 
+class _Openings(NamedTuple):
+    """What each rank has said at the start of a collective."""
+
+    purposes: tuple[int, ...]
+    sizes: tuple[int, ...]
+    notes: tuple[bytes, ...]
+
+
 class OpenedShard:
     """A communicator's note of one of its shards. It does not keep the shard alive."""
 
@@ -142,8 +156,13 @@ class Communicator:
         # Of these Params, this rank has the current optimizer state only in its own range.
         self.divided: dict[ParamImpl, None] = {}
         self._others = [(self.rank + k) % self.size for k in range(1, self.size)]
-        self._said, self._heard = np.zeros((2, self.size, 2 + _NOTE_BYTES // 8), np.int64)
-        self._said_notes, self._heard_notes = (x.view(np.uint8)[:, 16:] for x in (self._said, self._heard))
+        said, heard = np.zeros((2, self.size, _OPENING.size), np.uint8)
+        # MPI's own all-to-all makes its schedule anew in each call, which takes longer than these few bytes do.
+        self._send_openings = self._plan(
+            [(r, said[r]) for r in self._others], [(r, heard[r]) for r in self._others], _OPENING_TAG
+        )
+        self._said = [(heard if r == self.rank else said)[r].data for r in range(self.size)]
+        self._heard = heard.data
         self._scratch = np.empty(0, np.uint8)
         machine, allowed = self._comm.Split_type(self._mpi.COMM_TYPE_SHARED), cores.allowed_cores()
         self.cores = cores.share_of_cores(allowed, machine.allgather(allowed))
@@ -166,13 +185,12 @@ class Communicator:
 
     def gather(self, purpose: str, value: T) -> list[T]:
         """Every rank's value. They travel as pickles."""
-        data = _pickled(value)
-        if len(data) <= _NOTE_BYTES:
-            self._said_notes[:, : len(data)] = data
+        pickled = pickle.dumps(value)
         with deferred:
-            sizes = self._open(purpose, len(data))
+            _, sizes, notes = self._open(purpose, [len(pickled)] * self.size, pickled)
             if max(sizes) <= _NOTE_BYTES:
-                return [pickle.loads(note.data) for note in self._heard_notes]
+                return list(map(pickle.loads, notes))
+            data = np.frombuffer(pickled, np.uint8)
             found = [data if rank == self.rank else np.empty(n, np.uint8) for rank, n in enumerate(sizes)]
             self._transfer([(r, data) for r in self._others], [(r, found[r]) for r in self._others])
         return [pickle.loads(each.data) for each in found]
@@ -180,7 +198,7 @@ class Communicator:
     def broadcast(self, purpose: str, value: T, root: int = 0) -> T:
         data = _pickled(value) if self.rank == root else _NO_BYTES
         with deferred:
-            size = self._open(purpose, len(data))[root]
+            size = self._open(purpose, [len(data)] * self.size).sizes[root]
             buffer = data if self.rank == root else np.empty(size, np.uint8)
             for piece in _in_pieces(buffer):
                 _wait(self._comm.Ibcast(piece, root).Test)
@@ -195,7 +213,7 @@ class Communicator:
         """Sends `parcels[r]` to rank r, and gives the parcel from each rank. If no rank has any, it gives none."""
         outgoing = list(map(packed, parcels)) or [_NO_BYTES] * self.size
         with deferred:
-            coming = self._open(purpose, list(map(len, outgoing)))
+            coming = self._open(purpose, list(map(len, outgoing))).sizes
             if not any(coming):
                 return []
             incoming = [
@@ -251,7 +269,7 @@ class Communicator:
 
         return gather
 
-    def _plan_ranges(self, arrays: Sequence[np.ndarray]) -> Callable[[], None]:
+    def _plan_ranges(self, arrays: Sequence[np.ndarray]) -> Transfer:
         pairs = [(array, _ranges(len(array), self.size)) for array in arrays]
         return self._plan(
             [(r, array[parts[self.rank]]) for array, parts in pairs for r in self._others],
@@ -269,19 +287,19 @@ class Communicator:
             for array, start in zip(arrays, starts, strict=False)
         ]
 
-    def _plan(self, going: Sequence[Message], coming: Sequence[Message]) -> Callable[[], None]:
-        """A function that sends and receives. Two ranks must list what passes between them in the same order."""
-        calls = [
-            (call, [piece, piece.nbytes, self._mpi.BYTE], rank)
-            for call, messages in ((self._comm.Irecv, coming), (self._comm.Isend, going))
+    def _plan(self, going: Sequence[Message], coming: Sequence[Message], tag: int = _DATA_TAG) -> Transfer:
+        """Two ranks must list what passes between them in the same order."""
+        starts = [
+            functools.partial(start, [piece.data, piece.nbytes, self._mpi.BYTE], rank, tag)
+            for start, messages in ((self._comm.Irecv, coming), (self._comm.Isend, going))
             for rank, array in messages
             for piece in _in_pieces(array)
         ]
         nbytes, are_done = sum(array.nbytes for _, array in going), self._mpi.Request.Testall
 
-        def transfer() -> None:
-            _wait(functools.partial(are_done, [call(message, rank) for call, message, rank in calls]))
+        def transfer(patience: float = math.inf) -> bool:
             self.bytes_sent += nbytes
+            return _wait(functools.partial(are_done, list(map(operator.call, starts))), patience)
 
         return transfer
 
@@ -320,7 +338,9 @@ class Communicator:
         if "_known_to_all" in vars(error):
             return
         with deferred:
-            if not self._announce(_FAILED, 0, _PATIENCE):  # They wait for us in some call that is not ours.
+            if not self._announce(
+                _FAILED, patience=_PATIENCE
+            ):  # They wait for us in some call that is not ours.
                 print(
                     f"Rank {self.rank} ends the job:\n{_Failure.of(error).traceback}",
                     file=sys.stderr,
@@ -330,17 +350,20 @@ class Communicator:
                 self._comm.Abort(1)
             self._comm.allgather(_Failure.of(known_to_all(error)))
 
-    def _announce(self, purpose: str, sizes: int | list[int], patience: float = math.inf) -> bool:
-        self._said[:, 0], self._said[:, 1] = zlib.crc32(purpose.encode()), sizes
-        self.bytes_sent += self._said[1:].nbytes
-        return _wait(self._comm.Ialltoall(self._said, self._heard).Test, patience)
+    def _announce(
+        self, purpose: str, sizes: Sequence[int] = (), note: bytes = b"", patience: float = math.inf
+    ) -> bool:
+        code = zlib.crc32(purpose.encode())
+        for rank, opening in enumerate(self._said):
+            _OPENING.pack_into(opening, 0, code, sizes[rank] if sizes else 0, note)
+        return self._send_openings(patience)
 
-    def _open(self, purpose: str, sizes: int | list[int] = 0) -> list[int]:
-        """Checks that all ranks have the same purpose. Tells each a size, and gives the size that each told us."""
-        self._announce(purpose, sizes)
-        purposes, coming = self._heard[:, :2].T.tolist()
-        if len(set(purposes)) == 1:
-            return coming
+    def _open(self, purpose: str, sizes: Sequence[int] = (), note: bytes = b"") -> _Openings:
+        """Checks that all ranks have the same purpose. Tells each a size and the start of a note, and gives theirs."""
+        self._announce(purpose, sizes, note)
+        heard = _Openings(*zip(*_OPENING.iter_unpack(self._heard), strict=True))
+        if len(set(heard.purposes)) == 1:
+            return heard
         doings = self._comm.allgather(purpose)
         for rank, doing in enumerate(doings):
             if isinstance(doing, _Failure):

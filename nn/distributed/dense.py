@@ -6,29 +6,28 @@ sends the new values to the others. The optimizer's state travels only when some
 
 import functools
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
-from ag.backend import FINITE, GRADIENT, HAS_GRADIENT, NOT_FINITE
+from ag.backend import GRADIENT, HAS_GRADIENT
 from nn.core.param_impl import ParamImpl
 from nn.core.state import ROW_STEPS
 from nn.core.tree import Impl
+from nn.distributed.bucket import LARGE_BYTES, Bucket
 from nn.distributed.communicator import Communicator
-from nn.distributed.draft import Draft
-from nn.distributed.gradients import is_finite
+from nn.distributed.drafts import Drafts
 from nn.optim.rule import Rule
 
-# Smaller gradients are copied into one buffer. For larger ones the copying costs more than a message of their own.
-_LARGE_BYTES = 64 << 10
 # With less than this to update, dividing the step saves less time than its two more collectives take.
-_WORTH_DIVIDING_BYTES = 4 << 20
+_WORTH_DIVIDING_BYTES = 1 << 20
 _MOST_PLANS = 8  # A gradient and a value each alternate between two buffers, so few plans are ever needed.
 
 # What a rank says of a Param after a round.
 _IS_DUE, _NEEDS_WHOLE = 1, 2
 
+T = TypeVar("T")
 Parts = list[tuple[Impl, np.ndarray]]
 
 
@@ -37,7 +36,7 @@ def flags_of(params: Sequence[ParamImpl], rules: Mapping[Impl, tuple[Rule, int]]
     for k, param in enumerate(params):
         if param.cell.words[HAS_GRADIENT]:
             flags[k] = _IS_DUE
-        if param.cell.nbytes >= _LARGE_BYTES:
+        if param.cell.nbytes >= LARGE_BYTES:
             by_rows = param.by_rows or (param.state and ROW_STEPS in param.state.data)
             if by_rows or param not in rules or not rules[param][0].is_elementwise():
                 flags[k] |= _NEEDS_WHOLE
@@ -49,81 +48,62 @@ class DenseStep:
 
     def __init__(self, communicator: Communicator, params: Sequence[ParamImpl], flags: list[bytes]) -> None:
         self._communicator, self.flags = communicator, flags
-        self.ranges: dict[ParamImpl, slice] = {}  # Of the Params whose step is divided: this rank's.
-        self._large, small = list[ParamImpl](), defaultdict[np.dtype, list[ParamImpl]](list)
         said = {p: functools.reduce(operator.or_, given) for p, *given in zip(params, *flags, strict=True)}
         divisible = {
-            p for p, flag in said.items() if p.cell.nbytes >= _LARGE_BYTES and not flag & _NEEDS_WHOLE
+            p for p, flag in said.items() if p.cell.nbytes >= LARGE_BYTES and not flag & _NEEDS_WHOLE
         }
         if sum(param.cell.nbytes for param in divisible) < _WORTH_DIVIDING_BYTES:
             divisible.clear()
-        self._undivided, self._due = said.keys() - divisible, list[ParamImpl]()
-        for param, flag in said.items():
-            if flag & _IS_DUE and communicator.size > 1:
-                self._due.append(param)
-                if param.cell.nbytes < _LARGE_BYTES:
-                    small[param.dtype].append(param)
-                elif param not in divisible:
-                    self._large.append(param)
-                else:
-                    self.ranges[param] = communicator.own_range(param.cell.size)
-        self._buffers, self._packed = list[np.ndarray](), list[tuple[ParamImpl, np.ndarray]]()
-        for dtype, group in small.items():
-            ends = np.cumsum([param.cell.size for param in group])
-            self._buffers.append(buffer := np.empty(ends[-1], dtype))
-            self._packed += [
-                (p, x.reshape(p.shape)) for p, x in zip(group, np.split(buffer, ends), strict=False)
-            ]
-        self._sums: dict[tuple[int, ...], tuple[Callable[[], None], list[np.ndarray], Parts]] = {}
+        self._undivided = said.keys() - divisible
+        due = [param for param, flag in said.items() if flag & _IS_DUE and communicator.size > 1]
+        # Of the Params whose step is divided: this rank's.
+        self.ranges = {param: communicator.own_range(param.cell.size) for param in due if param in divisible}
+        self.drafts = Drafts(self.ranges)
+        self._large = [param for param in due if param.cell.nbytes >= LARGE_BYTES]
+        dtypes = dict.fromkeys(param.dtype for param in due)
+        self._buckets = [
+            Bucket([param for param in due if param.dtype == dtype], divisible) for dtype in dtypes
+        ]
+        self._sums: dict[tuple[int, ...], tuple[Callable[[], None], Parts]] = {}
         self._gathers: dict[tuple[int, ...], Callable[[], None]] = {}
 
     def add_up(self) -> Parts:
         """Gives this rank's range of each divided gradient. The caller must check that those are finite."""
-        if self._communicator.divided:
+        if not self._undivided.isdisjoint(self._communicator.divided):
             gather_state(self._communicator, self._undivided)
-        if not self._due:
+        if not self._buckets:
             return []
-        for param in self._due:
-            if not param.cell.words[HAS_GRADIENT]:
-                param.cell.gradient.fill(0)
-            param.cell.words[HAS_GRADIENT] = FINITE
-        for param, place in self._packed:
-            place[...] = param.cell.gradient
-        add, whole, parts = self._planned_sum()
+        key = tuple([param.cell.words[GRADIENT] for param in self._large])
+        add, parts = self._sums.get(key) or _remember(self._sums, key, self._plan_sum())
+        for bucket in self._buckets:
+            bucket.pack()
         add()
-        for param, place in self._packed:
-            param.cell.gradient[...] = place
-        if not all(map(is_finite, whole)):
-            for param in self._due:
-                if param not in self.ranges and not is_finite(param.cell.gradient):
-                    param.cell.words[HAS_GRADIENT] = NOT_FINITE
+        for bucket in self._buckets:
+            bucket.unpack()
         return parts
 
-    def _planned_sum(self) -> tuple[Callable[[], None], list[np.ndarray], Parts]:
-        key = tuple([param.cell.words[GRADIENT] for param in (*self._large, *self.ranges)])
-        if key not in self._sums:
-            if len(self._sums) == _MOST_PLANS:
-                self._sums.clear()
-            whole = [param.cell.gradient.reshape(-1) for param in self._large] + self._buffers
-            divided = {param: param.cell.gradient.reshape(-1) for param in self.ranges}
-            add = self._communicator.plan_sum("adding up gradients", whole, list(divided.values()))
-            self._sums[key] = (
-                add,
-                whole,
-                [(param, flat[self.ranges[param]]) for param, flat in divided.items()],
-            )
-        return self._sums[key]
+    def _plan_sum(self) -> tuple[Callable[[], None], Parts]:
+        whole = {param: param.cell.gradient.reshape(-1) for param in self._large}
+        divided = [whole.pop(param) for param in self.ranges]
+        buffers = [bucket.buffer for bucket in self._buckets]
+        add = self._communicator.plan_sum("adding up gradients", [*whole.values(), *buffers], divided)
+        return add, [
+            (param, flat[own]) for (param, own), flat in zip(self.ranges.items(), divided, strict=True)
+        ]
 
-    def share(self, drafts: Collection[Draft]) -> None:
-        """Completes each draft with the ranges that the other ranks have updated."""
-        key = tuple([draft.address for draft in drafts])
-        if key not in self._gathers:
-            if len(self._gathers) == _MOST_PLANS:
-                self._gathers.clear()
-            self._gathers[key] = self._communicator.plan_gather(
-                "sharing new weights", [x.values() for x in drafts]
-            )
-        self._gathers[key]()
+    def share(self, addresses: tuple[int, ...]) -> None:
+        """Completes the drafts, which are open at these addresses, with the ranges that other ranks have updated."""
+        if (gather := self._gathers.get(addresses)) is None:
+            gather = self._communicator.plan_gather("sharing new weights", self.drafts.values())
+            _remember(self._gathers, addresses, gather)
+        gather()
+
+
+def _remember(plans: dict[tuple[int, ...], T], addresses: tuple[int, ...], plan: T) -> T:
+    if len(plans) == _MOST_PLANS:
+        plans.clear()
+    plans[addresses] = plan
+    return plan
 
 
 def gather_state(communicator: Communicator, params: Collection[ParamImpl] | None = None) -> None:

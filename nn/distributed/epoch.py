@@ -14,7 +14,6 @@ from nn.core.tree import impls
 from nn.distributed import gradients
 from nn.distributed.communicator import Communicator
 from nn.distributed.dense import DenseStep, flags_of, gather_state
-from nn.distributed.draft import Draft
 from nn.distributed.exchange import Exchange
 from nn.distributed.products import servers_of
 from nn.optim.optimizer import rules_of, take_step
@@ -125,28 +124,25 @@ class RanksEpoch(SyncEpoch):
         parts = dense.add_up() + [(param, param.cell.gradient) for param in split]
         if has_rows := any(report.has_rows for report in reports):
             parts += gradients.send_rows(communicator, self._entries)
-        drafts, is_taken, counted = dict[ParamImpl, Draft](), False, 0.0
+        is_taken, counted = False, 0.0
         try:
-            for param, own in dense.ranges.items():
-                drafts[param] = Draft(param, own)
+            drafts = dense.drafts.open()
             if drafts or self._split or has_rows:
                 counted = gradients.check_parts(communicator, self.job.optimizer, parts)
             ranges = dense.ranges | {param: slice(0, param.cell.size) for param in split}
-            division = Division(ranges, {param: draft.address for param, draft in drafts.items()}, counted)
-            self._take_step(scale, division, dense, drafts)
+            self._take_step(
+                scale, Division(ranges, dict(zip(dense.ranges, drafts, strict=True)), counted), dense
+            )
             is_taken = True
         finally:
-            for draft in drafts.values():
-                draft.close(publish=is_taken)
+            dense.drafts.close(publish=is_taken)
 
-    def _take_step(
-        self, scale: float, division: Division, dense: DenseStep, drafts: dict[ParamImpl, Draft]
-    ) -> None:
-        self._communicator.divided |= dict.fromkeys(drafts)
+    def _take_step(self, scale: float, division: Division, dense: DenseStep) -> None:
+        self._communicator.divided |= dict.fromkeys(division.drafts)
         try:
             take_step(self.job.optimizer, scale, division)
-            if drafts:
-                dense.share(drafts.values())
+            if division.drafts:
+                dense.share(tuple(division.drafts.values()))
         except FloatingPointError:
             raise  # All ranks have the gradient that is the cause, so none has changed anything.
         except BaseException:
