@@ -1,5 +1,7 @@
 """Lowers a form to a tape with one schedule, and runs it."""
 
+import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -201,16 +203,16 @@ class Program:
         """
         tape, loss = self.tape, self._results[0]
         targets = [buffer for _, buffer in self._inputs]
-        sources = [[address(batch[k]) for batch in batches] for k, _ in self._inputs]
+        sources = [list(map(operator.itemgetter(k), batches)) for k, _ in self._inputs]
         if self._key is not None:
-            drawn = np.fromiter(keys, np.int64, len(batches))
             targets.append(self._key)
-            sources.append([address(drawn) + 8 * k for k in range(len(batches))])
+            sources.append([np.array(key, np.int64) for key in itertools.islice(keys, len(batches))])
+        ids = np.fromiter(map(id, itertools.chain(*sources)), np.int64).reshape(-1, len(batches))
         losses = np.empty(len(batches))
         count, status = series.run[self._seed.dtype](
             address(self._schedule), self._end, tape.rows_at, tape.operands_at, loss,
             np.array([(address(x), x.nbytes) for x in targets], np.int64).reshape(-1, 2),
-            np.array(sources, np.int64).reshape(-1, len(batches)).T.copy(), losses, *then,
+            ids, losses, *then,
         )  # fmt: skip
         if status == series.FAILED:
             self._let_go()

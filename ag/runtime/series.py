@@ -2,6 +2,7 @@
 
 from ag.native.builtin import Doubles, IntegerMatrix, Native
 from ag.native.intrinsics import call, copy_bytes, pointer, words
+from ag.native.memory import ARRAY_DATA
 from ag.native.specialize import real
 from ag.runtime.executor import STATUS_BITS, run_schedule
 from ag.runtime.layout import GRAD, ROW, VALUE
@@ -16,15 +17,15 @@ def run(
     schedule: int, stop: int, rows: int, operands: int, loss: int, targets: IntegerMatrix, sources: IntegerMatrix,
     losses: Doubles, routine: int, first: int, second: int,
 ) -> tuple[int, int]:  # fmt: skip
-    """For each row of `sources`: copies from there to the `targets`, runs the schedule, and calls the routine.
+    """For each column of `sources`: copies its arrays to the `targets`, runs the schedule, and calls the routine.
 
-    A target is an address and a length. It returns the batch at which it stopped, and FAILED if the schedule did, or
-    else the routine's status.
+    A source is the `id` of an array, and a target is an address and a length. It returns the batch at which it
+    stopped, and FAILED if the schedule did, or else the routine's status.
     """
     row = words(rows) + loss * ROW
     for i in range(len(losses)):
         for k in range(len(targets)):
-            copy_bytes(targets[k, 0], sources[i, k], targets[k, 1])
+            copy_bytes(targets[k, 0], words(sources[k, i] + ARRAY_DATA)[0], targets[k, 1])
         pointer(row[GRAD], real)[0] = 1.0
         if run_schedule(schedule, 0, stop, rows, operands) != stop << STATUS_BITS:
             return i, FAILED
