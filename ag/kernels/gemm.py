@@ -23,7 +23,7 @@ from ag.kernels.linalg import copy
 from ag.kernels.summation import finish, set_aside
 from ag.kernels.vectors import BYTES, LANES
 from ag.native.intrinsics import Pointer, address_of, call, copy_bytes, instruction, pointer, words
-from ag.native.jit import Linked
+from ag.native.jit import Linked, vectorized_by_hand
 from ag.native.parallel import parallel_for
 from ag.native.pool import spare_cores
 from ag.native.specialize import ITEM_BYTES, out_of_line
@@ -113,6 +113,7 @@ def _row_by_rows(c: Pointer, add: bool, a: Pointer, b: Pointer, ldb: int, n: int
 
 
 @Linked
+@vectorized_by_hand
 def _multiply(
     m: int, n: int, k: int, a: Pointer, a_row: int, a_step: int, b: Pointer, ldb: int, form: int,
     c: Pointer, ldc: int, d: Pointer, ldd: int, epilogue: int,

@@ -52,12 +52,19 @@ def hot(function: Any) -> Any:
     return function
 
 
+def vectorized_by_hand(function: Any) -> Any:
+    """Marks a kernel whose loops are already written in vectors, so that the compiler's full effort would be wasted."""
+    function.is_vectorized = True
+    return function
+
+
 def _compile(function: Any, dtype: np.dtype | None, entry: Entry, users: bool, key: str) -> int:
     _announce()
     lowered = Lowered(specialized(function, dtype or FLOAT64, users), entry.arguments, key)
     entry.emit(lowered, key)
     module = lowered.linked()
-    machine.optimize(module, key, fully=dtype is not None or hasattr(function, "is_hot"))
+    is_plain = dtype is None or hasattr(function, "is_vectorized")
+    machine.optimize(module, key, fully=hasattr(function, "is_hot") or not is_plain)
     compiled, bound = machine.object_code(module), numba_internals.process_bound_globals(module)
     address = machine.load(compiled, key)
     for name in bound:

@@ -20,6 +20,7 @@ try:
         ssa,
         transforms,
         typed_passes,
+        typeinfer,
         untyped_passes,
     )
     from numba.core import ir as numba_ir
@@ -52,7 +53,7 @@ except (ImportError, AttributeError) as error:
 
 __all__ = [
     "CompileError", "analysis", "cgutils", "codegen", "compiler", "compiler_lock", "cpu_target", "interpreter",
-    "ir_utils", "lowering", "numba_ir", "rtsys", "ssa", "transforms", "typed_passes", "untyped_passes",
+    "ir_utils", "lowering", "numba_ir", "rtsys", "ssa", "transforms", "typed_passes", "typeinfer", "untyped_passes",
 ]  # fmt: skip
 
 ENVIRONMENT, _ADDRESS = "_ZN08NumbaEnv", "numba.dynamic.globals"  # How Numba names two kinds of global.

@@ -5,8 +5,10 @@ That is most of its time, and only the finished kernel is ever run.
 """
 
 import contextlib
+import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
+from types import BuiltinFunctionType
 from typing import Any
 
 import numba
@@ -26,10 +28,13 @@ from ag.native.numba_internals import (
     ssa,
     transforms,
     typed_passes,
+    typeinfer,
     untyped_passes,
 )
 
 _resolve_call = cpu_target.typing_context.resolve_function_type
+_resolve_value = cpu_target.typing_context.resolve_value_type
+_resolve_builtin = functools.cache(_resolve_value)
 _PEEPHOLES = "peep_hole_delete_with_exit", "peep_hole_fuse_dict_add_updates"
 
 
@@ -98,6 +103,24 @@ def _without_peepholes() -> Iterator[None]:
         vars(interpreter).update(usual)
 
 
+class _NoWarnings:
+    """Numba sets up a filter for warnings around each statement. A kernel has none to give."""
+
+    def catch_warnings(self, **place: Any) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+def _infer_types(state: Any) -> None:
+    context, function = state.typingctx, state.func_ir
+    inferer = typeinfer.TypeInferer(context, function, _NoWarnings())
+    with context.callstack.register(state.targetctx.target, inferer, function.func_id, state.args):
+        for k, (name, kind) in enumerate(zip(function.arg_names, state.args, strict=True)):
+            inferer.seed_argument(name, k, kind)
+        inferer.build_constraint()
+        inferer.propagate()
+        state.typemap, state.return_type, state.calltypes = inferer.unify()
+
+
 class _KernelCompiler(compiler.CompilerBase):
     """Only the passes that loops over numbers and pointers need. Nothing is freed, so no lifetimes are computed."""
 
@@ -112,10 +135,13 @@ class _KernelCompiler(compiler.CompilerBase):
             state.func_ir.blocks = transforms.canonicalize_cfg(state.func_ir.blocks)
             state.func_ir = ssa.reconstruct_ssa(state.func_ir)
             state.func_ir._definitions = ir_utils.build_definitions(state.func_ir.blocks)
-            typed_passes.NopythonTypeInference().run_pass(state)
+            _infer_types(state)
             state.func_ir = typed_passes.PreLowerStripPhis()._strip_phi_nodes(state.func_ir)
             _KernelLowering().run_pass(state)
             typed_passes.NoPythonBackend().run_pass(state)
+        # Both hold all of Numba's form of the function, which the collector would walk again and again.
+        state.typemap.clear()
+        state.calltypes.clear()
         return state.cr
 
 
@@ -135,6 +161,11 @@ def _resolve_remembered(function: Any, arguments: Any, keywords: Any) -> Any:
     return _signatures[key]
 
 
+def _type_of(value: Any) -> Any:
+    """Numba finds the type of an operator only after a search that fails."""
+    return (_resolve_builtin if type(value) is BuiltinFunctionType else _resolve_value)(value)
+
+
 @contextlib.contextmanager
 def _shortcuts() -> Iterator[None]:
     """The compiler's lock is held, so nobody else's compilation meets them."""
@@ -142,9 +173,11 @@ def _shortcuts() -> Iterator[None]:
     try:
         gc.disable()
         cpu_target.typing_context.resolve_function_type = _resolve_remembered
+        cpu_target.typing_context.resolve_value_type = _type_of
         yield
     finally:
         cpu_target.typing_context.resolve_function_type = _resolve_call
+        cpu_target.typing_context.resolve_value_type = _resolve_value
         if collecting:
             gc.enable()
 
