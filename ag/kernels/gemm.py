@@ -22,7 +22,7 @@ from ag.kernels.gemm_tiles import (
 from ag.kernels.linalg import copy
 from ag.kernels.summation import finish, set_aside
 from ag.kernels.vectors import BYTES, LANES
-from ag.native.intrinsics import Pointer, address_of, call, copy_bytes, instruction, pointer, words
+from ag.native.intrinsics import Pointer, address_of, call, copy_bytes, instruction, pointer, prefetch, words
 from ag.native.jit import Linked, vectorized_by_hand
 from ag.native.parallel import parallel_for
 from ag.native.pool import spare_cores
@@ -74,6 +74,8 @@ def _pack_tiles(tiles: Pointer, a: Pointer, a_step: int, m: int, k: int) -> None
     """Copies a transposed A so that each tile finds its terms one after another. Row i's tile is at `i * _DEPTH`."""
     whole = m - m % TILE_ROWS
     for p in range(k):
+        for i in range(0, WIDTH, 64 // ITEM_BYTES):  # The processor does not read ahead over such a stride.
+            prefetch(a + ((p + 8) * a_step + i))
         target, source = tiles + p * TILE_ROWS, a + p * a_step
         for i in range(0, whole, TILE_ROWS):
             copy_bytes(target + i * _DEPTH, source + i, TILE_ROWS * ITEM_BYTES)
