@@ -36,6 +36,9 @@ FEW_ROWS = 2
 _DEPTH = 256
 # From so many rows, A goes in bands of so many, against so many panels.
 _TALL, _BAND, _PANELS = 192, 12, 1024 // PANEL_ROW_BYTES
+_PACKED_A_BYTES = (
+    240  # Of each stored row of a transposed A, so much is packed at a time. It makes whole tiles.
+)
 _LONG = 256 * _DEPTH  # A product with a longer inner axis is summed in parts of this length.
 _FAR = 16  # With such a stride, a tile reads a whole line of the cache for each of its terms.
 _PART = 1 << 19  # The fewest multiplications that are worth another core.
@@ -50,9 +53,11 @@ def check_sizes(*sizes: int) -> None:
 
 @instruction(lambda like: like)
 def _room(builder: Any, like: Any) -> Any:
-    """Room on the stack for a panel of A, and then those of B."""
+    """Room on the stack for the panels of B, and then for tiles of A."""
     with builder.goto_entry_block():
-        room = builder.alloca(ir.ArrayType(ir.IntType(8), (1 + _PANELS) * _DEPTH * PANEL_ROW_BYTES))
+        room = builder.alloca(
+            ir.ArrayType(ir.IntType(8), (_PACKED_A_BYTES + _PANELS * PANEL_ROW_BYTES) * _DEPTH)
+        )
         room.align = BYTES
     return builder.bitcast(room, like.type)
 
@@ -74,7 +79,9 @@ def _pack_tiles(tiles: Pointer, a: Pointer, a_step: int, m: int, k: int) -> None
     """Copies a transposed A so that each tile finds its terms one after another. Row i's tile is at `i * _DEPTH`."""
     whole = m - m % TILE_ROWS
     for p in range(k):
-        for i in range(0, WIDTH, 64 // ITEM_BYTES):  # The processor does not read ahead over such a stride.
+        for i in range(
+            0, _PACKED_A_BYTES // ITEM_BYTES, 64 // ITEM_BYTES
+        ):  # The processor does not read ahead over such a stride.
             prefetch(a + ((p + 8) * a_step + i))
         target, source = tiles + p * TILE_ROWS, a + p * a_step
         for i in range(0, whole, TILE_ROWS):
@@ -132,7 +139,7 @@ def _multiply(
     room = _room(c)
     packs_a, packs_b = (a_step >= _FAR) & (n > 2 * WIDTH), (form != PACKED) & ((form != PLAIN) | (m > 12))
     band = TILE_ROWS if packs_a else _BAND if m >= _TALL else max(m, 1)
-    group = WIDTH - WIDTH % TILE_ROWS  # So many rows of A are packed at a time.
+    tiles, group = room + _PANELS * WIDTH * _DEPTH, _PACKED_A_BYTES // ITEM_BYTES
     span = _PANELS * WIDTH if packs_a or band < m else WIDTH
     pace = (TILE_ROWS * PANEL_ROW_BYTES + m) // (m + 1) if form == PACKED else 0
     for start in range(0, n, span):
@@ -145,10 +152,10 @@ def _multiply(
                 rows, left, step = min(band, m - i), a + (i * a_row + p * a_step), a_step
                 if packs_a:
                     if i % group == 0:
-                        _pack_tiles(room, left, a_step, min(group, m - i), depth)
-                    left, step = room + i % group * _DEPTH, TILE_ROWS
+                        _pack_tiles(tiles, left, a_step, min(group, m - i), depth)
+                    left, step = tiles + i % group * _DEPTH, TILE_ROWS
                 for j in range(start, end, WIDTH):
-                    columns, right, stride = min(WIDTH, n - j), room + (WIDTH + j - start) * _DEPTH, WIDTH
+                    columns, right, stride = min(WIDTH, n - j), room + (j - start) * _DEPTH, WIDTH
                     source = b + _place(p, j, ldb, form)
                     if not packs_b:
                         right, stride = source, ldb if form == PLAIN else WIDTH

@@ -57,6 +57,6 @@ def test_linear_sets_a_gradient_only_where_it_comes_first(batch):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for an older x86 processor")
 def test_products_with_16_byte_vectors():
-    program = "from tests.ag.test_products import *; check_random_products(np.float32)"
+    program = "from tests.ag.test_products import *; [*map(check_random_products, ('f4', 'f8'))]"
     older = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"}
     subprocess.run([sys.executable, "-c", program], env=os.environ | older, check=True)
