@@ -36,9 +36,7 @@ FEW_ROWS = 2
 _DEPTH = 256
 # From so many rows, A goes in bands of so many, against so many panels.
 _TALL, _BAND, _PANELS = 192, 12, 1024 // PANEL_ROW_BYTES
-_PACKED_A_BYTES = (
-    240  # Of each stored row of a transposed A, so much is packed at a time. It makes whole tiles.
-)
+_PACKED_A_BYTES = 240  # So much of each stored row of a transposed A is packed at a time: whole tiles.
 _LONG = 256 * _DEPTH  # A product with a longer inner axis is summed in parts of this length.
 _FAR = 16  # With such a stride, a tile reads a whole line of the cache for each of its terms.
 _PART = 1 << 19  # The fewest multiplications that are worth another core.
@@ -79,9 +77,8 @@ def _pack_tiles(tiles: Pointer, a: Pointer, a_step: int, m: int, k: int) -> None
     """Copies a transposed A so that each tile finds its terms one after another. Row i's tile is at `i * _DEPTH`."""
     whole = m - m % TILE_ROWS
     for p in range(k):
-        for i in range(
-            0, _PACKED_A_BYTES // ITEM_BYTES, 64 // ITEM_BYTES
-        ):  # The processor does not read ahead over such a stride.
+        # The processor does not read ahead over such a stride.
+        for i in range(0, m, 64 // ITEM_BYTES):
             prefetch(a + ((p + 8) * a_step + i))
         target, source = tiles + p * TILE_ROWS, a + p * a_step
         for i in range(0, whole, TILE_ROWS):
