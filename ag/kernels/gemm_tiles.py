@@ -16,6 +16,7 @@ from ag.native.numba_internals import cgutils
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _WIDE = REGISTERS // 8  # The vectors in a row of a tile, which leaves a few registers free.
+_TERMS_PER_FETCH = _I64(32)
 
 TILE_ROWS = 6
 PANEL_ROW_BYTES = _WIDE * BYTES
@@ -47,7 +48,7 @@ class _Product(NamedTuple):
     a_row: Any
     ahead: Any
     ahead_row: Any
-    pace: Any
+    pace: Any  # None if nothing is to be fetched.
     a_step: Any
     b: Any
     ldb: Any
@@ -58,6 +59,10 @@ class _Product(NamedTuple):
 def _opaque(builder: Any, p: Any) -> Any:
     """The same pointer. LLVM cannot tell how it was computed, and so keeps it in a register of its own."""
     return builder.asm(ir.FunctionType(p.type, [p.type]), "", "=r,0", [p], side_effect=False)
+
+
+def _least(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.icmp_signed("<", a, b), a, b)
 
 
 def _tile(v: Vectors, x: _Product, i: Any, rows: int, wide: int) -> None:
@@ -72,7 +77,7 @@ def _tile(v: Vectors, x: _Product, i: Any, rows: int, wide: int) -> None:
         with cgutils.for_range(builder, end, start=first) as loop:
             in_a, in_b = builder.mul(loop.index, x.a_step), builder.mul(loop.index, x.ldb)
             right = [v.load(v.at(x.b, in_b, j * v.lanes), mask) for j, mask in enumerate(masks)]
-            if is_full:
+            if is_full and x.pace is not None:
                 fetch_into_cache(v, builder.add(ahead, builder.mul(loop.index, x.pace)), 2)
             for row, start in zip(totals, left, strict=True):
                 v.add_products(row, v.splat(builder.load(v.at(start, in_a))), right)
@@ -81,14 +86,18 @@ def _tile(v: Vectors, x: _Product, i: Any, rows: int, wide: int) -> None:
         starts = zip(totals, v.rows(start, stride, rows), strict=True)
         return [(row[j], v.at(at, j * v.lanes), masks[j]) for row, at in starts for j in range(wide)]
 
-    if is_full:
-        # The rows of C are fetched one by one between the terms. All at once they would keep the loads of B waiting.
-        with cgutils.for_range(builder, _I64(rows)) as loop:
-            for j in range(wide):
-                fetch_into_cache(v, v.at(c, builder.mul(loop.index, x.ldc), j * v.lanes), 1)
-            parts = loop.index, builder.add(loop.index, _I64(1))
-            add_terms(*(builder.udiv(builder.mul(part, x.k), _I64(rows)) for part in parts))
+    def fetch_row(row: Any) -> None:
+        for j in range(wide):
+            fetch_into_cache(v, v.at(c, builder.mul(row, x.ldc), j * v.lanes), 1)
+
+    if is_full and BYTES == 64:
+        # These rows of C are long. Fetched all at once, they would keep the loads of B waiting.
+        with cgutils.for_range_slice(builder, _I64(0), x.k, _TERMS_PER_FETCH) as (first, turn):
+            fetch_row(_least(builder, turn, _I64(rows - 1)))
+            add_terms(first, _least(builder, builder.add(first, _TERMS_PER_FETCH), x.k))
     else:
+        for row in range(rows if is_full else 0):
+            fetch_row(_I64(row))
         add_terms(_I64(0), x.k)
     with builder.if_then(cgutils.is_not_null(builder, d)):
         for total, addend, mask in cells(d, x.ldd):
@@ -112,21 +121,25 @@ def _panel(v: Vectors, *values: Any) -> None:
     """Takes the fields of a `_Product`."""
     builder, x, heights = v.builder, _Product(*values), (TILE_ROWS, 4, 2, 1)
     done = cgutils.alloca_once_value(builder, _I64(0))
+
+    def add_tiles(x: _Product, wide: int, heights: Sequence[int]) -> None:
+        builder.store(_tiles(v, x, builder.load(done), wide, heights), done)
+
     # A whole panel needs no mask. That costs a large tile 4% of its time, and before AVX-512 every tile much more.
     with builder.if_then(builder.icmp_signed("==", x.n, _I64(_WIDE * v.lanes))):
-        builder.store(
-            _tiles(v, x._replace(n=None), _I64(0), _WIDE, heights[:1] if BYTES == 64 else heights), done
-        )
+        with builder.if_then(cgutils.is_null(builder, x.pace)):
+            add_tiles(x._replace(n=None, pace=None), _WIDE, heights[:1])
+        add_tiles(x._replace(n=None), _WIDE, heights[:1] if BYTES == 64 else heights)
     vectors = builder.udiv(builder.add(x.n, _I64(v.lanes - 1)), _I64(v.lanes))
     for wide in range(1, _WIDE + 1):
         with builder.if_then(builder.icmp_signed("==", vectors, _I64(wide))):
-            _tiles(v, x, builder.load(done), wide, heights)
+            add_tiles(x, wide, heights)
 
 
 def _clamped_rows(v: Vectors, b: Any, ldb: Any, n: Any, count: int) -> list[Any]:
     """The starts of `count` rows. Those from n on repeat the last, so that nothing is read past the matrix."""
     builder, last = v.builder, v.builder.sub(n, _I64(1))
-    numbers = (builder.select(builder.icmp_signed("<", _I64(j), n), _I64(j), last) for j in range(count))
+    numbers = (_least(builder, _I64(j), last) for j in range(count))
     return [v.at(b, builder.mul(j, ldb)) for j in numbers]
 
 
