@@ -1,6 +1,7 @@
 """Arithmetic, element by element, with NumPy's broadcasting."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -14,17 +15,23 @@ from ag.ops.functions import reciprocal, rsqrt, sqrt
 _ADD = Elementwise("add", lambda x, y: x + y, lambda g, out, x, y: g, lambda g, out, x, y: g, kind=NUMBER)
 
 
-def add(x: Operand, y: Operand) -> Node:
-    """`x + y`."""
-    return _ADD(x, y)
+def add(x: Operand, y: Operand, *, alpha: float = 1) -> Node:
+    """`x + alpha * y`."""
+    return _ADD(x, y) if type(alpha) is int and alpha == 1 else _ADD(*_scaled("add", x, y, alpha))
+
+
+def _scaled(name: str, x: Operand, y: Any, alpha: float) -> tuple[Operand, Operand]:
+    if not isinstance(y, Node | int | float | np.number):  # A number stays one, to take the type of `x`.
+        x, y = as_nodes(name, x, y)
+    return x, y * alpha
 
 
 _SUB = Elementwise("sub", lambda x, y: x - y, lambda g, out, x, y: g, lambda g, out, x, y: -g, kind=NUMBER)
 
 
-def sub(x: Operand, y: Operand) -> Node:
-    """`x - y`."""
-    return _SUB(x, y)
+def sub(x: Operand, y: Operand, *, alpha: float = 1) -> Node:
+    """`x - alpha * y`."""
+    return _SUB(x, y) if type(alpha) is int and alpha == 1 else _SUB(*_scaled("sub", x, y, alpha))
 
 
 _MUL = Elementwise(

@@ -29,8 +29,12 @@ def graph_of(name: str, device: Device) -> Graph | None:
     raise TypeError(f"{name}: device must be an ag.Graph, such as x.device, or 'cpu'; got {device!r}")
 
 
-def shape_of(name: str, size: Any) -> Shape:
-    """From sizes that were given one by one, or as one sequence."""
+def shape_of(name: str, size: Any, by_name: Sizes | None = None) -> Shape:
+    """From sizes that were given one by one, as one sequence, or as `size=`."""
+    if by_name is not None:
+        if size:
+            raise TypeError(f"{name}: the size is given twice, as {size} and as size={by_name}")
+        size = (by_name,)
     shape = integers(name, size[0] if isinstance(size, tuple) and len(size) == 1 else size)
     try:
         return spec(shape, FLOAT64).shape
@@ -82,17 +86,17 @@ def tensor(data: npt.ArrayLike, *, dtype: DType = None, device: Device = None) -
     return _placed("tensor", _array("tensor", data, dtype), device)
 
 
-def zeros(*size: Sizes, dtype: DType = None, device: Device = None) -> Any:
+def zeros(*sizes: Sizes, size: Sizes | None = None, dtype: DType = None, device: Device = None) -> Any:
     """Zeros, in float32 by default. Sizes may be given one by one, or as one sequence.
 
     With a graph as `device`, such as `x.device`, the result is a node. Without one it is a NumPy array.
     """
-    return _filled("zeros", 0.0, shape_of("zeros", size), dtype, device)
+    return _filled("zeros", 0.0, shape_of("zeros", sizes, size), dtype, device)
 
 
-def ones(*size: Sizes, dtype: DType = None, device: Device = None) -> Any:
+def ones(*sizes: Sizes, size: Sizes | None = None, dtype: DType = None, device: Device = None) -> Any:
     """Ones. See `zeros`."""
-    return _filled("ones", 1.0, shape_of("ones", size), dtype, device)
+    return _filled("ones", 1.0, shape_of("ones", sizes, size), dtype, device)
 
 
 def full(size: Sizes, fill_value: float, *, dtype: DType = None, device: Device = None) -> Any:

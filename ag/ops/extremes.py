@@ -259,12 +259,12 @@ _ARGSORT = Operator("argsort", _plan_order, _order, x=NUMBER)
 _TOPK = Operator("topk", _plan_order, _order, x=NUMBER)
 
 
-def argsort(x: Operand, dim: int = -1, descending: bool = False) -> Node:
-    """The indices that sort `x` along `dim`. Equal elements keep their order, and NaN is the largest."""
+def argsort(x: Operand, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Node:
+    """The indices that sort `x` along `dim`. Equal elements keep their order whatever `stable` is. NaN is largest."""
     return along("argsort", functools.partial(_ARGSORT, k=None, descending=bool(descending)), x, dim)
 
 
-def sort(x: Operand, dim: int = -1, descending: bool = False) -> Found:
+def sort(x: Operand, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Found:
     """`(values, indices)`, sorted along `dim` as by `argsort`."""
     (x,) = as_nodes("sort", x)
     indices = argsort(x, dim, descending)

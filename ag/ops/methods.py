@@ -365,11 +365,11 @@ class Methods(Operators):
     def logical_not(self: Any) -> Node:
         return logic.logical_not(self)
 
-    def add(self: Any, other: Operand) -> Node:
-        return arithmetic.add(self, other)
+    def add(self: Any, other: Operand, *, alpha: float = 1) -> Node:
+        return arithmetic.add(self, other, alpha=alpha)
 
-    def sub(self: Any, other: Operand) -> Node:
-        return arithmetic.sub(self, other)
+    def sub(self: Any, other: Operand, *, alpha: float = 1) -> Node:
+        return arithmetic.sub(self, other, alpha=alpha)
 
     def mul(self: Any, other: Operand) -> Node:
         return arithmetic.mul(self, other)
@@ -495,10 +495,10 @@ class Methods(Operators):
     def argmin(self: Any, dim: int | None = None, keepdim: bool = False) -> Node:
         return extremes.argmin(self, dim, keepdim)
 
-    def sort(self: Any, dim: int = -1, descending: bool = False) -> Found:
+    def sort(self: Any, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Found:
         return extremes.sort(self, dim, descending)
 
-    def argsort(self: Any, dim: int = -1, descending: bool = False) -> Node:
+    def argsort(self: Any, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Node:
         return extremes.argsort(self, dim, descending)
 
     def topk(self: Any, k: int, dim: int = -1, largest: bool = True) -> Found:
@@ -515,11 +515,15 @@ class Methods(Operators):
 
     # New values in its graph, by default of its type
 
-    def new_zeros(self: Any, *size: Sizes, dtype: DType = None, device: Device = None) -> Node:
-        return constructors.zeros(*size, **_as_own(self, dtype, device))
+    def new_zeros(
+        self: Any, *sizes: Sizes, size: Sizes | None = None, dtype: DType = None, device: Device = None
+    ) -> Node:
+        return constructors.zeros(*sizes, size=size, **_as_own(self, dtype, device))
 
-    def new_ones(self: Any, *size: Sizes, dtype: DType = None, device: Device = None) -> Node:
-        return constructors.ones(*size, **_as_own(self, dtype, device))
+    def new_ones(
+        self: Any, *sizes: Sizes, size: Sizes | None = None, dtype: DType = None, device: Device = None
+    ) -> Node:
+        return constructors.ones(*sizes, size=size, **_as_own(self, dtype, device))
 
     def new_full(
         self: Any, size: Sizes, fill_value: float, *, dtype: DType = None, device: Device = None

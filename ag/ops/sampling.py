@@ -92,14 +92,16 @@ def _draw(name: str, device: Device) -> tuple[Node, Node]:
     return recorder_of(graph).draw()
 
 
-def rand(*size: Sizes, dtype: DType = None, device: Device = None) -> Node:
+def rand(*sizes: Sizes, size: Sizes | None = None, dtype: DType = None, device: Device = None) -> Node:
     """Uniform numbers from 0 up to but without 1. `device` is the graph that draws them, such as `x.device`."""
-    return _RAND(*_draw("rand", device), shape=shape_of("rand", size), dtype=type_of("rand", dtype, FLOAT32))
+    return _RAND(
+        *_draw("rand", device), shape=shape_of("rand", sizes, size), dtype=type_of("rand", dtype, FLOAT32)
+    )
 
 
-def randn(*size: Sizes, dtype: DType = None, device: Device = None) -> Node:
+def randn(*sizes: Sizes, size: Sizes | None = None, dtype: DType = None, device: Device = None) -> Node:
     """Standard normal numbers. `device` is the graph that draws them, such as `x.device`."""
-    shape, dtype = shape_of("randn", size), type_of("randn", dtype, FLOAT32)
+    shape, dtype = shape_of("randn", sizes, size), type_of("randn", dtype, FLOAT32)
     return _RANDN(*_draw("randn", device), shape=shape, dtype=dtype)
 
 

@@ -13,6 +13,11 @@ CASES = [
     same("add", lambda x, y: x + y, normal("a b c", "a b c")),
     same("add-broadcast", lambda x, y: x + y, normal("a 1 c d", "b 1 d")),
     same("add-integers", lambda x, y: x * 2 + y, lambda rng: rng.integers(-9, 9, (2, 5))),
+    same(
+        "add-alpha",
+        lambda x, y: (x.add(y, alpha=2), x.sub(y, alpha=0.5), x.add(0.1, alpha=3)),
+        normal("3 b", "3 b"),
+    ),
     same("sub", lambda x, y: 1.5 - (x - y), normal("3 b", "3 b")),
     same("mul", lambda x, y: x * y, normal("a b", "a 1")),
     same("mul-itself", lambda x: x * x + x, normal("a b")),

@@ -36,6 +36,7 @@ CASES = [
     same("any", lambda x: (x.any(), x.all(1), (x > 1).any(0), (x > -2).all(0)), small_integers),
     same("topk", lambda x: (*x.topk(3), *x.topk(1, 0, largest=False)), normal("a 19")),
     named("sort", normal("a b"), 0, True),
+    same("sort-stable", lambda x: (*x.sort(stable=True), x.argsort(dim=0, stable=True)), normal("a b")),
     same("var", lambda x: (x.var(), x.var(1), x.var((0, 2), correction=0, keepdim=True)), normal("a 4 c")),
     same("std", lambda x: (x.std(), x.std(1, correction=0)), normal("a 4 c")),
     same("norm", lambda x: (x.norm(), x.norm(1, 0), x.norm(math.inf, dim=-1, keepdim=True)), normal("3 4")),

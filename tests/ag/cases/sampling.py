@@ -10,6 +10,7 @@ def constructed(library, x):
     return (
         *(library.zeros_like(x), library.ones_like(x), library.full_like(x, 0.1)),
         *(library.zeros(2, 3, **here), library.ones((), **here), library.full([2], 0.1, **here)),
+        *(library.zeros(size=(2, 3), **here), library.ones(size=[1], **here), x.new_ones(size=(2,))),
         *(library.arange(3, device=x.device), library.arange(1, -0.3, -0.1, **here)),
         library.tensor([[0.1], [2]], **here),
     )
