@@ -19,22 +19,35 @@ _PATIENCE = 20  # After so many lookups beside a gradient, a table is taken to h
 
 
 class _Lookup(torch.autograd.Function):
-    """Gives a node's value to PyTorch, and PyTorch's gradient back to the node's graph."""
+    """Gives a node's value to PyTorch, and PyTorch's gradient to the table."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, weights: Any, rows: ag.Node, variable: ag.Node | None) -> Any:
-        ctx.rows, ctx.variable, ctx.total = rows, variable, 0
+    def forward(ctx: Any, anchor: torch.Tensor, rows: ag.Node) -> Any:
+        ctx.rows = rows
         return torch.from_numpy(rows.value.copy())
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         ctx.rows.graph.backward(ctx.rows, grad.numpy(force=True))
-        if ctx.variable is None:
-            return None, None, None, None
+        return None, None
+
+
+class _Weighted(torch.autograd.Function):
+    """Gives a bag's weights their gradient. If only that is asked for, PyTorch leaves out the `_Lookup` before it."""
+
+    @staticmethod
+    def forward(ctx: Any, bags: torch.Tensor, weights: torch.Tensor, rows: ag.Node, variable: ag.Node) -> Any:
+        ctx.rows, ctx.variable = rows, variable
+        return bags.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         # A variable adds up the gradients of all backward passes, and PyTorch wants that of this one.
-        earlier, ctx.total = ctx.total, torch.tensor(ctx.variable.grad)
-        return None, ctx.total - earlier, None, None
+        earlier = 0 if ctx.variable.grad is None else torch.tensor(ctx.variable.grad)
+        ctx.rows.graph.backward(ctx.rows, grad.numpy(force=True), params=())
+        return grad, torch.tensor(ctx.variable.grad) - earlier, None, None
 
 
 class _Stored(torch.nn.Module):
@@ -107,9 +120,8 @@ class _Stored(torch.nn.Module):
             operands.append(g.variable(values) if trains_weights else g.constant(values))
         # PyTorch calls backward only if an input requires a gradient, and keys never do.
         anchor = torch.empty(0, requires_grad=trains_rows)
-        return _Lookup.apply(
-            anchor, weights, self._layer(*operands), operands[-1] if trains_weights else None
-        )
+        found = _Lookup.apply(anchor, rows := self._layer(*operands))
+        return _Weighted.apply(found, weights, rows, operands[-1]) if trains_weights else found
 
 
 def _array(values: Any) -> Any:

@@ -80,6 +80,17 @@ def test_offsets_and_weights_give_pytorchs_gradients_in_every_backward(torch, la
     np.testing.assert_allclose(all_rows(table), start - (not frozen) * theirs.weight.grad, atol=1e-4)
 
 
+def test_a_gradient_by_the_weights_alone_leaves_the_table_out(torch, layers, table):
+    layer, weights = layers.StoredEmbeddingBag(table, "sum"), torch.ones(1, 2, requires_grad=True)
+    loss = layer(torch.tensor([[3, 1]]), per_sample_weights=weights).sum()
+    (found,) = torch.autograd.grad(loss, weights, retain_graph=True)
+    np.testing.assert_allclose(found[0], table.get([3, 1]).sum(1), atol=1e-5)
+    loss.backward(inputs=[weights], retain_graph=True)
+    assert not layer.weight.has_grad
+    loss.backward()
+    assert layer.weight.has_grad
+
+
 def test_only_training_makes_rows_and_a_reader_serves_them(torch, layers, tmp_path):
     with storage.Store(tmp_path) as store:
         layer = layers.StoredEmbedding(store.table("words", 2, dtype=np.float64))
