@@ -22,6 +22,7 @@ PLUMBING = (
     "deepcopy",
     "getstate",
     "setstate",
+    "set_name",
     "array_function",
 )
 ALIASES = {

@@ -7,12 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ag.core.nested import Structure, flatten, holds_arrays, paths, rebuild
+from ag.compiler.stacking import stacked, unify
+from ag.core.nested import Branch, Structure, flatten, holds_arrays, paths, rebuild
 from ag.core.node import Node
-from ag.core.recorder import spec_of
-from ag.ops.joins import StackedNode
 from ag.runtime.arrays import as_array
-from ag.runtime.spec import STRING
 
 Static: TypeAlias = int | str | Iterable[int | str]
 
@@ -54,10 +52,13 @@ class Call(NamedTuple):
 
     arguments: tuple[Structure | StaticValue, ...]
     names: tuple[str, ...]
+    dtypes: tuple[tuple[int, np.dtype], ...] = ()  # What `unify` has found, by the argument's position.
 
     def apply(self, function: Callable[..., Any], *nodes: Node | None) -> Any:
+        dtypes = dict(self.dtypes)
         values = [
-            x.value if isinstance(x, StaticValue) else _stacked(rebuild(x, nodes)) for x in self.arguments
+            x.value if isinstance(x, StaticValue) else stacked(rebuild(x, nodes), dtypes.get(k))
+            for k, x in enumerate(self.arguments)
         ]
         first = len(values) - len(self.names)
         return function(*values[:first], **dict(zip(self.names, values[first:], strict=True)))
@@ -84,10 +85,13 @@ def take_apart(
     """Gives arrays, Python floats and Nones. There is no `Call` if these are simply the arguments, in order."""
     leaves: list[Any] = []
     labels = _labels(arguments, names)
-    parts = [
-        StaticValue(x, label) if label in static else flatten(x, leaves, holds_arrays)
-        for label, x in zip(labels, arguments, strict=True)
-    ]
+    parts: list[Structure | StaticValue] = []
+    sequences = {}  # Where the leaves of each tuple or list of arrays are.
+    for k, (label, x) in enumerate(zip(labels, arguments, strict=True)):
+        start = len(leaves)
+        parts.append(part := StaticValue(x, label) if label in static else flatten(x, leaves, holds_arrays))
+        if type(part) is Branch and part.kind is not dict:
+            sequences[k] = slice(start, len(leaves))
     arrays = []
     try:
         for x in leaves:
@@ -97,7 +101,12 @@ def take_apart(
         if isinstance(error, TypeError) and not isinstance(leaves[len(arrays)], Sized):
             error.add_note("To hand the function a Python value as it is, name its argument in `static`.")
         raise
-    return arrays, None if parts == labels else Call(tuple(parts), names)
+    dtypes = []
+    for k, own in sequences.items():
+        if (dtype := unify(arguments[k], leaves[own], unified := arrays[own])) is not None:
+            arrays[own] = unified
+            dtypes.append((k, dtype))
+    return arrays, None if parts == labels else Call(tuple(parts), names, tuple(dtypes))
 
 
 def note_non_finite(error: Exception, arrays: Sequence[Any], call: Call | None) -> None:
@@ -141,12 +150,3 @@ def static_arguments(function: Callable[..., Any], static: Static) -> frozenset[
         names = ", ".join(each.name for each in parameters)
         raise ValueError(f"static: the function has no argument {min(map(repr, unknown))}; it has ({names})")
     return frozenset(chosen)
-
-
-def _stacked(argument: Any) -> Any:
-    """NumPy makes one array of arrays that have one shape. So the function may use them as one, or each by itself."""
-    if type(argument) not in (tuple, list):
-        return argument
-    parts = list(map(_stacked, argument))
-    kinds = {(spec_of(x).shape, x.dtype == STRING) if isinstance(x, Node) else None for x in parts}
-    return StackedNode(*parts) if len(kinds) == 1 and None not in kinds else argument

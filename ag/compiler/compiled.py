@@ -5,13 +5,15 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, TypeVar, overload
+from types import MethodType
+from typing import Any, Concatenate, Generic, TypeAlias, TypeVar, overload
 
 import numpy as np
 
 from ag.compiler import passes
 from ag.compiler.arguments import Call, Static, note_non_finite, note_static, static_arguments, take_apart
 from ag.compiler.guards import Dependencies
+from ag.compiler.methods import CompiledMethod, is_method_of
 from ag.compiler.pickling import global_name
 from ag.compiler.prefetch import keys_only
 from ag.compiler.program import Batch, Program
@@ -32,6 +34,15 @@ from ag.runtime.trainable import Keeper
 _ARRAY, _READY = np.ndarray, frozenset((FLOAT32, FLOAT64, INT64, BOOL))
 
 R = TypeVar("R")
+_Inner: TypeAlias = Sequence[object] | Mapping[Any, object]
+# No flat tuple may fit two overloads of `compile`, or mypy takes the result for Any. So this type leaves them out,
+# and its overload has `Concatenate`, which keeps out lambdas: their items are Any, and would fit.
+_Nested: TypeAlias = (
+    Sequence[_Inner]
+    | tuple[_Inner, *tuple[object, ...]]
+    | tuple[object, _Inner, *tuple[object, ...]]
+    | tuple[*tuple[object, ...], _Inner]
+)
 
 
 class _Idle(threading.local):
@@ -54,7 +65,7 @@ class Runner:
         transform: Transform = passes.optimized,
     ) -> None:
         self.function, self.static = function, static
-        self._training, self._grad, self._params, self._transform = training, grad, params, transform
+        self.training, self.grad, self.params, self._transform = training, grad, params, transform
         self._keys_only: Runner | None = None
         self._idle = _Idle()
         self._timer: Timer | None = None
@@ -132,7 +143,7 @@ class Runner:
 
     def prefetch(self, arguments: Sequence[Any], names: tuple[str, ...] = ()) -> None:
         if self._keys_only is None:
-            self._keys_only = Runner(self.function, self._training, False, None, self.static, keys_only)
+            self._keys_only = Runner(self.function, self.training, False, None, self.static, keys_only)
         self._keys_only.run(arguments, int, None, names)
 
     def trace(self, arrays: Sequence[Any], call: Call | None, dependencies: Dependencies) -> Trace:
@@ -140,7 +151,7 @@ class Runner:
         function = functools.partial(call.apply, self.function) if call else self.function
         try:
             # A module is asked for its Params at each recording, since they may have been replaced.
-            traced = trace(function, arrays, self._training, self._grad, chosen(self._params), dependencies)
+            traced = trace(function, arrays, self.training, self.grad, chosen(self.params), dependencies)
         except (RuntimeError, TypeError) as error:
             note_static(error, arrays, call)
             raise
@@ -214,6 +225,15 @@ class Compiled(Generic[R]):
         arrays, call = take_apart((*arguments, *named.values()), tuple(named), self._runner.static)
         return str(passes.optimized(self._runner.trace(arrays, call, Dependencies(None)).form))
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        if is_method_of(function := self._runner.function, owner):
+            setattr(owner, name, CompiledMethod(function, self._for_object))
+
+    def _for_object(self, method: MethodType) -> "Compiled[R]":
+        runner = self._runner
+        static = [x - 1 if isinstance(x, int) else x for x in runner.static - {0, "self"}]
+        return _Bound(method, runner.training, runner.grad, runner.params, self._seed, static)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return global_name(self) or super().__reduce_ex__(protocol)
 
@@ -231,6 +251,15 @@ class Compiled(Generic[R]):
         number = next(self._calls)
         self._draws_taken = number + 1  # For `__setstate__`, since `itertools.count` cannot be pickled.
         return stream_key(self._seed, number)
+
+
+class _Bound(Compiled[R]):
+    """One object's compiled method. Like any method, it is pickled as the object and a name."""
+
+    __wrapped__: MethodType
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__wrapped__.__reduce__()
 
 
 def runner_of(compiled: Compiled[Any]) -> Runner:
@@ -267,6 +296,16 @@ def compile(
     seed: int | None = ...,
     static: Static = ...,
 ) -> Compiled[Any]: ...
+@overload
+def compile(
+    fn: Callable[Concatenate[Any, ...], _Nested],
+    *,
+    training: bool = ...,
+    grad: bool = ...,
+    params: Any = ...,
+    seed: int | None = ...,
+    static: Static = ...,
+) -> Compiled[Any]: ...
 def compile(
     fn: Callable[..., Any],
     *,
@@ -281,7 +320,8 @@ def compile(
     `fn` takes nodes and returns nodes, alone or in tuples, lists and dicts. The result takes and returns arrays in
     their places. It sees later changes to Params: new values, freezing, and a module's Param or submodule being
     replaced. It is recorded again when a gradient, a table or another compiled function that it read has changed.
-    Other Python values are fixed at recording, and reading a node's value there is an error.
+    Other Python values are fixed at recording, and reading a node's value there is an error. As a decorator of a
+    method, it compiles that for each object.
 
     Args:
         training: As for `Graph`.

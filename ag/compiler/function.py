@@ -40,7 +40,7 @@ def _take_apart(values: list[Any], key: list[Any]) -> list[Any]:
     """Gives the nodes and arrays, the outermost first. `key` gets all that a recording depends on."""
     operands: list[Any] = []
     for x in values:  # The list grows meanwhile. Recursion would show in the time of a call.
-        if isinstance(x, Node) and type(x) is not StackedNode:
+        if type(x) is Node or (isinstance(x, Node) and not isinstance(x, StackedNode)):
             operands.append(x)
             key.append(x._spec)
         elif isinstance(x, _SEQUENCES):
@@ -150,7 +150,9 @@ class Function:
     def _call_on(self, arguments: Sequence[Any], named: Mapping[str, Any], nodes: list[Node]) -> Any:
         """Calls the function itself, with `nodes` in the place of what `_take_apart` gives."""
         leaves: list[Any] = []
-        structure = flatten((arguments, named), leaves, lambda x: is_container(x) or type(x) is StackedNode)
+        structure = flatten(
+            (arguments, named), leaves, lambda x: is_container(x) or isinstance(x, StackedNode)
+        )
         if any(isinstance(x, Graph) for x in leaves):
             raise TypeError(
                 f"{self._name}: an ag.function cannot take a graph; use x.graph of one of its nodes"

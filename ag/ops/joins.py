@@ -113,24 +113,28 @@ def stack(inputs: Iterable[Operand], dim: int = 0) -> Node:
     return _STACK(*_listed("stack", inputs), dim=dim)
 
 
+def stand_for(new: Node, node: Node) -> None:
+    """Makes `new` another Python object for the same row of the graph."""
+    for name in ("_graph", "_id", "_recorder", "_spec", "_tape"):
+        setattr(new, name, getattr(node, name))
+
+
 class StackedNode(Node):
     """`stack(parts)`, which also serves as the sequence of its parts."""
 
     __slots__ = ("_parts",)
 
-    def __init__(self, *parts: Node) -> None:
-        common = np.result_type(*{x.dtype for x in parts})  # NumPy's array of them would have this type.
-        numbers = recorder_of(parts[0]).tape.numbers  # `stack` widens these itself, with all their digits.
-        whole = stack([x if x.dtype == common or x.id in numbers else x.to(common) for x in parts])
+    def __init__(self, *parts: Node, dtype: np.dtype | None = None) -> None:
+        if dtype is None:
+            dtype = np.result_type(*{x.dtype for x in parts})  # NumPy's array of them would have this type.
         self._parts = parts
-        for name in ("_graph", "_id", "_recorder", "_spec", "_tape"):
-            setattr(self, name, getattr(whole, name))
+        stand_for(self, stack([x if x.dtype == dtype else x.to(dtype) for x in parts]))
 
     def __getitem__(self, key: Any) -> Node:
         if type(key) is int and -len(self) <= key < len(self):
             return self._parts[key]
         if type(key) is slice and (parts := self._parts[key]):
-            return StackedNode(*parts)
+            return StackedNode(*parts, dtype=self.dtype)
         return super().__getitem__(key)
 
 

@@ -60,17 +60,19 @@ def arguments_of(batch: Any) -> tuple[Any, ...]:
 
 
 def examples_in(arguments: Sequence[Any], static: Set[int | str]) -> int:
-    """The length of a batch's last array, which usually holds the labels. Arrays in containers come second.
+    """The length of a batch's last array, which usually holds the labels. Arrays of one shape are one array.
 
-    Nobody orders a dict with this in mind, so there it is the length that most arrays have.
+    Arrays in other containers come second. Nobody orders a dict with this in mind, so there it is the length that
+    most arrays have.
     """
     if type(last := arguments[-1]) is np.ndarray and last.ndim and not static:
         return len(last)
     backwards = [x for k, x in enumerate(arguments) if k not in static][::-1]
-    for x in sorted(backwards, key=nested.holds_arrays):
+    for x in backwards:
+        if _has_rows(x) and (not nested.holds_arrays(x) or nested.shape_of(x)):
+            return len(x)
+    for x in backwards:
         leaves = nested.leaves_of(x, nested.holds_arrays)
-        if type(x) in (tuple, list) and len(leaves) == len(x) and len(set(map(np.shape, leaves))) == 1:
-            return len(x)  # Arrays of one shape are one array, with a row for each.
         if lengths := [len(leaf) for leaf in reversed(leaves) if _has_rows(leaf)]:
             return statistics.mode(lengths) if isinstance(x, Mapping) else lengths[0]
     return 1

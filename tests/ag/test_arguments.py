@@ -2,7 +2,10 @@
 
 import collections
 import copy
+import gc
 import pickle
+import typing
+import weakref
 
 import numpy as np
 import pytest
@@ -69,11 +72,67 @@ def test_arrays_of_one_shape_stay_a_sequence_in_a_function_and_a_gradient():
 
     parts = h, np.array([[2**60 + 1, 0]]), c.astype(np.float64)
     whole, *found = ag.compile(ag.function(lambda parts: [parts, *parts]), grad=False)(parts)
-    for ours, theirs in zip([whole, *found], [np.array(parts), *parts], strict=True):
+    for ours, theirs in zip(
+        [whole, *found], [np.array(parts), h.astype(np.float64), *parts[1:]], strict=True
+    ):
         assert_array_equal(ours, theirs, strict=True)
 
     slopes = ag.compile(lambda state: ag.grad((state[0] * state[1]).sum() + state.sum(), state), grad=False)
     assert_array_equal(slopes((h, c)), [c + 1, h + 1])
+
+
+class Bounds(typing.NamedTuple):
+    inputs: np.ndarray  # Nodes have a property of this name, and a method of the next.
+    max: np.ndarray
+
+    def width(self):
+        return self.max - self.inputs
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, ag.function])
+def test_a_named_tuple_of_like_arrays_is_one_node_with_fields(wrap):
+    low, high = both = np.array([[1, 2], [4, 8]], np.float32)
+    function = ag.compile(wrap(lambda x: (x, x * 2, x.inputs, x.max, x.max(), x.width())), grad=False)
+    for found, wanted in zip(
+        function(Bounds(low, high)), (both, both * 2, low, high, 8, high - low), strict=True
+    ):
+        assert_array_equal(found, wanted)
+    assert_array_equal(
+        ag.compile(lambda x: ag.grad(x.width().sum(), x).inputs, grad=False)(Bounds(*both)), -1
+    )
+    with pytest.raises(AttributeError, match="its NumPy array"):
+        ag.compile(lambda x: x.numpy())(Bounds(low, high))
+
+
+def test_other_named_tuples_stay_what_they_are():
+    function, row = ag.compile(lambda x: x, grad=False), np.ones(2)
+    for given in (Pair(row, np.ones(3)), collections.namedtuple("Keyed", "id value")(row, row)):
+        assert type(function(given)) is type(given)
+
+
+@pytest.mark.parametrize(
+    ("given", "dtype"),
+    [
+        ([np.array(0.3), 0.1], np.float64),
+        ([np.array(0.3, np.float32), 0.1], np.float64),
+        ([0.1, np.array(0.3)], np.float32),
+        ([np.ones(2), [0.1, 0.2]], np.float64),
+        ([np.ones((1, 2), np.float32), [[0.1, 0.2]]], np.float64),
+        ([[[0.1, 0.2]], [np.ones(2) / 3]], np.float32),
+        ((np.ones(2, np.float32), np.ones(2) / 3), np.float64),
+    ],
+)
+def test_floats_of_one_shape_have_the_width_that_the_first_release_gave_them(given, dtype):
+    whole, *parts = ag.compile(lambda x: (x, *x), grad=False)(given)
+    for found in (whole, np.array(parts)):
+        assert_array_equal(found, np.array(given, dtype), strict=True)
+    assert {x.dtype for x in parts} == {np.dtype(dtype)}
+
+
+def test_integers_widen_the_whole_only_as_in_numpy():
+    function = ag.compile(lambda x: (x, x[:1]), grad=False)
+    for integers, dtype in ((np.uint8, np.float32), (np.int64, np.float64)):
+        assert [x.dtype for x in function([np.ones(2, integers), np.ones(2, np.float32)])] == [dtype] * 2
 
 
 def test_the_loss_of_a_dict_is_found_by_its_name():
@@ -122,10 +181,6 @@ def test_a_value_that_should_have_been_static_is_named():
     assert [divide(1.0, np.float32(y)) for y in (0.0, -0.0)] == [np.inf, -np.inf]
 
 
-def test_numbers_beside_a_float64_array_keep_their_digits():
-    assert ag.compile(lambda x: x, grad=False)([np.array(0.3), 0.1]).tolist() == [0.3, 0.1]
-
-
 class Noisy(nn.Module):
     def __init__(self):
         self.weight = nn.Param(np.ones(64, np.float32))
@@ -150,6 +205,56 @@ def test_a_copy_trains_its_own_params_and_goes_on_with_the_draws(duplicate, rng)
     assert model.weight.grad is None and twin.weight.grad is not None
     assert second == model.step(x, 0.5) != first
     assert duplicate(decorated) is decorated
+
+
+class Scale(nn.Module):
+    total = ag.compile(lambda x: x.sum(), grad=False)
+
+    def __init__(self, factor):
+        self.factor = nn.Param(factor)
+
+    @ag.compile
+    def step(self, x):
+        return (x * self.factor).sum()
+
+    def shifted(self, x, negate):
+        return (-x if negate else x) + self.factor
+
+    shifted = ag.compile(shifted, grad=False, static=2)
+
+
+class Doubled(Scale):
+    def step(self, x):
+        return super().step(x) + Scale.step(self, x)
+
+
+def test_a_method_is_compiled_for_each_object():
+    two, three = Scale(2.0), Doubled(3.0)
+    assert (two.step([5.0]), three.step([5.0])) == (10, 30)
+    assert (two.factor.grad, three.factor.grad) == (5, 10)
+    assert two.step is two.step and "mul" in two.step.describe([5.0])
+    assert (two.shifted(1.0, True), two.shifted(1.0, negate=False), two.total([1, 2])) == (1, 3, 3)
+    for twin in (copy.copy(two), copy.deepcopy(two), pickle.loads(pickle.dumps(two))):
+        twin.factor = nn.Param(7.0)
+        assert (twin.step([1.0]), two.step([1.0])) == (7, 2)
+    assert pickle.loads(pickle.dumps(two.step))([1.0]) == 2
+    assert nn.Trainer(two, two.step, nn.optim.SGD(two), progress=False).evaluate([([4.0],)])["loss"] == 8
+    gone = weakref.ref(three)
+    del three
+    gc.collect()
+    assert gone() is None
+
+
+def test_a_method_needs_a_place_for_its_recordings():
+    class Slotted:
+        __slots__ = ()
+
+        @ag.compile
+        def step(self, x):
+            return x
+
+    with pytest.raises(TypeError, match=r"call ag.compile\(x.step\) once for each object"):
+        Slotted().step(1.0)
 
 
 class Tasks(nn.Module):

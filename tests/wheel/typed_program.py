@@ -1,6 +1,6 @@
 """A user's program, for mypy alone. `assert_type` fails on Any, and an unused ignore fails too."""
 
-from typing import assert_type
+from typing import Any, assert_type
 
 import numpy as np
 
@@ -35,6 +35,7 @@ def train(batches: list[tuple[list[str], np.ndarray, np.ndarray]]) -> None:
         assert_type(model.out.weight.grad, np.ndarray | None)
         assert_type(ag.compile(loss)(*batches[0]), np.ndarray)
         assert_type(ag.compile(lambda x: (x, x), grad=False)([1.0]), tuple[np.ndarray, ...])
+        assert_type(ag.compile(nn.LSTM(4, 8), grad=False)(np.ones((3, 4), np.float32)), Any)
         history = nn.Trainer(model, loss, optimizer, threads=2, store=store).fit(batches, epochs=5)
         assert_type(history["loss"], list[float])
 

@@ -1,5 +1,6 @@
 """What a Trainer says of wrong arguments and bad data."""
 
+import collections
 import itertools
 
 import numpy as np
@@ -29,6 +30,51 @@ def test_the_order_of_a_dict_does_not_change_how_its_examples_count(order):
     batches = [{name: batch[name] for name in order} for batch in batches]
     assert trainer.evaluate(batches, {"label": lambda b: b["labels"]})["label"] == 2
     assert trainer.fit(batches)["examples"] == [3]
+
+
+ROW = np.ones(2, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("last", "examples"),
+    [
+        ([ROW] * 3, 3),
+        (collections.namedtuple("Rows", "a b c")(ROW, ROW, ROW), 3),
+        ([np.stack([ROW, ROW]), [ROW, ROW], [ROW, [1.0, 2.0]]], 3),
+        ((ROW, np.ones(4)), 7),
+        ((ROW, None), 7),
+        ({"row": ROW}, 7),
+    ],
+)
+def test_arrays_of_one_shape_count_as_the_last_array_and_other_containers_do_not(last, examples):
+    model = nn.Linear(1, 1)
+    trainer = trainer_for(model, lambda x, last: model(x).sum())
+    assert trainer.fit([(np.ones((7, 1), np.float32), last)])["examples"] == [examples]
+
+
+class Series:
+    """What a Trainer sees of pandas' Series, or with two axes of its data frame."""
+
+    def __init__(self, items, ndim=1):
+        self.iloc, self.ndim = items, ndim
+
+    def __iter__(self):
+        return iter(self.iloc)
+
+    def __len__(self):
+        return len(self.iloc)
+
+    def __getitem__(self, label):
+        raise KeyError(label)  # Its labels need not be positions.
+
+
+def test_a_series_may_hold_batches_and_a_data_frame_may_not():
+    trainer = trainer_for(*linear())
+    history = trainer.fit(Series(pairs()), epochs=2, validation=Series(pairs()))
+    assert history["examples"] == [32, 32]
+    assert history["val_loss"][-1] == trainer.evaluate(pairs())["loss"]
+    with pytest.raises(TypeError, match="must hold batches"):
+        trainer.fit(Series(pairs(), ndim=2))
 
 
 @pytest.mark.parametrize(
