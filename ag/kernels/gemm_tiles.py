@@ -136,7 +136,7 @@ def _panel(v: Vectors, *values: Any) -> None:
             add_tiles(x, wide, heights)
 
 
-def _clamped_rows(v: Vectors, b: Any, ldb: Any, n: Any, count: int) -> list[Any]:
+def clamped_rows(v: Vectors, b: Any, ldb: Any, n: Any, count: int) -> list[Any]:
     """The starts of `count` rows. Those from n on repeat the last, so that nothing is read past the matrix."""
     builder, last = v.builder, v.builder.sub(n, _I64(1))
     numbers = (_least(builder, _I64(j), last) for j in range(count))
@@ -145,7 +145,7 @@ def _clamped_rows(v: Vectors, b: Any, ldb: Any, n: Any, count: int) -> list[Any]
 
 def _turn(v: Vectors, panel: Any, b: Any, ldb: Any, n: Any, k: Any) -> None:
     """Transposes a vector's worth of B's n stored rows into one vector column of the panel."""
-    builder, half, starts = v.builder, v.lanes // 2, _clamped_rows(v, b, ldb, n, v.lanes)
+    builder, half, starts = v.builder, v.lanes // 2, clamped_rows(v, b, ldb, n, v.lanes)
     zipped = [[first + i // 2 + i % 2 * v.lanes for i in range(v.lanes)] for first in (0, half)]
     with cgutils.for_range_slice(builder, _I64(0), k, _I64(v.lanes)) as (p, _):
         mask = v.first(builder.sub(k, p))
@@ -167,7 +167,7 @@ def _pack(v: Vectors, panel: Any, b: Any, ldb: Any, n: Any, k: Any) -> None:
 
 def _dots(v: Vectors, c: Any, add: Any, a: Any, b: Any, ldb: Any, n: Any, k: Any) -> None:
     """The products of the row `a` with a vector's worth of B's n stored rows."""
-    builder, (totals,), starts = v.builder, v.accumulators(1, v.lanes), _clamped_rows(v, b, ldb, n, v.lanes)
+    builder, (totals,), starts = v.builder, v.accumulators(1, v.lanes), clamped_rows(v, b, ldb, n, v.lanes)
     with cgutils.for_range_slice(builder, _I64(0), k, _I64(v.lanes)) as (p, _):
         mask = v.first(builder.sub(k, p))
         v.add_products(totals, v.load(v.at(a, p), mask), [v.load(v.at(start, p), mask) for start in starts])

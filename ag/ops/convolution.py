@@ -7,7 +7,7 @@ from ag.core.definition import FLOAT
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
 from ag.core.stacking import Stacked
-from ag.ops import convolution_kernels, convolution_layout, convolution_thin
+from ag.ops import convolution_depthwise, convolution_kernels, convolution_layout, convolution_thin
 from ag.ops.adjoints import linear_in
 from ag.ops.convolution_layout import Axis
 from ag.ops.windows import Sizes, per_axis, spatial_shape
@@ -80,7 +80,10 @@ def _plan(
     h, w = [Axis(), *axes][-2:]
     counts = math.prod(batch), groups, narrow // groups, wide // groups
     kernels: tuple[Kernel, Kernel]
-    if convolution_thin.suits(narrow // groups, wide // groups, w, x.dtype):
+    if convolution_depthwise.suits(*counts[1:], h, w):
+        given = convolution_depthwise.arguments(*counts[:2], h, w, x.dtype)
+        kernels = convolution_depthwise.forward, convolution_depthwise.backward
+    elif convolution_thin.suits(narrow // groups, wide // groups, w, x.dtype):
         given = convolution_thin.arguments(*counts, h, w, x.dtype)
         kernels = convolution_thin.forward, convolution_thin.backward
     else:

@@ -4,7 +4,7 @@ A few images at a time are staged in a buffer, padded and laid end to end, so th
 one flat run of it. A stride s splits an axis into s planes, within which it is 1. The results come out with the
 same row pitch, and the few columns between rows are dropped.
 
-Depthwise layers come here. "Wide" and "narrow" are as in `convolution_layout`.
+"Wide" and "narrow" are as in `convolution_layout`.
 """
 
 import itertools

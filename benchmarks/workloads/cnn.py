@@ -1,4 +1,4 @@
-"""A training step of a small convolutional network; attention and layer norm by themselves."""
+"""Training steps of small convolutional networks; attention and layer norm by themselves."""
 
 import itertools
 from collections.abc import Iterator
@@ -12,27 +12,34 @@ from benchmarks.harness import Result, compare, workload
 from benchmarks.steps import check, our_step, torch_step
 
 
-def _network(library, channels: tuple[int, int, int], size: int):
+def _plain(channels: tuple[int, int, int], size: int, library):
     layers = []
     for before, after in itertools.pairwise(channels):
         layers += library.Conv2d(before, after, 3, padding=1), library.ReLU(), library.MaxPool2d(2)
     return library.Sequential(*layers, library.Flatten(), library.Linear(channels[-1] * (size // 4) ** 2, 10))
 
 
-def _training(
-    name: str, channels: tuple[int, int, int], size: int, batch: int, **targets: float
-) -> Iterator[Result]:
+def _separable(channels: int, library):
+    """Three blocks as in MobileNet: a filter for each channel, and then a 1x1 convolution."""
+    layers = []
+    for stride in (1, 2, 1):
+        layers += library.Conv2d(channels, channels, 3, stride, padding=1, groups=channels), library.ReLU()
+        layers += library.Conv2d(channels, channels, 1), library.ReLU()
+    head = library.AdaptiveAvgPool2d(1), library.Flatten(), library.Linear(channels, 10)
+    return library.Sequential(*layers, *head)
+
+
+def _training(name: str, network, shape: tuple[int, ...], **targets: float) -> Iterator[Result]:
     import torch
 
     rng = np.random.default_rng(0)
-    shape = (batch, channels[0], size, size)
-    batches = [(rng.standard_normal(shape, np.float32), rng.integers(10, size=batch)) for _ in range(32)]
+    batches = [(rng.standard_normal(shape, np.float32), rng.integers(10, size=shape[0])) for _ in range(32)]
 
     # Which memory format is PyTorch's best depends on the processor, so both are timed.
     for layout, memory_format in (("", torch.contiguous_format), (", channels last", torch.channels_last)):
         torch.manual_seed(0)
-        peer = _network(torch.nn, channels, size).to(memory_format=memory_format)
-        model = _network(nn, channels, size)
+        peer = network(torch.nn).to(memory_format=memory_format)
+        model = network(nn)
         model.load_state_dict({key: value.numpy() for key, value in peer.state_dict().items()})
         tensors = [(torch.tensor(x).to(memory_format=memory_format), torch.tensor(y)) for x, y in batches]
         ours = our_step(model, partial(_loss, nn, model), batches)
@@ -47,8 +54,14 @@ def _loss(functions, model, x, y):
 
 @workload
 def cnn() -> Iterator[Result]:
-    yield from _training("cnn", (1, 16, 32), 28, 64, required=0.7, goal=1.2)
-    yield from _training("cnn 3-20-50, 36x36 x 24", (3, 20, 50), 36, 24)
+    yield from _training("cnn", partial(_plain, (1, 16, 32), 28), (64, 1, 28, 28), required=0.7, goal=1.2)
+    yield from _training("cnn 3-20-50, 36x36 x 24", partial(_plain, (3, 20, 50), 36), (24, 3, 36, 36))
+
+
+@workload
+def separable() -> Iterator[Result]:
+    yield from _training("separable", partial(_separable, 96), (8, 96, 28, 28))
+    yield from _training("separable 50, 36x36 x 7", partial(_separable, 50), (7, 50, 36, 36))
 
 
 def _in_turn(operator, x, *others):

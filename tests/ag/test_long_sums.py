@@ -73,6 +73,7 @@ CASES = [
     case("conv1d channels", lambda F, *xs: F.conv1d(*xs), (1, 20_000, 3), (1, 20_000, 3)),
     case("conv1d batch of short lines", lambda F, *xs: F.conv1d(*xs), (LONG, 3, 2), (2, 3, 2), (2,)),
     case("conv1d channels of long lines", lambda F, *xs: F.conv1d(*xs), (1, 20_000, 9), (1, 20_000, 3)),
+    case("conv1d depthwise", lambda F, *xs: F.conv1d(*xs, groups=8), (LONG, 8, 3), (8, 1, 2), (8,)),
     case("conv_transpose1d", lambda F, *xs: F.conv_transpose1d(*xs), (LONG, 1, 2), (1, 2, 2), (2,)),
     case("layer_norm rows", lambda F, x, w, b: F.layer_norm(x, (3,), w, b), (LONG, 3), (3,), (3,)),
     case("layer_norm features", lambda F, x: F.layer_norm(x, (LONG,)), (1, LONG)),

@@ -25,6 +25,18 @@ def random_convolution(rng):
     return x, weight, settings | {"groups": groups}
 
 
+def random_depthwise(rng):
+    """Mostly with the padding that keeps the length of rows, or with a single row."""
+    groups, is_line = int(rng.choice([8, 9, 19])), rng.random() < 0.3
+    sizes, kernel, dilation = pair(rng, 1, 2, 3, 7, 16, 33, 38), pair(rng, 1, 3, 5), pair(rng, 1, 1, 2, 3)
+    padding = int(rng.integers(4)), kernel[1] // 2 * dilation[1]
+    if is_line:
+        sizes, kernel, padding = (1, sizes[1]), (1, int(rng.integers(1, 6))), (0, int(rng.integers(7)))
+    x = rng.standard_normal((rng.choice([0, 1, 3]), groups, *sizes))
+    settings = {"stride": tuple(sorted(pair(rng, 1, 2))), "padding": padding, "dilation": dilation}
+    return x, rng.standard_normal((groups, 1, *kernel)), settings | {"groups": groups}
+
+
 def direct(x, weight, stride, padding, dilation, groups):
     """A convolution from its definition, or None if the filter does not fit."""
     x = np.pad(x, [(0, 0), (0, 0), *((p, p) for p in padding)])
@@ -38,10 +50,11 @@ def direct(x, weight, stride, padding, dilation, groups):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_convolution_is_the_direct_sum_and_the_rest_are_its_adjoints(seed):
+@pytest.mark.parametrize("random_case", [random_convolution, random_depthwise])
+def test_convolution_is_the_direct_sum_and_the_rest_are_its_adjoints(random_case, seed):
     rng = np.random.default_rng(seed)
     for _ in range(60):
-        x, weight, settings = random_convolution(rng)
+        x, weight, settings = random_case(rng)
         g = ag.Graph()
         nodes = g.variable(x), g.variable(weight)
         if (expected := direct(x, weight, **settings)) is None:
@@ -84,6 +97,9 @@ LARGE = {
     "spread": ((5, 6, 45, 52), (600, 3, 7, 7), {"stride": 2, "padding": 3, "groups": 2}),
     "spread patches": ((3, 3, 48, 48), (40, 3, 16, 16), {"stride": 16}),
     "depthwise": ((9, 24, 30, 30), (24, 1, 3, 3), {"padding": 1, "groups": 24}),
+    "depthwise phases": ((3, 19, 131, 134), (19, 1, 5, 5), {"stride": 2, "padding": 2, "groups": 19}),
+    "depthwise line": ((2, 17, 1, 9001), (17, 1, 1, 4), {"padding": (0, 3), "groups": 17}),
+    "thin groups": ((9, 24, 30, 30), (48, 1, 3, 3), {"groups": 24}),
     "thin slices": ((7, 70, 33, 40), (3, 70, 3, 3), {"stride": (2, 1)}),
 }
 
@@ -159,10 +175,11 @@ def agree(torch, name, arrays, *settings):
     return True
 
 
-def test_random_float32_convolutions_match_pytorch(torch, rng):
+@pytest.mark.parametrize("random_case", [random_convolution, random_depthwise])
+def test_random_float32_convolutions_match_pytorch(torch, rng, random_case):
     compared = 0
     for _ in range(100):
-        x, weight, settings = random_convolution(rng)
+        x, weight, settings = random_case(rng)
         arrays = [a.astype(np.float32) for a in (x, weight, rng.standard_normal(len(weight)))]
         compared += agree(torch, "conv2d", arrays, *settings.values())
     assert compared > 50

@@ -37,6 +37,8 @@ CASES = [
     functional("conv2d", normal("b c 9 14", "o c 3 3", "o"), padding=1),
     functional("conv2d-all", normal("b 4 11 9", "18 2 3 2", "18"), (2, 3), (2, 1), (2, 1), 2),
     functional("conv2d-same", normal("c 6 7", "o c 4 3"), padding="same"),
+    functional("conv2d-depthwise", normal("b 9 5 6", "9 1 3 3", "9"), stride=2, padding=1, groups=9),
+    functional("conv1d-depthwise", normal("b 9 20", "9 1 4", "9"), padding=3, groups=9),
     functional("conv1d", normal("b 6 40", "6 1 5", "6"), stride=2, groups=6),
     functional("conv1d-one", normal("2 9", "3 2 3", "3")),
     functional("conv_transpose2d", normal("b 4 h w", "4 o 4 3"), None, 2, (1, 0), (0, 1), 2),
