@@ -16,6 +16,7 @@ PLUMBING = (
     "init",
     "new",
     "del",
+    "annotate_func",
     "repr",
     "reduce",
     "reduce_ex",

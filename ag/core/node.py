@@ -1,5 +1,8 @@
 """A value in a graph."""
 
+# From Python 3.14 on, `bool` and `float` in an annotation would otherwise mean the methods of those names.
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -25,14 +28,14 @@ class Node(Methods):
     """
 
     __slots__ = ("__weakref__", "_graph", "_id", "_recorder", "_spec", "_tape")
-    _graph: "Graph"
+    _graph: Graph
     _tape: Tape
-    _recorder: "Recorder"
+    _recorder: Recorder
     _id: int
     _spec: Spec
 
     @property
-    def graph(self) -> "Graph":
+    def graph(self) -> Graph:
         return self._graph
 
     @property
@@ -47,7 +50,7 @@ class Node(Methods):
         return self._tape.plans[self._id].name
 
     @property
-    def inputs(self) -> tuple["Node | None", ...]:
+    def inputs(self) -> tuple[Node | None, ...]:
         """Its operands, with None for an optional one that was left out."""
         return self._recorder.inputs(self)
 
@@ -108,7 +111,7 @@ class Node(Methods):
             raise TypeError("a 0-d node has no length")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator["Node"]:
+    def __iter__(self) -> Iterator[Node]:
         return (self[i] for i in range(len(self)))
 
     def __reduce__(self) -> Any:

@@ -3,6 +3,9 @@
 They are bound to `Node` and `Parameter` here, so that `ag.core` does not import the operators.
 """
 
+# From Python 3.14 on, `bool` and `float` in an annotation would otherwise mean the methods of those names.
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self

@@ -32,7 +32,7 @@ def test_normal_has_its_tails_and_no_gradient(g):
     assert stats.binomtest(int((abs(x - 1) > 7).sum()), x.size, 2 * stats.norm.sf(3.5)).pvalue > LEVEL
     mean = g.variable([[-3.0], [5.0]])
     y = ag.normal(mean, np.full(N, 0.5, np.float32))
-    assert stats.kstest(y.value[1], "norm", (5, 0.5)).pvalue > LEVEL
+    assert stats.kstest(y.value[1], stats.norm(5, 0.5).cdf).pvalue > LEVEL
     g.backward(y.sum())
     assert mean.grad is None
 

@@ -93,9 +93,9 @@ def test_no_other_instruction_calls_anything(data, path, monkeypatch):
 @pytest.mark.parametrize("write", [w.write_zip, w.write_legacy])
 @pytest.mark.parametrize("instruction", [b"\x8e", b"\x8d", b"\x96", b"\x95"])
 def test_declared_lengths_in_a_pickle(write, instruction, path):
-    refused(
-        write(path, w.Pickled(instruction + (1 << 40).to_bytes(8, "little") + b".")), "limit of 67,108,864"
-    )
+    # Python 3.15 reads a declared length in pieces, and so meets the end of the file before the limit.
+    cause = "cut short" if sys.version_info >= (3, 15) else "limit of 67,108,864"
+    refused(write(path, w.Pickled(instruction + (1 << 40).to_bytes(8, "little") + b".")), cause)
 
 
 def test_a_huge_memo_index_costs_nothing(path):
