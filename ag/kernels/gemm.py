@@ -6,10 +6,6 @@ to it. B is packed in panels. A is read where it lies, unless it is transposed a
 would leave the cache between panels, so it is taken in bands, each against several panels.
 """
 
-from typing import Any
-
-from llvmlite import ir
-
 from ag.kernels.gemm_tiles import (
     PANEL_ROW_BYTES,
     TILE_ROWS,
@@ -21,11 +17,12 @@ from ag.kernels.gemm_tiles import (
 )
 from ag.kernels.linalg import copy
 from ag.kernels.summation import finish, set_aside
-from ag.kernels.vectors import BYTES, LANES
-from ag.native.intrinsics import Pointer, address_of, call, copy_bytes, instruction, pointer, prefetch, words
+from ag.kernels.vectors import LANES
+from ag.native.intrinsics import Pointer, address_of, call, copy_bytes, pointer, prefetch, words
 from ag.native.jit import Linked, vectorized_by_hand
 from ag.native.parallel import parallel_for
 from ag.native.pool import spare_cores
+from ag.native.scratch import check_fits, inner_scratch
 from ag.native.specialize import ITEM_BYTES, out_of_line
 
 # How B is stored. False and True are the first two. A transposed B that meets only a row or two is summed in another
@@ -42,22 +39,13 @@ _FAR = 16  # With such a stride, a tile reads a whole line of the cache for each
 _PART = 1 << 19  # The fewest multiplications that are worth another core.
 _MEMORY_BOUND = 8  # With fewer rows than this, a product takes as long as reading B does.
 
+check_fits((_PANELS * PANEL_ROW_BYTES + _PACKED_A_BYTES) * _DEPTH)
+
 
 def check_sizes(*sizes: int) -> None:
     """For a planning function whose kernels multiply matrices of these sizes."""
     if max(sizes) >= 2**31:
         raise ValueError(f"a matrix can have at most {2**31 - 1} rows or columns, got {max(sizes)}")
-
-
-@instruction(lambda like: like)
-def _room(builder: Any, like: Any) -> Any:
-    """Room on the stack for the panels of B, and then for tiles of A."""
-    with builder.goto_entry_block():
-        room = builder.alloca(
-            ir.ArrayType(ir.IntType(8), (_PACKED_A_BYTES + _PANELS * PANEL_ROW_BYTES) * _DEPTH)
-        )
-        room.align = BYTES
-    return builder.bitcast(room, like.type)
 
 
 def _round_up(n: int, multiple: int) -> int:
@@ -133,7 +121,7 @@ def _multiply(
         if epilogue:
             _finish_rows(epilogue, c, ldc, m, n)
         return
-    room = _room(c)
+    room = inner_scratch(c)  # For the panels of B, and then for tiles of A.
     packs_a, packs_b = (a_step >= _FAR) & (n > 2 * WIDTH), (form != PACKED) & ((form != PLAIN) | (m > 12))
     band = TILE_ROWS if packs_a else _BAND if m >= _TALL else max(m, 1)
     tiles, group = room + _PANELS * WIDTH * _DEPTH, _PACKED_A_BYTES // ITEM_BYTES

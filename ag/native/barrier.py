@@ -2,11 +2,13 @@
 
 import sys
 import threading
+import time
 from collections.abc import Callable
 
 from ag.native.builtin import Native, holding_the_gil
 from ag.native.intrinsics import atomic_add, atomic_load, words
 from ag.native.memory import address, aligned_bytes
+from ag.native.process import thread_ident
 from ag.native.work_sharing import help_or_pause
 
 
@@ -27,7 +29,7 @@ class Barrier:
     def __init__(self, parties: int) -> None:
         self._parties, self._arrived, self._rounds = parties, 0, 0
         self._lock = threading.Lock()
-        self._counter = aligned_bytes(8)
+        self._counter = aligned_bytes(8).view("i8")
         self._counter[:] = 0
         self._at, self._wait_past, self._advance = address(self._counter), wait_past.call, _advance.call
 
@@ -38,6 +40,9 @@ class Barrier:
             self._arrived += 1
             last = self._arrived == self._parties
         if not last:
+            # Greenlets share a thread, so the others can arrive only if this one gives way.
+            while threading.get_ident() != thread_ident() and self._counter.item() == rounds:
+                time.sleep(0)
             return self._wait_past(self._at, rounds, sys.maxsize)
         self._arrived, self._rounds = 0, rounds + 1
         try:

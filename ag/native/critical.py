@@ -9,10 +9,10 @@ import logging  # noqa: F401  # Its fork hook takes a lock that sections need, s
 import os
 import time
 from collections.abc import Callable, Iterator
-from threading import get_ident
 from typing import Any, TypeVar
 
 from ag.native import process
+from ag.native.process import thread_ident
 from ag.native.signals import deferred
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class _Critical:
     """`with critical:` excludes no other section, and can be nested."""
 
     def __enter__(self) -> None:
-        me = get_ident()
+        me = thread_ident()
         if me in _depths:
             _depths[me] += 1
             return
@@ -40,7 +40,7 @@ class _Critical:
             _depths[me] = 1
 
     def __exit__(self, *exception: object) -> None:
-        me = get_ident()
+        me = thread_ident()
         if _depths[me] > 1:
             _depths[me] -= 1
             return
@@ -54,7 +54,7 @@ critical = _Critical()
 
 def interruptible(function: Callable[..., T], *arguments: Any) -> T:
     """Calls a function with the signal handlers running as usual, unless this thread is in a section."""
-    if get_ident() != deferred.main_thread or get_ident() in _depths or not (depth := deferred.depth):
+    if thread_ident() != deferred.main_thread or thread_ident() in _depths or not (depth := deferred.depth):
         return function(*arguments)
     try:
         try:
@@ -86,13 +86,13 @@ def _sections_end(seconds: float) -> bool:
 def _before_fork() -> None:
     """Waits for the sections of other threads, and then for the optimizer steps that run wholly in native code."""
     deferred.__enter__()
-    if get_ident() in _depths:  # The others might be waiting for a lock that this thread holds.
+    if thread_ident() in _depths:  # The others might be waiting for a lock that this thread holds.
         return
     for seconds in patience():
-        _forking.add(get_ident())
+        _forking.add(thread_ident())
         if _sections_end(seconds):
             break
-        _forking.discard(get_ident())
+        _forking.discard(thread_ident())
         _sections_end(seconds)
     process.WORDS[process.FORKING] = 1
     time.sleep(0)  # A system call orders that write before the next read.
@@ -101,14 +101,14 @@ def _before_fork() -> None:
 
 
 def _after_fork_in_parent() -> None:
-    _forking.discard(get_ident())
+    _forking.discard(thread_ident())
     process.WORDS[process.FORKING] &= bool(_forking)
     deferred.__exit__()
 
 
 def _after_fork_in_child() -> None:
     _forking.clear()
-    for thread in _depths.keys() - {get_ident()}:
+    for thread in _depths.keys() - {thread_ident()}:
         del _depths[thread]
     deferred.__exit__()
 

@@ -13,6 +13,7 @@ from ag.native import machine
 from ag.native.intrinsics import call_c, global_symbol
 from ag.native.numba_internals import cgutils, make_array
 from ag.native.pipeline import Lowered
+from ag.native.scratch import emit_reserve
 
 _I8, _I32, _I64, _OBJECT = ir.IntType(8), ir.IntType(32), ir.IntType(64), cgutils.voidptr_t
 
@@ -92,6 +93,8 @@ class PythonEntry(NamedTuple):
         ]
         with builder.if_then(cgutils.is_not_null(builder, call_c(builder, "PyErr_Occurred", _OBJECT))):
             builder.ret(_OBJECT(None))
+        with builder.if_then(builder.not_(emit_reserve(builder)), likely=False):
+            builder.ret(call_c(builder, "PyErr_NoMemory", _OBJECT))
         if self.around:
             thread = call_c(builder, "PyEval_SaveThread", _OBJECT)
             call_c(builder, self.around[0], _I64)

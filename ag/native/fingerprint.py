@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import BuiltinFunctionType, CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, EllipsisType, FunctionType, NoneType
 from typing import Any, NamedTuple
 
 import llvmlite
@@ -21,6 +21,18 @@ from ag.native.numba_internals import BOUNDSCHECK, CPU_FEATURES, CPU_NAME
 
 _OUR_IMPORT = re.compile(r"^from ((?:ag|nn|storage)\b[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
+_DESCRIBED_BY_REPR = (
+    NoneType,
+    EllipsisType,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    np.generic,
+    np.dtype,
+    numba.types.Type,
+)
 _unknowns = itertools.count()
 
 
@@ -98,6 +110,10 @@ def fingerprint(function: Any) -> Fingerprint:
             return value.describe()
         if isinstance(value, tuple):
             return f"{getattr(value, '_fields', '')}({','.join(map(describe, value))})"
+        if isinstance(value, slice):
+            return f"slice{describe((value.start, value.stop, value.step))}"
+        if isinstance(value, frozenset):
+            return f"{{{','.join(sorted(map(describe, value)))}}}"
         if isinstance(value, enum.EnumType):
             return describe(tuple((name, getattr(value, name).value) for name in value.__members__))
         if isinstance(value, type) and issubclass(value, tuple):
@@ -118,7 +134,7 @@ def fingerprint(function: Any) -> Fingerprint:
 def _describe_plain(value: Any) -> str:
     if value is math or value is np or isinstance(value, BuiltinFunctionType | FunctionType | np.ufunc):
         return f"{getattr(value, '__module__', '')}.{value.__name__}"
-    if value is None or isinstance(value, int | float | str | bytes | np.generic | numba.types.Type):
+    if isinstance(value, _DESCRIBED_BY_REPR):
         return repr(value)
     if isinstance(value, type) and value.__module__ in ("builtins", "numpy"):
         return repr(value)
@@ -134,10 +150,11 @@ def digest(text: str) -> str:
 @functools.cache
 def _source(module: str) -> tuple[str, list[str]]:
     """A module's hash, and what it may import from the library."""
-    file = getattr(sys.modules.get(module), "__file__", None)
+    found: Any = sys.modules.get(module)
+    file = getattr(found, "__file__", None)
     if file is None or Path(file).name == "__init__.py":
         return "", []
-    text = Path(file).read_bytes().decode(errors="replace")
+    text = found.__loader__.get_data(file).decode(errors="replace")  # The file may be in a zip archive.
     imports = [(package, re.findall(r"\w+", names)) for package, names in _OUR_IMPORT.findall(text)]
     return digest(text), [
         each for package, names in imports for each in (package, *(f"{package}.{x}" for x in names))

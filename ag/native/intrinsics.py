@@ -216,10 +216,16 @@ def stack_words(builder: Any) -> Any:
     return builder.ptrtoint(cgutils.alloca_once(builder, _I64, 8), _I64)
 
 
-@instruction(types.int64)
-def malloc(builder: Any, size: Any) -> Any:
-    function = builder.load(builder.gep(global_symbol(builder, _SYMBOL), [_I64(process.MALLOC)]))
+def process_word(builder: Any, index: int) -> Any:
+    return builder.load(builder.gep(global_symbol(builder, _SYMBOL), [_I64(index)]))
+
+
+def emit_malloc(builder: Any, size: Any) -> Any:
+    function = process_word(builder, process.MALLOC)
     return builder.call(builder.inttoptr(function, ir.FunctionType(_I64, [_I64]).as_pointer()), [size])
+
+
+malloc = instruction(types.int64)(emit_malloc)
 
 
 @instruction(types.none)
@@ -291,7 +297,7 @@ def compare_and_swap(builder: Any, p: Any, expected: Any, value: Any) -> Any:
 
 @instruction(types.int64)
 def thread_id(builder: Any) -> Any:
-    """The same number as `threading.get_ident()`."""
+    """The same number as `process.thread_ident()`."""
     return call_c(builder, "PyThread_get_thread_ident", _I64)
 
 

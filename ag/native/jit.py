@@ -35,7 +35,7 @@ def load(function: Any, dtype: np.dtype | None, entry: Entry, users: bool = Fals
     sources = source_digest(__name__), source_digest(type(entry).__module__)
     label = re.sub(r"[^A-Za-z0-9]", "", function.__name__)[:40]
     key = f"k_{label}_{dtype or 'any'}_{digest(repr((found.digest, entry, users, sources, toolchain())))}"
-    with critical, numba_internals.compiler_lock:
+    with critical, numba_internals.compiler_lock, numba_internals.jit_enabled():
         if key not in _addresses:
             for placeholder in found.placeholders:
                 placeholder.link(dtype or FLOAT64)

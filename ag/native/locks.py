@@ -3,8 +3,6 @@
 The name includes the process's fork depth. So a forked child sees that the holder is gone, and takes the lock over.
 """
 
-import threading
-
 from ag.native.intrinsics import (
     Pointer,
     atomic_add,
@@ -14,13 +12,13 @@ from ag.native.intrinsics import (
     process_words,
     thread_id,
 )
-from ag.native.process import FORK_DEPTH, FORK_DEPTH_SHIFT, FORKING, NATIVE_SECTIONS, WORDS
+from ag.native.process import FORK_DEPTH, FORK_DEPTH_SHIFT, FORKING, NATIVE_SECTIONS, WORDS, thread_ident
 from ag.native.work_sharing import help_or_pause, pause
 
 
 def holder_name() -> int:
     """In Python code: what a lock contains while this thread holds it."""
-    return threading.get_ident() | WORDS[FORK_DEPTH]
+    return thread_ident() | WORDS[FORK_DEPTH]
 
 
 def try_lock(lock: Pointer) -> bool:

@@ -52,7 +52,7 @@ def load(compiled: ObjectCode, entry: str) -> int:
     """Gives the address of the entry point."""
     engine = _jit()[1]
     if not all(map(binding.address_of_symbol, compiled.imports)):
-        numba_internals.load_runtime()
+        numba_internals.load_runtime(compiled.imports)
     if missing := [name for name in compiled.imports if not binding.address_of_symbol(name)]:
         raise RuntimeError(f"the kernel {entry} needs the symbol {missing[0]}, which this process lacks")
     engine.add_object_file(binding.ObjectFileRef.from_data(compiled.code))

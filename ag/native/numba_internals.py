@@ -1,7 +1,8 @@
 """The parts of Numba beyond its documented interface. They are imported here alone, and checked for at once."""
 
+import contextlib
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numba
@@ -25,7 +26,7 @@ try:
     )
     from numba.core import ir as numba_ir
     from numba.core.compiler_lock import global_compiler_lock as compiler_lock
-    from numba.core.environment import lookup_environment
+    from numba.core.environment import Environment, lookup_environment
     from numba.core.errors import NumbaError as CompileError
     from numba.core.registry import cpu_target
     from numba.core.runtime import rtsys
@@ -56,7 +57,22 @@ __all__ = [
     "ir_utils", "lowering", "numba_ir", "rtsys", "ssa", "transforms", "typed_passes", "typeinfer", "untyped_passes",
 ]  # fmt: skip
 
-ENVIRONMENT, _ADDRESS = "_ZN08NumbaEnv", "numba.dynamic.globals"  # How Numba names two kinds of global.
+_ENVIRONMENT, _ADDRESS = "_ZN08NumbaEnv", "numba.dynamic.globals"  # How Numba names two kinds of global.
+
+_EMPTY, _empty_environment = "threadgrad_empty_environment", Environment({})
+_empty_pointer = ctypes.c_void_p(id(_empty_environment))
+
+
+@contextlib.contextmanager
+def jit_enabled() -> Iterator[None]:
+    """Kernels cannot run as Python, so `NUMBA_DISABLE_JIT` must not apply to them. Hold the compiler's lock."""
+    config.reload_config()  # Compiling does this too, which would undo the change if the environment is new.
+    disabled = config.DISABLE_JIT
+    try:
+        config.DISABLE_JIT = False
+        yield
+    finally:
+        config.DISABLE_JIT = disabled
 
 
 def common_type(*kinds: Any) -> Any:
@@ -75,16 +91,34 @@ def make_array(context: Any, builder: Any, kind: Any, data: Any, shape: Sequence
     return array._getvalue()
 
 
+def detach_environments(module: Any) -> None:
+    """A function's environment holds the Python objects that it needs. Code that raises insists on having one.
+
+    Most are empty, and become imports that any process can define, so that the kernel can be cached.
+    """
+    for k, variable in enumerate(module.global_variables):
+        if variable.name.startswith(_ENVIRONMENT):
+            if getattr(lookup_environment(variable.name), "consts", None) == []:
+                variable.name, variable.linkage = f"{_EMPTY}.{k}", "available_externally"
+            else:
+                variable.linkage = (
+                    "linkonce_any"  # `bind_global` sets it after loading, if anything reads it.
+                )
+
+
 def process_bound_globals(module: Any) -> list[str]:
     """The globals of an optimised module that refer to objects of this process. With any, it cannot be cached."""
-    return [each.name for each in module.global_variables if each.name.startswith((ENVIRONMENT, _ADDRESS))]
+    return [each.name for each in module.global_variables if each.name.startswith((_ENVIRONMENT, _ADDRESS))]
 
 
 def bind_global(name: str, address_of: Callable[[str], int]) -> None:
-    if name.startswith(ENVIRONMENT):
+    if name.startswith(_ENVIRONMENT):
         ctypes.c_void_p.from_address(address_of(name)).value = id(lookup_environment(name))
 
 
-def load_runtime() -> None:
-    """Defines the symbols of Numba's C helpers and of its allocator."""
+def load_runtime(imports: Sequence[str]) -> None:
+    """Defines the symbols of Numba's C helpers and of its allocator, and the empty environments among `imports`."""
+    for name in imports:
+        if name.startswith(_EMPTY):
+            binding.add_symbol(name, ctypes.addressof(_empty_pointer))
     rtsys.initialize(cpu_target.target_context)

@@ -17,11 +17,11 @@ from numba import types
 
 from ag.native.lowering import KernelLower, call_compiled
 from ag.native.numba_internals import (
-    ENVIRONMENT,
     cgutils,
     codegen,
     compiler,
     cpu_target,
+    detach_environments,
     interpreter,
     ir_utils,
     rtsys,
@@ -39,6 +39,11 @@ _PEEPHOLES = "peep_hole_delete_with_exit", "peep_hole_fuse_dict_add_updates"
 
 
 def _parsed(module: Any) -> Any:
+    # A frame of more than a page touches each in turn. Otherwise it could step over the page that guards the end of a
+    # thread's stack, into other memory. llvmlite's own `add` refuses attributes with values.
+    for function in module.functions:
+        if not function.is_declaration:
+            set.add(function.attributes, '"probe-stack"="inline-asm"')
     return binding.parse_assembly(cgutils.normalize_ir_text(str(module)))
 
 
@@ -251,7 +256,5 @@ class Lowered:
         module = _parsed(self.module)
         _link(module, self._result.library)
         module.verify()
-        for variable in module.global_variables:
-            if variable.name.startswith(ENVIRONMENT):  # It is set after loading, if anything reads it.
-                variable.linkage = "linkonce_any"
+        detach_environments(module)
         return module

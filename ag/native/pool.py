@@ -5,7 +5,6 @@ forked child gets its own. A worker works only on a core that the process's own 
 """
 
 import contextlib
-import ctypes
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -13,34 +12,26 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from ag.native import machine
 from ag.native.cores import usable_cores
 from ag.native.intrinsics import (
     atomic_load,
     atomic_store,
     call_c,
     compare_and_swap,
-    global_symbol,
     instruction,
     process_words,
     stack_words,
 )
 from ag.native.jit import Linked
 from ag.native.process import CALLERS, GIL_HOLDER, MOST_THREADS, RESERVED, THREADS, WAKER, WORDS, WORKERS
+from ag.native.scratch import reserve_scratch
 from ag.native.work_sharing import help_or_pause
 
 # A worker's first word is its state. Its second is the lock that it sleeps on, which whoever wakes it releases.
 _UNSTARTED, _AWAKE, _ASLEEP = range(3)
 _PATIENCE = 1500  # Attempts to find a job before a worker sleeps: about a millisecond.
-# Products keep their panels on the stack, and some systems give a thread only 128 KiB.
-_STACK_BYTES = 4 << 20
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
-_ATTRIBUTES = "threadgrad_thread_attributes"
-_attributes = (ctypes.c_int64 * 16)()  # Room for a `pthread_attr_t`.
-ctypes.CDLL(None).pthread_attr_init(_attributes)
-ctypes.CDLL(None).pthread_attr_setstacksize(_attributes, ctypes.c_size_t(_STACK_BYTES))
-machine.define_symbol(_ATTRIBUTES, ctypes.addressof(_attributes))
 
 WORDS[THREADS] = min(usable_cores(), MOST_THREADS)
 _wanted = False  # Whether anything large enough to be split has been planned.
@@ -55,8 +46,8 @@ def get_num_threads() -> int:
 def set_num_threads(n: int) -> None:
     """Sets the number of cores that one call may use, for the whole process. Results do not depend on it.
 
-    The default is `OMP_NUM_THREADS` if that is set, and otherwise what the process's affinity and its container's
-    quota allow. Threads that compute at the same time, such as a Trainer's, share these cores.
+    The default is `OMP_NUM_THREADS` if that is set, and otherwise what the process's affinity and its control
+    group's quota allow. Threads that compute at the same time, such as a Trainer's, share these cores.
     """
     if not 1 <= operator.index(n) <= MOST_THREADS:
         raise ValueError(f"set_num_threads: n must be from 1 to {MOST_THREADS}, got {n}")
@@ -113,13 +104,13 @@ def _release(builder: Any, lock: Any) -> None:
 
 @instruction(types.none)
 def _start_thread(builder: Any, handle: Any, function: Any, argument: Any) -> None:
-    call_c(builder, "pthread_create", _I32, handle, global_symbol(builder, _ATTRIBUTES), function, argument)
+    call_c(builder, "pthread_create", _I32, handle, _I64(0), function, argument)
 
 
 @Linked
 def _work(number: int) -> None:
     worker = process_words() + (WORKERS + 2 * number)
-    worker[1] = _new_lock()
+    worker[1] = _new_lock() if reserve_scratch() else 0
     if worker[1]:
         _acquire(worker[1])
     while worker[1]:

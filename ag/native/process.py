@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import threading
+from collections.abc import Callable
 
 from ag.native.memory import aligned_bytes
 
@@ -18,6 +20,7 @@ WORKERS = JOB_SLOTS + MOST_JOBS * LINE  # Two words for each thread of the pool.
 FORK_DEPTH = WORKERS + 2 * MOST_THREADS  # The forks since the first process, shifted to the top byte.
 MALLOC = FORK_DEPTH + 1  # The function that kernels allocate with. Tests put one here that fails.
 THREADS, WAKER = FORK_DEPTH + 2, FORK_DEPTH + 3  # See `pool`.
+SCRATCH_KEY = FORK_DEPTH + 4  # The `pthread_key_t` of each thread's memory: see `scratch`.
 _COUNT = FORK_DEPTH + LINE
 
 FORK_DEPTH_SHIFT = 56
@@ -25,7 +28,17 @@ FORK_DEPTH_SHIFT = 56
 _memory = aligned_bytes(8 * _COUNT)
 _memory.fill(0)
 WORDS = (ctypes.c_int64 * _COUNT).from_buffer(_memory.data)
-WORDS[MALLOC] = ctypes.cast(ctypes.PyDLL(None).malloc, ctypes.c_void_p).value or 0
+_libc = ctypes.PyDLL(None)
+WORDS[MALLOC] = ctypes.cast(_libc.malloc, ctypes.c_void_p).value or 0
+if _failure := _libc.pthread_key_create(ctypes.byref(WORDS, 8 * SCRATCH_KEY), _libc.free):
+    raise OSError(_failure, os.strerror(_failure))
+
+# The system's thread, as kernels name it. gevent replaces `get_ident` with a function that names the greenlet.
+thread_ident: Callable[[], int] = (
+    threading.get_ident
+    if threading.get_ident.__module__ == "_thread"
+    else ctypes.PYFUNCTYPE(ctypes.c_ulong)(("PyThread_get_thread_ident", ctypes.pythonapi))
+)
 
 
 def _after_fork_in_child() -> None:

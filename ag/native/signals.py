@@ -10,9 +10,10 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable
-from threading import get_ident
 from types import FrameType
 from typing import Any
+
+from ag.native.process import thread_ident
 
 _NUMBERS = sorted(_signal.valid_signals())
 _sigaction = ctypes.PyDLL(None).sigaction
@@ -47,22 +48,28 @@ def _restore(proxies: _Proxies) -> None:
                 _sigaction(number, proxy.action, None)
 
 
+def _main_thread() -> int | None:
+    """Under gevent, `ident` names a greenlet."""
+    main = threading.main_thread()
+    return thread_ident() if threading.get_native_id() == main.native_id else main.ident
+
+
 class _Deferred:
     """Blocks can be nested, and do nothing in other threads. Assigning `depth` is what begins and ends one."""
 
     def __init__(self) -> None:
-        self.main_thread = threading.main_thread().ident
+        self.main_thread = _main_thread()
         self.depth = 0
         self.pending: dict[int, tuple[Callable[..., Any], FrameType | None]] = {}
         self._installed: _Proxies = []
         self._known: tuple[list[Any], _Proxies] = [], []  # The handlers last seen, and proxies for them.
 
     def __enter__(self) -> None:
-        if get_ident() == self.main_thread:
+        if thread_ident() == self.main_thread:
             self.set_depth(self.depth + 1)
 
     def __exit__(self, *exception: object) -> None:
-        if get_ident() == self.main_thread and self.depth:
+        if thread_ident() == self.main_thread and self.depth:
             self.set_depth(self.depth - 1)
 
     def set_depth(self, depth: int) -> None:
@@ -117,8 +124,8 @@ class _Deferred:
 
     def after_fork(self) -> None:
         self.pending.clear()
-        if self.main_thread != get_ident():
-            self.main_thread = get_ident()
+        if self.main_thread != thread_ident():
+            self.main_thread = thread_ident()
             self.set_depth(0)
 
 
@@ -128,7 +135,7 @@ os.register_at_fork(after_in_child=deferred.after_fork)
 
 def check_interrupt() -> None:
     """Raises a deferred Ctrl-C now. Long work calls this where it could also fail without harm."""
-    if deferred.pending and get_ident() == deferred.main_thread:
+    if deferred.pending and thread_ident() == deferred.main_thread:
         for number, (handler, _) in list(deferred.pending.items()):
             if handler is _signal.default_int_handler:
                 del deferred.pending[number]

@@ -8,14 +8,12 @@ from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
 from ag.core.broadcast import locate
 from ag.kernels.gemm import gemm
 from ag.kernels.scalar import exp
 from ag.kernels.softmax_rows import lower, raise_maximum
-from ag.kernels.vectors import BYTES
-from ag.native.intrinsics import Pointer, instruction
+from ag.native.intrinsics import Pointer
 from ag.native.specialize import out_of_line
 from ag.ops.random import stream, uniform
 
@@ -72,15 +70,6 @@ def new_job(
 
 def _blocks(n: int, size: int) -> int:
     return (n + size - 1) // size
-
-
-@instruction(lambda like: like)
-def room(builder: Any, like: Any) -> Any:
-    """Room on the stack for a block's scores, and after them one number for each of its queries."""
-    with builder.goto_entry_block():
-        floats = builder.alloca(ir.ArrayType(like.type.pointee, SCORES + QUERIES))
-        floats.align = BYTES
-    return builder.bitcast(floats, like.type)
 
 
 class Matrix(NamedTuple):

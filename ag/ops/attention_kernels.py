@@ -12,6 +12,7 @@ from ag.kernels.softmax_rows import add_sum, rescale
 from ag.kernels.summation import SHORT, carry, dot, finish, is_due, set_aside
 from ag.native.intrinsics import Pointer
 from ag.native.parallel import parallel_for, rows_per_part
+from ag.native.scratch import check_fits, outer_scratch
 from ag.ops.attention_blocks import (
     MASK,
     OUT,
@@ -29,7 +30,6 @@ from ag.ops.attention_blocks import (
     multiply,
     new_job,
     queries_at,
-    room,
     row,
     rows_from,
     transposed,
@@ -37,6 +37,9 @@ from ag.ops.attention_blocks import (
 from ag.ops.lengths import lengths_fit
 
 _ENOUGH_PARTS = 16  # With fewer independent heads than this, backward also cuts within them.
+_BLOCK = SCORES + QUERIES  # A block's scores, and after them one number for each of its queries.
+
+check_fits(2 * _BLOCK * 8)
 
 
 def _cost(job: Job) -> int:
@@ -109,7 +112,7 @@ def _attend(block: Pointer, job: Job, queries: QueryBlock) -> None:
 
 
 def _forward_part(start: int, stop: int, job: Job) -> None:
-    block = room(job.statistics)
+    block = outer_scratch(job.statistics)
     for item in range(start, stop):
         _attend(block, job, queries_at(job, item // job.query_blocks, item % job.query_blocks))
 
@@ -185,8 +188,8 @@ def _backward_part(
     start: int, stop: int, job: Job, gradients: Any, shared: int, cuts: int, turn: int
 ) -> None:
     """An item is `shared` heads, with one in `cuts` of their blocks of queries and of their blocks of keys."""
-    first, second = room(job.statistics), room(job.statistics)
-    means = first + SCORES
+    first = outer_scratch(job.statistics)
+    means, second = first + SCORES, first + _BLOCK
     for item in range(start, stop):
         totals = term = 0
         for head in range(item // cuts * shared, (item // cuts + 1) * shared):

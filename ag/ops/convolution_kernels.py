@@ -4,22 +4,18 @@ A part computes one block of rows for one panel of lanes. The terms of each elem
 result does not depend on how the rows are shared out.
 """
 
-from typing import Any
-
 import numpy as np
-from llvmlite import ir
 
 from ag.kernels.gemm import PLAIN, TRANSPOSED, pack
 from ag.kernels.gemm_tiles import PANEL_ROW_BYTES, WIDTH
 from ag.kernels.rows import add_row, copy_row, fill_row, sum_row
 from ag.kernels.summation import RUN, SHORT, carry, finish
 from ag.kernels.tiles import BLOCK, product
-from ag.kernels.vectors import BYTES, LANES
+from ag.kernels.vectors import LANES
 from ag.native.intrinsics import (
     Pointer,
     Words,
     address_of,
-    instruction,
     pointer,
     prefetch,
     stack_words,
@@ -28,6 +24,7 @@ from ag.native.intrinsics import (
 from ag.native.jit import Linked
 from ag.native.parallel import parallel_for, rows_per_part
 from ag.native.pool import spare_cores
+from ag.native.scratch import check_fits, inner_scratch
 from ag.ops.convolution_layout import (
     ACROSS,
     CHANNELS,
@@ -64,22 +61,16 @@ from ag.ops.convolution_layout import (
 )
 
 # A box is a block of rows or terms: its start along each index, its size along each, and the pitch of the first
-# index on the stack.
+# index in scratch memory.
 _START, _SIZE, _PITCH, _BOX = 0, 3, 6, 7
 _ENTRIES = MOST_ROWS + MOST_TERMS + BLOCK  # Packing rounds the terms up to whole vectors.
 _FEWEST_ROWS = 128
 
-
-@instruction(lambda like: like)
-def _stack(builder: Any, like: Any) -> Any:
-    with builder.goto_entry_block():
-        room = builder.alloca(ir.ArrayType(ir.IntType(8), _ENTRIES * (PANEL_ROW_BYTES + 16)))
-        room.align = BYTES
-    return builder.bitcast(room, like.type)
+check_fits(_ENTRIES * (PANEL_ROW_BYTES + 16))
 
 
 def _divide(room: Pointer) -> tuple[Pointer, Pointer, Words, Words, Words, Words]:
-    """The room from `_stack` holds a block of the target and one of the factor, their tables, and their boxes."""
+    """Scratch memory holds a block of the target and one of the factor, their tables, and their boxes."""
     tables = words(address_of(room + _ENTRIES * WIDTH))
     boxes = tables + 2 * (MOST_ROWS + MOST_TERMS)
     return room, room + MOST_ROWS * WIDTH, tables, tables + 2 * MOST_ROWS, boxes, boxes + _BOX
@@ -128,7 +119,7 @@ def _meets(runs: Words, outer: Words, inner: Words, k: int) -> int:
 
 @Linked
 def _list(table: Words, box: Words, stride: int, down: Words, across: Words, width: int) -> int:
-    """Lists the offsets of a class's elements in the source and on the stack, and gives how many the box holds."""
+    """Lists the offsets of a class's elements in the source and in scratch memory, and gives how many the box holds."""
     (top, bottom), (left, right) = _clip(down, box, 1), _clip(across, box, 2)
     source_step, step, n = across[OFFSET_STEP], across[STEP] * width, 0
     for i in range(top, bottom):
@@ -200,7 +191,7 @@ def _contract_parts(
 ) -> None:  # fmt: skip
     rows, terms, slices, panel = work + ROWS, work + TERMS, work[SLICES], work[PANEL]
     panels = ceil(work[CHANNELS], panel)
-    sums, packed, row_table, term_table, outer, inner = _divide(_stack(target))
+    sums, packed, row_table, term_table, outer, inner = _divide(inner_scratch(target))
     depth = _cut(inner, terms, terms[MOST], 0)
     for part in range(start, stop):
         lane, block = part % panels * panel, part // panels
@@ -269,7 +260,7 @@ def _spread_images(
     The lanes are channels and taps together. Each place of the filter gets its whole patch, and adds it to the image.
     """
     rows, terms, m = work + ROWS, work + TERMS, work[CHANNELS]
-    sums, packed, row_table, term_table, outer, inner = _divide(_stack(wide))
+    sums, packed, row_table, term_table, outer, inner = _divide(inner_scratch(wide))
     c, area, places, length = terms[NUMBER], terms[SOURCE_STRIDE], rows[LANE_STRIDE], terms[LANE_STRIDE]
     blocks, patches = _cut(outer, rows, rows[MOST], 0), _cut(inner, terms, terms[MOST], 0)
     for part in range(start, stop):

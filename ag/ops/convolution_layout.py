@@ -11,7 +11,7 @@ each one *contraction*:
     wide      wide channel      image, y, x             narrow channel, tap     filters   narrow
     filters   narrow channel    wide channel, tap       image, y, x             narrow    wide
 
-The source is read where it lies. Blocks of the factor and of the target are transposed on the stack, so that their
+The source is read where it lies. Blocks of the factor and of the target are transposed in scratch memory, so that their
 lanes are adjacent. Along each axis the positions fall into a few *classes*, each of which meets the same taps: the
 interior and the borders, and towards the wide side also the remainders by the stride. A class pairs a set of rows
 with a set of terms. So no padding is stored or multiplied, nor are the zeros between a transpose's inputs.

@@ -8,6 +8,8 @@ latch guards only the choice of version. Its holder never waits for anything, so
 """
 
 import ctypes
+import threading
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -244,6 +246,8 @@ class Pin:
 class Cell:
     """The Python side of a cell. `words` may be read at any time, and written with the mutex held."""
 
+    _holder: int | None = None  # The thread or greenlet that is inside `locked`.
+
     def __init__(self, value: np.ndarray) -> None:
         self.shape, self.dtype, self.nbytes = value.shape, value.dtype, value.nbytes
         self._release = _unpin.call
@@ -298,14 +302,18 @@ class Cell:
 
     def locked(self, action: Callable[[], T]) -> T:
         """Runs `action` with the mutex held, as a critical section. It can be nested."""
-        if self.words[MUTEX] == holder_name():
-            return action()
+        while self.words[MUTEX] == holder_name():
+            if self._holder in (None, threading.get_ident()):
+                return action()
+            time.sleep(1e-4)  # Another greenlet of this thread has it, and runs only if this one gives way.
         with critical:
             unlock = _unlock.call
             _lock.call(self.address)
             try:
+                self._holder = threading.get_ident()
                 return action()
             finally:
+                self._holder = None
                 unlock(self.address)
 
     def read(self) -> np.ndarray:

@@ -75,6 +75,50 @@ def test_the_home_folder_serves_where_the_package_cannot_be_written_and_neither_
     assert python(TANH, copy, XDG_CACHE_HOME=copy / "home") == "0.4621" and cached(copy / "home")
 
 
+def test_kernels_are_compiled_from_a_zip_archive_and_with_numba_switched_off(copy):
+    archive = shutil.make_archive(copy / "packed", "zip", copy, "ag")
+    shutil.rmtree(copy / "ag")
+    program = f"{TANH}; import numba; print('.zip' in ag.__file__, numba.config.DISABLE_JIT)"
+    found = python(program, copy, PYTHONPATH=archive, NUMBA_DISABLE_JIT=1, XDG_CACHE_HOME=copy / "home")
+    assert found.split() == ["0.4621", "True", "1"] and cached(copy / "home")
+
+
+RULE = """
+import sys, nn
+from ag.native import jit
+
+class Rule(nn.optim.Optimizer):
+    def state(self, width):
+        return {"mean": 2}
+
+    @staticmethod
+    def update(value, grad, mean):
+        mean[:] = grad
+        value[:1] = mean.sum()
+
+compiled, usual = [], jit._compile
+jit._compile = lambda function, *rest: compiled.append(function.__name__) or usual(function, *rest)
+sys.unraisablehook = lambda found: print(found.exc_value)
+for grad in [1.0, 2.0], [1.0, 2.0, 3.0]:
+    param = nn.Param([0.0] * len(grad))
+    param.accumulate_grad(grad)
+    try:
+        Rule(param).step()
+    except RuntimeError:
+        continue
+    print(param.value)
+print("Rule" in compiled)
+"""
+
+
+def test_a_rule_that_can_raise_is_cached_and_keeps_its_message(tmp_path):
+    first, second = (
+        python(RULE, NUMBA_CACHE_DIR=tmp_path, NUMBA_DISABLE_JIT=1).splitlines() for _ in range(2)
+    )
+    assert first[0] == "[3. 0.]" and "(2,)" in first[1] and "(3,)" in first[1]
+    assert first[:2] == second[:2] and (first[2], second[2]) == ("True", "False")
+
+
 def test_a_change_in_any_file_that_emits_instructions_changes_the_key(copy):
     program = "from ag.native import fingerprint; from ag.kernels import gemm"
     program += "; print(fingerprint.fingerprint(gemm.gemm).digest)"
@@ -95,6 +139,8 @@ def test_a_change_in_any_file_that_emits_instructions_changes_the_key(copy):
         ("A=4", "A=5"),
         ("p q", "q p"),
         ("r s", "s r"),
+        ("slice(1, 2)", "slice(1, 3)"),
+        ("{7, 8}", "{7, 9}"),
     ],
 )
 def test_a_change_in_a_helper_or_a_global_changes_the_key(change):
@@ -103,7 +149,8 @@ LIMIT = 1
 Kind = enum.IntEnum("Kind", dict(A=4))
 Pair, PAIR = collections.namedtuple("Pair", "p q"), collections.namedtuple("Other", "r s")(1, 2)
 def helper(x): return x * 2.0 + LIMIT + Kind.A.value + Pair(1, 2).p + PAIR.r
-def kernel(x): return helper(x)"""
+PART = slice(1, 2)
+def kernel(x): return helper(x[PART]) in {7, 8}"""
 
     def key(text):
         scope = {}

@@ -117,6 +117,18 @@ def test_a_wrong_number_of_threads_is_refused(n):
         (None, {"cpu.max": "5000000 100000\n"}, 8),
         (None, {"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
         (None, {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
+        (None, {"own": "0::/a/b\n", "a/b/cpu.max": "200000 100000", "c/cpu.max": "1 100000"}, 2),
+        (None, {"own": "0::/a/b\n", "a/b/cpu.max": "500000 100000", "a/cpu.max": "300000 100000"}, 3),
+        (None, {"own": "0::/seen/from/the/host\n", "cpu.max": "400000 100000"}, 4),
+        (
+            None,
+            {
+                "own": "3:cpuset:/\n2:cpu,cpuacct:/a:b",
+                "cpu/a:b/cpu.cfs_quota_us": "2",
+                "cpu/a:b/cpu.cfs_period_us": "1",
+            },
+            2,
+        ),
     ],
 )
 def test_the_default_number_of_threads(monkeypatch, tmp_path, variable, files, expected):
@@ -125,8 +137,9 @@ def test_the_default_number_of_threads(monkeypatch, tmp_path, variable, files, e
         monkeypatch.setenv("OMP_NUM_THREADS", variable)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
     monkeypatch.setattr(cores, "CGROUP", tmp_path)
-    (tmp_path / "cpu").mkdir()
+    monkeypatch.setattr(cores, "OWN_GROUPS", tmp_path / "own")
     for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert cores.usable_cores() == expected
 
