@@ -10,6 +10,15 @@ from storage.engine.room import Demand, demand_of, make_room
 from storage.file.drafts import drafting
 from storage.format.keys import KeyList, pack, text_tag
 from storage.format.types import RULE, VALUE, Column, PackedKeys, Record
+from storage.inputs import limits, magic
+from storage.inputs.elements import BY_NAME, BY_STORAGE, Element, convertible
+from storage.inputs.errors import FileError, parsing, prefixed, printable, some
+from storage.inputs.files import Blob, File, Region
+from storage.inputs.jsontext import looks_like_json, parse_object, read_json
+from storage.inputs.npy import is_npz, read_npy, read_npz
+from storage.inputs.safetensors import read_safetensors
+from storage.inputs.tensors import Computed, InMemory, Strided, Tensor, Unreadable, sizes
+from storage.inputs.zip_archive import Archive
 from storage.loading import importing
 from storage.rows.descriptors import (
     ABSENT,

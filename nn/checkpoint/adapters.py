@@ -12,9 +12,9 @@ from nn.checkpoint.errors import CheckpointError, prefixed, some
 from nn.checkpoint.names import matching
 from nn.checkpoint.source import Entries, Entry, as_array, under
 from nn.checkpoint.target import Target
-from nn.checkpoint.tensors import Computed, Tensor
 from nn.core.module import Module
 from nn.layers.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from storage.backend import Computed, Tensor
 
 Adapter = Callable[[Any, dict[str, np.ndarray]], Mapping[str, Any]]
 Layers = type[Module] | str | Iterable[type[Module] | str]

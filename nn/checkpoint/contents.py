@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nn.checkpoint.errors import CheckpointError, some
-from nn.checkpoint.tensors import Tensor
+from storage.backend import Tensor
 
 
 @dataclass

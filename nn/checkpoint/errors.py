@@ -1,41 +1,17 @@
 """The one error type of checkpoints, and what its messages share."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+
+from storage.backend import FileError, printable, some
+from storage.backend import prefixed as prefixed_as
+
+__all__ = ["CheckpointError", "prefixed", "printable", "some"]
 
 
-class CheckpointError(ValueError):
+class CheckpointError(FileError):
     """A checkpoint is damaged, is past a limit, or does not fit the model."""
 
 
-@contextmanager
-def prefixed(subject: object) -> Iterator[None]:
-    """Names the file or tensor in errors from code that does not know it."""
-    try:
-        yield
-    except CheckpointError as error:
-        raise CheckpointError(f"{printable(str(subject))}: {error}") from error.__cause__
-
-
-@contextmanager
-def parsing(what: str) -> Iterator[None]:
-    """Guards a call to `zipfile`, `pickle` or `json`, which raise nearly anything on damaged input."""
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except Exception as error:
-        cause = printable(str(error)[:200]) or type(error).__name__
-        raise CheckpointError(f"{what} is damaged or cut short ({cause})") from error
-
-
-def printable(text: str) -> str:
-    """Escapes control characters: a name from a file must not steer a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def some(names: Iterable[str], at_most: int = 8) -> str:
-    """The first few names, quoted, and a count of the rest."""
-    names = list(names)
-    rest = f" and {len(names) - at_most:,} more" if len(names) > at_most else ""
-    return ", ".join(map(repr, names[:at_most])) + rest
+def prefixed(subject: object) -> AbstractContextManager[None]:
+    """Names the file or tensor in errors from code that does not know it, and makes them `CheckpointError`."""
+    return prefixed_as(subject, CheckpointError)

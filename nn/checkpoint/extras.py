@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from nn.checkpoint.errors import CheckpointError
-from nn.checkpoint.formats.jsontext import parse_object
+from storage.backend import parse_object
 
 METADATA_KEY = "threadgrad"
 _VERSION = 1

@@ -16,7 +16,7 @@ from nn.checkpoint.errors import CheckpointError
 from nn.checkpoint.problems import Problems
 from nn.checkpoint.source import Entries, Entry
 from nn.checkpoint.target import Target
-from nn.checkpoint.tensors import Computed, Tensor
+from storage.backend import Computed, Tensor
 
 Compute = Callable[[], np.ndarray]
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from nn.checkpoint.errors import CheckpointError, printable
 from nn.checkpoint.source import Entries, Entry
 from nn.checkpoint.target import Target, ancestors
-from nn.checkpoint.tensors import Tensor
+from storage.backend import FileError, Tensor
 
 # Suggestions of the nearest name end after this many, since they take quadratic time.
 _COMPARISONS = 2_000_000
@@ -33,7 +33,7 @@ class Problems:
     def noting(self, heading: str, name: str) -> Iterator[None]:
         try:
             yield
-        except CheckpointError as error:
+        except FileError as error:
             self.add(heading, name, str(error))
 
     def unmatched(

@@ -10,8 +10,8 @@ import numpy as np
 
 from nn.checkpoint.contents import Contents, below, no_such_key
 from nn.checkpoint.errors import prefixed
-from nn.checkpoint.files import File
 from nn.checkpoint.formats import find_in_folder, read_contents
+from storage.backend import File
 
 PathLike = str | os.PathLike[str]
 
@@ -92,7 +92,7 @@ def read_checkpoint(path: PathLike, key: str | None = None) -> Checkpoint:
     """Opens a checkpoint as a lazy mapping of dotted names to arrays. No code from the file ever runs.
 
     `path` is a safetensors file, a file from `torch.save` (a state dict, anything nested around one, or a
-    whole model), an `.npz`, the JSON index of a sharded checkpoint, or a folder that holds one of these. The
+    whole model), an `.npz` or `.npy`, the JSON index of a sharded checkpoint, or a folder that holds one of these. The
     format is told by content. A file that is one bare tensor has the name `""`.
 
     With `key`, such as `"state_dict"` or `"model.encoder"`, the mapping has only the tensors below that

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nn.checkpoint import limits
 from nn.checkpoint.contents import below, join
 from nn.checkpoint.errors import CheckpointError, prefixed
 from nn.checkpoint.extras import Extras, TableReference, damaged
 from nn.checkpoint.reader import Checkpoint, parts_of
-from nn.checkpoint.tensors import InMemory, Tensor, Unreadable
+from storage.backend import FileError, InMemory, Tensor, Unreadable, limits
 
 
 class SavedPayload(NamedTuple):
@@ -90,7 +89,7 @@ def _add_mapping(source: LoadSource, state: Mapping[Any, Any], path: str, depth:
 def _in_memory(name: str, value: Any) -> Tensor:
     try:
         tensor = InMemory(as_array(name, value))
-    except CheckpointError as error:  # It may be metadata that nobody asks for.
+    except FileError as error:  # It may be metadata that nobody asks for.
         return Unreadable(type(value).__name__, str(error))
     if "float8" in (stored_as := str(getattr(value, "dtype", ""))):  # It was widened, and may have a scale.
         tensor.stored_as = stored_as.removeprefix("torch.")

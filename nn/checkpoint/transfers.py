@@ -7,18 +7,16 @@ from typing import Any
 import numpy as np
 
 from ag.backend import impl_of
-from nn.checkpoint.elements import convertible
 from nn.checkpoint.errors import CheckpointError, some
 from nn.checkpoint.extras import TableReference
 from nn.checkpoint.problems import Problems
 from nn.checkpoint.source import Entries, Entry, SavedPayload
 from nn.checkpoint.target import Target
-from nn.checkpoint.tensors import Tensor, Unreadable
 from nn.core.param import Param, load_value
 from nn.core.payload import Payload
 from nn.core.table_param import TableParam
 from storage import Table
-from storage.backend import rows_of
+from storage.backend import Tensor, Unreadable, convertible, rows_of
 
 RowKeys = Sequence[str] | Sequence[int] | np.ndarray
 

@@ -12,8 +12,8 @@ from nn.checkpoint.errors import printable, some
 from nn.checkpoint.problems import Problems
 from nn.checkpoint.source import Entries
 from nn.checkpoint.target import Target, ancestors
-from nn.checkpoint.tensors import Tensor
 from nn.core.table_param import TableParam
+from storage.backend import Tensor
 
 _QUANTISED = "Quantised weights"
 _DEQUANTISE = (

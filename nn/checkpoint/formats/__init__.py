@@ -5,9 +5,20 @@ from pathlib import Path, PureWindowsPath
 
 from nn.checkpoint.contents import Contents
 from nn.checkpoint.errors import CheckpointError, prefixed, some
-from nn.checkpoint.files import File
-from nn.checkpoint.formats import npz, safetensors, torch_legacy, torch_zip, zip_archive
-from nn.checkpoint.formats.jsontext import looks_like_json, read_json
+from nn.checkpoint.formats import torch_legacy, torch_zip
+from storage.backend import (
+    Archive,
+    File,
+    FileError,
+    Region,
+    is_npz,
+    looks_like_json,
+    magic,
+    read_json,
+    read_npy,
+    read_npz,
+    read_safetensors,
+)
 
 # The earliest match wins, since Hugging Face folders often hold the same weights in several formats.
 _IN_A_FOLDER = (
@@ -22,24 +33,6 @@ _IN_A_FOLDER = (
     "*.ckpt",
     "*.bin",
     "*.npz",
-)
-# A file with these bytes at this offset is a common mistake, which the error can name.
-_MISTAKES = (
-    (0, b"version https://git-lfs", "a Git LFS pointer; fetch the real file with `git lfs pull`"),
-    (0, b"<!doctype html", "a web page; download the raw file"),
-    (0, b"<html", "a web page; download the raw file"),
-    (0, b"\x1f\x8b", "compressed with gzip; unpack it first"),
-    (0, b"\xfd7zxz", "compressed with xz; unpack it first"),
-    (0, b"bzh", "compressed with bzip2; unpack it first"),
-    (0, b"(\xb5/\xfd", "compressed with Zstandard; unpack it first"),
-    (0, b"7z\xbc\xaf", "a 7-Zip archive; unpack it first"),
-    (0, b"\x89hdf", "an HDF5 file; read its arrays with h5py, and pass them as a dict"),
-    (0, b"gguf", "a GGUF file, which is usually quantised; use the checkpoint that it was made from"),
-    (4, b"tfl3", "a TensorFlow Lite model; use the checkpoint that it was made from"),
-    (2, b"\x12\x07pytorch", "an ONNX model; read its initializers with onnx, and pass them as a dict"),
-    (0, b"\x93numpy", "a NumPy file of one array; read it with numpy.load, and pass it in a dict"),
-    (257, b"ustar", "a tar archive; unpack it or, if PyTorch 0.1 wrote it, save it again with a later one"),
-    (0, b"\x80", "a plain pickle, not torch.save's; if you trust it, unpickle it and pass the dict"),
 )
 
 
@@ -57,21 +50,26 @@ def find_in_folder(folder: Path) -> Path:
 
 def read_contents(path: Path, open_file: Callable[[Path], File], *, shard: bool = False) -> Contents:
     file = open_file(path)
-    head = file.read(0, min(file.size, 512))
-    if zip_archive.recognises(head):
-        archive = zip_archive.Archive(file)
-        return npz.read(archive) if npz.recognises(archive) else torch_zip.read(archive)
-    if torch_legacy.recognises(head):
-        return torch_legacy.read(file)
-    if safetensors.recognises(head):
-        return safetensors.read(file)
+    head = file.read(0, min(file.size, magic.HEAD_BYTES))
+    match format := magic.format_of(head):
+        case "zip":
+            archive = Archive(file)
+            return Contents("NumPy npz", read_npz(archive)) if is_npz(archive) else torch_zip.read(archive)
+        case "torch":
+            return torch_legacy.read(file)
+        case "safetensors":
+            tensors, metadata = read_safetensors(file)
+            return Contents("safetensors", tensors, metadata=metadata)
+        case "npy":
+            return Contents("NumPy npy", {"": read_npy(Region(file, 0, file.size))})
     if looks_like_json(head) and not shard:
         return _read_shards(file, path.parent, open_file)
     if not head:
         raise CheckpointError("the file is empty")
-    guesses = (f"it is {what}" for at, mark, what in _MISTAKES if head[at:].lstrip().lower().startswith(mark))
-    guess = next(guesses, f"it begins with {head[:16]!r}")
-    raise CheckpointError(f"this is not a safetensors or PyTorch checkpoint: {guess}")
+    what = f"is {magic.describe(format)}" if format else f"begins with {head[:16]!r}"
+    raise CheckpointError(
+        f"this is not a safetensors or PyTorch checkpoint: it {what}. nn.load also takes a dict of arrays"
+    )
 
 
 def _read_shards(index: File, folder: Path, open_file: Callable[[Path], File]) -> Contents:
@@ -87,7 +85,7 @@ def _read_shards(index: File, folder: Path, open_file: Callable[[Path], File]) -
         with prefixed(f"shard {name!r}"):
             try:
                 shards[name] = read_contents(folder / name, open_file, shard=True)
-            except CheckpointError:
+            except FileError:
                 raise
             except (OSError, ValueError) as error:
                 raise CheckpointError(f"it cannot be opened ({error})") from error

@@ -2,17 +2,13 @@
 
 from nn.checkpoint.contents import Contents
 from nn.checkpoint.errors import CheckpointError, some
-from nn.checkpoint.files import File, Region
 from nn.checkpoint.formats.torch_objects import Storages
 from nn.checkpoint.formats.torch_tree import contents_of
 from nn.checkpoint.formats.unpickle import unpickle
+from storage.backend import File, Region
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _VERSION = 1001
-
-
-def recognises(head: bytes) -> bool:
-    return head.startswith(b"L%d" % _MAGIC) or _MAGIC.to_bytes(10, "little") in head[:24]
 
 
 def read(file: File) -> Contents:

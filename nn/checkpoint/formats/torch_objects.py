@@ -6,12 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from nn.checkpoint import limits
-from nn.checkpoint.elements import BY_NAME, BY_STORAGE, Element
-from nn.checkpoint.errors import CheckpointError, parsing, printable
-from nn.checkpoint.files import Blob
+from nn.checkpoint.errors import CheckpointError, printable
 from nn.checkpoint.formats.unpickle import Name, StandIn
-from nn.checkpoint.tensors import Computed, InMemory, Strided, Tensor, Unreadable, sizes
+from storage.backend import (
+    BY_NAME,
+    BY_STORAGE,
+    Blob,
+    Computed,
+    Element,
+    InMemory,
+    Strided,
+    Tensor,
+    Unreadable,
+    limits,
+    parsing,
+    sizes,
+)
 
 _STORAGES = {
     **{f"{module}.{name}": e for name, e in BY_STORAGE.items() for module in ("torch", "torch.cuda")},

@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from nn.checkpoint import limits
 from nn.checkpoint.contents import Contents, join
 from nn.checkpoint.errors import CheckpointError, prefixed
 from nn.checkpoint.formats.torch_objects import ORDERED_DICT, SETS, UNDERSTOOD, as_tensor
 from nn.checkpoint.formats.unpickle import StandIn, safe_key
-from nn.checkpoint.tensors import Strided, Tensor
+from storage.backend import Strided, Tensor, limits
 
 # These are the names below a value. None marks a container that could be a whole model's weights.
 _Entries = list[tuple[str, Tensor | None]]

@@ -7,13 +7,13 @@ from nn.checkpoint.errors import CheckpointError, some
 from nn.checkpoint.formats.torch_objects import Storages
 from nn.checkpoint.formats.torch_tree import contents_of
 from nn.checkpoint.formats.unpickle import unpickle
-from nn.checkpoint.formats.zip_archive import Archive
+from storage.backend import Archive, magic
 
 
 def read(archive: Archive) -> Contents:
     pickles = [name for name in archive.members if name.rpartition("/")[2] == "data.pkl"]
-    if not pickles and "model.weights.h5" in archive.members:
-        raise CheckpointError("this is a Keras model; in Keras, save its weights with numpy.savez")
+    if not pickles and (what := magic.describe_zip(archive.members)):
+        raise CheckpointError(f"this is {what}")
     if not pickles:
         raise CheckpointError(
             f"torch.save did not write this zip archive: it has no data.pkl among {some(archive.members)}; "

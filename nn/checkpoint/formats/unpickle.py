@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from nn.checkpoint import limits
-from nn.checkpoint.errors import CheckpointError, parsing
+from nn.checkpoint.errors import CheckpointError
+from storage.backend import limits, parsing
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import nn
-from nn.checkpoint import limits
 from nn.checkpoint.listing import listing
+from storage.inputs import limits
 from tests.nn.checkpoint import writers as w
 
 W = np.arange(6, dtype=np.float32).reshape(2, 3)

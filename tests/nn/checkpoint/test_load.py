@@ -293,7 +293,7 @@ def test_own_adapter(model, state, path):
 @pytest.mark.parametrize("write", [w.write_zip, w.write_legacy, w.write_safetensors])
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_one_tensor_is_held_at_a_time(write, dtype, path, monkeypatch):
-    monkeypatch.setattr("nn.checkpoint.tensors.BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr("storage.inputs.tensors.BLOCK_BYTES", 1 << 16)
     model = Net(parts=[nn.Param(np.zeros((1024, 512), np.float32)) for _ in range(4)])
     write(path, {name: np.ones(value.shape, dtype) for name, value in model.state_dict().items()})
     tracemalloc.start()

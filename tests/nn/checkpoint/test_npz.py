@@ -15,6 +15,7 @@ def test_arrays_read_as_numpy_reads_them(tmp_path, rng, save):
         "by columns": np.asfortranarray(values),
         "a.scalar": np.int64(7),
         "empty": values[:0],
+        "words": np.array(["a", "café"], ">U7"),
     }
     save(tmp_path / "w.npz", **arrays, pickled=np.array({}))
     with nn.read_checkpoint(tmp_path) as checkpoint:
@@ -22,6 +23,11 @@ def test_arrays_read_as_numpy_reads_them(tmp_path, rng, save):
             np.testing.assert_array_equal(checkpoint[name], array)
         with pytest.raises(nn.CheckpointError, match="object tensors cannot be read"):
             checkpoint["pickled"]
+
+
+def test_a_bare_array_has_the_empty_name(tmp_path):
+    np.save(tmp_path / "w.npy", np.eye(2, 3, order="F"))
+    assert nn.read_checkpoint(tmp_path / "w.npy")[""].tolist() == [[1, 0, 0], [0, 1, 0]]
 
 
 def test_a_model_loads(tmp_path):
@@ -38,5 +44,5 @@ def test_a_shape_beyond_the_data_is_refused_before_it_is_allocated(tmp_path):
     np.lib.format.write_array_header_1_0(buffer := io.BytesIO(), header)
     with zipfile.ZipFile(tmp_path / "w.npz", "w") as archive:
         archive.writestr("weight.npy", buffer.getvalue())
-    with pytest.raises(nn.CheckpointError, match="array 'weight'.*128 are stored"):
+    with pytest.raises(nn.CheckpointError, match="array 'weight'.*but 0 are stored"):
         nn.read_checkpoint(tmp_path / "w.npz")

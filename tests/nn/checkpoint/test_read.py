@@ -12,7 +12,7 @@ import pytest
 
 import nn
 from nn.__main__ import main
-from nn.checkpoint import tensors
+from storage.inputs import tensors
 from tests.nn.checkpoint import writers as w
 
 W = np.arange(12, dtype=np.float32).reshape(3, 4)

@@ -74,7 +74,7 @@ def test_only_a_file_must_account_for_tables(store, path):
     "keys", [None, list("abcde"), np.array([9, -1, 2**62, 0, 4])], ids=["rows", "str", "int"]
 )
 def test_a_matrix_goes_into_a_table(keys, store, path, monkeypatch):
-    monkeypatch.setattr("nn.checkpoint.tensors.BLOCK_BYTES", 24)
+    monkeypatch.setattr("storage.inputs.tensors.BLOCK_BYTES", 24)
     model = make(store)
     nn.load(
         model,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nn.checkpoint.errors import CheckpointError
+from storage.inputs.errors import FileError
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,10 @@ def convert(values: np.ndarray, out: np.ndarray) -> None:
         bounds = np.iinfo(out.dtype)
         for extreme in (int(values.min()), int(values.max())):
             if not bounds.min <= extreme <= bounds.max:
-                raise CheckpointError(f"the value {extreme} does not fit in {out.dtype}")
+                raise FileError(f"the value {extreme} does not fit in {out.dtype}")
     try:
         with np.errstate(all="ignore", over="raise"):
             np.copyto(out, values, casting="unsafe")
     except FloatingPointError:
         largest = np.abs(values[np.isfinite(values)]).max()
-        raise CheckpointError(f"a value of size {largest:g} does not fit in {out.dtype}") from None
+        raise FileError(f"a value of size {largest:g} does not fit in {out.dtype}") from None

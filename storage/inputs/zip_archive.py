@@ -5,18 +5,15 @@ import zipfile
 import zlib
 from typing import IO
 
-from nn.checkpoint import limits
-from nn.checkpoint.errors import CheckpointError, parsing
-from nn.checkpoint.files import Blob, File, Region
+from storage.inputs import limits
+from storage.inputs.errors import FileError, parsing
+from storage.inputs.files import Blob, File, Region, Sequential, bytes_of
+from storage.inputs.streams import Stream
 
 _SIGNATURE = b"PK\x03\x04"
 # It reads the signature, and the lengths of the name and the extra field.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _PIECE = limits.MIB
-
-
-def recognises(head: bytes) -> bool:
-    return head.startswith(_SIGNATURE)
 
 
 class _Stored(Region):
@@ -25,7 +22,7 @@ class _Stored(Region):
     def __init__(self, file: File, info: zipfile.ZipInfo) -> None:
         signature, *lengths = _LOCAL_HEADER.unpack(file.read(info.header_offset, _LOCAL_HEADER.size))
         if signature != _SIGNATURE or info.compress_size != info.file_size:
-            raise CheckpointError(f"the zip archive is damaged at {info.filename!r}")
+            raise FileError(f"the zip archive is damaged at {info.filename!r}")
         super().__init__(file, info.header_offset + _LOCAL_HEADER.size + sum(lengths), info.file_size)
         self._info = info
         self._verified = info.CRC == 0  # PyTorch writes 0 when it is told to skip checksums.
@@ -40,13 +37,15 @@ class _Stored(Region):
             self.read_into(start, piece)
             checksum = zlib.crc32(piece, checksum)
         if checksum != self._info.CRC:
-            raise CheckpointError(f"the file is damaged: {self._info.filename!r} fails its checksum")
+            raise FileError(f"the file is damaged: {self._info.filename!r} fails its checksum")
         self._verified = True
 
 
 class Archive:
-    def __init__(self, file: File) -> None:
-        self.file = file
+    """With `streamed`, each member is read once and in order, in bounded memory, so it may have any size."""
+
+    def __init__(self, file: File, *, streamed: bool = False) -> None:
+        self.file, self._streamed = file, streamed
         with parsing("the zip archive"):
             self._zip = zipfile.ZipFile(file.stream)
         self.members = {info.filename: info for info in self._zip.infolist()}
@@ -54,33 +53,35 @@ class Archive:
         self._unpacking: tuple[zipfile.ZipInfo, IO[bytes]] | None = None
         unpacked = sum(info.file_size for info in self.members.values())
         allowed = limits.COMPRESSION_RATIO * file.size + limits.EXPANSION_BYTES
-        if unpacked > allowed:
-            raise CheckpointError(
+        if unpacked > allowed and not streamed:
+            raise FileError(
                 f"the zip archive declares {unpacked:,} bytes; the limit for its size is {allowed:,}"
             )
 
+    def stream(self, name: str) -> Stream:
+        with parsing(f"the member {name!r}"):
+            return Stream(self._zip.open(name).read)
+
     def blob(self, name: str) -> Blob:
         if name not in self.members:
-            raise CheckpointError(f"the zip archive has no member {name!r}")
+            raise FileError(f"the zip archive has no member {name!r}")
+        if self._streamed:
+            return Sequential(self.stream(name), self.members[name].file_size)
         if name not in self._blobs:
             info = self.members[name]
             if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                raise CheckpointError(
-                    f"{name!r} is encrypted, or compressed with something other than deflate"
-                )
+                raise FileError(f"{name!r} is encrypted, or compressed with something other than deflate")
             self._blobs[name] = _Deflated(self, info) if info.compress_type else _Stored(self.file, info)
         return self._blobs[name]
 
     def read(self, name: str) -> bytes:
         blob = self.blob(name)
         if blob.size > limits.DESCRIPTION_BYTES:
-            raise CheckpointError(
+            raise FileError(
                 f"{name!r} declares {blob.size:,} bytes; the limit is {limits.DESCRIPTION_BYTES:,}"
             )
         blob.verify()
-        data = bytearray(blob.size)
-        blob.read_into(0, memoryview(data))
-        return bytes(data)
+        return bytes_of(blob, 0, blob.size)
 
     def unpack_into(self, info: zipfile.ZipInfo, start: int, out: memoryview) -> None:
         """Keeps the last member open, so that reading one from front to back unpacks it once."""

@@ -1,30 +1,25 @@
 """Reads safetensors: the length of a JSON header, the header, then the tensors end to end.
 
-The safetensors package writes our files but does not read them: its NumPy side has no bfloat16, and it
+The safetensors package writes our checkpoints but does not read them: its NumPy side has no bfloat16, and it
 maps the file.
 """
 
 from typing import Any
 
-from nn.checkpoint.contents import Contents
-from nn.checkpoint.elements import BY_CODE
-from nn.checkpoint.errors import CheckpointError, prefixed, printable
-from nn.checkpoint.files import File, Region
-from nn.checkpoint.formats.jsontext import read_json
-from nn.checkpoint.tensors import Strided, Tensor, Unreadable, row_major, sizes
+from storage.inputs.elements import BY_CODE
+from storage.inputs.errors import FileError, prefixed, printable
+from storage.inputs.files import File, Region
+from storage.inputs.jsontext import read_json
+from storage.inputs.tensors import Strided, Tensor, Unreadable, row_major, sizes
 
 
-def recognises(head: bytes) -> bool:
-    # No text has three zero bytes here, and every header under a terabyte does.
-    return head[5:8] == bytes(3) and head[8:].lstrip().startswith(b"{")
-
-
-def read(file: File) -> Contents:
+def read_safetensors(file: File) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors, and the metadata."""
     header_size = int.from_bytes(file.read(0, 8), "little")
     header = read_json(file, 8, header_size, "the safetensors header")
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise CheckpointError("the header's __metadata__ is not a map of strings")
+        raise FileError("the header's __metadata__ is not a map of strings")
     tensors, ranges = {}, []
     for name, entry in header.items():
         with prefixed(f"tensor {name!r}"):
@@ -34,19 +29,19 @@ def read(file: File) -> Contents:
     end = 8 + header_size
     for start, size, name in sorted(ranges):
         if start != end:
-            raise CheckpointError(f"tensor {name!r} starts at byte {start:,}; the one before ends at {end:,}")
+            raise FileError(f"tensor {name!r} starts at byte {start:,}; the one before ends at {end:,}")
         end += size
     if end != file.size:
-        raise CheckpointError(f"the tensors end at byte {end:,}, but the file has {file.size:,} bytes")
-    return Contents("safetensors", tensors, metadata=metadata)
+        raise FileError(f"the tensors end at byte {end:,}, but the file has {file.size:,} bytes")
+    return tensors, metadata
 
 
 def _region(file: File, data_start: int, entry: Any) -> Region:
     if not isinstance(entry, dict) or not isinstance(entry.get("dtype"), str):
-        raise CheckpointError("its entry in the header has no dtype")
+        raise FileError("its entry in the header has no dtype")
     offsets = sizes(entry.get("data_offsets"), "data_offsets entry")
     if len(offsets) != 2 or offsets[0] > offsets[1]:
-        raise CheckpointError(f"its data_offsets {offsets} are not a start and an end")
+        raise FileError(f"its data_offsets {offsets} are not a start and an end")
     return Region(file, data_start + offsets[0], offsets[1] - offsets[0])
 
 
@@ -56,7 +51,7 @@ def _tensor(region: Region, entry: dict[str, Any]) -> Tensor:
         return Unreadable(printable(entry["dtype"][:40]), "save them as a wider type")
     tensor = Strided(region, BY_CODE[entry["dtype"]], shape, row_major(shape))
     if tensor.nbytes != region.size:
-        raise CheckpointError(
+        raise FileError(
             f"{tensor.stored_as} {shape} takes {tensor.nbytes:,} bytes, but {region.size:,} are stored"
         )
     return tensor

@@ -5,9 +5,9 @@ import re
 from collections import Counter
 from typing import Any
 
-from nn.checkpoint import limits
-from nn.checkpoint.errors import CheckpointError, parsing
-from nn.checkpoint.files import File
+from storage.inputs import limits
+from storage.inputs.errors import FileError, parsing
+from storage.inputs.files import File
 
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{}]', re.DOTALL)
 
@@ -18,7 +18,7 @@ def looks_like_json(head: bytes) -> bool:
 
 def read_json(file: File, start: int, size: int, what: str) -> dict[str, Any]:
     if size > limits.DESCRIPTION_BYTES:
-        raise CheckpointError(f"{what} declares {size:,} bytes; the limit is {limits.DESCRIPTION_BYTES:,}")
+        raise FileError(f"{what} declares {size:,} bytes; the limit is {limits.DESCRIPTION_BYTES:,}")
     data = file.read(start, size)
     with parsing(what):
         return parse_object(data.decode(json.detect_encoding(data)), what)
@@ -29,7 +29,7 @@ def parse_object(text: str, what: str) -> dict[str, Any]:
         result = dict(pairs)
         if len(result) < len(pairs):
             repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
-            raise CheckpointError(f"{what} has the key {repeated!r} twice")
+            raise FileError(f"{what} has the key {repeated!r} twice")
         return result
 
     depth = containers = 0
@@ -38,11 +38,11 @@ def parse_object(text: str, what: str) -> dict[str, Any]:
         depth += (first in "[{") - (first in "]}")
         containers += first in "[{"
         if depth > limits.NESTING:
-            raise CheckpointError(f"{what} is nested more than the limit of {limits.NESTING} deep")
+            raise FileError(f"{what} is nested more than the limit of {limits.NESTING} deep")
         if containers > limits.CONTAINERS:
-            raise CheckpointError(f"{what} has more than the limit of {limits.CONTAINERS:,} containers")
+            raise FileError(f"{what} has more than the limit of {limits.CONTAINERS:,} containers")
     with parsing(what):
         result = json.loads(text, object_pairs_hook=without_repeats)
     if not isinstance(result, dict):
-        raise CheckpointError(f"{what} is not a JSON object")
+        raise FileError(f"{what} is not a JSON object")
     return result

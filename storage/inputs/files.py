@@ -2,12 +2,16 @@
 
 import os
 import stat
+import sys
+import tempfile
 import threading
 import weakref
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
 
-from nn.checkpoint.errors import CheckpointError
+from storage.inputs.errors import FileError
+from storage.inputs.limits import MIB
+from storage.inputs.streams import Stream
 
 
 class File:
@@ -15,7 +19,7 @@ class File:
 
     def __init__(self, path: Path) -> None:
         if not stat.S_ISREG(path.stat().st_mode):
-            raise CheckpointError("this is not a regular file")
+            raise FileError("this is not a regular file")
         self.stream = path.open("rb")
         self.close = weakref.finalize(self, self.stream.close)
         self.lock = threading.Lock()  # It guards the position of `stream`.
@@ -28,13 +32,13 @@ class File:
 
     def check_unchanged(self) -> None:
         if self.stream.closed:
-            raise CheckpointError("the checkpoint is closed")
+            raise FileError("the checkpoint is closed")
         if self._current_state() != self._state:
-            raise CheckpointError("the file was overwritten after it was opened")
+            raise FileError("the file was overwritten after it was opened")
 
     def check_range(self, start: int, size: int) -> None:
         if start < 0 or start + size > self.size:
-            raise CheckpointError(
+            raise FileError(
                 f"the file is damaged or cut short: it has {self.size:,} bytes, "
                 f"and declares {size:,} from byte {start:,}"
             )
@@ -54,10 +58,7 @@ class File:
             return self.stream.readinto(out)
 
     def read(self, start: int, size: int) -> bytes:
-        self.check_range(start, size)
-        out = bytearray(size)
-        self.read_into(start, memoryview(out))
-        return bytes(out)
+        return bytes_of(Region(self, start, size), 0, size)
 
 
 class Blob(Protocol):
@@ -69,6 +70,12 @@ class Blob(Protocol):
         """Raises now what a later read would raise."""
 
     def read_into(self, start: int, out: memoryview) -> None: ...
+
+
+def bytes_of(blob: Blob, start: int, size: int) -> bytes:
+    out = bytearray(size)
+    blob.read_into(start, memoryview(out))
+    return bytes(out)
 
 
 class Region:
@@ -83,3 +90,38 @@ class Region:
 
     def read_into(self, start: int, out: memoryview) -> None:
         self.file.read_into(self.start + start, out)
+
+
+class Sequential:
+    """A stream whose parts are asked for in order, so that it is unpacked once. Damage shows as it is met."""
+
+    def __init__(self, stream: Stream, size: int = sys.maxsize) -> None:
+        self.size, self._stream, self._position = size, stream, 0
+        self._kept: IO[bytes] | None = None
+
+    def verify(self) -> None:
+        pass
+
+    def keep_on_disk(self) -> None:
+        """Allows what has not yet been read to be asked for in any order."""
+        self._kept = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._kept.close)
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        if self._kept is None:
+            assert start == self._position
+            out[:] = self._next(len(out))
+            return
+        self._kept.seek(self._position)
+        while (missing := start + len(out) - self._position) > 0:
+            self._kept.write(self._next(min(missing, MIB)))
+        self._kept.seek(start)
+        out[:] = self._kept.read(len(out))
+
+    def _next(self, size: int) -> bytes:
+        data = self._stream.read(size)
+        self._position += len(data)
+        if len(data) < size:
+            raise FileError(f"the file is cut short: it ends after {self._position:,} bytes")
+        self._stream.peek(1)  # A compressed file's checksum is compared when its end is reached.
+        return data

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from nn.checkpoint import limits
-from nn.checkpoint.elements import Element, convert
-from nn.checkpoint.errors import CheckpointError
-from nn.checkpoint.files import Blob
+from storage.inputs import limits
+from storage.inputs.elements import Element, convert
+from storage.inputs.errors import FileError
+from storage.inputs.files import Blob
 
 Shape = tuple[int, ...]
 BLOCK_BYTES = 4 * limits.MIB
@@ -46,11 +46,11 @@ class Tensor(ABC):
 def sizes(values: Any, what: str) -> Shape:
     """Checks a shape, strides or offsets that came from a file."""
     if type(values) not in (tuple, list):
-        raise CheckpointError(f"the {what} is not a list of integers")
+        raise FileError(f"the {what} is not a list of integers")
     if len(values) > limits.DIMENSIONS:
-        raise CheckpointError(f"the {what} has {len(values)} dimensions; the limit is {limits.DIMENSIONS}")
+        raise FileError(f"the {what} has {len(values)} dimensions; the limit is {limits.DIMENSIONS}")
     if not all(type(n) is int and 0 <= n < 2**63 for n in values):
-        raise CheckpointError(f"the {what} holds something other than a size from 0 to 2**63")
+        raise FileError(f"the {what} holds something other than a size from 0 to 2**63")
     return tuple(values)
 
 
@@ -70,13 +70,13 @@ class Strided(Tensor):
         self, blob: Blob, element: Element, shape: Shape, strides: Shape, offset: int = 0, order: str = "<"
     ) -> None:
         if len(strides) != len(shape):
-            raise CheckpointError(f"the shape {shape} does not go with the strides {strides}")
+            raise FileError(f"the shape {shape} does not go with the strides {strides}")
         # NumPy refuses such a shape even when another of its sizes is 0.
         if math.prod(n for n in shape if n) >= 2**56:
-            raise CheckpointError(f"the shape {shape} is too large for any array")
+            raise FileError(f"the shape {shape} is too large for any array")
         span, itemsize = _span(shape, strides), element.raw.itemsize
         if span and (offset + span) * itemsize > blob.size:
-            raise CheckpointError(
+            raise FileError(
                 f"the shape {shape} with strides {strides} and offset {offset} needs "
                 f"{(offset + span) * itemsize:,} bytes of {element.name}, but {blob.size:,} are stored"
             )
@@ -172,4 +172,4 @@ class Unreadable(Tensor):
         self.reason = f"{kind} tensors cannot be read; {cure}"
 
     def read(self, dtype: np.dtype | None = None, rows: slice | None = None) -> np.ndarray:
-        raise CheckpointError(self.reason)
+        raise FileError(self.reason)

@@ -13,6 +13,9 @@ NAME_BYTES = 64 * MIB
 KEY_LENGTH = 4096
 DIMENSIONS = 32
 NPY_HEADER_BYTES = 4096
+LINE_BYTES = 4 * MIB  # It also limits a key, and a row of delimited text.
+MEMBERS = 10_000  # This limits the files of an archive that is streamed.
+TAR_HEADER_BYTES = MIB
 # Strides can repeat elements, so a file's tensors may have this many bytes more than it stores.
 EXPANSION_BYTES = 256 * MIB
 # A compressed archive may unpack to this many times its size, plus EXPANSION_BYTES.

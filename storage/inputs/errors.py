@@ -1,0 +1,41 @@
+"""The error that a faulty file raises, and what its messages share."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class FileError(ValueError):
+    """A file is damaged, ambiguous, of another format, or past a limit."""
+
+
+@contextmanager
+def prefixed(subject: object, kind: type[ValueError] = FileError) -> Iterator[None]:
+    """Names the file or tensor in errors from code that does not know it."""
+    try:
+        yield
+    except FileError as error:
+        raise kind(f"{printable(str(subject))}: {error}") from error.__cause__
+
+
+@contextmanager
+def parsing(what: str) -> Iterator[None]:
+    """Guards a call to `zipfile`, `pickle` or `json`, which raise nearly anything on damaged input."""
+    try:
+        yield
+    except FileError:
+        raise
+    except Exception as error:
+        cause = printable(str(error)[:200]) or type(error).__name__
+        raise FileError(f"{what} is damaged or cut short ({cause})") from error
+
+
+def printable(text: str) -> str:
+    """Escapes control characters: a name from a file must not steer a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def some(names: Iterable[str], at_most: int = 8) -> str:
+    """The first few names, quoted, and a count of the rest."""
+    names = list(names)
+    rest = f" and {len(names) - at_most:,} more" if len(names) > at_most else ""
+    return ", ".join(map(repr, names[:at_most])) + rest
