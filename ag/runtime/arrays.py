@@ -20,6 +20,10 @@ def as_array(data: Any, floats: np.dtype = FLOAT32) -> np.ndarray:
     array = np.asarray(data)
     kind, width = array.dtype.kind, array.dtype.itemsize
     if kind == "f" and width <= 8:
+        # To show a missing value as NaN, pandas turns a column of integers or categories into floats.
+        was_converted = array is not data and getattr(getattr(data, "dtype", None), "kind", "f") != "f"
+        if was_converted and np.isnan(array).any():
+            raise TypeError(f"expected values of the type {data.dtype}{_first_missing(array.astype(STRING))}")
         return array.astype(FLOAT64 if width == 8 else FLOAT32, copy=False)
     if kind in "iu":
         return array.astype(INT64, copy=False)
@@ -56,14 +60,13 @@ def _from_python(data: Any, floats: np.dtype) -> np.ndarray:
             raise TypeError(f"strings are mixed with {names}{_first_missing(array)}")
         return array
     array = _rectangular(data, None)
-    if array.dtype.kind in "fO" and isinstance(first, int):
+    if array.dtype.kind in "fO" and isinstance(first, int | np.integer):
         items = np.array(data, STRING)
-        if all(isinstance(item, int) for item in items.flat):  # 64-bit ids, which NumPy would round.
-            if large := [item for item in items.flat if not -(2**63) <= item < 2**64]:
+        if all(isinstance(item, int | np.integer) for item in items.flat):  # NumPy would round 64-bit ids.
+            ids = list(map(int, items.flat))
+            if large := [x for x in ids if not -(2**63) <= x < 2**64]:
                 raise ValueError(f"the integer {large[0]} does not fit in 64 bits")
-            return (
-                np.array([item % 2**64 for item in items.flat], np.uint64).astype(INT64).reshape(items.shape)
-            )
+            return np.array([x % 2**64 for x in ids], np.uint64).astype(INT64).reshape(items.shape)
     if array.dtype.kind not in "fiub":
         items = np.array(data, STRING)
         names = ", ".join(sorted({type(item).__name__ for item in items.flat}))

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set, Sized
 from typing import Any
 
 import numpy as np
@@ -19,16 +19,7 @@ class Bags:
 
     def __init__(self, keys: Any, offsets: npt.ArrayLike | None = None) -> None:
         if offsets is None:
-            keys = list(keys)
-            if any(isinstance(bag, str) for bag in keys):
-                raise TypeError(
-                    "Bags takes a sequence of keys for each example, got a str; split it into words"
-                )
-            if unsized := [k for k, bag in enumerate(keys) if not isinstance(bag, Sized)]:
-                raise TypeError(
-                    f"Bags takes a sequence of keys for each example, but example {unsized[0]} (from 0) is "
-                    f"{keys[unsized[0]]!r:.80}; an empty bag is []"
-                )
+            keys = [_bag(k, bag) for k, bag in enumerate(keys)]
             offsets = np.cumsum([0, *map(len, keys)])[:-1]
             arrays = len(keys) and all(
                 isinstance(bag, np.ndarray) and bag.dtype == keys[0].dtype for bag in keys
@@ -49,7 +40,26 @@ class Bags:
         lengths = self._bounds[examples + 1] - starts
         ends = lengths.cumsum()
         offsets = ends - lengths
-        return self._keys.take((starts - offsets).repeat(lengths) + np.arange(ends[-1])), offsets
+        return _rows(self._keys, (starts - offsets).repeat(lengths) + np.arange(ends[-1])), offsets
+
+
+def _bag(number: int, bag: Any) -> Any:
+    if isinstance(bag, str | bytes):
+        advice = "split it into words"
+    elif isinstance(bag, Mapping):
+        advice = "its values would be lost, so give list(bag), and any weights as another column of Bags"
+    elif not isinstance(bag, Sized):
+        advice = "an empty bag is []"
+    else:
+        return sorted(bag) if isinstance(bag, Set) else bag  # A set's order differs from process to process.
+    raise TypeError(
+        f"Bags takes a sequence of keys for each example, but example {number} (from 0) is {bag!r:.80}; {advice}"
+    )
+
+
+def _rows(x: np.ndarray, places: np.ndarray) -> np.ndarray:
+    # `take` is faster, but first copies all of an array that is not in C order, as that of a data frame is not.
+    return x.take(places, 0) if x.flags.c_contiguous and x.flags.aligned else np.ascontiguousarray(x[places])
 
 
 class Batches:
@@ -129,7 +139,7 @@ def _lengths(x: Any) -> list[int | None]:
 def _take(x: Any, examples: np.ndarray) -> Any:
     if isinstance(x, dict):
         return {key: _take(each, examples) for key, each in x.items()}
-    return x._take(examples) if isinstance(x, Bags) else x.take(examples, 0)  # noqa: SLF001 (its helper)
+    return x._take(examples) if isinstance(x, Bags) else _rows(x, examples)  # noqa: SLF001 (its helper)
 
 
 def is_shuffled(batches: object) -> bool:

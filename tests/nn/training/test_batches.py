@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -63,6 +65,8 @@ def test_bags_that_are_all_empty_have_integer_keys():
         (lambda: nn.Batches([[1], [2, 3]], batch_size=1), r"(?s)column 0.*nn.Bags"),
         (lambda: nn.Bags([["a"], float("nan")]), "example 1 .* is nan"),
         (lambda: nn.Bags(["a text"]), "split it into words"),
+        (lambda: nn.Bags([b"a text"]), "split it into words"),
+        (lambda: nn.Bags([["a"], {"b": 2.0}]), "example 1 .* its values would be lost"),
         (lambda: nn.Bags([1, 2], [0, 3]), "at most the 2 keys"),
         (lambda: nn.Bags([1, 2], [1]), "must start at 0"),
         (lambda: nn.Bags([1, 2], [0.5]), "integer offsets"),
@@ -71,3 +75,41 @@ def test_bags_that_are_all_empty_have_integer_keys():
 def test_bad_columns_are_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.parametrize("other", [[5], np.array([5]), np.array([5], np.uint8), {5}])
+def test_unsigned_hashes_keep_all_their_bits_beside_other_integers(other):
+    hashes = np.array([2**63 + 1, 2**64 - 2], np.uint64)
+    keys, _ = nn.Batches(nn.Bags([hashes, np.array([]), other]), batch_size=3, shuffle=False)(0)[0]
+    assert keys.dtype == np.int64 and keys.view(np.uint64).tolist() == [2**63 + 1, 2**64 - 2, 5]
+
+
+def test_a_set_gives_its_keys_in_the_same_order_in_every_process():
+    keys, _ = nn.Batches(nn.Bags([set("threadgrad")]), batch_size=1)(0)[0]
+    assert "".join(keys) == "adeghrt"
+
+
+@pytest.mark.parametrize(
+    "view", [np.asfortranarray, lambda x: x[:, 1], lambda x: x[::-1], lambda x: x[:, :2]]
+)
+def test_a_batch_copies_only_its_own_rows_whatever_the_strides(view):
+    column = view(np.arange(400_000).reshape(-1, 4))
+    bags = nn.Bags(np.arange(200_000)[::2], np.arange(100_000))
+    epoch = nn.Batches(column, bags, np.arange(100_000), batch_size=8)(0)
+    tracemalloc.start()
+    rows, keys, _, examples = epoch[3]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100_000 and rows.flags.c_contiguous
+    assert rows.tolist() == column[examples].tolist() and keys.tolist() == (2 * examples).tolist()
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("dtype", ["Int64", "UInt8", "boolean", "category"])
+def test_a_missing_value_among_integers_is_named_with_its_column(dtype):
+    import pandas as pd
+
+    with pytest.raises(TypeError, match=r"column 'year'.* at \[1\] is missing"):
+        nn.Batches({"year": pd.Series([1, None], dtype=dtype)}, batch_size=2)
+    (whole,) = nn.Batches(pd.Series([1, 0], dtype=dtype), batch_size=2, shuffle=False)(0)[0]
+    assert whole.tolist() == [1, 0] and whole.dtype.kind != "f"
