@@ -110,6 +110,9 @@ def trace(
     )
     trainables = frozenset(tape.trainables())
     trained = frozenset(x for x in trainables if grad and x.requires_grad and (chosen is None or x in chosen))
+    for lookup in tape.lookups.values():
+        if chosen is not None and lookup.trainable not in chosen:
+            lookup.create_no_rows()
     measured = frozenset(rows[i].position for i in tracer.measured)
     return Trace(
         Form(values, tuple(node.id for node in returned), trained),

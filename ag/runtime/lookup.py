@@ -27,6 +27,9 @@ class Lookup:
         """Another lookup of the same kind, which has not run."""
         raise NotImplementedError
 
+    def create_no_rows(self) -> None:
+        """For a table that gets no gradient from this lookup. Unknown keys then read as zeros."""
+
     def load(self) -> None:
         """Compiles or loads what its kernels call. It comes before the first run, and not while tracing."""
         raise NotImplementedError

@@ -1,5 +1,7 @@
 """A stored table, as it appears among a module's parameters."""
 
+import weakref
+from collections.abc import Collection
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +12,7 @@ from nn.core import guards
 from storage.backend import access, records_of, rows_of
 
 _making = Mutex()
+_without_optimizer = weakref.WeakSet["TableImpl"]()  # Guarded by `_making`.
 
 
 class TableImpl(Trainable):
@@ -22,6 +25,8 @@ class TableImpl(Trainable):
         self.table, self.store, self.rows = table, table.store, rows_of(table)
         self.cell = cell.Cell(np.empty(0, self.dtype))  # It has no value, and holds the rows' gradients.
         self.has_optimizer = False
+        self.is_left_out = False  # No optimizer has it, though one has been made for dense Params.
+        _without_optimizer.add(self)
         self.is_on_disk = self.rows.session.router is None
         self.cell.words[cell.TRAINABLE] = not self.rows.frozen
         self.rows.on_freezing = self._follow_freezing
@@ -47,6 +52,13 @@ class TableImpl(Trainable):
         reads.report(getattr, self, "has_grad")
         return self.cell.has_gradient
 
+    @property
+    def gains_rows(self) -> bool:
+        """Whether training creates the rows of unknown keys. Rows that nothing trains would stay random."""
+        if not self.has_optimizer:  # Afterwards the answer never changes, and needs no guard.
+            reads.report(getattr, self, "is_left_out")
+        return not self.is_left_out
+
     def zero_grad(self) -> None:
         self.cell.discard_gradient()
 
@@ -58,6 +70,24 @@ class TableImpl(Trainable):
 
     def prefetch(self, keys: np.ndarray) -> None:
         access.prefetch(self.rows, keys.tolist() if keys.dtype == object else keys)
+
+
+def note_optimizer(entries: Collection[Trainable], is_new: bool) -> None:
+    """Tells the tables what an optimizer steps. A new one with dense Params leaves out all that have none yet."""
+    tables = [entry for entry in entries if isinstance(entry, TableImpl)]
+    with _making:
+        for table in tables:
+            if table.is_left_out and table.cell.has_gradient:
+                raise ValueError(
+                    f"{table.label} has gradients from passes in which no optimizer had it, and which gave it no "
+                    "new rows. Make its optimizer before the first pass, or discard them: layer.zero_grad()"
+                )
+        for table in tables:
+            table.has_optimizer, table.is_left_out = True, False
+            _without_optimizer.discard(table)
+        if is_new and len(tables) < len(entries):
+            for table in _without_optimizer:
+                table.is_left_out = True
 
 
 class TableParam(Handle[TableImpl]):

@@ -146,7 +146,8 @@ class _Stored(Module):
 class StoredEmbedding(_Stored):
     """The rows of a table: integer or string keys (...) give (..., table.dim).
 
-    A training graph creates the rows of unknown keys. Any other graph, and a frozen table, reads them as zeros.
+    A training graph creates the rows of unknown keys. Any other graph reads them as zeros, as does a table that
+    is frozen or left out of the optimizers.
     """
 
     def __init__(self, table: storage.Table) -> None:

@@ -14,7 +14,7 @@ from nn.core.guards import ModuleGuard
 from nn.core.module import Module
 from nn.core.param import Buffer, Param, restore_payload
 from nn.core.payload import Payload
-from nn.core.table_param import TableImpl
+from nn.core.table_param import note_optimizer
 from nn.core.tree import Entry, Impl
 from nn.optim.constraints import Constraint
 from nn.optim.rule import Rule
@@ -83,9 +83,7 @@ class Optimizer:
         if not stepper.owners:
             raise ValueError(f"{type(self).__name__} was given no Params")
         self._settings(stepper)
-        for entry in stepper.owners:
-            if isinstance(entry, TableImpl):
-                entry.has_optimizer = True
+        note_optimizer(stepper.owners, is_new=True)
 
     @property
     def steps(self) -> int:
@@ -207,6 +205,7 @@ class Optimizer:
             source for _, sources in groups for source in sources if isinstance(source, Module)
         )
         stepper = Stepper([(rule, entries_of(sources)) for rule, sources in groups], self._counter)
+        note_optimizer(stepper.owners, is_new=False)
         self._plan = stepper, guard
         return stepper
 

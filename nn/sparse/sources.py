@@ -135,11 +135,15 @@ class TableRows(RowSource):
             name, impl_of(entry), entry.table.dim, state.from_python if self._router else state.from_table
         )
         words = self._words
-        words[TABLE], words[CREATE], words[COUNTS_KEYS] = rows.descriptor.address, training, training
-        self.signature = self.trainable, training
+        creates = training and impl_of(entry).gains_rows
+        words[TABLE], words[CREATE], words[COUNTS_KEYS] = rows.descriptor.address, creates, training
+        self.signature = self.trainable, training, creates
         words[DECODING] = 0 if self._router else decoding_of(rows.settings.dtype)
         if words[DECODING]:
             self.keep_copies()
+
+    def create_no_rows(self) -> None:
+        self._words[CREATE] = False
 
     def _find(self, status: int, operand: Callable[[int], Any]) -> None:
         rows, request = self._rows, copy_from(self._words[REQUEST], 8 * PAGE).view(np.int64)
