@@ -180,7 +180,8 @@ def _apply(transfers: dict[str, Transfer], label: str) -> None:
     ordered = sorted(transfers.items(), key=lambda item: not isinstance(item[1], TableTransfer))
     for count, (name, transfer) in enumerate(ordered):
         try:
-            transfer.apply()
+            with prefixed(label):
+                transfer.apply()
         except BaseException as error:  # The disk may fail, the file may be overwritten, or Ctrl-C may come.
             error.add_note(f"Loading {label} stopped at {name}, after {count} tensors had been changed.")
             raise
