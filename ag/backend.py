@@ -6,7 +6,7 @@ from ag.compiler.function import Function
 from ag.core import nested
 from ag.core.broadcast import broadcast_shapes
 from ag.core.definition import FLOAT, INDEX, KEYS, Definition
-from ag.core.dependencies import REPLAYED, watch_draws
+from ag.core.dependencies import REPLAYED
 from ag.core.host_calls import effect, record_host_call
 from ag.core.operands import as_nodes, coerce, recorder_among
 from ag.core.parameter import Handle, Parameter, impl_of

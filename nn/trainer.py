@@ -25,7 +25,6 @@ from ag.backend import (
     recorder_of,
     runner_of,
     static_arguments,
-    watch_draws,
 )
 from nn.attachment import attach, is_attached
 from nn.core.module import Module
@@ -286,7 +285,6 @@ class Trainer:
 
     def _checked_loss(self, of_stream: bool, *batch: Any) -> Any:
         check_batch(self._loss, batch, of_stream)
-        watch_draws(self._loss)
         result = nested.loss_of(self._loss(*batch))
         trained = map(impl_of, self._optimizer.parameters())
         if isinstance(result, ag.Node) and recorder_of(result).tape.trainables().isdisjoint(trained):

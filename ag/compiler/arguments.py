@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ag.compiler.stacking import stacked, unify
-from ag.core.nested import Branch, Structure, flatten, holds_arrays, paths, rebuild
+from ag.core.nested import Branch, Structure, flatten, holds_arrays, leaves_of, paths, rebuild
 from ag.core.node import Node
 from ag.runtime.arrays import as_array
 
@@ -62,6 +62,9 @@ class Call(NamedTuple):
         ]
         first = len(values) - len(self.names)
         return function(*values[:first], **dict(zip(self.names, values[first:], strict=True)))
+
+    def static_values(self) -> list[Any]:
+        return leaves_of([x.value for x in self.arguments if isinstance(x, StaticValue)])
 
     def name_of(self, array: int) -> str:
         """What a message calls one of the call's arrays, such as "argument 0['user']"."""

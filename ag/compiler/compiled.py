@@ -10,26 +10,28 @@ from typing import Any, Concatenate, Generic, TypeAlias, TypeVar, overload
 
 import numpy as np
 
-from ag.compiler import passes
+from ag.compiler import passes, results
 from ag.compiler.arguments import Call, Static, note_non_finite, note_static, static_arguments, take_apart
-from ag.compiler.guards import Dependencies
 from ag.compiler.methods import CompiledMethod, is_method_of
 from ag.compiler.pickling import global_name
 from ag.compiler.prefetch import keys_only
 from ag.compiler.program import Batch, Program
-from ag.compiler.trace import Trace, trace
+from ag.compiler.trace import Trace, Tracer, trace
 from ag.compiler.workspace import Transform, Workspace
-from ag.core.dependencies import never_replay
+from ag.core.dependencies import depend_on, never_replay
+from ag.core.nested import Structure
 from ag.core.node import Node
 from ag.core.parameter import chosen, is_several
 from ag.core.seeds import check_seed, stream_key
+from ag.guards.guard import Guard
+from ag.guards.observer import Unobserved, unwatched
 from ag.native import reads
 from ag.native.critical import critical
-from ag.runtime import anomalies
+from ag.runtime import anomalies, layout
 from ag.runtime.host import Pending
 from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64
 from ag.runtime.tape import Timer
-from ag.runtime.trainable import Keeper
+from ag.runtime.trainable import Keeper, Trainable
 
 _ARRAY, _READY = np.ndarray, frozenset((FLOAT32, FLOAT64, INT64, BOOL))
 
@@ -67,15 +69,15 @@ class Runner:
         self.function, self.static = function, static
         self.training, self.grad, self.params, self._transform = training, grad, params, transform
         self._keys_only: Runner | None = None
-        self._idle = _Idle()
+        self._idle, self._guard = _Idle(), Guard("compile")
         self._timer: Timer | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy records for itself."""
-        return vars(self) | {"_keys_only": None, "_idle": None, "_timer": None}
+        return vars(self) | {"_keys_only": None, "_idle": None, "_guard": None, "_timer": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _idle=_Idle())
+        vars(self).update(state, _idle=_Idle(), _guard=Guard("compile"))
 
     def set_timer(self, timer: Timer | None) -> None:
         self._timer = timer
@@ -102,22 +104,28 @@ class Runner:
         idle = self._idle.workspaces
         space = idle.pop(transform, None) or Workspace(transform)
         try:
-            if (found := space.find(signature)) is None:
-                dependencies = space.new_dependencies()
-                found = space.add(signature, self.trace(arrays, call, dependencies), dependencies)
-            program, guards = found
+            entry, is_nested = space.find(signature), reads.state.listener is not None
+            # A caller that is being recorded must see all that this function reads.
+            if entry is None or is_nested or not entry.validity.holds():
+                roots = [self.function, *(call.static_values() if call else ())]
+                traced, within = self._guard.record(functools.partial(self.trace, arrays, call), roots)
+                entry = space.update(signature, len(arrays), traced, self._guard, within)
+            if entry.generation != Trainable.generation:
+                entry.find_keepers()
+            program = entry.program
             program.tape.timer = self._timer
-            readers = guards.keepers and [pair for pair in guards.keepers if pair[0].readonly]
-            if reads.state.listener is None:
+            readers = entry.keepers and [pair for pair in entry.keepers if pair[0].readonly]
+            if not is_nested:
                 if not readers:
                     return program.run(arrays, key, held)
-                if results := _run_between_moves(program, arrays, readers):
-                    return results[0]
+                if found := _run_between_moves(program, arrays, readers):
+                    return found[0]
             else:
-                guards.report()
+                for trainable in entry.trace.trainables:
+                    depend_on(trainable)
                 if program.must_run_every_time:
                     never_replay()
-            with critical, contextlib.ExitStack() as stack, reads.listening(None):
+            with critical, contextlib.ExitStack() as stack, unwatched():
                 for keeper, for_rows in readers:
                     stack.enter_context(keeper.hold(for_rows))
                 return program.run(arrays, key, held)
@@ -137,7 +145,9 @@ class Runner:
         if space is None or None in signature or self.static or anomalies.blocks:
             return None
         found = space.find(signature)
-        if found is None or any(keeper.readonly for keeper, _ in found.guards.keepers):
+        if found is None or found.generation != Trainable.generation or not found.validity.holds():
+            return None
+        if any(keeper.readonly for keeper, _ in found.keepers):
             return None
         return (found.program, list(alike)) if found.program.can_run_series else None
 
@@ -146,17 +156,25 @@ class Runner:
             self._keys_only = Runner(self.function, self.training, False, None, self.static, keys_only)
         self._keys_only.run(arguments, int, None, names)
 
-    def trace(self, arrays: Sequence[Any], call: Call | None, dependencies: Dependencies) -> Trace:
-        dependencies.draws.begin(self.function)
-        function = functools.partial(call.apply, self.function) if call else self.function
+    def trace(self, arrays: Sequence[Any], call: Call | None) -> Trace:
+        def apply(tracer: Tracer, nodes: list[Any]) -> tuple[list[Node], Structure]:
+            returned = call.apply(self.function, *nodes) if call else self.function(*nodes)
+            return results.of_compiled(tracer, returned, self.grad)
+
         try:
-            # A module is asked for its Params at each recording, since they may have been replaced.
-            traced = trace(function, arrays, self.training, self.grad, chosen(self.params), dependencies)
+            traced = trace("compile", apply, arrays, arrays.__getitem__, self.training)
         except (RuntimeError, TypeError) as error:
             note_static(error, arrays, call)
             raise
-        dependencies.draws.warn()
-        return traced
+        # A module is asked for its Params at each recording, since they may have been replaced.
+        allowed = chosen(self.params)
+        trained = traced.trainables if allowed is None else traced.trainables & allowed
+        for value in traced.form.values:
+            if value.plan.kind == layout.LOOKUP and value.source.trainable not in trained:
+                value.source.create_no_rows()
+        with reads.listening(None):  # The guard already knows which Params the trace uses.
+            trained = frozenset([each for each in trained if self.grad and each.requires_grad])
+        return traced._replace(form=traced.form._replace(trained=trained))
 
 
 def _dense_signature(batch: Batch) -> list[Any]:
@@ -179,12 +197,12 @@ def _run_between_moves(
         if moves & 1:
             return []
     try:
-        results = [program.run(arrays, int, None)]
+        found = [program.run(arrays, int, None)]
     except Exception:  # A mixture of two commits may be the cause.
         return []
     for keeper, _ in readers:
         before -= keeper.moves
-    return [] if before else results
+    return [] if before else found
 
 
 class Compiled(Generic[R]):
@@ -223,7 +241,8 @@ class Compiled(Generic[R]):
     def describe(self, *arguments: Any, **named: Any) -> str:
         """The graph that a call with these arguments runs, after the compiler's passes, as text to print."""
         arrays, call = take_apart((*arguments, *named.values()), tuple(named), self._runner.static)
-        return str(passes.optimized(self._runner.trace(arrays, call, Dependencies(None)).form))
+        with reads.listening(Unobserved()):
+            return str(passes.optimized(self._runner.trace(arrays, call).form))
 
     def __set_name__(self, owner: type, name: str) -> None:
         if is_method_of(function := self._runner.function, owner):
@@ -318,10 +337,9 @@ def compile(
     """Records `fn` once for each shape of its arguments, and replays it as native code without the GIL.
 
     `fn` takes nodes and returns nodes, alone or in tuples, lists and dicts. The result takes and returns arrays in
-    their places. It sees later changes to Params: new values, freezing, and a module's Param or submodule being
-    replaced. It is recorded again when a gradient, a table or another compiled function that it read has changed.
-    Other Python values are fixed at recording, and reading a node's value there is an error. As a decorator of a
-    method, it compiles that for each object.
+    their places. A call gives what an eager graph would give now: `fn` is recorded again when an attribute, a global
+    or an array that it read has changed. Reading a node's value there is an error. As a decorator of a method, it
+    compiles that for each object.
 
     Args:
         training: As for `Graph`.

@@ -7,14 +7,19 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from ag.compiler import results
 from ag.compiler.arguments import static_key
+from ag.compiler.comparison import changed_constants
 from ag.compiler.pickling import global_name
 from ag.compiler.recording import BoundRecording, Recording
+from ag.compiler.trace import Trace, trace
 from ag.core import callers
 from ag.core.graph import Graph
-from ag.core.nested import flatten, is_container, rebuild
+from ag.core.nested import flatten, is_container, leaves_of, rebuild
 from ag.core.node import Node
 from ag.core.operands import as_nodes
+from ag.guards.guard import Guard
+from ag.native import reads
 from ag.ops.joins import StackedNode
 from ag.runtime import anomalies
 from ag.runtime.arrays import as_array
@@ -31,6 +36,7 @@ class _Recordings:
 
     def __init__(self) -> None:
         self.by_key: dict[Hashable, Recording] = {}
+        self.guard = Guard("function")
 
     def __reduce__(self) -> Any:
         return _Recordings, ()
@@ -102,19 +108,24 @@ class Function:
                 f"{self._name}: an argument of an ag.function must be a node, an array, a hashable value, or "
                 f"tuples, lists and dicts of those ({error})"
             ) from None
-        if bound is None or len(recorder.step_starts) > bound.last_step:
+        if bound is None or len(recorder.step_starts) > bound.last_step or not bound.recording.holds():
             recording = self._recording(
                 (recorder.training, recorder.batch, *key[1:]), nodes, arguments, named
             )
-            bound = recorder.bound_recordings[signature] = BoundRecording(recording, recorder)
+            if recording is None:
+                return self._call_on(arguments, named, nodes)
+            if (
+                bound is None
+                or bound.recording is not recording
+                or len(recorder.step_starts) > bound.last_step
+            ):
+                bound = recorder.bound_recordings[signature] = BoundRecording(recording, recorder)
         recording = bound.recording
         if recording.draws:
-            drawn = [node for _ in range(recording.draws) for node in recorder.draw()]
+            drawn = [recorder.random_key(), *(recorder.draw()[1] for _ in range(recording.draws))]
             nodes, rows = nodes + drawn, rows + [node.id for node in drawn]
-        results = recorder.record_template(recording.template, bound.words, rows, nodes)
-        if recording.is_tuple:
-            return tuple(results)
-        return rebuild(recording.structure, [None if k is None else results[k] for k in recording.leaves])
+        returned = recorder.record_template(recording.template, bound.words, rows, nodes)
+        return tuple(returned) if recording.is_tuple else rebuild(recording.structure, [*returned, None])
 
     def _as_nodes(
         self, operands: list[Any], arguments: Sequence[Any], named: Mapping[str, Any]
@@ -129,23 +140,55 @@ class Function:
 
     def _recording(
         self, key: Hashable, nodes: list[Node], arguments: Sequence[Any], named: Mapping[str, Any]
-    ) -> Recording:
+    ) -> Recording | None:
+        """None if the function is to run on the caller's nodes, as plain code does."""
+        # A caller that is being recorded must see all that this function reads.
+        if reads.state.listener is not None:
+            return None
         recordings = self._recordings
         state = getattr(arguments[0], "__dict__", None) if self._is_method and arguments else None
         if isinstance(state, dict):
             # Recordings refer to the object. Kept in the object, they are freed with it.
             recordings = state.setdefault(f"_recordings of {self.__wrapped__.__qualname__}", _Recordings())
-        recording = recordings.by_key.get(key)
-        if recording is None or not recording.holds():
-            if len(recordings.by_key) >= _MOST_RECORDINGS:
-                recordings.by_key.clear()
-                callers.warn(
-                    f"{self._name}: this ag.function has been recorded {_MOST_RECORDINGS} times, which is slow. It "
-                    "is recorded for each shape and for each Python value, so pass what changes as g.constant(x)"
-                )
-            call = functools.partial(self._call_on, arguments, named)
-            recording = recordings.by_key[key] = Recording(self.__wrapped__, self._name, nodes, call)
+        earlier, guard = recordings.by_key.get(key), recordings.guard
+        if earlier and earlier.holds():
+            return earlier
+        if guard.pauses():
+            return None
+        if len(recordings.by_key) >= _MOST_RECORDINGS:
+            recordings.by_key.clear()
+            callers.warn(
+                f"{self._name}: this ag.function has been recorded {_MOST_RECORDINGS} times, which is slow. It "
+                "is recorded for each shape and for each Python value, so pass what changes as g.constant(x)"
+            )
+        others = [x for x in leaves_of((arguments, named)) if not isinstance(x, Node | np.ndarray)]
+        traced, within = guard.record(
+            lambda: self._trace(nodes, arguments, named), [self.__wrapped__, *others]
+        )
+        is_equal = earlier is not None and changed_constants(earlier.trace, traced) == []
+        validity = guard.judge(within, earlier.validity if earlier else None, is_equal)
+        if earlier and is_equal and not earlier.template.has_hosts:
+            earlier.validity, earlier.holds = validity, validity.holds
+            return earlier
+        recording = recordings.by_key[key] = Recording(traced, validity, nodes[0]._recorder.batch)
         return recording
+
+    def _trace(self, nodes: list[Node], arguments: Sequence[Any], named: Mapping[str, Any]) -> Trace:
+        caller = nodes[0]._recorder
+        numbers = caller.tape.numbers
+
+        def value_of(position: int) -> np.ndarray:
+            i = nodes[position].id
+            caller.compute(i + 1)
+            return caller.tape.value(numbers.get(i, i))
+
+        return trace(
+            self._name,
+            lambda tracer, given: results.of_function(tracer, self._call_on(arguments, named, given)),
+            [0.0 if x.id in numbers else x for x in nodes],
+            value_of,
+            caller.training,
+        )
 
     def _call_on(self, arguments: Sequence[Any], named: Mapping[str, Any], nodes: list[Node]) -> Any:
         """Calls the function itself, with `nodes` in the place of what `_take_apart` gives."""
@@ -181,8 +224,7 @@ def function(fn: F) -> F:
     takes and returns nodes, also in tuples, lists and dicts. Arrays become constants. Any other argument, such as a
     number or a Param, is passed as it is, and each value of it is recorded for itself.
 
-    Params and lookups in it get their gradients, and each call draws new random numbers. If a module's Param or
-    submodule is replaced, the next graph notices. Other Python values are fixed at recording, and reading a node's
-    value there is an error.
+    Params and lookups in it get their gradients, and each call draws new random numbers. As with `compile`, it is
+    recorded again when a Python value that it read has changed, and reading a node's value there is an error.
     """
     return fn if isinstance(fn, Function) else cast(F, Function(fn))

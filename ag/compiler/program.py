@@ -67,6 +67,7 @@ class Program:
         self._results, self._external, self._structure = form.results, external, structure
         self._inputs: list[tuple[int, np.ndarray]] = []
         self._key: np.ndarray | None = None
+        self.constants: list[np.ndarray] = []  # They follow the arguments of each call.
         for i, (row_plan, inputs, source) in enumerate(form.values):
             buffer = source if isinstance(source, np.ndarray) else None
             if i in plan.values:
@@ -153,6 +154,8 @@ class Program:
         What would change shared state goes into `held`, if given, and must be delivered before the next run.
         """
         tape = self.tape
+        if self.constants:
+            arguments = [*arguments, *self.constants]
         for k, buffer in self._inputs:
             buffer[...] = arguments[k]
         for i, k in self._external.items():
@@ -202,6 +205,8 @@ class Program:
         Returns the losses of the batches that have delivered their gradients, and the last status of `then`.
         """
         tape, loss = self.tape, self._results[0]
+        if self.constants:
+            batches = [(*batch, *self.constants) for batch in batches]
         targets = [buffer for _, buffer in self._inputs]
         sources = [list(map(operator.itemgetter(k), batches)) for k, _ in self._inputs]
         if self._key is not None:

@@ -5,21 +5,19 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from ag.compiler.guards import Dependencies
-from ag.core.dependencies import REPLAYED
+from ag.core import dependencies
 from ag.core.form import RANDOM_KEY, Argument, Form, Value
 from ag.core.graph import Graph
-from ag.core.nested import Structure, flatten, is_container, loss_of
+from ag.core.nested import Structure
 from ag.core.node import Node
 from ag.core.parameter import Parameter
-from ag.core.recorder import Recorder, recorder_of, spec_of
-from ag.native import reads
-from ag.ops.copies import clone, detach
+from ag.core.recorder import Recorder, recorder_of
+from ag.ops.copies import detach
+from ag.runtime import layout
 from ag.runtime.anomalies import Origin
 from ag.runtime.host import Pending
-from ag.runtime.spec import Shape
+from ag.runtime.spec import INT64, Shape
 from ag.runtime.tape import Tape
-from ag.runtime.template import Template
 from ag.runtime.trainable import Trainable
 
 
@@ -27,37 +25,64 @@ class Trace(NamedTuple):
     form: Form
     structure: Structure  # How the function returned the results. An index past them stands for None.
     measured: frozenset[int]  # The positions of the arguments whose shapes it looked at.
+    draws: tuple[int, ...]  # The constants that number its random draws.
     trainables: frozenset[Trainable]  # All that it used, trained or not.
     origins: dict[int, Origin]  # Only under `detect_anomaly`.
 
 
 def _refuse(owner: Any, *args: Any, **kwargs: Any) -> NoReturn:
     tracer: Any = recorder_of(owner) if isinstance(owner, Graph) else owner
-    raise RuntimeError(tracer.refusal())
+    raise RuntimeError(
+        f"{tracer.name}: {dependencies.REPLAYED} a node's value or gradient, branch on it, or run the graph itself. "
+        "Use ag.where to choose, return the node, or do that outside the function"
+    )
 
 
 class Tracer(Recorder):
     """A recorder that computes nothing unless it must, and refuses what a replay could not repeat."""
 
+    is_tracer = True
     value = grad = _refuse
 
-    def __init__(self, graph: Graph, training: bool) -> None:
+    def __init__(self, graph: Graph, name: str, training: bool, value_of: Callable[[int], Any]) -> None:
         super().__init__(graph, training, keeps=True, lazy=True, seed=0)
         self.nested = False  # Its own Params and draws are read at each replay.
+        self.name, self._value_of = name, value_of
+        self.arguments: dict[int, Argument] = {}  # By their rows.
         self.measured: set[int] = set()
+        self.draws: list[int] = []
 
-    def refusal(self) -> str:
-        return (
-            f"{REPLAYED} a node's value or gradient, branch on it, or run the graph itself. "
-            "Use ag.where to choose, return the node, or use an ag.Graph"
-        )
+    def argument(self, position: int, like: Any) -> Node:
+        """`like` is an array, a node, or a Python float, which gets a row for each width."""
+        if type(like) is float:
+            i = self.constant(np.zeros((), np.float32), 0.0).id
+            self.arguments[self.tape.numbers[i]] = Argument(position)
+        else:
+            i = self.placeholder(like.shape, like.dtype)
+        self.arguments[i] = Argument(position)
+        return self.node(i, _ArgumentNode)
 
-    def record_template(
-        self, template: Template, words: np.ndarray, arguments: list[int], inputs: Sequence[Node]
-    ) -> list[Node]:
-        """An `ag.function` is recorded for the shapes of its arguments, and may have looked at them."""
-        self.measured.update(x.id for x in inputs if isinstance(x, _ArgumentNode))
-        return super().record_template(template, words, arguments, inputs)
+    def compute(self, stop: int) -> None:
+        """A NumPy operator needs true operands to show the shape of its result."""
+        for i, (position,) in self.arguments.items() if not self._computed else ():
+            with np.errstate(over="ignore"):
+                self.tape.set_leaf(
+                    i, np.array(self._value_of(position), self.tape.plans[i].spec.dtype, order="C")
+                )
+        super().compute(stop)
+
+    def draw(self) -> tuple[Node, Node]:
+        """Each number gets a row of its own, since an `ag.function` takes the numbers from its caller's graph."""
+        self.draws.append(self.leaf(layout.CONSTANT, np.array(len(self.draws) + 1, INT64)))
+        return self.random_key(), self.node(self.draws[-1])
+
+    def check(self, node: Node, name: str) -> None:
+        if isinstance(node, Node) and recorder_of(node) is not self:
+            raise ValueError(
+                f"{name}: node {node.id} belongs to another graph than the one that {self.name} is recording. "
+                "Pass it to the function as an argument"
+            )
+        super().check(node, name)
 
     def _apply(self, pending: Pending) -> None:
         pass  # Rows are computed here only to learn a shape. The replay has the effects.
@@ -66,8 +91,8 @@ class Tracer(Recorder):
 class TracedGraph(Graph):
     backward = forward = replace_value = clear = _refuse
 
-    def __init__(self, new_tracer: Callable[[Graph], Tracer]) -> None:
-        self._recorder = new_tracer(self)
+    def __init__(self, name: str, training: bool, value_of: Callable[[int], Any]) -> None:
+        self._recorder = Tracer(self, name, training, value_of)
 
     def constant(self, value: Any) -> Node:
         return detach(self.wrap(value)) if isinstance(value, Parameter) else super().constant(value)
@@ -84,24 +109,24 @@ class _ArgumentNode(Node):
 
 
 def trace(
-    function: Callable[..., Any],
+    name: str,
+    function: Callable[[Tracer, list[Any]], tuple[list[Node], Structure]],
     arguments: Sequence[Any],
+    value_of: Callable[[int], Any],
     training: bool,
-    grad: bool,
-    chosen: frozenset[Trainable] | None,
-    dependencies: Dependencies,
 ) -> Trace:
-    graph = TracedGraph(lambda graph: Tracer(graph, training))
+    """`function` gets a node for each of the `arguments` that is not None, and gives its results.
+
+    Only their shapes and types count: see `Tracer.argument`. `value_of` gives the value at a position, if needed.
+    """
+    graph = TracedGraph(name, training, value_of)
     tracer: Any = recorder_of(graph)
-    rows = {graph.constant(x).id: Argument(k) for k, x in enumerate(arguments) if x is not None}
-    nodes = {source.position: tracer.node(i, _ArgumentNode) for i, source in rows.items()}
-    with reads.listening(dependencies):
-        returned, structure = _results(tracer, function(*map(nodes.get, range(len(arguments)))), grad)
+    nodes = [None if x is None else tracer.argument(k, x) for k, x in enumerate(arguments)]
+    results, structure = function(tracer, nodes)
     # Nodes that the function has kept now count as cleared.
     tape, tracer.tape = tracer.tape, Tape()
 
-    sources: dict[int, Any] = {**tape.params, **tape.hosts, **tape.lookups, **rows}
-    sources |= {wide: rows[i] for i, wide in tape.numbers.items() if i in rows}
+    sources: dict[int, Any] = {**tape.params, **tape.hosts, **tape.lookups, **tracer.arguments}
     if tracer.key_row is not None:
         sources[tracer.key_row] = RANDOM_KEY
     values = tuple(
@@ -109,47 +134,12 @@ def trace(
         for i, (plan, inputs) in enumerate(zip(tape.plans, tape.all_operands(), strict=True))
     )
     trainables = frozenset(tape.trainables())
-    trained = frozenset(x for x in trainables if grad and x.requires_grad and (chosen is None or x in chosen))
-    for lookup in tape.lookups.values():
-        if chosen is not None and lookup.trainable not in chosen:
-            lookup.create_no_rows()
-    measured = frozenset(rows[i].position for i in tracer.measured)
+    dependencies.uses(trainables)
     return Trace(
-        Form(values, tuple(node.id for node in returned), trained),
+        Form(values, tuple(node.id for node in results), frozenset()),
         structure,
-        measured,
+        frozenset(tracer.arguments[i].position for i in tracer.measured),
+        tuple(tracer.draws),
         trainables,
         tape.origins,
     )
-
-
-def _results(tracer: Recorder, returned: Any, grad: bool) -> tuple[list[Node], Structure]:
-    """The nodes that were returned, with the loss first."""
-    if isinstance(returned, list) and not any(map(is_container, returned)):
-        returned = tuple(returned)
-    structure = flatten(returned, leaves := list[Any]())
-    nodes = [x for x in leaves if x is not None]
-    loss = loss_of(returned) if grad else next(iter(nodes), None)
-    if not all(isinstance(x, Node) for x in (loss, *nodes)):
-        found = ", ".join("Node" if isinstance(x, Node) else type(x).__name__ for x in leaves) or "nothing"
-        raise TypeError(
-            f"compile: the function must return a node, or tuples, lists and dicts of nodes; got {found}"
-        )
-    order = sorted(range(len(leaves)), key=lambda k: (leaves[k] is None, leaves[k] is not loss))
-    structure = _renumbered(structure, {k: min(place, len(nodes)) for place, k in enumerate(order)})
-    nodes = [leaves[k] for k in order[: len(nodes)]]
-    for node in nodes:
-        tracer.check(node, "compile")
-    if grad and (spec_of(nodes[0]).size != 1 or nodes[0].dtype.kind != "f"):
-        raise ValueError(
-            f"compile: the first result is the loss and must be one float, got {spec_of(nodes[0])}. "
-            "Reduce it, or pass grad=False"
-        )
-    # A Param is pinned only while the schedule runs, and results are read after that.
-    return [clone(node) if node.id in tracer.tape.params else node for node in nodes], structure
-
-
-def _renumbered(structure: Structure, numbers: dict[int, int]) -> Structure:
-    if isinstance(structure, int):
-        return numbers[structure]
-    return structure._replace(children=tuple(_renumbered(child, numbers) for child in structure.children))

@@ -2,18 +2,21 @@
 
 import operator
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from ag.compiler.guards import Dependencies, Guards, ReadGuard
+from ag.compiler.comparison import changed_constants
 from ag.compiler.memory import plan_memory
 from ag.compiler.program import Program, external_arguments, ragged_arguments
 from ag.compiler.trace import Trace
 from ag.core import callers
-from ag.core.form import Form
+from ag.core.form import Argument, Form
+from ag.guards.guard import Guard, Validity
+from ag.guards.snapshot import Snapshot
 from ag.native.memory import aligned_bytes
+from ag.runtime import layout
 from ag.runtime.spec import Shape
-from ag.runtime.trainable import StructureGuard, Trainable
+from ag.runtime.trainable import Dense, Keeper, Trainable
 
 _MOST_PROGRAMS, _MOST_ROWS = 256, 500_000
 _MOST_REPEATS = 10  # After so many recordings in a row that were never replayed, the user is told.
@@ -21,9 +24,32 @@ _MOST_REPEATS = 10  # After so many recordings in a row that were never replayed
 Transform = Callable[[Form], Form]
 
 
-class Guarded(NamedTuple):
-    program: Program
-    guards: Guards
+class Entry:
+    """A program and its last trace. The constants `varying` have changed before, and are passed to it."""
+
+    def __init__(self, program: Program, trace: Trace, ragged: frozenset[int], varying: list[int]) -> None:
+        self.program, self.trace, self.ragged, self.varying = program, trace, ragged, varying
+        self.validity = Validity()
+        self.generation = -1  # Of `keepers`.
+        self.keepers: list[tuple[Keeper, bool]] = []
+
+    def adopt(self, trace: Trace, validity: Validity) -> None:
+        """The trace may differ from the last in its varying constants, and in what its host calls compute."""
+        self.validity, values = Validity(), trace.form.values
+        if hosts := self.program.tape.hosts:
+            pairs = zip(self.trace.form.values, values, strict=True)
+            newer = {old.source: new.source for old, new in pairs if old.plan.kind == layout.HOST}
+            hosts.update({i: newer.get(call, call) for i, call in hosts.items()})
+        self.program.constants = [values[i].source for i in self.varying]
+        self.trace, self.validity = trace, validity
+
+    def find_keepers(self) -> None:
+        """Lists the stores, each with whether rows are read from it. Every thread holds them in the same order."""
+        generation, trainables = Trainable.generation, self.trace.trainables
+        with_rows = {each.keeper() for each in trainables if not isinstance(each, Dense)}
+        keepers = {keeper for each in trainables if (keeper := each.keeper()) is not None}
+        self.keepers = [(keeper, keeper in with_rows) for keeper in sorted(keepers, key=id)]
+        self.generation = generation
 
 
 class Workspace:
@@ -36,77 +62,69 @@ class Workspace:
         """Without a `transform`, programs run as they were recorded, and look for anomalies."""
         self._transform = transform
         self._memory = aligned_bytes(0)
-        self._repeats = self._growths = 0
+        self._growths = 0
         # The shapes of the last recording's results that are larger than an argument.
         self._grown: set[Shape] = set()
         self.forget()
 
     def forget(self) -> None:
-        self._programs: OrderedDict[tuple[Any, ...], Guarded] = OrderedDict()
-        self._holders: dict[frozenset[Trainable], StructureGuard | None] = {}
-        self._latest: StructureGuard | None = None  # The one of those that the last recording used.
-        self._newest: Guarded | None = None  # The last of the programs.
+        self._entries: OrderedDict[tuple[Any, ...], Entry] = OrderedDict()
+        self._newest: Entry | None = None  # The last of the entries.
         self._raggeds: list[frozenset[int]] = []
         self._rows = 0
 
-    def find(self, signature: list[Any]) -> Guarded | None:
+    def find(self, signature: list[Any]) -> Entry | None:
+        """The entry need not be valid."""
         for ragged in self._raggeds:
             key = _key(signature, ragged) if ragged else tuple(signature)
-            if found := self._programs.get(key):
-                if not found.guards.model_is_unchanged():
-                    self.forget()
-                    return None
-                for guard in found.guards.reads:
-                    if not guard.holds():
-                        self._drop(key)
-                        self._count_repeat(guard)
-                        return None
+            if found := self._entries.get(key):
                 if found is not self._newest:
-                    self._programs.move_to_end(key)
+                    self._entries.move_to_end(key)
                     self._newest = found
                 return found
         return None
 
+    def update(
+        self, signature: list[Any], count: int, trace: Trace, guard: Guard, within: Snapshot | None
+    ) -> Entry:
+        """Gives the entry for a new trace of a call with `count` arrays. It keeps the earlier program if it can."""
+        entry = self.find(signature)
+        changed = changed_constants(entry.trace, trace, entry.ragged) if entry else None
+        validity = guard.judge(within, entry.validity if entry else None, changed == [])
+        if entry:
+            guard.count_call(is_wasted=not changed)
+        if entry is None or changed is None or not set(changed).issubset(entry.varying):
+            varying = sorted({*changed, *entry.varying}) if entry and changed else []
+            if entry:
+                self._drop(_key(signature, entry.ragged))
+            entry = self._add(signature, count, trace, varying)
+        entry.adopt(trace, validity)
+        return entry
+
     def _drop(self, key: tuple[Any, ...]) -> None:
-        self._rows -= len(self._programs.pop(key).program.tape.plans)
+        self._rows -= len(self._entries.pop(key).trace.form.values)
 
-    def _count_repeat(self, failed: ReadGuard) -> None:
-        self._repeats = 0 if failed.has_held else self._repeats + 1
-        if self._repeats == _MOST_REPEATS:
-            callers.warn(
-                f"compile: the function is recorded again at every call, which is slow, because what it reads at "
-                f"{failed.line} keeps changing. Pass that as an argument, or compute it from the function's nodes"
-            )
-
-    def new_dependencies(self) -> Dependencies:
-        if self._latest and not self._latest.holds():
-            self.forget()
-        return Dependencies(self._latest)
-
-    def add(self, signature: list[Any], traced: Trace, dependencies: Dependencies) -> Guarded:
+    def _add(self, signature: list[Any], count: int, trace: Trace, varying: list[int]) -> Entry:
         """Runs the passes, plans the memory, and lowers."""
-        ragged = ragged_arguments(traced.form, traced.measured)  # Even dead code may have shown it a length.
-        form = self._transform(traced.form) if self._transform else traced.form
+        ragged = ragged_arguments(trace.form, trace.measured)  # Even dead code may have shown it a length.
+        form = _with_arguments(trace.form, varying, count)
+        form = self._transform(form) if self._transform else form
         external = external_arguments(form, ragged)
         plan = plan_memory(form, external, plain=not self._transform)
         if plan.nbytes > len(self._memory):
             # With room to spare, so that batches that grow do not each cause all shapes to be recorded again.
-            room = plan.nbytes * 3 // 2 if self._programs else plan.nbytes
+            room = plan.nbytes * 3 // 2 if self._entries else plan.nbytes
             self.forget()
             self._memory = aligned_bytes(room)
-        structures = self._structure_guards(
-            traced.trainables | dependencies.trainables, dependencies.structures
-        )
-        guards = Guards(traced.trainables, structures, list(dependencies.reads.values()))
-        added = Guarded(Program(form, plan, external, traced.structure, self._memory), guards)
+        added = Entry(Program(form, plan, external, trace.structure, self._memory), trace, ragged, varying)
         if not self._transform:
-            added.program.tape.checks, added.program.tape.origins = True, traced.origins
+            added.program.tape.checks, added.program.tape.origins = True, trace.origins
         if ragged not in self._raggeds:
             self._raggeds.append(ragged)
-        self._programs[_key(signature, ragged)] = self._newest = added
-        self._rows += len(form.values)
-        while len(self._programs) > _MOST_PROGRAMS or (self._rows > _MOST_ROWS and len(self._programs) > 1):
-            self._drop(next(iter(self._programs)))
+        self._entries[_key(signature, ragged)] = self._newest = added
+        self._rows += len(trace.form.values)
+        while len(self._entries) > _MOST_PROGRAMS or (self._rows > _MOST_ROWS and len(self._entries) > 1):
+            self._drop(next(iter(self._entries)))
         self._count_growth(signature, form)
         return added
 
@@ -125,24 +143,13 @@ class Workspace:
                 'key-value cache, see "Decoding with a key-value cache" in docs/sequences.md'
             )
 
-    def _structure_guards(
-        self, trainables: frozenset[Trainable], called: list[StructureGuard]
-    ) -> list[StructureGuard]:
-        """The guard on the modules that hold the Params is shared by the programs that use the same ones."""
-        if (known := self._holders.get(trainables)) and not known.holds():
-            self.forget()
-        if trainables not in self._holders:
-            if len(self._holders) >= _MOST_PROGRAMS:
-                self._holders.clear()
-            self._holders[trainables] = next((each.guard_holders(trainables) for each in trainables), None)
-        holders = self._latest = self._holders[trainables]
-        if holders is None:
-            return called
-        # Modules that it called count too: one may hold no Param, or have changed while it was being recorded.
-        return [
-            holders,
-            *(x for x in called if not (x.modules.keys() <= holders.modules.keys() and x.holds())),
-        ]
+
+def _with_arguments(form: Form, constants: Sequence[int], first: int) -> Form:
+    """Makes these constants further arguments, so that no pass relies on their values."""
+    values = list(form.values)
+    for position, i in enumerate(constants, first):
+        values[i] = values[i]._replace(source=Argument(position))
+    return form._replace(values=tuple(values))
 
 
 def _extends(shape: Shape, other: Shape) -> bool:

@@ -49,6 +49,8 @@ _INTEGER = _leaf_plan(layout.CONSTANT, (), INT64)
 class Recorder(Computation):
     """What operators see of a `Graph`. It is a subclass, so that recording a small operator needs no further call."""
 
+    is_tracer = False
+
     def __init__(
         self, graph: "Graph", training: bool, keeps: bool, lazy: bool, seed: int | None, batch: bool = False
     ) -> None:
@@ -139,7 +141,7 @@ class Recorder(Computation):
             for k, call in template.calls:
                 if not isinstance(call, Lookup):
                     self._attach(first + k, call)
-                elif self.batch and not self.nested:
+                elif self.batch:
                     tape.lookups[first + k] = call  # See `BatchTape.load_lookup`.
                 else:
                     self._attach(first + k, call.copy())
@@ -174,8 +176,9 @@ class Recorder(Computation):
 
     def _separate(self, rows: np.ndarray, count: int) -> None:
         """Replaces those of the first `count` that hold floats and come again by copies, as `record` would."""
+        last = {i: k for k, i in enumerate(rows.tolist())}
         for k, i in enumerate(rows[:count].tolist()):
-            if i in rows[k + 1 :] and (x := self.node(i)).dtype.kind == "f":
+            if last[i] > k and (x := self.node(i)).dtype.kind == "f":
                 rows[k] = self.record(CLONE.plan(x._spec), [x])._id
 
     def _attach(self, i: int, call: HostCall | Lookup) -> None:
@@ -197,6 +200,10 @@ class Recorder(Computation):
         if array.dtype.hasobject:
             self.tape.set_leaf(i, array)
         return i
+
+    def placeholder(self, shape: Shape, dtype: np.dtype) -> int:
+        """A constant that has no value yet."""
+        return self.tape.append(_leaf_plan(layout.CONSTANT, shape, dtype), (), None, 0)
 
     def constant(self, array: np.ndarray, number: float | None = None) -> Node:
         """`number` is the Python float that it was made of, whose other digits a float64 operand will want."""
@@ -248,13 +255,16 @@ class Recorder(Computation):
 
     def draw(self) -> tuple[Node, Node]:
         """What a random operator makes its values of: the graph's key, and a number that no other draw has."""
+        self._draws += 1
+        return self.random_key(), self.number(self._draws, INT64)
+
+    def random_key(self) -> Node:
         if self.nested and (self._seed is None or self._clears):
             dependencies.never_replay()
         if self.key_row is None:
             key = stream_key(check_seed(self._seed), self._clears)
             self.key_row = self.leaf(layout.CONSTANT, np.array(key, INT64))
-        self._draws += 1
-        return self.node(self.key_row), self.number(self._draws, INT64)
+        return self.node(self.key_row)
 
     def check(self, node: Node, name: str) -> None:
         if not isinstance(node, Node):

@@ -1,13 +1,14 @@
 """Lets shared state, such as a table or a gradient, tell the current thread's listener that it is being read."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 
 class _State(threading.local):
-    listener: Any = None  # It has a method `read`, with the arguments of `report`.
+    listener: Any = None  # See `ag.guards.observer.Observation`.
 
 
 state = _State()
@@ -16,7 +17,12 @@ state = _State()
 def report(version: Callable[..., Any], *arguments: Hashable) -> None:
     """Call this before a read. What is read must stay the same for as long as `version(*arguments)` does."""
     if state.listener is not None:
-        state.listener.read(version, *arguments)
+        state.listener.require((version, *arguments), functools.partial(_unchanged, version, arguments))
+
+
+def _unchanged(version: Callable[..., Any], arguments: tuple[Hashable, ...]) -> Callable[[], bool]:
+    seen = version(*arguments)
+    return lambda: version(*arguments) == seen
 
 
 @contextlib.contextmanager

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ag.core import dependencies
 from ag.core.elementwise import Elementwise
 from ag.core.host_calls import record_host_call
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.recorder import recorder_of
+from ag.guards.observer import unwatched
 from ag.native.numba_internals import CompileError
 from ag.native.specialize import calls_users_code, frozen
 from ag.runtime.arrays import as_array
@@ -189,7 +189,7 @@ def numpy_operator(
         call.gradient_rule = functools.partial(
             _checked_rule, label, grad and functools.partial(grad, **settings)
         )
-        with dependencies.repeated_by_replay():
+        with unwatched():
             recorder.compute(max(node.id for node in nodes) + 1)
             result = call.compute([recorder.tape.value(node.id) for node in nodes])
         if not recorder.lazy:

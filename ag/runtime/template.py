@@ -56,7 +56,7 @@ class Template:
         self.plans, self._arguments = [plan for plan, _ in rows], arguments
         self.results = [(k, self.plans[k].spec) for k in results]
         self.no_buffers = [None] * len(rows)
-        self.others = [k for k in range(len(rows)) if k not in results]
+        self.others = sorted(set(range(len(rows))).difference(results))
         self.calls = [(k, call.copy() if isinstance(call, Lookup) else call) for k, call in calls.items()]
         self._operands = np.array([j for _, operands in rows for j in operands], np.int64)
         self._rows = np.zeros((len(rows), ROW), np.int64)

@@ -1,9 +1,9 @@
 """What the engine knows of the things that it trains. `nn` builds Params and tables on these."""
 
 import itertools
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -11,18 +11,6 @@ from ag.runtime import cell, layout
 from ag.runtime.plan import Plan, Result
 
 _ids, _generations = itertools.count(), itertools.count(1)
-
-
-class StructureGuard(Protocol):
-    """Holds while some modules have the same Params and submodules. `nn` makes these."""
-
-    @property
-    def modules(self) -> Mapping[int, Any]:
-        """All that it covers, by id."""
-
-    def add(self, module: Any) -> None: ...
-
-    def holds(self) -> bool: ...
 
 
 class Keeper(Protocol):
@@ -65,11 +53,6 @@ class Trainable:
 
     def prefetch(self, keys: np.ndarray) -> None:
         """If it `is_on_disk`: starts to read the rows of flat keys, which it may keep."""
-        raise NotImplementedError
-
-    @staticmethod
-    def guard_holders(trainables: Collection["Trainable"]) -> StructureGuard:
-        """A guard on the modules that hold any of these."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""Notices when a module's Param or submodule is replaced, so that compiled functions and optimizers follow.
+"""Notices when a module's Param or submodule is replaced, so that optimizers, and recordings that list Params, follow.
 
 Modules are ordinary objects with ordinary lists and dicts, so nothing reports a change. A guard compares them
 with copies instead, which Python does in C, by identity first. That misses the order of a dict and a value that
@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable
 from types import NoneType
 from typing import Any
 
-from ag.backend import Trainable
 from nn.core.holders import CONTAINERS, MEMBERS, ModuleBase, holders_of, unwrapped
 
 _LONG = 64  # From this length on, a container of plain values is data, and is not compared.
@@ -161,22 +160,11 @@ class _Snapshot:
 
 
 class ModuleGuard:
-    """Holds while some modules have the same Params, submodules and functions, in the same places.
+    """Holds while some modules have the same Params, submodules and functions in place. Threads may share it."""
 
-    Threads may share it, once the last module has been added.
-    """
-
-    def __init__(self, modules: Iterable[ModuleBase] = ()) -> None:
-        self._seen = _Snapshot()
-        self._roots: list[ModuleBase] = []
-        self.modules = self._seen.modules
-        for module in modules:
-            self.add(module)
-
-    def add(self, module: ModuleBase) -> None:
-        if id(module) not in self.modules:
-            self._roots.append(module)
-            self._seen.add(module)
+    def __init__(self, modules: Iterable[ModuleBase]) -> None:
+        self._roots = list(modules)
+        self._seen = _Snapshot(self._roots)
 
     def holds(self) -> bool:
         seen = self._seen
@@ -209,6 +197,5 @@ class ModuleGuard:
         return True
 
 
-def guard_holders(trainables: Iterable[Trainable]) -> ModuleGuard:
-    """A function can reach a Param without calling its module, so the modules are found from the Params."""
+def guard_holders(trainables: Any) -> ModuleGuard:
     return ModuleGuard(holders_of(trainables))

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, Self, Type
 import numpy as np
 import numpy.typing as npt
 
-from ag.backend import explain_in_class, impl_of, reads
+from ag.backend import explain_in_class, impl_of
 from nn.core import hints, summary, tree
 from nn.core.errors import no_such
-from nn.core.guards import ModuleGuard
 from nn.core.holders import ModuleBase
 from nn.core.hooks import ForwardHook
 from nn.core.param import Buffer, Param
@@ -52,8 +51,6 @@ class Module(ModuleBase):
         raise NotImplementedError(f"{type(self).__name__} does not define forward()")
 
     def __call__(self: _Forward[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-        if reads.state.listener is not None:
-            reads.state.listener.call(self, ModuleGuard)
         output = self.forward(*args, **kwargs)
         for hook in self._forward_hooks:
             output = hook(args, kwargs, output)

@@ -4,8 +4,9 @@ import fnmatch
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from ag.backend import impl_of
+from ag.backend import impl_of, reads
 from nn.core.errors import no_such
+from nn.core.guards import ModuleGuard
 from nn.core.holders import ModuleBase, items
 from nn.core.param import Param
 from nn.core.param_impl import ParamImpl
@@ -18,6 +19,8 @@ T = TypeVar("T")
 
 def walk(holder: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Every module, container and entry under every path to it. As in PyTorch, a module's own Params come first."""
+    if not above and reads.state.listener is not None and isinstance(holder, ModuleBase):
+        reads.state.listener.require((walk, id(holder)), lambda: ModuleGuard([holder]).holds)
     yield path, holder
     above += (id(holder),)
     found = [(f"{path}.{key}" if path else str(key), value) for key, value in items(holder)]

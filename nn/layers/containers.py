@@ -84,9 +84,13 @@ class ModuleDict(Module):
     """A dict of modules, in the order of insertion. Each is also an attribute. It has no `forward`."""
 
     def __init__(self, modules: "Mapping[str, Member] | Iterable[Any] | None" = None) -> None:
-        # A compiled function follows the order of a dict of functions, but not that of attributes or of strings.
-        self._getters: dict[str, Callable[[Any], Any]] = {}
+        self._keys: dict[str, None] = {}
         self.update({} if modules is None else modules)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_getters" in state:  # Pickles of version 0.2 have the keys under this name.
+            state["_keys"] = dict.fromkeys(state.pop("_getters"))
+        vars(self).update(state)
 
     def update(self, modules: "Mapping[str, Member] | Iterable[Any]") -> None:
         """Takes a dict, a `ModuleDict` or pairs."""
@@ -95,7 +99,7 @@ class ModuleDict(Module):
             self[key] = module
 
     def keys(self) -> Iterable[str]:
-        return self._getters.keys()
+        return self._keys.keys()
 
     def values(self) -> list[Any]:
         return [self[key] for key in self]
@@ -113,16 +117,18 @@ class ModuleDict(Module):
             del self[key]
 
     def __len__(self) -> int:
-        return len(self._getters)
+        return len(self._keys)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._getters)
+        return iter(self._keys)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._getters
+        return key in self._keys
 
     def __getitem__(self, key: str) -> Any:
-        return self._getters[key](self)
+        if key not in self._keys:
+            raise KeyError(key)
+        return getattr(self, key)
 
     def __setitem__(self, key: str, module: Member) -> None:
         name = type(self).__name__
@@ -131,8 +137,8 @@ class ModuleDict(Module):
         if not key or "." in key or (key not in self and hasattr(self, key)):
             raise KeyError(f"{name}: the key {key!r} is empty, holds a dot, or is the name of an attribute")
         setattr(self, key, _checked(self, module))
-        self._getters.setdefault(key, operator.attrgetter(key))
+        self._keys[key] = None
 
     def __delitem__(self, key: str) -> None:
-        del self._getters[key]
+        del self._keys[key]
         delattr(self, key)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import ag
-from ag.backend import interruptible, nested, watch_draws
+from ag.backend import interruptible, nested
 from nn.training.data import check_batch, examples_in, takes
 from nn.training.group import ProcessGroup
 from nn.training.workers import Workers
@@ -39,7 +39,6 @@ class Evaluator:
         check_batch(self._loss, batch)
         nodes = []
         for name, metric in self._metrics.items():
-            watch_draws(metric[1] if isinstance(metric, tuple) else metric)
             if isinstance(metric, tuple):
                 own = _outputs(f"the outputs of the metric {name!r}", metric[1](*batch))
             else:
@@ -81,7 +80,6 @@ def predict(
                 f"predict passes all {len(batch)} items of a batch, which the model or `outputs` does not take. "
                 "To leave the labels out, pass outputs=lambda x, y: model(x)"
             )
-        watch_draws(function)
         _outputs("the outputs to predict", result := function(*batch))
         return result
 

@@ -150,6 +150,7 @@ def test_each_static_value_is_recorded_once():
 
     function, x = ag.compile(scale, grad=False, static=[1, "unused"]), np.ones(1, np.float32)
     factors = [1, 1.0, True, 0.0, -0.0, float("nan"), [1, 2], (1, 2)]
+    function(x, 7), function(x, 7), seen.clear()
     for factor in factors + copy.deepcopy(factors):
         assert_array_equal(function(x, factor), np.sum(factor))
     assert repr(seen) == repr(factors)

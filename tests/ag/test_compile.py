@@ -43,7 +43,8 @@ def test_python_numbers_are_arguments_and_take_their_partners_type():
     f, recordings = counting(lambda x, scale, n, nothing: x * scale + n, grad=False)
     assert f(np.ones(1), 0.1, 1, None) == 0.1 + 1
     assert f(np.ones(1), 0.3, 2, None) == 0.3 + 2
-    assert len(recordings) == 1
+    assert f(np.ones(1), 0.7, 3, None) == 0.7 + 3
+    assert len(recordings) == 2  # The second recording confirms the first.
     assert f(np.ones(1, np.float32), 0.1, 0, None).dtype == np.float32
 
 
@@ -109,7 +110,7 @@ def test_the_length_of_a_bags_keys_forces_no_recording_unless_it_is_used():
         assert f(np.arange(n), [0]) == total
         assert scaled(np.arange(n), [0]) == total / n
         assert summed(np.arange(n), [0]) == 2 * total
-    assert len(recordings) == 1
+    assert len(recordings) == 2
 
 
 def test_it_keeps_a_bounded_number_of_shapes_and_drops_the_least_recent():
@@ -117,11 +118,11 @@ def test_it_keeps_a_bounded_number_of_shapes_and_drops_the_least_recent():
     for n in range(600, 0, -1):
         f(np.zeros(n))
         f(np.zeros(600))
-    assert len(recordings) == 600
-    f(np.zeros(100))
-    assert len(recordings) == 600
-    f(np.zeros(500))
     assert len(recordings) == 601
+    f(np.zeros(100))
+    assert len(recordings) == 601
+    f(np.zeros(500))
+    assert len(recordings) == 602
 
 
 def test_threads_share_a_compiled_function(jumpy_threads):
@@ -199,7 +200,7 @@ def test_a_replacement_during_the_recording_is_seen():
 
 def test_a_node_that_is_kept_from_a_recording_is_dead():
     kept = []
-    f = ag.compile(lambda x: kept.append(x * 2) or kept[0], grad=False)
+    f = ag.compile(lambda x: kept.append(x * 2) or kept[-1], grad=False)
     f(1.0)
     with pytest.raises(ValueError, match="cleared"):
         ag.numpy_operator(np.copy)(kept[0])

@@ -71,7 +71,7 @@ def test_a_shape_that_depends_on_values_works_only_eagerly():
     positives = ag.numpy_operator(lambda x: x[x > 0], name="positives")
     assert positives(ag.Graph().constant([1.0, -1.0])).shape == (1,)
     f = ag.compile(positives, grad=False)
-    assert f([1.0, -1.0]) == 1
+    assert f([1.0, -1.0]) == f([-1.0, 1.0]) == 1
     with pytest.raises(ValueError, match=r"positives: forward returned float32\[2\], but was recorded"):
         f([1.0, 1.0])
 

@@ -69,15 +69,15 @@ def test_all_modes_give_the_bits_of_plain_code():
             assert_array_equal(ours, theirs, strict=True)
 
 
-def test_it_is_recorded_once_for_each_shape_value_and_mode():
+def test_it_is_recorded_for_each_shape_value_and_mode():
     seen = []
     scale = ag.function(lambda x, by: seen.append((x.shape, by)) or x * by)
-    for training in (True, True, False):
+    for training in (True, False) * 4:
         g = ag.Graph(training=training)
         for shape, by in (((2,), 1), ((3,), 1), ((2,), 1.0), ((2,), -0.0), ((2,), 0.0), ((2,), 1)):
             y = scale(g.constant(np.ones(shape, int)), by).value
             assert y.dtype.kind == np.array(by).dtype.kind and np.signbit(y[0]) == np.signbit(by)
-    assert len(seen) == 2 * 5
+    assert 2 * 5 <= len(seen) <= 2 * 5 + 5  # Those that came before the first repeat need confirming.
 
 
 def test_arguments_and_results_keep_their_structure(g):
@@ -253,10 +253,10 @@ def test_mistakes_are_named():
     old = cleared.constant([1.0])
     cleared.clear()
     for fn, arguments, error, message in [
-        (lambda y: y if y > 0 else -y, [x], RuntimeError, "<lambda>: an ag.function is recorded once"),
-        (lambda y: y + x, [x], ValueError, "add: node 0 comes from outside the ag.function"),
+        (lambda y: y if y > 0 else -y, [x], RuntimeError, "<lambda>: the function is recorded once"),
+        (lambda y: y + x, [x], ValueError, "add: node 0 belongs to another graph"),
         (lambda y: y * y.graph.next_time_step(), [x], RuntimeError, "cannot start a time step"),
-        (lambda y: x, [x], ValueError, "outside the ag.function"),
+        (lambda y: x, [x], ValueError, "Pass it to the function as an argument"),
         (lambda y: (y, 3), [x], TypeError, "must return a node.*got Node, int"),
         (lambda y: y @ np.ones((2, 2), "f4"), [x], ValueError, "matmul: shapes"),
         (lambda y, z: y, [x, {1}], TypeError, "hashable.*set"),

@@ -1,8 +1,8 @@
-"""A compiled function follows the shared state that it read while it was recorded, or says that it cannot."""
+"""A compiled function follows the shared state that it read while it was recorded."""
 
 import functools
 import random
-import threading
+import time
 import types
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import ag
 import nn
-from storage import Store
+from storage import Store, StoreError
 from tests.ag.test_compile import counting
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -100,17 +100,22 @@ READS = {
 }
 
 
+def assert_settles(f, recordings, expected):
+    for _ in range(4):
+        recordings.clear()
+        assert_array_equal(f(X), expected)
+    assert not recordings
+
+
 @pytest.mark.parametrize("case", READS)
 def test_it_records_again_when_what_it_read_has_changed_and_only_then(s, case):
     read, change = READS[case]
     f, recordings = counting(lambda x: x * np.float32(read(s)), grad=False)
     before = f(X)
-    assert_array_equal(f(X), X * np.float32(read(s)))
-    assert len(recordings) == 1
+    assert_settles(f, recordings, X * np.float32(read(s)))
     change(s)
     assert (f(X) != before).any()
-    assert_array_equal(f(X), X * np.float32(read(s)))
-    assert len(recordings) == 2
+    assert_settles(f, recordings, X * np.float32(read(s)))
 
 
 def test_it_follows_a_refresh_but_ignores_a_commit(s):
@@ -118,10 +123,10 @@ def test_it_follows_a_refresh_but_ignores_a_commit(s):
     with Store(s.store.path, readonly=True) as reader:
         served = reader.table("t")
         f, recordings = counting(lambda x: x * served.get(1), grad=False)
-        f(X)
+        f(X), f(X)
         put(s)
         s.store.commit()
-        assert (f(X).tolist(), len(recordings)) == ([[1, 0]], 1)
+        assert (f(X).tolist(), len(recordings)) == ([[1, 0]], 2)
         reader.refresh()
         assert f(X).tolist() == [[5, -12]]
 
@@ -145,27 +150,21 @@ def test_inner_dropout_and_backward_happen_at_every_call():
         assert p.grad == 6
 
 
-def test_recording_at_every_call_is_reported_once_with_the_line(s):
-    def function(x):
-        return x * s.p.grad
-
-    f = ag.compile(function, grad=False)
-    with pytest.warns(UserWarning, match=f"every call.*py:{function.__code__.co_firstlineno + 1} ") as said:
-        for k in range(1, 30):
-            add_gradient(s)
-            assert f(X).tolist() == [[k, -6 * k]]
+def test_recording_at_every_call_is_reported_once_with_the_cause():
+    f = ag.compile(lambda x: x if RNG.random() < 2 else -x, grad=False)
+    with pytest.warns(UserWarning, match="every call.*random numbers from `RNG`") as said:
+        for _ in range(250):
+            f(X)
     assert [warning.filename for warning in said] == [__file__]
 
 
-def test_it_goes_on_after_the_store_is_closed(s):
-    row, size = (
-        ag.compile(f, grad=False) for f in (lambda x: x * s.table.get(2), lambda x: x * len(s.table))
-    )
-    row(X), size(X)
+def test_it_raises_as_the_eager_graph_does_after_the_store_is_closed(s):
+    size = ag.compile(lambda x: x * len(s.table), grad=False)
+    for _ in range(3):
+        size(X)
     s.store.close()
-    assert_array_equal(row(X), X)
-    with pytest.warns(UserWarning, match="test_guards.py:.*cannot be read again"):
-        assert_array_equal(size(X), 3 * X)
+    with pytest.raises(StoreError, match="closed"):
+        size(X)
 
 
 RNG = np.random.default_rng(0)
@@ -191,40 +190,26 @@ DRAWS = {
     "a partial": functools.partial(lambda rng, x: x + rng.random(), random.Random(0)),
     "unseeded": lambda x: x + np.random.default_rng().random(),
     "a submodule": nn.Sequential(nn.ReLU(), Noisy()),
+    "a library": lambda x: x + scipy.stats.norm.rvs(),
+    "the clock": lambda x: x + time.perf_counter_ns() % 2**20,
+    "an iterator": functools.partial(lambda numbers, x: x + next(numbers), iter(range(99))),
 }
 
 
 @pytest.mark.parametrize("case", DRAWS)
-def test_a_random_draw_stays_fixed_and_is_reported(case):
-    f = ag.compile(DRAWS[case], grad=False)
-    with pytest.warns(UserWarning, match=r"draws random numbers at .*test_guards.py:\d+"):
-        first = f(np.ones(2))
-    assert_array_equal(f(np.ones(2)), first)
+def test_what_differs_at_each_call_is_never_frozen(case):
+    for f in (ag.compile(DRAWS[case], grad=False), functools.partial(eager, ag.function(DRAWS[case]))):
+        assert len({f(np.ones(2)).tobytes() for _ in range(12)}) == 12
 
 
-def test_a_draw_inside_a_library_is_reported(monkeypatch):
-    monkeypatch.setattr(threading, "active_count", lambda: 1)
-    with pytest.warns(UserWarning, match="draws random numbers"):
-        ag.compile(lambda x: x + scipy.stats.norm.rvs())(1.0)
+def test_it_draws_the_numbers_that_eager_code_would():
+    compiled, plain = ag.compile(Noisy(), grad=False), Noisy()
+    for _ in range(8):
+        assert_array_equal(compiled(np.ones(2)), eager(plain, np.ones(2)))
 
 
-def test_draws_that_are_not_frozen_are_not_reported():
+def test_a_numpy_operator_draws_at_each_replay_without_a_new_recording():
     noisy = ag.numpy_operator(lambda x: x + RNG.random())
-    direct = ag.compile(lambda x: ag.numpy_operator(lambda v: v + np.random.rand())(x), grad=False)
-    for f in (ag.compile(lambda x: noisy(x), grad=False), direct):
-        assert f(1.0) != f(1.0)
-    seeded = ag.compile(lambda x: x + np.random.default_rng(3).random())
-    assert seeded(np.zeros(())) == np.random.default_rng(3).random()
-
-    def beside_a_loader(x):
-        loader.start()
-        loader.join()
-        return x
-
-    loader, done = threading.Thread(target=np.random.rand), threading.Event()
-    bystander = threading.Thread(target=done.wait)
-    bystander.start()
-    try:
-        assert ag.compile(beside_a_loader)(1.0) == 1
-    finally:
-        done.set()
+    f, recordings = counting(noisy, grad=False)
+    assert len({float(f(1.0)) for _ in range(9)}) == 9
+    assert len(recordings) == 2

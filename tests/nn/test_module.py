@@ -160,7 +160,7 @@ def test_other_attributes_cause_no_recording_and_hide_no_change():
         model.count, model.array = k, np.zeros(3)
         model.log.append(k)
         step(X)
-    assert len(recordings) == 1
+    assert len(recordings) == 2
     model.extra = []
     optimizer.step()
     model.extra.append(nn.Param([1.0]))

@@ -134,12 +134,14 @@ def test_ctrl_c_says_where_the_run_is_committed(tmp_path):
 
 
 @pytest.mark.parametrize("call", ["fit", "evaluate", "predict"])
-def test_numpy_draws_that_would_be_the_same_in_every_batch_are_warned_of(rng, call):
+def test_numpy_draws_are_new_in_every_batch(rng, call):
     model, _ = linear()
 
     def noisy(x, y):
         return model(x + rng.standard_normal(x.shape).astype(x.dtype))
 
     trainer = nn.Trainer(model, lambda x, y: noisy(x, y).sum(), nn.optim.SGD(model), progress=False)
-    with pytest.warns(UserWarning, match=r"draws random numbers at .*test_mistakes\.py"):
-        getattr(trainer, call)([regression(4)], *[noisy] * (call == "predict"))
+    batch, twin = regression(4), np.random.default_rng(0)
+    getattr(trainer, call)([batch] * 40, *[noisy] * (call == "predict"))
+    twin.standard_normal((40, *batch[0].shape))
+    assert rng.random() == twin.random()

@@ -46,20 +46,21 @@ def test_sync_training_gives_the_same_bits_with_any_cache_and_any_reading_ahead(
 def test_only_keys_that_follow_from_the_arguments_are_asked_for(tmp_path, announced):
     with storage.Store(tmp_path) as store:
         a, b, c = (nn.StoredEmbedding(store.table(name, 2)) for name in "abc")
-        effects = []
+        effects, dense = [], nn.Embedding(1, 2)
         note = ag.numpy_operator(lambda x: effects.append(1) or x)
 
         def loss(words, ids):
-            rows = a(words[:, 1]) + b(ids % 10) + nn.Embedding(1, 2)(0 * ids)
+            rows = a(words[:, 1]) + b(ids % 10) + dense(0 * ids)
             return (rows + c(rows.argmax(1)) + c(note(ids))).sum()
 
         step = ag.compile(loss)
         step.prefetch([["x", "y"], ["z", "w"]], [11, 12])
+        step.prefetch([["x", "u"], ["z", "v"]], ids=[13, 14])
+        step.prefetch([["x", "u"], ["z", "v"]], ids=[13, 14])
         effects.clear()
         step.prefetch([["x", "u"], ["z", "v"]], ids=[13, 14])
-        step.prefetch([["x", "u"], ["z", "v"]], ids=[13, 14])
         assert announced[:4] == [("a", ["y", "w"]), ("b", [1, 2]), ("a", ["u", "v"]), ("b", [3, 4])]
-        assert len(effects) <= 1 and not a.weight.has_grad and not len(a.table)
+        assert not effects and not a.weight.has_grad and not len(a.table)
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])

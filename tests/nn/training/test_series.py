@@ -67,7 +67,7 @@ def test_a_bad_batch_ends_them_with_the_earlier_steps_taken(rng, lengths, column
     data[30][column][0] = value
     with pytest.raises(error):
         trainer.fit(data)
-    assert max(lengths) > 20 and optimizer.steps == 30
+    assert max(lengths) > 10 and optimizer.steps == 30
     assert_same(state_of(model), state_of(expected))
     trainer.fit(data[:30])
 

@@ -1,0 +1,95 @@
+"""Joins many small comparisons into one Python function, since a loop over them would show in the time of a call."""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+PLAIN = frozenset((int, float, str, bool, type(None)))
+SCALARS = (int, float, complex, str, bytes, np.number, np.bool_)
+
+# About how long it takes to compare one item of a container, and one byte of an array.
+_ITEM_SECONDS, _BYTE_SECONDS = 2e-8, 1e-10
+
+
+class Unguardable(Exception):
+    """The code reads something whose changes cannot be noticed, or only at a higher cost than recording again."""
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    # To Python 1, 1.0 and True are equal, as are 0.0 and -0.0, while NaN differs from itself.
+    return a is b or (type(a) is type(b) and isinstance(a, SCALARS) and repr(a) == repr(b))
+
+
+def _has_items(items: Iterable[Any], saved: list[Any]) -> bool:
+    items = list(items)
+    return len(items) == len(saved) and (
+        all(map(operator.is_, items, saved)) or all(map(_is_same, items, saved))
+    )
+
+
+def _has_bytes(array: np.ndarray, saved: bytearray) -> bool:
+    """A bytearray compares itself with a contiguous array where that lies, without a copy."""
+    return saved == (
+        array.data if array.flags.c_contiguous and array.dtype.kind in "biuf" else array.tobytes()
+    )
+
+
+class Checks:
+    """Python expressions that are true for as long as some values are unchanged. `seconds` limits their cost."""
+
+    def __init__(self, seconds: float) -> None:
+        self._labels: dict[str, str] = {}  # For each expression, what the user's code calls the value.
+        self._values: dict[str, Any] = {"is_same": _is_same, "has_items": _has_items, "has_bytes": _has_bytes}
+        self._names: dict[int, str] = {}
+        self._seconds = seconds
+
+    def name(self, value: Any) -> str:
+        """What an expression calls this value."""
+        if id(value) not in self._names:
+            self._names[id(value)] = name = f"v{len(self._names)}"
+            self._values[name] = value
+        return self._names[id(value)]
+
+    def add(self, expression: str, label: str) -> None:
+        self._labels.setdefault(expression, label)
+
+    def identity(self, expression: str, value: Any, label: str) -> None:
+        """A number or a string may also be replaced by an equal one."""
+        name = self.name(value)
+        equal = f" or is_same({expression}, {name})" if isinstance(value, SCALARS) else ""
+        self.add(f"({expression} is {name}{equal})", label)
+
+    def items(self, expression: str, items: list[Any], label: str) -> None:
+        self.add(f"has_items({expression}, {self.name(items)})", label)
+
+    def contents(self, array: np.ndarray, label: str) -> None:
+        self._spend(array.nbytes * _BYTE_SECONDS, label)
+        name, saved = self.name(array), self.name(bytearray(array.tobytes()))
+        self.add(f"{name}.shape == {array.shape} and has_bytes({name}, {saved})", label)
+
+    def afford(self, count: int, label: str) -> None:
+        """Before a container of so many items is looked at."""
+        self._spend(count * _ITEM_SECONDS, label)
+
+    def _spend(self, seconds: float, label: str) -> None:
+        self._seconds -= seconds
+        if self._seconds < 0:
+            raise Unguardable(f"comparing `{label}` with a copy would take longer")
+
+    def function(self) -> Callable[[], bool]:
+        """An error counts as a change: an attribute has been deleted, or a store has been closed."""
+        every = " and ".join(self._labels) or "True"
+        exec(f"def holds():\n try: return {every}\n except Exception: return False", self._values)
+        return self._values.pop("holds")
+
+    def first_failure(self) -> str:
+        for expression, label in self._labels.items():
+            try:
+                if eval(expression, self._values):
+                    continue
+            except Exception:
+                pass
+            return label
+        return "something"
