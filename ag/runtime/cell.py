@@ -8,6 +8,7 @@ latch guards only the choice of version. Its holder never waits for anything, so
 """
 
 import ctypes
+import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -59,6 +60,8 @@ FINITE, NOT_FINITE = 1, 2
 _REFERENCES, _BLOCK, PACKED_COPY, USES = range(-4, 0)
 
 T = TypeVar("T")
+
+_discards = itertools.count(1)
 
 
 def _new_version(size: int) -> int:
@@ -247,6 +250,8 @@ class Cell:
     """The Python side of a cell. `words` may be read at any time, and written with the mutex held."""
 
     _holder: int | None = None  # The thread or greenlet that is inside `locked`.
+    # When a gradient was last discarded, as a growing number: that of any cell, and that of this one.
+    last_discard = discarded_at = 0
 
     def __init__(self, value: np.ndarray) -> None:
         self.shape, self.dtype, self.nbytes = value.shape, value.dtype, value.nbytes
@@ -296,6 +301,7 @@ class Cell:
         def discard() -> None:
             self.words[HAS_GRADIENT] = 0
             self.discard_rows()
+            Cell.last_discard = self.discarded_at = next(_discards)
 
         if self.has_gradient:
             self.locked(discard)

@@ -17,6 +17,10 @@ IS_COUNTED, DRAFT, ENTRY = range(JOB + 11, JOB + 14)
 # either record that the rule has run, or leave everything as it was.
 SUM, LEND, FINISH, CANCEL = range(4)
 
-# Why a step stopped, beside the statuses of tables and of row gradients. Only after FAILED may values have changed.
+# Why a step stopped, beside the statuses of tables and of row gradients.
 OK = 0
-NON_FINITE, UNPREPARED, NO_SPARE, NOT_KEPT, NESTED, OVERTAKEN, FAILED = range(MIXED_KEYS + 1, MIXED_KEYS + 8)
+NON_FINITE, LARGE_NORM, UNPREPARED, NO_SPARE, NOT_KEPT, NESTED, OVERTAKEN = range(
+    MIXED_KEYS + 1, MIXED_KEYS + 8
+)
+# Only after these may values have changed. A user's rule has raised; the step was taken but for some values.
+FAILED, OVERFLOW = OVERTAKEN + 1, OVERTAKEN + 2

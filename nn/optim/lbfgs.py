@@ -233,7 +233,7 @@ class LBFGS:
                 end = evaluate(length) if iteration < self.max_iter else start._replace(length=length)
             move = end.length * direction
             position, memory = position + move, _Memory(memory.pairs, move, gradient)
-            if end.loss == math.inf or not np.isfinite(position).all():
+            if end.loss == math.inf or (np.isfinite(position) != np.isfinite(objective.origin)).any():
                 raise FloatingPointError(f"{_NOT_FINITE}. Lower lr, or pass line_search_fn='strong_wolfe'")
             objective.move_to(position)
             stalls = (

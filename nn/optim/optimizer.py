@@ -2,13 +2,12 @@
 
 import math
 import operator
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NoReturn, TypedDict
 
 import numpy as np
 
-from ag.backend import Trainable, critical, explain_in_class, impl_of
+from ag.backend import Trainable, cell, critical, explain_in_class, impl_of
 from nn.core import hints
 from nn.core.guards import ModuleGuard
 from nn.core.module import Module
@@ -26,11 +25,8 @@ from nn.optim.stepper import Division, Settings, Stepper
 Params = Module | Entry | Iterable[Module | Entry]
 Group = tuple[Rule, list[Module | Entry]]
 
-
-_WASTED = (
-    "zero_grad() keeps discarding the gradients just before step(), so nothing is trained. A compiled function "
-    "has run backward when it returns, and step() clears the gradients: remove zero_grad()"
-)
+# So many steps in a row may find all their gradients discarded: at the start, and once training is under way.
+_MOST_WASTED_AT_FIRST, _MOST_WASTED = 1, 9
 
 
 class Options(TypedDict, total=False):
@@ -60,7 +56,6 @@ class Optimizer:
         grad_norm: With `clip_grad_norm`, the norm of the last step's gradients before clipping.
     """
 
-    _discarded, _wasted_steps = False, 0
     _ranges: ClassVar[dict[str, tuple[float, float]]] = {}
     _usual_range: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
     _rule: Rule | None = None
@@ -113,21 +108,33 @@ class Optimizer:
     def step(self) -> None:
         """Applies the gradients and clears them. Params without one are left alone.
 
-        If any gradient is not finite, it discards them all, changes nothing, and raises FloatingPointError.
+        If any gradient is not finite, it discards them all, changes nothing, and raises FloatingPointError. A value
+        that the step would make infinite or NaN stays as it is, the others move, and it raises OverflowError.
         """
-        if self._discarded:
-            self._discarded = False
-            if not any(entry.has_grad for entry in self.parameters()):
-                self._wasted_steps += 1
-                if self._wasted_steps == 5:
-                    warnings.warn(_WASTED, stacklevel=2)
+        if self._seen_discard != cell.Cell.last_discard or self._wasted_steps:
+            self._check_not_wasted()
         self._step(1.0)
+
+    def _check_not_wasted(self) -> None:
+        """Discarding a gradient skips a batch. Discarding all of them is a loop that calls `zero_grad` too late."""
+        seen, self._seen_discard = self._seen_discard, cell.Cell.last_discard
+        cells = [entry.cell for entry in self._stepper().owners if entry.requires_grad]
+        if any(each.has_gradient for each in cells):
+            self._wasted_steps = 0
+        elif any(each.discarded_at > seen for each in cells):
+            self._wasted_steps += 1
+            if self._wasted_steps > (
+                _MOST_WASTED if self.steps >= self._wasted_steps else _MOST_WASTED_AT_FIRST
+            ):
+                raise RuntimeError(
+                    "zero_grad() keeps discarding the gradients just before step(), so nothing is trained. A compiled "
+                    "function has run backward when it returns, and step() clears the gradients: remove zero_grad(). "
+                    "To skip a batch, leave out step() too"
+                )
 
     def zero_grad(self) -> None:
         """Discards the gradients. `step` clears them too, so a usual loop does not need this."""
-        stepper = self._stepper()
-        self._discarded = any(entry.has_grad for entry in stepper.owners)
-        stepper.discard()
+        self._stepper().discard()
 
     def parameters(self) -> list[Entry]:
         """The Params and tables that it steps."""
@@ -176,7 +183,7 @@ class Optimizer:
         return f"{type(self).__name__}({len(self.parameters())} Params{settings})"
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = "_counter", "_plan", "_fixed", "_rule"
+        derived = "_counter", "_plan", "_fixed", "_rule", "_seen_discard", "_wasted_steps"
         kept = {name: value for name, value in vars(self).items() if name not in derived}
         return kept | {"steps": self.steps}
 
@@ -196,6 +203,7 @@ class Optimizer:
 
     def _start(self, steps: int) -> Stepper:
         self._counter = np.array([steps], np.int64)
+        self._seen_discard, self._wasted_steps = cell.Cell.last_discard, 0
         self._fixed: tuple[Any, Any] = (None, None)  # Settings without schedules, and what they came to.
         return self._replan()
 

@@ -29,12 +29,14 @@ _RESERVED = ("value", "grad", "step", state.ROW_STEPS)
 
 def _rebound(function: Any) -> set[str]:
     """The local names that a function assigns to, other than by an operator such as `-=`."""
-    return {
-        now.argval if isinstance(now.argval, str) else now.argval[0]
-        for before, now in itertools.pairwise(dis.get_instructions(function))
-        if now.opname.startswith("STORE_FAST")
-        and not (before.opname == "BINARY_OP" and before.argrepr.endswith("="))
-    }
+    names: set[str] = set()
+    for before, now in itertools.pairwise(dis.get_instructions(function)):
+        if now.opname.startswith(("STORE_FAST", "STORE_DEREF")):
+            # From Python 3.13 one instruction may store a name, and then store or load another.
+            stored = [now.argval] if isinstance(now.argval, str) else now.argval[: now.opname.count("STORE")]
+            is_in_place = before.opname == "BINARY_OP" and before.argrepr.endswith("=")
+            names.update(stored[is_in_place:])
+    return names
 
 
 class Rule:
@@ -170,6 +172,13 @@ class Rule:
         if status == entries.FAILED:
             return RuntimeError(
                 f"{self.label}.update raised an exception on {entry.label}, which is printed above"
+            )
+        if status == entries.OVERFLOW:
+            # A FloatingPointError would say that nothing has changed, and that the batch can be skipped.
+            return OverflowError(
+                f"{self.label} would have made values of {entry.label}, or their state, infinite or NaN. Those stay as "
+                "they were, and the others have taken the step. Lower lr, set clip_grad_norm, or keep eps above 0; "
+                "if the state was not finite before, call clear_payload()"
             )
         if status == entries.NESTED:
             return RuntimeError(f"step() cannot be called from inside update() of {entry.label}")

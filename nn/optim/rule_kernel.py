@@ -47,14 +47,24 @@ CONSTRAINT, LOW, HIGH, FIRST_SETTING = range(4)
 CLAMP, MAX_NORM, UNIT_NORM = 1, 2, 3
 
 COUNT_PARTS = -1  # In place of a part, this asks a kernel into how many parts the job can be cut.
-DONE = 1  # A kernel that raised returns 0.
+# What a part returns, which is 0 if it has raised. Both can be told from the sum over all parts.
+DONE, OVERFLOWED = 1, 1 << 32
 AHEAD = 8  # Rows lie far apart, so each is asked for this many rows before it is needed.
 
 F = TypeVar("F")
 
-_SOURCE = """
-def apply(value, grad, row, step, start, skipped, n, block, settings):
+# `apply` gives whether the row has overflowed. The library's rules check each element as they write it, and users'
+# rules are undone from a copy.
+_BUILTIN_SOURCE = """
+def apply(value, grad, row, step, start, skipped, n, block, settings, before):
+    return update({arguments})
+"""
+_USERS_SOURCE = """
+def apply(value, grad, row, step, start, skipped, n, block, settings, before):
+    arrays = ({arrays},)
+    keep(before, arrays)
     update({arguments})
+    return undo_overflow(before, arrays)
 """
 
 
@@ -69,6 +79,16 @@ def _rescale(grad: Pointer, n: int, scale: Any, limit: Any) -> None:
         grad[i] = min(max(grad[i] * scale, -limit), limit)
 
 
+@float64_literals
+def _norm(row: Pointer, n: int, factor: float) -> float:
+    """Of the finite values, which are multiplied by `factor` before they are squared. The others are masks."""
+    total = 0.0
+    for i in range(n):
+        x = row[i] * factor if row[i] - row[i] == 0.0 else 0.0
+        total = plus(total, x * x)
+    return np.sqrt(total) / factor
+
+
 @Linked
 @float64_literals
 def constrain(value: Pointer, n: int, span: int, numbers: int) -> None:
@@ -79,20 +99,53 @@ def constrain(value: Pointer, n: int, span: int, numbers: int) -> None:
             value[i] = low if value[i] < low else high if value[i] > high else value[i]
         return
     for start in range(0, n, max(span, 1)):
-        row, total = value + start, 0.0
-        for i in range(span):
-            total = plus(total, np.float64(row[i]) * row[i])
-        if total > (settings[HIGH] * settings[HIGH] if settings[CONSTRAINT] == MAX_NORM else 0.0):
-            scale = real(settings[HIGH] / np.sqrt(total))
+        row = value + start
+        norm = _norm(row, span, 1.0)
+        if not 2.0**-400 < norm < np.inf:  # The squares of a float64 row can leave its range.
+            norm = _norm(row, span, 2.0**-600 if norm == np.inf else 2.0**600)
+        if norm > (settings[HIGH] if settings[CONSTRAINT] == MAX_NORM else 2.0**-1000):
+            scale = settings[HIGH] / norm
             for i in range(span):
-                row[i] *= scale
+                row[i] = row[i] * scale if row[i] - row[i] == 0.0 else row[i]
+
+
+def _keep(before: np.ndarray, arrays: tuple[np.ndarray, ...]) -> None:
+    at = 0
+    for array in arrays:
+        for i in range(len(array)):
+            before[at + i] = array[i]
+        at += len(array)
+
+
+def _undo_overflow(before: np.ndarray, arrays: tuple[np.ndarray, ...]) -> bool:
+    """Gives masks their value and state back, and the whole row if any other number has ceased to be finite."""
+    at, overflows = 0, False
+    for array in arrays:
+        for i in range(len(array)):
+            old = before[at + i]
+            if len(array) == len(arrays[0]) and not np.isfinite(before[i]):
+                array[i] = old
+            overflows |= np.isfinite(old) & (not np.isfinite(array[i]))
+        at += len(array)
+    if overflows:
+        at = 0
+        for array in arrays:
+            for i in range(len(array)):
+                array[i] = before[at + i]
+            at += len(array)
+    return overflows
 
 
 # Each rule's copy of `_kernel` has its own.
 _apply: Any = None
+_new_copy: Any = None
 _kind: Any = None
 _columns = _item_bytes = 0
 _builtin = _elementwise = False
+
+
+def _no_copy(size: int, kind: Any) -> int:
+    return 0
 
 
 def _count_parts(job: Pointer, builtin: bool, elementwise: bool) -> int:
@@ -123,6 +176,10 @@ def _kernel(job: Pointer, part: int) -> int:
     first, last = (0, 1) if job[COUNT] == 1 else cut(job[COUNT], part, job[PARTS], 1)
     start, end = cut(width - job[LEFT_OUT], part, job[PARTS], ALIGNMENT) if job[COUNT] == 1 else (0, width)
     start, end = start + job[FIRST], end + job[FIRST]
+    size = width
+    for k in range(_columns):
+        size += block[3 * k + 5]
+    before, overflows = _new_copy(size, _kind), False
     for i in range(first, last):
         row = slots[i] if slots else i
         ahead = slots[i + AHEAD] if bool(slots) & (i + AHEAD < last) else -1
@@ -143,10 +200,10 @@ def _kernel(job: Pointer, part: int) -> int:
         )
         if scale != 1.0 or limit < np.inf:
             _rescale(grad, n, _kind(scale), _kind(limit))
-        _apply(value, grad, row, step, start, width - n, n, block, numbers)
+        overflows |= _apply(value, grad, row, step, start, width - n, n, block, numbers, before)
         if numbers[CONSTRAINT] != 0.0:
             call(job[CONSTRAIN], value, n, job[SPAN], job[SETTINGS])
-    return DONE
+    return DONE + OVERFLOWED * overflows
 
 
 def elementwise(update: F) -> F:
@@ -178,14 +235,18 @@ def rule_kernel(update: Any, state: tuple[str, ...], settings: tuple[str, ...], 
         "array": array_at,
         "pointer": pointer,
         "kind": dtype.type,
+        "keep": _keep,
+        "undo_overflow": _undo_overflow,
     }
-    exec(_SOURCE.format(arguments=", ".join(sources[name] for name in names)), scope)
-    label = update.__qualname__.split(".")[-2:][0]
     builtin = is_builtin(update)
+    arguments, arrays = (", ".join(sources[name] for name in each) for each in (names, ("value", *state)))
+    exec((_BUILTIN_SOURCE if builtin else _USERS_SOURCE).format(arguments=arguments, arrays=arrays), scope)
+    label = update.__qualname__.split(".")[-2:][0]
     kernel = from_template(
         _kernel,
         label,
         _apply=scope["apply"],
+        _new_copy=_no_copy if builtin else np.empty,
         _kind=dtype.type,
         _columns=len(state),
         _item_bytes=dtype.itemsize,

@@ -1,6 +1,9 @@
 """The update rules, with PyTorch's settings, defaults and names of state.
 
 Each works out its factors in float64, and converts them to the row's type, `real`, before its loop.
+
+No rule writes a number that is not finite. Such an element keeps its value and its state, and the rule returns whether
+any has overflowed. An element that was infinite before is a mask, as in a CRF's transitions, and is no overflow.
 """
 
 import math
@@ -25,6 +28,26 @@ class _Builtin(Optimizer):
 
 def _if_used(setting: Setting, width: int) -> int:
     return width if callable(setting) or setting else 0
+
+
+def _are_finite(x: Any, y: Any) -> bool:
+    return x - x == y - y  # Each side is 0 or NaN.
+
+
+def _pick(fits: bool, new: Any, old: Any) -> Any:
+    """Adding 0 keeps LLVM from storing the result under a mask, which is several times as slow on some processors."""
+    kept = old + type(old)(0)
+    return new if fits else kept
+
+
+def _move(fits: bool, new: Any, old: Any, overflows: bool) -> tuple[Any, bool]:
+    """`_pick` for the value, which also notes whether it has overflowed."""
+    return _pick(fits, new, old), overflows | (_are_finite(old, old) != fits)
+
+
+def _unmasked(x: Any) -> Any:
+    """A value as it counts in the norm of its row."""
+    return x if _are_finite(x, x) else type(x)(0)
 
 
 class SGD(_Builtin):
@@ -57,18 +80,24 @@ class SGD(_Builtin):
     def update(
         value: Row, grad: Row, step: int, momentum_buffer: Row,
         lr: float, momentum: float, dampening: float, weight_decay: float, nesterov: float,
-    ) -> None:  # fmt: skip
+    ) -> bool:  # fmt: skip
         real = value.dtype.type
         rate, decay = real(lr), real(weight_decay)
         kept, taken = real(momentum), real(1 - dampening * (step > 1))
+        overflows = False
         if len(momentum_buffer) == 0 or momentum == 0:
             for i in range(len(value)):
-                value[i] -= rate * (grad[i] + decay * value[i])
-            return
+                w = value[i] - rate * (grad[i] + decay * value[i])
+                value[i], overflows = _move(_are_finite(w, w), w, value[i], overflows)
+            return overflows
         for i in range(len(value)):
             g = grad[i] + decay * value[i]
-            b = momentum_buffer[i] = kept * momentum_buffer[i] + taken * g
-            value[i] -= rate * (g + kept * b if nesterov else b)
+            b = kept * momentum_buffer[i] + taken * g
+            w = value[i] - rate * (g + kept * b if nesterov else b)
+            fits = _are_finite(w, w)
+            momentum_buffer[i] = _pick(fits, b, momentum_buffer[i])
+            value[i], overflows = _move(fits, w, value[i], overflows)
+        return overflows
 
 
 class Adagrad(_Builtin):
@@ -101,13 +130,18 @@ class Adagrad(_Builtin):
     def update(
         value: Row, grad: Row, step: int, sum: Row,
         lr: float, lr_decay: float, weight_decay: float, eps: float,
-    ) -> None:  # fmt: skip
+    ) -> bool:  # fmt: skip
         real = value.dtype.type
         rate, decay, floor = real(lr / (1 + (step - 1) * lr_decay)), real(weight_decay), real(eps)
+        overflows = False
         for i in range(len(value)):
             g = grad[i] + decay * value[i]
-            s = sum[i] = sum[i] + g * g
-            value[i] -= rate * g / (np.sqrt(s) + floor)
+            s = sum[i] + g * g
+            w = value[i] - rate * g / (np.sqrt(s) + floor)
+            fits = _are_finite(w, s)
+            sum[i] = _pick(fits, s, sum[i])
+            value[i], overflows = _move(fits, w, value[i], overflows)
+        return overflows
 
 
 class RowwiseAdagrad(Adagrad):
@@ -124,18 +158,23 @@ class RowwiseAdagrad(Adagrad):
     def update(
         value: Row, grad: Row, step: int, sum: Row,
         lr: float, lr_decay: float, weight_decay: float, eps: float,
-    ) -> None:  # fmt: skip
+    ) -> bool:  # fmt: skip
         real = value.dtype.type
         decay, squares = real(weight_decay), 0.0
         for i in range(len(value)):
-            g = grad[i] + decay * value[i]
+            g = grad[i] + decay * _unmasked(value[i])
             squares = plus(squares, np.float64(g * g))
         # The next row waits for this chain, so both factors are kept out of it.
         share, rate = 1 / max(len(value), 1), real(lr / (1 + (step - 1) * lr_decay) if lr_decay else lr)
-        sum[0] += squares * share
-        rate /= np.sqrt(sum[0]) + real(eps)
+        s, overflows = real(sum[0] + squares * share), False
+        if not _are_finite(s, s):
+            return True
+        sum[0] = s
+        rate /= np.sqrt(s) + real(eps)
         for i in range(len(value)):
-            value[i] -= rate * (grad[i] + decay * value[i])
+            w = value[i] - rate * (grad[i] + decay * value[i])
+            value[i], overflows = _move(_are_finite(w, w), w, value[i], overflows)
+        return overflows
 
 
 class Adadelta(_Builtin):
@@ -166,15 +205,20 @@ class Adadelta(_Builtin):
     def update(
         value: Row, grad: Row, square_avg: Row, acc_delta: Row,
         lr: float, rho: float, eps: float, weight_decay: float,
-    ) -> None:  # fmt: skip
+    ) -> bool:  # fmt: skip
         real = value.dtype.type
         rate, decay, kept, taken, floor = real(lr), real(weight_decay), real(rho), real(1 - rho), real(eps)
+        overflows = False
         for i in range(len(value)):
             g = grad[i] + decay * value[i]
-            v = square_avg[i] = kept * square_avg[i] + taken * g * g
+            v = kept * square_avg[i] + taken * g * g
             delta = np.sqrt((acc_delta[i] + floor) / (v + floor)) * g
-            acc_delta[i] = kept * acc_delta[i] + taken * delta * delta
-            value[i] -= rate * delta
+            u, w = kept * acc_delta[i] + taken * delta * delta, value[i] - rate * delta
+            fits = _are_finite(w, max(u, v))
+            square_avg[i] = _pick(fits, v, square_avg[i])
+            acc_delta[i] = _pick(fits, u, acc_delta[i])
+            value[i], overflows = _move(fits, w, value[i], overflows)
+        return overflows
 
 
 class RMSprop(_Builtin):
@@ -212,21 +256,31 @@ class RMSprop(_Builtin):
     def update(
         value: Row, grad: Row, square_avg: Row, momentum_buffer: Row, grad_avg: Row,
         lr: float, alpha: float, eps: float, weight_decay: float, momentum: float,
-    ) -> None:  # fmt: skip
+    ) -> bool:  # fmt: skip
         real = value.dtype.type
         rate, decay, floor = real(lr), real(weight_decay), real(eps)
         kept, taken = real(alpha), real(1 - alpha)
         centered, has_momentum = len(grad_avg) > 0, len(momentum_buffer) > 0 and momentum > 0
+        overflows = False
         for i in range(len(value)):
             g = grad[i] + decay * value[i]
-            v = square_avg[i] = kept * square_avg[i] + taken * g * g
+            v = kept * square_avg[i] + taken * g * g
+            mean, variance = real(0), v
             if centered:
-                mean = grad_avg[i] = kept * grad_avg[i] + taken * g
-                v = max(v - mean * mean, real(0))
-            move = g / (np.sqrt(v) + floor)
+                mean = kept * grad_avg[i] + taken * g
+                variance = max(v - mean * mean, real(0))
+            move = g / (np.sqrt(variance) + floor)
             if has_momentum:
-                move = momentum_buffer[i] = real(momentum) * momentum_buffer[i] + move
-            value[i] -= rate * move
+                move = real(momentum) * momentum_buffer[i] + move
+            w = value[i] - rate * move
+            fits = _are_finite(w, v)
+            square_avg[i] = _pick(fits, v, square_avg[i])
+            if centered:
+                grad_avg[i] = _pick(fits, mean, grad_avg[i])
+            if has_momentum:
+                momentum_buffer[i] = _pick(fits, move, momentum_buffer[i])
+            value[i], overflows = _move(fits, w, value[i], overflows)
+        return overflows
 
 
 class _Moments(_Builtin):
@@ -302,22 +356,32 @@ class Adam(_Moments):
     def update(
         value: Row, grad: Row, step: int, exp_avg: Row, exp_avg_sq: Row, max_exp_avg_sq: Row,
         lr: float, beta1: float, beta2: float, eps: float, weight_decay: float, _decoupled: float,
-    ) -> None:  # fmt: skip
+    ) -> bool:  # fmt: skip
         real = value.dtype.type
         first, second = _powers(beta1, beta2, step)
         root = math.sqrt(1 - second)
         rate, floor = real(lr * root / (1 - first)), real(eps * root)
         decay, shrink = real(weight_decay * (1 - _decoupled)), real(1 - lr * weight_decay * _decoupled)
+        overflows = False
         if len(max_exp_avg_sq):  # A test inside the other loop would slow it down.
             for i in range(len(value)):
                 m, v = _moments(exp_avg[i], exp_avg_sq[i], grad[i] + decay * value[i], beta1, beta2)
-                exp_avg[i], exp_avg_sq[i], max_exp_avg_sq[i] = m, v, max(max_exp_avg_sq[i], v)
-                value[i] = shrink * value[i] - rate * m / (np.sqrt(max_exp_avg_sq[i]) + floor)
-            return
+                most = max(max_exp_avg_sq[i], v)
+                w = shrink * value[i] - rate * m / (np.sqrt(most) + floor)
+                fits = _are_finite(w, v)
+                exp_avg[i] = _pick(fits, m, exp_avg[i])
+                exp_avg_sq[i] = _pick(fits, v, exp_avg_sq[i])
+                max_exp_avg_sq[i] = _pick(fits, most, max_exp_avg_sq[i])
+                value[i], overflows = _move(fits, w, value[i], overflows)
+            return overflows
         for i in range(len(value)):
             m, v = _moments(exp_avg[i], exp_avg_sq[i], grad[i] + decay * value[i], beta1, beta2)
-            exp_avg[i], exp_avg_sq[i] = m, v
-            value[i] = shrink * value[i] - rate * m / (np.sqrt(v) + floor)
+            w = shrink * value[i] - rate * m / (np.sqrt(v) + floor)
+            fits = _are_finite(w, v)
+            exp_avg[i] = _pick(fits, m, exp_avg[i])
+            exp_avg_sq[i] = _pick(fits, v, exp_avg_sq[i])
+            value[i], overflows = _move(fits, w, value[i], overflows)
+        return overflows
 
 
 class AdamW(Adam):
@@ -363,7 +427,7 @@ class RAdam(_Moments):
     def update(
         value: Row, grad: Row, step: int, exp_avg: Row, exp_avg_sq: Row,
         lr: float, beta1: float, beta2: float, eps: float, weight_decay: float,
-    ) -> None:  # fmt: skip
+    ) -> bool:  # fmt: skip
         real = value.dtype.type
         power, most = beta2**step, 2 / (1 - beta2) - 1
         length = most - 2 * step * power / (1 - power)
@@ -373,10 +437,15 @@ class RAdam(_Moments):
                 (1 - power) * (length - 4) * (length - 2) * most / ((most - 4) * (most - 2) * length)
             )
         rate, decay, floor = real(factor), real(weight_decay), real(eps)
+        overflows = False
         for i in range(len(value)):
             m, v = _moments(exp_avg[i], exp_avg_sq[i], grad[i] + decay * value[i], beta1, beta2)
-            exp_avg[i], exp_avg_sq[i] = m, v
-            value[i] -= rate * (m / (np.sqrt(v) + floor) if length > 5 else m)
+            w = value[i] - rate * (m / (np.sqrt(v) + floor) if length > 5 else m)
+            fits = _are_finite(w, v)
+            exp_avg[i] = _pick(fits, m, exp_avg[i])
+            exp_avg_sq[i] = _pick(fits, v, exp_avg_sq[i])
+            value[i], overflows = _move(fits, w, value[i], overflows)
+        return overflows
 
 
 class LAMB(_Moments):
@@ -400,18 +469,27 @@ class LAMB(_Moments):
     def update(
         value: Row, grad: Row, step: int, exp_avg: Row, exp_avg_sq: Row,
         lr: float, beta1: float, beta2: float, eps: float, weight_decay: float,
-    ) -> None:  # fmt: skip
+    ) -> bool:  # fmt: skip
         real = value.dtype.type
         first, second = real(1 / (1 - beta1**step)), real(1 / (1 - beta2**step))
-        value_squares = move_squares = 0.0
+        value_squares, move_squares, overflows = 0.0, 0.0, False
         for i in range(len(value)):
             m, v = _moments(exp_avg[i], exp_avg_sq[i], grad[i], beta1, beta2)
-            exp_avg[i], exp_avg_sq[i] = m, v
-            move = grad[i] = first * m / (np.sqrt(second * v) + real(eps)) + real(weight_decay) * value[i]
-            value_squares = plus(value_squares, np.float64(value[i]) * value[i])
-            move_squares = plus(move_squares, np.float64(move) * move)
+            corrected = second * v
+            move = first * m / (np.sqrt(corrected) + real(eps)) + real(weight_decay) * value[i]
+            fits = _are_finite(move, corrected)
+            exp_avg[i] = _pick(fits, m, exp_avg[i])
+            exp_avg_sq[i] = _pick(fits, v, exp_avg_sq[i])
+            overflows |= _are_finite(value[i], value[i]) != fits
+            grad[i] = move if fits else real(0)
+            value_squares = plus(value_squares, np.float64(_unmasked(value[i])) * _unmasked(value[i]))
+            move_squares = plus(move_squares, np.float64(grad[i]) * grad[i])
+        if not _are_finite(value_squares, move_squares):
+            return True
         rate = real(
             lr * math.sqrt(value_squares / move_squares) if value_squares > 0 and move_squares > 0 else lr
         )
         for i in range(len(value)):
-            value[i] -= rate * grad[i]
+            w = value[i] - rate * grad[i]
+            value[i], overflows = _move(_are_finite(w, w), w, value[i], overflows)
+        return overflows

@@ -65,6 +65,7 @@ from nn.optim.entries import (
     FIRST_SETTING,
     IS_COUNTED,
     KERNEL,
+    LARGE_NORM,
     LAYOUT,
     LEND,
     NESTED,
@@ -73,6 +74,7 @@ from nn.optim.entries import (
     NORM_KERNEL,
     NOT_KEPT,
     OK,
+    OVERFLOW,
     OVERTAKEN,
     ROW_KERNEL,
     SIZE,
@@ -92,6 +94,7 @@ from nn.optim.rule_kernel import (
     GRADIENTS,
     LEFT_OUT,
     LIMIT,
+    OVERFLOWED,
     PARTS,
     SCALE,
     SETTINGS,
@@ -204,8 +207,8 @@ def _prepare(entries: Pointer, n: int, settings: int) -> tuple[int, int]:
     return status, cause
 
 
-def _apply(job: Pointer, cell: Pointer, scale: float, limit: float) -> bool:
-    """False if a user's rule has raised. Some rows have moved then, and must not move twice."""
+def _apply(job: Pointer, cell: Pointer, scale: float, limit: float) -> int:
+    """Gives OK, OVERFLOW or FAILED. Some rows have moved in any case, and must not move twice."""
     if not job[TABLE]:
         payload = words(cell[PAYLOAD])
         job[VALUES] = job[DRAFT] if job[DRAFT] else begin_write(cell, True)
@@ -224,7 +227,7 @@ def _apply(job: Pointer, cell: Pointer, scale: float, limit: float) -> bool:
         call(job[ROW_KERNEL], job, FINISH)
     cell[HAS_GRADIENT] = 0
     release(cell + MUTEX)
-    return done == DONE * parts
+    return FAILED if done % OVERFLOWED != DONE * parts else OVERFLOW if done >= OVERFLOWED else OK
 
 
 # What `_take_step` is given. The first block is the same for every step, and ends with the addresses of the stores.
@@ -255,10 +258,6 @@ def _take_step(fixed: Words, given: Words) -> int:
         words(stores[k])[STEPPED] = 1
     _lock_all(entries, n)
     status, cause = _prepare(entries, n, settings)
-    if status == OK and number == ANY_NUMBER:
-        atomic_add(words(counter), 1)
-    elif status == OK and not compare_and_swap(words(counter), number, number + 1):
-        status = OVERTAKEN
     if status == OK and max_norm < inf:
         sums = pointer(stack_words(), np.float64)
         sums[0], sums[1] = 0.0 if counted < 0.0 else counted, p
@@ -268,11 +267,20 @@ def _take_step(fixed: Words, given: Words) -> int:
                 call(entry[NORM_KERNEL], entry[GRADIENTS], entry[COUNT] * entry[WIDTH], sums)
         norm = floats[_NORM] = scale * (sums[0] if p == inf else sums[0] ** (1.0 / p))
         scale *= min(max_norm / (norm + 1e-6), 1.0)
+        if norm == inf:
+            status = LARGE_NORM
+    if status == OK and number == ANY_NUMBER:
+        atomic_add(words(counter), 1)
+    elif status == OK and not compare_and_swap(words(counter), number, number + 1):
+        status = OVERTAKEN
     for k in range(n):
         cell = _cell(entries, k)
-        if status == OK and _is_due(cell) and not _apply(entries + k * ENTRY, cell, scale, limit):
-            status, cause = FAILED, k
-            atomic_add(words(counter), -1)
+        if (status == OK) | (status == OVERFLOW) and _is_due(cell):
+            found = _apply(entries + k * ENTRY, cell, scale, limit)
+            if found != OK:
+                status, cause = found, k
+    if status == FAILED:
+        atomic_add(words(counter), -1)
     _unlock_all(entries, n)
     for k in range(fixed[_STORE_COUNT]):
         unlock(words(words(stores[k])[STEP_LOCK]))

@@ -114,13 +114,18 @@ class Stepper:
                 entry.zero_grad()
 
     def repair(self, outcome: int) -> None:
-        """For a step that was not taken. Unless this raises, it is to be tried again."""
+        """For a step that did not end well. Unless this raises, it was not taken and is to be tried again."""
         status, entry = outcome % _CAUSE, self._entries[outcome // _CAUSE]
         if status == entries.NON_FINITE:
             self.discard()
             raise FloatingPointError(
                 f"the gradient of {entry.label} is not finite, so this step's gradients were discarded "
                 "and nothing changed"
+            )
+        if status == entries.LARGE_NORM:
+            self.discard()
+            raise FloatingPointError(
+                "the norm of the gradients overflows, so they were discarded and nothing changed"
             )
         if status == entries.UNPREPARED:
             self._prepare_rules()

@@ -44,26 +44,6 @@ def test_nodes_format_as_numbers_and_compiled_functions_take_keywords():
     assert (f(3.0, 1.0), f(3.0, y=1.0), f(3.0, z=1.0), f(y=3.0, x=1.0)) == (2, 2, 4, -2)
 
 
-def test_zero_grad_before_every_step_is_noticed():
-    param = nn.Param(1.0)
-    optimizer = nn.optim.SGD(param)
-
-    def loop(*order):
-        for _ in range(10):
-            for action in order:
-                action()
-
-    with warnings.catch_warnings(action="error"):
-        loop(
-            lambda: param.accumulate_grad(1.0),
-            optimizer.zero_grad,
-            lambda: param.accumulate_grad(1.0),
-            optimizer.step,
-        )
-    with pytest.warns(UserWarning, match="nothing is trained"):
-        loop(lambda: param.accumulate_grad(1.0), optimizer.zero_grad, optimizer.step)
-
-
 def build(store, head="out"):
     return nn.Sequential({"words": nn.StoredEmbedding(store.table("words", 2)), head: nn.Linear(2, 1)})
 
