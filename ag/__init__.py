@@ -133,7 +133,6 @@ from ag.ops.statistics import all, any, cosine_similarity, norm, normalize, std,
 from ag.ops.sums import cumsum, mean, sum
 from ag.runtime.anomalies import detect_anomaly
 from ag.tools import hints
-from ag.tools.moved import keep_importable
 from ag.tools.profiling import Profile, profile
 
 __all__ = [
@@ -322,14 +321,4 @@ __all__ = [
 
 greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
 
-keep_importable(
-    {
-        "ag.checking": "ag.autodiff.checking",
-        "ag.compiled": "ag.compiler.compiled",
-        "ag.custom": "ag.ops.custom",
-        "ag.graph": "ag.core.graph",
-        "ag.node": "ag.core.node",
-        "ag.profiling": "ag.tools.profiling",
-    }
-)
 globals()["__getattr__"] = hints.module_getattr(__name__, hints.AG)

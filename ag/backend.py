@@ -13,6 +13,7 @@ from ag.core.parameter import Handle, Parameter, impl_of
 from ag.core.recorder import recorder_of, spec_of
 from ag.core.seeds import stream_key
 from ag.core.stacking import Stacked
+from ag.guards.kernels import KernelGuard
 from ag.kernels.linalg import add_to, fill
 from ag.kernels.rows import add_row, copy_row, start_or_add_row
 from ag.kernels.summation import SHORT, carry, dot, finish, is_due
@@ -60,7 +61,6 @@ from ag.ops.convolution import check_padding, margins
 from ag.ops.crf import crf_log_likelihood, viterbi
 from ag.ops.cross_entropy import fused_cross_entropy, label_checker
 from ag.ops.ctc import ctc
-from ag.ops.joins import StackedNode
 from ag.ops.normalization import as_shape, normalize_batch
 from ag.ops.pooling import OutputSizes
 from ag.ops.random import check_probability

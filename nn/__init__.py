@@ -236,7 +236,6 @@ Parameter = Param
 
 keep_importable(
     {
-        "nn.distributed.link": "nn.distributed.communicator",
         "nn.module": "nn.core.module",
         "nn.param": "nn.core.param",
         "nn.payload": "nn.core.payload",

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from nn.core.module import Module
-from nn.core.param import Param
+from nn.core.param import Param, numbers_of
 from nn.core.tree import Entry
 
 
@@ -22,7 +22,7 @@ def parameters_to_vector(params: Module | Iterable[Entry]) -> np.ndarray:
 
 def vector_to_parameters(vector: npt.ArrayLike, params: Module | Iterable[Entry]) -> None:
     """The inverse of `parameters_to_vector`. It keeps the payloads."""
-    dense, values = _dense(params), np.asarray(vector)
+    dense, values = _dense(params), np.asarray(numbers_of(vector))
     ends = np.cumsum([0, *(param.numel() for param in dense)])
     if values.shape != (ends[-1],):
         raise ValueError(f"the Params hold {ends[-1]} numbers, but the vector has shape {values.shape}")

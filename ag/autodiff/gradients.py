@@ -8,40 +8,50 @@ import numpy as np
 
 from ag.autodiff.derived import derived_rule
 from ag.autodiff.terms import Untraceable
-from ag.core import callers
 from ag.core.definition import KernelPlan
 from ag.core.elementwise import Elementwise
-from ag.core.nested import flatten, rebuild
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.parameter import Parameter, impl_of
 from ag.core.recorder import Recorder, recorder_of, spec_of
 from ag.ops.adjoints import adjoint
 from ag.ops.constructors import zeros
-from ag.ops.joins import StackedNode
-from ag.runtime import layout
 from ag.runtime.layout import ABSENT
 from ag.runtime.spec import spec
 from ag.runtime.tape import Tape
 
+_Edges = dict[
+    int, list[tuple[int, int]]
+]  # For each row, the places and rows of operands that get a gradient.
+
 
 @overload
-def grad(output: Node, inputs: Node | Parameter, output_grad: Operand | None = None) -> Node: ...  # type: ignore[overload-overlap]
+def grad(  # type: ignore[overload-overlap]
+    output: Node, inputs: Node | Parameter, output_grad: Operand | None = None, *, allow_unused: bool = False
+) -> Node: ...
 @overload
 def grad(
-    output: Node, inputs: Iterable[Node | Parameter], output_grad: Operand | None = None
+    output: Node,
+    inputs: Iterable[Node | Parameter],
+    output_grad: Operand | None = None,
+    *,
+    allow_unused: bool = False,
 ) -> tuple[Node, ...]: ...
-def grad(output: Node, inputs: Any, output_grad: Operand | None = None) -> Node | tuple[Node, ...]:
+def grad(
+    output: Node, inputs: Any, output_grad: Operand | None = None, *, allow_unused: bool = False
+) -> Node | tuple[Node, ...]:
     """The gradient of `output` as a node, which can be part of a loss or be differentiated again.
 
         slope = ag.grad(net(x).sum(), x)
 
-    Nothing is added to any `.grad`. It works in eager, lazy and compiled graphs. An input that `output` does not
-    depend on gets zeros, and an operator that has no rule raises a NotImplementedError.
+    Nothing is added to any `.grad`. It works in eager, lazy and compiled graphs. An operator that has no rule
+    raises a NotImplementedError.
 
     Args:
         inputs: Any float node or a Param, which gives a node, or several of them, which give a tuple.
         output_grad: The gradient of `output` itself, of its shape. Needed unless it has one element.
+        allow_unused: Gives zeros for a node that `output` was not computed from, which is otherwise an error. A
+            Param that it does not use gets zeros anyway, unless it uses none of the inputs.
     """
     if not isinstance(output, Node):
         raise TypeError(f"grad: output must be a node, got {type(output).__name__}")
@@ -52,18 +62,28 @@ def grad(output: Node, inputs: Any, output_grad: Operand | None = None) -> Node 
             "grad: a graph with grad=False keeps nothing for it; make it with training=False alone"
         )
     single = isinstance(inputs, Node | Parameter | np.ndarray) or not isinstance(inputs, Iterable)
-    given, listed = (inputs,) if single else tuple(inputs), list[Any]()
-    # An output may use the parts of a stacked argument and not the whole. The parts get the gradients of both.
-    structure = flatten(given, listed, lambda x: x is given or isinstance(x, StackedNode))
-    rows = _rows_of(recorder, listed)
-    ends = {i for own in rows for i in own}
-    found = _pull_back(recorder, output.id, _seed(output, output_grad), ends, min(ends, default=output.id))
-    totals = [
+    listed = [inputs] if single else list(inputs)
+    for k, x in enumerate(listed):
+        if not isinstance(x, Node | Parameter):
+            raise TypeError(
+                f"grad: input {k} must be a node or a Param, got {type(x).__name__}. Of a module pass .parameters(), "
+                "and of a stored table the rows that it gave"
+            )
+        _check_floats(recorder, x, f"input {k}")
+    tape = recorder.tape
+    floor = min((0 if _is_param(tape, x) else x.id for x in listed), default=output.id)
+    edges = _edges(tape, output.id, floor)
+    rows = _rows_of(tape, listed, edges)
+    if not allow_unused and not all(any(i in edges for i in own) for own in rows):
+        _check_used(recorder, listed, _ancestors(recorder, output.id, floor))
+    found = _pull_back(recorder, output.id, _seed(output, output_grad), set().union(*rows), edges)
+    totals = tuple(
         _total(output, x, {i: found[i] for i in own if i in found})
         for x, own in zip(listed, rows, strict=True)
-    ]
-    results = rebuild(structure, totals)
-    return results[0] if single else results
+    )
+    for total in totals:
+        recorder.gradient_of.setdefault(total.id, []).append(output.id)
+    return totals[0] if single else totals
 
 
 def _check_floats(recorder: Recorder, x: Node | Parameter, what: str) -> None:
@@ -90,33 +110,50 @@ def _is_param(tape: Tape, x: Any) -> bool:
     return isinstance(x, Parameter) or (isinstance(x, Node) and x.id in tape.params)
 
 
-def _rows_of(recorder: Recorder, inputs: list[Any]) -> list[list[int]]:
+def _rows_of(tape: Tape, inputs: list[Any], among: Collection[int]) -> list[list[int]]:
     """For each input, the rows that stand for it. A Param has one for each time that it was read or looked up in.
 
     A lookup reads its Param and no node, so the lookups stand for a Param's node too.
     """
-    tape, uses = recorder.tape, dict[Any, list[int]]()
+    uses = dict[Any, list[int]]()
     if any(_is_param(tape, x) for x in inputs):
-        for i in (*tape.params, *tape.lookups):
-            uses.setdefault(tape.trainable_at(i), []).append(i)
-        for i, call in tape.hosts.items():
-            if call.trainable is not None:
-                uses.setdefault(call.trainable, []).append(i)
+        for i in sorted(among):
+            trainable = tape.hosts[i].trainable if i in tape.hosts else tape.trainable_at(i)
+            if trainable is not None:
+                uses.setdefault(trainable, []).append(i)
     rows = []
-    for k, x in enumerate(inputs):
+    for x in inputs:
         if isinstance(x, Parameter):
-            _check_floats(recorder, x, f"input {k}")
             rows.append(uses.get(impl_of(x), []))
-        elif isinstance(x, Node):
-            _check_floats(recorder, x, f"input {k}")
-            lookups = [i for i in uses.get(tape.params.get(x.id), ()) if i not in tape.params]
-            rows.append([x.id, tape.numbers[x.id]] if x.id in tape.numbers else [x.id, *lookups])
+        elif x.id in tape.numbers:
+            rows.append([x.id, tape.numbers[x.id]])
         else:
-            raise TypeError(
-                f"grad: input {k} must be a node or a Param, got {type(x).__name__}. Of a module pass .parameters(), "
-                "and of a stored table the rows that it gave"
-            )
+            rows.append([x.id, *(i for i in uses.get(tape.params.get(x.id), ()) if i not in tape.params)])
     return rows
+
+
+def _ancestors(recorder: Recorder, root: int, floor: int) -> set[int]:
+    """The rows that `root` was computed from, whether or not a gradient flows to them.
+
+    A gradient counts as computed from its output. So the second derivative of a straight line is zero, and no error.
+    """
+    seen, stack = {root}, [root]
+    while stack:
+        if (i := stack.pop()) >= floor:
+            fresh = {*recorder.tape.operands(i), *recorder.gradient_of.get(i, ())} - seen - {ABSENT}
+            seen |= fresh
+            stack += fresh
+    return seen
+
+
+def _check_used(recorder: Recorder, inputs: list[Any], ancestors: set[int]) -> None:
+    used = [not ancestors.isdisjoint(own) for own in _rows_of(recorder.tape, inputs, ancestors)]
+    for k, x in enumerate(inputs):
+        if not used[k] and (isinstance(x, Node) or not any(used)):
+            raise ValueError(
+                f"grad: the output was not computed from input {k}. Pass the very node that it was computed from: "
+                "ag.grad(y, x)[:, 0], and not ag.grad(y, x[:, 0]). To get zeros, pass allow_unused=True"
+            )
 
 
 def _total(output: Node, x: Node | Parameter, found: dict[int, Node]) -> Node:
@@ -128,33 +165,24 @@ def _total(output: Node, x: Node | Parameter, found: dict[int, Node]) -> Node:
         shares.append(g if g.dtype == x.dtype else g.to(x.dtype))
     if shares:
         return sum(shares[1:], shares[0])
-    if isinstance(x, Node) and _is_unused_result(recorder.tape, x.id, output.id):
-        callers.warn(
-            "grad: an input is the result of an operator that nothing has used, so its gradient is zero. Pass the "
-            "very node that the output was computed from: ag.grad(y, x)[:, 0], and not ag.grad(y, x[:, 0])"
-        )
     return zeros(x.shape, dtype=x.dtype, device=output.graph)
 
 
-def _is_unused_result(tape: Tape, i: int, last: int) -> bool:
-    return tape.plans[i].kind == layout.KERNEL and all(
-        i not in tape.operands(j) for j in range(i + 1, last + 1)
-    )
-
-
-def _paths(tape: Tape, root: int, ends: Collection[int], floor: int) -> dict[int, list[tuple[int, int]]]:
-    """The rows between `root` and `ends`, in order, each with the places and rows of such operands.
-
-    A gradient goes through no row before `floor`.
-    """
-    edges, stack = dict[int, list[tuple[int, int]]](), [root]
+def _edges(tape: Tape, root: int, floor: int) -> _Edges:
+    """For the rows that a gradient reaches from `root`. It goes through no row before `floor`."""
+    edges, stack = _Edges(), [root]
     while stack:
         if (i := stack.pop()) not in edges:
             plan = tape.plans[i]
             operands = enumerate(tape.operands(i) if i >= floor and plan.spec.size else ())
             edges[i] = [(k, j) for k, j in operands if plan.carries_gradient(k) and tape.plans[j].spec.size]
             stack += [j for _, j in edges[i]]
-    paths: dict[int, list[tuple[int, int]]] = {}
+    return edges
+
+
+def _leading_to(ends: Collection[int], edges: _Edges) -> _Edges:
+    """In the order of the rows."""
+    paths = _Edges()
     for i in sorted(edges):
         if (onward := [(k, j) for k, j in edges[i] if j in paths]) or i in ends:
             paths[i] = onward
@@ -162,11 +190,11 @@ def _paths(tape: Tape, root: int, ends: Collection[int], floor: int) -> dict[int
 
 
 def _pull_back(
-    recorder: Recorder, root: int, seed: Node, ends: Collection[int], floor: int
+    recorder: Recorder, root: int, seed: Node, ends: Collection[int], edges: _Edges
 ) -> dict[int, Node]:
     """The gradients of those `ends` that `root` depends on."""
     gradients = {root: seed}
-    for i, wanted in reversed(_paths(recorder.tape, root, ends, floor).items()):
+    for i, wanted in reversed(_leading_to(ends, edges).items()):
         if wanted and i in gradients:
             for j, share in _shares(recorder, i, gradients[i], wanted):
                 gradients[j] = gradients[j] + share if j in gradients else share
@@ -184,7 +212,9 @@ def _shares(recorder: Recorder, i: int, g: Node, wanted: list[tuple[int, int]]) 
     if isinstance(plan, KernelPlan) and plan.operator.decomposition:
         floor = len(tape.plans)
         again = plan.operator.decomposition(*operands, **plan.settings)
-        return _pull_back(recorder, again.id, g, {j for _, j in wanted}, floor).items()
+        return _pull_back(
+            recorder, again.id, g, {j for _, j in wanted}, _edges(tape, again.id, floor)
+        ).items()
     if i in tape.hosts and (rule := tape.hosts[i].gradient_rule):
         given = rule(g, out, *operands)
         return [(j, given[k]) for k, j in wanted if given[k] is not None]

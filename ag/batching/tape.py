@@ -1,6 +1,8 @@
 """The tape of `Graph(batch=True)`: it forms batches for the forward pass, and takes them back in the backward pass."""
 
+import bisect
 import functools
+import operator
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -21,11 +23,22 @@ _MOST_AT_FIRST = 1 << 15  # Rows.
 
 
 class _Run(NamedTuple):
-    """How the rows from `start` on were computed. Those that have been computed again since are not in `order`."""
+    """How the rows from `start` on were computed. Those from `stop` on have been computed again since."""
 
     start: int
+    stop: int
     order: np.ndarray
     batches: list[Batch]
+    places: np.ndarray  # For each row, its place in `order`.
+    batch_of: np.ndarray  # For each row, the place of its batch in `batches`, or NONE.
+
+
+def _new_run(start: int, order: np.ndarray, batches: list[Batch]) -> _Run:
+    places, batch_of = np.empty(len(order), np.int64), np.full(len(order), NONE)
+    places[order - start] = np.arange(len(order))
+    for number, batch in enumerate(batches):
+        batch_of[batch.members - start] = number
+    return _Run(start, start + len(order), order, batches, places, batch_of)
 
 
 @functools.lru_cache(4096)
@@ -80,7 +93,7 @@ class BatchTape(Tape):
         span.run(order)
         self._running = {}
         if keeps:
-            self._runs.append(_Run(start, order, batches))
+            self._runs.append(_new_run(start, order, batches))
         return span
 
     def _signatures(self, span: Span) -> np.ndarray:
@@ -105,8 +118,8 @@ class BatchTape(Tape):
         self._running = {}
         while self._runs and self._runs[-1].start >= row:
             self._runs.pop()
-        if self._runs and (last := self._runs[-1]).start + len(last.order) > row:
-            self._runs[-1] = last._replace(order=last.order[last.order < row])
+        if self._runs and self._runs[-1].stop > row:
+            self._runs[-1] = self._runs[-1]._replace(stop=row)
 
     def load_lookup(self, i: int) -> None:
         """Calls of an `ag.function` share one `Lookup` here, since few of them will run by themselves."""
@@ -129,20 +142,31 @@ class BatchTape(Tape):
     def keeps_gradient(self, i: int) -> bool:
         return self.plans[i].kind != layout.KERNEL or self.rows[i, STATE] != HAS_NO_NODE
 
+    def _in_reverse(self, reached: np.ndarray) -> tuple[np.ndarray, list[Batch], np.ndarray]:
+        """These rows in the reverse order of the forward pass, which keeps members together.
+
+        It also gives batches, and for each of the rows the place of its own among them. Its time does not grow
+        with the rows that are not reached.
+        """
+        order, batches, batch_of = np.sort(reached), list[Batch](), np.empty(len(self.plans), np.int64)
+        batch_of[order] = NONE
+        end = len(order)
+        while end and (
+            k := bisect.bisect_right(self._runs, order[end - 1], key=operator.attrgetter("start"))
+        ):
+            run = self._runs[k - 1]
+            end, last = np.searchsorted(order[:end], (run.start, run.stop)).tolist()
+            rows = order[end:last]
+            own = run.batch_of[rows - run.start]
+            batch_of[rows] = np.where(own == NONE, NONE, own + len(batches))
+            batches += run.batches
+            rows[:] = run.order[np.sort(run.places[rows - run.start])]
+        return order[::-1].copy(), batches, batch_of
+
     def _lay_out(self, reached: np.ndarray, lookups: list[int]) -> tuple[np.ndarray, int, list[int]]:
         """Members that get no gradient are left out of their batch. Zeros would spread their NaNs, and train rows."""
-        count, batches = len(self.plans), list[Batch]()
-        order, batch_of, is_reached = np.arange(count), np.full(count, NONE), np.zeros(count, bool)
-        for run in self._runs:
-            stop = run.start + len(run.order)
-            order[run.start : stop] = run.order
-            for batch in run.batches:
-                batch_of[batch.members[batch.members < stop]] = len(batches)
-                batches.append(batch)
-        is_reached[reached] = True
-        # The reverse of the forward pass keeps members together.
-        order = order[is_reached[order]][::-1].copy()
-
+        order, batches, batch_of = self._in_reverse(reached)
+        count = len(self.plans)
         schedule, found = np.empty((2 * len(order), 2), np.int64), np.empty((len(batches), 3), np.int64)
         first_free, (next_free, members) = np.full(backward.SIZES, NONE), np.empty((2, count), np.int64)
         steps, listed, nbytes = backward.lay_out.call(

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ag.compiler.stacking import stacked, unify
 from ag.core.nested import Branch, Structure, flatten, holds_arrays, leaves_of, paths, rebuild
 from ag.core.node import Node
 from ag.runtime.arrays import as_array
@@ -52,14 +51,9 @@ class Call(NamedTuple):
 
     arguments: tuple[Structure | StaticValue, ...]
     names: tuple[str, ...]
-    dtypes: tuple[tuple[int, np.dtype], ...] = ()  # What `unify` has found, by the argument's position.
 
     def apply(self, function: Callable[..., Any], *nodes: Node | None) -> Any:
-        dtypes = dict(self.dtypes)
-        values = [
-            x.value if isinstance(x, StaticValue) else stacked(rebuild(x, nodes), dtypes.get(k))
-            for k, x in enumerate(self.arguments)
-        ]
+        values = [x.value if isinstance(x, StaticValue) else rebuild(x, nodes) for x in self.arguments]
         first = len(values) - len(self.names)
         return function(*values[:first], **dict(zip(self.names, values[first:], strict=True)))
 
@@ -88,13 +82,10 @@ def take_apart(
     """Gives arrays, Python floats and Nones. There is no `Call` if these are simply the arguments, in order."""
     leaves: list[Any] = []
     labels = _labels(arguments, names)
-    parts: list[Structure | StaticValue] = []
-    sequences = {}  # Where the leaves of each tuple or list of arrays are.
-    for k, (label, x) in enumerate(zip(labels, arguments, strict=True)):
-        start = len(leaves)
-        parts.append(part := StaticValue(x, label) if label in static else flatten(x, leaves, holds_arrays))
-        if type(part) is Branch and part.kind is not dict:
-            sequences[k] = slice(start, len(leaves))
+    parts = [
+        StaticValue(x, label) if label in static else flatten(x, leaves, holds_arrays)
+        for label, x in zip(labels, arguments, strict=True)
+    ]
     arrays = []
     try:
         for x in leaves:
@@ -104,12 +95,7 @@ def take_apart(
         if isinstance(error, TypeError) and not isinstance(leaves[len(arrays)], Sized):
             error.add_note("To hand the function a Python value as it is, name its argument in `static`.")
         raise
-    dtypes = []
-    for k, own in sequences.items():
-        if (dtype := unify(arguments[k], leaves[own], unified := arrays[own])) is not None:
-            arrays[own] = unified
-            dtypes.append((k, dtype))
-    return arrays, None if parts == labels else Call(tuple(parts), names, tuple(dtypes))
+    return arrays, None if parts == labels else Call(tuple(parts), names)
 
 
 def note_non_finite(error: Exception, arrays: Sequence[Any], call: Call | None) -> None:
@@ -121,8 +107,8 @@ def note_non_finite(error: Exception, arrays: Sequence[Any], call: Call | None) 
             error.add_note(f"{call.name_of(k)} has {x[tuple(found[0])]}{place}")
 
 
-def note_static(error: Exception, arrays: Sequence[Any], call: Call | None) -> None:
-    """A function that fails while it is recorded may have wanted a flag, a size or a name as a Python value."""
+def note_arguments(error: Exception, arrays: Sequence[Any], call: Call | None) -> None:
+    """A function that fails while it is recorded may have expected its arguments in another form."""
     call = call or Call(tuple(range(len(arrays))), ())
     single = [k for k, x in enumerate(arrays) if type(x) is np.ndarray and not x.ndim and x.dtype.kind != "f"]
     if single:
@@ -130,6 +116,12 @@ def note_static(error: Exception, arrays: Sequence[Any], call: Call | None) -> N
             f"The function gets a node for {', '.join(map(call.name_of, single))}. "
             "To hand it a Python value as it is, name its argument in `static`."
         )
+    for label, x in zip(_labels(call.arguments, call.names), call.arguments, strict=True):
+        if isinstance(x, Branch) and x.kind in (list, tuple):
+            error.add_note(
+                f"Argument {label} is a {x.kind.__name__} of arrays, so the function gets one of nodes. "
+                "For one node, pass np.stack(arrays)."
+            )
 
 
 def static_arguments(function: Callable[..., Any], static: Static) -> frozenset[int | str]:

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, Generic, TypeAlias, TypeVar, overload
 import numpy as np
 
 from ag.compiler import passes, results
-from ag.compiler.arguments import Call, Static, note_non_finite, note_static, static_arguments, take_apart
+from ag.compiler.arguments import Call, Static, note_arguments, note_non_finite, static_arguments, take_apart
 from ag.compiler.methods import CompiledMethod, is_method_of
 from ag.compiler.pickling import global_name
 from ag.compiler.prefetch import keys_only
@@ -163,8 +163,8 @@ class Runner:
 
         try:
             traced = trace("compile", apply, arrays, arrays.__getitem__, self.training)
-        except (RuntimeError, TypeError) as error:
-            note_static(error, arrays, call)
+        except (AttributeError, RuntimeError, TypeError) as error:
+            note_arguments(error, arrays, call)
             raise
         # A module is asked for its Params at each recording, since they may have been replaced.
         allowed = chosen(self.params)

@@ -15,18 +15,17 @@ from ag.compiler.recording import BoundRecording, Recording
 from ag.compiler.trace import Trace, trace
 from ag.core import callers
 from ag.core.graph import Graph
-from ag.core.nested import flatten, is_container, leaves_of, rebuild
+from ag.core.nested import flatten, leaves_of, rebuild
 from ag.core.node import Node
 from ag.core.operands import as_nodes
 from ag.guards.guard import Guard
 from ag.native import reads
-from ag.ops.joins import StackedNode
 from ag.runtime import anomalies
 from ag.runtime.arrays import as_array
 from ag.runtime.spec import spec
 
 _MOST_RECORDINGS = 1024
-_SEQUENCES = tuple, list, StackedNode
+_SEQUENCES = tuple, list
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -46,7 +45,7 @@ def _take_apart(values: list[Any], key: list[Any]) -> list[Any]:
     """Gives the nodes and arrays, the outermost first. `key` gets all that a recording depends on."""
     operands: list[Any] = []
     for x in values:  # The list grows meanwhile. Recursion would show in the time of a call.
-        if type(x) is Node or (isinstance(x, Node) and not isinstance(x, StackedNode)):
+        if isinstance(x, Node):
             operands.append(x)
             key.append(x._spec)
         elif isinstance(x, _SEQUENCES):
@@ -193,9 +192,7 @@ class Function:
     def _call_on(self, arguments: Sequence[Any], named: Mapping[str, Any], nodes: list[Node]) -> Any:
         """Calls the function itself, with `nodes` in the place of what `_take_apart` gives."""
         leaves: list[Any] = []
-        structure = flatten(
-            (arguments, named), leaves, lambda x: is_container(x) or isinstance(x, StackedNode)
-        )
+        structure = flatten((arguments, named), leaves)
         if any(isinstance(x, Graph) for x in leaves):
             raise TypeError(
                 f"{self._name}: an ag.function cannot take a graph; use x.graph of one of its nodes"

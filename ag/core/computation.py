@@ -51,15 +51,16 @@ class Computation:
         self.tape.timer = timer
         self.outdate(len(self.tape.plans))
 
-    def _compute_last(self) -> None:
-        """In an eager graph. If the new row fails, the graph is as it was before."""
-        last = len(self.tape.plans) - 1
-        self.outdate(last)
-        try:
-            self.compute(last + 1)
-        except BaseException:
+    def _compute_from(self, first: int) -> None:
+        """Computes the rows that an eager graph has just been given."""
+        self.outdate(first)
+        self.compute(len(self.tape.plans))
+
+    def _take_back(self, first: int) -> None:
+        """Drops the rows from this one on, whose recording has failed or was interrupted."""
+        while len(self.tape.plans) > first:
             self.tape.pop()
-            raise
+        self._computed = min(self._computed, first)
 
     def compute(self, stop: int) -> None:
         """Gives the rows before `stop` their values, each in a new buffer: the old one may have been handed out."""

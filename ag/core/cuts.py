@@ -1,11 +1,10 @@
-"""Warns where a gradient is cut in a way that the user may not have meant."""
+"""Refuses to cut a gradient without being asked to."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from ag.core import callers
 from ag.runtime import layout
 from ag.runtime.tape import Tape
 
@@ -14,11 +13,17 @@ _LINEAR = _SUMS | {"mul", "div", "neg", "sum", "mean"}
 
 
 class GradientRead(NamedTuple):
-    """The first read of a node's `grad` after a backward pass."""
+    """The reads of nodes' `grad` since the last backward pass."""
 
-    rows: int  # How many rows the tape had then.
+    rows: int  # How many rows the tape had at the first.
     line: str
-    nodes: set[int]  # It and the others that were read since.
+    arrays: dict[int, np.ndarray]  # What they gave, by the node's row.
+    copies: set[int]  # The constants that have been made of those arrays.
+
+    def note_constant(self, i: int, array: np.ndarray) -> None:
+        # Gradients are handed out read-only, and so are their views.
+        if not array.flags.writeable and any(np.may_share_memory(array, x) for x in self.arrays.values()):
+            self.copies.add(i)
 
 
 def _differentiable(tape: Tape, i: int) -> list[int]:
@@ -46,38 +51,29 @@ def _trains(tape: Tape, root: int) -> bool:
     return False
 
 
-def warn_of_conversion(tape: Tape, i: int) -> None:
-    """Row i is being turned into an array, by NumPy or by code that calls it."""
+def check_conversion(tape: Tape, i: int) -> None:
+    """Row i is about to be turned into an array, by NumPy or by code that calls it."""
     if _trains(tape, i):
-        callers.warn(
-            "a node is turned into a NumPy array here, and no gradient flows back through the result. Use ag's "
+        raise TypeError(
+            "a node that has a gradient cannot be given to NumPy, since none would flow back. Use ag's "
             "operators, such as ag.cat and @, or ag.numpy_operator. If only the numbers are wanted, pass node.value"
         )
 
 
-def warn_of_loss_on_gradient(
-    tape: Tape, root: int, read: GradientRead, gradients: list[np.ndarray], literals: set[int]
-) -> None:
-    """Looks for what NumPy code may have made of `gradients` in the rows that were recorded since `read`.
+def check_loss(tape: Tape, root: int, read: GradientRead, numbers: set[int]) -> None:
+    """Refuses a loss that uses a gradient which was read, or that adds a new term which trains nothing.
 
-    An array does not show where it came from, so there are two signs. One is a constant that equals a gradient.
-    The other is a term of the loss that trains nothing, as a penalty does that was computed with NumPy.
-    `literals` are rows that are no such sign, such as the 1 in `1 - similarity`.
+    Such a term is what a penalty becomes that NumPy has computed. `numbers` are the rows of Python numbers.
     """
-    constants = [
-        tape.value(i)
-        for i in _reached(tape, root, read.rows)
-        if tape.plans[i].kind == layout.CONSTANT and i not in literals
-    ]
-    if not constants:
+    rows = set(_reached(tape, root, read.rows))
+    if not any(tape.plans[i].kind == layout.CONSTANT for i in rows - numbers):
         return
     sums = (i for i in _reached(tape, root, read.rows, _LINEAR) if tape.plans[i].name in _SUMS)
-    terms = {root, *(j for i in sums for j in tape.operands(i))} - literals
-    copies = (np.array_equal(x, gradient) for gradient in gradients if gradient.any() for x in constants)
+    terms = {root, *(j for i in sums for j in tape.operands(i))} - numbers
     new_terms = (i for i in terms if i >= read.rows and tape.plans[i].name != "detach")
-    if any(copies) or not all(_trains(tape, i) for i in new_terms):
-        callers.warn(
-            f"backward: the loss seems to be built on the .grad that was read at {read.line}. That is a plain "
-            "array, so no gradient flows back through it, and a penalty on it trains nothing. ag.grad gives "
-            "a gradient as a node. If a constant is meant, write g.constant(array).detach()"
+    if rows & read.copies or not all(_trains(tape, i) for i in new_terms):
+        raise RuntimeError(
+            f"backward: after a .grad was read at {read.line}, the loss uses it or adds a term that trains "
+            "nothing. A .grad is a plain array, through which no gradient flows back; ag.grad gives a gradient "
+            "as a node. If a constant is meant, write g.constant(array).detach()"
         )

@@ -70,7 +70,8 @@ class Recorder(Computation):
         self.bound_recordings: dict[Hashable, Any] = {}
         self._numbers: dict[tuple[Any, np.dtype], int] = {}  # Rows of numbers that operators asked for.
         self._draws = 0
-        self._gradient_read: cuts.GradientRead | None = None  # The first since the last backward pass.
+        self._gradient_read: cuts.GradientRead | None = None
+        self.gradient_of: dict[int, list[int]] = {}  # For each result of `ag.grad`, the row of its output.
 
     def clear(self) -> None:
         timer = self.tape.timer
@@ -106,13 +107,20 @@ class Recorder(Computation):
                 tape.pop()
                 raise error
         else:
-            i = tape.append(plan, operands, None, 0)
-            if anomalies.blocks:
-                tape.origins[i] = callers.origin()
-            if call is not None:
-                self._attach(i, call)
-            if not self.lazy:
-                self._compute_last()
+            i = len(tape.plans)
+            try:
+                tape.append(plan, operands, None, 0)
+                if anomalies.blocks:
+                    tape.origins[i] = callers.origin()
+                if call is not None:
+                    self._attach(i, call)
+                if not self.lazy:
+                    self._compute_from(i)
+                elif not self.keeps:
+                    self._waiting.append((i, inputs, ()))
+            except BaseException:
+                self._take_back(i)
+                raise
         # As in `node`, whose call would show in the time of small operators.
         node: Any = self._node_type()
         node._graph = self._graph()
@@ -121,7 +129,7 @@ class Recorder(Computation):
         node._id = i
         node._spec = plan.spec
         if not self.keeps and self.lazy:
-            self._waiting.append((i, (node, inputs), ()))
+            self._waiting.append((i, node, ()))
         return node
 
     def record_template(
@@ -148,12 +156,11 @@ class Recorder(Computation):
             if block:
                 self._run_template(template, first)
             elif not self.lazy:
-                self.outdate(first)
-                self.compute(len(tape.plans))
+                self._compute_from(first)
+            elif not self.keeps:
+                self._waiting.append((len(tape.plans) - 1, inputs, ()))
         except BaseException:
-            while len(tape.plans) > first:
-                tape.pop()
-            self._computed = min(self._computed, len(tape.plans))
+            self._take_back(first)
             raise
         nodes, graph = [], self._graph()
         for k, spec in template.results:  # As in `record`.
@@ -167,9 +174,7 @@ class Recorder(Computation):
         if not self.keeps:
             for node in nodes if template.has_strings else ():
                 tape.strings[node._id] = [tape.strings.get(j) for j in arguments]
-            self._waiting.append(
-                (len(tape.plans) - 1, (*nodes, *inputs), [first + k for k in template.others])
-            )
+            self._waiting.append((len(tape.plans) - 1, tuple(nodes), [first + k for k in template.others]))
             if not self.lazy:
                 self._release(len(tape.plans))
         return nodes
@@ -208,6 +213,8 @@ class Recorder(Computation):
     def constant(self, array: np.ndarray, number: float | None = None) -> Node:
         """`number` is the Python float that it was made of, whose other digits a float64 operand will want."""
         i = self.leaf(layout.CONSTANT, array)
+        if self._gradient_read:
+            self._gradient_read.note_constant(i, array)
         if number is not None:
             self.tape.numbers[i] = self.leaf(layout.CONSTANT, np.array(number))
         return self.node(i, self._node_type)
@@ -237,10 +244,15 @@ class Recorder(Computation):
             if self.nested:
                 dependencies.depend_on(param)
             pin = Pin(param.cell) if self._immediate else None
-            i = self.tape.append(param.plan, (), pin, pin.address if pin else 0)
-            self.tape.params[i] = param
-            if not (self._immediate or self.lazy):
-                self._compute_last()
+            i = len(self.tape.plans)
+            try:
+                self.tape.append(param.plan, (), pin, pin.address if pin else 0)
+                self.tape.params[i] = param
+                if not (self._immediate or self.lazy):
+                    self._compute_from(i)
+            except BaseException:
+                self._take_back(i)
+                raise
         node = self.node(i)
         self._wrapped[param] = i, weakref.ref(node)
         return node
@@ -297,12 +309,9 @@ class Recorder(Computation):
             self._run_backward(planned, root, seed)
 
     def _check_loss(self, root: int, read: cuts.GradientRead) -> None:
+        numbers = {i for (number, _), i in self._numbers.items() if not isinstance(number, np.generic)}
+        cuts.check_loss(self.tape, root, read, numbers | {*self.tape.numbers, *self.tape.numbers.values()})
         self._gradient_read = None
-        gradients = [gradient for i in read.nodes if (gradient := self._gradient(i)) is not None]
-        literals = {
-            i for (number, _), i in self._numbers.items() if type(number) in (int, str) or number == 1
-        }
-        cuts.warn_of_loss_on_gradient(self.tape, root, read, gradients, literals)
 
     # Reading
 
@@ -318,15 +327,15 @@ class Recorder(Computation):
         """The value, for NumPy code that was given the node itself."""
         value = self.value(node)
         if self.keeps:
-            cuts.warn_of_conversion(self.tape, node._id)
+            cuts.check_conversion(self.tape, node._id)
         return value
 
     def grad(self, node: Node) -> np.ndarray | None:
         self.check(node, "grad")
         if (gradient := self._gradient(node._id)) is not None:
             if self._gradient_read is None:
-                self._gradient_read = cuts.GradientRead(len(self.tape.plans), callers.user_line(), set())
-            self._gradient_read.nodes.add(node._id)
+                self._gradient_read = cuts.GradientRead(len(self.tape.plans), callers.user_line(), {}, set())
+            self._gradient_read.arrays[node._id] = gradient
         return gradient
 
     def inputs(self, node: Node) -> tuple[Node | None, ...]:

@@ -11,9 +11,12 @@ from ag.core.host_calls import record_host_call
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.recorder import recorder_of
+from ag.guards.kernels import KernelGuard
 from ag.guards.observer import unwatched
+from ag.native import reads
 from ag.native.numba_internals import CompileError
 from ag.native.specialize import calls_users_code, frozen
+from ag.runtime import layout
 from ag.runtime.arrays import as_array
 from ag.runtime.host import HostCall, Pending
 from ag.runtime.spec import STRING
@@ -55,8 +58,8 @@ def elementwise_operator(
         cube = ag.elementwise_operator(lambda x: x * x * x, lambda x: 3.0 * x * x)
 
     A function of two or three operands has one derivative for each, or None, and its operands broadcast. Numba
-    compiles them all, with the plain functions that they call. Globals are read once, and float literals take the
-    operands' type. An element on which one of them raises becomes NaN.
+    compiles them all, with the plain functions that they call. They are compiled again when a global that they read has
+    changed. Float literals take the operands' type. An element on which one of them raises becomes NaN.
 
     `ag.grad` finds higher derivatives by itself, if the given ones are made of arithmetic, branches and the usual
     functions of `math` or NumPy.
@@ -66,21 +69,30 @@ def elementwise_operator(
         raise TypeError(
             f"{label}: expected a function, and a derivative for each of its one to three operands"
         )
-    gradients = [derivative and _chained(_guarded(derivative)) for derivative in derivatives]
-    operator = Elementwise(label, _with_arity(_guarded(function), len(derivatives)), *gradients)
+    guard = KernelGuard(label, function, *filter(None, derivatives))
+
+    @functools.lru_cache(1)
+    def build(version: int) -> Elementwise:
+        gradients = [derivative and _chained(_guarded(derivative)) for derivative in derivatives]
+        return Elementwise(label, _with_arity(_guarded(function), len(derivatives)), *gradients)
+
+    build(guard.version())
 
     def apply(*operands: Operand) -> Node:
         if len(operands) != len(derivatives):
             raise TypeError(f"{label} takes {len(derivatives)} operands, got {len(operands)}")
+        reads.report(guard.version)
         try:
-            node = operator(*operands)
+            node = build(guard.version())(*operands)
             recorder = recorder_of(node)
             plan = recorder.tape.plans[node.id]
             # Both are loaded now, so that a mistake in the user's code is reported with the operator.
-            if not plan.forward:
-                plan.load_forward()
-            if recorder.keeps and any(derivatives):
-                plan.load_backward()
+            needs_backward = recorder.keeps and any(derivatives)
+            if not plan.forward or (needs_backward and not plan.words[layout.BACKWARD]):
+                with unwatched():
+                    plan.load_forward()
+                    if needs_backward:
+                        plan.load_backward()
         except CompileError as error:
             raise TypeError(
                 f"{label}: Numba cannot compile it; ag.numpy_operator takes any code. {error}"

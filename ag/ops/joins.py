@@ -67,9 +67,7 @@ def _plan_stack(*inputs: Spec, dim: int) -> Result:
 
 
 def _listed(name: str, inputs: Iterable[Operand]) -> list[Operand]:
-    if not isinstance(inputs, (list, StackedNode)) and (
-        isinstance(inputs, Node) or not isinstance(inputs, Iterable)
-    ):
+    if type(inputs) is not list and (isinstance(inputs, Node) or not isinstance(inputs, Iterable)):
         raise TypeError(
             f"{name}: expected a list of nodes, as in {name}([x, y]); got {type(inputs).__name__}"
         )
@@ -111,31 +109,6 @@ JOINS = (_CAT, _STACK)
 def stack(inputs: Iterable[Operand], dim: int = 0) -> Node:
     """Joins values of one shape along a new axis."""
     return _STACK(*_listed("stack", inputs), dim=dim)
-
-
-def stand_for(new: Node, node: Node) -> None:
-    """Makes `new` another Python object for the same row of the graph."""
-    for name in ("_graph", "_id", "_recorder", "_spec", "_tape"):
-        setattr(new, name, getattr(node, name))
-
-
-class StackedNode(Node):
-    """`stack(parts)`, which also serves as the sequence of its parts."""
-
-    __slots__ = ("_parts",)
-
-    def __init__(self, *parts: Node, dtype: np.dtype | None = None) -> None:
-        if dtype is None:
-            dtype = np.result_type(*{x.dtype for x in parts})  # NumPy's array of them would have this type.
-        self._parts = parts
-        stand_for(self, stack([x if x.dtype == dtype else x.to(dtype) for x in parts]))
-
-    def __getitem__(self, key: Any) -> Node:
-        if type(key) is int and -len(self) <= key < len(self):
-            return self._parts[key]
-        if type(key) is slice and (parts := self._parts[key]):
-            return StackedNode(*parts, dtype=self.dtype)
-        return super().__getitem__(key)
 
 
 @functools.lru_cache(1024)

@@ -1,6 +1,5 @@
 """The tape, and the Python side of running it."""
 
-import itertools
 import struct
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -120,7 +119,7 @@ class Tape:
 
     def pop(self) -> None:
         self._operand_count -= self.plans.pop().count
-        self.buffers.pop()
+        del self.buffers[len(self.plans) :]
         self.hosts.pop(len(self.plans), None)
         self.lookups.pop(len(self.plans), None)
         self.params.pop(len(self.plans), None)
@@ -141,8 +140,9 @@ class Tape:
         return self._operands[start : start + self.plans[i].count].tolist()
 
     def all_operands(self) -> list[tuple[int, ...]]:
-        listed = iter(self._operands[: self._operand_count].tolist())
-        return [tuple(itertools.islice(listed, plan.count)) for plan in self.plans]
+        listed = tuple(self._operands[: self._operand_count].tolist())
+        starts = self.rows[: len(self.plans), OPERANDS].tolist()
+        return [listed[start : start + plan.count] for start, plan in zip(starts, self.plans, strict=True)]
 
     def visible_rows(self) -> list[int]:
         """All but the float64 copies of numbers that nothing has asked for."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 
 from ag.native.builtin import Integers, holding_the_gil
-from ag.native.intrinsics import words
+from ag.native.intrinsics import Pointer, words
 from ag.native.memory import address, padded
 from ag.runtime.host import HostCall
 from ag.runtime.layout import ABSENT, HAS_NO_NODE, OPERANDS, PLAN, ROW, STATE, VALUE
@@ -30,10 +30,21 @@ def write_rows(
     for k in range(template[_OPERAND_COUNT]):
         j = words(template[_OPERANDS])[k]
         words(operand_list)[first_operand + k] = first + j if j >= 0 else template[_ABSENT + ABSENT - j]
-    repeats = 0
-    for k in range(_OUTSIDE, _OUTSIDE + template[_ARGUMENT_COUNT]):
-        for other in range(k + 1, len(template)):
-            repeats += template[k] == template[other]
+    return _are_distinct(template, words(rows_at))
+
+
+def _are_distinct(template: Integers, rows: Pointer) -> bool:
+    """For linear time, each argument's row is flagged meanwhile: its OPERANDS, never negative, is complemented."""
+    last, repeats = _OUTSIDE + template[_ARGUMENT_COUNT], 0
+    for k in range(_OUTSIDE, len(template)):
+        at = template[k] * ROW + OPERANDS
+        if rows[at] < 0:
+            repeats += 1
+        elif k < last:
+            rows[at] = ~rows[at]
+    for k in range(_OUTSIDE, last):
+        at = template[k] * ROW + OPERANDS
+        rows[at] = max(rows[at], ~rows[at])
     return repeats == 0
 
 

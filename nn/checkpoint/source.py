@@ -10,6 +10,7 @@ from nn.checkpoint.contents import below, join
 from nn.checkpoint.errors import CheckpointError, prefixed
 from nn.checkpoint.extras import Extras, TableReference, damaged
 from nn.checkpoint.reader import Checkpoint, parts_of
+from nn.core.param import numbers_of
 from storage.backend import FileError, InMemory, Tensor, Unreadable, limits
 
 
@@ -103,6 +104,6 @@ def as_array(name: str, value: Any) -> np.ndarray:
             value = value.detach().cpu()
             value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
             return value.numpy(force=True)
-        return np.asarray(value)
+        return np.asarray(numbers_of(value))
     except (AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise CheckpointError(f"{name!r} is not an array ({error})") from error

@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 import storage
+from ag import Node
 from ag.backend import (
     FLOAT32,
     INT64,
@@ -49,7 +50,7 @@ class Param(Parameter[ParamImpl]):
         requires_grad: bool = True,
         store: "storage.Store | None" = None,
     ) -> None:
-        array = as_array(value)
+        array = as_array(numbers_of(value))
         if array.dtype == object:
             raise TypeError("a Param holds numbers, not strings")
         if array.dtype.kind != "f":
@@ -111,7 +112,7 @@ class Param(Parameter[ParamImpl]):
         """The current value, read-only and not copied. Later updates leave this array as it is."""
         if reads.state.listener is not None:
             raise RuntimeError(
-                f"{REPLAYED} the value of {self._impl.label}. Use the Param itself as an operand"
+                f"compile: {REPLAYED} the value of {self._impl.label}. Use the Param itself as an operand"
             )
         return self._impl.cell.read()
 
@@ -133,7 +134,13 @@ class Param(Parameter[ParamImpl]):
         raise TypeError(f"{self._impl.label} is neither true nor false; test `is not None`, or read .item()")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.value, dtype, copy=copy)
+        value = self.value
+        if self.requires_grad:
+            raise TypeError(
+                f"{self._impl.label} is trained, so it cannot be given to NumPy: no gradient would flow back. Use "
+                "ag's operators on g.wrap(param). If only the numbers are wanted, pass param.value"
+            )
+        return np.array(value, dtype, copy=copy)
 
     @property
     def has_grad(self) -> bool:
@@ -204,7 +211,7 @@ class Param(Parameter[ParamImpl]):
         return param
 
     def _like(self, value: npt.ArrayLike, action: str) -> np.ndarray:
-        array = as_array(value, self.dtype if self.dtype.kind == "f" else FLOAT32)
+        array = as_array(numbers_of(value), self.dtype if self.dtype.kind == "f" else FLOAT32)
         if array.shape != self.shape:
             raise ValueError(
                 f"{action}: {self._impl.label} has shape {self.shape}, but the array has {array.shape}"
@@ -214,6 +221,11 @@ class Param(Parameter[ParamImpl]):
                 f"{action}: {self._impl.label} holds {self.dtype}, but the array holds {array.dtype}"
             )
         return array
+
+
+def numbers_of(value: Any) -> Any:
+    """For a call that only copies numbers, and so may take those of a Param or a node."""
+    return value.value if isinstance(value, Param | Node) else value
 
 
 def restore_payload(param: Param, payload: Payload | None) -> None:

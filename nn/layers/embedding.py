@@ -12,7 +12,7 @@ from ag.backend import impl_of, recorder_among
 from nn import init
 from nn.attachment import warn_if_left_unattached
 from nn.core.module import Module
-from nn.core.param import Param
+from nn.core.param import Param, numbers_of
 from nn.core.table_param import TableParam
 from nn.sparse.lookup import MODES, look_up, look_up_bags
 from nn.sparse.sources import ParamRows, TableRows
@@ -50,7 +50,7 @@ class _InMemory(Module):
     ) -> Self:
         """A layer over a copy of a matrix (num_embeddings, embedding_dim)."""
         if "dtype" in options:
-            embeddings = np.asarray(embeddings, options["dtype"])
+            embeddings = np.asarray(numbers_of(embeddings), options["dtype"])
         weight = Param(embeddings, kind="weight", requires_grad=not freeze)
         if len(weight.shape) != 2:
             raise ValueError(

@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 import ag
 from ag import Node, Operand
-from ag.backend import GATES, StackedNode, as_nodes, check_probability, recurrence
+from ag.backend import GATES, as_nodes, check_probability, recurrence
 from nn import init
 from nn.core.module import Module
 from nn.core.param import Param
@@ -52,11 +52,7 @@ class _Recurrent(Module):
         """The input and each part of the initial state."""
         name = type(self).__name__
         if hx is not None and self._cell == "lstm":
-            if (
-                not isinstance(hx, tuple | list | StackedNode)
-                or len(hx) != 2
-                or any(part is None for part in hx)
-            ):
+            if not isinstance(hx, tuple | list) or len(hx) != 2 or any(part is None for part in hx):
                 raise TypeError(f"{name}: the state must be a pair (h, c), got {type(hx).__name__}")
             return as_nodes(name, x, *hx)
         if isinstance(hx, tuple):

@@ -4,7 +4,6 @@ import collections
 import copy
 import gc
 import pickle
-import typing
 import weakref
 
 import numpy as np
@@ -51,88 +50,17 @@ def test_an_lstm_is_compiled_as_it_is(rng):
     np.testing.assert_allclose(state, (h.value, c.value), atol=1e-6)
 
 
-@pytest.mark.parametrize("kind", [tuple, list])
-def test_arrays_of_one_shape_are_one_node_and_a_sequence(kind):
-    rows = np.arange(12, dtype=np.float32).reshape(3, 2, 2)
-    function = ag.compile(lambda x: [x * 2, x[1].sum(), x[:, 0], ag.cat(x[1:]), [*x][2]], grad=False)
-    expected = rows * 2, rows[1].sum(), rows[:, 0], np.concatenate(rows[1:]), rows[2]
-    for given in (kind(rows), kind(map(kind, rows))):
-        results = function(given)
-        assert type(results) is tuple
-        for found, wanted in zip(results, expected, strict=True):
-            assert_array_equal(found, wanted)
-    keys, weights = ag.compile(lambda pair: [*pair], grad=False)(kind([np.arange(2), rows[0, 0]]))
-    assert (keys.dtype, weights.dtype) == (np.int64, np.float32)
+@pytest.mark.parametrize("kind", [tuple, list, lambda x: Pair(*x)])
+def test_arrays_of_one_shape_stay_apart_with_their_own_types(kind):
+    given = kind([np.array([2**60 + 1, 0]), np.ones(2, np.float32)])
+    found = ag.compile(lambda x: {"same": x}, grad=False)(given)["same"]
+    assert repr(found) == repr(given)
 
 
-def test_arrays_of_one_shape_stay_a_sequence_in_a_function_and_a_gradient():
-    lstm, (x, h, c) = nn.LSTM(2, 2), np.arange(6, dtype=np.float32).reshape(3, 1, 2)
-    plain, wrapped = (ag.compile(each, grad=False)(x, (h, c))[0] for each in (lstm, ag.function(lstm)))
-    assert_array_equal(wrapped, plain)
-
-    parts = h, np.array([[2**60 + 1, 0]]), c.astype(np.float64)
-    whole, *found = ag.compile(ag.function(lambda parts: [parts, *parts]), grad=False)(parts)
-    for ours, theirs in zip(
-        [whole, *found], [np.array(parts), h.astype(np.float64), *parts[1:]], strict=True
-    ):
-        assert_array_equal(ours, theirs, strict=True)
-
-    slopes = ag.compile(lambda state: ag.grad((state[0] * state[1]).sum() + state.sum(), state), grad=False)
-    assert_array_equal(slopes((h, c)), [c + 1, h + 1])
-
-
-class Bounds(typing.NamedTuple):
-    inputs: np.ndarray  # Nodes have a property of this name, and a method of the next.
-    max: np.ndarray
-
-    def width(self):
-        return self.max - self.inputs
-
-
-@pytest.mark.parametrize("wrap", [lambda fn: fn, ag.function])
-def test_a_named_tuple_of_like_arrays_is_one_node_with_fields(wrap):
-    low, high = both = np.array([[1, 2], [4, 8]], np.float32)
-    function = ag.compile(wrap(lambda x: (x, x * 2, x.inputs, x.max, x.max(), x.width())), grad=False)
-    for found, wanted in zip(
-        function(Bounds(low, high)), (both, both * 2, low, high, 8, high - low), strict=True
-    ):
-        assert_array_equal(found, wanted)
-    assert_array_equal(
-        ag.compile(lambda x: ag.grad(x.width().sum(), x).inputs, grad=False)(Bounds(*both)), -1
-    )
-    with pytest.raises(AttributeError, match="its NumPy array"):
-        ag.compile(lambda x: x.numpy())(Bounds(low, high))
-
-
-def test_other_named_tuples_stay_what_they_are():
-    function, row = ag.compile(lambda x: x, grad=False), np.ones(2)
-    for given in (Pair(row, np.ones(3)), collections.namedtuple("Keyed", "id value")(row, row)):
-        assert type(function(given)) is type(given)
-
-
-@pytest.mark.parametrize(
-    ("given", "dtype"),
-    [
-        ([np.array(0.3), 0.1], np.float64),
-        ([np.array(0.3, np.float32), 0.1], np.float64),
-        ([0.1, np.array(0.3)], np.float32),
-        ([np.ones(2), [0.1, 0.2]], np.float64),
-        ([np.ones((1, 2), np.float32), [[0.1, 0.2]]], np.float64),
-        ([[[0.1, 0.2]], [np.ones(2) / 3]], np.float32),
-        ((np.ones(2, np.float32), np.ones(2) / 3), np.float64),
-    ],
-)
-def test_floats_of_one_shape_have_the_width_that_the_first_release_gave_them(given, dtype):
-    whole, *parts = ag.compile(lambda x: (x, *x), grad=False)(given)
-    for found in (whole, np.array(parts)):
-        assert_array_equal(found, np.array(given, dtype), strict=True)
-    assert {x.dtype for x in parts} == {np.dtype(dtype)}
-
-
-def test_integers_widen_the_whole_only_as_in_numpy():
-    function = ag.compile(lambda x: (x, x[:1]), grad=False)
-    for integers, dtype in ((np.uint8, np.float32), (np.int64, np.float64)):
-        assert [x.dtype for x in function([np.ones(2, integers), np.ones(2, np.float32)])] == [dtype] * 2
+@pytest.mark.parametrize("function", [lambda x: x.sum(), ag.relu, lambda x: x[0] + x])
+def test_a_list_of_arrays_that_is_used_as_one_node_is_explained(function):
+    with pytest.raises((AttributeError, RuntimeError, TypeError), match=r"Argument 0 is a list.*np.stack"):
+        ag.compile(function, grad=False)([np.ones(2), np.ones(2)])
 
 
 def test_the_loss_of_a_dict_is_found_by_its_name():

@@ -281,3 +281,18 @@ def test_memory_is_freed_while_values_are_kept(mode, wrap, grad):
     assert in_use < 20 * 2 * 8000  # That is one round's values.
     expected = np.tanh(np.arange(20)[:, None] * layer.weight.value[:5].sum(1) + layer.bias.value[:5]).sum(1)
     assert_allclose(kept, [expected] * 11, atol=1e-5)
+
+
+def test_truncated_passes_over_several_runs_equal_the_eager_ones():
+    layer, found = nn.Linear(2, 2), []
+    for options in ({}, {"batch": True}):
+        g = ag.Graph(**options)
+        states = [g.constant(np.full(2, k, np.float32)) for k in range(3)]
+        layer.zero_grad()
+        for step in range(12):
+            states = [layer(h).tanh() for h in states]
+            if step % 4 != 1:  # So some passes reach back over several runs, and some into the middle of one.
+                g.backward(ag.stack(states).sum(), truncate=3)
+            g.next_time_step()
+        found.append(layer.weight.grad)
+    np.testing.assert_allclose(*found, rtol=1e-5, atol=1e-6)

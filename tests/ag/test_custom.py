@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ag
+import nn
 from tests.ag.harness import run
 
 MODES = ("eager", "lazy", "compiled")
@@ -91,18 +92,36 @@ def test_gradcheck_can_fail(rng, backward):
         ag.gradcheck(lambda a, x: a + ag.numpy_operator(np.square, backward)(x), *rng.standard_normal((2, 5)))
 
 
-def test_globals_are_read_when_the_operator_is_made(monkeypatch):
-    def function(x):
-        return WEIGHTS[0] * x
-
-    before = ag.elementwise_operator(function, None)
-    monkeypatch.setitem(globals(), "WEIGHTS", np.array([7.0]))
-    after, x = ag.elementwise_operator(function, None), ag.Graph().constant(np.ones(()))
-    assert (before(x).item(), after(x).item()) == (1, 7)
-
-
 def test_numpy_code_cannot_pull_the_graph_from_under_itself():
     g = ag.Graph()
     y = ag.numpy_operator(np.copy, lambda *arrays: g.clear())(ag.tanh(g.variable(1.0)))
     with pytest.raises(RuntimeError, match="clear: the graph is in the middle"):
         g.backward(y)
+
+
+SLOPE, TABLE = 2.0, np.array([1.0, 10.0])
+
+
+def test_an_elementwise_operator_follows_what_it_reads(monkeypatch):
+    shift = 0.0
+
+    def line(x):
+        return SLOPE * x * TABLE[1] + shift
+
+    operator = ag.elementwise_operator(lambda x: line(x), lambda x: SLOPE * TABLE[1])
+    w = nn.Param(np.ones(1))
+    compiled = ag.compile(lambda x: operator(x * w).sum())
+
+    def check():
+        assert operator(ag.Graph().constant(np.full(1, 3.0))).item() == line(3.0)
+        for _ in range(3):
+            w.zero_grad()
+            assert (compiled(np.full(1, 3.0)), w.grad) == (line(3.0), 3 * SLOPE * TABLE[1])
+
+    check()
+    monkeypatch.setitem(globals(), "SLOPE", 5.0)
+    check()
+    TABLE[1] += 1
+    check()
+    shift = 7.0
+    check()

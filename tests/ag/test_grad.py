@@ -243,9 +243,20 @@ def test_mistakes_are_named():
     ):
         with pytest.raises(error, match=message):
             ag.grad(*arguments)
-    with pytest.warns(UserWarning, match="nothing has used") as caught:
-        assert ag.grad(x.sum(), x[0]).item() == 0
-    assert caught[0].filename == __file__
+
+
+def test_an_input_that_the_output_was_not_computed_from_is_an_error():
+    g, used, unused = ag.Graph(), nn.Param([3.0, 4.0]), nn.Param([1.0])
+    x = g.constant([1.0, 2.0])
+    sibling = x * 2
+    y, _ = (x * used).sum(), sibling + 1
+    for wrong in (x[0], sibling, g.constant(x), unused, [x, sibling], [unused]):
+        with pytest.raises(ValueError, match="not computed from input"):
+            ag.grad(y, wrong)
+    assert ag.grad(y, sibling, allow_unused=True).value.tolist() == [0, 0]
+    assert [each.value.tolist() for each in ag.grad(y, [used, unused])] == [[1, 2], [0]]
+    for flat in (ag.grad(y, x), x.detach(), (x > 0) * used):
+        assert ag.grad(flat.sum(), x).value.tolist() == [0, 0]
 
 
 def twins(torch, build):

@@ -352,8 +352,7 @@ def test_a_graph_of_a_million_nodes():
 def test_nodes_act_as_arrays_and_numbers():
     g = ag.Graph()
     x = g.variable([[1.0, 2.0]])
-    with pytest.warns(UserWarning, match="no gradient"):
-        assert_array_equal(np.asarray(x), [[1, 2]])
+    assert_array_equal(np.asarray(x.detach()), [[1, 2]])
     assert_array_equal((np.ones(2, np.float32) + x).value, [[2, 3]])
     assert (float(x.sum()), len(x), x.graph, x.id, x.shape) == (3, 1, g, 0, (1, 2))
     assert repr(x) == "<Node 0: variable float32[1, 2]\n[[1. 2.]]>"
