@@ -35,7 +35,7 @@ def _weight_for(name: str, x: Node, weight: Operand) -> Node:
     sizes = zip(weight.shape[::-1], x.shape[::-1], strict=False)
     if weight.ndim > x.ndim or any(n not in (1, whole) for n, whole in sizes):
         raise ValueError(f"{name}: a weight of shape {weight.shape} cannot be broadcast to {x.shape}")
-    return weight.detach()
+    return weight
 
 
 def _classes_last(name: str, x: Node) -> Node:
@@ -63,7 +63,7 @@ def _class_weights(name: str, scores: Node, weight: Operand) -> Node:
     if weight.shape != scores.shape[-1:]:
         n = scores.shape[-1]
         raise ValueError(f"{name}: {n} classes need a weight of shape {(n,)}, got {weight.shape}")
-    return weight.detach()
+    return weight
 
 
 def cross_entropy(

@@ -31,6 +31,11 @@ class Operator(Definition):
         except (AttributeError, TypeError):
             plan = None
         if plan is None or recorder is None:
+            for name, setting in settings.items():
+                if isinstance(setting, Node | Parameter):
+                    raise TypeError(
+                        f"{self.name}: {name} is a plain setting, which cannot learn or be a node. Pass {name}.item()"
+                    )
             recorder, nodes = coerce(self.name, inputs, self.kinds(len(inputs)))
             return recorder.record(
                 self.plan(*[None if x is None else x._spec for x in nodes], **settings), nodes

@@ -96,6 +96,7 @@ _ELU = Elementwise(
     "elu",
     lambda x, alpha: x if x > 0.0 else alpha * expm1(x),
     lambda g, out, x, alpha: g if x > 0.0 else g * alpha * exp(x),
+    lambda g, out, x, alpha: 0.0 if x > 0.0 else g * expm1(x),
 )
 
 
@@ -108,6 +109,7 @@ _CELU = Elementwise(
     "celu",
     lambda x, alpha: x if x > 0.0 else alpha * expm1(x / alpha),
     lambda g, out, x, alpha: g if x > 0.0 else g * exp(x / alpha),
+    lambda g, out, x, alpha: 0.0 if x > 0.0 else g * (out - x * exp(x / alpha)) / alpha,
 )
 
 
@@ -153,6 +155,9 @@ _SOFTPLUS = Elementwise(
     "softplus",
     lambda x, beta, threshold: x if x * beta > threshold else soft_relu(x * beta) / beta,
     lambda g, out, x, beta, threshold: g if x * beta > threshold else g * _sigmoid(x * beta),
+    lambda g, out, x, beta, threshold: (
+        0.0 if x * beta > threshold else g * (x * _sigmoid(x * beta) - out) / beta
+    ),
 )
 
 
@@ -183,6 +188,7 @@ _SOFTSHRINK = Elementwise(
     "softshrink",
     lambda x, lambd: 0.0 if abs(x) <= lambd else x - lambd if x > 0.0 else x + lambd,
     lambda g, out, x, lambd: 0.0 if abs(x) <= lambd else g,
+    lambda g, out, x, lambd: 0.0 if abs(x) <= lambd else -g if x > 0.0 else g,
 )
 
 
@@ -198,7 +204,11 @@ def _clip(x: float, low: float, high: float) -> float:
 
 
 _HARDTANH = Elementwise(
-    "hardtanh", _clip, lambda g, out, x, low, high: 0.0 if (x <= low) | (x >= high) else g
+    "hardtanh",
+    _clip,
+    lambda g, out, x, low, high: 0.0 if (x <= low) | (x >= high) else g,
+    lambda g, out, x, low, high: g if x <= low else 0.0,
+    lambda g, out, x, low, high: g if (x >= high) & (x > low) else 0.0,
 )
 
 
@@ -237,6 +247,8 @@ _THRESHOLD = Elementwise(
     "threshold",
     lambda x, threshold, value: value if x <= threshold else x,
     lambda g, out, x, threshold, value: 0.0 if x <= threshold else g,
+    None,
+    lambda g, out, x, threshold, value: g if x <= threshold else 0.0,
 )
 
 

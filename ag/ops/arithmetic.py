@@ -8,8 +8,9 @@ import numpy as np
 from ag.core.definition import NUMBER
 from ag.core.elementwise import Elementwise
 from ag.core.node import Node, Operand
-from ag.core.operands import as_nodes
+from ag.core.operands import as_nodes, coerce
 from ag.kernels.scalar import log, power
+from ag.ops.checks import Check
 from ag.ops.functions import reciprocal, rsqrt, sqrt
 
 _ADD = Elementwise("add", lambda x, y: x + y, lambda g, out, x, y: g, lambda g, out, x, y: g, kind=NUMBER)
@@ -114,12 +115,25 @@ def pow(x: Operand, y: Operand) -> Node:
     return _POW(x, y)
 
 
+_DIVISORS = {name: Check(name, ZeroDivisionError) for name in ("floor_divide", "remainder")}
+
+
+def _divide(operator: Elementwise, x: Operand, y: Operand) -> Node:
+    """Integers have no infinity or NaN to stand for a division by 0."""
+    if isinstance(y, int | float) and y:
+        return operator(x, y)
+    _, (dividend, divisor) = coerce(operator.name, (x, y), operator.kinds(2))
+    if divisor is not None and divisor.dtype.kind != "f":
+        _DIVISORS[operator.name].require(divisor != 0, divisor, "an integer divisor must not be 0")
+    return operator(dividend, divisor)
+
+
 _FLOOR_DIVIDE = Elementwise("floor_divide", lambda x, y: x // y, kind=NUMBER)
 
 
 def floor_divide(x: Operand, y: Operand) -> Node:
-    """`x // y`. As in NumPy, an integer divided by 0 gives 0."""
-    return _FLOOR_DIVIDE(x, y)
+    """`x // y`. For integers, a `y` of 0 raises ZeroDivisionError."""
+    return _divide(_FLOOR_DIVIDE, x, y)
 
 
 _REMAINDER = Elementwise(
@@ -132,8 +146,8 @@ _REMAINDER = Elementwise(
 
 
 def remainder(x: Operand, y: Operand) -> Node:
-    """`x % y`, which has the sign of `y`."""
-    return _REMAINDER(x, y)
+    """`x % y`, which has the sign of `y`. For integers, a `y` of 0 raises ZeroDivisionError."""
+    return _divide(_REMAINDER, x, y)
 
 
 def _share(g: float, loses: bool, ties: bool) -> float:

@@ -13,6 +13,7 @@ from ag.core.definition import FLOAT, INDEX
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
+from ag.core.parameter import Parameter
 from ag.core.recorder import recorder_of
 from ag.kernels.gemm import check_sizes
 from ag.ops.attention_blocks import MASK, OUT, PAST_K, PAST_V, AttentionSizes, K, Q, V
@@ -203,7 +204,7 @@ def additive_mask(name: str, mask: Operand, like: Node, *, true_hides: bool) -> 
 
 def attend(
     q: Node, k: Node | None, v: Node | None, mask: Node | None, *, p: float, causal: bool,
-    scale: float | None = None, heads: int | None = None, batch_first: bool = True, weights: bool = False,
+    scale: Any = None, heads: int | None = None, batch_first: bool = True, weights: bool = False,
     past: Sequence[Node] = (), group: int = 1,
 ) -> tuple[Node, Node | None]:  # fmt: skip
     """The result, and if asked the weights after dropout. Without k and v, q holds all three side by side."""
@@ -224,8 +225,8 @@ def attend(
 
 def scaled_dot_product_attention(
     query: Operand, key: Operand, value: Operand, attn_mask: Operand | None = None, dropout_p: float = 0.0,
-    is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False, num_heads: int | None = None,
-    past: tuple[Operand, Operand, Operand] | None = None,
+    is_causal: bool = False, *, scale: Operand | None = None, enable_gqa: bool = False,
+    num_heads: int | None = None, past: tuple[Operand, Operand, Operand] | None = None,
 ) -> Node:  # fmt: skip
     """`softmax(query @ key.T * scale + mask) @ value` (Vaswani et al., 2017).
 
@@ -236,7 +237,7 @@ def scaled_dot_product_attention(
             A query that may see no key gives zeros.
         dropout_p: Drops weights, in a training graph only.
         is_causal: Query i sees the keys up to number i, and of those what `attn_mask` allows.
-        scale: By default `1 / sqrt(E)`.
+        scale: By default `1 / sqrt(E)`. It may be a node or a Param, which learns.
         enable_gqa: Keys and values have fewer heads, on axis -3. Each serves a run of the query's heads.
         num_heads: The last axes hold this many heads side by side, as linear layers give and take them. That
             saves four transposes. The mask then broadcasts to (..., num_heads, L, S).
@@ -252,6 +253,10 @@ def scaled_dot_product_attention(
     mask = additive_mask("attn_mask", cache.pop(), q, true_hides=False) if masks else None
     if mask is not None and mask.shape[-1:] in ((), (1,)):  # The kernels read one number for each key.
         mask = mask + np.zeros(sum(x.shape[-2] for x in (k, *cache[:1]) if x.ndim > 1), mask.dtype)
+    if isinstance(scale, Node | Parameter):
+        if math.prod(scale.shape) != 1:
+            raise ValueError(f"attention: scale must be one number, got shape {scale.shape}")
+        q, scale = q * as_nodes("attention", q, scale)[1].reshape(()), 1.0
     group = 1
     if enable_gqa:
         if num_heads is not None:

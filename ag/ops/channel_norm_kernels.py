@@ -232,7 +232,8 @@ def _backward_part(
 
 def backward(
     d_out: Pointer, x: Pointer, mean: Pointer, var: Pointer, weight: Pointer, d_x: Pointer, unset_x: int,
-    d_weight: Pointer, d_bias: Pointer, factors: Pointer, sums: Pointer, totals: Pointer, sizes: Words, eps: float,
+    d_mean: Pointer, d_var: Pointer, d_weight: Pointer, d_bias: Pointer, factors: Pointer, sums: Pointer,
+    totals: Pointer, sizes: Words, eps: float,
 ) -> None:  # fmt: skip
     parallel_for(
         sizes[_SPANS] * sizes[_SLICES], 1, _backward_part, d_out, x, mean, var, weight, d_x, not unset_x, factors,
@@ -245,3 +246,7 @@ def backward(
                 d_weight[c] += own[2 * c]
             if d_bias:
                 d_bias[c] += own[2 * c + 1]
+            if bool(var) & bool(d_mean):
+                d_mean[c] -= own[2 * c + 1] * (weight[c] if weight else 1.0) / math.sqrt(var[c] + eps)
+            if d_var:
+                d_var[c] -= 0.5 * own[2 * c] * (weight[c] if weight else 1.0) / (var[c] + eps)

@@ -1,5 +1,7 @@
 """Checks of values, for operators that are written with other operators. They run again at each replay."""
 
+import functools
+
 import numpy as np
 
 from ag.core.definition import AS_IS, MASK
@@ -22,16 +24,18 @@ def _check(holds: Pointer, n: int) -> int:
     return 1 if failures else 0
 
 
-def _explain(holds: np.ndarray, values: np.ndarray, *, message: str) -> Exception:
-    return ValueError(f"{message}, got {values[~holds][0]!s}")
+def _explain(error: type[Exception], holds: np.ndarray, values: np.ndarray, *, message: str) -> Exception:
+    return error(f"{message}, got {values[~holds][0]!s}")
 
 
 class Check(Operator):
     """A check whose errors start with `name`."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name, _plan, _check, explain=_explain, holds=MASK, values=AS_IS)
+    def __init__(self, name: str, error: type[Exception] = ValueError) -> None:
+        super().__init__(
+            name, _plan, _check, explain=functools.partial(_explain, error), holds=MASK, values=AS_IS
+        )
 
     def require(self, holds: Node, values: Node, message: str) -> None:
-        """Raises a ValueError with the first of `values` for which `holds` is false."""
+        """Raises its error with the first of `values` for which `holds` is false."""
         self(holds, values, message=message)

@@ -49,6 +49,7 @@ def _plan(
         losses=Scratch(target.size, logits.dtype),
         exps=Scratch(logits.size, logits.dtype),
         sums=Scratch(target.size + 1, logits.dtype),  # Each row's sum of exps, then what a mean divides by.
+        slopes=Scratch(classes if weight else 0, np.float64),
     )
 
 
@@ -128,14 +129,42 @@ def _gradients_of_rows(
         d[label] -= g * share
 
 
-def _backward(
-    d_out: Pointer, d_logits: Pointer, unset_logits: int, target: Pointer, weight: Pointer, exps: Pointer,
-    sums: Pointer, rows: int, grain: int, n: int, ignored: int, reduction: int, smoothing: float,
+def _add_weight_gradient(
+    d_weight: Pointer, d_out: Pointer, out: Pointer, logits: Pointer, target: Pointer, sums: Pointer,
+    slopes: Pointer, rows: int, n: int, ignored: int, reduction: int, smoothing: float,
 ) -> None:  # fmt: skip
-    parallel_for(
-        rows, grain, _gradients_of_rows, d_out, d_logits, unset_logits, target, weight, exps, sums, rows, n,
-        ignored, reduction, smoothing,
-    )  # fmt: skip
+    for j in range(n):
+        slopes[j] = 0.0
+    for row in range(rows):
+        label, x, largest = target[row], logits + row * n, -inf
+        if label == ignored:
+            continue
+        for j in range(n):
+            largest = larger(largest, x[j])
+        g, log_sum = d_out[row if reduction == _NONE else 0] / sums[rows], log(sums[row])
+        slopes[label] += g * (1.0 - smoothing) * (log_sum - (x[label] - largest))
+        if reduction == _MEAN:  # The label's weight is in the divisor too.
+            slopes[label] -= g * out[0]
+        for j in range(n if smoothing > 0.0 else 0):
+            slopes[j] += g * smoothing / real(n) * (log_sum - (x[j] - largest))
+    for j in range(n):
+        d_weight[j] += slopes[j]
+
+
+def _backward(
+    d_out: Pointer, out: Pointer, logits: Pointer, d_logits: Pointer, unset_logits: int, target: Pointer,
+    weight: Pointer, d_weight: Pointer, exps: Pointer, sums: Pointer, slopes: Pointer, rows: int, grain: int, n: int,
+    ignored: int, reduction: int, smoothing: float,
+) -> None:  # fmt: skip
+    if d_logits:
+        parallel_for(
+            rows, grain, _gradients_of_rows, d_out, d_logits, unset_logits, target, weight, exps, sums, rows, n,
+            ignored, reduction, smoothing,
+        )  # fmt: skip
+    if d_weight:
+        _add_weight_gradient(
+            d_weight, d_out, out, logits, target, sums, slopes, rows, n, ignored, reduction, smoothing
+        )
 
 
 def _gradient(
@@ -143,12 +172,27 @@ def _gradient(
     smoothing: float,
 ) -> Node:  # fmt: skip
     n, labels = logits.shape[-1], target.unsqueeze(-1)
-    ignored, weight = labels == ignore_index, g.new_ones(n) if weight is None else weight.detach()
+    ignored, weight = labels == ignore_index, g.new_ones(n) if weight is None else weight
     shares = weight.masked_fill((labels != np.arange(n)) | ignored, 0)
     g = g.unsqueeze(-1) / shares.sum() if reduction == "mean" else g.unsqueeze(-1)
     if smoothing:
         shares = (1 - smoothing) * shares + smoothing / n * weight
     return (g * (logits.softmax(-1) * shares.sum(-1, True) - shares)).masked_fill(ignored, 0)
+
+
+def _weight_gradient(
+    g: Node, out: Node, logits: Node, target: Node, weight: Node, *, ignore_index: int, reduction: str,
+    smoothing: float,
+) -> Node:  # fmt: skip
+    n, labels = logits.shape[-1], target.unsqueeze(-1)
+    ignored = labels == ignore_index
+    others, losses = (labels != np.arange(n)) | ignored, -logits.masked_fill(ignored, 0).log_softmax(-1)
+    slopes = (1 - smoothing) * losses.masked_fill(others, 0)
+    if smoothing:
+        slopes = slopes + smoothing / n * losses.masked_fill(ignored, 0)
+    if reduction == "mean":
+        slopes = (slopes - out.masked_fill(others, 0)) / weight.masked_fill(others, 0).sum()
+    return g.unsqueeze(-1) * slopes
 
 
 def _explain(
@@ -164,7 +208,9 @@ def _wrong_label(target: np.ndarray, *, classes: int, ignore_index: int) -> Exce
 
 
 fused_cross_entropy = Operator(
-    "cross_entropy", _plan, _forward, _backward, explain=_explain, gradients={"logits": _gradient},
+    "cross_entropy", _plan, _forward, _backward, explain=_explain,
+    reads={"logits": ("target", "weight"), "weight": ("out", "logits", "target")},
+    gradients={"logits": _gradient, "weight": _weight_gradient},
     logits=FLOAT, target=INDEX, weight=FLOAT,
 )  # fmt: skip
 

@@ -32,7 +32,7 @@ def _plan(x1: Spec, x2: Spec, *, p: float) -> Result:
         m=m,
         n=n,
         width=width,
-        p=p,
+        p=float(p),
         repeated=max(m, n) > SHORT,
     )
 
@@ -140,4 +140,4 @@ def cdist(x1: Operand, x2: Operand, p: float = 2.0, compute_mode: str = _MODES[0
         squares = x1.square().sum(-1, keepdim=True) + x2.square().sum(-1).unsqueeze(-2)
         return root(((-2 * x1) @ x2.mT + squares).relu())
     x1, x2 = (x if x.shape[:-2] == batch else x.expand(*batch, -1, -1) for x in (x1, x2))
-    return _CDIST(x1, x2, p=float(p))
+    return _CDIST(x1, x2, p=p)

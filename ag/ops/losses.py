@@ -35,6 +35,9 @@ huber = Elementwise(
     _huber,
     lambda g, out, prediction, target, delta: g * _huber_slope(prediction - target, delta),
     lambda g, out, prediction, target, delta: g * _huber_slope(target - prediction, delta),
+    lambda g, out, prediction, target, delta: (
+        0.0 if abs(prediction - target) < delta else g * (abs(prediction - target) - delta)
+    ),
 )
 
 
@@ -64,6 +67,9 @@ logistic = Elementwise(
         g * ((1.0 - target) * sigmoid(x) - pos_weight * target * sigmoid(-x))
     ),
     lambda g, out, x, target, pos_weight: g * ((pos_weight - 1.0) * soft_relu(-x) - x),
+    lambda g, out, x, target, pos_weight: (
+        0.0 if (target == 0.0) & (x == -inf) else g * target * soft_relu(-x)
+    ),
 )
 
 
@@ -142,4 +148,9 @@ def _focal_gradient(g: float, out: float, log_p: float, gamma: float) -> float:
     return -g * power(rest, gamma) * (1.0 + gamma * ratio)
 
 
-focal = Elementwise("focal", lambda log_p, gamma: -log_p * power(-expm1(log_p), gamma), _focal_gradient)
+focal = Elementwise(
+    "focal",
+    lambda log_p, gamma: -log_p * power(-expm1(log_p), gamma),
+    _focal_gradient,
+    lambda g, out, log_p, gamma: 0.0 if log_p == 0.0 else g * out * log(-expm1(log_p)),
+)

@@ -24,5 +24,6 @@ def nonzero(x: Operand, *, as_tuple: bool = False) -> Any:
         ) from error
     if not x.ndim:
         return (flat,) if as_tuple else flat.new_zeros(len(flat), 0)
-    indices = tuple(flat // math.prod(x.shape[axis + 1 :]) % n for axis, n in enumerate(x.shape))
+    sizes = [max(n, 1) for n in x.shape]  # An empty axis must not become a divisor.
+    indices = tuple(flat // math.prod(sizes[axis + 1 :]) % n for axis, n in enumerate(sizes))
     return indices if as_tuple else stack(indices, 1)

@@ -144,7 +144,7 @@ def _decompose_channels(
 ) -> Node:  # fmt: skip
     shape = (-1, *[1] * (x.ndim - 2))
     if var is not None:
-        x = (x - mean.detach().reshape(shape)) * (var.detach().reshape(shape) + eps).rsqrt()
+        x = (x - mean.reshape(shape)) * (var.reshape(shape) + eps).rsqrt()
     elif groups is None:
         x = _standardized(x, [0, *range(2, x.ndim)], eps)
     else:
@@ -185,7 +185,7 @@ def batch_norm(
 ) -> Node:  # fmt: skip
     """`(x - mean) / sqrt(var + eps) * weight + bias` for each channel of x (batch, channels, ...).
 
-    It uses the given statistics, which get no gradient and are never changed, or else the batch's own.
+    It uses the given statistics, which it never changes, or else the batch's own.
     """
     if (running_mean is None) != (running_var is None):
         raise ValueError("batch_norm: give both running_mean and running_var, or neither")

@@ -24,8 +24,13 @@ from ag.runtime.view import strides_of
 Reduce = Literal["sum", "prod", "mean", "amax", "amin"]
 
 
-def _plan_combine(x: Spec, index: Spec, source: Spec, *, axis: int | None, reduce: str) -> Result:
-    """With `axis`, the index lists slices along it. Without, it has a place in the flat `x` for each element."""
+def _plan_combine(
+    x: Spec, index: Spec, source: Spec, *, axis: int | None, reduce: str, x_ties: bool = True
+) -> Result:
+    """With `axis`, the index lists slices along it. Without, it has a place in the flat `x` for each element.
+
+    Without `x_ties`, `x` is only where a maximum or minimum starts, and takes no share of a tie's gradient.
+    """
     outer, size, inner = (1, x.size, 1) if axis is None else x.around(axis)
     if axis is not None:
         expected = (*x.shape[:axis], index.size, *x.shape[axis + 1 :])
@@ -47,7 +52,7 @@ def _plan_combine(x: Spec, index: Spec, source: Spec, *, axis: int | None, reduc
         own |= {"before": Scratch(source.size, x.dtype), "after": Scratch(x.size, x.dtype)}
     else:
         own = {"kernels": (kernels.extreme, kernels.extreme_backward), "largest": reduce == "amax"}
-        own |= {"shares": Scratch(x.size, FLOAT64)}
+        own |= {"shares": Scratch(x.size, FLOAT64), "x_ties": x_ties}
     return Result(x.shape, x.dtype, outer=outer, size=size, n=index.size, inner=inner, **own)
 
 
@@ -57,7 +62,7 @@ def _out_of_range(index: np.ndarray, shape: Shape, axis: int) -> IndexError:
 
 
 def _explain_combine(
-    x: np.ndarray, index: np.ndarray, source: np.ndarray, *, axis: int, reduce: str
+    x: np.ndarray, index: np.ndarray, source: np.ndarray, *, axis: int, **others: object
 ) -> Exception:
     return _out_of_range(index, x.shape, axis)
 
@@ -66,8 +71,9 @@ _ADJOINTS = linear_in("x") | linear_in("source")
 
 
 def _gradient(
-    operand: str, g: Node, out: Node, x: Node, index: Node, source: Node, *, axis: int | None, reduce: str
-) -> Node:
+    operand: str, g: Node, out: Node, x: Node, index: Node, source: Node, *, axis: int | None, reduce: str,
+    x_ties: bool = True,
+) -> Node:  # fmt: skip
     def picked(y: Node) -> Node:
         return y.flatten()[index].reshape(source.shape) if axis is None else y.index_select(axis, index)
 
@@ -78,7 +84,9 @@ def _gradient(
     if reduce == "sum":
         return g if operand == "x" else picked(g)
     own, others = (x == out).to(x.dtype), (source == picked(out)).to(x.dtype)
-    g = g / _INDEX_ADD(own, index, others, axis=axis, reduce="sum")
+    ties = _INDEX_ADD(own.new_zeros(own.shape), index, others, axis=axis, reduce="sum")
+    own = own if x_ties else own * (ties == 0)
+    g = g / (ties + own)
     return g * own if operand == "x" else picked(g) * others
 
 
@@ -158,7 +166,7 @@ def _scatter(
     if not include_self:
         x = masked_fill(x, counts > 0, neutral(reduce, np.result_type(x.dtype, source.dtype)))
     if reduce != "mean":
-        return combined(x, source, reduce)
+        return _COMBINE[name](x, places, source, axis=None, reduce=reduce, x_ties=False)
     sums, counts = combined(x, source, "sum"), counts + 1 if include_self else counts.clamp(1)
     return sums // counts if sums.dtype == INT64 else sums / counts
 

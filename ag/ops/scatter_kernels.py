@@ -114,20 +114,21 @@ def extreme(
 
 def extreme_backward(
     d_out: Pointer, out: Pointer, x: Pointer, index: Pointer, source: Pointer, d_x: Pointer, d_source: Pointer,
-    shares: Pointer, outer: int, size: int, n: int, inner: int,
+    shares: Pointer, outer: int, size: int, n: int, inner: int, x_ties: int,
 ) -> None:  # fmt: skip
-    """Ties share the gradient evenly. `shares` first counts them."""
+    """Ties share the gradient evenly. `shares` first counts them. Without `x_ties`, `x` yields to any source."""
     for at in range(outer * size * inner):
-        shares[at] = x[at] == out[at]
+        shares[at] = 0
     for block in range(outer):
         for i in range(n):
             at, own = (block * size + index[i]) * inner, (block * n + i) * inner
             for j in range(inner):
                 shares[at + j] += source[own + j] == out[at + j]
     for at in range(outer * size * inner):
-        shares[at] = d_out[at] / shares[at]
+        counts = (x[at] == out[at]) & ((x_ties != 0) | (shares[at] == 0))
+        shares[at] = d_out[at] / (shares[at] + counts)
         if d_x:
-            d_x[at] += shares[at] * (x[at] == out[at])
+            d_x[at] += shares[at] * counts
     if d_source:
         for block in range(outer):
             for i in range(n):

@@ -74,7 +74,7 @@ def segment_reduce(
     dtype, how = x.dtype if x.dtype.kind == "f" else FLOAT32, _REDUCTIONS[reduce]
     shape = (*x.shape[:axis], len(bounds), *x.shape[axis + 1 :])
     start = x.new_full(shape, neutral(how, dtype) if initial is None else initial, dtype=dtype)
-    result = _COMBINE(start, segments, x, axis=axis, reduce=how)
+    result = _COMBINE(start, segments, x, axis=axis, reduce=how, x_ties=False)
     if are_offsets:  # The last segment has collected the slices that belong to none.
         result = result[(slice(None),) * axis + (slice(-1),)]
     if reduce != "mean":

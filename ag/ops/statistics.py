@@ -9,8 +9,11 @@ from ag.core.operands import as_nodes
 from ag.ops.rows import axes_of
 from ag.runtime.spec import BOOL, Dims, spec
 
-# Where a norm or a deviation is 0, its gradient is taken to be 0 too.
-root = Elementwise("root", lambda x: math.sqrt(x), lambda g, out, x: 0.0 if x == 0.0 else g / (2.0 * out))
+# Where a norm or a deviation is 0, its gradient is taken to be 0 too. That is written as a square root, whose own
+# slope is infinite: a second derivative through this point is then NaN, where 0 would be wrong for a squared norm.
+root = Elementwise(
+    "root", lambda x: math.sqrt(x), lambda g, out, x: math.sqrt(x) if x == 0.0 else g / (2.0 * out)
+)
 
 
 def _variance(name: str, x: Operand, dim: Dims, correction: float, keepdim: bool) -> Node:
@@ -49,6 +52,8 @@ def norm(x: Operand, p: float = 2, dim: Dims = None, keepdim: bool = False) -> N
 def normalize(x: Operand, p: float = 2, dim: Dims = 1, eps: float = 1e-12) -> Node:
     """`x / max(norm(x), eps)` along `dim`."""
     (x,) = as_nodes("normalize", x)
+    if p == 2 and eps > 1e-18:  # Its square is a float32. Clamping first keeps the root away from 0.
+        return x / root(x.square().sum(axes_of("normalize", x, dim), True).clamp(min=eps * eps))
     return x / _norm("normalize", x, p, dim, True).clamp(min=eps)
 
 

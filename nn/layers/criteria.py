@@ -1,4 +1,4 @@
-"""The losses as modules, which keep their options. As in PyTorch, weights are buffers."""
+"""The losses as modules, which keep their options. As in PyTorch, weights are buffers, unless they are Params."""
 
 from typing import Literal
 
@@ -7,14 +7,14 @@ import numpy.typing as npt
 from ag import Node, Operand
 from nn import losses, margin_losses
 from nn.core.module import Module
-from nn.core.param import Buffer
+from nn.core.param import Buffer, Param
 from nn.losses import Reduction
 
-Weight = npt.ArrayLike | None
+Weight = npt.ArrayLike | Param | None
 
 
-def _kept(weight: Weight) -> Buffer | None:
-    return None if weight is None else Buffer(weight)
+def _kept(weight: Weight) -> Param | None:
+    return weight if isinstance(weight, Param | None) else Buffer(weight)
 
 
 class _Loss(Module):

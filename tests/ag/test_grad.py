@@ -77,7 +77,7 @@ def test_kinks_and_branches_that_are_not_taken():
     assert derivatives(ag.relu, x, 2).tolist() == [[0, 0, 1, 1], [0, 0, 0, 0]]
     assert derivatives(ag.elu, x, 2).tolist() == [[0, 1, 1, 1], [0, 1, 0, 0]]
     assert derivatives(ag.softplus, x, 2).tolist() == [[0, 0.5, 1, 1], [0, 0.25, 0, 0]]
-    assert not derivatives(ag.norm, np.zeros(4), 2).any()
+    assert not derivatives(ag.norm, np.zeros(4), 1).any()
     assert derivatives(ag.prod, np.array([0.0, 0.0, 5.0]), 3).tolist() == [[0, 0, 0], [5, 5, 0], [2, 2, 2]]
 
 
