@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar, NoReturn, TypedDict
 
 import numpy as np
@@ -27,6 +27,9 @@ Group = tuple[Rule, list[Module | Entry]]
 
 # So many steps in a row may find all their gradients discarded: at the start, and once training is under way.
 _MOST_WASTED_AT_FIRST, _MOST_WASTED = 1, 9
+
+# `step` first calls these with its Params and tables. It lets `nn.pytorch` bring the gradients of tables up to date.
+before_step: list[Callable[[Collection[Impl]], None]] = []
 
 
 class Options(TypedDict, total=False):
@@ -97,7 +100,7 @@ class Optimizer:
         return {}
 
     @staticmethod
-    def update(*args: Any, **kwargs: Any) -> None:
+    def update(*args: Any, **kwargs: Any) -> Any:
         """Changes one row in place. Numba compiles it, so write loops, or NumPy that Numba knows.
 
         It asks for its arguments by name: the 1-D arrays `value`, `grad` and those of `state`; `step`, which
@@ -111,6 +114,8 @@ class Optimizer:
         If any gradient is not finite, it discards them all, changes nothing, and raises FloatingPointError. A value
         that the step would make infinite or NaN stays as it is, the others move, and it raises OverflowError.
         """
+        for hook in before_step:
+            hook(self._stepper().owners)
         if self._seen_discard != cell.Cell.last_discard or self._wasted_steps:
             self._check_not_wasted()
         self._step(1.0)

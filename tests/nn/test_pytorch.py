@@ -2,6 +2,8 @@
 
 import copy
 import importlib
+import io
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -139,24 +141,182 @@ def test_the_checkpoint_of_the_replaced_layer_loads_once(torch, layers, table):
     assert named.get("c").tolist() == old[0].weight[2].tolist()
 
 
-def test_a_table_without_an_optimizer_gives_a_warning(torch, layers, table, recwarn):
-    def accumulate(layer):
+class Pair:
+    """A model with a stored table, and its twin in plain PyTorch."""
+
+    def __init__(self, torch, layers, table, **options):
+        torch.manual_seed(0)
+        self.table, head = table, torch.nn.Linear(DIM, 1)
+        self.ours = torch.nn.Sequential(layers.StoredEmbedding(table), copy.deepcopy(head))
+        self.theirs = torch.nn.Sequential(
+            torch.nn.Embedding.from_pretrained(torch.tensor(all_rows(table)), freeze=False), head
+        )
+        self.dense, self.rows = (
+            torch.optim.SGD(self.ours.parameters(), 0.1, **options),
+            nn.optim.SGD(self.ours[0].weight, 0.1),
+        )
+        self.sides = [
+            (self.ours, self.dense, self.rows.step),
+            (self.theirs, torch.optim.SGD(self.theirs.parameters(), 0.1, **options), lambda: None),
+        ]
+
+    def check(self):
+        np.testing.assert_allclose(all_rows(self.table), self.theirs[0].weight.detach(), atol=1e-5)
+        np.testing.assert_allclose(self.ours[1].weight.detach(), self.theirs[1].weight.detach(), atol=1e-5)
+
+
+@pytest.fixture
+def pair(torch, layers, table):
+    return Pair(torch, layers, table)
+
+
+def test_any_mix_of_clearing_clipping_and_freezing_gives_pytorchs_rows(torch, pair, rng):
+    before = all_rows(pair.table)
+    for _ in range(80):
+        actions, keys = rng.integers(8, size=rng.integers(6)), torch.from_numpy(rng.integers(9, size=(2, 4)))
+        frozen = rng.random() < 0.2
+        for model, optimizer, step_rows in pair.sides:
+            model.requires_grad_(not frozen)[1].requires_grad_(True)
+            for action in [*actions, 0]:
+                if action < 3:
+                    (model(keys[0]) - model(keys[1]).sin()).square().mean().backward()
+                elif action < 6:
+                    (optimizer if action == 3 else model).zero_grad(set_to_none=action != 4)
+                else:
+                    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            step_rows()
+        pair.check()
+    assert abs(all_rows(pair.table) - before).max() > 0.01
+
+
+@pytest.mark.parametrize(("fused", "clips"), [(False, False), (False, True), (True, False)])
+def test_grad_scaler_unscales_the_rows_and_skips_overflows(torch, layers, table, fused, clips):
+    pair, before = Pair(torch, layers, table, fused=fused), all_rows(table)
+    for model, optimizer, step_rows in pair.sides:
+        scaler = torch.amp.GradScaler("cpu")
+        for factor in [1e38, 1e38, 1e38, 1, 2]:
+            optimizer.zero_grad()
+            scaler.scale(model(torch.tensor([1, 2, 1])).sum() * factor).backward()
+            if clips:
+                scaler.unscale_(optimizer)
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 2.0)
+            scaler.step(optimizer)
+            step_rows()
+            scaler.update()
+        assert scaler.get_scale() == 2**13
+    pair.check()
+    assert (all_rows(table)[1] != before[1]).all()
+
+
+def test_a_step_with_a_closure_keeps_the_rows_gradient(torch, pair):
+    for model, optimizer, step_rows in pair.sides:
+        for _ in range(2):
+            optimizer.step(lambda model=model: model(torch.tensor([1])).sum().backward())
+            optimizer.zero_grad()
+            step_rows()
+    pair.check()
+
+
+@pytest.mark.parametrize(
+    ("actions", "message"),
+    [
+        ("backward rows clip dense", "took its step before"),
+        ("backward clamp dense", "give clip_grad_value="),
+        ("backward dense backward", "Step both"),
+        ("backward zero rows backward zero rows", "remove zero_grad"),
+        ("scaled rows", "GradScaler has not unscaled"),
+        ("grad", "cannot return the gradient"),
+    ],
+)
+def test_a_loop_that_would_train_the_rows_wrongly_is_refused(torch, pair, actions, message):
+    model, keys = pair.ours, torch.tensor([1])
+    scaler, head = torch.amp.GradScaler("cpu"), torch.optim.SGD(model[1].parameters())
+    known = {
+        "scaled": lambda: (scaler.scale(model(keys).sum()).backward(), scaler.step(head)),
+        "backward": lambda: model(keys).sum().backward(),
+        "grad": lambda: torch.autograd.grad(model(keys).sum(), list(model.parameters())),
+        "clip": lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01),
+        "clamp": lambda: torch.nn.utils.clip_grad_value_(model.parameters(), 0.01),
+        "zero": model.zero_grad,
+        "rows": pair.rows.step,
+        "dense": pair.dense.step,
+    }
+    *first, last = actions.split()
+    for action in first:
+        known[action]()
+    with pytest.raises(RuntimeError, match=message):
+        known[last]()
+
+
+def test_a_table_without_an_optimizer_is_refused(torch, layers, table):
+    layer = layers.StoredEmbedding(table)
+    with pytest.raises(TypeError, match="Pass the `weight`"):
+        nn.optim.Adagrad(layer)
+    with pytest.raises(RuntimeError, match="no optimizer has it"):
         for _ in range(50):
             layer(torch.tensor([1])).sum().backward()
-
-    kept, forgotten = layers.StoredEmbedding(table), layers.StoredEmbedding(table.store.table("other", DIM))
-    with pytest.raises(TypeError, match="Pass the `weight`"):
-        nn.optim.Adagrad(kept)
-    nn.optim.Adagrad(kept.weight)
-    accumulate(kept)
-    accumulate(forgotten)
-    assert [str(w.message)[:46] for w in recwarn] == ["table 'other' gets gradients, but no optimizer"]
+    with pytest.raises(RuntimeError, match="no optimizer has it"):
+        torch.optim.Adam(layer.parameters()).step()
 
 
-def test_a_layer_is_frozen_as_in_pytorch(torch, layers, table):
+def test_a_table_is_frozen_as_in_pytorch(torch, layers, table):
     layer = layers.StoredEmbedding(table)
-    for wanted in (False, True):
-        assert layer.requires_grad_(wanted)(torch.tensor([1])).requires_grad == wanted != table.frozen
+    model = torch.nn.Sequential(layer).half()
+    for freeze in (
+        layer.requires_grad_,
+        model.requires_grad_,
+        lambda wanted: setattr(next(model.parameters()), "requires_grad", wanted),
+        lambda wanted: setattr(layer.weight, "requires_grad", wanted),
+    ):
+        for wanted in (False, True):
+            freeze(wanted)
+            assert (
+                model(torch.tensor([1])).requires_grad
+                == layer.stand_in.requires_grad
+                == wanted
+                != table.frozen
+            )
+
+
+def test_a_small_gradient_of_the_weights_after_a_large_one_keeps_its_digits(torch, layers, table):
+    weights = torch.ones(1, 2, requires_grad=True)
+    total = layers.StoredEmbeddingBag(table, "sum")(torch.tensor([[3, 1]]), per_sample_weights=weights).sum()
+    for factor in (float("inf"), 1e4, 1e-4):
+        (found,) = torch.autograd.grad(factor * total, weights, retain_graph=True)
+    np.testing.assert_allclose(found[0], 1e-4 * table.get([3, 1]).sum(1), rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_trace_is_refused(torch, layers, table):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    layer, keys = layers.StoredEmbedding(table).eval(), torch.tensor([1])
+    for trace in (torch.jit.trace, torch.export.export, lambda layer, example: make_fx(layer)(*example)):
+        with pytest.raises(RuntimeError, match="a trace would keep"):
+            trace(layer, (keys,))
+
+
+def test_a_state_dict_is_not_paired_with_later_rows(torch, pair):
+    torch.save(pair.ours.state_dict(), file := io.BytesIO())
+    best = torch.load(io.BytesIO(file.getvalue()))
+    pair.ours.load_state_dict(best)
+    pair.ours(torch.tensor([1])).sum().backward()
+    pair.rows.step()
+    with pytest.raises(RuntimeError, match="not those that this state dict was made with"):
+        pair.ours.load_state_dict(best)
+    pair.ours.load_state_dict(dict(best))
+
+
+def test_a_pickled_layer_reads_the_store(torch, layers, tmp_path):
+    with storage.Store(tmp_path) as store:
+        (table := store.table("t", 1)).put(1, [2.0])
+        store.commit()
+        pickled = pickle.dumps(layers.StoredEmbedding(table))
+    layer = pickle.loads(pickled).eval()
+    assert layer(torch.tensor([1])).item() == 2 and layer.stand_in.weight is layer.weight
 
 
 def test_public_signatures_are_the_released_ones(layers):
@@ -164,7 +324,7 @@ def test_public_signatures_are_the_released_ones(layers):
     found = {
         title: list(members) for title, _, members in interface.entries(interface.exported("nn.pytorch"))
     }
-    shared = {"embedding_dim", "extra_repr()", "requires_grad_(requires_grad=True)", "table", "weight"}
+    shared = {"embedding_dim", "extra_repr()", "table", "weight"}
     assert {title: set(members) - shared for title, members in found.items()} == {
         "nn.pytorch.StoredEmbedding(table)": {"forward(input)"},
         "nn.pytorch.StoredEmbeddingBag(table, mode='mean', *, include_last_offset=False)": {
