@@ -5,6 +5,7 @@ import inspect
 import math
 import numbers
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, Self
 
@@ -57,19 +58,19 @@ class TextClassifier:
         self.dim, self.epochs, self.lr = dim, epochs, lr
         self.threads, self.mode, self.seed, self.progress = threads, mode, seed, progress
 
-    def fit(
-        self, texts: Iterable[str], labels: Any, *, store: storage.Store | None = None, comm: Any = None
-    ) -> Self:
-        """Trains a new model, in a temporary folder. Labels are strings, whole numbers or booleans.
+    def fit(self, X: Iterable[str], y: Any, *, store: storage.Store | None = None, comm: Any = None) -> Self:
+        """Trains a new model, in a temporary folder.
 
         Args:
+            X: The texts.
+            y: Their labels: strings, whole numbers or booleans.
             store: Trains in this store instead, which must stay open while the model is used. The same texts
                 resume a run that was stopped there. Other texts, with no new label, train its model further.
             comm: An mpi4py communicator, with a `nn.distributed.Shard` as the store.
         """
         self._check_settings()
-        texts = as_texts(texts)
-        labels = stored_labels.as_labels(labels, len(texts))
+        texts = as_texts(X)
+        labels = stored_labels.as_labels(y, len(texts))
         if not texts:
             raise ValueError("there are no texts to train on")
         if store is None and comm is None:
@@ -83,26 +84,31 @@ class TextClassifier:
             raise TypeError(f"store must be a storage.Store, or with comm= a Shard; got {store!r:.80}")
         return self
 
-    def predict(self, texts: Iterable[str]) -> np.ndarray:
+    def predict(self, X: Iterable[str]) -> np.ndarray:
         """The most probable label of each text."""
-        numbers = np.concatenate([part.argmax(1) for part in self._probabilities(texts)])
+        numbers = np.concatenate([part.argmax(1) for part in self._probabilities(X)])
         return self.classes_[numbers]
 
-    def predict_proba(self, texts: Iterable[str]) -> np.ndarray:
+    def predict_proba(self, X: Iterable[str]) -> np.ndarray:
         """Each text's probability of each label in `classes_`: (texts, classes)."""
-        return np.concatenate(list(self._probabilities(texts)))
+        return np.concatenate(list(self._probabilities(X)))
 
-    def score(self, texts: Iterable[str], labels: Any) -> float:
-        """The share of the texts whose label it predicts."""
-        guesses = self.predict(texts)
-        labels = stored_labels.as_labels(labels, len(guesses))
+    def score(self, X: Iterable[str], y: Any, sample_weight: Any = None) -> float:
+        """The share of the texts whose label it predicts, or that of their weights."""
+        guesses = self.predict(X)
+        labels = stored_labels.as_labels(y, len(guesses))
         if not len(guesses):
             raise ValueError("there are no texts to score")
         if (labels.dtype == object) != (guesses.dtype == object):
             raise TypeError(
                 f"the model has labels such as {guesses[0]!r}, which can never equal {labels[0]!r}"
             )
-        return float(np.mean(guesses == labels))
+        weights = np.ones(len(labels)) if sample_weight is None else np.asarray(sample_weight, float)
+        if weights.shape != labels.shape or not (weights.min() >= 0 and 0 < weights.sum() < math.inf):
+            raise ValueError(
+                f"sample_weight must be {len(labels):,} finite numbers from 0 up, and not all 0; got {weights!s:.80}"
+            )
+        return float(np.average(guesses == labels, weights=weights))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model as a store, in the folder `path`. A classifier that is there is replaced, in one commit."""
@@ -126,6 +132,22 @@ class TextClassifier:
             raise ValueError(f"there is no setting {min(unknown)!r}, only {', '.join(self.get_params())}")
         vars(self).update(params)
         return self
+
+    def set_score_request(self, *, sample_weight: bool | str | None) -> Self:
+        """Says whether scikit-learn's metadata routing gives `score` the weights, or under which name."""
+        self._metadata_request = self._request(sample_weight)  # scikit-learn's `clone` copies this attribute.
+        return self
+
+    def get_metadata_routing(self) -> Any:
+        """Tells scikit-learn, which alone calls this, what `set_score_request` has asked for."""
+        return getattr(self, "_metadata_request", None) or self._request(None)
+
+    def _request(self, sample_weight: bool | str | None) -> Any:
+        from sklearn.utils.metadata_routing import MetadataRequest
+
+        request = MetadataRequest(type(self).__name__)
+        request.score.add_request(param="sample_weight", alias=sample_weight)
+        return request
 
     def __sklearn_tags__(self) -> Any:
         """Tells scikit-learn, which alone calls this, what kind of estimator it is."""
@@ -166,7 +188,8 @@ class TextClassifier:
 
     def _fitted(self) -> stored.Model:
         if self._model is None:
-            raise ValueError(
+            # It is a ValueError too, and whoever wants to catch it has imported it.
+            raise getattr(sys.modules.get("sklearn.exceptions"), "NotFittedError", ValueError)(
                 "this classifier is not trained; call fit, or get one from TextClassifier.load(path)"
             )
         return self._model

@@ -162,6 +162,34 @@ def test_it_is_an_estimator_of_scikit_learn(trained):
     assert search.predict(["green"]).tolist() == [1]
 
 
+def test_a_score_takes_weights():
+    texts = ["red", "green", "red"]
+    model = TextClassifier(dim=8, threads=1).fit(X=texts, y=[0, 1, 0])
+    assert model.score(X=texts, y=[0, 1, 1], sample_weight=[1, 2, 5]) == 3 / 8
+    for wrong in [1, 2], [1, -1, 1], [0, 0, 0], [1, np.nan, 1]:
+        with pytest.raises(ValueError, match="sample_weight must be 3"):
+            model.score(texts, [0, 1, 1], wrong)
+
+
+@pytest.mark.parity
+def test_scikit_learn_gets_its_own_error_and_routes_weights():
+    import sklearn
+    from sklearn.exceptions import NotFittedError, UnsetMetadataPassedError
+    from sklearn.pipeline import make_pipeline
+
+    model, texts = TextClassifier(dim=8, threads=1), ["red", "green", "red"]
+    with pytest.raises(NotFittedError):
+        model.predict(texts)
+    with sklearn.config_context(enable_metadata_routing=True):
+        pipeline = make_pipeline(model).fit(texts, [0, 1, 0])
+        assert pipeline.score(texts, [0, 1, 1]) == 2 / 3
+        with pytest.raises(UnsetMetadataPassedError):
+            pipeline.score(texts, [0, 1, 1], sample_weight=[1, 2, 5])
+        model.set_score_request(sample_weight=True)
+        pipeline = sklearn.clone(pipeline).fit(texts, [0, 1, 0])
+        assert pipeline.score(texts, [0, 1, 1], sample_weight=[1, 2, 5]) == 3 / 8
+
+
 def bags(texts, **options):
     keys, offsets = NGrams(texts).take(**options)
     return [bag.tolist() for bag in np.split(keys, offsets[1:])]
