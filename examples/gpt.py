@@ -21,7 +21,7 @@ from pathlib import Path
 
 import numpy as np
 from char_lm import BYTES, read
-from sentence_encoder import fetch
+from sentence_encoder import fetch, load_tokenizer
 from tqdm import trange
 
 import ag
@@ -152,11 +152,9 @@ def load_gpt2(folder: Path) -> tuple[GPT, int]:
 
 
 def write_with_gpt2(options: argparse.Namespace) -> None:
-    from tokenizers import Tokenizer
-
     folder = fetch(options.pretrained)
+    tokenizer = load_tokenizer(folder)
     model, end = load_gpt2(folder)
-    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
     prompt = tokenizer.encode(options.prompt.encode(errors="replace").decode()).ids or [end]
     tokens = itertools.islice(generate(model, prompt, options.temperature, options.seed), options.length)
     print(tokenizer.decode([*prompt, *itertools.takewhile(lambda token: token != end, tokens)]))

@@ -12,6 +12,7 @@ import argparse
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -121,13 +122,29 @@ def load_encoder(folder: Path, store: storage.Store) -> SentenceEncoder:
     return encoder
 
 
-def tokenize(folder: Path, sentences: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Ids and a mask, both (sentences, length of the longest)."""
+def load_tokenizer(folder: Path, **settings: Any) -> Any:
+    """`settings` replace those in the file, whose format is the same for all versions of tokenizers."""
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
-    tokenizer.enable_truncation(MAX_TOKENS)
-    tokenizer.enable_padding()
+    tokenizer = Tokenizer.from_str(
+        json.dumps(json.loads((folder / "tokenizer.json").read_bytes()) | settings)
+    )
+    return (
+        tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    )  # It is needed from version 1.0.
+
+
+def tokenize(folder: Path, sentences: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Ids and a mask, both (sentences, length of the longest)."""
+    truncation = {"max_length": MAX_TOKENS, "strategy": "LongestFirst", "direction": "Right", "stride": 0}
+    padding = {
+        "strategy": "BatchLongest",
+        "direction": "Right",
+        "pad_id": 0,
+        "pad_type_id": 0,
+        "pad_token": "",
+    }
+    tokenizer = load_tokenizer(folder, truncation=truncation, padding=padding)
     encoded = tokenizer.encode_batch([text.encode(errors="replace").decode() for text in sentences])
     return np.array([e.ids for e in encoded]), np.array([e.attention_mask for e in encoded], np.float32)
 
