@@ -62,6 +62,7 @@ class Optimizer:
     _ranges: ClassVar[dict[str, tuple[float, float]]] = {}
     _usual_range: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
     _rule: Rule | None = None
+    _seen_discard: int
 
     def __init__(
         self,

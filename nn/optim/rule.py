@@ -1,6 +1,7 @@
 """An optimizer's rule, bound to its settings: how it meets a dense Param, rows in memory, and a table."""
 
 import dis
+import functools
 import inspect
 import itertools
 import math
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ag.backend import CompileError, frozen
+from ag.backend import CompileError, KernelGuard, frozen
 from nn.core import row_gradients, state
 from nn.core.param_impl import ParamImpl
 from nn.core.payload import Payload
@@ -25,6 +26,9 @@ _layouts = itertools.count(1)
 _STEPS = Column(state.ROW_STEPS, 1, np.int64)
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 _RESERVED = ("value", "grad", "step", state.ROW_STEPS)
+_guard_of = functools.lru_cache(256)(
+    KernelGuard
+)  # One guard counts the changes over all compilations of a rule.
 
 
 def _rebound(function: Any) -> set[str]:
@@ -48,8 +52,9 @@ class Rule:
         if not isinstance(self._update, staticmethod):
             raise TypeError(f"{self.label}.update must be a @staticmethod, since it is compiled")
         self._update = self._update.__func__
-        if not is_builtin(self._update):
-            self._update = frozen(self._update)
+        self._guard = None if is_builtin(self._update) else _guard_of(f"{self.label}.update", self._update)
+        if self._guard:
+            self._version, self._update = self._guard.version(), frozen(self._update)
         self.state = self._state(2)
         self._check_state()
         names = tuple(inspect.signature(self._update).parameters)
@@ -69,7 +74,12 @@ class Rule:
             raise TypeError(
                 f"{self.label}.update takes {missing[0]!r}, which is neither in state() nor an attribute"
             )
-        self.read = operator.attrgetter("constraint", "constraint", *self.settings)  # Always a tuple.
+        self._given = operator.attrgetter("constraint", "constraint", *self.settings)  # Always a tuple.
+        # All that a step depends on. While it stays equal, nothing is checked again.
+        self.read: Callable[[Any], tuple[Any, ...]] = self._given
+        if guard := self._guard:
+            given = self._given
+            self.read = lambda optimizer: (*given(optimizer), guard.version())
         self.layout = next(_layouts)
 
     def _state(self, width: int) -> dict[str, tuple[int, float]]:
@@ -85,8 +95,9 @@ class Rule:
                 )
 
     def is_current(self) -> bool:
-        """False once a setting has changed which state there is, as a momentum that leaves 0 does."""
-        return self.state == self._state(2)
+        """False once a setting has changed which state there is, as a momentum that leaves 0 does, or once a value
+        that is compiled into a user's rule has changed."""
+        return self.state == self._state(2) and (not self._guard or self._guard.version() == self._version)
 
     def is_elementwise(self, whole_rows: bool = False) -> bool:
         """Whether a Param can be updated in parts. If those are whole rows of a matrix, any constraint allows it."""
@@ -95,7 +106,7 @@ class Rule:
 
     def numbers(self, steps: int, epoch: int) -> list[float]:
         """The settings for one step, checked, as the kernel wants them."""
-        constraint, _, *settings = self.read(self.optimizer)
+        constraint, _, *settings = self._given(self.optimizer)
         if not isinstance(constraint, Constraint | None):
             raise TypeError(
                 f"constraint must be a Clamp, MaxNorm or UnitNorm of nn.optim, got {constraint!r}"

@@ -186,3 +186,47 @@ def rebinds_a_captured_name(value, grad, mean):
 def test_a_rule_that_rebinds_its_state_is_refused(update):
     with pytest.raises(TypeError, match=r"mean\[:\] = "):
         type("Rule", (Momentum,), {"update": staticmethod(update)})(nn.Param([0.0]))
+
+
+RATE = 1.0
+
+
+@pytest.mark.parametrize("through", ["step", "Combined", "Trainer"])
+def test_a_rule_follows_the_globals_closures_and_arrays_that_it_reads(through, monkeypatch):
+    factors, sign = np.ones(1), 1.0
+
+    def signed(x):
+        return sign * x
+
+    class Rule(optim.Optimizer):
+        def state(self, width):
+            return {"count": 1}
+
+        @staticmethod
+        def update(value, grad, count):
+            count[0] += 1
+            value[0] -= RATE * factors[0] * signed(grad[0]) * count[0]
+
+    model = nn.Sequential(nn.PReLU(init=0.0))
+    (param,) = model.parameters()
+    optimizer = optim.Combined(Rule(model)) if through == "Combined" else Rule(model)
+    trainer = nn.Trainer(model, lambda x: -model(x).sum(), optimizer, threads=1)
+    moves = []
+
+    def step():
+        before = param.value.item()
+        if through == "Trainer":
+            trainer.fit([(floats(-1),)], epochs=1)
+        else:
+            param.accumulate_grad([1.0])
+            optimizer.step()
+        moves.append(before - param.value.item())
+
+    step()
+    monkeypatch.setitem(globals(), "RATE", 10.0)
+    step()
+    factors[0] = 10
+    step()
+    sign = -1.0
+    step()
+    assert moves == [1, 20, 300, -400]
