@@ -1,16 +1,21 @@
 """Embedding tables on disk: larger than memory, shared by threads and processes, and safe from a kill."""
 
 from storage.errors import CorruptStoreError, StoreError
+from storage.inputs.delimited import CsvReader, find_columns
+from storage.inputs.text import open_text
 from storage.store import Store
 from storage.table import Table
 from storage.vectors import ImportReport, export_vectors, import_vectors
 
 __all__ = [
     "CorruptStoreError",
+    "CsvReader",
     "ImportReport",
     "Store",
     "StoreError",
     "Table",
     "export_vectors",
+    "find_columns",
     "import_vectors",
+    "open_text",
 ]

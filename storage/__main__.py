@@ -17,6 +17,7 @@ PROGRAM = "python -m storage"
 _IMPORT_OPTIONS = (
     *("format", "dim", "dtype", "key_type", "key_file", "member"),
     *("header", "key_column", "value_columns", "encoding", "replace"),
+    *("unicode_errors", "delimiter", "quote", "decimal", "skip_lines", "ignore_count"),
 )
 
 
@@ -32,6 +33,14 @@ def _shown(key: str | int) -> str:
     """A key as it is, unless it would be invisible or would act on the terminal."""
     text = str(key)
     return text if text and text.isprintable() and text == text.strip() else repr(text)
+
+
+def _column(text: str) -> str | int:
+    return 0 if text == "0" else text
+
+
+def _with_tabs(text: str) -> str:
+    return text.replace(r"\t", "\t")
 
 
 def _open_to_write(path: str) -> Store:
@@ -140,16 +149,28 @@ def _parser() -> argparse.ArgumentParser:
         choices=("str", "int"),
         help="(default: str, or int for row numbers and stored integers)",
     )
-    option("--key-file", metavar="FILE", help="the keys of a matrix that has none, one on each line")
+    option(
+        "--key-file",
+        metavar="FILE",
+        help="the keys of a matrix that has none, one on each line or in a column",
+    )
     option("--member", metavar="NAME", help="which file of an archive, or which matrix, to read")
     option("--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns")
-    option("--key-column", metavar="COLUMN", help="a name, or a number from 1")
+    option("--key-column", metavar="COLUMN", type=_column, help="a name, or a number from 1")
     option("--value-columns", metavar="COLUMN", nargs="+", default=(), help="names, globs or numbers from 1")
-    option("--encoding", help="of text, such as cp1252 (default: UTF-8, or UTF-16 with a byte-order mark)")
+    option("--encoding", help="of text, such as cp1252 (default: UTF-8, or what a byte-order mark says)")
+    option("--unicode-errors", default="strict", help="surrogateescape keeps keys that are not UTF-8")
+    option("--delimiter", type=_with_tabs, help="(default: the one that splits the rows alike)")
+    option("--quote", metavar="MARK", help="the quotation mark, or '' for none (default: \")")
+    option("--decimal", metavar="MARK", help=". or , (default: as the numbers show)")
+    option("--skip-lines", metavar="N", type=int, default=0, help="pass over the first lines of text")
+    option(
+        "--ignore-count", action="store_true", help="allow another number of rows than the header declares"
+    )
     option("--replace", action="store_true", help="replace a table of the same name")
 
     option = command(_export, "write a table to a word-vector file", "table", "file")
-    option("--format", choices=FORMATS, help="(default: the one that the suffix names, or else word2vec)")
+    option("--format", choices=FORMATS, help="(default: the one that the suffix names)")
 
     option = command(_nearest, "list the rows most similar to a key's, by cosine", "table", "key")
     option("-k", type=int, default=10, help="how many (default: 10)")
@@ -178,7 +199,7 @@ def _complaint(error: Exception) -> str:
 
 def _with_flags(message: str) -> str:
     """The library's messages name its keywords. Here those are options."""
-    message = message.replace("replace=True", "`replace`")
+    message = message.replace("replace=True", "`replace`").replace("`ignore_count=True`", "`ignore_count`")
     message = message.replace("`header=True`", "--header").replace("`header=False`", "--no-header")
     keyword = rf"`({'|'.join(_IMPORT_OPTIONS)})`"
     return re.sub(keyword, lambda name: "--" + name[1].replace("_", "-"), message)

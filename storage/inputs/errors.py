@@ -8,6 +8,10 @@ class FileError(ValueError):
     """A file is damaged, ambiguous, of another format, or past a limit."""
 
 
+class OtherFormatError(FileError):
+    """A file is of a format that its reader does not take."""
+
+
 @contextmanager
 def prefixed(subject: object, kind: type[ValueError] = FileError) -> Iterator[None]:
     """Names the file or tensor in errors from code that does not know it."""
@@ -39,3 +43,7 @@ def some(names: Iterable[str], at_most: int = 8) -> str:
     names = list(names)
     rest = f" and {len(names) - at_most:,} more" if len(names) > at_most else ""
     return ", ".join(map(repr, names[:at_most])) + rest
+
+
+def excerpt(text: str) -> str:
+    return repr(text[:60]) + "..." * (len(text) > 60)

@@ -27,11 +27,15 @@ class Stream(io.BufferedIOBase):
             self._ahead += more
         return self._ahead[:size]
 
-    def read(self, size: int) -> bytes:  # type: ignore[override]
+    def read(self, size: int | None = -1) -> bytes:
         """Exactly `size` bytes, or fewer at the end."""
+        if size is None or size < 0:
+            return b"".join(iter(lambda: self.read(1 << 20), b""))
         data = self.peek(size)
         self._ahead = self._ahead[size:]
         return data
+
+    read1 = read  # `io.TextIOWrapper` calls it by this name.
 
     def _more(self, size: int) -> bytes:
         try:

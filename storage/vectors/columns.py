@@ -3,102 +3,86 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from storage.vectors.formats import MalformedError, Options, listing
+from storage.inputs.delimited import find_columns
+from storage.inputs.errors import FileError, some
+from storage.vectors.formats import Options
 
 KEY_NAME = re.compile(r"(.*[ _])?(key|id|word|token|term|name|item|entity|node|label|vocab)s?", re.IGNORECASE)
 # pandas and R give these names to the row labels that they write beside the data.
-INDEX_NAME = re.compile(r"|index|Unnamed: \d+|__index_level_\d+__|row\.names")
+INDEX_NAME = re.compile(r"|index|Unnamed: \d+|__index_level_\d+__|row\.names", re.IGNORECASE)
+_STATISTIC_NAME = re.compile(
+    r"(.*[ _])?(count|freq\w*|weight|score|rank|norm|cluster|class|idf)s?", re.IGNORECASE
+)
 _NUMBERED = re.compile(r"(\D*)(\d{1,9})(\D*)")
 
 Kind = Literal["text", "int", "float", "list", "other"]  # A "list" holds a whole vector in each cell.
 
 
-class Column(NamedTuple):
-    name: str | None  # It is None in a file without a header.
-    kind: Kind
-
-
-def choose_columns(columns: Sequence[Column], options: Options) -> tuple[int | None, list[int]]:
-    """The place of the key, if there is one, and those of the values. Warns of whatever is left out."""
-    names = [f"column {place + 1}" if c.name is None else c.name for place, c in enumerate(columns)]
-    values = [place for wanted in options.value_columns for place in _find(wanted, names)]
-    if options.key_column is not None:
-        key: int | None = _find(options.key_column, names)[0]
-    else:
-        key = _find_key(columns, values, options)
-    if not values:
-        values = _find_values(columns, names, key, options)
-        used = {key, *values}
-        unused = [name for p, name in enumerate(names) if p not in used and not INDEX_NAME.fullmatch(name)]
-        if unused and options.key_column is None and not options.has_key_file:
-            keys = "row numbers" if key is None else repr(names[key])
-            options.warn(
-                f"the keys are {keys}, and {listing(unused)} is left out; see `key_column` and `value_columns`"
-            )
-    kinds = {columns[place].kind for place in values}
-    if not (kinds <= {"int", "float"} or (kinds == {"list"} and len(values) == 1)) or key in values:
-        raise MalformedError(
-            f"`value_columns` must be columns of numbers, or one of vectors, not {listing([names[p] for p in values])}"
+def choose_columns(
+    names: Sequence[str], kinds: Sequence[Kind], options: Options
+) -> tuple[int | None, list[int]]:
+    """The place of the key, if the file has one, and those of the values."""
+    values = [place for wanted in options.value_columns for place in find_columns(names, wanted)]
+    key = None if options.has_key_file else find_key(names, kinds, options.key_column, values)
+    if key is None and not options.has_key_file and kinds[0] == "int" and 0 not in values:
+        key = None if options.dim == len(names) or _NUMBERED.fullmatch(names[0]) else 0
+    values = values or _find_values(names, kinds, key, options)
+    lists = sum(kinds[place] == "list" for place in values)
+    if key in values or (lists and len(values) > 1):
+        raise FileError(
+            f"`value_columns` must be columns of numbers, or one of vectors, not {some(names[p] for p in values)}"
         )
     return key, values
 
 
-def _find(wanted: str | int, names: list[str]) -> list[int]:
-    """A name comes before a number, since pandas names its columns 0, 1, 2 and so on."""
-    if isinstance(wanted, str):
-        if wanted in names:
-            return [names.index(wanted)]
-        if found := [place for place, name in enumerate(names) if fnmatchcase(name, wanted)]:
-            return found
-    if str(wanted).isdecimal() and 1 <= int(wanted) <= len(names):
-        return [int(wanted) - 1]
-    raise MalformedError(f"there is no column {wanted!r}, only {listing(names)}")
-
-
-def _find_key(columns: Sequence[Column], values: list[int], options: Options) -> int | None:
-    free = [(place, column) for place, column in enumerate(columns) if place not in values]
-    texts = [place for place, column in free if column.kind == "text"]
-    named = [place for place, column in free if KEY_NAME.fullmatch(column.name or "")]
-    index = [place for place, column in free if column.name is not None and INDEX_NAME.fullmatch(column.name)]
-    index = [place for place in index if columns[place].kind != "other"]
-    if options.has_key_file:
-        return texts[0] if texts and columns[0].name is None else None
+def find_key(
+    names: Sequence[str], kinds: Sequence[Kind], wanted: str | int | None, values: Sequence[int] = ()
+) -> int | None:
+    taken = set(values)
+    free = [place for place, kind in enumerate(kinds) if place not in taken and kind != "other"]
+    texts = [place for place in free if kinds[place] == "text"]
+    index = [place for place in free if INDEX_NAME.fullmatch(names[place])]
+    named = [place for place, name in enumerate(names) if place not in taken and KEY_NAME.fullmatch(name)]
     # Text in the row labels was put there as the key. Numbers there are mostly row numbers.
-    if ranked := [*(place for place in (*index, *named) if place in texts), *named, *texts, *index]:
-        return ranked[0]
-    if not free or free[0][0] != 0 or options.dim == len(columns):
-        return None
-    first = columns[0]
-    if options.dim == len(columns) - 1:
-        return 0
-    return 0 if first.kind == "int" and not _NUMBERED.fullmatch(first.name or "") else None
+    found = [place for place in index if place in texts] or named or texts or index
+    if wanted is not None:
+        found = find_columns(names, "0" if wanted == 0 else wanted)
+    if len(found) > 1:
+        raise FileError(f"any of {some(names[p] for p in found)} may hold the keys; give the `key_column`")
+    return found[0] if found else None
 
 
-def _find_values(columns: Sequence[Column], names: list[str], key: int | None, options: Options) -> list[int]:
-    free = [p for p, name in enumerate(names) if p != key and not INDEX_NAME.fullmatch(name)]
-    if lists := [place for place in free if columns[place].kind == "list"]:
+def _find_values(names: Sequence[str], kinds: Sequence[Kind], key: int | None, options: Options) -> list[int]:
+    free = [place for place, name in enumerate(names) if place != key and not INDEX_NAME.fullmatch(name)]
+    if lists := [place for place in free if kinds[place] == "list"]:
         if len(lists) > 1:
-            found = listing([names[place] for place in lists])
-            raise MalformedError(f"the columns {found} all hold vectors; choose one with `value_columns`")
+            found = some(names[place] for place in lists)
+            raise FileError(f"the columns {found} all hold vectors; choose one with `value_columns`")
         return lists
-    values = [place for place in free if columns[place].kind in ("int", "float")]
-    if not values:
-        raise MalformedError(f"none of the columns {listing(names)} holds numbers or vectors")
+    numbers = [place for place in free if kinds[place] in ("int", "float")]
+    if not numbers:
+        raise FileError(
+            f"none of the columns {some(names, 20)} holds numbers or vectors; see `value_columns`"
+        )
 
     # Names such as V1, V2, V3 tell the values from other numbers, such as a count, and give their order.
     series = defaultdict(list)
-    for place in values:
-        if match := _NUMBERED.fullmatch(columns[place].name or ""):
+    for place in free:
+        if match := _NUMBERED.fullmatch(names[place].lower()):
             series[match[1], match[3]].append((int(match[2]), place))
     longest = max(series.values(), key=len, default=[])
-    whole = [place for place in values if columns[place].kind == "int"]
-    if len(longest) > 1 and 2 * len(longest) >= len(values) and len(dict(longest)) == len(longest):
-        values = [place for _, place in sorted(longest)]
-        whole = [place for place in whole if place == values[0] and key is None]  # The first may hold ids.
-    if 0 < len(whole) < min(len(values), 4) and options.dim is None:
-        found = listing([names[place] for place in whole])
-        options.warn(f"the whole numbers in {found} are taken for values; see `value_columns`")
+    numbered = [place for _, place in sorted(longest)]
+    whole = {place for place in numbers if kinds[place] == "int"}
+    others = {p for p in numbers if _STATISTIC_NAME.fullmatch(names[p]) or KEY_NAME.fullmatch(names[p])}
+    if len(numbered) > 1 and not set(numbered).isdisjoint(numbers):
+        values, doubtful = numbered, set(numbers) - set(numbered) - whole - others
+    else:
+        values, doubtful = numbers, others | (whole if len(whole) < len(numbers) else set())
+    if doubtful and options.dim != len(values):
+        found = some(names[place] for place in sorted(doubtful))
+        raise FileError(
+            f"the numbers in {found} may or may not be part of the vectors; give the `value_columns`"
+        )
     return values

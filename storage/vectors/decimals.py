@@ -13,7 +13,7 @@ from ag.native.specialize import float64_literals
 
 _POWERS = np.array([float(10**n) for n in range(64)])
 _SIGNS = np.array([1.0, -1.0])
-_TAB, _NEWLINE, _RETURN, _SPACE, _PLUS, _MINUS, _POINT, _ZERO, _E, _QUOTE = b'\t\n\r +-.0e"'
+_TAB, _NEWLINE, _RETURN, _SPACE, _PLUS, _MINUS, _POINT, _ZERO, _E, _QUOTE, _APOSTROPHE = b"\t\n\r +-.0e\"'"
 # Unsigned positions spare each read Numba's test for a negative index.
 _U = np.uint64
 _I: Any = np.int64  # Python's `int` would leave an unsigned value unsigned in a kernel.
@@ -43,7 +43,7 @@ def parse_lines(
 ) -> tuple[int, int]:
     """Appends lines of the form "key number number ..." to `rows` and `keys`, up to the first unusual one.
 
-    The arguments from `separator` to `quoted` are the fields of `text.Dialect`.
+    The arguments from `separator` to `quoted` are the fields of `text.Plain`.
     `text` must end with a newline, which stops every scan, and `keys` must be as long as `text`.
     Returns the position of the first unread line and the new count of rows.
     """
@@ -54,6 +54,8 @@ def parse_lines(
             in_quotes = quoted and text[at] == _QUOTE
             closing = _QUOTE if in_quotes else separator
             at += _U(in_quotes)
+            if padded and (text[at] == _SPACE or text[at] == _APOSTROPHE):  # These may be no part of the key.
+                return start, count
             while text[at] >= _SPACE and text[at] != closing:
                 keys[key_end] = text[at]
                 key_end += 1

@@ -1,316 +1,187 @@
-"""Reads text with columns: CSV, TSV, and a matrix without keys.
+"""Reads vectors from text with columns: a column for each value, or one whose cells hold whole vectors."""
 
-The csv module splits the cells. Lines of just a key and numbers take the faster way of `text.read_text`.
-"""
-
-import csv
 import re
-import statistics
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice, pairwise
-from typing import NamedTuple
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import mode
 
-import numpy as np
+from storage.inputs.delimited import MixedReader
+from storage.inputs.errors import FileError, excerpt
+from storage.inputs.numbers import Numbers, is_number
+from storage.inputs.text import Lines
+from storage.vectors.columns import INDEX_NAME, KEY_NAME, Kind, choose_columns
+from storage.vectors.formats import FORMULA, MAX_DIM, Contents, Options, check_dim, exported_names
+from storage.vectors.text import Plain, read_text
 
-from storage.vectors.columns import INDEX_NAME, KEY_NAME, Column, Kind, choose_columns
-from storage.vectors.formats import (
-    MAX_DIM,
-    MAX_LINE_BYTES,
-    Contents,
-    MalformedError,
-    Options,
-    check_dim,
-    decode_key,
-    encode_key,
-)
-from storage.vectors.streams import Stream
-from storage.vectors.text import MAX_QUOTED_LINES, Dialect, OpenQuoteError, fill, read_text
-
-_DELIMITERS = "\t;|, "  # Of two that fit equally, the earlier is less likely to be part of a key.
-_SAMPLE_ROWS, _SAMPLE_BYTES = 50, 1 << 17
-_TITLE_ROWS = 10
 _INTEGER = re.compile(r"\s*[-+\u2212]?\d+\s*")
-_FLOAT = r"[-+\u2212]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+\u2212]?\d+)?|(?i:nan|inf|infinity))"
-_DECIMAL_COMMA = re.compile(r"\s*[-+\u2212]?\d+,\d+(?:[eE][-+\u2212]?\d+)?\s*")
-_THOUSANDS = re.compile(r"\s*[-+\u2212]?[1-9]\d{0,2},\d{3}\s*")
-_NUMBER = re.compile(rf"\s*{_FLOAT}\s*|{_DECIMAL_COMMA.pattern}")
-_BARE_LIST = re.compile(rf"\s*(?:{_FLOAT}(?:,\s*|\s+))++{_FLOAT}")
-# Parentheses make a list only with a comma, since in accounts "(0.5)" is -0.5.
-_BRACKETED_LIST = re.compile(rf"\s*(?:[\[{{]\s*{_FLOAT}[\s,\]}}]|\({_FLOAT}, )")
-_SWAP_POINT_AND_COMMA = str.maketrans(",.", ".,")
-
-
-class _Row(NamedTuple):
-    cells: list[str]
-    kinds: list[Kind]
-    start: int  # So many lines of the file come before it.
-
-    def count_values(self) -> int:
-        lists = (cell for cell, kind in zip(self.cells, self.kinds, strict=True) if kind == "list")
-        return self.kinds.count("int") + self.kinds.count("float") + sum(len(_list_fields(c)) for c in lists)
-
-
-def _split(line: str, delimiter: str, spaced: bool) -> list[str]:
-    if delimiter == " " and '"' not in line:
-        return [cell for cell in line.rstrip("\r").split(" ") if cell]
-    try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=spaced, strict=True), [])
-    except csv.Error as error:
-        if delimiter in "\t ":  # Such files often quote nothing, and a key may be a quotation mark.
-            return line.rstrip("\r").split(delimiter)
-        if "end of data" in str(error):
-            raise OpenQuoteError("a quotation mark is never closed") from None
-        raise MalformedError(f"a quotation mark is unmatched, or a cell too long ({error})") from None
+_FRACTION = re.compile(r"\W*\d[\d\s.,]*[.,]\d+\W*")  # It may be one that cannot be read, such as "(0.5)".
+# NumPy, PyTorch and TensorFlow print a type round each value, or round the vector with its settings.
+_WRAPPING = re.compile(
+    r"""\b(?:dtype|device|grad_fn|requires_grad|shape)=(?:\([^)]*\)|[^,)]*)|[a-zA-Z][\w.]*+\("""
+)
+_PUNCTUATION = str.maketrans("[](){},", " " * 7)
+_BRACKETED = re.compile(r"\s*(?:[\w.]*+\()?[\[{]|\s*\(.*, ")  # In accounts "(0.5)" is -0.5, and no tuple.
 
 
 def _list_fields(cell: str) -> list[str]:
-    return cell.strip().strip("[](){}").replace(",", " ").split()
+    return (_WRAPPING.sub(" ", cell) if "(" in cell else cell).translate(_PUNCTUATION).split()
 
 
-def _kind(cell: str, delimiter: str) -> Kind:
-    if _NUMBER.fullmatch(cell):
+def _kind(cell: str) -> Kind:
+    if is_number(cell):
         return "int" if _INTEGER.fullmatch(cell) else "float"
-    if _BRACKETED_LIST.match(cell):
+    fields = _list_fields(cell)[:3]
+    if (
+        fields
+        and all(map(is_number, fields))
+        and (_BRACKETED.match(cell) or (len(fields) > 1 and "." in cell))
+    ):
         return "list"
-    # In "user|17 0.5 0.25" and in "user 17,0.5,0.25" the 17 belongs to the key.
-    if (delimiter != " " or "," in cell) and _BARE_LIST.fullmatch(cell.rstrip()):
-        is_clear = delimiter == "\t" or (delimiter != " " and "," in cell) or "." in _list_fields(cell)[0]
-        return "list" if is_clear else "text"
     return "text" if cell.strip() else "other"
 
 
-class _Sample:
-    """The first rows of a file, as one delimiter would split them."""
+def column_kinds(rows: list[list[str]], width: int) -> list[Kind]:
+    """Lenient, so that faulty cells are reported, and do not turn a column of values into one of text."""
 
-    def __init__(self, lines: list[str], delimiter: str) -> None:
-        self.delimiter = delimiter
-        after = [b for line in lines[:_SAMPLE_ROWS] for b in re.findall(f"[{delimiter}](.)", line[-200:])]
-        self.spaced = delimiter == " " or 2 * after.count(" ") > len(after)
-        self.rows = list(islice(self._rows(lines), _SAMPLE_ROWS))
-        counts = [row.count_values() for row in self.rows]
-        self.first_numbers = next((place for place, count in enumerate(counts) if count), len(counts))
-        data = counts[self.first_numbers :]
-        is_table = 2 * data.count(0) < len(data) and self.first_numbers <= max(len(data), _TITLE_ROWS)
-        self.score = sum(counts) if is_table else 0  # The delimiter that gives the most values is chosen.
-
-    def _rows(self, lines: list[str]) -> Iterator[_Row]:
-        start = tries = 0
-        for stop in range(1, len(lines) + 1):
-            if stop > start + 1 and '"' not in lines[stop - 1]:
-                continue
-            try:
-                cells = _split("\n".join(lines[start:stop]), self.delimiter, self.spaced)
-            except OpenQuoteError:
-                if (tries := tries + 1) > MAX_QUOTED_LINES:
-                    return
-                continue
-            except MalformedError:
-                cells = []
-            if len(cells) > 2 * MAX_DIM:  # Such a line is refused before each of its cells is examined.
-                check_dim(len(cells) - 1)
-            if any(cell.strip() for cell in cells):
-                yield _Row(cells, [_kind(cell, self.delimiter) for cell in cells], start)
-            start, tries = stop, 0
-
-    def column_kind(self, place: int, first: int) -> Kind:
-        """Lenient, so that faulty cells are reported, and do not turn a column of values into one of text."""
-        rows = self.rows[first:]
-        kinds = [row.kinds[place] for row in rows if place < len(row.kinds) and row.kinds[place] != "other"]
-        numbers = kinds.count("int") + kinds.count("float")
+    def column_kind(place: int) -> Kind:
+        cells = [row[place] for row in rows if place < len(row) and row[place].strip()]
+        kinds = list(map(_kind, cells))
         if not kinds:
             return "other" if rows else "float"
         if 2 * kinds.count("list") > len(kinds):
             return "list"
+        fractions = sum(
+            k == "float" or bool(_FRACTION.fullmatch(c[:40])) for k, c in zip(kinds, cells, strict=True)
+        )
+        whole = kinds.count("int")
         # Many keys are numbers, and the first column is where keys are expected.
-        floats = kinds.count("float")
-        mostly = 2 * floats > len(kinds) if place == 0 else max(2 * numbers, 5 * floats) >= len(kinds)
-        if numbers == len(kinds) or mostly:
-            return "float" if "float" in kinds else "int"
+        mostly = 2 * fractions > len(kinds) if place == 0 else 2 * (fractions + whole) >= len(kinds)
+        if mostly or fractions + whole == len(kinds):
+            return "float" if fractions else "int"
         return "text"
 
+    return [column_kind(place) for place in range(width)]
 
-def _is_numbered_header(sample: _Sample, place: int, options: Options) -> bool:
-    """Whether a row such as "word,0,1,2" names the columns, as pandas writes it, or is a vector."""
-    row, below = sample.rows[place], sample.rows[place + 1 :]
-    cells = [cell.strip() for cell in row.cells]
-    numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 9]
-    names = [cell for cell in cells if not cell.isdecimal()]
-    counts_up = numbers and numbers[0] in (0, 1) and all(b == a + 1 for a, b in pairwise(numbers))
-    if not counts_up or {"float", "list"} & {*row.kinds}:
-        return False
-    if KEY_NAME.fullmatch(cells[0]) or INDEX_NAME.fullmatch(cells[0]):
-        return numbers[0] == 0 or len(numbers) > 2
-    if not below or len(numbers) < (2 if numbers[0] == 0 else 4):
-        return False
-    fractions = 2 * sum("float" in other.kinds for other in below) > len(below)
-    if fractions and numbers[0] == 0 and (not names or sample.delimiter not in "\t "):
+
+def is_header(first: Sequence[str], below: list[list[str]], *, has_commas: bool = False) -> bool:
+    """Whether the first row names the columns. pandas names them with numbers: `word,0,1,2`."""
+    kinds = list(map(_kind, first))
+    if {"float", "list"} & {*kinds} or "int" not in kinds:
+        return not {"float", "list"} & {*kinds}
+    numbers = [
+        int(cell.replace("\u2212", "-")[:20]) for cell, k in zip(first, kinds, strict=True) if k == "int"
+    ]
+    names = [cell.strip() for cell, kind in zip(first, kinds, strict=True) if kind != "int"]
+    numbers = numbers[::-1] if numbers[-1] == 0 else numbers
+    counts_up = numbers[0] in (0, 1) and all(b == a + 1 for a, b in pairwise(numbers))
+    from_zero = counts_up and numbers[0] == 0
+    is_named = any(KEY_NAME.fullmatch(name) or INDEX_NAME.fullmatch(name) for name in names)
+    if is_named and (from_zero or (counts_up and len(numbers) > 2)):
         return True
-    doubt = f"line {row.start + 1} counts up like column numbers, and is taken for"
-    if fractions and len(numbers) > 2:
-        options.warn(f"{doubt} a header; if it is a vector, give `header=False`")
+    fractions = 2 * sum(any(_kind(cell) == "float" for cell in row[1:]) for row in below) > len(below)
+    if from_zero and fractions and len(numbers) > 1 and (has_commas or not names):
         return True
-    if fractions or len(numbers) > 2:
-        options.warn(f"{doubt} a vector; see `header=True`")
+    rises = len(numbers) > 2 and all(a < b for a, b in pairwise(numbers))
+    if below and ((rises and (counts_up or fractions)) or (from_zero and fractions and len(numbers) > 1)):
+        raise FileError(
+            f"the first row, {excerpt(' '.join(first))}, may name the columns or be a vector; "
+            "give `header=True` or `header=False`"
+        )
     return False
 
 
-def _find_header(sample: _Sample, options: Options) -> int | None:
-    """The place of the header among the rows. It lies below any title."""
-    first = sample.first_numbers
-    if options.header is False or first == len(sample.rows):
-        return None
-    if options.header is None and _is_numbered_header(sample, first, options):
-        return first
-    kinds = sample.rows[first].kinds
-    fewest_names = max(len(kinds) - kinds.count("other") - 1, 2)
-    most_cells = len(kinds) + (sample.delimiter != " ")
-    for place in reversed(range(first)):
-        cells = sample.rows[place].cells
-        if len({cell.strip() for cell in cells} - {""}) >= fewest_names and len(cells) <= most_cells:
-            return place
-    return max(first - 1, 0) if options.header else None
-
-
-def _find_columns(sample: _Sample, header: int | None, first: int) -> tuple[list[Column], int]:
-    """The columns, and the number of cells in a row, which counts empty ones at its end too."""
-    width = statistics.mode(len(row.cells) for row in sample.rows[first:] or sample.rows[-1:])
-    if header is None:
-        columns = [Column(None, sample.column_kind(place, first)) for place in range(width)]
-        while columns[-1].kind == "other":
-            columns.pop()
-        return columns, width
-    names = [cell.strip().removeprefix("# ") for cell in sample.rows[header].cells]
-    if len(names) == width - 1 and sample.column_kind(width - 1, first) != "other":
-        names.insert(0, "")  # R leaves out the name of the first column.
-    return [Column(name, sample.column_kind(place, first)) for place, name in enumerate(names)], len(names)
-
-
-def _is_glove(sample: _Sample, columns: list[Column], glove_dim: int, options: Options) -> bool:
-    """Whether text without a header is better read as a key, which may hold anything, and then numbers."""
-    if not glove_dim or sample.delimiter not in "\t " or options.format is not None:
-        return False
-    decimal_commas = sum(any(map(_DECIMAL_COMMA.fullmatch, row.cells[1:])) for row in sample.rows)
-    inner_numbers = sum(column.kind == "float" for column in columns[1:])
-    has_faulty_cells = sample.delimiter == "\t" and inner_numbers > glove_dim and options.dim is None
-    says_keyless = options.has_key_file or options.dim == len(columns)
-    looks_keyless = columns[0].kind == "float" and options.dim is None
-    is_keyless = (says_keyless or looks_keyless) and all(c.kind in ("int", "float") for c in columns)
-    return not (2 * decimal_commas > len(sample.rows) or has_faulty_cells or is_keyless)
-
-
-@dataclass
-class _Layout:
-    delimiter: str
-    spaced: bool
-    width: int
-    key: int | None
-    values: list[int]
-    is_list: bool
-    decimal_comma: bool
-
-    def fields(self, cells: list[str]) -> list[str]:
-        if self.is_list:
-            return _list_fields(cells[self.values[0]])
-        if self.decimal_comma:  # A point then marks thousands or is a slip, and as a comma it is refused.
-            return [cells[place].translate(_SWAP_POINT_AND_COMMA) for place in self.values]
-        return [cells[place] for place in self.values]
-
-    def parse(self, line: bytes, row: np.ndarray) -> bytes | None:
-        cells = _split(decode_key(line), self.delimiter, self.spaced)
-        if not any(map(str.strip, cells)):
-            return None
-        if len(cells) <= max(self.key or 0, *self.values) or any(map(str.strip, cells[self.width :])):
-            advice = f"; put quotes round a key that holds {self.delimiter!r}" * (len(cells) > self.width)
-            raise MalformedError(f"expected {self.width} cells, found {len(cells)}{advice}")
-        fields = self.fields(cells)
-        if len(fields) != len(row):
-            raise MalformedError(f"expected {len(row)} values, found {len(fields)}")
-        fill(row, [field.encode("utf-8", "surrogateescape") for field in fields])
-        key = "" if self.key is None else cells[self.key]
-        if "\n" in key and re.match(rf".*(?:[{self.delimiter}]{_FLOAT}){{{len(row)}}}\r?\n", key):
-            raise MalformedError("a quotation mark is unmatched, so that a key would hold whole rows")
-        return encode_key(key)
-
-
-def read(stream: Stream, options: Options, *, glove_dim: int) -> Contents | None:
-    """None for text without columns. `glove_dim` is the count of numbers that end the usual line."""
-    head = stream.peek(MAX_LINE_BYTES)
-    end = head.find(b"\n", _SAMPLE_BYTES)
-    raw_lines = (head if end < 0 else head[:end]).split(b"\n")
-    lines = list(map(decode_key, raw_lines))
-    delimiters = [d for d in ("\t" if options.format == "tsv" else _DELIMITERS) if d.encode() in head[:end]]
-    sample = max((_Sample(lines, d) for d in delimiters), key=lambda sample: sample.score, default=None)
-    if sample is None or not sample.score:
-        return None
-
-    header = _find_header(sample, options)
-    first = sample.first_numbers if header is None else header + 1
-    rows = sample.rows[first:]
-    columns, width = _find_columns(sample, header, first)
-    is_plain = header is None and not (options.key_column or options.value_columns)
-    if is_plain:
-        _warn_of_integer_keys(rows, columns, options)
-        if _is_glove(sample, columns, glove_dim, options):
-            if all(re.match(r'".+"\s', lines[row.start]) for row in sample.rows):
-                options.warn("the keys keep their quotation marks; give csv as `format` to drop them")
-            return None
-
-    key, values = choose_columns(columns, options)
-    cells = [row.cells[place] for row in rows for place in values if place < len(row.cells)]
-    layout = _Layout(
-        sample.delimiter,
-        sample.spaced,
-        width,
-        key,
-        values,
-        is_list=columns[values[0]].kind == "list",
-        decimal_comma=any(_DECIMAL_COMMA.fullmatch(c) and not _THOUSANDS.fullmatch(c) for c in cells),
+def has_key_column(kinds: Sequence[Kind], firsts: list[str], options: Options) -> bool:
+    """Whether the first column of a file without a header holds keys. Numbers there may also be values."""
+    if kinds[0] not in ("int", "float") or len(kinds) == 1 or "list" in kinds:
+        return kinds[0] in ("text", "other") or len(kinds) > 1
+    if options.has_key_file or options.dim:
+        return not options.has_key_file and options.dim != len(kinds)
+    if kinds[0] == "float" and any(re.match(r"\s*[-\u2212]|.*[eE]", cell) for cell in firsts):
+        return False  # No code or version number has a sign or an exponent.
+    are_ids = ("float" in kinds or len(kinds) == 2) and 2 * len(set(firsts)) > len(firsts)
+    if options.key_type or (kinds[0] == "int" and are_ids):
+        return kinds[0] == "int" or options.key_type == "str" or all(cell.endswith(".0") for cell in firsts)
+    raise FileError(
+        f"the first column may hold keys or values; give `dim` as {len(kinds) - 1} if they are keys, "
+        f"and if not, `dim` as {len(kinds)} or a `key_file`"
     )
-    dim = statistics.mode(len(_list_fields(cell)) for cell in cells) if layout.is_list else len(values)
-    check_dim(dim)
-    if key is None and is_plain and not options.has_key_file and options.dim is None:
-        options.warn(
-            "the file has no keys, so the rows are numbered from 0; give `key_file`, "
-            f"or if the first column holds the keys, `dim` {dim - 1}"
-        )
-    if header is None and first:
-        options.warn(f"the text above line {rows[0].start + 1} is skipped as a title")
 
-    skipped = rows[0].start if header is None else sample.rows[header].start + 1
-    stream.read(sum(len(line) + 1 for line in raw_lines[:skipped]))
-    is_usual = key in (0, None) and values == list(range(key is not None, width))
-    dialect = Dialect(ord(sample.delimiter), keyed=key == 0, padded=True, quoted=True)
+
+def _open(lines: Lines, options: Options) -> MixedReader:
+    delimiter = options.delimiter or ("\t" if options.format == "tsv" else None)
+    marks = {"delimiter": delimiter, "quote": options.quote}
+    first = MixedReader(lines.ahead(), header=True, **marks)
+    if len(first.names) > 2 * MAX_DIM:  # Such a file is refused before each of its cells is examined.
+        check_dim(len(first.names) - 1)
+    header = options.header
+    if header is None:
+        names = first.names[1:] if first.has_row_names else first.names
+        header = is_header(names, first.sample, has_commas=first.dialect.delimiter != " ")
+    return MixedReader(lines, header=header, **marks)
+
+
+def _choose(reader: MixedReader, kinds: list[Kind], options: Options) -> tuple[int | None, list[int]]:
+    """Without a header or options, a row is a key and its values, in either order, or the values alone."""
+    if reader.has_header or options.value_columns:
+        return choose_columns(reader.names, kinds, options)
+    texts = [place for place, kind in enumerate(kinds) if kind == "text"]
+    if options.key_column is not None or len(texts) == 1:
+        key, values = choose_columns(reader.names, kinds, options)
+        return key, [place for place in values if place not in texts[:1]]
+    if texts:
+        raise FileError(f"column {texts[-1] + 1} holds text; give the `key_column` and the `value_columns`")
+    key = 0 if has_key_column(kinds, [row[0] for row in reader.sample], options) else None
+    return key, list(range(key is not None, len(kinds)))
+
+
+def read_delimited(lines: Lines, options: Options) -> tuple[Contents, bool]:
+    """Also whether the file is one of our own exports."""
+    reader = _open(lines, options)
+    width = len(reader.names)
+    kinds = column_kinds(reader.sample, width)
+    while not reader.has_header and kinds[-1] == "other":  # Each line may end in a delimiter.
+        del kinds[-1], reader.names[-1]
+    key, values = _choose(reader, kinds, options)
+    sample = [row for row in reader.sample if len(row) > max(key or 0, *values)]
+    cells = [row[place] for row in sample for place in values]
+    is_list = kinds[values[0]] == "list"
+    dim = mode(len(_list_fields(cell)) for cell in cells or [""]) if is_list else len(values)
+    check_dim(dim)
+
+    is_export = reader.has_header and reader.names == exported_names(dim)
+    keys = [] if key is None or is_export else [row[key] for row in sample if row[key]]
+    # pandas writes whole numbers as floats, once their column has had a gap.
+    are_floats = bool(keys) and all(re.fullmatch(r"-?\d+\.0", each) for each in keys)
+    # Text cannot say that "7" is a number. So the name `id`, which an export gives to integers, does.
+    is_id = key is not None and reader.names[key].lower() == "id"
+    are_integers = is_id and all(re.fullmatch(r"(0|-?[1-9][0-9]{0,18})(\.0)?", each) for each in keys)
+
+    def read_row() -> tuple[str, list[str]] | None:
+        if (row := reader.read_row()) is None:
+            return None
+        if any(map(str.strip, row[len(kinds) :])):
+            raise FileError(f"line {reader.line}: expected {len(kinds)} cells, found {len(row)}")
+        text = "" if key is None else row[key].removesuffix(".0") if are_floats else row[key]
+        if is_export and text.startswith("'") and FORMULA.match(text):
+            text = text[1:]
+        return text, _list_fields(row[values[0]]) if is_list else [row[place] for place in values]
+
+    dialect = reader.dialect
+    numbers = Numbers("." if is_list else options.decimal, cells, dialect.delimiter)
+    decimal = numbers.settle() or numbers.usual
+    is_plain = (
+        key in (0, None) and values == list(range(key is not None, width)) and not (is_list or are_floats)
+    )
+    is_plain &= len(dialect.delimiter.encode()) == 1 and dialect.quote in ('"', "") and decimal == "."
+    plain = Plain(ord(dialect.delimiter[0]), keyed=key == 0, padded=True, quoted=bool(dialect.quote))
     batches = read_text(
-        stream,
+        lines,
         dim,
         options.precision,
-        first_line=skipped + 1,
-        dialect=dialect if is_usual and not (layout.is_list or layout.decimal_comma) else None,
-        parse=layout.parse,
-        header=b"" if header is None else raw_lines[skipped - 1].removesuffix(b"\r"),
+        plain=plain if is_plain else None,
+        read_row=read_row,
+        numbers=numbers,
+        header=reader.header_line,
     )
-    format = "tsv" if sample.delimiter == "\t" else "csv"
-    return Contents(format, dim, None, batches, _key_type(columns, key, rows))
-
-
-def _warn_of_integer_keys(rows: list[_Row], columns: list[Column], options: Options) -> None:
-    """Whole numbers in the first column are mostly ids, but a matrix of counts or pixels has them too."""
-    if options.dim or options.key_type or options.has_key_file or len(columns) < 3:
-        return
-    kinds = {column.kind for column in columns}
-    keys_repeat = 2 * len({row.cells[0] for row in rows}) <= len(rows)
-    if kinds == {"int"} or (kinds == {"int", "float"} and columns[0].kind == "int" and keys_repeat):
-        options.warn(
-            f"the first column is taken for the keys; if it holds values, give `dim` {len(columns)}, "
-            f"and if it holds keys, `dim` {len(columns) - 1}"
-        )
-
-
-def _key_type(columns: list[Column], key: int | None, rows: list[_Row]) -> str | None:
-    """Text cannot say that "7" is a number. So the name `id`, which `export_vectors` gives integers, does."""
-    if key is None:
-        return None
-    keys = [row.cells[key] for row in rows if key < len(row.cells)]
-    is_id = columns[key].name == "id" and all(re.fullmatch(r"0|-?[1-9][0-9]{0,18}", key) for key in keys)
-    return "int" if is_id else "str"
+    key_type = None if key is None else "int" if are_integers else "str"
+    return Contents("tsv" if dialect.delimiter == "\t" else "csv", dim, None, batches, key_type), is_export

@@ -2,33 +2,26 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from storage.inputs.errors import FileError
+
 FORMATS = ("word2vec", "word2vec-binary", "glove", "npy", "csv", "tsv", "parquet", "npz", "safetensors")
 MAX_DIM = 65_536
-MAX_LINE_BYTES = 4 << 20
-CHUNK_BYTES = 2 << 20
-MAX_MEMBERS = 10_000  # This limits the files in a tar archive, and the arrays in an .npz or safetensors file.
-
-# A key may hold spaces and numbers ("windows 95", "web 2.0"). One with a field like 0.418 is far
-# more likely a line with too many values.
-STRAY_VALUE = re.compile(rb"[ \t][-+]?\d*\.\d{3}")
-
-
-class MalformedError(ValueError):
-    """A fault in a file's content. `import_vectors` adds the file's name."""
-
+KEY_LINES = "key_lines"  # safetensors has no strings, so this tensor holds the bytes of a key file.
+# A spreadsheet would run a cell that starts so. An export puts an apostrophe before it, and an import removes one.
+FORMULA = re.compile(r"['\s]*[-+=@]")
 
 Batches = Iterator[tuple[Any, np.ndarray]]
 
 
 @dataclass
 class Options:
-    """What the caller of `import_vectors` has settled, and the warnings that the readers have for them."""
+    """What the caller of `import_vectors` has settled."""
 
     format: str | None
     dim: int | None
@@ -40,11 +33,11 @@ class Options:
     key_column: str | int | None
     value_columns: Sequence[str | int]
     encoding: str | None
-    warnings: list[str] = field(default_factory=list)
-
-    def warn(self, message: str) -> None:
-        if message not in self.warnings:
-            self.warnings.append(message)
+    unicode_errors: str
+    delimiter: str | None
+    quote: str | None
+    decimal: str | None
+    skip_lines: int
 
 
 @dataclass
@@ -66,7 +59,7 @@ def check_format(format: str | None) -> None:
 
 def check_dim(dim: int) -> None:
     if not 1 <= dim <= MAX_DIM:
-        raise MalformedError(f"the dimension is {dim:,}; it must be from 1 to {MAX_DIM:,}")
+        raise FileError(f"the dimension is {dim:,}; it must be from 1 to {MAX_DIM:,}")
 
 
 def decode_key(key: bytes) -> str:
@@ -77,13 +70,9 @@ def encode_key(key: str | int) -> bytes:
     return str(key).encode("utf-8", "surrogateescape")
 
 
-def listing(names: Sequence[str]) -> str:
-    shown = ", ".join(repr(name[:60]) for name in names[:20]) or "nothing"
-    return shown + f" and {len(names) - 20:,} more" * (len(names) > 20)
-
-
-def excerpt(text: bytes) -> str:
-    return repr(text[:60].decode("utf-8", "replace")) + ("..." if len(text) > 60 else "")
+def exported_names(dim: int, has_integer_keys: bool = False) -> list[str]:
+    """The header of an export as CSV."""
+    return ["id" if has_integer_keys else "key", *map(str, range(dim))]
 
 
 def key_file_of(path: Path) -> Path:

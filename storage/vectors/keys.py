@@ -1,28 +1,57 @@
 """Gives rows their keys: from a second file or array, or their numbers, and as the table's type of key."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
 from itertools import islice, pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from storage.backend import PackedKeys
-from storage.vectors.formats import Batches, MalformedError, Options, decode_key
-from storage.vectors.streams import Stream, as_utf8, whole_lines
+from storage.format.types import PackedKeys
+from storage.inputs.delimited import CsvReader
+from storage.inputs.errors import FileError, excerpt
+from storage.inputs.numbers import is_number
+from storage.inputs.text import Lines, lines_of, naming
+from storage.inputs.unpacking import Input
+from storage.vectors.columns import KEY_NAME, find_key
+from storage.vectors.delimited import column_kinds
+from storage.vectors.formats import Batches, Options, decode_key
+
+_COLUMNS = re.compile(r"\S.*\t.*\S|\S.*[,; ]\s*[-\d.]+\s*$")  # A second cell after a tab, or a count.
 
 
-def read_key_file(stream: Stream, options: Options) -> Iterator[str]:
-    stream = as_utf8(stream, options.encoding)
-    lines = stream.peek(4096).splitlines()[:-1]
-    if lines and all(line.endswith((b" ", b"\t")) for line in lines):
-        options.warn("the lines of the key file end in blanks, which are kept as part of the keys")
-    return key_lines(stream)
+def read_key_file(path: Path, column: str | int | None, options: Options) -> Generator[str, None, None]:
+    """A key on each line, or in one column of delimited text. Column 0 is the whole line."""
+    with naming(path), ExitStack() as stack:
+        lines = lines_of(Input(path, stack).unpacked(), options.encoding, options.unicode_errors)
+        sample = [] if column == 0 else lines.sample()
+        titles = [re.split(r'"?[,;|\t]\s*"?', line.strip(' "')) for line in sample[:10]]
+        has_names = any(len(cells) > 1 and any(map(KEY_NAME.fullmatch, cells)) for cells in titles)
+        has_names &= 2 * sum(len(cells) > 1 for cells in titles) > len(titles)
+        has_cells = len(sample) > 1 and all(_COLUMNS.match(line[-200:]) for line in sample[1:])
+        if sample and (column is not None or has_names or has_cells):
+            yield from _column_of(lines, column, options)
+        elif len(sample) > 1 and all(line.endswith((" ", "\t")) for line in sample):
+            yield from (line.rstrip(" \t") for line in lines)
+        else:
+            yield from lines
 
 
-def key_lines(stream: Stream) -> Iterator[str]:
-    for data, end in whole_lines(stream):
-        for line in data[: end - 1].split(b"\n"):
-            yield decode_key(line.removesuffix(b"\r"))
+def _column_of(lines: Lines, column: str | int | None, options: Options) -> Iterator[str]:
+    first = CsvReader(lines.ahead(), header=True, quote=options.quote)
+    kinds = column_kinds(first.sample, len(first.names))
+    is_above_numbers = any(
+        k != "text" and n and not is_number(n) for n, k in zip(first.names, kinds, strict=True)
+    )
+    has_header = is_above_numbers or column in first.names or any(map(KEY_NAME.fullmatch, first.names))
+    key = find_key(first.names, kinds, column) if has_header or column is not None else None
+    if key is None:
+        raise FileError("its lines may have columns; give the `key_column` from 1, or 0 for whole lines")
+    are_floats = all(re.fullmatch(r"(-?\d+\.0)?", "".join(row[key : key + 1])) for row in first.sample)
+    for row in CsvReader(lines, header=has_header, quote=options.quote):
+        yield row[key].removesuffix(".0") if are_floats else row[key]
 
 
 def with_keys(batches: Batches, keys: Iterator[Any]) -> Batches:
@@ -35,10 +64,8 @@ def with_keys(batches: Batches, keys: Iterator[Any]) -> Batches:
             yield taken, rows
     keys_seen += sum(bool(str(key).strip()) for key in keys)
     if keys_seen != rows_seen:
-        hint = "; remove its header line or blank line, if it has one" * (keys_seen == rows_seen + 1)
-        raise MalformedError(
-            f"the array has {rows_seen:,} rows, but the key file has {keys_seen:,} lines{hint}"
-        )
+        hint = "; remove a blank line, or give a header's name as `key_column`" * (keys_seen == rows_seen + 1)
+        raise FileError(f"the array has {rows_seen:,} rows, but the key file has {keys_seen:,} lines{hint}")
 
 
 def typed_keys(batches: Batches, key_type: str, options: Options, *, numbered: bool) -> Batches:
@@ -47,21 +74,22 @@ def typed_keys(batches: Batches, key_type: str, options: Options, *, numbered: b
         if numbered:
             keys = np.arange(count, count + len(rows))
         count += len(rows)
+        if isinstance(keys, list) and isinstance(keys[0], float):
+            keys = list(map(_whole, keys))
         if key_type == "int":
             keys = _as_integers(keys, exactly=options.key_type is None)
         elif not isinstance(keys, PackedKeys) and not isinstance(keys[0], str):
             keys = list(map(str, keys))
-        elif not _is_utf8(keys):
-            options.warn("some keys are not UTF-8, and are kept as bytes; give the text's `encoding`")
         yield keys, rows
 
 
-def _is_utf8(keys: PackedKeys | list[str]) -> bool:
-    try:
-        keys.data.tobytes().decode() if isinstance(keys, PackedKeys) else "".join(keys).encode()
-    except UnicodeError:
-        return False
-    return True
+def _whole(key: float) -> int:
+    """pandas stores whole numbers as floats, once their column has had a gap. From 2**53 they have lost digits."""
+    if not (key.is_integer() and abs(key) < 2**53):
+        raise FileError(
+            f"the key {key} is not an exact whole number; save the keys as integers, or see `key_column`"
+        )
+    return int(key)
 
 
 def _as_integers(keys: Any, *, exactly: bool) -> np.ndarray:
@@ -71,8 +99,10 @@ def _as_integers(keys: Any, *, exactly: bool) -> np.ndarray:
     if isinstance(keys, PackedKeys):
         data = keys.data.tobytes()
         keys = [decode_key(data[start:end]) for start, end in pairwise(keys.offsets.tolist())]
-    for key in keys if isinstance(keys[0], str) else ():
-        fits = len(key) <= 21 and key.removeprefix("-").isdecimal() and -(2**63) <= int(key) < 2**64
-        if not fits or (exactly and str(int(key)) != key):
-            raise MalformedError(f"the key {key[:60]!r} is not a 64-bit integer; give str as `key_type`")
+    if isinstance(keys[0], str):
+        keys = [key.removesuffix(".0") for key in keys]
+        for key in keys:
+            fits = len(key) <= 21 and key.removeprefix("-").isdecimal() and -(2**63) <= int(key) < 2**64
+            if not fits or (exactly and str(int(key)) != key):
+                raise FileError(f"the key {excerpt(key)} is not a 64-bit integer; give str as `key_type`")
     return np.array([int(key) % 2**64 for key in keys], np.uint64).view(np.int64)

@@ -6,17 +6,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from storage.vectors.columns import Column, Kind, choose_columns
-from storage.vectors.formats import (
-    CHUNK_BYTES,
-    MAX_LINE_BYTES,
-    Batches,
-    Contents,
-    MalformedError,
-    Options,
-    check_dim,
-    decode_key,
-)
+from storage.inputs import limits, unpacking
+from storage.inputs.errors import FileError
+from storage.inputs.text import BLOCK_BYTES
+from storage.vectors.columns import Kind, choose_columns
+from storage.vectors.formats import Batches, Contents, Options, check_dim
 
 _MAX_BATCH_ROWS = 4096
 # A part of a column may unpack to this many times its size, plus the allowance.
@@ -24,27 +18,18 @@ _MAX_RATIO, _ALLOWANCE_BYTES = 100, 64 << 20
 
 
 def pyarrow() -> Any:
-    """The library is an extra, and slow to import."""
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise ImportError('Parquet files need pyarrow: pip install "threadgrad[parquet]"') from None
-    return pyarrow
-
-
-def recognises(head: bytes) -> bool:
-    return head.startswith(b"PAR1\x15")  # The fifth byte starts a Thrift record. PAR1 alone is also a gene.
+    return unpacking.pyarrow("Parquet")
 
 
 @contextmanager
 def _errors() -> Iterator[None]:
     try:
         yield
-    except (pyarrow().ArrowException, OSError, UnicodeError) as error:
+    except (pyarrow().ArrowException, OSError) as error:
         if getattr(error, "errno", None):  # The disk failed.
             raise
         cause = " ".join(str(error).split())
-        raise MalformedError(f"the Parquet file is damaged or cut short ({cause})") from error
+        raise FileError(f"the Parquet file is damaged or cut short ({cause})") from error
 
 
 def _kind(type: Any) -> Kind:
@@ -58,27 +43,29 @@ def _kind(type: Any) -> Kind:
     return "text" if str(type).removeprefix("large_").startswith(("string", "binary")) else "other"
 
 
-def read(file: IO[bytes], options: Options) -> Contents:
+def read_parquet(file: IO[bytes], options: Options) -> Contents:
     with _errors():
         # With a buffer, pages are read one by one, and not a whole row group at once.
         source = pyarrow().parquet.ParquetFile(
             file, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
         )
         schema = source.schema_arrow
-        columns = [Column(field.name, _kind(field.type)) for field in schema]
-        key, values = choose_columns(columns, options)
-        if key is not None and columns[key].kind not in ("text", "int"):
-            raise MalformedError(
-                f"the keys in {schema.names[key]!r} are {schema.types[key]}; see `key_column`"
-            )
+        kinds = [_kind(field.type) for field in schema]
+        key, values = choose_columns(schema.names, kinds, options)
+        for place in values if key is None else [key, *values]:
+            if kinds[place] in ("other", "list" if place == key else "text"):
+                option = "`key_column`" if place == key else "`value_columns`"
+                raise FileError(
+                    f"the column {schema.names[place]!r} holds {schema.types[place]}; see {option}"
+                )
         key_name = None if key is None else schema.names[key]
         names = [schema.names[place] for place in values]
-        is_list = columns[values[0]].kind == "list"
+        is_list = kinds[values[0]] == "list"
         dim = _list_length(source, names[0]) if is_list else len(names)
         check_dim(dim)
         _check_sizes(source, {key_name, *names})
-    batches = _batches(source, key_name, names, dim, is_list)
-    key_type = None if key is None else "int" if columns[key].kind == "int" else "str"
+    batches = _batches(source, key_name, names, dim, is_list, options)
+    key_type = None if key is None else "str" if kinds[key] == "text" else "int"
     if key is None and not options.has_key_file and (index := _range_index(schema)):
         batches, key_type = _numbered(batches, *index), "int"
     return Contents("parquet", dim, source.metadata.num_rows, batches, key_type)
@@ -103,28 +90,30 @@ def _list_length(source: Any, name: str) -> int:
     return dim
 
 
-def _ragged(name: str) -> MalformedError:
-    return MalformedError(f"the vectors in the column {name!r} differ in length, or some are missing")
+def _ragged(name: str) -> FileError:
+    return FileError(f"the vectors in the column {name!r} differ in length, or some are missing")
 
 
 def _check_sizes(source: Any, names: set[str | None]) -> None:
     for _, chunk in _chunks(source, names):
         allowed = _MAX_RATIO * chunk.total_compressed_size + _ALLOWANCE_BYTES
         if chunk.total_uncompressed_size > allowed:
-            raise MalformedError(
+            raise FileError(
                 f"the column {chunk.path_in_schema!r} unpacks to {chunk.total_uncompressed_size:,} bytes; "
                 f"the limit for its size is {allowed:,}"
             )
 
 
-def _batches(source: Any, key: str | None, names: list[str], dim: int, is_list: bool) -> Batches:
+def _batches(
+    source: Any, key: str | None, names: list[str], dim: int, is_list: bool, options: Options
+) -> Batches:
     wanted = names if key is None else [key, *names]
     with _errors():
         # A first batch of one row finds an overlong key before thousands of them are unpacked.
         for batch in source.iter_batches(1, columns=[key], use_threads=False) if key else ():
-            _keys(batch.column(0))
+            _keys(batch.column(0), options)
             break
-        size = min(CHUNK_BYTES // (4 * dim), _MAX_BATCH_ROWS)
+        size = min(BLOCK_BYTES // (4 * dim), _MAX_BATCH_ROWS)
         for batch in source.iter_batches(size, columns=wanted, use_threads=False):
             if is_list:
                 lists = batch.column(names[0])
@@ -134,16 +123,17 @@ def _batches(source: Any, key: str | None, names: list[str], dim: int, is_list: 
             else:
                 rows = np.stack([batch.column(name).to_numpy(zero_copy_only=False) for name in names], 1)
             if len(rows):
-                yield None if key is None else _keys(batch.column(key)), rows
+                yield None if key is None else _keys(batch.column(key), options), rows
 
 
-def _keys(column: Any) -> list[Any]:
+def _keys(column: Any, options: Options) -> list[Any]:
     if column.null_count:
-        raise MalformedError("a key is missing (null); drop such rows, or see `key_column`")
+        raise FileError("a key is missing (null); drop such rows, or see `key_column`")
     keys = column.to_pylist()
-    if keys and not isinstance(keys[0], int) and max(map(len, keys)) > MAX_LINE_BYTES:
-        raise MalformedError(f"a key is longer than the limit of {MAX_LINE_BYTES:,} bytes")
-    return [decode_key(key) if isinstance(key, bytes) else key for key in keys]
+    if keys and isinstance(keys[0], str | bytes) and max(map(len, keys)) > limits.LINE_BYTES:
+        raise FileError(f"a key is longer than the limit of {limits.LINE_BYTES:,} bytes")
+    encoding = options.encoding or "utf-8"
+    return [key.decode(encoding, options.unicode_errors) if isinstance(key, bytes) else key for key in keys]
 
 
 def _range_index(schema: Any) -> tuple[int, int] | None:

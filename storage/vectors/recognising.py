@@ -1,161 +1,130 @@
-"""Tells a file's format, dimension and layout from its first bytes."""
+"""Tells a file's format from its first bytes, and gives it to that format's reader."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import IO
 
-from storage.vectors import delimited, named_arrays, parquet
-from storage.vectors.binary import NPY_MAGIC, read_npy, read_records
-from storage.vectors.formats import (
-    MAX_LINE_BYTES,
-    Batches,
-    Contents,
-    MalformedError,
-    Options,
-    check_dim,
-    excerpt,
-)
-from storage.vectors.streams import Stream, as_utf8
-from storage.vectors.text import (
-    Dialect,
-    count_values,
-    has_tabbed_keys,
-    is_padded,
-    parse_words,
-    read_text,
-    usual_count,
-)
-from storage.vectors.totals import without_total
-from storage.vectors.unpacking import unpacked
+import numpy as np
 
-_HEADER = re.compile(rb"\s*(\d{1,19})[ \t]+(\d{1,19})[ \t\r]*(?:\n|\Z)")
-_LINE = re.compile(rb"[^\n]+")
-_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
-_SAMPLE_LINES, _SAMPLE_BYTES = 25, 1 << 18
-_SPARSE = re.compile(rb"[ \t]\d+:[-+.\deE]+\s*\Z")
-_JSON = re.compile(rb'\s*(\[\s*)?(\{\s*"|\[\s*[-\d"])')
-# These keep their index at the end or their keys apart from the values, so they cannot be streamed.
-_SEEKING = {
-    "parquet": (parquet.recognises, parquet.read),
-    "safetensors": (named_arrays.is_safetensors, named_arrays.read_safetensors),
-}
+from storage.format.types import PackedKeys
+from storage.inputs import magic
+from storage.inputs.errors import FileError, OtherFormatError, excerpt
+from storage.inputs.files import Region, Sequential
+from storage.inputs.npy import is_npz, read_npy, read_npz
+from storage.inputs.numbers import is_number
+from storage.inputs.safetensors import read_safetensors
+from storage.inputs.text import Lines, lines_of
+from storage.inputs.unpacking import Input
+from storage.vectors import delimited, words
+from storage.vectors.formats import Batches, Contents, Options, check_dim, decode_key
+from storage.vectors.named_arrays import read_arrays
+from storage.vectors.parquet import read_parquet
+
+# What is left before the last numbers of "the, 0.5, 0.25", of "the,0.5 0.25" and of "the 0,5 3" is no key.
+_ENDS_IN_A_CELL = re.compile(r".[,;|](\s*|-?\d*\.\d+(e[-+]?\d+)?)$|\s[-\u2212]?\d+,\d+$|\t\S*\d\S*$")
+_TOTAL = re.compile(r"\W*((grand |sub)?tota(l|ls|le|al)|sum(me|a)?|gesamt\w*)\W*|", re.IGNORECASE)
 
 
-@contextmanager
-def recognise(file: IO[bytes], options: Options) -> Iterator[Contents]:
-    """Reads as far as the first row."""
-    if file.seekable() and (contents := _recognise_seekable(file, options)):
-        yield _checked(contents, options)
-        return
-    with unpacked(file, options.member) as stream:
-        for format, (recognises, _) in _SEEKING.items():
-            if recognises(stream.peek(16)):
-                raise MalformedError(
-                    f"a {format} file cannot be read from a pipe or archive; unpack it first"
-                )
-        if options.format == "npy" or stream.peek(len(NPY_MAGIC)) == NPY_MAGIC:
-            yield _checked(read_npy(stream), options)
-        elif options.format in (*_SEEKING, "npz"):
-            raise MalformedError(f"this is not a {options.format} file: it starts {excerpt(stream.peek(16))}")
-        else:
-            yield _checked(_recognise_text(as_utf8(stream, options.encoding), options), options)
-
-
-def _recognise_seekable(file: IO[bytes], options: Options) -> Contents | None:
-    head = file.read(16)
-    file.seek(0)
-    for recognises, read in _SEEKING.values():
-        if recognises(head):
-            return read(file, options)
-    contents = named_arrays.read_npz(file, options) if head.startswith(b"PK\x03\x04") else None
-    if contents is None:
-        file.seek(0)
-    return contents
-
-
-def _checked(contents: Contents, options: Options) -> Contents:
-    """Refuses an option that the file contradicts, rather than ignore it."""
+def recognise(source: Input, options: Options) -> Contents:
+    """Reads as far as the first row. Refuses an option that the file contradicts, rather than ignore it."""
+    contents = _read(source, options)
     if options.dim not in (None, contents.dim):
-        raise MalformedError(f"the file says that the dimension is {contents.dim}, not {options.dim}")
+        raise FileError(f"the file says that the dimension is {contents.dim}, not {options.dim}")
     if options.format not in (None, contents.format) and (options.format, contents.format) != ("csv", "tsv"):
-        raise MalformedError(f"the format is {contents.format}, not {options.format}")
+        raise FileError(f"the format is {contents.format}, not {options.format}")
     has_columns = contents.format in ("csv", "tsv", "parquet")
     if options.value_columns and not has_columns:
-        raise MalformedError(f"a {contents.format} file has no columns for `value_columns` to choose")
+        raise FileError(f"a {contents.format} file has no columns for `value_columns` to choose")
     if options.key_column is not None and not (has_columns or contents.format in ("npz", "safetensors")):
-        raise MalformedError(f"a {contents.format} file has no columns for `key_column` to choose")
+        raise FileError(f"a {contents.format} file has no columns for `key_column` to choose")
     return contents
 
 
-def _recognise_text(stream: Stream, options: Options) -> Contents:
-    format = options.format
-    head = stream.peek(MAX_LINE_BYTES + 64)
-    header = None if format in ("glove", "csv", "tsv") or options.header is False else _HEADER.match(head)
-    lines = _sample(head, header.end() if header else 0)
-    tabbed = has_tabbed_keys(lines)
-    if tabbed and (said := options.dim or (header and int(header[2]))):
-        tabbed = usual_count(lines, tabbed) >= said
-    found = usual_count(lines, tabbed)
-    if not found and any(map(_SPARSE.search, lines)) and _is_text(lines):
-        raise MalformedError("the rows are sparse, as index:value; write out every value, zeros included")
-    if header and format is None and found == 1 and int(header[2]) != 1 and _is_text(lines):
-        header = None  # "7 3" is a row when the other rows have one value too.
-
-    def read_words(dim: int, first_line: int) -> Batches:
-        dialect = Dialect(
-            ord("\t" if tabbed else " "), keyed=True, padded=is_padded(lines, dim), quoted=False
-        )
-        parse = partial(parse_words, dialect=dialect, options=options)
-        return read_text(stream, dim, options.precision, first_line=first_line, dialect=dialect, parse=parse)
-
-    if header:
-        stream.read(header.end())
-        declared, dim = int(header[1]), int(header[2])
-        check_dim(dim)
-        is_packed = len(head) > header.end() and not _is_text(lines)
-        if format == "word2vec-binary" or (format is None and found < dim and is_packed):
-            return Contents("word2vec-binary", dim, declared, read_records(stream, dim))
-        if options.dim is None and lines and min(count_values(line, tabbed) for line in lines) > dim:
-            raise MalformedError(
-                f"the header says that the dimension is {dim}, but the lines have {found} values; "
-                "if the extra ones are part of the keys, give `dim`"
-            )
-        return Contents("word2vec", dim, declared, read_words(dim, 1 + header[0].count(b"\n")))
-
-    if format in ("word2vec", "word2vec-binary"):
-        raise MalformedError(f'a {format} file starts with a line "count dimension", not {excerpt(head)}')
-    if not lines:
-        too_long = f"a line is longer than the limit of {MAX_LINE_BYTES:,} bytes"
-        raise MalformedError(too_long if head.strip() else "the file is empty")
-    if not found and _JSON.match(head):
-        raise MalformedError("this is JSON; convert it to CSV or Parquet, as with pandas.read_json")
-    if format != "glove" and (contents := delimited.read(stream, options, glove_dim=found)):
-        contents.batches = without_total(contents.batches, options)
+def _read(source: Input, options: Options) -> Contents:
+    file, archive = source.file, source.archive
+    if source.format == "parquet":
+        return read_parquet(source.raw, options)
+    if file and source.format == "safetensors":
+        return read_arrays("safetensors", read_safetensors(file)[0], options)
+    if file and source.format == "npy":
+        return read_arrays("npy", {"": read_npy(Region(file, 0, file.size))}, options)
+    if archive and is_npz(archive):
+        return read_arrays("npy" if options.format == "npy" else "npz", read_npz(archive), options)
+    stream = source.unpacked(options.member)
+    match format := magic.format_of(stream.peek(magic.HEAD_BYTES)):
+        case "npy":
+            return read_arrays("npy", {"": read_npy(Sequential(stream))}, options)
+        case "parquet" | "safetensors":  # These keep their index at the end, or their keys apart.
+            raise FileError(f"a {format} file cannot be read from a pipe or archive; unpack it first")
+    if options.format in (None, "word2vec-binary") and (contents := words.read_binary(stream, options)):
         return contents
-    if not (dim := options.dim or found):
-        raise MalformedError(
-            f"expected a key and then numbers, apart by spaces, tabs or commas, but found {excerpt(lines[0])}"
+    return _read_text(lines_of(stream, options.encoding, options.unicode_errors), options)
+
+
+def _read_text(lines: Lines, options: Options) -> Contents:
+    format = options.format
+    lines.skip_to(options.skip_lines)
+    if not (first := lines.sample()):
+        raise FileError("the file is empty")
+    if re.search(r"[ \t]\d+:[-+.\deE]+\s*\Z", first[-1][-40:]):
+        raise OtherFormatError("the rows are sparse, as index:value")
+    header = (
+        None
+        if format in ("glove", "csv", "tsv") or options.header is False
+        else words.HEADER.fullmatch(first[0])
+    )
+    if header:
+        declared, dim = int(header[1]), int(header[2])
+        sample = words.Sample(first[1:], dim)
+        if format or sample.found != 1 or dim == 1:  # "7 3" is a row when the other rows have one value too.
+            while next(lines) != first[0]:
+                pass
+            return Contents("word2vec", dim, declared, words.read_words(lines, dim, sample, options))
+    if format in ("word2vec", "word2vec-binary"):
+        raise FileError(f'a {format} file starts with a line "count dimension", not {excerpt(first[0])}')
+
+    sample = words.Sample(first, options.dim)
+    is_export = False
+    if format == "glove" or (format is None and _is_glove(sample, options)):
+        dim = options.dim or sample.found
+        contents = Contents("glove", dim, None, words.read_words(lines, dim, sample, options))
+    else:
+        contents, is_export = delimited.read_delimited(lines, options)
+    if format is None and contents.key_type and not is_export:
+        contents.batches = _refusing_a_total(contents.batches)
+    return contents
+
+
+def _is_glove(sample: words.Sample, options: Options) -> bool:
+    """Whether text is rows of a key and then numbers, with no header, and no sign of any other delimiter."""
+    has_columns = options.header or options.key_column or options.value_columns or options.has_key_file
+    if has_columns or options.delimiter or options.quote or not sample.found:
+        return False
+    check_dim(sample.found)
+    keys = [key for key, _ in sample.rows]
+    if options.dim is None and 2 * sum(bool(_ENDS_IN_A_CELL.search(key[-60:])) for key in keys) > len(keys):
+        return False
+    if options.dim not in (None, sample.found) and options.dim > sample.found:
+        return False
+    if options.quote is None and all(re.fullmatch(r'".+"', key) for key in keys):
+        return False  # R quotes every key.
+    rows = [line.split() for line in sample.lines]
+    if options.header is None and delimited.is_header(
+        [""] * sample.lines[0].startswith("\t") + rows[0], rows[1:]
+    ):
+        return False
+    kinds = delimited.column_kinds(rows, len(rows[0])) if all(map(is_number, keys)) else None
+    return kinds is None or delimited.has_key_column(kinds, keys, options)
+
+
+def _refusing_a_total(batches: Batches) -> Batches:
+    """A spreadsheet may have a row of sums at its end, but "total" is also a word."""
+    sums, count, keys = 0.0, 0, PackedKeys(np.empty(0), np.empty(0))
+    for keys, rows in batches:
+        yield keys, rows
+        with np.errstate(all="ignore"):
+            sums, count = sums + rows.sum(axis=0), count + len(rows)
+            # A spreadsheet saves its numbers as it shows them, rounded.
+            is_sum = np.abs(sums - 2 * rows[-1]).max() < 0.01 * np.abs(rows[-1]).max()
+    if count > 2 and is_sum and _TOTAL.fullmatch(key := decode_key(keys.data[keys.offsets[-2] :].tobytes())):
+        raise FileError(
+            f"the last row, {key!r}, is the sum of the others; delete it, or give the `format` if it is a vector"
         )
-    check_dim(dim)
-    batches = read_words(dim, 1)
-    return Contents("glove", dim, None, batches if format else without_total(batches, options))
-
-
-def _sample(head: bytes, start: int) -> list[bytes]:
-    """The first few whole lines that are not blank."""
-    lines: list[bytes] = []
-    for line in _LINE.finditer(head, start):
-        enough = len(lines) == _SAMPLE_LINES or (lines and line.end() > _SAMPLE_BYTES)
-        if enough or line.end() - line.start() > MAX_LINE_BYTES:
-            break
-        if line[0].strip():
-            lines.append(line[0])
-    return lines
-
-
-def _is_text(lines: list[bytes]) -> bool:
-    """Whether what follows the keys could be text. Packed floats soon hold a control or a non-ASCII byte."""
-    ends = [line.rstrip(b" \t\r").rpartition(b" ")[2].rpartition(b"\t")[2] for line in lines]
-    return bool(lines) and not _CONTROL.search(b"".join(lines)) and all(map(bytes.isascii, ends))

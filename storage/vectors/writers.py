@@ -1,24 +1,38 @@
 """One writer for each format. Each takes batches of keys as bytes with their rows, and holds one at a time."""
 
+import bz2
 import csv
+import errno
+import gzip
 import io
 import json
+import lzma
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from storage.file.drafts import drafting
+from storage.inputs.text import BLOCK_BYTES
 from storage.vectors.decimals import MAX_NUMBER_BYTES, format_rows
-from storage.vectors.formats import CHUNK_BYTES, Batches, decode_key, encode_key, key_file_of
-from storage.vectors.named_arrays import KEY_LINES
+from storage.vectors.formats import (
+    FORMULA,
+    KEY_LINES,
+    Batches,
+    decode_key,
+    encode_key,
+    exported_names,
+    key_file_of,
+)
 from storage.vectors.parquet import pyarrow
-from storage.vectors.streams import replacing
 
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zip")
 _SAFETENSORS_HEADER_BYTES = 504  # Two entries always fit, and the data after it starts at a multiple of 8.
 
 
@@ -45,16 +59,23 @@ def _write_words(path: Path, header: Header, batches: Batches) -> None:
 
 def _write_delimited(path: Path, header: Header, batches: Batches) -> None:
     delimiter = "\t" if header.format == "tsv" else ","
-    names = ["id" if header.has_integer_keys else "key", *map(str, range(header.dim))]
+    names = exported_names(header.dim, header.has_integer_keys)
     with replacing(path) as file:
         file.write(delimiter.join(names).encode() + b"\n")
         for keys, rows in batches:
             # The csv module quotes the keys. Numbers need no quotes, and our own spelling of them is faster.
             writer = csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n")
-            writer.writerows([decode_key(key)] for key in keys)
+            texts = map(decode_key, keys)
+            if not header.has_integer_keys:
+                texts = map(_as_text, texts)
+            writer.writerows(zip(texts))
             cells = encode_key(text.getvalue()).split(b"\n")[:-1]
             vectors = [vector.replace(b" ", delimiter.encode()) for vector in _spelled(rows)]
             file.write(b"".join(chain.from_iterable(zip(cells, vectors, strict=True))))
+
+
+def _as_text(key: str) -> str:
+    return f"'{key}" if FORMULA.match(key) else key
 
 
 def _write_npy(path: Path, header: Header, batches: Batches) -> None:
@@ -67,7 +88,7 @@ def _write_npy(path: Path, header: Header, batches: Batches) -> None:
 
 def _write_npz(path: Path, header: Header, batches: Batches) -> None:
     # A zip archive is written one member at a time, so the keys wait on disk.
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive, _spool(path) as spool:
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive, spool_beside(path) as spool:
         longest = 1
         with archive.open("vectors.npy", "w", force_zip64=True) as member:
             _write_npy_header(member, header.shape, header.dtype)
@@ -80,7 +101,7 @@ def _write_npz(path: Path, header: Header, batches: Batches) -> None:
         archive.compression = zipfile.ZIP_DEFLATED  # Text is padded to the longest key.
         with archive.open("keys.npy", "w", force_zip64=True) as member:
             _write_npy_header(member, (header.rows,), dtype)
-            while lines := list(islice(spool, CHUNK_BYTES // (4 * longest))):
+            while lines := list(islice(spool, BLOCK_BYTES // (4 * longest))):
                 texts = [decode_key(bytes.fromhex(line.decode())) for line in lines]
                 member.write(np.array(texts, dtype).tobytes())
 
@@ -90,7 +111,7 @@ def _write_safetensors(path: Path, header: Header, batches: Batches) -> None:
     data_start, size = 8 + _SAFETENSORS_HEADER_BYTES, header.rows * header.dim * header.dtype.itemsize
     # Each tensor must be aligned to its type: integer keys go before the values, and text after them.
     vectors_at, keys_at = (8 * header.rows, 0) if header.has_integer_keys else (0, size)
-    with replacing(path) as file, _spool(path) as spool:
+    with replacing(path) as file, spool_beside(path) as spool:
         file.seek(data_start + vectors_at)
         for keys, rows in batches:
             file.write(rows.astype(header.dtype.newbyteorder("<"), copy=False).tobytes())
@@ -138,7 +159,33 @@ WRITERS: dict[str, Callable[[Path, Header, Batches], None]] = {
 }
 
 
-def _spool(path: Path) -> IO[bytes]:
+@contextmanager
+def replacing(path: Path) -> Iterator[Any]:
+    """A binary file, compressed as its suffix says, that takes the place of `path` at a clean exit."""
+    target = path.resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such folder", str(path.parent))
+    if path.exists() and not path.is_file():
+        raise ValueError(f"cannot write to {path}: it is not a regular file")
+    with drafting(target) as draft, open(draft, "xb") as file, ExitStack() as stack:
+        yield _compressing(file, path, stack)
+
+
+def _compressing(file: IO[bytes], path: Path, stack: ExitStack) -> Any:
+    match path.suffix.lower():
+        case ".gz":
+            return stack.enter_context(gzip.GzipFile(path.stem, "wb", 6, file))
+        case ".bz2":
+            return stack.enter_context(bz2.open(file, "wb"))
+        case ".xz":
+            return stack.enter_context(lzma.open(file, "wb", preset=1))
+        case ".zip":
+            archive = stack.enter_context(zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED))
+            return stack.enter_context(archive.open(path.stem, "w", force_zip64=True))
+    return file
+
+
+def spool_beside(path: Path) -> IO[bytes]:
     """A scratch file beside `path`. The system's temporary folder may be in memory."""
     return tempfile.TemporaryFile(dir=path.resolve().parent)
 

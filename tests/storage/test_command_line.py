@@ -63,14 +63,15 @@ def test_a_snapshot_follows_by_files_of_changes(cli):
     assert [line.split()[:4] for line in cli("info copy").splitlines()[2:]] == [["words", "3", "2", "int8"]]
 
 
-def test_a_wrong_count_is_a_warning(cli):
+def test_a_wrong_count_names_its_option(cli):
     Path("short.vec").write_text("9 1\na 1\n")
-    assert "warning: short.vec holds 1 rows" in cli("import db words short.vec --replace")
+    assert "--ignore-count imports" in cli("import db words short.vec --replace", 1)
+    assert "the header declares 9" in cli("import db words short.vec --replace --ignore-count")
 
 
 def test_options_for_columns(cli):
     Path("t.csv").write_text("gene,1,2,3,4\na,0.5,0,0,0\n")
-    assert "give --no-header" in cli("import db t t.csv")
+    assert "give --header or --no-header" in cli("import db t t.csv", 1)
     assert cli("import db u t.csv --no-header --key-column 1 --value-columns 2 3").startswith("2 rows of 2")
 
 

@@ -72,7 +72,6 @@ def test_numpy_opens_an_exported_array(store, out):
     assert dict(found) == {"a b": [1, 2], "c": [3, 4]}
 
 
-@pytest.mark.filterwarnings("ignore:.*not UTF-8")
 @pytest.mark.parametrize("format", FORMATS)
 def test_an_odd_key_comes_back_or_is_refused(store, out, format):
     refused = []
@@ -84,7 +83,8 @@ def test_an_odd_key_comes_back_or_is_refused(store, out, format):
             assert "cannot hold the key" in str(error)
             refused.append(key)
         else:
-            again = storage.import_vectors(store, "again", out / "w", replace=True).table
+            options = {"replace": True, "unicode_errors": "surrogateescape"}
+            again = storage.import_vectors(store, "again", out / "w", **options).table
             assert again.get([key, "last"]).tolist() == [[3, 4], [5, 6]]
     with_spaces = [" ", "a b", "a\nb", "v 0.1234", "a "]
     expected = {
@@ -135,10 +135,42 @@ def test_the_name_says_what_is_written_and_keys_keep_their_type(store, out, rng,
     np.testing.assert_array_equal(report.table.get(keys), rows)
 
 
+@pytest.mark.parametrize("name", ["w.csv", "w.tsv"])
+def test_no_key_is_a_formula_and_each_comes_back(store, out, name):
+    keys = ["=1+1", "@SUM(1)", "+1", "-", "\t=1", " =1", "'=1", "''-", "'tis", "'", "7.0", "a=1"]
+    rows = np.float32(np.arange(24).reshape(12, 2))
+    storage.export_vectors(filled(store, keys, rows), out / name)
+    cells, _ = opened_by_its_own_library(out / name)
+    assert cells == [f"'{key}" for key in keys[:8]] + keys[8:]
+    again = storage.import_vectors(store, "again", out / name).table
+    assert list(again) == keys and again.get(keys).tolist() == rows.tolist()
+
+
+def test_a_row_named_total_comes_back(store, out):
+    table = filled(store, ["a", "b", "total"], np.float32([[1, 2], [2, 1], [3, 3]]))
+    for name in ("w.csv", "w.tsv", "w.vec"):
+        storage.export_vectors(table, out / name)
+        assert list(storage.import_vectors(store, name, out / name).table) == ["a", "b", "total"]
+
+
+@pytest.mark.parametrize("name", ["w.npy", "w.npz", "w.safetensors"])
+def test_a_matrix_is_in_the_order_of_its_integer_keys(store, out, rng, monkeypatch, name):
+    monkeypatch.setattr("storage.vectors.exporting._BATCH_VALUES", 30)
+    keys, rows = np.r_[rng.permutation(50), 50:100], rng.normal(size=(100, 4)).astype(np.float32)
+    storage.export_vectors(filled(store, keys, rows[keys]), out / name)
+    if name == "w.npy":
+        found = np.loadtxt(out / "w.keys.txt"), np.load(out / name)
+    else:
+        found = list(opened_by_its_own_library(out / name))
+    assert found[0].tolist() == list(range(100)) and found[1].tolist() == rows.tolist()
+
+
 def test_a_name_that_cannot_be_honoured_is_not_passed_over(store, out):
     table = filled(store, ["a"], np.ones((1, 2)))
-    with pytest.warns(UserWarning, match=".h5 files cannot be written"):
-        storage.export_vectors(table, out / "w.h5")
+    for name in ("w.h5", "w.json.gz", "w.vce"):
+        with pytest.raises(ValueError, match="files cannot be written.*`format`"):
+            storage.export_vectors(table, out / name)
+    assert not list(out.iterdir())
     with pytest.raises(ValueError, match="leave .gz off"):
         storage.export_vectors(table, out / "w.parquet.gz")
 

@@ -17,8 +17,8 @@ import pytest
 import safetensors.numpy
 
 import storage
-from storage.vectors import binary, streams
-from storage.vectors.formats import MAX_DIM, MAX_LINE_BYTES
+from storage.inputs.limits import LINE_BYTES
+from storage.vectors.formats import MAX_DIM
 
 CLEAN = b"the 0.5 -1.25 3\nof 0.001 2 -0.0\n, 7 8 9\n"
 EXPECTED = {"the": [0.5, -1.25, 3], "of": [np.float32(0.001), 2, 0], ",": [7, 8, 9]}
@@ -125,6 +125,26 @@ SPELLINGS = {
     "pandas with tabs": b"\t0\t1\t2\n" + CLEAN.replace(b" ", b"\t"),
     "pandas with spaces": b" 0 1 2\n" + CLEAN,
     "R's write.table": b'"V1" "V2" "V3"\n"the" 0.5 -1.25 3\n"of" 0.001 2 0\n"," 7 8 9\n',
+    "R's write.table without quotes": b"V1\tV2\tV3\n" + CLEAN.replace(b" ", b"\t"),
+    "R's quotes without a header": b'"the" 0.5 -1.25 3\n"of" 0.001 2 0\n"," 7 8 9\n',
+    "spaces after a comma": b'the,0.5 -1.25 3\nof,0.001 2 0\n",",7.0 8 9\n',
+    "bars": CLEAN.replace(b" ", b"|"),
+    "a count beside numbered columns": b'word,count,d0,d1,d2\nthe,9,0.5,-1.25,3\nof,8,0.001,2,0\n",",7,7,8,9\n',
+    **{
+        f"a cell such as {form}": (
+            "word,embedding\n" + "".join(f'"{k}","{form.format(*row)}"\n' for k, row in EXPECTED.items())
+        ).encode()
+        for form in (
+            "[np.float32({}), np.float32({}), np.float32({})]",
+            "tensor([{}, {}, {}])",
+            "tensor([[{}, {},\n {}]], device='cuda:0', grad_fn=<AddmmBackward0>)",
+            "[tensor({}), tensor({}), tensor({}, dtype=torch.float64)]",
+            "array([{}, {}, {}], dtype=float32)",
+            "tf.Tensor([{} {} {}], shape=(3,), dtype=float32)",
+            "[[{}, {}, {}]]",
+            "({}, {}, {})",
+        )
+    },
     "npz": npz(vocab=KEYS, counts=[5, 4, 3], vectors=np.asfortranarray(ROWS)),
     "parquet of lists": parquet({"embedding": ROWS.tolist(), "word": KEYS}),
     "parquet of columns": parquet({**dict(zip("xyz", ROWS.T, strict=True)), "__index_level_0__": KEYS}),
@@ -139,26 +159,28 @@ def test_ordinary_variations_read_like_a_clean_file(load, spelling):
     assert (report.rows, report.dim, report.duplicates) == (3, 3, 0)
 
 
-@pytest.mark.parametrize("chunk", [2, 6, 18])
-def test_chunks_may_end_anywhere(load, monkeypatch, chunk):
-    monkeypatch.setattr(streams, "CHUNK_BYTES", chunk)
-    monkeypatch.setattr(binary, "CHUNK_BYTES", chunk)
-    for spelling in (
-        "crlf",
-        "blank lines",
-        "no last newline",
-        "utf-16",
-        "binary",
-        "binary without newlines",
-        "a list in a cell",
-        "csv files joined",
+@pytest.mark.parametrize("chunk", [90, 97, 131])
+def test_blocks_may_end_anywhere(load, monkeypatch, chunk):
+    monkeypatch.setattr("storage.inputs.text.BLOCK_BYTES", chunk)
+    monkeypatch.setattr("storage.vectors.words.BLOCK_BYTES", chunk)
+    expected = {f"é{n}": [n + 0.5, -1] for n in range(150)}
+
+    def written(header, line):
+        return header + "".join(line.format(key, *row) for key, row in expected.items())
+
+    for content in (
+        written("150 2\r\n", "{} {} {}\r\n\n").encode(),
+        written("", "{} {} {}\n")[:-1].encode("utf-16"),
+        written("word,vector\n", '{},"[{}\n {}]"\n').encode(),
+        written("", "word,0,1\n{},{},{}\n").encode(),
+        records(expected),
+        records(expected, b""),
     ):
-        assert contents(load(SPELLINGS[spelling]).table) == EXPECTED
+        assert contents(load(content).table) == expected
     with pytest.raises(ValueError, match="line 7"):
         load(b"\n4 3\n" + CLEAN + b"\nshort 1\n")
 
 
-@pytest.mark.filterwarnings("ignore:.*not UTF-8")
 @pytest.mark.parametrize("header", [b"", b"17 2\n"])
 def test_any_bytes_can_be_a_key(load, header):
     keys = [
@@ -174,15 +196,16 @@ def test_any_bytes_can_be_a_key(load, header):
         b"a\rb",
         b"a",
     ]
-    keys += [b"a ", b" a", b"windows 95", b"1.5000", b"caf\xe9\0\xff", b"x" * 3000]
-    report = load(header + b"".join(b"%b %d 0.5\n" % (key, i) for i, key in enumerate(keys)))
+    keys += [b"a ", b" a", b"web 2.0s", b"1.5000", b"caf\xe9\0\xff", b"x" * 3000]
+    lines = b"".join(b"%b %d 0.5\n" % (key, i) for i, key in enumerate(keys))
+    report = load(header + lines, unicode_errors="surrogateescape")
     found = {key.encode("utf-8", "surrogateescape"): row for key, row in contents(report.table).items()}
     assert found == {key: [i, 0.5] for i, key in enumerate(keys)}
 
 
 def test_keys_that_end_in_numbers_need_the_dimension(load):
     content = b"item 1 0.5 0.25\nitem 2.000 0.5 0.75\n"
-    with pytest.raises(ValueError, match="dimension is 2, but the lines have 3"):
+    with pytest.raises(ValueError, match="line 2 .*more than 2 values.*`dim`"):
         load(b"2 2\n" + content)
     assert contents(load(content, dim=2).table) == {"item 1": [0.5, 0.25], "item 2.000": [0.5, 0.75]}
 
@@ -202,9 +225,10 @@ def test_the_first_duplicate_wins_and_the_rest_are_counted(load):
 
 @pytest.mark.parametrize("declared", [2, 10**15])
 @pytest.mark.parametrize("body", [CLEAN, records(EXPECTED)[4:]])
-def test_a_wrong_count_is_reported_and_every_row_is_read(load, declared, body):
-    with pytest.warns(UserWarning, match=f"holds 3 rows, but its header declares {declared:,}"):
-        assert contents(load(b"%d 3\n" % declared + body).table) == EXPECTED
+def test_a_wrong_count_is_refused_unless_it_is_ignored(load, declared, body):
+    with pytest.raises(ValueError, match=f"holds 3 rows, but its header declares {declared:,}.*ignore_count"):
+        load(b"%d 3\n" % declared + body)
+    assert contents(load(b"%d 3\n" % declared + body, ignore_count=True).table) == EXPECTED
 
 
 def test_binary_values_may_look_like_text(load):
@@ -253,9 +277,10 @@ def test_half_precision_refuses_to_overflow(load):
 @pytest.mark.parametrize("dtype", ["<f4", ">f8", "<f2", "i1"])
 @pytest.mark.parametrize("order", "CF")
 def test_arrays_are_keyed_by_row_number(load, monkeypatch, dtype, order):
-    monkeypatch.setattr(binary, "CHUNK_BYTES", 50)
+    monkeypatch.setattr("storage.inputs.tensors.BLOCK_BYTES", 50)
     array = np.arange(60).reshape(20, 3).astype(dtype, order)
-    assert contents(load(gzip.compress(npy(array))).table) == dict(enumerate(array.tolist()))
+    for content in (npy(array), gzip.compress(npy(array)), npz(rows=array)):
+        assert contents(load(content).table) == dict(enumerate(array.tolist()))
 
 
 def test_arrays_take_their_keys_from_a_file(load, tmp_path):
@@ -296,59 +321,104 @@ def test_delimiters_and_quotes_in_glove_keys_are_text(load, keys):
 @pytest.mark.parametrize("delimiter", [" ", "\t", ",", "   "])
 def test_a_matrix_without_keys_keeps_its_first_column(load, tmp_path, delimiter):
     np.savetxt(buffer := io.BytesIO(), ROWS, delimiter=delimiter)
-    with pytest.warns(UserWarning, match="no keys.*`key_file`.*`dim` 2"):
-        assert contents(load(buffer.getvalue()).table) == dict(enumerate(ROWS.tolist()))
+    assert contents(load(buffer.getvalue()).table) == dict(enumerate(ROWS.tolist()))
     (tmp_path / "keys").write_text("\n".join(KEYS))
     assert contents(load(buffer.getvalue(), key_file=tmp_path / "keys").table) == EXPECTED
 
 
 def test_the_dimension_says_whether_numbers_are_keys(load):
     assert contents(load(b"250.01 1 2\n401.9 3 4\n", dim=2).table) == {"250.01": [1, 2], "401.9": [3, 4]}
-    with pytest.warns(UserWarning, match="first column is taken for the keys"):
-        assert contents(load(b"5,1,2\n6,3,4\n").table) == {"5": [1, 2], "6": [3, 4]}
+    assert contents(load(b"5,1,2\n6,3,4\n", dim=2).table) == {"5": [1, 2], "6": [3, 4]}
     assert contents(load(b"5,1,2\n6,3,4\n", dim=3).table) == {0: [5, 1, 2], 1: [6, 3, 4]}
+    assert contents(load(b"5 0.5 2\n6 3 4\n").table) == {"5": [0.5, 2], "6": [3, 4]}
 
 
-def test_a_row_that_may_be_a_header_is_reported(load):
-    with pytest.warns(UserWarning, match="taken for a header.*header=False"):
-        assert contents(load(b"gene 0 1 2\na 0.5 1 2\n").table) == {"a": [0.5, 1, 2]}
-    assert len(load(b"gene 0 1 2\na 0.5 1 2\n", header=False).table) == 2
-    with pytest.warns(UserWarning, match="taken for a vector.*header=True"):
-        assert len(load(b"gene 0 1 2\na 5 1 2\n").table) == 2
-    assert contents(load(b"gene 0 1 2\na 5 1 2\n", header=True).table) == {"a": [5, 1, 2]}
+SUMMED = CSV + b"Total,7.50,8.75,12.00\n"
+# Each has a file, a part of its refusal, and options with what they then give.
+AMBIGUOUS = [
+    (b"250.01 1 2\n401.9 3 4\n", "keys or values", {"dim": 2}, {"250.01": [1, 2], "401.9": [3, 4]}),
+    (b"5,1,2\n6,3,4\n", "keys or values", {"key_type": "int"}, {5: [1, 2], 6: [3, 4]}),
+    (b"1,0.5\n1,1.5\n", "keys or values", {"dim": 2}, {0: [1, 0.5], 1: [1, 1.5]}),
+    (b"gene 0 1 2\na 0.5 1 2\n", "`header=True`", {"header": True}, {"a": [0.5, 1, 2]}),
+    (b"gene 0 1 2\na 5 1 2\n", "`header=False`", {"header": False}, {"gene": [0, 1, 2], "a": [5, 1, 2]}),
+    (b"land,1990,2000,2010\na,0.5,1,2\n", "`header=True`", {"header": True}, {"a": [0.5, 1, 2]}),
+    (SUMMED, "'Total', is the sum.*`format`", {"format": "csv"}, EXPECTED | {"Total": [7.5, 8.75, 12]}),
+    (b"a 1 2\nb 3 4\nSUM 4 6\n", "'SUM'", {"format": "glove"}, {"a": [1, 2], "b": [3, 4], "SUM": [4, 6]}),
+    (b"word,n,x,y\na,90,0.5,1.5\n", "'n' may or may not", {"value_columns": ["x", "y"]}, {"a": [0.5, 1.5]}),
+    (b"word,score,x\na,0.5,1.5\n", "'score' may or may not", {"dim": 2}, {"a": [0.5, 1.5]}),
+    (b"word,mean,d0,d1\na,1.0,0.5,1.5\n", "'mean' may", {"value_columns": "d*"}, {"a": [0.5, 1.5]}),
+    (b"id,word,d0,d1\n4,a,0.5,1.5\n", "'id', 'word' may hold", {"key_column": 1}, {4: [0.5, 1.5]}),
+    (b"a 0.5\nb 0.5\nc 95 0.5\n", "line 3 .*`dim`", {"dim": 1}, {"a": [0.5], "b": [0.5], "c 95": [0.5]}),
+    (b"a\t0.5\nb\tabout 0.5\n", "line 2 .*`dim`", {"dim": 1}, {"a": [0.5], "b\tabout": [0.5]}),
+    (b"word,0\n,0.5\n,1.5\n,2.5\n", "most keys repeat", {"key_column": "word"}, {"": [0.5]}),
+    (b"a|N,0.5\nb|V,1.5\n", "give the `delimiter`", {"delimiter": ","}, {"a|N": [0.5], "b|V": [1.5]}),
+    (b"word;x\na;1.234\n", "thousands; give the `decimal`", {"decimal": ","}, {"a": [1234]}),
+    (b"word;x\na;1,234\n", "thousands; give the `decimal`", {"decimal": "."}, {"a": [1234]}),
+    (b"word,x\nc,0.5\n'a,b',1.5\n", "line 3 .*`quote`", {"quote": "'"}, {"c": [0.5], "a,b": [1.5]}),
+    (b"by,me\nword,x\na,0.5\n", "line 2: 'x' is not a number", {"skip_lines": 1}, {"a": [0.5]}),
+]
 
 
-@pytest.mark.parametrize("chunk", [16, 4096])
-def test_a_total_row_is_left_out_but_the_word_is_not(load, monkeypatch, chunk):
-    monkeypatch.setattr(streams, "CHUNK_BYTES", chunk)
-    for content in (CSV + b"Total,7.50,8.75,12.00\n", CLEAN + b"SUM 7.501 8.75 12\n"):
-        with pytest.warns(UserWarning, match="sum of the others, and is left out"):
-            assert contents(load(content).table) == EXPECTED
+@pytest.mark.parametrize(("content", "message", "options", "expected"), AMBIGUOUS)
+def test_an_ambiguous_file_is_refused_until_an_option_settles_it(load, content, message, options, expected):
+    with pytest.raises(ValueError, match=message):
+        load(content)
+    assert contents(load(content, **options).table) == expected
+
+
+def test_the_word_total_is_a_key(load):
     assert contents(load(CSV + b"Total,1,2,3\n").table) == EXPECTED | {"Total": [1, 2, 3]}
 
 
-def test_other_columns_are_reported_and_can_be_chosen(load):
-    content = b"id,word,count,d0,d1\n4,a,90,0.5,1.5\n5,b,80,2.5,3.5\n"
-    with pytest.warns(UserWarning, match="keys are 'word', and 'id', 'count' is left out"):
-        assert contents(load(content).table) == {"a": [0.5, 1.5], "b": [2.5, 3.5]}
-    assert contents(load(content, key_column=1, value_columns="d*").table) == {4: [0.5, 1.5], 5: [2.5, 3.5]}
+def test_a_column_that_is_not_there_and_an_id_that_is_no_integer(load):
     with pytest.raises(ValueError, match="no column 'name'"):
-        load(content, key_column="name")
+        load(CSV, key_column="name")
     with pytest.raises(ValueError, match="'007' is not a 64-bit integer"):
-        load(b"id,0\n" + b"".join(b"%d,0.5\n" % n for n in range(99)) + b"007,0.5\n")
+        load(b"id,0\n" + b"".join(b"%d,0.5\n" % n for n in range(200)) + b"007,0.5\n")
 
 
-def test_keys_that_may_be_slips_are_reported(load, tmp_path):
-    with pytest.warns(UserWarning, match="extra cells"):
-        assert list(load(b"a\t0.5\nb\tabout 0.5\n").table) == ["a", "b\tabout"]
-    with pytest.warns(UserWarning, match="keep their quotation marks"):
-        assert list(load(b'"a b" 0.5\n').table) == ['"a b"']
-    assert list(load(b'"a b" 0.5\n', format="csv").table) == ["a b"]
-    with pytest.warns(UserWarning, match="most keys repeat"):
-        assert load(b"word,0\n,0.5\n,1.5\n,2.5\n").rows == 1
-    (tmp_path / "keys").write_text("a \nb \nc \n")
-    with pytest.warns(UserWarning, match="end in blanks"):
-        assert list(load(npy(ROWS), key_file=tmp_path / "keys").table) == ["a ", "b ", "c "]
+def test_ids_that_pandas_made_floats_stay_ids(load):
+    ids, rows = [7.0, 12345678901.0], [[0.5], [1.5]]
+    for content in (
+        b"id,x\n7.0,0.5\n12345678901.0,1.5\n",
+        parquet({"id": ids, "v": rows}),
+        npz(ids=ids, v=rows),
+    ):
+        assert contents(load(content).table) == {7: [0.5], 12345678901: [1.5]}
+    assert list(load(b"user_id,x\n7.0,0.5\n8.0,1.5\n").table) == ["7", "8"]
+    assert list(load(b"word,x\n7.0,0.5\n7,1.5\n").table) == ["7.0", "7"]
+    with pytest.raises(ValueError, match="not an exact whole number"):
+        load(parquet({"id": [2.0**60], "v": [[0.5]]}))
+
+
+@pytest.mark.parametrize(
+    ("text", "column"),
+    [
+        ("king \nqueen \napple \n", None),
+        ("word\tcount\nking\t90\nqueen\t70\napple\t20\n", None),
+        ("Rank\tLemma\n1\tking\n2\tqueen\n3\tapple\n", None),
+        (',token,kind\n0,king,a\n1,"queen",b\n2,apple,c\n', None),
+        ("word\nking\nqueen\napple\n", "word"),
+        ("king\t90\nqueen\t70\napple\t20\n", 1),
+        ("king 90\nqueen 70\napple 20\n", 1),
+        ("word,label\na,king\nb,queen\nc,apple\n", "label"),
+    ],
+)
+def test_a_key_file_may_have_a_header_and_columns(load, tmp_path, text, column):
+    (path := tmp_path / "keys").write_text(text)
+    for content in (npy(ROWS), b"0.9\t0.1\n0.8\t0.3\n0.2\t1.5\n"):
+        assert list(load(content, key_file=path, key_column=column).table) == ["king", "queen", "apple"]
+    if column:
+        with pytest.raises(ValueError, match="`key_column`"):
+            load(npy(ROWS), key_file=path)
+    if text.count("\n") == 3:
+        assert list(load(npy(ROWS), key_file=path, key_column=0).table) == text.splitlines()
+
+
+def test_an_unknown_binary_format_is_refused_without_its_bytes(load, rng):
+    with pytest.raises(ValueError, match=r"binary data of an unknown format.*store.import_rows") as raised:
+        load(rng.normal(size=(6, 8)).astype(np.float32).tobytes())
+    assert str(raised.value).isascii() and "\\" not in str(raised.value)
 
 
 def test_evenly_spaced_row_labels_of_pandas_are_keys(load):
@@ -370,12 +440,17 @@ def test_one_matrix_of_a_model_in_bfloat16(load):
 
 
 def test_the_encoding_of_keys(load):
-    content = "café,0.5\n".encode("cp1252")
-    with pytest.warns(UserWarning, match="not UTF-8.*`encoding`"):
-        assert list(load(content).table) == ["caf\udce9"]
-    assert list(load(content, encoding="cp1252").table) == ["café"]
-    with pytest.raises(ValueError, match="its `encoding` is another"):
-        load(content, encoding="utf-8")
+    texts = b"caf\xe9,0.5\n", b"1 1\ncaf\xe9 0.5\n", b"1 1\ncaf\xe9 " + np.float32(0.5).tobytes()
+    columns = {"key": [b"caf\xe9"], "v": [[0.5]]}
+    for content in (*texts, npz(**columns), parquet(columns)):
+        with pytest.raises(
+            ValueError, match="0xe9 after 'caf' is not utf-8 text; give the file's `encoding`"
+        ):
+            load(content)
+        assert list(load(content, encoding="cp1252").table) == ["café"]
+        assert list(load(content, unicode_errors="surrogateescape").table) == ["caf\udce9"]
+    with pytest.raises(ValueError, match="`encoding`"):  # The kernel reads this line, far below the sample.
+        load(b"".join(b"w%d 0.5\n" % n for n in range(200)) + b"caf\xe9 0.5\n")
     for name in ("klingon", "hex", ""):  # Python knows "hex", but it gives no text.
         with pytest.raises(ValueError, match=f"the encoding '{name}' is unknown"):
             load(b"74686520302e35", encoding=name)
@@ -391,17 +466,17 @@ def test_a_pipe_can_be_read(store, tmp_path):
 
 FAULTS = {
     "the file is empty": b" \n",
-    "line 4: expected a key and 3 values, found 2": CLEAN + b"x 1 2\n",
-    "line 2: expected a key and 3 values, found 1": b"4 3\nx 1\n" + CLEAN,
-    "line 4: more than 3 values": CLEAN + b"x 0.1234 1 2 3\n",
-    "line 4: .* '0,5' is not a number": CLEAN + b"x 1 0,5 2\n",
-    "line 4: .* '1_0' is not a number": CLEAN + b"x 1 1_0 2\n",
-    "line 4: .* '1e' is not a number": CLEAN + b"x 1 1e 2\n",
-    "line 4: .* '-.' is not a number": CLEAN + b"x 1 -. 2\n",
+    "line 4: expected 3 values, found 2": CLEAN + b"x 1 2\n",
+    "line 2: expected 3 values, found 1": b"4 3\nx 1\n" + CLEAN,
+    "line 4 .*more than 3 values": CLEAN + b"x 0.1234 1 2 3\n",
+    "line 4: '0,5' is not a number": CLEAN + b"x 1 0,5 2\n",
+    "line 4: '1_0' is not a number": CLEAN + b"x 1 1_0 2\n",
+    "line 4: '1e' is not a number": CLEAN + b"x 1 1e 2\n",
+    "line 4: '-.' is not a number": CLEAN + b"x 1 -. 2\n",
     "line 4: '1e39' is too large for float32": CLEAN + b"x 1 1e39 2\n",
-    "expected a key and then numbers.*<html>": b"<html>\n<p>Not found</p>\n",
-    "declares 3 rows, but none follow": b"3 3\n",
-    "record 3 .* is incomplete": records(EXPECTED)[:-5],
+    "a web page": b"<html>\n<p>Not found</p>\n",
+    "holds 0 rows, but its header declares 3": b"3 3\n",
+    "record 3 is incomplete": records(EXPECTED)[:-5],
     "damaged or cut short": gzip.compress(CLEAN)[:-6],
     "damaged or cut short .Compressed": bz2.compress(CLEAN)[:-6],
     "damaged or cut short .CRC": gzip.compress(CLEAN)[:-8] + bytes(8),
@@ -409,17 +484,17 @@ FAULTS = {
     "damaged or cut short .CRC check": tarred({"w": CLEAN})[:-8] + bytes(8),
     "tar header is longer than the limit": tarred({"w" * (2 << 20): CLEAN}),
     "limit of 10,000 members": tarred({f".{n}": b"" for n in range(10_001)}),
-    "line 2: .* 'n/a' is not a number": CSV.replace(b"0.5", b"n/a"),
-    "line 1: .* 'n/a' is not a number": b"n/a,0.5\n0.5,0.5\n1.5,0.5\n",
-    "line 5: expected 4 cells, found 5; put quotes": CSV + b"a,b,1,2,3\n",
-    "line 5: expected 4 cells, found 3": CSV + b"a,1,2\n",
-    "line 5: a quotation mark is never closed": CSV + b'"a,1,2,3\nb,1,2,3\n',
-    "line 5: a quotation mark is never closed:": CSV + b'"' + b'""\n' * 300 + b'",1,2,3\n',
-    "line 5: .* a key would hold whole rows": CSV + b'",1,2,3\n",1,2,3\n',
-    "line 5: .* cell too long": CSV + b'"""%b",1,2,3\n' % (b"a" * 2**21),
-    "line 3: expected a key and 2 values, found 1": b"a\t1.5\t2\nb\t1.5\t2\nitem 7\t2\n",
+    "line 2: 'n/a' is not a number": CSV.replace(b"0.5", b"n/a"),
+    "line 1: 'n/a' is not a number": b"n/a,0.5\n-0.5,0.5\n1.5,0.5\n",
+    "line 5 .*expected 4 cells .*found 5; put quotes": CSV + b"a,b,1,2,3\n",
+    "line 5 .*expected 4 cells .*found 3": CSV + b"a,1,2\n",
+    "line 5 .*a quotation mark is unmatched": CSV + b'"a,1,2,3\nb,1,2,3\n',
+    "line 5 .*a row is longer than the limit": CSV + b'"%b\n",' % (b"a" * 1000) * 5000,
+    "line 5 .*each is a whole row": CSV + b'",1,2,3\n",1,2,3\n',
+    "line 5 .* cell too long": CSV + b'"""%b",1,2,3\n' % (b"a" * 2**21),
+    "line 3: expected 2 values, found 1": b"a\t1.5\t2\nb\t1.5\t2\nitem 7\t2\n",
     "'.0.5.' is not a number": b"a\t(0.5)\t1.5\nb\t(0.5)\t1.5\nc\t0.5\t1.5\n",
-    "'1,234' is not a number": b"a;1,234;1.5\nb;2.5;1.5\n",
+    "'1,234' the ',' may mark decimals or thousands": b"a;1,234;1.5\nb;2.5;1.5\n",
     "dimension is 65,537": b"a" + b",0.5" * (MAX_DIM + 1),
     "dimension is 65,537;": parquet({"v": [np.zeros(MAX_DIM + 1)]}),
     "'v' differ in length": parquet({"v": [[1.0], [1.0, 2.0, 3.0]]}),
@@ -430,27 +505,27 @@ FAULTS = {
     "type object; save them with astype": npz(words=np.array(KEYS, object), vectors=ROWS),
     "3 rows, but 'words' has the shape .2,.": npz(words=KEYS[:2], vectors=ROWS),
     "matrices are 'a', 'b': choose one": npz(a=ROWS, b=ROWS),
-    "probably quantised": safetensors.numpy.save({"w": np.ones((2, 2), np.int8)}),
-    "safetensors header is damaged": safetensors.numpy.save({"w": ROWS})[:-1],
-    "safetensors header is longer than the limit": (1 << 30).to_bytes(8, "little") + b"{",
+    "may be quantised": safetensors.numpy.save({"w": np.ones((2, 2), np.int8)}),
+    "damaged or cut short: it has": safetensors.numpy.save({"w": ROWS})[:-1],
+    "safetensors header declares .* limit": (1 << 30).to_bytes(8, "little") + b"{",
     "PyTorch checkpoint": zipped({"archive/data.pkl": b""}),
-    "a spreadsheet; save it as CSV": zipped({"xl/workbook.xml": b""}),
+    "a spreadsheet or an Office document; save it as CSV": zipped({"xl/workbook.xml": b""}),
     "an HDF5 file": b"\x89HDF\r\n\x1a\n",
     "this is JSON": json.dumps({"a": [0.5, 1]}, indent=1).encode(),
     "this is JSON;": b'{"word": "a", "vector": [0.5, 1.5, 1]}\n',
     "rows are sparse": b"2 900\nfog 4:0.25 17:1.5\nfen 9:0.75\n",
     "fastText model.* .vec file": gzip.compress(b"\xba\x16\x4f\x2f\x0c\0\0\0" + bytes(50)),
-    "this is a pickle": pickle.dumps(EXPECTED, 4),
+    "this is a plain pickle": pickle.dumps(EXPECTED, 4),
     "dimension is 65,537; it must be from 1 to 65,536": b"1 %d\n" % (MAX_DIM + 1),
     "dimension is 0": b"1 0\na\n",
-    "a line is longer than the limit": gzip.compress(b"a" * 2 * MAX_LINE_BYTES),
-    "line is longer than the limit": gzip.compress(CLEAN + b"a" * MAX_LINE_BYTES + b" 1 2 3\n"),
-    "record 4 is longer than the limit": gzip.compress(records(EXPECTED) + b"a" * 2 * MAX_LINE_BYTES),
-    "expected a 2-D array.*shape .3,.": npy(np.zeros(3)),
+    "line 1 is longer than the limit": gzip.compress(b"a" * 2 * LINE_BYTES),
+    "line 4 is longer than the limit": gzip.compress(CLEAN + b"a" * LINE_BYTES + b" 1 2 3\n"),
+    "record 4 is longer than the limit": gzip.compress(records(EXPECTED) + b"a" * 2 * LINE_BYTES),
+    "expected a 2-D array.*float64 .3,.": npy(np.zeros(3)),
     "expected a 2-D array.*object": npy(np.zeros((1, 1), object)),
-    "does not hold the 4 rows": npy(np.zeros((4, 2)))[:-1],
-    "does not hold the 5 rows": npy(np.zeros((5, 2), order="F"))[:-1],
-    "header cannot be read": npy(np.zeros((4, 2)))[:20],
+    "needs 64 bytes of float64, but 63": npy(np.zeros((4, 2)))[:-1],
+    "cut short: it ends after": gzip.compress(npy(np.zeros((5, 2), order="F"))[:-1]),
+    "cut short: it has 20 bytes": npy(np.zeros((4, 2)))[:20],
 }
 
 
@@ -474,11 +549,11 @@ def test_damage_is_never_a_crash(load, rng, recwarn):
 
 
 def test_an_interrupted_import_leaves_no_table(tmp_path, monkeypatch):
-    def interrupted(stream):
-        yield CLEAN, len(CLEAN)
+    def interrupted(*arguments, **options):
+        yield KEYS, ROWS
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("storage.vectors.text.whole_lines", interrupted)
+    monkeypatch.setattr("storage.vectors.words.read_text", interrupted)
     (tmp_path / "vectors").write_bytes(CLEAN)
     with storage.Store(tmp_path / "store") as store, pytest.raises(KeyboardInterrupt):
         storage.import_vectors(store, "words", tmp_path / "vectors")
