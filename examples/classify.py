@@ -5,8 +5,8 @@
     python examples/classify.py --store intents.db --predict "my card has not arrived"
     mpiexec -n 2 python examples/classify.py --distributed --threads 1 --store shards
 
-A CSV file has the columns `text` and `label` (or `category`). For one without a header, give --no-header and the
-columns' numbers. fastText's lines, `__label__a __label__b text`, need no option; a guess is then right if it is
+A CSV file has the columns `text` and `label` (or `category`). Columns may also be chosen by number, with --header or
+--no-header. fastText's lines, `__label__a __label__b text`, need no option; a guess is then right if it is
 any of a text's labels. Files may be compressed, up to 256 MiB unpacked. With no files, the task is to tell which
 package of Python's standard library a line of source comes from.
 
@@ -79,7 +79,7 @@ def hold_out(data: Labelled) -> tuple[Labelled, Labelled | None]:
 
 def read(path: str, options: argparse.Namespace) -> Labelled:
     columns = options.text_column, options.label_column
-    return read_labelled(path, *columns, header=not options.no_header, encoding=options.encoding)
+    return read_labelled(path, *columns, label_case=options.label_case, **cli.csv_options(options))
 
 
 def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
@@ -90,8 +90,8 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--predict", metavar="TEXT", action="append", default=[], help="print a text's label and probability")
     add("--text-column", metavar="COLUMN", help="a name, or a number from 1 (default: text)")
     add("--label-column", metavar="COLUMN", help="a name, or a number from 1 (default: label or category)")
-    add("--no-header", action="store_true", help="the first line is a row like the others")
-    cli.add_encoding(parser)
+    add("--label-case", choices=("keep", "fold"), help="for labels that differ only in case")
+    cli.add_csv_options(parser)
     add("--epochs", type=cli.count, help="(default: 4 to 30, by the number of texts)")
     add("--dim", type=cli.count, help="the width of an embedding (default: 64)")
     add("--lr", type=cli.positive, default=1.0, help="scales the learning rates (default: 1)")

@@ -5,9 +5,9 @@
     python examples/ctr.py ads.parquet --label-column clicked --count-columns price,age --id-columns 'site_*,user'
 
 The file is streamed, so it may be larger than memory. It is Parquet, or text with tabs, commas, semicolons or bars
-between its cells, which may be compressed if its name ends in .gz, .bz2 or .zst. If it starts with a 0 or a 1, it has
-no header. In Criteo's layout it then has 40 columns: `label`, the counts I1 to I13, and the ids C1 to C26. Ids are any
-text, and counts and ids may be empty. With no file, the clicks are synthetic.
+between its cells, which may be compressed. If it starts with a 0 or a 1, it has no header. In Criteo's layout it then
+has 40 columns: `label`, the counts I1 to I13, and the ids C1 to C26. Ids are any text, and counts and ids may be
+empty. With no file, the clicks are synthetic.
 
 A tenth of the rows is held out to test. Rows are shuffled only within windows of 65,536, so a large file must not be
 sorted by its label. The same command resumes a run that was stopped.
@@ -116,8 +116,7 @@ def parse_options() -> argparse.Namespace:
         help="names, numbers or patterns (default: I1, I2, ...)",
     )
     add("--id-columns", metavar="A,B", type=columns, help="likewise (default: all the others)")
-    add("--no-header", action="store_true", help="the first line is a row like the others")
-    add("--encoding", type=cli.encoding, help="of the file, such as cp1252 or utf-16 (default: UTF-8)")
+    cli.add_csv_options(parser)
     add("--rows", type=cli.count, default=200_000, help="of the synthetic file (default: 200000)")
     add("--dim", type=cli.count, default=16, help="the floats for each id (default: 16)")
     add("--batch-size", type=cli.count, default=512, help="(default: 512)")
@@ -130,7 +129,7 @@ def main() -> None:
     options = parse_options()
     if options.clicks:
         columns = options.label_column, options.count_columns, options.id_columns
-        log = ClickLog(options.clicks, *columns, no_header=options.no_header, encoding=options.encoding)
+        log = ClickLog(options.clicks, *columns, **cli.csv_options(options))
         return train_and_test(log, options)
     with tempfile.TemporaryDirectory() as folder:
         path, split, best = Path(folder, "clicks.tsv"), np.random.default_rng(0), AUC()

@@ -14,7 +14,6 @@ The same command resumes a run that was stopped.
 """
 
 import argparse
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -110,12 +109,19 @@ def measure(name: str, model: ComplEx, triples: list[Triple], known: Answers, tr
 
 def read_all(options: argparse.Namespace) -> tuple[list[Triple], dict[str, list[Triple]]]:
     """The facts to train on, and the held-out sets by name."""
-    triples = read_triples(options.triples, options.encoding) if options.triples else made_up_triples()
+    triples = (
+        read_triples(options.triples, **cli.csv_options(options)) if options.triples else made_up_triples()
+    )
     paths = {"validation": options.valid, "test": options.test}
-    held_out = {name: read_triples(path, options.encoding) for name, path in paths.items() if path}
+    held_out = {name: read_triples(path, **cli.csv_options(options)) for name, path in paths.items() if path}
     for name, facts in held_out.items():
-        if leaked := len(set(facts).intersection(triples)):
-            warnings.warn(f"{leaked:,} of the {name} facts are also among those to train on", stacklevel=1)
+        if leaked := set(facts).intersection(triples):
+            print(
+                f"{len(leaked):,} of the {name} facts are also in {options.triples}, and are not trained on"
+            )
+            triples = [fact for fact in triples if fact not in leaked]
+    if not triples:
+        raise ValueError("every fact is held out, so none is left to train on")
     if held_out or len(triples) < 10:
         return triples, held_out
     triples = [triples[k] for k in np.random.default_rng(0).permutation(len(triples))]
@@ -135,7 +141,7 @@ def parse_options() -> argparse.Namespace:
         type=files.name,
         help="print the ten best new tails",
     )
-    cli.add_encoding(parser)
+    cli.add_csv_options(parser)
     add("--rank", type=cli.count, default=100, help="the complex numbers in a row (default: 100)")
     add("--negatives", type=cli.count, default=1024, help="random entities for each batch (default: 1024)")
     add("--penalty", type=cli.positive, default=0.1, help="on the size of rows (default: 0.1)")

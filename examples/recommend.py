@@ -122,8 +122,7 @@ def parse_options() -> argparse.Namespace:
     add("--user", metavar="ID", type=files.name, help="print ten recommendations for this user")
     for column in ("user", "item", "rating"):
         add(f"--{column}-column", metavar="COLUMN", help=f"a name, or a number from 1 (default: {column})")
-    add("--no-header", action="store_true", help="the first line is a row like the others")
-    cli.add_encoding(parser)
+    cli.add_csv_options(parser)
     add("--factors", type=cli.count, default=31, help="(default: 31)")
     add("--penalty", type=cli.positive, default=0.05, help="on the size of rows; more for few ratings (0.05)")
     add("--epochs", type=cli.count, default=10, help="(default: 10)")
@@ -135,9 +134,7 @@ def main() -> None:
     options = parse_options()
     if options.ratings:
         columns = options.user_column, options.item_column, options.rating_column
-        ratings = read_ratings(
-            options.ratings, *columns, header=not options.no_header, encoding=options.encoding
-        )
+        ratings = read_ratings(options.ratings, *columns, **cli.csv_options(options))
     else:
         ratings = made_up_ratings()
     count = len(ratings.values)

@@ -8,6 +8,7 @@ With no file, the text is the source of Python's standard library. gensim opens 
 """
 
 import argparse
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -115,6 +116,9 @@ def main() -> None:
             raise ValueError(f"there is no folder {folder} to export into")
         if options.text and Path(options.export).resolve() == Path(options.text).resolve():
             raise ValueError(f"--export {options.export} would overwrite the text")
+        with tempfile.TemporaryDirectory() as folder, cli.writable_store(None) as store:
+            store.table("trial", 1).put("word", [0])
+            storage.export_vectors(store.table("trial"), Path(folder, Path(options.export).name))
     if options.text:
         with open_text(options.text, options.encoding) as file:
             words, text = read_words(iter(lambda: file.read(1 << 20), ""), options.min_count)

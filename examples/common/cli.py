@@ -1,11 +1,11 @@
 """Command-line manners: one-line errors, checked options, and a store that may be temporary."""
 
 import argparse
-import codecs
 import hashlib
 import io
 import math
 import os
+import re
 import sys
 import tempfile
 import warnings
@@ -18,6 +18,8 @@ import numpy as np
 
 import nn
 import storage
+
+_FILE_OPTIONS = ("encoding", "header", "delimiter", "quote", "decimal", "skip_lines")
 
 
 def run(main: Callable[[], None]) -> None:
@@ -40,7 +42,9 @@ def run(main: Callable[[], None]) -> None:
 def _message(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
-    return str(error.args[0] if isinstance(error, KeyError) and error.args else error)
+    message = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
+    # The library's messages name its keywords. Here those are options.
+    return re.sub(rf"`({'|'.join(_FILE_OPTIONS)})`", lambda name: "--" + name[1].replace("_", "-"), message)
 
 
 def make_parser(doc: str) -> argparse.ArgumentParser:
@@ -63,20 +67,21 @@ def make_parser(doc: str) -> argparse.ArgumentParser:
 
 
 def add_encoding(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--encoding",
-        type=encoding,
-        help="of the files, such as cp1251 (default: UTF-8, UTF-16 or Windows-1252)",
-    )
+    parser.add_argument("--encoding", help="such as cp1252 (default: UTF-8, or what a byte-order mark says)")
 
 
-def encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except LookupError:
-        raise argparse.ArgumentTypeError(f"the encoding {name!r} is unknown") from None
-    # Windows puts a byte-order mark before UTF-8, and Python drops it only under this name.
-    return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
+def add_csv_options(parser: argparse.ArgumentParser) -> None:
+    add_encoding(parser)
+    add = parser.add_argument
+    add("--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns")
+    add("--delimiter", type=lambda text: text.replace(r"\t", "\t"), help="(default: as the rows show)")
+    add("--quote", metavar="MARK", help="the quotation mark, or '' for none (default: \")")
+    add("--decimal", metavar="MARK", help=". or , (default: as the numbers show)")
+    add("--skip-lines", metavar="N", type=whole, default=0, help="pass over a file's first lines")
+
+
+def csv_options(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(options).items() if name in _FILE_OPTIONS}
 
 
 def whole(text: str, least: int = 0) -> int:

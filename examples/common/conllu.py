@@ -40,7 +40,7 @@ def read_conllu(path: str, encoding: str | None = None) -> list[Sentence]:
                     _add_word(sentences, line, columns, after_blank)
                     after_blank = False
             except ValueError as error:
-                raise ValueError(f"{path}: line {number}: {error}") from None
+                raise ValueError(f"line {number}: {error}") from None
     if not sentences:
         raise ValueError(f"{path} has no sentences")
     return sentences

@@ -1,16 +1,16 @@
 """Labelled texts from a CSV file, or from fastText's lines."""
 
+import io
 import re
-import warnings
-from collections import defaultdict
+from typing import Any
 
 from common import files
-from common.text import fold
+from common.text import fold, open_text
 
 Label = str | tuple[str, ...]  # A tuple only for a text with several labels.
 Labelled = tuple[list[str], list[Label]]  # Texts, and the label of each.
 
-_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__([^\s,]+),?")
+_FASTTEXT_LABEL = re.compile(r"(?<![^ \t\v\f])__label__([^ \t\v\f\n]+)")  # Only these blanks end a word.
 
 
 def each(label: Label) -> tuple[str, ...]:
@@ -28,49 +28,50 @@ def read_labelled(
     text_column: str | None = None,
     label_column: str | None = None,
     *,
-    header: bool = True,
+    label_case: str | None = None,
     encoding: str | None = None,
+    **options: Any,
 ) -> Labelled:
-    lines = files.read_lines(path, encoding)
-    if _FASTTEXT_LABEL.search(next((line for line in lines if line.strip()), "")):
-        texts, labels = _read_fasttext(path, lines)
-    elif not header and not (text_column and label_column):
-        raise ValueError(f"{path} has no header, so give --text-column and --label-column as numbers from 1")
-    else:
-        text = files.Column([text_column or "text"])
-        label = files.Column([label_column] if label_column else ["label", "category"], files.name)
-        texts, labels = files.parse_csv(path, lines, text, label, header=header)
-    if not any(texts):
-        raise ValueError(f"{path}: every text is empty; --text-column chooses another column")
-    if empty := texts.count(""):
-        label = labels[texts.index("")]
-        warnings.warn(f"{path}: empty texts: {empty:,}, such as one with the label {label!r}", stacklevel=1)
-    if len(set(labels)) > len(set(texts)):
-        message = f"{path} has more labels than different texts; check --text-column and --label-column"
-        warnings.warn(message, stacklevel=1)
-    _warn_of_like_labels(path, {one for label in set(labels) for one in each(label)})
-    return texts, labels
+    """`label_case` is "keep" or "fold", for labels that differ only in case. `options` are `CsvReader`'s."""
+    with open_text(path, encoding) as file:
+        content = file.read()
+        if _FASTTEXT_LABEL.search(re.match(r"\s*(.*)", content)[1]):
+            texts, labels = _read_fasttext(content)
+        elif options.get("header") is False and not (text_column and label_column):
+            raise ValueError("without a header, give --text-column and --label-column as numbers from 1")
+        else:
+            usual = ["text"], ["label", "category"]
+            columns = files.Columns(io.StringIO(content), [text_column, label_column], usual, **options)
+            rows = list(columns.read(lambda text, label: (text, files.name(label))))
+            texts, labels = [text for text, _ in rows], [label for _, label in rows]
+            if not columns.reader.has_header and not texts[0]:
+                raise ValueError(
+                    f"the first row has only {labels[0]!r}; if that is a title, see --skip-lines"
+                )
+        if not any(texts):
+            raise ValueError("every text is empty; --text-column chooses another column")
+        if len(set(labels)) > 2 * len(set(texts)):
+            raise ValueError("there are far more labels than texts; check --text-column and --label-column")
+        return texts, labels if label_case == "keep" else _in_one_case(labels, label_case)
 
 
-def _read_fasttext(path: str, lines: list[str]) -> Labelled:
+def _read_fasttext(content: str) -> Labelled:
     texts, labels = [], []
-    for number, line in enumerate(lines, 1):
-        if line := line.strip(" \t\n\xa0\ufeff\x1a"):
+    for number, line in enumerate(content.split("\n"), 1):
+        if line := line.strip(" \t\xa0\ufeff\x1a"):
             found = tuple(dict.fromkeys(map(files.name, _FASTTEXT_LABEL.findall(line))))
             if not found:
-                raise ValueError(f"{path}: line {number} has no __label__, as fastText's lines must")
+                raise ValueError(f"line {number} has no __label__, as fastText's lines must")
             texts.append(_FASTTEXT_LABEL.sub("", line).strip())
             labels.append(found if len(found) > 1 else found[0])
     return texts, labels
 
 
-def _warn_of_like_labels(path: str, labels: set[str]) -> None:
-    spellings = defaultdict(list)
-    for label in sorted(labels):
-        spellings[fold(label).rstrip(".") or label].append(label)
-    if alike := [" and ".join(map(repr, group)) for group in spellings.values() if len(group) > 1]:
-        warnings.warn(
-            f"{path}: labels that differ only in case, width or a final period are separate classes: "
-            + "; ".join(alike[:5]),
-            stacklevel=1,
-        )
+def _in_one_case(labels: list[Label], label_case: str | None) -> list[Label]:
+    if label_case == "fold":
+        return [fold(label) if isinstance(label, str) else tuple(map(fold, label)) for label in labels]
+    spellings: dict[str, str] = {}
+    for label in sorted({one for several in set(labels) for one in each(several)}):
+        if (other := spellings.setdefault(fold(label), label)) != label:
+            raise ValueError(f"the labels {other!r} and {label!r} may be one; give --label-case keep or fold")
+    return labels

@@ -1,15 +1,18 @@
 """Ratings from a CSV file, or made up."""
 
+import math
 import re
 import warnings
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from common import files
+from common.text import open_text
 
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
-_GROUPED_DIGITS = re.compile(r"[1-9][0-9]{0,2}([,. ][0-9]{3})+")
+_NAMES = ["user", "user_id"], ["item", "item_id", "movie_id", "product_id"], ["rating"]
 
 
 class Ratings(NamedTuple):
@@ -29,29 +32,33 @@ def read_ratings(
     item: str | None,
     rating: str | None,
     *,
-    header: bool = True,
     encoding: str | None = None,
+    **options: Any,
 ) -> Ratings:
-    """Without a header, the columns are by default the first three."""
-    if not header:
+    """Without a header, the columns are by default the first three. `options` are `CsvReader`'s."""
+    if options.get("header") is False:
         user, item, rating = user or "1", item or "2", rating or "3"
-    users, items, values = files.read_csv(
-        path,
-        files.Column([user] if user else ["user", "user_id"], files.name),
-        files.Column([item] if item else ["item", "item_id", "movie_id", "product_id"], files.name),
-        files.Column([rating or "rating"], files.number, may_be_missing=True),
-        header=header,
-        encoding=encoding,
-    )
-    for ids in (set(users), set(items)):
-        others = {id for id in ids if not id.isdecimal()}
-        if others and all(map(_GROUPED_DIGITS.fullmatch, others)):
-            message = f"{path}: ids such as {min(others)!r} are kept as text, with their thousands separators"
-            warnings.warn(message, stacklevel=1)
+
+    def parse(user: str, item: str, rating: str) -> tuple[str, str, float] | None:
+        if rating.lower() in files.MISSING:
+            return None
+        if not math.isfinite(value := columns.reader.number(rating)):
+            raise ValueError(f"the rating is {rating!r}")
+        return files.name(user), files.name(item), value
+
+    with open_text(path, encoding) as file:
+        columns = files.Columns(file, [user, item, rating], _NAMES, **options)
+        rows = list(columns.read(parse))
+        if unrated := rows.count(None):
+            message = f"{unrated:,} of {len(rows):,} rows have no rating"
+            if 2 * unrated >= len(rows):
+                raise ValueError(f"{message}; remove them, or choose another column")
+            warnings.warn(f"{path}: {message}, and are left out", stacklevel=1)
+    users, items, values = zip(*filter(None, rows), strict=True)
     return Ratings(as_ids(users), as_ids(items), np.array(values))
 
 
-def as_ids(cells: list[str]) -> np.ndarray:
+def as_ids(cells: Sequence[str]) -> np.ndarray:
     """Integers, which are faster, if that loses nothing: "007" is not 7, and 2**64 - 1 is not -1."""
     if all(map(_PLAIN_INTEGER.fullmatch, cells)):
         numbers = list(map(int, cells))

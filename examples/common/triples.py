@@ -1,28 +1,34 @@
 """The facts of a knowledge graph, from a file or made up."""
 
-import re
-import warnings
+from typing import Any
 
 import numpy as np
 
 from common import files
+from common.text import open_text
 
 Triple = tuple[str, str, str]  # A head, a relation and a tail.
 
 _TITLES = (["head", "subject"], ["relation", "predicate"], ["tail", "object"])
 
 
-def read_triples(path: str, encoding: str | None = None) -> list[Triple]:
-    """Without repeats. Unless a header names the columns, they are the first three."""
-    lines = files.read_lines(path, encoding)
-    words = (set(re.findall(r"\w+", line.lower())) for line in lines[: files.MAX_TITLE_LINES])
-    header = any(all(found.intersection(names) for names in _TITLES) for found in words)
-    columns = [files.Column(names, files.name) for names in (_TITLES if header else (["1"], ["2"], ["3"]))]
-    heads, relations, tails = files.parse_csv(path, lines, *columns, header=header)
-    if len(set(relations)) > len(set(tails)):
-        message = f"{path} has more relations than tails; its columns must be head, relation and tail"
-        warnings.warn(message, stacklevel=1)
-    return list(dict.fromkeys(zip(heads, relations, tails, strict=True)))
+def read_triples(path: str, encoding: str | None = None, **options: Any) -> list[Triple]:
+    """Without repeats. Unless a header names the columns, they are the first three. `options` are `CsvReader`'s."""
+    with open_text(path, encoding) as file:
+        columns = files.Columns(file, [None] * 3, _TITLES, in_order=True, **options)
+        triples = list(columns.read(lambda *cells: tuple(map(files.name, cells))))
+        if not columns.reader.has_header:
+            _, relations, tails = zip(*triples, strict=True)
+            if len(set(relations)) > 2 * len(set(tails)):
+                raise ValueError(
+                    "it has far more relations than tails; a header can name head, relation and tail"
+                )
+            is_unique = all(sum(name in triple for triple in triples) == 1 for name in triples[0])
+            if is_unique and len(triples) > 2 * len(set(relations)) and options.get("header") is None:
+                raise ValueError(
+                    f"the first row, {triples[0]}, may be a header; give --header or --no-header"
+                )
+    return list(dict.fromkeys(triples))
 
 
 def made_up_triples(families: int = 150) -> list[Triple]:

@@ -114,7 +114,7 @@ def test_faults_are_named_and_leave_no_store(classify, tmp_path, capsys):
     for arguments, message in {
         "--train absent.csv --store db": "absent.csv: No such file",
         "--train tiny.csv --test absent.csv --store db": "absent.csv: No such file",
-        "--train tiny.csv --label-column intent --store db": "no column named 'intent'",
+        "--train tiny.csv --label-column intent --store db": "no row names the columns 'text' and 'intent'",
         "--train one.csv": "needs two labels",
         "--predict hello --store db": "no store at .*db",
         "--predict hello --store empty": "holds no classifier",

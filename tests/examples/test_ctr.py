@@ -97,12 +97,15 @@ def test_criteo_layout_is_read_cell_for_cell(tmp_path, monkeypatch, end):
         ("reversed.csv", text([row[::-1] for row in ROWS]).encode(), {}),
         ("pandas.csv", text([[n, *row] for n, row in zip(["", *"012"], ROWS, strict=True)]).encode(), {}),
         ("packed.tsv.gz", gzip.compress(text(ROWS, "\t").encode(), mtime=0), {}),
-        ("wide.txt", text(ROWS, "\t").encode("utf-16"), {"encoding": "utf-16"}),
+        ("wide.txt", text(ROWS, "\t").encode("utf-16"), {}),
+        ("windows.csv", text(ROWS).encode("cp1252"), {"encoding": "cp1252"}),
+        ("german.csv", ("sep=;\nClicks;;\n" + text(ROWS, ";").replace(".", ",")).encode(), {}),
+        ("gaps.csv", text(ROWS).replace(",7", ",7.0").encode(), {}),
         ("bare.csv", text(ROWS[1:]).encode(), {"counts": ["2", "3"]}),
         (
             "last.csv",
             text([[*r[1:], r[0]] for r in ROWS[1:]]).encode(),
-            {"label": "5", "counts": ["1", "2"], "no_header": True},
+            {"label": "5", "counts": ["1", "2"], "header": False},
         ),
         (
             "named.csv",
@@ -121,21 +124,20 @@ def test_parquet_of_any_types(tmp_path):
     columns = {
         "user": [2**63 - 1, None, 7],
         "site": pa.array(["007", None, "café"]).dictionary_encode(),
-        "floats": [3.0, None, 4.0],
+        "floats": [12345678901.0, np.nan, 4.5],
         "I1": [5, -1, None],
         "I2": [np.nan, 2.5, 0],
         "click": [True, False, False],
         "unused": [[1], [], [2]],
     }
     pyarrow.parquet.write_table(pa.table(columns), tmp_path / "data", row_group_size=2)
-    ids = [["3", "007", str(2**63 - 1)], ["", "", ""], ["4", "café", "7"]]
+    ids = [["12345678901", "007", str(2**63 - 1)], ["", "", ""], ["4.5", "café", "7"]]
     assert_reads(ClickLog(str(tmp_path / "data"), ids=["site", "user", "floats"]), (ids, *EXPECTED[1:]))
 
 
 @pytest.mark.parametrize("form", ["text", "parquet"])
 def test_memory_does_not_follow_the_size_of_the_file(tmp_path, monkeypatch, rng, form):
     monkeypatch.setattr(clicks, "WINDOW", 1000)
-    monkeypatch.setattr(clicks, "_BLOCK_BYTES", 1 << 14)
     path, ids = tmp_path / "data", [rng.bytes(100).hex() for _ in range(100_000)]
     if form == "text":
         path.write_text("".join(f"1\t{id}\n" for id in ids))
@@ -190,18 +192,19 @@ def test_an_interrupted_run_resumes_to_the_same_model(ctr, figure, tmp_path, mon
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "there are no rows"),
-        (b"label,a\n", "there are no rows|Empty CSV"),
-        (b"label,a\n1,x\n2,y\n", "row 2: 'label' is '2', not 0 or 1"),
-        (b"label,a\n1,x\n,y\n", "row 2: 'label' is '', not 0 or 1"),
-        (b'label,I1,a\n1,"1,5",x\n', "row 1: 'I1' is '1,5', not a number"),
-        (b"label,I1,a\n1,1e99,x\n", "row 1: 'I1' is '1e99', not a number"),
-        (b"label,a\n1,x\n0\n", "Row #3: Expected 2 columns, got 1"),
-        (b"y,a\n1,x\n", "no column 'label' among 'y', 'a'"),
+        (b"", "is empty"),
+        (b"label,a\n", "there are no rows"),
+        (b"label,a\n1,x\n2,y\n", "row 2, column 'label': '2' is not 0 or 1"),
+        (b"label,a\n1,x\n,y\n", "row 2, column 'label': '' is not 0 or 1"),
+        (b'label,I1,a\n1,"1,500",x\n', "row 1, column 'I1': .* give the --decimal mark"),
+        (b"label,a\n1,1.23457E+11\n", "row 1, column 'a': .* has been rounded"),
+        (b"label,I1,a\n1,1e99,x\n", "row 1, column 'I1': '1e99' is too large"),
+        (b"label,a\n1,x\n0\n", "line 3 .*expected 2 cells"),
+        (b"y,a\n1,x\n", "no column 'label' .*only 'y', 'a'"),
         (b"2,1,x\n0,1,y\n", "no column 'label' .* --no-header"),
         (b"label,a,A\n1,x,y\n", "'a' is there twice"),
         (b"label,I1\n1,2\n", "no column of ids"),
-        (b"label,a\n1,caf\xe9\n", "see --encoding"),
+        (b"label,a\n1,caf\xe9\n", "give the file's --encoding"),
         (b"PAR1 cut short", "Parquet"),
     ],
 )

@@ -1,3 +1,5 @@
+import argparse
+
 import link_prediction as program
 import numpy as np
 import pytest
@@ -49,6 +51,15 @@ def test_the_figures_are_those_of_ranking_every_entity(link, figure, tmp_path, r
             better, tied = (margins > 0).sum(), (margins == 0).sum()
             reciprocals.append(np.mean(1 / (better + np.arange(1, tied + 1))) if t in scores else 0)
     assert figure(printed, "test MRR") == pytest.approx(np.mean(reciprocals), abs=2e-4)
+
+
+def test_a_held_out_fact_is_never_trained_on(tmp_path):
+    (tmp_path / "train").write_text("a near b\nb near c\nc near a\n")
+    (tmp_path / "test").write_text("b near c\na near c\n")
+    train, held_out = program.read_all(
+        argparse.Namespace(triples=tmp_path / "train", valid=None, test=tmp_path / "test")
+    )
+    assert train == [("a", "near", "b"), ("c", "near", "a")] and len(held_out["test"]) == 2
 
 
 def test_it_predicts_only_new_tails_and_names_an_unknown_head(link, tmp_path):

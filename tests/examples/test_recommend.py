@@ -45,7 +45,7 @@ def test_different_ids_stay_different(cells):
 
 def test_faults_are_named(recommend, tmp_path):
     for rows, message in {
-        "a,b,good\n": "line 2: 'rating' is 'good'",
+        "a,b,good\n": "line 2: 'good' is not a number",
         "a,b,1\n" * 20: "all be the same",
     }.items():
         (tmp_path / "r.csv").write_text("user,item,rating\n" + rows)
