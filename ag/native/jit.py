@@ -64,7 +64,9 @@ def _compile(function: Any, dtype: np.dtype | None, entry: Entry, users: bool, k
     entry.emit(lowered, key)
     module = lowered.linked()
     is_plain = dtype is None or hasattr(function, "is_vectorized")
-    machine.optimize(module, key, fully=hasattr(function, "is_hot") or not is_plain)
+    machine.optimize(
+        module, key, hasattr(function, "is_hot") or not is_plain, hasattr(function, "short_loops")
+    )
     compiled, bound = machine.object_code(module), numba_internals.process_bound_globals(module)
     address = machine.load(compiled, key)
     for name in bound:

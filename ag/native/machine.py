@@ -29,13 +29,17 @@ def _jit() -> tuple[Any, Any]:
     return machine, binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
 
 
-def optimize(module: Any, entry: str, fully: bool) -> None:
-    """Only the function `entry` is kept, with what it needs. Only `fully` unrolls and vectorises loops."""
+def optimize(module: Any, entry: str, fully: bool, short_loops: bool = False) -> None:
+    """Only the function `entry` is kept, with what it needs. Only `fully` unrolls and vectorises loops.
+
+    A loop with a reduction takes four vectors at a time, and narrow ones for the rest, unless `short_loops` is set.
+    """
     for function in module.functions:
         if not function.is_declaration and function.name != entry:
             function.linkage = "internal"
     options = binding.create_pipeline_tuning_options(speed_level=3 if fully else 1)
-    options.loop_vectorization = options.loop_interleaving = options.loop_unrolling = fully
+    options.loop_vectorization = options.loop_unrolling = fully
+    options.loop_interleaving = fully and not short_loops
     options.slp_vectorization = False
     builder = binding.create_pass_builder(_jit()[0], options)
     builder.getModulePassManager().run(module, builder)

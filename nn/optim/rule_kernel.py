@@ -253,5 +253,6 @@ def rule_kernel(update: Any, state: tuple[str, ...], settings: tuple[str, ...], 
         _builtin=builtin,
         _elementwise=is_elementwise(update),
     )
+    kernel.short_loops = True  # A row is often a single vector.
     # The indices of users' rules are checked. Literals stay float64, so that 1 - beta**step keeps its digits.
     return part_kernel(kernel, users=not builtin)

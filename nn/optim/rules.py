@@ -162,7 +162,7 @@ class RowwiseAdagrad(Adagrad):
         real = value.dtype.type
         decay, squares = real(weight_decay), 0.0
         for i in range(len(value)):
-            g = grad[i] + decay * _unmasked(value[i])
+            g = grad[i] + decay * _unmasked(value[i]) if weight_decay else grad[i]
             squares = plus(squares, np.float64(g * g))
         # The next row waits for this chain, so both factors are kept out of it.
         share, rate = 1 / max(len(value), 1), real(lr / (1 + (step - 1) * lr_decay) if lr_decay else lr)
