@@ -14,6 +14,7 @@ from ag.core.recorder import recorder_of, spec_of
 from ag.core.seeds import stream_key
 from ag.core.stacking import Stacked
 from ag.guards.kernels import KernelGuard
+from ag.guards.observer import unwatched
 from ag.kernels.linalg import add_to, fill
 from ag.kernels.rows import add_row, copy_row, start_or_add_row
 from ag.kernels.summation import SHORT, carry, dot, finish, is_due

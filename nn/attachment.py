@@ -113,7 +113,8 @@ def attach(model: Module, store: storage.Store, name: str = "model") -> None:
                 bound.extend()
                 return bound.save()
         raise ValueError(
-            f"another model is attached to {store.path} as {name!r}; pass another name, or reopen the store"
+            f"another model is attached to {store.path} as {name!r}. Reopen the store, or first give this one "
+            "another name with nn.attach(model, store, name)"
         )
     if is_attached(model, store):
         raise ValueError(f"the model is already attached to {store.path} under another name than {name!r}")

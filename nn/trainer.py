@@ -3,12 +3,10 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import operator
 import os
 import sys
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,10 +19,12 @@ from ag.backend import (
     Static,
     deferred,
     impl_of,
+    interruptible,
     nested,
     recorder_of,
     runner_of,
     static_arguments,
+    unwatched,
 )
 from nn.attachment import attach, is_attached
 from nn.core.module import Module
@@ -37,14 +37,19 @@ from nn.training.batches import Batches, is_shuffled
 from nn.training.data import Data, check_batch, check_data, of_epoch, takes
 from nn.training.epoch import Job
 from nn.training.evaluation import Evaluator, Metrics
+from nn.training.examples import ExampleCounter
 from nn.training.group import ProcessGroup
 from nn.training.history import History
 from nn.training.loop import Loop
 from nn.training.position import Position, Run
 from nn.training.read_ahead import ReadAhead
 from nn.training.reports import Callback, Reporter
+from nn.training.resuming import OtherBatches
+from nn.training.settings import Settings
 from nn.training.stream import Source
 from nn.training.workers import Workers
+
+_NEW_RUN = "To train on them from the stored weights, name a new run, as in Trainer(..., run='second')"
 
 
 class Trainer:
@@ -62,7 +67,8 @@ class Trainer:
         progress: Shows a progress bar on standard error.
         accumulate: How many batches each thread takes for one step.
         read_ahead: While a table is being read from the disk, so many batches are taken early, and their rows are
-            read in the background. It changes no result, unless the batches depend on the training: then pass 0.
+            read in the background. By default that is 4 for a list or `nn.Batches`, and none for other batches.
+            Give a number only if those do not depend on the training, and can be read again after a stop.
         comm: An mpi4py communicator. Its ranks train together, as one process would with all their threads.
             The store is then a `nn.distributed.Shard`.
         skip_nonfinite: Skips a batch whose loss is not finite, and all batches of a step whose gradient is not,
@@ -86,7 +92,7 @@ class Trainer:
         accumulate: int = 1,
         commit_every: int | None = None,
         comm: Any = None,
-        read_ahead: int = 4,
+        read_ahead: int | None = None,
         skip_nonfinite: bool = False,
         static: Static = (),
     ) -> None:
@@ -98,7 +104,7 @@ class Trainer:
         for name, count in (("threads", threads), ("accumulate", accumulate), ("commit_every", commit_every)):
             if count is not None and operator.index(count) < 1:
                 raise ValueError(f"{name} must be at least 1, got {count}")
-        if operator.index(read_ahead) < 0:
+        if read_ahead is not None and operator.index(read_ahead) < 0:
             raise ValueError(f"read_ahead must not be negative, got {read_ahead}")
         if not isinstance(store, storage.Store | None):
             raise TypeError(f"store must be a storage.Store, got {store!r:.80}")
@@ -116,6 +122,7 @@ class Trainer:
         self._stop_asked = False
         self._workers: Workers | None = None
         self._iterator: Data | None = None  # The last one that `fit` was given.
+        self._trained_runs: set[str] = set()  # Their changed settings are in place, and need no restoring.
         self._read_ahead = ReadAhead(read_ahead)
         self._last_length: int | None = None  # The batches of the last epoch: a guess for the progress bar.
 
@@ -140,13 +147,14 @@ class Trainer:
 
         Args:
             batches: Tuples or dicts of arrays, from something that can be iterated again, or from a function of the
-                epoch (from 0). They are read as needed. To resume in mid-epoch, the order must be repeatable.
+                epoch (from 0). They are read as needed. To resume in mid-epoch, they must come again as they did;
+                other batches are an error, there and for a run that has finished.
             validation: Batches to evaluate after each epoch, giving "val_loss".
             metrics: By name, functions like the loss. On the validation batches each gives "val_<name>". See
                 `evaluate` for those that need all outputs at once.
             callbacks: Each is called with the history after each epoch, and may return more figures for it.
             monitor: The figure that says which epoch is best.
-            maximize: Whether more of it is better. By default yes, unless its name ends in "loss".
+            maximize: Whether more of it is better. Only usual names such as "val_loss" and "val_accuracy" need none.
             patience: Stops after this many epochs without a better figure.
             keep_best: Where to keep the best epoch: a snapshot of the store, or without one a file for `nn.load`.
             report_every: Also validates, calls the callbacks and adds to the history every so many steps.
@@ -162,19 +170,31 @@ class Trainer:
         reporter = Reporter(report_every, validation, self._evaluator(metrics), callbacks, watched)
         start = Position(steps=self._optimizer.steps, earlier_batches=self._earlier_batches)
         with self._fitting(self._run, start, reporter, keep_best, epochs=epochs) as loop:
-            run = loop.run
-            if run.resumed and (run.position.epoch >= epochs or loop.has_given_up):
-                more = "epochs" if run.position.epoch >= epochs else "patience"
-                self._say_finished(f"epoch {run.position.epoch}", more)
-            batches = self._from_start(batches, run.position)
-            while (position := run.position).epoch < epochs and loop.goes_on():
-                number = position.epoch + (self._earlier_epochs if isinstance(batches, Batches) else 0)
+            position, plain = loop.run.position, self._group.unwrapped(batches)
+            goes_on = bool(epochs) and self._goes_on(plain, position)
+            if loop.run.resumed and (position.epoch >= epochs or loop.has_given_up):
+                if epochs and not goes_on:
+                    self._check_finished(loop.job, position, batches)
+                self._say_finished(
+                    f"epoch {position.epoch}", "epochs" if position.epoch >= epochs else "patience"
+                )
+            while (epoch := position.epoch) < epochs and loop.goes_on():
+                number = epoch + (self._earlier_epochs if isinstance(plain, Batches) else 0)
                 total = len(batches) if isinstance(batches, Sized) else self._last_length
-                with self._bar(f"epoch {position.epoch + 1}/{epochs}", position.batch, total) as bar:
-                    loop.train(self._group.epoch(loop.job, position, of_epoch(batches, number)), bar)
-                if run.position.epoch > position.epoch:
-                    self._last_length = run.position.earlier_batches - position.earlier_batches
-        return loop.history(run.position.epoch < epochs and loop.has_given_up)
+                with self._bar(f"epoch {epoch + 1}/{epochs}", position.batch, total) as bar:
+                    try:
+                        loop.train(
+                            self._group.epoch(loop.job, position, of_epoch(batches, number), goes_on), bar
+                        )
+                    except OtherBatches:
+                        raise ValueError(
+                            f"run {self._run!r} stopped at batch {position.batch:,} of epoch {epoch + 1}, but these "
+                            "batches do not begin with those that it has trained. To resume, give the same data in "
+                            f"the same order and batch size, with any shuffle seeded by the epoch. {_NEW_RUN}"
+                        ) from None
+                if position.epoch > epoch:
+                    self._last_length = position.last_batches
+        return loop.history(position.epoch < epochs and loop.has_given_up)
 
     def fit_stream(
         self,
@@ -219,14 +239,14 @@ class Trainer:
             if loop.has_given_up:
                 self._say_finished(f"step {position.steps}", "patience")
             else:
-                self._read_ahead.begin(source, goes_on=False)
                 with self._bar("stream", position.batch, None) as bar:
                     loop.train(self._group.stream(loop.job, position, source), bar)
         return loop.history(loop.has_given_up)
 
     def evaluate(self, batches: Data, metrics: Metrics | None = None) -> dict[str, float]:
-        """The "loss" and each metric, with `training=False`, as means in which each batch counts by its examples.
+        """The "loss" and each metric, with `training=False`, as means over all the examples.
 
+        A metric's node may have a value for each example, or be their mean.
         A metric that is not a mean is a pair `(score, outputs)`. `outputs` is a function like the loss, which gives
         one node or several. Each is joined over all batches, and `score` takes those arrays and gives a number:
 
@@ -247,7 +267,7 @@ class Trainer:
             outputs: A function of a batch's nodes to call instead of the model, such as `lambda x, y: model(x)`.
         """
         check_data("batches", batches)
-        if isinstance(batches, np.ndarray) or is_shuffled(batches):
+        if isinstance(batches, np.ndarray) or is_shuffled(self._group.unwrapped(batches)):
             raise ValueError(
                 "predict takes batches in the order of the examples: nn.Batches(x, batch_size=..., shuffle=False)"
             )
@@ -271,46 +291,64 @@ class Trainer:
     def __getstate__(self) -> dict[str, Any]:
         if self._store is not None or isinstance(self._group, Ranks):
             raise TypeError("a Trainer with a store or comm cannot be copied or pickled; make a new one")
-        read_ahead = ReadAhead(self._read_ahead.depth)
-        return vars(self) | {"_workers": None, "_iterator": None, "_read_ahead": read_ahead}
+        return vars(self) | {"_workers": None, "_iterator": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_team" in state:  # The first release pickled it, and lacked these.
             self._group, self._static, self._skip_nonfinite = state.pop("_team"), frozenset(), False
             self._stream, self._iterator, self._read_ahead = None, None, ReadAhead(0)
+        self._trained_runs = set()
         vars(self).update(state)
 
     def _evaluator(self, metrics: Metrics | None) -> Evaluator:
         return Evaluator(self._loss, metrics or {}, self._static)
 
-    def _checked_loss(self, of_stream: bool, *batch: Any) -> Any:
-        check_batch(self._loss, batch, of_stream)
-        result = nested.loss_of(self._loss(*batch))
-        trained = map(impl_of, self._optimizer.parameters())
-        if isinstance(result, ag.Node) and recorder_of(result).tape.trainables().isdisjoint(trained):
-            raise ValueError(
-                "the loss uses none of the optimizer's Params; it takes a batch, and must call the model"
-            )
-        return result
+    def _checked_loss(self, of_stream: bool, examples: ExampleCounter) -> Callable[..., Any]:
+        loss = self._loss
 
-    def _from_start(self, batches: Data, position: Position) -> Data:
-        """Resuming skips the batches that were trained, so the batches must begin where the epoch did."""
-        goes_on, given = batches is self._iterator, batches
-        batches = self._read_ahead.begin(batches, goes_on)
+        def inspect(batch: Sequence[Any], result: ag.Node) -> None:
+            if recorder_of(result).tape.trainables().isdisjoint(map(impl_of, self._optimizer.parameters())):
+                raise ValueError(
+                    "the loss uses none of the optimizer's Params; it takes a batch, and must call the model"
+                )
+            examples.learn(batch, result)
+
+        def checked(*batch: Any) -> Any:
+            check_batch(loss, batch, of_stream)
+            if isinstance(result := nested.loss_of(loss(*batch)), ag.Node):
+                with unwatched():  # A change in the Trainer's own state is no reason to record again.
+                    inspect(batch, result)
+            return result
+
+        return checked
+
+    def _goes_on(self, batches: Data, position: Position) -> bool:
+        """Whether the batches are an iterator, which is never skipped, since what is taken from it is gone."""
         if not isinstance(batches, Iterator):
-            return batches
-        self._iterator = given
-        if goes_on and position.batch:
-            position.batch, position.ahead = position.batch + len(position.ahead), []
-            return itertools.chain(itertools.repeat(None, position.batch), batches)
-        if position.batch:
-            warnings.warn(
-                f"run {self._run!r} resumes at batch {position.batch:,}, so the iterator's first {position.batch:,} "
-                "batches are skipped. If it starts with the same batches as before, pass a function of the epoch "
-                "that makes it. If it goes on where it stopped, as a queue does, name a new run",
-                stacklevel=3,
+            return False
+        if position.epoch or (batches is not self._iterator and (position.batch or position.ahead)):
+            raise ValueError(
+                f"run {self._run!r} has already trained {position.earlier_batches + position.batch:,} batches, and an "
+                "iterator does not say whether it has them again. If it does, pass a function of the epoch that "
+                f"makes it. If its batches are new, as a queue's are, use fit_stream. {_NEW_RUN}"
             )
-        return batches
+        self._iterator = batches
+        return True
+
+    def _check_finished(self, job: Job, position: Position, batches: Data) -> None:
+        """Nothing is going to be trained, which is right only for the batches that the run ended with."""
+        ended = dataclasses.replace(position)
+        if not position.batch:  # Asking for more than the epoch had shows whether batches were added.
+            more = position.last_batches + self._group.size
+            ended = Position(epoch=position.epoch - 1, batch=more, checksums=position.last_checksums)
+        try:
+            if ended.checksums:
+                interruptible(self._group.feed(job, ended, of_epoch(batches, ended.epoch), False).take)
+        except OtherBatches:
+            raise ValueError(
+                f"run {self._run!r} has finished on other batches than these, so these would not be trained. "
+                f"{_NEW_RUN}. To get its history alone, pass epochs=0"
+            ) from None
 
     def _align(self, **settings: int) -> None:
         self._group.align(self._model, self._optimizer, threads=self._threads, **settings)
@@ -329,31 +367,55 @@ class Trainer:
             raise ValueError(f"the store {store.path} is read-only, so a run cannot be kept in it")
         if group.size == 1:  # Of several ranks, only the first needs the callbacks.
             reporter.check_monitor(self._skip_nonfinite)
+        reporter.monitor.check_direction()
         self._stop_asked = False
         with (
             group.working(self.stop),
             deferred,
             Run(store, name, start) as run,
             Workers(self._threads) as workers,
-            self._cleaning_up(run, workers),
+            self._cleaning_up(name, run, workers),
         ):
             place = None if keep_best is None else group.own_part(Path(keep_best))
             if place is not None:
                 best.check_place(place, model, store, started=bool(run.position.history))
             optimizer.steps, optimizer.epoch = run.position.steps, run.position.epoch
+            followed = Settings(model, optimizer)
+            followed.restore(run.position.changes, is_new_program=name not in self._trained_runs)
             settings |= {"seed": self._seed, "accumulate": self._accumulate, "steps": optimizer.steps}
             self._align(**settings, report_every=reporter.every or 0, skip_nonfinite=self._skip_nonfinite)
-            checked = functools.partial(self._checked_loss, bool(start.cursors))
+            examples = ExampleCounter(self._static)
+            checked = self._checked_loss(bool(start.cursors), examples)
             loss = Runner(checked, training=True, grad=True, params=optimizer, static=self._static)
             ahead = functools.partial(self._read_ahead.over, self._tables(), loss)
             job = Job(
-                loss, optimizer, workers, self._seed, self._accumulate, self._skip_nonfinite, store, ahead
+                loss,
+                optimizer,
+                workers,
+                self._seed,
+                self._accumulate,
+                self._skip_nonfinite,
+                store,
+                ahead,
+                examples,
             )
-            yield Loop(job, group, run, reporter, model, place, self._commit_every, lambda: self._stop_asked)
+            loop = Loop(
+                job,
+                group,
+                run,
+                reporter,
+                followed,
+                model,
+                place,
+                self._commit_every,
+                lambda: self._stop_asked,
+            )
+            yield loop
+            loop.check_kept()
 
     @contextlib.contextmanager
-    def _cleaning_up(self, run: Run, workers: Workers) -> Iterator[None]:
-        self._workers = workers
+    def _cleaning_up(self, name: str, run: Run, workers: Workers) -> Iterator[None]:
+        self._workers, steps = workers, run.position.steps
         try:
             yield
         except BaseException as error:
@@ -367,6 +429,8 @@ class Trainer:
             raise
         finally:
             self._workers = None
+            if run.position.steps != steps:
+                self._trained_runs.add(name)
             if self._store is None:
                 self._earlier_batches = run.position.earlier_batches + run.position.batch
                 if run.position.cursors:

@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,14 +25,15 @@ from nn.distributed.communicator import communicator_of, known_to_all
 from nn.distributed.dense import gather_state
 from nn.distributed.epoch import RanksEpoch
 from nn.distributed.exchange import Exchange, without_exchange
-from nn.distributed.interrupts import noting_ctrl_c
+from nn.distributed.interrupts import noting_interrupts
 from nn.optim import Optimizer
 from nn.optim.optimizer import rules_of
 from nn.training.data import Data, of_epoch
 from nn.training.epoch import Epoch, Job
-from nn.training.feed import Feed, numbered
+from nn.training.feed import Feed, Numbered, numbered, protected
 from nn.training.group import ProcessGroup
 from nn.training.position import Position
+from nn.training.settings import settings_of
 from nn.training.stream import Source, Stream
 from nn.training.workers import Workers
 from storage.backend import rows_of
@@ -73,7 +75,7 @@ class Ranks(ProcessGroup):
 
     @contextlib.contextmanager
     def working(self, stop: Callable[[], None] | None) -> Iterator[None]:
-        noting = noting_ctrl_c(stop) if stop else contextlib.nullcontext(list[int]())
+        noting = noting_interrupts(stop) if stop else contextlib.nullcontext(list[int]())
         try:
             with self._communicator.together("leaving the Trainer"), noting as noted:
                 yield
@@ -112,6 +114,7 @@ class Ranks(ProcessGroup):
         facts = [f"{name}={value}" for name, value in settings.items()]
         facts += [_describe(path, entry, order.get(entry)) for path, entry in named]
         self._check_alike([*facts, f"the optimizer {type(optimizer).__name__}"])
+        self.check_settings(optimizer)
         self._warn_of_crowding(settings["threads"])
         digests = self._communicator.gather("comparing weights", list(map(_digest, params)))
         for param, *found in zip(params, *digests, strict=True):
@@ -120,6 +123,12 @@ class Ranks(ProcessGroup):
                 if not self.leads:
                     param.replace_value(value)
                     param.set_payload(payload)
+
+    def check_settings(self, optimizer: Optimizer) -> None:
+        self._check_alike([f"{name}={value}" for name, value in settings_of(optimizer).items()])
+
+    def unwrapped(self, batches: Data) -> Data:
+        return batches._batches if isinstance(batches, Own) else batches  # noqa: SLF001 (its helper)
 
     def _check_alike(self, facts: list[str]) -> None:
         leaders = self.from_leader(facts)
@@ -143,24 +152,51 @@ class Ranks(ProcessGroup):
             place.mkdir(exist_ok=True)
         return shard_path(place, self._communicator.rank)
 
-    def epoch(self, job: Job, position: Position, batches: Iterable[Any]) -> Epoch:
-        feed = self._feed(batches, position.batch, job.workers.count)
+    def feed(self, job: Job, position: Position, batches: Iterable[Any], goes_on: bool) -> Feed:
+        if position.ahead:
+            raise ValueError(
+                "the run was cut off while async threads trained batches out of order, which ranks cannot take up. "
+                "Resume it in one process until its epoch ends, or name a new run"
+            )
+        if isinstance(batches, Own):
+            own = of_epoch(self.unwrapped(batches), 0)
+            pairs = self._untrained(
+                job, position, own, goes_on, part=self._communicator.rank, parts=self.size
+            )
+            return self._own_feed(protected(pairs, own, job.loss.static))
+        return self._shared_feed(
+            functools.partial(self._untrained, job, position, batches, goes_on),
+            batches,
+            job.loss.static,
+            position.batch,
+            job.workers.count,
+        )
+
+    def epoch(self, job: Job, position: Position, batches: Iterable[Any], goes_on: bool) -> Epoch:
+        feed = self.feed(job, position, batches, goes_on)
         return RanksEpoch(job, position, feed, self._communicator, self._buffers)
 
     def stream(self, job: Job, position: Position, source: Source) -> Epoch:
-        if not isinstance(source, Own) or not callable(source._batches):  # noqa: SLF001 (its helper)
+        if not isinstance(source, Own) or not callable(self.unwrapped(source)):
             raise ValueError(
                 "ranks that read one stream may see it end at different batches, so with comm= each must read "
                 "a part of its own: pass nn.distributed.Own(source)"
             )
         rank, size = self._communicator.rank, self.size
-        stream = Stream(of_epoch(source._batches, json.loads(position.cursors[rank])))  # noqa: SLF001 (its helper)
+        stream = Stream(of_epoch(self.unwrapped(source), json.loads(position.cursors[rank])))
         own = stream.numbered(-(-position.batch // size) * size + rank, size)
-        feed = Feed(without_exchange(own), stream.cursors)
+        feed = Feed(without_exchange(protected(own, source, job.loss.static)), stream.cursors)
         return RanksEpoch(job, position, feed, self._communicator, self._buffers)
 
-    def map(self, workers: Workers, function: Callable[..., T], batches: Iterable[Any]) -> list[T]:
-        feed, results = self._feed(batches, 0, 1), dict[int, T]()
+    def map(
+        self, workers: Workers, function: Callable[..., T], batches: Iterable[Any], static: Set[int | str]
+    ) -> list[T]:
+        if isinstance(batches, Own):
+            own = of_epoch(self.unwrapped(batches), 0)
+            feed = self._own_feed(protected(numbered(own), own, static))
+        else:
+            feed = self._shared_feed(functools.partial(numbered, batches, 0), batches, static, 0, 1)
+        results = dict[int, T]()
         exchange = Exchange(self._communicator, workers.count)
 
         def work() -> None:
@@ -171,14 +207,37 @@ class Ranks(ProcessGroup):
         gathered = self._communicator.gather("ending an evaluation", list(results.items()))
         return [result for _, result in sorted(itertools.chain(*gathered))]
 
-    def _feed(self, batches: Iterable[Any], start: int, run: int) -> Feed:
-        """Ranks take `run` batches each in turn, so that going through the ranks keeps the batches' order."""
-        rank, size = self._communicator.rank, self._communicator.size
-        if isinstance(batches, Own):
-            own = numbered(of_epoch(batches._batches, 0), -(-start // size))  # noqa: SLF001 (its helper)
-            share = ((number * size + rank, batch) for number, batch in own)
-            return Feed(without_exchange(share))
-        return Feed(without_exchange(numbered(batches, start, lambda k: (k - start) // run % size == rank)))
+    def _own_feed(self, pairs: Numbered) -> Feed:
+        rank, size = self._communicator.rank, self.size
+        return Feed(without_exchange((number * size + rank, batch) for number, batch in pairs))
+
+    def _shared_feed(
+        self,
+        read: Callable[[Callable[[int], bool]], Numbered],
+        origin: object,
+        static: Set[int | str],
+        start: int,
+        run: int,
+    ) -> Feed:
+        """Ranks take `run` batches each in turn, so that going through the ranks keeps the batches' order.
+
+        `read` gives the batches from `start` on whose numbers are wanted.
+        """
+
+        def is_ours(number: int) -> bool:
+            return (number - start) // run % self.size == self._communicator.rank
+
+        def by_rounds(pairs: Numbered) -> Numbered:
+            """Reads whole rounds, so that a stop leaves every rank's iterator at the same batch."""
+            while True:
+                ours = (pair for pair in itertools.islice(pairs, run * self.size) if is_ours(pair[0]))
+                if not (taken := list(protected(ours, origin, static))):
+                    return
+                yield from taken
+
+        if isinstance(origin, Sequence):
+            return Feed(without_exchange(protected(read(is_ours), origin, static)))
+        return Feed(without_exchange(by_rounds(read(lambda number: True))))
 
 
 def _check_rules(optimizer: Optimizer) -> None:

@@ -3,7 +3,7 @@
 import math
 import os
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import storage
@@ -12,28 +12,64 @@ from nn.checkpoint import save
 from nn.core.module import Module
 from nn.core.table_param import TableParam
 
+# The names that have one meaning. From any other, such as "score" or "neg_log_loss", no direction is guessed.
+_MINIMIZED = {"loss", "mse", "rmse", "mae", "error", "perplexity"}
+_MAXIMIZED = {"accuracy", "acc", "auc", "f1", "precision", "recall", "ndcg", "mrr", "r2"}
+
 
 class Monitor:
+    """It is given each report in turn.
+
+    Attributes:
+        best: The number of the best report so far, from 1.
+    """
+
     def __init__(self, name: str, maximize: bool | None, patience: int | None, keeps_best: bool) -> None:
         if patience is not None and patience < 1:
             raise ValueError(f"patience must be at least 1, got {patience}")
         self.name, self.patience = name, patience
         self.is_needed = bool(patience) or keeps_best or name != "val_loss"
-        self._sign = -1 if (not name.endswith("loss") if maximize is None else maximize) else 1
+        if maximize is None and (plain := name.removeprefix("val_")) in _MINIMIZED | _MAXIMIZED:
+            maximize = plain in _MAXIMIZED
+        self._maximize = maximize
+        self.best: int | None = None
+        self._best_value, self._count, self._has_seen = math.nan, 0, False
 
     def check(self, figures: Collection[str]) -> None:
         if self.is_needed and self.name not in figures:
             raise ValueError(f"there is no {self.name!r} to monitor; the epoch has {', '.join(figures)}")
 
-    def best_report(self, history: list[dict[str, float]]) -> int | None:
-        values = [(figures.get(self.name, math.nan), number) for number, figures in enumerate(history, 1)]
-        ranked = [(self._sign * x, number) for x, number in values if not math.isnan(x)]
-        return min(ranked)[1] if ranked else None
+    def check_direction(self) -> None:
+        if self._maximize is None:
+            raise ValueError(
+                f"monitor={self.name!r} needs a direction: pass maximize=True if more of it is better, "
+                "or maximize=False if less is"
+            )
 
-    def has_given_up(self, history: list[dict[str, float]]) -> bool:
-        if self.patience is None or not any(self.name in figures for figures in history):
-            return False
-        return len(history) - (self.best_report(history) or 0) >= self.patience
+    def best_with(self, figures: Mapping[str, float]) -> int | None:
+        """What `best` would be after one more report."""
+        value = figures.get(self.name, math.nan)
+        is_better = value > self._best_value if self._maximize else value < self._best_value
+        return self._count + 1 if is_better or (self.best is None and not math.isnan(value)) else self.best
+
+    def add(self, figures: Mapping[str, float]) -> None:
+        self.best = self.best_with(figures)
+        self._count += 1
+        self._has_seen |= self.name in figures
+        if self.best == self._count:
+            self._best_value = figures[self.name]
+
+    def drop(self, index: int) -> None:
+        """A report other than the best has left the history."""
+        self._count -= 1
+        if self.best is not None and index < self.best:
+            self.best -= 1
+
+    @property
+    def has_given_up(self) -> bool:
+        return (
+            self.patience is not None and self._has_seen and self._count - (self.best or 0) >= self.patience
+        )
 
 
 def check_place(path: Path, model: Module, store: storage.Store | None, started: bool) -> None:

@@ -1,13 +1,13 @@
 """The forms in which a Trainer takes batches."""
 
+import contextlib
 import inspect
-import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 
-from ag.backend import interruptible, nested
+from ag.backend import as_array, interruptible, nested
 from nn.core.module import Module
 
 Data = Iterable[Any] | Callable[[int], Iterable[Any]]
@@ -59,27 +59,25 @@ def arguments_of(batch: Any) -> tuple[Any, ...]:
     )
 
 
-def examples_in(arguments: Sequence[Any], static: Set[int | str]) -> int:
-    """The length of a batch's last array, which usually holds the labels. Arrays of one shape are one array.
-
-    Arrays in other containers come second. Nobody orders a dict with this in mind, so there it is the length that
-    most arrays have.
-    """
-    if type(last := arguments[-1]) is np.ndarray and last.ndim and not static:
-        return len(last)
-    backwards = [x for k, x in enumerate(arguments) if k not in static][::-1]
-    for x in backwards:
-        if _has_rows(x) and (not nested.holds_arrays(x) or nested.shape_of(x)):
-            return len(x)
-    for x in backwards:
-        leaves = nested.leaves_of(x, nested.holds_arrays)
-        if lengths := [len(leaf) for leaf in reversed(leaves) if _has_rows(leaf)]:
-            return statistics.mode(lengths) if isinstance(x, Mapping) else lengths[0]
-    return 1
+def copied(batch: Any, static: Set[int | str]) -> tuple[Any, ...]:
+    """A batch's arguments, in arrays of their own."""
+    arguments = list(arguments_of(batch))
+    for k, x in enumerate(arguments):
+        if k in static:
+            continue
+        if type(x) is np.ndarray:
+            arguments[k] = x.copy()
+        else:
+            structure = nested.flatten(x, leaves := list[Any](), nested.holds_arrays)
+            arguments[k] = nested.rebuild(structure, list(map(_copy, leaves)))
+    return tuple(arguments)
 
 
-def _has_rows(x: Any) -> bool:
-    return isinstance(x, Sized) and not isinstance(x, str) and getattr(x, "ndim", None) != 0
+def _copy(leaf: Any) -> Any:
+    if not isinstance(leaf, float | None):
+        with contextlib.suppress(TypeError, ValueError):  # The call raises it again, and names the argument.
+            return as_array(leaf).copy()
+    return leaf
 
 
 def takes(function: Callable[..., Any], count: int) -> bool:

@@ -4,16 +4,17 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import storage
 from ag.backend import Barrier, Mutex, Pending, Runner, stream_key
 from nn.optim import Optimizer
 from nn.optim.optimizer import take_step
-from nn.training.data import examples_in
-from nn.training.feed import Feed
+from nn.training.examples import ExampleCounter
+from nn.training.feed import Feed, Numbered
 from nn.training.position import BatchResult, Position
+from nn.training.resuming import checksum
 from nn.training.workers import Workers
 
 Computed = tuple[BatchResult, Pending]
@@ -29,7 +30,11 @@ class Job(NamedTuple):
     accumulate: int
     skip_nonfinite: bool
     store: storage.Store | None
-    read_ahead: Callable[[Iterator[tuple[int, Any]]], Iterator[tuple[int, Any]]]
+    read_ahead: Callable[[Numbered, object], Numbered]  # It takes batches, and what they come from.
+    examples: ExampleCounter
+
+    def between_commits(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self.store is None else self.store.hold()
 
 
 class Epoch:
@@ -39,7 +44,7 @@ class Epoch:
         self.job, self.position, self.feed = job, position, feed
         self.last_step = math.inf
         # Commits are held off during a step, so that the position moves with the weights.
-        self._between_commits = contextlib.nullcontext() if job.store is None else job.store.hold()
+        self._between_commits = job.between_commits()
         self._results: list[BatchResult] = []  # Of the batches whose gradients wait for a step.
         self._effects: list[Callable[[], None]] = []  # Their changes to running statistics, which wait too.
 
@@ -60,14 +65,18 @@ class Epoch:
         except Exception as error:
             error.add_note(f"in {self._name(number, (self.feed.cursors or {}).get(number))}")
             raise
-        loss, examples = result.item(), examples_in(arguments, self.job.loss.static)
+        loss, examples = result.item(), self.job.examples.count(arguments)
         if self.job.skip_nonfinite and held and examples and not math.isfinite(loss):
             loss, held.gradients, held.effects = None, [], []
-        return number, loss, examples, None if self.feed.cursors is None else self.feed.cursors.pop(number)
+        if self.feed.cursors is not None:
+            return number, loss, examples, self.feed.cursors.pop(number)
+        mark = checksum(arguments, self.job.loss.static) if self.position.checksums else None
+        return number, loss, examples, mark
 
-    def _name(self, number: int, cursor: str | None) -> str:
-        whole = "the stream" if self.position.cursors else f"epoch {self.position.epoch + 1}"
-        return f"batch {number} (from 0) of {whole}" + (f", up to the cursor {cursor:.80}" if cursor else "")
+    def _name(self, number: int, cursor: Any) -> str:
+        if self.position.cursors:
+            return f"batch {number} (from 0) of the stream, up to the cursor {cursor:.80}"
+        return f"batch {number} (from 0) of epoch {self.position.epoch + 1}"
 
     def _explain(self, error: BaseException, results: Sequence[BatchResult]) -> None:
         """Adds to an error of a step, which knows only Params, the batches that may be its cause."""
@@ -104,7 +113,7 @@ class Epoch:
                     self._explain(error, results)
                     raise
                 # The gradients have been added up, so the batch that is the cause cannot be told.
-                results, effects = [(number, None, 0, cursor) for number, _, _, cursor in results], []
+                results, effects = [(number, None, 0, mark) for number, _, _, mark in results], []
             self._advance(results, job.optimizer.steps)
             for effect in effects:
                 effect()

@@ -1,13 +1,15 @@
 """A loss, metrics and predictions over batches, from several threads."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 import ag
-from ag.backend import interruptible, nested
-from nn.training.data import check_batch, examples_in, takes
+from ag.backend import interruptible, nested, unwatched
+from nn.training.data import check_batch, takes
+from nn.training.examples import ExampleCounter, is_empty
 from nn.training.group import ProcessGroup
 from nn.training.workers import Workers
 
@@ -32,6 +34,7 @@ class Evaluator:
         self._loss, self.has_metrics = loss, bool(metrics)
         self.names = list(self._metrics)
         self._widths: dict[str, int] = {}  # How many of the compiled function's results each metric has.
+        self._counters = {name: ExampleCounter(static) for name in self._metrics}
         self._compiled = ag.compile(self._nodes, training=False, grad=False, seed=0, static=static)
         self._static = static
 
@@ -42,28 +45,41 @@ class Evaluator:
             if isinstance(metric, tuple):
                 own = _outputs(f"the outputs of the metric {name!r}", metric[1](*batch))
             else:
-                own = [_mean(name, metric, batch)]
+                own = [_node(name, metric, batch)]
+                with unwatched():
+                    self._counters[name].learn(batch, own[0])
             self._widths[name] = len(own)
             nodes += own
         return nodes
 
-    def _measure(self, *arguments: Any) -> tuple[int, dict[str, list[np.ndarray]]]:
-        if not (examples := examples_in(arguments, self._static)):
-            return 0, {}
-        arrays = iter(self._compiled(*arguments))
-        return examples, {name: [next(arrays) for _ in range(self._widths[name])] for name in self._metrics}
+    def _measure(self, *arguments: Any) -> dict[str, list[Any]]:
+        """For each metric its outputs, or a sum and the number of its terms."""
+        if is_empty(arguments, self._static):
+            return {}
+        arrays, found = iter(self._compiled(*arguments)), dict[str, list[Any]]()
+        for name, metric in self._metrics.items():
+            own = [next(arrays) for _ in range(self._widths[name])]
+            if isinstance(metric, tuple):
+                found[name] = own
+            elif own[0].ndim:
+                found[name] = [own[0].sum(dtype=np.float64).item(), own[0].size]
+            else:
+                examples = self._counters[name].count(arguments)
+                found[name] = [examples and examples * own[0].item(), examples]  # An empty mean is NaN.
+        return found
 
     def run(self, group: ProcessGroup, workers: Workers, batches: Iterable[Any]) -> dict[str, float]:
-        results = [result for result in group.map(workers, self._measure, batches) if result[0]]
-        if not results:
+        results = list(filter(None, group.map(workers, self._measure, batches, self._static)))
+        if not any(found["loss"][1] for found in results):
             raise ValueError("there are no examples to evaluate")
-        figures, total = {}, sum(examples for examples, _ in results)
+        figures = {}
         for name, metric in self._metrics.items():
+            own = [found[name] for found in results]
             if isinstance(metric, tuple):
-                outputs = _joined([found[name] for _, found in results])
-                figures[name] = float(interruptible(metric[0], *outputs))
+                figures[name] = float(interruptible(metric[0], *_joined(own)))
             else:
-                figures[name] = sum(n * found[name][0].item() for n, found in results) / total
+                total, count = map(sum, zip(*own, strict=True))
+                figures[name] = total / count if count else math.nan
         return figures
 
 
@@ -84,7 +100,7 @@ def predict(
         return result
 
     results = group.map(
-        workers, ag.compile(checked, training=False, grad=False, seed=0, static=static), batches
+        workers, ag.compile(checked, training=False, grad=False, seed=0, static=static), batches, static
     )
     if not results:
         raise ValueError("there are no batches to predict")
@@ -95,7 +111,7 @@ def _is_metric(metric: object) -> bool:
     return len(metric) == 2 and all(map(callable, metric)) if isinstance(metric, tuple) else callable(metric)
 
 
-def _mean(name: str, function: Callable[..., Any], batch: Sequence[ag.Node]) -> ag.Node:
+def _node(name: str, function: Callable[..., Any], batch: Sequence[ag.Node]) -> ag.Node:
     try:
         node = nested.loss_of(function(*batch))
         if not isinstance(node, ag.Node):
@@ -107,7 +123,7 @@ def _mean(name: str, function: Callable[..., Any], batch: Sequence[ag.Node]) -> 
                 "(score, outputs), such as (roc_auc_score, lambda x, y: (y, model(x)))"
             )
         raise
-    return node.mean()
+    return node
 
 
 def _outputs(what: str, result: Any) -> list[ag.Node]:

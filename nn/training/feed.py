@@ -2,26 +2,34 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any
 
-from nn.training.data import arguments_of
+from nn.training.batches import is_fixed
+from nn.training.data import arguments_of, copied
 from nn.training.workers import Workers
+
+Numbered = Iterator[tuple[int, Any]]
 
 
 def numbered(
     batches: Iterable[Any], start: int = 0, wanted: Callable[[int], bool] = lambda number: True
-) -> Iterator[tuple[int, Any]]:
+) -> Numbered:
     """The wanted batches from `start` on, with their numbers. Of a sequence, the others are never made."""
     if isinstance(batches, Sequence):
         return ((number, batches[number]) for number in range(start, len(batches)) if wanted(number))
     return (pair for pair in itertools.islice(enumerate(batches), start, None) if wanted(pair[0]))
 
 
+def protected(pairs: Numbered, origin: object, static: Set[int | str]) -> Numbered:
+    """Copies each batch, if their `origin` may fill the same arrays again while this one is in use."""
+    return pairs if is_fixed(origin) else ((number, copied(batch, static)) for number, batch in pairs)
+
+
 class Feed:
     """Any thread may take the next batch. A stream's `cursors` are those of its `Stream`."""
 
-    def __init__(self, batches: Iterator[tuple[int, Any]], cursors: dict[int, str] | None = None) -> None:
+    def __init__(self, batches: Numbered, cursors: dict[int, str] | None = None) -> None:
         self._batches, self.cursors = batches, cursors
         self._lock = threading.Lock()
         self.finished = False

@@ -1,8 +1,9 @@
 """All that a Trainer needs to know about other processes. `nn.distributed` has the form for several."""
 
 import contextlib
+import itertools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,9 +12,11 @@ from ag.backend import interruptible
 from nn.core.module import Module
 from nn.optim import Optimizer
 from nn.training.batches import is_fixed
+from nn.training.data import Data
 from nn.training.epoch import AsyncEpoch, Epoch, Job, OrderedAsyncEpoch, SerialAsyncEpoch, SyncEpoch
-from nn.training.feed import Feed, numbered
+from nn.training.feed import Feed, Numbered, numbered, protected
 from nn.training.position import Position
+from nn.training.resuming import OtherBatches, untrained
 from nn.training.series import SeriesEpoch
 from nn.training.stream import Source, Stream
 from nn.training.workers import Workers
@@ -45,6 +48,13 @@ class ProcessGroup:
     def align(self, model: Module, optimizer: Optimizer, **settings: int) -> None:
         """Gives everyone the leader's weights, and checks that all have the same settings."""
 
+    def check_settings(self, optimizer: Optimizer) -> None:
+        """Checks that callbacks have left everyone's optimizer alike."""
+
+    def unwrapped(self, batches: Data) -> Data:
+        """Without the mark that says how batches are shared."""
+        return batches
+
     def any(self, flag: bool) -> bool:
         return flag
 
@@ -55,10 +65,37 @@ class ProcessGroup:
         """Where this process writes what it has of a kept epoch, if it has to."""
         return place
 
-    def epoch(self, job: Job, position: Position, batches: Iterable[Any]) -> Epoch:
-        used = frozenset(position.ahead)
-        wanted = interruptible(numbered, batches, position.batch, lambda number: number not in used)
-        feed = Feed(job.read_ahead(wanted))
+    def feed(self, job: Job, position: Position, batches: Iterable[Any], goes_on: bool) -> Feed:
+        """The rest of an epoch. With `goes_on`, the batches are an iterator whose next batch is the first untrained."""
+        pairs = self._untrained(job, position, batches, goes_on)
+        pairs = protected(pairs, batches, job.loss.static)
+        # What was taken early from an iterator would be lost at a stop.
+        return Feed(pairs if goes_on else job.read_ahead(pairs, batches))
+
+    def _untrained(
+        self,
+        job: Job,
+        position: Position,
+        batches: Iterable[Any],
+        goes_on: bool,
+        wanted: Callable[[int], bool] = lambda number: True,
+        part: int = 0,
+        parts: int = 1,
+    ) -> Numbered:
+        """Of a process that has every `parts`-th batch of the epoch, numbered as it has them."""
+        start, ahead = -(-position.batch // parts), frozenset(position.ahead)
+        if job.store is not None and not (start or ahead):
+            position.checksums = [[0, 0] for _ in range(parts)]
+        if goes_on:
+            free = (number for number in itertools.count(start) if number not in ahead)
+            return (pair for pair in zip(free, batches, strict=False) if wanted(pair[0]))
+        if len(position.checksums) not in (0, parts):
+            raise OtherBatches
+        checksums = list(position.checksums[part]) if position.checksums else None
+        return interruptible(untrained, batches, job.loss.static, start, ahead, checksums, wanted)
+
+    def epoch(self, job: Job, position: Position, batches: Iterable[Any], goes_on: bool) -> Epoch:
+        feed = self.feed(job, position, batches, goes_on)
         needs_whole_batches = job.store is not None or job.skip_nonfinite
         steps_alone = job.accumulate == 1 and (self._mode == "async" or job.workers.count == 1)
         if steps_alone and is_fixed(batches) and not needs_whole_batches:
@@ -69,12 +106,15 @@ class ProcessGroup:
 
     def stream(self, job: Job, position: Position, source: Source) -> Epoch:
         stream = Stream(interruptible(source, json.loads(position.cursors[0])))
-        feed = Feed(job.read_ahead(stream.numbered(position.batch)), stream.cursors)
+        pairs = protected(stream.numbered(position.batch), source, job.loss.static)
+        feed = Feed(job.read_ahead(pairs, source), stream.cursors)
         return (SyncEpoch if self._mode == "sync" else OrderedAsyncEpoch)(job, position, feed)
 
-    def map(self, workers: Workers, function: Callable[..., T], batches: Iterable[Any]) -> list[T]:
+    def map(
+        self, workers: Workers, function: Callable[..., T], batches: Iterable[Any], static: Set[int | str]
+    ) -> list[T]:
         """`function(*batch)` for each batch, in their order."""
-        feed, results = Feed(interruptible(numbered, batches)), dict[int, T]()
+        feed, results = Feed(protected(interruptible(numbered, batches), batches, static)), dict[int, T]()
         workers.run(lambda: feed.drain(workers, function, results))
         return [results[number] for number in sorted(results)]
 

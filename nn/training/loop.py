@@ -11,8 +11,9 @@ from nn.training import best
 from nn.training.epoch import Epoch, Job
 from nn.training.group import ProcessGroup
 from nn.training.history import BOOKKEEPING, History
-from nn.training.position import Position, Run
+from nn.training.position import Run
 from nn.training.reports import Reporter
+from nn.training.settings import Settings
 
 COMMIT_SECONDS = 60
 
@@ -20,7 +21,7 @@ COMMIT_SECONDS = 60
 class Loop:
     """Runs epochs, with their reports and commits.
 
-    `run.position` is replaced whole at a report, since another thread may commit it at any time.
+    Another thread may commit `run.position` at any time, so it is changed between commits.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class Loop:
         group: ProcessGroup,
         run: Run,
         reporter: Reporter,
+        settings: Settings,
         model: Module,
         keep_best: Path | None,
         commit_every: int | None,
@@ -36,6 +38,7 @@ class Loop:
     ) -> None:
         self.job, self.run, self._group, self._reporter = job, run, group, reporter
         self._model, self._place, self._stop_asked = model, keep_best, stop_asked
+        self._settings = settings
         self._commit_every = commit_every or math.inf
         # A stream may fall silent before `commit_every` is reached.
         self._by_time = job.store is not None and (commit_every is None or bool(run.position.cursors))
@@ -45,17 +48,28 @@ class Loop:
 
     @property
     def has_given_up(self) -> bool:
-        return self._reporter.monitor.has_given_up(self.run.position.history)
+        return self._reporter.monitor.has_given_up
 
     def goes_on(self) -> bool:
         return not (self._group.any(self._stop_asked()) or self.has_given_up)
 
     def history(self, stopped_early: bool) -> History:
-        reports = self.run.position.history
-        return History(reports, self._reporter.monitor.best_report(reports), stopped_early)
+        return History(list(self.run.position.history), self._reporter.monitor.best, stopped_early)
+
+    def check_kept(self) -> None:
+        """At the end of a call, so that nobody loads a file that is not of the best report."""
+        position, monitor = self.run.position, self._reporter.monitor
+        if self._place and position.history and position.kept_epoch != monitor.best:
+            if monitor.best is None:
+                raise ValueError(f"keep_best has kept nothing, since {monitor.name} was never a number")
+            raise ValueError(
+                f"keep_best could not keep the best {monitor.name}, since report {monitor.best} had it, before "
+                "these options were given. Leave keep_best out, or name a new run"
+            )
 
     def train(self, epoch: Epoch, bar: Any) -> None:
         """Until the batches end, or the run is stopped or gives up. Then it commits."""
+        self._settings.check()
         while self.goes_on():
             if not self.run.position.is_report_due:
                 self._work(epoch, bar)
@@ -63,7 +77,7 @@ class Loop:
                     self._finish(bar)
                     break
             if self.run.position.is_report_due:
-                self.run.position = epoch.position = self._report(bar)
+                self._report(bar)
                 self._keep_if_best()
             steps = self.run.position.steps - self._committed_steps
             if self._group.any(steps >= self._commit_every or self._is_time_to_commit()):
@@ -101,15 +115,21 @@ class Loop:
         if not position.batch and not position.cursors:
             raise ValueError(f"epoch {position.epoch + 1} has no batches")
         if not position.is_reported:
-            position = self._report(bar)
-        self.run.position = position if position.cursors else position.after_epoch()
-        self.job.optimizer.epoch = self.run.position.epoch
+            self._report(bar)
+        if not position.cursors:
+            with self.job.between_commits():
+                position.end_epoch()
+        self.job.optimizer.epoch = position.epoch
 
-    def _report(self, bar: Any) -> Position:
-        position = self._reporter.report(self.run.position, self._group, self.job)
-        figures = position.history[-1].items()
-        bar.set_postfix({name: f"{x:.4g}" for name, x in figures if name not in BOOKKEEPING}, refresh=False)
-        return position
+    def _report(self, bar: Any) -> None:
+        position = self.run.position
+        figures = self._reporter.report(position, self._group, self.job)
+        changes = {} if self.job.store is None else self._settings.changes()
+        with self.job.between_commits():
+            self._reporter.add(position, figures)
+            position.changes = changes
+        shown = {name: f"{x:.4g}" for name, x in figures.items() if name not in BOOKKEEPING}
+        bar.set_postfix(shown, refresh=False)
 
     def _is_time_to_commit(self) -> bool:
         return self._by_time and time.perf_counter() - self._committed_at > COMMIT_SECONDS
@@ -124,12 +144,8 @@ class Loop:
     def _keep_if_best(self) -> None:
         """Also on resuming, since a run can be killed between a report's commit and its snapshot."""
         position = self.run.position
-        last, best_report = len(position.history), self._reporter.monitor.best_report
-        if (
-            self._place
-            and position.is_reported
-            and position.kept_epoch < last == best_report(position.history)
-        ):
+        last = len(position.history)
+        if self._place and position.is_reported and position.kept_epoch < last == self._reporter.monitor.best:
             self._commit()
             best.keep(self._place, self._model, self.job.store)
             position.kept_epoch = last

@@ -4,15 +4,15 @@ import dataclasses
 import json
 import math
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import storage
 from storage.backend import Record, records_of
 
-# A batch's number, its loss (None if it was skipped), its number of examples, and in a stream its cursor.
-BatchResult = tuple[int, float | None, int, str | None]
+# A batch's number, its loss (None if it was skipped), its number of examples, and its cursor or its checksum.
+BatchResult = tuple[int, float | None, int, Any]
 
-# These are stored only where they are in use, so that an ordinary run stays readable for the first release.
-_OPTIONAL = ("ahead", "skipped", "reported_batch", "next_report", "cursors")
+_PAGE = 256  # So many reports are stored as a record of their own, which later commits do not write again.
 
 
 @dataclasses.dataclass
@@ -32,17 +32,33 @@ class Position:
     next_report: int = 0  # With `report_every`, the step after which it is due.
     # A stream is one endless epoch. It has a cursor for each rank, as JSON text.
     cursors: list[str] = dataclasses.field(default_factory=list)
+    # With a store: the checksum of the epoch's first batch, and the sum of those of all that were trained.
+    # There is one such pair, or one for each rank if the ranks have batches of their own.
+    checksums: list[list[int]] = dataclasses.field(default_factory=list)
+    last_checksums: list[list[int]] = dataclasses.field(default_factory=list)  # Of the last finished epoch,
+    last_batches: int = 0  # which had so many batches.
+    changes: dict[str, list[Any]] = dataclasses.field(
+        default_factory=dict
+    )  # Of settings, at the last report.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Position(**state)))  # An older pickle lacks some fields.
 
     def advance(self, results: Iterable[BatchResult], steps: int) -> None:
         """Counts the batches that a step has used or skipped. Those of a stream must come in their order."""
-        for number, loss, examples, cursor in results:
+        for number, loss, examples, mark in results:
             if loss is None:
                 self.skipped += 1
             elif examples:  # An empty batch's mean is NaN.
                 self.loss_sum += loss * examples
                 self.examples += examples
-            if cursor is not None:
-                self.cursors[number % len(self.cursors)] = cursor
+            if self.cursors:
+                self.cursors[number % len(self.cursors)] = mark
+            elif self.checksums:
+                place, part = divmod(number, len(self.checksums))
+                self.checksums[part][1] += mark
+                if place == 0:
+                    self.checksums[part][0] = mark
             self.ahead.append(number)
         while self.batch in self.ahead:
             self.ahead.remove(self.batch)
@@ -62,23 +78,16 @@ class Position:
     def is_report_due(self) -> bool:
         return 0 < self.next_report <= self.steps
 
-    def after_report(self, figures: dict[str, float], next_report: int) -> "Position":
-        return dataclasses.replace(
-            self,
-            loss_sum=0.0,
-            examples=0,
-            seconds=0.0,
-            skipped=0,
-            history=[*self.history, figures],
-            reported_batch=self.batch,
-            next_report=next_report,
-        )
+    def add_report(self, figures: dict[str, float], next_report: int) -> None:
+        self.history.append(figures)
+        self.loss_sum, self.examples, self.seconds, self.skipped = 0.0, 0, 0.0, 0
+        self.reported_batch, self.next_report = self.batch, next_report
 
-    def after_epoch(self) -> "Position":
-        earlier = self.earlier_batches + self.batch
-        return dataclasses.replace(
-            self, epoch=self.epoch + 1, batch=0, earlier_batches=earlier, reported_batch=0, ahead=[]
-        )
+    def end_epoch(self) -> None:
+        self.epoch += 1
+        self.earlier_batches += self.batch
+        self.last_checksums, self.last_batches = self.checksums, self.batch
+        self.batch, self.reported_batch, self.ahead, self.checksums = 0, 0, [], []
 
 
 class Run:
@@ -97,7 +106,16 @@ class Run:
                 self._records.unbind(self._key)
             record = self._records.read(self._key)
         self.resumed = bool(record)
-        self.position = _position_in(record) if record else start
+        self.position = start
+        self._pages = 0  # Of the history, in the store.
+        if record and self._records:
+            self.position, self._pages = _position_in(record)
+            pages = [self._records.read(self._page_key(k)) for k in range(self._pages)]
+            if None in pages:
+                raise storage.StoreError(f"a part of the history of the run {name!r} is missing")
+            self.position.history[:0] = [
+                x for page in pages if page for x in json.loads(page.meta["reports"])
+            ]
         self._saved = self._text()
 
     def __enter__(self) -> "Run":
@@ -116,21 +134,39 @@ class Run:
             self._key in self._records.pending or self._text() != self._saved
         )
 
+    def _page_key(self, number: int) -> str:
+        return f"reports:{number}:{self._key}"
+
+    def _full_pages(self) -> int:
+        """A stream drops old reports instead."""
+        return 0 if self.position.cursors else len(self.position.history) // _PAGE
+
     def _text(self) -> str:
         """The position is stored as text, since a figure may be NaN, which JSON proper does not have."""
-        return json.dumps({name: x for name, x in vars(self.position).items() if x or name not in _OPTIONAL})
+        pages = self._full_pages()
+        return json.dumps(
+            vars(self.position) | {"history": self.position.history[pages * _PAGE :], "pages": pages}
+        )
 
     def save(self) -> None:
         if self._records and (text := self._text()) != self._saved:
+            for k in range(self._pages, self._full_pages()):
+                reports = json.dumps(self.position.history[k * _PAGE : (k + 1) * _PAGE])
+                self._records.write(self._page_key(k), Record({"reports": reports}, {}))
             self._records.write(self._key, Record({"position": text}, {}))
-            self._saved = text
+            self._saved, self._pages = text, self._full_pages()
 
     def prepare_load(self, record: Record) -> Callable[[], None]:
+        """The store is moving to another commit. The next `Run` reads that, so this one must only not write again."""
+
         def load() -> None:
-            self.position, self._saved = _position_in(record), record.meta["position"]
+            self._saved = self._text()
 
         return load
 
 
-def _position_in(record: Record) -> Position:
-    return Position(**json.loads(record.meta["position"]))
+def _position_in(record: Record) -> tuple[Position, int]:
+    """With the last part of its history, and the number of pages before that."""
+    fields = json.loads(record.meta["position"])
+    pages = fields.pop("pages", 0)
+    return Position(**fields), pages

@@ -1,6 +1,5 @@
 """Reports: validation, callbacks, and one more entry in the history."""
 
-import dataclasses
 import math
 import numbers
 import operator
@@ -47,6 +46,9 @@ class Reporter:
             )
         self.every, self.monitor = every and operator.index(every), monitor
         self._validation, self._evaluator, self._callbacks = validation, evaluator, callbacks
+        self._shown: list[
+            dict[str, float]
+        ] = []  # The history for callbacks, which has the report being made too.
 
     def check_monitor(self, skips: bool) -> None:
         """Before training, so that a misspelt name costs no epoch. What a callback will add cannot be known."""
@@ -55,15 +57,18 @@ class Reporter:
             self.monitor.check(["epoch", *_TRAINED, *["skipped"] * skips, *validated])
 
     def plan(self, position: Position) -> None:
-        """Sets the step of the next report. One that was due when the run was stopped stays due."""
+        """Takes up the run's reports, and sets the step of the next. One that was due at a stop stays due."""
+        self._shown = list(position.history)
+        for figures in position.history:
+            self.monitor.add(figures)
         coming = self._next_after(position.steps)
         position.next_report = min(position.next_report or coming, coming)
 
     def _next_after(self, steps: int) -> int:
         return (steps // self.every + 1) * self.every if self.every else 0
 
-    def report(self, position: Position, group: ProcessGroup, job: Job) -> Position:
-        """The position with a report on the batches since the last one. The one that was given is unchanged."""
+    def report(self, position: Position, group: ProcessGroup, job: Job) -> dict[str, float]:
+        """The figures of the batches since the last report, to be given to `add`."""
         figures: dict[str, float] = {} if position.cursors else {"epoch": position.epoch + 1}
         figures |= {name: getattr(position, name) for name in _TRAINED}
         if job.skip_nonfinite:
@@ -76,24 +81,29 @@ class Reporter:
         if self._validation is not None:
             validated = self._evaluator.run(group, job.workers, of_epoch(self._validation, 0))
             figures |= {f"val_{name}": x for name, x in validated.items()}
-        history = [*position.history, figures]
+        self._shown.append(figures)
         for callback in self._callbacks:
-            added = interruptible(callback, History(history, self.monitor.best_report(history)))
+            added = interruptible(callback, History(self._shown, self.monitor.best_with(figures)))
             for name, value in added.items() if isinstance(added, Mapping) else ():
                 figures[str(name)] = int(value) if isinstance(value, numbers.Integral) else float(value)
-        figures = group.from_leader(figures)
+        group.check_settings(job.optimizer)
+        figures = self._shown[-1] = group.from_leader(figures)
         self.monitor.check(figures)
         if self.monitor.is_needed and math.isnan(figures[self.monitor.name]):
             message = f"{self.monitor.name} is NaN, which counts as no better for patience and keep_best"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        reported = position.after_report(figures, self._next_after(position.steps))
-        return self._shortened(reported) if position.cursors else reported
+        return figures
 
-    def _shortened(self, position: Position) -> Position:
+    def add(self, position: Position, figures: dict[str, float]) -> None:
+        position.add_report(figures, self._next_after(position.steps))
+        self.monitor.add(figures)
+        if position.cursors:
+            self._shorten(position)
+
+    def _shorten(self, position: Position) -> None:
         """Drops a stream's oldest report, but never the best, nor so many that patience would lose count."""
-        history = position.history
-        if len(history) <= max(STREAM_HISTORY, self.monitor.patience or 0) + 1:
-            return position
-        k = int(self.monitor.best_report(history) == 1)
-        kept = position.kept_epoch - (position.kept_epoch > k)
-        return dataclasses.replace(position, history=history[:k] + history[k + 1 :], kept_epoch=kept)
+        if len(position.history) > max(STREAM_HISTORY, self.monitor.patience or 0) + 1:
+            k = int(self.monitor.best == 1)
+            del position.history[k], self._shown[k]
+            self.monitor.drop(k)
+            position.kept_epoch -= position.kept_epoch > k

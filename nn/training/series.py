@@ -6,7 +6,6 @@ from typing import Any
 
 from ag.backend import Pending, stream_key
 from nn.optim.optimizer import StepRoutine, fixed_settings
-from nn.training.data import examples_in
 from nn.training.epoch import AsyncEpoch
 from nn.training.position import BatchResult
 
@@ -61,7 +60,7 @@ class SeriesEpoch(AsyncEpoch):
         (program, batches), step = series, StepRoutine(job.optimizer, *settings)
         keys = (stream_key(job.seed, first + number) for number, _ in waiting)
         losses, status = program.run_series(batches, keys, step.routine)
-        examples = examples_in(batches[0], job.loss.static)
+        examples = job.examples.count(batches[0])
         results: list[BatchResult] = [(waiting[k][0], loss, examples, None) for k, loss in enumerate(losses)]
         done = len(results) - bool(status)
         self._count(results[:done])

@@ -332,9 +332,9 @@ def test_resuming_with_an_iterator(tmp_path):
                     trainer.stop()
                 yield each
 
-        again = stopping(stream(0, None))
-        with pytest.warns(UserWarning, match="iterator's first 3 batches are skipped"):
-            trainer.fit(again)
+        with pytest.raises(ValueError, match="already trained 3 batches"):
+            trainer.fit(stream(0, None))
+        trainer.fit(lambda epoch: stopping(stream(0, None)))
         assert state_of(model) == state_after(range(7))
-        trainer.fit(again)  # The same iterator goes on where it stopped, so nothing is skipped.
+        trainer.fit(lambda epoch: stream(0, None))
         assert state_of(model) == state_after(range(BATCHES))

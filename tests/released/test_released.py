@@ -11,7 +11,7 @@ import ag
 import nn
 import storage
 from tests import interface
-from tests.released import pickles, shipping
+from tests.released import pickles, shipping, training
 from tests.released.make import IDS, contents, model_on, train
 
 
@@ -78,6 +78,18 @@ def test_a_pickled_trainer_goes_on_as_one_that_was_never_pickled(folder):
 # No model, optimizer or Trainer that can be pickled holds anything of these modules.
 NEVER_PICKLED = {"ag.checking", "ag.compiled", "ag.custom", "ag.graph", "ag.node", "ag.profiling"}
 NEVER_PICKLED |= {"nn.distributed.link"}
+
+
+@pytest.mark.parametrize(
+    "samples", sorted(Path(__file__).parent.glob("training-*")), ids=lambda path: path.name
+)
+def test_a_run_that_was_stopped_in_mid_epoch_and_its_stream_go_on(samples, tmp_path):
+    folder = shutil.copytree(samples, tmp_path / "copy")
+    loaded, fresh = pickle.loads((folder / "trainer.pickle").read_bytes()), training.trainer_for(None)
+    assert training.finish(loaded) == pytest.approx(training.finish(training.begin(fresh)), rel=1e-5)
+    with storage.Store(folder / "store") as old, storage.Store(tmp_path / "new") as new:
+        expected = training.finish(training.begin(training.trainer_for(new)))
+        assert training.finish(training.trainer_for(old)) == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_pickle_finds_every_public_name_where_it_was(folder):

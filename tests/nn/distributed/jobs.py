@@ -1,11 +1,13 @@
 """Programs for the ranks: `python -m tests.nn.distributed.jobs NAME FOLDER ...`, and what they share with tests."""
 
+import json
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ import nn
 import storage
 from benchmarks.launch import mpiexec
 from nn import distributed
+from storage.backend import records_of
 from tests.nn.distributed import split_models
 from tests.nn.training.models import Classifier, linear, regression, state_of, texts
 from tests.released import shards
@@ -101,7 +104,16 @@ def training(comm, folder):
         model, trainer = trainer_for(store, comm, threads=2)
         own = distributed.Own(texts(8 * 7 * comm.rank, seed=comm.rank))  # Rank 0 has none.
         callbacks = [lambda history: {"score": [1, 3, 2][len(history) - 1] * (-1) ** comm.rank}]
-        history = fit(model, trainer, own, 3, callbacks=callbacks, monitor="score", keep_best=folder / "best")
+        history = fit(
+            model,
+            trainer,
+            own,
+            3,
+            callbacks=callbacks,
+            monitor="score",
+            maximize=True,
+            keep_best=folder / "best",
+        )
         found["own"] = history.epochs, trainer.evaluate(own), model.state_dict()
         store.compact()
 
@@ -216,9 +228,11 @@ def errors(comm, folder):
         attempt("evaluation", lambda: trainer.evaluate(failing(texts(64))))
         attempt("batch", lambda: fit(model, trainer, lambda epoch: failing(texts(64))))
         attempt("lookup in a batch", lambda: trainer.evaluate(scores(model) for _ in range(4)))
-        attempt("callback", lambda: fit(model, trainer, callbacks=[lambda history: 1 / (not last)]))
+        same = list(texts(64)(0))  # The run has stopped among these.
+        attempt("callback", lambda: fit(model, trainer, same, callbacks=[lambda history: 1 / (not last)]))
         attempt(
-            "lone commit", lambda: fit(model, trainer, callbacks=[lambda history: last and store.commit()])
+            "lone commit",
+            lambda: fit(model, trainer, same, callbacks=[lambda history: last and store.commit()]),
         )
         attempt("lone lookup", lambda: scores(model))
         attempt("epochs", lambda: fit(model, trainer, epochs=5 + last))
@@ -285,6 +299,51 @@ def dying(comm, folder, how):
     if how == "barrier":  # which is not the library's, and so hears nothing
         comm.Barrier()
     nn.Trainer(model, loss, nn.optim.SGD(model, lr=0.1), comm=comm).fit([regression()] * 4)
+
+
+def once(comm, folder):
+    """Gives how often each example was trained, and what was raised on the way."""
+
+    def trainer_on(store, lr=2):
+        model = nn.Embedding.from_pretrained(np.zeros((12, 1)), freeze=False)
+        optimizer, options = nn.optim.SGD(model, lr=lr), {"store": store, "comm": comm, "progress": False}
+        return model, nn.Trainer(model, lambda keys: -model(keys).sum(), optimizer, **options)
+
+    def batches(keys, terminate_at=None):
+        for key in keys:
+            if key == terminate_at and comm.rank == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(0.3)  # The handler runs in the main thread.
+            yield (np.array([key]),)
+
+    def attempt(name, call):
+        try:
+            call()
+        except (KeyboardInterrupt, ValueError) as error:
+            found[name] = repr(error)
+
+    found, mine = {}, range(6 * comm.rank, 6 * comm.rank + 6)
+    for name, queue in {"shared": batches(range(12)), "own": distributed.Own(batches(mine))}.items():
+        with distributed.Shard(folder / name, comm) as store:
+            model, trainer = trainer_on(store)
+            trainer.fit(queue, callbacks=[lambda history, trainer=trainer: trainer.stop()], report_every=2)
+            trainer.fit(queue)
+            found[name] = model.weight.value.ravel().tolist()
+
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    with distributed.Shard(folder / "terminated", comm) as store:
+        trainer = trainer_on(store)[1]
+        attempt("signal", lambda: trainer.fit(distributed.Own(lambda epoch: batches(mine, terminate_at=7))))
+        found["committed"] = json.loads(records_of(store).read("run:default").meta["position"])["batch"]
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    with distributed.Shard(folder / "terminated", comm) as store:
+        model, trainer = trainer_on(store)
+        attempt("other batches", lambda: trainer.fit(distributed.Own(list(batches(range(6))))))
+        for _ in range(2):
+            trainer.fit(distributed.Own(list(batches(mine))))
+        found["resumed"] = model.weight.value.ravel().tolist()
+    attempt("rates", lambda: trainer_on(None, lr=1 + comm.rank)[1].fit(list(batches(mine))))
+    return found
 
 
 def resumable(comm, folder, how="never", victim=0, when=0, delay=0):

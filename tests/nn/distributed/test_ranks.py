@@ -151,6 +151,14 @@ def test_each_rank_streams_from_a_cursor_of_its_own(tmp_path):
         jobs.with_a_spoilt_batch(store, None, threads=1)[1].fit_stream(lambda cursor: ())
 
 
+def test_ranks_train_each_example_once_across_a_stop_or_sigterm(tmp_path):
+    for found in jobs.results(2, jobs.once, tmp_path):
+        assert found["shared"] == found["own"] == found["resumed"] == [1] * 12
+        assert found["signal"] == "KeyboardInterrupt()" and 0 < found["committed"] < 12
+        assert "do not begin with those that it has trained" in found["other batches"]
+        assert "rank 1 has optimizer.lr=2 where rank 0 has optimizer.lr=1" in found["rates"]
+
+
 def test_an_error_on_one_rank_is_raised_on_all(tmp_path):
     found = jobs.results(2, jobs.errors, tmp_path)
     expected = {

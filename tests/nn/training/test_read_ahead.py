@@ -64,29 +64,58 @@ def test_only_keys_that_follow_from_the_arguments_are_asked_for(tmp_path, announ
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
-def test_an_iterator_loses_no_batch_that_was_taken_early(tmp_path, announced, mode):
-    def batches(keys=np.zeros(1, int)):  # noqa: B008  It fills the same array again.
+@pytest.mark.parametrize("read_ahead", [None, 4])
+def test_a_stop_leaves_every_untrained_batch_in_its_iterator(tmp_path, announced, mode, read_ahead):
+    def batches():
         for k in range(40):
-            keys[:] = k
-            if k in (2, 9, 11, 20, 39):
+            if k in (2, 9, 11, 20):
                 trainer.stop()
+            yield (np.array([k]),)
+
+    with storage.Store(tmp_path) as store:
+        model, queue = nn.StoredEmbedding(store.table("t", 1, init="zeros")), batches()
+        options = {"progress": False, "mode": mode, "read_ahead": read_ahead}
+        for trained in (3, 10, 12, 21, 40):
+            trainer = nn.Trainer(model, lambda keys: -model(keys).sum(), nn.optim.SGD(model, lr=1), **options)
+            trainer.fit(queue if read_ahead else lambda epoch: queue)
+            assert len(model.table) == trained
+        assert model.table.get(range(40)).ravel().tolist() == [1] * 40 and not announced
+
+
+def test_by_default_only_fixed_batches_are_read_ahead(tmp_path, announced):
+    def depending_on_the_training(epoch):
+        for k in range(10):
+            assert optimizer.steps == k
+            yield (np.array([k]),)
+
+    with storage.Store(tmp_path) as store:
+        model = nn.StoredEmbedding(store.table("t", 1))
+        optimizer = nn.optim.SGD(model)
+        trainer = nn.Trainer(model, lambda keys: model(keys).sum(), optimizer, store=store, progress=False)
+        trainer.fit(depending_on_the_training)
+        assert not announced
+        trainer.fit(nn.Batches(np.arange(10), batch_size=1), 2)
+        assert len(announced) == 10
+
+
+def test_batches_that_were_taken_early_are_trained_before_a_later_error(tmp_path, announced):
+    def batches(epoch, keys=np.zeros(1, int)):  # noqa: B008  It fills the same array again.
+        for k in range(20):
+            keys[:] = k
             yield (keys,)
         raise OSError("the stream broke")
 
     with storage.Store(tmp_path) as store:
         model = nn.StoredEmbedding(store.table("t", 1, init="zeros"))
-        options = {"store": store, "progress": False, "mode": mode}
+        options = {"progress": False, "read_ahead": 4}
         trainer = nn.Trainer(model, lambda keys: -model(keys).sum(), nn.optim.SGD(model, lr=1), **options)
-        stream, lengths = batches(), []
         with pytest.raises(OSError, match="broke"):
-            for _ in range(6):
-                trainer.fit(stream)
-                lengths.append(len(model.table))
-        assert lengths[1] < 9 and model.table.get(range(40)).ravel().tolist() == [1] * 40
+            trainer.fit(batches)
+        assert model.table.get(range(20)).ravel().tolist() == [1] * 20 and len(announced) == 20
 
 
 def test_batches_are_not_taken_early_while_the_tables_are_in_memory(tmp_path):
-    def batches():
+    def batches(epoch):
         for k in range(10):
             assert optimizer.steps == k
             yield (np.arange(100),)
@@ -94,7 +123,9 @@ def test_batches_are_not_taken_early_while_the_tables_are_in_memory(tmp_path):
     with storage.Store(tmp_path) as store:
         model = nn.StoredEmbedding(store.table("t", 1))
         optimizer = nn.optim.SGD(model)
-        nn.Trainer(model, lambda keys: model(keys).sum(), optimizer, progress=False).fit(batches())
+        nn.Trainer(model, lambda keys: model(keys).sum(), optimizer, progress=False, read_ahead=4).fit(
+            batches
+        )
 
 
 def test_a_step_needs_no_disk_for_rows_that_were_read_ahead(tmp_path, rng):

@@ -37,7 +37,13 @@ def test_patience_and_the_best_weights_go_by_reports(tmp_path):
         weights.append(model.weight.value.copy())
         return {"score": [1, 3, 2, 2][len(history) - 1]}
 
-    options = {"callbacks": [score], "monitor": "score", "patience": 2, "keep_best": tmp_path / "best"}
+    options = {
+        "callbacks": [score],
+        "monitor": "score",
+        "maximize": True,
+        "patience": 2,
+        "keep_best": tmp_path / "best",
+    }
     history = trainer.fit([regression()] * 50, report_every=3, **options)
     assert history["steps"] == [3, 6, 9, 12] and history.best_epoch == 2 and history.stopped_early
     nn.load(model, tmp_path / "best")

@@ -168,6 +168,7 @@ def test_a_long_stream_keeps_its_best_and_its_latest_reports(tmp_path, monkeypat
             from_list([(np.array([k]),) for k in range(12)]),
             callbacks=[lambda history: {"score": scores[history["steps"][-1] - 1]}],
             monitor="score",
+            maximize=True,
             keep_best=tmp_path / "best",
             report_every=1,
         )
@@ -180,6 +181,7 @@ def test_patience_ends_a_stream_for_good(tmp_path, capsys):
     options = {
         "callbacks": [lambda history: {"score": 0}],
         "monitor": "score",
+        "maximize": True,
         "patience": 2,
         "report_every": 2,
     }

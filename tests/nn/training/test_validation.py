@@ -1,5 +1,6 @@
 """Validation, callbacks, early stopping, the best epoch, and the history."""
 
+import itertools
 import math
 
 import numpy as np
@@ -41,11 +42,11 @@ def test_validation_weighs_batches_by_their_examples_and_changes_nothing(tmp_pat
 @pytest.mark.parametrize(
     ("name", "maximize", "values", "best_epoch", "epochs"),
     [
-        ("score", None, [1, 3, 2, 3, 9, 9], 2, 4),
-        ("my_loss", None, [3, 2, 4, 1, 2, 2], 4, 6),
-        ("error", False, [1, 2, 3, 0, 0, 0], 1, 3),
-        ("score", None, [math.nan, 1, math.nan, math.nan, 5, 5], 2, 4),
-        ("score", None, [math.nan] * 6, None, 2),
+        ("score", True, [1, 3, 2, 3, 9, 9], 2, 4),
+        ("val_mse", None, [3, 2, 4, 1, 2, 2], 4, 6),
+        ("accuracy", False, [1, 2, 3, 0, 0, 0], 1, 3),
+        ("score", True, [math.nan, 1, math.nan, math.nan, 5, 5], 2, 4),
+        ("score", True, [math.nan] * 6, None, 2),
     ],
 )
 @pytest.mark.filterwarnings("ignore:score is NaN")
@@ -58,7 +59,7 @@ def test_patience_ends_a_run(name, maximize, values, best_epoch, epochs):
 
 def test_a_run_that_has_all_its_epochs_did_not_stop_early():
     history = trainer_for(*linear()).fit(
-        [regression()], 2, callbacks=[scripted([2, 1])], monitor="score", patience=1
+        [regression()], 2, callbacks=[scripted([2, 1])], monitor="score", maximize=True, patience=1
     )
     assert len(history) == 2 and not history.stopped_early
 
@@ -79,7 +80,9 @@ def test_the_best_epoch_is_kept_as_a_file_without_a_store(tmp_path):
     (model, loss), states = linear(), []
     callbacks = [scripted([1, 3, 2]), lambda history: states.append(model.state_dict())]
     path = tmp_path / "best.safetensors"
-    trainer_for(model, loss).fit([regression()], 3, callbacks=callbacks, monitor="score", keep_best=path)
+    trainer_for(model, loss).fit(
+        [regression()], 3, callbacks=callbacks, monitor="score", maximize=True, keep_best=path
+    )
     nn.load(model, path)
     assert_same(model.state_dict(), states[1])
     assert not np.array_equal(states[1]["weight"], states[2]["weight"])
@@ -94,7 +97,7 @@ def test_the_best_epoch_is_kept_with_its_rows(tmp_path, monkeypatch, broken):
             model = Classifier(store)
             callbacks = [scripted([1, 3, 2]), lambda history: states.append(state_of(model))]
             trainer_for(model, model.loss, store=store).fit(
-                texts(32), 3, callbacks=callbacks, monitor="score", keep_best=tmp_path / "best"
+                texts(32), 3, callbacks=callbacks, monitor="score", maximize=True, keep_best=tmp_path / "best"
             )
 
     if broken:  # between the best epoch's commit and its snapshot
@@ -149,3 +152,80 @@ def test_a_history_plots_one_panel_per_figure(tmp_path):
     lines = {line.get_label(): list(line.get_ydata()) for line in figure.axes[0].lines}
     assert lines["training"] == [0.9, 0.25] and lines["validation"] == [1.0, 1.1] and "best epoch" in lines
     assert (tmp_path / "history.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("name", "best_epoch"), [("val_mse", 1), ("mae", 1), ("val_accuracy", 2), ("f1", 2)])
+def test_usual_names_have_their_direction(name, best_epoch):
+    history = trainer_for(*linear()).fit(
+        [regression()], 3, callbacks=[scripted([1, 3, 2], name)], monitor=name
+    )
+    assert history.best_epoch == best_epoch
+
+
+@pytest.mark.parametrize("name", ["score", "val_neg_log_loss", "neg_mse", "val_wer"])
+def test_no_direction_is_guessed_from_another_name(name):
+    model, loss = linear()
+    with pytest.raises(ValueError, match="needs a direction: pass maximize="):
+        trainer_for(model, loss).fit([regression()], callbacks=[scripted([1], name)], monitor=name)
+    assert model.weight.payload is None
+
+
+@pytest.mark.filterwarnings("ignore:mse is NaN")
+def test_a_best_epoch_that_was_not_kept_is_an_error(tmp_path):
+    options = {"monitor": "mse", "keep_best": tmp_path / "best"}
+    with pytest.raises(ValueError, match="kept nothing, since mse was never a number"):
+        trainer_for(*linear()).fit([regression()], callbacks=[scripted([math.nan], "mse")], **options)
+    with storage.Store(tmp_path / "run") as store:
+        trainer, callbacks = trainer_for(*linear(), store=store), [scripted([1, 2, 3], "mse")]
+        trainer.fit([regression()], 2, callbacks=callbacks)
+        with pytest.raises(ValueError, match="since report 1 had it"):
+            trainer.fit([regression()], 3, callbacks=callbacks, **options)
+
+
+def test_a_report_looks_at_no_earlier_one(monkeypatch):
+    calls, best_with = [], best.Monitor.best_with
+    monkeypatch.setattr(
+        best.Monitor, "best_with", lambda *arguments: calls.append(1) or best_with(*arguments)
+    )
+    history = trainer_for(*linear()).fit([regression()] * 200, report_every=1, monitor="loss", patience=1000)
+    assert len(calls) == len(history) == 100 and history.best_epoch == np.argmin(history["loss"]) + 1
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
+def test_a_batch_counts_by_what_its_loss_averages_over(order):
+    """The first batch has as many keys as examples, and its recording may serve for the second."""
+    model = nn.EmbeddingBag.from_pretrained(np.ones((1, 1), np.float32), freeze=False, mode="sum")
+    bags = [([1, 1], [1, 3]), ([4, 5], [0, 2]), ([9], [5]), ([0, 0, 0], [1, 1, 1])]
+    batches = []
+    for sizes, labels in bags:
+        count, offsets = sum(sizes), np.cumsum([0, *sizes[:-1]])
+        arrays = np.zeros(count, int), offsets, np.float32(labels), np.ones(count, np.float32)
+        batches.append(tuple(arrays[k] for k in order))
+
+    def errors(*batch):
+        keys, offsets, labels, weights = (batch[order.index(k)] for k in range(4))
+        return abs(model(keys, offsets, weights)[:, 0] - labels)
+
+    trainer = nn.Trainer(
+        model, lambda *batch: errors(*batch).mean(), nn.optim.SGD(model, lr=0), progress=False
+    )
+    expected = (0 + 2 + 4 + 3 + 4 + 1 + 1 + 1) / 8
+    history = trainer.fit(batches, validation=batches, metrics={"each": errors})
+    assert history["examples"] == [8]
+    assert [history[name][0] for name in ("loss", "val_loss", "val_each")] == pytest.approx([expected] * 3)
+
+
+def test_each_metric_has_its_own_weights():
+    model = nn.Linear(1, 1)
+    batches = [
+        (np.float32([1]), np.full((9, 1), 2, np.float32)),
+        (np.float32([0]), np.zeros((1, 1), np.float32)),
+    ]
+    trainer = trainer_for(model, lambda right, keys: model(keys).mean())
+    metrics = {
+        "examples": lambda right, keys: right.mean(),
+        "keys": lambda right, keys: keys.mean(),
+        "ratio": lambda right, keys: right.sum() / (right >= 0).sum(),
+    }
+    figures = trainer.evaluate(batches, metrics)
+    assert [figures[name] for name in metrics] == pytest.approx([0.5, 1.8, 0.5])

@@ -1,0 +1,116 @@
+"""How many examples a batch has, which is its weight in a mean over batches."""
+
+import functools
+import operator
+import statistics
+import threading
+from collections.abc import Iterator, Mapping, Sequence, Set, Sized
+from typing import Any
+
+import numpy as np
+
+import ag
+from ag.backend import nested, recorder_of
+
+Path = tuple[Any, ...]  # The subscripts that lead from a batch to one of its arrays.
+
+
+class ExampleCounter:
+    """Counts the examples that one loss averages over.
+
+    The arrays of a batch may differ in length, as keys and labels do. The loss's graph shows which one it follows.
+    """
+
+    def __init__(self, static: Set[int | str]) -> None:
+        self._static = static
+        self._paths: frozenset[Path] | None = None  # The arrays that had that length in every recording.
+        self._lock = threading.Lock()
+
+    def learn(self, batch: Sequence[Any], loss: ag.Node) -> None:
+        """Called while the loss is recorded. It avoids `node.shape`, which would tie the recording to that shape."""
+        tape = recorder_of(loss).tape
+        plans, operands = tape.plans, tape.all_operands()
+        lengths = _averaged_lengths(plans, operands, loss.id)
+        # One recording serves for bags of any size, so their keys are as many as the examples only by chance.
+        ragged = {
+            i
+            for row, lookup in tape.lookups.items()
+            for k, i in enumerate(operands[row])
+            if k in lookup.ragged
+        }
+        arguments = {k: x for k, x in enumerate(batch) if k not in self._static}
+        matching = {
+            path: node.id in ragged
+            for path, node in _nodes_in(arguments)
+            if (shape := plans[node.id].spec.shape) and shape[0] in lengths
+        }
+        paths = frozenset([path for path, is_ragged in matching.items() if not is_ragged] or matching)
+        with self._lock:
+            if self._paths is None or not self._paths <= paths:
+                self._paths = paths if self._paths is None else self._paths & paths
+
+    def count(self, arguments: Sequence[Any]) -> int:
+        usual = _usual_length(arguments, self._static)
+        lengths = []
+        for path in self._paths or ():
+            if (length := len(functools.reduce(operator.getitem, path, arguments))) == usual:
+                return usual
+            lengths.append(length)
+        return min(lengths, default=usual)
+
+
+def is_empty(arguments: Sequence[Any], static: Set[int | str]) -> bool:
+    """Whether it has arrays, and none of them has a row."""
+    leaves = nested.leaves_of([x for k, x in enumerate(arguments) if k not in static], nested.holds_arrays)
+    return not _usual_length(arguments, static) and not any(len(x) for x in leaves if _has_rows(x))
+
+
+def _averaged_lengths(plans: Sequence[Any], operands: Sequence[Sequence[int]], loss: int) -> set[int]:
+    """The first axes of the arrays that the terms of a loss reduce to a number.
+
+    A sum says nothing of what it is later divided by, so it counts only where it is itself the divisor.
+    """
+    lengths, seen, waiting = set(), set(), [(loss, False)]
+    while waiting:
+        row, is_divisor = visit = waiting.pop()
+        if visit in seen or not (inputs := [i for i in operands[row] if i >= 0]):
+            continue
+        seen.add(visit)
+        name = plans[row].name
+        if shape := plans[inputs[0]].spec.shape:
+            if name != "sum" or is_divisor:
+                lengths.add(shape[0])
+        else:
+            waiting += [(i, is_divisor or (name == "div" and k == 1)) for k, i in enumerate(inputs)]
+    return lengths
+
+
+def _nodes_in(x: Any, path: Path = ()) -> Iterator[tuple[Path, ag.Node]]:
+    if isinstance(x, ag.Node):
+        yield path, x
+    elif nested.is_container(x):
+        for key, item in x.items() if isinstance(x, Mapping) else enumerate(x):
+            yield from _nodes_in(item, (*path, key))
+
+
+def _usual_length(arguments: Sequence[Any], static: Set[int | str]) -> int:
+    """The length of a batch's last array, which usually holds the labels. Arrays of one shape are one array.
+
+    Arrays in other containers come second. Nobody orders a dict with this in mind, so there it is the length that
+    most arrays have.
+    """
+    if type(last := arguments[-1]) is np.ndarray and last.ndim and not static:
+        return len(last)
+    backwards = [x for k, x in enumerate(arguments) if k not in static][::-1]
+    for x in backwards:
+        if _has_rows(x) and (not nested.holds_arrays(x) or nested.shape_of(x)):
+            return len(x)
+    for x in backwards:
+        leaves = nested.leaves_of(x, nested.holds_arrays)
+        if lengths := [len(leaf) for leaf in reversed(leaves) if _has_rows(leaf)]:
+            return statistics.mode(lengths) if isinstance(x, Mapping) else lengths[0]
+    return 1
+
+
+def _has_rows(x: Any) -> bool:
+    return isinstance(x, Sized) and not isinstance(x, str) and getattr(x, "ndim", None) != 0
