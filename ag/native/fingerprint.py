@@ -9,7 +9,6 @@ import math
 import re
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from types import BuiltinFunctionType, CodeType, EllipsisType, FunctionType, NoneType
 from typing import Any, NamedTuple
 
@@ -152,7 +151,7 @@ def _source(module: str) -> tuple[str, list[str]]:
     """A module's hash, and what it may import from the library."""
     found: Any = sys.modules.get(module)
     file = getattr(found, "__file__", None)
-    if file is None or Path(file).name == "__init__.py":
+    if file is None or module in ("ag", "nn", "storage"):  # These import the whole library.
         return "", []
     text = found.__loader__.get_data(file).decode(errors="replace")  # The file may be in a zip archive.
     imports = [(package, re.findall(r"\w+", names)) for package, names in _OUR_IMPORT.findall(text)]

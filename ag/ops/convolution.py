@@ -41,9 +41,11 @@ def _plan(
     count, transposed = len(stride), extra is not None
     sizes = spatial_shape(x, count)
     if weight.ndim != count + 2 or not weight.size:
-        layout = "in_channels, out_channels / groups" if transposed else "out_channels, in_channels / groups"
+        expected = (
+            "in_channels, out_channels / groups" if transposed else "out_channels, in_channels / groups"
+        )
         raise ValueError(
-            f"the weight must have shape ({layout}{', kernel size' * count}) and not be empty, got {weight.shape}"
+            f"the weight must have shape ({expected}{', kernel size' * count}) and not be empty, got {weight.shape}"
         )
     narrow, wide, kernel = weight.shape[0], weight.shape[1] * groups, weight.shape[2:]
     if groups < 1 or narrow % groups:
@@ -79,17 +81,17 @@ def _plan(
     shape = (*batch, gives, *(axis.wide if transposed else axis.narrow for axis in axes))
     h, w = [Axis(), *axes][-2:]
     counts = math.prod(batch), groups, narrow // groups, wide // groups
-    kernels: tuple[Kernel, Kernel]
+    chosen: tuple[Kernel, Kernel]
     if convolution_depthwise.suits(*counts[1:], h, w):
         given = convolution_depthwise.arguments(*counts[:2], h, w, x.dtype)
-        kernels = convolution_depthwise.forward, convolution_depthwise.backward
+        chosen = convolution_depthwise.forward, convolution_depthwise.backward
     elif convolution_thin.suits(narrow // groups, wide // groups, w, x.dtype):
         given = convolution_thin.arguments(*counts, h, w, x.dtype)
-        kernels = convolution_thin.forward, convolution_thin.backward
+        chosen = convolution_thin.forward, convolution_thin.backward
     else:
         given = convolution_layout.arguments(*counts, h, w, x.dtype)
-        kernels = convolution_kernels.forward, convolution_kernels.backward
-    return Result(shape, x.dtype, kernels=kernels, transposed=transposed, **given)
+        chosen = convolution_kernels.forward, convolution_kernels.backward
+    return Result(shape, x.dtype, kernels=chosen, transposed=transposed, **given)
 
 
 def _stack(n: int, x: Spec, weight: Spec, bias: Spec | None, **settings: object) -> Stacked:
