@@ -6,7 +6,7 @@ from ag.compiler.compiled import Compiled, compile
 from ag.compiler.function import function
 from ag.core.graph import Graph
 from ag.core.node import Node, Operand
-from ag.native.pool import get_num_threads, set_num_threads
+from ag.native.threads.pool import get_num_threads, set_num_threads
 from ag.ops.activations import (
     celu,
     elu,

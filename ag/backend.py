@@ -18,13 +18,11 @@ from ag.guards.observer import unwatched
 from ag.kernels.linalg import add_to, fill
 from ag.kernels.rows import add_row, copy_row, start_or_add_row
 from ag.kernels.summation import SHORT, carry, dot, finish, is_due
-from ag.native import jit, pool, reads
-from ag.native.barrier import Barrier
-from ag.native.builtin import Doubles, IntegerMatrix, Integers, Matrix, Native
-from ag.native.cores import usable_cores
-from ag.native.critical import critical, interruptible
-from ag.native.entries import CEntry
-from ag.native.intrinsics import (
+from ag.native import jit, reads
+from ag.native.jit import Linked, hot, part_kernel
+from ag.native.jit.builtin import Doubles, IntegerMatrix, Integers, Matrix, Native
+from ag.native.jit.entries import CEntry
+from ag.native.jit.intrinsics import (
     Pointer,
     Words,
     address_of,
@@ -45,15 +43,18 @@ from ag.native.intrinsics import (
     words,
     zero_bytes,
 )
-from ag.native.jit import Linked, hot, part_kernel
-from ag.native.locks import acquire, enter_critical, is_mine, leave_critical, release, try_lock
+from ag.native.jit.numba_internals import CompileError
+from ag.native.jit.specialize import ITEM_BYTES, float64_literals, from_template, frozen, real
 from ag.native.memory import ALIGNMENT, address, aligned_bytes, copy_from, free_memory, view_of
-from ag.native.mutex import Mutex
-from ag.native.numba_internals import CompileError
-from ag.native.signals import deferred
-from ag.native.specialize import ITEM_BYTES, float64_literals, from_template, frozen, real
-from ag.native.spin_rwlock import lock, unlock
-from ag.native.work_sharing import PART, cut, help_or_pause, share
+from ag.native.threads import pool
+from ag.native.threads.barrier import Barrier
+from ag.native.threads.cores import usable_cores
+from ag.native.threads.critical import critical, interruptible
+from ag.native.threads.locks import acquire, enter_critical, is_mine, leave_critical, release, try_lock
+from ag.native.threads.mutex import Mutex
+from ag.native.threads.signals import deferred
+from ag.native.threads.spin_rwlock import lock, unlock
+from ag.native.threads.work_sharing import PART, cut, help_or_pause, share
 from ag.ops import losses
 from ag.ops.attention import additive_mask, attend
 from ag.ops.checks import Check

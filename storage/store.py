@@ -13,7 +13,7 @@ from typing import Any, Self
 from numpy.typing import DTypeLike
 
 from ag.native import reads
-from ag.native.signals import deferred
+from ag.native.threads.signals import deferred
 from storage.engine import access, copying, maintenance
 from storage.engine.applying import apply_changes
 from storage.engine.exporting import export_changes

@@ -111,7 +111,7 @@ def test_packages_meet_only_where_they_are_meant_to():
 
 def test_numbas_private_parts_are_used_in_one_file():
     users = {each.importer for each in IMPORTS if is_in(each.imported, "numba.core")}
-    assert users == {"ag.native.numba_internals"}
+    assert users == {"ag.native.jit.numba_internals"}
 
 
 def test_examples_use_only_what_is_public():

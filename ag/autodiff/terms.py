@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ag.kernels import scalar
-from ag.native.fingerprint import closure_of, globals_of, is_helper
+from ag.native.jit.fingerprint import closure_of, globals_of, is_helper
 from ag.ops.activations import soft_relu
 
 _MOST_PATHS = 256

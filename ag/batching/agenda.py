@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ag.native.builtin import Integers, Native
-from ag.native.intrinsics import Pointer, data_of, words
 from ag.native.jit import hot
+from ag.native.jit.builtin import Integers, Native
+from ag.native.jit.intrinsics import Pointer, data_of, words
 from ag.runtime.layout import COUNT, OPERANDS, PLAN, ROW
 from ag.runtime.tape import Tape
 

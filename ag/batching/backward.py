@@ -5,9 +5,9 @@ place to the next of its size, which keeps most of a pass in the cache.
 """
 
 from ag.batching.agenda import NONE
-from ag.native.builtin import IntegerMatrix, Integers, holding_the_gil
-from ag.native.intrinsics import Pointer, data_of, words
 from ag.native.jit import hot
+from ag.native.jit.builtin import IntegerMatrix, Integers, holding_the_gil
+from ag.native.jit.intrinsics import Pointer, data_of, words
 from ag.native.memory import ALIGNMENT
 from ag.runtime.backward import WANTED, carries_gradient, plan_field, room_of, spread_need
 from ag.runtime.layout import (

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ag.kernels.rows import add_row
-from ag.native.intrinsics import Pointer, Words, call, copy_bytes, pointer, words, zero_bytes
 from ag.native.jit import Linked
+from ag.native.jit.intrinsics import Pointer, Words, call, copy_bytes, pointer, words, zero_bytes
+from ag.native.jit.specialize import ITEM_BYTES, real
 from ag.native.memory import address, aligned_bytes, padded
-from ag.native.specialize import ITEM_BYTES, real
 from ag.runtime import layout
 from ag.runtime.binding import instruction_kernel
 from ag.runtime.layout import (

@@ -26,7 +26,7 @@ from ag.core.seeds import check_seed, stream_key
 from ag.guards.guard import Guard
 from ag.guards.observer import Unobserved, unwatched
 from ag.native import reads
-from ag.native.critical import critical
+from ag.native.threads.critical import critical
 from ag.runtime import anomalies, layout
 from ag.runtime.host import Pending
 from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64

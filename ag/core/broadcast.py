@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ag.kernels.summation import SHORT
-from ag.native.intrinsics import Pointer
+from ag.native.jit.intrinsics import Pointer
 from ag.runtime.spec import Shape
 
 

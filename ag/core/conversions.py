@@ -3,7 +3,7 @@
 import numpy as np
 
 from ag.core.definition import AS_IS, Definition
-from ag.native.intrinsics import Pointer
+from ag.native.jit.intrinsics import Pointer
 from ag.runtime.plan import Result
 from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, Spec
 from ag.runtime.view import View

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ag.core.stacking import BatchRule
-from ag.native import pool
-from ag.native.work_sharing import PART
+from ag.native.threads import pool
+from ag.native.threads.work_sharing import PART
 from ag.runtime import executor, fusion, layout
 from ag.runtime.binding import ArgumentSource, bind
 from ag.runtime.plan import Kernel, Plan, Result, Stacking
@@ -55,7 +55,7 @@ class Definition:
     A kernel asks for its arguments by name: `out` and `d_out`, an operand `x` and its gradient `d_x`, and
     the arguments of the `Result`. `forward` fills `out`. `backward` adds to each `d_x` that is not null. It
     changes nothing else that it will read again, since it may run twice. An operand without a `d_x` has no
-    gradient. Kernels are plain functions, compiled as `ag.native.specialize` describes.
+    gradient. Kernels are plain functions, compiled as `ag.native.jit.specialize` describes.
 
     A `backward` that also asks for `unset_x` saves the clearing of `d_x`. Where that is true, `d_x` holds
     garbage, and the kernel must overwrite all of it.
@@ -63,7 +63,7 @@ class Definition:
     `reads` says for each gradient which operands it is computed from, if not from all that `backward` asks for. A
     compiled function then frees the others sooner.
 
-    A kernel splits a long loop over the cores with `ag.native.parallel.parallel_for`. An elementwise one asks for
+    A kernel splits a long loop over the cores with `threads.parallel.parallel_for`. An elementwise one asks for
     `strip` instead, the start and the stop of the elements that it is to handle. It can then be fused with its
     neighbours, and may be given one buffer as its last target and as a source. Each operand of the result's size must
     be read only at the element that is being computed. A product asks for `epilogue`, and for `x_is_param`: see

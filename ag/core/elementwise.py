@@ -13,8 +13,8 @@ from ag.core.broadcast import broadcast_shapes, is_repeated, locate, strides_wit
 from ag.core.definition import FLOAT, Kind
 from ag.core.operator import Operator
 from ag.kernels.summation import carry, finish
-from ag.native.intrinsics import plus
-from ag.native.specialize import real
+from ag.native.jit.intrinsics import plus
+from ag.native.jit.specialize import real
 from ag.runtime.plan import Kernel, Result
 from ag.runtime.spec import Spec
 

@@ -10,7 +10,7 @@ import numpy as np
 from ag.core import callers
 from ag.guards.checks import Checks
 from ag.guards.observer import Owner, owner_of
-from ag.native.fingerprint import globals_of, is_helper, with_nested
+from ag.native.jit.fingerprint import globals_of, is_helper, with_nested
 
 _MANY_CHANGES = 10
 

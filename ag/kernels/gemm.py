@@ -18,12 +18,12 @@ from ag.kernels.gemm_tiles import (
 from ag.kernels.linalg import copy
 from ag.kernels.summation import finish, set_aside
 from ag.kernels.vectors import LANES
-from ag.native.intrinsics import Pointer, address_of, call, copy_bytes, pointer, prefetch, words
 from ag.native.jit import Linked, vectorized_by_hand
-from ag.native.parallel import parallel_for
-from ag.native.pool import spare_cores
-from ag.native.scratch import check_fits, inner_scratch
-from ag.native.specialize import ITEM_BYTES, out_of_line
+from ag.native.jit.intrinsics import Pointer, address_of, call, copy_bytes, pointer, prefetch, words
+from ag.native.jit.scratch import check_fits, inner_scratch
+from ag.native.jit.specialize import ITEM_BYTES, out_of_line
+from ag.native.threads.parallel import parallel_for
+from ag.native.threads.pool import spare_cores
 
 # How B is stored. False and True are the first two. A transposed B that meets only a row or two is summed in another
 # order, which is quicker, unless it is given as TRANSPOSED_IN_ORDER. PACKED is what `pack` makes.

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from ag.kernels.vectors import BYTES, REGISTERS, Vectors, vector_instruction
-from ag.native.fingerprint import Placeholder
-from ag.native.intrinsics import call_c
-from ag.native.numba_internals import cgutils
+from ag.native.jit.fingerprint import Placeholder
+from ag.native.jit.intrinsics import call_c
+from ag.native.jit.numba_internals import cgutils
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _WIDE = REGISTERS // 8  # The vectors in a row of a tile, which leaves a few registers free.

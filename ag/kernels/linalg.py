@@ -1,6 +1,6 @@
 """Vector routines for kernels."""
 
-from ag.native.intrinsics import Pointer
+from ag.native.jit.intrinsics import Pointer
 
 
 def fill(target: Pointer, value: float, n: int) -> None:

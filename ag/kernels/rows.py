@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 
 from ag.kernels.vectors import BYTES, Vectors, each_vector, vector_instruction
-from ag.native.intrinsics import instruction
+from ag.native.jit.intrinsics import instruction
 
 
 def _add_row(v: Vectors, target: Any, scale: Any, source: Any, n: Any) -> None:

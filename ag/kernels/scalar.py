@@ -9,8 +9,8 @@ from math import inf, nan
 
 import numpy as np
 
-from ag.native.intrinsics import fused_multiply_add, split_exponent, times_power_of_two
-from ag.native.specialize import SINGLE, float64_literals, real
+from ag.native.jit.intrinsics import fused_multiply_add, split_exponent, times_power_of_two
+from ag.native.jit.specialize import SINGLE, float64_literals, real
 
 _ROUNDER = 12582912.0  # Adding 1.5 * 2**23 rounds a float32 to a whole number.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # ln 2 in two parts; multiples of the first are exact.

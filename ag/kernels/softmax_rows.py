@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import ir
 
 from ag.kernels.vectors import Vectors, each_vector, vector_instruction
-from ag.native.numba_internals import cgutils
+from ag.native.jit.numba_internals import cgutils
 
 _I64 = ir.IntType(64)
 

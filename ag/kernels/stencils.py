@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from ag.kernels.gemm_tiles import clamped_rows, fetch_into_cache
 from ag.kernels.vectors import REGISTERS, Vectors, each_vector, vector_instruction
-from ag.native.numba_internals import cgutils
+from ag.native.jit.numba_internals import cgutils
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 

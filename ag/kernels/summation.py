@@ -18,9 +18,9 @@ from typing import Any
 
 import numpy as np
 
-from ag.native.intrinsics import Pointer, address_of, free, malloc, plus, pointer, words
 from ag.native.jit import Linked
-from ag.native.specialize import SINGLE, real
+from ag.native.jit.intrinsics import Pointer, address_of, free, malloc, plus, pointer, words
+from ag.native.jit.specialize import SINGLE, real
 
 RUN = 1024  # The terms of a vectorised partial sum, which are spread over at least four lanes.
 SHORT = 256  # A sum of up to so many terms, added one by one, needs no `carry`.

@@ -11,9 +11,9 @@ from llvmlite import ir
 from ag.kernels.gemm_tiles import PANEL_ROW_BYTES, TILE_ROWS, fetch_into_cache
 from ag.kernels.summation import carry, finish
 from ag.kernels.vectors import BYTES, REGISTERS, Vectors, vector_instruction
-from ag.native.intrinsics import Pointer, Words
 from ag.native.jit import Linked
-from ag.native.numba_internals import cgutils
+from ag.native.jit.intrinsics import Pointer, Words
+from ag.native.jit.numba_internals import cgutils
 
 _I64 = ir.IntType(64)
 _DOT_ROWS = REGISTERS // 4  # A tile of dot products has 3 columns.

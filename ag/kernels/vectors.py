@@ -6,9 +6,9 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from ag.native.fingerprint import Placeholder
-from ag.native.intrinsics import call_c, instruction
-from ag.native.numba_internals import CPU_FEATURES, cgutils
+from ag.native.jit.fingerprint import Placeholder
+from ag.native.jit.intrinsics import call_c, instruction
+from ag.native.jit.numba_internals import CPU_FEATURES, cgutils
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 

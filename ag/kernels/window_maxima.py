@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 
 from ag.kernels.vectors import Vectors, vector_instruction
-from ag.native.numba_internals import cgutils
+from ag.native.jit.numba_internals import cgutils
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 

@@ -1,1 +1,1 @@
-"""The machine: the JIT layer and its cache, intrinsics, locks and signals. It knows no graph."""
+"""The machine: memory, the compiler of kernels (`jit`), and threads. It knows no graph."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ag.native.builtin import Bytes, IntegerMatrix, Native
+from ag.native.jit.builtin import Bytes, IntegerMatrix, Native
 
 
 @Native

@@ -15,7 +15,7 @@ from ag.core.definition import AS_IS, Definition, GradientRule, KernelPlan
 from ag.core.node import Node
 from ag.core.recorder import recorder_of
 from ag.kernels.linalg import add_to, fill
-from ag.native.intrinsics import Pointer, address_of, call, pointer
+from ag.native.jit.intrinsics import Pointer, address_of, call, pointer
 from ag.runtime import layout
 from ag.runtime.binding import grad_of, value_of
 from ag.runtime.layout import GRAD, PLAN, ROW, UNSET, VALUE

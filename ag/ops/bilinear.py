@@ -9,7 +9,7 @@ from ag.core.stacking import Stacked
 from ag.kernels.gemm import check_sizes, gemm
 from ag.kernels.linalg import add_scaled
 from ag.kernels.summation import carry, dot, finish
-from ag.native.intrinsics import Pointer
+from ag.native.jit.intrinsics import Pointer
 from ag.ops.adjoints import linear_in, passed_on
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import Spec

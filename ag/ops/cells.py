@@ -9,7 +9,7 @@ Each loop writes through pointers of its own, and keeps few values alive, so tha
 
 from ag.kernels.linalg import copy, fill
 from ag.kernels.scalar import sigmoid, tanh
-from ag.native.intrinsics import Pointer
+from ag.native.jit.intrinsics import Pointer
 
 
 def _apply_sigmoid(x: Pointer, n: int) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from ag.core.definition import AS_IS, MASK
 from ag.core.node import Node
 from ag.core.operator import Operator
-from ag.native.intrinsics import Pointer
+from ag.native.jit.intrinsics import Pointer
 from ag.runtime.plan import Result
 from ag.runtime.spec import BOOL, Spec
 

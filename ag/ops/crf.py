@@ -15,7 +15,7 @@ from ag.core.operator import Operator
 from ag.kernels.linalg import add_to, fill
 from ag.kernels.scalar import exp, log
 from ag.kernels.summation import carry, finish
-from ag.native.intrinsics import Pointer, larger, plus
+from ag.native.jit.intrinsics import Pointer, larger, plus
 from ag.ops.lengths import check_lengths, explain_lengths, length_of, lengths_fit
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import INT64, Spec

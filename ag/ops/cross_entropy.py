@@ -12,9 +12,9 @@ from ag.core.operator import Operator
 from ag.kernels.linalg import fill
 from ag.kernels.scalar import exp, log
 from ag.kernels.summation import sum_of, summing
-from ag.native.intrinsics import Pointer, larger
-from ag.native.parallel import parallel_for, rows_per_part
-from ag.native.specialize import real
+from ag.native.jit.intrinsics import Pointer, larger
+from ag.native.jit.specialize import real
+from ag.native.threads.parallel import parallel_for, rows_per_part
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import Spec
 

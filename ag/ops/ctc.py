@@ -12,7 +12,7 @@ import numpy as np
 
 from ag.core.definition import FLOAT, INDEX
 from ag.core.operator import Operator
-from ag.native.intrinsics import Pointer, larger
+from ag.native.jit.intrinsics import Pointer, larger
 from ag.ops.lengths import check_lengths, explain_lengths, lengths_fit
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import FLOAT64, Spec

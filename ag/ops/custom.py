@@ -14,8 +14,8 @@ from ag.core.recorder import recorder_of
 from ag.guards.kernels import KernelGuard
 from ag.guards.observer import unwatched
 from ag.native import reads
-from ag.native.numba_internals import CompileError
-from ag.native.specialize import calls_users_code, frozen
+from ag.native.jit.numba_internals import CompileError
+from ag.native.jit.specialize import calls_users_code, frozen
 from ag.runtime import layout
 from ag.runtime.arrays import as_array
 from ag.runtime.host import HostCall, Pending

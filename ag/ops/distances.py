@@ -9,7 +9,7 @@ from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.kernels.summation import SHORT, carry, finish, summing
-from ag.native.intrinsics import Pointer, larger
+from ag.native.jit.intrinsics import Pointer, larger
 from ag.ops.statistics import root
 from ag.runtime.plan import Result
 from ag.runtime.spec import Spec

@@ -14,8 +14,8 @@ from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.kernels.linalg import fill
 from ag.kernels.summation import carry, finish
-from ag.native.intrinsics import Pointer, larger
-from ag.native.specialize import real
+from ag.native.jit.intrinsics import Pointer, larger
+from ag.native.jit.specialize import real
 from ag.ops.indexing import gather
 from ag.ops.rows import along, axes_of, reduce, reduced_shape, rows_of
 from ag.runtime.plan import Result, Scratch

@@ -12,7 +12,7 @@ from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.recorder import spec_of
-from ag.native.intrinsics import Pointer
+from ag.native.jit.intrinsics import Pointer
 from ag.ops.adjoints import linear_in
 from ag.ops.arithmetic import add
 from ag.ops.strided import picked, strided

@@ -14,7 +14,7 @@ from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.recorder import recorder_of, spec_of
 from ag.kernels.linalg import add_to, copy
-from ag.native.intrinsics import Pointer
+from ag.native.jit.intrinsics import Pointer
 from ag.ops.indexing import SLICE, axis_of
 from ag.ops.shapes import Sizes, expand, integers
 from ag.runtime.binding import grad_of, value_of

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ag.native.intrinsics import Pointer
+from ag.native.jit.intrinsics import Pointer
 from ag.runtime.spec import Spec
 
 

@@ -8,7 +8,7 @@ from ag.core.definition import FLOAT
 from ag.core.elementwise import Elementwise
 from ag.core.operator import Operator
 from ag.kernels.scalar import exp, expm1, log, log1p, power, sigmoid
-from ag.native.intrinsics import Pointer
+from ag.native.jit.intrinsics import Pointer
 from ag.ops.activations import soft_relu
 from ag.runtime.plan import Result
 from ag.runtime.spec import Spec

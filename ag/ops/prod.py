@@ -7,7 +7,7 @@ import numpy as np
 from ag.core.definition import NUMBER
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
-from ag.native.intrinsics import Pointer
+from ag.native.jit.intrinsics import Pointer
 from ag.ops.joins import cat
 from ag.ops.rows import reduce
 from ag.runtime.plan import Result, Scratch

@@ -14,9 +14,9 @@ from ag.kernels.gemm import PLAIN, TRANSPOSED, TRANSPOSED_IN_ORDER, check_sizes,
 from ag.kernels.linalg import fill
 from ag.kernels.rows import add_row
 from ag.kernels.summation import SHORT, carry, finish
-from ag.native.intrinsics import Pointer, pointer
 from ag.native.jit import Linked
-from ag.native.parallel import parallel_for, rows_per_part
+from ag.native.jit.intrinsics import Pointer, pointer
+from ag.native.threads.parallel import parallel_for, rows_per_part
 from ag.ops.adjoints import linear_in, passed_on
 from ag.ops.sparse_products import is_sparse, sparse_matmul
 from ag.runtime.packing import multiply_by_weight

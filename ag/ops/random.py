@@ -7,7 +7,7 @@ from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.recorder import recorder_of
-from ag.native.intrinsics import Pointer
+from ag.native.jit.intrinsics import Pointer
 from ag.runtime.plan import Result
 from ag.runtime.spec import Spec
 

@@ -16,8 +16,8 @@ from ag.core.stacking import Stacked
 from ag.kernels.gemm import check_sizes, gemm
 from ag.kernels.linalg import add_to, copy, fill
 from ag.kernels.summation import carry, finish
-from ag.native.intrinsics import Pointer, flush_denormals, set_float_mode
-from ag.native.specialize import out_of_line
+from ag.native.jit.intrinsics import Pointer, flush_denormals, set_float_mode
+from ag.native.jit.specialize import out_of_line
 from ag.ops.cells import elman, elman_backward, gru, gru_backward, lstm, lstm_backward
 from ag.ops.joins import pad, stack
 from ag.ops.lengths import check_lengths, explain_lengths, length_of, lengths_fit

@@ -13,8 +13,8 @@ from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.recorder import recorder_of
 from ag.kernels.scalar import log
-from ag.native.intrinsics import Pointer
-from ag.native.specialize import SINGLE, float64_literals, real
+from ag.native.jit.intrinsics import Pointer
+from ag.native.jit.specialize import SINGLE, float64_literals, real
 from ag.ops.checks import Check
 from ag.ops.constructors import Device, DType, graph_of, like, shape_of, type_of
 from ag.ops.extremes import topk

@@ -8,7 +8,7 @@ from ag.core.definition import INDEX
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
-from ag.native.intrinsics import Pointer
+from ag.native.jit.intrinsics import Pointer
 from ag.ops.indexing import axis_of
 from ag.ops.scatter import combiner, neutral
 from ag.runtime.plan import Result

@@ -11,9 +11,9 @@ from ag.core.node import Node, Operand
 from ag.core.operator import Operator
 from ag.kernels.scalar import exp, log
 from ag.kernels.summation import dot, sum_of, summing
-from ag.native.intrinsics import Pointer, larger, plus
-from ag.native.parallel import parallel_for, rows_per_part
-from ag.native.specialize import real
+from ag.native.jit.intrinsics import Pointer, larger, plus
+from ag.native.jit.specialize import real
+from ag.native.threads.parallel import parallel_for, rows_per_part
 from ag.ops.rows import along, reduce, rows_of
 from ag.runtime.plan import Kernel, Result, Scratch
 from ag.runtime.spec import Dims, Shape, Spec

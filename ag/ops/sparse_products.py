@@ -11,7 +11,7 @@ from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.kernels.linalg import add_scaled, fill
 from ag.kernels.summation import SHORT, carry, finish
-from ag.native.intrinsics import Pointer
+from ag.native.jit.intrinsics import Pointer
 from ag.ops.adjoints import linear_in
 from ag.runtime.plan import Result
 from ag.runtime.spec import FLOAT32, INT64, Spec

@@ -8,8 +8,8 @@ from ag.core.definition import ITEMS, Definition
 from ag.kernels.linalg import add_to, copy
 from ag.kernels.rows import add_row, copy_row
 from ag.kernels.summation import carry, finish, sum_of
-from ag.native.intrinsics import Pointer
-from ag.native.parallel import parallel_for, rows_per_part
+from ag.native.jit.intrinsics import Pointer
+from ag.native.threads.parallel import parallel_for, rows_per_part
 from ag.runtime.plan import Result
 from ag.runtime.spec import Shape, Spec
 from ag.runtime.view import View

@@ -8,8 +8,8 @@ from ag.core.broadcast import locate, strides_within, walk
 from ag.core.definition import FLOAT, NUMBER
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
-from ag.native.intrinsics import Pointer, plus
-from ag.native.specialize import real
+from ag.native.jit.intrinsics import Pointer, plus
+from ag.native.jit.specialize import real
 from ag.ops.adjoints import linear_in
 from ag.ops.rows import along, reduced_shape, rows_of
 from ag.ops.shapes import hashable

@@ -3,8 +3,8 @@
 Each pass takes time in proportion to the rows that it covers, however long the tape is.
 """
 
-from ag.native.builtin import Integers, holding_the_gil
-from ag.native.intrinsics import Pointer, words
+from ag.native.jit.builtin import Integers, holding_the_gil
+from ag.native.jit.intrinsics import Pointer, words
 from ag.native.memory import ALIGNMENT
 from ag.runtime.layout import (
     ABSENT,

@@ -9,11 +9,11 @@ from llvmlite import ir
 from numba import types
 
 from ag.native import jit
-from ag.native.entries import CEntry, define, return_code
-from ag.native.intrinsics import Pointer, pointer
 from ag.native.jit import WORDS
-from ag.native.numba_internals import cgutils
-from ag.native.pipeline import Lowered
+from ag.native.jit.entries import CEntry, define, return_code
+from ag.native.jit.intrinsics import Pointer, pointer
+from ag.native.jit.numba_internals import cgutils
+from ag.native.jit.pipeline import Lowered
 from ag.runtime.layout import (
     ARGUMENTS,
     GRAD,

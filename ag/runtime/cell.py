@@ -16,10 +16,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ag.native import pool
-from ag.native.builtin import Native, holding_the_gil
-from ag.native.critical import critical
-from ag.native.intrinsics import (
+from ag.native.jit import part_kernel
+from ag.native.jit.builtin import Native, holding_the_gil
+from ag.native.jit.intrinsics import (
     Pointer,
     address_of,
     atomic_add,
@@ -31,11 +30,12 @@ from ag.native.intrinsics import (
     pointer,
     words,
 )
-from ag.native.jit import part_kernel
-from ag.native.locks import acquire, holder_name, is_mine, release, try_lock
+from ag.native.jit.specialize import real
 from ag.native.memory import ALIGNMENT, address, aligned_bytes, free_memory
-from ag.native.specialize import real
-from ag.native.work_sharing import PART, cut, share
+from ag.native.threads import pool
+from ag.native.threads.critical import critical
+from ag.native.threads.locks import acquire, holder_name, is_mine, release, try_lock
+from ag.native.threads.work_sharing import PART, cut, share
 
 MUTEX = 0
 LATCH = 1

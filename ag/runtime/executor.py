@@ -8,10 +8,10 @@ import functools
 
 import numpy as np
 
-from ag.native.builtin import Native, holding_the_gil
-from ag.native.intrinsics import Pointer, call, pointer, words, zero_bytes
+from ag.native.jit.builtin import Native, holding_the_gil
+from ag.native.jit.intrinsics import Pointer, call, pointer, words, zero_bytes
+from ag.native.jit.specialize import real
 from ag.native.memory import ARRAY_DATA
-from ag.native.specialize import real
 from ag.runtime.binding import instruction_kernel
 from ag.runtime.cell import add_gradient, borrow_gradient, give_back_gradient, pin, unpin
 from ag.runtime.layout import ARGUMENTS, GRAD, NBYTES, OPERANDS, PLAN, ROW, STATE, VALUE

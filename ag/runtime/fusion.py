@@ -10,10 +10,10 @@ start and the stop of a strip. For a product it is the job of its epilogue: see 
 import functools
 from collections.abc import Sequence
 
-from ag.native.intrinsics import Pointer, Words, address_of, call, stack_words, words
 from ag.native.jit import Linked
-from ag.native.parallel import parallel_for
-from ag.native.work_sharing import PART
+from ag.native.jit.intrinsics import Pointer, Words, address_of, call, stack_words, words
+from ag.native.threads.parallel import parallel_for
+from ag.native.threads.work_sharing import PART
 from ag.runtime import layout
 from ag.runtime.binding import instruction_kernel
 from ag.runtime.layout import ARGUMENTS, GRAD, NBYTES, OPERANDS, PLAN, ROW, SIZE, STRIP_KERNELS, VALUE

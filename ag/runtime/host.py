@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ag.native.critical import critical
+from ag.native.threads.critical import critical
 from ag.runtime.trainable import Trainable
 
 

@@ -5,7 +5,8 @@ inference and weights that are used again and again pay the memory.
 """
 
 from ag.kernels.gemm import FEW_ROWS, PACKED, multiply, pack, packed_size, packed_stride
-from ag.native.intrinsics import (
+from ag.native.jit import Linked
+from ag.native.jit.intrinsics import (
     Pointer,
     address_of,
     atomic_add,
@@ -15,9 +16,8 @@ from ag.native.intrinsics import (
     pointer,
     words,
 )
-from ag.native.jit import Linked
+from ag.native.jit.specialize import ITEM_BYTES
 from ag.native.memory import ALIGNMENT
-from ag.native.specialize import ITEM_BYTES
 from ag.runtime.cell import PACKED_COPY, USES
 
 _USES_BEFORE_PACKING = 8

@@ -1,9 +1,9 @@
 """Runs one schedule on several batches in one native call. Python between them would keep other threads waiting."""
 
-from ag.native.builtin import Doubles, IntegerMatrix, Native
-from ag.native.intrinsics import call, copy_bytes, pointer, words
+from ag.native.jit.builtin import Doubles, IntegerMatrix, Native
+from ag.native.jit.intrinsics import call, copy_bytes, pointer, words
+from ag.native.jit.specialize import real
 from ag.native.memory import ARRAY_DATA
-from ag.native.specialize import real
 from ag.runtime.executor import STATUS_BITS, run_schedule
 from ag.runtime.layout import GRAD, ROW, VALUE
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ag.native.builtin import IntegerMatrix, Integers, holding_the_gil
-from ag.native.intrinsics import words
+from ag.native.jit.builtin import IntegerMatrix, Integers, holding_the_gil
+from ag.native.jit.intrinsics import words
 from ag.native.memory import address, aligned_bytes, padded
 from ag.runtime import layout
 from ag.runtime.cell import Pin

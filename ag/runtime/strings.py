@@ -7,8 +7,8 @@ import ctypes
 
 import numpy as np
 
-from ag.native.builtin import Integers, holding_the_gil
-from ag.native.intrinsics import same_bytes, words
+from ag.native.jit.builtin import Integers, holding_the_gil
+from ag.native.jit.intrinsics import same_bytes, words
 from ag.native.memory import address, copy_from
 from ag.native.text import encode_all
 from ag.runtime.spec import STRING, Shape

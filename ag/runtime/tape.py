@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ag.native.memory import address, copy_from
-from ag.native.signals import deferred
+from ag.native.threads.signals import deferred
 from ag.runtime import anomalies, backward, executor, layout
 from ag.runtime.host import HostCall, Pending
 from ag.runtime.layout import ABSENT, GRAD, MARK, OPERANDS, ROW, STATE, UNSET, VALUE

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from ag.native.builtin import Integers, holding_the_gil
-from ag.native.intrinsics import Pointer, words
+from ag.native.jit.builtin import Integers, holding_the_gil
+from ag.native.jit.intrinsics import Pointer, words
 from ag.native.memory import address, padded
 from ag.runtime.host import HostCall
 from ag.runtime.layout import ABSENT, HAS_NO_NODE, OPERANDS, PLAN, ROW, STATE, VALUE

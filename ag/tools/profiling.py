@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ag.compiler.compiled import Compiled, runner_of
 from ag.core.graph import Graph
 from ag.core.recorder import recorder_of
-from ag.native.mutex import Mutex
+from ag.native.threads.mutex import Mutex
 
 
 class Timing(NamedTuple):

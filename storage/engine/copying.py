@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ag.native.memory import address
-from ag.native.signals import check_interrupt
+from ag.native.threads.signals import check_interrupt
 from storage.engine.session import Session
 from storage.engine.table_rows import KEYSPACES, Rows
 from storage.format import values

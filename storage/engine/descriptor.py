@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ag.native.memory import address
-from ag.native.spin_rwlock import SpinRWLock
+from ag.native.threads.spin_rwlock import SpinRWLock
 from storage.format.keys import flatten, pack
 from storage.format.settings import INITIALIZERS, Settings
 from storage.rows.descriptors import (

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ag.native.signals import check_interrupt
+from ag.native.threads.signals import check_interrupt
 from storage.engine import access, history
 from storage.engine.history import Identity
 from storage.engine.maintenance import all_tables, last_commit

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from ag.native.rwlock import RWLock
-from ag.native.spin_rwlock import SpinRWLock
+from ag.native.threads.rwlock import RWLock
+from ag.native.threads.spin_rwlock import SpinRWLock
 from storage.format import codec
 from storage.format.blobs import Manifest, View
 from storage.format.types import Record

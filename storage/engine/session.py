@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ag.native.critical import critical
-from ag.native.rwlock import RWLock
+from ag.native.threads.critical import critical
+from ag.native.threads.rwlock import RWLock
 from storage.engine import commit
 from storage.engine.moving import manifest_of, move_to_commit, prepare_move
 from storage.engine.records import REFUSES_STEPS, STEPPED, Records

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import lmdb
 import numpy as np
 
-from ag.native.rwlock import RWLock
+from ag.native.threads.rwlock import RWLock
 from storage.errors import RESTORE, CorruptStoreError, StoreError
 from storage.file import lockfile, pages
 from storage.file.lockfile import LOCK_FILE, PID_LIMIT, LockFile

@@ -25,7 +25,7 @@ from typing import Any
 import lmdb
 import numpy as np
 
-from ag.native.mutex import Mutex
+from ag.native.threads.mutex import Mutex
 from storage.errors import StoreError
 from storage.file.system import is_at
 

@@ -5,7 +5,7 @@ import weakref
 from collections import deque
 from pathlib import Path
 
-from ag.native.mutex import Mutex
+from ag.native.threads.mutex import Mutex
 from storage.file.environment import Environment, replaced_alone
 
 _users: dict[Environment, int] = {}  # It counts those who have yet to release each open environment.

@@ -4,7 +4,7 @@ import mmap
 
 import numpy as np
 
-from ag.native.intrinsics import Words
+from ag.native.jit.intrinsics import Words
 from storage.errors import StoreError
 from storage.format import layout
 from storage.format.blobs import View, Writer

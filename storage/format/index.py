@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ag.native.builtin import IntegerMatrix, Integers, Native
-from ag.native.intrinsics import data_of
+from ag.native.jit.builtin import IntegerMatrix, Integers, Native
+from ag.native.jit.intrinsics import data_of
 from storage.format import layout
 from storage.format.blobs import View, Writer
 from storage.format.directory import Directory, is_live

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ag.native.builtin import Bytes, IntegerMatrix, Integers, Native
-from ag.native.intrinsics import pointer
+from ag.native.jit.builtin import Bytes, IntegerMatrix, Integers, Native
+from ag.native.jit.intrinsics import pointer
 from ag.native.memory import address
 from ag.native.text import encode_all, spans_of
 from storage.errors import RESTORE, CorruptStoreError

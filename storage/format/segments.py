@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ag.native.builtin import IntegerMatrix, Integers, Native
-from ag.native.intrinsics import copy_bytes, words
+from ag.native.jit.builtin import IntegerMatrix, Integers, Native
+from ag.native.jit.intrinsics import copy_bytes, words
 from ag.native.memory import address
 from storage.format import keys as key_forms
 from storage.format import layout

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from ag.native.critical import critical
+from ag.native.threads.critical import critical
 
 Job = Callable[[], None]
 

@@ -13,7 +13,8 @@ from mmap import MADV_WILLNEED
 
 import numpy as np
 
-from ag.native.intrinsics import (
+from ag.native.jit import Linked, hot
+from ag.native.jit.intrinsics import (
     Pointer,
     Words,
     address_of,
@@ -25,7 +26,6 @@ from ag.native.intrinsics import (
     same_bytes,
     words,
 )
-from ag.native.jit import Linked, hot
 from storage.format.directory import is_live
 from storage.format.keys import mix
 from storage.format.layout import (

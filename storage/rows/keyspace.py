@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ag.native.builtin import Integers, Native
-from ag.native.intrinsics import data_of, words
+from ag.native.jit.builtin import Integers, Native
+from ag.native.jit.intrinsics import data_of, words
 from ag.native.memory import address
-from ag.native.spin_rwlock import SpinRWLock
+from ag.native.threads.spin_rwlock import SpinRWLock
 from storage.format import segments
 from storage.format.blobs import Blobs, View, Writer
 from storage.format.directory import Directory, live_rows

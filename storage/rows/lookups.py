@@ -2,8 +2,8 @@
 
 from mmap import PAGESIZE
 
-from ag.native.intrinsics import Words, address_of, copy_bytes, words
 from ag.native.jit import Linked, hot
+from ag.native.jit.intrinsics import Words, address_of, copy_bytes, words
 from storage.format.layout import COLUMNS, DEAD, DELETED, EMPTY, ID, LIVE, MAX_PART_BYTES, OFFSET, ROWS, SEAL
 from storage.rows.descriptors import (
     ABSENT,

@@ -5,10 +5,10 @@ from mmap import PAGESIZE
 
 import numpy as np
 
-from ag.native.builtin import Flags, Integers, Native
-from ag.native.intrinsics import Words, address_of, copy_bytes, data_of, pointer, words, zero_bytes
 from ag.native.jit import Linked, hot
-from ag.native.spin_rwlock import downgrade, lock, unlock
+from ag.native.jit.builtin import Flags, Integers, Native
+from ag.native.jit.intrinsics import Words, address_of, copy_bytes, data_of, pointer, words, zero_bytes
+from ag.native.threads.spin_rwlock import downgrade, lock, unlock
 from storage.format.keys import mix
 from storage.format.layout import COUNT_BITS, DELETED
 from storage.format.settings import NORMAL, UNIFORM

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from ag.native.builtin import Integers, Native
-from ag.native.intrinsics import Words, copy_bytes, words
+from ag.native.jit.builtin import Integers, Native
+from ag.native.jit.intrinsics import Words, copy_bytes, words
 from storage.format.keys import mix
 from storage.format.layout import COUNT_BITS, DELETED, IMPORTED, MAX_COUNT
 from storage.rows.descriptors import CACHE, COLUMN_COUNT, COLUMNS_AT, RECORD_BYTES, RECORDS, TOTAL, USAGE

@@ -4,9 +4,9 @@ The request has no key twice, and has counts. Between `begin_update` and `end_up
 their slots. A key without a row has a negative slot.
 """
 
-from ag.native.intrinsics import Words, call, words
 from ag.native.jit import Linked
-from ag.native.spin_rwlock import is_writer, lock, unlock
+from ag.native.jit.intrinsics import Words, call, words
+from ag.native.threads.spin_rwlock import is_writer, lock, unlock
 from storage.format.layout import DELETED, MAX_COUNT
 from storage.rows.descriptors import (
     ABSENT,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ag.native.signals import check_interrupt
+from ag.native.threads.signals import check_interrupt
 from storage.errors import CorruptStoreError
 from storage.format import segments
 from storage.format.blobs import Writer

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ag.native.builtin import Integers, Native
-from ag.native.intrinsics import Pointer, Words, data_of, pointer, words
+from ag.native.jit.builtin import Integers, Native
+from ag.native.jit.intrinsics import Pointer, Words, data_of, pointer, words
 from storage.search.job import HAS_TEXT, KEYS, PARTS, QUERY_COUNT, SCORES, VACANT, K
 
 

@@ -11,8 +11,8 @@ from mmap import MADV_WILLNEED, PAGESIZE
 import numpy as np
 
 from ag.kernels.vectors import LANES
-from ag.native.builtin import Integers, Native
-from ag.native.intrinsics import (
+from ag.native.jit.builtin import Integers, Native
+from ag.native.jit.intrinsics import (
     Pointer,
     Words,
     address_of,
@@ -25,8 +25,8 @@ from ag.native.intrinsics import (
     stack_words,
     words,
 )
-from ag.native.specialize import ITEM_BYTES, float64_literals, out_of_line, real
-from ag.native.work_sharing import share
+from ag.native.jit.specialize import ITEM_BYTES, float64_literals, out_of_line, real
+from ag.native.threads.work_sharing import share
 from storage.format.keys import text_tag
 from storage.rows.descriptors import GROUP
 from storage.rows.finding import blocks_read

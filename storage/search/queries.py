@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ag.kernels import vectors
-from ag.native import pool
 from ag.native.jit import part_kernel
 from ag.native.memory import address, aligned_bytes
+from ag.native.threads import pool
 from storage.engine.table_rows import Rows
 from storage.format.keys import KeyList, decode_keys, pack
 from storage.format.settings import one_of, whole_number

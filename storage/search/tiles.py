@@ -5,8 +5,8 @@ from typing import Any
 from llvmlite import ir
 
 from ag.kernels.vectors import REGISTERS, Vectors, each_vector, vector_instruction
-from ag.native.intrinsics import call_c
-from ag.native.numba_internals import cgutils
+from ag.native.jit.intrinsics import call_c
+from ag.native.jit.numba_internals import cgutils
 from storage.format.values import SCALE_BYTES
 
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))

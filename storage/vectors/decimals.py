@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ag.native.builtin import Bytes, Integers, Matrix, Native
-from ag.native.specialize import float64_literals
+from ag.native.jit.builtin import Bytes, Integers, Matrix, Native
+from ag.native.jit.specialize import float64_literals
 
 _POWERS = np.array([float(10**n) for n in range(64)])
 _SIGNS = np.array([1.0, -1.0])

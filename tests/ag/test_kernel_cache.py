@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ag.native import cache
-from ag.native.builtin import Integers, Matrix, Native
-from ag.native.fingerprint import fingerprint
-from ag.native.machine import ObjectCode
+from ag.native.jit import cache
+from ag.native.jit.builtin import Integers, Matrix, Native
+from ag.native.jit.fingerprint import fingerprint
+from ag.native.jit.machine import ObjectCode
 
 ROOT = Path(__file__).parents[2]
 TANH = "import ag; print(round(ag.tanh(ag.Graph().constant(0.5)).item(), 4))"
@@ -69,7 +69,7 @@ def copy(tmp_path):
 
 
 def test_the_home_folder_serves_where_the_package_cannot_be_written_and_neither_is_needed(copy):
-    blocked = copy / "ag" / "native" / "__pycache__"
+    blocked = copy / "ag" / "native" / "jit" / "__pycache__"
     blocked.write_text("a file, so that no folder can be made here or below")
     assert python(TANH, copy, XDG_CACHE_HOME=blocked) == "0.4621" and not cached(copy)
     assert python(TANH, copy, XDG_CACHE_HOME=copy / "home") == "0.4621" and cached(copy / "home")
@@ -120,7 +120,7 @@ def test_a_rule_that_can_raise_is_cached_and_keeps_its_message(tmp_path):
 
 
 def test_a_change_in_any_file_that_emits_instructions_changes_the_key(copy):
-    program = "from ag.native import fingerprint; from ag.kernels import gemm"
+    program = "from ag.native.jit import fingerprint; from ag.kernels import gemm"
     program += "; print(fingerprint.fingerprint(gemm.gemm).digest)"
     keys = [python(program, copy), python(program, copy)]
     for name in ("gemm_tiles", "vectors", "intrinsics"):
@@ -161,7 +161,7 @@ def kernel(x): return helper(x[PART]) in {7, 8}"""
 
 
 def test_code_without_index_checks_has_a_key_of_its_own():
-    program = "from ag.native.fingerprint import toolchain; print(toolchain())"
+    program = "from ag.native.jit.fingerprint import toolchain; print(toolchain())"
     assert python(program) != python(program, NUMBA_BOUNDSCHECK=0)
 
 

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from ag.native.builtin import Native
+from ag.native.jit.builtin import Native
 
 
 def ranges(a: int, b: int, c: int) -> int:

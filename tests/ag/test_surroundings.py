@@ -56,8 +56,8 @@ def test_a_frame_that_is_too_large_stops_at_the_guard_page():
         from llvmlite import ir
         from numba import types
         from ag.native import jit
-        from ag.native.entries import CEntry
-        from ag.native.intrinsics import atomic_store, instruction, yield_core
+        from ag.native.jit.entries import CEntry
+        from ag.native.jit.intrinsics import atomic_store, instruction, yield_core
 
         @instruction(types.CPointer(types.int64))
         def large_frame(builder):
@@ -105,7 +105,7 @@ def test_greenlets_share_params_optimizers_and_compiled_functions(first):
         {first}
         from gevent import monkey; monkey.patch_all()
         import copy, signal, gevent, numpy as np, ag, nn
-        from ag.native.critical import critical
+        from ag.native.threads.critical import critical
 
         def together(work):
             gevent.joinall([gevent.spawn(work) for _ in range(3)], raise_error=True)

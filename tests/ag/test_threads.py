@@ -14,10 +14,10 @@ from numpy.testing import assert_array_equal
 
 import ag
 import nn
-from ag.native import cores, pool
-from ag.native.builtin import Integers, Native
-from ag.native.intrinsics import atomic_add, atomic_load, data_of, sleep, thread_id
-from ag.native.parallel import parallel_for
+from ag.native.jit.builtin import Integers, Native
+from ag.native.jit.intrinsics import atomic_add, atomic_load, data_of, sleep, thread_id
+from ag.native.threads import cores, pool
+from ag.native.threads.parallel import parallel_for
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 

@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ag
 import nn
-from ag.native.barrier import Barrier
-from ag.native.work_sharing import PART
+from ag.native.threads.barrier import Barrier
+from ag.native.threads.work_sharing import PART
 from nn import optim
 
 SHAPE = 53, 3 * PART // 53 + 11  # Three parts, whose bounds fall inside rows.

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ag.native.rwlock import RWLock
+from ag.native.threads.rwlock import RWLock
 from storage import Store, StoreError
 from storage.backend import Record, records_of
 from storage.rows.keyspace import Keyspace

@@ -1,0 +1,1 @@
+"""What threads share: locks, critical sections, signals, and the pool that runs parts of large loops."""

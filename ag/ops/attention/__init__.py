@@ -1,0 +1,284 @@
+"""Scaled dot-product attention, on heads that are an axis or that lie side by side in the last one."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ag.core.broadcast import broadcast_shapes, strides_within, walk
+from ag.core.definition import FLOAT, INDEX
+from ag.core.node import Node, Operand
+from ag.core.operands import as_nodes
+from ag.core.operator import Operator
+from ag.core.parameter import Parameter
+from ag.core.recorder import recorder_of
+from ag.kernels.gemm import check_sizes
+from ag.ops.attention.blocks import MASK, OUT, PAST_K, PAST_V, AttentionSizes, K, Q, V
+from ag.ops.attention.kernels import backward, forward
+from ag.ops.joins import cat
+from ag.ops.logic import where
+from ag.ops.random import check_probability
+from ag.runtime.plan import Result, Scratch
+from ag.runtime.spec import BOOL, Shape, Spec
+from ag.runtime.view import strides_of
+
+
+class _Strided(NamedTuple):
+    """An operand seen as (..., rows, columns)."""
+
+    shape: Shape
+    strides: list[int]
+
+    def strides_in(self, batch: Shape) -> list[int]:
+        own = [0 if n == 1 else s for n, s in zip(self.shape[:-2], self.strides, strict=False)]
+        return [0] * (len(batch) - len(own)) + own
+
+
+def _strided(shape: Shape, heads: int | None = None, batch_first: bool = True, parts: int = 1) -> _Strided:
+    """With `heads`, the last axis holds `parts` tensors side by side, each of that many heads."""
+    strides = strides_of(shape)
+    if heads is None:
+        return _Strided(shape, strides)
+    if heads < 1 or shape[-1] % (heads * parts):
+        raise ValueError(f"the last axis of shape {shape} cannot be split into {heads} heads")
+    depth = shape[-1] // (heads * parts)
+    axes = list(zip(shape[:-1], strides, strict=False))
+    rows = axes.pop(-1 if batch_first else 0)
+    sizes, steps = zip(*axes, (heads, depth), rows, (depth, 1), strict=True)
+    return _Strided(sizes, list(steps))
+
+
+def _sizes_of(views: list[_Strided], described: str) -> tuple[int, int, int, int]:
+    """The numbers of queries and keys, and the widths of a key and a value."""
+    (queries, depth), (keys, key_depth), (values, width) = (view.shape[-2:] for view in views)
+    if depth != key_depth or keys != values:
+        raise ValueError(f"{described} do not fit: a key is as wide as a query, and each key has one value")
+    return queries, keys, depth, width
+
+
+def _walk(batch: Shape, strides: list[list[int]], group: int) -> tuple[list[int], int, int]:
+    """A walk over the heads, in which those that share an operand are neighbours.
+
+    Also gives how many in a row share queries, keys or values, and how many share those or the mask.
+    """
+    axes = list(zip(batch, zip(*strides, strict=True), strict=True))
+    if group > 1:  # The last axis becomes two, and keys and values stay the same along the second.
+        heads, steps = axes.pop()
+        across = tuple(step if k in (K, V, PAST_K, PAST_V) else step * group for k, step in enumerate(steps))
+        within = tuple(0 if k in (K, V, PAST_K, PAST_V) else step for k, step in enumerate(steps))
+        axes += [(heads // group, across), (group, within)]
+
+    def sharing(axis: tuple[int, tuple[int, ...]]) -> int:
+        return 2 if 0 in axis[1][:OUT] else int(axis[1][MASK] == 0)
+
+    axes.sort(key=sharing)
+    ordered = [[steps[k] for _, steps in axes] for k in range(len(strides))]
+    shared, with_mask = (max(math.prod(x[0] for x in axes if sharing(x) >= level), 1) for level in (2, 1))
+    return walk(tuple(n for n, _ in axes), ordered, runs=False).outer, shared, with_mask
+
+
+def _plan(
+    q: Spec, k: Spec | None, v: Spec | None, past_k: Spec | None, past_v: Spec | None, lengths: Spec | None,
+    mask: Spec | None, key: Spec | None, draw: Spec | None, *, heads: int | None, batch_first: bool,
+    group: int, scale: float | None, causal: bool, p: float, weights: bool,
+) -> Result:  # fmt: skip
+    """Without k and v, q holds all three side by side. Each head of keys serves `group` heads of queries."""
+    given = (q, k or q, v or q, past_k or k or q, past_v or v or q)
+    shapes = "query {}, key {} and value {}".format(*(x.shape for x in given))
+    past_shapes = f"query {q.shape}, past keys {given[PAST_K].shape} and past values {given[PAST_V].shape}"
+    for described, operands in ((shapes, given[:PAST_K]), (past_shapes, given[PAST_K:])):
+        if min(x.ndim for x in operands) < 2:
+            raise ValueError(f"{described} must each have an axis of positions and one of features")
+    views = [_strided(x.shape, heads, batch_first, 1 if k else 3) for x in given]
+    queries, keys, depth, width = _sizes_of(views[:PAST_K], shapes)
+    _, capacity, _, past_width = _sizes_of([views[Q], *views[PAST_K:]], past_shapes)
+    if past_width != width:
+        raise ValueError(f"past values {given[PAST_V].shape} must be as wide as value {given[V].shape}")
+    capacity = capacity if past_k else 0
+    batches = [view.shape[:-2] for view in views]
+    batch = broadcast_shapes(batches[Q], *(x if group == 1 else (*x[:-1], 1) for x in batches[K:]))
+    scores = (*batch, queries, capacity + keys)
+    masked = _strided((1,) * (len(scores) - mask.ndim) + mask.shape if mask else (1, scores[-1]))
+    if masked.shape[-1] != scores[-1] or broadcast_shapes(masked.shape, scores) != scores:
+        raise ValueError(f"a mask of shape {masked.shape} cannot be broadcast to scores of shape {scores}")
+    sequences = (batch if heads is None else batch[:-1])[:1]
+    if lengths and lengths.shape not in ((), sequences):
+        each = f", or one for each of {sequences[0]} sequences" if sequences else ""
+        raise ValueError(f"the length of the past must be one number{each}; got shape {lengths.shape}")
+
+    if weights or heads is None:
+        out = _strided(shape := scores if weights else (*batch, queries, width))
+    else:
+        leading = (*batch[:-1], queries) if batch_first else (queries, *batch[:-1])
+        out = _strided(shape := (*leading, heads * width), heads, batch_first)
+    strides = [view.strides[-2] for view in (*views, out)] + [scores[-1] if masked.shape[-2] > 1 else 0]
+    check_sizes(queries, scores[-1], depth, width, *strides)
+    steps = [view.strides_in(batch) for view in (*views, out, masked)]
+    steps.append([int(axis == 0 and bool(lengths and lengths.ndim)) for axis in range(len(batch))])
+    outer, shared, shared_with_mask = _walk(batch, [*steps, strides_within(batch, batch)], group)
+    sizes = AttentionSizes(math.prod(batch), queries, keys, capacity, depth, width, causal, weights)
+    return Result(
+        shape, q.dtype, statistics=Scratch(2 * sizes.heads * queries, q.dtype), outer=outer, strides=strides,
+        sizes=sizes, packed=0 if k else q.shape[-1] // 3, sequences=lengths.size if lengths else 0,
+        shared=shared, shared_with_mask=shared_with_mask, p=p, boost=1 / (1 - p) if p < 1 else 0.0,
+        scale=float(max(depth, 1) ** -0.5 if scale is None else scale),
+    )  # fmt: skip
+
+
+def _explain(*operands: Any, **settings: Any) -> ValueError:
+    capacity, lengths = operands[PAST_K].shape[-2], operands[PAST_V + 1]
+    wrong = lengths[(lengths < 0) | (lengths > capacity)][0]
+    return ValueError(f"the past has room for {capacity} positions, so its length cannot be {wrong}")
+
+
+def _decompose(
+    q: Node, k: Node | None, v: Node | None, past_k: Node | None, past_v: Node | None, lengths: Node | None,
+    mask: Node | None, key: Node | None, draw: Node | None, **settings: Any,
+) -> Node:  # fmt: skip
+    """Unlike the kernels, it holds all the scores at once."""
+    heads, batch_first, group = settings["heads"], settings["batch_first"], settings["group"]
+    blank = [x if x is None else x.new_zeros(x.shape) for x in (q, k, v, past_k, past_v)]
+
+    def even_weights(p: float) -> Node:
+        """Those of equal scores. They show which keys the kernel lets a query see, and which it drops."""
+        draws = (key, draw) if p else (None, None)
+        return _WITH_PAST(*blank, lengths, None, *draws, **settings | {"scale": 1.0, "p": p, "weights": True})
+
+    def by_head(x: Node, repeats: int) -> Node:
+        if heads is None:
+            return x if repeats == 1 else x.repeat_interleave(repeats, -3)
+        x = x if batch_first else x.permute(*range(1, x.ndim - 1), 0, -1)
+        return x.unflatten(-1, (heads, -1)).transpose(-2, -3)
+
+    q, k, v = q.chunk(3, -1) if k is None or v is None else (q, k, v)
+    q, k, v = by_head(q, 1), by_head(k, group), by_head(v, group)
+    hidden = even_weights(0.0) == 0
+    if past_k is not None and past_v is not None:
+        unused, batch = hidden.all(-2).unsqueeze(-1), hidden.shape[:-2]
+        k, v = (
+            cat([x.expand(*batch, -1, -1) for x in (by_head(past, group), new)], -2).masked_fill(unused, 0)
+            for past, new in ((past_k, k), (past_v, v))
+        )
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if settings["scale"] is None else settings["scale"])
+    if mask is not None:
+        scores, hidden = scores + mask, hidden | (mask == -math.inf)
+    blind = hidden.all(-1, True)
+    weights = scores.masked_fill(hidden, -math.inf).masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    if key is not None:
+        p = settings["p"]
+        weights = weights.masked_fill(even_weights(p) == 0, 0) * (1 / (1 - p) if p < 1 else 0.0)
+    if settings["weights"]:
+        return weights
+    out = weights @ v
+    if heads is None:
+        return out
+    out = out.transpose(-2, -3).flatten(-2)
+    return out if batch_first else out.permute(-2, *range(out.ndim - 2), -1)
+
+
+_attention = functools.partial(
+    Operator, "attention", _plan, forward, backward, decomposition=_decompose,
+    q=FLOAT, k=FLOAT, v=FLOAT, past_k=FLOAT, past_v=FLOAT, lengths=INDEX, mask=FLOAT, key=INDEX, draw=INDEX,
+)  # fmt: skip
+# Only a past can make the kernel fail, and the compiler must keep every operator that can.
+_ATTENTION, _WITH_PAST = _attention(), _attention(explain=_explain)
+
+
+def additive_mask(name: str, mask: Operand, like: Node, *, true_hides: bool) -> Node:
+    """A boolean or float mask as floats to add to the scores, in the graph and of the type of `like`."""
+    mask = as_nodes("attention", like, mask)[1]
+    dtype = like.dtype if like.dtype.kind == "f" else np.dtype(np.float32)
+    if mask.dtype == BOOL:
+        shown, hidden = np.zeros((), dtype), np.full((), -np.inf, dtype)
+        return where(mask, hidden, shown) if true_hides else where(mask, shown, hidden)
+    if mask.dtype.kind != "f":
+        meaning = "hidden" if true_hides else "seen"
+        raise TypeError(
+            f"attention: {name} must hold booleans, True for what is {meaning}, or floats to add; got {mask.dtype}"
+        )
+    return mask if mask.dtype == dtype else mask.to(dtype)
+
+
+def attend(
+    q: Node, k: Node | None, v: Node | None, mask: Node | None, *, p: float, causal: bool,
+    scale: Any = None, heads: int | None = None, batch_first: bool = True, weights: bool = False,
+    past: Sequence[Node] = (), group: int = 1,
+) -> tuple[Node, Node | None]:  # fmt: skip
+    """The result, and if asked the weights after dropout. Without k and v, q holds all three side by side."""
+    p = check_probability(p)
+    draw = recorder_of(q).draw() if p > 0 and q.graph.training else (None, None)
+    operands = q, k, v, *(past or (None, None, None)), mask, *draw
+    settings: dict[str, Any] = {
+        "heads": heads,
+        "batch_first": batch_first,
+        "group": group,
+        "scale": scale,
+        "causal": bool(causal),
+    }
+    attention = _WITH_PAST if past else _ATTENTION
+    out = attention(*operands, **settings, p=p, weights=False)
+    return out, attention(*operands, **settings, p=p, weights=True) if weights else None
+
+
+def scaled_dot_product_attention(
+    query: Operand, key: Operand, value: Operand, attn_mask: Operand | None = None, dropout_p: float = 0.0,
+    is_causal: bool = False, *, scale: Operand | None = None, enable_gqa: bool = False,
+    num_heads: int | None = None, past: tuple[Operand, Operand, Operand] | None = None,
+) -> Node:  # fmt: skip
+    """`softmax(query @ key.T * scale + mask) @ value` (Vaswani et al., 2017).
+
+    (..., L, E), (..., S, E) and (..., S, V) give (..., L, V). Memory does not grow with L x S.
+
+    Args:
+        attn_mask: Broadcasts to (..., L, S). True where a query may see a key, or floats to add to the scores.
+            A query that may see no key gives zeros.
+        dropout_p: Drops weights, in a training graph only.
+        is_causal: Query i sees the keys up to number i, and of those what `attn_mask` allows.
+        scale: By default `1 / sqrt(E)`. It may be a node or a Param, which learns.
+        enable_gqa: Keys and values have fewer heads, on axis -3. Each serves a run of the query's heads.
+        num_heads: The last axes hold this many heads side by side, as linear layers give and take them. That
+            saves four transposes. The mask then broadcasts to (..., num_heads, L, S).
+        past: `(keys, values, length)`, a key-value cache with room for C positions, laid out as `key` and `value`.
+            Every query also sees its first `length` positions, whatever `is_causal` says, and the rest is never
+            read. `length` is an integer operand, or has one for each sequence on the first axis. The mask then
+            broadcasts to (..., L, C + S).
+    """
+    if past is not None and (not isinstance(past, tuple | list) or len(past) != 3):
+        raise TypeError("attention: past must be a tuple of three: (keys, values, length)")
+    masks = [] if attn_mask is None else [attn_mask]
+    q, k, v, *cache = as_nodes("attention", query, key, value, *(past or ()), *masks)
+    mask = additive_mask("attn_mask", cache.pop(), q, true_hides=False) if masks else None
+    if mask is not None and mask.shape[-1:] in ((), (1,)):  # The kernels read one number for each key.
+        mask = mask + np.zeros(sum(x.shape[-2] for x in (k, *cache[:1]) if x.ndim > 1), mask.dtype)
+    if isinstance(scale, Node | Parameter):
+        if math.prod(scale.shape) != 1:
+            raise ValueError(f"attention: scale must be one number, got shape {scale.shape}")
+        q, scale = q * as_nodes("attention", q, scale)[1].reshape(()), 1.0
+    group = 1
+    if enable_gqa:
+        if num_heads is not None:
+            raise ValueError(
+                "attention: enable_gqa needs the heads on an axis of their own, without num_heads"
+            )
+        group, (k, v, *cache[:2]) = _grouped(q, [k, v, *cache[:2]])
+    heads = None if num_heads is None else operator.index(num_heads)
+    return attend(
+        q, k, v, mask, p=dropout_p, causal=is_causal, scale=scale, heads=heads, past=cache, group=group
+    )[0]
+
+
+def _grouped(q: Node, operands: list[Node]) -> tuple[int, list[Node]]:
+    """How many heads of the query one head serves, and the keys and values with equal numbers of heads."""
+    for x in operands:
+        if min(x.ndim, q.ndim) < 3 or not x.shape[-3] or q.shape[-3] % x.shape[-3]:
+            raise ValueError(
+                f"attention: with enable_gqa, axis -3 of {x.shape} must divide that of the query {q.shape}"
+            )
+    heads = math.lcm(*(x.shape[-3] for x in operands))
+    return q.shape[-3] // heads, [
+        x if x.shape[-3] == heads else x[..., np.arange(heads) // (heads // x.shape[-3]), :, :]
+        for x in operands
+    ]

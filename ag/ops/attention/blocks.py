@@ -1,0 +1,184 @@
+"""The blocks of queries and keys on which attention works, and their scores.
+
+Every operand is a stack of matrices, found by a walk over the batch and head axes, with a stride between rows.
+Heads are therefore read where a projection left them, and nothing is transposed.
+"""
+
+from math import inf
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ag.core.broadcast import locate
+from ag.kernels.gemm import gemm
+from ag.kernels.scalar import exp
+from ag.kernels.softmax_rows import lower, raise_maximum
+from ag.native.jit.intrinsics import Pointer
+from ag.native.jit.specialize import out_of_line
+from ag.ops.random import stream, uniform
+
+QUERIES, KEYS = 64, 256  # In a block.
+SCORES = QUERIES * KEYS
+
+# The operands, in the order of the walk and of `strides`, which has the stride of each one's rows. The walk goes on
+# with the place of a head's length, and with its number in the batch.
+Q, K, V, PAST_K, PAST_V, OUT, MASK, _LENGTH, _NUMBER = range(9)
+
+
+class AttentionSizes(NamedTuple):
+    heads: int  # Of all sequences together.
+    queries: int
+    keys: int
+    capacity: int  # Of the past.
+    depth: int  # Of a query or a key.
+    width: int  # Of a value.
+    causal: int
+    weights: int  # Whether the result is the weights.
+
+
+class Job(NamedTuple):
+    """What all the parts of a kernel need."""
+
+    operands: Any  # A pointer for each.
+    lengths: Pointer
+    # For each head: every query's largest score, and then the inverse of its softmax's sum.
+    statistics: Pointer
+    outer: Pointer
+    strides: Pointer
+    sizes: AttentionSizes
+    query_blocks: int
+    key_blocks: int  # Those of the past come first.
+    past_blocks: int
+    scale: float
+    p: float  # Of dropout, or 0 outside training.
+    boost: float  # What dropout multiplies the kept weights by.
+    stream: np.uint64
+
+
+def new_job(
+    operands: Any, lengths: Pointer, key: Pointer, draw: Pointer, statistics: Pointer, outer: Pointer,
+    strides: Pointer, s: Pointer, scale: float, p: float, boost: float,
+) -> Job:  # fmt: skip
+    sizes = AttentionSizes(s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7])
+    past_blocks = _blocks(sizes.capacity, KEYS)
+    return Job(
+        operands, lengths, statistics, outer, strides, sizes, _blocks(sizes.queries, QUERIES),
+        past_blocks + _blocks(sizes.keys, KEYS), past_blocks,
+        scale, p if key else 0.0, boost, stream(key, draw) if key else np.uint64(0),
+    )  # fmt: skip
+
+
+def _blocks(n: int, size: int) -> int:
+    return (n + size - 1) // size
+
+
+class Matrix(NamedTuple):
+    start: Pointer
+    stride: int
+    flipped: bool
+
+
+def rows_from(job: Job, arrays: Any, operand: int, head: int, first: int) -> Matrix:
+    """One head of an operand, from a row on. `arrays` points to the operands or to their gradients."""
+    stride = job.strides[operand]
+    return Matrix(arrays[operand] + (locate(job.outer, operand, head) + first * stride), stride, False)
+
+
+def row(x: Matrix, i: int) -> Pointer:
+    return x.start + i * x.stride
+
+
+def transposed(x: Matrix) -> Matrix:
+    return Matrix(x.start, x.stride, True)
+
+
+def multiply(c: Matrix, a: Matrix, b: Matrix, m: int, n: int, k: int, add: bool) -> None:
+    """`c = a @ b`, or `c += a @ b`, where c is (m, n)."""
+    gemm(m, n, k, a.start, a.stride, a.flipped, b.start, b.stride, b.flipped, c.start, c.stride, add)
+
+
+class QueryBlock(NamedTuple):
+    """m queries of one head, from number `first` on."""
+
+    head: int
+    first: int
+    m: int
+    maxima: Pointer
+    sums: Pointer
+
+
+def queries_at(job: Job, head: int, block: int) -> QueryBlock:
+    count, first = job.sizes.queries, block * QUERIES
+    maxima = job.statistics + (2 * head * count + first)
+    return QueryBlock(head, first, min(QUERIES, count - first), maxima, maxima + count)
+
+
+class KeyBlock(NamedTuple):
+    """n keys and values of the operands `k` and `v`, from number `first` on."""
+
+    k: int
+    v: int
+    first: int
+    n: int
+    column: int  # Of the first one, in the mask and the weights.
+    diagonal: int  # Query i sees at most `diagonal + i` of them.
+
+
+def keys_at(job: Job, queries: QueryBlock, block: int) -> KeyBlock:
+    """A block of keys, without those at its end that none of the queries sees. That may be all of them."""
+    if block < job.past_blocks:
+        k, v, first = PAST_K, PAST_V, block * KEYS
+        column, diagonal, end = first, KEYS, job.lengths[locate(job.outer, _LENGTH, queries.head)]
+    else:
+        k, v, first = K, V, (block - job.past_blocks) * KEYS
+        column, end = job.sizes.capacity + first, job.sizes.keys
+        diagonal = queries.first + 1 - first if job.sizes.causal else KEYS
+    n = max(min(KEYS, end - first, diagonal + queries.m - 1), 0)
+    if job.operands[MASK]:
+        n = _unmasked(mask_of(job, job.operands, queries, column), queries.m, n)
+    return KeyBlock(k, v, first, n, column, diagonal)
+
+
+def mask_of(job: Job, arrays: Any, queries: QueryBlock, column: int) -> Matrix:
+    whole = rows_from(job, arrays, MASK, queries.head, queries.first)
+    return Matrix(whole.start + column, whole.stride, False)
+
+
+def _unmasked(mask: Matrix, m: int, n: int) -> int:
+    """How many of n columns are left without the last ones that are -inf in all m rows."""
+    needed = 0
+    for i in range(m if mask.stride else 1):
+        added, j = row(mask, m - 1 - i), n  # Later queries tend to see more, which shortens the other scans.
+        while j > needed and added[j - 1] == -inf:
+            j -= 1
+        needed = j
+    return needed
+
+
+@out_of_line
+def exponentials(block: Pointer, job: Job, queries: QueryBlock, keys: KeyBlock, raises: bool) -> None:
+    """Fills the block with `exp(scores - maxima)`. With `raises`, the maxima take in these scores first."""
+    m, n, mask = queries.m, keys.n, job.operands[MASK]
+    q = rows_from(job, job.operands, Q, queries.head, queries.first)
+    k = rows_from(job, job.operands, keys.k, queries.head, keys.first)
+    multiply(Matrix(block, n, False), q, transposed(k), m, n, job.sizes.depth, False)
+    masks = mask_of(job, job.operands, queries, keys.column) if mask else Matrix(mask, 0, False)
+    for i in range(m):
+        scores, seen = block + i * n, max(min(keys.diagonal + i, n), 0)
+        if raises:
+            raise_maximum(queries.maxima + i, scores, seen, job.scale, row(masks, i))
+        lower(queries.maxima + i, scores, seen, job.scale, row(masks, i))
+        for j in range(seen, n):
+            scores[j] = -inf
+    for i in range(m * n):  # One long loop is vectorised well even where rows are short.
+        block[i] = exp(block[i])
+
+
+@out_of_line
+def drop(block: Pointer, job: Job, queries: QueryBlock, keys: KeyBlock) -> None:
+    """Applies dropout. A draw depends on the place of its weight among all the weights."""
+    first = locate(job.outer, _NUMBER, queries.head) * job.sizes.queries + queries.first
+    for i in range(queries.m):
+        place = (first + i) * (job.sizes.capacity + job.sizes.keys) + keys.column
+        for j in range(keys.n):
+            block[i * keys.n + j] *= 0.0 if uniform(job.stream, place + j) < job.p else job.boost

@@ -1,0 +1,213 @@
+"""The kernels of max and average pooling. Each splits its planes over the cores."""
+
+from math import inf
+
+from ag.kernels.rows import add_row, copy_row, fill_row, sum_row
+from ag.kernels.summation import RUN, carry, finish, sum_of
+from ag.kernels.window_maxima import maxima_by_one, maxima_by_two, plane_maximum
+from ag.native.jit import Linked
+from ag.native.jit.intrinsics import Pointer, Words
+from ag.native.jit.specialize import real
+from ag.native.threads.parallel import parallel_for, rows_per_part
+
+
+@Linked
+def _list_windows(table: Words, axis: Words) -> None:
+    """For each window of an axis: its first tap within the input, how many are, and what a mean divides by.
+
+    `axis` has the fields of `ag.ops.pooling._Axis`.
+    """
+    size, count, kernel, padding, dilation = axis[0], axis[1], axis[2], axis[4], axis[5]
+    for i in range(count):
+        origin = i * axis[3] - padding
+        if kernel:
+            start = origin % dilation if origin < 0 else origin
+            taps = max(min(origin + kernel * dilation, size) - start + dilation - 1, 0) // dilation
+        else:
+            start = i * size // count
+            taps = ((i + 1) * size + count - 1) // count - start
+        table[3 * i], table[3 * i + 1] = start, taps
+        table[3 * i + 2] = min(kernel, size + padding - origin) if axis[6] else taps
+
+
+# Maxima
+
+
+def _max_planes(
+    start: int, stop: int, out: Pointer, x: Pointer, places: Pointer, area: int, width: int, rows: int, columns: int,
+    down: Words, across: Words, gap_down: int, gap: int, taps: int, before: int, vector_stride: int,
+) -> None:  # fmt: skip
+    for plane in range(start, stop):
+        image = x + plane * area
+        for row in range(rows):
+            at, top, lines = (plane * rows + row) * columns, down[3 * row] * width, down[3 * row + 1]
+            y, found = out + at, places + at
+            if vector_stride == 1:
+                maxima_by_one(y, found, columns, image, width, top, lines, gap_down, before, taps, gap)
+            elif vector_stride == 2 and lines == 2 and taps == 2 and gap == 1:  # The usual window, unrolled.
+                maxima_by_two(y, found, columns, image, width, top, 2, gap_down, before, 2, 1)
+            elif vector_stride == 2:
+                maxima_by_two(y, found, columns, image, width, top, lines, gap_down, before, taps, gap)
+            else:
+                for column in range(columns):
+                    best, place = -inf, -1
+                    for i in range(lines):
+                        for j in range(across[3 * column + 1]):
+                            here = top + i * gap_down + across[3 * column] + j * gap
+                            wins = (image[here] > best) | (image[here] != image[here]) | (place < 0)
+                            best, place = image[here] if wins else best, here if wins else place
+                    y[column], found[column] = best, place
+
+
+def max_forward(
+    out: Pointer, x: Pointer, places: Pointer, planes: int, grain: int, area: int, width: int, rows: int, columns: int,
+    h: Words, w: Words, down: Words, across: Words, gap_down: int, gap: int, taps: int, before: int,
+    vector_stride: int,
+) -> None:  # fmt: skip
+    _list_windows(down, h)
+    _list_windows(across, w)
+    parallel_for(
+        planes, grain, _max_planes, out, x, places, area, width, rows, columns, down, across, gap_down, gap, taps,
+        before, vector_stride,
+    )  # fmt: skip
+
+
+def _maxima(start: int, stop: int, out: Pointer, x: Pointer, places: Pointer, area: int) -> None:
+    for plane in range(start, stop):
+        plane_maximum(out + plane, places + plane, x + plane * area, area)
+
+
+def global_max(out: Pointer, x: Pointer, places: Pointer, planes: int, grain: int, area: int) -> None:
+    parallel_for(planes, grain, _maxima, out, x, places, area)
+
+
+def _max_planes_backward(
+    start: int, stop: int, d_out: Pointer, d_x: Pointer, unset: int, places: Pointer, area: int, rows: int,
+    columns: int, repeated: int,
+) -> None:  # fmt: skip
+    totals = 0
+    for plane in range(start, stop):
+        if unset:
+            fill_row(d_x + plane * area, 0.0, area)
+        for i in range(plane * rows * columns, (plane + 1) * rows * columns):
+            if places[i] >= 0:
+                d_x[plane * area + places[i]] += d_out[i]
+                if repeated:
+                    totals = carry(totals, i, d_x + (plane * area + places[i]), 1)
+    finish(totals)
+
+
+def max_backward(
+    d_out: Pointer, d_x: Pointer, unset_x: int, places: Pointer, planes: int, grain: int, area: int, rows: int,
+    columns: int, repeated: int,
+) -> None:  # fmt: skip
+    parallel_for(
+        planes, grain, _max_planes_backward, d_out, d_x, unset_x, places, area, rows, columns, repeated
+    )
+
+
+# Averages
+
+
+def line_pitch(width: int) -> int:
+    """The lines of two parts do not share a cache line."""
+    return width + 32
+
+
+def _means(start: int, stop: int, out: Pointer, x: Pointer, area: int, divisor: int) -> None:
+    for plane in range(start, stop):
+        run = x + plane * area
+        out[plane] = (sum_row(run, area) if area <= RUN else sum_of(area, run)) / real(divisor)
+
+
+def global_average(out: Pointer, x: Pointer, planes: int, area: int, divisor: int) -> None:
+    parallel_for(planes, rows_per_part(area // 2), _means, out, x, area, divisor)
+
+
+def _means_backward(
+    start: int, stop: int, d_out: Pointer, d_x: Pointer, unset: int, area: int, divisor: int
+) -> None:
+    for plane in range(start, stop):
+        run, share = d_x + plane * area, d_out[plane] / real(divisor)
+        if unset:
+            fill_row(run, 0.0 + share, area)  # As if added to zeros, which turns -0 into 0.
+        else:
+            for j in range(area):
+                run[j] += share
+
+
+def global_average_backward(
+    d_out: Pointer, d_x: Pointer, unset_x: int, planes: int, area: int, divisor: int
+) -> None:
+    parallel_for(planes, rows_per_part(area // 2), _means_backward, d_out, d_x, unset_x, area, divisor)
+
+
+def _average_planes(
+    start: int, stop: int, out: Pointer, x: Pointer, lines: Pointer, grain: int, area: int, width: int, rows: int,
+    columns: int, down: Words, across: Words, divisor: int,
+) -> None:  # fmt: skip
+    line = lines + start // grain * line_pitch(width)
+    for plane in range(start, stop):
+        for row in range(rows):
+            top, y = x + (plane * area + down[3 * row] * width), out + (plane * rows + row) * columns
+            copy_row(line, top, width)
+            totals = 0
+            for i in range(1, down[3 * row + 1]):
+                add_row(line, 1.0, top + i * width, width)
+                totals = carry(totals, i, line, width)
+            finish(totals)
+            for column in range(columns):
+                window = across + 3 * column
+                total = sum_of(window[1], line + window[0])
+                y[column] = total / real(divisor if divisor else down[3 * row + 2] * window[2])
+
+
+def average_forward(
+    out: Pointer, x: Pointer, lines: Pointer, planes: int, grain: int, area: int, width: int, rows: int, columns: int,
+    h: Words, w: Words, down: Words, across: Words, divisor: int,
+) -> None:  # fmt: skip
+    _list_windows(down, h)
+    _list_windows(across, w)
+    parallel_for(
+        planes, grain, _average_planes, out, x, lines, grain, area, width, rows, columns, down, across, divisor
+    )  # fmt: skip
+
+
+def _average_planes_backward(
+    start: int, stop: int, d_out: Pointer, d_x: Pointer, unset: int, lines: Pointer, grain: int, area: int, width: int,
+    rows: int, columns: int, down: Words, across: Words, divisor: int, repeated: int,
+) -> None:  # fmt: skip
+    line, totals = lines + start // grain * line_pitch(width), 0
+    for plane in range(start, stop):
+        if unset:
+            fill_row(d_x + plane * area, 0.0, area)
+        for row in range(rows):
+            top, g = d_x + (plane * area + down[3 * row] * width), d_out + (plane * rows + row) * columns
+            for j in range(width):
+                line[j] = 0.0
+            line_totals = 0
+            for column in range(columns):
+                window = across + 3 * column
+                share = g[column] / real(divisor if divisor else down[3 * row + 2] * window[2])
+                for j in range(window[1]):
+                    line[window[0] + j] += share
+                if repeated:
+                    line_totals = carry(line_totals, column, line + window[0], window[1])
+            finish(line_totals)
+            for i in range(down[3 * row + 1]):
+                add_row(top + i * width, 1.0, line, width)
+            if repeated:
+                totals = carry(totals, row, top, down[3 * row + 1] * width)
+    finish(totals)
+
+
+def average_backward(
+    d_out: Pointer, d_x: Pointer, unset_x: int, lines: Pointer, planes: int, grain: int, area: int, width: int,
+    rows: int, columns: int, h: Words, w: Words, down: Words, across: Words, divisor: int, repeated: int,
+) -> None:  # fmt: skip
+    _list_windows(down, h)  # An adjoint runs this kernel without the forward one.
+    _list_windows(across, w)
+    parallel_for(
+        planes, grain, _average_planes_backward, d_out, d_x, unset_x, lines, grain, area, width, rows, columns, down,
+        across, divisor, repeated,
+    )  # fmt: skip
