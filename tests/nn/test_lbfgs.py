@@ -58,7 +58,9 @@ def test_it_tries_the_points_that_pytorch_tries(torch, function, settings):
             loss = optimizer.step(closure_of(function, *params, seen=ours))
             assert loss.item() == pytest.approx(peer.step(closure).item(), rel=1e-4)
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
-        np.testing.assert_allclose(np.concatenate(params), tensor.detach(), rtol=1e-4, atol=1e-4)
+        np.testing.assert_allclose(
+            np.concatenate([p.value for p in params]), tensor.detach(), rtol=1e-4, atol=1e-4
+        )
 
 
 def test_it_finds_the_minimum_and_leaves_no_gradient():
