@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 from ag.autodiff.terms import ZERO, Term, as_function, derivative, term, trace, variables
 from ag.core.definition import MASK
@@ -23,7 +24,8 @@ class _Derived(Elementwise):
         self.shares = {own[x]: ZERO if x in masks else derivative(function, x, term(g)) for x in used}
         parameters = {g: "g", "unused": "out", **own}
         gradients = [None if x is ZERO else as_function(x, parameters) for x in self.shares.values()]
-        super().__init__(name, as_function(function, own), *gradients, **{own[x]: MASK for x in masks})
+        kinds: dict[str, Any] = {own[x]: MASK for x in masks}
+        super().__init__(name, as_function(function, own), *gradients, registered=False, **kinds)
 
 
 @functools.cache

@@ -30,7 +30,7 @@ def _convert_back(d_out: Pointer, d_x: Pointer, unset_x: int, n: int) -> None:
         d_x[i] = d_out[i] if unset_x else d_x[i] + d_out[i]
 
 
-def plan_cast(x: Spec, *, dtype: np.dtype) -> Result:
+def _plan_cast(x: Spec, *, dtype: np.dtype) -> Result:
     if dtype not in (FLOAT32, FLOAT64, INT64, BOOL):
         raise TypeError(f"dtype must be float32, float64, int64 or bool, got {dtype}")
     forward = _test if dtype == BOOL else _truncate if dtype == INT64 and x.dtype.kind == "f" else _convert
@@ -38,10 +38,9 @@ def plan_cast(x: Spec, *, dtype: np.dtype) -> Result:
     return Result(x.shape, dtype, kernels=(forward, _convert_back), view=view, n=x.size)
 
 
-def plan_clone(x: Spec) -> Result:
-    return plan_cast(x, dtype=x.dtype)
+def _plan_clone(x: Spec) -> Result:
+    return _plan_cast(x, dtype=x.dtype)
 
 
-CAST_GRADIENTS = {"x": lambda g, out, x, dtype: g.to(x.dtype)}
-CAST = Definition("cast", plan_cast, gradients=CAST_GRADIENTS, x=AS_IS)
-CLONE = Definition("clone", plan_clone, x=AS_IS)
+CAST = Definition("cast", _plan_cast, gradients={"x": lambda g, out, x, dtype: g.to(x.dtype)}, x=AS_IS)
+CLONE = Definition("clone", _plan_clone, x=AS_IS)

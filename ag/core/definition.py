@@ -20,6 +20,8 @@ _SMALL_BYTES, _LARGE_BYTES = 1 << 14, 1 << 17  # Of a result and its operands to
 
 GradientRule = Callable[..., Any]  # From nodes to a node.
 
+OPERATORS: dict[str, "Definition"] = {}  # The registry: each of the library's operators, by its unique name.
+
 
 class Kind(enum.Enum):
     """What an operand may be. Operands of the first three kinds are brought to one common type."""
@@ -45,6 +47,10 @@ FLOAT, NUMBER, ANY, INDEX, MASK, AS_IS, KEYS, TEXT, ITEMS, ALIKE = Kind
 
 class Definition:
     """An operator made of a planning function and two kernels.
+
+    It is entered in `OPERATORS` under `name`, which no other may have. An operator that is made while a program runs,
+    such as a user's own, passes `registered=False`. Errors, profiles and `node.operator` show the name too, unless a
+    call passes the setting `label`. That lets one operator work for several public functions, under their names.
 
     `operands` names the operands in order, each with its `Kind`. One named `inputs` stands for any number.
 
@@ -98,6 +104,7 @@ class Definition:
         gradients: Mapping[str, GradientRule] | None = None,
         decomposition: Callable[..., Any] | None = None,
         batch: BatchRule | None = None,
+        registered: bool = True,
         **operands: Kind,
     ) -> None:
         self.name, self.operands, self._reads = name, operands, reads
@@ -105,6 +112,8 @@ class Definition:
         self.gradients, self.decomposition = gradients or {}, decomposition
         self._plan = plan
         self.plans: dict[tuple[Any, ...], Plan] = {}  # By the operands' specs and the settings' values.
+        if registered and OPERATORS.setdefault(name, self) is not self:
+            raise ValueError(f"there is already an operator named {name!r}")
 
     def read_for_gradient(self, operand: str) -> frozenset[str] | None:
         """The operands that the gradient of one is computed from, with "out" for the result. None stands for all."""
@@ -114,17 +123,18 @@ class Definition:
         return list(self.operands.items()) * (count if "inputs" in self.operands else 1)
 
     def plan(self, *specs: Spec | None, **settings: Any) -> Plan:
+        key = (*specs, *settings.values())
+        label = settings.pop("label", self.name)
         for given, (name, _) in zip(specs, self.kinds(len(specs)), strict=True):
             if given is None and "None" not in str(self._plan.__annotations__.get(name)):
-                raise TypeError(f"{self.name}: {name} must be given, and is None")
-        key = (*specs, *settings.values())
+                raise TypeError(f"{label}: {name} must be given, and is None")
         try:
             plan = self.plans.get(key) or KernelPlan(
-                self, self._plan(*specs, **settings), list(specs), settings
+                self, label, self._plan(*specs, **settings), list(specs), settings
             )
         except (ValueError, TypeError, IndexError, OverflowError) as error:
             kind = next((k for k in (TypeError, IndexError) if isinstance(error, k)), ValueError)
-            raise kind(f"{self.name}: {error}") from None
+            raise kind(f"{label}: {error}") from None
         if len(self.plans) >= _MOST_PLANS:
             self.plans.clear()
         self.plans[key] = plan
@@ -133,8 +143,8 @@ class Definition:
 
 class KernelPlan(Plan):
     def __init__(
-        self, operator: Definition, result: Result, specs: list[Spec | None], settings: dict[str, Any]
-    ) -> None:
+        self, operator: Definition, label: str, result: Result, specs: list[Spec | None], settings: dict[str, Any]
+    ) -> None:  # fmt: skip
         self._forward, self._backward = result.kernels or operator.kernels
         names = [name for name, _ in operator.kinds(len(specs))]
         wanted = _parameters(self._backward) if self._backward and result.spec.dtype.kind == "f" else ()
@@ -144,7 +154,7 @@ class KernelPlan(Plan):
                 differentiable |= 1 << min(k, layout.LAST_BIT)
         is_lookup = "lookup" in _parameters(self._forward)
         super().__init__(
-            operator.name, layout.LOOKUP if is_lookup else layout.KERNEL, result, len(specs), differentiable
+            label, layout.LOOKUP if is_lookup else layout.KERNEL, result, len(specs), differentiable
         )
         self.operator, self.settings, self.specs = operator, settings, specs
         self.can_fail = is_lookup or operator.explain is not None
@@ -184,7 +194,7 @@ class KernelPlan(Plan):
         return "epilogue" in (_parameters(self._forward) if forward else self._asked)
 
     def with_settings(self, **settings: Any) -> Plan:
-        return self.operator.plan(*self.specs, **{**self.settings, **settings})
+        return self.operator.plan(*self.specs, **{**self.settings, **settings}, label=self.name)
 
     def stacking(self, count: int) -> Stacking | None:
         stacked = self.operator.batch and self.operator.batch(count, *self.specs, **self.settings)
@@ -200,7 +210,8 @@ class KernelPlan(Plan):
             return None
         operands = operands[::-1] if stacked.swapped else operands
         specs = [whole or x for _, x, whole in operands]
-        return Stacking(self.operator.plan(*specs, **{**self.settings, **stacked.settings}), operands)
+        settings = {**self.settings, **stacked.settings}
+        return Stacking(self.operator.plan(*specs, **settings, label=self.name), operands)
 
     def load_forward(self) -> int:
         self.run = (executor.run_small_row if self._small else executor.run_large_row).call

@@ -38,6 +38,7 @@ class Elementwise(Operator):
         *gradients: Scalar | None,
         kind: Kind = FLOAT,
         dtype: Any = None,
+        registered: bool = True,
         **kinds: Kind,
     ) -> None:
         names = function.__code__.co_varnames[: function.__code__.co_argcount]
@@ -59,8 +60,9 @@ class Elementwise(Operator):
             return Result(shape, dtype or specs[shared].dtype, kernels=kernels, **sizes)
 
         super().__init__(
-            name, plan, explain=None, reads=None, gradients=None, decomposition=None, batch=None, **operands
-        )
+            name, plan, explain=None, reads=None, gradients=None, decomposition=None, batch=None,
+            registered=registered, **operands,
+        )  # fmt: skip
 
     def read_for_gradient(self, operand: str) -> frozenset[str] | None:
         return _parameters_used(self.scalar_gradients[operand], ("g", "out", *self.operands))

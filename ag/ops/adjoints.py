@@ -101,9 +101,7 @@ class _AdjointPlan(KernelPlan):
 def _adjoint_plan(of: KernelPlan, operand: int) -> KernelPlan:
     specs = [*of.specs[:operand], of.spec, *of.specs[operand + 1 :]]
     settings: dict[str, Any] = {"of": of, "operand": operand}
-    plan = _AdjointPlan(_ADJOINT, _plan(*specs, **settings), specs, settings)
-    plan.name = f"{of.name} gradient"
-    return plan
+    return _AdjointPlan(_ADJOINT, f"{of.name} gradient", _plan(*specs, **settings), specs, settings)
 
 
 def adjoint(of: KernelPlan, operand: int, inputs: Sequence[Node | None]) -> Node:

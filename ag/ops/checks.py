@@ -1,6 +1,6 @@
 """Checks of values, for operators that are written with other operators. They run again at each replay."""
 
-import functools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ag.runtime.plan import Result
 from ag.runtime.spec import BOOL, Spec
 
 
-def _plan(holds: Spec, values: Spec, *, message: str) -> Result:
+def _plan(holds: Spec, values: Spec, **settings: object) -> Result:
     assert holds.shape == values.shape
     return Result((0,), BOOL, n=holds.size)
 
@@ -24,18 +24,19 @@ def _check(holds: Pointer, n: int) -> int:
     return 1 if failures else 0
 
 
-def _explain(error: type[Exception], holds: np.ndarray, values: np.ndarray, *, message: str) -> Exception:
+def _explain(holds: np.ndarray, values: np.ndarray, *, message: str, error: type[Exception]) -> Exception:
     return error(f"{message}, got {values[~holds][0]!s}")
 
 
-class Check(Operator):
+_CHECK = Operator("check", _plan, _check, explain=_explain, holds=MASK, values=AS_IS)
+
+
+class Check(NamedTuple):
     """A check whose errors start with `name`."""
 
-    def __init__(self, name: str, error: type[Exception] = ValueError) -> None:
-        super().__init__(
-            name, _plan, _check, explain=functools.partial(_explain, error), holds=MASK, values=AS_IS
-        )
+    name: str
+    error: type[Exception] = ValueError
 
     def require(self, holds: Node, values: Node, message: str) -> None:
         """Raises its error with the first of `values` for which `holds` is false."""
-        self(holds, values, message=message)
+        _CHECK(holds, values, message=message, error=self.error, label=self.name)

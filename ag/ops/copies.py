@@ -4,18 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from ag.core.conversions import CAST_GRADIENTS, plan_cast, plan_clone
-from ag.core.definition import ANY, AS_IS
+from ag.core.conversions import CAST, CLONE
+from ag.core.definition import ANY
 from ag.core.elementwise import Elementwise
 from ag.core.node import Node, Operand
-from ag.core.operator import Operator
-
-_CLONE = Operator("clone", plan_clone, x=AS_IS)
+from ag.core.operator import apply
 
 
 def clone(x: Operand) -> Node:
     """A copy of `x`, through which gradients pass."""
-    return _CLONE(x)
+    return apply(CLONE, x)
 
 
 _DETACH = Elementwise("detach", lambda x: x, kind=ANY)
@@ -26,9 +24,6 @@ def detach(x: Operand) -> Node:
     return _DETACH(x)
 
 
-_CAST = Operator("cast", plan_cast, gradients=CAST_GRADIENTS, x=AS_IS)
-
-
 def cast(x: Operand, dtype: Any) -> Node:
     """`x` as float32, float64, int64 or bool. Floats become integers by rounding towards zero."""
-    return _CAST(x, dtype=np.dtype(dtype))
+    return apply(CAST, x, dtype=np.dtype(dtype))

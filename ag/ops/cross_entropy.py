@@ -1,7 +1,9 @@
 """Softmax cross-entropy of rows and their labels, as one operator, and the labels of other losses."""
 
+import functools
 import math
 import operator
+from collections.abc import Callable
 from math import inf
 
 import numpy as np
@@ -230,6 +232,9 @@ def _labels(out: Pointer, target: Pointer, rows: int, n: int, ignored: int) -> i
     return 0
 
 
-def label_checker(name: str) -> Operator:
+_LABELS = Operator("check labels", _plan_labels, _labels, explain=_wrong_label, target=INDEX)
+
+
+def label_checker(name: str) -> Callable[..., Node]:
     """An operator that checks labels in the name of a loss, and turns ignored ones into 0."""
-    return Operator(name, _plan_labels, _labels, explain=_wrong_label, target=INDEX)
+    return functools.partial(_LABELS, label=name)

@@ -74,7 +74,9 @@ def elementwise_operator(
     @functools.lru_cache(1)
     def build(version: int) -> Elementwise:
         gradients = [derivative and _chained(_guarded(derivative)) for derivative in derivatives]
-        return Elementwise(label, _with_arity(_guarded(function), len(derivatives)), *gradients)
+        return Elementwise(
+            label, _with_arity(_guarded(function), len(derivatives)), *gradients, registered=False
+        )
 
     build(guard.version())
 

@@ -47,8 +47,7 @@ def _explain_offsets(index: np.ndarray, *, shape: Shape, axis: int, wraps: bool)
     return _out_of_range(index[wrong][0], shape, axis)
 
 
-def _offsets_for(name: str) -> Operator:
-    return Operator(name, _plan_offsets, _offsets, explain=_explain_offsets, index=INDEX)
+_OFFSETS = Operator("offsets", _plan_offsets, _offsets, explain=_explain_offsets, index=INDEX)
 
 
 def _plan_mask_offsets(mask: Spec, *, count: int, stride: int) -> Result:
@@ -72,7 +71,6 @@ def _explain_mask(mask: np.ndarray, *, count: int, stride: int) -> Exception:
     )
 
 
-_INDEX_OFFSETS = _offsets_for("index")
 _MASK_OFFSETS = Operator("index by mask", _plan_mask_offsets, _mask_offsets, explain=_explain_mask, mask=MASK)
 
 # x[key]. As a setting, a key holds ints, None, ..., slices as tuples, and a `_Picker` for each array.
@@ -198,7 +196,7 @@ def _pick(x: Operand, key: tuple[Any, ...], arrays: list[Node | np.ndarray]) -> 
     parts = []
     for array, node, axis in zip(arrays, nodes, axes, strict=True):
         if node.dtype == INT64:
-            parts.append(_INDEX_OFFSETS(node, shape=x.shape, axis=axis, wraps=True))
+            parts.append(_OFFSETS(node, shape=x.shape, axis=axis, wraps=True, label="index"))
             continue
         stop = axis + node.ndim
         if node.shape != x.shape[axis:stop]:
@@ -236,16 +234,14 @@ def axis_of(name: str, x: Node, dim: int) -> int:
         raise type(error)(f"{name}: {error}") from None
 
 
-_SELECT_OFFSETS = _offsets_for("index_select")
-
-
 def index_select(x: Operand, dim: int, index: Operand) -> Node:
     """The slices along `dim` that a 1-D `index` lists."""
     x, index = as_nodes("index_select", x, index)
     axis = axis_of("index_select", x, dim)
     if index.ndim > 1:
         raise ValueError(f"index_select: the index must have one axis, got shape {index.shape}")
-    offsets = _SELECT_OFFSETS(index if index.ndim else index[None], shape=x.shape, axis=axis, wraps=False)
+    index = index if index.ndim else index[None]
+    offsets = _OFFSETS(index, shape=x.shape, axis=axis, wraps=False, label="index_select")
     return _PICK(x, offsets, key=((None, None, None),) * axis + (_Picker(1),))
 
 
@@ -255,7 +251,6 @@ def _plan_gather(x: Spec, offsets: Spec, *, axis: int) -> Result:
     return picked(x, offsets.shape, strides, strides_of(offsets.shape))
 
 
-_GATHER_OFFSETS = _offsets_for("gather")
 _GATHER = Operator("pick along", _plan_gather, gradients=linear_in("x"), x=ITEMS, offsets=INDEX)
 
 
@@ -268,7 +263,7 @@ def gather(x: Operand, dim: int, index: Operand) -> Node:
             f"gather: an index of shape {index.shape} does not fit shape {x.shape}: "
             f"it needs as many axes, and none longer but dim {dim}"
         )
-    return _GATHER(x, _GATHER_OFFSETS(index, shape=x.shape, axis=axis, wraps=False), axis=axis)
+    return _GATHER(x, _OFFSETS(index, shape=x.shape, axis=axis, wraps=False, label="gather"), axis=axis)
 
 
 def _plan_one_hot(labels: Spec, *, classes: int) -> Result:

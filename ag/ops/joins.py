@@ -103,7 +103,6 @@ def cat(inputs: Iterable[Operand], dim: int = 0) -> Node:
 _STACK = Operator(
     "stack", _plan_stack, _join, _hand_back, gradients={"inputs": _stack_gradient}, inputs=ALIKE
 )
-JOINS = (_CAT, _STACK)
 
 
 def stack(inputs: Iterable[Operand], dim: int = 0) -> Node:

@@ -11,21 +11,21 @@ from ag.runtime.spec import BOOL
 from ag.runtime.strings import are_equal
 
 _EQ = Elementwise("eq", lambda x, y: x == y, kind=ANY, dtype=BOOL)
-_EQ_STRINGS = Elementwise("eq", lambda x, y: are_equal(x, y), kind=TEXT, dtype=BOOL)
+_EQ_STRINGS = Elementwise("eq of strings", lambda x, y: are_equal(x, y), kind=TEXT, dtype=BOOL)
 
 
 def eq(x: Operand, y: Operand) -> Node:
     """`x == y`, for numbers or for strings."""
-    return (_EQ_STRINGS if holds_strings(x) or holds_strings(y) else _EQ)(x, y)
+    return _EQ_STRINGS(x, y, label="eq") if holds_strings(x) or holds_strings(y) else _EQ(x, y)
 
 
 _NE = Elementwise("ne", lambda x, y: x != y, kind=ANY, dtype=BOOL)
-_NE_STRINGS = Elementwise("ne", lambda x, y: not are_equal(x, y), kind=TEXT, dtype=BOOL)
+_NE_STRINGS = Elementwise("ne of strings", lambda x, y: not are_equal(x, y), kind=TEXT, dtype=BOOL)
 
 
 def ne(x: Operand, y: Operand) -> Node:
     """`x != y`, for numbers or for strings."""
-    return (_NE_STRINGS if holds_strings(x) or holds_strings(y) else _NE)(x, y)
+    return _NE_STRINGS(x, y, label="ne") if holds_strings(x) or holds_strings(y) else _NE(x, y)
 
 
 _LT = Elementwise("lt", lambda x, y: x < y, kind=NUMBER, dtype=BOOL)

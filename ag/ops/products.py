@@ -174,7 +174,7 @@ def _stack_products(n: int, x: Spec, y: Spec, **flips: bool) -> Stacked | None:
     return Stacked(x=(n, *x.shape)) if y.ndim <= 2 else None
 
 
-MATMUL = Operator(
+_MATMUL = Operator(
     "matmul", _plan_matmul, reads={"x": ("y",), "y": ("x",)}, gradients=_ADJOINTS | {"x": _left_gradient},
     batch=_stack_products, x=FLOAT, y=FLOAT,
 )  # fmt: skip
@@ -187,7 +187,7 @@ def matmul(x: Operand, y: Operand) -> Node:
     """
     if is_sparse(x) or is_sparse(y):
         return sparse_matmul(x, y)
-    return MATMUL(x, y)
+    return _MATMUL(x, y)
 
 
 def _shapes(*operands: Any) -> list[Shape]:

@@ -10,7 +10,7 @@ from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.native.jit.intrinsics import Pointer
 from ag.ops.indexing import axis_of
-from ag.ops.scatter import combiner, neutral
+from ag.ops.scatter import COMBINE, neutral
 from ag.runtime.plan import Result
 from ag.runtime.spec import FLOAT32, INT64, Spec
 
@@ -46,7 +46,6 @@ def _explain(bounds: np.ndarray, *, n: int, are_offsets: bool) -> Exception:
 
 
 _SEGMENTS = Operator("segment_reduce", _plan, _number_slices, explain=_explain, bounds=INDEX)
-_COMBINE = combiner("segment_reduce")
 
 
 def segment_reduce(
@@ -74,7 +73,7 @@ def segment_reduce(
     dtype, how = x.dtype if x.dtype.kind == "f" else FLOAT32, _REDUCTIONS[reduce]
     shape = (*x.shape[:axis], len(bounds), *x.shape[axis + 1 :])
     start = x.new_full(shape, neutral(how, dtype) if initial is None else initial, dtype=dtype)
-    result = _COMBINE(start, segments, x, axis=axis, reduce=how, x_ties=False)
+    result = COMBINE(start, segments, x, axis=axis, reduce=how, x_ties=False, label="segment_reduce")
     if are_offsets:  # The last segment has collected the slices that belong to none.
         result = result[(slice(None),) * axis + (slice(-1),)]
     if reduce != "mean":

@@ -137,7 +137,7 @@ def _plan_rearrange(x: Spec, *, view: View, shape: Shape) -> Result:
     return strided(x, *view, shape)
 
 
-REARRANGE = Definition("rearrange", _plan_rearrange, x=ITEMS)  # The compiler makes it of several others.
+Definition("rearrange", _plan_rearrange, x=ITEMS)  # Only a compiler pass uses it, for a chain of such copies.
 
 
 def _pick(

@@ -1,6 +1,5 @@
 """Lookups as operators of a graph."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -43,17 +42,10 @@ def _batch_rows(n: int, keys: Spec, **settings: object) -> Stacked:
     return Stacked(keys=(n, *keys.shape))
 
 
-@functools.cache
-def _rows(name: str) -> Definition:
-    return Definition(
-        name,
-        _plan_rows,
-        kernels.rows,
-        kernels.rows_backward,
-        gradients={"lookup": _matrix_gradient},
-        batch=_batch_rows,
-        keys=KEYS,
-    )
+_ROWS = Definition(
+    "look up rows", _plan_rows, kernels.rows, kernels.rows_backward, gradients={"lookup": _matrix_gradient},
+    batch=_batch_rows, keys=KEYS,
+)  # fmt: skip
 
 
 def look_up(source: RowSource, keys: Operand) -> Node:
@@ -63,9 +55,8 @@ def look_up(source: RowSource, keys: Operand) -> Node:
     assert isinstance(node, Node)
     if node.dtype.hasobject:
         source.take_strings()
-    return recorder_of(node).record(
-        _rows(source.name).plan(spec_of(node), dim=source.dim, dtype=source.dtype), [node], source
-    )
+    plan = _ROWS.plan(spec_of(node), dim=source.dim, dtype=source.dtype, label=source.name)
+    return recorder_of(node).record(plan, [node], source)
 
 
 def _plan_bags(
@@ -101,12 +92,10 @@ def _batch_bags(
     return Stacked(keys=(n * bags, keys.shape[1]), settings={"bags": n * bags})
 
 
-@functools.cache
-def _bags(name: str) -> Definition:
-    return Definition(
-        name, _plan_bags, kernels.sums, kernels.sums_backward, batch=_batch_bags,
-        keys=KEYS, offsets=INDEX, weights=FLOAT,
-    )  # fmt: skip
+_BAGS = Definition(
+    "look up bags", _plan_bags, kernels.sums, kernels.sums_backward, batch=_batch_bags,
+    keys=KEYS, offsets=INDEX, weights=FLOAT,
+)  # fmt: skip
 
 
 def look_up_bags(
@@ -149,8 +138,8 @@ def look_up_bags(
     if key_spec.ndim == 1:  # One plan serves all numbers of keys.
         source.ragged, key_spec = (0, 2), spec((0,), key_spec.dtype)
         weight_spec = weight_spec and spec((0,), weight_spec.dtype)
-    settings = {"bags": bags, "dim": source.dim, "dtype": source.dtype, "mode": mode}
-    return recorder.record(_bags(name).plan(key_spec, offset_spec, weight_spec, **settings), nodes, source)
+    settings = {"bags": bags, "dim": source.dim, "dtype": source.dtype, "mode": mode, "label": name}
+    return recorder.record(_BAGS.plan(key_spec, offset_spec, weight_spec, **settings), nodes, source)
 
 
 def _check_weights(source: RowSource, mode: str, keys: Spec, weights: Spec) -> None:

@@ -1,18 +1,27 @@
 """Every operator against finite differences and PyTorch, in all three modes."""
 
 import re
-import sys
 
 import numpy as np
 import pytest
 
 import ag
-from ag.core.operator import Operator
+import nn  # noqa: F401  # It registers the lookups.
+from ag.core.definition import OPERATORS, KernelPlan
+from ag.core.elementwise import Elementwise
 from ag.core.recorder import recorder_of
 from tests.ag.harness import all_cases, as_tuple, assert_close, output_grad, run, run_torch, weighed_sum
 from tests.interface import ROOT
 
 CASES = all_cases()
+REGISTERED = dict(OPERATORS)  # Taken before any test runs, since the manual's examples add some.
+# A case is a function of arrays of numbers, which these operators are not.
+TESTED_ELSEWHERE = {
+    *("eq of strings", "ne of strings"),  # test_strings.py
+    *("look up rows", "look up bags"),  # tests/nn/test_embedding.py, and test_batching.py
+    "adjoint",  # Only `ag.grad` records it, as it does for the cases below.
+    "rearrange",  # Only a pass records it: see test_passes.py.
+}
 MODES = ("eager", "lazy", "compiled")
 
 
@@ -26,17 +35,37 @@ def record(case):
     return g, as_tuple(case.ours(*(g.variable(x) if x.dtype.kind == "f" else g.constant(x) for x in arrays)))
 
 
-def all_operators():
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("ag.ops.")]
-    values = [x for module in modules for x in vars(module).values()]
-    values += [x for each in values if isinstance(each, dict) for x in each.values()]
-    return [x for x in values if isinstance(x, Operator)]
+def operators_in(plans):
+    return {plan.operator for plan in plans if isinstance(plan, KernelPlan)}
 
 
-def test_every_operator_has_a_case():
-    used = {plan.name for case in CASES for plan in recorder_of(record(case)[0]).tape.plans}
-    defined = {x.name for x in all_operators()}
-    assert len(defined) > 100 and defined - used == set()
+def test_every_registered_operator_has_a_case():
+    used = operators_in(plan for case in CASES for plan in recorder_of(record(case)[0]).tape.plans)
+    unused = {name for name, operator in REGISTERED.items() if operator not in used}
+    assert len(REGISTERED) > 100 and unused == TESTED_ELSEWHERE
+
+
+def test_a_name_is_registered_once_and_never_for_a_users_operator():
+    before = dict(OPERATORS)
+    with pytest.raises(ValueError, match="already an operator named 'tanh'"):
+        Elementwise("tanh", lambda x: x)
+    own = [ag.elementwise_operator(lambda x: x * x, lambda x: 2.0 * x, name="tanh") for _ in range(2)]
+    x = ag.Graph(lazy=True).variable(3.0)
+    nodes = [*(operator(x) for operator in own), ag.numpy_operator(np.square, name="tanh")(x)]
+    slope = ag.grad(nodes[0] + ag.sigmoid(x), x)
+    assert [(y.operator, y.item()) for y in nodes] == [("tanh", 9)] * 3 and 6 < slope.item() < 6.1
+    assert before == OPERATORS
+
+
+def test_an_operator_that_serves_several_functions_shows_the_name_of_each():
+    g = ag.Graph(lazy=True)
+    x, index = g.constant([1.0, 2.0]), g.constant([1, 0])
+    for name in ("gather", "index_select", "gather"):
+        assert getattr(ag, name)(x, 0, index).inputs[1].operator == name
+    for name in ("scatter", "scatter_add", "index_add"):
+        assert getattr(ag, name)(x, 0, index, x).operator == name
+        with pytest.raises(TypeError, match=f"^{name}: index must hold integers"):
+            getattr(ag, name)(x, 0, x, x)
 
 
 @cases(CASES)
@@ -141,7 +170,7 @@ def test_a_batched_graph_and_a_function_agree_with_a_plain_graph(case):
 
 
 def test_the_cases_make_every_operator_that_has_a_rule_run_in_a_batch():
-    missing = {x.name for x in all_operators() if x.batch}
+    missing = {name for name, x in REGISTERED.items() if x.batch and name not in TESTED_ELSEWHERE}
     assert {"linear", "matmul", "recurrence"} <= missing
     for case in CASES:
         arrays = case.arrays(np.float64)

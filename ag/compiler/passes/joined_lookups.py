@@ -1,8 +1,7 @@
 """Lets lookups whose rows are only joined side by side write them straight into the joined value."""
 
-from ag.core.definition import KernelPlan
+from ag.core.definition import OPERATORS, KernelPlan
 from ag.core.form import Form, Value
-from ag.ops.joins import JOINS
 from ag.runtime import layout
 from ag.runtime.plan import Plan, Result
 
@@ -10,8 +9,9 @@ from ag.runtime.plan import Plan, Result
 def look_up_into_joins(form: Form) -> Form:
     """Each also reads its gradient from the joined one. That saves two copies of every row."""
     readers, values = form.readers(), list(form.values)
+    joins = OPERATORS["cat"], OPERATORS["stack"]
     for i, (plan, inputs, _) in enumerate(form.values):
-        if not isinstance(plan, KernelPlan) or plan.operator not in JOINS or not plan.spec.size:
+        if not isinstance(plan, KernelPlan) or plan.operator not in joins or not plan.spec.size:
             continue
         parts = [values[j].plan for j in inputs]
         axis = plan.spec.axis(plan.settings["dim"])

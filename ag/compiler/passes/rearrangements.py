@@ -1,7 +1,7 @@
 """Makes one copy of a slice or a transposition and the reshapes and transpositions that follow it."""
 
+from ag.core.definition import OPERATORS
 from ag.core.form import Form, Value
-from ag.ops.strided import REARRANGE
 
 
 def merge_rearrangements(form: Form) -> Form:
@@ -18,6 +18,7 @@ def merge_rearrangements(form: Form) -> Form:
             continue
         if view := first.then(plan.view):
             x = values[values[j].inputs[0]].plan.spec
-            values[j] = Value(REARRANGE.plan(x, view=view, shape=plan.spec.shape), values[j].inputs)
+            copy = OPERATORS["rearrange"].plan(x, view=view, shape=plan.spec.shape)
+            values[j] = Value(copy, values[j].inputs)
             merged[i] = j
     return form._replace(values=tuple(values)).without(merged, merged)

@@ -1,18 +1,18 @@
 """Lets a matrix product read an operand transposed, where the function transposes it only for that."""
 
-from ag.core.definition import KernelPlan
+from ag.core.definition import OPERATORS, KernelPlan
 from ag.core.form import Form, Value
 from ag.kernels.gemm import FEW_ROWS
-from ag.ops.products import MATMUL
 from ag.runtime.view import View
 
 
 def fold_transposes(form: Form) -> Form:
     """It folds only where the product then adds the same terms in the same order."""
+    matmul = OPERATORS["matmul"]
     products = [
         i
         for i, (plan, _, _) in enumerate(form.values)
-        if isinstance(plan, KernelPlan) and plan.operator is MATMUL
+        if isinstance(plan, KernelPlan) and plan.operator is matmul
     ]
     if not products:
         return form
@@ -38,7 +38,7 @@ def fold_transposes(form: Form) -> Form:
                     dropped.add(j)
         if any(flips):
             specs = [values[j].plan.spec for j in inputs]
-            values[i] = Value(MATMUL.plan(*specs, flip_x=flips[0], flip_y=flips[1]), tuple(inputs))
+            values[i] = Value(matmul.plan(*specs, flip_x=flips[0], flip_y=flips[1]), tuple(inputs))
     return form._replace(values=tuple(values)).without(dropped, {})
 
 

@@ -179,12 +179,14 @@ def _decompose(
     return out if batch_first else out.permute(-2, *range(out.ndim - 2), -1)
 
 
-_attention = functools.partial(
-    Operator, "attention", _plan, forward, backward, decomposition=_decompose,
-    q=FLOAT, k=FLOAT, v=FLOAT, past_k=FLOAT, past_v=FLOAT, lengths=INDEX, mask=FLOAT, key=INDEX, draw=INDEX,
-)  # fmt: skip
 # Only a past can make the kernel fail, and the compiler must keep every operator that can.
-_ATTENTION, _WITH_PAST = _attention(), _attention(explain=_explain)
+_ATTENTION, _WITH_PAST = (
+    Operator(
+        name, _plan, forward, backward, explain=explain, decomposition=_decompose,
+        q=FLOAT, k=FLOAT, v=FLOAT, past_k=FLOAT, past_v=FLOAT, lengths=INDEX, mask=FLOAT, key=INDEX, draw=INDEX,
+    )
+    for name, explain in (("attention", None), ("attention with a past", _explain))
+)  # fmt: skip
 
 
 def additive_mask(name: str, mask: Operand, like: Node, *, true_hides: bool) -> Node:
@@ -218,7 +220,7 @@ def attend(
         "scale": scale,
         "causal": bool(causal),
     }
-    attention = _WITH_PAST if past else _ATTENTION
+    attention = functools.partial(_WITH_PAST, label="attention") if past else _ATTENTION
     out = attention(*operands, **settings, p=p, weights=False)
     return out, attention(*operands, **settings, p=p, weights=True) if weights else None
 

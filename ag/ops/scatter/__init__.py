@@ -84,19 +84,20 @@ def _gradient(
     if reduce == "sum":
         return g if operand == "x" else picked(g)
     own, others = (x == out).to(x.dtype), (source == picked(out)).to(x.dtype)
-    ties = _INDEX_ADD(own.new_zeros(own.shape), index, others, axis=axis, reduce="sum")
+    ties = COMBINE(own.new_zeros(own.shape), index, others, axis=axis, reduce="sum", label="index_add")
     own = own if x_ties else own * (ties == 0)
     g = g / (ties + own)
     return g * own if operand == "x" else picked(g) * others
 
 
-def combiner(name: str) -> Operator:
-    """The operator behind all of these, under the name that its errors start with."""
-    kind = ANY if name == "scatter" else NUMBER
-    rules = {operand: functools.partial(_gradient, operand) for operand in ("x", "source")}
-    return Operator(
-        name, _plan_combine, explain=_explain_combine, gradients=rules, x=kind, index=INDEX, source=kind
+_RULES = {operand: functools.partial(_gradient, operand) for operand in ("x", "source")}
+# Only an assignment takes booleans as they are.
+_ASSIGN, COMBINE = (
+    Operator(
+        name, _plan_combine, explain=_explain_combine, gradients=_RULES, x=kind, index=INDEX, source=kind
     )
+    for name, kind in (("scatter", ANY), ("scatter_reduce", NUMBER))
+)
 
 
 def neutral(reduce: str, dtype: np.dtype) -> float:
@@ -105,14 +106,11 @@ def neutral(reduce: str, dtype: np.dtype) -> float:
     return {"prod": 1, "amax": lowest, "amin": highest}.get(reduce, 0)
 
 
-_INDEX_ADD = combiner("index_add")
-
-
 def index_add(x: Operand, dim: int, index: Operand, source: Operand, *, alpha: float = 1) -> Node:
     """Adds `alpha` times slice i of `source` to slice `index[i]` of `x`, along `dim`. Repeated indices add up."""
     x, index, source = as_nodes("index_add", x, index, source)
     scaled = source if isinstance(alpha, int | float) and alpha == 1 else source * alpha
-    return _INDEX_ADD(x, index, scaled, axis=axis_of("index_add", x, dim), reduce="sum")
+    return COMBINE(x, index, scaled, axis=axis_of("index_add", x, dim), reduce="sum", label="index_add")
 
 
 def _plan_places(index: Spec, *, shape: Shape, axis: int) -> Result:
@@ -134,9 +132,7 @@ def _places(
     return 1 if wrong else 0
 
 
-_NAMES = ("scatter", "scatter_add", "scatter_reduce")
-_PLACES = {name: Operator(name, _plan_places, _places, explain=_out_of_range, index=INDEX) for name in _NAMES}
-_COMBINE = {name: combiner(name) for name in _NAMES}
+_PLACES = Operator("scatter places", _plan_places, _places, explain=_out_of_range, index=INDEX)
 
 
 def _scatter(
@@ -155,10 +151,11 @@ def _scatter(
         )
     if source.shape != index.shape:
         source = source[tuple(map(slice, index.shape))]
-    places = _PLACES[name](index, shape=x.shape, axis=axis)
+    places = _PLACES(index, shape=x.shape, axis=axis, label=name)
 
-    def combined(x: Node, source: Node, reduce: str) -> Node:
-        return _COMBINE[name](x, places, source, axis=None, reduce=reduce)
+    def combined(x: Node, source: Node, reduce: str, **settings: bool) -> Node:
+        operator = _ASSIGN if name == "scatter" else COMBINE
+        return operator(x, places, source, axis=None, reduce=reduce, **settings, label=name)
 
     if reduce != "mean" and include_self:
         return combined(x, source, reduce)
@@ -166,7 +163,7 @@ def _scatter(
     if not include_self:
         x = masked_fill(x, counts > 0, neutral(reduce, np.result_type(x.dtype, source.dtype)))
     if reduce != "mean":
-        return _COMBINE[name](x, places, source, axis=None, reduce=reduce, x_ties=False)
+        return combined(x, source, reduce, x_ties=False)
     sums, counts = combined(x, source, "sum"), counts + 1 if include_self else counts.clamp(1)
     return sums // counts if sums.dtype == INT64 else sums / counts
 

@@ -76,6 +76,14 @@ CASES = [
     functional(f"{ATTENTION}-float-mask", normal("b h l e", "b h s e", "b h s v", "h 1 s")),
     functional(f"{ATTENTION}-boolean-mask", with_booleans),
     functional(f"{ATTENTION}-causal", normal("2 140 e", "2 150 e", "2 150 v"), is_causal=True),
+    Case(
+        f"{ATTENTION}-past",
+        lambda q, k, v, *past: ag.scaled_dot_product_attention(q, k, v, past=(*past, 3)),
+        lambda t, q, k, v, past_k, past_v: t.nn.functional.scaled_dot_product_attention(
+            q, t.cat([past_k[:, :3], k], 1), t.cat([past_v[:, :3], v], 1)
+        ),
+        normal("b l e", "b s e", "b s v", "b 5 e", "b 5 v"),
+    ),
     functional(f"{ATTENTION}-grouped", normal("b 6 l e", "b 2 s e", "b 2 s v"), enable_gqa=True),
     Case(
         f"{ATTENTION}-side-by-side",
