@@ -51,7 +51,7 @@ def is_ours(value):
     return getattr(value, "__module__", "").split(".")[0] in PACKAGES
 
 
-def signature(value):
+def signature(value, is_member=False):
     """Names, order and defaults. Annotations are left out, since their text differs between versions."""
     if not is_ours(value) or (isinstance(value, type) and issubclass(value, Exception)):
         return ""
@@ -61,7 +61,9 @@ def signature(value):
         value = value.__new__ if value.__init__ is object.__init__ else value.__init__
         if not isinstance(value, FunctionType):
             return ""
-    parameters = inspect.signature(value).parameters.values()
+    parameters = list(inspect.signature(value).parameters.values())
+    if is_member and parameters and parameters[0].name == "x":  # A function of `ag` that is also a method.
+        del parameters[0]
     kept = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "cls", "_cls")]
     text = re.sub(r"<class 'numpy\.(\w+)'>", r"np.\1", str(inspect.Signature(kept)))
     return re.sub(r"<function (\w+) at \w+>", r"\1", text)
@@ -96,7 +98,7 @@ def entries(names):
         yield (
             name + signature(value),
             value,
-            {key + signature(member): member for key, member in inner.items()},
+            {key + signature(member, is_member=True): member for key, member in inner.items()},
         )
 
 

@@ -29,7 +29,7 @@ def test_a_class_that_hides_a_builtin_type_keeps_its_annotations_as_text():
     assert ag.Node in hiding
     for kind in hiding:
         for name, method in vars(kind).items():
-            if inspect.isfunction(method):
+            if inspect.isfunction(method) and "." in method.__qualname__:  # It was defined in a class.
                 evaluated = [a for a in method.__annotations__.values() if not isinstance(a, str)]
                 named = set(re.findall(r"\w+", str(evaluated)))
                 assert not named & types & vars(kind).keys(), f"{kind.__name__}.{name}"

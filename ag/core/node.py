@@ -25,6 +25,7 @@ class Node(Methods):
     """A value in a `Graph`, made by `g.constant`, `g.variable`, `g.wrap` or an operator.
 
     Arrays that a node hands out are read-only, and stay as they are whatever happens to the graph.
+    In the description of a method, `x` is the node.
     """
 
     __slots__ = ("__weakref__", "_graph", "_id", "_recorder", "_spec", "_tape")

@@ -1,14 +1,16 @@
-"""Python's operators, and the operators that are also methods. Each one forwards to a function of `ag`.
+"""Python's operators, and the functions of `ag` that are also methods.
 
-They are bound to `Node` and `Parameter` here, so that `ag.core` does not import the operators.
+A function whose first parameter is the node is its own method, with its docstring and types. The operators import
+`Node`, so it cannot inherit from these classes, and their members are copied to it at the end.
 """
 
 # From Python 3.14 on, `bool` and `float` in an annotation would otherwise mean the methods of those names.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NoReturn, Self
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
@@ -36,14 +38,48 @@ from ag.ops import (
     sums,
 )
 from ag.ops.constructors import Device, DType
-from ag.ops.extremes import Found
-from ag.ops.scatter import Reduce
 from ag.ops.shapes import Sizes
-from ag.runtime.spec import Dims
+
+F = TypeVar("F", bound=Callable[..., Node])
 
 
-def _one_sequence(values: tuple[Any, ...]) -> Any:
-    return values[0] if len(values) == 1 else values
+class _TakesOther(Protocol):
+    def __call__(self, other: Operand) -> Node: ...
+
+
+def _method_for(function: Callable[..., Node]) -> Callable[[F], F]:
+    """Gives a method the name and docstring of a function whose parameters differ."""
+
+    def describe(method: F) -> F:
+        method.__name__, method.__qualname__ = function.__name__, f"Methods.{function.__name__}"
+        method.__doc__ = re.sub(r"\by\b", "other", function.__doc__ or "")
+        return method
+
+    return describe
+
+
+def _with_other(function: Callable[[Operand, Operand], Node]) -> _TakesOther:
+    """As in PyTorch, a method calls its second operand `other`."""
+
+    @_method_for(function)
+    def method(self: Node, other: Operand) -> Node:
+        return function(self, other)
+
+    return cast(_TakesOther, method)
+
+
+def _with_sizes(function: Callable[[Operand, Sizes], Node]) -> Callable[..., Node]:
+    """A method takes its sizes or axes one by one, or as one sequence."""
+
+    @_method_for(function)
+    def method(self: Node, *sizes: Any) -> Node:
+        return function(self, sizes[0] if len(sizes) == 1 else sizes)
+
+    return method
+
+
+def _reflected(function: Callable[[Operand, Operand], Node]) -> Callable[[Any, Operand], Node]:
+    return lambda self, other: function(other, self)
 
 
 def _as_own(x: Node, dtype: DType, device: Device) -> dict[str, Any]:
@@ -59,95 +95,20 @@ class Operators:
     __slots__ = ()
     __array_ufunc__ = None  # Makes `array * node` come here.
 
-    def __add__(self: Any, other: Operand) -> Node:
-        return arithmetic.add(self, other)
-
-    def __radd__(self: Any, other: Operand) -> Node:
-        return arithmetic.add(other, self)
-
-    def __sub__(self: Any, other: Operand) -> Node:
-        return arithmetic.sub(self, other)
-
-    def __rsub__(self: Any, other: Operand) -> Node:
-        return arithmetic.sub(other, self)
-
-    def __mul__(self: Any, other: Operand) -> Node:
-        return arithmetic.mul(self, other)
-
-    def __rmul__(self: Any, other: Operand) -> Node:
-        return arithmetic.mul(other, self)
-
-    def __truediv__(self: Any, other: Operand) -> Node:
-        return arithmetic.div(self, other)
-
-    def __rtruediv__(self: Any, other: Operand) -> Node:
-        return arithmetic.div(other, self)
-
-    def __matmul__(self: Any, other: Operand) -> Node:
-        return products.matmul(self, other)
-
-    def __rmatmul__(self: Any, other: Operand) -> Node:
-        return products.matmul(other, self)
-
-    def __neg__(self: Any) -> Node:
-        return arithmetic.neg(self)
-
-    def __floordiv__(self: Any, other: Operand) -> Node:
-        return arithmetic.floor_divide(self, other)
-
-    def __rfloordiv__(self: Any, other: Operand) -> Node:
-        return arithmetic.floor_divide(other, self)
-
-    def __mod__(self: Any, other: Operand) -> Node:
-        return arithmetic.remainder(self, other)
-
-    def __rmod__(self: Any, other: Operand) -> Node:
-        return arithmetic.remainder(other, self)
-
-    def __pow__(self: Any, other: Operand) -> Node:
-        return arithmetic.pow(self, other)
-
-    def __rpow__(self: Any, other: Operand) -> Node:
-        return arithmetic.pow(other, self)
-
-    def __and__(self: Any, other: Operand) -> Node:
-        return logic.logical_and(self, other)
-
-    def __rand__(self: Any, other: Operand) -> Node:
-        return logic.logical_and(other, self)
-
-    def __or__(self: Any, other: Operand) -> Node:
-        return logic.logical_or(self, other)
-
-    def __ror__(self: Any, other: Operand) -> Node:
-        return logic.logical_or(other, self)
-
-    def __xor__(self: Any, other: Operand) -> Node:
-        return logic.logical_xor(self, other)
-
-    def __rxor__(self: Any, other: Operand) -> Node:
-        return logic.logical_xor(other, self)
-
-    def __lt__(self: Any, other: Operand) -> Node:
-        return logic.lt(self, other)
-
-    def __le__(self: Any, other: Operand) -> Node:
-        return logic.le(self, other)
-
-    def __gt__(self: Any, other: Operand) -> Node:
-        return logic.gt(self, other)
-
-    def __ge__(self: Any, other: Operand) -> Node:
-        return logic.ge(self, other)
-
-    def __invert__(self: Any) -> Node:
-        return logic.logical_not(self)
-
-    def __abs__(self: Any) -> Node:
-        return arithmetic.abs(self)
-
-    def __getitem__(self: Any, key: Any) -> Node:
-        return indexing.index(self, key)
+    __add__, __radd__ = arithmetic.add, _reflected(arithmetic.add)
+    __sub__, __rsub__ = arithmetic.sub, _reflected(arithmetic.sub)
+    __mul__, __rmul__ = arithmetic.mul, _reflected(arithmetic.mul)
+    __truediv__, __rtruediv__ = arithmetic.div, _reflected(arithmetic.div)
+    __floordiv__, __rfloordiv__ = arithmetic.floor_divide, _reflected(arithmetic.floor_divide)
+    __mod__, __rmod__ = arithmetic.remainder, _reflected(arithmetic.remainder)
+    __pow__, __rpow__ = arithmetic.pow, _reflected(arithmetic.pow)
+    __matmul__, __rmatmul__ = products.matmul, _reflected(products.matmul)
+    __and__, __rand__ = logic.logical_and, _reflected(logic.logical_and)
+    __or__, __ror__ = logic.logical_or, _reflected(logic.logical_or)
+    __xor__, __rxor__ = logic.logical_xor, _reflected(logic.logical_xor)
+    __lt__, __le__, __gt__, __ge__ = logic.lt, logic.le, logic.gt, logic.ge
+    __neg__, __abs__, __invert__ = arithmetic.neg, arithmetic.abs, logic.logical_not
+    __getitem__ = indexing.index
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise TypeError(
@@ -167,7 +128,7 @@ class Operators:
 
 
 class Methods(Operators):
-    """A node's own. Sizes may be given one by one, or as one sequence."""
+    """What a node has and a Param has not."""
 
     __slots__ = ()
 
@@ -205,22 +166,24 @@ class Methods(Operators):
         """Itself: every value is dense."""
         return self
 
-    def reshape(self: Any, *sizes: Any) -> Node:
-        return shapes.reshape(self, _one_sequence(sizes))
+    # Shapes
 
-    def permute(self: Any, *dims: Any) -> Node:
-        return shapes.permute(self, _one_sequence(dims))
-
-    def expand(self: Any, *sizes: Any) -> Node:
-        return shapes.expand(self, _one_sequence(sizes))
-
-    def repeat(self: Any, *repeats: Any) -> Node:
-        return shapes.repeat(self, _one_sequence(repeats))
-
-    def flip(self: Any, *dims: Any) -> Node:
-        return shapes.flip(self, _one_sequence(dims))
-
+    reshape = _with_sizes(shapes.reshape)
+    permute = _with_sizes(shapes.permute)
+    expand = _with_sizes(shapes.expand)
+    repeat = _with_sizes(shapes.repeat)
+    flip = _with_sizes(shapes.flip)
     view = reshape
+    flatten = shapes.flatten
+    unflatten = shapes.unflatten
+    squeeze = shapes.squeeze
+    unsqueeze = shapes.unsqueeze
+    transpose = shapes.transpose
+    repeat_interleave = shapes.repeat_interleave
+    roll = joins.roll
+    split = joins.split
+    chunk = joins.chunk
+    unbind = joins.unbind
 
     def reshape_as(self: Any, other: Node) -> Node:
         return shapes.reshape(self, other.shape)
@@ -236,285 +199,106 @@ class Methods(Operators):
     def expand_as(self: Any, other: Node) -> Node:
         return shapes.expand(self, other.shape)
 
-    def flatten(self: Any, start_dim: int = 0, end_dim: int = -1) -> Node:
-        return shapes.flatten(self, start_dim, end_dim)
+    # Elements by index
 
-    def unflatten(self: Any, dim: int, sizes: Sequence[int]) -> Node:
-        return shapes.unflatten(self, dim, sizes)
-
-    def squeeze(self: Any, dim: Dims = None) -> Node:
-        return shapes.squeeze(self, dim)
-
-    def unsqueeze(self: Any, dim: int) -> Node:
-        return shapes.unsqueeze(self, dim)
-
-    def transpose(self: Any, dim0: int, dim1: int) -> Node:
-        return shapes.transpose(self, dim0, dim1)
-
-    def repeat_interleave(self: Any, repeats: int, dim: int | None = None) -> Node:
-        return shapes.repeat_interleave(self, repeats, dim)
-
-    def roll(self: Any, shifts: Sizes, dims: Dims = None) -> Node:
-        return joins.roll(self, shifts, dims)
-
-    def split(self: Any, sizes: Sizes, dim: int = 0) -> tuple[Node, ...]:
-        return joins.split(self, sizes, dim)
-
-    def chunk(self: Any, chunks: int, dim: int = 0) -> tuple[Node, ...]:
-        return joins.chunk(self, chunks, dim)
-
-    def unbind(self: Any, dim: int = 0) -> tuple[Node, ...]:
-        return joins.unbind(self, dim)
-
-    def gather(self: Any, dim: int, index: Operand) -> Node:
-        return indexing.gather(self, dim, index)
-
-    def index_select(self: Any, dim: int, index: Operand) -> Node:
-        return indexing.index_select(self, dim, index)
-
-    def nonzero(self: Any, *, as_tuple: bool = False) -> Any:
-        return nonzero.nonzero(self, as_tuple=as_tuple)
-
-    def index_add(self: Any, dim: int, index: Operand, source: Operand, *, alpha: float = 1) -> Node:
-        return scatter.index_add(self, dim, index, source, alpha=alpha)
-
-    def scatter(
-        self: Any, dim: int, index: Operand, src: Operand | None = None, *, value: float | None = None
-    ) -> Node:
-        return scatter.scatter(self, dim, index, src, value=value)
-
-    def scatter_add(self: Any, dim: int, index: Operand, src: Operand) -> Node:
-        return scatter.scatter_add(self, dim, index, src)
-
-    def scatter_reduce(
-        self: Any, dim: int, index: Operand, src: Operand, reduce: Reduce, *, include_self: bool = True
-    ) -> Node:
-        return scatter.scatter_reduce(self, dim, index, src, reduce, include_self=include_self)
-
-    def masked_scatter(self: Any, mask: Operand, source: Operand) -> Node:
-        return scatter.masked_scatter(self, mask, source)
+    gather = indexing.gather
+    index_select = indexing.index_select
+    nonzero = nonzero.nonzero
+    index_add = scatter.index_add
+    scatter_add = scatter.scatter_add
+    scatter_reduce = scatter.scatter_reduce
+    masked_scatter = scatter.masked_scatter
+    scatter = scatter.scatter
 
     # Element by element
 
-    def abs(self: Any) -> Node:
-        return arithmetic.abs(self)
+    abs = arithmetic.abs
+    sign = arithmetic.sign
+    square = arithmetic.square
+    neg = arithmetic.neg
+    pow = arithmetic.pow
+    clamp = arithmetic.clamp
+    sqrt = functions.sqrt
+    rsqrt = functions.rsqrt
+    reciprocal = functions.reciprocal
+    exp = functions.exp
+    expm1 = functions.expm1
+    log = functions.log
+    log1p = functions.log1p
+    sin = functions.sin
+    cos = functions.cos
+    tan = functions.tan
+    erf = functions.erf
+    ceil = functions.ceil
+    floor = functions.floor
+    round = functions.round
+    relu = activations.relu
+    sigmoid = activations.sigmoid
+    tanh = activations.tanh
+    isnan = logic.isnan
+    isfinite = logic.isfinite
+    logical_not = logic.logical_not
+    masked_fill = logic.masked_fill
+    tril = logic.tril
+    triu = logic.triu
+    mul = _with_other(arithmetic.mul)
+    div = _with_other(arithmetic.div)
+    floor_divide = _with_other(arithmetic.floor_divide)
+    remainder = _with_other(arithmetic.remainder)
+    maximum = _with_other(arithmetic.maximum)
+    minimum = _with_other(arithmetic.minimum)
+    eq = _with_other(logic.eq)
+    ne = _with_other(logic.ne)
+    lt = _with_other(logic.lt)
+    le = _with_other(logic.le)
+    gt = _with_other(logic.gt)
+    ge = _with_other(logic.ge)
+    logical_and = _with_other(logic.logical_and)
+    logical_or = _with_other(logic.logical_or)
+    logical_xor = _with_other(logic.logical_xor)
+    greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
 
-    def sign(self: Any) -> Node:
-        return arithmetic.sign(self)
-
-    def square(self: Any) -> Node:
-        return arithmetic.square(self)
-
-    def sqrt(self: Any) -> Node:
-        return functions.sqrt(self)
-
-    def rsqrt(self: Any) -> Node:
-        return functions.rsqrt(self)
-
-    def exp(self: Any) -> Node:
-        return functions.exp(self)
-
-    def log(self: Any) -> Node:
-        return functions.log(self)
-
-    def relu(self: Any) -> Node:
-        return activations.relu(self)
-
-    def sigmoid(self: Any) -> Node:
-        return activations.sigmoid(self)
-
-    def tanh(self: Any) -> Node:
-        return activations.tanh(self)
-
-    def sin(self: Any) -> Node:
-        return functions.sin(self)
-
-    def cos(self: Any) -> Node:
-        return functions.cos(self)
-
-    def neg(self: Any) -> Node:
-        return arithmetic.neg(self)
-
-    def ceil(self: Any) -> Node:
-        return functions.ceil(self)
-
-    def floor(self: Any) -> Node:
-        return functions.floor(self)
-
-    def round(self: Any) -> Node:
-        return functions.round(self)
-
-    def reciprocal(self: Any) -> Node:
-        return functions.reciprocal(self)
-
-    def erf(self: Any) -> Node:
-        return functions.erf(self)
-
-    def expm1(self: Any) -> Node:
-        return functions.expm1(self)
-
-    def log1p(self: Any) -> Node:
-        return functions.log1p(self)
-
-    def tan(self: Any) -> Node:
-        return functions.tan(self)
-
-    def isnan(self: Any) -> Node:
-        return logic.isnan(self)
-
-    def isfinite(self: Any) -> Node:
-        return logic.isfinite(self)
-
-    def logical_not(self: Any) -> Node:
-        return logic.logical_not(self)
-
+    @_method_for(arithmetic.add)
     def add(self: Any, other: Operand, *, alpha: float = 1) -> Node:
         return arithmetic.add(self, other, alpha=alpha)
 
+    @_method_for(arithmetic.sub)
     def sub(self: Any, other: Operand, *, alpha: float = 1) -> Node:
         return arithmetic.sub(self, other, alpha=alpha)
-
-    def mul(self: Any, other: Operand) -> Node:
-        return arithmetic.mul(self, other)
-
-    def div(self: Any, other: Operand) -> Node:
-        return arithmetic.div(self, other)
-
-    def floor_divide(self: Any, other: Operand) -> Node:
-        return arithmetic.floor_divide(self, other)
-
-    def remainder(self: Any, other: Operand) -> Node:
-        return arithmetic.remainder(self, other)
-
-    def maximum(self: Any, other: Operand) -> Node:
-        return arithmetic.maximum(self, other)
-
-    def minimum(self: Any, other: Operand) -> Node:
-        return arithmetic.minimum(self, other)
-
-    def eq(self: Any, other: Operand) -> Node:
-        return logic.eq(self, other)
-
-    def ne(self: Any, other: Operand) -> Node:
-        return logic.ne(self, other)
-
-    def lt(self: Any, other: Operand) -> Node:
-        return logic.lt(self, other)
-
-    def le(self: Any, other: Operand) -> Node:
-        return logic.le(self, other)
-
-    def gt(self: Any, other: Operand) -> Node:
-        return logic.gt(self, other)
-
-    def ge(self: Any, other: Operand) -> Node:
-        return logic.ge(self, other)
-
-    def logical_and(self: Any, other: Operand) -> Node:
-        return logic.logical_and(self, other)
-
-    def logical_or(self: Any, other: Operand) -> Node:
-        return logic.logical_or(self, other)
-
-    def logical_xor(self: Any, other: Operand) -> Node:
-        return logic.logical_xor(self, other)
-
-    greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
 
     def where(self: Any, condition: Operand, other: Operand) -> Node:
         """Itself where `condition` holds, and `other` elsewhere."""
         return logic.where(condition, self, other)
 
-    def pow(self: Any, y: Operand) -> Node:
-        return arithmetic.pow(self, y)
-
-    def clamp(self: Any, min: Operand | None = None, max: Operand | None = None) -> Node:
-        return arithmetic.clamp(self, min, max)
-
-    def masked_fill(self: Any, mask: Operand, value: Operand) -> Node:
-        return logic.masked_fill(self, mask, value)
-
-    def tril(self: Any, diagonal: int = 0) -> Node:
-        return logic.tril(self, diagonal)
-
-    def triu(self: Any, diagonal: int = 0) -> Node:
-        return logic.triu(self, diagonal)
-
     # Matrix products
 
-    def matmul(self: Any, other: Operand) -> Node:
-        return products.matmul(self, other)
-
-    def mm(self: Any, other: Operand) -> Node:
-        return products.mm(self, other)
-
-    def bmm(self: Any, other: Operand) -> Node:
-        return products.bmm(self, other)
+    matmul = _with_other(products.matmul)
+    mm = _with_other(products.mm)
+    bmm = _with_other(products.bmm)
 
     # Along axes
 
-    def prod(self: Any, dim: Dims = None, keepdim: bool = False) -> Node:
-        return prod.prod(self, dim, keepdim)
-
-    def sum(self: Any, dim: Dims = None, keepdim: bool = False) -> Node:
-        return sums.sum(self, dim, keepdim)
-
-    def mean(self: Any, dim: Dims = None, keepdim: bool = False) -> Node:
-        return sums.mean(self, dim, keepdim)
-
-    def amax(self: Any, dim: Dims = None, keepdim: bool = False) -> Node:
-        return extremes.amax(self, dim, keepdim)
-
-    def amin(self: Any, dim: Dims = None, keepdim: bool = False) -> Node:
-        return extremes.amin(self, dim, keepdim)
-
-    def logsumexp(self: Any, dim: Dims = None, keepdim: bool = False) -> Node:
-        return softmax.logsumexp(self, dim, keepdim)
-
-    def any(self: Any, dim: Dims = None, keepdim: bool = False) -> Node:
-        return statistics.any(self, dim, keepdim)
-
-    def all(self: Any, dim: Dims = None, keepdim: bool = False) -> Node:
-        return statistics.all(self, dim, keepdim)
-
-    def var(self: Any, dim: Dims = None, *, correction: float = 1, keepdim: bool = False) -> Node:
-        return statistics.var(self, dim, correction=correction, keepdim=keepdim)
-
-    def std(self: Any, dim: Dims = None, *, correction: float = 1, keepdim: bool = False) -> Node:
-        return statistics.std(self, dim, correction=correction, keepdim=keepdim)
-
-    def norm(self: Any, p: float = 2, dim: Dims = None, keepdim: bool = False) -> Node:
-        return statistics.norm(self, p, dim, keepdim)
-
-    def max(self: Any, dim: Any = None, keepdim: bool = False) -> Any:
-        return extremes.max(self, dim, keepdim)
-
-    def min(self: Any, dim: Any = None, keepdim: bool = False) -> Any:
-        return extremes.min(self, dim, keepdim)
-
-    def argmax(self: Any, dim: int | None = None, keepdim: bool = False) -> Node:
-        return extremes.argmax(self, dim, keepdim)
-
-    def argmin(self: Any, dim: int | None = None, keepdim: bool = False) -> Node:
-        return extremes.argmin(self, dim, keepdim)
-
-    def sort(self: Any, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Found:
-        return extremes.sort(self, dim, descending)
-
-    def argsort(self: Any, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Node:
-        return extremes.argsort(self, dim, descending)
-
-    def topk(self: Any, k: int, dim: int = -1, largest: bool = True) -> Found:
-        return extremes.topk(self, k, dim, largest)
-
-    def cumsum(self: Any, dim: int) -> Node:
-        return sums.cumsum(self, dim)
-
-    def softmax(self: Any, dim: int = -1) -> Node:
-        return softmax.softmax(self, dim)
-
-    def log_softmax(self: Any, dim: int = -1) -> Node:
-        return softmax.log_softmax(self, dim)
+    sum = sums.sum
+    mean = sums.mean
+    cumsum = sums.cumsum
+    prod = prod.prod
+    any = statistics.any
+    all = statistics.all
+    var = statistics.var
+    std = statistics.std
+    norm = statistics.norm
+    max = extremes.max
+    min = extremes.min
+    amax = extremes.amax
+    amin = extremes.amin
+    argmax = extremes.argmax
+    argmin = extremes.argmin
+    sort = extremes.sort
+    argsort = extremes.argsort
+    topk = extremes.topk
+    logsumexp = softmax.logsumexp
+    log_softmax = softmax.log_softmax
+    softmax = softmax.softmax
 
     # New values in its graph, by default of its type
 
@@ -536,19 +320,13 @@ class Methods(Operators):
     def new_tensor(self: Any, data: Any, *, dtype: DType = None, device: Device = None) -> Node:
         return constructors.tensor(data, **_as_own(self, dtype, device))
 
-    def bernoulli(self: Any, p: float | None = None) -> Node:
-        return sampling.bernoulli(self, p)
-
-    def multinomial(self: Any, num_samples: int, replacement: bool = False) -> Node:
-        return sampling.multinomial(self, num_samples, replacement)
+    bernoulli = sampling.bernoulli
+    multinomial = sampling.multinomial
 
     # Copies. These come last, since two of their names hide built-in types.
 
-    def clone(self: Any) -> Node:
-        return copies.clone(self)
-
-    def detach(self: Any) -> Node:
-        return copies.detach(self)
+    clone = copies.clone
+    detach = copies.detach
 
     def to(self: Any, dtype: Any = None, *, device: Device = None) -> Node:
         """As another type, or as the type of another node. Its own graph or "cpu", as a device, changes nothing."""

@@ -1,5 +1,7 @@
 """Nodes have PyTorch's methods."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -24,6 +26,19 @@ def test_a_method_records_the_operator_of_its_name_with_itself_first(name):
     ]
     y, tape = getattr(ag.Node, name)(*operands), recorder_of(g).tape
     assert (tape.plans[y.id].name, list(tape.all_operands()[y.id])) == (name, [x.id for x in operands])
+
+
+def test_a_method_has_its_functions_docstring_and_can_be_pickled():
+    for name in set(ag.__all__) & set(vars(ag.Node)) - {"grad", "where"}:
+        method, function = getattr(ag.Node, name), getattr(ag, name)
+        assert method.__doc__.replace("other", "y") == function.__doc__.replace("other", "y")
+        assert pickle.loads(pickle.dumps(method)) is method
+
+
+@pytest.mark.parametrize("name", BINARY.split())
+def test_the_second_operand_of_a_method_is_called_other(name):
+    x = ag.Graph(lazy=True).constant([True] if "logical" in name else [1.0])
+    assert getattr(x, name)(other=x).operator == name
 
 
 @pytest.mark.parametrize("name", ["greater", "greater_equal", "less", "less_equal", "not_equal"])

@@ -32,6 +32,8 @@ def train(batches: list[tuple[list[str], np.ndarray, np.ndarray]]) -> None:
         x = assert_type(ag.tanh(g.variable([1.0]) * model.out.weight + 1).sum(), ag.Node)
         g.backward(x)
         assert_type(x.value, np.ndarray)
+        assert_type((1 - x).mul(other=x).reshape(1, 1).softmax(dim=0).max(), ag.Node)
+        assert_type(x.max(0).indices.split(1), tuple[ag.Node, ...])
         assert_type(model.out.weight.grad, np.ndarray | None)
         assert_type(ag.compile(loss)(*batches[0]), np.ndarray)
         assert_type(ag.compile(lambda x: (x, x), grad=False)([1.0]), tuple[np.ndarray, ...])
@@ -39,6 +41,8 @@ def train(batches: list[tuple[list[str], np.ndarray, np.ndarray]]) -> None:
         history = nn.Trainer(model, loss, optimizer, threads=2, store=store).fit(batches, epochs=5)
         assert_type(history["loss"], list[float])
 
+        x.sum(axis=0)  # type: ignore[call-arg]
+        x.mul()  # type: ignore[call-arg]
         model(x)  # type: ignore[call-arg]
         nn.optim.Adam(model, clip=1.0)  # type: ignore[call-arg]
         nn.Trainer(model, loss, optimizer, mode="both")  # type: ignore[arg-type]
