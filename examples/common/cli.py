@@ -117,7 +117,7 @@ def training(options: argparse.Namespace, *data: list[str] | np.ndarray) -> dict
         digest.update(part.tobytes() if is_numbers else "\0".join(part).encode())
     run = f"data-{digest.hexdigest()[:12]}-seed-{options.seed}"
     chosen = {name: getattr(options, name) for name in ("threads", "mode", "seed")}
-    return {**chosen, "run": run, "progress": not options.quiet}
+    return {**chosen, "run": run, "read_ahead": 4, "progress": not options.quiet}
 
 
 def report(history: nn.History, unit: str, per_example: int = 1) -> None:

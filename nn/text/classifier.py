@@ -248,6 +248,6 @@ class TextClassifier:
             f"data-{hashlib.sha256(data.encode('utf-8', 'surrogatepass')).hexdigest()[:12]}-seed-{self.seed}"
         )
         settings = {name: getattr(self, name) for name in ("threads", "mode", "seed", "progress")}
-        trainer = Trainer(model, loss, optimizer, store=store, run=run, comm=comm, **settings)
+        trainer = Trainer(model, loss, optimizer, store=store, run=run, comm=comm, read_ahead=4, **settings)
         self.history_ = trainer.fit(batches, epochs)
         return model

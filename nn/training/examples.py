@@ -38,13 +38,14 @@ class ExampleCounter:
             for k, i in enumerate(operands[row])
             if k in lookup.ragged
         }
-        arguments = {k: x for k, x in enumerate(batch) if k not in self._static}
-        matching = {
-            path: node.id in ragged
-            for path, node in _nodes_in(arguments)
-            if (shape := plans[node.id].spec.shape) and shape[0] in lengths
-        }
-        paths = frozenset([path for path, is_ragged in matching.items() if not is_ragged] or matching)
+        matching, fixed = set(), set()
+        for path, x in _parts_of({k: x for k, x in enumerate(batch) if k not in self._static}):
+            is_node = isinstance(x, ag.Node)
+            if (shape := plans[x.id].spec.shape if is_node else (len(x),)) and shape[0] in lengths:
+                matching.add(path)
+                if not (is_node and x.id in ragged):
+                    fixed.add(path)
+        paths = frozenset(fixed or matching)
         with self._lock:
             if self._paths is None or not self._paths <= paths:
                 self._paths = paths if self._paths is None else self._paths & paths
@@ -85,25 +86,26 @@ def _averaged_lengths(plans: Sequence[Any], operands: Sequence[Sequence[int]], l
     return lengths
 
 
-def _nodes_in(x: Any, path: Path = ()) -> Iterator[tuple[Path, ag.Node]]:
-    if isinstance(x, ag.Node):
+def _parts_of(x: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The nodes, and the lists and tuples, which may have an item for each example."""
+    if isinstance(x, ag.Node | list | tuple):
         yield path, x
-    elif nested.is_container(x):
+    if nested.is_container(x):
         for key, item in x.items() if isinstance(x, Mapping) else enumerate(x):
-            yield from _nodes_in(item, (*path, key))
+            yield from _parts_of(item, (*path, key))
 
 
 def _usual_length(arguments: Sequence[Any], static: Set[int | str]) -> int:
-    """The length of a batch's last array, which usually holds the labels. Arrays of one shape are one array.
+    """The length of a batch's last array, which usually holds the labels.
 
-    Arrays in other containers come second. Nobody orders a dict with this in mind, so there it is the length that
-    most arrays have.
+    Arrays in containers come second. Nobody orders a dict with this in mind, so there it is the length that most
+    arrays have.
     """
     if type(last := arguments[-1]) is np.ndarray and last.ndim and not static:
         return len(last)
     backwards = [x for k, x in enumerate(arguments) if k not in static][::-1]
     for x in backwards:
-        if _has_rows(x) and (not nested.holds_arrays(x) or nested.shape_of(x)):
+        if _has_rows(x) and not nested.holds_arrays(x):
             return len(x)
     for x in backwards:
         leaves = nested.leaves_of(x, nested.holds_arrays)

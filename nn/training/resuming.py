@@ -12,6 +12,8 @@ from ag.backend import as_array, nested
 from nn.training.data import arguments_of, copied
 from nn.training.feed import Numbered, numbered
 
+_READY = frozenset(map(np.dtype, (np.float32, np.float64, np.int64, bool, object)))
+
 
 class OtherBatches(ValueError):
     """The batches are not those that the run has trained. The Trainer words the error for users."""
@@ -19,21 +21,26 @@ class OtherBatches(ValueError):
 
 def checksum(arguments: Sequence[Any], static: Set[int | str]) -> int:
     """Of a batch's arrays, in any order. Sums of these tell sets of batches apart, as sums of CRCs would not."""
-    found = []
+    total = 0
     for k, x in enumerate(arguments):
         if k not in static:
-            found += [_crc(leaf) for leaf in nested.leaves_of(x, nested.holds_arrays) if leaf is not None]
-    return int.from_bytes(hashlib.blake2b(repr(sorted(found)).encode(), digest_size=6).digest())
+            total += (
+                _crc(x) if type(x) is np.ndarray else sum(map(_crc, nested.leaves_of(x, nested.holds_arrays)))
+            )
+    return int.from_bytes(hashlib.blake2s(total.to_bytes(8), digest_size=6).digest())
 
 
 def _crc(leaf: Any) -> int:
-    array = leaf if type(leaf) is np.ndarray and leaf.dtype == object else as_array(leaf)
-    if array.dtype == object:
+    """Of the array that the loss would get."""
+    if leaf is None:
+        return 0
+    array = leaf if type(leaf) is np.ndarray and leaf.dtype in _READY else as_array(leaf)
+    if array.dtype.hasobject:
         try:
             return crc32("\0".join(array.ravel().tolist()).encode("utf-8", "surrogatepass"))
         except TypeError:  # The objects are numbers.
             array = as_array(array)
-    return crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    return crc32(np.ascontiguousarray(array))
 
 
 def untrained(

@@ -1,11 +1,11 @@
 """What a Trainer says of wrong arguments and bad data."""
 
-import collections
 import itertools
 
 import numpy as np
 import pytest
 
+import ag
 import nn
 import storage
 from tests.nn.training.models import linear, regression
@@ -35,21 +35,17 @@ def test_the_order_of_a_dict_does_not_change_how_its_examples_count(order):
 ROW = np.ones(2, np.float32)
 
 
-@pytest.mark.parametrize(
-    ("last", "examples"),
-    [
-        ([ROW] * 3, 3),
-        (collections.namedtuple("Rows", "a b c")(ROW, ROW, ROW), 3),
-        ([np.stack([ROW, ROW]), [ROW, ROW], [ROW, [1.0, 2.0]]], 3),
-        ((ROW, np.ones(4)), 7),
-        ((ROW, None), 7),
-        ({"row": ROW}, 7),
-    ],
-)
-def test_arrays_of_one_shape_count_as_the_last_array_and_other_containers_do_not(last, examples):
+@pytest.mark.parametrize("last", [[ROW] * 3, (ROW, np.ones(4)), (ROW, None), {"row": ROW}])
+def test_under_a_sum_the_last_array_outside_any_container_counts(last):
     model = nn.Linear(1, 1)
     trainer = trainer_for(model, lambda x, last: model(x).sum())
-    assert trainer.fit([(np.ones((7, 1), np.float32), last)])["examples"] == [examples]
+    assert trainer.fit([(np.ones((7, 1), np.float32), last)])["examples"] == [7]
+
+
+def test_a_list_with_an_array_for_each_example_counts_by_its_items():
+    model = nn.Linear(2, 1)
+    trainer = trainer_for(model, lambda rows: model(ag.stack(rows)).mean())
+    assert trainer.fit([([ROW] * n,) for n in (2, 3, 5)])["examples"] == [10]
 
 
 class Series:
