@@ -1,324 +1,184 @@
 """Automatic differentiation on an explicit graph, run by compiled kernels."""
 
-from ag.autodiff.checking import gradcheck
-from ag.autodiff.gradients import grad
-from ag.compiler.compiled import Compiled, compile
-from ag.compiler.function import function
-from ag.core.graph import Graph
-from ag.core.node import Node, Operand
-from ag.native.threads.pool import get_num_threads, set_num_threads
-from ag.ops.activations import (
-    celu,
-    elu,
-    gelu,
-    hardsigmoid,
-    hardswish,
-    hardtanh,
-    leaky_relu,
-    logsigmoid,
-    mish,
-    relu,
-    selu,
-    sigmoid,
-    silu,
-    softplus,
-    softshrink,
-    softsign,
-    tanh,
-    threshold,
-)
-from ag.ops.arithmetic import (
-    abs,
-    add,
-    clamp,
-    div,
-    floor_divide,
-    maximum,
-    minimum,
-    mul,
-    neg,
-    pow,
-    remainder,
-    sign,
-    square,
-    sub,
-)
-from ag.ops.attention import scaled_dot_product_attention
-from ag.ops.bilinear import bilinear
-from ag.ops.constructors import arange, full, full_like, ones, ones_like, tensor, zeros, zeros_like
-from ag.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
-from ag.ops.copies import cast, clone, detach
-from ag.ops.custom import elementwise_operator, numpy_operator
-from ag.ops.distances import cdist
-from ag.ops.einsum import einsum
-from ag.ops.extremes import amax, amin, argmax, argmin, argsort, max, min, sort, topk
-from ag.ops.functions import (
-    ceil,
-    cos,
-    erf,
-    exp,
-    expm1,
-    floor,
-    log,
-    log1p,
-    reciprocal,
-    round,
-    rsqrt,
-    sin,
-    sqrt,
-    tan,
-)
-from ag.ops.indexing import gather, index, index_select, one_hot
-from ag.ops.joins import cat, chunk, pad, roll, split, stack, unbind
-from ag.ops.logic import (
-    eq,
-    ge,
-    gt,
-    isfinite,
-    isnan,
-    le,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    lt,
-    masked_fill,
-    ne,
-    tril,
-    triu,
-    where,
-)
-from ag.ops.nonzero import nonzero
-from ag.ops.normalization import batch_norm, group_norm, layer_norm, rms_norm
-from ag.ops.pooling import (
-    adaptive_avg_pool1d,
-    adaptive_avg_pool2d,
-    avg_pool1d,
-    avg_pool2d,
-    max_pool1d,
-    max_pool2d,
-)
-from ag.ops.prod import prod
-from ag.ops.products import bmm, linear, matmul, mm
-from ag.ops.random import dropout, dropout2d
-from ag.ops.resampling import interpolate, pixel_shuffle
-from ag.ops.sampling import (
-    bernoulli,
-    multinomial,
-    normal,
-    rand,
-    rand_like,
-    randint,
-    randint_like,
-    randn,
-    randn_like,
-)
-from ag.ops.scatter import index_add, masked_scatter, scatter, scatter_add, scatter_reduce
-from ag.ops.segments import segment_reduce
-from ag.ops.shapes import (
-    expand,
-    flatten,
-    flip,
-    permute,
-    repeat,
-    repeat_interleave,
-    reshape,
-    squeeze,
-    transpose,
-    unflatten,
-    unsqueeze,
-)
-from ag.ops.softmax import log_softmax, logsumexp, softmax, sparsemax
-from ag.ops.statistics import all, any, cosine_similarity, norm, normalize, std, var
-from ag.ops.sums import cumsum, mean, sum
-from ag.runtime.anomalies import detect_anomaly
-from ag.tools import hints
-from ag.tools.profiling import Profile, profile
-
-__all__ = [
-    "Compiled",
-    "Graph",
-    "Node",
-    "Operand",
-    "Profile",
-    "abs",
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d",
-    "add",
-    "all",
-    "amax",
-    "amin",
-    "any",
-    "arange",
-    "argmax",
-    "argmin",
-    "argsort",
-    "avg_pool1d",
-    "avg_pool2d",
-    "batch_norm",
-    "bernoulli",
-    "bilinear",
-    "bmm",
-    "cast",
-    "cat",
-    "cdist",
-    "ceil",
-    "celu",
-    "chunk",
-    "clamp",
-    "clone",
-    "compile",
-    "conv1d",
-    "conv2d",
-    "conv_transpose1d",
-    "conv_transpose2d",
-    "cos",
-    "cosine_similarity",
-    "cumsum",
-    "detach",
-    "detect_anomaly",
-    "div",
-    "dropout",
-    "dropout2d",
-    "einsum",
-    "elementwise_operator",
-    "elu",
-    "eq",
-    "erf",
-    "exp",
-    "expand",
-    "expm1",
-    "flatten",
-    "flip",
-    "floor",
-    "floor_divide",
-    "full",
-    "full_like",
-    "function",
-    "gather",
-    "ge",
-    "gelu",
-    "get_num_threads",
-    "grad",
-    "gradcheck",
-    "greater",
-    "greater_equal",
-    "group_norm",
-    "gt",
-    "hardsigmoid",
-    "hardswish",
-    "hardtanh",
-    "index",
-    "index_add",
-    "index_select",
-    "interpolate",
-    "isfinite",
-    "isnan",
-    "layer_norm",
-    "le",
-    "leaky_relu",
-    "less",
-    "less_equal",
-    "linear",
-    "log",
-    "log1p",
-    "log_softmax",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "logsigmoid",
-    "logsumexp",
-    "lt",
-    "masked_fill",
-    "masked_scatter",
-    "matmul",
-    "max",
-    "max_pool1d",
-    "max_pool2d",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "mish",
-    "mm",
-    "mul",
-    "multinomial",
-    "ne",
-    "neg",
-    "nonzero",
-    "norm",
-    "normal",
-    "normalize",
-    "not_equal",
-    "numpy_operator",
-    "one_hot",
-    "ones",
-    "ones_like",
-    "pad",
-    "permute",
-    "pixel_shuffle",
-    "pow",
-    "prod",
-    "profile",
-    "rand",
-    "rand_like",
-    "randint",
-    "randint_like",
-    "randn",
-    "randn_like",
-    "reciprocal",
-    "relu",
-    "remainder",
-    "repeat",
-    "repeat_interleave",
-    "reshape",
-    "rms_norm",
-    "roll",
-    "round",
-    "rsqrt",
-    "scaled_dot_product_attention",
-    "scatter",
-    "scatter_add",
-    "scatter_reduce",
-    "segment_reduce",
-    "selu",
-    "set_num_threads",
-    "sigmoid",
-    "sign",
-    "silu",
-    "sin",
-    "softmax",
-    "softplus",
-    "softshrink",
-    "softsign",
-    "sort",
-    "sparsemax",
-    "split",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
-    "sub",
-    "sum",
-    "tan",
-    "tanh",
-    "tensor",
-    "threshold",
-    "topk",
-    "transpose",
-    "tril",
-    "triu",
-    "unbind",
-    "unflatten",
-    "unsqueeze",
-    "var",
-    "where",
-    "zeros",
-    "zeros_like",
-]
+from ag.autodiff.checking import gradcheck as gradcheck
+from ag.autodiff.gradients import grad as grad
+from ag.compiler.compiled import Compiled as Compiled
+from ag.compiler.compiled import compile as compile
+from ag.compiler.function import function as function
+from ag.core.graph import Graph as Graph
+from ag.core.node import Node as Node
+from ag.core.node import Operand as Operand
+from ag.native.threads.pool import get_num_threads as get_num_threads
+from ag.native.threads.pool import set_num_threads as set_num_threads
+from ag.ops.activations import celu as celu
+from ag.ops.activations import elu as elu
+from ag.ops.activations import gelu as gelu
+from ag.ops.activations import hardsigmoid as hardsigmoid
+from ag.ops.activations import hardswish as hardswish
+from ag.ops.activations import hardtanh as hardtanh
+from ag.ops.activations import leaky_relu as leaky_relu
+from ag.ops.activations import logsigmoid as logsigmoid
+from ag.ops.activations import mish as mish
+from ag.ops.activations import relu as relu
+from ag.ops.activations import selu as selu
+from ag.ops.activations import sigmoid as sigmoid
+from ag.ops.activations import silu as silu
+from ag.ops.activations import softplus as softplus
+from ag.ops.activations import softshrink as softshrink
+from ag.ops.activations import softsign as softsign
+from ag.ops.activations import tanh as tanh
+from ag.ops.activations import threshold as threshold
+from ag.ops.arithmetic import abs as abs
+from ag.ops.arithmetic import add as add
+from ag.ops.arithmetic import clamp as clamp
+from ag.ops.arithmetic import div as div
+from ag.ops.arithmetic import floor_divide as floor_divide
+from ag.ops.arithmetic import maximum as maximum
+from ag.ops.arithmetic import minimum as minimum
+from ag.ops.arithmetic import mul as mul
+from ag.ops.arithmetic import neg as neg
+from ag.ops.arithmetic import pow as pow
+from ag.ops.arithmetic import remainder as remainder
+from ag.ops.arithmetic import sign as sign
+from ag.ops.arithmetic import square as square
+from ag.ops.arithmetic import sub as sub
+from ag.ops.attention import scaled_dot_product_attention as scaled_dot_product_attention
+from ag.ops.bilinear import bilinear as bilinear
+from ag.ops.constructors import arange as arange
+from ag.ops.constructors import full as full
+from ag.ops.constructors import full_like as full_like
+from ag.ops.constructors import ones as ones
+from ag.ops.constructors import ones_like as ones_like
+from ag.ops.constructors import tensor as tensor
+from ag.ops.constructors import zeros as zeros
+from ag.ops.constructors import zeros_like as zeros_like
+from ag.ops.convolution import conv1d as conv1d
+from ag.ops.convolution import conv2d as conv2d
+from ag.ops.convolution import conv_transpose1d as conv_transpose1d
+from ag.ops.convolution import conv_transpose2d as conv_transpose2d
+from ag.ops.copies import cast as cast
+from ag.ops.copies import clone as clone
+from ag.ops.copies import detach as detach
+from ag.ops.custom import elementwise_operator as elementwise_operator
+from ag.ops.custom import numpy_operator as numpy_operator
+from ag.ops.distances import cdist as cdist
+from ag.ops.einsum import einsum as einsum
+from ag.ops.extremes import amax as amax
+from ag.ops.extremes import amin as amin
+from ag.ops.extremes import argmax as argmax
+from ag.ops.extremes import argmin as argmin
+from ag.ops.extremes import argsort as argsort
+from ag.ops.extremes import max as max
+from ag.ops.extremes import min as min
+from ag.ops.extremes import sort as sort
+from ag.ops.extremes import topk as topk
+from ag.ops.functions import ceil as ceil
+from ag.ops.functions import cos as cos
+from ag.ops.functions import erf as erf
+from ag.ops.functions import exp as exp
+from ag.ops.functions import expm1 as expm1
+from ag.ops.functions import floor as floor
+from ag.ops.functions import log as log
+from ag.ops.functions import log1p as log1p
+from ag.ops.functions import reciprocal as reciprocal
+from ag.ops.functions import round as round
+from ag.ops.functions import rsqrt as rsqrt
+from ag.ops.functions import sin as sin
+from ag.ops.functions import sqrt as sqrt
+from ag.ops.functions import tan as tan
+from ag.ops.indexing import gather as gather
+from ag.ops.indexing import index as index
+from ag.ops.indexing import index_select as index_select
+from ag.ops.indexing import one_hot as one_hot
+from ag.ops.joins import cat as cat
+from ag.ops.joins import chunk as chunk
+from ag.ops.joins import pad as pad
+from ag.ops.joins import roll as roll
+from ag.ops.joins import split as split
+from ag.ops.joins import stack as stack
+from ag.ops.joins import unbind as unbind
+from ag.ops.logic import eq as eq
+from ag.ops.logic import ge as ge
+from ag.ops.logic import gt as gt
+from ag.ops.logic import isfinite as isfinite
+from ag.ops.logic import isnan as isnan
+from ag.ops.logic import le as le
+from ag.ops.logic import logical_and as logical_and
+from ag.ops.logic import logical_not as logical_not
+from ag.ops.logic import logical_or as logical_or
+from ag.ops.logic import logical_xor as logical_xor
+from ag.ops.logic import lt as lt
+from ag.ops.logic import masked_fill as masked_fill
+from ag.ops.logic import ne as ne
+from ag.ops.logic import tril as tril
+from ag.ops.logic import triu as triu
+from ag.ops.logic import where as where
+from ag.ops.nonzero import nonzero as nonzero
+from ag.ops.normalization import batch_norm as batch_norm
+from ag.ops.normalization import group_norm as group_norm
+from ag.ops.normalization import layer_norm as layer_norm
+from ag.ops.normalization import rms_norm as rms_norm
+from ag.ops.pooling import adaptive_avg_pool1d as adaptive_avg_pool1d
+from ag.ops.pooling import adaptive_avg_pool2d as adaptive_avg_pool2d
+from ag.ops.pooling import avg_pool1d as avg_pool1d
+from ag.ops.pooling import avg_pool2d as avg_pool2d
+from ag.ops.pooling import max_pool1d as max_pool1d
+from ag.ops.pooling import max_pool2d as max_pool2d
+from ag.ops.prod import prod as prod
+from ag.ops.products import bmm as bmm
+from ag.ops.products import linear as linear
+from ag.ops.products import matmul as matmul
+from ag.ops.products import mm as mm
+from ag.ops.random import dropout as dropout
+from ag.ops.random import dropout2d as dropout2d
+from ag.ops.resampling import interpolate as interpolate
+from ag.ops.resampling import pixel_shuffle as pixel_shuffle
+from ag.ops.sampling import bernoulli as bernoulli
+from ag.ops.sampling import multinomial as multinomial
+from ag.ops.sampling import normal as normal
+from ag.ops.sampling import rand as rand
+from ag.ops.sampling import rand_like as rand_like
+from ag.ops.sampling import randint as randint
+from ag.ops.sampling import randint_like as randint_like
+from ag.ops.sampling import randn as randn
+from ag.ops.sampling import randn_like as randn_like
+from ag.ops.scatter import index_add as index_add
+from ag.ops.scatter import masked_scatter as masked_scatter
+from ag.ops.scatter import scatter as scatter
+from ag.ops.scatter import scatter_add as scatter_add
+from ag.ops.scatter import scatter_reduce as scatter_reduce
+from ag.ops.segments import segment_reduce as segment_reduce
+from ag.ops.shapes import expand as expand
+from ag.ops.shapes import flatten as flatten
+from ag.ops.shapes import flip as flip
+from ag.ops.shapes import permute as permute
+from ag.ops.shapes import repeat as repeat
+from ag.ops.shapes import repeat_interleave as repeat_interleave
+from ag.ops.shapes import reshape as reshape
+from ag.ops.shapes import squeeze as squeeze
+from ag.ops.shapes import transpose as transpose
+from ag.ops.shapes import unflatten as unflatten
+from ag.ops.shapes import unsqueeze as unsqueeze
+from ag.ops.softmax import log_softmax as log_softmax
+from ag.ops.softmax import logsumexp as logsumexp
+from ag.ops.softmax import softmax as softmax
+from ag.ops.softmax import sparsemax as sparsemax
+from ag.ops.statistics import all as all
+from ag.ops.statistics import any as any
+from ag.ops.statistics import cosine_similarity as cosine_similarity
+from ag.ops.statistics import norm as norm
+from ag.ops.statistics import normalize as normalize
+from ag.ops.statistics import std as std
+from ag.ops.statistics import var as var
+from ag.ops.sums import cumsum as cumsum
+from ag.ops.sums import mean as mean
+from ag.ops.sums import sum as sum
+from ag.runtime.anomalies import detect_anomaly as detect_anomaly
+from ag.tools import exports, hints
+from ag.tools.profiling import Profile as Profile
+from ag.tools.profiling import profile as profile
 
 greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
 
 globals()["__getattr__"] = hints.module_getattr(__name__, hints.AG)
+exports.publish(__name__)

@@ -94,5 +94,5 @@ from ag.runtime.series import Routine
 from ag.runtime.spec import FLOAT32, INT64, Spec, float_type, spec
 from ag.runtime.strings import STRING_LENGTH, STRING_TEXT
 from ag.runtime.trainable import Dense, Keeper, Trainable
+from ag.tools import exports
 from ag.tools.hints import explain_in_class, module_getattr
-from ag.tools.moved import keep_importable

@@ -3,238 +3,136 @@
 from nn import packages  # noqa: F401 (first, to explain a failure of the imports below)
 
 # isort: split
-from ag.backend import keep_importable, module_getattr
-from nn import distributed, init, optim, text
-from nn.attachment import attach
-from nn.checkpoint import Checkpoint, CheckpointError, LoadReport, load, read_checkpoint, save
+from ag import backend
+from ag.backend import exports
+from nn import distributed as distributed
+from nn import init as init
+from nn import optim as optim
+from nn import text as text
+from nn.attachment import attach as attach
+from nn.checkpoint import Checkpoint as Checkpoint
+from nn.checkpoint import CheckpointError as CheckpointError
+from nn.checkpoint import LoadReport as LoadReport
+from nn.checkpoint import load as load
+from nn.checkpoint import read_checkpoint as read_checkpoint
+from nn.checkpoint import save as save
 from nn.core import hints
-from nn.core.module import Module
-from nn.core.param import Buffer, Param
-from nn.core.payload import Payload
-from nn.core.table_param import TableParam
-from nn.init import manual_seed
-from nn.layers.activations import (
-    CELU,
-    ELU,
-    GELU,
-    SELU,
-    Flatten,
-    Hardsigmoid,
-    Hardswish,
-    Hardtanh,
-    Identity,
-    LeakyReLU,
-    LogSigmoid,
-    LogSoftmax,
-    Mish,
-    ReLU,
-    Sigmoid,
-    SiLU,
-    Softmax,
-    Softplus,
-    Softshrink,
-    Softsign,
-    Sparsemax,
-    Tanh,
-    Threshold,
-)
-from nn.layers.attention import MultiheadAttention
-from nn.layers.bilinear import Bilinear
-from nn.layers.containers import ModuleDict, ModuleList
-from nn.layers.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
-from nn.layers.crf import CRF
-from nn.layers.criteria import (
-    BCELoss,
-    BCEWithLogitsLoss,
-    CosineEmbeddingLoss,
-    CrossEntropyLoss,
-    CTCLoss,
-    HuberLoss,
-    KLDivLoss,
-    L1Loss,
-    MarginRankingLoss,
-    MSELoss,
-    NLLLoss,
-    SmoothL1Loss,
-    TripletMarginLoss,
-)
-from nn.layers.dropout import Dropout, Dropout2d
-from nn.layers.embedding import Embedding, EmbeddingBag, StoredEmbedding, StoredEmbeddingBag
-from nn.layers.highway import Highway
-from nn.layers.linear import Linear
-from nn.layers.normalization import (
-    BatchNorm1d,
-    BatchNorm2d,
-    GroupNorm,
-    InstanceNorm1d,
-    InstanceNorm2d,
-    LayerNorm,
-    RMSNorm,
-)
-from nn.layers.pooling import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
-from nn.layers.prelu import PReLU
-from nn.layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
-from nn.layers.resampling import PixelShuffle, Upsample
-from nn.layers.sequential import Sequential
-from nn.layers.transformer import (
-    SinusoidalPositions,
-    Transformer,
-    TransformerDecoder,
-    TransformerDecoderLayer,
-    TransformerEncoder,
-    TransformerEncoderLayer,
-)
-from nn.losses import (
-    binary_cross_entropy,
-    binary_cross_entropy_with_logits,
-    cross_entropy,
-    ctc_loss,
-    focal_loss,
-    huber_loss,
-    kl_div,
-    l1_loss,
-    mse_loss,
-    nll_loss,
-    smooth_l1_loss,
-    sparsemax_loss,
-)
-from nn.margin_losses import cosine_embedding_loss, margin_ranking_loss, triplet_margin_loss
-from nn.ranking import mrr_at_k, ndcg_at_k, recall_at_k
-from nn.trainer import Trainer
-from nn.training.batches import Bags, Batches
-from nn.training.history import History
-from nn.vector import parameters_to_vector, vector_to_parameters
-
-__all__ = [
-    "CELU",
-    "CRF",
-    "ELU",
-    "GELU",
-    "GRU",
-    "LSTM",
-    "RNN",
-    "SELU",
-    "AdaptiveAvgPool1d",
-    "AdaptiveAvgPool2d",
-    "AvgPool1d",
-    "AvgPool2d",
-    "BCELoss",
-    "BCEWithLogitsLoss",
-    "Bags",
-    "BatchNorm1d",
-    "BatchNorm2d",
-    "Batches",
-    "Bilinear",
-    "Buffer",
-    "CTCLoss",
-    "Checkpoint",
-    "CheckpointError",
-    "Conv1d",
-    "Conv2d",
-    "ConvTranspose1d",
-    "ConvTranspose2d",
-    "CosineEmbeddingLoss",
-    "CrossEntropyLoss",
-    "Dropout",
-    "Dropout2d",
-    "Embedding",
-    "EmbeddingBag",
-    "Flatten",
-    "GRUCell",
-    "GroupNorm",
-    "Hardsigmoid",
-    "Hardswish",
-    "Hardtanh",
-    "Highway",
-    "History",
-    "HuberLoss",
-    "Identity",
-    "InstanceNorm1d",
-    "InstanceNorm2d",
-    "KLDivLoss",
-    "L1Loss",
-    "LSTMCell",
-    "LayerNorm",
-    "LeakyReLU",
-    "Linear",
-    "LoadReport",
-    "LogSigmoid",
-    "LogSoftmax",
-    "MSELoss",
-    "MarginRankingLoss",
-    "MaxPool1d",
-    "MaxPool2d",
-    "Mish",
-    "Module",
-    "ModuleDict",
-    "ModuleList",
-    "MultiheadAttention",
-    "NLLLoss",
-    "PReLU",
-    "Param",
-    "Parameter",
-    "Payload",
-    "PixelShuffle",
-    "RMSNorm",
-    "RNNCell",
-    "ReLU",
-    "Sequential",
-    "SiLU",
-    "Sigmoid",
-    "SinusoidalPositions",
-    "SmoothL1Loss",
-    "Softmax",
-    "Softplus",
-    "Softshrink",
-    "Softsign",
-    "Sparsemax",
-    "StoredEmbedding",
-    "StoredEmbeddingBag",
-    "TableParam",
-    "Tanh",
-    "Threshold",
-    "Trainer",
-    "Transformer",
-    "TransformerDecoder",
-    "TransformerDecoderLayer",
-    "TransformerEncoder",
-    "TransformerEncoderLayer",
-    "TripletMarginLoss",
-    "Upsample",
-    "attach",
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-    "cosine_embedding_loss",
-    "cross_entropy",
-    "ctc_loss",
-    "distributed",
-    "focal_loss",
-    "huber_loss",
-    "init",
-    "kl_div",
-    "l1_loss",
-    "load",
-    "manual_seed",
-    "margin_ranking_loss",
-    "mrr_at_k",
-    "mse_loss",
-    "ndcg_at_k",
-    "nll_loss",
-    "optim",
-    "parameters_to_vector",
-    "read_checkpoint",
-    "recall_at_k",
-    "save",
-    "smooth_l1_loss",
-    "sparsemax_loss",
-    "text",
-    "triplet_margin_loss",
-    "vector_to_parameters",
-]
+from nn.core.module import Module as Module
+from nn.core.param import Buffer as Buffer
+from nn.core.param import Param as Param
+from nn.core.payload import Payload as Payload
+from nn.core.table_param import TableParam as TableParam
+from nn.init import manual_seed as manual_seed
+from nn.layers.activations import CELU as CELU
+from nn.layers.activations import ELU as ELU
+from nn.layers.activations import GELU as GELU
+from nn.layers.activations import SELU as SELU
+from nn.layers.activations import Flatten as Flatten
+from nn.layers.activations import Hardsigmoid as Hardsigmoid
+from nn.layers.activations import Hardswish as Hardswish
+from nn.layers.activations import Hardtanh as Hardtanh
+from nn.layers.activations import Identity as Identity
+from nn.layers.activations import LeakyReLU as LeakyReLU
+from nn.layers.activations import LogSigmoid as LogSigmoid
+from nn.layers.activations import LogSoftmax as LogSoftmax
+from nn.layers.activations import Mish as Mish
+from nn.layers.activations import ReLU as ReLU
+from nn.layers.activations import Sigmoid as Sigmoid
+from nn.layers.activations import SiLU as SiLU
+from nn.layers.activations import Softmax as Softmax
+from nn.layers.activations import Softplus as Softplus
+from nn.layers.activations import Softshrink as Softshrink
+from nn.layers.activations import Softsign as Softsign
+from nn.layers.activations import Sparsemax as Sparsemax
+from nn.layers.activations import Tanh as Tanh
+from nn.layers.activations import Threshold as Threshold
+from nn.layers.attention import MultiheadAttention as MultiheadAttention
+from nn.layers.bilinear import Bilinear as Bilinear
+from nn.layers.containers import ModuleDict as ModuleDict
+from nn.layers.containers import ModuleList as ModuleList
+from nn.layers.convolution import Conv1d as Conv1d
+from nn.layers.convolution import Conv2d as Conv2d
+from nn.layers.convolution import ConvTranspose1d as ConvTranspose1d
+from nn.layers.convolution import ConvTranspose2d as ConvTranspose2d
+from nn.layers.crf import CRF as CRF
+from nn.layers.criteria import BCELoss as BCELoss
+from nn.layers.criteria import BCEWithLogitsLoss as BCEWithLogitsLoss
+from nn.layers.criteria import CosineEmbeddingLoss as CosineEmbeddingLoss
+from nn.layers.criteria import CrossEntropyLoss as CrossEntropyLoss
+from nn.layers.criteria import CTCLoss as CTCLoss
+from nn.layers.criteria import HuberLoss as HuberLoss
+from nn.layers.criteria import KLDivLoss as KLDivLoss
+from nn.layers.criteria import L1Loss as L1Loss
+from nn.layers.criteria import MarginRankingLoss as MarginRankingLoss
+from nn.layers.criteria import MSELoss as MSELoss
+from nn.layers.criteria import NLLLoss as NLLLoss
+from nn.layers.criteria import SmoothL1Loss as SmoothL1Loss
+from nn.layers.criteria import TripletMarginLoss as TripletMarginLoss
+from nn.layers.dropout import Dropout as Dropout
+from nn.layers.dropout import Dropout2d as Dropout2d
+from nn.layers.embedding import Embedding as Embedding
+from nn.layers.embedding import EmbeddingBag as EmbeddingBag
+from nn.layers.embedding import StoredEmbedding as StoredEmbedding
+from nn.layers.embedding import StoredEmbeddingBag as StoredEmbeddingBag
+from nn.layers.highway import Highway as Highway
+from nn.layers.linear import Linear as Linear
+from nn.layers.normalization import BatchNorm1d as BatchNorm1d
+from nn.layers.normalization import BatchNorm2d as BatchNorm2d
+from nn.layers.normalization import GroupNorm as GroupNorm
+from nn.layers.normalization import InstanceNorm1d as InstanceNorm1d
+from nn.layers.normalization import InstanceNorm2d as InstanceNorm2d
+from nn.layers.normalization import LayerNorm as LayerNorm
+from nn.layers.normalization import RMSNorm as RMSNorm
+from nn.layers.pooling import AdaptiveAvgPool1d as AdaptiveAvgPool1d
+from nn.layers.pooling import AdaptiveAvgPool2d as AdaptiveAvgPool2d
+from nn.layers.pooling import AvgPool1d as AvgPool1d
+from nn.layers.pooling import AvgPool2d as AvgPool2d
+from nn.layers.pooling import MaxPool1d as MaxPool1d
+from nn.layers.pooling import MaxPool2d as MaxPool2d
+from nn.layers.prelu import PReLU as PReLU
+from nn.layers.recurrent import GRU as GRU
+from nn.layers.recurrent import LSTM as LSTM
+from nn.layers.recurrent import RNN as RNN
+from nn.layers.recurrent import GRUCell as GRUCell
+from nn.layers.recurrent import LSTMCell as LSTMCell
+from nn.layers.recurrent import RNNCell as RNNCell
+from nn.layers.resampling import PixelShuffle as PixelShuffle
+from nn.layers.resampling import Upsample as Upsample
+from nn.layers.sequential import Sequential as Sequential
+from nn.layers.transformer import SinusoidalPositions as SinusoidalPositions
+from nn.layers.transformer import Transformer as Transformer
+from nn.layers.transformer import TransformerDecoder as TransformerDecoder
+from nn.layers.transformer import TransformerDecoderLayer as TransformerDecoderLayer
+from nn.layers.transformer import TransformerEncoder as TransformerEncoder
+from nn.layers.transformer import TransformerEncoderLayer as TransformerEncoderLayer
+from nn.losses import binary_cross_entropy as binary_cross_entropy
+from nn.losses import binary_cross_entropy_with_logits as binary_cross_entropy_with_logits
+from nn.losses import cross_entropy as cross_entropy
+from nn.losses import ctc_loss as ctc_loss
+from nn.losses import focal_loss as focal_loss
+from nn.losses import huber_loss as huber_loss
+from nn.losses import kl_div as kl_div
+from nn.losses import l1_loss as l1_loss
+from nn.losses import mse_loss as mse_loss
+from nn.losses import nll_loss as nll_loss
+from nn.losses import smooth_l1_loss as smooth_l1_loss
+from nn.losses import sparsemax_loss as sparsemax_loss
+from nn.margin_losses import cosine_embedding_loss as cosine_embedding_loss
+from nn.margin_losses import margin_ranking_loss as margin_ranking_loss
+from nn.margin_losses import triplet_margin_loss as triplet_margin_loss
+from nn.ranking import mrr_at_k as mrr_at_k
+from nn.ranking import ndcg_at_k as ndcg_at_k
+from nn.ranking import recall_at_k as recall_at_k
+from nn.trainer import Trainer as Trainer
+from nn.training.batches import Bags as Bags
+from nn.training.batches import Batches as Batches
+from nn.training.history import History as History
+from nn.vector import parameters_to_vector as parameters_to_vector
+from nn.vector import vector_to_parameters as vector_to_parameters
 
 Parameter = Param
 
-keep_importable(
+exports.keep_importable(
     {
         "nn.module": "nn.core.module",
         "nn.param": "nn.core.param",
@@ -244,4 +142,5 @@ keep_importable(
         "nn.training.trainer": "nn.trainer",
     }
 )
-globals()["__getattr__"] = module_getattr(__name__, hints.NN)
+globals()["__getattr__"] = backend.module_getattr(__name__, hints.NN)
+exports.publish(__name__, distributed, init, optim, text)

@@ -4,9 +4,9 @@
 them to a model through `names`, `adapters` and `folding`, and `transfers` moves the values.
 """
 
-from nn.checkpoint.assign import LoadReport, load
-from nn.checkpoint.errors import CheckpointError
-from nn.checkpoint.reader import Checkpoint, read_checkpoint
-from nn.checkpoint.saving import save
-
-__all__ = ["Checkpoint", "CheckpointError", "LoadReport", "load", "read_checkpoint", "save"]
+from nn.checkpoint.assign import LoadReport as LoadReport
+from nn.checkpoint.assign import load as load
+from nn.checkpoint.errors import CheckpointError as CheckpointError
+from nn.checkpoint.reader import Checkpoint as Checkpoint
+from nn.checkpoint.reader import read_checkpoint as read_checkpoint
+from nn.checkpoint.saving import save as save

@@ -1,9 +1,12 @@
 """Training across machines on MPI: every rank has one shard of each stored table and of each split layer."""
 
-from nn.distributed.communicator import bytes_sent, world
-from nn.distributed.ranks import Own
-from nn.distributed.resharding import merge, split
-from nn.distributed.shard import Shard
-from nn.distributed.split_linear import SplitLinear
+from ag.backend import exports
+from nn.distributed.communicator import bytes_sent as bytes_sent
+from nn.distributed.communicator import world as world
+from nn.distributed.ranks import Own as Own
+from nn.distributed.resharding import merge as merge
+from nn.distributed.resharding import split as split
+from nn.distributed.shard import Shard as Shard
+from nn.distributed.split_linear import SplitLinear as SplitLinear
 
-__all__ = ["Own", "Shard", "SplitLinear", "bytes_sent", "merge", "split", "world"]
+exports.publish(__name__)

@@ -1,6 +1,7 @@
 """Classifying short texts by their n-grams, with scikit-learn's interface."""
 
-from nn.text.classifier import TextClassifier
-from nn.text.ngrams import NGrams
+from ag.backend import exports
+from nn.text.classifier import TextClassifier as TextClassifier
+from nn.text.ngrams import NGrams as NGrams
 
-__all__ = ["NGrams", "TextClassifier"]
+exports.publish(__name__)
