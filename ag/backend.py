@@ -46,6 +46,7 @@ from ag.native.jit.intrinsics import (
 from ag.native.jit.numba_internals import CompileError
 from ag.native.jit.specialize import ITEM_BYTES, float64_literals, from_template, frozen, real
 from ag.native.memory import ALIGNMENT, address, aligned_bytes, copy_from, free_memory, view_of
+from ag.native.structs import NEW_LINE, Array, Ref, SharedWith, Struct
 from ag.native.threads import pool
 from ag.native.threads.barrier import Barrier
 from ag.native.threads.cores import usable_cores

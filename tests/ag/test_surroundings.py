@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import ag
-from ag.native import process
+from ag.native.process import PROCESS
 from tests.interface import ROOT
 
 
@@ -87,14 +87,14 @@ def test_a_thread_that_gets_no_scratch_memory_raises_and_can_try_again():
         x = ag.Graph().constant(np.ones((20, 20), np.float32))
         return (x @ x).value[0, 0]
 
-    usual, refusing = process.WORDS[process.MALLOC], ctypes.CFUNCTYPE(ctypes.c_void_p)(lambda: None)
+    usual, refusing = PROCESS.malloc, ctypes.CFUNCTYPE(ctypes.c_void_p)(lambda: None)
     assert product() == 20
     with ThreadPoolExecutor(1) as thread:
-        process.WORDS[process.MALLOC] = ctypes.cast(refusing, ctypes.c_void_p).value
+        PROCESS.malloc = ctypes.cast(refusing, ctypes.c_void_p).value
         try:
             error = thread.submit(product).exception()
         finally:
-            process.WORDS[process.MALLOC] = usual
+            PROCESS.malloc = usual
         assert isinstance(error, MemoryError) and thread.submit(product).result() == 20
 
 

@@ -14,7 +14,7 @@ from unittest import mock
 
 import numpy as np
 
-from ag.native import process
+from ag.native.process import PROCESS
 from storage.file.environment import Environment
 from storage.format import codec
 
@@ -98,18 +98,18 @@ def failed_allocation(countdown):
             raise MemoryError
         return encode(record)
 
-    malloc = process.WORDS[process.MALLOC]
+    malloc = PROCESS.malloc
     kernel_malloc = _MALLOC(lambda size: None if countdown.due() else _MALLOC(malloc)(size))
     callbacks = {name: failing(name) for name in _ALLOCATORS}
     with mock.patch.object(codec, "encode", failing_encode):
         try:
             for name, callback in callbacks.items():
                 setattr(handler, name, ctypes.cast(callback, _POINTER))
-            process.WORDS[process.MALLOC] = ctypes.cast(kernel_malloc, _POINTER).value
+            PROCESS.malloc = ctypes.cast(kernel_malloc, _POINTER).value
             yield
         finally:
             _wait_for_writers()
-            process.WORDS[process.MALLOC] = malloc
+            PROCESS.malloc = malloc
             for name, address in originals.items():
                 setattr(handler, name, address)
 

@@ -18,6 +18,8 @@ from ag.native.jit.fingerprint import Placeholder, digest, fingerprint, source_d
 from ag.native.jit.intrinsics import Pointer, Words, call_c, global_symbol, instruction
 from ag.native.jit.pipeline import Lowered
 from ag.native.jit.specialize import specialized
+from ag.native.jit.struct_types import numba_type
+from ag.native.structs import is_struct
 from ag.native.threads.critical import critical
 
 FLOAT64 = np.dtype(np.float64)
@@ -87,14 +89,16 @@ def _announce() -> None:
 
 def part_kernel(function: Any, dtype: np.dtype = FLOAT64, users: bool = False) -> int:
     """The address of `function(job, part)`, as `work_sharing.share` calls it."""
-    return load(function, dtype, CEntry((WORDS, types.int64), may_raise=users), users)
+    job = next(iter(function.__annotations__.values()))
+    arguments = numba_type(job) if is_struct(job) else WORDS, types.int64
+    return load(function, dtype, CEntry(arguments, may_raise=users), users)
 
 
 class Linked(Placeholder):
     """A routine that is compiled once, and that kernels call by its symbol instead of inlining it.
 
-    Its parameters are annotated `int`, `Words`, or `Pointer` for the kernel's floats, and it returns an int or None.
-    `prepare` defines any other symbols that it needs.
+    Its parameters are annotated `int`, `Words`, a struct, or `Pointer` for the kernel's floats. It returns an int or
+    None. `prepare` defines any other symbols that it needs.
     """
 
     def __init__(self, function: Callable[..., Any], prepare: Callable[[], None] = lambda: None) -> None:
@@ -108,7 +112,8 @@ class Linked(Placeholder):
         raise TypeError(f"{self._function.__name__} can only be called from a kernel")
 
     def describe(self) -> str:
-        return f"{self._function.__name__}.{fingerprint(self._function).digest}"
+        layouts = "".join(kind.LAYOUT for kind in self._kinds if is_struct(kind))
+        return f"{self._function.__name__}.{digest(fingerprint(self._function).digest + layouts)}"
 
     def symbol(self, dtype: np.dtype) -> str:
         return f"{self.describe()}.{self._own(dtype)}"
@@ -141,7 +146,7 @@ class Linked(Placeholder):
 
     def _arguments(self, dtype: np.dtype) -> tuple[Any, ...]:
         known = {int: types.int64, Words: WORDS, Pointer: types.CPointer(numba.from_dtype(dtype))}
-        return tuple(known[kind] for kind in self._kinds)
+        return tuple(numba_type(kind) if is_struct(kind) else known[kind] for kind in self._kinds)
 
     def _caller(self, dtype: np.dtype) -> Any:
         def call(builder: Any, *values: Any) -> Any:

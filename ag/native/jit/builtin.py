@@ -10,6 +10,8 @@ from numba import types
 from ag.native import jit
 from ag.native.jit import FLOAT64
 from ag.native.jit.entries import PythonEntry, array_type, builtin_function
+from ag.native.jit.struct_types import numba_type
+from ag.native.structs import is_struct
 from ag.native.threads import gil
 
 # Annotations for arrays, each with its type and its number of axes. None stands for the kernel's floats.
@@ -23,10 +25,20 @@ Bytes = Annotated[Any, "uint8", 1]
 _NUMBERS = {int: types.int64, float: types.float64, bool: types.boolean}
 
 
+def _argument_type(annotation: Any, dtype: np.dtype | None) -> Any:
+    if is_struct(annotation):
+        return numba_type(annotation)
+    if annotation in _NUMBERS:
+        return _NUMBERS[annotation]
+    items, ndim = annotation.__metadata__
+    return array_type(items or dtype, ndim)
+
+
 class Native:
     """A function that runs without the GIL. Its annotations are its signature, and calls are checked against them.
 
-    `f[dtype](...)` is the function for a float type, and `f.call(...)` for one that needs none.
+    `f[dtype](...)` is the function for a float type, and `f.call(...)` for one that needs none. For a struct it is
+    given the address.
     """
 
     call: Callable[..., Any]
@@ -46,10 +58,7 @@ class Native:
             kinds = [
                 p.annotation for p in inspect.signature(self._function, eval_str=True).parameters.values()
             ]
-            arguments = tuple(
-                _NUMBERS.get(kind) or array_type(kind.__metadata__[0] or dtype, kind.__metadata__[1])
-                for kind in kinds
-            )
+            arguments = tuple(_argument_type(kind, dtype) for kind in kinds)
             around = (gil.released, gil.wait_for_turn) if self._nogil else ()
             for routine in around:
                 routine.link(FLOAT64)

@@ -14,6 +14,7 @@ from ag.native.jit.intrinsics import call_c, global_symbol
 from ag.native.jit.numba_internals import cgutils, make_array
 from ag.native.jit.pipeline import Lowered
 from ag.native.jit.scratch import emit_reserve
+from ag.native.jit.struct_types import StructPointer
 
 _I8, _I32, _I64, _OBJECT = ir.IntType(8), ir.IntType(32), ir.IntType(64), cgutils.voidptr_t
 
@@ -68,7 +69,7 @@ class CEntry(NamedTuple):
 
 
 class PythonEntry(NamedTuple):
-    """A built-in function that checks its arguments, which are numbers and C-contiguous arrays.
+    """A built-in function that checks its arguments, which are numbers, addresses of structs and C-contiguous arrays.
 
     `around` names the two C functions that are called just after the GIL is released, and before it is taken again.
     Without them it is kept.
@@ -114,6 +115,8 @@ class PythonEntry(NamedTuple):
 def _unbox(lowered: Lowered, builder: Any, kind: Any, given: Any, require: Callable[[Any], None]) -> Any:
     if kind == types.int64:
         return call_c(builder, "PyLong_AsLongLong", _I64, given)
+    if isinstance(kind, StructPointer):
+        return builder.inttoptr(call_c(builder, "PyLong_AsLongLong", _I64, given), _I64.as_pointer())
     if kind == types.float64:
         return call_c(builder, "PyFloat_AsDouble", ir.DoubleType(), given)
     if kind == types.boolean:

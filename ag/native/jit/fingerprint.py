@@ -17,6 +17,7 @@ import numba
 import numpy as np
 
 from ag.native.jit.numba_internals import BOUNDSCHECK, CPU_FEATURES, CPU_NAME
+from ag.native.structs import is_struct
 
 _OUR_IMPORT = re.compile(r"^from ((?:ag|nn|storage)\b[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
@@ -107,6 +108,8 @@ def fingerprint(function: Any) -> Fingerprint:
         if isinstance(value, Placeholder):
             placeholders.add(value)
             return value.describe()
+        if is_struct(value):
+            return value.LAYOUT
         if isinstance(value, tuple):
             return f"{getattr(value, '_fields', '')}({','.join(map(describe, value))})"
         if isinstance(value, slice):

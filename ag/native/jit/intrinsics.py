@@ -3,21 +3,22 @@
 These are built from LLVM instructions, and can be called from compiled code only.
 """
 
-import ctypes
 import functools
 import operator
 import platform
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Annotated, Any
 
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, type_callable
 
-from ag.native import process
 from ag.native.jit import machine
 from ag.native.jit.fingerprint import Placeholder, source_digest
 from ag.native.jit.numba_internals import cgutils, common_type, make_array
+from ag.native.jit.struct_types import emit_field, numba_type
+from ag.native.process import PROCESS, Process
 
 # In a kernel `p[i]` reads or writes, `p + n` moves on by n elements, and a null pointer is false.
 Pointer = Any
@@ -186,6 +187,26 @@ def words(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, _I64.as_pointer())
 
 
+@functools.cache
+def struct_namespace(struct: Any) -> ModuleType:
+    """What a kernel sees in place of a struct's class. Numba takes the attributes of a module for constants."""
+    kind = numba_type(struct)
+
+    def at(builder: Any, address: Any) -> Any:
+        return builder.inttoptr(address, _I64.as_pointer())
+
+    def on_stack(builder: Any) -> Any:
+        return cgutils.alloca_once(builder, _I64, (struct.SIZE + 7) // 8)
+
+    namespace = ModuleType(kind.name)
+    vars(namespace).update(
+        SIZE=struct.SIZE,
+        at=instruction(kind, (types.int64,))(at).resolve(None),
+        on_stack=instruction(kind, ())(on_stack).resolve(None),
+    )
+    return namespace
+
+
 @instruction(types.int64)
 def address_of(builder: Any, p: Any) -> Any:
     return builder.ptrtoint(p, _I64)
@@ -217,12 +238,12 @@ def stack_words(builder: Any) -> Any:
     return builder.ptrtoint(cgutils.alloca_once(builder, _I64, 8), _I64)
 
 
-def process_word(builder: Any, index: int) -> Any:
-    return builder.load(builder.gep(global_symbol(builder, _SYMBOL), [_I64(index)]))
+def emit_process_field(builder: Any, name: str) -> Any:
+    return builder.load(emit_field(builder, Process, global_symbol(builder, _SYMBOL), name))
 
 
 def emit_malloc(builder: Any, size: Any) -> Any:
-    function = process_word(builder, process.MALLOC)
+    function = emit_process_field(builder, "malloc")
     return builder.call(builder.inttoptr(function, ir.FunctionType(_I64, [_I64]).as_pointer()), [size])
 
 
@@ -265,13 +286,13 @@ def same_bytes(builder: Any, a: Any, b: Any, size: Any) -> Any:
 
 # Threads
 
-_SYMBOL = "threadgrad_process_words"
-machine.define_symbol(_SYMBOL, ctypes.addressof(process.WORDS))
+_SYMBOL = "threadgrad_process"
+machine.define_symbol(_SYMBOL, PROCESS.address)
 
 
-@instruction(types.CPointer(types.int64))
-def process_words(builder: Any) -> Any:
-    """The words that `process` describes."""
+@instruction(numba_type(Process))
+def this_process(builder: Any) -> Any:
+    """`PROCESS`, for kernels."""
     return global_symbol(builder, _SYMBOL)
 
 

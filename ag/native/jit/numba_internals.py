@@ -30,6 +30,7 @@ try:
     from numba.core.errors import NumbaError as CompileError
     from numba.core.registry import cpu_target
     from numba.core.runtime import rtsys
+    from numba.core.typing.templates import AttributeTemplate
 
     # What `pipeline` and `lowering` call or replace.
     _NEEDED = (
@@ -53,8 +54,9 @@ except (ImportError, AttributeError) as error:
     ) from error
 
 __all__ = [
-    "CompileError", "analysis", "cgutils", "codegen", "compiler", "compiler_lock", "cpu_target", "interpreter",
-    "ir_utils", "lowering", "numba_ir", "rtsys", "ssa", "transforms", "typed_passes", "typeinfer", "untyped_passes",
+    "AttributeTemplate", "CompileError", "analysis", "cgutils", "codegen", "compiler", "compiler_lock", "cpu_target",
+    "interpreter", "ir_utils", "lowering", "numba_ir", "rtsys", "ssa", "transforms", "typed_passes", "typeinfer",
+    "untyped_passes",
 ]  # fmt: skip
 
 _ENVIRONMENT, _ADDRESS = "_ZN08NumbaEnv", "numba.dynamic.globals"  # How Numba names two kinds of global.

@@ -31,6 +31,7 @@ from ag.native.jit.numba_internals import (
     typeinfer,
     untyped_passes,
 )
+from ag.native.jit.struct_types import StructPointer
 
 _resolve_call = cpu_target.typing_context.resolve_function_type
 _resolve_value = cpu_target.typing_context.resolve_value_type
@@ -150,7 +151,7 @@ class _KernelCompiler(compiler.CompilerBase):
         return state.cr
 
 
-_PLAIN = (types.Number, types.Boolean, types.CPointer, types.Array, types.RangeType)
+_PLAIN = (types.Number, types.Boolean, types.CPointer, types.Array, types.RangeType, StructPointer)
 _signatures: dict[tuple[Any, ...], Any] = {}
 
 

@@ -9,8 +9,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from ag.native import process
-from ag.native.jit.intrinsics import call_c, emit_malloc, instruction, process_word
+from ag.native.jit.intrinsics import call_c, emit_malloc, emit_process_field, instruction
 from ag.native.jit.numba_internals import cgutils
 from ag.native.memory import ALIGNMENT
 
@@ -20,7 +19,7 @@ _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 
 def _key(builder: Any) -> Any:
-    return process_word(builder, process.SCRATCH_KEY)
+    return emit_process_field(builder, "scratch_key")
 
 
 def _block(builder: Any) -> Any:

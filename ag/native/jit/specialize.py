@@ -18,8 +18,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ag.native.jit.fingerprint import Placeholder, closure_of, fingerprint, globals_of, is_helper
-from ag.native.jit.intrinsics import BUILTINS
+from ag.native.jit.intrinsics import BUILTINS, struct_namespace
 from ag.native.jit.pipeline import dispatcher
+from ag.native.structs import is_struct
 
 F = TypeVar("F")
 
@@ -44,7 +45,9 @@ def frozen(function: Any) -> Any:
 
 def from_template(template: Any, name: str, **values: Any) -> Any:
     """A copy of a module-level function, with some of its globals replaced."""
-    return FunctionType(template.__code__, template.__globals__ | values, name.strip("<>"))
+    copy = FunctionType(template.__code__, template.__globals__ | values, name.strip("<>"))
+    copy.__annotations__ = template.__annotations__
+    return copy
 
 
 @functools.lru_cache(4096)
@@ -62,6 +65,8 @@ def specialized(function: Any, dtype: np.dtype, users: bool = False) -> Any:
             return value.replace(co_consts=translate(value.co_consts))
         if isinstance(value, Placeholder):
             return value.resolve(dtype)
+        if is_struct(value):
+            return struct_namespace(value)
         return specialized(value, dtype, users) if is_helper(value) else value
 
     scope = {

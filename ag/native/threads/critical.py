@@ -11,8 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from ag.native import process
-from ag.native.process import thread_ident
+from ag.native.process import PROCESS, thread_ident
 from ag.native.threads.signals import deferred
 
 T = TypeVar("T")
@@ -94,15 +93,15 @@ def _before_fork() -> None:
             break
         _forking.discard(thread_ident())
         _sections_end(seconds)
-    process.WORDS[process.FORKING] = 1
+    PROCESS.is_forking = 1
     time.sleep(0)  # A system call orders that write before the next read.
-    while process.WORDS[process.NATIVE_SECTIONS]:
+    while PROCESS.native_sections:
         time.sleep(_POLL_SECONDS)
 
 
 def _after_fork_in_parent() -> None:
     _forking.discard(thread_ident())
-    process.WORDS[process.FORKING] &= bool(_forking)
+    PROCESS.is_forking &= bool(_forking)
     deferred.__exit__()
 
 

@@ -14,10 +14,9 @@ from ag.native.jit.intrinsics import (
     atomic_load,
     atomic_store,
     compare_and_swap,
-    process_words,
+    this_process,
     thread_id,
 )
-from ag.native.process import CALLERS, GIL_HOLDER
 from ag.native.threads.work_sharing import pause
 
 _PATIENCE = 300  # Attempts: about 50 microseconds.
@@ -25,17 +24,17 @@ _PATIENCE = 300  # Attempts: about 50 microseconds.
 
 @Linked
 def released() -> None:
-    atomic_store(process_words() + GIL_HOLDER, 0)
-    atomic_add(process_words() + CALLERS, 1)
+    atomic_store(this_process().ref.gil_holder, 0)
+    atomic_add(this_process().ref.native_callers, 1)
 
 
 @Linked
 def wait_for_turn() -> None:
-    word, me = process_words() + GIL_HOLDER, thread_id()
+    word, me = this_process().ref.gil_holder, thread_id()
     for attempt in range(_PATIENCE):
         holder = atomic_load(word)
         if holder == me or (holder == 0 and compare_and_swap(word, 0, me)):
             break
         pause(attempt)
     atomic_store(word, me)
-    atomic_add(process_words() + CALLERS, -1)
+    atomic_add(this_process().ref.native_callers, -1)

@@ -9,26 +9,26 @@ from ag.native.jit.intrinsics import (
     atomic_load,
     atomic_store,
     compare_and_swap,
-    process_words,
+    this_process,
     thread_id,
 )
-from ag.native.process import FORK_DEPTH, FORK_DEPTH_SHIFT, FORKING, NATIVE_SECTIONS, WORDS, thread_ident
+from ag.native.process import FORK_DEPTH_SHIFT, PROCESS, thread_ident
 from ag.native.threads.work_sharing import help_or_pause, pause
 
 
 def holder_name() -> int:
     """In Python code: what a lock contains while this thread holds it."""
-    return thread_ident() | WORDS[FORK_DEPTH]
+    return thread_ident() | PROCESS.fork_depth
 
 
 def try_lock(lock: Pointer) -> bool:
-    holder, depth = atomic_load(lock), process_words()[FORK_DEPTH]
+    holder, depth = atomic_load(lock), this_process().fork_depth
     free = (holder == 0) | ((holder ^ depth) >> FORK_DEPTH_SHIFT != 0)
     return free and compare_and_swap(lock, holder, thread_id() | depth)
 
 
 def is_mine(lock: Pointer) -> bool:
-    return atomic_load(lock) == thread_id() | process_words()[FORK_DEPTH]
+    return atomic_load(lock) == thread_id() | this_process().fork_depth
 
 
 def acquire(lock: Pointer) -> None:
@@ -43,13 +43,13 @@ def release(lock: Pointer) -> None:
 
 def enter_critical() -> None:
     """Holds off `fork` until `leave_critical`, as `critical` does for Python code."""
-    words = process_words()
-    atomic_add(words + NATIVE_SECTIONS, 1)
-    while atomic_load(words + FORKING):
+    process = this_process()
+    atomic_add(process.ref.native_sections, 1)
+    while atomic_load(process.ref.is_forking):
         leave_critical()
         pause(1 << 20)
-        atomic_add(words + NATIVE_SECTIONS, 1)
+        atomic_add(process.ref.native_sections, 1)
 
 
 def leave_critical() -> None:
-    atomic_add(process_words() + NATIVE_SECTIONS, -1)
+    atomic_add(this_process().ref.native_sections, -1)

@@ -19,28 +19,27 @@ from ag.native.jit.intrinsics import (
     call_c,
     compare_and_swap,
     instruction,
-    process_words,
     stack_words,
+    this_process,
 )
 from ag.native.jit.scratch import reserve_scratch
-from ag.native.process import CALLERS, GIL_HOLDER, MOST_THREADS, RESERVED, THREADS, WAKER, WORDS, WORKERS
+from ag.native.process import MOST_THREADS, PROCESS
 from ag.native.threads.cores import usable_cores
 from ag.native.threads.work_sharing import help_or_pause
 
-# A worker's first word is its state. Its second is the lock that it sleeps on, which whoever wakes it releases.
-_UNSTARTED, _AWAKE, _ASLEEP = range(3)
+_UNSTARTED, _AWAKE, _ASLEEP = range(3)  # A worker's states.
 _PATIENCE = 1500  # Attempts to find a job before a worker sleeps: about a millisecond.
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
-WORDS[THREADS] = min(usable_cores(), MOST_THREADS)
+PROCESS.threads = min(usable_cores(), MOST_THREADS)
 _wanted = False  # Whether anything large enough to be split has been planned.
 _reservations: dict[object, int] = {}
 
 
 def get_num_threads() -> int:
     """The number of cores that one call may use."""
-    return WORDS[THREADS]
+    return PROCESS.threads
 
 
 def set_num_threads(n: int) -> None:
@@ -51,7 +50,7 @@ def set_num_threads(n: int) -> None:
     """
     if not 1 <= operator.index(n) <= MOST_THREADS:
         raise ValueError(f"set_num_threads: n must be from 1 to {MOST_THREADS}, got {n}")
-    WORDS[THREADS] = operator.index(n)
+    PROCESS.threads = operator.index(n)
     if _wanted:
         enable()
 
@@ -60,8 +59,8 @@ def enable() -> None:
     """Call this before running a kernel with much work to split. A small program never compiles the pool."""
     global _wanted
     _wanted = True
-    if not WORDS[WAKER] and WORDS[THREADS] > 1:
-        WORDS[WAKER] = _wake.address()
+    if not PROCESS.wake_workers and PROCESS.threads > 1:
+        PROCESS.wake_workers = _wake.address()
 
 
 @contextlib.contextmanager
@@ -70,18 +69,18 @@ def reserved(threads: int) -> Iterator[None]:
     key = object()
     try:
         _reservations[key] = threads
-        WORDS[RESERVED] = sum(_reservations.values())
+        PROCESS.reserved_cores = sum(_reservations.values())
         yield
     finally:
         _reservations.pop(key, None)
-        WORDS[RESERVED] = sum(_reservations.values())
+        PROCESS.reserved_cores = sum(_reservations.values())
 
 
 def spare_cores() -> int:
     """In a kernel: how many workers may run just now."""
-    words = process_words()
-    busy = atomic_load(words + CALLERS) + (atomic_load(words + GIL_HOLDER) != 0)
-    return max(words[THREADS] - max(busy, words[RESERVED], 1), 0)
+    process = this_process()
+    busy = atomic_load(process.ref.native_callers) + (atomic_load(process.ref.gil_holder) != 0)
+    return max(process.threads - max(busy, process.reserved_cores, 1), 0)
 
 
 # Python's plain locks need no GIL, may be released by any thread, and exist on every system.
@@ -109,17 +108,17 @@ def _start_thread(builder: Any, handle: Any, function: Any, argument: Any) -> No
 
 @Linked
 def _work(number: int) -> None:
-    worker = process_words() + (WORKERS + 2 * number)
-    worker[1] = _new_lock() if reserve_scratch() else 0
-    if worker[1]:
-        _acquire(worker[1])
-    while worker[1]:
+    worker = this_process().workers[number]
+    worker.lock = _new_lock() if reserve_scratch() else 0
+    if worker.lock:
+        _acquire(worker.lock)
+    while worker.lock:
         attempt = 0
         while attempt < _PATIENCE and number < spare_cores():
             attempt = help_or_pause(attempt)
         # It may miss a job that comes just now. The owner then runs all parts, and the next job wakes it.
-        atomic_store(worker, _ASLEEP)
-        _acquire(worker[1])
+        atomic_store(worker.ref.state, _ASLEEP)
+        _acquire(worker.lock)
 
 
 _work_address = _work.pointer()
@@ -129,10 +128,10 @@ _work_address = _work.pointer()
 def _wake(wanted: int) -> None:
     """A worker that the system refuses to start counts as awake, and is not asked for again."""
     for number in range(min(wanted, spare_cores())):
-        worker = process_words() + (WORKERS + 2 * number)
-        state = atomic_load(worker)
-        if state != _AWAKE and compare_and_swap(worker, state, _AWAKE):
+        worker = this_process().workers[number]
+        state = atomic_load(worker.ref.state)
+        if state != _AWAKE and compare_and_swap(worker.ref.state, state, _AWAKE):
             if state == _ASLEEP:
-                _release(worker[1])
+                _release(worker.lock)
             else:
                 _start_thread(stack_words(), _work_address(), number)

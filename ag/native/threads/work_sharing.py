@@ -5,8 +5,6 @@ The thread that owns a job publishes it in a slot, and runs parts itself until n
 
 from ag.native.jit import Linked
 from ag.native.jit.intrinsics import (
-    Pointer,
-    Words,
     address_of,
     atomic_add,
     atomic_load,
@@ -14,43 +12,37 @@ from ag.native.jit.intrinsics import (
     call,
     compare_and_swap,
     float_mode,
-    process_words,
     set_float_mode,
     sleep,
     spin,
-    words,
+    this_process,
     yield_core,
 )
-from ag.native.process import JOB_SLOTS, LINE, MOST_JOBS, WAKER
+from ag.native.process import MOST_JOBS, JobSlot
+from ag.native.structs import Struct
 
 PART = 1 << 14  # Elements: some microseconds of work, and so far more than it costs to claim them.
 
-# The words of a slot. The open parts are a range: its start in the low half, and its end in the high half.
-_TAKEN, _KERNEL, _JOB, _FLOAT_MODE, _OPEN, _FINISHED, _TOTAL = range(7)
-_HALF = 32
+_HALF = 32  # The bits in each half of `JobSlot.open_parts`.
 
 
-def _run_a_part(slot: Pointer, helping: bool) -> bool:
+def _run_a_part(slot: JobSlot, helping: bool) -> bool:
     """The owner works from the front and helpers from the back, so each core meets the same memory again."""
-    parts = atomic_load(slot + _OPEN)
+    parts = atomic_load(slot.ref.open_parts)
     start, end = parts & (1 << _HALF) - 1, parts >> _HALF
     if start >= end:
         return False
-    if compare_and_swap(slot + _OPEN, parts, parts - (1 << _HALF) if helping else parts + 1):
+    if compare_and_swap(slot.ref.open_parts, parts, parts - (1 << _HALF) if helping else parts + 1):
         own_mode = float_mode()
-        set_float_mode(slot[_FLOAT_MODE])  # Helpers must treat denormals as the owner does.
-        atomic_add(slot + _TOTAL, call(slot[_KERNEL], words(slot[_JOB]), end - 1 if helping else start))
+        set_float_mode(slot.float_mode)  # Helpers must treat denormals as the owner does.
+        atomic_add(slot.ref.total, call(slot.kernel, slot.job, end - 1 if helping else start))
         set_float_mode(own_mode)
-        atomic_add(slot + _FINISHED, 1)
+        atomic_add(slot.ref.finished, 1)
     return True
 
 
-def _slot(number: int) -> Pointer:
-    return process_words() + (JOB_SLOTS + number * LINE)
-
-
-def _take(slot: Pointer) -> bool:
-    return atomic_load(slot + _TAKEN) == 0 and compare_and_swap(slot + _TAKEN, 0, 1)
+def _take(slot: JobSlot) -> bool:
+    return atomic_load(slot.ref.is_taken) == 0 and compare_and_swap(slot.ref.is_taken, 0, 1)
 
 
 @Linked
@@ -68,35 +60,36 @@ def pause(attempt: int) -> None:
 def help_or_pause(attempt: int) -> int:
     """One turn of a loop that waits. Start with 0, and pass the result back in."""
     for number in range(MOST_JOBS):
-        if _run_a_part(_slot(number), True):
+        if _run_a_part(this_process().slots[number], True):
             return 0
     pause(attempt)
     return attempt + 1
 
 
 @Linked
-def share(kernel: int, job: Words, parts: int) -> int:
+def share(kernel: int, job: Struct, parts: int) -> int:
     """The sum of the C function `kernel(job, part)` over all parts. It must not wait, or need the GIL."""
-    number, total = 0 if parts > 1 else MOST_JOBS, 0
-    while number < MOST_JOBS and not _take(_slot(number)):
+    total = 0
+    number = 0 if parts > 1 else MOST_JOBS  # A single part needs no slot.
+    while number < MOST_JOBS and not _take(this_process().slots[number]):
         number += 1
     if number == MOST_JOBS:
         for part in range(parts):
             total += call(kernel, job, part)
         return total
-    slot = _slot(number)
-    slot[_KERNEL], slot[_JOB], slot[_FLOAT_MODE] = kernel, address_of(job), float_mode()
-    slot[_FINISHED], slot[_TOTAL] = 0, 0
-    atomic_store(slot + _OPEN, parts << _HALF)
-    if process_words()[WAKER]:
-        call(process_words()[WAKER], parts - 1)
+    slot = this_process().slots[number]
+    slot.kernel, slot.job, slot.float_mode = kernel, address_of(job), float_mode()
+    slot.finished, slot.total = 0, 0
+    atomic_store(slot.ref.open_parts, parts << _HALF)
+    if this_process().wake_workers:
+        call(this_process().wake_workers, parts - 1)
     attempt = 0
-    while atomic_load(slot + _FINISHED) < parts:
+    while atomic_load(slot.ref.finished) < parts:
         if not _run_a_part(slot, False):
             pause(attempt)
             attempt += 1
-    total = slot[_TOTAL]
-    atomic_store(slot + _TAKEN, 0)
+    total = slot.total
+    atomic_store(slot.ref.is_taken, 0)
     return total
 
 
