@@ -186,8 +186,8 @@ class ClickLog:
             counts[:, k] = parsed(place, count, next(texts))
         ids = list(texts)
         for k, (place, cells) in enumerate(zip(self._ids, ids, strict=True)):
-            # Only these may be numbers that pandas or a spreadsheet has rewritten.
-            if pc.any(pc.or_(pc.ends_with(cells, ".0"), pc.match_substring(cells, "+"))).as_py():
+            data = cells.buffers()[2].to_pybytes()  # Most columns have nothing that `whole_id` would change.
+            if not data.isascii() or any(mark in data for mark in (b".0", b"+", b",")):
                 ids[k] = pa.array(parsed(place, files.whole_id, cells), pa.string())
         return Clicks(pa.table(ids, names=self.id_names), counts, labels)
 

@@ -18,16 +18,20 @@ def name(cell: str) -> str:
     """A label or an id, which must not be empty. Spellings that look the same become the same."""
     if not cell:
         raise ValueError("a label or an id is empty")
-    return unicodedata.normalize("NFC", " ".join(whole_id(cell).split()))
+    return " ".join(whole_id(cell).split())
 
 
 def whole_id(cell: str) -> str:
-    """Spreadsheets and pandas take ids for floats, and drop the last digits of long ones."""
+    """Undoes what spreadsheets and pandas do to an id that they take for a number. Lost digits are an error."""
+    if cell.isascii() and cell.isalnum():
+        return cell
+    if re.fullmatch(r"[1-9]\d{0,2}([,\xa0\u202f]\d{3})+", cell):
+        return re.sub(r"\D", "", cell)
     if "+" in cell and re.fullmatch(r"-?\d(\.\d+)?[eE]\+\d+", cell):
         raise ValueError(f"the id {cell!r} has been rounded; save its column as text")
     if cell.endswith(".0") and cell[:-2].removeprefix("-").isdecimal():
         return cell[:-2]  # pandas writes whole numbers so, once a column has had a gap.
-    return cell
+    return unicodedata.normalize("NFC", cell)
 
 
 def place_of(names: Sequence[str], *wanted: str) -> int:

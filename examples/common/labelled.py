@@ -32,7 +32,10 @@ def read_labelled(
     encoding: str | None = None,
     **options: Any,
 ) -> Labelled:
-    """`label_case` is "keep" or "fold", for labels that differ only in case. `options` are `CsvReader`'s."""
+    """`label_case` is "keep" or "fold", for labels that differ in case or a final period.
+
+    `options` are `CsvReader`'s.
+    """
     with open_text(path, encoding) as file:
         content = file.read()
         if _FASTTEXT_LABEL.search(re.match(r"\s*(.*)", content)[1]):
@@ -67,11 +70,15 @@ def _read_fasttext(content: str) -> Labelled:
     return texts, labels
 
 
+def _folded(label: str) -> str:
+    return fold(label).rstrip(".") or label
+
+
 def _in_one_case(labels: list[Label], label_case: str | None) -> list[Label]:
     if label_case == "fold":
-        return [fold(label) if isinstance(label, str) else tuple(map(fold, label)) for label in labels]
+        return [_folded(label) if isinstance(label, str) else tuple(map(_folded, label)) for label in labels]
     spellings: dict[str, str] = {}
     for label in sorted({one for several in set(labels) for one in each(several)}):
-        if (other := spellings.setdefault(fold(label), label)) != label:
+        if (other := spellings.setdefault(_folded(label), label)) != label:
             raise ValueError(f"the labels {other!r} and {label!r} may be one; give --label-case keep or fold")
     return labels

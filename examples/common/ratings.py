@@ -12,6 +12,7 @@ from common import files
 from common.text import open_text
 
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
+_WITH_POINTS = re.compile(r"0|[1-9][0-9]{0,2}(\.[0-9]{3})*")
 _NAMES = ["user", "user_id"], ["item", "item_id", "movie_id", "product_id"], ["rating"]
 
 
@@ -60,6 +61,8 @@ def read_ratings(
 
 def as_ids(cells: Sequence[str]) -> np.ndarray:
     """Integers, which are faster, if that loses nothing: "007" is not 7, and 2**64 - 1 is not -1."""
+    if all(map(_WITH_POINTS.fullmatch, set(cells))):  # A spreadsheet has set off the thousands.
+        cells = [cell.replace(".", "") for cell in cells]
     if all(map(_PLAIN_INTEGER.fullmatch, cells)):
         numbers = list(map(int, cells))
         for dtype in (np.int64, np.uint64):

@@ -72,7 +72,8 @@ def find_dialect(
     samples = {each: dialect.sample(lines) for each, dialect in dialects.items()}
     with_header = [each for each, rows in samples.items() if has_header(rows)]
     chosen = delimiter or (with_header[0] if len(with_header) == 1 else _choose(samples))
-    if chosen == " " or 2 * first.count(chosen + " ") > first.count(chosen):
+    bare = re.sub(r'"[^"]*"', '""', first)
+    if chosen == " " or 2 * bare.count(chosen + " ") > bare.count(chosen) or chosen + ' "' in bare:
         return dialects[chosen], samples[chosen]
     dialect = dialects[chosen]._replace(spaced=False)
     return dialect, dialect.sample(lines)

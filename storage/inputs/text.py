@@ -39,10 +39,13 @@ def open_text(
         stream: Any = source.unpacked()
         encoding = _encoding_of(stream, encoding)
         if max_unpacked is not None and source.is_packed:
-            data = stream.read(max_unpacked + 1)
-            if len(data) > max_unpacked:
-                raise FileError(f"it unpacks to over the limit of {max_unpacked:,} bytes; unpack it first")
-            stream = io.BytesIO(data)
+            packed, stream = stream, io.BytesIO()
+            while stream.write(packed.read(BLOCK_BYTES)):
+                if stream.tell() > max_unpacked:
+                    raise FileError(
+                        f"it unpacks to over the limit of {max_unpacked:,} bytes; unpack it first"
+                    )
+            stream.seek(0)
         yield io.TextIOWrapper(stream, encoding)
 
 
@@ -112,11 +115,12 @@ class Lines:
     def fill(self) -> bool:
         """Whether there is another line. If so, it is in the block."""
         while self.start == self.end:
-            rest, more = self.data[self.end :], self._read(BLOCK_BYTES)
+            size = BLOCK_BYTES if self.data else 2 * BLOCK_BYTES  # The first block must show the layout.
+            rest, more = self.data[self.end :], self._read(size)
             if not rest and not more:
                 return False
             data = rest + more
-            if len(more) < BLOCK_BYTES and not data.endswith(b"\n"):  # The file ends here.
+            if len(more) < size and not data.endswith(b"\n"):  # The file ends here.
                 data += b"\n"
             if len(data) > limits.LINE_BYTES and data.find(b"\n", 0, limits.LINE_BYTES + 1) < 0:
                 raise FileError(
@@ -134,6 +138,12 @@ class Lines:
         start, self.start = self.start, self.data.index(b"\n", self.start) + 1
         self.number += 1
         return self.data[start : self.start - 1].decode("utf-8", self.errors).removesuffix("\r")
+
+    def rest(self) -> Iterator[str]:
+        """All the unread lines. This is faster than iterating, but leaves `number` behind."""
+        while self.fill():
+            text, self.start = self.data[self.start : self.end].decode("utf-8", self.errors), self.end
+            yield from text.replace("\r\n", "\n").split("\n")[:-1]
 
     def ahead(self) -> "Lines":
         """The rest of the block. Reading it leaves these lines unread."""

@@ -41,7 +41,9 @@ def find_key(
     names: Sequence[str], kinds: Sequence[Kind], wanted: str | int | None, values: Sequence[int] = ()
 ) -> int | None:
     taken = set(values)
-    free = [place for place, kind in enumerate(kinds) if place not in taken and kind != "other"]
+    free = [
+        place for place, kind in enumerate(kinds) if place not in taken and (kind != "other" or not place)
+    ]
     texts = [place for place in free if kinds[place] == "text"]
     index = [place for place in free if INDEX_NAME.fullmatch(names[place])]
     named = [place for place, name in enumerate(names) if place not in taken and KEY_NAME.fullmatch(name)]

@@ -7,13 +7,14 @@ from statistics import mode
 
 from storage.inputs.delimited import MixedReader
 from storage.inputs.errors import FileError, excerpt
-from storage.inputs.numbers import Numbers, is_number
+from storage.inputs.numbers import Numbers, is_number, parse
 from storage.inputs.text import Lines
 from storage.vectors.columns import INDEX_NAME, KEY_NAME, Kind, choose_columns
 from storage.vectors.formats import FORMULA, MAX_DIM, Contents, Options, check_dim, exported_names
 from storage.vectors.text import Plain, read_text
 
 _INTEGER = re.compile(r"\s*[-+\u2212]?\d+\s*")
+_ROUNDED = re.compile(r"-?\d\.\d+[eE]\+\d+")  # Spreadsheets and pandas write a long id so.
 _FRACTION = re.compile(r"\W*\d[\d\s.,]*[.,]\d+\W*")  # It may be one that cannot be read, such as "(0.5)".
 # NumPy, PyTorch and TensorFlow print a type round each value, or round the vector with its settings.
 _WRAPPING = re.compile(
@@ -65,6 +66,8 @@ def column_kinds(rows: list[list[str]], width: int) -> list[Kind]:
 
 def is_header(first: Sequence[str], below: list[list[str]], *, has_commas: bool = False) -> bool:
     """Whether the first row names the columns. pandas names them with numbers: `word,0,1,2`."""
+    if not first[0] and all(parse(cell) == number for number, cell in enumerate(first[1:])):
+        return True  # A spreadsheet may have formatted these names like the values.
     kinds = list(map(_kind, first))
     if {"float", "list"} & {*kinds} or "int" not in kinds:
         return not {"float", "list"} & {*kinds}
@@ -152,6 +155,10 @@ def read_delimited(lines: Lines, options: Options) -> tuple[Contents, bool]:
     keys = [] if key is None or is_export else [row[key] for row in sample if row[key]]
     # pandas writes whole numbers as floats, once their column has had a gap.
     are_floats = bool(keys) and all(re.fullmatch(r"-?\d+\.0", each) for each in keys)
+    if not options.key_type and (rounded := next(filter(_ROUNDED.fullmatch, keys), None)):
+        raise FileError(
+            f"the key {rounded!r} is a rounded number; save the keys as text, or give str as `key_type`"
+        )
     # Text cannot say that "7" is a number. So the name `id`, which an export gives to integers, does.
     is_id = key is not None and reader.names[key].lower() == "id"
     are_integers = is_id and all(re.fullmatch(r"(0|-?[1-9][0-9]{0,18})(\.0)?", each) for each in keys)

@@ -34,9 +34,9 @@ def read_key_file(path: Path, column: str | int | None, options: Options) -> Gen
         if sample and (column is not None or has_names or has_cells):
             yield from _column_of(lines, column, options)
         elif len(sample) > 1 and all(line.endswith((" ", "\t")) for line in sample):
-            yield from (line.rstrip(" \t") for line in lines)
+            yield from (line.rstrip(" \t") for line in lines.rest())
         else:
-            yield from lines
+            yield from lines.rest()
 
 
 def _column_of(lines: Lines, column: str | int | None, options: Options) -> Iterator[str]:

@@ -7,7 +7,7 @@ import numpy as np
 from storage.inputs.errors import FileError, some
 from storage.inputs.streams import Stream
 from storage.inputs.tensors import Tensor, Unreadable
-from storage.inputs.text import Lines
+from storage.inputs.text import BLOCK_BYTES, Lines
 from storage.vectors.columns import KEY_NAME
 from storage.vectors.formats import KEY_LINES, Contents, Options, check_dim
 from storage.vectors.keys import with_keys
@@ -21,7 +21,8 @@ def read_arrays(format: str, arrays: dict[str, Tensor], options: Options) -> Con
         raise FileError(
             f"the matrix is stored as {matrix.stored_as}, and may be quantised; save it as floats"
         )
-    blocks = ((None, rows) for rows in matrix.blocks(matrix.dtype) if len(rows))
+    step = BLOCK_BYTES // (dim * matrix.dtype.itemsize) or 1
+    blocks = ((None, matrix.read(rows=slice(start, start + step))) for start in range(0, count, step))
     if options.has_key_file or (name := _choose_keys(arrays, count, options.key_column)) is None:
         return Contents(format, dim, count, blocks, key_type=None)
     keys = arrays[name]
@@ -68,7 +69,7 @@ def _choose_keys(arrays: dict[str, Tensor], count: int, wanted: str | int | None
 def _keys(name: str, array: Tensor, options: Options) -> Iterator[str | int | float]:
     if name == KEY_LINES:
         blocks = array.blocks(np.dtype(np.uint8))
-        yield from Lines(Stream(lambda size: bytes(next(blocks, b""))).read, options.unicode_errors)
+        yield from Lines(Stream(lambda size: bytes(next(blocks, b""))).read, options.unicode_errors).rest()
         return
     for block in array.blocks(array.dtype):
         is_bytes = block.dtype.kind == "S"

@@ -20,6 +20,8 @@ from storage.vectors.parquet import read_parquet
 
 # What is left before the last numbers of "the, 0.5, 0.25", of "the,0.5 0.25" and of "the 0,5 3" is no key.
 _ENDS_IN_A_CELL = re.compile(r".[,;|](\s*|-?\d*\.\d+(e[-+]?\d+)?)$|\s[-\u2212]?\d+,\d+$|\t\S*\d\S*$")
+_SPARSE = re.compile(r"(\s\d+:[-+.\deE]+){2}\s*$")
+_QUOTED = re.compile(r'".*(""|\s).*"')  # A writer of CSV would have had to quote this key.
 _TOTAL = re.compile(r"\W*((grand |sub)?tota(l|ls|le|al)|sum(me|a)?|gesamt\w*)\W*|", re.IGNORECASE)
 
 
@@ -64,7 +66,7 @@ def _read_text(lines: Lines, options: Options) -> Contents:
     lines.skip_to(options.skip_lines)
     if not (first := lines.sample()):
         raise FileError("the file is empty")
-    if re.search(r"[ \t]\d+:[-+.\deE]+\s*\Z", first[-1][-40:]):
+    if format is None and any(_SPARSE.search(line[-80:]) for line in first):
         raise OtherFormatError("the rows are sparse, as index:value")
     header = (
         None
@@ -74,7 +76,8 @@ def _read_text(lines: Lines, options: Options) -> Contents:
     if header:
         declared, dim = int(header[1]), int(header[2])
         sample = words.Sample(first[1:], dim)
-        if format or sample.found != 1 or dim == 1:  # "7 3" is a row when the other rows have one value too.
+        # "7 3" is a row when the other rows have one value too, and pandas names two columns "0 1".
+        if format or ((sample.found != 1 or dim == 1) and (declared or len(first) == 1)):
             while next(lines) != first[0]:
                 pass
             return Contents("word2vec", dim, declared, words.read_words(lines, dim, sample, options))
@@ -102,10 +105,11 @@ def _is_glove(sample: words.Sample, options: Options) -> bool:
     keys = [key for key, _ in sample.rows]
     if options.dim is None and 2 * sum(bool(_ENDS_IN_A_CELL.search(key[-60:])) for key in keys) > len(keys):
         return False
-    if options.dim not in (None, sample.found) and options.dim > sample.found:
+    are_quoted = all(re.fullmatch(r'".+"', key) for key in keys) or any(
+        _QUOTED.fullmatch(k[:200]) for k in keys
+    )
+    if (options.dim or 0) > sample.found or (are_quoted and options.quote is None):
         return False
-    if options.quote is None and all(re.fullmatch(r'".+"', key) for key in keys):
-        return False  # R quotes every key.
     rows = [line.split() for line in sample.lines]
     if options.header is None and delimited.is_header(
         [""] * sample.lines[0].startswith("\t") + rows[0], rows[1:]

@@ -13,7 +13,7 @@ from storage.inputs.text import BLANKS, BLOCK_BYTES, CONTROL, Lines
 from storage.vectors.formats import MAX_DIM, Batches, Contents, Options, check_dim, decode_key
 from storage.vectors.text import Plain, read_text
 
-HEADER = re.compile(r"\s*(\d{1,19})[ \t]+(\d{1,19})[ \t\r]*")
+HEADER = re.compile(r"[ \r\n]*(\d{1,19})[ \t]+(\d{1,19})[ \t\r]*")
 _BINARY_HEADER = re.compile(HEADER.pattern.encode() + rb"\n")
 _BLANK = re.compile(r"[ \t]+")
 _VALUE = re.compile(r"[-+\u2212]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+\u2212]?\d+)?|nan|inf|infinity)", re.IGNORECASE)

@@ -237,6 +237,12 @@ def test_a_few_rows_without_a_rating_are_left_out(saved):
         read_ratings(saved(gaps + "4,4,5\n"), None, None, None)
 
 
+@pytest.mark.parametrize("mark", ".,\xa0")
+def test_ids_with_marks_for_thousands(saved, mark):
+    ratings = read_ratings(saved(f"user;item;rating\n1{mark}205;1;5\n7;1;4\n"), None, None, None)
+    assert ratings.users.tolist() == [1205, 7]
+
+
 def test_numbers(saved):
     def read(*cells, **options):
         content = "User ID;item;Rating\n" + "".join(f"a;b;{cell}\n" for cell in cells)

@@ -100,6 +100,7 @@ def test_criteo_layout_is_read_cell_for_cell(tmp_path, monkeypatch, end):
         ("wide.txt", text(ROWS, "\t").encode("utf-16"), {}),
         ("windows.csv", text(ROWS).encode("cp1252"), {"encoding": "cp1252"}),
         ("german.csv", ("sep=;\nClicks;;\n" + text(ROWS, ";").replace(".", ",")).encode(), {}),
+        ("mac.csv", text(ROWS).replace("é", "e\u0301").encode(), {}),
         ("gaps.csv", text(ROWS).replace(",7", ",7.0").encode(), {}),
         ("bare.csv", text(ROWS[1:]).encode(), {"counts": ["2", "3"]}),
         (

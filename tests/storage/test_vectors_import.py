@@ -1,4 +1,5 @@
 import bz2
+import csv
 import gzip
 import io
 import json
@@ -128,6 +129,7 @@ SPELLINGS = {
     "R's write.table without quotes": b"V1\tV2\tV3\n" + CLEAN.replace(b" ", b"\t"),
     "R's quotes without a header": b'"the" 0.5 -1.25 3\n"of" 0.001 2 0\n"," 7 8 9\n',
     "spaces after a comma": b'the,0.5 -1.25 3\nof,0.001 2 0\n",",7.0 8 9\n',
+    "names formatted like values": CSV.replace(b"word,v1,v2,v3", b",0.00,1.00,2.00"),
     "bars": CLEAN.replace(b" ", b"|"),
     "a count beside numbered columns": b'word,count,d0,d1,d2\nthe,9,0.5,-1.25,3\nof,8,0.001,2,0\n",",7,7,8,9\n',
     **{
@@ -277,7 +279,7 @@ def test_half_precision_refuses_to_overflow(load):
 @pytest.mark.parametrize("dtype", ["<f4", ">f8", "<f2", "i1"])
 @pytest.mark.parametrize("order", "CF")
 def test_arrays_are_keyed_by_row_number(load, monkeypatch, dtype, order):
-    monkeypatch.setattr("storage.inputs.tensors.BLOCK_BYTES", 50)
+    monkeypatch.setattr("storage.vectors.named_arrays.BLOCK_BYTES", 50)
     array = np.arange(60).reshape(20, 3).astype(dtype, order)
     for content in (npy(array), gzip.compress(npy(array)), npz(rows=array)):
         assert contents(load(content).table) == dict(enumerate(array.tolist()))
@@ -352,6 +354,7 @@ AMBIGUOUS = [
     (b"a\t0.5\nb\tabout 0.5\n", "line 2 .*`dim`", {"dim": 1}, {"a": [0.5], "b\tabout": [0.5]}),
     (b"word,0\n,0.5\n,1.5\n,2.5\n", "most keys repeat", {"key_column": "word"}, {"": [0.5]}),
     (b"a|N,0.5\nb|V,1.5\n", "give the `delimiter`", {"delimiter": ","}, {"a|N": [0.5], "b|V": [1.5]}),
+    (b"id,x\n1.2E+11,0.5\n", "a rounded number", {"key_type": "str"}, {"1.2E+11": [0.5]}),
     (b"word;x\na;1.234\n", "thousands; give the `decimal`", {"decimal": ","}, {"a": [1234]}),
     (b"word;x\na;1,234\n", "thousands; give the `decimal`", {"decimal": "."}, {"a": [1234]}),
     (b"word,x\nc,0.5\n'a,b',1.5\n", "line 3 .*`quote`", {"quote": "'"}, {"c": [0.5], "a,b": [1.5]}),
@@ -364,6 +367,22 @@ def test_an_ambiguous_file_is_refused_until_an_option_settles_it(load, content, 
     with pytest.raises(ValueError, match=message):
         load(content)
     assert contents(load(content, **options).table) == expected
+
+
+def test_two_numbered_columns_are_no_word2vec_header(load):
+    assert contents(load(b"\t0\t1\na\t0.5\t1.5\n").table) == {"a": [0.5, 1.5]}
+    assert contents(load(b"0\t1\n0.5\t1.5\n").table) == {0: [0.5, 1.5]}
+
+
+@pytest.mark.parametrize("delimiter", ",;\t ")
+@pytest.mark.parametrize("header", [[], [["word", "0", "1"]], [["", "0", "1"]]])
+def test_what_the_csv_module_writes_is_read(load, rng, delimiter, header):
+    keys = ["the", '"', "New York", "a,b", "c;d", "12", "é", *(f"w{n}" for n in range(200)), 'say "so"']
+    expected = dict(zip(keys, (rng.integers(-99, 99, (len(keys), 2)) / 4 + 0.125).tolist(), strict=True))
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(
+        [*header, *([key, *row] for key, row in expected.items())]
+    )
+    assert contents(load(text.getvalue().encode()).table) == expected
 
 
 def test_the_word_total_is_a_key(load):
