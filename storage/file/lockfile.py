@@ -40,6 +40,8 @@ _SLOT = np.dtype(
 )
 _HEADER_SIZE = 128  # On some processors it is larger, and LMDB then extends the file.
 _FLOCK = struct.Struct("hhqqi4x")
+# These are Linux's own numbers. A Python that was built on old headers lacks them in `fcntl`.
+_F_OFD_SETLK, _F_OFD_SETLKW = 37, 38
 
 
 class LockFile:
@@ -55,7 +57,7 @@ class LockFile:
         return is_at(self._descriptor, folder / LOCK_FILE)
 
     def _lock(self, kind: int, start: int, *, length: int = 1, wait: bool = False) -> bool:
-        command = fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK
+        command = _F_OFD_SETLKW if wait else _F_OFD_SETLK
         try:
             fcntl.fcntl(self._descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
         except BlockingIOError:
