@@ -174,6 +174,26 @@ def _set_bounds(
             offsets[i] = (error - 0.5) * squares[i] + _TINY if squares[i] < HUGE else math.nan
 
 
+def _rule_out_zero_rows(job: Words, part: int, rows: int, stride: int, count: int, stored: int) -> None:
+    """They have no cosine. A sum of squares may also be 0 by underflow, so the values themselves decide."""
+    scratch, dim, suspect = _scratch(job, part), job[DIM], False
+    for i in range(count):
+        suspect |= scratch[SQUARES + i] == 0.0
+    if not suspect:
+        return
+    for i in range(count):
+        if scratch[SQUARES + i] != 0.0:
+            continue
+        row, has_value = pointer(rows + i * stride, real), False
+        if stored != FLOATS:
+            row = _widened(job, part)
+            widen_row(row, rows + i * stride, dim, stored)
+        for j in range(dim):
+            has_value |= row[j] != 0.0
+        if not has_value:
+            scratch[SLOPES + i], scratch[OFFSETS + i] = 0.0, -math.inf
+
+
 @out_of_line
 def _measure(job: Words, part: int, query: int, rows: int, stride: int, count: int, stored: int) -> None:
     """Gives a block's rows their products with a query, and the terms of their bounds."""
@@ -186,6 +206,8 @@ def _measure(job: Words, part: int, query: int, rows: int, stride: int, count: i
         scratch[SQUARES + i] = scratch[SQUARES + i] * scale * scale
     error = pointer(job[ROUNDING], real)[0]
     _set_bounds(scratch + SLOPES, scratch + OFFSETS, scratch + SQUARES, count, job[METRIC], error)
+    if job[METRIC] == COSINE:
+        _rule_out_zero_rows(job, part, rows, stride, count, stored)
 
 
 def _passes(scratch: Pointer, i: int, threshold: float) -> bool:

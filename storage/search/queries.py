@@ -16,7 +16,7 @@ from ag.native.memory import address, aligned_bytes
 from ag.native.threads import pool
 from storage.engine.table_rows import Rows
 from storage.format.keys import KeyList, decode_keys, pack
-from storage.format.settings import one_of, whole_number
+from storage.format.settings import Settings, one_of, whole_number
 from storage.format.values import read_type
 from storage.rows.descriptors import GROUP
 from storage.rows.scan import ROW_COUNT, Scan
@@ -28,6 +28,7 @@ _GROUP_VALUES = 1 << 17  # A group's queries stay in the second cache.
 _LEAST_WORK, _MOST_WORK = 1 << 22, 1 << 32
 _MEMORY_BOUND = 16  # Reading a row takes as long as multiplying it with so many queries.
 _MOST_PANEL_DIM = 1 << 16
+_BELOW_ANY_COSINE = -4  # Every row passes this threshold, except one of zeros.
 
 _part_kernel = functools.cache(lambda dtype: part_kernel(kernels.search_part, dtype))
 
@@ -38,24 +39,23 @@ def search(
     queries, k = _checked(rows, queries), whole_number("k", k, 0)
     kind = job.METRICS.index(one_of("metric", metric, job.METRICS))
     excluded = None if exclude is None else _exclusions(rows, exclude, len(queries))
-    scan = rows.open_scan()
-    has_text = rows.settings.key_type == "str"
+    with rows.session.lock().exclusive:  # Neither `close` nor `refresh` may come between these.
+        scan, settings = rows.open_scan(), rows.settings
+        spans = None if scan is None else scan.spans()
+    has_text = settings.key_type == "str"
     keys = np.full((len(queries), k), None if has_text else -1, object if has_text else np.int64)
     scores = np.full((len(queries), k), -np.inf)
-    if scan is not None and (k := min(k, scan.count)):
-        spans = scan.spans()
-        work = scan.count * rows.settings.dim * max(len(queries), _MEMORY_BOUND)
+    if scan is not None and spans is not None and (k := min(k, scan.count)):
+        work = scan.count * settings.dim * max(len(queries), _MEMORY_BOUND)
         parts = min(pool.get_num_threads(), len(spans), 1 + work // _LEAST_WORK)
         if parts > 1:
             pool.enable()
-        size = max(
-            1, min(_HEAP_ENTRIES // (k * parts), max(_GROUP_VALUES // rows.settings.dim & -64, 64), 1024)
-        )
+        size = max(1, min(_HEAP_ENTRIES // (k * parts), max(_GROUP_VALUES // settings.dim & -64, 64), 1024))
         # A query of zeros has no cosine with any row.
         asking = np.flatnonzero(queries.any(axis=1)) if kind == job.COSINE else np.arange(len(queries))
         for start in range(0, len(asking), size):
             which = asking[start : start + size]
-            group = _Group(rows, queries[which].astype(np.float64, order="C"), k, kind, parts)
+            group = _Group(rows, settings, queries[which].astype(np.float64, order="C"), k, kind, parts)
             group.exclude([[]] * len(which) if excluded is None else [excluded[i] for i in which])
             keys[which, :k], scores[which, :k] = group.run(scan, spans)
     return keys, -scores if kind == job.L2 else scores
@@ -111,16 +111,16 @@ def _aligned(array: np.ndarray) -> np.ndarray:
 class _Group:
     """Queries that share one pass over the table. It keeps alive the arrays whose addresses the job holds."""
 
-    def __init__(self, rows: Rows, queries: np.ndarray, k: int, metric: int, parts: int) -> None:
-        (count, dim), dtype = queries.shape, read_type(rows.settings.dtype)
+    def __init__(
+        self, rows: Rows, settings: Settings, queries: np.ndarray, k: int, metric: int, parts: int
+    ) -> None:
+        (count, dim), dtype = queries.shape, read_type(settings.dtype)
         self._rows, self._dtype, self._arrays = rows, dtype, dict[int, np.ndarray]()
         self._work_per_row = dim * max(count, _MEMORY_BOUND)
         words = self._words = np.zeros(job.JOB_WORDS, np.int64)
         words[[job.DIM, job.METRIC, job.K, job.QUERY_COUNT, job.PARTS]] = dim, metric, k, count, parts
-        words[job.STORED] = {"float16": tiles.HALVES, "int8": tiles.BYTES}.get(
-            rows.settings.dtype, tiles.FLOATS
-        )
-        words[job.HAS_TEXT] = rows.settings.key_type == "str"
+        words[job.STORED] = {"float16": tiles.HALVES, "int8": tiles.BYTES}.get(settings.dtype, tiles.FLOATS)
+        words[job.HAS_TEXT] = settings.key_type == "str"
         self._give(job.SCORES, np.full((parts, count, k + 1), -np.inf))
         self._give(job.KEYS, np.full((parts, count, k + 1, 2), job.VACANT, np.int64))
         self._give(job.REQUESTS, np.empty((parts, GROUP), np.int64))
@@ -141,7 +141,9 @@ class _Group:
             job.THRESHOLDS + padded + dim * (1 + block * (width > 0)) * (words[job.STORED] != tiles.FLOATS)
         )
         scratch = np.full((parts, items + -items % lanes + 2 * lanes), np.inf, dtype)
-        scratch[:, job.THRESHOLDS : job.THRESHOLDS + count] = -np.inf
+        scratch[:, job.THRESHOLDS : job.THRESHOLDS + count] = (
+            _BELOW_ANY_COSINE if metric == job.COSINE else -np.inf
+        )
         self._give(job.SCRATCH, _aligned(scratch))
         words[[job.PANEL_WIDTH, job.BLOCK_ROWS, job.THRESHOLD_ITEMS]] = width, block, padded
         words[job.SCRATCH_ITEMS] = scratch.shape[1]

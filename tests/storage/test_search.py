@@ -1,3 +1,4 @@
+import contextlib
 import shutil
 import threading
 import tracemalloc
@@ -10,6 +11,7 @@ from scipy.spatial.distance import cdist
 import ag
 from storage import CorruptStoreError, Store, StoreError
 from storage.backend import rows_of
+from storage.rows.scan import Scan
 from tests.storage.helpers import in_child, make_keys, use_small_blocks
 
 METRICS = ("cosine", "dot", "l2")
@@ -217,3 +219,34 @@ def test_results_equal_those_of_faiss(store, rng, metric):
     expected_scores, expected_keys = index.search(queries, 10)
     np.testing.assert_array_equal(keys, expected_keys, strict=True)
     np.testing.assert_allclose(scores, expected_scores, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_a_cosine_leaves_out_rows_of_zeros_but_not_tiny_ones(store, rng, dtype):
+    table, rows, queries = (
+        store.table("t", 8, dtype=dtype),
+        rng.normal(size=(300, 8)),
+        rng.normal(size=(70, 8)),
+    )
+    rows[::2], rows[1] = 0, 1e-30  # Its sum of squares is 0 in float32.
+    table.put(np.arange(300), rows)
+    found = [table.search(some, 200)[0] for some in (queries, queries[:1])]
+    table.delete(np.arange(0, 300, 2))
+    assert_exact(table, queries, 150, "cosine")
+    for keys in found:
+        assert (keys == table.search(queries[: len(keys)], 200)[0]).all()
+
+
+def test_a_close_cannot_come_between_the_steps_that_begin_a_search(store, monkeypatch):
+    def spans_after_close(scan):
+        closer.start()
+        closer.join(0.05)
+        return spans(scan)
+
+    (table := store.table("t", 1)).put(1, [1.0])
+    store.commit()
+    closer, spans = threading.Thread(target=store.close), Scan.spans
+    monkeypatch.setattr(Scan, "spans", spans_after_close)
+    with contextlib.suppress(StoreError):
+        assert table.search([[1.0]], 1)[0].tolist() == [[1]]
+    closer.join()
