@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from storage.engine import access
 from storage.engine.copying import Destination, copy_rows
-from storage.engine.descriptor import decoding_of
 from storage.engine.records import REFUSES_STEPS, STEP_LOCK, STEPPED, Records
 from storage.engine.room import Demand, demand_of, make_room
 from storage.file.drafts import drafting
@@ -39,6 +38,7 @@ from storage.rows.descriptors import (
     keys_at,
     new_request,
 )
+from storage.rows.descriptors import DECODING as TABLE_DECODING
 from storage.rows.finding import is_text
 from storage.rows.reading import close_table, copy_sources, find_rows
 from storage.rows.updates import begin_update, column_of, end_update, slot_bytes

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import reprlib
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from types import TracebackType
@@ -14,10 +13,10 @@ from numpy.typing import DTypeLike
 
 from ag.native import reads
 from ag.native.threads.signals import deferred
-from storage.engine import access, copying, maintenance
+from storage.engine import access, copying, maintenance, unclosed
 from storage.engine.applying import apply_changes
 from storage.engine.exporting import export_changes
-from storage.engine.session import Session
+from storage.engine.session import Session, store_at
 from storage.engine.table_rows import Rows
 from storage.format import settings
 from storage.format.keys import pack
@@ -27,8 +26,8 @@ from storage.table import Table, rows_of
 class Store:
     """A folder that holds tables, and the dense parameters that are committed with them.
 
-    Changes become durable, and visible to other Stores, as a unit at `commit()`. `close()` and a clean
-    exit from `with` commit; an exception out of `with` discards the changes.
+    Changes become durable, and visible to other Stores, as a unit at `commit()`. `close()` commits, and so
+    does the end of a `with` block or of the program, unless an exception ends it, which discards the changes.
 
     A path has one writable Store at a time, which threads may share. Any number of read-only Stores, in
     any process, each see one commit until `refresh()`. A forked or unpickled Store is read-only.
@@ -41,9 +40,10 @@ class Store:
     ) -> None:
         cache_bytes = settings.whole_number("cache_bytes", cache_bytes, 0)
         self._session = Session(as_path(path), readonly=bool(readonly), cache_bytes=cache_bytes)
-        self._name = Path(os.fsdecode(path)).expanduser().absolute()  # Its links may be changed later.
+        self._session.name = _as_given(path)
         self._tables: dict[str, Table] = {}
-        self._opened_at = self._session.manifest["commit"]
+        if not readonly:
+            unclosed.commit_at_exit(self._session)
 
     @property
     def path(self) -> Path:
@@ -176,8 +176,9 @@ class Store:
         """Moves a read-only store to the newest commit, and says whether that is another one.
 
         If another store has been renamed to its path, or a link in the path leads to another, it moves there.
+        A commit that does not fit the layers and attached parameters in use is an error, and nothing moves.
         """
-        return self._session.refresh(self._name.resolve())
+        return self._session.refresh()
 
     def hold(self) -> contextlib.AbstractContextManager[None]:
         """A block that no `commit()` or `refresh()` can fall into. Any number of threads can be in one at a time.
@@ -195,9 +196,10 @@ class Store:
         dtype: DTypeLike | None = None,
         state: bool = True,
     ) -> int:
-        """Writes a compact copy of the last commit as a new store, while training goes on. Returns that commit.
+        """Writes a compact copy as a new store, while training goes on. Returns the commit that it copied.
 
-        `path` must be new or an empty folder. A read-only store copies the commit that it sees.
+        A writer first commits its changes, and a read-only store copies the commit that it sees. `path` must be
+        new or an empty folder. Those who may not read this store may not read the copy.
 
         tables: the names of the tables to copy. Dense parameters are always copied.
         dtype: the type of all rows, such as "float16", or "int8" with a scale for each row. A table whose type
@@ -208,29 +210,19 @@ class Store:
         for name in names or ():
             settings.check_name(name)
         dtype = settings.checked(dtype=dtype).get("dtype")
-        self._warn_if_never_committed("a snapshot")
         return maintenance.snapshot(
             self._session, as_path(path), names and sorted(set(names)), dtype, bool(state)
         )
 
     def export_changes(self, path: str | os.PathLike[str], since: int) -> int:
-        """Writes what changed from commit `since` to the last commit as one file, and returns that last commit.
+        """Writes what changed from commit `since` on as one file, and returns the commit that it leads to.
 
-        The file has rows, deletions and dense parameters, and no optimizer state. It appears only when whole.
+        A writer first commits its changes. The file has rows, deletions and dense parameters, and no optimizer
+        state. It appears only when whole. `path` may also be a pipe.
         `since` may reach back to `stats()["oldest_since"]`: 1,000 commits, or fewer after very many keys were put
         or deleted. Further back is a StoreError.
         """
-        self._warn_if_never_committed("a file of changes")
-        return export_changes(self._session, as_path(path), settings.whole_number("since", since, 0))
-
-    def _warn_if_never_committed(self, copy: str) -> None:
-        """Some uncommitted changes are usual beside training. With no commit at all, it was probably forgotten."""
-        if self._session.manifest["commit"] == self._opened_at and self.stats()["uncommitted"]:
-            warnings.warn(
-                f"{copy} holds the last commit, and so none of the changes since {self.path} was opened; "
-                "call commit() first",
-                stacklevel=3,
-            )
+        return export_changes(self._session, _as_given(path), settings.whole_number("since", since, 0))
 
     def apply_changes(self, path: str | os.PathLike[str]) -> int:
         """Brings a copy to the commit that a file from `export_changes` leads to, and returns that commit.
@@ -239,7 +231,7 @@ class Store:
         to the snapshot's `tables` and `dtype`. This is one commit, and attached parameters follow it. A file
         that is damaged, foreign or for another commit is a StoreError, and changes nothing.
         """
-        return apply_changes(self._session, Path(os.fsdecode(path)).expanduser())
+        return apply_changes(self._session, _as_given(path))
 
     def verify(self) -> dict[str, int]:
         """Checks the last commit against its checksums, LMDB's pages, and that each key finds its row.
@@ -279,7 +271,7 @@ class Store:
                 self._session.close(save=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (str(self.path),)
+        return _unpickle, (str(self.path), str(self._session.name))
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else "read-only" if self.readonly else "writable"
@@ -290,16 +282,23 @@ def session_of(store: Store) -> Session:
     return store._session  # noqa: SLF001 (the one way past its public interface)
 
 
-def _unpickle(path: str) -> Store:
-    store = Store(path, readonly=True)
-    session_of(store).copied_into = "a pickled copy"
+def _unpickle(path: str, name: str | None = None) -> Store:
+    given = Path(name or path)
+    store = Store(store_at(Path(path), given), readonly=True)
+    session = session_of(store)
+    session.name, session.copied_into = given, "a pickled copy"
     return store
 
 
-def as_path(path: str | os.PathLike[str]) -> Path:
+def _as_given(path: str | os.PathLike[str]) -> Path:
+    """An absolute path that still has its links."""
     if not os.fspath(path):
-        raise ValueError("a store's path cannot be empty")
-    return Path(os.fsdecode(path)).expanduser().resolve()
+        raise ValueError("a path cannot be empty")
+    return Path(os.fsdecode(path)).expanduser().absolute()
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    return _as_given(path).resolve()
 
 
 def _reconcile(rows: Rows, given: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from storage.engine import access, usage
 from storage.engine.table_rows import Rows
 from storage.format import values
 from storage.format.keys import KeyList, pack, unpack
-from storage.format.layout import MAX_COUNT
+from storage.format.layout import IMPORTED, MAX_COUNT
 from storage.format.settings import whole_number
 from storage.rows.scan import resized
 from storage.search.nearest import nearest
@@ -102,10 +102,10 @@ class Table:
     def put(self, keys: Any, rows: ArrayLike) -> None:
         """Sets the keys' rows, of shape `keys.shape + (dim,)`, and clears their optimizer state.
 
-        If a key repeats, its last row wins.
+        If a key repeats, its last row wins. Where training has not seen a key, its row counts as imported for `prune`.
         """
         table = self._rows
-        flat, shape = table.shaped_keys(keys)
+        flat, shape = table.shaped_keys(keys, new=True)
         stored = stored_form(table, rows, shape)
         if table.is_padding(flat).any():
             raise ValueError(
@@ -117,7 +117,7 @@ class Table:
             if not len(flat):
                 return
             for keyspace, span, slots in table.claim_in_pieces(packed, create=True):
-                keyspace.fill(slots, stored[span], table.stamp(), overwrite=True)
+                keyspace.fill(slots, stored[span], table.stamp() | IMPORTED, overwrite=True)
 
     def delete(self, keys: Any) -> int:
         """Removes the keys' rows, and returns how many there were. Missing keys are ignored."""
@@ -177,9 +177,9 @@ class Table:
         """Removes rare or stale rows, and returns how many.
 
         A row goes if training has seen its key fewer than `min_count` times, or if more than `max_age`
-        optimizer steps have updated the table since the row last changed. Imported rows stay, unless
-        `include_imported`. The sightings of keys that await admission are forgotten by the same rule.
-        With `dry_run` nothing is removed, and the store may be read-only.
+        optimizer steps have updated the table since the row last changed. Rows that training did not make,
+        but `put`, `nn.load` or an import, stay unless `include_imported`. The sightings of keys that await
+        admission are forgotten by the same rule. With `dry_run` nothing is removed, and the store may be read-only.
         """
         if min_count is None and max_age is None:
             raise ValueError("prune needs min_count, max_age or both")

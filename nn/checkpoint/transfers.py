@@ -204,8 +204,10 @@ def _row_keys(table: Table, given: RowKeys | None, count: int) -> RowKeys:
             keys, kind = [str(key) for key in given], "str"
         else:
             keys, kind = np.asarray(given), "int"
-            if keys.dtype.kind not in "iu" or keys.ndim != 1:
-                raise CheckpointError("table_keys must be all str or all 64-bit integers")
+            if keys.dtype.kind not in "iu" or keys.ndim != 1 or int(keys.max()) >= 2**63:
+                raise CheckpointError(
+                    "table_keys must be all str or all int64; pass unsigned ids as ids.view(np.int64)"
+                )
             keys = keys.astype(np.int64, copy=False)
         if repeats := count - len(set(keys) if isinstance(keys, list) else np.unique(keys)):
             raise CheckpointError(f"table_keys has {repeats:,} repeated keys, whose rows would be lost")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from types import NoneType
 from typing import Any
 
-from nn.core.holders import CONTAINERS, MEMBERS, ModuleBase, holders_of, unwrapped
+from nn.core.holders import CONTAINERS, MEMBERS, ModuleBase, unwrapped
 
 _LONG = 64  # From this length on, a container of plain values is data, and is not compared.
 _MOST_PLACEHOLDERS = 1024  # Up to this length, one value repeated, as in `[0] * n`, marks empty slots.
@@ -195,7 +195,3 @@ class ModuleGuard:
             return False
         self._seen = now
         return True
-
-
-def guard_holders(trainables: Any) -> ModuleGuard:
-    return ModuleGuard(holders_of(trainables))

@@ -1,12 +1,13 @@
 """What lies behind a Param. Optimizers, stores and lookups work with this."""
 
+import weakref
 from collections.abc import Callable
 
 import numpy as np
 
 import storage
 from ag.backend import Dense, Keeper, cell, reads
-from nn.core import guards, row_gradients
+from nn.core import row_gradients
 from nn.core.payload import Payload
 from nn.core.share import Share
 from nn.core.state import OptimizerState
@@ -15,8 +16,6 @@ from storage.backend import records_of
 
 class ParamImpl(Dense):
     """`title` is the name of the Param's class."""
-
-    guard_holders = staticmethod(guards.guard_holders)
 
     def __init__(self, value: np.ndarray, title: str) -> None:
         super().__init__(value)
@@ -27,6 +26,10 @@ class ParamImpl(Dense):
         self.state: OptimizerState | None = None
         self.by_rows = False  # Whether lookups read it, so that each row needs a step count of its own.
         self.share: Share | None = None  # If it is only this process's rows of a larger Param.
+        # A store that is dropped with its model commits after the garbage collector has run their finalizers, and
+        # the cell's would free the value. The collector does not track arrays, so this one lasts to the true end.
+        self._lifetime = np.empty(0)
+        weakref.finalize(self._lifetime, id, self.cell).atexit = False
 
     @property
     def label(self) -> str:

@@ -60,8 +60,7 @@ class StoredParam:
         if value is None or (value.shape, value.dtype, share_in(record)) != (param.shape, param.dtype, share):
             found = "something else" if value is None else _form(value.dtype, value.shape, share_in(record))
             raise ValueError(
-                f"{self._key!r} is {_form(param.dtype, param.shape, share)} here, but the store {self._store.path} "
-                f"has {found} under that name. Build the model as it was stored, or use another name or another store"
+                f"{self._key!r} is {_form(param.dtype, param.shape, share)} here, and {found} there"
             )
         return record
 
@@ -95,7 +94,7 @@ class StoredParam:
         self._saved = changes
 
     def bind(self) -> None:
-        records_of(self._store).bind(self._key, self)
+        records_of(self._store).bind(self._key, self, required=True)
         self.param.store, self.param.stored_as = self._store, self._key
         Trainable.start_generation()
 
@@ -121,7 +120,13 @@ def keep(store: storage.Store, params: dict[str, ParamImpl]) -> dict[str, Stored
         if key in records.bound:
             raise ValueError(f"the name {key!r} is already in use in the store {store.path}; choose another")
         if (record := records.read(key)) is not None:
-            kept[key].check(record)
+            try:
+                kept[key].check(record)
+            except ValueError as error:
+                raise ValueError(
+                    f"the store {store.path} does not fit: {error}. "
+                    "Build the model as it was stored, or use another name or another store"
+                ) from None
         elif store.readonly:
             error = no_such(f"entry of the read-only store {store.path}", key, records.names())
             raise KeyError(f"{error.args[0]}. Was the model attached, under this name, when it was trained?")

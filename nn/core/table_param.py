@@ -8,7 +8,6 @@ import numpy as np
 
 import storage
 from ag.backend import Handle, Keeper, Mutex, Trainable, cell, reads
-from nn.core import guards
 from storage.backend import access, records_of, rows_of
 
 _making = Mutex()
@@ -17,8 +16,6 @@ _without_optimizer = weakref.WeakSet["TableImpl"]()  # Guarded by `_making`.
 
 class TableImpl(Trainable):
     """What lies behind a `TableParam`. Optimizers and lookups work with this."""
-
-    guard_holders = staticmethod(guards.guard_holders)
 
     def __init__(self, table: storage.Table) -> None:
         super().__init__()

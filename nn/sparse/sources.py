@@ -20,7 +20,6 @@ from nn.sparse.state import (
     COPIES,
     COUNTS_KEYS,
     CREATE,
-    DECODING,
     HAS_TEXT,
     IS_SUPPLIED,
     PADDING,
@@ -32,7 +31,7 @@ from nn.sparse.state import (
     STATE_WORDS,
     TABLE,
 )
-from storage.backend import KEY_SOURCES, NOT_READY, PAGE, access, decoding_of, keys_at
+from storage.backend import KEY_SOURCES, NOT_READY, PAGE, access, keys_at
 
 _Words = ctypes.c_int64 * STATE_WORDS
 _instruction = functools.cache(state_instruction)
@@ -138,8 +137,7 @@ class TableRows(RowSource):
         creates = training and impl_of(entry).gains_rows
         words[TABLE], words[CREATE], words[COUNTS_KEYS] = rows.descriptor.address, creates, training
         self.signature = self.trainable, training, creates
-        words[DECODING] = 0 if self._router else decoding_of(rows.settings.dtype)
-        if words[DECODING]:
+        if not self._router and rows.settings.dtype != self.dtype:
             self.keep_copies()
 
     def create_no_rows(self) -> None:
@@ -157,6 +155,9 @@ class TableRows(RowSource):
             ctypes.memmove(request.item(KEY_SOURCES), address(sources), sources.nbytes)
             self._words[IS_SUPPLIED] = 1
             return
+        if status == state.NEEDS_COPIER:
+            self.keep_copies()
+            return self.load()
         if status == NOT_READY:
             rows.as_keys(operand(0).flat[:1])  # This names a key of the wrong type.
         access.repair(rows, status, request)

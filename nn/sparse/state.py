@@ -39,6 +39,7 @@ from storage.backend import (
     KEY_SOURCES,
     KEY_SPANS,
     KEY_TAGS,
+    TABLE_DECODING,
     close_table,
     copy_sources,
     find_rows,
@@ -56,7 +57,7 @@ ROW_COUNT, PADDING = 12, 13  # Of a Param.
 IS_SUPPLIED = 14  # Python has fetched the rows, and given the keys their sources.
 STATE_WORDS = 15
 
-OUT_OF_RANGE, FETCH, BAD_OFFSETS, BAD_WEIGHTS = range(MIXED_KEYS + 1, MIXED_KEYS + 5)
+OUT_OF_RANGE, FETCH, BAD_OFFSETS, BAD_WEIGHTS, NEEDS_COPIER = range(MIXED_KEYS + 1, MIXED_KEYS + 6)
 
 
 @Linked
@@ -85,7 +86,15 @@ def fetch_sources(request: Words, size: int) -> None:
 @Linked
 def from_table(lookup: Words, request: Words, finding: int) -> int:
     table = words(lookup[TABLE])
-    return find_rows(table, request, lookup[CREATE]) if finding else close_table(table)
+    if not finding:
+        return close_table(table)
+    status = find_rows(table, request, lookup[CREATE])
+    if status:
+        return status
+    lookup[DECODING] = table[TABLE_DECODING]  # A refresh may have brought rows of another type.
+    if lookup[DECODING] and not lookup[COPIER]:
+        return close_table(table) or NEEDS_COPIER
+    return 0
 
 
 @Linked

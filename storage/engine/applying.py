@@ -31,11 +31,12 @@ from storage.format.types import Record
 
 
 def apply_changes(session: Session, path: Path) -> int:
+    session.records.applies_changes = True
     with open(path, "rb") as file, session.quiesced("apply changes"):
         if session.has_changes() or session.staged:
             raise StoreError(
                 f"the store {session.path} has uncommitted changes of its own, so it is no longer a copy of any "
-                "commit; close it without committing, and open it again"
+                "commit; discard them by leaving its `with` block with an exception, or ship a new snapshot"
             )
         frames, own = change_file.read(file, path), history.identity_of(session.view, session.manifest)
         first = next(frames, bytearray())
@@ -61,9 +62,20 @@ def _check_base(session: Session, path: Path, own: Identity, base: Identity, new
         if own.id == new.id:
             cause = "already has them"
         elif own.commit == base.commit:
-            cause = "is no copy of that commit: it comes from another store, or has had changes of its own"
+            cause = (
+                "is no copy of that commit: it comes from another store, or has had changes of its own; "
+                "ship a new snapshot"
+            )
+        elif own.copy:
+            cause = (
+                f"is at commit {own.commit}; export the changes since that one, from the store that it copies"
+            )
         else:
-            cause = f"is at commit {own.commit}; export the changes since that one"
+            cause = (
+                f"is at commit {own.commit}, which came from neither a snapshot nor a file of changes. If it has "
+                "had changes of its own, ship a new snapshot. Only an unchanged copy of the source's folder can "
+                f"take the changes since commit {own.commit}"
+            )
         raise StoreError(
             f"{path} has the changes from commit {base.commit} to {new.commit}, but the store {session.path} {cause}"
         )

@@ -138,7 +138,7 @@ def roll_back(session: "Session") -> None:
         blobs.delete_from(transaction, previous["next_blob"])
         transaction.delete(PREVIOUS)
         transaction.put(MANIFEST, manifest)
-    move_to_commit(session, session.view, load=True, keep_absent=True)
+    move_to_commit(session, session.view, load=True, strict=False, keep_absent=True)
     # These have no earlier value, and their owners believe that they are stored.
     for name, record in newer.items():
         if record is not None:

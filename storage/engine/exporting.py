@@ -13,7 +13,7 @@ from storage.engine.maintenance import all_tables, last_commit
 from storage.engine.session import Session
 from storage.engine.table_rows import Rows
 from storage.errors import StoreError
-from storage.file.drafts import drafting
+from storage.file.drafts import drafting, is_special
 from storage.format import change_file
 from storage.format import keys as key_forms
 from storage.format.keys import HashedKeys, pack, unpack
@@ -21,19 +21,31 @@ from storage.format.types import Record
 from storage.rows.keylog import first_usage_after
 
 _DELETIONS_PER_RECORD = 1 << 16
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".tgz")
 
 
 def export_changes(session: Session, path: Path, since: int) -> int:
     if path.is_dir():
         raise IsADirectoryError(f"changes are written as one file, but {path} is a folder")
-    if path.parent == session.path:
+    if path.resolve().parent == session.path:
         raise ValueError(f"{path} lies in the store; write the changes elsewhere")
+    if path.suffix.lower() in _COMPRESSED:
+        raise ValueError(f"changes are not written as {path.suffix}; give a name such as {path.stem}.bin")
+    session.commit_changes()
     with last_commit(session) as reader:
-        entries = _entries_since(reader, since)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with drafting(path) as draft, open(draft, "wb") as file:
-            change_file.write(file, _changes(reader, entries))
+        changes = _changes(reader, _entries_since(reader, since))
+        if is_special(path):  # The checksums tell the receiver whether all has arrived.
+            _write(path, changes)
+        else:
+            path.resolve().parent.mkdir(parents=True, exist_ok=True)
+            with drafting(path, audience=reader.view.environment.audience()) as draft:
+                _write(draft, changes)
         return reader.manifest["commit"]
+
+
+def _write(path: Path, changes: Iterator[Record]) -> None:
+    with open(path, "wb") as file:
+        change_file.write(file, changes)
 
 
 def _entries_since(reader: Session, since: int) -> list[Record]:

@@ -1,8 +1,10 @@
 """Work on a whole store: snapshots, verification, compaction and statistics."""
 
+import itertools
 import os
 import reprlib
 import shutil
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,9 +18,11 @@ from storage.engine.copying import BUFFER_BYTES, duplicate, write_whole
 from storage.engine.history import WHOLE_COPY, Identity
 from storage.engine.session import COMPACTING, Session
 from storage.engine.table_rows import Rows
+from storage.errors import StoreError
 from storage.file import registry
 from storage.file.drafts import drafting
 from storage.file.environment import DATA_FILE
+from storage.file.permissions import copy_permissions
 from storage.format import layout, values
 from storage.format.blobs import View, format_of
 from storage.format.directory import live_rows
@@ -72,10 +76,16 @@ def snapshot(session: Session, path: Path, tables: list[str] | None, dtype: str 
     session.check_open()
     if path.exists() and (not path.is_dir() or os.listdir(path)):
         raise FileExistsError(f"a snapshot needs a new or empty folder, but {path} is in use")
+    session.commit_changes()
+    if not state and (unmatched := sorted(itertools.chain(*session.records.unmatched.values()))):
+        raise StoreError(
+            f"the snapshot would ship {reprlib.repr(unmatched)}, which the attached model does not have. "
+            "Delete them with nn.attach(model, store, drop_unmatched=True), or attach the whole model"
+        )
     with last_commit(session) as reader:
         if missing := [name for name in tables or () if name not in reader.roots]:
             raise KeyError(
-                f"the last commit of the store {session.path} has no table {missing[0]!r}, "
+                f"the store {session.path} has no table {missing[0]!r}, "
                 f"only {reprlib.repr(sorted(reader.roots))}"
             )
         identity = history.identity_of(reader.view, reader.manifest)
@@ -85,7 +95,7 @@ def snapshot(session: Session, path: Path, tables: list[str] | None, dtype: str 
             "dtype": dtype or earlier["dtype"],
         }
         path.parent.mkdir(parents=True, exist_ok=True)
-        with drafting(path, local=True) as draft:
+        with drafting(path, local=True, audience=reader.view.environment.audience()) as draft:
             _write_copy(reader, draft, identity._replace(copy=wanted), (), state=state)
         return identity.commit
 
@@ -105,12 +115,13 @@ def compact(session: Session) -> None:
 def _compact_to_new_file(session: Session) -> bool:
     draft = session.path / COMPACTING
     try:
+        draft.mkdir(stat.S_IRWXU)
         with last_commit(session) as reader:
             entries = history.entries(reader.view, history.pages_of(reader.manifest))
             # The new file numbers its blobs anew, so their ids no longer tell which are older than an entry.
             entries = (Record({**meta, "next_blob": 0}, arrays) for meta, arrays in entries)
             _write_copy(reader, draft, history.identity_of(reader.view, reader.manifest), entries)
-        shutil.copymode(session.path / DATA_FILE, draft / DATA_FILE)
+        copy_permissions(session.path / DATA_FILE, draft / DATA_FILE)
         return session.replace_file(draft / DATA_FILE)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from storage.engine.table_rows import read_root
+from storage.engine.table_rows import Rows, read_root
+from storage.errors import StoreError
 from storage.format.blobs import Blobs, Manifest, View
 from storage.format.settings import Settings
 from storage.format.types import Record
+from storage.format.values import read_type
 
 if TYPE_CHECKING:
     from storage.engine.session import Session
@@ -15,12 +17,14 @@ if TYPE_CHECKING:
 _REPLACED = "was replaced; open it again"
 
 
-def move_to_commit(session: "Session", view: View, *, load: bool = False, keep_absent: bool = False) -> None:
+def move_to_commit(
+    session: "Session", view: View, *, load: bool = False, strict: bool = True, keep_absent: bool = False
+) -> None:
     """Moves to the commit that a view shows, with every open table. If that fails, nothing moves.
 
-    With `load`, the owners of records move too.
+    With `load`, the owners of records move too. With `strict`, a commit that lacks a part of a model is refused.
     """
-    prepare_move(session, view, manifest_of(view), None, load=load, keep_absent=keep_absent)()
+    prepare_move(session, view, manifest_of(view), None, load=load, strict=strict, keep_absent=keep_absent)()
 
 
 def manifest_of(view: View) -> Manifest:
@@ -36,6 +40,7 @@ def prepare_move(
     old: Manifest | None,
     *,
     load: bool,
+    strict: bool = True,
     keep_absent: bool = False,
 ) -> Callable[[], None]:
     """Does all that can fail, and gives the function that makes the move.
@@ -44,33 +49,71 @@ def prepare_move(
     """
     account = Blobs(view, manifest) if old is None else session.blobs
     stored, before = manifest["tables"], {} if old is None else old["tables"]
-    moving = [name for name in session.tables if name not in stored or stored[name] != before.get(name)]
-    roots = {name: read_root(view, stored.get(name), name) for name in moving}
+    # A departed table comes back if a commit has one like it. The open ones go first, to free their names.
+    moving = [
+        rows
+        for rows in [*session.tables.values(), *session.departed]
+        if rows.gone or rows.name not in stored or stored[rows.name] != before.get(rows.name)
+    ]
+    roots = {rows: read_root(view, stored.get(rows.name), rows.name) for rows in moving}
+    for rows, root in roots.items() if load and strict else ():
+        _check_layers(rows, root, view)
     keyspaces = {
-        name: session.tables[name].open_keyspaces(root, account)
-        for name, root in roots.items()
-        if root is not None and _is_alike(session.tables[name].settings, root)
+        rows: rows.open_keyspaces(root, account)
+        for rows, root in roots.items()
+        if root is not None and _is_alike(rows.settings, root)
     }
-    loads = session.records.prepare_loads(view, manifest, old) if load else []
+    loads = session.records.prepare_loads(view, manifest, old, strict) if load else []
+    visibly = bool(loads or keyspaces or any(not rows.gone for rows in roots))
 
     def move() -> None:
-        with _moving(session, bool(roots or loads)):
+        with _moving(session, visibly):
             session.roots, session.records.pending = dict(stored), {}
             session.view, session.manifest, session.blobs = view, manifest, account
-            for name, root in roots.items():
-                rows = session.tables[name]
-                if root is not None and name in keyspaces:
-                    rows.adopt(root, keyspaces[name])
+            for rows, root in roots.items():
+                if rows.gone and (rows not in keyspaces or rows.name in session.tables):
+                    continue
+                if root is not None and rows in keyspaces:
+                    rows.adopt(root, keyspaces[rows])
+                    if rows.gone:
+                        session.departed.remove(rows)
+                        session.tables[rows.name], rows.gone = rows, ""
                 elif root is None and keep_absent:
                     rows.reset()
-                    session.roots[name] = []
+                    session.roots[rows.name] = []
                 else:
-                    session.tables.pop(name).end("is not in this commit" if root is None else _REPLACED)
+                    depart(session, rows, "is not in this commit" if root is None else _REPLACED)
             account.view = view  # Until now, kernels may have read pages that only the old view pins.
             for take_on in loads:
                 take_on()
 
     return move
+
+
+def depart(session: "Session", rows: Rows, reason: str) -> None:
+    """Ends an open table, until a move brings it back."""
+    del session.tables[rows.name]
+    session.departed.append(rows)
+    rows.end(reason)
+
+
+def _check_layers(rows: Rows, root: Record | None, view: View) -> None:
+    """Raises if the layers on a table could not go on with what a commit has in its place."""
+    if rows.attachment is None or rows.gone:
+        return
+    ours, theirs = rows.settings, None if root is None else Settings(**root.meta["settings"])
+    if root is None or theirs is None:
+        found = "lacks it"
+    elif not _is_alike(ours, root):
+        found = f"has rows of {theirs.dim} x {theirs.dtype} in place of {ours.dim} x {ours.dtype}"
+    elif {ours.key_type, theirs.key_type} == {"int", "str"}:
+        found = f"has {theirs.key_type} keys in place of {ours.key_type} keys"
+    else:
+        return
+    raise StoreError(
+        f"a layer reads {rows.what}, and the new commit of {view.environment.path} {found}. Nothing has moved; "
+        "to use that commit, open a new Store and build the model on it"
+    )
 
 
 @contextmanager
@@ -90,7 +133,9 @@ def take_over(session: "Session", name: str) -> None:
     try:
         root = read_root(session.view, session.roots[name], name)
         if root is not None and _is_alike(rows.settings, root):
-            rows.adopt(root, rows.open_keyspaces(root, session.blobs))
+            keyspaces = rows.open_keyspaces(root, session.blobs)
+            with _moving(session, True):
+                rows.adopt(root, keyspaces)
             rows.frozen, rows = False, None
     finally:
         if rows is not None:
@@ -100,4 +145,4 @@ def take_over(session: "Session", name: str) -> None:
 def _is_alike(settings: Settings, root: Record) -> bool:
     """Whether a layer that was built on a table can go on with the stored one."""
     stored = root.meta["settings"]
-    return (settings.dim, settings.dtype) == (stored["dim"], stored["dtype"])
+    return settings.dim == stored["dim"] and read_type(settings.dtype) == read_type(stored["dtype"])

@@ -9,6 +9,7 @@ import numpy as np
 
 from ag.native.threads.rwlock import RWLock
 from ag.native.threads.spin_rwlock import SpinRWLock
+from storage.errors import StoreError
 from storage.format import codec
 from storage.format.blobs import Manifest, View
 from storage.format.types import Record
@@ -43,18 +44,26 @@ class Records:
     def __init__(self, session: "Session") -> None:
         self._session = session
         self.commit_lock = RWLock(
-            "a store cannot be committed, refreshed or closed inside an optimizer step, a compiled call or hold()"
+            "a store cannot be committed, copied, refreshed or closed "
+            "inside an optimizer step, a compiled call or hold()"
         )
         self.step_lock = SpinRWLock()
         self.words = np.array([self.step_lock.address, 0, session.readonly], np.int64)
         self.moves = 0  # It grows before and after the store moves to another commit, so it is odd meanwhile.
-        self.keep_previous = False
+        self.keep_previous = self.applies_changes = False
         self.pending: dict[str, bytearray | None] = {}  # None deletes the record.
         self.bound: dict[str, Owner] = {}
+        self._required: set[str] = set()
+        self.unmatched: dict[str, list[str]] = {}  # For each attached model, the stored Params that it lacks.
 
     @property
     def readonly(self) -> bool:
         return self._session.readonly
+
+    @property
+    def can_move(self) -> bool:
+        """Whether it follows another store's commits, as a reader or as a copy that applies their changes."""
+        return self._session.readonly or self.applies_changes or bool(self._session.manifest.get("copy"))
 
     def hold(self, for_rows: bool) -> AbstractContextManager[None]:
         """Shares `commit_lock`. A forked child moves to the newest commit before it reads rows, so it does that now."""
@@ -96,35 +105,54 @@ class Records:
             self._session.check_writable(f"change the record {reprlib.repr(name)}")
             self.pending[name] = data
 
-    def bind(self, name: str, owner: Owner) -> None:
-        """From now on commits save the owner, and `refresh` and `roll_back` load it."""
+    def bind(self, name: str, owner: Owner, *, required: bool = False) -> None:
+        """From now on commits save the owner, and `refresh` and `roll_back` load it.
+
+        The store does not move on to a commit that lacks a `required` record.
+        """
         _check_name(name)
         with self._session.lock().exclusive:
             self._session.check_open()
             if name in self.bound:
                 raise ValueError(f"the name {name!r} is already in use in the store {self._session.path}")
             self.bound[name] = owner
+            if required:
+                self._required.add(name)
 
     def unbind(self, name: str) -> None:
         self.bound.pop(name, None)
+        self._required.discard(name)
 
     def collect(self) -> None:
         """Makes what is bound pending. Steps must be excluded."""
         for owner in list(self.bound.values()):
             owner.save()
 
-    def prepare_loads(self, view: View, manifest: Manifest, old: Manifest | None) -> list[Callable[[], None]]:
+    def prepare_loads(
+        self, view: View, manifest: Manifest, old: Manifest | None, strict: bool
+    ) -> list[Callable[[], None]]:
         """Functions that bring the owners to a commit, so that a damaged record does not leave a mixture.
 
         If they show the commit `old`, those whose records are the same are left alone.
         """
+        refusal = "Nothing has moved; to use that commit, open a new Store and build the model on it"
+        if strict and (missing := sorted(self._required - manifest["records"].keys())):
+            raise StoreError(
+                f"the new commit of {view.environment.path} lacks {reprlib.repr(missing)}, "
+                f"which are attached here. {refusal}"
+            )
         bound = [
             (name, owner)
             for name, owner in list(self.bound.items())
             if old is None or manifest["records"].get(name) != old["records"].get(name)
         ]
         found = ((owner, _stored(view, manifest, name)) for name, owner in bound)
-        return [owner.prepare_load(record) for owner, record in found if record is not None]
+        try:
+            return [owner.prepare_load(record) for owner, record in found if record is not None]
+        except ValueError as error:
+            raise ValueError(
+                f"the new commit of {view.environment.path} does not fit: {error}. {refusal}"
+            ) from None
 
     def roll_back(self) -> None:
         """Returns durably to the commit before the last, and discards all changes.

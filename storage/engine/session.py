@@ -4,7 +4,9 @@ import gc
 import os
 import reprlib
 import shutil
+import sys
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,8 +16,8 @@ from typing import Any
 
 from ag.native.threads.critical import critical
 from ag.native.threads.rwlock import RWLock
-from storage.engine import commit
-from storage.engine.moving import manifest_of, move_to_commit, prepare_move
+from storage.engine import commit, unclosed
+from storage.engine.moving import depart, manifest_of, move_to_commit, prepare_move
 from storage.engine.records import REFUSES_STEPS, STEPPED, Records
 from storage.engine.table_rows import Rows, read_root
 from storage.errors import StoreError
@@ -38,8 +40,11 @@ FIRST_MANIFEST: Manifest = {
 }
 COMPACTING = ".threadgrad-compacting"
 LITTER = {DATA_FILE + ".new", LOCK_FILE, "lost+found", ".DS_Store"}
-
-_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+_SWAP_SECONDS = 1.0
+_LEFT_IN_PARENT = (
+    "had uncommitted rows when this process was forked, which its layers cannot read here; "
+    "call commit() before the fork, or refresh() here to move to the newest commit"
+)
 
 
 class Session:
@@ -47,6 +52,7 @@ class Session:
 
     `roots` has the blobs that describe each table, or none for a table that was never committed.
     `tables` has those that were opened, and `staged` those that an import or a copy is filling.
+    `departed` has the open tables that the present commit lacks, and that a later one may bring back.
     A session that is given a `view` works for the one that the view comes from.
     """
 
@@ -58,11 +64,14 @@ class Session:
     def __init__(self, path: Path, *, readonly: bool, cache_bytes: int, view: View | None = None) -> None:
         self.closed = True
         self.path, self.readonly = path, readonly
+        self.name = path  # The path as the user gave it, whose links may come to lead to another store.
+        self.commits_unclosed = False
         self.writer, self.prefetcher = BackgroundWriter(), Prefetcher()
         self.budget = Budget(cache_bytes, self.writer, self)
         self.records, self.logged_bytes = Records(self), LoggedBytes()
         self.tables: dict[str, Rows] = {}
         self.staged: list[Rows] = []
+        self.departed: list[Rows] = []
         self.changed: dict[Rows, None] = {}  # It serves as an ordered set: see `Rows.changed`.
         self.copied_into = ""  # A writer becomes read-only in a forked process or a pickled copy.
         # If other processes hold some of the rows, `nn` fetches them with this.
@@ -70,7 +79,7 @@ class Session:
         self._rwlock = RWLock()
         # A lookup shares it while it loads a part of a directory, so that the view cannot change meanwhile.
         self.view_lock = RWLock()
-        self._forked = False
+        self._forked = self._was_writer = False
         self._folder_lock: int | None = None
         self._environment: Environment | None = None
         try:
@@ -85,7 +94,7 @@ class Session:
                 if not readonly:  # A compaction that was killed leaves its draft behind.
                     shutil.rmtree(path / COMPACTING, ignore_errors=True)
                 self.closed = False
-                _sessions.add(self)
+                unclosed.sessions.add(self)
         except BaseException:
             self._disconnect()
             raise
@@ -97,12 +106,15 @@ class Session:
             raise PermissionError(f"no permission to write to the store {self.path}; try readonly=True")
         self._folder_lock = system.lock_folder(self.path)
         if self._folder_lock is None:
-            for writer in [other.writer for other in _sessions if other.path == self.path]:
+            for writer in [other.writer for other in unclosed.sessions if other.path == self.path]:
                 writer.wait()
             gc.collect()  # The holder may be a store that was dropped without closing.
+            unclosed.close_dropped(self.path)
             self._folder_lock = system.lock_folder(self.path)
         if self._folder_lock is None:
-            ours = any(s.path == self.path and not s.closed and not s.readonly for s in list(_sessions))
+            ours = any(
+                s.path == self.path and not s.closed and not s.readonly for s in list(unclosed.sessions)
+            )
             holder = "this" if ours else "another"
             cure = "share that Store or close it" if ours else "wait until it ends"
             raise StoreError(
@@ -134,15 +146,14 @@ class Session:
             return
         with self._rwlock.exclusive:
             if self._forked and not self.closed:
-                view = self._newest_view()
-                move_to_commit(self, view, load=bool(self.copied_into) or view.manifest() != self.manifest)
+                self._move_to_store(store_at(self.path, self.name), forked=True)
                 self._forked = False
 
     def after_fork(self) -> None:
         if self._folder_lock is not None:
             os.close(self._folder_lock)
         if not self.readonly:
-            self.readonly, self.copied_into = True, "a forked process"
+            self.readonly, self.copied_into, self._was_writer = True, "a forked process", True
         self._folder_lock, self._environment, self._forked = None, None, True
         self.records.words[REFUSES_STEPS] = 1
         self.writer.forget()
@@ -210,51 +221,107 @@ class Session:
         )
 
     @contextmanager
-    def quiesced(self, action: str) -> Iterator[None]:
-        """Holds off steps and every other use of the store, with the bound records brought up to date."""
+    def quiesced(self, action: str, *, anywhere: bool = False) -> Iterator[None]:
+        """Holds off steps and every other use of the store, with the bound records brought up to date.
+
+        A commit in the block is an error afterwards if the store has left its path, unless it may be `anywhere`.
+        """
         with self.records.commit_lock.exclusive, self.records.step_lock:
             self.check_writable(action)
             self.records.collect()  # It comes before the lock, since saving takes the owners' locks.
             with self._rwlock.exclusive:
+                before = self.manifest
                 yield
+                if self.manifest is not before and not anywhere:
+                    self._check_place()
+
+    def _check_place(self) -> None:
+        if not self.view.environment.is_at(self.path):
+            raise StoreError(
+                f"the store {self.path} was moved, removed or replaced while this writer had it open, so the "
+                "commit is not at that path. Before you close it, save it with store.snapshot(new_path)"
+            )
 
     def commit(self) -> None:
         with self.quiesced("commit"):
             (commit.commit if self.has_changes() else commit.commit_same_content)(self)
 
+    def commit_changes(self) -> None:
+        """Commits a writer that has changes, for a caller that did not ask for a commit in so many words."""
+        if self.readonly:
+            return
+        with self.quiesced("commit", anywhere=True):
+            if not self.has_changes():
+                return
+            if self.records.keep_previous:  # A commit of one shard alone would part it from the others.
+                raise StoreError(
+                    f"the shard {self.path} has uncommitted changes; call commit() on all ranks first"
+                )
+            commit.commit(self)
+
+    def commit_unclosed(self) -> None:
+        """For a store that was dropped, or whose program ends."""
+        with self.records.commit_lock.exclusive:
+            # A temporary folder is often removed with its store still open, and nothing is to be kept of it.
+            if (
+                self.commits_unclosed
+                and not self.closed
+                and not self.readonly
+                and not self.view.environment.is_removed()
+            ):
+                self.commit_changes()
+
     def roll_back(self) -> None:
         with self.quiesced("roll back"):
             commit.roll_back(self)
 
-    def refresh(self, path: Path) -> bool:
-        """`path` is where the name that the store was opened by leads now."""
+    def refresh(self) -> bool:
         self.check_open()
         if not self.readonly:
             return False
+        path = self._wait_for_store()
         with self.records.commit_lock.exclusive, self.lock().exclusive:
             self.check_open()
             if not self.view.environment.is_at(path):
-                if (path / DATA_FILE).is_file():
-                    self._move_to_store(path)
-                    return True
-                text = f"there is no store at {path} any longer; this reader stays on the one that it opened"
-                warnings.warn(text, RuntimeWarning, stacklevel=3)
+                self._move_to_store(path)
+                return True
             view = self._newest_view()
             manifest, old = manifest_of(view), self.manifest
             # Even on the same commit, the newer view lets the writer reuse what it has freed since.
             prepare_move(self, view, manifest, old, load=True)()
             return manifest != old
 
-    def _move_to_store(self, path: Path) -> None:
-        """Moves to a store that has taken the place of this one."""
-        old, new = self.view.environment, registry.acquire(path, MANIFEST, writable=False)
+    def _wait_for_store(self) -> Path:
+        """The folder that the store's name leads to. There is none between the two renames of a swap."""
+        deadline = time.monotonic() + _SWAP_SECONDS
+        while not ((path := self.name.resolve()) / DATA_FILE).is_file():
+            if time.monotonic() > deadline:
+                raise StoreError(
+                    f"there is no store at {path} any longer; this reader stays on the one that it opened"
+                )
+            time.sleep(0.01)
+        return path
+
+    def _move_to_store(self, path: Path, *, forked: bool = False) -> None:
+        """Moves to a store that has taken the place of this one. In a forked child it may be the same one."""
+        old, new = self._environment, registry.acquire(path, MANIFEST, writable=False)
         try:
-            move_to_commit(self, self._view_of(new), load=True)
+            view = self._view_of(new)
+            # The child of a writer loses what was never committed, and that must not keep it from all the rest.
+            of_writer = forked and self._was_writer
+            load = not forked or of_writer or view.manifest() != self.manifest
+            layers = [rows for rows in self.changed_tables() if of_writer and rows.attachment is not None]
+            trained = {rows: rows.current_token() for rows in layers}
+            move_to_commit(self, view, load=load, strict=not of_writer)
+            for rows, version in trained.items():
+                if not rows.gone and rows.current_token() != version:
+                    depart(self, rows, _LEFT_IN_PARENT)
         except BaseException:
             registry.release(new)
             raise
         self.path, self._environment = path, new
-        registry.release_after_pins(old)
+        if old is not None:
+            registry.release_after_pins(old)
 
     def replace_file(self, file: Path) -> bool:
         """Carries on with a copy of the last commit, if nobody else has the store open. Needs the store quiesced."""
@@ -275,9 +342,10 @@ class Session:
             return threading.Thread(target=self.close, kwargs={"save": save}, daemon=False).start()
         with self.records.commit_lock.exclusive:
             if save and not self.closed and not self.readonly:
-                with self.quiesced("commit"):
+                with self.quiesced("commit", anywhere=True):
                     if self.has_changes():
                         commit.commit(self)
+                        self._check_place()
                     self._disconnect()
             with self._rwlock.exclusive:
                 self._disconnect()
@@ -302,12 +370,21 @@ class Session:
     def __del__(self) -> None:
         if self.closed:
             return
-        stepped = not self.readonly and self.records.bound and self.records.words[STEPPED]
-        lost = stepped or self.has_changes()
-        self._disconnect()
-        if lost:
-            text = f"the store {self.path} was dropped with uncommitted changes; call commit() or close()"
-            warnings.warn(text, RuntimeWarning, stacklevel=1)
+        if self.readonly or not self.commits_unclosed:
+            self._disconnect()
+        elif not sys.is_finalizing():
+            unclosed.close_later(self)
+        else:
+            lost = self.has_changes() or (self.records.bound and self.records.words[STEPPED])
+            self._disconnect()
+            if lost:
+                text = f"the program has ended without committing its last changes to the store {self.path}"
+                warnings.warn(text, RuntimeWarning, stacklevel=1)
+
+
+def store_at(path: Path, name: Path) -> Path:
+    """The folder in which a store was open, or if that is gone, the one that its name leads to now."""
+    return path if (path / DATA_FILE).is_file() else name.resolve()
 
 
 def _check_folder(path: Path, readonly: bool) -> None:
@@ -319,11 +396,3 @@ def _check_folder(path: Path, readonly: bool) -> None:
         raise FileNotFoundError(f"there is no store at {path}")
     if path.exists() and (others := sorted(set(os.listdir(path)) - LITTER - {DATA_FILE})):
         raise StoreError(f"{path} is not a store, and not empty: it holds {reprlib.repr(others)}")
-
-
-def _after_fork() -> None:
-    for session in list(_sessions):
-        session.after_fork()
-
-
-os.register_at_fork(after_in_child=_after_fork)

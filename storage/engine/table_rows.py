@@ -157,7 +157,7 @@ class Rows:
     def save(self, writer: Writer) -> tuple[list[int], dict[str, list[int]]]:
         """Gives the blobs of the new root, and each keyspace's chunks."""
         meta = {"settings": dataclasses.asdict(self.settings), "frozen": self.frozen, "updates": self.updates}
-        root = Record({**meta, "rule": self._rule, "version": self._current_token()}, {})
+        root = Record({**meta, "rule": self._rule, "version": self.current_token()}, {})
         chunks = {name: keyspace.save(writer, root, name) for name, keyspace in self.keyspaces.items()}
         return writer.add_bytes(codec.encode(root)), chunks
 
@@ -190,9 +190,9 @@ class Rows:
         """Flat keys of the table's type: an int64 array or a list of str."""
         return self.shaped_keys(keys)[0]
 
-    def shaped_keys(self, keys: Any) -> tuple[KeyList, tuple[int, ...]]:
+    def shaped_keys(self, keys: Any, *, new: bool = False) -> tuple[KeyList, tuple[int, ...]]:
         try:
-            flat, shape = key_forms.flatten(keys)
+            flat, shape = key_forms.flatten(keys, new=new)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{self.what}: {error}") from None
         if not len(flat):
@@ -320,7 +320,7 @@ class Rows:
     def version(self) -> str:
         with self.session.lock().exclusive:
             self.check_open()
-            return self._current_token()
+            return self.current_token()
 
     def quick_version(self) -> str:
         """`version`, without a lock unless rows have changed since it was last asked for."""
@@ -330,7 +330,7 @@ class Rows:
     def set_version(self, token: str) -> None:
         self._token = self._words[CHANGES], token
 
-    def _current_token(self) -> str:
+    def current_token(self) -> str:
         # It is random, since a count would repeat after discarded changes, and in copies that are trained apart.
         if self._token[0] != self._words[CHANGES]:
             self.set_version(os.urandom(8).hex())

@@ -4,25 +4,40 @@ import fcntl
 import os
 import re
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from storage.file.system import is_at, lock_folder, sync
+from storage.file.permissions import Audience, copy_permissions
+from storage.file.system import is_at, sync
 
 _LOCK = "threadgrad-draft.lock"
 _FOLDER = re.compile(r"\.(.*)\.[0-9a-f]{8}\.partial", re.DOTALL)
 _NAME_LENGTH = 40
 
 
+def is_special(path: Path) -> bool:
+    """Whether a path leads to a pipe, a device or a socket."""
+    return path.exists() and not (path.is_file() or path.is_dir())
+
+
 @contextmanager
-def drafting(target: Path, *, local: bool = False) -> Iterator[Path]:
+def drafting(target: Path, *, local: bool = False, audience: Audience | None = None) -> Iterator[Path]:
     """A path at which to make a file or folder, which durably replaces `target` at a clean exit.
+
+    A link goes on leading to the result, and what is replaced passes on its permissions. Whatever is new is
+    closed to those outside `audience`.
 
     The path is in a hidden scratch folder beside the target. First, the scratch folders that killed
     processes left for the same target are removed. `local` says that the file system is not shared over a
     network, so that its locks can be trusted to tell that those of other targets are abandoned too.
     """
+    if is_special(target):
+        raise OSError(
+            f"cannot write to {target}: it is not a regular file; write a file, and copy that there"
+        )
+    target = target.resolve()
     name = target.name[:_NAME_LENGTH]
     for other in target.parent.glob(".*.partial"):
         match = _FOLDER.fullmatch(other.name)
@@ -32,15 +47,17 @@ def drafting(target: Path, *, local: bool = False) -> Iterator[Path]:
     while True:
         folder = target.with_name(f".{name}.{os.urandom(4).hex()}.partial")
         try:
-            folder.mkdir()
+            folder.mkdir(stat.S_IRWXU)  # Nobody else may read the draft before it has its permissions.
             with _locked(folder) as locked:
                 if not locked:
                     continue
                 draft = folder / "new"
                 yield draft
+                if audience is not None:
+                    audience.restrict(draft)
                 sync(draft)
-                if target.is_file():
-                    shutil.copymode(target, draft)
+                if target.exists():
+                    copy_permissions(target, draft)
                 draft.replace(target)
                 break
         finally:
@@ -63,10 +80,7 @@ def _locked(folder: Path) -> Iterator[bool]:
 
 
 def _remove_abandoned(folder: Path) -> None:
-    # In earlier releases the folder is itself the new store, and its writer's lock is the only one.
-    if folder.is_symlink() or (writer := lock_folder(folder)) is None:
-        return
-    os.close(writer)
-    with open(folder / _LOCK, "ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        shutil.rmtree(folder)
+    if not folder.is_symlink():
+        with open(folder / _LOCK, "ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder)

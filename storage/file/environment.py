@@ -19,6 +19,7 @@ from ag.native.threads.rwlock import RWLock
 from storage.errors import RESTORE, CorruptStoreError, StoreError
 from storage.file import lockfile, pages
 from storage.file.lockfile import LOCK_FILE, PID_LIMIT, LockFile
+from storage.file.permissions import Audience
 from storage.file.system import can_map, is_at, lock_folder, map_file, open_shared, sync
 
 T = TypeVar("T")
@@ -219,6 +220,14 @@ class Environment:
         """False once the store was moved or removed, or another has taken its place."""
         return is_at(self._descriptor, path / DATA_FILE)
 
+    def is_removed(self) -> bool:
+        return os.fstat(self._descriptor).st_nlink == 0
+
+    def audience(self) -> Audience:
+        """Who may read the store. If its folder is gone, only its owner is sure to have been able to."""
+        file = os.fstat(self._descriptor)
+        return Audience.of(file, self.path.stat() if self.is_at(self.path) else file)
+
     def _newest(self) -> pages.Meta:
         return pages.metas(self._descriptor)[1]
 
@@ -362,12 +371,6 @@ class Environment:
     @contextmanager
     def writing(self, size: int) -> Iterator[Any]:
         """A write transaction with room for `size` bytes, which is on the disk when the block ends."""
-        if not self.is_at(self.path):
-            text = (
-                f"the store {self.path} was moved, removed or replaced while this writer had it open, so its "
-                "commits do not go to that path; snapshot() can save them elsewhere"
-            )
-            warnings.warn(text, RuntimeWarning, stacklevel=1)
         with translated(self.path):
             with self._lock.shared:
                 needed = self._newest().file_size + 2 * size + (1 << 24)

@@ -171,31 +171,36 @@ def from_arrays(arrays: dict[str, np.ndarray]) -> HashedKeys:
     return text_keys(text, spans_of(lengths.astype(np.int64)))
 
 
-def flatten(keys: Any) -> tuple[KeyList, tuple[int, ...]]:
-    """One key, or keys in any rectangular form, as a flat int64 array or list of str, and their shape."""
+def flatten(keys: Any, *, new: bool = False) -> tuple[KeyList, tuple[int, ...]]:
+    """One key, or keys in any rectangular form, as a flat int64 array or list of str, and their shape.
+
+    An integer from 2**63 on finds the row of the int64 with its bits. As a `new` key it is refused.
+    """
     if isinstance(keys, np.ndarray):
         if keys.dtype.kind in "iu":
+            if new and keys.dtype.kind == "u":
+                _check_signed(int(keys.max(initial=0)))
             return keys.astype(np.int64, copy=False).reshape(-1), keys.shape
         if keys.dtype.kind not in "UOT" and keys.size:
             raise TypeError(f"keys must be integers or str, got an array of {keys.dtype}")
-        return _from_items(keys.reshape(-1).tolist()), keys.shape
+        return _from_items(keys.reshape(-1).tolist(), new), keys.shape
     if isinstance(keys, str | bytes | bytearray) or not hasattr(keys, "__iter__"):
-        return _from_items([keys]), ()
+        return _from_items([keys], new), ()
     if hasattr(keys, "__array__"):
-        return flatten(np.asarray(keys))
+        return flatten(np.asarray(keys), new=new)
     items = keys if type(keys) is list else list(keys)
     if not items or not isinstance(items[0], list | tuple | range | np.ndarray):
-        return _from_items(items), (len(items),)
-    parts = [flatten(item) for item in items]
+        return _from_items(items, new), (len(items),)
+    parts = [flatten(item, new=new) for item in items]
     shapes = {shape for _, shape in parts}
     if len(shapes) > 1:
         raise ValueError(
             f"nested keys must be rectangular, got parts of shapes {reprlib.repr(sorted(shapes))}"
         )
-    return _from_items([key for part, _ in parts for key in part]), (len(items), *shapes.pop())
+    return _from_items([key for part, _ in parts for key in part], new), (len(items), *shapes.pop())
 
 
-def _from_items(items: list[Any]) -> KeyList:
+def _from_items(items: list[Any], new: bool) -> KeyList:
     if items and isinstance(items[0], str):
         try:
             "".join(items)  # This is the quickest check that all are str.
@@ -214,7 +219,17 @@ def _from_items(items: list[Any]) -> KeyList:
         for item in items:
             if not -(2**63) <= item < 2**64:
                 raise ValueError(f"the key {reprlib.repr(item)} does not fit in 64 bits") from None
+        if new:
+            _check_signed(max(items))
         return np.array([item % 2**64 for item in items], np.uint64).view(np.int64)
+
+
+def _check_signed(largest: int) -> None:
+    if largest >= 2**63:
+        raise ValueError(
+            f"keys are int64, so {largest} would come back as {largest - 2**64}. Pass unsigned ids as "
+            "ids.view(np.int64), and turn the keys that come back into ids with keys.view(np.uint64)"
+        ) from None
 
 
 def _describe(item: object) -> str:

@@ -10,7 +10,7 @@ from ag.native.threads.critical import critical
 Job = Callable[[], None]
 
 
-def _start(thread: threading.Thread) -> bool:
+def try_to_start(thread: threading.Thread) -> bool:
     """False if there can be no new thread, as while the interpreter ends."""
     try:
         thread.start()
@@ -42,7 +42,7 @@ class BackgroundWriter:
 
         self._job = job
         self._thread = threading.Thread(target=attempt, name="threadgrad-writer", daemon=False)
-        if not _start(self._thread):
+        if not try_to_start(self._thread):
             self._thread = None
 
     @property
@@ -87,7 +87,7 @@ class Prefetcher:
                 self._threads.append(
                     threading.Thread(target=self._serve, name="threadgrad-prefetch", daemon=False)
                 )
-                _start(self._threads[-1])
+                try_to_start(self._threads[-1])
 
     def _serve(self) -> None:
         while self._jobs:

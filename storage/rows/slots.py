@@ -25,13 +25,15 @@ def column_at(cache: Words, slot: int, column: int) -> int:
 def renew(keyspace: Words, slot: int, stamp: int) -> int:
     """Makes a slot a row with blank state and the usage `stamp`, and returns where its values go.
 
-    A row that was there keeps its count.
+    A row that was there keeps its count, and if training has seen it, does not become an imported one.
     """
     cache = words(keyspace[CACHE])
     record, columns = record_of(cache, slot), cache + COLUMNS_AT
     if record[USAGE] == DELETED:
         keyspace[TOTAL] += 1
         record[USAGE] = 0
+    if record[USAGE] & MAX_COUNT:
+        stamp &= ~IMPORTED
     record[USAGE] = stamp | record[USAGE] & (IMPORTED | MAX_COUNT)
     for column in range(1, cache[COLUMN_COUNT]):
         copy_bytes(column_at(cache, slot, column), columns[3 * column + 2], columns[3 * column + 1])

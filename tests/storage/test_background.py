@@ -170,11 +170,11 @@ def test_a_store_can_be_left_while_it_writes(tmp_path, disk, rng, action):
     if action != "drop":
         store.__exit__(KeyError, None, None)
     del store, counters
-    with (
-        pytest.warns(RuntimeWarning) if action == "drop" else contextlib.nullcontext(),
-        Store(tmp_path) as store,
-    ):
-        assert store.tables() == [] if action == "delete" else not store.table("t").get(range(600)).any()
+    with Store(tmp_path) as store:
+        if action == "delete":
+            assert store.tables() == []
+        else:
+            assert store.table("t").get(range(600)).any() == (action == "drop")
 
 
 def test_compacting_waits_for_the_writes_of_an_import(tmp_path, disk, monkeypatch):

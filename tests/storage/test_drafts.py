@@ -53,17 +53,11 @@ def test_a_retry_removes_what_a_kill_left(store, tmp_path, write):
 def test_a_snapshot_removes_only_abandoned_drafts(store, tmp_path):
     out = tmp_path / "out"
     kill_before_renaming(lambda: store.snapshot(out / "monday"))
-    Store(out / ".tuesday.00000000.partial").close()  # Earlier releases leave this when killed.
     (out / ".notes.12345678.partial").mkdir()
-    with Store(out / ".tuesday.11111111.partial"), drafting(out / "wednesday") as draft:
+    with drafting(out / "wednesday") as draft:
         draft.write_text("under way")
         store.snapshot(out / "tuesday")
-    assert set(os.listdir(out)) == {
-        ".notes.12345678.partial",
-        ".tuesday.11111111.partial",
-        "tuesday",
-        "wednesday",
-    }
+    assert set(os.listdir(out)) == {".notes.12345678.partial", "tuesday", "wednesday"}
     assert (out / "wednesday").read_text() == "under way"
 
 

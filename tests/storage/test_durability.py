@@ -2,7 +2,6 @@
 
 import errno
 import functools
-import gc
 import os
 import re
 import resource
@@ -17,7 +16,7 @@ import numpy as np
 import pytest
 
 from storage import CorruptStoreError, Store, StoreError
-from storage.backend import STEPPED, Record, records_of, rows_of
+from storage.backend import Record, records_of, rows_of
 from storage.format.blobs import MANIFEST, Writer
 from tests.storage import generations
 from tests.storage.helpers import (
@@ -198,21 +197,6 @@ def test_an_exception_discards_changes_even_after_spills(tmp_path):
         assert contents(store.table("t")) == dict(enumerate(rows_for(range(10)).tolist()))
         store.commit()
         assert_no_blob_is_leaked(store)
-
-
-@pytest.mark.parametrize("change", ["rows", "step"])
-def test_a_dropped_store_warns_and_commits_nothing(tmp_path, change):
-    store = Store(tmp_path)
-    Owner(store, "p", lambda store=store: None)
-    if change == "rows":
-        store.table("t", 1).put(1, [1])
-    else:
-        records_of(store).words[STEPPED] = 1
-    with pytest.warns(RuntimeWarning, match="uncommitted changes"):
-        del store
-        gc.collect()
-    with Store(tmp_path) as store:
-        assert store.tables() == []
 
 
 @pytest.mark.parametrize("readonly", [False, True])

@@ -236,7 +236,7 @@ def test_splitting_and_merging_keeps_rows_whole(tmp_path, kind):
                 (merged,) = copy_table(shard, [target])
             for each in (table, merged):
                 add(each, keys[250:])  # the second sighting
-                each.prune(min_count=1)
+                each.prune(min_count=1, include_imported=True)
             assert contents(merged) == contents(table) and len(table) == 150
             assert rows_of(merged).rule == "counting"
             states = [read_state(each, keys)[COUNTER[0].name] for each in (table, merged)]

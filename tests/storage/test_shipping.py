@@ -382,16 +382,34 @@ def test_the_store_that_applies_changes_serves_meanwhile(source, tmp_path, monke
         assert not any(seen) and own.value.tolist() == served.get(0).tolist() == [8, 8]
 
 
-def test_shipping_warns_if_nothing_was_committed_since_opening(tmp_path, recwarn):
+def test_a_writer_ships_the_changes_that_it_has_not_committed(tmp_path):
+    with storage.Store(tmp_path / "a") as store:
+        (table := store.table("t", 1)).put([1, 2], [[1.0], [2.0]])
+        store.commit()
+        table.delete(1)
+        since = store.snapshot(tmp_path / "copy")
+        table.put(3, [3.0])
+        newest = store.export_changes(tmp_path / "changes", since)
+        assert store.snapshot(tmp_path / "unchanged") == newest == since + 1
+    with storage.Store(tmp_path / "copy") as copy:
+        assert contents(copy.table("t")) == {2: [2]}
+        copy.apply_changes(tmp_path / "changes")
+        assert contents(copy.table("t")) == {2: [2], 3: [3]}
+
+
+def test_a_copy_with_changes_of_its_own_is_told_to_take_a_snapshot(tmp_path):
     with storage.Store(tmp_path / "a") as store:
         store.table("t", 1).put(1, [1.0])
-        with pytest.warns(UserWarning, match=r"a snapshot .* call commit\(\) first"):
-            since = store.snapshot(tmp_path / "empty")
-        with pytest.warns(UserWarning, match="a file of changes"):
-            store.export_changes(tmp_path / "none.bin", since)
-        store.commit()
+        since = store.snapshot(tmp_path / "copy")
         store.table("t").put(2, [2.0])
-        store.snapshot(tmp_path / "beside training")
-    with storage.Store(tmp_path / "a") as store:
-        store.snapshot(tmp_path / "unchanged")
-    assert not recwarn
+        store.export_changes(tmp_path / "changes", since)
+        store.table("t").put(3, [2.0])
+        store.export_changes(tmp_path / "later", since + 1)
+    with storage.Store(tmp_path / "copy") as copy:
+        with pytest.raises(storage.StoreError, match="export the changes since that one"):
+            copy.apply_changes(tmp_path / "later")
+        copy.table("t").delete(1)
+        copy.commit()
+        for name in ("changes", "later"):
+            with pytest.raises(storage.StoreError, match="changes of its own.*ship a new snapshot"):
+                copy.apply_changes(tmp_path / name)

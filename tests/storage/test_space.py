@@ -87,20 +87,20 @@ def test_compact_shrinks_the_file_or_frees_space_within_it(tmp_path):
         assert store.table("t").get(2)[0] == 2 and store.verify()["rows"] == 5000
 
 
-def test_a_snapshot_is_the_last_commit(tmp_path):
+def test_a_snapshot_is_the_store_as_it_is_now(tmp_path):
     imported(tmp_path / "db", 100)
     with Store(tmp_path / "db") as store:
         table = store.table("t")
         add(table, [1])
         store.table("empty", 2).frozen = True
         store.commit()
-        committed = contents(table)
         add(table, [2])
+        committed = contents(table)
         store.snapshot(tmp_path / "deep" / "copy")
         with pytest.raises(FileExistsError, match="new or empty folder"):
             store.snapshot(tmp_path / "deep" / "copy")
         with Store(tmp_path / "deep" / "copy") as copy:
             assert contents(copy.table("t")) == committed and copy.table("empty").frozen
-            assert read_state(copy.table("t"), [1, 2])["steps"].tolist() == [[1], [0]]
+            assert read_state(copy.table("t"), [1, 2, 3])["steps"].tolist() == [[1], [1], [0]]
             assert records_of(copy).commit_id == records_of(store).commit_id
             assert copy.table("t").prune(min_count=5) == 0

@@ -257,8 +257,6 @@ def test_refresh_moves_to_a_store_that_took_the_path(path, tmp_path, how):
             link.symlink_to(new)
         else:
             path.rename(tmp_path / "old") if how == "rename" else shutil.rmtree(path)
-            with pytest.warns(RuntimeWarning, match="no store at"):
-                assert not reader.refresh()
             new.rename(path)
         assert level(reader) == 0 and reader.verify()
         assert reader.refresh() and not reader.refresh()
@@ -296,15 +294,22 @@ def test_replacing_the_data_file_alone_is_named(path, tmp_path):
         assert level(store) == 5
 
 
-def test_a_writer_whose_store_was_replaced_warns_and_leaves_the_new_one_alone(path, tmp_path):
+def test_a_writer_whose_store_was_replaced_raises_and_leaves_the_new_one_alone(path, tmp_path):
     fill(tmp_path / "new", 1)
     with Store(path) as store:
         shutil.rmtree(path)
         before = ((tmp_path / "new").rename(path) / "data.mdb").read_bytes()
         store.table("t").put(-1, np.full(16, 7))
-        with pytest.warns(RuntimeWarning, match="moved, removed or replaced"):
+        with pytest.raises(StoreError, match="moved, removed or replaced"):
             store.compact()
         store.snapshot(tmp_path / "saved")
     assert (path / "data.mdb").read_bytes() == before
     with Store(tmp_path / "saved") as saved:
         assert level(saved) == 0 and saved.table("t").get(-1)[0] == 7
+
+
+def test_a_store_opens_on_a_python_without_the_ofd_constants(path, monkeypatch):
+    for name in ("F_OFD_SETLK", "F_OFD_SETLKW", "F_OFD_GETLK"):
+        monkeypatch.delattr(f"fcntl.{name}", raising=False)
+    with Store(path) as store, Store(path, readonly=True) as reader:
+        assert level(store) == level(reader) == 0

@@ -57,7 +57,7 @@ def test_any_str_is_a_key_of_its_own(store):
 
 def test_integer_keys_cover_64_bits(store):
     table = store.table("t", 4)
-    table.put([0, -(2**63), 2**63 - 1, 2**64 - 1], rows_for(range(4)))
+    table.put([0, -(2**63), 2**63 - 1, -1], rows_for(range(4)))
     store.commit()
     np.testing.assert_array_equal(table.get(np.array([2**63, 2**64 - 1], np.uint64)), rows_for([1, 3]))
     np.testing.assert_array_equal(table.get(np.int8(-1)), rows_for([3])[0])
@@ -231,3 +231,16 @@ def test_deleting_a_table(store):
     with pytest.raises(KeyError, match="no table 't'"):
         store.delete_table("t")
     assert len(store.table("t", 2, key_type="str")) == 0
+
+
+@pytest.mark.parametrize(
+    "ids", [2**63, [1, 2**64 - 1], np.array([1, 2**63], np.uint64), [np.array([2**63], np.uint64)]]
+)
+def test_an_id_that_would_come_back_negative_gets_no_row(tmp_path, ids):
+    with Store(tmp_path) as store:
+        table, ids_array = store.table("t", 1), np.array(ids, np.uint64)
+        with pytest.raises(ValueError, match=r"come back as -\d+.*ids.view\(np.int64\)"):
+            table.put(ids, np.ones((*ids_array.shape, 1)))
+        assert len(table) == 0
+        table.put(ids_array.view(np.int64), np.ones((*ids_array.shape, 1)))
+        assert set(table.keys().view(np.uint64)) == set(ids_array.flat) and table.get(ids).all()

@@ -10,7 +10,7 @@ from scipy.stats import chisquare
 import ag
 import nn
 from storage import Store, StoreError
-from tests.storage.helpers import add, assert_no_blob_is_leaked, contents, make_keys, use_small_blocks
+from tests.storage.helpers import add, assert_no_blob_is_leaked, contents, fetch, make_keys, use_small_blocks
 
 COUNT = 300
 
@@ -64,7 +64,7 @@ def test_a_key_that_awaits_admission_has_a_count_and_adam_has_its_moments(store)
     assert table.counts(["a", "b", "c"]).tolist() == [5, 2, 0] and table.most_frequent() == [("a", 5)]
     assert sorted(x.tolist() for x in table.optimizer_state("a").values()) == [[1], [1, 1], [1, 1]]
     table.put("b", [1, 1])
-    assert table.counts("b") == 0 and table.prune(min_count=1) == 1
+    assert table.counts("b") == 0 and table.prune(min_count=1, include_imported=True) == 1
 
 
 @pytest.mark.parametrize("kind", ["int", "str"])
@@ -80,9 +80,12 @@ def test_the_most_frequent_keys_and_the_preview_of_a_prune(store, kind):
     store.compact()
     assert table.most_frequent(25) == before
     with Store(store.path, readonly=True) as reader:
-        assert reader.table("t").prune(min_count=2, max_age=9, dry_run=True) == doomed
-    assert table.prune(min_count=2, max_age=9, dry_run=True) == doomed and not store.stats()["uncommitted"]
-    assert table.prune(min_count=2, max_age=9) == doomed
+        assert reader.table("t").prune(min_count=2, max_age=9, include_imported=True, dry_run=True) == doomed
+    assert (
+        table.prune(min_count=2, max_age=9, include_imported=True, dry_run=True) == doomed
+        and not store.stats()["uncommitted"]
+    )
+    assert table.prune(min_count=2, max_age=9, include_imported=True) == doomed
 
 
 @pytest.mark.parametrize(("kind", "power"), [("int", 0), ("int", 0.75), ("str", 1)])
@@ -140,7 +143,11 @@ def test_a_copy_and_a_renamed_table_keep_everything(store, tmp_path, kind):
                 assert contents(each) == rows
                 assert (each.counts(keys) == counts).all() and (each.ages(keys) == ages).all()
                 assert (each.optimizer_state(keys)["steps"][:, 0] == steps).all()
-    assert copies[0].prune(min_count=1) == np.count_nonzero(counts == 0) and len(table) == COUNT
+    assert copies[0].prune(min_count=1) == 0
+    assert (
+        copies[0].prune(min_count=1, include_imported=True) == np.count_nonzero(counts == 0)
+        and len(table) == COUNT
+    )
 
 
 def test_a_wider_copy_keeps_the_counts_and_starts_its_new_columns_as_a_new_row_would(store):
@@ -170,3 +177,14 @@ def test_a_copy_or_a_renaming_that_fails_changes_nothing(store):
     assert_no_blob_is_leaked(store)
     with Store(store.path, readonly=True) as reader, pytest.raises(StoreError, match="read-only"):
         reader.copy_table("t", "v")
+
+
+def test_a_prune_spares_the_rows_that_training_did_not_make(store):
+    table = store.table("t", 2)
+    nn.load(nn.StoredEmbedding(table), {"weight": np.ones((2, 2), np.float32)})
+    table.put(2, [1, 1])
+    fetch(table, [3, 4], create=True)
+    add(table, [0, 3, 4])
+    table.put(4, [2, 2])  # As when all rows are normalised.
+    assert table.prune(min_count=2) == 2 and sorted(table) == [0, 1, 2]
+    assert table.prune(min_count=1, include_imported=True) == 2 and list(table) == [0]

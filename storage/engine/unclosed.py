@@ -1,0 +1,79 @@
+"""What becomes of the stores that a program does not close: their changes are committed, as a file's are flushed."""
+
+import atexit
+import os
+import sys
+import threading
+import traceback
+import weakref
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from storage.rows.background import try_to_start
+
+if TYPE_CHECKING:
+    from storage.engine.session import Session
+
+sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+_dropped: set["Session"] = set()  # Each stays here until its changes are committed.
+
+
+def close_later(session: "Session") -> None:
+    """Takes a writer back from the garbage collector, which may have interrupted code that holds any lock."""
+    _dropped.add(session)
+    sessions.add(session)
+    try_to_start(threading.Thread(target=_close, args=(session,), name="threadgrad-closer", daemon=False))
+
+
+def close_dropped(path: Path) -> None:
+    """Returns when no writer that was dropped holds the path, or raises what stops its commit."""
+    for session in list(_dropped):
+        if session.path == path:
+            _close(session)
+
+
+def _close(session: "Session") -> None:
+    session.commit_unclosed()
+    session.close(save=False)
+    _dropped.discard(session)
+
+
+def commit_at_exit(session: "Session") -> None:
+    session.commits_unclosed = True
+    # A process of multiprocessing ends without the handlers of atexit, and runs its own instead.
+    if (util := sys.modules.get("multiprocessing.util")) and sys.modules["multiprocessing"].parent_process():
+        util.Finalize(None, _at_exit, exitpriority=0)
+
+
+def _at_exit() -> None:
+    # Python keeps an exception that nothing caught in `last_value`. At a prompt, that has not ended the program.
+    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        return
+    if isinstance(sys.exception(), Exception | KeyboardInterrupt):  # A process of multiprocessing has failed.
+        return
+    failed = False
+    for session in list(sessions):
+        try:
+            session.commit_unclosed()
+        except Exception as error:
+            error.add_note(
+                f"The program has ended, and its last changes to the store {session.path} are lost."
+            )
+            traceback.print_exc()
+            failed = True
+    if failed:
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(1)  # No exception from here would change the exit status.
+
+
+def _after_fork() -> None:
+    _dropped.clear()
+    for session in list(sessions):
+        session.after_fork()
+
+
+atexit.register(_at_exit)
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,98 @@
+"""A store that is not closed, or whose folder is gone, loses nothing without an error."""
+
+import gc
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import ag
+import nn
+from storage import Store, StoreError
+from tests.storage.helpers import contents, in_child
+
+WRITE = "import storage\ndef write():\n    global s\n    s = storage.Store('db')\n    s.table('t', 1).put(1, [2.0])\n"
+IN_A_PROCESS = (
+    "import multiprocessing\ndef work():\n    write()\n    {}\n"
+    "p = multiprocessing.get_context('fork').Process(target=work)\np.start()\np.join()\nraise SystemExit(p.exitcode)"
+)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("write()", 0),
+        ("write(); 1 / 0", 1),
+        (IN_A_PROCESS.format("pass"), 0),
+        (IN_A_PROCESS.format("1 / 0"), 1),
+    ],
+    ids=["clean", "failed", "clean child", "failed child"],
+)
+def test_the_end_of_a_program_commits_unless_it_has_failed(tmp_path, ending, status):
+    program = f"import os\nos.chdir({str(tmp_path)!r})\n{ending}"
+    done = subprocess.run([sys.executable, "-c", WRITE + program], capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    with Store(tmp_path / "db", readonly=True) as store:
+        assert store.tables() == [] if status else contents(store.table("t")) == {1: [2]}
+
+
+def test_a_last_commit_that_fails_gives_a_status(tmp_path):
+    program = f"import os, resource, signal\nos.chdir({str(tmp_path)!r})\nwrite()\n"
+    program += (
+        "signal.signal(signal.SIGXFSZ, signal.SIG_IGN)\nresource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
+    )
+    done = subprocess.run([sys.executable, "-c", WRITE + program], capture_output=True, text=True)
+    assert done.returncode == 1 and "last changes to the store" in done.stderr
+
+
+def test_a_store_that_is_dropped_with_its_model_commits_rows_and_weights(tmp_path):
+    def build(store):
+        model = nn.Sequential(nn.StoredEmbedding(store.table("t", 2)), nn.Linear(2, 1))
+        nn.attach(model, store)
+        return model
+
+    def train():
+        model = build(Store(tmp_path, cache_bytes=4096))
+        optimizer = nn.optim.SGD(model, lr=0.1)
+        for _ in range(2):
+            g = ag.Graph()
+            g.backward(model(g.constant(np.arange(300))).mean())
+            optimizer.step()
+        return contents(model[0].table), model[1].weight.value.copy()
+
+    rows, weight = train()
+    gc.collect()
+    with Store(tmp_path) as store:
+        model = build(store)
+        assert contents(model[0].table) == rows and (model[1].weight.value == weight).all()
+
+
+@pytest.mark.parametrize("action", ["commit", "close"])
+def test_a_commit_into_a_removed_folder_raises_and_can_be_saved(tmp_path, action):
+    with Store(tmp_path / "db") as store:
+        store.table("t", 1).put(1, [2.0])
+        shutil.rmtree(tmp_path / "db")
+        with pytest.raises(StoreError, match=r"removed.*store.snapshot\(new_path\)"):
+            getattr(store, action)()
+        store.snapshot(tmp_path / "saved")
+    with Store(tmp_path / "saved", readonly=True) as saved:
+        assert contents(saved.table("t")) == {1: [2]}
+
+
+def test_a_forked_layer_does_not_answer_from_older_rows(tmp_path):
+    def child():
+        with pytest.raises(StoreError, match=r"call commit\(\) before the fork"):
+            look_up(1)
+        store.refresh()
+        return look_up(1).tolist()
+
+    with Store(tmp_path) as store:
+        (table := store.table("t", 1)).put(1, [1.0])
+        look_up = ag.compile(nn.StoredEmbedding(table), training=False, grad=False)
+        store.commit()
+        table.put(1, [2.0])
+        assert look_up(1) == [2] and in_child(child) == [1]
+        store.commit()
+        assert in_child(lambda: look_up(1).tolist()) == [2]
