@@ -64,7 +64,8 @@ def test_dead_code_goes_but_what_could_raise_or_have_an_effect_stays():
     compiled = ag.compile(function, grad=False)
     kept = operators_in(compiled.describe([1.0], [0]))
     assert kept == ["argument", "argument", "tanh", "note", "index_select", "neg"]
-    compiled([1.0], [0])
+    for _ in range(2):
+        compiled([1.0], [0])
     calls.clear()
     with pytest.raises(IndexError):
         compiled([1.0], [5])
