@@ -113,7 +113,8 @@ class RanksEpoch(SyncEpoch):
             changed = enumerate(self._buffers)
             return {k: buffer.value for k, buffer in changed if impl_of(buffer).version() != before[k]}
 
-        adopt(self._communicator.relay("updating buffers", {}, advance))
+        if not self._failed:  # The other ranks must hear of an error before any other call.
+            adopt(self._communicator.relay("updating buffers", {}, advance))
 
     def _update(self, scale: float) -> None:
         communicator, reports = self._communicator, self._reports
@@ -146,6 +147,7 @@ class RanksEpoch(SyncEpoch):
         except FloatingPointError:
             raise  # All ranks have the gradient that is the cause, so none has changed anything.
         except BaseException:
+            self._failed = True
             self._communicator.tear_shards()
             raise
 

@@ -98,25 +98,33 @@ class Epoch:
     def _step(self, count: int = 0) -> None:
         """Applies all that was delivered, divided by `count` or else by the number of its batches.
 
-        After an error, none of it counts, and a resumed run computes it again.
+        After an error that changed nothing, none of it counts, and a resumed run computes it again.
         """
         job, results, effects = self.job, self._results, self._effects
         self._results, self._effects = [], []
         skipped = sum(result[1] is None for result in results) if job.skip_nonfinite else 0
         with self._between_commits:
+            steps = job.optimizer.steps
             try:
                 if not skipped or skipped < len(results):
                     self._update(1 / (count or len(results) - skipped))
             except BaseException as error:
                 job.optimizer.zero_grad()
+                if job.optimizer.steps != steps:  # The weights have moved, as they have after an overflow.
+                    self._record(results, effects)
+                    error.add_note(f"The step was taken, up to {self._name(results[-1][0], results[-1][3])}.")
+                    raise
                 if not (job.skip_nonfinite and isinstance(error, FloatingPointError)):
                     self._explain(error, results)
                     raise
-                # The gradients have been added up, so the batch that is the cause cannot be told.
+                # The gradients have been added up, so it is not known which batch is the cause.
                 results, effects = [(number, None, 0, mark) for number, _, _, mark in results], []
-            self._advance(results, job.optimizer.steps)
-            for effect in effects:
-                effect()
+            self._record(results, effects)
+
+    def _record(self, results: list[BatchResult], effects: list[Callable[[], None]]) -> None:
+        self._advance(results, self.job.optimizer.steps)
+        for effect in effects:
+            effect()
 
     def _update(self, scale: float) -> None:
         take_step(self.job.optimizer, scale)

@@ -244,3 +244,34 @@ def test_the_manuals_log_source_notices_a_rotation(tmp_path, monkeypatch, replac
     log.write_text("user,click\n" + ("ann,1\n" if replaced else "cy,1\n") * 900)
     with pytest.raises(ValueError, match="not the log"):
         next(names["clicks"](cursor))
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"threads": 2}, {"threads": 2, "mode": "async"}, {"accumulate": 3, "skip_nonfinite": True}],
+)
+def test_a_step_that_overflows_is_not_trained_again(tmp_path, is_stream, options):
+    """Batch k has the key k. Batch 4 also has the key 99, whose row cannot grow."""
+    batches = [(np.array([k, 99]), np.array([[1], [3e38 * (k == 4)]], np.float32)) for k in range(12)]
+
+    def source(cursor):
+        return ((batches[k], k + 1) for k in range(cursor or 0, 12))
+
+    def train(store):
+        model = nn.StoredEmbedding(store.table("t", 1, init="zeros"))
+        if 99 not in model.table:
+            model.table.put([99], [[3e38]])
+
+        def loss(keys, weights):  # Its value is 0, and its gradient is minus the weights.
+            return ((rows := model(keys)).detach() - rows).mul(weights).sum()
+
+        trainer = nn.Trainer(model, loss, nn.optim.SGD(model, lr=1), store=store, progress=False, **options)
+        return trainer.fit_stream(source) if is_stream else trainer.fit(batches)
+
+    with storage.Store(tmp_path) as store, pytest.raises(OverflowError, match="The step was taken"):
+        train(store)
+    with storage.Store(tmp_path) as store:
+        assert sum(train(store)["examples"]) == 24
+        rows = store.table("t").get(range(12))
+    assert rows == pytest.approx(np.full((12, 1), rows[0]))
