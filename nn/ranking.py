@@ -3,10 +3,12 @@
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from storage.backend import last_ties_of
 
 
 class _Tie(NamedTuple):
@@ -28,9 +30,11 @@ def recall_at_k(relevant: Iterable[Any], ranked: Iterable[Any], k: int, *, score
 
     Args:
         relevant: For each query a key, a collection of keys, or a dict from key to gain. None may be empty.
-        ranked: For each query its keys, best first. A key that is repeated counts once.
+        ranked: For each query its keys, best first, or a dict from key to score, where more is better.
+            A key that is repeated counts once.
         scores: The scores of `ranked`. Keys of equal score then count as the mean over all their orders, so that
-            ties bring no luck. A key whose score is not finite is padding.
+            ties bring no luck. A key whose score is not finite is padding. An answer must reach past the tie
+            at place `k`, unless its scores are the array that `table.search` returned.
     """
     return _mean(
         sum(len(tie.gains) / tie.size * len(tie.places(k)) for tie in ties) / len(gains)
@@ -79,8 +83,12 @@ def _queries(relevant: Any, ranked: Any, k: int, scores: Any) -> Iterator[tuple[
     """For each query, the gains of all its relevant keys, and the ties in its answer that hold any of them."""
     if operator.index(k) < 1:
         raise ValueError(f"k must be at least 1, got {k}")
-    if isinstance(relevant, Mapping):
-        raise TypeError("relevant must be a list in the order of the queries, not a dict")
+    for name, given in (("relevant", relevant), ("ranked", ranked), ("scores", scores)):
+        if isinstance(given, Mapping | Set) or hasattr(given, "columns"):
+            raise TypeError(
+                f"{name} must be a list in the order of the queries, not a {type(given).__name__}"
+            )
+    searched = last_ties_of(scores)
     relevant, ranked = list(relevant), list(ranked)
     scores = [None] * len(ranked) if scores is None else list(scores)
     if not len(relevant) == len(ranked) == len(scores):
@@ -91,13 +99,28 @@ def _queries(relevant: Any, ranked: Any, k: int, scores: Any) -> Iterator[tuple[
     for number, (wanted, answer, values) in enumerate(zip(relevant, ranked, scores, strict=True)):
         try:
             gains = _gains(wanted)
-            yield list(gains.values()), _ties(gains, answer, values)
+            if searched is not None and (longer := searched.extended(number, k)):
+                if list(map(_key, answer)) != longer[0][: len(values)].tolist():
+                    raise ValueError(
+                        "its answer ends in a tie, whose rest is found only for the keys that table.search "
+                        "returned; translate the relevant keys instead of these"
+                    )
+                answer, values = longer
+            keys, values, is_padded = _answer(answer, values)
+            _check_comparable(keys, gains)
+            if searched is None and not is_padded:
+                _check_not_cut(keys, values, gains, k)
+            yield list(gains.values()), _ties(keys, values, gains)
         except (TypeError, ValueError) as error:
             raise type(error)(f"query {number} (from 0): {error}") from None
 
 
 def _plain(x: Any) -> Any:
     """Python's values for an array, a node or a tensor. The last two are hashed by identity, so none would match."""
+    if hasattr(x, "iloc") and np.asarray(x).dtype.kind in "biuf":
+        raise TypeError(
+            "a Series of numbers could be keys, or gains or scores by key; pass its .tolist() or its .to_dict()"
+        )
     return x.tolist() if hasattr(x, "tolist") else x
 
 
@@ -109,7 +132,9 @@ def _key(key: Any) -> Any:
 
 def _gains(wanted: Any) -> dict[Any, float]:
     if not isinstance(wanted := _plain(wanted), Mapping):
-        wanted = dict.fromkeys([wanted] if np.isscalar(wanted) else wanted, 1.0)
+        keys = [wanted] if np.isscalar(wanted) else list(map(_plain, wanted))
+        _check_are_keys(keys)
+        wanted = dict.fromkeys(keys, 1.0)
     if not all(0 <= gain < math.inf for gain in wanted.values()):
         raise ValueError("a gain must be finite and not negative")
     if not (gains := {_key(key): float(gain) for key, gain in wanted.items() if gain}):
@@ -117,28 +142,69 @@ def _gains(wanted: Any) -> dict[Any, float]:
     return gains
 
 
-def _ties(gains: dict[Any, float], answer: Any, scores: Any) -> list[_Tie]:
-    if np.isscalar(keys := _plain(answer)):
+def _is_not_a_key(x: Any) -> bool:
+    return isinstance(x, bool) or (isinstance(x, float) and not x.is_integer())
+
+
+def _check_are_keys(keys: list[Any]) -> None:
+    """Other libraries take a matrix with a gain for each candidate, or pad the keys of a query to one length."""
+    if keys.count(-1) > 1 or None in keys:
+        raise ValueError("the list of its relevant keys has padding; give each query only its own keys")
+    if any(map(_is_not_a_key, keys)) or keys.count(0) > 1 or (len(keys) > 2 and set(keys) == {0, 1}):
+        raise ValueError(
+            f"{keys!r:.60} looks like a row of gains or flags. Give the relevant keys as a set, "
+            "or as a dict from key to gain, such as dict(enumerate(row))"
+        )
+
+
+def _answer(answer: Any, scores: Any) -> tuple[list[Any], np.ndarray, bool]:
+    """Its keys and scores without padding, and whether it had any. Without scores, no two keys tie."""
+    if isinstance(answer, Mapping):
+        if scores is not None:
+            raise ValueError("its answer is a dict from key to score, so leave scores= out")
+        scores = np.array(list(map(_plain, answer.values())), np.float64)
+        order, keys = np.argsort(-scores), list(answer)
+        answer, scores = [keys[i] for i in order], scores[order]
+    if np.isscalar(keys := _plain(answer)) or isinstance(keys, Set):
         raise TypeError(f"its answer must be a list of keys, got {answer!r:.80}")
     if not (isinstance(answer, np.ndarray) and answer.dtype.kind == "i"):
         keys = list(map(_key, keys))
-    if fractions := [key for key in keys if isinstance(key, float) and key % 1 > 0]:
-        raise TypeError(f"its answer must be keys, best first, and not scores such as {fractions[0]!r}")
     values = np.arange(len(keys)) if scores is None else np.asarray(_plain(scores), np.float64)
     if values.shape != (len(keys),):
         raise ValueError(f"it has {len(keys)} keys, but scores of shape {values.shape}")
     is_key = np.isfinite(values)
-    keys, values = list(itertools.compress(keys, is_key)), values[is_key]
-    if (np.diff(values) > 0).any() and (np.diff(values) < 0).any():
+    keys, finite = list(itertools.compress(keys, is_key)), values[is_key]
+    if not is_key[: len(keys)].all():
+        raise ValueError("a score that is not finite is padding, so it cannot come before a finite one")
+    if (wrong := next(filter(_is_not_a_key, keys), None)) is not None:
+        raise TypeError(f"its answer must be keys, best first, and not scores such as {wrong!r}")
+    if (np.diff(finite) > 0).any() and (np.diff(finite) < 0).any():
         raise ValueError("its scores are not in order; sort the keys, best first")
-    wanted = next(iter(gains))
-    first = keys[0] if keys else None
+    return keys, finite, len(finite) < len(values)
+
+
+def _check_comparable(keys: list[Any], gains: dict[Any, float]) -> None:
+    wanted, first = next(iter(gains)), keys[0] if keys else None
     if first is not None and any(
         isinstance(first, kind) != isinstance(wanted, kind) for kind in (str, tuple)
     ):
         raise TypeError(f"keys such as {first!r} can never equal {wanted!r}")
+
+
+def _check_not_cut(keys: list[Any], scores: np.ndarray, gains: dict[Any, float], k: int) -> None:
+    """An answer that is exactly `k` long, or lacks a relevant key, is only the top of a longer ranking."""
+    ends_in_tie = len(keys) >= max(k, 2) and scores[-1] == scores[-2] == scores[k - 1]
+    if ends_in_tie and (len(keys) == k or not gains.keys() <= set(keys)):
+        raise ValueError(
+            f"its {len(keys):,} keys end in a tie at place {k:,}, to which more keys may belong. Give more of the "
+            "ranking, or the very arrays that table.search returned. If there are no more candidates, say so by "
+            "adding a key with the score NaN"
+        )
+
+
+def _ties(keys: list[Any], scores: np.ndarray, gains: dict[Any, float]) -> list[_Tie]:
     unseen, ties, start = dict(gains), [], 0
-    for end in [*(np.flatnonzero(np.diff(values)) + 1).tolist(), len(keys)]:
+    for end in [*(np.flatnonzero(np.diff(scores)) + 1).tolist(), len(keys)]:
         if found := [unseen.pop(key) for key in keys[start:end] if key in unseen]:
             ties.append(_Tie(start, end - start, found))
         start = end

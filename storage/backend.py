@@ -42,6 +42,7 @@ from storage.rows.descriptors import DECODING as TABLE_DECODING
 from storage.rows.finding import is_text
 from storage.rows.reading import close_table, copy_sources, find_rows
 from storage.rows.updates import begin_update, column_of, end_update, slot_bytes
+from storage.search.ties import last_ties_of
 from storage.store import Store, session_of
 from storage.table import Table, rows_of
 

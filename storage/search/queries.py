@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import reprlib
+import weakref
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
@@ -20,7 +21,7 @@ from storage.format.settings import Settings, one_of, whole_number
 from storage.format.values import read_type
 from storage.rows.descriptors import GROUP
 from storage.rows.scan import ROW_COUNT, Scan
-from storage.search import heaps, job, kernels, tiles
+from storage.search import heaps, job, kernels, ties, tiles
 
 _HEAP_ENTRIES = 1 << 20  # The heaps of one group of queries have at most so many entries, of 24 bytes each.
 _GROUP_VALUES = 1 << 17  # A group's queries stay in the second cache.
@@ -39,6 +40,38 @@ def search(
     queries, k = _checked(rows, queries), whole_number("k", k, 0)
     kind = job.METRICS.index(one_of("metric", metric, job.METRICS))
     excluded = None if exclude is None else _exclusions(rows, exclude, len(queries))
+    if k == 0:
+        return _best(rows, queries, 0, kind, excluded)
+    version = rows.quick_version()
+    keys, scores = _best(rows, queries, k + 1, kind, excluded)
+    return ties.without_last_place(keys, scores, lambda: _repeater(rows, version, queries, kind, excluded))
+
+
+def _repeater(
+    rows: Rows, version: str, queries: np.ndarray, kind: int, excluded: list[KeyList] | None
+) -> ties.Search:
+    """It has copies of the arguments, which the caller may change, and does not keep the table alive."""
+    table, queries, excluded = (
+        weakref.ref(rows),
+        queries.copy(),
+        excluded and [keys.copy() for keys in excluded],
+    )
+
+    def search_again(number: int, k: int) -> ties.Answers:
+        if (rows := table()) is not None:
+            own = slice(number, number + 1)
+            answers = _best(rows, queries[own], k, kind, excluded and excluded[own])
+            if rows.quick_version() == version:
+                return answers
+        raise ValueError(
+            "its answer ends inside a tie, and the rest of that cannot be found any more. "
+            "Measure the answers before the table changes or is closed"
+        )
+
+    return search_again
+
+
+def _best(rows: Rows, queries: np.ndarray, k: int, kind: int, excluded: list[KeyList] | None) -> ties.Answers:
     with rows.session.lock().exclusive:  # Neither `close` nor `refresh` may come between these.
         scan, settings = rows.open_scan(), rows.settings
         spans = None if scan is None else scan.spans()
