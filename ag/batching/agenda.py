@@ -12,10 +12,9 @@ import numpy as np
 from ag.native.jit import hot
 from ag.native.jit.builtin import Integers, Native
 from ag.native.jit.intrinsics import Pointer, data_of, words
+from ag.runtime.backward import NONE
 from ag.runtime.layout import COUNT, OPERANDS, PLAN, ROW
 from ag.runtime.tape import Tape
-
-NONE = -1  # As a signature, and as the end of a list.
 
 
 class _Agenda(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ag.batching import backward
-from ag.batching.agenda import NONE, arrange
+from ag.batching.agenda import arrange
 from ag.batching.batch import Batch
 from ag.native.memory import address, aligned_bytes
-from ag.runtime import executor, layout
+from ag.runtime import backward, executor, layout
+from ag.runtime.backward import NONE
 from ag.runtime.layout import HAS_NO_NODE, OPERANDS, STATE
 from ag.runtime.plan import Plan
 from ag.runtime.span import Span
@@ -170,8 +170,8 @@ class BatchTape(Tape):
         schedule, found = np.empty((2 * len(order), 2), np.int64), np.empty((len(batches), 3), np.int64)
         first_free, (next_free, members) = np.full(backward.SIZES, NONE), np.empty((2, count), np.int64)
         steps, listed, nbytes = backward.lay_out.call(
-            self.rows_at, self.operands_at, order, executor.kernel("clear"), batch_of, first_free, next_free,
-            schedule, members, found,
+            self.rows_at, self.operands_at, order, executor.kernel("clear"), schedule, batch_of, members, found,
+            first_free, next_free,
         )  # fmt: skip
         running, begin = {}, 0
         for number, position, end in found[:listed].tolist():

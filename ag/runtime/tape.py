@@ -23,6 +23,8 @@ from ag.runtime.trainable import Dense, Trainable
 Timer = Callable[[str, bool, float, int], None]
 
 _pack_row = struct.Struct("3q").pack_into  # PLAN, VALUE, OPERANDS
+_EMPTY = np.empty(0, np.int64)
+_NO_BATCHES = _EMPTY, _EMPTY, _EMPTY.reshape(0, 3), _EMPTY, _EMPTY  # For `backward.lay_out`.
 
 
 class BackwardPass(NamedTuple):
@@ -234,9 +236,11 @@ class Tape:
 
     def _lay_out(self, reached: np.ndarray, lookups: list[int]) -> tuple[np.ndarray, int, list[int]]:
         """The schedule, the room that its gradients need, and the lookups that will have one to deliver."""
-        schedule, clear = np.empty(4 * len(reached), np.int64), executor.kernel("clear")
-        steps, nbytes = backward.lay_out.call(self.rows_at, self.operands_at, reached, clear, schedule)
-        return schedule[: 2 * steps].reshape(-1, 2), nbytes, lookups
+        schedule, clear = np.empty((2 * len(reached), 2), np.int64), executor.kernel("clear")
+        steps, _, nbytes = backward.lay_out.call(
+            self.rows_at, self.operands_at, reached, clear, schedule, *_NO_BATCHES
+        )
+        return schedule[:steps], nbytes, lookups
 
     def keeps_gradient(self, i: int) -> bool:
         """Whether row i's gradient can still be read after the backward pass."""
