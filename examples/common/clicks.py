@@ -186,9 +186,11 @@ class ClickLog:
             counts[:, k] = parsed(place, count, next(texts))
         ids = list(texts)
         for k, (place, cells) in enumerate(zip(self._ids, ids, strict=True)):
-            data = cells.buffers()[2].to_pybytes()  # Most columns have nothing that `whole_id` would change.
-            if not data.isascii() or any(mark in data for mark in (b".0", b"+", b",")):
+            data = cells.buffers()[2].to_pybytes()  # Most columns have nothing that could be a number's mark.
+            if not data.isascii() or any(mark in data for mark in b".+, "):
                 ids[k] = pa.array(parsed(place, files.whole_id, cells), pa.string())
+                if mark := files.thousands_mark(ids[k].unique().to_pylist(), self._options.get("decimal")):
+                    ids[k] = pc.replace_substring(ids[k], mark, "")
         return Clicks(pa.table(ids, names=self.id_names), counts, labels)
 
 

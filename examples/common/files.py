@@ -11,6 +11,7 @@ import storage
 
 csv.field_size_limit(1 << 20)  # A text may be a whole article.
 MISSING = {"", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "none", "null", "\\n"}
+_IN_THOUSANDS = re.compile(r"0|[1-9]\d{0,2}([., \xa0\u202f]\d{3})*")
 
 
 @functools.lru_cache(4096)
@@ -25,13 +26,25 @@ def whole_id(cell: str) -> str:
     """Undoes what spreadsheets and pandas do to an id that they take for a number. Lost digits are an error."""
     if cell.isascii() and cell.isalnum():
         return cell
-    if re.fullmatch(r"[1-9]\d{0,2}([,\xa0\u202f]\d{3})+", cell):
-        return re.sub(r"\D", "", cell)
     if "+" in cell and re.fullmatch(r"-?\d(\.\d+)?[eE]\+\d+", cell):
         raise ValueError(f"the id {cell!r} has been rounded; save its column as text")
     if cell.endswith(".0") and cell[:-2].removeprefix("-").isdecimal():
         return cell[:-2]  # pandas writes whole numbers so, once a column has had a gap.
     return unicodedata.normalize("NFC", cell)
+
+
+def thousands_mark(ids: Sequence[str], decimal: str | None) -> str:
+    """The mark that sets off thousands, in a column of ids that a spreadsheet took for numbers. Else it is empty."""
+    if not all(_IN_THOUSANDS.fullmatch(cell) for cell in ids if cell):
+        return ""
+    if (cell := next((cell for cell in ids if len(cell) > 3), None)) is None:
+        return ""
+    if cell[-4] in ".," and decimal is None:
+        raise ValueError(
+            f"in the id {cell!r} the {cell[-4]!r} may set off thousands; "
+            f"give `decimal` as {cell[-4]!r} to keep it, or as the other mark to drop it"
+        )
+    return "" if cell[-4] == decimal else cell[-4]
 
 
 def place_of(names: Sequence[str], *wanted: str) -> int:

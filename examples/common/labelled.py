@@ -66,6 +66,8 @@ def _read_fasttext(content: str) -> Labelled:
             if not found:
                 raise ValueError(f"line {number} has no __label__, as fastText's lines must")
             texts.append(_FASTTEXT_LABEL.sub("", line).strip())
+            if not texts[-1] and " " in found[-1]:
+                raise ValueError(f"line {number} is all label; only a plain space or a tab ends a __label__")
             labels.append(found if len(found) > 1 else found[0])
     return texts, labels
 

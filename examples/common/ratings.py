@@ -12,7 +12,6 @@ from common import files
 from common.text import open_text
 
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
-_WITH_POINTS = re.compile(r"0|[1-9][0-9]{0,2}(\.[0-9]{3})*")
 _NAMES = ["user", "user_id"], ["item", "item_id", "movie_id", "product_id"], ["rating"]
 
 
@@ -55,14 +54,15 @@ def read_ratings(
             if 2 * unrated >= len(rows):
                 raise ValueError(f"{message}; remove them, or choose another column")
             warnings.warn(f"{path}: {message}, and are left out", stacklevel=1)
-    users, items, values = zip(*filter(None, rows), strict=True)
-    return Ratings(as_ids(users), as_ids(items), np.array(values))
+        users, items, values = zip(*filter(None, rows), strict=True)
+        decimal = options.get("decimal")
+        return Ratings(as_ids(users, decimal), as_ids(items, decimal), np.array(values))
 
 
-def as_ids(cells: Sequence[str]) -> np.ndarray:
+def as_ids(cells: Sequence[str], decimal: str | None = None) -> np.ndarray:
     """Integers, which are faster, if that loses nothing: "007" is not 7, and 2**64 - 1 is not -1."""
-    if all(map(_WITH_POINTS.fullmatch, set(cells))):  # A spreadsheet has set off the thousands.
-        cells = [cell.replace(".", "") for cell in cells]
+    if mark := files.thousands_mark(cells, decimal):
+        cells = [cell.replace(mark, "") for cell in cells]
     if all(map(_PLAIN_INTEGER.fullmatch, cells)):
         numbers = list(map(int, cells))
         for dtype in (np.int64, np.uint64):

@@ -15,6 +15,7 @@ from storage.vectors.text import Plain, read_text
 
 _INTEGER = re.compile(r"\s*[-+\u2212]?\d+\s*")
 _ROUNDED = re.compile(r"-?\d\.\d+[eE]\+\d+")  # Spreadsheets and pandas write a long id so.
+_IN_THOUSANDS = re.compile(r"0|[1-9]\d{0,2}([.,\s]\d{3})*")
 _FRACTION = re.compile(r"\W*\d[\d\s.,]*[.,]\d+\W*")  # It may be one that cannot be read, such as "(0.5)".
 # NumPy, PyTorch and TensorFlow print a type round each value, or round the vector with its settings.
 _WRAPPING = re.compile(
@@ -137,6 +138,17 @@ def _choose(reader: MixedReader, kinds: list[Kind], options: Options) -> tuple[i
     return key, list(range(key is not None, len(kinds)))
 
 
+def _refuse_formatted_ids(keys: list[str]) -> None:
+    """No lookup of an id would find it as a spreadsheet shows it."""
+    if key := next(filter(_ROUNDED.fullmatch, keys), ""):
+        cause = "is a rounded number"
+    elif len(key := max(keys, key=len, default="")) > 3 and all(map(_IN_THOUSANDS.fullmatch, keys)):
+        cause = "may have a mark for thousands"
+    else:
+        return
+    raise FileError(f"the key {key!r} {cause}; save the keys as text, or give str as `key_type`")
+
+
 def read_delimited(lines: Lines, options: Options) -> tuple[Contents, bool]:
     """Also whether the file is one of our own exports."""
     reader = _open(lines, options)
@@ -155,10 +167,8 @@ def read_delimited(lines: Lines, options: Options) -> tuple[Contents, bool]:
     keys = [] if key is None or is_export else [row[key] for row in sample if row[key]]
     # pandas writes whole numbers as floats, once their column has had a gap.
     are_floats = bool(keys) and all(re.fullmatch(r"-?\d+\.0", each) for each in keys)
-    if not options.key_type and (rounded := next(filter(_ROUNDED.fullmatch, keys), None)):
-        raise FileError(
-            f"the key {rounded!r} is a rounded number; save the keys as text, or give str as `key_type`"
-        )
+    if not options.key_type:
+        _refuse_formatted_ids(keys)
     # Text cannot say that "7" is a number. So the name `id`, which an export gives to integers, does.
     is_id = key is not None and reader.names[key].lower() == "id"
     are_integers = is_id and all(re.fullmatch(r"(0|-?[1-9][0-9]{0,18})(\.0)?", each) for each in keys)

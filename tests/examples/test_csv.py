@@ -237,10 +237,27 @@ def test_a_few_rows_without_a_rating_are_left_out(saved):
         read_ratings(saved(gaps + "4,4,5\n"), None, None, None)
 
 
-@pytest.mark.parametrize("mark", ".,\xa0")
-def test_ids_with_marks_for_thousands(saved, mark):
-    ratings = read_ratings(saved(f"user;item;rating\n1{mark}205;1;5\n7;1;4\n"), None, None, None)
-    assert ratings.users.tolist() == [1205, 7]
+@pytest.mark.parametrize(("mark", "other"), [".,", ",."])
+def test_an_id_that_may_have_a_mark_for_thousands(saved, mark, other):
+    def users(*cells, **options):
+        content = "user;item;rating\n" + "".join(f"{cell};1;5\n" for cell in cells)
+        return read_ratings(saved(content), None, None, None, **options).users.tolist()
+
+    with pytest.raises(ValueError, match="may set off thousands; give `decimal`"):
+        users(f"1{mark}205", "7")
+    assert users(f"1{mark}205", "7", decimal=other) == users("1\xa0205", "7") == [1205, 7]
+    assert users(f"1{mark}205", "7", decimal=mark) == [f"1{mark}205", "7"]
+    assert users(f"1{mark}205", "1205") == [f"1{mark}205", "1205"]
+
+
+def test_a_label_keeps_its_commas(read):
+    assert read("__label__100,200 a\n__label__100200 b\n")[1] == ["100,200", "100200"]
+
+
+@pytest.mark.parametrize("space", "\xa0\u3000")
+def test_a_label_that_has_swallowed_its_text_is_refused(read, space):
+    with pytest.raises(ValueError, match="line 2 is all label"):
+        read(f"__label__a one\n__label__b{space}two{space}words\n")
 
 
 def test_numbers(saved):

@@ -121,6 +121,16 @@ def test_forms_of_text(tmp_path, name, content, options):
     assert_reads(ClickLog(str(tmp_path / name), **options), EXPECTED)
 
 
+def test_ids_that_may_have_marks_for_thousands(tmp_path):
+    def ids(**options):
+        return next(iter(ClickLog(str(path), **options))).take(np.arange(2))[0].tolist()
+
+    (path := tmp_path / "log.csv").write_text('label,address,user\n1,10.100.200.100,"1,205"\n0,10.0.0.1,7\n')
+    with pytest.raises(ValueError, match="'1,205'.*`decimal`"):
+        ids()
+    assert ids(decimal=".") == [["10.100.200.100", "1205"], ["10.0.0.1", "7"]]
+
+
 def test_parquet_of_any_types(tmp_path):
     columns = {
         "user": [2**63 - 1, None, 7],

@@ -355,6 +355,7 @@ AMBIGUOUS = [
     (b"word,0\n,0.5\n,1.5\n,2.5\n", "most keys repeat", {"key_column": "word"}, {"": [0.5]}),
     (b"a|N,0.5\nb|V,1.5\n", "give the `delimiter`", {"delimiter": ","}, {"a|N": [0.5], "b|V": [1.5]}),
     (b"id,x\n1.2E+11,0.5\n", "a rounded number", {"key_type": "str"}, {"1.2E+11": [0.5]}),
+    (b'id,x\n"1,205",0.5\n', "mark for thousands", {"key_type": "str"}, {"1,205": [0.5]}),
     (b"word;x\na;1.234\n", "thousands; give the `decimal`", {"decimal": ","}, {"a": [1234]}),
     (b"word;x\na;1,234\n", "thousands; give the `decimal`", {"decimal": "."}, {"a": [1234]}),
     (b"word,x\nc,0.5\n'a,b',1.5\n", "line 3 .*`quote`", {"quote": "'"}, {"c": [0.5], "a,b": [1.5]}),
