@@ -1,28 +1,19 @@
 """Gradients as nodes: a backward pass that records operators instead of running kernels."""
 
-import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any, overload
 
 import numpy as np
 
-from ag.autodiff.derived import derived_rule
-from ag.autodiff.terms import Untraceable
-from ag.core.definition import KernelPlan
-from ag.core.elementwise import Elementwise
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.parameter import Parameter, impl_of
 from ag.core.recorder import Recorder, recorder_of, spec_of
-from ag.ops.adjoints import adjoint
+from ag.core.vjp import edges_from, pull_back, shares_of
 from ag.ops.constructors import zeros
 from ag.runtime.layout import ABSENT
 from ag.runtime.spec import spec
 from ag.runtime.tape import Tape
-
-_Edges = dict[
-    int, list[tuple[int, int]]
-]  # For each row, the places and rows of operands that get a gradient.
 
 
 @overload
@@ -72,11 +63,11 @@ def grad(
         _check_floats(recorder, x, f"input {k}")
     tape = recorder.tape
     floor = min((0 if _is_param(tape, x) else x.id for x in listed), default=output.id)
-    edges = _edges(tape, output.id, floor)
+    edges = edges_from(tape, output.id, floor)
     rows = _rows_of(tape, listed, edges)
     if not allow_unused and not all(any(i in edges for i in own) for own in rows):
         _check_used(recorder, listed, _ancestors(recorder, output.id, floor))
-    found = _pull_back(recorder, output.id, _seed(output, output_grad), set().union(*rows), edges)
+    found = pull_back(output.id, _seed(output, output_grad), set().union(*rows), edges)
     totals = tuple(
         _total(output, x, {i: found[i] for i in own if i in found})
         for x, own in zip(listed, rows, strict=True)
@@ -161,106 +152,8 @@ def _total(output: Node, x: Node | Parameter, found: dict[int, Node]) -> Node:
     recorder, shares = recorder_of(output), []
     for i, g in found.items():
         if _is_param(recorder.tape, x) and i not in recorder.tape.params:
-            g = _named_rule(recorder.tape, i, "lookup")(g, recorder.node(i), *_operands(recorder, i))
+            (g,) = shares_of(i, g, [recorder.tape.plans[i].count])  # The Param follows the operands.
         shares.append(g if g.dtype == x.dtype else g.to(x.dtype))
     if shares:
         return sum(shares[1:], shares[0])
     return zeros(x.shape, dtype=x.dtype, device=output.graph)
-
-
-def _edges(tape: Tape, root: int, floor: int) -> _Edges:
-    """For the rows that a gradient reaches from `root`. It goes through no row before `floor`."""
-    edges, stack = _Edges(), [root]
-    while stack:
-        if (i := stack.pop()) not in edges:
-            plan = tape.plans[i]
-            operands = enumerate(tape.operands(i) if i >= floor and plan.spec.size else ())
-            edges[i] = [(k, j) for k, j in operands if plan.carries_gradient(k) and tape.plans[j].spec.size]
-            stack += [j for _, j in edges[i]]
-    return edges
-
-
-def _leading_to(ends: Collection[int], edges: _Edges) -> _Edges:
-    """In the order of the rows."""
-    paths = _Edges()
-    for i in sorted(edges):
-        if (onward := [(k, j) for k, j in edges[i] if j in paths]) or i in ends:
-            paths[i] = onward
-    return paths
-
-
-def _pull_back(
-    recorder: Recorder, root: int, seed: Node, ends: Collection[int], edges: _Edges
-) -> dict[int, Node]:
-    """The gradients of those `ends` that `root` depends on."""
-    gradients = {root: seed}
-    for i, wanted in reversed(_leading_to(ends, edges).items()):
-        if wanted and i in gradients:
-            for j, share in _shares(recorder, i, gradients[i], wanted):
-                gradients[j] = gradients[j] + share if j in gradients else share
-    return {i: g for i, g in gradients.items() if i in ends}
-
-
-def _operands(recorder: Recorder, i: int) -> list[Any]:
-    return [None if j == ABSENT else recorder.node(j) for j in recorder.tape.operands(i)]
-
-
-def _shares(recorder: Recorder, i: int, g: Node, wanted: list[tuple[int, int]]) -> Iterable[tuple[int, Node]]:
-    """What row i adds to the gradients of some of its operands."""
-    tape, out, operands = recorder.tape, recorder.node(i), _operands(recorder, i)
-    plan = tape.plans[i]
-    if isinstance(plan, KernelPlan) and plan.operator.decomposition:
-        floor = len(tape.plans)
-        again = plan.operator.decomposition(*operands, **plan.settings)
-        return _pull_back(
-            recorder, again.id, g, {j for _, j in wanted}, _edges(tape, again.id, floor)
-        ).items()
-    if i in tape.hosts and (rule := tape.hosts[i].gradient_rule):
-        given = rule(g, out, *operands)
-        return [(j, given[k]) for k, j in wanted if given[k] is not None]
-    shares = [(j, _rule(tape, i, k)(g, out, *operands)) for k, j in wanted]
-    return [(j, _summed_to(share, tape.plans[j].spec.shape)) for j, share in shares if share is not None]
-
-
-def _rule(tape: Tape, i: int, k: int) -> Callable[..., Node | None]:
-    """For operand k of row i. It takes `(g, out, *operands)`."""
-    plan = tape.plans[i]
-    if not isinstance(plan, KernelPlan):
-        raise _no_rule(plan.name)
-    if plan.view is not None:
-        if plan.view.is_contiguous and plan.spec.size == tape.plans[tape.operands(i)[0]].spec.size:
-            return lambda g, out, x: g if g.shape == spec_of(x).shape else g.reshape(spec_of(x).shape)
-        return lambda g, out, x: adjoint(plan, 0, [g])
-    if "inputs" in plan.operator.operands:
-        return functools.partial(_named_rule(tape, i, "inputs"), k)
-    operand = list(plan.operator.operands)[k]
-    if not isinstance(plan.operator, Elementwise):
-        return _named_rule(tape, i, operand)
-    try:
-        return derived_rule(plan.operator, operand)
-    except Untraceable as error:
-        raise _no_rule(
-            plan.name,
-            f"Its derivative cannot be traced, since {error}. ag.numpy_operator takes a rule as grad=",
-        ) from None
-
-
-def _named_rule(tape: Tape, i: int, operand: str) -> Callable[..., Node]:
-    plan = tape.plans[i]
-    if not isinstance(plan, KernelPlan) or (rule := plan.operator.gradients.get(operand)) is None:
-        raise _no_rule(plan.name)
-    return functools.partial(rule, **plan.settings)
-
-
-def _no_rule(name: str, cure: str = "g.backward gives its first derivatives") -> NotImplementedError:
-    return NotImplementedError(f"grad: {name} has no rule for its gradient as nodes. {cure}")
-
-
-def _summed_to(share: Node, shape: Sequence[int]) -> Node:
-    """Undoes broadcasting."""
-    if share.shape == shape:
-        return share
-    added = share.ndim - len(shape)
-    axes = [k for k, n in enumerate(share.shape) if k < added or n != shape[k - added]]
-    total = share.sum(axes)
-    return total if total.shape == shape else total.reshape(shape)

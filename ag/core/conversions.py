@@ -1,5 +1,8 @@
 """The two operators that recording itself inserts: a conversion to another type, and a copy."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from ag.core.definition import AS_IS, Definition
@@ -42,5 +45,9 @@ def _plan_clone(x: Spec) -> Result:
     return _plan_cast(x, dtype=x.dtype)
 
 
-CAST = Definition("cast", _plan_cast, gradients={"x": lambda g, out, x, dtype: g.to(x.dtype)}, x=AS_IS)
-CLONE = Definition("clone", _plan_clone, x=AS_IS)
+def _vjp(wanted: Sequence[int], g: Any, out: Any, x: Any, **settings: Any) -> list[Any]:
+    return [g if g.dtype == x.dtype else g.to(x.dtype)]
+
+
+CAST = Definition("cast", _plan_cast, vjp=_vjp, x=AS_IS)
+CLONE = Definition("clone", _plan_clone, vjp=_vjp, x=AS_IS)

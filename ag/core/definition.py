@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from ag.runtime.spec import BOOL, FLOAT64, INT64, Spec, spec
 _MOST_PLANS = 2048  # Per operator.
 _SMALL_BYTES, _LARGE_BYTES = 1 << 14, 1 << 17  # Of a result and its operands together.
 
-GradientRule = Callable[..., Any]  # From nodes to a node.
+Vjp = Callable[..., Sequence[Any]]  # See `Definition.vjp`.
 
 OPERATORS: dict[str, "Definition"] = {}  # The registry: each of the library's operators, by its unique name.
 
@@ -81,14 +81,10 @@ class Definition:
     What only the values can show, such as an index out of range, `forward` reports by returning a code from 1
     to 255. `explain(*arrays, **settings)` then returns the exception.
 
-    `ag.grad` needs the gradient as graph operators too, unless the result has a `view`. `gradients` has a rule
-    `(g, out, *operands, **settings)` for each operand, on nodes, and what that gives is summed over broadcast axes. The
-    rule for `inputs` first takes the operand's number. Instead, a `decomposition(*operands, **settings)` may compute
-    the result with other operators.
+    `ag.grad` needs the gradient as graph operators too, which `vjp` gives: see the method of that name.
 
     A definition whose kernels ask for `lookup` is recorded together with a `Lookup`, whose state that is. They may
-    also ask for `x_nbytes`, the size that an operand has in this run. A rule named `lookup` gives the gradient of the
-    matrix that it looks up in.
+    also ask for `x_nbytes`, the size that an operand has in this run.
     """
 
     def __init__(
@@ -101,19 +97,28 @@ class Definition:
         *,
         explain: Callable[..., Exception] | None = None,
         reads: Mapping[str, tuple[str, ...]] | None = None,
-        gradients: Mapping[str, GradientRule] | None = None,
-        decomposition: Callable[..., Any] | None = None,
+        vjp: Vjp | None = None,
         batch: BatchRule | None = None,
         registered: bool = True,
         **operands: Kind,
     ) -> None:
         self.name, self.operands, self._reads = name, operands, reads
         self.kernels, self.explain, self.batch = (forward, backward), explain, batch
-        self.gradients, self.decomposition = gradients or {}, decomposition
-        self._plan = plan
+        self._plan, self._vjp = plan, vjp
         self.plans: dict[tuple[Any, ...], Plan] = {}  # By the operands' specs and the settings' values.
         if registered and OPERATORS.setdefault(name, self) is not self:
             raise ValueError(f"there is already an operator named {name!r}")
+
+    def vjp(
+        self, wanted: Sequence[int], g: Any, out: Any, /, *operands: Any, **settings: Any
+    ) -> Sequence[Any] | None:
+        """The vector-Jacobian product, on nodes. It is None if the operator has no rule for it.
+
+        Given the gradient `g` of the result `out`, it lists the gradients of the operands at the positions `wanted`.
+        None stands for zeros, and the caller sums over broadcast axes. The position after the last operand stands for
+        the matrix of a lookup. `by_operand`, `decomposed` and `linear_in` make the usual kinds of this function.
+        """
+        return self._vjp(wanted, g, out, *operands, **settings) if self._vjp else None
 
     def read_for_gradient(self, operand: str) -> frozenset[str] | None:
         """The operands that the gradient of one is computed from, with "out" for the result. None stands for all."""

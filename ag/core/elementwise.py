@@ -4,14 +4,18 @@ import dis
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import mul, neg, truediv
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ag.core.broadcast import broadcast_shapes, is_repeated, locate, strides_within, walk
-from ag.core.definition import FLOAT, Kind
+from ag.core.definition import FLOAT, MASK, Kind
+from ag.core.node import Node
 from ag.core.operator import Operator
+from ag.core.terms import ZERO, Term, Untraceable, as_function, derivative, term, trace, variables
+from ag.core.vjp import Rule, no_rule
 from ag.kernels.summation import carry, finish
 from ag.native.jit.intrinsics import plus
 from ag.native.jit.specialize import real
@@ -19,6 +23,8 @@ from ag.runtime.plan import Kernel, Result
 from ag.runtime.spec import Spec
 
 Scalar = Callable[..., Any]
+
+_EXISTING: dict[str, Callable[..., Node]] = {"*": mul, "/": truediv, "neg": neg}  # These need no new kernels.
 
 
 class Elementwise(Operator):
@@ -28,7 +34,7 @@ class Elementwise(Operator):
     operand's share of the output's gradient `g`. Operands take their names from the parameters of `function`, and
     are floats unless `kind` or a keyword says otherwise. The result has their common type, or `dtype`.
 
-    `ag.grad` traces the gradient functions, and differentiates them symbolically: see `ag.autodiff.terms`.
+    `ag.grad` traces the gradient functions, and differentiates them symbolically: see `ag.core.terms`.
     """
 
     def __init__(
@@ -60,12 +66,67 @@ class Elementwise(Operator):
             return Result(shape, dtype or specs[shared].dtype, kernels=kernels, **sizes)
 
         super().__init__(
-            name, plan, explain=None, reads=None, gradients=None, decomposition=None, batch=None,
-            registered=registered, **operands,
-        )  # fmt: skip
+            name, plan, explain=None, reads=None, vjp=None, batch=None, registered=registered, **operands
+        )
+
+    def vjp(
+        self, wanted: Sequence[int], g: Node, out: Node, /, *operands: Node, **settings: Any
+    ) -> list[Node | None]:
+        names = list(self.operands)
+        try:
+            rules = [_rule(self, names[k]) for k in wanted]
+        except Untraceable as error:
+            cure = f"Its derivative cannot be traced, since {error}. ag.numpy_operator takes a rule as grad="
+            raise no_rule(out.operator, cure) from None
+        return [rule(g, out, *operands) for rule in rules]
 
     def read_for_gradient(self, operand: str) -> frozenset[str] | None:
         return _parameters_used(self.scalar_gradients[operand], ("g", "out", *self.operands))
+
+
+class _Derived(Elementwise):
+    """A gradient as an operator. It computes a term from the variables `used`, of which `masks` are booleans."""
+
+    def __init__(self, name: str, function: Term, used: list[str], masks: list[str]) -> None:
+        g = f"{used[0]}_"  # `used[0]` is the last order's gradient and has the most underscores, so this is new.
+        # With these names, equal functions share their kernels.
+        own = {x: f"x{k}" for k, x in enumerate(used)}
+        self.variables = [g, "unused", *used]
+        self.shares = {own[x]: ZERO if x in masks else derivative(function, x, term(g)) for x in used}
+        parameters = {g: "g", "unused": "out", **own}
+        gradients = [None if x is ZERO else as_function(x, parameters) for x in self.shares.values()]
+        kinds: dict[str, Any] = {own[x]: MASK for x in masks}
+        super().__init__(name, as_function(function, own), *gradients, registered=False, **kinds)
+
+
+@functools.cache
+def _rule(operator: Elementwise, operand: str) -> Rule:
+    """The rule for one operand. It records one node, which reads only what the scalar gradient function reads."""
+    roles = ["g", "out", *operator.operands]
+    if isinstance(operator, _Derived):
+        names, share = operator.variables, operator.shares[operand]
+    else:
+        names = [f"x{k}" for k in range(len(roles))]
+        share = trace(operator.scalar_gradients[operand], names)
+    if share is ZERO:
+        return lambda *nodes: None
+    if share is term(names[0]):
+        return lambda g, *others: g
+    used = [x.operation for x in share.operands]
+    if share.operation in _EXISTING and names[0] in used and set(used) <= set(names):
+        apply = _EXISTING[share.operation]
+    else:
+        used = [names[0], *variables(share, names[1:])]  # With g, it has the result's shape.
+        kinds = dict(zip(names[2:], operator.operands.values(), strict=True))
+        apply = _Derived(f"{operator.name} gradient", share, used, [x for x in used if kinds.get(x) is MASK])
+    places = [names.index(name) for name in used]
+    # An operand that has no gradient is a constant at every order.
+    fixed = {k for k in places if k > 1 and roles[k] not in operator.scalar_gradients}
+    return lambda *nodes: apply(*(_without_gradient(nodes[k]) if k in fixed else nodes[k] for k in places))
+
+
+def _without_gradient(x: Node) -> Node:
+    return x.detach() if x.dtype.kind == "f" else x
 
 
 @functools.cache

@@ -159,3 +159,8 @@ def power(x: float, y: float) -> float:
     result = 1.0 if (y == 0.0) | (x == 1.0) | ((x == -1.0) & is_whole) else result
     result = math.copysign(result, x) if is_whole & (not is_even) else result
     return nan if (x < 0.0) & (a < inf) & (not is_whole) else result
+
+
+def soft_relu(x: float) -> float:
+    """`log(1 + exp(x))`, without overflow."""
+    return (0.0 if x < 0.0 else x) + log1p(exp(-abs(x)))

@@ -4,7 +4,7 @@ from typing import Literal
 
 from ag.core.elementwise import Elementwise
 from ag.core.node import Node, Operand
-from ag.kernels.scalar import erf, exp, expm1, log1p
+from ag.kernels.scalar import erf, exp, expm1, soft_relu
 from ag.kernels.scalar import sigmoid as _sigmoid
 from ag.kernels.scalar import tanh as _tanh
 
@@ -144,11 +144,6 @@ _LEAKY_RELU = Elementwise(
 def leaky_relu(x: Operand, negative_slope: Operand = 0.01) -> Node:
     """`x` if positive, else `negative_slope * x`. The slope may be a node or a Param, which learns."""
     return _LEAKY_RELU(x, negative_slope)
-
-
-def soft_relu(x: float) -> float:
-    """In a kernel: `log(1 + exp(x))`, without overflow."""
-    return (0.0 if x < 0.0 else x) + log1p(exp(-abs(x)))
 
 
 _SOFTPLUS = Elementwise(

@@ -6,14 +6,15 @@ given h and g. So every order runs the same two kernels.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ag.core.definition import AS_IS, Definition, GradientRule, KernelPlan
+from ag.core.definition import AS_IS, Definition, KernelPlan, Vjp
 from ag.core.node import Node
 from ag.core.recorder import recorder_of
+from ag.core.vjp import Rule, by_operand, plan_of
 from ag.kernels.linalg import add_to, fill
 from ag.native.jit.intrinsics import Pointer, address_of, call, pointer
 from ag.runtime import layout
@@ -76,14 +77,19 @@ def _plan(*inputs: Spec | None, of: KernelPlan, operand: int) -> Result:
     )  # fmt: skip
 
 
-def _gradient(k: int, h: Node, out: Node, *inputs: Node | None, of: KernelPlan, operand: int) -> Node:
+def _vjp(
+    wanted: Sequence[int], h: Node, out: Node, *inputs: Node | None, of: KernelPlan, operand: int
+) -> list[Node]:
     operands = [*inputs[:operand], h, *inputs[operand + 1 :]]
-    if k == operand:
-        return recorder_of(h).record(of, operands)
-    return adjoint(of, k, [*operands[:k], inputs[operand], *operands[k + 1 :]])
+    return [
+        recorder_of(h).record(of, operands)
+        if k == operand
+        else _adjoint(of, k, [*operands[:k], inputs[operand], *operands[k + 1 :]])
+        for k in wanted
+    ]
 
 
-_ADJOINT = Definition("adjoint", _plan, _forward, _backward, gradients={"inputs": _gradient}, inputs=AS_IS)
+_ADJOINT = Definition("adjoint", _plan, _forward, _backward, vjp=_vjp, inputs=AS_IS)
 
 
 class _AdjointPlan(KernelPlan):
@@ -104,31 +110,44 @@ def _adjoint_plan(of: KernelPlan, operand: int) -> KernelPlan:
     return _AdjointPlan(_ADJOINT, f"{of.name} gradient", _plan(*specs, **settings), specs, settings)
 
 
-def adjoint(of: KernelPlan, operand: int, inputs: Sequence[Node | None]) -> Node:
+def _adjoint(of: KernelPlan, operand: int, inputs: Sequence[Node | None]) -> Node:
     """The gradient of an operand. `inputs` are the operands, with the result's gradient in the place of that one."""
     g = inputs[operand]
     assert g is not None
     return recorder_of(g).record(_adjoint_plan(of, operand), inputs)
 
 
-def linear_in(*factors: str) -> dict[str, GradientRule]:
-    """The rules for an operator that is linear in each of these operands, once those that it only adds are zero.
+def adjoint_rule(factor: str, *others: str) -> Callable[..., Node]:
+    """The rule for an operand that the result is linear in, once all float operands but the `others` are zero.
 
-    Its backward kernel must read neither the result, nor anything that the forward kernel leaves in scratch space.
+    The backward kernel must read neither the result, nor anything that the forward kernel leaves in scratch space.
     """
 
-    def rule(factor: str, g: Node, out: Node, *operands: Any, **settings: Any) -> Node:
-        plan = recorder_of(out).tape.plans[out.id]
-        assert isinstance(plan, KernelPlan)
+    def rule(g: Node, out: Node, *operands: Any, **settings: Any) -> Node:
+        plan = plan_of(out)
         names, inputs = list(plan.operator.operands), list(operands)
         for k, name in enumerate(names):
             if name == factor:
                 inputs[k] = g
-            elif name not in factors and plan.carries_gradient(k):
+            elif name not in others and plan.carries_gradient(k):
                 inputs[k] = g.new_zeros(inputs[k].shape)
-        return adjoint(plan, names.index(factor), inputs)
+        return _adjoint(plan, names.index(factor), inputs)
 
-    return {factor: functools.partial(rule, factor) for factor in factors}
+    return rule
+
+
+def linear_in(*factors: str, **rules: Rule) -> Vjp:
+    """The `vjp` of a product of these operands. `rules` are for other operands, or take the place of an adjoint."""
+    return by_operand(**{factor: adjoint_rule(factor, *factors) for factor in factors} | rules)
+
+
+def view_vjp(wanted: Sequence[int], g: Node, out: Node, x: Node, **settings: Any) -> list[Node]:
+    """The `vjp` of an operator whose result has a `view`. Unlike an adjoint, a reshape can be compiled away."""
+    plan = plan_of(out)
+    assert plan.view is not None
+    if plan.view.is_contiguous and plan.spec.size == x.numel():
+        return [g if g.shape == x.shape else g.reshape(x.shape)]
+    return [_adjoint(plan, 0, [g])]
 
 
 def passed_on(g: Node, *others: Node | None, **settings: Any) -> Node:

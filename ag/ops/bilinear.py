@@ -74,7 +74,7 @@ def _stack(n: int, x1: Spec, x2: Spec, weight: Spec, bias: Spec | None) -> Stack
 
 
 _BILINEAR = Operator(
-    "bilinear", _plan, _forward, _backward, gradients=linear_in("x1", "x2", "weight") | {"bias": passed_on},
+    "bilinear", _plan, _forward, _backward, vjp=linear_in("x1", "x2", "weight", bias=passed_on),
     batch=_stack, x1=FLOAT, x2=FLOAT, weight=FLOAT, bias=FLOAT,
 )  # fmt: skip
 

@@ -11,6 +11,7 @@ import numpy as np
 from ag.core.definition import FLOAT, INDEX
 from ag.core.node import Node
 from ag.core.operator import Operator
+from ag.core.vjp import by_operand
 from ag.kernels.linalg import fill
 from ag.kernels.scalar import exp, log
 from ag.kernels.summation import sum_of, summing
@@ -212,7 +213,7 @@ def _wrong_label(target: np.ndarray, *, classes: int, ignore_index: int) -> Exce
 fused_cross_entropy = Operator(
     "cross_entropy", _plan, _forward, _backward, explain=_explain,
     reads={"logits": ("target", "weight"), "weight": ("out", "logits", "target")},
-    gradients={"logits": _gradient, "weight": _weight_gradient},
+    vjp=by_operand(logits=_gradient, weight=_weight_gradient),
     logits=FLOAT, target=INDEX, weight=FLOAT,
 )  # fmt: skip
 

@@ -11,6 +11,7 @@ from ag.core.host_calls import record_host_call
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.recorder import recorder_of
+from ag.core.vjp import no_rule
 from ag.guards.kernels import KernelGuard
 from ag.guards.observer import unwatched
 from ag.native import reads
@@ -107,9 +108,14 @@ def elementwise_operator(
 
 class _NumPyCall(HostCall):
     def __init__(
-        self, name: str, forward: Callable[..., Any], backward: Callable[..., Any] | None, arity: int
+        self,
+        name: str,
+        arity: int,
+        forward: Any,
+        backward: Callable[..., Any] | None,
+        grad: Callable[..., Any] | None,
     ) -> None:
-        self.name, self._forward, self._backward = name, forward, backward
+        self.name, self._forward, self._backward, self._grad = name, forward, backward, grad
         self.differentiable = range(arity) if backward else ()
         self.first: np.ndarray | None = None  # A result that was computed to learn its shape.
 
@@ -152,25 +158,22 @@ class _NumPyCall(HostCall):
                     )
                 total += gradient
 
-
-def _checked_rule(
-    name: str, rule: Callable[..., Any] | None, g: Node, out: Node, *operands: Node
-) -> list[Node | None]:
-    if rule is None:
-        raise NotImplementedError(
-            f"grad: {name} has no rule for its gradient as nodes. ag.numpy_operator takes one as grad="
-        )
-    returned = rule(g, out, *operands)
-    gradients = list(returned) if isinstance(returned, tuple | list) else [returned]
-    if len(gradients) != len(operands):
-        raise ValueError(f"{name}: grad must return {len(operands)} gradients, got {len(gradients)}")
-    for k, (x, gradient) in enumerate(zip(operands, gradients, strict=True)):
-        if gradient is not None:
-            recorder_of(g).check(gradient, f"{name}: grad")
-            if gradient.shape != x.shape:
-                raise ValueError(f"{name}: operand {k} has shape {x.shape}, its gradient {gradient.shape}")
-            gradients[k] = gradient if gradient.dtype == x.dtype else gradient.to(x.dtype)
-    return gradients
+    def vjp(self, wanted: Sequence[int], g: Node, out: Node, /, *operands: Node) -> list[Node | None]:
+        if self._grad is None:
+            raise no_rule(self.name, "ag.numpy_operator takes one as grad=")
+        returned = self._grad(g, out, *operands)
+        gradients = list(returned) if isinstance(returned, tuple | list) else [returned]
+        if len(gradients) != len(operands):
+            raise ValueError(f"{self.name}: grad must return {len(operands)} gradients, got {len(gradients)}")
+        for k, (x, gradient) in enumerate(zip(operands, gradients, strict=True)):
+            if gradient is not None:
+                recorder_of(g).check(gradient, f"{self.name}: grad")
+                if gradient.shape != x.shape:
+                    raise ValueError(
+                        f"{self.name}: operand {k} has shape {x.shape}, its gradient {gradient.shape}"
+                    )
+                gradients[k] = gradient if gradient.dtype == x.dtype else gradient.to(x.dtype)
+        return [gradients[k] for k in wanted]
 
 
 def numpy_operator(
@@ -198,11 +201,8 @@ def numpy_operator(
     def apply(*operands: Operand, **settings: Any) -> Node:
         nodes = as_nodes(label, *operands)
         recorder = recorder_of(nodes[0])
-        with_settings = backward and functools.partial(backward, **settings)
-        call = _NumPyCall(label, functools.partial(forward, **settings), with_settings, len(nodes))
-        call.gradient_rule = functools.partial(
-            _checked_rule, label, grad and functools.partial(grad, **settings)
-        )
+        bound = [f if f is None else functools.partial(f, **settings) for f in (forward, backward, grad)]
+        call = _NumPyCall(label, len(nodes), *bound)
         with unwatched():
             recorder.compute(max(node.id for node in nodes) + 1)
             result = call.compute([recorder.tape.value(node.id) for node in nodes])

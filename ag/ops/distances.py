@@ -8,6 +8,7 @@ from ag.core.definition import FLOAT
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
+from ag.core.vjp import by_operand
 from ag.kernels.summation import SHORT, carry, finish, summing
 from ag.native.jit.intrinsics import Pointer, larger
 from ag.ops.statistics import root
@@ -112,8 +113,8 @@ def _gradient(first: bool, g: Node, out: Node, x1: Node, x2: Node, *, p: float) 
     return shares.sum(-2) if first else -shares.sum(-3)
 
 
-_GRADIENTS = {"x1": functools.partial(_gradient, True), "x2": functools.partial(_gradient, False)}
-_CDIST = Operator("cdist", _plan, _forward, _backward, gradients=_GRADIENTS, x1=FLOAT, x2=FLOAT)
+_VJP = by_operand(x1=functools.partial(_gradient, True), x2=functools.partial(_gradient, False))
+_CDIST = Operator("cdist", _plan, _forward, _backward, vjp=_VJP, x1=FLOAT, x2=FLOAT)
 
 
 def cdist(x1: Operand, x2: Operand, p: float = 2.0, compute_mode: str = _MODES[0]) -> Node:

@@ -12,6 +12,7 @@ from ag.core.definition import FLOAT, NUMBER
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
+from ag.core.vjp import by_operand
 from ag.kernels.linalg import fill
 from ag.kernels.summation import carry, finish
 from ag.native.jit.intrinsics import Pointer, larger
@@ -140,7 +141,7 @@ def _rows_gradient(g: Node, out: Node, x: Node, *, n: int, **others: Any) -> Nod
 
 
 _COLUMNS = Operator(
-    "extremes of columns", _plan_columns, _column_extremes, _share_in_columns, gradients={"x": _columns_gradient},
+    "extremes of columns", _plan_columns, _column_extremes, _share_in_columns, vjp=by_operand(x=_columns_gradient),
     x=FLOAT,
 )  # fmt: skip
 
@@ -152,10 +153,10 @@ def _plan_extreme(x: Spec, *, n: int, shape: Shape, sign: float) -> Result:
 
 
 _AMAX = functools.partial(
-    Operator("amax", _plan_extreme, gradients={"x": _rows_gradient}, x=NUMBER), sign=1.0
+    Operator("amax", _plan_extreme, vjp=by_operand(x=_rows_gradient), x=NUMBER), sign=1.0
 )
 _AMIN = functools.partial(
-    Operator("amin", _plan_extreme, gradients={"x": _rows_gradient}, x=NUMBER), sign=-1.0
+    Operator("amin", _plan_extreme, vjp=by_operand(x=_rows_gradient), x=NUMBER), sign=-1.0
 )
 
 

@@ -13,7 +13,7 @@ from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.recorder import spec_of
 from ag.native.jit.intrinsics import Pointer
-from ag.ops.adjoints import linear_in
+from ag.ops.adjoints import linear_in, view_vjp
 from ag.ops.arithmetic import add
 from ag.ops.strided import picked, strided
 from ag.runtime.arrays import as_array
@@ -145,8 +145,8 @@ def _plan_pick(x: Spec, offsets: Spec, *, key: tuple[Any, ...]) -> Result:
     return picked(x, sizes, strides, hops, start)
 
 
-SLICE = Operator("slice", _plan_slice, x=ITEMS)
-_PICK = Operator("pick", _plan_pick, gradients=linear_in("x"), x=ITEMS, offsets=INDEX)
+SLICE = Operator("slice", _plan_slice, vjp=view_vjp, x=ITEMS)
+_PICK = Operator("pick", _plan_pick, vjp=linear_in("x"), x=ITEMS, offsets=INDEX)
 
 
 def _bound(value: Any) -> int | None:
@@ -251,7 +251,7 @@ def _plan_gather(x: Spec, offsets: Spec, *, axis: int) -> Result:
     return picked(x, offsets.shape, strides, strides_of(offsets.shape))
 
 
-_GATHER = Operator("pick along", _plan_gather, gradients=linear_in("x"), x=ITEMS, offsets=INDEX)
+_GATHER = Operator("pick along", _plan_gather, vjp=linear_in("x"), x=ITEMS, offsets=INDEX)
 
 
 def gather(x: Operand, dim: int, index: Operand) -> Node:

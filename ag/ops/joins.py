@@ -83,16 +83,16 @@ def _along(x: Node, axis: int, item: Any) -> Node:
     return x[(slice(None),) * axis + (item,)]
 
 
-def _cat_gradient(k: int, g: Node, out: Node, *inputs: Node, dim: int) -> Node:
-    start = sum(x.shape[dim] for x in inputs[:k])
-    return _along(g, dim % g.ndim, slice(start, start + inputs[k].shape[dim]))
+def _cat_vjp(wanted: Sequence[int], g: Node, out: Node, *inputs: Node, dim: int) -> list[Node]:
+    bounds = [0, *itertools.accumulate(x.shape[dim] for x in inputs)]
+    return [_along(g, dim % g.ndim, slice(bounds[k], bounds[k + 1])) for k in wanted]
 
 
-def _stack_gradient(k: int, g: Node, out: Node, *inputs: Node, dim: int) -> Node:
-    return _along(g, dim % g.ndim, k)
+def _stack_vjp(wanted: Sequence[int], g: Node, out: Node, *inputs: Node, dim: int) -> list[Node]:
+    return [_along(g, dim % g.ndim, k) for k in wanted]
 
 
-_CAT = Operator("cat", _plan_cat, _join, _hand_back, gradients={"inputs": _cat_gradient}, inputs=ALIKE)
+_CAT = Operator("cat", _plan_cat, _join, _hand_back, vjp=_cat_vjp, inputs=ALIKE)
 
 
 def cat(inputs: Iterable[Operand], dim: int = 0) -> Node:
@@ -100,9 +100,7 @@ def cat(inputs: Iterable[Operand], dim: int = 0) -> Node:
     return _CAT(*_listed("cat", inputs), dim=dim)
 
 
-_STACK = Operator(
-    "stack", _plan_stack, _join, _hand_back, gradients={"inputs": _stack_gradient}, inputs=ALIKE
-)
+_STACK = Operator("stack", _plan_stack, _join, _hand_back, vjp=_stack_vjp, inputs=ALIKE)
 
 
 def stack(inputs: Iterable[Operand], dim: int = 0) -> Node:

@@ -7,9 +7,9 @@ import numpy as np
 from ag.core.definition import FLOAT
 from ag.core.elementwise import Elementwise
 from ag.core.operator import Operator
-from ag.kernels.scalar import exp, expm1, log, log1p, power, sigmoid
+from ag.core.vjp import by_operand
+from ag.kernels.scalar import exp, expm1, log, log1p, power, sigmoid, soft_relu
 from ag.native.jit.intrinsics import Pointer
-from ag.ops.activations import soft_relu
 from ag.runtime.plan import Result
 from ag.runtime.spec import Spec
 
@@ -118,10 +118,10 @@ binary = Operator(
     _binary,
     _binary_backward,
     explain=_explain_binary,
-    gradients={
-        "probabilities": lambda g, out, p, target: g * (p - target) / (p * (1 - p)).clamp(min=1e-12),
-        "target": lambda g, out, p, target: g * ((-p).log1p() - p.log()),
-    },
+    vjp=by_operand(
+        probabilities=lambda g, out, p, target: g * (p - target) / (p * (1 - p)).clamp(min=1e-12),
+        target=lambda g, out, p, target: g * ((-p).log1p() - p.log()),
+    ),
     probabilities=FLOAT,
     target=FLOAT,
 )

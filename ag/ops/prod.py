@@ -7,6 +7,7 @@ import numpy as np
 from ag.core.definition import NUMBER
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
+from ag.core.vjp import decomposed
 from ag.native.jit.intrinsics import Pointer
 from ag.ops.joins import cat
 from ag.ops.rows import reduce
@@ -50,7 +51,7 @@ def _by_halves(x: Node, *, n: int, shape: Shape) -> Node:
     return x.reshape(shape)
 
 
-_PROD = Operator("prod", _plan, _forward, _backward, decomposition=_by_halves, x=NUMBER)
+_PROD = Operator("prod", _plan, _forward, _backward, vjp=decomposed(_by_halves), x=NUMBER)
 
 
 def prod(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:

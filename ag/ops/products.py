@@ -17,7 +17,7 @@ from ag.kernels.summation import SHORT, carry, finish
 from ag.native.jit import Linked
 from ag.native.jit.intrinsics import Pointer, pointer
 from ag.native.threads.parallel import parallel_for, rows_per_part
-from ag.ops.adjoints import linear_in, passed_on
+from ag.ops.adjoints import adjoint_rule, linear_in, passed_on
 from ag.ops.sparse_products import is_sparse, sparse_matmul
 from ag.runtime.packing import multiply_by_weight
 from ag.runtime.plan import Result
@@ -157,12 +157,9 @@ def _batch_backward(
     )  # fmt: skip
 
 
-_ADJOINTS = linear_in("x", "y")
-
-
 def _left_gradient(g: Node, out: Node, x: Node, y: Node) -> Node:
     """Unlike an adjoint, `linear` can be fused with what follows it."""
-    return linear(g, y) if y.ndim == 2 else _ADJOINTS["x"](g, out, x, y)
+    return linear(g, y) if y.ndim == 2 else adjoint_rule("x", "y")(g, out, x, y)
 
 
 def _stack_products(n: int, x: Spec, y: Spec, **flips: bool) -> Stacked | None:
@@ -175,7 +172,7 @@ def _stack_products(n: int, x: Spec, y: Spec, **flips: bool) -> Stacked | None:
 
 
 _MATMUL = Operator(
-    "matmul", _plan_matmul, reads={"x": ("y",), "y": ("x",)}, gradients=_ADJOINTS | {"x": _left_gradient},
+    "matmul", _plan_matmul, reads={"x": ("y",), "y": ("x",)}, vjp=linear_in("x", "y", x=_left_gradient),
     batch=_stack_products, x=FLOAT, y=FLOAT,
 )  # fmt: skip
 
@@ -260,7 +257,7 @@ def _linear_backward(
 
 _LINEAR = Operator(
     "linear", _plan_linear, _linear, _linear_backward, reads={"x": ("weight",), "weight": ("x",), "bias": ()},
-    gradients=linear_in("x", "weight") | {"x": lambda g, out, x, weight, bias: g @ weight, "bias": passed_on},
+    vjp=linear_in("x", "weight", x=lambda g, out, x, weight, bias: g @ weight, bias=passed_on),
     batch=lambda n, x, weight, bias: Stacked(x=(n, *x.shape)), x=FLOAT, weight=FLOAT, bias=FLOAT,
 )  # fmt: skip
 

@@ -7,6 +7,7 @@ from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.recorder import recorder_of
+from ag.core.vjp import by_operand
 from ag.native.jit.intrinsics import Pointer
 from ag.runtime.plan import Result
 from ag.runtime.spec import Spec
@@ -68,7 +69,14 @@ def _same_mask(g: Node, out: Node, x: Node, key: Node, draw: Node, *, p: float) 
 
 
 _DROPOUT = Operator(
-    "dropout", _plan, _dropout, _dropout_backward, gradients={"x": _same_mask}, x=FLOAT, key=INDEX, draw=INDEX
+    "dropout",
+    _plan,
+    _dropout,
+    _dropout_backward,
+    vjp=by_operand(x=_same_mask),
+    x=FLOAT,
+    key=INDEX,
+    draw=INDEX,
 )
 
 

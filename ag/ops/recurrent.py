@@ -13,6 +13,7 @@ from ag.core.definition import FLOAT, INDEX
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
 from ag.core.stacking import Stacked
+from ag.core.vjp import decomposed
 from ag.kernels.gemm import check_sizes, gemm
 from ag.kernels.linalg import add_to, copy, fill
 from ag.kernels.summation import carry, finish
@@ -319,7 +320,7 @@ def _stack(n: int, x: Spec, *others: Spec | None, **settings: object) -> Stacked
 
 
 _RECURRENCE = Operator(
-    "recurrence", _plan, _forward, _backward, explain=_explain, decomposition=_unrolled, batch=_stack,
+    "recurrence", _plan, _forward, _backward, explain=_explain, vjp=decomposed(_unrolled), batch=_stack,
     x=FLOAT, w_ih=FLOAT, w_hh=FLOAT, b_ih=FLOAT, b_hh=FLOAT, h0=FLOAT, c0=FLOAT, w_hr=FLOAT, lengths=INDEX,
 )  # fmt: skip
 

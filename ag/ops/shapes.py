@@ -8,6 +8,7 @@ from ag.core.broadcast import strides_within
 from ag.core.definition import ITEMS
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
+from ag.ops.adjoints import view_vjp
 from ag.ops.strided import reshaped, strided
 from ag.runtime.plan import Result
 from ag.runtime.spec import Dims, Shape, Spec
@@ -45,7 +46,7 @@ def _plan_reshape(x: Spec, *, shape: Shape) -> Result:
     return reshaped(x, _fit(shape, x.size, f"the shape {x.shape}"))
 
 
-_RESHAPE = Operator("reshape", _plan_reshape, x=ITEMS)
+_RESHAPE = Operator("reshape", _plan_reshape, vjp=view_vjp, x=ITEMS)
 
 
 def reshape(x: Operand, shape: Sizes) -> Node:
@@ -60,7 +61,7 @@ def _plan_flatten(x: Spec, *, start: int, end: int) -> Result:
     return reshaped(x, (*x.shape[:first], math.prod(x.shape[first:stop]), *x.shape[stop:]))
 
 
-_FLATTEN = Operator("flatten", _plan_flatten, x=ITEMS)
+_FLATTEN = Operator("flatten", _plan_flatten, vjp=view_vjp, x=ITEMS)
 
 
 def flatten(x: Operand, start_dim: int = 0, end_dim: int = -1) -> Node:
@@ -74,7 +75,7 @@ def _plan_unflatten(x: Spec, *, dim: int, sizes: Shape) -> Result:
     return reshaped(x, x.shape[:axis] + middle + x.shape[axis + 1 :])
 
 
-_UNFLATTEN = Operator("unflatten", _plan_unflatten, x=ITEMS)
+_UNFLATTEN = Operator("unflatten", _plan_unflatten, vjp=view_vjp, x=ITEMS)
 
 
 def unflatten(x: Operand, dim: int, sizes: Sequence[int]) -> Node:
@@ -87,7 +88,7 @@ def _plan_squeeze(x: Spec, *, dims: Dims) -> Result:
     return reshaped(x, [n for axis, n in enumerate(x.shape) if n != 1 or axis not in axes])
 
 
-_SQUEEZE = Operator("squeeze", _plan_squeeze, x=ITEMS)
+_SQUEEZE = Operator("squeeze", _plan_squeeze, vjp=view_vjp, x=ITEMS)
 
 
 def squeeze(x: Operand, dim: Dims = None) -> Node:
@@ -100,7 +101,7 @@ def _plan_unsqueeze(x: Spec, *, dim: int) -> Result:
     return reshaped(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
-_UNSQUEEZE = Operator("unsqueeze", _plan_unsqueeze, x=ITEMS)
+_UNSQUEEZE = Operator("unsqueeze", _plan_unsqueeze, vjp=view_vjp, x=ITEMS)
 
 
 def unsqueeze(x: Operand, dim: int) -> Node:
@@ -119,7 +120,7 @@ def _plan_permute(x: Spec, *, dims: Shape) -> Result:
     return _permuted(x, order)
 
 
-_PERMUTE = Operator("permute", _plan_permute, x=ITEMS)
+_PERMUTE = Operator("permute", _plan_permute, vjp=view_vjp, x=ITEMS)
 
 
 def permute(x: Operand, dims: Sizes) -> Node:
@@ -132,7 +133,7 @@ def _plan_transpose(x: Spec, *, dim0: int, dim1: int) -> Result:
     return _permuted(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
 
 
-_TRANSPOSE = Operator("transpose", _plan_transpose, x=ITEMS)
+_TRANSPOSE = Operator("transpose", _plan_transpose, vjp=view_vjp, x=ITEMS)
 
 
 def transpose(x: Operand, dim0: int, dim1: int) -> Node:
@@ -149,7 +150,7 @@ def _plan_expand(x: Spec, *, sizes: Shape) -> Result:
     return strided(x, shape, strides_within(x.shape, shape))
 
 
-_EXPAND = Operator("expand", _plan_expand, x=ITEMS)
+_EXPAND = Operator("expand", _plan_expand, vjp=view_vjp, x=ITEMS)
 
 
 def expand(x: Operand, sizes: Sizes) -> Node:
@@ -166,7 +167,7 @@ def _plan_repeat(x: Spec, *, counts: Shape) -> Result:
     return strided(x, [n for pair in pairs for n in pair], strides, shape=[k * n for k, n in pairs])
 
 
-_REPEAT = Operator("repeat", _plan_repeat, x=ITEMS)
+_REPEAT = Operator("repeat", _plan_repeat, vjp=view_vjp, x=ITEMS)
 
 
 def repeat(x: Operand, repeats: Sizes) -> Node:
@@ -183,7 +184,7 @@ def _plan_interleave(x: Spec, *, count: int, dim: int | None) -> Result:
     return strided(x, [x.size // max(inner, 1), count, inner], [inner, 0, 1], shape=shape)
 
 
-_INTERLEAVE = Operator("repeat_interleave", _plan_interleave, x=ITEMS)
+_INTERLEAVE = Operator("repeat_interleave", _plan_interleave, vjp=view_vjp, x=ITEMS)
 
 
 def repeat_interleave(x: Operand, repeats: int, dim: int | None = None) -> Node:
@@ -199,7 +200,7 @@ def _plan_flip(x: Spec, *, dims: Shape) -> Result:
     return strided(x, x.shape, strides, start)
 
 
-_FLIP = Operator("flip", _plan_flip, x=ITEMS)
+_FLIP = Operator("flip", _plan_flip, vjp=view_vjp, x=ITEMS)
 
 
 def flip(x: Operand, dims: Sizes) -> Node:

@@ -9,6 +9,7 @@ import numpy as np
 from ag.core.definition import FLOAT
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
+from ag.core.vjp import by_operand
 from ag.kernels.scalar import exp, log
 from ag.kernels.summation import dot, sum_of, summing
 from ag.native.jit.intrinsics import Pointer, larger, plus
@@ -87,7 +88,7 @@ def _softmax_gradient(g: Node, out: Node, x: Node) -> Node:
 
 
 _SOFTMAX = Operator(
-    "softmax", _plan, _softmax, _softmax_backward, gradients={"x": _softmax_gradient}, x=FLOAT
+    "softmax", _plan, _softmax, _softmax_backward, vjp=by_operand(x=_softmax_gradient), x=FLOAT
 )
 
 
@@ -121,7 +122,12 @@ def _log_softmax_gradient(g: Node, out: Node, x: Node) -> Node:
 
 
 _LOG_SOFTMAX = Operator(
-    "log_softmax", _plan, _log_softmax, _log_softmax_backward, gradients={"x": _log_softmax_gradient}, x=FLOAT
+    "log_softmax",
+    _plan,
+    _log_softmax,
+    _log_softmax_backward,
+    vjp=by_operand(x=_log_softmax_gradient),
+    x=FLOAT,
 )
 
 
@@ -161,7 +167,7 @@ _LOGSUMEXP = Operator(
     _plan_logsumexp,
     _logsumexp,
     _logsumexp_backward,
-    gradients={"x": _logsumexp_gradient},
+    vjp=by_operand(x=_logsumexp_gradient),
     x=FLOAT,
 )
 
@@ -207,7 +213,7 @@ def _sparsemax_gradient(g: Node, out: Node, x: Node) -> Node:
 
 
 _SPARSEMAX = Operator(
-    "sparsemax", _plan, _sparsemax, _sparsemax_backward, gradients={"x": _sparsemax_gradient}, x=FLOAT
+    "sparsemax", _plan, _sparsemax, _sparsemax_backward, vjp=by_operand(x=_sparsemax_gradient), x=FLOAT
 )
 
 

@@ -68,7 +68,7 @@ def _backward(
 
 
 _PRODUCT = Operator(
-    "sparse product", _plan, _forward, _backward, gradients=linear_in("x"),
+    "sparse product", _plan, _forward, _backward, vjp=linear_in("x"),
     x=FLOAT, rows=INDEX, columns=INDEX, values=FLOAT,
 )  # fmt: skip
 

@@ -83,8 +83,8 @@ def _plan(x: Spec, *, dims: Dims, keepdim: bool, mean: bool) -> Result:
     )
 
 
-_SUM = Operator("sum", _plan, gradients=linear_in("x"), x=NUMBER)
-_MEAN = Operator("mean", _plan, gradients=linear_in("x"), x=FLOAT)
+_SUM = Operator("sum", _plan, vjp=linear_in("x"), x=NUMBER)
+_MEAN = Operator("mean", _plan, vjp=linear_in("x"), x=FLOAT)
 
 
 def sum(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
@@ -118,9 +118,7 @@ def _plan_cumsum(x: Spec) -> Result:
     return Result(x.shape, x.dtype, rows=rows, n=n, total=Scratch(1, INT64 if x.dtype == INT64 else FLOAT64))
 
 
-_CUMSUM = Operator(
-    "cumsum", _plan_cumsum, _running_sum, _running_sum_backward, gradients=linear_in("x"), x=NUMBER
-)
+_CUMSUM = Operator("cumsum", _plan_cumsum, _running_sum, _running_sum_backward, vjp=linear_in("x"), x=NUMBER)
 
 
 def cumsum(x: Operand, dim: int) -> Node:

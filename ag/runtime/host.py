@@ -39,8 +39,6 @@ class HostCall:
 
     name: str
     differentiable: Sequence[int] = ()  # The operands that `backward` gives a gradient.
-    # For `ag.grad`: takes the nodes `(g, out, *operands)`, and gives a node or None for each operand.
-    gradient_rule: Callable[..., Sequence[Any]] | None = None
     trainable: Trainable | None = None  # A Param that is no operand, and whose gradient `backward` sees to.
 
     def forward(self, out: np.ndarray, inputs: list[Any], pending: Pending) -> Any:
@@ -49,3 +47,7 @@ class HostCall:
     def backward(self, saved: Any, d_out: np.ndarray, d_inputs: list[Any]) -> None:
         """Adds to each of `d_inputs` that is not None."""
         raise NotImplementedError
+
+    def vjp(self, wanted: Sequence[int], g: Any, out: Any, /, *operands: Any) -> Sequence[Any] | None:
+        """As `Definition.vjp`, for `ag.grad`."""
+        return None

@@ -29,13 +29,14 @@ def _plan_rows(keys: Spec, *, dim: int, dtype: np.dtype, stride: int = 0) -> Res
     return Result((*keys.shape, dim), dtype, count=keys.size, n=dim, stride=stride or dim)
 
 
-def _matrix_gradient(g: Node, out: Node, keys: Node, *, dim: int, **others: Any) -> Node:
+def _rows_vjp(wanted: object, g: Node, out: Node, keys: Node, *, dim: int, **others: Any) -> list[Node]:
+    """Keys have no gradient, so only that of the matrix can be wanted."""
     source = recorder_of(out).tape.lookups[out.id]
     assert isinstance(source, ParamRows)
     keys, g = keys.flatten(), g.reshape(keys.numel(), dim)
     if source.padding is not None:
         g = g.masked_fill((keys == source.padding).unsqueeze(1), 0)
-    return g.new_zeros(source.trainable.cell.shape).index_add(0, keys, g)
+    return [g.new_zeros(source.trainable.cell.shape).index_add(0, keys, g)]
 
 
 def _batch_rows(n: int, keys: Spec, **settings: object) -> Stacked:
@@ -43,7 +44,7 @@ def _batch_rows(n: int, keys: Spec, **settings: object) -> Stacked:
 
 
 _ROWS = Definition(
-    "look up rows", _plan_rows, kernels.rows, kernels.rows_backward, gradients={"lookup": _matrix_gradient},
+    "look up rows", _plan_rows, kernels.rows, kernels.rows_backward, vjp=_rows_vjp,
     batch=_batch_rows, keys=KEYS,
 )  # fmt: skip
 

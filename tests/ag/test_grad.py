@@ -7,7 +7,7 @@ import pytest
 
 import ag
 import nn
-from ag.autodiff import terms
+from ag.core import terms
 from ag.core.host_calls import record_host_call
 from ag.core.parameter import impl_of
 from ag.ops.attention import attend

@@ -15,6 +15,7 @@ from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.parameter import Parameter
 from ag.core.recorder import recorder_of
+from ag.core.vjp import decomposed
 from ag.kernels.gemm import check_sizes
 from ag.ops.attention.blocks import MASK, OUT, PAST_K, PAST_V, AttentionSizes, K, Q, V
 from ag.ops.attention.kernels import backward, forward
@@ -182,7 +183,7 @@ def _decompose(
 # Only a past can make the kernel fail, and the compiler must keep every operator that can.
 _ATTENTION, _WITH_PAST = (
     Operator(
-        name, _plan, forward, backward, explain=explain, decomposition=_decompose,
+        name, _plan, forward, backward, explain=explain, vjp=decomposed(_decompose),
         q=FLOAT, k=FLOAT, v=FLOAT, past_k=FLOAT, past_v=FLOAT, lengths=INDEX, mask=FLOAT, key=INDEX, draw=INDEX,
     )
     for name, explain in (("attention", None), ("attention with a past", _explain))

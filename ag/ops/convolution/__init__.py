@@ -102,9 +102,9 @@ def _bias_gradient(g: Node, out: Node, x: Node, weight: Node, bias: Node, **sett
     return g.sum([axis for axis in range(g.ndim) if axis != g.ndim - weight.ndim + 1])
 
 
-_GRADIENTS = linear_in("x", "weight") | {"bias": _bias_gradient}
+_VJP = linear_in("x", "weight", bias=_bias_gradient)
 _CONVOLUTIONS = {
-    name: Operator(name, _plan, batch=_stack, gradients=_GRADIENTS, x=FLOAT, weight=FLOAT, bias=FLOAT)
+    name: Operator(name, _plan, batch=_stack, vjp=_VJP, x=FLOAT, weight=FLOAT, bias=FLOAT)
     for name in ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
 }
 

@@ -10,6 +10,7 @@ from ag.core.definition import FLOAT
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
+from ag.core.vjp import decomposed
 from ag.native.threads.parallel import rows_per_part
 from ag.ops.normalization import channel_kernels, row_kernels
 from ag.ops.windows import Sizes
@@ -77,7 +78,7 @@ _LAYER_NORM, _RMS_NORM = (
         _plan_rows,
         row_kernels.forward,
         row_kernels.backward,
-        decomposition=_decompose_rows,
+        vjp=decomposed(_decompose_rows),
         x=FLOAT,
         weight=FLOAT,
         bias=FLOAT,
@@ -162,7 +163,7 @@ _BATCH_NORM, _GROUP_NORM = (
         _plan_channels,
         channel_kernels.forward,
         channel_kernels.backward,
-        decomposition=_decompose_channels,
+        vjp=decomposed(_decompose_channels),
         x=FLOAT,
         mean=FLOAT,
         var=FLOAT,

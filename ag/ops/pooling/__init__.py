@@ -9,6 +9,7 @@ import numpy as np
 from ag.core.definition import FLOAT
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
+from ag.core.vjp import decomposed
 from ag.kernels.summation import SHORT
 from ag.native.threads.parallel import rows_per_part
 from ag.ops.adjoints import linear_in
@@ -172,11 +173,11 @@ def _plan_adaptive(x: Spec, *, output: tuple[int | None, ...]) -> Result:
 
 
 _POOLS = {
-    name: Operator(name, plan, gradients=linear_in("x"), x=FLOAT)
+    name: Operator(name, plan, vjp=linear_in("x"), x=FLOAT)
     for kind, plan in (("avg", _plan_average), ("adaptive_avg", _plan_adaptive))
     for name in (f"{kind}_pool1d", f"{kind}_pool2d")
 } | {
-    name: Operator(name, _plan_max, decomposition=_decompose_max, x=FLOAT)
+    name: Operator(name, _plan_max, vjp=decomposed(_decompose_max), x=FLOAT)
     for name in ("max_pool1d", "max_pool2d")
 }
 

@@ -11,8 +11,9 @@ from ag.core.definition import ANY, INDEX, NUMBER
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
+from ag.core.vjp import by_operand
 from ag.native.jit.intrinsics import Pointer
-from ag.ops.adjoints import linear_in
+from ag.ops.adjoints import adjoint_rule
 from ag.ops.checks import Check
 from ag.ops.indexing import axis_of
 from ag.ops.logic import masked_fill, where
@@ -67,9 +68,6 @@ def _explain_combine(
     return _out_of_range(index, x.shape, axis)
 
 
-_ADJOINTS = linear_in("x") | linear_in("source")
-
-
 def _gradient(
     operand: str, g: Node, out: Node, x: Node, index: Node, source: Node, *, axis: int | None, reduce: str,
     x_ties: bool = True,
@@ -80,7 +78,7 @@ def _gradient(
     if reduce == "prod":
         raise NotImplementedError("grad: a reduction by 'prod' has no rule for its gradient as nodes")
     if reduce == "assign":
-        return _ADJOINTS[operand](g, out, x, index, source)
+        return adjoint_rule(operand)(g, out, x, index, source)
     if reduce == "sum":
         return g if operand == "x" else picked(g)
     own, others = (x == out).to(x.dtype), (source == picked(out)).to(x.dtype)
@@ -90,12 +88,10 @@ def _gradient(
     return g * own if operand == "x" else picked(g) * others
 
 
-_RULES = {operand: functools.partial(_gradient, operand) for operand in ("x", "source")}
+_VJP = by_operand(x=functools.partial(_gradient, "x"), source=functools.partial(_gradient, "source"))
 # Only an assignment takes booleans as they are.
 _ASSIGN, COMBINE = (
-    Operator(
-        name, _plan_combine, explain=_explain_combine, gradients=_RULES, x=kind, index=INDEX, source=kind
-    )
+    Operator(name, _plan_combine, explain=_explain_combine, vjp=_VJP, x=kind, index=INDEX, source=kind)
     for name, kind in (("scatter", ANY), ("scatter_reduce", NUMBER))
 )
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from ag.kernels import scalar
 from ag.native.jit.fingerprint import closure_of, globals_of, is_helper
-from ag.ops.activations import soft_relu
 
 _MOST_PATHS = 256
 _decided: contextvars.ContextVar[Mapping["Term", bool]] = contextvars.ContextVar("decided")
@@ -128,7 +127,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "tanh": (scalar.tanh, lambda out, x: 1.0 - out * out),
     "sigmoid": (scalar.sigmoid, lambda out, x: out * (1.0 - out)),
     # The pieces of this one have kinks at 0, though it has none.
-    "soft_relu": (soft_relu, lambda out, x: term("sigmoid", x)),
+    "soft_relu": (scalar.soft_relu, lambda out, x: term("sigmoid", x)),
     "erf": (scalar.erf, lambda out, x: 2 / math.sqrt(math.pi) * term("exp", -(x * x))),
     "floor": (np.floor, lambda out, x: ZERO),
     "ceil": (np.ceil, lambda out, x: ZERO),
