@@ -90,7 +90,10 @@ def gradients_of(case, arrays):
         operands = nodes[: len(arrays)]
         outputs = [y for y in as_tuple(case.ours(*operands)) if y.dtype.kind == "f"]
         floats = [x for x in operands if x.dtype.kind == "f"]
-        shares = [ag.grad(y, floats, seed) for y, seed in zip(outputs, nodes[len(arrays) :], strict=True)]
+        shares = [
+            ag.grad(y, floats, seed, allow_unused=True)
+            for y, seed in zip(outputs, nodes[len(arrays) :], strict=True)
+        ]
         return [sum(own[1:], own[0]) for own in zip(*shares, strict=True)]
 
     return gradients, [*arrays, *seeds]
