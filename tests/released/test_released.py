@@ -11,7 +11,7 @@ import ag
 import nn
 import storage
 from tests import interface
-from tests.released import pickles, shipping, training
+from tests.released import models, pickles, shipping, training
 from tests.released.make import IDS, contents, model_on, train
 
 
@@ -90,6 +90,17 @@ def test_a_run_that_was_stopped_in_mid_epoch_and_its_stream_go_on(samples, tmp_p
     with storage.Store(folder / "store") as old, storage.Store(tmp_path / "new") as new:
         expected = training.finish(training.begin(training.trainer_for(new)))
         assert training.finish(training.trainer_for(old)) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "samples", sorted(Path(__file__).parent.glob("models-*")), ids=lambda path: path.name
+)
+def test_pickled_params_containers_optimizers_and_compiled_functions_go_on(samples):
+    held = pickle.loads((samples / "models.pickle").read_bytes())
+    net = held["net"]
+    assert (type(net.gain), net.gain.name, net.gain.kind) == (models.Gain, "gain", "weight")
+    assert net.tied is net.gain and not net.shift.requires_grad and list(net.heads) == ["z", "a"]
+    assert_holds(models.step(held), samples / "stepped.npz", tolerance=1e-5)
 
 
 def test_a_pickle_finds_every_public_name_where_it_was(folder):
