@@ -1,10 +1,10 @@
-"""One epoch's steps, as the workers take them: in lock-step, or each on its own."""
+"""The three ways in which workers take an epoch's steps: each on its own, in turns, or in lock-step."""
 
 import contextlib
 import functools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import storage
@@ -95,8 +95,8 @@ class Epoch:
             self._results.append(result)
             self._effects += held.effects
 
-    def _step(self, count: int = 0) -> None:
-        """Applies all that was delivered, divided by `count` or else by the number of its batches.
+    def _step(self) -> None:
+        """Applies the mean of the gradients that were delivered.
 
         After an error that changed nothing, none of it counts, and a resumed run computes it again.
         """
@@ -107,7 +107,7 @@ class Epoch:
             steps = job.optimizer.steps
             try:
                 if not skipped or skipped < len(results):
-                    self._update(1 / (count or len(results) - skipped))
+                    self._update(1 / (len(results) - skipped))
             except BaseException as error:
                 job.optimizer.zero_grad()
                 if job.optimizer.steps != steps:  # The weights have moved, as they have after an overflow.
@@ -162,57 +162,60 @@ class AsyncEpoch(Epoch):
             self._advance(results, self.job.optimizer.steps)
 
 
-class SerialAsyncEpoch(Epoch):
-    """Threads take turns to deliver and to step. So each step uses whole batches, and the position says which."""
+class SerialEpoch(Epoch):
+    """Threads compute side by side, but take turns to step. So a step uses whole batches, and the position says which.
+
+    In a stream the turns follow the order of the batches, so that one cursor says which have been trained.
+    """
 
     def __init__(self, job: Job, position: Position, feed: Feed) -> None:
         super().__init__(job, position, feed)
         self._turn = Mutex()
-
-    def work(self) -> None:
-        while not self._should_pause():
-            count = 0
-            while count < self.job.accumulate and (taken := self.feed.take()):
-                computed = self._compute(*taken, held := Pending()), held
-                count += 1
-                with self._turn:
-                    self._deliver([computed])
-                    if count == self.job.accumulate:
-                        self._step(count)
-            if 0 < count < self.job.accumulate:
-                with self._turn:
-                    self._step(count)
-
-
-class OrderedAsyncEpoch(Epoch):
-    """Threads deliver and step in the order of the batches, so one cursor says which of them have been trained."""
-
-    def __init__(self, job: Job, position: Position, feed: Feed) -> None:
-        super().__init__(job, position, feed)
-        self._turn = threading.Condition()
+        self._order = threading.Condition()
+        self._next = position.batch  # The batch of a stream whose turn it is.
+        self._returns = 0  # How often a worker has left `work`, as each does at every pause.
         self._failed = False
 
     def work(self) -> None:
         try:
-            while not self._should_pause() and (taken := self.feed.take()):
+            # A step that has some of its batches gets the rest before a pause.
+            while not self._failed and (self._results or not self._should_pause()):
+                if not (taken := self.feed.take()):
+                    break
                 computed = self._compute(*taken, held := Pending()), held
-                with self._turn:
-                    while taken[0] != self.position.batch + len(self._results) and not self._failed:
-                        self._turn.wait()
-                    if self._failed:
-                        return
-                    self._deliver([computed])
-                    if len(self._results) >= self.job.accumulate:
-                        self._step()
-                    self._turn.notify_all()
+                with self._in_order(taken[0]) if self.position.cursors else contextlib.nullcontext():
+                    self._take_turn([computed], self.job.accumulate)
             with self._turn:
-                if self._results and not self._failed:
-                    self._step()
+                self._returns += 1
+                is_last = self._returns % self.job.workers.count == 0
+            if is_last:  # At the end of the batches, a step may have fewer than `accumulate`.
+                self._take_turn([], 1)
         except BaseException:
-            with self._turn:
+            with self._order:
                 self._failed = True
-                self._turn.notify_all()
+                self._order.notify_all()
             raise
+
+    def _take_turn(self, computed: Sequence[Computed], least: int) -> None:
+        """Delivers the gradients, and steps if at least `least` batches are waiting."""
+        with self._turn:
+            if self._failed:
+                return
+            try:
+                self._deliver(computed)
+                if len(self._results) >= least:
+                    self._step()
+            except BaseException:
+                self._failed = True  # Before the next turn, which would step past the discarded batches.
+                raise
+
+    @contextlib.contextmanager
+    def _in_order(self, number: int) -> Iterator[None]:
+        with self._order:
+            self._order.wait_for(lambda: number == self._next or self._failed)
+            yield
+            self._next += 1
+            self._order.notify_all()
 
 
 class SyncEpoch(Epoch):

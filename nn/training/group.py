@@ -13,7 +13,7 @@ from nn.core.module import Module
 from nn.optim import Optimizer
 from nn.training.batches import is_fixed
 from nn.training.data import Data
-from nn.training.epoch import AsyncEpoch, Epoch, Job, OrderedAsyncEpoch, SerialAsyncEpoch, SyncEpoch
+from nn.training.epoch import AsyncEpoch, Epoch, Job, SerialEpoch, SyncEpoch
 from nn.training.feed import Feed, Numbered, numbered, protected
 from nn.training.position import Position
 from nn.training.resuming import OtherBatches, untrained
@@ -102,13 +102,13 @@ class ProcessGroup:
             return SeriesEpoch(job, position, feed)
         if self._mode == "sync":
             return SyncEpoch(job, position, feed)
-        return (SerialAsyncEpoch if needs_whole_batches else AsyncEpoch)(job, position, feed)
+        return (SerialEpoch if needs_whole_batches else AsyncEpoch)(job, position, feed)
 
     def stream(self, job: Job, position: Position, source: Source) -> Epoch:
         stream = Stream(interruptible(source, json.loads(position.cursors[0])))
         pairs = protected(stream.numbered(position.batch), source, job.loss.static)
         feed = Feed(job.read_ahead(pairs, source), stream.cursors)
-        return (SyncEpoch if self._mode == "sync" else OrderedAsyncEpoch)(job, position, feed)
+        return (SyncEpoch if self._mode == "sync" else SerialEpoch)(job, position, feed)
 
     def map(
         self, workers: Workers, function: Callable[..., T], batches: Iterable[Any], static: Set[int | str]

@@ -104,6 +104,21 @@ def test_async_training_uses_each_gradient_once(jumpy_threads, accumulate):
     assert model.w.item() == pytest.approx(-2 * sum(range(300)), abs=1e-6)
 
 
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_async_threads_that_take_turns_step_on_whole_groups_of_batches(jumpy_threads, is_stream):
+    model = nn.Module()
+    model.w = nn.Param(np.zeros(()))
+    batches = [(np.full(1, float(k)),) for k in range(300)]
+    options = {"threads": 4, "mode": "async", "accumulate": 3, "skip_nonfinite": True}
+    trainer = trainer_for(model, lambda x: (model.w * x).sum(), 3, **options)
+    if is_stream:
+        history = trainer.fit_stream(lambda cursor: zip(batches, range(300), strict=True), report_every=7)
+    else:
+        history = trainer.fit(batches, report_every=7)
+    assert history["steps"][-1] == 100 and sum(history["examples"]) == 300
+    assert model.w.item() == pytest.approx(-sum(range(300)), abs=1e-6)
+
+
 def test_only_the_optimizers_params_get_gradients():
     model, loss = linear()
     bias = model.bias.value
