@@ -13,7 +13,7 @@ from ag.native.jit import hot
 from ag.native.jit.builtin import Integers, Native
 from ag.native.jit.intrinsics import Pointer, data_of, words
 from ag.runtime.backward import NONE
-from ag.runtime.layout import COUNT, OPERANDS, PLAN, ROW
+from ag.runtime.layout import Row
 from ag.runtime.tape import Tape
 
 
@@ -33,16 +33,16 @@ class _Agenda(NamedTuple):
 @Native
 @hot
 def _list_uses(
-    rows_at: int, operand_list: int, start: int, depths: Integers, missing: Integers, first_use: Integers,
+    rows: Row, operand_list: int, start: int, depths: Integers, missing: Integers, first_use: Integers,
     next_use: Integers, users: Integers,
 ) -> None:  # fmt: skip
     """Lists the uses of each row as an operand, and finds the length of the longest path that leads to it."""
     use = 0
     for i in range(len(depths)):
-        row = words(rows_at) + (start + i) * ROW
+        row = rows[start + i]
         depths[i], missing[i], first_use[i] = 0, 0, NONE
-        for k in range(words(row[PLAN])[COUNT]):
-            j = words(operand_list)[row[OPERANDS] + k] - start
+        for k in range(row.plan.operand_count):
+            j = words(operand_list)[row.first_operand + k] - start
             if j >= 0:
                 depths[i] = max(depths[i], depths[j] + 1)
                 missing[i] += 1
@@ -140,8 +140,7 @@ def arrange(tape: Tape, start: int, signatures: np.ndarray) -> tuple[np.ndarray,
     Gives those rows in the order in which to run them, and the begin and the end of each group of two or more in it.
     """
     count = len(signatures)
-    last = start + count - 1
-    uses = int(tape.rows[last, OPERANDS] - tape.rows[start, OPERANDS]) + tape.plans[last].count
+    uses = tape.operands_between(start, start + count - 1)
     depths, missing, first_use, order, groups = np.empty((5, count), np.int64)
     next_use, users = np.empty((2, uses), np.int64)
     _list_uses.call(tape.rows_at, tape.operands_at, start, depths, missing, first_use, next_use, users)

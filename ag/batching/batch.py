@@ -13,126 +13,136 @@ import numpy as np
 
 from ag.kernels.rows import add_row
 from ag.native.jit import Linked
-from ag.native.jit.intrinsics import Pointer, Words, call, copy_bytes, pointer, words, zero_bytes
+from ag.native.jit.intrinsics import Pointer, Words, call, copy_bytes, pointer, zero_bytes
 from ag.native.jit.specialize import ITEM_BYTES, real
 from ag.native.memory import address, aligned_bytes, padded
+from ag.native.structs import Ref, Struct
 from ag.runtime import layout
 from ag.runtime.binding import instruction_kernel
 from ag.runtime.layout import (
-    BACKWARD,
-    BATCH,
-    COUNT,
-    DIFFERENTIABLE,
-    GRAD,
-    NBYTES,
-    OPERANDS,
-    PLAN,
-    ROW,
-    SETS,
-    STATE,
-    UNSET,
-    VALUE,
+    NativePlan,
+    Row,
 )
 from ag.runtime.plan import Plan, Result
 from ag.runtime.spec import Shape
 from ag.runtime.tape import Tape
 
-# The words of a batch. Its tape has the stacked row, and then a row for each operand.
-_MEMBERS, _MEMBER_COUNT, _FORWARD_KERNEL, _OPERAND_LIST, _SLOTS = range(5)
-_VALUES, _GRADIENTS = 5, 6  # The memory for stacked values, and for their gradients.
-_IN_PLACE = 7  # The members' values lie as the stacked result does, so the kernel can write them.
-_KEEPS_STATE = 8  # The backward kernel reads what the forward kernel has left.
-_HAS_RUN = 9
-_TAPE = 10
-
-# A slot describes one row of that tape. A member's part of a stacked array is so many runs of so many bytes. An
-# operand that all members share has no runs. The source is the operand's position in a member.
-_SOURCE, _RUNS, _RUN_BYTES, _OFFSET, _SLOT_PLAN, _SLOT = range(6)
-_RESULT = -1  # As a source.
+_RESULT = -1  # As a slot's source.
 
 
-def _part(batch: Words, slot: Words, k: int, rows: Words, operands: Words) -> Words:
+class _Slot(Struct):
+    """Describes one row of a batch's tape."""
+
+    source: int  # The operand's position in a member, or _RESULT.
+    runs: int  # A member's part of the stacked array is so many runs. An operand that all members share has none.
+    run_bytes: int
+    offset: int  # Of the stacked array, in the batch's values and in its gradients.
+    plan: Ref[NativePlan]
+
+
+class _NativeBatch(Struct):
+    members: Ref[int]
+    member_count: int
+    forward: int  # The kernel.
+    tape: Ref[Row]  # The stacked row, and then a row for each operand.
+    operand_list: int
+    slots: Ref[_Slot]
+    stacked_values: int  # The address of the memory for them.
+    stacked_gradients: int
+    in_place: int  # The members' values lie as the stacked result does, so the kernel can write them.
+    keeps_state: int  # The backward kernel reads what the forward kernel has left.
+    has_run: int
+
+
+_STACK_VALUES, _SPLIT_VALUES, _STACK_GRADIENTS = range(3)  # What `_copy` does.
+
+
+def _part(batch: _NativeBatch, slot: _Slot, k: int, rows: Row, operands: Words) -> Row:
     """The row that holds member k's part of a slot."""
-    member = rows + words(batch[_MEMBERS])[k] * ROW
-    return member if slot[_SOURCE] == _RESULT else rows + operands[member[OPERANDS] + slot[_SOURCE]] * ROW
+    member = rows[batch.members[k]]
+    return member if slot.source == _RESULT else rows[operands[member.first_operand + slot.source]]
 
 
 @Linked
-def _copy(batch: Words, slot: Words, rows: Words, operands: Words, field: int, at: int, stacks: int) -> None:
-    """Between the stacked array `at` and the members' values or gradients. `stacks` is the direction."""
-    count, size = batch[_MEMBER_COUNT], slot[_RUN_BYTES]
+def _copy(batch: _NativeBatch, slot: _Slot, rows: Row, operands: Words, at: int, action: int) -> None:
+    """Between the stacked array `at` and the members' values or gradients."""
+    count, size, splits = batch.member_count, slot.run_bytes, action == _SPLIT_VALUES
     for k in range(count):
-        part = _part(batch, slot, k, rows, operands)[field]
-        for run in range(slot[_RUNS]):
+        row = _part(batch, slot, k, rows, operands)
+        part = row.grad if action == _STACK_GRADIENTS else row.value
+        for run in range(slot.runs):
             own, stacked = part + run * size, at + (run * count + k) * size
-            copy_bytes(stacked if stacks else own, own if stacks else stacked, size)
+            copy_bytes(own if splits else stacked, stacked if splits else own, size)
 
 
 @Linked
-def _begin(batch: Words, rows: Words, operands: Words, computes: int) -> int:
+def _begin(batch: _NativeBatch, rows: Row, operands: Words, computes: int) -> int:
     """Fills the tape and stacks the operands, and then perhaps runs the forward kernel."""
-    tape = batch + _TAPE
-    for s in range(1 + words(words(batch[_SLOTS])[_SLOT_PLAN])[COUNT]):
-        slot, own = words(batch[_SLOTS]) + s * _SLOT, tape + s * ROW
+    tape = batch.tape
+    for s in range(1 + batch.slots[0].plan.operand_count):
+        slot, own = batch.slots[s], tape[s]
         first = _part(batch, slot, 0, rows, operands)
-        own[PLAN], own[VALUE] = slot[_SLOT_PLAN] or first[PLAN], first[VALUE]
-        if slot[_RUNS] and not (s == 0 and batch[_IN_PLACE]):
-            own[VALUE] = batch[_VALUES] + slot[_OFFSET]
+        own.plan, own.value = slot.plan if slot.runs else first.plan, first.value
+        if slot.runs and not (s == 0 and batch.in_place):
+            own.value = batch.stacked_values + slot.offset
             if s:
-                _copy(batch, slot, rows, operands, VALUE, own[VALUE], 1)
-    status = call(batch[_FORWARD_KERNEL], tape, tape, batch[_OPERAND_LIST], 0) if computes else 0
-    batch[_HAS_RUN] = status == 0
+                _copy(batch, slot, rows, operands, own.value, _STACK_VALUES)
+    status = call(batch.forward, tape, tape, batch.operand_list, 0) if computes else 0
+    batch.has_run = status == 0
     return status
 
 
-def _forward(row: Pointer, rows: Pointer, operands: Pointer) -> int:
-    batch = words(row[BATCH])
+def _forward(row: Row, rows: Row, operands: Pointer) -> int:
+    batch = _NativeBatch.at(row.batch)
     status = _begin(batch, rows, operands, 1)
-    if status == 0 and not batch[_IN_PLACE]:
-        _copy(batch, words(batch[_SLOTS]), rows, operands, VALUE, batch[_TAPE + VALUE], 0)
+    if status == 0 and not batch.in_place:
+        _copy(batch, batch.slots[0], rows, operands, batch.tape[0].value, _SPLIT_VALUES)
     return status
 
 
-def _find_gradients(batch: Words, rows: Words, operands: Words) -> None:
+def _find_gradients(batch: _NativeBatch, rows: Row, operands: Words) -> None:
     """Gives each operand in the tape its gradient, if any member wants one."""
-    tape = batch + _TAPE
-    plan, tape[UNSET] = words(tape[PLAN]), 0
-    for j in range(plan[COUNT]):
-        slot, own, gradient = words(batch[_SLOTS]) + (j + 1) * _SLOT, tape + (j + 1) * ROW, 0
-        for k in range(batch[_MEMBER_COUNT] if plan[DIFFERENTIABLE] >> j & 1 else 0):
-            gradient = gradient or _part(batch, slot, k, rows, operands)[GRAD]
-        if gradient and slot[_RUNS]:
-            gradient = batch[_GRADIENTS] + slot[_OFFSET]
-            if plan[SETS] >> j & 1:
-                tape[UNSET] |= 1 << j
+    result = batch.tape[0]
+    plan, result.unset = result.plan, 0
+    for j in range(plan.operand_count):
+        slot, own, gradient = batch.slots[j + 1], batch.tape[j + 1], 0
+        if plan.differentiable >> j & 1:
+            for k in range(batch.member_count):
+                gradient = gradient or _part(batch, slot, k, rows, operands).grad
+        if gradient and slot.runs:
+            gradient = batch.stacked_gradients + slot.offset
+            if plan.sets >> j & 1:
+                result.unset |= 1 << j
             else:
-                zero_bytes(gradient, words(own[PLAN])[NBYTES])
-        own[GRAD] = gradient
+                zero_bytes(gradient, own.plan.nbytes)
+        own.grad = gradient
 
 
-def _add_to_members(batch: Words, slot: Words, rows: Words, operands: Words, stacked: Pointer) -> None:
-    count, n = batch[_MEMBER_COUNT], slot[_RUN_BYTES] // ITEM_BYTES
+def _add_to_members(batch: _NativeBatch, slot: _Slot, rows: Row, operands: Words, stacked: Pointer) -> None:
+    count, n = batch.member_count, slot.run_bytes // ITEM_BYTES
     for k in range(count):
-        gradient = pointer(_part(batch, slot, k, rows, operands)[GRAD], real)
-        for run in range(slot[_RUNS] if gradient else 0):
-            add_row(gradient + run * n, 1.0, stacked + (run * count + k) * n, n)
+        gradient = pointer(_part(batch, slot, k, rows, operands).grad, real)
+        if gradient:
+            for run in range(slot.runs):
+                add_row(gradient + run * n, 1.0, stacked + (run * count + k) * n, n)
 
 
-def _backward(row: Pointer, rows: Pointer, operands: Pointer) -> int:
-    batch = words(row[BATCH])
-    tape, slots = batch + _TAPE, words(batch[_SLOTS])
-    status = 0 if batch[_HAS_RUN] else _begin(batch, rows, operands, batch[_KEEPS_STATE])
+def _backward(row: Row, rows: Row, operands: Pointer) -> int:
+    batch = _NativeBatch.at(row.batch)
+    tape, slots, result = batch.tape, batch.slots, batch.tape[0]
+    status = 0 if batch.has_run else _begin(batch, rows, operands, batch.keeps_state)
     if status:
         return status
-    tape[GRAD] = batch[_GRADIENTS] + slots[_OFFSET]
-    _copy(batch, slots, rows, operands, GRAD, tape[GRAD], 1)
+    result.grad = batch.stacked_gradients + slots[0].offset
+    _copy(batch, slots[0], rows, operands, result.grad, _STACK_GRADIENTS)
     _find_gradients(batch, rows, operands)
-    plan = words(tape[PLAN])
-    status = call(plan[BACKWARD], tape, tape, batch[_OPERAND_LIST], 0)
-    for s in range(1, 1 + plan[COUNT] if status == 0 else 0):
-        if slots[s * _SLOT + _RUNS] and tape[s * ROW + GRAD]:
-            _add_to_members(batch, slots + s * _SLOT, rows, operands, pointer(tape[s * ROW + GRAD], real))
-    return status
+    status = call(result.plan.backward, result, tape, batch.operand_list, 0)
+    if status:
+        return status
+    for s in range(1, 1 + result.plan.operand_count):
+        if slots[s].runs and tape[s].grad:
+            _add_to_members(batch, slots[s], rows, operands, pointer(tape[s].grad, real))
+    return 0
 
 
 @functools.cache
@@ -165,7 +175,7 @@ def _layout(member: Plan, count: int) -> _Layout:
     plan, slots, plans, nbytes = stacking.plan, [], [], 0
     for source, part, stacked in [(_RESULT, member.spec, plan.spec), *stacking.operands]:
         if part is None or stacked is None:
-            slots.append([source, 0, 0, 0, 0])
+            slots.append(_Slot.values(source=source, runs=0, run_bytes=0, offset=0, plan=0))
             continue
         own = (
             plan
@@ -173,12 +183,18 @@ def _layout(member: Plan, count: int) -> _Layout:
             else Plan("stack", layout.CONSTANT, Result(stacked.shape, stacked.dtype))
         )
         runs = _runs(part.shape, stacked.shape)
-        slots.append([source, runs, part.nbytes // runs, nbytes, own.address])
+        slots.append(
+            _Slot.values(
+                source=source, runs=runs, run_bytes=part.nbytes // runs, offset=nbytes, plan=own.address
+            )
+        )
         plans.append(own)
         nbytes += padded(own.room)
-    in_place = slots[0][_RUNS] == 1 and plan.room == plan.spec.nbytes == count * padded(member.room)
+    in_place = slots[0].runs == 1 and plan.room == plan.spec.nbytes == count * padded(member.room)
     keeps_state = plan.kind == layout.LOOKUP or plan.backward_reads(plan.differentiable)[1]
-    return _Layout(plans, np.array(slots, np.int64), np.arange(1, len(slots)), nbytes, in_place, keeps_state)
+    return _Layout(
+        plans, np.array(slots, _Slot.dtype), np.arange(1, len(slots)), nbytes, in_place, keeps_state
+    )
 
 
 class Batch:
@@ -190,29 +206,30 @@ class Batch:
         self._layout = laid = _layout(tape.plans[self.first], len(members))
         self._plan, self.nbytes = laid.plans[0], laid.nbytes
         self._values = aligned_bytes(laid.nbytes)
-        self._words = np.zeros(_TAPE + ROW * len(laid.slots), np.int64)
-        self._words[:_HAS_RUN] = (
-            address(members), len(members), self._plan.forward or self._plan.load_forward(),
-            address(laid.operand_list), address(laid.slots), address(self._values), 0, 0, laid.keeps_state,
-        )  # fmt: skip
+        self._memory = np.zeros(_NativeBatch.SIZE + Row.SIZE * len(laid.slots), np.uint8)
+        self._native = native = _NativeBatch.at(at := address(self._memory))
+        native.members, native.member_count = address(members), len(members)
+        native.forward, native.keeps_state = self._plan.forward or self._plan.load_forward(), laid.keeps_state
+        native.tape, native.operand_list = at + _NativeBatch.SIZE, address(laid.operand_list)
+        native.slots, native.stacked_values = address(laid.slots), address(self._values)
         if lookup:
             lookup.load()
-            self._words[_TAPE + STATE] = lookup.address
+            Row.at(native.tape).lookup = lookup.address
 
     def forward(self, tape: Tape) -> int:
         """The kernel to run on the first member's row. The members' values must lie one after another."""
-        self._words[_IN_PLACE] = self._layout.in_place
+        self._native.in_place = self._layout.in_place
         self._attach(tape)
         return _instruction(True)
 
     def backward(self, tape: Tape, gradients: np.ndarray) -> int:
         """As `forward`, which need not have run. `gradients` has `nbytes`, and may serve other batches too."""
         self._plan.load_backward()
-        self._words[_GRADIENTS] = address(gradients)
+        self._native.stacked_gradients = address(gradients)
         self._attach(tape)
         return _instruction(False, self._plan.spec.dtype)
 
     def _attach(self, tape: Tape) -> None:
-        tape.rows[self.first, BATCH] = address(self._words)
+        tape.rows["batch"][self.first] = address(self._memory)
         if self.lookup:  # Repairs and the delivery find it there.
             tape.attach(self.first, self.lookup)

@@ -13,7 +13,7 @@ from ag.batching.batch import Batch
 from ag.native.memory import address, aligned_bytes
 from ag.runtime import backward, executor, layout
 from ag.runtime.backward import NONE
-from ag.runtime.layout import HAS_NO_NODE, OPERANDS, STATE
+from ag.runtime.layout import Instruction
 from ag.runtime.plan import Plan
 from ag.runtime.span import Span
 from ag.runtime.tape import Block, Tape
@@ -103,7 +103,9 @@ class BatchTape(Tape):
                 continue
             rows = span.rows_where(span.plan_numbers == number)
             columns = (
-                self._operands[np.add.outer(shared, self.rows[rows, OPERANDS])].tolist() if shared else []
+                self._operands[np.add.outer(shared, self.rows["first_operand"][rows])].tolist()
+                if shared
+                else []
             )
             if plan.kind == layout.LOOKUP:
                 columns.append([self.lookups[i].signature for i in rows.tolist()])
@@ -140,7 +142,7 @@ class BatchTape(Tape):
         self._in_host(batch.lookup.repair, status, operand)
 
     def keeps_gradient(self, i: int) -> bool:
-        return self.plans[i].kind != layout.KERNEL or self.rows[i, STATE] != HAS_NO_NODE
+        return self.plans[i].kind != layout.KERNEL or not self.rows["has_no_node"][i]
 
     def _in_reverse(self, reached: np.ndarray) -> tuple[np.ndarray, list[Batch], np.ndarray]:
         """These rows in the reverse order of the forward pass, which keeps members together.
@@ -167,14 +169,17 @@ class BatchTape(Tape):
         """Members that get no gradient are left out of their batch. Zeros would spread their NaNs, and train rows."""
         order, batches, batch_of = self._in_reverse(reached)
         count = len(self.plans)
-        schedule, found = np.empty((2 * len(order), 2), np.int64), np.empty((len(batches), 3), np.int64)
+        schedule, found = (
+            np.empty(2 * len(order), Instruction.dtype),
+            np.empty(len(batches), backward.FoundBatch.dtype),
+        )
         first_free, (next_free, members) = np.full(backward.SIZES, NONE), np.empty((2, count), np.int64)
         steps, listed, nbytes = backward.lay_out.call(
-            self.rows_at, self.operands_at, order, executor.kernel("clear"), schedule, batch_of, members, found,
-            first_free, next_free,
+            self.rows_at, self.operands_at, order, executor.kernel("clear"), address(schedule), batch_of, members,
+            address(found), first_free, next_free,
         )  # fmt: skip
         running, begin = {}, 0
-        for number, position, end in found[:listed].tolist():
+        for number, position, end in found[["number", "position", "end"]][:listed].tolist():
             is_whole = end - begin == len(batches[number].members)
             running[position], begin = batches[number] if is_whole else Batch(self, members[begin:end]), end
         self._running = {batch.first: batch for batch in running.values()}

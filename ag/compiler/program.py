@@ -124,7 +124,7 @@ class Program:
         for lookup in tape.lookups.values():
             lookup.load()
         for i in plan.aliases:
-            tape.rows[i, layout.STATE] = form.values[i].source.offset
+            tape.rows["alias_offset"][i] = form.values[i].source.offset
 
         def for_each(name: str, rows: Iterable[int]) -> list[tuple[int, int]]:
             return [(executor.kernel(name), i) for i in rows]
@@ -144,7 +144,7 @@ class Program:
             tape.deliveries((i for i in tape.params if i in plan.gradients), trained),
             for_each("give back", plan.borrowers),  # This is run only after a failure.
         ]
-        self._schedule = np.concatenate([np.array(part, np.int64).reshape(-1, 2) for part in parts])
+        self._schedule = np.concatenate([np.array(part, layout.Instruction.dtype) for part in parts])
         # Where the backward pass, the unpinning and the delivery begin, and where a successful run ends.
         self._turn, self._unpinning, self._delivery, self._end = np.cumsum(list(map(len, parts[:4]))).tolist()
 
@@ -162,7 +162,7 @@ class Program:
             in_place = _is_large(array := arguments[k]) and not tape.hosts
             array = np.require(array, None, ("C", "A")) if in_place else np.array(array, order="C")
             tape.set_leaf(i, array)
-            tape.plans[i].words[layout.NBYTES] = array.nbytes
+            tape.plans[i].native.nbytes = array.nbytes
         if self._key is not None:
             self._key[...] = key()
         if self._seed is not None:
@@ -214,10 +214,12 @@ class Program:
             sources.append([np.array(key, np.int64) for key in itertools.islice(keys, len(batches))])
         ids = np.fromiter(map(id, itertools.chain(*sources)), np.int64).reshape(-1, len(batches))
         losses = np.empty(len(batches))
+        places = np.array(
+            [series.Target.values(start=address(x), nbytes=x.nbytes) for x in targets], np.int64
+        )
         count, status = series.run[self._seed.dtype](
             address(self._schedule), self._end, tape.rows_at, tape.operands_at, loss,
-            np.array([(address(x), x.nbytes) for x in targets], np.int64).reshape(-1, 2),
-            ids, losses, *then,
+            address(places), ids, losses, *then,
         )  # fmt: skip
         if status == series.FAILED:
             self._let_go()

@@ -173,9 +173,7 @@ class KernelPlan(Plan):
         )
 
         self._dtypes = tuple([given and given.dtype for given in (result.spec, *specs)])
-        self.sets = self.words[layout.SETS] = sum(
-            1 << k for k, x in enumerate(names) if f"unset_{x}" in wanted
-        )
+        self.sets = self.native.sets = sum(1 << k for k, x in enumerate(names) if f"unset_{x}" in wanted)
         self.in_strips = "strip" in _parameters(self._forward)
         self._names, self._asked = names, frozenset(wanted)
         self._reads: dict[int, tuple[int, bool]] = {}
@@ -224,15 +222,18 @@ class KernelPlan(Plan):
         return self.forward
 
     def load_backward(self) -> int:
-        if not (address := self.words.item(layout.BACKWARD)):
-            address = self.words[layout.BACKWARD] = self._load(False)
+        if not (address := self.native.backward):
+            address = self.native.backward = self._load(False)
         return address
 
     def _load(self, forward: bool) -> int:
         address = self.load_unsplit(forward)
         if not self.in_strips or self.spec.size < 2 * PART:
             return address
-        self.words[layout.STRIP_KERNELS + (not forward)] = address
+        if forward:
+            self.native.forward_strip = address
+        else:
+            self.native.backward_strip = address
         return fusion.split_kernel(forward)
 
     def load_unsplit(self, forward: bool) -> int:
@@ -257,8 +258,8 @@ def _bind(
 ) -> int:
     """The address of a kernel for operands of these types, whatever their shapes. `dtypes` starts with the result's."""
     sources = {name: x._replace(dtype=real.name) if x.kind == "float" else x for name, x in arguments}
-    for name, kind in (("lookup", "state"), ("strip", "strip"), ("epilogue", "epilogue")):
-        sources[name] = ArgumentSource(kind, 0)
+    for name in ("lookup", "strip", "epilogue"):
+        sources[name] = ArgumentSource(name, 0)
     names = ["out", *(name for name, _ in operator.kinds(len(dtypes) - 1))]
     for k, (name, given) in enumerate(zip(names, dtypes, strict=True), -1):
         dtype = operator.operands[name].absent(real) if given is None else given

@@ -19,9 +19,10 @@ from ag.kernels.linalg import copy
 from ag.kernels.summation import finish, set_aside
 from ag.kernels.vectors import LANES
 from ag.native.jit import Linked, vectorized_by_hand
-from ag.native.jit.intrinsics import Pointer, address_of, call, copy_bytes, pointer, prefetch, words
+from ag.native.jit.intrinsics import Pointer, address_of, call, copy_bytes, pointer, prefetch
 from ag.native.jit.scratch import check_fits, inner_scratch
 from ag.native.jit.specialize import ITEM_BYTES, out_of_line
+from ag.native.structs import Struct
 from ag.native.threads.parallel import parallel_for
 from ag.native.threads.pool import spare_cores
 
@@ -94,9 +95,15 @@ def pack(packed: Pointer, n: int, k: int, b: Pointer, ldb: int, form: int) -> No
         _pack(packed + j * packed_stride(k), b + _place(0, j, ldb, form), ldb, form, min(WIDTH, n - j), k)
 
 
+class Epilogue(Struct):
+    """The start of a job that runs on each finished run of a product's result: see `multiply`."""
+
+    function: int
+
+
 def _finish_rows(epilogue: int, c: Pointer, ldc: int, m: int, n: int) -> None:
     for i in range(1 if n == ldc else m):
-        call(words(epilogue)[0], words(epilogue), c + i * ldc, m * n if n == ldc else n)
+        call(Epilogue.at(epilogue).function, epilogue, c + i * ldc, m * n if n == ldc else n)
 
 
 @out_of_line
@@ -175,7 +182,7 @@ def multiply(
 ) -> None:  # fmt: skip
     """`C = A @ B + D`, as `gemm` but with any `form` of B. D is a null pointer, C itself, or a row with an `ldd` of 0.
 
-    `epilogue` is 0, or the address of a job whose first word is a C function. That gets (the job, a pointer into C,
+    `epilogue` is 0, or the address of an `Epilogue`, which has a C function. That gets (the job, a pointer into C,
     a count) for each run of C, as soon as it is finished and while it is still in the cache.
     """
     # A dense column is as well a row: C' = B' A'.

@@ -22,12 +22,18 @@ A null struct is false. A wrong name or type fails to compile, and the layout is
 
 In Python, `Queue.new(scale=2.0)` makes one, and `Queue.at(address)` views one. Fields are attributes, and a `Ref` is an
 int. Many structs are a NumPy array: `queues = np.zeros(n, Queue.dtype)`, and `queues["scale"][3] = 2.0`.
+
+`Sizes.values(rows=2, columns=3)` has the fields without the memory, as a named tuple. That is how an operator gives a
+struct of ints to its plan, which lays it out with `words_of`.
 """
 
 import ctypes
+import functools
 import inspect
+import struct
 import typing
-from collections.abc import Iterator
+from collections import namedtuple
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -208,6 +214,21 @@ class Struct(_Base, metaclass=_StructClass):
         raise TypeError("on_stack can only be called from a kernel")
 
     @classmethod
+    def values(cls, **fields: Any) -> Any:
+        """A named tuple of all the fields. A struct within it is given as its `values`, and an array as a sequence."""
+        return _values_class(cls)(**fields)
+
+    @classmethod
+    def packer(cls, *names: str) -> Callable[..., None]:
+        """The quickest way to write one: `pack(buffer, offset, *ints)` sets these fields, and clears the others."""
+        code, end = "=", 0
+        for name in names:
+            if cls.offset_of(name) < end or cls.dtype[name] != np.int64:
+                raise TypeError(f"{cls.__name__}: {names} are not int fields in the order of the struct")
+            code, end = f"{code}{cls.offset_of(name) - end}xq", cls.offset_of(name) + 8
+        return struct.Struct(f"{code}{cls.SIZE - end}x").pack_into
+
+    @classmethod
     def offset_of(cls, name: str) -> int:
         """Where a field starts, in bytes."""
         return cls._field(name).offset
@@ -222,7 +243,47 @@ class Struct(_Base, metaclass=_StructClass):
     def address(self: Any) -> int:
         return ctypes.addressof(self)
 
-    def __getitem__(self, index: int) -> Self:
-        return self.at(self.address + index * self.SIZE)
+    def __getitem__(self: Any, index: int) -> Any:
+        return type(self).from_address(ctypes.addressof(self) + index * self.SIZE)
 
     __iter__ = None  # An array of structs does not know its end.
+
+
+@functools.cache
+def _values_class(kind: Any) -> Any:
+    end = 0
+    for name, field in kind.FIELDS.items():
+        if is_struct(field.item) and field.form is not Ref:
+            _values_class(field.item)
+        elif kind.dtype[name].base != np.int64:
+            raise TypeError(f"{kind.__name__}.{name} is not an int")
+        end += kind.dtype[name].itemsize
+    if end != kind.SIZE:
+        raise TypeError(f"the fields of {kind.__name__} do not simply follow each other")
+    fields = namedtuple(kind.__name__, kind.FIELDS)  # type: ignore[misc]
+    is_flat = all(kind.dtype[name] == np.int64 for name in kind.FIELDS)
+    return type(kind.__name__, (fields,), {"__slots__": (), "STRUCT": kind, "IS_FLAT": is_flat})
+
+
+def struct_of(values: object) -> Any:
+    """The struct whose `values` these are, or None for anything else."""
+    return getattr(values, "STRUCT", None)
+
+
+def words_of(values: Any) -> list[Any]:
+    """The `values` of a struct as they lie in memory, one item for each int64. The items are not converted."""
+    if values.IS_FLAT:
+        return list(values)
+    kind, words = values.STRUCT, list[Any]()
+    for (name, (_, item, form)), value in zip(kind.FIELDS.items(), values, strict=True):
+        items = value if form is Array else [value]
+        if form is Array and (length := kind.dtype[name].shape[0]) not in (0, len(items)):
+            raise ValueError(f"{kind.__name__}.{name} has {length} items, got {len(items)}")
+        if form is Ref or not is_struct(item):
+            words += items
+            continue
+        for each in items:
+            if struct_of(each) is not item:
+                raise TypeError(f"{kind.__name__}.{name} takes the values of {item.__name__}, got {each!r}")
+            words += words_of(each)
+    return words

@@ -16,55 +16,54 @@ from ag.core.node import Node
 from ag.core.recorder import recorder_of
 from ag.core.vjp import Rule, by_operand, plan_of
 from ag.kernels.linalg import add_to, fill
-from ag.native.jit.intrinsics import Pointer, address_of, call, pointer
-from ag.runtime import layout
+from ag.native.jit.intrinsics import Pointer, address_of, call, pointer, zero_bytes
 from ag.runtime.binding import grad_of, value_of
-from ag.runtime.layout import GRAD, PLAN, ROW, UNSET, VALUE
+from ag.runtime.layout import NativePlan, Row
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import INT64, Spec
 
 
 def _describe(
-    tape: Pointer, inputs: Any, plan: int, count: int, k: int, x: Pointer, room: Pointer
-) -> Pointer:
+    tape: Row, operands: Pointer, inputs: Any, plan: int, count: int, k: int, x: Pointer, room: Pointer
+) -> Row:
     """Writes a small tape, on which the operator is applied to x as operand k. Returns the operator's row.
 
-    The operands' rows come first, and their list last. The result's gradient is input k, and no operand has one yet.
+    The operands' rows come first. The result's gradient is input k, and no operand has one yet.
     """
-    row = tape + count * ROW
-    fill(tape, 0, (count + 1) * ROW)
+    row = tape[count]
+    zero_bytes(tape, (count + 1) * Row.SIZE)
     for j in range(count):
-        tape[j * ROW + VALUE], row[ROW + j] = address_of(value_of(inputs, j)), j
-    row[PLAN], row[VALUE], row[GRAD] = plan, address_of(room), tape[k * ROW + VALUE]
-    tape[k * ROW + VALUE] = address_of(x)
+        tape[j].value, operands[j] = address_of(value_of(inputs, j)), j
+    row.plan, row.value, row.grad = NativePlan.at(plan), address_of(room), tape[k].value
+    tape[k].value = address_of(x)
     return row
 
 
 def _forward(
-    out: Pointer, inputs: Any, tape: Pointer, room: Pointer, backward: int, plan: int, count: int, k: int,
-    sets: int, size: int,
+    out: Pointer, inputs: Any, tape: Row, operands: Pointer, room: Pointer, backward: int, plan: int, count: int,
+    k: int, sets: int, size: int,
 ) -> None:  # fmt: skip
-    row = _describe(tape, inputs, plan, count, k, out, room)
-    tape[k * ROW + GRAD], row[UNSET] = address_of(out), sets
+    row = _describe(tape, operands, inputs, plan, count, k, out, room)
+    tape[k].grad, row.unset = address_of(out), sets
     fill(out, 0.0, 0 if sets else size)
-    call(backward, row, tape, row + ROW, 0)
+    call(backward, row, tape, operands, 0)
 
 
 def _backward(
-    d_out: Pointer, inputs: Any, tape: Pointer, room: Pointer, forward: int, backward: int, plan: int,
-    count: int, k: int, others: int, g_size: int,
+    d_out: Pointer, inputs: Any, tape: Row, operands: Pointer, room: Pointer, forward: int, backward: int,
+    plan: int, count: int, k: int, others: int, g_size: int,
 ) -> None:  # fmt: skip
-    row, d_g = _describe(tape, inputs, plan, count, k, d_out, room), address_of(grad_of(inputs, k))
+    row, d_g = _describe(tape, operands, inputs, plan, count, k, d_out, room), address_of(grad_of(inputs, k))
     if d_g:
-        call(forward, row, tape, row + ROW, 0)
-        add_to(pointer(d_g, d_out), pointer(row[VALUE], d_out), g_size)
+        call(forward, row, tape, operands, 0)
+        add_to(pointer(d_g, d_out), pointer(row.value, d_out), g_size)
     wanted = 0
     for j in range(count):
         if others >> j & 1:
-            tape[j * ROW + GRAD] = address_of(grad_of(inputs, j))
-            wanted |= tape[j * ROW + GRAD]
+            tape[j].grad = address_of(grad_of(inputs, j))
+            wanted |= tape[j].grad
     if wanted:
-        call(backward, row, tape, row + ROW, 0)
+        call(backward, row, tape, operands, 0)
 
 
 def _plan(*inputs: Spec | None, of: KernelPlan, operand: int) -> Result:
@@ -73,7 +72,7 @@ def _plan(*inputs: Spec | None, of: KernelPlan, operand: int) -> Result:
     return Result(
         x.shape, x.dtype, forward=0, backward=0, plan=of.address, count=of.count, k=operand,
         sets=of.sets & 1 << operand, others=of.differentiable & ~(1 << operand), size=x.size, g_size=of.spec.size,
-        tape=Scratch((of.count + 1) * ROW + of.count, INT64), room=Scratch(of.room, np.uint8),
+        tape=Scratch(of.count + 1, Row), operands=Scratch(of.count, INT64), room=Scratch(of.room, np.uint8),
     )  # fmt: skip
 
 
@@ -94,12 +93,10 @@ _ADJOINT = Definition("adjoint", _plan, _forward, _backward, vjp=_vjp, inputs=AS
 
 class _AdjointPlan(KernelPlan):
     def load_unsplit(self, forward: bool) -> int:
-        """The first two arguments are the operator's kernels, which are loaded no sooner than these."""
+        """The operator's own kernels are loaded no sooner than these."""
         of = self.settings["of"]
-        self.words[layout.ARGUMENTS : layout.ARGUMENTS + 2] = (
-            of.forward or of.load_forward(),
-            of.load_backward(),
-        )
+        self.set_argument("forward", of.forward or of.load_forward())
+        self.set_argument("backward", of.load_backward())
         return super().load_unsplit(forward)
 
 

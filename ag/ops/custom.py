@@ -17,7 +17,6 @@ from ag.guards.observer import unwatched
 from ag.native import reads
 from ag.native.jit.numba_internals import CompileError
 from ag.native.jit.specialize import calls_users_code, frozen
-from ag.runtime import layout
 from ag.runtime.arrays import as_array
 from ag.runtime.host import HostCall, Pending
 from ag.runtime.spec import STRING
@@ -91,7 +90,7 @@ def elementwise_operator(
             plan = recorder.tape.plans[node.id]
             # Both are loaded now, so that a mistake in the user's code is reported with the operator.
             needs_backward = recorder.keeps and any(derivatives)
-            if not plan.forward or (needs_backward and not plan.words[layout.BACKWARD]):
+            if not plan.forward or (needs_backward and not plan.native.backward):
                 with unwatched():
                     plan.load_forward()
                     if needs_backward:

@@ -1,7 +1,7 @@
 """The one loop that runs every graph, and the instructions that belong to no operator.
 
-A schedule is an array of (kernel address, row number). The loop stops at an address of 0, which stands
-for work that Python must do, and at a kernel that reports an error.
+The loop stops at an `Instruction` without a kernel, which stands for work that Python must do, and at a kernel that
+reports an error.
 """
 
 import functools
@@ -14,19 +14,21 @@ from ag.native.jit.specialize import real
 from ag.native.memory import ARRAY_DATA
 from ag.runtime.binding import instruction_kernel
 from ag.runtime.cell import add_gradient, borrow_gradient, give_back_gradient, pin, unpin
-from ag.runtime.layout import ARGUMENTS, GRAD, NBYTES, OPERANDS, PLAN, ROW, STATE, VALUE
+from ag.runtime.layout import (
+    Instruction,
+    Row,
+)
 
 STATUS_BITS = 8
 
 
-def run_schedule(schedule: int, position: int, stop: int, rows: int, operands: int) -> int:
+def run_schedule(schedule: Instruction, position: int, stop: int, rows: Row, operands: int) -> int:
     """Returns the position at which it stopped, shifted left by STATUS_BITS, plus the kernel's error code."""
-    steps, tape = words(schedule), words(rows)
     for i in range(position, stop):
-        kernel = steps[2 * i]
+        kernel = schedule[i].kernel
         if kernel == 0:
             return i << STATUS_BITS
-        status = call(kernel, tape + steps[2 * i + 1] * ROW, tape, words(operands), 0)
+        status = call(kernel, rows[schedule[i].row], rows, words(operands), 0)
         if status != 0:
             return i << STATUS_BITS | status
     return stop << STATUS_BITS
@@ -35,59 +37,55 @@ def run_schedule(schedule: int, position: int, stop: int, rows: int, operands: i
 run = Native(run_schedule)
 
 
-def _run_row(kernel: int, array: int, i: int, rows: int, operands: int) -> int:
+def _run_row(kernel: int, array: int, i: int, rows: Row, operands: int) -> int:
     """Computes one row into the NumPy array with this `id`."""
-    row = words(rows) + i * ROW
-    row[VALUE] = words(array + ARRAY_DATA)[0]
-    return call(kernel, row, words(rows), words(operands), 0)
+    row = rows[i]
+    row.value = words(array + ARRAY_DATA)[0]
+    return call(kernel, row, rows, words(operands), 0)
 
 
 run_large_row, run_small_row = Native(_run_row), holding_the_gil(_run_row)
 
 
-def _clear_gradient(row: Pointer, rows: Pointer, operands: Pointer) -> int:
-    zero_bytes(row[GRAD], words(row[PLAN])[NBYTES])
+def _clear_gradient(row: Row, rows: Row, operands: Pointer) -> int:
+    zero_bytes(row.grad, row.plan.nbytes)
     return 0
 
 
-def _point_into_input(row: Pointer, rows: Pointer, operands: Pointer) -> int:
-    row[VALUE] = rows[operands[row[OPERANDS]] * ROW + VALUE] + row[STATE]
+def _point_into_input(row: Row, rows: Row, operands: Pointer) -> int:
+    row.value = rows[operands[row.first_operand]].value + row.alias_offset
     return 0
 
 
-# The arguments in a Param's plan are its cell and its number of elements.
-
-
-def _pin_param(row: Pointer, rows: Pointer, operands: Pointer) -> int:
-    row[VALUE] = pin(words(words(row[PLAN])[ARGUMENTS]))
+def _pin_param(row: Row, rows: Row, operands: Pointer) -> int:
+    row.value = pin(words(row.plan.cell))
     return 0
 
 
-def _unpin_param(row: Pointer, rows: Pointer, operands: Pointer) -> int:
-    unpin(row[VALUE])
-    row[VALUE] = 0
+def _unpin_param(row: Row, rows: Row, operands: Pointer) -> int:
+    unpin(row.value)
+    row.value = 0
     return 0
 
 
-def _borrow(row: Pointer, rows: Pointer, operands: Pointer) -> int:
-    buffer = 0 if row[STATE] else borrow_gradient(words(words(row[PLAN])[ARGUMENTS]))
+def _borrow(row: Row, rows: Row, operands: Pointer) -> int:
+    buffer = 0 if row.own_grad else borrow_gradient(words(row.plan.cell))
     if buffer:
-        row[GRAD], row[STATE] = buffer, row[GRAD]
+        row.grad, row.own_grad = buffer, row.grad
     return 0
 
 
-def _give_back(row: Pointer, rows: Pointer, operands: Pointer) -> int:
-    if row[STATE]:
-        give_back_gradient(words(words(row[PLAN])[ARGUMENTS]), row[GRAD])
-        row[GRAD], row[STATE] = row[STATE], 0
+def _give_back(row: Row, rows: Row, operands: Pointer) -> int:
+    if row.own_grad:
+        give_back_gradient(words(row.plan.cell), row.grad)
+        row.grad, row.own_grad = row.own_grad, 0
     return 0
 
 
-def _deliver(row: Pointer, rows: Pointer, operands: Pointer) -> int:
-    plan = words(row[PLAN])
-    add_gradient(words(plan[ARGUMENTS]), pointer(row[GRAD], real), plan[ARGUMENTS + 1], row[STATE] != 0)
-    if row[STATE]:
-        row[GRAD], row[STATE] = row[STATE], 0
+def _deliver(row: Row, rows: Row, operands: Pointer) -> int:
+    add_gradient(words(row.plan.cell), pointer(row.grad, real), row.plan.size, row.own_grad != 0)
+    if row.own_grad:
+        row.grad, row.own_grad = row.own_grad, 0
     return 0
 
 

@@ -52,4 +52,4 @@ class Lookup:
 
 def state_instruction(body: Callable[..., None], dtype: np.dtype) -> int:
     """The address of an instruction that calls `body(state)`."""
-    return bind(body, (ArgumentSource("state", 0),), dtype)
+    return bind(body, (ArgumentSource("lookup", 0),), dtype)

@@ -9,25 +9,31 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ag.native.memory import address, padded
+from ag.native.structs import is_struct, struct_of, words_of
 from ag.runtime import layout
 from ag.runtime.binding import ArgumentSource
+from ag.runtime.layout import NativePlan
 from ag.runtime.spec import Spec, spec
 from ag.runtime.view import View
 
 Kernel = Callable[..., int | None]
+
+_FIRST_ARGUMENT = NativePlan.offset_of("arguments") // 8
 
 
 class Scratch(NamedTuple):
     """Room for `size` elements beside a node's value. It starts undefined and lasts until backward."""
 
     size: int
-    dtype: Any
+    dtype: Any  # A NumPy type, or a struct.
 
 
 class Result:
     """What an operator's planning function returns: the shape and dtype of its value, and kernel arguments.
 
-    An argument is an int, a float, a sequence of ints (a pointer in the kernel) or a `Scratch`.
+    An argument is an int, a float, a sequence of ints (a pointer in the kernel), the `values` of a struct, or a
+    `Scratch`.
+
     `kernels=(forward, backward)` chooses other kernels than the operator's usual ones. An operator that only
     rearranges the elements of its one operand says how with `view`, and the compiler may then spare the copy.
     """
@@ -73,26 +79,38 @@ class Plan:
         self.differentiable, self.view = differentiable, result.view
         self.room = result.spec.nbytes  # The bytes of the value and its scratch space.
         self.sources: dict[str, ArgumentSource] = {}
-        words = [kind, 0, result.spec.nbytes, count, differentiable, 0, result.spec.size, 0, 0]
-        words += [0] * len(result.arguments)
+        words = words_of(
+            NativePlan.values(
+                kind=kind, backward=0, nbytes=result.spec.nbytes, operand_count=count, differentiable=differentiable,
+                sets=0, size=result.spec.size, forward_strip=0, backward_strip=0,
+                cell=result.arguments["cell"] if kind == layout.PARAM else 0, arguments=[0] * len(result.arguments),
+            )
+        )  # fmt: skip
         for index, (key, argument) in enumerate(result.arguments.items()):
             if isinstance(argument, Scratch):
-                scratch = Spec((operator.index(argument.size),), np.dtype(argument.dtype))
-                word, source = padded(self.room), ArgumentSource("scratch", index, scratch.dtype.name)
-                self.room = word + scratch.nbytes
+                dtype = argument.dtype.dtype if is_struct(argument.dtype) else np.dtype(argument.dtype)
+                item = argument.dtype if is_struct(argument.dtype) else dtype.name
+                word, source = padded(self.room), ArgumentSource("scratch", index, item)
+                self.room = word + operator.index(argument.size) * dtype.itemsize
             elif isinstance(argument, float | np.floating):
                 word = struct.unpack("q", struct.pack("d", argument))[0]
                 source = ArgumentSource("float", index)
             elif isinstance(argument, Sequence):
-                word, source = len(words), ArgumentSource("list", index)
-                words += map(operator.index, argument)
+                struct_class = struct_of(argument)
+                word, source = len(words), ArgumentSource("list", index, struct_class or "int64")
+                words += map(operator.index, words_of(argument) if struct_class else argument)
             else:
                 word, source = operator.index(argument), ArgumentSource("int", index)
-            words[layout.ARGUMENTS + index] = word
+            words[_FIRST_ARGUMENT + index] = word
             self.sources[key] = source
         self.words = np.array(words, np.int64)
         self.address = address(self.words)
+        self.native = NativePlan.at(self.address)
         self.pack_operands = struct.Struct(f"{count}q").pack_into
+
+    def set_argument(self, name: str, value: int) -> None:
+        """Changes one of the kernels' int arguments."""
+        self.words[_FIRST_ARGUMENT + self.sources[name].index] = value
 
     def carries_gradient(self, k: int) -> bool:
         """Whether operand k gets one."""

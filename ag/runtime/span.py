@@ -2,37 +2,47 @@
 
 import numpy as np
 
-from ag.native.jit.builtin import IntegerMatrix, Integers, holding_the_gil
-from ag.native.jit.intrinsics import words
+from ag.native.jit.builtin import Integers, holding_the_gil
+from ag.native.jit.intrinsics import address_of, words
 from ag.native.memory import address, aligned_bytes, padded
+from ag.native.structs import Struct
 from ag.runtime import layout
 from ag.runtime.cell import Pin
 from ag.runtime.host import Pending
-from ag.runtime.layout import OPERANDS, PLAN, ROW, VALUE
+from ag.runtime.layout import Instruction, Row
 from ag.runtime.plan import Plan
 from ag.runtime.tape import Block, Tape
 
-# What the kernels here know of each distinct plan. The last is where an alias starts in its operand.
-_KIND, _KERNEL, _ROOM, _ALIAS = range(4)
 _NO_ALIAS = -1
+
+
+class _Facts(Struct):
+    """What the kernels here know of each distinct plan."""
+
+    kind: int
+    kernel: int
+    room: int
+    alias_offset: int  # Where the value starts in its operand, or _NO_ALIAS.
 
 
 def _facts(plan: Plan, aliases: bool) -> tuple[int, ...]:
     """With `aliases`, a reshape or a contiguous slice lies within its operand, and its kernel does not run."""
     if aliases and plan.view is not None and plan.view.is_contiguous:
-        return plan.kind, 0, 0, plan.view.start * plan.spec.dtype.itemsize * (plan.spec.size > 0)
+        offset = plan.view.start * plan.spec.dtype.itemsize if plan.spec.size else 0
+        return _Facts.values(kind=plan.kind, kernel=0, room=0, alias_offset=offset)
     kernel = plan.forward or plan.load_forward()
-    return plan.kind, kernel, padded(plan.room) if kernel else 0, _NO_ALIAS
+    room = padded(plan.room) if kernel else 0
+    return _Facts.values(kind=plan.kind, kernel=kernel, room=room, alias_offset=_NO_ALIAS)
 
 
 @holding_the_gil
-def _number_plans(rows_at: int, start: int, hashed: Integers, numbers: Integers, first_rows: Integers) -> int:
+def _number_plans(rows: Row, start: int, hashed: Integers, numbers: Integers, first_rows: Integers) -> int:
     """Numbers each row's plan, and lists the first row of each. Returns how many there are, or 0 if too many."""
-    rows, count, mask = words(rows_at), 0, len(hashed) - 1
+    count, mask = 0, len(hashed) - 1
     for i in range(len(numbers)):
-        plan = rows[(start + i) * ROW + PLAN]
+        plan = address_of(rows[start + i].plan)
         at = (plan >> 4) * 0x9E3779B1 >> 20 & mask
-        while hashed[at] and rows[first_rows[hashed[at] - 1] * ROW + PLAN] != plan:
+        while hashed[at] and address_of(rows[first_rows[hashed[at] - 1]].plan) != plan:
             at = at + 1 & mask
         if hashed[at] == 0:
             if 2 * count > mask:
@@ -45,22 +55,20 @@ def _number_plans(rows_at: int, start: int, hashed: Integers, numbers: Integers,
 
 @holding_the_gil
 def _lay_out(
-    rows_at: int, operand_list: int, start: int, facts: IntegerMatrix, plan_numbers: Integers, kernels: Integers,
-    order: Integers, at: int, schedule: IntegerMatrix,
+    rows: Row, operand_list: int, start: int, facts: _Facts, plan_numbers: Integers, kernels: Integers,
+    order: Integers, at: int, schedule: Instruction,
 ) -> int:  # fmt: skip
     """Places the values from the address `at` on, and writes the schedule. Returns its length."""
     steps = 0
     for i in order:
-        number, row = plan_numbers[i - start], words(rows_at) + i * ROW
-        if facts[number, _ALIAS] != _NO_ALIAS:
-            row[VALUE] = (
-                words(rows_at)[words(operand_list)[row[OPERANDS]] * ROW + VALUE] + facts[number, _ALIAS]
-            )
-        elif facts[number, _KERNEL]:
-            row[VALUE] = at
-            at += facts[number, _ROOM]
+        known, row = facts[plan_numbers[i - start]], rows[i]
+        if known.alias_offset != _NO_ALIAS:
+            row.value = rows[words(operand_list)[row.first_operand]].value + known.alias_offset
+        elif known.kernel:
+            row.value = at
+            at += known.room
         if kernels[i - start]:
-            schedule[steps, 0], schedule[steps, 1] = kernels[i - start], i
+            schedule[steps].kernel, schedule[steps].row = kernels[i - start], i
             steps += 1
     return steps
 
@@ -81,9 +89,9 @@ class Span:
                 tape.rows_at, start, np.zeros(size, np.int64), self.plan_numbers, first_rows
             )
         self.plans = [tape.plans[i] for i in first_rows[:count].tolist()]
-        self._facts = np.array([_facts(plan, keeps) for plan in self.plans], np.int64)
+        self._facts = np.array([_facts(plan, keeps) for plan in self.plans], _Facts.dtype)
         self._kinds, self.kernels, rooms = (
-            self._facts[:, k].take(self.plan_numbers) for k in (_KIND, _KERNEL, _ROOM)
+            self._facts[name].take(self.plan_numbers) for name in ("kind", "kernel", "room")
         )
         self._room = int(rooms.sum())
 
@@ -105,10 +113,10 @@ class Span:
         ).tolist():
             owners[i - start] = tape.buffers[i]
         tape.buffers[start : self.stop] = owners
-        schedule = np.empty((len(order), 2), np.int64)
+        schedule = np.empty(len(order), Instruction.dtype)
         steps = _lay_out.call(
-            tape.rows_at, tape.operands_at, start, self._facts, self.plan_numbers, self.kernels, order,
-            address(block.memory), schedule,
+            tape.rows_at, tape.operands_at, start, address(self._facts), self.plan_numbers, self.kernels, order,
+            address(block.memory), address(schedule),
         )  # fmt: skip
         tape.run(schedule, 0, steps, steps, Pending())
 

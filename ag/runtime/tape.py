@@ -1,6 +1,5 @@
 """The tape, and the Python side of running it."""
 
-import struct
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from ag.native.memory import address, copy_from
 from ag.native.threads.signals import deferred
 from ag.runtime import anomalies, backward, executor, layout
 from ag.runtime.host import HostCall, Pending
-from ag.runtime.layout import ABSENT, GRAD, MARK, OPERANDS, ROW, STATE, UNSET, VALUE
+from ag.runtime.layout import ABSENT, Instruction, Row
 from ag.runtime.lookup import Lookup
 from ag.runtime.plan import Plan
 from ag.runtime.spec import STRING
@@ -22,9 +21,10 @@ from ag.runtime.trainable import Dense, Trainable
 # It is told (an operator's name, whether it ran forward, seconds, how many calls to count).
 Timer = Callable[[str, bool, float, int], None]
 
-_pack_row = struct.Struct("3q").pack_into  # PLAN, VALUE, OPERANDS
+_pack_row = Row.packer("plan", "value", "first_operand")
+_ROW_BYTES = Row.SIZE
 _EMPTY = np.empty(0, np.int64)
-_NO_BATCHES = _EMPTY, _EMPTY, _EMPTY.reshape(0, 3), _EMPTY, _EMPTY  # For `backward.lay_out`.
+_NO_BATCHES = _EMPTY, _EMPTY, 0, _EMPTY, _EMPTY  # For `backward.lay_out`.
 
 
 class BackwardPass(NamedTuple):
@@ -68,17 +68,18 @@ class Tape:
         self._operand_count = 0
         self._passes = 0
         self._gradients = np.empty(0, np.uint8)
-        self._rows = np.zeros((1, ROW), np.int64)
+        self._rows = np.zeros(0, np.uint8)
         self._operands = np.zeros(0, np.int64)
         self._grow(64, 128)
 
     def _grow(self, rows: int, operands: int) -> None:
-        grown, listed = np.zeros((rows + 1, ROW), np.int64), np.zeros(operands, np.int64)
+        grown, listed = np.zeros((rows + 1) * _ROW_BYTES, np.uint8), np.zeros(operands, np.int64)
         grown[: len(self._rows)], listed[: len(self._operands)] = self._rows, self._operands
         self._rows, self._operands = grown, listed
-        self.rows = grown[1:]  # Row -1 is the row of zeros for ABSENT.
-        self.rows_at, self.operands_at = address(self.rows), address(listed)
-        self._row_bytes, self._operand_bytes = self.rows.data.cast("B"), listed.data.cast("B")
+        visible = grown[_ROW_BYTES:]  # Row -1 is the row of zeros for ABSENT.
+        self.rows = visible.view(Row.dtype)
+        self.rows_at, self.operands_at = address(visible), address(listed)
+        self._row_bytes, self._operand_bytes = visible.data, listed.data.cast("B")
         self._row_room, self._operand_room = rows, operands
 
     def append(self, plan: Plan, operands: Sequence[int], buffer: Any, at: int) -> int:
@@ -88,7 +89,7 @@ class Tape:
         if i == self._row_room or end > self._operand_room:
             with deferred:
                 self._grow(max(2 * i, self._row_room), max(2 * end, self._operand_room))
-        _pack_row(self._row_bytes, 8 * ROW * i, plan.address, at, start)
+        _pack_row(self._row_bytes, _ROW_BYTES * i, plan.address, at, start)
         plan.pack_operands(self._operand_bytes, 8 * start, *operands)
         self._operand_count = end
         self.buffers[i:] = (buffer,)  # Not `append`: Ctrl-C may have left a buffer here without its plan.
@@ -125,11 +126,10 @@ class Tape:
         self.hosts.pop(len(self.plans), None)
         self.lookups.pop(len(self.plans), None)
         self.params.pop(len(self.plans), None)
-        self.rows[len(self.plans), STATE] = 0
 
     def attach(self, i: int, call: HostCall | Lookup) -> None:
         if isinstance(call, Lookup):
-            self.lookups[i], self.rows[i, STATE] = call, call.address
+            self.lookups[i], self.rows["lookup"][i] = call, call.address
         else:
             self.hosts[i] = call
 
@@ -138,12 +138,17 @@ class Tape:
         self.lookups[i].load()
 
     def operands(self, i: int) -> list[int]:
-        start = self.rows[i, OPERANDS]
+        start = self.rows["first_operand"][i]
         return self._operands[start : start + self.plans[i].count].tolist()
+
+    def operands_between(self, first: int, last: int) -> int:
+        """How many operands these two rows and those between them have."""
+        starts = self.rows["first_operand"]
+        return starts.item(last) - starts.item(first) + self.plans[last].count
 
     def all_operands(self) -> list[tuple[int, ...]]:
         listed = tuple(self._operands[: self._operand_count].tolist())
-        starts = self.rows[: len(self.plans), OPERANDS].tolist()
+        starts = self.rows["first_operand"][: len(self.plans)].tolist()
         return [listed[start : start + plan.count] for start, plan in zip(starts, self.plans, strict=True)]
 
     def visible_rows(self) -> list[int]:
@@ -162,13 +167,13 @@ class Tape:
         """`array` is in C order, and nobody else may change it."""
         if array.dtype == STRING:
             strings = Strings(array)
-            self.rows[i, VALUE], self.strings[i], self.buffers[i] = address(strings.words), strings, array
+            self.rows["value"][i], self.strings[i], self.buffers[i] = address(strings.words), strings, array
         else:
             self.place(i, array, address(array))
 
     def place(self, i: int, buffer: Any, at: int) -> None:
         self.buffers[i] = buffer
-        self.rows[i, VALUE] = at
+        self.rows["value"][i] = at
 
     def value(self, i: int) -> Any:
         """Row i's value, not copied if it has a buffer of its own. None for an absent operand."""
@@ -179,14 +184,14 @@ class Tape:
             return buffer
         # An alias has no buffer, and neither has a Param that a compiled function pins.
         if buffer is None or type(buffer) is Block:
-            buffer = copy_from(int(self.rows[i, VALUE]), spec.nbytes)
+            buffer = copy_from(int(self.rows["value"][i]), spec.nbytes)
         if spec.dtype == STRING:
             return as_objects(np.ndarray(spec.size, np.int64, buffer), spec.shape)
         return np.ndarray(spec.shape, spec.dtype, np.asarray(buffer))
 
     def gradient(self, i: int) -> Any:
         """Row i's gradient from the last backward pass, not copied, or None."""
-        if i == ABSENT or self.rows[i, MARK] != self._passes or not (at := self.rows[i, GRAD]):
+        if i == ABSENT or self.rows["last_pass"][i] != self._passes or not (at := self.rows["grad"][i]):
             return None
         spec = self.plans[i].spec
         return np.ndarray(spec.shape, spec.dtype, self._gradients, at - address(self._gradients))
@@ -215,7 +220,7 @@ class Tape:
     def plan_backward(self, root: int, floor: int, chosen: frozenset[Trainable] | None) -> BackwardPass:
         """The backward pass from `root` through the rows from `floor` on. `place_gradients` completes it."""
         self._passes += 1
-        edges = int(self.rows[root, OPERANDS] - self.rows[floor, OPERANDS]) + self.plans[root].count
+        edges = self.operands_between(floor, root)
         order, ends = np.empty((2, root + 1 - floor + edges), np.int64)
         reached, kept = backward.reach.call(
             self.rows_at, self.operands_at, root, floor, self._passes, order, ends
@@ -230,15 +235,15 @@ class Tape:
             if is_trained:
                 wanted[self.plans[i].kind].append(i)
         variables, params, lookups = wanted.values()
-        self.rows.put([i * ROW + GRAD for i in variables + params + lookups], backward.WANTED)
+        self.rows["grad"].put(variables + params + lookups, backward.WANTED)
         schedule, nbytes, lookups = self._lay_out(order[:reached], lookups)
         return BackwardPass(schedule, nbytes, order[:reached], variables, params, lookups)
 
     def _lay_out(self, reached: np.ndarray, lookups: list[int]) -> tuple[np.ndarray, int, list[int]]:
         """The schedule, the room that its gradients need, and the lookups that will have one to deliver."""
-        schedule, clear = np.empty((2 * len(reached), 2), np.int64), executor.kernel("clear")
+        schedule, clear = np.empty(2 * len(reached), Instruction.dtype), executor.kernel("clear")
         steps, _, nbytes = backward.lay_out.call(
-            self.rows_at, self.operands_at, reached, clear, schedule, *_NO_BATCHES
+            self.rows_at, self.operands_at, reached, clear, address(schedule), *_NO_BATCHES
         )
         return schedule[:steps], nbytes, lookups
 
@@ -251,16 +256,16 @@ class Tape:
         backward.relocate.call(self.rows_at, planned.order, address(memory))
 
     def set_gradients(self, offsets: dict[int, int], unset: dict[int, int], memory: np.ndarray) -> None:
-        """For a backward pass that was planned elsewhere: where each row's gradient lies, and its UNSET bits."""
+        """For a backward pass that was planned elsewhere: where each row's gradient lies, and its `unset` bits."""
         self._gradients = memory
-        self.rows[list(offsets), GRAD] = np.array(list(offsets.values()), np.int64) + address(memory)
-        self.rows[list(unset), UNSET] = list(unset.values())
+        self.rows["grad"][list(offsets)] = np.array(list(offsets.values()), np.int64) + address(memory)
+        self.rows["unset"][list(unset)] = list(unset.values())
 
     def deliveries(self, params: Iterable[int], lookups: Iterable[int]) -> np.ndarray:
         """The schedule that adds the gradients of these rows to their Params and tables."""
         steps = [(self.lookups[i].delivery_kernel(), i) for i in lookups]
         steps += [(executor.kernel("deliver", self.plans[i].spec.dtype), i) for i in params]
-        return np.array(steps, np.int64).reshape(-1, 2)
+        return np.array(steps, Instruction.dtype)
 
     def run(self, schedule: np.ndarray, start: int, stop: int, turn: int, pending: Pending) -> None:
         """Runs part of a schedule. Instructions before position `turn` go forwards, the others backwards."""
@@ -268,13 +273,13 @@ class Tape:
             return self._run(schedule, start, stop, turn, pending)
         for position, (kernel, i) in enumerate(schedule[start:stop].tolist(), start):
             if kernel == 0 and i not in self.hosts:
-                schedule[position, 0] = self.plans[i].load_backward()
+                schedule["kernel"][position] = self.plans[i].load_backward()
             began = time.perf_counter()
             self._run(schedule, position, position + 1, turn, pending)
             plan, forward = self.plans[i], position < turn
             if timer:
                 timer(plan.name, forward, time.perf_counter() - began, forward)
-            if self.checks and kernel in (0, plan.forward if forward else plan.words[layout.BACKWARD]):
+            if self.checks and kernel in (0, plan.forward if forward else plan.native.backward):
                 (anomalies.check_value if forward else anomalies.check_gradients)(self, i)
 
     def _run(self, schedule: np.ndarray, start: int, stop: int, turn: int, pending: Pending) -> None:
@@ -284,12 +289,12 @@ class Tape:
             start = stopped >> executor.STATUS_BITS
             if start == stop:
                 return
-            i = int(schedule[start, 1])
+            i = schedule["row"].item(start)
             if status := stopped - (start << executor.STATUS_BITS):
                 self.repair(i, status)
                 continue
             if i not in self.hosts:
-                schedule[start, 0] = self.plans[i].load_backward()
+                schedule["kernel"][start] = self.plans[i].load_backward()
                 continue
             if start < turn:
                 self.saved[i] = self.call_host(i, pending)

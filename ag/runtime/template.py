@@ -6,50 +6,68 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 
 from ag.native.jit.builtin import Integers, holding_the_gil
-from ag.native.jit.intrinsics import Pointer, words
+from ag.native.jit.intrinsics import address_of, data_of, words
 from ag.native.memory import address, padded
+from ag.native.structs import Array, Ref, Struct, words_of
 from ag.runtime.host import HostCall
-from ag.runtime.layout import ABSENT, HAS_NO_NODE, OPERANDS, PLAN, ROW, STATE, VALUE
+from ag.runtime.layout import ABSENT, Instruction, Row
 from ag.runtime.lookup import Lookup
 from ag.runtime.plan import Plan
 
-# The words of a template in one tape. Outside rows are those of the tape that it reads.
-_ROWS, _ROW_COUNT, _OPERANDS, _OPERAND_COUNT, _ARGUMENT_COUNT, _ABSENT, _OUTSIDE = range(7)
-FIRST_ARGUMENT_BYTE = 8 * _OUTSIDE
+
+class _Binding(Struct):
+    """A template in one tape."""
+
+    rows: Ref[Row]
+    row_count: int
+    operands: Ref[int]
+    operand_count: int
+    argument_count: int
+    outside_count: int
+    outside: Array[int]  # The rows of the tape that it reads: the arguments, and then the fixed ones.
+
+
+FIRST_ARGUMENT_BYTE = _Binding.offset_of("outside")
 
 
 @holding_the_gil
 def write_rows(
-    template: Integers, rows_at: int, operand_list: int, first: int, first_operand: int, at: int
+    template: Integers, rows: Row, operand_list: int, first: int, first_operand: int, at: int
 ) -> bool:
     """Writes rows from `first` on, with their values from the address `at` on. Says whether all outside rows differ."""
-    for k in range(template[_ROW_COUNT]):
-        own, row = words(template[_ROWS]) + k * ROW, words(rows_at) + (first + k) * ROW
-        row[PLAN], row[STATE] = own[PLAN], own[STATE]
-        row[VALUE], row[OPERANDS] = at + own[VALUE], first_operand + own[OPERANDS]
-    for k in range(template[_OPERAND_COUNT]):
-        j = words(template[_OPERANDS])[k]
-        words(operand_list)[first_operand + k] = first + j if j >= 0 else template[_ABSENT + ABSENT - j]
-    return _are_distinct(template, words(rows_at))
+    binding = _Binding.at(address_of(data_of(template)))
+    for k in range(binding.row_count):
+        own, row = binding.rows[k], rows[first + k]
+        row.plan, row.has_no_node = own.plan, own.has_no_node
+        row.value, row.first_operand = at + own.value, first_operand + own.first_operand
+    operands = words(operand_list) + first_operand
+    for k in range(binding.operand_count):
+        j = binding.operands[k]
+        if j >= 0:
+            operands[k] = first + j
+        else:
+            operands[k] = ABSENT if j == ABSENT else binding.outside[outside_operand(j)]
+    return _are_distinct(binding, rows)
 
 
-def _are_distinct(template: Integers, rows: Pointer) -> bool:
-    """For linear time, each argument's row is flagged meanwhile: its OPERANDS, never negative, is complemented."""
-    last, repeats = _OUTSIDE + template[_ARGUMENT_COUNT], 0
-    for k in range(_OUTSIDE, len(template)):
-        at = template[k] * ROW + OPERANDS
-        if rows[at] < 0:
+def _are_distinct(binding: _Binding, rows: Row) -> bool:
+    """For linear time, each argument's row is flagged meanwhile: its `first_operand` is made negative."""
+    repeats = 0
+    for k in range(binding.outside_count):
+        row = rows[binding.outside[k]]
+        if row.first_operand < 0:
             repeats += 1
-        elif k < last:
-            rows[at] = ~rows[at]
-    for k in range(_OUTSIDE, last):
-        at = template[k] * ROW + OPERANDS
-        rows[at] = max(rows[at], ~rows[at])
+        elif k < binding.argument_count:
+            row.first_operand = ~row.first_operand
+    for k in range(binding.argument_count):
+        row = rows[binding.outside[k]]
+        if row.first_operand < 0:
+            row.first_operand = ~row.first_operand
     return repeats == 0
 
 
 def outside_operand(k: int) -> int:
-    """How a template's rows name the k-th of the outside rows."""
+    """How a template's rows name the k-th of the outside rows. The function is its own inverse."""
     return ABSENT - 1 - k
 
 
@@ -70,11 +88,12 @@ class Template:
         self.others = sorted(set(range(len(rows))).difference(results))
         self.calls = [(k, call.copy() if isinstance(call, Lookup) else call) for k, call in calls.items()]
         self._operands = np.array([j for _, operands in rows for j in operands], np.int64)
-        self._rows = np.zeros((len(rows), ROW), np.int64)
-        self._rows[self.others, STATE] = HAS_NO_NODE
+        self._rows = np.zeros(len(rows), Row.dtype)
+        self._rows["has_no_node"][self.others] = True
         self.room = self.operand_count = 0  # The room is that of all the values, one after another.
-        for row, plan in zip(self._rows, self.plans, strict=True):
-            row[[PLAN, VALUE, OPERANDS]] = plan.address, self.room, self.operand_count
+        for k, plan in enumerate(self.plans):
+            row = Row.at(address(self._rows))[k]
+            row.plan, row.value, row.first_operand = plan.address, self.room, self.operand_count
             self.room, self.operand_count = self.room + padded(plan.room), self.operand_count + plan.count
         self.has_hosts = any(isinstance(call, HostCall) for call in calls.values())
         self.has_strings = any(plan.spec.dtype.hasobject for plan in self.plans)
@@ -83,24 +102,23 @@ class Template:
 
     def words(self, fixed: Sequence[int]) -> np.ndarray:
         """What `write_rows` needs, once the arguments are packed into it."""
-        own = (
-            address(self._rows),
-            len(self._rows),
-            address(self._operands),
-            len(self._operands),
-            self._arguments,
-        )
-        return np.array([*own, ABSENT, *[0] * self._arguments, *fixed], np.int64)
+        outside = [0] * self._arguments + list(fixed)
+        binding = _Binding.values(
+            rows=address(self._rows), row_count=len(self._rows), operands=address(self._operands),
+            operand_count=len(self._operands), argument_count=self._arguments, outside_count=len(outside),
+            outside=outside,
+        )  # fmt: skip
+        return np.array(words_of(binding), np.int64)
 
     @staticmethod
     def outside_rows(words: np.ndarray) -> np.ndarray:
-        return words[_OUTSIDE:]
+        return words[FIRST_ARGUMENT_BYTE // 8 :]
 
     def schedule(self, first: int) -> np.ndarray:
         """The forward pass of the rows, if they begin at `first`."""
         if self._schedule is None:
             steps = [(plan.forward or plan.load_forward(), k) for k, plan in enumerate(self.plans)]
-            self._schedule = np.array(steps, np.int64)
+            self._schedule = np.array(steps, Instruction.dtype)
         schedule = self._schedule.copy()
-        schedule[:, 1] += first
+        schedule["row"] += first
         return schedule

@@ -11,7 +11,7 @@ from ag.native.jit.fingerprint import fingerprint
 from ag.native.jit.intrinsics import address_of, atomic_add
 from ag.native.jit.numba_internals import CompileError
 from ag.native.memory import address
-from ag.native.structs import NEW_LINE, Array, Ref, SharedWith, Struct
+from ag.native.structs import NEW_LINE, Array, Ref, SharedWith, Struct, words_of
 
 
 class Item(Struct):
@@ -123,6 +123,39 @@ def test_a_mistake_in_python_raises():
 
         class Twice(Header):
             scale: int
+
+
+class Point(Struct):
+    x: int
+    y: int
+
+
+class Path(Struct):
+    origin: Point
+    sizes: Annotated[Array[int], 2]
+    points: Array[Point]
+
+
+def test_values_are_laid_out_by_name():
+    one, other = Point.values(y=2, x=1), Point.values(x=5, y=6)
+    words = np.array(words_of(Path.values(points=[other, one], sizes=[3, 4], origin=one)))
+    assert words.tolist() == [1, 2, 3, 4, 5, 6, 1, 2] and Path.at(address(words)).sizes[1] == 4
+    with pytest.raises(TypeError, match="'y'"):
+        Point.values(x=1)
+    with pytest.raises(TypeError, match="values of Point"):
+        words_of(Path.values(origin=(1, 2), sizes=[3, 4], points=[]))
+    with pytest.raises(ValueError, match="has 2 items"):
+        words_of(Path.values(origin=one, sizes=[3], points=[]))
+    with pytest.raises(TypeError, match="not an int"):
+        Header.values(scale=1.0)
+
+
+def test_a_packer_clears_the_fields_that_it_does_not_set():
+    words = np.full(4, 9)
+    Point.packer("y")(words, 8, 5)
+    assert words.tolist() == [9, 0, 5, 9]
+    with pytest.raises(TypeError, match="order"):
+        Point.packer("y", "x")
 
 
 def test_the_cache_tells_layouts_apart():
