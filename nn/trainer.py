@@ -21,7 +21,6 @@ from ag.backend import (
     impl_of,
     interruptible,
     nested,
-    recorder_of,
     runner_of,
     static_arguments,
     unwatched,
@@ -307,7 +306,7 @@ class Trainer:
         loss = self._loss
 
         def inspect(batch: Sequence[Any], result: ag.Node) -> None:
-            if recorder_of(result).tape.trainables().isdisjoint(map(impl_of, self._optimizer.parameters())):
+            if result._recorder.tape.trainables().isdisjoint(map(impl_of, self._optimizer.parameters())):
                 raise ValueError(
                     "the loss uses none of the optimizer's Params; it takes a batch, and must call the model"
                 )

@@ -17,7 +17,7 @@ from storage.format.keys import HashedKeys, pack, pack_bytes
 from storage.format.layout import IMPORTED
 from storage.format.types import PackedKeys
 from storage.rows.budget import Budget, need_of
-from storage.store import Store, session_of
+from storage.store import Store
 from storage.table import Table, stored_form
 
 
@@ -67,7 +67,7 @@ def importing(
 
     After an exception or a kill there is no trace of it, and a table that it was to replace is whole.
     """
-    session = session_of(store)
+    session = store._session
     given = settings.checked(dim=dim, key_type=key_type, dtype=dtype)
 
     def check_free() -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.parameter import Parameter, impl_of
-from ag.core.recorder import Recorder, recorder_of, spec_of
+from ag.core.recorder import Recorder
 from ag.core.vjp import edges_from, pull_back, shares_of
 from ag.ops.constructors import zeros
 from ag.runtime.layout import ABSENT
@@ -46,7 +46,7 @@ def grad(
     """
     if not isinstance(output, Node):
         raise TypeError(f"grad: output must be a node, got {type(output).__name__}")
-    recorder = recorder_of(output)
+    recorder = output._recorder
     _check_floats(recorder, output, "output")
     if not recorder.keeps:
         raise RuntimeError(
@@ -86,14 +86,14 @@ def _check_floats(recorder: Recorder, x: Node | Parameter, what: str) -> None:
 
 def _seed(output: Node, output_grad: Operand | None) -> Node:
     if output_grad is None:
-        if spec_of(output).size != 1:
+        if output._spec.size != 1:
             raise ValueError(
                 f"grad: an output of shape {output.shape} needs output_grad, or a reduction such as .sum()"
             )
         output_grad = np.ones(output.shape, output.dtype)
     seed = as_nodes("grad", output, output_grad)[1]
     if seed.shape != output.shape or seed.dtype.hasobject:
-        raise ValueError(f"grad: the output is {spec_of(output)}, but output_grad is {spec_of(seed)}")
+        raise ValueError(f"grad: the output is {output._spec}, but output_grad is {seed._spec}")
     return seed if seed.dtype == output.dtype else seed.to(output.dtype)
 
 
@@ -149,7 +149,7 @@ def _check_used(recorder: Recorder, inputs: list[Any], ancestors: set[int]) -> N
 
 def _total(output: Node, x: Node | Parameter, found: dict[int, Node]) -> Node:
     """The gradient of an input, from those of its rows."""
-    recorder, shares = recorder_of(output), []
+    recorder, shares = output._recorder, []
     for i, g in found.items():
         if _is_param(recorder.tape, x) and i not in recorder.tape.params:
             (g,) = shares_of(i, g, [recorder.tape.plans[i].count])  # The Param follows the operands.

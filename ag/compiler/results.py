@@ -5,7 +5,6 @@ from typing import Any
 from ag.compiler.trace import Tracer
 from ag.core.nested import Structure, flatten, is_container, loss_of
 from ag.core.node import Node
-from ag.core.recorder import spec_of
 from ag.ops.copies import clone
 from ag.ops.shapes import reshape
 
@@ -15,9 +14,9 @@ def of_compiled(tracer: Tracer, returned: Any, grad: bool) -> tuple[list[Node], 
     if isinstance(returned, list) and not any(map(is_container, returned)):
         returned = tuple(returned)
     nodes, structure = _nodes_in(tracer, returned, [loss_of(returned)] if grad else [])
-    if grad and (spec_of(nodes[0]).size != 1 or nodes[0].dtype.kind != "f"):
+    if grad and (nodes[0]._spec.size != 1 or nodes[0].dtype.kind != "f"):
         raise ValueError(
-            f"compile: the first result is the loss and must be one float, got {spec_of(nodes[0])}. "
+            f"compile: the first result is the loss and must be one float, got {nodes[0]._spec}. "
             "Reduce it, or pass grad=False"
         )
     # A Param is pinned only while the schedule runs, and results are read after that.
@@ -35,7 +34,7 @@ def of_function(tracer: Tracer, returned: Any) -> tuple[list[Node], Structure]:
     taken = set()
     for k, node in enumerate(nodes):
         if node.id in taken or not tracer.tape.plans[node.id].count:
-            nodes[k] = reshape(node, spec_of(node).shape)
+            nodes[k] = reshape(node, node._spec.shape)
         taken.add(node.id)
     return nodes, structure
 

@@ -11,7 +11,7 @@ from ag.core.graph import Graph
 from ag.core.nested import Structure
 from ag.core.node import Node
 from ag.core.parameter import Parameter
-from ag.core.recorder import Recorder, recorder_of
+from ag.core.recorder import Recorder
 from ag.ops.copies import detach
 from ag.runtime import layout
 from ag.runtime.anomalies import Origin
@@ -31,7 +31,7 @@ class Trace(NamedTuple):
 
 
 def _refuse(owner: Any, *args: Any, **kwargs: Any) -> NoReturn:
-    tracer: Any = recorder_of(owner) if isinstance(owner, Graph) else owner
+    tracer: Any = owner._recorder if isinstance(owner, Graph) else owner
     raise RuntimeError(
         f"{tracer.name}: {dependencies.REPLAYED} a node's value or gradient, branch on it, or run the graph itself. "
         "Use ag.where to choose, return the node, or do that outside the function"
@@ -77,7 +77,7 @@ class Tracer(Recorder):
         return self.random_key(), self.node(self.draws[-1])
 
     def check(self, node: Node, name: str) -> None:
-        if isinstance(node, Node) and recorder_of(node) is not self:
+        if isinstance(node, Node) and node._recorder is not self:
             raise ValueError(
                 f"{name}: node {node.id} belongs to another graph than the one that {self.name} is recording. "
                 "Pass it to the function as an argument"
@@ -120,7 +120,7 @@ def trace(
     Only their shapes and types count: see `Tracer.argument`. `value_of` gives the value at a position, if needed.
     """
     graph = TracedGraph(name, training, value_of)
-    tracer: Any = recorder_of(graph)
+    tracer: Any = graph._recorder
     nodes = [None if x is None else tracer.argument(k, x) for k, x in enumerate(arguments)]
     results, structure = function(tracer, nodes)
     # Nodes that the function has kept now count as cleared.

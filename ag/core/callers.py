@@ -17,7 +17,7 @@ def is_library(module: str | None) -> bool:
 
 def _user_frame() -> tuple[FrameType, int]:
     """With its distance from the function that called this one."""
-    frame, distance = sys._getframe(1), 0  # noqa: SLF001 (documented, despite its name)
+    frame, distance = sys._getframe(1), 0
     while frame.f_back and is_library(frame.f_globals.get("__name__")):
         frame, distance = frame.f_back, distance + 1
     return frame, distance

@@ -9,7 +9,7 @@ import numpy.typing as npt
 from ag.core import dependencies, dot
 from ag.core.node import Node
 from ag.core.parameter import Parameter, chosen, impl_of
-from ag.core.recorder import Recorder, spec_of
+from ag.core.recorder import Recorder
 from ag.core.seeds import check_seed
 from ag.runtime import layout
 from ag.runtime.arrays import as_array
@@ -198,7 +198,7 @@ def _output_grad(node: Node, output_grad: npt.ArrayLike | None) -> Any:
     if node.dtype.kind != "f":
         raise TypeError(f"backward: only floats have gradients, and the node holds {node.dtype}")
     if output_grad is None:
-        if spec_of(node).size != 1:
+        if node._spec.size != 1:
             raise ValueError(
                 f"backward: a node of shape {node.shape} needs output_grad, or a reduction such as .sum()"
             )
@@ -206,6 +206,6 @@ def _output_grad(node: Node, output_grad: npt.ArrayLike | None) -> Any:
     seed = as_array(output_grad, node.dtype)
     if seed.shape != node.shape or seed.dtype == object:
         raise ValueError(
-            f"backward: the node is {spec_of(node)}, but output_grad is {seed.dtype}{list(seed.shape)}"
+            f"backward: the node is {node._spec}, but output_grad is {seed.dtype}{list(seed.shape)}"
         )
     return seed

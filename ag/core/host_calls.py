@@ -9,7 +9,6 @@ import numpy as np
 from ag.core.definition import AS_IS
 from ag.core.node import Node
 from ag.core.operands import coerce
-from ag.core.recorder import recorder_of
 from ag.runtime import layout
 from ag.runtime.host import HostCall, Pending
 from ag.runtime.plan import Plan, Result
@@ -21,7 +20,7 @@ def record_host_call(call: HostCall, inputs: Sequence[Node | None], shape: Shape
     for k in call.differentiable:
         if (x := inputs[k]) is not None and x.dtype.kind == dtype.kind == "f":
             mask |= 1 << min(k, layout.LAST_BIT)
-    recorder = recorder_of(next(x for x in inputs if x is not None))
+    recorder = next(x for x in inputs if x is not None)._recorder
     return recorder.record(_plan(call.name, shape, dtype, len(inputs), mask), inputs, call)
 
 

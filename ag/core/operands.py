@@ -9,7 +9,7 @@ from ag.core.conversions import CAST
 from ag.core.definition import ALIKE, ANY, FLOAT, INDEX, ITEMS, KEYS, MASK, NUMBER, TEXT, Kind
 from ag.core.node import Node
 from ag.core.parameter import NO_GRAPH, Parameter, impl_of
-from ag.core.recorder import Recorder, recorder_of, spec_of
+from ag.core.recorder import Recorder
 from ag.runtime.arrays import as_array
 from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, STRING
 
@@ -20,7 +20,7 @@ def recorder_among(name: str, *inputs: Any) -> Recorder:
     """The recorder of the first node among an operator's inputs."""
     for x in inputs:
         if isinstance(x, Node):
-            return recorder_of(x)
+            return x._recorder
     cure = "make one with g.constant(x) or g.variable(x), where g is an ag.Graph, or call a model through ag.compile"
     if isinstance(inputs[0] if inputs else None, Parameter):
         cure = NO_GRAPH
@@ -30,7 +30,7 @@ def recorder_among(name: str, *inputs: Any) -> Recorder:
 def as_nodes(name: str, *inputs: Any) -> list[Node]:
     """Each input as a node of the same graph, for operators that are written with other operators."""
     if len(inputs) == 1 and isinstance(x := inputs[0], Node):
-        recorder_of(x).check(x, name)
+        x._recorder.check(x, name)
         return [x]
     recorder = recorder_among(name, *inputs)
     floats = next(
@@ -112,7 +112,7 @@ def coerce(
         elif x.dtype != common and x.id in recorder.tape.numbers:
             nodes[k] = recorder.node(recorder.tape.numbers[x.id])
         elif x.dtype != common:
-            nodes[k] = recorder.record(CAST.plan(spec_of(x), dtype=common), [x])
+            nodes[k] = recorder.record(CAST.plan(x._spec, dtype=common), [x])
     return recorder, nodes
 
 

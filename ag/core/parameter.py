@@ -26,7 +26,7 @@ class Handle(Generic[T]):
 
 
 def impl_of(handle: Handle[T]) -> T:
-    return handle._impl  # noqa: SLF001 (the one way past its public interface)
+    return handle._impl
 
 
 class Parameter(Handle[D], Operators):

@@ -5,7 +5,6 @@ from typing import Any
 
 from ag.core.definition import KernelPlan, Vjp
 from ag.core.node import Node
-from ag.core.recorder import recorder_of
 from ag.runtime.tape import Tape
 
 # For each row, the positions and rows of its operands that get a gradient.
@@ -29,7 +28,7 @@ def decomposed(compute: Callable[..., Node]) -> Vjp:
     """The `vjp` of an operator whose result `compute(*operands, **settings)` gives with simpler operators."""
 
     def vjp(wanted: Sequence[int], g: Node, out: Node, *operands: Any, **settings: Any) -> list[Node | None]:
-        tape = recorder_of(out).tape
+        tape = out._recorder.tape
         floor, rows = len(tape.plans), [operands[k].id for k in wanted]
         again = compute(*operands, **settings)
         found = pull_back(again.id, g, set(rows), edges_from(tape, again.id, floor))
@@ -39,7 +38,7 @@ def decomposed(compute: Callable[..., Node]) -> Vjp:
 
 
 def plan_of(out: Node) -> KernelPlan:
-    plan = recorder_of(out).tape.plans[out.id]
+    plan = out._recorder.tape.plans[out.id]
     assert isinstance(plan, KernelPlan)
     return plan
 
@@ -71,7 +70,7 @@ def _leading_to(ends: Collection[int], edges: Edges) -> Edges:
 
 def pull_back(root: int, seed: Node, ends: Collection[int], edges: Edges) -> dict[int, Node]:
     """The gradients of those `ends` that `root` depends on, given the gradient `seed` of `root`."""
-    gradients, plans = {root: seed}, recorder_of(seed).tape.plans
+    gradients, plans = {root: seed}, seed._recorder.tape.plans
     for i, onward in reversed(_leading_to(ends, edges).items()):
         if onward and i in gradients:
             shares = shares_of(i, gradients[i], [k for k, _ in onward])
@@ -84,7 +83,7 @@ def pull_back(root: int, seed: Node, ends: Collection[int], edges: Edges) -> dic
 
 def shares_of(i: int, g: Node, wanted: Sequence[int]) -> Sequence[Any]:
     """What row i, whose gradient is `g`, adds to the gradients of the operands at these positions."""
-    recorder = recorder_of(g)
+    recorder = g._recorder
     tape, out = recorder.tape, recorder.node(i)
     definition = tape.hosts[i] if i in tape.hosts else plan_of(out).operator
     if (shares := definition.vjp(wanted, g, out, *out.inputs, **tape.plans[i].settings)) is None:

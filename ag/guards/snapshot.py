@@ -24,7 +24,6 @@ import numpy as np
 from ag.core.graph import Graph
 from ag.core.node import Node
 from ag.core.parameter import Handle
-from ag.core.recorder import recorder_of
 from ag.guards.bytecode import Keys, loads_by_line
 from ag.guards.checks import PLAIN, SCALARS, Checks, Unguardable
 from ag.guards.observer import Observation, Owner, owner_of
@@ -352,7 +351,7 @@ def _is_leftover(value: Any) -> bool:
     if type(value) in (list, tuple, dict):
         items = value.values() if isinstance(value, dict) else value
         return bool(items) and all(isinstance(x, Node) and _is_leftover(x) for x in items)
-    return isinstance(value, Node | Graph) and recorder_of(value).is_tracer
+    return isinstance(value, Node | Graph) and value._recorder.is_tracer
 
 
 def _has_key(container: Any, key: int | str) -> bool:

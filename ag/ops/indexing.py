@@ -11,7 +11,6 @@ from ag.core.definition import INDEX, ITEMS, MASK
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
-from ag.core.recorder import spec_of
 from ag.native.jit.intrinsics import Pointer
 from ag.ops.adjoints import linear_in, view_vjp
 from ag.ops.arithmetic import add
@@ -229,7 +228,7 @@ def axis_of(name: str, x: Node, dim: int) -> int:
     try:
         if not x.ndim:
             raise IndexError(f"a 0-d operand has no dim {dim}")
-        return spec_of(x).axis(dim)
+        return x._spec.axis(dim)
     except (IndexError, TypeError) as error:
         raise type(error)(f"{name}: {error}") from None
 

@@ -12,7 +12,6 @@ from ag.core.definition import ALIKE
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
-from ag.core.recorder import recorder_of, spec_of
 from ag.kernels.linalg import add_to, copy
 from ag.native.jit.intrinsics import Pointer
 from ag.ops.indexing import SLICE, axis_of
@@ -115,8 +114,8 @@ def _pieces(x: Spec, axis: int, lengths: Shape) -> list[Plan]:
 
 
 def _cut(x: Node, axis: int, lengths: Shape) -> tuple[Node, ...]:
-    record, operands = recorder_of(x).record, [x]
-    return tuple([record(plan, operands) for plan in _pieces(spec_of(x), axis, lengths)])
+    record, operands = x._recorder.record, [x]
+    return tuple([record(plan, operands) for plan in _pieces(x._spec, axis, lengths)])
 
 
 def _even(n: int, size: int) -> Shape:

@@ -6,7 +6,6 @@ from ag.core.definition import FLOAT, INDEX
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
-from ag.core.recorder import recorder_of
 from ag.core.vjp import by_operand
 from ag.native.jit.intrinsics import Pointer
 from ag.runtime.plan import Result
@@ -91,7 +90,7 @@ def dropout(x: Operand, p: float = 0.5, training: bool | None = None, inplace: b
     (Srivastava et al., 2014)
     """
     (x,) = as_nodes("dropout", x)
-    return _DROPOUT(x, *recorder_of(x).draw(), p=float(p)) if _drops(x, p, training) else x
+    return _DROPOUT(x, *x._recorder.draw(), p=float(p)) if _drops(x, p, training) else x
 
 
 def dropout2d(x: Operand, p: float = 0.5, training: bool | None = None, inplace: bool = False) -> Node:

@@ -5,14 +5,13 @@ from collections.abc import Callable
 
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
-from ag.core.recorder import spec_of
 from ag.ops.shapes import hashable
 from ag.runtime.spec import Dims, Shape, Spec
 
 
 def axes_of(name: str, x: Node, dims: Dims) -> tuple[int, ...]:
     try:
-        return spec_of(x).axes(hashable(dims))
+        return x._spec.axes(hashable(dims))
     except (IndexError, TypeError, ValueError) as error:
         raise type(error)(f"{name}: {error}") from None
 
@@ -41,6 +40,6 @@ def reduce(name: str, by_rows: Callable[..., Node], x: Operand, dims: Dims, keep
     """`by_rows(x, n=..., shape=...)`: one element of that shape for each run of n in a reordered `x`."""
     (x,) = as_nodes(name, x)
     axes = axes_of(name, x, dims)
-    n, shape = math.prod(x.shape[axis] for axis in axes), reduced_shape(spec_of(x), axes, keepdim)
+    n, shape = math.prod(x.shape[axis] for axis in axes), reduced_shape(x._spec, axes, keepdim)
     order = [axis for axis in range(x.ndim) if axis not in axes] + list(axes)
     return by_rows(x if order == sorted(order) else x.permute(order), n=n, shape=shape)

@@ -11,7 +11,6 @@ from ag.core.definition import FLOAT, INDEX
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
-from ag.core.recorder import recorder_of
 from ag.kernels.scalar import log
 from ag.native.jit.intrinsics import Pointer
 from ag.native.jit.specialize import SINGLE, float64_literals, real
@@ -89,7 +88,7 @@ def _draw(name: str, device: Device) -> tuple[Node, Node]:
             f"{name}: random numbers come from a graph, so pass device=x.device, where x is any node, or an "
             "ag.Graph. For a Param's first value, use nn.init.normal or nn.init.uniform"
         )
-    return recorder_of(graph).draw()
+    return graph._recorder.draw()
 
 
 def rand(*sizes: Sizes, size: Sizes | None = None, dtype: DType = None, device: Device = None) -> Node:
@@ -165,7 +164,7 @@ def normal(
         except ValueError as error:
             raise ValueError(f"normal: {error}") from None
         dtype = type_of("normal", dtype, FLOAT64 if FLOAT64 in (mean.dtype, std.dtype) else FLOAT32)
-        noise = _RANDN(*recorder_of(mean).draw(), shape=shape, dtype=dtype)
+        noise = _RANDN(*mean._recorder.draw(), shape=shape, dtype=dtype)
     _CHECK_NORMAL.require(std >= 0, std, "std must not be negative")
     return (mean + std * noise).detach()
 
@@ -254,5 +253,5 @@ def multinomial(x: Operand, num_samples: int, replacement: bool = False) -> Node
     """Draws classes in proportion to the weights ([batch,] classes), and gives int64 ([batch,] num_samples)."""
     (x,), (samples,) = as_nodes("multinomial", x), integers("multinomial", [num_samples])
     replacement = bool(replacement) or samples == 1
-    drawn = _MULTINOMIAL(x, *recorder_of(x).draw(), samples=samples, replacement=replacement)
+    drawn = _MULTINOMIAL(x, *x._recorder.draw(), samples=samples, replacement=replacement)
     return drawn if replacement else topk(drawn, samples).indices

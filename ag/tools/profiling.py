@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ag.compiler.compiled import Compiled, runner_of
 from ag.core.graph import Graph
-from ag.core.recorder import recorder_of
 from ag.native.threads.mutex import Mutex
 
 
@@ -66,7 +65,7 @@ def profile(target: Graph | Compiled) -> Iterator[Profile]:
                 before.backward + seconds * (not forward),
             )
 
-    timed = recorder_of(target) if isinstance(target, Graph) else runner_of(target)
+    timed = target._recorder if isinstance(target, Graph) else runner_of(target)
     timed.set_timer(add)
     try:
         yield report

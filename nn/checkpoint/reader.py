@@ -85,7 +85,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
 
 def parts_of(checkpoint: Checkpoint) -> tuple[Contents, str, Contents]:
     """All that the file holds, the key that was chosen, and what lies under that key."""
-    return checkpoint._whole, checkpoint._key, checkpoint._contents  # noqa: SLF001 (the one way past its interface)
+    return checkpoint._whole, checkpoint._key, checkpoint._contents
 
 
 def read_checkpoint(path: PathLike, key: str | None = None) -> Checkpoint:

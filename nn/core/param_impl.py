@@ -11,7 +11,6 @@ from nn.core import row_gradients
 from nn.core.payload import Payload
 from nn.core.share import Share
 from nn.core.state import OptimizerState
-from storage.backend import records_of
 
 
 class ParamImpl(Dense):
@@ -67,7 +66,7 @@ class ParamImpl(Dense):
         self.cell.discard_gradient()
 
     def keeper(self) -> Keeper | None:
-        return None if self.store is None else records_of(self.store)
+        return None if self.store is None else self.store._session.records
 
     def check_writable(self) -> None:
         """A change that its store could never keep would be lost without a word."""

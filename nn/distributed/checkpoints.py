@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import storage
 from nn.training.group import SHARD_RECORD
-from storage.backend import Record, records_of
+from storage.backend import Record
 
 
 class Stamp(NamedTuple):
@@ -19,7 +19,7 @@ class Stamp(NamedTuple):
     previous: str  # The commit before. Before the first, which holds no data, it is "".
 
     def write(self, store: storage.Store) -> None:
-        records_of(store).write(SHARD_RECORD, Record(self._asdict(), {}))
+        store._session.records.write(SHARD_RECORD, Record(self._asdict(), {}))
 
 
 def new_commit() -> str:
@@ -37,7 +37,7 @@ def shard_path(folder: Path, rank: int) -> Path:
 
 
 def stamp_of(store: storage.Store) -> Stamp | None:
-    record = records_of(store).read(SHARD_RECORD)
+    record = store._session.records.read(SHARD_RECORD)
     return Stamp(**record.meta) if record else None
 
 
@@ -49,7 +49,7 @@ def peek(path: Path) -> Stamp | None:
         return None
     with store:
         stamp = stamp_of(store)
-        if stamp is None and (store.tables() or records_of(store).names()):
+        if stamp is None and (store.tables() or store._session.records.names()):
             raise storage.StoreError(f"{path} is an ordinary store, not a shard")
         return stamp
 
@@ -94,6 +94,6 @@ def go_back(store: storage.Store, commit: str) -> None:
             raise storage.StoreError(
                 f"{store.path} has a commit that other shards lack; open the shards for writing once, to undo it"
             )
-        records_of(store).roll_back()
+        store._session.records.roll_back()
         if (stamp := stamp_of(store)) is None or stamp.commit != commit:
             raise storage.StoreError(f"{store.path} is ahead of the other shards, and cannot go back to them")

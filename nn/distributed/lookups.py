@@ -13,7 +13,7 @@ from nn.distributed import exchange
 from nn.distributed import keys as wire
 from nn.distributed.communicator import Communicator
 from nn.distributed.parcels import Parcel
-from storage.backend import KeyList, access, rows_of
+from storage.backend import KeyList, access
 
 Fetched = tuple[np.ndarray, np.ndarray]  # Rows, and which of them are present.
 
@@ -42,7 +42,7 @@ def ask(communicator: Communicator, server: int, entry: TableImpl, keys: KeyList
 
 def serve(shard: storage.Store, question: list[np.ndarray]) -> Parcel:
     create, name, numbers, text = question
-    rows = rows_of(shard.table(wire.decode(name)))
+    rows = shard.table(wire.decode(name))._rows
     return access.fetch(rows, rows.as_keys(wire.arrived(numbers, text)), bool(create[0]))
 
 

@@ -36,7 +36,6 @@ from nn.training.position import Position
 from nn.training.settings import settings_of
 from nn.training.stream import Source, Stream
 from nn.training.workers import Workers
-from storage.backend import rows_of
 
 T = TypeVar("T")
 
@@ -128,7 +127,7 @@ class Ranks(ProcessGroup):
         self._check_alike([f"{name}={value}" for name, value in settings_of(optimizer).items()])
 
     def unwrapped(self, batches: Data) -> Data:
-        return batches._batches if isinstance(batches, Own) else batches  # noqa: SLF001 (its helper)
+        return batches._batches if isinstance(batches, Own) else batches
 
     def _check_alike(self, facts: list[str]) -> None:
         leaders = self.from_leader(facts)
@@ -256,7 +255,7 @@ def _describe(path: str, entry: Entry, number: int | None) -> str:
         if share is not None:
             form = f"a share of {entry.dtype}{[share.rows, *entry.shape[1:]]}"
     else:
-        settings = dataclasses.asdict(rows_of(entry.table).settings)
+        settings = dataclasses.asdict(entry.table._rows.settings)
         del settings["key_type"]  # A shard without rows has no type of key yet.
         form = f"{impl_of(entry).label} with {', '.join(f'{k}={x!r}' for k, x in settings.items())}"
     role = f"trained as number {number}" if entry.requires_grad and number is not None else "fixed"

@@ -16,7 +16,7 @@ from nn.distributed import checkpoints
 from nn.distributed.checkpoints import Stamp, as_folder, shard_path
 from nn.distributed.keys import owners
 from nn.training.group import SHARD_RECORD
-from storage.backend import Record, copy_table, drafting, records_of
+from storage.backend import Record, copy_table, drafting
 
 _CACHE_BYTES = 256 << 20  # For all the new stores together.
 _MOST_RANKS = 4096
@@ -102,8 +102,8 @@ def _copy(sources: Sequence[storage.Store], targets: Sequence[storage.Store], dr
             for name in source.tables():
                 copy_table(source.table(name), [*targets, not_owned], destination)
                 not_owned.delete_table(name)
-    for name in records_of(sources[0]).names():
-        if name != SHARD_RECORD and (record := records_of(sources[0]).read(name)) is not None:
+    for name in sources[0]._session.records.names():
+        if name != SHARD_RECORD and (record := sources[0]._session.records.read(name)) is not None:
             if share := stored.share_in(record):
                 record = stored.joined([_record(source, name) for source in sources], share.rows)
             for rank, target in enumerate(targets):
@@ -112,10 +112,10 @@ def _copy(sources: Sequence[storage.Store], targets: Sequence[storage.Store], dr
                     if share and len(targets) > 1
                     else record
                 )
-                records_of(target).write(name, own)
+                target._session.records.write(name, own)
 
 
 def _record(store: storage.Store, name: str) -> Record:
-    if (record := records_of(store).read(name)) is None:
+    if (record := store._session.records.read(name)) is None:
         raise storage.StoreError(f"{store.path} lacks its rows of {name!r}")
     return record

@@ -16,7 +16,6 @@ from nn.distributed.communicator import OpenedShard, communicator_of, known_to_a
 from nn.distributed.dense import gather_state
 from nn.distributed.exchange import Exchange
 from nn.distributed.parcels import Parcel
-from storage.backend import records_of, session_of
 
 
 class Shard(storage.Store):
@@ -49,10 +48,10 @@ class Shard(storage.Store):
             undo.push(self._discard_after_error)
             self._last_commit = commit
             checkpoints.go_back(self, commit)
-            records_of(self).keep_previous = True
+            self._session.records.keep_previous = True
             if not commit:
                 self.commit()  # An empty one, so that a shard that is lost later is not taken for a new one.
-        session_of(self).router = functools.partial(
+        self._session.router = functools.partial(
             lookups.ask, communicator, communicator.add_server(self._serve)
         )
         communicator.shards.append(self._opened)

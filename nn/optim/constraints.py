@@ -57,4 +57,4 @@ class UnitNorm(Constraint):
 
 def settings_of(constraint: Constraint) -> tuple[float, ...]:
     """The constraint as a rule's kernel reads it."""
-    return constraint._settings  # noqa: SLF001 (pickles hold it under this name)
+    return constraint._settings

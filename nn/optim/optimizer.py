@@ -309,7 +309,7 @@ class Combined(Optimizer):
             part.lr = lr  # type: ignore[attr-defined]
 
     def _groups(self) -> list[Group]:
-        return [group for part in self.optimizers for group in part._groups()]  # noqa: SLF001 (of its own class)
+        return [group for part in self.optimizers for group in part._groups()]
 
     def __repr__(self) -> str:
         return f"Combined({', '.join(map(repr, self.optimizers))})"
@@ -317,12 +317,12 @@ class Combined(Optimizer):
 
 def take_step(optimizer: Optimizer, scale: float, division: Division | None = None) -> None:
     """A step on the gradients times `scale`, as a Trainer takes it."""
-    optimizer._step(scale, division)  # noqa: SLF001 (the one way past its public interface)
+    optimizer._step(scale, division)
 
 
 def rules_of(optimizer: Optimizer) -> Mapping[Impl, tuple[Rule, int]]:
     """See `Stepper.owners`."""
-    return optimizer._stepper().owners  # noqa: SLF001 (the one way past its public interface)
+    return optimizer._stepper().owners
 
 
 class StepRoutine:
@@ -343,7 +343,7 @@ class StepRoutine:
 
 def fixed_settings(optimizer: Optimizer) -> tuple[Stepper, Settings] | None:
     """What a `StepRoutine` is made of. None if a setting follows a schedule, which is Python code."""
-    stepper, settings = optimizer._settings(optimizer._stepper())  # noqa: SLF001 (as for `take_step`)
+    stepper, settings = optimizer._settings(optimizer._stepper())
     return (stepper, settings) if settings.number == ANY_NUMBER else None
 
 

@@ -105,7 +105,7 @@ from nn.optim.rule_kernel import (
     WIDTH,
     constrain,
 )
-from storage.backend import REFUSES_STEPS, STEP_LOCK, STEPPED, records_of
+from storage.backend import REFUSES_STEPS, STEP_LOCK, STEPPED
 
 _RULE, _STEP, _ROWS, _BLOCK = state.RULE, state.STEP, state.ROWS, state.BLOCK
 
@@ -331,9 +331,9 @@ class NativeStep:
             if isinstance(member, TableImpl):
                 entry[TABLE], entry[SPAN] = member.rows.descriptor.address, member.table.dim
             elif member.store is not None:
-                entry[STORE] = address(records_of(member.store).words)
+                entry[STORE] = address(member.store._session.records.words)
         self._stores = {member.store for member, _, _ in members if member.store is not None}
-        stores = sorted(address(records_of(store).words) for store in self._stores)
+        stores = sorted(address(store._session.records.words) for store in self._stores)
         self._fixed = np.array(
             [address(self._entries), len(members), address(counter), len(stores), *stores], np.int64
         )

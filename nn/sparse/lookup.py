@@ -15,9 +15,7 @@ from ag.backend import (
     Spec,
     Stacked,
     coerce,
-    recorder_of,
     spec,
-    spec_of,
 )
 from nn.sparse import kernels
 from nn.sparse.sources import ParamRows, RowSource
@@ -31,7 +29,7 @@ def _plan_rows(keys: Spec, *, dim: int, dtype: np.dtype, stride: int = 0) -> Res
 
 def _rows_vjp(wanted: object, g: Node, out: Node, keys: Node, *, dim: int, **others: Any) -> list[Node]:
     """Keys have no gradient, so only that of the matrix can be wanted."""
-    source = recorder_of(out).tape.lookups[out.id]
+    source = out._recorder.tape.lookups[out.id]
     assert isinstance(source, ParamRows)
     keys, g = keys.flatten(), g.reshape(keys.numel(), dim)
     if source.padding is not None:
@@ -56,8 +54,8 @@ def look_up(source: RowSource, keys: Operand) -> Node:
     assert isinstance(node, Node)
     if node.dtype.hasobject:
         source.take_strings()
-    plan = _ROWS.plan(spec_of(node), dim=source.dim, dtype=source.dtype, label=source.name)
-    return recorder_of(node).record(plan, [node], source)
+    plan = _ROWS.plan(node._spec, dim=source.dim, dtype=source.dtype, label=source.name)
+    return node._recorder.record(plan, [node], source)
 
 
 def _plan_bags(
@@ -113,7 +111,7 @@ def look_up_bags(
         weights = np.array(weights, source.dtype)
     kinds = [("keys", KEYS), ("offsets", INDEX), ("per_sample_weights", FLOAT)]
     recorder, nodes = coerce(name, [keys, offsets, weights], kinds)
-    key_spec, offset_spec, weight_spec = (None if node is None else spec_of(node) for node in nodes)
+    key_spec, offset_spec, weight_spec = (None if node is None else node._spec for node in nodes)
     assert key_spec is not None
     if key_spec.ndim == 2 and offset_spec is None:
         bags = key_spec.shape[0]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import storage
-from storage.backend import Record, records_of
+from storage.backend import Record
 
 TABLE = "labels"
 RECORD = "text:labels"  # It names the type of labels that are stored as integers without being integers.
@@ -40,7 +40,7 @@ def create(store: storage.Store, classes: np.ndarray) -> None:
     keys = classes.tolist() if classes.dtype == object else classes.astype(np.int64)
     store.table(TABLE, dim=1).put(keys, np.arange(len(classes))[:, None])
     if classes.dtype.kind in "bf":
-        records_of(store).write(RECORD, Record({"dtype": classes.dtype.name}, {}))
+        store._session.records.write(RECORD, Record({"dtype": classes.dtype.name}, {}))
 
 
 def gather(store: storage.Store, comm: Any) -> None:
@@ -53,7 +53,7 @@ def gather(store: storage.Store, comm: Any) -> None:
 
 def read(store: storage.Store) -> np.ndarray:
     """The labels in the order of their classes."""
-    table, record = store.table(TABLE), records_of(store).read(RECORD)
+    table, record = store.table(TABLE), store._session.records.read(RECORD)
     dtype = record.meta["dtype"] if record else object if table.key_type == "str" else np.int64
     # Classes are numbered in this order. The rows cannot say it, since a float16 copy rounds them from 2,049 on.
     return np.sort(np.array(table.keys(), dtype))

@@ -139,11 +139,11 @@ def _lengths(x: Any) -> list[int | None]:
 def _take(x: Any, examples: np.ndarray) -> Any:
     if isinstance(x, dict):
         return {key: _take(each, examples) for key, each in x.items()}
-    return x._take(examples) if isinstance(x, Bags) else _rows(x, examples)  # noqa: SLF001 (its helper)
+    return x._take(examples) if isinstance(x, Bags) else _rows(x, examples)
 
 
 def is_shuffled(batches: object) -> bool:
-    return isinstance(batches, Batches) and batches._shuffle  # noqa: SLF001 (the one way past its public interface)
+    return isinstance(batches, Batches) and batches._shuffle
 
 
 def is_fixed(batches: object) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import ag
-from ag.backend import nested, recorder_of
+from ag.backend import nested
 
 Path = tuple[Any, ...]  # The subscripts that lead from a batch to one of its arrays.
 
@@ -28,7 +28,7 @@ class ExampleCounter:
 
     def learn(self, batch: Sequence[Any], loss: ag.Node) -> None:
         """Called while the loss is recorded. It avoids `node.shape`, which would tie the recording to that shape."""
-        tape = recorder_of(loss).tape
+        tape = loss._recorder.tape
         plans, operands = tape.plans, tape.all_operands()
         lengths = _averaged_lengths(plans, operands, loss.id)
         # One recording serves for bags of any size, so their keys are as many as the examples only by chance.

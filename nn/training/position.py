@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import storage
-from storage.backend import Record, records_of
+from storage.backend import Record
 
 # A batch's number, its loss (None if it was skipped), its number of examples, and its cursor or its checksum.
 BatchResult = tuple[int, float | None, int, Any]
@@ -96,7 +96,7 @@ class Run:
     def __init__(self, store: storage.Store | None, name: str, start: Position) -> None:
         """`start` is the position unless the store has one."""
         self._key, self.active = f"run:{name}", False
-        self._records = None if store is None else records_of(store)
+        self._records = None if store is None else store._session.records
         record = None
         if self._records:
             if isinstance(earlier := self._records.bound.get(self._key), Run):

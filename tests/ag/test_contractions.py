@@ -9,7 +9,6 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ag
-from ag.core.recorder import recorder_of
 
 
 def test_random_equations_match_numpy(rng):
@@ -32,7 +31,7 @@ def test_einsum_keeps_integers_exact():
 def test_einsum_avoids_a_large_intermediate():
     g, tall = ag.Graph(lazy=True), np.ones((100, 2))
     ag.einsum("ij,kj,k->i", g.constant(tall), tall, tall[:, 0])
-    assert max(plan.spec.size for plan in recorder_of(g).tape.plans) == tall.size
+    assert max(plan.spec.size for plan in g._recorder.tape.plans) == tall.size
 
 
 @pytest.mark.parametrize(

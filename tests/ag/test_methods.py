@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import ag
-from ag.core.recorder import recorder_of
 from tests.ag.harness import assert_close
 
 UNARY = "neg ceil floor round reciprocal erf expm1 log1p tan isnan isfinite logical_not"
@@ -24,7 +23,7 @@ def test_a_method_records_the_operator_of_its_name_with_itself_first(name):
     operands = [
         g.constant([True] if "logical" in name else [1.0]) for _ in range(1 + (name in BINARY.split()))
     ]
-    y, tape = getattr(ag.Node, name)(*operands), recorder_of(g).tape
+    y, tape = getattr(ag.Node, name)(*operands), g._recorder.tape
     assert (tape.plans[y.id].name, list(tape.all_operands()[y.id])) == (name, [x.id for x in operands])
 
 

@@ -9,7 +9,6 @@ import ag
 import nn  # noqa: F401  # It registers the lookups.
 from ag.core.definition import OPERATORS, KernelPlan
 from ag.core.elementwise import Elementwise
-from ag.core.recorder import recorder_of
 from tests.ag.harness import all_cases, as_tuple, assert_close, output_grad, run, run_torch, weighed_sum
 from tests.interface import ROOT
 
@@ -40,7 +39,7 @@ def operators_in(plans):
 
 
 def test_every_registered_operator_has_a_case():
-    used = operators_in(plan for case in CASES for plan in recorder_of(record(case)[0]).tape.plans)
+    used = operators_in(plan for case in CASES for plan in record(case)[0]._recorder.tape.plans)
     unused = {name for name, operator in REGISTERED.items() if operator not in used}
     assert len(REGISTERED) > 100 and unused == TESTED_ELSEWHERE
 

@@ -6,7 +6,6 @@ import numpy as np
 
 import nn
 import storage
-from storage.backend import records_of
 from tests.storage.helpers import read_state
 
 WIDTH = 4
@@ -93,5 +92,5 @@ def committed(path, copies=True):
     with storage.Store(path, readonly=True) as store:
         store.verify()
         nn.attach(model := Model(store), store)
-        run = records_of(store).read("run:default")
+        run = store._session.records.read("run:default")
         return state_of(model, copies), run and run.meta["position"]

@@ -12,7 +12,7 @@ import numpy as np
 import ag
 import nn
 from storage import Store
-from storage.backend import importing, records_of
+from storage.backend import importing
 from tests.storage.helpers import make_keys, use_small_blocks
 
 ROWS, DIM, IMPORTED_ROWS = 1500, 4, 300
@@ -71,7 +71,7 @@ class Run:
             self.store.table(kind).delete(make_keys(kind, deleted))
         self.model.generation.replace_value(np.float64(generation))
         # A shard keeps its previous commit, which also makes a compaction work in place.
-        records_of(self.store).keep_previous = generation % 4 == 0
+        self.store._session.records.keep_previous = generation % 4 == 0
         if generation % 7 == 0:
             with importing(self.store, "imported", DIM, key_type="int", replace=True) as load:
                 load.add(range(IMPORTED_ROWS), np.full((IMPORTED_ROWS, DIM), generation))

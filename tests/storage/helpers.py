@@ -18,8 +18,6 @@ from storage.backend import (
     end_update,
     new_request,
     pack,
-    records_of,
-    rows_of,
 )
 from storage.format import layout
 
@@ -30,7 +28,7 @@ class Owner:
     """Saves `dump()` unless it is None, and passes what is loaded to `load`."""
 
     def __init__(self, store, name, dump=lambda: None, load=lambda record: None):
-        self._records, self._name, self._dump, self._load = records_of(store), name, dump, load
+        self._records, self._name, self._dump, self._load = store._session.records, name, dump, load
         self._records.bind(name, self)
 
     def save(self):
@@ -78,7 +76,7 @@ def _end_update(table: int, request: int, applied: int) -> None:
 @contextlib.contextmanager
 def lent(table, keys, columns, counts=None):
     """The slots, values and state of the keys, as an optimizer's step gets them."""
-    rows = rows_of(table)
+    rows = table._rows
     keys = pack(rows.as_keys(keys))
     slots, counts = (
         np.full(len(keys.tags), -1),
@@ -100,12 +98,12 @@ def lent(table, keys, columns, counts=None):
 
 def fetch(table, keys, create):
     """The rows and which of them are present, as a lookup in a graph sees them."""
-    return access.fetch(rows_of(table), rows_of(table).as_keys(keys), create)
+    return access.fetch(table._rows, table._rows.as_keys(keys), create)
 
 
 def read_state(table, keys):
     """Each state column, (n, width). A row that is absent or has no state yet shows the fill."""
-    rows, state = rows_of(table), {}
+    rows, state = table._rows, {}
     keys = pack(rows.as_keys(keys))
     with rows.session.lock().shared:
         for k, column in enumerate(
@@ -135,7 +133,7 @@ def assert_no_blob_is_leaked(store):
     named = [
         blob for part in ("tables", "records") for ids in session.manifest[part].values() for blob in ids
     ]
-    named += [blob for name in store.tables() for blob in rows_of(store.table(name)).blob_ids()]
+    named += [blob for name in store.tables() for blob in store.table(name)._rows.blob_ids()]
     named += session.manifest["retained"] + [
         blob for page in session.manifest["history"] for blob in page[-1]
     ]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from storage import Store
-from storage.backend import importing, session_of
+from storage.backend import importing
 from storage.file.environment import Environment
 from tests.storage.helpers import (
     add,
@@ -68,7 +68,7 @@ class Counters:
         self.expected[list(numbers)] += 1
 
     def fill_the_cache(self, rng):
-        budget = session_of(self.table.store).budget
+        budget = self.table.store._session.budget
         before = budget.spills
         while budget.spills == before:
             self.step(rng.choice(len(self.expected), 10, replace=False))
@@ -77,13 +77,13 @@ class Counters:
         keys = make_keys(self.kind, range(len(self.expected)))
         assert self.table.get(keys)[:, 0].tolist() == self.expected.tolist()
         assert read_state(self.table, keys)["steps"].ravel().tolist() == self.expected.tolist()
-        assert session_of(self.table.store).budget.used <= CACHE
+        assert self.table.store._session.budget.used <= CACHE
 
 
 @pytest.mark.parametrize("kind", ["int", "str"])
 def test_steps_and_lookups_go_on_during_every_write_of_a_spill(tmp_path, disk, rng, kind):
     with Store(tmp_path, cache_bytes=CACHE) as store:
-        counters, writer, pauses = Counters(store, kind), session_of(store).writer, []
+        counters, writer, pauses = Counters(store, kind), store._session.writer, []
         counters.step([0])
         for _ in range(25):
             disk.is_slow = True
@@ -145,7 +145,7 @@ def test_a_failed_write_does_not_fail_a_later_commit(tmp_path, disk, rng):
         counters.step([0])
         disk.is_full = True
         counters.fill_the_cache(rng)
-        session_of(store).writer.wait()
+        store._session.writer.wait()
         disk.is_full = False
     with Store(tmp_path, readonly=True) as store:
         counters.table = store.table("t")
@@ -206,7 +206,7 @@ def test_a_finalizer_may_close_the_store_in_the_middle_of_a_write(tmp_path, monk
     )
     monkeypatch.setattr(Environment, "writing", closing)
     store.table("t", 4).put(range(400), np.ones((400, 4)))
-    session_of(store).writer.wait()
+    store._session.writer.wait()
     for thread in set(threading.enumerate()) - others:
         thread.join()
     with Store(tmp_path, readonly=True) as reader:

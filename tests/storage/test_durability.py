@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from storage import CorruptStoreError, Store, StoreError
-from storage.backend import Record, records_of, rows_of
+from storage.backend import Record
 from storage.format.blobs import MANIFEST, Writer
 from tests.storage import generations
 from tests.storage.helpers import (
@@ -40,7 +40,7 @@ KILLS = int(os.environ.get("THREADGRAD_KILLS", 16))
 def filled(path, count=2000):
     with Store(path) as store:
         store.table("t", 4).put(range(count), rows_for(range(count)))
-        records_of(store).write("r", Record({}, {"a": np.full(4, 1234.5)}))
+        store._session.records.write("r", Record({}, {"a": np.full(4, 1234.5)}))
     return path / "data.mdb"
 
 
@@ -84,7 +84,7 @@ def test_commit_syncs_before_it_returns(tmp_path):
     program = """
 import os, sys, storage, storage.backend as b
 store = storage.Store(sys.argv[1])
-b.records_of(store).write("r", b.Record({}, {}))
+store._session.records.write("r", b.Record({}, {}))
 os.write(1, b"BEFORE"); store.commit(); os.write(1, b"AFTER")
 """
     calls = "trace=openat,write,writev,pwrite64,pwritev,fsync,fdatasync"
@@ -143,7 +143,7 @@ def test_a_failed_write_keeps_the_last_commit_and_can_be_retried(tmp_path, room)
     assert in_child(fail_then_retry) is None
     with Store(path) as store:
         np.testing.assert_array_equal(store.table("t").get(range(30_000)), -rows_for(range(30_000)))
-        assert records_of(store).read("bound").meta == {"once": True}
+        assert store._session.records.read("bound").meta == {"once": True}
 
 
 @pytest.mark.parametrize("failure", ["full disk", "ctrl-c"])
@@ -267,7 +267,7 @@ def test_noise_in_segments_and_index_never_crashes_a_lookup(tmp_path, monkeypatc
     with Store(tmp_path) as store:
         store.table("t", 4).put(keys, rows_for(range(2000)))
         store.commit()
-        keyspace = rows_of(store.table("t")).keyspaces["rows"]
+        keyspace = store.table("t")._rows.keyspaces["rows"]
         references = [
             *keyspace.directory.entries[keyspace.directory.in_order(), :3],
             *keyspace.index.blocks[:, :3],

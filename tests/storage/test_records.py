@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from storage import Store, StoreError
-from storage.backend import Record, records_of
+from storage.backend import Record
 from tests.storage.helpers import Owner, assert_no_blob_is_leaked, contents
 
 
@@ -16,7 +16,7 @@ def test_records_of_any_size_and_name(tmp_path, rng):
     }
     name = "ü" * 2000
     with Store(tmp_path) as store:
-        records = records_of(store)
+        records = store._session.records
         for each in (name, "", "gone"):
             records.write(each, Record({"k": [1, None]}, arrays))
         records.read(name).arrays["big"][:] = 0
@@ -25,7 +25,7 @@ def test_records_of_any_size_and_name(tmp_path, rng):
         with pytest.raises(TypeError, match="numeric arrays"):
             records.write("bad", Record({}, {"a": np.array([print])}))
     with Store(tmp_path) as store:
-        records = records_of(store)
+        records = store._session.records
         assert records.names() == ["", name] and records.read("gone") is None
         assert records.read(name).meta == {"k": [1, None]}
         for key, array in records.read(name).arrays.items():
@@ -35,7 +35,7 @@ def test_records_of_any_size_and_name(tmp_path, rng):
 
 def test_binding(tmp_path):
     with Store(tmp_path) as store:
-        records, dumps = records_of(store), [None, Record({"n": 1}, {})]
+        records, dumps = store._session.records, [None, Record({"n": 1}, {})]
         Owner(store, "p", dumps.pop)
         with pytest.raises(ValueError, match="'p' is already in use"):
             Owner(store, "p", dumps.pop)
@@ -43,13 +43,13 @@ def test_binding(tmp_path):
         records.unbind("p")
         Owner(store, "q", lambda: Record({"n": 2}, {}))
     with Store(tmp_path) as store:
-        records = records_of(store)
+        records = store._session.records
         assert [records.read(name).meta["n"] for name in "pq"] == [1, 2] and records.commit_id == 3
 
 
 def test_rolling_back_after_reopening(tmp_path):
     with Store(tmp_path) as store:
-        records = records_of(store)
+        records = store._session.records
         records.keep_previous = True
         for n in (1, 2, 3):
             store.table("t", 1).put([0, n], [[n], [n]])
@@ -58,7 +58,7 @@ def test_rolling_back_after_reopening(tmp_path):
                 store.table("late", 1).put(1, [1])
             store.commit()
     with Store(tmp_path) as store:
-        records, table, late, loaded = records_of(store), store.table("t"), store.table("late"), []
+        records, table, late, loaded = store._session.records, store.table("t"), store.table("late"), []
         Owner(store, "p", lambda: None, lambda record: loaded.append(record.meta["n"]))
         table.put(9, [9])
         records.roll_back()

@@ -10,7 +10,6 @@ from scipy.spatial.distance import cdist
 
 import ag
 from storage import CorruptStoreError, Store, StoreError
-from storage.backend import rows_of
 from storage.rows.scan import Scan
 from tests.storage.helpers import in_child, make_keys, use_small_blocks
 
@@ -181,7 +180,7 @@ def test_moved_blobs_are_found_and_a_damaged_key_is_reported(store, tmp_path, rn
     for _ in range(3):
         table.put(make_keys("str", range(1000)), rng.normal(size=(1000, 8)))
         store.commit()
-    directory = rows_of(table).keyspaces["rows"].directory
+    directory = table._rows.keyspaces["rows"].directory
     cell = 8 * directory.entries[directory.in_order()[-1], 1]
     store.close()
     shutil.copytree(store.path, tmp_path / "damaged")

@@ -16,7 +16,7 @@ import pytest
 
 from ag.native.threads.rwlock import RWLock
 from storage import Store, StoreError
-from storage.backend import Record, records_of
+from storage.backend import Record
 from storage.rows.keyspace import Keyspace
 from tests.storage.helpers import (
     Owner,
@@ -67,14 +67,14 @@ def test_there_is_one_writer(store, tmp_path):
 
 
 def test_a_reader_keeps_its_commit_until_refresh(store):
-    records_of(store).write("p", Record({"n": 0}, {}))
+    store._session.records.write("p", Record({"n": 0}, {}))
     store.commit()
     with Store(store.path, readonly=True) as reader:
         loaded, table = [], reader.table("t")
         Owner(reader, "p", print, lambda record: loaded.append((record.meta["n"], level(reader))))
         for n in range(1, 9):
             add(store.table("t"), KEYS)
-            records_of(store).write("p", Record({"n": n}, {}))
+            store._session.records.write("p", Record({"n": n}, {}))
             store.commit()
         add(store.table("t"), KEYS)
         assert level(reader) == 0 and store.stats()["oldest_reader"]["transactions_behind"] > 8
@@ -82,7 +82,7 @@ def test_a_reader_keeps_its_commit_until_refresh(store):
         assert loaded == [(8, 8)] and reader.table("t") is table
         assert store.stats()["oldest_reader"] == {"pid": os.getpid(), "transactions_behind": 0}
         store.delete_table("t")
-        records_of(reader).unbind("p")
+        reader._session.records.unbind("p")
         store.commit()
         reader.refresh()
         with pytest.raises(StoreError, match="not in this commit"):
@@ -100,7 +100,7 @@ def test_a_read_only_store_refuses_every_write(store):
             lambda: fetch(table, np.array([-1]), True),
             lambda: reader.table("new", 2),
             lambda: reader.delete_table("t"),
-            lambda: records_of(reader).write("r", Record({}, {})),
+            lambda: reader._session.records.write("r", Record({}, {})),
             reader.commit,
             reader.compact,
         ):
@@ -272,7 +272,7 @@ def test_commits_and_snapshots_fall_between_steps(store, tmp_path, jumpy_threads
                 store.commit()
                 store.snapshot(tmp_path / f"copy{n}")
                 with Store(tmp_path / f"copy{n}") as copy:
-                    steps = records_of(copy).read("dense").meta["steps"]
+                    steps = copy._session.records.read("dense").meta["steps"]
                     state = read_state(copy.table("t"), KEYS).get("steps", np.zeros(1))
                     assert level(copy) == steps and (state == steps).all()
         finally:

@@ -12,7 +12,7 @@ import ag
 import nn
 import storage
 from storage import CorruptStoreError, Store, StoreError
-from storage.backend import Record, importing, records_of
+from storage.backend import Record, importing
 from storage.format import change_file, codec
 from tests.storage.helpers import add, assert_no_blob_is_leaked, contents, fetch, make_keys, use_small_blocks
 
@@ -30,8 +30,8 @@ def everything(store):
         keys = sorted(table)
         usage = table.counts(keys).tolist(), table.ages(keys).tolist()
         found["table", table.name] = contents(table), usage, table.version, table.frozen, table.key_type
-    for name in records_of(store).names():
-        found["record", name] = records_of(store).read(name).arrays["value"].tolist()
+    for name in store._session.records.names():
+        found["record", name] = store._session.records.read(name).arrays["value"].tolist()
     return found
 
 
@@ -145,8 +145,8 @@ def change_at_random(store, kind, rng):
         case "prune":
             table.prune(max_age=4)
         case "record":
-            records_of(store).write(name, Record({}, {"value": rng.normal(size=3)}))
-            records_of(store).delete(other)
+            store._session.records.write(name, Record({}, {"value": rng.normal(size=3)}))
+            store._session.records.delete(other)
         case "commit":
             store.commit()
         case _:

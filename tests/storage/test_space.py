@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from storage import Store
-from storage.backend import importing, records_of
+from storage.backend import importing
 from tests.storage.helpers import add, contents, make_keys, read_state, use_small_blocks
 
 MIB = 1 << 20
@@ -102,5 +102,5 @@ def test_a_snapshot_is_the_store_as_it_is_now(tmp_path):
         with Store(tmp_path / "deep" / "copy") as copy:
             assert contents(copy.table("t")) == committed and copy.table("empty").frozen
             assert read_state(copy.table("t"), [1, 2, 3])["steps"].tolist() == [[1], [1], [0]]
-            assert records_of(copy).commit_id == records_of(store).commit_id
+            assert copy._session.records.commit_id == store._session.records.commit_id
             assert copy.table("t").prune(min_count=5) == 0

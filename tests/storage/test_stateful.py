@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from storage import Store
-from storage.backend import records_of, rows_of
 from storage.format import keys as key_forms
 from storage.format.index import index_entries
 from storage.format.layout import PLACE_BITS
@@ -81,7 +80,7 @@ class Machine(RuleBasedStateMachine):
     @rule(numbers=some_numbers, create=st.booleans())
     def update(self, numbers, create):
         keys = self.pick(set(numbers))
-        fetch(self.table, rows_of(self.table).as_keys(keys), create)
+        fetch(self.table, self.table._rows.as_keys(keys), create)
         add(self.table, keys)
         for key in keys:
             if create or key in self.model:
@@ -90,22 +89,22 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def clear_state(self):
-        rows_of(self.table).clear_state()
+        self.table._rows.clear_state()
         self.model = {key: (value, 0) for key, (value, _) in self.model.items()}
 
     @rule(keep=st.booleans())
     def commit(self, keep):
-        records_of(self.store).keep_previous = keep
+        self.store._session.records.keep_previous = keep
         self.store.commit()
         assert_no_blob_is_leaked(self.store)
         self.previous, self.committed = self.committed if keep else None, dict(self.model)
         assert self.store.verify()["rows"] == len(self.model)
-        records_of(self.store).keep_previous = False
+        self.store._session.records.keep_previous = False
 
     @rule()
     def roll_back(self):
         if self.previous is not None:
-            records_of(self.store).roll_back()
+            self.store._session.records.roll_back()
             assert_no_blob_is_leaked(self.store)
             self.model, self.committed, self.previous = dict(self.previous), self.previous, None
 

@@ -17,7 +17,7 @@ import pytest
 
 import storage
 from storage import Store, StoreError
-from storage.backend import Record, records_of
+from storage.backend import Record
 from tests.storage.helpers import in_child, load_kernels
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -29,14 +29,14 @@ def fill(path, *values):
     with Store(path) as store:
         for value in values:
             store.table("t", 16).put(KEYS, np.full((len(KEYS), 16), value))
-            records_of(store).write("r", Record({"value": value}, {}))
+            store._session.records.write("r", Record({"value": value}, {}))
             store.commit()
 
 
 def level(store):
     """The one value that all rows and the record have."""
     (value,) = np.unique(store.table("t").get(KEYS))
-    assert records_of(store).read("r").meta["value"] == value
+    assert store._session.records.read("r").meta["value"] == value
     return value
 
 
@@ -250,7 +250,7 @@ def test_refresh_moves_to_a_store_that_took_the_path(path, tmp_path, how):
     with Store(link, readonly=True) as reader:
         table = reader.table("t")
         owner = SimpleNamespace(prepare_load=lambda record: lambda: loaded.append(record.meta["value"]))
-        records_of(reader).bind("r", owner)
+        reader._session.records.bind("r", owner)
         batches = table.batches()
         if how == "link":
             link.unlink()

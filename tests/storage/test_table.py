@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from storage import Store, StoreError
-from storage.backend import rows_of
 from tests.storage.helpers import add, contents, fetch, make_keys, rows_for, use_small_blocks
 
 both_key_types = pytest.mark.parametrize("kind", ["int", "str"])
@@ -148,10 +147,10 @@ def test_settings_persist(tmp_path):
         )
         table.frozen = True
         assert store.table("t") is table
-        settings = rows_of(table).settings
+        settings = table._rows.settings
     with Store(tmp_path) as store:
         table = store.table("t", 3)
-        assert rows_of(table).settings == settings
+        assert table._rows.settings == settings
         assert (table.frozen, table.key_type, table.padding_key, table.dtype) == (
             True,
             "str",
@@ -160,7 +159,7 @@ def test_settings_persist(tmp_path):
         )
         store.table("t", admit_after=1)
     with Store(tmp_path) as store:
-        assert rows_of(store.table("t")).settings.admit_after == 1
+        assert store.table("t")._rows.settings.admit_after == 1
 
 
 @pytest.mark.parametrize("dim", [1, 3, 70_000])

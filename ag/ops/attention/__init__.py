@@ -14,7 +14,6 @@ from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.parameter import Parameter
-from ag.core.recorder import recorder_of
 from ag.core.vjp import decomposed
 from ag.kernels.gemm import check_sizes
 from ag.ops.attention.blocks import MASK, OUT, PAST_K, PAST_V, AttentionSizes, K, Q, V
@@ -212,7 +211,7 @@ def attend(
 ) -> tuple[Node, Node | None]:  # fmt: skip
     """The result, and if asked the weights after dropout. Without k and v, q holds all three side by side."""
     p = check_probability(p)
-    draw = recorder_of(q).draw() if p > 0 and q.graph.training else (None, None)
+    draw = q._recorder.draw() if p > 0 and q.graph.training else (None, None)
     operands = q, k, v, *(past or (None, None, None)), mask, *draw
     settings: dict[str, Any] = {
         "heads": heads,

@@ -17,7 +17,6 @@ import nn
 import storage
 from benchmarks.launch import mpiexec
 from nn import distributed
-from storage.backend import records_of
 from tests.nn.distributed import split_models
 from tests.nn.training.models import Classifier, linear, regression, state_of, texts
 from tests.released import shards
@@ -334,7 +333,7 @@ def once(comm, folder):
     with distributed.Shard(folder / "terminated", comm) as store:
         trainer = trainer_on(store)[1]
         attempt("signal", lambda: trainer.fit(distributed.Own(lambda epoch: batches(mine, terminate_at=7))))
-        found["committed"] = json.loads(records_of(store).read("run:default").meta["position"])["batch"]
+        found["committed"] = json.loads(store._session.records.read("run:default").meta["position"])["batch"]
         assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     with distributed.Shard(folder / "terminated", comm) as store:
         model, trainer = trainer_on(store)

@@ -14,7 +14,6 @@ from nn import distributed
 from nn.distributed import cores, keys
 from nn.distributed.__main__ import main
 from nn.distributed.checkpoints import Stamp, last_whole_commit
-from storage.backend import records_of
 from tests.nn.training.models import Classifier, assert_same, contents, linear, texts
 from tests.released import shards
 from tests.released.test_released import assert_holds
@@ -106,7 +105,7 @@ def test_a_shard_holds_only_its_rows_of_a_split_layer(tmp_path):
     distributed.split(tmp_path / "two", tmp_path / "three", 3)
     expected = np.load(tmp_path / "two" / "stored.npz")["2.weight:exp_avg"]
     with storage.Store(tmp_path / "three" / "shard-1") as store:
-        found = records_of(store).read("model.2.weight").arrays["state.exp_avg"]
+        found = store._session.records.read("model.2.weight").arrays["state.exp_avg"]
         np.testing.assert_array_equal(found, expected[1:3])
         with pytest.raises(ValueError, match=r"has a SplitLinear's share of float32\[5, 4\]"):
             nn.Param(found, name="model.2.weight", store=store)
@@ -115,7 +114,7 @@ def test_a_shard_holds_only_its_rows_of_a_split_layer(tmp_path):
             store.snapshot(tmp_path / "serving" / f"shard-{rank}", state=False)
     distributed.merge(tmp_path / "serving", tmp_path / "one")
     with storage.Store(tmp_path / "one") as store:
-        assert records_of(store).read("model.2.weight").arrays["value"].shape == (5, 4)
+        assert store._session.records.read("model.2.weight").arrays["value"].shape == (5, 4)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ import ag
 import nn
 import storage
 from nn.training import position
-from storage.backend import records_of
 
 
 def counter(store, **options):
@@ -226,7 +225,7 @@ def test_a_commit_does_not_write_the_whole_history_again(tmp_path, monkeypatch):
     for epochs in (3, 8, 22, 0):
         with storage.Store(tmp_path) as store:
             history = counter(store).fit(keys(0, 4), epochs)
-            assert records_of(store).read("run:default").meta["position"].count('"loss"') < 4
+            assert store._session.records.read("run:default").meta["position"].count('"loss"') < 4
     assert history["epoch"] == [*range(1, 23)] and history["loss"] == [-4 * k for k in range(22)]
 
 

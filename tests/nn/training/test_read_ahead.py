@@ -11,7 +11,7 @@ import ag
 import nn
 import storage
 from nn.core.table_param import TableImpl
-from storage.backend import importing, rows_of
+from storage.backend import importing
 from storage.engine.table_rows import Rows
 from tests.nn.training.models import assert_same, contents
 from tests.nn.training.resumable import train
@@ -148,7 +148,7 @@ def test_a_step_needs_no_disk_for_rows_that_were_read_ahead(tmp_path, rng):
         blocks_read(first)
         if (unaided := blocks_read(second)) < 100:
             pytest.skip("this file system keeps its files in memory")
-        assert rows_of(table).is_cold
+        assert table._rows.is_cold
         table.prefetch(third)
         for thread in threading.enumerate():
             if thread.name == "threadgrad-prefetch":
