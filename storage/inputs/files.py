@@ -123,5 +123,6 @@ class Sequential:
         self._position += len(data)
         if len(data) < size:
             raise FileError(f"the file is cut short: it ends after {self._position:,} bytes")
-        self._stream.peek(1)  # A compressed file's checksum is compared when its end is reached.
+        if self.size == sys.maxsize:  # This may be the end, where a compressed file has its checksum.
+            self._stream.peek(1)
         return data

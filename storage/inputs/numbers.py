@@ -11,6 +11,7 @@ _GROUPED = {
     for mark, other in (".,", ",.")
 }
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")  # Its marks may set off thousands.
+_USUAL = re.compile(r"-?\d+(\.\d+)?")  # Most cells are so, and need no parsing to tell.
 _NAMES = {".": "points", ",": "commas"}
 
 
@@ -32,7 +33,7 @@ def parse(cell: str, decimal: str = ".") -> float | None:
 
 
 def is_number(cell: str) -> bool:
-    return parse(cell) is not None or parse(cell, ",") is not None
+    return bool(_USUAL.fullmatch(cell)) or parse(cell) is not None or parse(cell, ",") is not None
 
 
 class Numbers:

@@ -1,6 +1,7 @@
 """Takes a matrix and its keys from named arrays: those of a NumPy or a safetensors file."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -69,9 +70,10 @@ def _choose_keys(arrays: dict[str, Tensor], count: int, wanted: str | int | None
 def _keys(name: str, array: Tensor, options: Options) -> Iterator[str | int | float]:
     if name == KEY_LINES:
         blocks = array.blocks(np.dtype(np.uint8))
-        yield from Lines(Stream(lambda size: bytes(next(blocks, b""))).read, options.unicode_errors).rest()
-        return
-    for block in array.blocks(array.dtype):
-        is_bytes = block.dtype.kind == "S"
-        encoding = options.encoding or "utf-8"
-        yield from (np.char.decode(block, encoding, options.unicode_errors) if is_bytes else block).tolist()
+        return Lines(Stream(lambda size: bytes(next(blocks, b""))).read, options.unicode_errors).rest()
+    blocks = array.blocks(array.dtype)
+    if array.dtype.kind == "S":
+        blocks = (
+            np.char.decode(block, options.encoding or "utf-8", options.unicode_errors) for block in blocks
+        )
+    return chain.from_iterable(block.tolist() for block in blocks)

@@ -14,7 +14,7 @@ from storage.inputs.safetensors import read_safetensors
 from storage.inputs.text import Lines, lines_of
 from storage.inputs.unpacking import Input
 from storage.vectors import delimited, words
-from storage.vectors.formats import Batches, Contents, Options, check_dim, decode_key
+from storage.vectors.formats import MAX_DIM, Batches, Contents, Options, decode_key
 from storage.vectors.named_arrays import read_arrays
 from storage.vectors.parquet import read_parquet
 
@@ -81,6 +81,15 @@ def _read_text(lines: Lines, options: Options) -> Contents:
             while next(lines) != first[0]:
                 pass
             return Contents("word2vec", dim, declared, words.read_words(lines, dim, sample, options))
+        if (
+            declared
+            and options.dim is None
+            and not all(is_number(key) for key, _ in words.Sample(first[1:], 1).rows)
+        ):
+            raise FileError(
+                f"the first line declares {dim:,} values, but the rows have 1, so the file may be cut short; "
+                "give `header=False` if that line is a row"
+            )
     if format in ("word2vec", "word2vec-binary"):
         raise FileError(f'a {format} file starts with a line "count dimension", not {excerpt(first[0])}')
 
@@ -101,7 +110,8 @@ def _is_glove(sample: words.Sample, options: Options) -> bool:
     has_columns = options.header or options.key_column or options.value_columns or options.has_key_file
     if has_columns or options.delimiter or options.quote or not sample.found:
         return False
-    check_dim(sample.found)
+    if sample.found > MAX_DIM:  # The count stops there.
+        raise FileError(f"the dimension is over the limit of {MAX_DIM:,}")
     keys = [key for key, _ in sample.rows]
     if options.dim is None and 2 * sum(bool(_ENDS_IN_A_CELL.search(key[-60:])) for key in keys) > len(keys):
         return False

@@ -356,6 +356,7 @@ AMBIGUOUS = [
     (b"a|N,0.5\nb|V,1.5\n", "give the `delimiter`", {"delimiter": ","}, {"a|N": [0.5], "b|V": [1.5]}),
     (b"id,x\n1.2E+11,0.5\n", "a rounded number", {"key_type": "str"}, {"1.2E+11": [0.5]}),
     (b'id,x\n"1,205",0.5\n', "mark for thousands", {"key_type": "str"}, {"1,205": [0.5]}),
+    (b"90 3\na 0.5", "declares 3 values.*`header=False`", {"header": False}, {"90": [3], "a": [0.5]}),
     (b"word;x\na;1.234\n", "thousands; give the `decimal`", {"decimal": ","}, {"a": [1234]}),
     (b"word;x\na;1,234\n", "thousands; give the `decimal`", {"decimal": "."}, {"a": [1234]}),
     (b"word,x\nc,0.5\n'a,b',1.5\n", "line 3 .*`quote`", {"quote": "'"}, {"c": [0.5], "a,b": [1.5]}),
