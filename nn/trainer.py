@@ -114,7 +114,7 @@ class Trainer:
         self._loss, self._static = _uncompiled(loss, static)
         self._threads, self._seed, self._accumulate = threads, operator.index(seed), accumulate
         self._progress, self._commit_every = progress and self._group.leads, commit_every
-        # Of earlier fits without a store, so that the next one repeats neither their draws nor their shuffles.
+        # Without a store, a fit counts on from the earlier ones, so it repeats neither their draws nor their shuffles.
         self._earlier_epochs = self._earlier_batches = 0
         self._stream: Position | None = None  # Where `fit_stream` goes on, if there is no store to say so.
         self._skip_nonfinite = bool(skip_nonfinite)
@@ -170,9 +170,9 @@ class Trainer:
         start = Position(steps=self._optimizer.steps, earlier_batches=self._earlier_batches)
         with self._fitting(self._run, start, reporter, keep_best, epochs=epochs) as loop:
             position, plain = loop.run.position, self._group.unwrapped(batches)
-            goes_on = bool(epochs) and self._goes_on(plain, position)
+            is_iterator = bool(epochs) and self._accept_iterator(plain, position)
             if loop.run.resumed and (position.epoch >= epochs or loop.has_given_up):
-                if epochs and not goes_on:
+                if epochs and not is_iterator:
                     self._check_finished(loop.job, position, batches)
                 self._say_finished(
                     f"epoch {position.epoch}", "epochs" if position.epoch >= epochs else "patience"
@@ -183,7 +183,7 @@ class Trainer:
                 with self._bar(f"epoch {epoch + 1}/{epochs}", position.batch, total) as bar:
                     try:
                         loop.train(
-                            self._group.epoch(loop.job, position, of_epoch(batches, number), goes_on), bar
+                            self._group.epoch(loop.job, position, of_epoch(batches, number), is_iterator), bar
                         )
                     except OtherBatches:
                         raise ValueError(
@@ -321,8 +321,8 @@ class Trainer:
 
         return checked
 
-    def _goes_on(self, batches: Data, position: Position) -> bool:
-        """Whether the batches are an iterator, which is never skipped, since what is taken from it is gone."""
+    def _accept_iterator(self, batches: Data, position: Position) -> bool:
+        """Whether the batches are an iterator. A run can go on only with the iterator that it stopped on."""
         if not isinstance(batches, Iterator):
             return False
         if position.epoch or (batches is not self._iterator and (position.batch or position.ahead)):
@@ -335,7 +335,7 @@ class Trainer:
         return True
 
     def _check_finished(self, job: Job, position: Position, batches: Data) -> None:
-        """Nothing is going to be trained, which is right only for the batches that the run ended with."""
+        """A finished run trains nothing, so this raises unless the batches are those that it ended with."""
         ended = dataclasses.replace(position)
         if not position.batch:  # Asking for more than the epoch had shows whether batches were added.
             more = position.last_batches + self._group.size
@@ -384,7 +384,7 @@ class Trainer:
             settings |= {"seed": self._seed, "accumulate": self._accumulate, "steps": optimizer.steps}
             self._align(**settings, report_every=reporter.every or 0, skip_nonfinite=self._skip_nonfinite)
             examples = ExampleCounter(self._static)
-            checked = self._checked_loss(bool(start.cursors), examples)
+            checked = self._checked_loss(start.is_stream, examples)
             loss = Runner(checked, training=True, grad=True, params=optimizer, static=self._static)
             ahead = functools.partial(self._read_ahead.over, self._tables(), loss)
             job = Job(
@@ -432,10 +432,11 @@ class Trainer:
                 self._trained_runs.add(name)
             if self._store is None:
                 self._earlier_batches = run.position.earlier_batches + run.position.batch
-                if run.position.cursors:
+                if run.position.is_stream:
                     self._stream = run.position
                 else:
-                    self._earlier_epochs += run.position.epoch + bool(run.position.batch)
+                    begun = run.position.epoch + 1 if run.position.batch else run.position.epoch
+                    self._earlier_epochs += begun
 
     def _say_finished(self, when: str, more: str) -> None:
         if self._group.leads:

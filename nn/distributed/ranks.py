@@ -6,6 +6,7 @@ import functools
 import hashlib
 import itertools
 import json
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from pathlib import Path
@@ -151,7 +152,7 @@ class Ranks(ProcessGroup):
             place.mkdir(exist_ok=True)
         return shard_path(place, self._communicator.rank)
 
-    def feed(self, job: Job, position: Position, batches: Iterable[Any], goes_on: bool) -> Feed:
+    def feed(self, job: Job, position: Position, batches: Iterable[Any], is_iterator: bool) -> Feed:
         if position.ahead:
             raise ValueError(
                 "the run was cut off while async threads trained batches out of order, which ranks cannot take up. "
@@ -160,19 +161,19 @@ class Ranks(ProcessGroup):
         if isinstance(batches, Own):
             own = of_epoch(self.unwrapped(batches), 0)
             pairs = self._untrained(
-                job, position, own, goes_on, part=self._communicator.rank, parts=self.size
+                job, position, own, is_iterator, part=self._communicator.rank, parts=self.size
             )
             return self._own_feed(protected(pairs, own, job.loss.static))
         return self._shared_feed(
-            functools.partial(self._untrained, job, position, batches, goes_on),
+            functools.partial(self._untrained, job, position, batches, is_iterator),
             batches,
             job.loss.static,
             position.batch,
             job.workers.count,
         )
 
-    def epoch(self, job: Job, position: Position, batches: Iterable[Any], goes_on: bool) -> Epoch:
-        feed = self.feed(job, position, batches, goes_on)
+    def epoch(self, job: Job, position: Position, batches: Iterable[Any], is_iterator: bool) -> Epoch:
+        feed = self.feed(job, position, batches, is_iterator)
         return RanksEpoch(job, position, feed, self._communicator, self._buffers)
 
     def stream(self, job: Job, position: Position, source: Source) -> Epoch:
@@ -183,7 +184,8 @@ class Ranks(ProcessGroup):
             )
         rank, size = self._communicator.rank, self.size
         stream = Stream(of_epoch(self.unwrapped(source), json.loads(position.cursors[rank])))
-        own = stream.numbered(-(-position.batch // size) * size + rank, size)
+        first_round = math.ceil(position.batch / size)
+        own = stream.numbered(first_round * size + rank, size)
         feed = Feed(without_exchange(protected(own, source, job.loss.static)), stream.cursors)
         return RanksEpoch(job, position, feed, self._communicator, self._buffers)
 

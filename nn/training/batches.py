@@ -88,13 +88,13 @@ class Batches:
         if operator.index(batch_size) < 1:
             raise ValueError(f"batch_size must be at least 1, got {batch_size}")
         self._count, self._size, self._shuffle, self._seed = lengths[0], batch_size, shuffle, seed % 2**64
-        self._starts = range(0, self._count - (batch_size - 1) * drop_last, batch_size)
+        end = self._count - self._count % batch_size if drop_last else self._count
+        self._starts = range(0, end, batch_size)
         self._next_epoch = 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (
-            "_epochs" in state
-        ):  # The first release kept an `itertools.count`, which Python 3.14 cannot pickle.
+        # The first release kept an `itertools.count`, which Python 3.14 cannot pickle.
+        if "_epochs" in state:
             self._next_epoch = next(state.pop("_epochs"))
         vars(self).update(state)
 

@@ -18,7 +18,7 @@ def of_epoch(data: Any, epoch: int) -> Iterable[Any]:
 
 
 def check_data(name: str, data: Any, each: str | None = None) -> None:
-    """`each` names what the data is read again for, if it is."""
+    """If the data will be read more than once, `each` names the occasion for the error, as "report" does."""
     if not callable(data) and not isinstance(data, Iterable):
         raise TypeError(
             f"{name} must be an iterable of tuples of arrays, or a function of the epoch; got {type(data).__name__}"
@@ -43,9 +43,10 @@ def check_batch(loss: Callable[..., Any], batch: Sequence[Any], of_stream: bool 
             ". If the source yields (x, labels), it has left out the cursor, and the labels were taken for that. "
             "It must yield (batch, cursor), as in ((x, labels), 7)"
         )
+        given = "1 argument" if len(batch) == 1 else f"{len(batch)} arguments"
         raise TypeError(
-            f"the loss takes {_signature(loss)}, but the batch gives {len(batch)} argument{'s' * (len(batch) != 1)}: "
-            f"one for each item of a tuple, or one for a dict{cause * of_stream}"
+            f"the loss takes {_signature(loss)}, but the batch gives {given}: "
+            f"one for each item of a tuple, or one for a dict{cause if of_stream else ''}"
         )
 
 

@@ -45,7 +45,7 @@ class Epoch:
         self.last_step = math.inf
         # Commits are held off during a step, so that the position moves with the weights.
         self._between_commits = job.between_commits()
-        self._results: list[BatchResult] = []  # Of the batches whose gradients wait for a step.
+        self._results: list[BatchResult] = []  # These batches' gradients wait for a step.
         self._effects: list[Callable[[], None]] = []  # Their changes to running statistics, which wait too.
 
     @property
@@ -74,12 +74,12 @@ class Epoch:
         return number, loss, examples, mark
 
     def _name(self, number: int, cursor: Any) -> str:
-        if self.position.cursors:
+        if self.position.is_stream:
             return f"batch {number} (from 0) of the stream, up to the cursor {cursor:.80}"
         return f"batch {number} (from 0) of epoch {self.position.epoch + 1}"
 
     def _explain(self, error: BaseException, results: Sequence[BatchResult]) -> None:
-        """Adds to an error of a step, which knows only Params, the batches that may be its cause."""
+        """The optimizer's error names only a Param. This adds the batches that may be the cause."""
         if not isinstance(error, FloatingPointError):
             return
         spoiled = [result for result in results if not math.isfinite(result[1] or 0)]
@@ -102,7 +102,7 @@ class Epoch:
         """
         job, results, effects = self.job, self._results, self._effects
         self._results, self._effects = [], []
-        skipped = sum(result[1] is None for result in results) if job.skip_nonfinite else 0
+        skipped = sum(loss is None for _, loss, _, _ in results) if job.skip_nonfinite else 0
         with self._between_commits:
             steps = job.optimizer.steps
             try:
@@ -112,7 +112,8 @@ class Epoch:
                 job.optimizer.zero_grad()
                 if job.optimizer.steps != steps:  # The weights have moved, as they have after an overflow.
                     self._record(results, effects)
-                    error.add_note(f"The step was taken, up to {self._name(results[-1][0], results[-1][3])}.")
+                    number, _, _, cursor = results[-1]
+                    error.add_note(f"The step was taken, and ended with {self._name(number, cursor)}.")
                     raise
                 if not (job.skip_nonfinite and isinstance(error, FloatingPointError)):
                     self._explain(error, results)
@@ -183,7 +184,7 @@ class SerialEpoch(Epoch):
                 if not (taken := self.feed.take()):
                     break
                 computed = self._compute(*taken, held := Pending()), held
-                with self._in_order(taken[0]) if self.position.cursors else contextlib.nullcontext():
+                with self._in_order(taken[0]) if self.position.is_stream else contextlib.nullcontext():
                     self._take_turn([computed], self.job.accumulate)
             with self._turn:
                 self._returns += 1

@@ -65,7 +65,8 @@ class Evaluator:
                 found[name] = [own[0].sum(dtype=np.float64).item(), own[0].size]
             else:
                 examples = self._counters[name].count(arguments)
-                found[name] = [examples and examples * own[0].item(), examples]  # An empty mean is NaN.
+                total = examples * own[0].item() if examples else 0.0  # The mean of an empty batch is NaN.
+                found[name] = [total, examples]
         return found
 
     def run(self, group: ProcessGroup, workers: Workers, batches: Iterable[Any]) -> dict[str, float]:

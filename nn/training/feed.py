@@ -22,7 +22,7 @@ def numbered(
 
 
 def protected(pairs: Numbered, origin: object, static: Set[int | str]) -> Numbered:
-    """Copies each batch, if their `origin` may fill the same arrays again while this one is in use."""
+    """Copies the batches if their `origin` may refill its arrays while a worker still uses them."""
     return pairs if is_fixed(origin) else ((number, copied(batch, static)) for number, batch in pairs)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import math
 from collections.abc import Callable, Iterable, Set
 from pathlib import Path
 from typing import Any, TypeVar
@@ -52,7 +53,7 @@ class ProcessGroup:
         """Checks that callbacks have left everyone's optimizer alike."""
 
     def unwrapped(self, batches: Data) -> Data:
-        """Without the mark that says how batches are shared."""
+        """The batches without an `Own` around them."""
         return batches
 
     def any(self, flag: bool) -> bool:
@@ -62,31 +63,34 @@ class ProcessGroup:
         return value
 
     def own_part(self, place: Path) -> Path | None:
-        """Where this process writes what it has of a kept epoch, if it has to."""
+        """Where this process writes its part of `keep_best`, or None if it has nothing to write."""
         return place
 
-    def feed(self, job: Job, position: Position, batches: Iterable[Any], goes_on: bool) -> Feed:
-        """The rest of an epoch. With `goes_on`, the batches are an iterator whose next batch is the first untrained."""
-        pairs = self._untrained(job, position, batches, goes_on)
+    def feed(self, job: Job, position: Position, batches: Iterable[Any], is_iterator: bool) -> Feed:
+        """The rest of an epoch. An iterator goes on where it is, and other batches skip what was trained."""
+        pairs = self._untrained(job, position, batches, is_iterator)
         pairs = protected(pairs, batches, job.loss.static)
         # What was taken early from an iterator would be lost at a stop.
-        return Feed(pairs if goes_on else job.read_ahead(pairs, batches))
+        return Feed(pairs if is_iterator else job.read_ahead(pairs, batches))
 
     def _untrained(
         self,
         job: Job,
         position: Position,
         batches: Iterable[Any],
-        goes_on: bool,
+        is_iterator: bool,
         wanted: Callable[[int], bool] = lambda number: True,
         part: int = 0,
         parts: int = 1,
     ) -> Numbered:
-        """Of a process that has every `parts`-th batch of the epoch, numbered as it has them."""
-        start, ahead = -(-position.batch // parts), frozenset(position.ahead)
+        """The wanted batches that the run has not trained yet.
+
+        With `Own` batches each of `parts` ranks has one part of the epoch, and the numbers count within this `part`.
+        """
+        start, ahead = math.ceil(position.batch / parts), frozenset(position.ahead)
         if job.store is not None and not (start or ahead):
             position.checksums = [[0, 0] for _ in range(parts)]
-        if goes_on:
+        if is_iterator:
             free = (number for number in itertools.count(start) if number not in ahead)
             return (pair for pair in zip(free, batches, strict=False) if wanted(pair[0]))
         if len(position.checksums) not in (0, parts):
@@ -94,8 +98,8 @@ class ProcessGroup:
         checksums = list(position.checksums[part]) if position.checksums else None
         return interruptible(untrained, batches, job.loss.static, start, ahead, checksums, wanted)
 
-    def epoch(self, job: Job, position: Position, batches: Iterable[Any], goes_on: bool) -> Epoch:
-        feed = self.feed(job, position, batches, goes_on)
+    def epoch(self, job: Job, position: Position, batches: Iterable[Any], is_iterator: bool) -> Epoch:
+        feed = self.feed(job, position, batches, is_iterator)
         needs_whole_batches = job.store is not None or job.skip_nonfinite
         steps_alone = job.accumulate == 1 and (self._mode == "async" or job.workers.count == 1)
         if steps_alone and is_fixed(batches) and not needs_whole_batches:

@@ -41,7 +41,7 @@ class Loop:
         self._settings = settings
         self._commit_every = commit_every or math.inf
         # A stream may fall silent before `commit_every` is reached.
-        self._by_time = job.store is not None and (commit_every is None or bool(run.position.cursors))
+        self._by_time = job.store is not None and (commit_every is None or run.position.is_stream)
         self._committed_steps, self._committed_at = run.position.steps, time.perf_counter()
         reporter.plan(run.position)
         self._keep_if_best()
@@ -57,7 +57,7 @@ class Loop:
         return History(list(self.run.position.history), self._reporter.monitor.best, stopped_early)
 
     def check_kept(self) -> None:
-        """At the end of a call, so that nobody loads a file that is not of the best report."""
+        """Raises if `keep_best` does not hold the best report, so that nobody loads a worse one."""
         position, monitor = self.run.position, self._reporter.monitor
         if self._place and position.history and position.kept_epoch != monitor.best:
             if monitor.best is None:
@@ -68,7 +68,7 @@ class Loop:
             )
 
     def train(self, epoch: Epoch, bar: Any) -> None:
-        """Until the batches end, or the run is stopped or gives up. Then it commits."""
+        """Trains until the batches end, or the run is stopped or gives up. Then it commits."""
         self._settings.check()
         while self.goes_on():
             if not self.run.position.is_report_due:
@@ -96,7 +96,7 @@ class Loop:
 
         def meanwhile() -> None:
             show()
-            if self._is_time_to_commit() and position.cursors and self._group.commits_during_work:
+            if self._is_time_to_commit() and position.is_stream and self._group.commits_during_work:
                 self._commit()  # Workers that wait for their source cannot pause.
             if self._stop_asked() or self._is_time_to_commit():
                 workers.stopping = True
@@ -112,11 +112,11 @@ class Loop:
 
     def _finish(self, bar: Any) -> None:
         position = self.run.position
-        if not position.batch and not position.cursors:
+        if not position.batch and not position.is_stream:
             raise ValueError(f"epoch {position.epoch + 1} has no batches")
         if not position.is_reported:
             self._report(bar)
-        if not position.cursors:
+        if not position.is_stream:
             with self.job.between_commits():
                 position.end_epoch()
         self.job.optimizer.epoch = position.epoch
@@ -142,7 +142,7 @@ class Loop:
         self._committed_at = time.perf_counter()
 
     def _keep_if_best(self) -> None:
-        """Also on resuming, since a run can be killed between a report's commit and its snapshot."""
+        """This is called on resuming too, since a run can be killed between a report's commit and its snapshot."""
         position = self.run.position
         last = len(position.history)
         if self._place and position.is_reported and position.kept_epoch < last == self._reporter.monitor.best:

@@ -12,15 +12,15 @@ from storage.backend import Record
 # A batch's number, its loss (None if it was skipped), its number of examples, and its cursor or its checksum.
 BatchResult = tuple[int, float | None, int, Any]
 
-_PAGE = 256  # So many reports are stored as a record of their own, which later commits do not write again.
+_PAGE = 256  # The history is stored in pages of this many reports, and a full page is never written again.
 
 
 @dataclasses.dataclass
 class Position:
     epoch: int = 0  # Finished epochs.
-    batch: int = 0  # Steps have used all batches of the current epoch before this one.
-    earlier_batches: int = 0  # Of finished epochs. Random draws depend on a batch's number in the run.
-    steps: int = 0  # The optimizer's, which schedules count.
+    batch: int = 0  # The first batch of the current epoch that is not trained yet.
+    earlier_batches: int = 0  # In all finished epochs. Random draws depend on a batch's number in the run.
+    steps: int = 0  # The optimizer's count of steps, which schedules follow.
     loss_sum: float = 0.0  # Since the last report, as are the next three.
     examples: int = 0
     seconds: float = 0.0
@@ -35,11 +35,11 @@ class Position:
     # With a store: the checksum of the epoch's first batch, and the sum of those of all that were trained.
     # There is one such pair, or one for each rank if the ranks have batches of their own.
     checksums: list[list[int]] = dataclasses.field(default_factory=list)
-    last_checksums: list[list[int]] = dataclasses.field(default_factory=list)  # Of the last finished epoch,
-    last_batches: int = 0  # which had so many batches.
-    changes: dict[str, list[Any]] = dataclasses.field(
-        default_factory=dict
-    )  # Of settings, at the last report.
+    # What `checksums` and `batch` were at the end of the last finished epoch.
+    last_checksums: list[list[int]] = dataclasses.field(default_factory=list)
+    last_batches: int = 0
+    # The settings that callbacks had changed by the last report. See `Settings.changes`.
+    changes: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Position(**state)))  # An older pickle lacks some fields.
@@ -52,7 +52,7 @@ class Position:
             elif examples:  # An empty batch's mean is NaN.
                 self.loss_sum += loss * examples
                 self.examples += examples
-            if self.cursors:
+            if self.is_stream:
                 self.cursors[number % len(self.cursors)] = mark
             elif self.checksums:
                 place, part = divmod(number, len(self.checksums))
@@ -64,6 +64,10 @@ class Position:
             self.ahead.remove(self.batch)
             self.batch += 1
         self.steps = steps
+
+    @property
+    def is_stream(self) -> bool:
+        return bool(self.cursors)
 
     @property
     def loss(self) -> float:
@@ -107,7 +111,7 @@ class Run:
             record = self._records.read(self._key)
         self.resumed = bool(record)
         self.position = start
-        self._pages = 0  # Of the history, in the store.
+        self._pages = 0  # How many full pages of the history the store has.
         if record and self._records:
             self.position, self._pages = _position_in(record)
             pages = [self._records.read(self._page_key(k)) for k in range(self._pages)]
@@ -138,8 +142,8 @@ class Run:
         return f"reports:{number}:{self._key}"
 
     def _full_pages(self) -> int:
-        """A stream drops old reports instead."""
-        return 0 if self.position.cursors else len(self.position.history) // _PAGE
+        """A stream's history has no pages, since it drops old reports."""
+        return 0 if self.position.is_stream else len(self.position.history) // _PAGE
 
     def _text(self) -> str:
         """The position is stored as text, since a figure may be NaN, which JSON proper does not have."""
@@ -166,7 +170,7 @@ class Run:
 
 
 def _position_in(record: Record) -> tuple[Position, int]:
-    """With the last part of its history, and the number of pages before that."""
+    """The position with the end of its history, and the number of pages that hold the rest."""
     fields = json.loads(record.meta["position"])
     pages = fields.pop("pages", 0)
     return Position(**fields), pages

@@ -44,17 +44,18 @@ class Reporter:
             raise ValueError(
                 "metrics, patience and keep_best need validation=, or another figure to monitor="
             )
-        self.every, self.monitor = every and operator.index(every), monitor
+        self.every = None if every is None else operator.index(every)
+        self.monitor = monitor
         self._validation, self._evaluator, self._callbacks = validation, evaluator, callbacks
-        self._shown: list[
-            dict[str, float]
-        ] = []  # The history for callbacks, which has the report being made too.
+        # The history that callbacks see. It also has the report that is being made.
+        self._shown: list[dict[str, float]] = []
 
     def check_monitor(self, skips: bool) -> None:
-        """Before training, so that a misspelt name costs no epoch. What a callback will add cannot be known."""
+        """Finds a misspelt name before training, unless a callback may add a figure of that name."""
         if not self._callbacks:
             validated = [f"val_{name}" for name in self._evaluator.names if self._validation is not None]
-            self.monitor.check(["epoch", *_TRAINED, *["skipped"] * skips, *validated])
+            skipped = ["skipped"] if skips else []
+            self.monitor.check(["epoch", *_TRAINED, *skipped, *validated])
 
     def plan(self, position: Position) -> None:
         """Takes up the run's reports, and sets the step of the next. One that was due at a stop stays due."""
@@ -69,7 +70,7 @@ class Reporter:
 
     def report(self, position: Position, group: ProcessGroup, job: Job) -> dict[str, float]:
         """The figures of the batches since the last report, to be given to `add`."""
-        figures: dict[str, float] = {} if position.cursors else {"epoch": position.epoch + 1}
+        figures: dict[str, float] = {} if position.is_stream else {"epoch": position.epoch + 1}
         figures |= {name: getattr(position, name) for name in _TRAINED}
         if job.skip_nonfinite:
             figures["skipped"] = position.skipped
@@ -97,13 +98,14 @@ class Reporter:
     def add(self, position: Position, figures: dict[str, float]) -> None:
         position.add_report(figures, self._next_after(position.steps))
         self.monitor.add(figures)
-        if position.cursors:
+        if position.is_stream:
             self._shorten(position)
 
     def _shorten(self, position: Position) -> None:
         """Drops a stream's oldest report, but never the best, nor so many that patience would lose count."""
         if len(position.history) > max(STREAM_HISTORY, self.monitor.patience or 0) + 1:
-            k = int(self.monitor.best == 1)
+            k = 1 if self.monitor.best == 1 else 0
             del position.history[k], self._shown[k]
             self.monitor.drop(k)
-            position.kept_epoch -= position.kept_epoch > k
+            if position.kept_epoch > k:
+                position.kept_epoch -= 1

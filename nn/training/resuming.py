@@ -20,7 +20,11 @@ class OtherBatches(ValueError):
 
 
 def checksum(arguments: Sequence[Any], static: Set[int | str]) -> int:
-    """Of a batch's arrays, in any order. Sums of these tell sets of batches apart, as sums of CRCs would not."""
+    """A batch's checksum, which does not depend on the order of its arrays.
+
+    A run adds up those of its batches. A sum of plain CRCs would stay the same when arrays move from one batch to
+    another, so each batch's total is hashed.
+    """
     total = 0
     for k, x in enumerate(arguments):
         if k not in static:
@@ -31,7 +35,7 @@ def checksum(arguments: Sequence[Any], static: Set[int | str]) -> int:
 
 
 def _crc(leaf: Any) -> int:
-    """Of the array that the loss would get."""
+    """The CRC of the array that the loss would get for this leaf."""
     if leaf is None:
         return 0
     array = leaf if type(leaf) is np.ndarray and leaf.dtype in _READY else as_array(leaf)
