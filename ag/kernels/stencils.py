@@ -11,6 +11,8 @@ from llvmlite import ir
 from ag.kernels.gemm_tiles import clamped_rows, fetch_into_cache
 from ag.kernels.vectors import REGISTERS, Vectors, each_vector, vector_instruction
 from ag.native.jit.numba_internals import cgutils
+from ag.native.jit.struct_types import emit_field, emit_item
+from ag.native.structs import Struct
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
@@ -18,8 +20,8 @@ PLANES = REGISTERS // 4  # In a block.
 LONGEST = 1 << 26  # Of a plane. The masks come from arithmetic on 32 bits.
 
 
-class Tap(NamedTuple):
-    """The words of a tap. It applies to the places of the target that lie in both ranges."""
+class Tap(Struct):
+    """It applies to the places of the target that lie in both ranges."""
 
     number: int  # In the filter.
     offset: int  # From a place in the target to the one that it reads.
@@ -27,9 +29,6 @@ class Tap(NamedTuple):
     columns: int
     first_place: int
     places: int
-
-
-TAP_WORDS = len(Tap._fields)
 
 
 class _Stencil(NamedTuple):
@@ -90,8 +89,8 @@ def _slide(v: Vectors, with_sums: int, *values: Any) -> None:
         factors = [v.load(v.at(other, q), live) for other in others if with_sums]
 
         with cgutils.for_range(b, x.tap_count) as loop:
-            words = v.at(x.taps, b.mul(loop.index, _I64(TAP_WORDS)))
-            tap = Tap(*(b.load(v.at(words, k)) for k in range(TAP_WORDS)))
+            entry = emit_item(b, Tap, x.taps, loop.index)
+            tap = Tap.values(**{name: b.load(emit_field(b, Tap, entry, name)) for name in Tap.FIELDS})
             mask = b.and_(
                 is_within(columns, tap.first_column, tap.columns),
                 is_within(places, tap.first_place, tap.places),

@@ -14,13 +14,14 @@ such as a bias gradient, calls `carry` after each one and `finish` at the end:
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from ag.native.jit import Linked
-from ag.native.jit.intrinsics import Pointer, address_of, free, malloc, plus, pointer, words
+from ag.native.jit.intrinsics import Pointer, address_of, free, malloc, plus, pointer
 from ag.native.jit.specialize import SINGLE, real
+from ag.native.structs import Array, Struct
 
 RUN = 1024  # The terms of a vectorised partial sum, which are spread over at least four lanes.
 SHORT = 256  # A sum of up to so many terms, added one by one, needs no `carry`.
@@ -47,31 +48,42 @@ def summing(term: Callable[..., float]) -> Callable[..., float]:
 sum_of = summing(lambda j, x: x[j])  # (n, x)
 dot = summing(lambda j, a, b: a[j] * b[j])  # (n, a, b)
 
-# `totals` is 0, or the address of a tree with one node for each run of floats that has been set aside. A node is
-# these words and then the run's float64 totals. The bits of a hash of the run's address lead to it from the root,
-# so the tree needs no balancing. _NEXT lists the nodes in an order that does not depend on addresses.
-_LEFT, _RIGHT, _NEXT, _TARGET, _SIZE, _HEADER = range(6)
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+class _Totals(Struct):
+    """The float64 totals of one run of floats that has been set aside.
+
+    `totals` is 0, or the address of the root of a tree of these. The bits of a hash of the run's address lead to its
+    node, so the tree needs no balancing.
+    """
+
+    children: Annotated[Array[int], 2]
+    next: int  # This lists the nodes in an order that does not depend on addresses.
+    target: int
+    size: int
+    sums: Array[float]
 
 
 def _set_aside(totals: int, target: Pointer, n: int) -> int:
     """Moves n floats into their totals, and leaves zeros. Without memory they stay, and only precision is lost."""
     address, at, parent, side = address_of(target), totals, 0, 0
     path = np.uint64(address) * _GOLDEN
-    while at and (words(at)[_TARGET] != address or words(at)[_SIZE] != n):
-        parent, side = at, _RIGHT if np.int64(path) < 0 else _LEFT
-        at, path = words(at)[side], path << np.uint64(1)
+    while at and (_Totals.at(at).target != address or _Totals.at(at).size != n):
+        parent, side = at, 1 if np.int64(path) < 0 else 0
+        at, path = _Totals.at(at).children[side], path << np.uint64(1)
     is_new = at == 0
     if is_new:
-        at = malloc(8 * (_HEADER + n))
+        at = malloc(_Totals.SIZE + 8 * n)
         if at == 0:
             return totals
-        node = words(at)
-        node[_LEFT], node[_RIGHT], node[_NEXT], node[_TARGET], node[_SIZE] = 0, 0, 0, address, n
-        if totals:
-            words(parent)[side] = at
-            node[_NEXT], words(totals)[_NEXT] = words(totals)[_NEXT], at
-    sums = pointer(at + 8 * _HEADER, np.float64)
+        node, root = _Totals.at(at), _Totals.at(totals)
+        node.children[0] = node.children[1] = node.next = 0
+        node.target, node.size = address, n
+        if root:
+            _Totals.at(parent).children[side] = at
+            node.next, root.next = root.next, at
+    sums = _Totals.at(at).sums
     for i in range(n):
         sums[i] = target[i] + (0.0 if is_new else sums[i])
         target[i] = 0.0
@@ -80,11 +92,11 @@ def _set_aside(totals: int, target: Pointer, n: int) -> int:
 
 def _put_back(totals: int) -> int:
     while totals:
-        node, sums = words(totals), pointer(totals + 8 * _HEADER, np.float64)
-        target = pointer(node[_TARGET], real)
-        for i in range(node[_SIZE]):
-            target[i] += sums[i]
-        following = node[_NEXT]
+        node = _Totals.at(totals)
+        target = pointer(node.target, real)
+        for i in range(node.size):
+            target[i] += node.sums[i]
+        following = node.next
         free(totals)
         totals = following
     return 0

@@ -6,19 +6,41 @@ pair of offsets for each row, or for each term of the sums.
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 from ag.kernels.gemm_tiles import PANEL_ROW_BYTES, TILE_ROWS, fetch_into_cache
 from ag.kernels.summation import carry, finish
 from ag.kernels.vectors import BYTES, REGISTERS, Vectors, vector_instruction
 from ag.native.jit import Linked
-from ag.native.jit.intrinsics import Pointer, Words
+from ag.native.jit.intrinsics import Pointer
 from ag.native.jit.numba_internals import cgutils
+from ag.native.jit.struct_types import emit_field, emit_item
+from ag.native.structs import Struct
 
 _I64 = ir.IntType(64)
 _DOT_ROWS = REGISTERS // 4  # A tile of dot products has 3 columns.
 
 BLOCK = 16  # A multiple of every vector's length.
+
+
+class Offsets(Struct):
+    """An entry of a table."""
+
+    in_a: int
+    in_other: int  # In c for a row, and in b for a term.
+
+
+def offset_table(in_a: np.ndarray, in_other: np.ndarray) -> list[int]:
+    """The words of a table, for a plan."""
+    table = np.empty(in_a.size, Offsets.dtype)
+    table["in_a"], table["in_other"] = in_a.ravel(), in_other.ravel()
+    return table.view(np.int64).tolist()
+
+
+def _offset(v: Vectors, table: Any, index: Any, name: str) -> Any:
+    entry = emit_item(v.builder, Offsets, table, _I64(index) if isinstance(index, int) else index)
+    return v.builder.load(emit_field(v.builder, Offsets, entry, name))
 
 
 def _tile(
@@ -35,15 +57,15 @@ def _tile(
     ahead: Any,
 ) -> None:
     builder, totals = v.builder, v.accumulators(height, wide)
-    left = [v.at(a, builder.load(v.at(rows, 2 * i))) for i in range(height)]
+    left = [v.at(a, _offset(v, rows, i, "in_a")) for i in range(height)]
     with cgutils.for_range(builder, k) as loop:
-        in_a, in_b = (builder.load(v.at(terms, loop.index, loop.index, side)) for side in (0, 1))
+        in_a, in_b = (_offset(v, terms, loop.index, name) for name in ("in_a", "in_other"))
         right = [v.load(v.at(b, in_b, j * v.lanes)) for j in range(wide)]
         if height == TILE_ROWS and wide > 2:
             fetch_into_cache(v, v.at(left[0], ahead, in_a), 2)
         for row, start in zip(totals, left, strict=True):
             v.add_products(row, v.splat(builder.load(v.at(start, in_a))), right)
-    starts = [v.at(c, builder.load(v.at(rows, 2 * i + 1))) for i in range(height)]
+    starts = [v.at(c, _offset(v, rows, i, "in_other")) for i in range(height)]
     cells = [
         (row[j], v.at(at, j * v.lanes)) for row, at in zip(totals, starts, strict=True) for j in range(wide)
     ]
@@ -64,7 +86,7 @@ def _tiles(v: Vectors, c: Any, add: Any, a: Any, rows: Any, m: Any, n: Any, *res
             for height in (TILE_ROWS, 4, 2, 1):
                 end = builder.sub(m, builder.urem(builder.sub(m, done), _I64(height)))
                 with cgutils.for_range_slice(builder, done, end, _I64(height)) as (i, _):
-                    _tile(v, height, wide, c, add, a, v.at(rows, i, i), *rest)
+                    _tile(v, height, wide, c, add, a, emit_item(builder, Offsets, rows, i), *rest)
                 done = end
 
 
@@ -76,11 +98,11 @@ def product(
     c: Pointer,
     add: int,
     a: Pointer,
-    rows: Words,
+    rows: Offsets,
     m: int,
     n: int,
     b: Pointer,
-    terms: Words,
+    terms: Offsets,
     k: int,
     ahead: int,
 ) -> None:
@@ -96,12 +118,12 @@ def _dot_tile(
     v: Vectors, rows: int, columns: int, a: Any, lda: Any, c: Any, ldc: Any, b: Any, terms: Any, n: Any
 ) -> None:
     builder, totals, left = v.builder, v.accumulators(rows, columns), v.rows(c, ldc, rows)
-    starts = [v.at(b, builder.load(v.at(terms, 2 * j + 1))) for j in range(columns)]
+    starts = [v.at(b, _offset(v, terms, j, "in_other")) for j in range(columns)]
     with cgutils.for_range_slice(builder, _I64(0), n, _I64(v.lanes)) as (q, _):
         right = [v.load(v.at(start, q)) for start in starts]
         for row, start in zip(totals, left, strict=True):
             v.add_products(row, v.load(v.at(start, q)), right)
-    places = [builder.load(v.at(terms, 2 * j)) for j in range(columns)]
+    places = [_offset(v, terms, j, "in_a") for j in range(columns)]
     targets = [v.at(start, place) for start in v.rows(a, lda, rows) for place in places]
     for target, total in zip(targets, v.sums([builder.load(x) for row in totals for x in row]), strict=True):
         builder.store(builder.fadd(builder.load(target), total), target)
@@ -114,7 +136,7 @@ _dot_full, _dot_tall, _dot_flat, _dot_least = (
 
 @Linked
 def product_gradient(
-    m: int, n: int, k: int, d_c: Pointer, ldc: int, d_a: Pointer, lda: int, b: Pointer, terms: Words
+    m: int, n: int, k: int, d_c: Pointer, ldc: int, d_a: Pointer, lda: int, b: Pointer, terms: Offsets
 ) -> None:
     """Adds the gradient of `a` in `product` to `d_a`, for m dense rows and an n that is a multiple of `BLOCK`."""
     pieces = (n + 1023) // 1024  # The rows of a tile stay in the first cache, and each sum stays short.
@@ -125,14 +147,14 @@ def product_gradient(
             tall, target, g = i + _DOT_ROWS <= m, d_a + i * lda, d_c + (i * ldc + q)
             for p in range(0, k - 2, 3):
                 if tall:
-                    _dot_full(target, lda, g, ldc, b + q, terms + 2 * p, length)
+                    _dot_full(target, lda, g, ldc, b + q, terms[p], length)
                 else:
-                    _dot_flat(target, lda, g, ldc, b + q, terms + 2 * p, length)
+                    _dot_flat(target, lda, g, ldc, b + q, terms[p], length)
             for p in range(k - k % 3, k):
                 if tall:
-                    _dot_tall(target, lda, g, ldc, b + q, terms + 2 * p, length)
+                    _dot_tall(target, lda, g, ldc, b + q, terms[p], length)
                 else:
-                    _dot_least(target, lda, g, ldc, b + q, terms + 2 * p, length)
+                    _dot_least(target, lda, g, ldc, b + q, terms[p], length)
             i += _DOT_ROWS if tall else 1
         totals = carry(totals, q // piece, d_a, m * lda)
     finish(totals)

@@ -41,6 +41,7 @@ import numpy as np
 from ag.native.memory import ALIGNMENT, aligned_bytes
 
 T = TypeVar("T")
+Values = Any  # What `Struct.values` gives.
 
 NEW_LINE = "starts a cache line"  # The struct then fills whole lines.
 
@@ -214,7 +215,7 @@ class Struct(_Base, metaclass=_StructClass):
         raise TypeError("on_stack can only be called from a kernel")
 
     @classmethod
-    def values(cls, **fields: Any) -> Any:
+    def values(cls, **fields: Any) -> Values:
         """A named tuple of all the fields. A struct within it is given as its `values`, and an array as a sequence."""
         return _values_class(cls)(**fields)
 
@@ -270,7 +271,7 @@ def struct_of(values: object) -> Any:
     return getattr(values, "STRUCT", None)
 
 
-def words_of(values: Any) -> list[Any]:
+def words_of(values: Values) -> list[Any]:
     """The `values` of a struct as they lie in memory, one item for each int64. The items are not converted."""
     if values.IS_FLAT:
         return list(values)

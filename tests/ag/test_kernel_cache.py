@@ -120,8 +120,8 @@ def test_a_rule_that_can_raise_is_cached_and_keeps_its_message(tmp_path):
 
 
 def test_a_change_in_any_file_that_emits_instructions_changes_the_key(copy):
-    program = "from ag.native.jit import fingerprint; from ag.kernels import gemm"
-    program += "; print(fingerprint.fingerprint(gemm.gemm).digest)"
+    program = "from ag.native.jit.fingerprint import fingerprint; from ag.kernels import gemm"
+    program += "; print(fingerprint(gemm.gemm).digest)"
     keys = [python(program, copy), python(program, copy)]
     for name in ("gemm_tiles", "vectors", "intrinsics"):
         (path,) = copy.rglob(f"{name}.py")

@@ -26,6 +26,7 @@ import numpy as np
 from ag.kernels.gemm_tiles import PANEL_ROW_BYTES
 from ag.kernels.summation import SHORT
 from ag.kernels.vectors import BYTES
+from ag.native.structs import Array, Struct, Values
 from ag.runtime.plan import Scratch
 
 PART = 1 << 19  # The fewest multiplications that are worth another core.
@@ -43,7 +44,7 @@ class Axis(NamedTuple):
     dilation: int = 1
 
 
-class _Run(NamedTuple):
+class Run(Struct):
     """Evenly spaced indices along one axis, and the offset in the source that each contributes."""
 
     first: int
@@ -53,7 +54,7 @@ class _Run(NamedTuple):
     offset_step: int
 
 
-class _Space(NamedTuple):
+class Space(Struct):
     """The rows or the terms, which have three indices. The last two are dense in the target or the factor."""
 
     number: int  # Of channels or images.
@@ -63,29 +64,42 @@ class _Space(NamedTuple):
     lane_stride: int
     group_stride: int
     source_stride: int  # Of the first index.
-    most: int = MOST_ROWS  # In a block.
+    most: int  # In a block.
 
 
-Classes = list[tuple[_Run, _Run]]
+class AxisClass(Struct):
+    rows: Run
+    terms: Run
 
-# The words of a `_Run`, and of a `_Space`.
-FIRST, LENGTH, STEP, OFFSET, OFFSET_STEP, RUN_WORDS = range(6)
-NUMBER, LINES, COLUMNS, STRIDE, LANE_STRIDE, GROUP_STRIDE, SOURCE_STRIDE, MOST, _SPACE_WORDS = range(9)
 
-# The words of a contraction. Its rows and terms follow, and then the classes of the height and of the width.
-(
-    GROUPS,
-    SOURCE_GROUP,  # The stride of a group in the source.
-    CHANNELS,  # The lanes of a group.
-    PANEL,  # The lanes that are taken together.
-    SLICES,  # Ranges of the terms, each with a target of its own.
-    SPREADS,  # If not 0, the number of images that go the opposite way: see `_spread_images`.
-    COST,
-    DOWN,  # The number of classes of the height.
-    ACROSS,
-    ROWS,
-) = range(10)
-TERMS, CLASSES = ROWS + _SPACE_WORDS, ROWS + 2 * _SPACE_WORDS
+class Contraction(Struct):
+    groups: int
+    source_group: int  # The stride of a group in the source.
+    channels: int  # The lanes of a group.
+    panel: int  # The lanes that are taken together.
+    slices: int  # Ranges of the terms, each with a target of its own.
+    spreads: int  # If not 0, the number of images that go the opposite way: see `_spread_images`.
+    cost: int
+    down: int  # The number of classes of the height.
+    across: int
+    rows: Space
+    terms: Space
+    classes: Array[AxisClass]  # Those of the height, and then those of the width.
+
+
+class Planes(Struct):
+    """The shape of one side."""
+
+    batch: int
+    channels: int
+    area: int
+
+
+Classes = list[Values]  # Of `AxisClass`.
+
+
+def _run(first: int, length: int, step: int, offset: int, offset_step: int) -> Values:
+    return Run.values(first=first, length=length, step=step, offset=offset, offset_step=offset_step)
 
 
 def ceil(a: int, b: int) -> int:
@@ -104,29 +118,29 @@ def inside(start: int, step: int, size: int, count: int) -> tuple[int, int]:
     return max(ceil(-start, step), 0), min(ceil(size - start, step), count)
 
 
-def _classes(positions: _Run, taps: _Run, size: int, scale: int) -> Classes:
+def _classes(positions: Values, taps: Values, size: int, scale: int) -> Classes:
     """Splits the positions by the taps that meet a source of this size, whose stride is `scale`."""
     origin, step, reach = positions.offset, positions.offset_step, taps.offset_step
     ends = {0, positions.length}
     for tap in range(taps.length):
         ends.update(inside(origin + tap * reach, step, size, positions.length))
 
-    def part(run: _Run, start: int, stop: int) -> _Run:
+    def part(run: Values, start: int, stop: int) -> Values:
         offset = (run.offset + start * run.offset_step) * scale
-        return _Run(run.first + start * run.step, stop - start, run.step, offset, run.offset_step * scale)
+        return _run(run.first + start * run.step, stop - start, run.step, offset, run.offset_step * scale)
 
     found = []
     for start, stop in itertools.pairwise(sorted(t for t in ends if 0 <= t <= positions.length)):
         at = origin + start * step
         first, last = inside(at if reach > 0 else size - 1 - at, abs(reach), size, taps.length)
         if first < last:
-            found.append((part(positions, start, stop), part(taps, first, last)))
+            found.append(AxisClass.values(rows=part(positions, start, stop), terms=part(taps, first, last)))
     return found
 
 
 def _narrow_classes(axis: Axis, scale: int) -> Classes:
-    places = _Run(0, axis.narrow, 1, -axis.before, axis.stride)
-    return _classes(places, _Run(0, axis.kernel, 1, 0, axis.dilation), axis.wide, scale)
+    places = _run(0, axis.narrow, 1, -axis.before, axis.stride)
+    return _classes(places, _run(0, axis.kernel, 1, 0, axis.dilation), axis.wide, scale)
 
 
 def _wide_classes(axis: Axis, scale: int) -> Classes:
@@ -134,8 +148,8 @@ def _wide_classes(axis: Axis, scale: int) -> Classes:
     period = axis.stride // common  # Taps that are so far apart meet the same positions.
     for tap in range(min(period, axis.kernel)):
         shift, first = divmod(tap * axis.dilation - axis.before, axis.stride)
-        positions = _Run(first, ceil(axis.wide - first, axis.stride), axis.stride, -shift, 1)
-        taps = _Run(tap, ceil(axis.kernel - tap, period), period, 0, -axis.dilation // common)
+        positions = _run(first, ceil(axis.wide - first, axis.stride), axis.stride, -shift, 1)
+        taps = _run(tap, ceil(axis.kernel - tap, period), period, 0, -axis.dilation // common)
         found += _classes(positions, taps, axis.narrow, scale)
     return found
 
@@ -147,15 +161,28 @@ def arguments(batch: int, groups: int, m: int, c: int, h: Axis, w: Axis, dtype: 
     cost = min(batch * places * size, 2**62)
 
     def contraction(
-        lanes: int, source_group: int, rows: _Space, terms: _Space, axes: list[Classes], slices: int = 1,
+        lanes: int, source_group: int, rows: Values, terms: Values, axes: list[Classes], slices: int = 1,
         spreads: int = 0,
-    ) -> list[int]:  # fmt: skip
+    ) -> Values:  # fmt: skip
         panel = even(ceil(lanes, vector), widest) * vector
-        head = groups, source_group, lanes, panel, slices, spreads, cost, *map(len, axes)
-        return [*head, *rows, *terms, *(word for classes in axes for a, b in classes for word in (*a, *b))]
+        down, across = axes
+        return Contraction.values(
+            groups=groups, source_group=source_group, channels=lanes, panel=panel, slices=slices, spreads=spreads,
+            cost=cost, down=len(down), across=len(across), rows=rows, terms=terms, classes=down + across,
+        )  # fmt: skip
 
-    narrow = _Space(batch, h.narrow, w.narrow, groups * m * places, places, m * places, groups * c * area)
-    filters = _Space(c, h.kernel, w.kernel, taps, c * taps, m * c * taps, area)
+    def images(lines: int, columns: int, channels: int, source_stride: int) -> Values:
+        plane = lines * columns
+        return Space.values(
+            number=batch, lines=lines, columns=columns, stride=groups * channels * plane, lane_stride=plane,
+            group_stride=channels * plane, source_stride=source_stride, most=MOST_ROWS,
+        )  # fmt: skip
+
+    narrow = images(h.narrow, w.narrow, m, groups * c * area)
+    filters = Space.values(
+        number=c, lines=h.kernel, columns=w.kernel, stride=taps, lane_stride=c * taps, group_stride=m * c * taps,
+        source_stride=area, most=MOST_ROWS,
+    )  # fmt: skip
     axes = [_narrow_classes(h, w.wide), _narrow_classes(w, 1)]
     onward = contraction(m, c * area, narrow, filters._replace(most=_FILTER_TERMS), axes)
 
@@ -168,17 +195,20 @@ def arguments(batch: int, groups: int, m: int, c: int, h: Axis, w: Axis, dtype: 
     else:
         phases = min(h.stride, h.kernel) * min(w.stride, w.kernel)  # A class meets one tap in so many.
         most = min(_FILTER_TERMS * phases, MOST_TERMS)
-        wide = _Space(batch, h.wide, w.wide, groups * c * area, area, c * area, groups * m * places)
-        turned = _Space(m, h.kernel, w.kernel, c * taps, taps, m * c * taps, places, most)
+        wide = images(h.wide, w.wide, c, groups * m * places)
+        turned = filters._replace(
+            number=m, stride=c * taps, lane_stride=taps, source_stride=places, most=most
+        )
         back = contraction(c, m * places, wide, turned, [_wide_classes(h, w.narrow), _wide_classes(w, 1)])
 
     # Small filters are too few parts for the cores, so their gradient is summed in slices.
     slices = max(min(_MOST_SLICES, _PARTIAL_SUMS // size, cost // PART, batch * places // MOST_TERMS), 1)
-    swapped = [[(b, a) for a, b in classes] for classes in axes]
+    swapped = [[AxisClass.values(rows=each.terms, terms=each.rows) for each in classes] for classes in axes]
     return {
         "onward": onward,
         "back": back,
         "sums": contraction(m, c * area, filters, narrow._replace(most=MOST_TERMS), swapped, slices),
         "partial": Scratch((slices - 1) * size, dtype),
-        "shapes": [batch, groups * m, places, batch, groups * c, area],  # Of the narrow side and the wide.
+        "narrow_side": Planes.values(batch=batch, channels=groups * m, area=places),
+        "wide_side": Planes.values(batch=batch, channels=groups * c, area=area),
     }

@@ -15,11 +15,12 @@ import numpy as np
 from ag.kernels.gemm_tiles import WIDTH
 from ag.kernels.rows import add_row, copy_row, fill_row
 from ag.kernels.summation import carry, finish
-from ag.kernels.tiles import BLOCK, product, product_gradient
+from ag.kernels.tiles import BLOCK, Offsets, offset_table, product, product_gradient
 from ag.kernels.vectors import BYTES
 from ag.native.jit import Linked
-from ag.native.jit.intrinsics import Pointer, Words, pointer, zero_bytes
+from ag.native.jit.intrinsics import Pointer, Words, address_of, pointer, zero_bytes
 from ag.native.jit.specialize import ITEM_BYTES
+from ag.native.structs import Array, Struct
 from ag.native.threads.cores import usable_cores
 from ag.native.threads.parallel import parallel_for
 from ag.native.threads.pool import get_num_threads, spare_cores
@@ -31,9 +32,36 @@ _DEPTH = 512  # The terms that a tile sums before it adds them to the result, so
 _MOST_PARTS = 16
 _POSITIONS = 1024  # Of one channel in a buffer. Enough images are staged together to fill about that many.
 
-# The words that describe a side. Then, for each plane: where it starts staged and unstaged, its rows and columns.
-_CHANNELS, _AREA, _ROW, _STEP, _PITCH, _SLOT, _SPAN, _GROUPS, _PLANES, _PLANE = range(10)
-_BATCH, _IMAGES, _TAPS, _SLICES, _PARTS = range(5)
+
+class _Plane(Struct):
+    """The part of a plane that holds data."""
+
+    staged_start: int
+    start: int  # In the image.
+    rows: int
+    columns: int
+    term_count: int  # On the wide side, of the product that computes this plane.
+
+
+class _Side(Struct):
+    channels: int  # Of a group.
+    area: int
+    row_step: int  # In the image, from one row of a plane to the next.
+    step: int  # Likewise for columns.
+    pitch: int  # Of a staged row.
+    slot: int  # Of a staged image.
+    span: int  # Of a staged plane, with all its images.
+    groups: int
+    plane_count: int
+    planes: Array[_Plane]
+
+
+class _Sizes(Struct):
+    batch: int
+    images: int  # That are staged together.
+    taps: int
+    slices: int
+    parts: int
 
 
 def suits(m: int, c: int, w: Axis, dtype: np.dtype) -> bool:
@@ -75,10 +103,6 @@ def _padded(n: int) -> int:
     return (n + BLOCK - 1) // BLOCK * BLOCK
 
 
-def _pairs(first: np.ndarray, second: np.ndarray) -> list[int]:
-    return np.stack([first.ravel(), second.ravel()], 1).ravel().tolist()
-
-
 def arguments(batch: int, groups: int, m: int, c: int, h: Axis, w: Axis, dtype: np.dtype) -> dict[str, Any]:
     """For the kernels below. A group has m narrow and c wide channels."""
     down, across = _stage_axis(h), _stage_axis(w)
@@ -93,28 +117,38 @@ def arguments(batch: int, groups: int, m: int, c: int, h: Axis, w: Axis, dtype: 
     plane = np.array([i * len(across.planes) + j for (i, _), (j, _) in taps])
     shift = np.array([i * pitch + j for (_, i), (_, j) in taps])
 
-    wide = [c, h.wide * w.wide, h.stride * w.wide, w.stride, pitch, slot, span, groups, planes]
-    for (top, y, rows), (left, x, columns) in itertools.product(down.planes, across.planes):
-        wide += top * pitch + left, y * w.wide + x, rows, columns
-    narrow = [m, h.narrow * w.narrow, w.narrow, 1, pitch, slot, span, groups, 1]
-    narrow += margin, 0, h.narrow, w.narrow
+    taps_of_planes = [np.flatnonzero(plane == k) for k in range(planes)]
+    wide_planes = [
+        _Plane.values(
+            staged_start=top * pitch + left, start=y * w.wide + x, rows=rows, columns=columns, term_count=m * len(own)
+        )
+        for own, ((top, y, rows), (left, x, columns)) in zip(
+            taps_of_planes, itertools.product(down.planes, across.planes), strict=True
+        )
+    ]  # fmt: skip
+    wide = _Side.values(
+        channels=c, area=h.wide * w.wide, row_step=h.stride * w.wide, step=w.stride, pitch=pitch, slot=slot,
+        span=span, groups=groups, plane_count=planes, planes=wide_planes,
+    )  # fmt: skip
+    whole = _Plane.values(staged_start=margin, start=0, rows=h.narrow, columns=w.narrow, term_count=0)
+    narrow = wide._replace(
+        channels=m, area=h.narrow * w.narrow, row_step=w.narrow, step=1, plane_count=1, planes=[whole]
+    )
 
     inputs, outputs = np.arange(c)[:, None], np.arange(m)[:, None]
     # Each starts with the table of the rows of its products. Those towards the wide side have terms for each plane.
-    onward = _pairs(outputs * c * len(taps), outputs * span + margin)
-    onward += _pairs(np.arange(c * len(taps)), (inputs * planes + plane) * span + shift)
-    order = np.argsort(plane, kind="stable")
-    back = _pairs(inputs * len(taps), inputs * planes * span)
-    for chosen in np.split(order, np.cumsum(np.bincount(plane))[:-1]):
-        back.append(m * len(chosen))
-        back += _pairs(outputs * c * len(taps) + chosen, outputs * span + margin - shift[chosen])
+    onward = offset_table(outputs * c * len(taps), outputs * span + margin)
+    onward += offset_table(np.arange(c * len(taps)), (inputs * planes + plane) * span + shift)
+    back = offset_table(inputs * len(taps), inputs * planes * span)
+    for chosen in taps_of_planes:
+        back += offset_table(outputs * c * len(taps) + chosen, outputs * span + margin - shift[chosen])
     # A job is one group in a slice of the batch. Each slice has its own sums for the gradient of the filters.
     parts = min(batch * groups * c * len(taps) * slot * max(m, 8) // PART, _MOST_PARTS)
     slices = max(min(parts // groups, -(-batch // images)), 1)
     # A part is one core's share of the jobs, with buffers of its own. The result does not depend on their number.
     parts = max(min(parts, slices * groups, max(get_num_threads(), usable_cores())), 1)
     return {
-        "sizes": [batch, images, len(taps), slices, parts],
+        "sizes": _Sizes.values(batch=batch, images=images, taps=len(taps), slices=slices, parts=parts),
         "wide": wide,
         "narrow": narrow,
         "onward": onward,
@@ -124,82 +158,87 @@ def arguments(batch: int, groups: int, m: int, c: int, h: Axis, w: Axis, dtype: 
     }
 
 
-def _start(side: Words, image: int, group: int) -> int:
-    return (image * side[_GROUPS] + group) * side[_CHANNELS] * side[_AREA]
+def _start(side: _Side, image: int, group: int) -> int:
+    return (image * side.groups + group) * side.channels * side.area
 
 
 @Linked
-def _stage(staged: Pointer, x: Pointer, side: Words, first: int, count: int, group: int) -> None:
-    step, planes = side[_STEP], side[_PLANES]
-    for k in range(side[_CHANNELS] * planes):
-        zero_bytes(staged + k * side[_SPAN], side[_SPAN] * ITEM_BYTES)
-        plane = side + (_PLANE + 4 * (k % planes))
+def _stage(staged: Pointer, x: Pointer, side: _Side, first: int, count: int, group: int) -> None:
+    step, planes = side.step, side.plane_count
+    for k in range(side.channels * planes):
+        zero_bytes(staged + k * side.span, side.span * ITEM_BYTES)
+        plane = side.planes[k % planes]
         for image in range(count):
-            target = staged + (k * side[_SPAN] + image * side[_SLOT] + plane[0])
-            source = x + (_start(side, first + image, group) + k // planes * side[_AREA] + plane[1])
-            for _ in range(plane[2]):
+            target = staged + (k * side.span + image * side.slot + plane.staged_start)
+            source = x + (_start(side, first + image, group) + k // planes * side.area + plane.start)
+            for _ in range(plane.rows):
                 if step == 1:
-                    copy_row(target, source, plane[3])
+                    copy_row(target, source, plane.columns)
                 else:
-                    for j in range(plane[3]):
+                    for j in range(plane.columns):
                         target[j] = source[j * step]
-                target, source = target + side[_PITCH], source + side[_ROW]
+                target, source = target + side.pitch, source + side.row_step
 
 
 @Linked
 def _unstage(
-    x: Pointer, staged: Pointer, side: Words, first: int, count: int, group: int, unset: int, bias: Pointer
+    x: Pointer, staged: Pointer, side: _Side, first: int, count: int, group: int, unset: int, bias: Pointer
 ) -> None:
     """Adds to x. If that is `unset`, it starts as `bias`, which may be null."""
-    step, planes = side[_STEP], side[_PLANES]
+    step, planes = side.step, side.plane_count
     # One plane that covers the image is copied, since adding to rows that were just written stalls the processor.
-    copies = (unset != 0) & (planes == 1) & (side[_PLANE + 2] * side[_PLANE + 3] == side[_AREA])
-    for channel in range(side[_CHANNELS]):
-        shift = bias[group * side[_CHANNELS] + channel] if bias else 0.0
+    copies = (unset != 0) & (planes == 1) & (side.planes[0].rows * side.planes[0].columns == side.area)
+    for channel in range(side.channels):
+        shift = bias[group * side.channels + channel] if bias else 0.0
         if copies and bias:
-            run = staged + (channel * side[_SPAN] + side[_PLANE])
+            run = staged + (channel * side.span + side.planes[0].staged_start)
             for j in range(_reach(side, count)):
                 run[j] += shift
         for image in range(count):
-            start = x + (_start(side, first + image, group) + channel * side[_AREA])
+            start = x + (_start(side, first + image, group) + channel * side.area)
             if unset and not copies:
-                fill_row(start, shift, side[_AREA])
+                fill_row(start, shift, side.area)
             for k in range(planes):
-                plane = side + (_PLANE + 4 * k)
-                source = staged + ((channel * planes + k) * side[_SPAN] + image * side[_SLOT] + plane[0])
-                target = start + plane[1]
-                for _ in range(plane[2]):
+                plane = side.planes[k]
+                source = staged + (
+                    (channel * planes + k) * side.span + image * side.slot + plane.staged_start
+                )
+                target = start + plane.start
+                for _ in range(plane.rows):
                     if copies:
-                        copy_row(target, source, plane[3])
+                        copy_row(target, source, plane.columns)
                     elif step == 1:
-                        add_row(target, 1.0, source, plane[3])
+                        add_row(target, 1.0, source, plane.columns)
                     else:
-                        for j in range(plane[3]):
+                        for j in range(plane.columns):
                             target[j * step] += source[j]
-                    target, source = target + side[_ROW], source + side[_PITCH]
+                    target, source = target + side.row_step, source + side.pitch
 
 
-def _reach(side: Words, count: int) -> int:
+def _reach(side: _Side, count: int) -> int:
     """How many staged places it takes to cover the first plane of `count` images."""
-    return (count - 1) * side[_SLOT] + (side[_PLANE + 2] - 1) * side[_PITCH] + side[_PLANE + 3]
+    return (count - 1) * side.slot + (side.planes[0].rows - 1) * side.pitch + side.planes[0].columns
 
 
-def _multiply(c: Pointer, a: Pointer, rows: Words, m: int, n: int, b: Pointer, terms: Words, k: int) -> None:
+def _multiply(
+    c: Pointer, a: Pointer, rows: Offsets, m: int, n: int, b: Pointer, terms: Offsets, k: int
+) -> None:
     for q in range(0, n, WIDTH):
         for p in range(0, k, _DEPTH):
-            product(c + q, p, a, rows, m, min(WIDTH, n - q), b + q, terms + 2 * p, min(_DEPTH, k - p), 0)
+            product(c + q, p, a, rows, m, min(WIDTH, n - q), b + q, terms[p], min(_DEPTH, k - p), 0)
 
 
 def _run_part(
     part: int, _: int, parts: int, target: Pointer, unset: int, bias: Pointer, source: Pointer, to_wide: int,
-    weight: Pointer, d_weight: Pointer, other: Pointer, staged: Pointer, partial: Pointer, sizes: Words, wide: Words,
-    narrow: Words, onward: Words, back: Words,
+    weight: Pointer, d_weight: Pointer, other: Pointer, staged: Pointer, partial: Pointer, sizes: _Sizes, wide: _Side,
+    narrow: _Side, onward: Words, back: Words,
 ) -> None:  # fmt: skip
-    batch, images, slices, groups = sizes[_BATCH], sizes[_IMAGES], sizes[_SLICES], wide[_GROUPS]
-    m, c, span = narrow[_CHANNELS], wide[_CHANNELS], wide[_SPAN]
-    k, rounds, jobs = c * sizes[_TAPS], (batch + images - 1) // images, slices * groups
-    staged_narrow = staged + part * (c * wide[_PLANES] + m) * span
+    batch, images, slices, groups = sizes.batch, sizes.images, sizes.slices, wide.groups
+    m, c, span = narrow.channels, wide.channels, wide.span
+    k, rounds, jobs = c * sizes.taps, (batch + images - 1) // images, slices * groups
+    staged_narrow = staged + part * (c * wide.plane_count + m) * span
     staged_wide = staged_narrow + m * span
+    onward_table, back_table = Offsets.at(address_of(onward)), Offsets.at(address_of(back))
     of_wide, of_narrow = (other, source) if to_wide else (source, other)
     for job in range(jobs * part // parts, jobs * (part + 1) // parts):
         piece, group, totals = job // groups, job % groups, 0
@@ -217,19 +256,28 @@ def _run_part(
                 _stage(staged_narrow, of_narrow, narrow, first, count, group)
             if d_weight:
                 product_gradient(
-                    m, n, k, staged_narrow + narrow[_PLANE], span, sums, k, staged_wide, onward + 2 * m
+                    m,
+                    n,
+                    k,
+                    staged_narrow + narrow.planes[0].staged_start,
+                    span,
+                    sums,
+                    k,
+                    staged_wide,
+                    onward_table[m],
                 )
                 totals = carry(totals, number, sums, m * k)
             if target and to_wide:
-                terms, n = back + 2 * c, _padded(count * wide[_SLOT])
-                for plane in range(wide[_PLANES]):
+                terms, n = back_table[c], _padded(count * wide.slot)
+                for plane in range(wide.plane_count):
+                    length = wide.planes[plane].term_count
                     _multiply(
-                        staged_wide + plane * span, filters, back, c, n, staged_narrow, terms + 1, terms[0]
+                        staged_wide + plane * span, filters, back_table, c, n, staged_narrow, terms, length
                     )
-                    terms = terms + (1 + 2 * terms[0])
+                    terms = terms[length]
                 _unstage(target, staged_wide, wide, first, count, group, unset, bias)
             elif target:
-                _multiply(staged_narrow, filters, onward, m, n, staged_wide, onward + 2 * m, k)
+                _multiply(staged_narrow, filters, onward_table, m, n, staged_wide, onward_table[m], k)
                 _unstage(target, staged_narrow, narrow, first, count, group, unset, bias)
         finish(totals)
 
@@ -237,23 +285,25 @@ def _run_part(
 @Linked
 def _run(
     target: Pointer, unset: int, bias: Pointer, source: Pointer, to_wide: int, weight: Pointer, d_weight: Pointer,
-    other: Pointer, staged: Pointer, partial: Pointer, sizes: Words, wide: Words, narrow: Words, onward: Words,
+    other: Pointer, staged: Pointer, partial: Pointer, sizes: _Sizes, wide: _Side, narrow: _Side, onward: Words,
     back: Words,
 ) -> None:  # fmt: skip
     """Maps `source` to `target`, and adds to `d_weight` what `source` and `other` give. Either result may be null."""
-    parts = min(sizes[_PARTS], 1 + spare_cores())
+    parts = min(sizes.parts, 1 + spare_cores())
     parallel_for(
         parts, 1, _run_part, parts, target, unset, bias, source, to_wide, weight, d_weight, other, staged, partial,
         sizes, wide, narrow, onward, back,
     )  # fmt: skip
-    size = wide[_GROUPS] * narrow[_CHANNELS] * wide[_CHANNELS] * sizes[_TAPS]
-    for piece in range(sizes[_SLICES] - 1 if d_weight else 0):
+    if not d_weight:
+        return
+    size = wide.groups * narrow.channels * wide.channels * sizes.taps
+    for piece in range(sizes.slices - 1):
         add_row(d_weight, 1.0, partial + piece * size, size)
 
 
 def forward(
-    out: Pointer, x: Pointer, weight: Pointer, bias: Pointer, staged: Pointer, sizes: Words, wide: Words,
-    narrow: Words, onward: Words, back: Words, transposed: int,
+    out: Pointer, x: Pointer, weight: Pointer, bias: Pointer, staged: Pointer, sizes: _Sizes, wide: _Side,
+    narrow: _Side, onward: Words, back: Words, transposed: int,
 ) -> None:  # fmt: skip
     null = pointer(0, x)
     _run(out, 1, bias, x, transposed, weight, null, null, staged, null, sizes, wide, narrow, onward, back)
@@ -261,12 +311,12 @@ def forward(
 
 def backward(
     d_out: Pointer, x: Pointer, weight: Pointer, d_x: Pointer, unset_x: int, d_weight: Pointer, d_bias: Pointer,
-    staged: Pointer, partial: Pointer, sizes: Words, wide: Words, narrow: Words, onward: Words, back: Words,
+    staged: Pointer, partial: Pointer, sizes: _Sizes, wide: _Side, narrow: _Side, onward: Words, back: Words,
     transposed: int,
 ) -> None:  # fmt: skip
     if d_bias:
         side = wide if transposed else narrow
-        add_bias_gradient(d_bias, d_out, sizes[_BATCH], side[_GROUPS] * side[_CHANNELS], side[_AREA])
+        add_bias_gradient(d_bias, d_out, sizes.batch, side.groups * side.channels, side.area)
     if d_x or d_weight:
         _run(
             d_x, unset_x, pointer(0, x), d_out, 1 - transposed, weight, d_weight, x, staged, partial, sizes, wide,

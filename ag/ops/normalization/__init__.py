@@ -11,6 +11,7 @@ from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.vjp import decomposed
+from ag.native.structs import Values
 from ag.native.threads.parallel import rows_per_part
 from ag.ops.normalization import channel_kernels, row_kernels
 from ag.ops.windows import Sizes
@@ -110,7 +111,7 @@ def rms_norm(
 # rows, the last axis and `width` channels: batch norm has one sample, and group norm one row.
 
 
-def _by_channel(x: Spec, groups: int | None) -> list[int]:
+def _by_channel(x: Spec, groups: int | None) -> Values:
     if x.ndim < 2:
         raise ValueError(f"the input must have shape (batch, channels, ...), got {x.shape}")
     batch, channels = x.shape[:2]
@@ -121,20 +122,22 @@ def _by_channel(x: Spec, groups: int | None) -> list[int]:
 
 
 def _plan_moments(x: Spec, *, groups: int | None) -> Result:
-    samples, rows, channels, n, *_, slices = sizes = _by_channel(x, groups)
-    if groups is None and rows * n == 1:
+    sizes = _by_channel(x, groups)
+    if groups is None and sizes.rows * sizes.n == 1:
         raise ValueError(
             f"batch statistics need more than one value per channel, got shape {x.shape}. "
             "To use running statistics, make the graph with training=False"
         )
-    return Result((samples, 2, channels), x.dtype, sizes=sizes, sums=Scratch(2 * channels * slices, FLOAT64))
+    sums = Scratch(2 * sizes.channels * sizes.slices, FLOAT64)
+    return Result((sizes.samples, 2, sizes.channels), x.dtype, sizes=sizes, sums=sums)
 
 
 def _plan_channels(
     x: Spec, mean: Spec, var: Spec | None, weight: Spec | None, bias: Spec | None, *, groups: int | None, eps: float
 ) -> Result:  # fmt: skip
     """Without `var`, `mean` holds both moments of x itself, and the gradient goes through them too."""
-    _, _, channels, *_, slices = sizes = _by_channel(x, groups)
+    sizes = _by_channel(x, groups)
+    channels, slices = sizes.channels, sizes.slices
     _check_affine((channels,), eps, running_mean=var and mean, running_var=var, weight=weight, bias=bias)
     factors, sums = Scratch(3 * channels * slices, x.dtype), Scratch(2 * channels * slices, FLOAT64)
     return Result(x.shape, x.dtype, eps=float(eps), sizes=sizes, factors=factors, sums=sums, totals=sums)

@@ -10,29 +10,42 @@ import numpy as np
 from llvmlite import ir
 
 from ag.kernels.vectors import Vectors, each_vector, vector_instruction
-from ag.native.jit.intrinsics import Pointer, Words
+from ag.native.jit.intrinsics import Pointer
 from ag.native.jit.numba_internals import cgutils
+from ag.native.structs import Struct, Values
 from ag.native.threads.parallel import parallel_for, rows_per_part
 
-_SAMPLES, _ROWS, _CHANNELS, _N, _WIDTH, _SPAN, _SPANS, _SLICES = range(8)
 _PARTS = 16  # The samples are sliced only until there are so many parts.
 _LEAST_RUN = 64  # Of adjacent elements in a part, so that cores seldom write to one cache line.
 
 
-def layout(samples: int, rows: int, channels: int, n: int, width: int) -> list[int]:
-    """The kernels' `sizes`, for groups of `width` channels. The last is the number of slices."""
+class _Sizes(Struct):
+    samples: int
+    rows: int
+    channels: int
+    n: int
+    width: int  # The channels in a group.
+    span: int  # The channels in a part.
+    spans: int
+    slices: int
+
+
+def layout(samples: int, rows: int, channels: int, n: int, width: int) -> Values:
+    """The kernels' `sizes`, for groups of `width` channels."""
     span = max(rows_per_part(samples * rows * n), -(-_LEAST_RUN // max(n, 1)))
     span = -(-span // width) * width
     spans = max(-(-channels // span), 1)
     slices = max(min(_PARTS // spans, samples // rows_per_part(rows * min(span, channels) * n)), 1)
-    return [samples, rows, channels, n, width, span, spans, slices]
+    return _Sizes.values(
+        samples=samples, rows=rows, channels=channels, n=n, width=width, span=span, spans=spans, slices=slices
+    )  # fmt: skip
 
 
-def _locate(part: int, sizes: Words) -> tuple[int, int, int, int, int]:
+def _locate(part: int, sizes: _Sizes) -> tuple[int, int, int, int, int]:
     """A part's first channel and number of channels, its place in a row of scratch space, and its samples' range."""
-    piece, first = part // sizes[_SPANS], part % sizes[_SPANS] * sizes[_SPAN]
-    start, stop = sizes[_SAMPLES] * piece // sizes[_SLICES], sizes[_SAMPLES] * (piece + 1) // sizes[_SLICES]
-    return first, min(sizes[_SPAN], sizes[_CHANNELS] - first), piece * sizes[_CHANNELS] + first, start, stop
+    piece, first = part // sizes.spans, part % sizes.spans * sizes.span
+    start, stop = sizes.samples * piece // sizes.slices, sizes.samples * (piece + 1) // sizes.slices
+    return first, min(sizes.span, sizes.channels - first), piece * sizes.channels + first, start, stop
 
 
 # These three work on one channel: `rows` runs of n elements, `stride` apart. Small images make the runs too short for
@@ -105,10 +118,10 @@ def _sum_products(
     centres: Pointer,
     shift_a: float,
     count: int,
-    sizes: Words,
+    sizes: _Sizes,
 ) -> None:
     """For `count` channels, the sums of u and of `u * (b - centre)`, where u is `a - shift_a * centre`."""
-    rows, channels, n = sizes[_ROWS], sizes[_CHANNELS], sizes[_N]
+    rows, channels, n = sizes.rows, sizes.channels, sizes.n
     if n != 1:
         for c in range(count):
             centre = centres[c]
@@ -125,10 +138,10 @@ def _sum_products(
             products[c] += u * (b[row * channels + c] - centres[c])
 
 
-def _pool_groups(sums: Pointer, products: Pointer, count: int, sizes: Words) -> None:
+def _pool_groups(sums: Pointer, products: Pointer, count: int, sizes: _Sizes) -> None:
     """Turns both sums of each channel into means over its group."""
-    width = sizes[_WIDTH]
-    size = max(sizes[_ROWS] * sizes[_N] * width, 1)
+    width = sizes.width
+    size = max(sizes.rows * sizes.n * width, 1)
     for first in range(0, count, width):
         total = product = np.float64(0)
         for c in range(first, first + width):
@@ -137,8 +150,8 @@ def _pool_groups(sums: Pointer, products: Pointer, count: int, sizes: Words) -> 
             sums[c], products[c] = total / size, product / size
 
 
-def _moments_part(part: int, _: int, out: Pointer, x: Pointer, scratch: Pointer, sizes: Words) -> None:
-    rows, channels, n, width = sizes[_ROWS], sizes[_CHANNELS], sizes[_N], sizes[_WIDTH]
+def _moments_part(part: int, _: int, out: Pointer, x: Pointer, scratch: Pointer, sizes: _Sizes) -> None:
+    rows, channels, n, width = sizes.rows, sizes.channels, sizes.n, sizes.width
     first, count, place, start, stop = _locate(part, sizes)
     sums, squares = scratch + 2 * place, scratch + (2 * place + count)
     for sample in range(start, stop):
@@ -154,15 +167,15 @@ def _moments_part(part: int, _: int, out: Pointer, x: Pointer, scratch: Pointer,
             mean[channels + c] = 0.0 if variance < 0.0 else variance
 
 
-def moments(out: Pointer, x: Pointer, sums: Pointer, sizes: Words) -> None:
-    parallel_for(sizes[_SPANS] * sizes[_SLICES], 1, _moments_part, out, x, sums, sizes)
+def moments(out: Pointer, x: Pointer, sums: Pointer, sizes: _Sizes) -> None:
+    parallel_for(sizes.spans * sizes.slices, 1, _moments_part, out, x, sums, sizes)
 
 
 def _forward_part(
     part: int, _: int, out: Pointer, x: Pointer, mean: Pointer, var: Pointer, weight: Pointer, bias: Pointer,
-    scratch: Pointer, sizes: Words, eps: float,
+    scratch: Pointer, sizes: _Sizes, eps: float,
 ) -> None:  # fmt: skip
-    rows, channels, n = sizes[_ROWS], sizes[_CHANNELS], sizes[_N]
+    rows, channels, n = sizes.rows, sizes.channels, sizes.n
     first, count, place, start, stop = _locate(part, sizes)
     factors, shifts = scratch + 3 * place, scratch + (3 * place + count)
     for sample in range(start, stop):
@@ -184,18 +197,18 @@ def _forward_part(
 
 def forward(
     out: Pointer, x: Pointer, mean: Pointer, var: Pointer, weight: Pointer, bias: Pointer, factors: Pointer,
-    sizes: Words, eps: float,
+    sizes: _Sizes, eps: float,
 ) -> None:  # fmt: skip
     parallel_for(
-        sizes[_SPANS] * sizes[_SLICES], 1, _forward_part, out, x, mean, var, weight, bias, factors, sizes, eps
+        sizes.spans * sizes.slices, 1, _forward_part, out, x, mean, var, weight, bias, factors, sizes, eps
     )
 
 
 def _backward_part(
     part: int, _: int, d_out: Pointer, x: Pointer, mean: Pointer, var: Pointer, weight: Pointer, d_x: Pointer,
-    add: bool, scratch: Pointer, doubles: Pointer, totals: Pointer, sizes: Words, eps: float,
+    add: bool, scratch: Pointer, doubles: Pointer, totals: Pointer, sizes: _Sizes, eps: float,
 ) -> None:  # fmt: skip
-    rows, channels, n = sizes[_ROWS], sizes[_CHANNELS], sizes[_N]
+    rows, channels, n = sizes.rows, sizes.channels, sizes.n
     first, count, place, start, stop = _locate(part, sizes)
     factors, sums, own = scratch + 3 * place, doubles + 2 * place, totals + 2 * place
     shifts, slopes, products = factors + count, factors + 2 * count, sums + count
@@ -233,15 +246,15 @@ def _backward_part(
 def backward(
     d_out: Pointer, x: Pointer, mean: Pointer, var: Pointer, weight: Pointer, d_x: Pointer, unset_x: int,
     d_mean: Pointer, d_var: Pointer, d_weight: Pointer, d_bias: Pointer, factors: Pointer, sums: Pointer,
-    totals: Pointer, sizes: Words, eps: float,
+    totals: Pointer, sizes: _Sizes, eps: float,
 ) -> None:  # fmt: skip
     parallel_for(
-        sizes[_SPANS] * sizes[_SLICES], 1, _backward_part, d_out, x, mean, var, weight, d_x, not unset_x, factors,
+        sizes.spans * sizes.slices, 1, _backward_part, d_out, x, mean, var, weight, d_x, not unset_x, factors,
         sums, totals, sizes, eps,
     )  # fmt: skip
-    for piece in range(sizes[_SLICES]):
-        own = totals + 2 * piece * sizes[_CHANNELS]
-        for c in range(sizes[_CHANNELS]):
+    for piece in range(sizes.slices):
+        own = totals + 2 * piece * sizes.channels
+        for c in range(sizes.channels):
             if d_weight:
                 d_weight[c] += own[2 * c]
             if d_bias:

@@ -2,7 +2,7 @@
 
 import math
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +11,13 @@ from ag.core.node import Node, Operand
 from ag.core.operator import Operator
 from ag.core.vjp import decomposed
 from ag.kernels.summation import SHORT
+from ag.native.structs import Values
 from ag.native.threads.parallel import rows_per_part
 from ag.ops.adjoints import linear_in
 from ag.ops.joins import pad
 from ag.ops.pooling.kernels import (
+    Axis,
+    Window,
     average_backward,
     average_forward,
     global_average,
@@ -26,22 +29,20 @@ from ag.ops.pooling.kernels import (
 )
 from ag.ops.windows import Sizes, per_axis, spatial_shape
 from ag.runtime.plan import Result, Scratch
-from ag.runtime.spec import INT64, Shape, Spec
+from ag.runtime.spec import Shape, Spec
 
 OutputSizes = int | tuple[int | None, ...] | list[int | None] | None
 _MOST_PARTS = 64  # Each part of an average has a line of scratch space.
 
 
-class _Axis(NamedTuple):
-    """`windows` windows over `size` elements. Without a kernel size they are spread evenly."""
-
-    size: int = 1
-    windows: int = 1
-    kernel: int = 0
-    stride: int = 1
-    padding: int = 0
-    dilation: int = 1
-    count_padding: bool = False
+def _axis(
+    size: int = 1, windows: int = 1, kernel: int = 0, stride: int = 1, padding: int = 0, dilation: int = 1,
+    count_padding: bool = False,
+) -> Values:  # fmt: skip
+    return Axis.values(
+        size=size, windows=windows, kernel=kernel, stride=stride, padding=padding, dilation=dilation,
+        count_padding=count_padding,
+    )  # fmt: skip
 
 
 def _slide(
@@ -52,7 +53,7 @@ def _slide(
     dilation: Shape,
     ceil: bool,
     count_padding: bool,
-) -> list[_Axis]:
+) -> list[Values]:
     axes = []
     for size, k, s, p, d in zip(sizes, kernel, stride, padding, dilation, strict=True):
         if p > k // 2:
@@ -61,11 +62,11 @@ def _slide(
         count -= ceil and (count - 1) * s >= size + p  # No window starts in the padding at the end.
         if count < 1:
             raise ValueError(f"an input of size {sizes} leaves no output with kernel_size {kernel}")
-        axes.append(_Axis(size, count, k, s, p, d, count_padding))
+        axes.append(_axis(size, count, k, s, p, d, count_padding))
     return axes
 
 
-def _overlap(axis: _Axis) -> int:
+def _overlap(axis: Values) -> int:
     """About how many windows hold one element."""
     return (
         min(-(-axis.kernel // axis.stride), axis.windows)
@@ -74,14 +75,14 @@ def _overlap(axis: _Axis) -> int:
     )
 
 
-def _is_global(axes: list[_Axis]) -> bool:
+def _is_global(axes: list[Values]) -> bool:
     """Whether the only window is the whole plane."""
     return all(a.windows == a.dilation == 1 and a.kernel in (0, a.size) and not a.padding for a in axes)
 
 
-def _arguments(x: Spec, axes: list[_Axis]) -> tuple[Shape, dict[str, Any]]:
+def _arguments(x: Spec, axes: list[Values]) -> tuple[Shape, dict[str, Any]]:
     leading = x.shape[: -len(axes)]
-    h, w = [_Axis(), *axes][-2:]
+    h, w = [_axis(), *axes][-2:]
     planes = math.prod(leading)
     cost = h.size * w.size + h.windows * w.windows * max(h.kernel * w.kernel, 1) // 4
     return (*leading, *(axis.windows for axis in axes)), {
@@ -94,8 +95,8 @@ def _arguments(x: Spec, axes: list[_Axis]) -> tuple[Shape, dict[str, Any]]:
         "repeated": _overlap(h) * _overlap(w) > SHORT,
         "h": h,
         "w": w,
-        "down": Scratch(3 * h.windows, INT64),
-        "across": Scratch(3 * w.windows, INT64),
+        "down": Scratch(h.windows, Window),
+        "across": Scratch(w.windows, Window),
     }
 
 
@@ -129,7 +130,7 @@ def _decompose_max(
 ) -> Node:
     """Picks each window's elements. The taps outside of the plane come last, and pick a -inf that follows it."""
     axes = _slide(x.shape[-len(kernel) :], kernel, stride, padding, dilation, ceil, False)
-    h, w = [_Axis(kernel=1), *axes][-2:]
+    h, w = [_axis(kernel=1), *axes][-2:]
     down, across = (
         np.arange(a.windows)[:, None] * a.stride - a.padding + np.arange(a.kernel) * a.dilation
         for a in (h, w)
@@ -143,7 +144,7 @@ def _decompose_max(
 # Averages
 
 
-def _averaging(x: Spec, axes: list[_Axis], divisor: int) -> Result:
+def _averaging(x: Spec, axes: list[Values], divisor: int) -> Result:
     shape, given = _arguments(x, axes)
     if _is_global(axes):
         planes, area = given["planes"], given["area"]
@@ -166,7 +167,7 @@ def _plan_average(
 
 
 def _plan_adaptive(x: Spec, *, output: tuple[int | None, ...]) -> Result:
-    axes = [_Axis(size, n or size) for size, n in zip(spatial_shape(x, len(output)), output, strict=True)]
+    axes = [_axis(size, n or size) for size, n in zip(spatial_shape(x, len(output)), output, strict=True)]
     if max(axis.size * axis.windows for axis in axes) >= 2**62:
         raise ValueError(f"output_size {output} is too large for an input of shape {x.shape}")
     return _averaging(x, axes, 0)

@@ -6,28 +6,45 @@ from ag.kernels.rows import add_row, copy_row, fill_row, sum_row
 from ag.kernels.summation import RUN, carry, finish, sum_of
 from ag.kernels.window_maxima import maxima_by_one, maxima_by_two, plane_maximum
 from ag.native.jit import Linked
-from ag.native.jit.intrinsics import Pointer, Words
+from ag.native.jit.intrinsics import Pointer
 from ag.native.jit.specialize import real
+from ag.native.structs import Struct
 from ag.native.threads.parallel import parallel_for, rows_per_part
 
 
-@Linked
-def _list_windows(table: Words, axis: Words) -> None:
-    """For each window of an axis: its first tap within the input, how many are, and what a mean divides by.
+class Axis(Struct):
+    """`windows` windows over `size` elements. Without a kernel size they are spread evenly."""
 
-    `axis` has the fields of `ag.ops.pooling._Axis`.
-    """
-    size, count, kernel, padding, dilation = axis[0], axis[1], axis[2], axis[4], axis[5]
+    size: int
+    windows: int
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+    count_padding: int
+
+
+class Window(Struct):
+    """Along one axis."""
+
+    start: int  # Its first tap within the input.
+    taps: int  # How many lie within the input.
+    divisor: int  # Of a mean.
+
+
+@Linked
+def _list_windows(table: Window, axis: Axis) -> None:
+    size, count, kernel, padding, dilation = axis.size, axis.windows, axis.kernel, axis.padding, axis.dilation
     for i in range(count):
-        origin = i * axis[3] - padding
+        origin = i * axis.stride - padding
         if kernel:
             start = origin % dilation if origin < 0 else origin
             taps = max(min(origin + kernel * dilation, size) - start + dilation - 1, 0) // dilation
         else:
             start = i * size // count
             taps = ((i + 1) * size + count - 1) // count - start
-        table[3 * i], table[3 * i + 1] = start, taps
-        table[3 * i + 2] = min(kernel, size + padding - origin) if axis[6] else taps
+        table[i].start, table[i].taps = start, taps
+        table[i].divisor = min(kernel, size + padding - origin) if axis.count_padding else taps
 
 
 # Maxima
@@ -35,12 +52,12 @@ def _list_windows(table: Words, axis: Words) -> None:
 
 def _max_planes(
     start: int, stop: int, out: Pointer, x: Pointer, places: Pointer, area: int, width: int, rows: int, columns: int,
-    down: Words, across: Words, gap_down: int, gap: int, taps: int, before: int, vector_stride: int,
+    down: Window, across: Window, gap_down: int, gap: int, taps: int, before: int, vector_stride: int,
 ) -> None:  # fmt: skip
     for plane in range(start, stop):
         image = x + plane * area
         for row in range(rows):
-            at, top, lines = (plane * rows + row) * columns, down[3 * row] * width, down[3 * row + 1]
+            at, top, lines = (plane * rows + row) * columns, down[row].start * width, down[row].taps
             y, found = out + at, places + at
             if vector_stride == 1:
                 maxima_by_one(y, found, columns, image, width, top, lines, gap_down, before, taps, gap)
@@ -52,8 +69,8 @@ def _max_planes(
                 for column in range(columns):
                     best, place = -inf, -1
                     for i in range(lines):
-                        for j in range(across[3 * column + 1]):
-                            here = top + i * gap_down + across[3 * column] + j * gap
+                        for j in range(across[column].taps):
+                            here = top + i * gap_down + across[column].start + j * gap
                             wins = (image[here] > best) | (image[here] != image[here]) | (place < 0)
                             best, place = image[here] if wins else best, here if wins else place
                     y[column], found[column] = best, place
@@ -61,7 +78,7 @@ def _max_planes(
 
 def max_forward(
     out: Pointer, x: Pointer, places: Pointer, planes: int, grain: int, area: int, width: int, rows: int, columns: int,
-    h: Words, w: Words, down: Words, across: Words, gap_down: int, gap: int, taps: int, before: int,
+    h: Axis, w: Axis, down: Window, across: Window, gap_down: int, gap: int, taps: int, before: int,
     vector_stride: int,
 ) -> None:  # fmt: skip
     _list_windows(down, h)
@@ -144,27 +161,27 @@ def global_average_backward(
 
 def _average_planes(
     start: int, stop: int, out: Pointer, x: Pointer, lines: Pointer, grain: int, area: int, width: int, rows: int,
-    columns: int, down: Words, across: Words, divisor: int,
+    columns: int, down: Window, across: Window, divisor: int,
 ) -> None:  # fmt: skip
     line = lines + start // grain * line_pitch(width)
     for plane in range(start, stop):
         for row in range(rows):
-            top, y = x + (plane * area + down[3 * row] * width), out + (plane * rows + row) * columns
+            top, y = x + (plane * area + down[row].start * width), out + (plane * rows + row) * columns
             copy_row(line, top, width)
             totals = 0
-            for i in range(1, down[3 * row + 1]):
+            for i in range(1, down[row].taps):
                 add_row(line, 1.0, top + i * width, width)
                 totals = carry(totals, i, line, width)
             finish(totals)
             for column in range(columns):
-                window = across + 3 * column
-                total = sum_of(window[1], line + window[0])
-                y[column] = total / real(divisor if divisor else down[3 * row + 2] * window[2])
+                window = across[column]
+                total = sum_of(window.taps, line + window.start)
+                y[column] = total / real(divisor if divisor else down[row].divisor * window.divisor)
 
 
 def average_forward(
     out: Pointer, x: Pointer, lines: Pointer, planes: int, grain: int, area: int, width: int, rows: int, columns: int,
-    h: Words, w: Words, down: Words, across: Words, divisor: int,
+    h: Axis, w: Axis, down: Window, across: Window, divisor: int,
 ) -> None:  # fmt: skip
     _list_windows(down, h)
     _list_windows(across, w)
@@ -175,35 +192,35 @@ def average_forward(
 
 def _average_planes_backward(
     start: int, stop: int, d_out: Pointer, d_x: Pointer, unset: int, lines: Pointer, grain: int, area: int, width: int,
-    rows: int, columns: int, down: Words, across: Words, divisor: int, repeated: int,
+    rows: int, columns: int, down: Window, across: Window, divisor: int, repeated: int,
 ) -> None:  # fmt: skip
     line, totals = lines + start // grain * line_pitch(width), 0
     for plane in range(start, stop):
         if unset:
             fill_row(d_x + plane * area, 0.0, area)
         for row in range(rows):
-            top, g = d_x + (plane * area + down[3 * row] * width), d_out + (plane * rows + row) * columns
+            top, g = d_x + (plane * area + down[row].start * width), d_out + (plane * rows + row) * columns
             for j in range(width):
                 line[j] = 0.0
             line_totals = 0
             for column in range(columns):
-                window = across + 3 * column
-                share = g[column] / real(divisor if divisor else down[3 * row + 2] * window[2])
-                for j in range(window[1]):
-                    line[window[0] + j] += share
+                window = across[column]
+                share = g[column] / real(divisor if divisor else down[row].divisor * window.divisor)
+                for j in range(window.taps):
+                    line[window.start + j] += share
                 if repeated:
-                    line_totals = carry(line_totals, column, line + window[0], window[1])
+                    line_totals = carry(line_totals, column, line + window.start, window.taps)
             finish(line_totals)
-            for i in range(down[3 * row + 1]):
+            for i in range(down[row].taps):
                 add_row(top + i * width, 1.0, line, width)
             if repeated:
-                totals = carry(totals, row, top, down[3 * row + 1] * width)
+                totals = carry(totals, row, top, down[row].taps * width)
     finish(totals)
 
 
 def average_backward(
     d_out: Pointer, d_x: Pointer, unset_x: int, lines: Pointer, planes: int, grain: int, area: int, width: int,
-    rows: int, columns: int, h: Words, w: Words, down: Words, across: Words, divisor: int, repeated: int,
+    rows: int, columns: int, h: Axis, w: Axis, down: Window, across: Window, divisor: int, repeated: int,
 ) -> None:  # fmt: skip
     _list_windows(down, h)  # An adjoint runs this kernel without the forward one.
     _list_windows(across, w)
