@@ -1,43 +1,53 @@
 """Keeps dense Params in a store, in the same commits as its rows."""
 
-import warnings
+import reprlib
 from collections.abc import Callable
 
 import storage
 from ag.backend import critical, impl_of
 from nn.core import tree
-from nn.core.holders import holders_of
+from nn.core.holders import living_modules
 from nn.core.module import Module
 from nn.core.param import Param
 from nn.core.param_impl import ParamImpl
 from nn.core.stored import StoredParam, keep
 from nn.core.table_param import TableParam
-from storage.backend import Record, records_of
+from storage.backend import Record, records_of, session_of
 
 _MODEL = "attached:"  # Reserves a model's name. No record is written under it.
 
 
 class _Attached:
-    """A model under a name. At each commit it follows Params that were added or replaced."""
+    """A model under a name. At each commit it follows Params that were added, replaced or removed."""
 
     def __init__(self, model: Module, store: storage.Store, name: str) -> None:
         self.model, self._store, self._name = model, store, name
         self._kept: dict[str, StoredParam] = {}
-        self.extend()
 
-    def extend(self) -> None:
+    def extend(self, drop_unmatched: bool) -> None:
         """Keeps the Params at new paths. The stored value wins there, unlike over a Param that replaces one."""
+        records, params = records_of(self._store), self._params()
         kept = {entry.param for entry in self._kept.values()}
-        new = {key: p for key, p in self._params().items() if key not in self._kept and p not in kept}
-        names = set(records_of(self._store).names()) if new else set()
-        self._kept |= keep(self._store, new)
-        unused = sorted(key for key in names - self._kept.keys() if key.startswith(f"{self._name}."))
-        if unused and (fresh := sorted(new.keys() - names)):
-            warnings.warn(
-                f"{self._store.path} has nothing for {', '.join(fresh[:4])}, which start afresh, while its "
-                f"{', '.join(unused[:4])} match no Param. If a layer was renamed, give it its old name",
-                stacklevel=4,
+        new = {key: p for key, p in params.items() if key not in self._kept and p not in kept}
+        unmatched, fresh = sorted(self._unbound() - params.keys()), sorted(new.keys() - set(records.names()))
+        if unmatched and fresh and not drop_unmatched and not self._store.readonly:
+            raise ValueError(
+                f"{self._store.path} has nothing for {reprlib.repr(fresh)}, while its {reprlib.repr(unmatched)} "
+                "match no Param. If a layer was renamed, give it its old name. To delete the stored ones and start "
+                "the others afresh, call nn.attach(model, store, drop_unmatched=True)"
             )
+        if drop_unmatched:
+            session_of(self._store).check_writable("drop unmatched Params")
+        self._kept |= keep(self._store, new)
+        for key in unmatched if drop_unmatched else ():
+            records.delete(key)
+
+    def _unbound(self) -> set[str]:
+        """The stored entries under the model's name that no Param has."""
+        records = records_of(self._store)
+        return {
+            key for key in records.names() if key.startswith(f"{self._name}.") and key not in records.bound
+        }
 
     def _params(self) -> dict[str, ParamImpl]:
         """By key, without those that the store has under another name."""
@@ -54,33 +64,46 @@ class _Attached:
         return lambda: None
 
     def save(self) -> None:
-        params = self._params()
+        records, params, writes = records_of(self._store), self._params(), not self._store.readonly
+        unbound = self._unbound()
+        kept = {entry.param for entry in self._kept.values()}
+        if late := sorted(key for key in unbound & params.keys() if params[key] not in kept):
+            raise ValueError(
+                f"{reprlib.repr(late)} joined the model after nn.attach, and would overwrite what {self._store.path} "
+                "has under those names. Call nn.attach(model, store) again, which loads the stored values"
+            )
         for key in [key for key, entry in self._kept.items() if params.get(key) is not entry.param]:
+            if writes:
+                records.delete(key)
             self._kept.pop(key).unbind()
         for key, param in params.items():
             if key not in self._kept and (param.store is None or param.store.closed):
                 entry = StoredParam(param, self._store, key)
                 entry.bind()
                 self._kept[key] = entry
-                if not self._store.readonly:
+                if writes:
                     entry.save()
+        if writes:
+            records.unmatched[self._name] = sorted(unbound - params.keys())
 
 
-def warn_if_left_unattached(entry: TableParam) -> None:
-    """Serving trained rows through layers that still have their random weights gives nonsense, and no error."""
-    store = entry.table.store
-    stored = {key.partition(".")[2] for key in records_of(store).names()}
-    for model in holders_of([impl_of(entry)]) if stored else ():
-        params = {
-            path: param for path, param in tree.once(tree.named_state(model)) if isinstance(param, Param)
-        }
-        untouched = all(p.store is None and p.version() == 1 for p in map(impl_of, params.values()))
-        if params and untouched and params.keys() <= stored:
-            return warnings.warn(
+def check_attached(layer: Module, store: storage.Store) -> None:
+    """Raises if a model around the layer still has its initial weights, and the store has trained ones for it."""
+    records = records_of(store)
+    stored = {key.partition(".")[2] for key in records.names() if key not in records.bound} - {""}
+    for model in living_modules() if stored else ():
+        members = tree.once(tree.walk(model))
+        params = {path: impl_of(each) for path, each in members if isinstance(each, Param)}
+        untouched = all(param.store is None and param.version() == 1 for param in params.values())
+        if untouched and params.keys() & stored and any(each is layer for _, each in members):
+            raise ValueError(
                 f"{store.path} holds weights for this {type(model).__name__}, which still has its initial ones; "
-                "call nn.attach(model, store)",
-                stacklevel=2,
+                "call nn.attach(model, store). If it is another model, give it a name: nn.attach(model, store, name)"
             )
+
+
+def has_attached_model(store: storage.Store) -> bool:
+    return any(isinstance(owner, _Attached) for owner in list(records_of(store).bound.values()))
 
 
 def is_attached(model: Module, store: storage.Store) -> bool:
@@ -93,12 +116,15 @@ def attached_model(store: storage.Store, name: str = "model") -> Module | None:
     return bound.model if isinstance(bound, _Attached) else None
 
 
-def attach(model: Module, store: storage.Store, name: str = "model") -> None:
+def attach(model: Module, store: storage.Store, name: str = "model", *, drop_unmatched: bool = False) -> None:
     """Keeps every Param, buffer and payload of `model` in `store`, under `name` and its dotted path.
 
     Values that the store already has win. From then on `store.commit()` writes them with the rows, also those
-    of Params that are added or replaced later. On a read-only store a missing entry is an error, and
-    `store.refresh()` moves Params and rows together.
+    of Params that are added or replaced later, and deletes those that leave the model. On a read-only store a
+    missing entry is an error, and `store.refresh()` moves Params and rows together.
+
+    drop_unmatched: deletes what the store has under `name` and the model lacks. Without it those entries stay,
+        and are an error if the model also has new Params, as after a layer was renamed.
     """
     if not isinstance(model, Module) or not isinstance(store, storage.Store):
         raise TypeError(
@@ -106,11 +132,21 @@ def attach(model: Module, store: storage.Store, name: str = "model") -> None:
         )
     if not isinstance(name, str) or not name:
         raise ValueError(f"attach: the name must be a str that is not empty, got {name!r}")
+    for path, entry in tree.named_state(model):
+        if (
+            isinstance(entry, TableParam)
+            and (own := entry.table.store) is not store
+            and session_of(own).temporary
+        ):
+            raise ValueError(
+                f"the rows of {path!r} are a deep copy's, which {store.path} would not keep. To copy a model "
+                "and share its table, use copy.deepcopy(model, {id(table): table})"
+            )
     records = records_of(store)
     if bound := records.bound.get(_MODEL + name):
         if isinstance(bound, _Attached) and bound.model is model:
             with critical:
-                bound.extend()
+                bound.extend(drop_unmatched)
                 return bound.save()
         raise ValueError(
             f"another model is attached to {store.path} as {name!r}. Reopen the store, or first give this one "
@@ -119,4 +155,6 @@ def attach(model: Module, store: storage.Store, name: str = "model") -> None:
     if is_attached(model, store):
         raise ValueError(f"the model is already attached to {store.path} under another name than {name!r}")
     with critical:
-        records.bind(_MODEL + name, _Attached(model, store, name))
+        attached = _Attached(model, store, name)
+        attached.extend(drop_unmatched)
+        records.bind(_MODEL + name, attached)

@@ -7,6 +7,7 @@ from storage.engine.copying import Destination, copy_rows
 from storage.engine.records import REFUSES_STEPS, STEP_LOCK, STEPPED, Records
 from storage.engine.room import Demand, demand_of, make_room
 from storage.file.drafts import drafting
+from storage.file.temporary import TemporaryFolder
 from storage.format.keys import KeyList, pack, text_tag
 from storage.format.types import RULE, VALUE, Column, PackedKeys, Record
 from storage.inputs import limits, magic

@@ -18,6 +18,7 @@ from storage.engine.applying import apply_changes
 from storage.engine.exporting import export_changes
 from storage.engine.session import Session, store_at
 from storage.engine.table_rows import Rows
+from storage.file.temporary import TemporaryFolder
 from storage.format import settings
 from storage.format.keys import pack
 from storage.table import Table, rows_of
@@ -270,7 +271,27 @@ class Store:
             finally:
                 self._session.close(save=False)
 
+    def _temporary_copy(self, rows: Rows) -> Table:
+        if self._session.router is not None:
+            raise TypeError(f"{rows.what} is spread over several ranks, so one of them cannot copy it")
+        folder = TemporaryFolder()
+        store = Store(folder.path, cache_bytes=self._session.budget.limit)
+        session = store._session
+        session.temporary, session.commits_unclosed = folder, False
+        with self.hold():
+            version = rows.version()
+            copy = copying.duplicate(rows, session, rows.name)
+            if rows.version() == version:  # Another thread may have trained it meanwhile.
+                copy.set_version(version)
+        store.commit()
+        return store.table(rows.name)
+
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._session.temporary:
+            raise TypeError(
+                "the rows of a deep copy are in a temporary store, which a pickle would outlast. "
+                "Keep them with table.store.snapshot(path), and the dense weights with nn.save"
+            )
         return _unpickle, (str(self.path), str(self._session.name))
 
     def __repr__(self) -> str:

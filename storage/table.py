@@ -27,7 +27,8 @@ class Table:
     """Rows of `dim` floats, by keys that are all 64-bit integers or all str. `Store.table` makes one.
 
     Wherever keys are taken, they can be one key, a list or other iterable, or an array of any shape.
-    A table may be shared by threads, and pickles as its store and name.
+    A table may be shared by threads, and pickles as its store and name. A deep copy has rows of its own, in a
+    temporary store that lasts as long as the copy does.
     """
 
     def __init__(self, store: "Store", rows: Rows) -> None:
@@ -256,6 +257,9 @@ class Table:
             raise TypeError(f"`in` takes one key, got {reprlib.repr(key)}")
         reads.report(self.__contains__, flat[0])
         return bool(access.contains(table, pack(flat))[0])
+
+    def __deepcopy__(self, memo: Any) -> "Table":
+        return self._store._temporary_copy(self._rows)  # noqa: SLF001 (only a Store can make another)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._store.table, (self.name,)

@@ -114,7 +114,7 @@ class Runner:
                 entry.find_keepers()
             program = entry.program
             program.tape.timer = self._timer
-            readers = entry.keepers and [pair for pair in entry.keepers if pair[0].readonly]
+            readers = entry.keepers and [pair for pair in entry.keepers if pair[0].can_move]
             if not is_nested:
                 if not readers:
                     return program.run(arrays, key, held)
@@ -147,7 +147,7 @@ class Runner:
         found = space.find(signature)
         if found is None or found.generation != Trainable.generation or not found.validity.holds():
             return None
-        if any(keeper.readonly for keeper, _ in found.keepers):
+        if any(keeper.can_move for keeper, _ in found.keepers):
             return None
         return (found.program, list(alike)) if found.program.can_run_series else None
 

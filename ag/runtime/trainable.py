@@ -14,12 +14,12 @@ _ids, _generations = itertools.count(), itertools.count(1)
 
 
 class Keeper(Protocol):
-    """The store that keeps a Param or a table. If it is read-only, another thread may move it to a new commit."""
+    """The store that keeps a Param or a table. If it `can_move`, another thread may bring it to a new commit."""
 
     moves: int  # It changes whenever that happens, and is odd meanwhile.
 
     @property
-    def readonly(self) -> bool: ...
+    def can_move(self) -> bool: ...
 
     def hold(self, for_rows: bool) -> AbstractContextManager[None]:
         """Keeps it on its commit during a block."""

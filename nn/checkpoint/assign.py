@@ -4,7 +4,6 @@ Holding all the new values until the last one is checked would double the memory
 fail is read twice.
 """
 
-import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ from nn.checkpoint.folding import fold_weights
 from nn.checkpoint.names import Patterns, Renamer, Renames, choose_key, matching
 from nn.checkpoint.problems import Problems
 from nn.checkpoint.reader import PathLike, read_checkpoint
-from nn.checkpoint.source import Entries, LoadSource, source_of, under
+from nn.checkpoint.source import Entries, LoadSource, source_of, under, versions_as_references
 from nn.checkpoint.target import Target
 from nn.checkpoint.transfers import RowKeys, TableTransfer, Transfer, plan, same_values
 from nn.checkpoint.unfoldable import check_unfoldable
@@ -81,11 +80,12 @@ def load(
         scaled float8 need no adapter.
     transpose: layer types or globs whose `weight` the file stores transposed.
     include, exclude: globs over the model's names, such as "encoder" or "*.bias". They filter both sides.
-    strict: False lets missing and unexpected names pass, into the report. A wrong shape is still an error.
+    strict: False lets missing and unexpected names pass, into the report. A wrong shape is still an error,
+        and so is a file of which nothing fits.
     payloads: False leaves out the optimizer's state, if `save` wrote it.
     table_keys: from a stored table's name in the model to a key for each row. By default 0, 1, 2 and so on.
-    allow_changed_tables: True accepts a stored table whose rows have changed since `save`, and lets a
-        matrix overwrite rows that have been trained.
+    allow_changed_tables: True accepts a stored table whose rows have changed since `save` or `state_dict`,
+        and lets a matrix overwrite rows that have been trained.
     """
     target = Target(model)
     renamer, problems = Renamer(rename, target), Problems(target)
@@ -94,6 +94,7 @@ def load(
         with prefixed(source.label):
             key = choose_key(source, key, renamer, target)
         entries = renamer.apply(under(source.entries, key), problems)
+        versions_as_references(entries, target)
         dropped = adapt_custom(entries, target, adapters or {})
         stored_names = set(entries)
         adapt_norm_names(entries, target)
@@ -106,9 +107,10 @@ def load(
         pairs = {name: entries[name] for name in target.slots if name in entries and name in wanted}
         report = _report(target, source, key, entries, pairs, wanted)
         report.skipped += dropped
-        explained = check_unfoldable(entries, target, wanted, problems, strict)
+        explained = check_unfoldable(entries, target, wanted, problems)
         pairs = {name: entry for name, entry in pairs.items() if name not in explained}
-        if strict:
+        # A file that has no name in common with the model is a mistake, and no partial load.
+        if strict or (report.missing_keys and report.unexpected_keys and not pairs):
             problems.unmatched(report.missing_keys, report.unexpected_keys, entries, explained)
         if source.groups and not pairs and not explained:
             problems.hints.append(f"The candidates for key= are {some(source.groups, 20)}.")
@@ -118,8 +120,6 @@ def load(
         transfers = _verified(transfers, target, problems)
         problems.raise_any(source.label)
         _apply(transfers, source.label)
-    if report.missing_keys and report.unexpected_keys and not pairs:
-        warnings.warn(f"nothing in {source.label} was loaded into {target.name}: {report}", stacklevel=2)
     return report
 
 

@@ -18,6 +18,12 @@ from nn.core.table_param import TableParam
 from storage.backend import drafting
 
 _PAYLOADS = "__payloads__"
+# Whoever gets a file with one of these names would open it as something else.
+_OTHER_FORMATS = {
+    *(".pt", ".pth", ".bin", ".ckpt", ".onnx", ".npz", ".npy", ".pkl", ".pickle", ".joblib", ".h5", ".hdf5"),
+    *(".keras", ".pb", ".tflite", ".gguf", ".msgpack", ".json", ".csv", ".txt", ".parquet"),
+    *(".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".tgz"),
+}
 _FLOAT16 = np.finfo(np.float16)
 
 
@@ -39,6 +45,7 @@ def save(
     payloads: also writes the optimizer's state for each Param, so that training can resume.
     metadata: strings to keep in the header, which `read_checkpoint(path).metadata` returns.
     """
+    check_name(Path(path))
     slots, header = Target(model).slots, dict(metadata or {})
     for name, text in header.items():
         if not isinstance(name, str) or not isinstance(text, str):
@@ -59,6 +66,14 @@ def save(
                 arrays |= {names[key]: array for key, array in payload.data.items()}
     # Hugging Face's loaders ask for the format, by which they mean the layout of the weights.
     _write(arrays, {"format": "pt", **header, METADATA_KEY: extras.to_json()}, Path(path))
+
+
+def check_name(path: Path) -> None:
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise ValueError(
+            f"cannot save {path}: a model is written as safetensors, and not as {path.suffix}; "
+            f"give a name such as {path.name.partition('.')[0]}.safetensors"
+        )
 
 
 def _halved(value: np.ndarray) -> np.ndarray:

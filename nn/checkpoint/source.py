@@ -10,7 +10,9 @@ from nn.checkpoint.contents import below, join
 from nn.checkpoint.errors import CheckpointError, prefixed
 from nn.checkpoint.extras import Extras, TableReference, damaged
 from nn.checkpoint.reader import Checkpoint, parts_of
+from nn.checkpoint.target import Target
 from nn.core.param import numbers_of
+from nn.core.table_param import VERSION_SUFFIX, TableParam
 from storage.backend import FileError, InMemory, Tensor, Unreadable, limits
 
 
@@ -36,12 +38,27 @@ class LoadSource:
     label: str
     entries: Entries
     groups: list[str] = field(default_factory=list)
-    # A state dict in memory says nothing of stored tables, so they cannot be missing from it.
+    # A state dict in memory need not mention stored tables, which then keep their rows.
     covers_tables: bool = True
 
 
 def under(entries: Entries, key: str) -> Entries:
     return {rest: entry for name, entry in entries.items() if (rest := below(name, key)) is not None}
+
+
+def versions_as_references(entries: Entries, target: Target) -> None:
+    """Turns the number that `state_dict` has for a stored table into the reference that `save` would write."""
+    for name, slot in target.slots.items():
+        key = name + VERSION_SUFFIX
+        if not isinstance(slot, TableParam) or key not in entries or key in target.slots:
+            continue
+        origin, number = entries[key].origin, entries.pop(key).value
+        if name in entries:  # The rows themselves have been added.
+            continue
+        version = "unknown"  # Arithmetic on a whole state dict, as in an average, leaves no version.
+        if isinstance(number, Tensor) and number.dtype == np.int64 and number.shape == ():
+            version = number.read().astype("<i8").tobytes().hex()
+        entries[name] = Entry(origin, TableReference(slot.table.name, version))
 
 
 def source_of(state: Mapping[str, Any]) -> LoadSource:

@@ -169,8 +169,8 @@ def _check_reference(name: str, table: Table, reference: TableReference, problem
             f"but table {table.name!r} in {table.store.path} is at version {table.version}",
         )
         problems.hints.append(
-            "The rows have changed since the save. Open a snapshot of the store from that time, "
-            "or pass allow_changed_tables=True."
+            "The rows have changed since the save. Open a snapshot of the store from that time, or to pair "
+            "these weights with the present rows, call nn.load with allow_changed_tables=True."
         )
 
 

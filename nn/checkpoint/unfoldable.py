@@ -4,11 +4,10 @@ Renaming such tensors, or passing over them with `strict=False`, would load wron
 """
 
 import re
-import warnings
 from collections import defaultdict
 
 from nn.checkpoint.contents import below
-from nn.checkpoint.errors import printable, some
+from nn.checkpoint.errors import some
 from nn.checkpoint.problems import Problems
 from nn.checkpoint.source import Entries
 from nn.checkpoint.target import Target, ancestors
@@ -44,9 +43,7 @@ _FORMS = {
 }
 
 
-def check_unfoldable(
-    entries: Entries, target: Target, wanted: set[str], problems: Problems, strict: bool
-) -> set[str]:
+def check_unfoldable(entries: Entries, target: Target, wanted: set[str], problems: Problems) -> set[str]:
     """Adds a problem for each such weight. Returns the names, on both sides, that those problems explain."""
     spare, slots = defaultdict(list), defaultdict(list)
     for name in entries:
@@ -76,11 +73,8 @@ def check_unfoldable(
         # A weight of ordinary floats may be the finished one. A user who excludes the other tensors says that it is.
         elif weights and wanted.intersection(signs):
             text += "; if the weight is right as it is, exclude= those"
-            if strict:
-                problems.add(heading, weights[0], text)
-                explained.update(spare[path])
-            else:
-                warnings.warn(printable(f"{heading}: {weights[0]} may be wrong: {text}"), stacklevel=3)
+            problems.add(heading, weights[0], text)
+            explained.update(spare[path])
     return explained
 
 

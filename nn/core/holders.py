@@ -1,23 +1,26 @@
-"""Modules, lists, tuples and dicts as holders of Params, and the search from a Param to the modules that hold it."""
+"""Modules, lists, tuples and dicts as holders of Params."""
 
 import weakref
-from collections.abc import Iterable
 from typing import Any, Self
 
-from ag.backend import Function, Handle, Trainable, impl_of
-
-# Nothing reports that a Param was put in a list, so the search for its holders starts from all modules.
-_living: dict[int, weakref.ref["ModuleBase"]] = {}
+from ag.backend import Function, Handle
 
 
 class ModuleBase:
-    """The part of `Module` that walks and guards need."""
+    """What walks and guards know a `Module` by."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         module = super().__new__(cls)
-        key = id(module)
-        _living[key] = weakref.ref(module, lambda _, forget=_living.pop: forget(key, None))  # type: ignore[misc]
+        _living[id(module)] = module
         return module
+
+
+_living = weakref.WeakValueDictionary[int, ModuleBase]()
+
+
+def living_modules() -> list[ModuleBase]:
+    """A layer does not know what holds it, so the search for its models starts from all of them."""
+    return [module for reference in _living.valuerefs() if (module := reference()) is not None]
 
 
 CONTAINERS = (list, tuple, dict)
@@ -40,20 +43,3 @@ def items(holder: Any) -> list[tuple[Any, Any]]:
     pairs = list(holder.items()) if isinstance(holder, dict) else list(enumerate(values))
     pairs = [(key, unwrapped(value)) for key, value in pairs]
     return [(key, value) for key, value in pairs if isinstance(value, MEMBERS + CONTAINERS)]
-
-
-def holders_of(trainables: Iterable[Trainable]) -> list[ModuleBase]:
-    """The living modules that hold any of these, at any depth."""
-    parents: dict[int, list[Any]] = {}
-    queue: list[Any] = [module for reference in list(_living.values()) if (module := reference()) is not None]
-    seen = set(map(id, queue))
-    for holder in queue:
-        for _, value in items(holder):
-            parents.setdefault(id(impl_of(value) if isinstance(value, Handle) else value), []).append(holder)
-            if isinstance(value, CONTAINERS) and id(value) not in seen:
-                seen.add(id(value))
-                queue.append(value)
-    found: list[Any] = list(trainables)
-    for member in found:
-        found += parents.pop(id(member), ())
-    return [holder for holder in reversed(found) if isinstance(holder, ModuleBase)]

@@ -12,6 +12,7 @@ from nn.core.errors import no_such
 from nn.core.holders import ModuleBase
 from nn.core.hooks import ForwardHook
 from nn.core.param import Buffer, Param
+from nn.core.table_param import VERSION_SUFFIX
 from nn.core.tree import Entry, named_state
 
 if TYPE_CHECKING:
@@ -154,8 +155,18 @@ class Module(ModuleBase):
         return sum(summary.count(entry) for entry in chosen if entry.requires_grad or not trainable)
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """The values of Params and buffers by path, read-only. As in PyTorch, a tied one is under each path."""
-        return {path: entry.value for path, entry in named_state(self) if isinstance(entry, Param)}
+        """The values of Params and buffers by path, read-only. As in PyTorch, a tied one is under each path.
+
+        A stored table's rows stay on disk. Its entry, such as "words.weight_version", tells `load_state_dict`
+        whether they have changed since.
+        """
+        state = {}
+        for path, entry in named_state(self):
+            if isinstance(entry, Param):
+                state[path] = entry.value
+            else:
+                state[path + VERSION_SUFFIX] = np.array(impl_of(entry).version_number(), np.int64)
+        return state
 
     if TYPE_CHECKING:  # `nn.checkpoint` binds it, so that this package need not import that one.
 

@@ -128,8 +128,10 @@ def keep(store: storage.Store, params: dict[str, ParamImpl]) -> dict[str, Stored
                     "Build the model as it was stored, or use another name or another store"
                 ) from None
         elif store.readonly:
-            error = no_such(f"entry of the read-only store {store.path}", key, records.names())
-            raise KeyError(f"{error.args[0]}. Was the model attached, under this name, when it was trained?")
+            missing = no_such(f"entry of the read-only store {store.path}", key, records.names())
+            raise KeyError(
+                f"{missing.args[0]}. Was the model attached, under this name, when it was trained?"
+            )
     with store.hold():
         for key, entry in kept.items():
             if (record := records.read(key)) is not None:  # Read again, so as not to hold the model twice.

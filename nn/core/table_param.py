@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Collection
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +10,7 @@ import storage
 from ag.backend import Handle, Keeper, Mutex, Trainable, cell, reads
 from storage.backend import access, records_of, rows_of
 
+VERSION_SUFFIX = "_version"  # In a state dict, a table has only its version, under its path and this.
 _making = Mutex()
 _without_optimizer = weakref.WeakSet["TableImpl"]()  # Guarded by `_making`.
 
@@ -64,6 +65,11 @@ class TableImpl(Trainable):
 
     def version(self) -> str:
         return self.rows.quick_version()
+
+    def version_number(self) -> int:
+        """The version as an int64, for a state dict or a pickle. A closed store has it too."""
+        token = self.rows.current_token() if self.store.closed else self.table.version
+        return int.from_bytes(bytes.fromhex(token), "little", signed=True)
 
     def prefetch(self, keys: np.ndarray) -> None:
         access.prefetch(self.rows, keys.tolist() if keys.dtype == object else keys)
@@ -144,9 +150,6 @@ class TableParam(Handle[TableImpl]):
 
     def __repr__(self) -> str:
         return f"<TableParam {self.name!r} of {self.table.dim} columns{' frozen' * self.table.frozen}>"
-
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self  # The rows are on disk, and the copy of a model shares them.
 
     def __reduce__(self) -> Any:
         return TableParam, (self.table,)

@@ -8,9 +8,9 @@ import numpy.typing as npt
 
 import storage
 from ag import Node, Operand
-from ag.backend import impl_of, recorder_among
+from ag.backend import impl_of, reads, recorder_among
 from nn import init
-from nn.attachment import warn_if_left_unattached
+from nn.attachment import check_attached, has_attached_model
 from nn.core.module import Module
 from nn.core.param import Param, numbers_of
 from nn.core.table_param import TableParam
@@ -121,7 +121,8 @@ class EmbeddingBag(_InMemory):
 
 
 class _Stored(Module):
-    _served = False
+    _is_checked = False  # Whether the models around it are known to have the weights that go with its rows.
+    _pickled_version: int | None = None  # That of the rows with which it was pickled.
 
     _shown = ("embedding_dim",)
 
@@ -137,10 +138,35 @@ class _Stored(Module):
 
     def _source(self, name: str, *operands: Operand | None) -> TableRows:
         training = recorder_among(name, *operands).training
-        if not (training or self._served):
-            self._served = True
-            warn_if_left_unattached(self.weight)
+        if self._pickled_version is not None:
+            self._check_pickled_version()
+        # A new head may be trained on frozen rows, whatever other weights their store has.
+        if not self._is_checked and not (training and self.table.frozen):
+            with reads.listening(None):
+                check_attached(self, self.table.store)
+            self._is_checked = True
         return TableRows(name, self.weight, training)
+
+    def _check_pickled_version(self) -> None:
+        store, table = self.table.store, impl_of(self.weight)
+        reads.report(has_attached_model, store)
+        if not has_attached_model(store) and table.version_number() != self._pickled_version:
+            raise ValueError(
+                f"{table.label} in {store.path} does not have the rows with which this model was pickled. Commit "
+                "the store before unpickling, and do not train it on. To follow its commits, call "
+                "nn.attach(model, store), or build a new layer on layer.table"
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name != "_is_checked"}
+        if self._pickled_version is None or has_attached_model(self.table.store):
+            state["_pickled_version"] = impl_of(self.weight).version_number()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not self.table.store.readonly:  # Only `copy` gives a writable one, whose rows are meant to change.
+            self._pickled_version = None
 
 
 class StoredEmbedding(_Stored):

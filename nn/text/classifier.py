@@ -19,6 +19,7 @@ from nn.text import labels as stored_labels
 from nn.text import model as stored
 from nn.text.ngrams import NGrams, as_texts
 from nn.trainer import Trainer
+from storage.backend import TemporaryFolder
 
 _DIM = 64
 
@@ -42,7 +43,7 @@ class TextClassifier:
 
     _estimator_type = "classifier"  # Before version 1.6, scikit-learn reads this instead of the tags.
     _model: stored.Model | None = None
-    _folder: stored.TemporaryFolder | None = None
+    _folder: TemporaryFolder | None = None
 
     def __init__(
         self,
@@ -74,7 +75,7 @@ class TextClassifier:
         if not texts:
             raise ValueError("there are no texts to train on")
         if store is None and comm is None:
-            folder = stored.TemporaryFolder()
+            folder = TemporaryFolder()
             with storage.Store(folder.path) as temporary:
                 self._train(texts, labels, temporary, None)
             self._use(stored.opened(folder.path), folder)
@@ -168,7 +169,7 @@ class TextClassifier:
     def __getstate__(self) -> dict[str, Any]:
         state = {name: x for name, x in vars(self).items() if name not in ("_model", "_folder")}
         if self._model is not None:
-            folder = stored.TemporaryFolder()
+            folder = TemporaryFolder()
             self.save(folder.path / "whole")
             with storage.Store(folder.path / "whole", readonly=True) as store:
                 store.snapshot(folder.path / "compact")
@@ -178,12 +179,12 @@ class TextClassifier:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if files := vars(self).pop("files", None):
-            folder = stored.TemporaryFolder()
+            folder = TemporaryFolder()
             for name, content in files.items():
                 (folder.path / name).write_bytes(content)
             self._use(stored.opened(folder.path), folder)
 
-    def _use(self, model: stored.Model, folder: stored.TemporaryFolder | None = None) -> None:
+    def _use(self, model: stored.Model, folder: TemporaryFolder | None = None) -> None:
         self._model, self._folder, self.classes_ = model, folder, model.classes
 
     def _fitted(self) -> stored.Model:

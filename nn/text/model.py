@@ -2,9 +2,6 @@
 
 import math
 import os
-import shutil
-import tempfile
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -112,16 +109,3 @@ def copy(source: storage.Store, path: str | os.PathLike[str]) -> None:
         for name in _RECORDS:
             if record := records_of(source).read(name):
                 records.write(name, record)
-
-
-class TemporaryFolder:
-    """A temporary folder that lasts as long as this object does, in the process that made it."""
-
-    def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="threadgrad-"))
-        weakref.finalize(self, _remove, self.path, os.getpid())
-
-
-def _remove(path: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(path, ignore_errors=True)

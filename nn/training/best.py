@@ -8,7 +8,7 @@ from pathlib import Path
 
 import storage
 from ag.backend import impl_of
-from nn.checkpoint import save
+from nn.checkpoint.saving import check_name, save
 from nn.core.module import Module
 from nn.core.table_param import TableParam
 
@@ -88,6 +88,7 @@ def check_place(path: Path, model: Module, store: storage.Store | None, started:
     if store is None:
         if path.is_dir():
             raise IsADirectoryError(f"keep_best: without a store it is a file, but {path} is a folder")
+        check_name(path)
     elif path.resolve() in (store.path, *store.path.parents):
         raise ValueError(f"keep_best: {path} holds the store that is being trained; choose another folder")
     elif store.path in path.resolve().parents:

@@ -24,6 +24,7 @@ from storage.errors import StoreError
 from storage.file import environment, registry, system
 from storage.file.environment import DATA_FILE, Environment
 from storage.file.lockfile import LOCK_FILE
+from storage.file.temporary import TemporaryFolder
 from storage.format.blobs import MANIFEST, Blobs, Manifest, View, encode_manifest
 from storage.format.settings import Settings
 from storage.rows.background import BackgroundWriter, Prefetcher
@@ -66,6 +67,7 @@ class Session:
         self.path, self.readonly = path, readonly
         self.name = path  # The path as the user gave it, whose links may come to lead to another store.
         self.commits_unclosed = False
+        self.temporary: TemporaryFolder | None = None  # The folder of a deep copy, which goes when this does.
         self.writer, self.prefetcher = BackgroundWriter(), Prefetcher()
         self.budget = Budget(cache_bytes, self.writer, self)
         self.records, self.logged_bytes = Records(self), LoggedBytes()

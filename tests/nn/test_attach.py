@@ -1,6 +1,3 @@
-import copy
-import pickle
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -128,19 +125,6 @@ def test_mistakes_in_attaching(tmp_path):
             nn.attach(wide, store)
         assert_array_equal(wide.a.weight.value, before)
         assert_array_equal(attached(store).a.weight.value, model.a.weight.value)
-
-
-def test_copies_share_the_table_and_are_not_kept(tmp_path):
-    with Store(tmp_path) as store:
-        train(model := attached(store))
-        store.commit()
-        twin, revived = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
-        assert answer(twin) == answer(revived) == (expected := answer(model))
-        assert twin.words.table is model.words.table and revived.words.table.store.readonly
-        twin.map_parameters(np.zeros_like)
-        revived.words.table.store.close()
-    with Store(tmp_path) as store:
-        assert answer(attached(store)) == expected
 
 
 def test_a_tied_param_is_found_again_whatever_the_order_of_its_attributes(tmp_path):

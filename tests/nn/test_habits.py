@@ -1,7 +1,5 @@
 """Mistakes that come from PyTorch's habits, or that would otherwise go without a word."""
 
-import warnings
-
 import numpy as np
 import pytest
 
@@ -56,20 +54,6 @@ def trained(tmp_path):
         nn.optim.SGD(model, lr=1).step()
     with Store(tmp_path / "db") as store:
         yield store
-
-
-def test_serving_without_attach_warns(trained):
-    keys = ag.Graph(training=False).constant([0])
-    with pytest.warns(UserWarning, match=r"call nn\.attach"):
-        build(trained)(keys)
-    with warnings.catch_warnings(action="error"):
-        nn.attach(model := build(trained), trained)
-        model(keys)
-
-
-def test_a_renamed_layer_warns(trained):
-    with pytest.warns(UserWarning, match=r"nothing for model\.head\.bias.*model\.out\.bias.*renamed"):
-        nn.attach(build(trained, "head"), trained)
 
 
 def test_a_checkpoint_does_not_overwrite_trained_rows_unasked(trained):

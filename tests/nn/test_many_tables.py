@@ -55,7 +55,8 @@ def test_lookups_that_are_joined_give_the_eager_bits(tmp_path, seed):
                 optimizer.step()
             assert ("stride=" in compiled.describe(batch[0], numbers)) != model.reads_twice
             tables = map(store.table, store.tables())
-            outcomes.append([losses, *model.state_dict().values(), *(t.get(sorted(t)) for t in tables)])
+            dense = nn.parameters_to_vector(model)
+            outcomes.append([losses, dense, *(t.get(sorted(t)) for t in tables)])
     for eager, compiled in zip(*outcomes, strict=True):
         assert_array_equal(compiled, eager)
 

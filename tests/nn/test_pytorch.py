@@ -102,7 +102,7 @@ def test_only_training_makes_rows_and_a_reader_serves_them(torch, layers, tmp_pa
         layer([["a", "b"]]).sum().backward()
         nn.optim.SGD(layer.weight, lr=1).step()
         assert layer([]).shape == (0, 2) and repr(layer) == "StoredEmbedding('words', 2)"
-        assert not layer.state_dict() and copy.deepcopy(layer).table is layer.table
+        assert not layer.state_dict() and copy.deepcopy(layer).table is not layer.table
     with storage.Store(tmp_path, readonly=True) as store:
         rows = layers.StoredEmbedding(store.table("words")).eval()(["b", "c"])
         assert rows.dtype == torch.float64 and not rows.requires_grad

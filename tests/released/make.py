@@ -30,7 +30,7 @@ def train(model, store, epochs):
 
 def contents(model, store):
     """Everything that users can read, as arrays by name."""
-    found = dict(model.state_dict())
+    found = {name: x for name, x in model.state_dict().items() if not name.endswith("_version")}
     for name, param in model.named_parameters(kind=("weight", "bias")):
         found |= {f"{name}:{key}": array for key, array in param.payload.data.items()}
         found[f"{name}:step"] = np.array(param.payload.step)

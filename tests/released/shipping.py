@@ -17,7 +17,7 @@ from tests.released.make import IDS, model_on, train
 def served(store):
     """Everything that a copy for serving holds, as arrays by name."""
     nn.attach(model := model_on(store), store)
-    found = dict(model.state_dict())
+    found = {name: x for name, x in model.state_dict().items() if not name.endswith("_version")}
     for table in map(store.table, store.tables()):
         keys = sorted(table)
         parts = {"keys": np.array(keys), "rows": table.get(keys), "counts": table.counts(keys)}

@@ -110,7 +110,7 @@ def test_a_scale_beside_ordinary_floats_is_for_the_caller_to_judge():
     model, state = nn.Linear(4, 6, bias=False), {"weight": FLOATS, "weight_scale": np.float32(2)}
     with pytest.raises(nn.CheckpointError, match="if the weight is right as it is, exclude="):
         nn.load(model, state)
-    with pytest.warns(UserWarning, match="weight may be wrong"):
+    with pytest.raises(nn.CheckpointError, match="if the weight is right as it is, exclude="):
         nn.load(model, state, strict=False)
     nn.load(model, state, exclude="*_scale")
     np.testing.assert_array_equal(model.state_dict()["weight"], FLOATS)

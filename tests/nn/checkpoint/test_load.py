@@ -183,7 +183,7 @@ def test_partial_loading_reports_the_rest(model, state):
     report = model.load_state_dict(state, strict=False)
     assert (report.missing_keys, report.unexpected_keys) == (["head.bias"], ["other"])
     np.testing.assert_array_equal(model.head.weight.value, state["head.weight"])
-    with pytest.warns(UserWarning, match="nothing .* was loaded"):
+    with pytest.raises(nn.CheckpointError, match=r"net\."):
         model.load_state_dict(prefixed("net.", state), strict=False)
 
 

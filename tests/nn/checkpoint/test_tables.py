@@ -65,9 +65,11 @@ def test_a_whole_model_moves_as_a_file_and_a_snapshot(store, path, tmp_path):
 
 def test_only_a_file_must_account_for_tables(store, path):
     model = make(store)
-    assert model.load_state_dict(model.state_dict()).kept == ["words.weight"]
+    state = model.state_dict()
+    del state["words.weight_version"]
+    assert model.load_state_dict(state).kept == ["words.weight"]
     with refused(model, r"words.weight \(StoredEmbedding\): shape \(any, 3\)"):
-        nn.load(model, w.write_zip(path, model.state_dict()))
+        nn.load(model, w.write_zip(path, state))
 
 
 @pytest.mark.parametrize(

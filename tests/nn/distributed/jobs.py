@@ -22,6 +22,10 @@ from tests.nn.training.models import Classifier, linear, regression, state_of, t
 from tests.released import shards
 
 
+def dense_state(model):
+    return {name: x for name, x in model.state_dict().items() if not name.endswith("_version")}
+
+
 def launch(ranks, job, folder, *arguments):
     options = mpiexec(ranks, "-m", "tests.nn.distributed.jobs", job.__name__, folder, *arguments)
     with subprocess.Popen(**options, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
@@ -86,7 +90,7 @@ def training(comm, folder):
             history = fit(model, trainer)
             with store.serving():
                 served = scores(model) if comm.rank == comm.size - 1 else None
-            found[name] = {"history": history.epochs, "dense": model.state_dict(), "scores": served}
+            found[name] = {"history": history.epochs, "dense": dense_state(model), "scores": served}
             found[name]["keys"] = list(store.table("words")) + list(store.table("users"))
 
     model, loss, optimizer, batches = wide()
@@ -113,7 +117,7 @@ def training(comm, folder):
             maximize=True,
             keep_best=folder / "best",
         )
-        found["own"] = history.epochs, trainer.evaluate(own), model.state_dict()
+        found["own"] = history.epochs, trainer.evaluate(own), dense_state(model)
         store.compact()
 
     def stopping(epoch):
@@ -126,7 +130,7 @@ def training(comm, folder):
     for attempt in ("stopped", "resumed"):
         with distributed.Shard(folder / "own-again", comm) as store:
             model, trainer = trainer_for(store, comm, threads=2)
-            found[attempt] = len(fit(model, trainer, distributed.Own(stopping), 3)), model.state_dict()
+            found[attempt] = len(fit(model, trainer, distributed.Own(stopping), 3)), dense_state(model)
     return found
 
 

@@ -62,7 +62,7 @@ def contents(store):
 
 
 def state_of(model):
-    state = dict(model.state_dict())
+    state = {name: x for name, x in model.state_dict().items() if not name.endswith("_version")}
     for path, entry in model.named_parameters():
         if isinstance(entry, nn.Param):
             state |= {
