@@ -50,7 +50,7 @@ def _labelled(name: str, x: Node, target: Node) -> Node:
     """The scores with their classes last, once the labels are known to fit them."""
     scores = _classes_last(name, x)
     if target.shape != scores.shape[:-1]:
-        hint = "; classes are in dim 1, so flatten or transpose first" * (target.shape == x.shape[:-1])
+        hint = "; classes are in dim 1, so flatten or transpose first" if target.shape == x.shape[:-1] else ""
         raise ValueError(
             f"{name}: scores of shape {x.shape} need labels of shape {scores.shape[:-1]}, "
             f"got {target.shape}{hint}"

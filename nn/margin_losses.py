@@ -26,7 +26,7 @@ def margin_ranking_loss(
     """`max(0, margin - target * (input1 - input2))`. `target` is 1 where `input1` should be higher, else -1."""
     name = "margin_ranking_loss"
     first, second, sign = as_nodes(name, input1, input2, target)
-    _check_shapes(name, first, second, *[sign] * bool(sign.ndim))
+    _check_shapes(name, first, second, *([sign] if sign.ndim else []))
     return reduce_terms(name, (margin - sign * (first - second)).clamp(min=0), reduction)
 
 
@@ -72,6 +72,6 @@ def cosine_embedding_loss(
             f"{name}: the inputs must have shape ([batch,] features), got {x.shape} and {y.shape}"
         )
     cosine = (x * y).sum(-1) / ((x.square().sum(-1) + _TINY) * (y.square().sum(-1) + _TINY)).sqrt()
-    _check_shapes(name, cosine, *[sign] * bool(sign.ndim))
+    _check_shapes(name, cosine, *([sign] if sign.ndim else []))
     _CHECK_SIGNS.require(abs(sign) == 1, sign, "a target must be 1 or -1")
     return reduce_terms(name, ag.where(sign == 1, 1 - cosine, (cosine - margin).clamp(min=0)), reduction)

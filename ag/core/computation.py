@@ -165,8 +165,9 @@ class Computation:
             lookup.load()
         schedule = template.schedule(first)
         self.tape.run(schedule, 0, len(schedule), len(schedule), Pending())
-        for lookup in () if self.keeps else lookups:
-            lookup.release()
+        if not self.keeps:
+            for lookup in lookups:
+                lookup.release()
 
     def _run_backward(self, planned: BackwardPass, root: int, seed: Any) -> None:
         tape = self.tape

@@ -187,8 +187,9 @@ def multiply(
     """
     # A dense column is as well a row: C' = B' A'.
     if (n == 1) & (ldc == 1) & ((form == TRANSPOSED) | (ldb == 1)):
-        for i in range(m if bool(d) & (ldd == 0) else 0):
-            c[i] = d[0]
+        if bool(d) & (ldd == 0):
+            for i in range(m):
+                c[i] = d[0]
         m, n, a, lda, flip_a, b, ldb, form = 1, m, b, k, 0, a, lda, PLAIN if flip_a else TRANSPOSED
         ldc, d, ldd = n, c if d else d, 0
     a_row, a_step = (1, lda) if flip_a else (lda, 1)
@@ -205,8 +206,9 @@ def multiply(
             count, grain, _multiply_part, by_rows, m, n, min(_LONG, k - p), left, a_row, a_step, right, ldb, form,
             c, ldc, c if p else d, ldc if p else ldd, epilogue if k <= _LONG else 0,
         )  # fmt: skip
-        for i in range(m if k > _LONG else 0):
-            totals = set_aside(totals, c + i * ldc, n)
+        if k > _LONG:
+            for i in range(m):
+                totals = set_aside(totals, c + i * ldc, n)
     finish(totals)
     if epilogue and k > _LONG:
         _finish_rows(epilogue, c, ldc, m, n)

@@ -97,8 +97,9 @@ def _tile(v: Vectors, x: _Product, i: Any, rows: int, wide: int) -> None:
             add_terms(first, _least(builder, builder.add(first, _TERMS_PER_FETCH), x.k))
     else:
         # A tile that already fetches weights ahead is slower if it also fetches C.
-        for row in range(rows if is_full and x.pace is None else 0):
-            fetch_row(_I64(row))
+        if is_full and x.pace is None:
+            for row in range(rows):
+                fetch_row(_I64(row))
         add_terms(_I64(0), x.k)
     with builder.if_then(cgutils.is_not_null(builder, d)):
         for total, addend, mask in cells(d, x.ldd):

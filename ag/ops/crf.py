@@ -229,9 +229,10 @@ def _viterbi(
 def _extend(now: Pointer, before: Pointer, transitions: Pointer, start: Pointer, t: int, n: int) -> None:
     for j in range(n):
         now[j] = -inf if t else start[j]
-    for i in range(n if t else 0):
-        for j in range(n):
-            now[j] = larger(now[j], before[i] + transitions[i * n + j])
+    if t:
+        for i in range(n):
+            for j in range(n):
+                now[j] = larger(now[j], before[i] + transitions[i * n + j])
 
 
 def _explain_viterbi(x: np.ndarray, *others: Any) -> Exception:

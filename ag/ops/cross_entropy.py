@@ -148,8 +148,9 @@ def _add_weight_gradient(
         slopes[label] += g * (1.0 - smoothing) * (log_sum - (x[label] - largest))
         if reduction == _MEAN:  # The label's weight is in the divisor too.
             slopes[label] -= g * out[0]
-        for j in range(n if smoothing > 0.0 else 0):
-            slopes[j] += g * smoothing / real(n) * (log_sum - (x[j] - largest))
+        if smoothing > 0.0:
+            for j in range(n):
+                slopes[j] += g * smoothing / real(n) * (log_sum - (x[j] - largest))
     for j in range(n):
         d_weight[j] += slopes[j]
 

@@ -103,7 +103,8 @@ def _backward(
         labels, states, impossible = targets + first, 2 * target_lengths[b] + 1, totals[b] == -inf
         for s in range(states):
             beta[s] = 0.0 if s >= states - 2 else -inf
-        for t in range(-1 if impossible and zero_infinity else input_lengths[b] - 1, -1, -1):
+        steps_with_gradient = 0 if impossible and zero_infinity else input_lengths[b]
+        for t in range(steps_with_gradient - 1, -1, -1):
             at, alpha = (t * batch + b) * classes, alphas + (start + t * states)
             for s in range(states):
                 place = at + _emitted(labels, s, blank)

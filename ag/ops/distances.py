@@ -83,17 +83,18 @@ def _backward(
     count: int, m: int, n: int, width: int, p: float, repeated: int,
 ) -> None:  # fmt: skip
     totals = 0
-    for row in range(count * m if p else 0):
-        for k in range(n):
-            pair, first, second = row * n + k, row * width, (row // m * n + k) * width
-            for side in range(2):
-                d_own, own, other = (d_x2, second, x1 + first) if side else (d_x1, first, x2 + second)
-                if d_own and out[pair] != 0.0:
-                    _add_slopes(
-                        d_own + own, (x2 if side else x1) + own, other, width, p, out[pair], d_out[pair]
-                    )
-                    if repeated:
-                        totals = carry(totals, pair, d_own + own, width)
+    if p:
+        for row in range(count * m):
+            for k in range(n):
+                pair, first, second = row * n + k, row * width, (row // m * n + k) * width
+                for side in range(2):
+                    d_own, own, other = (d_x2, second, x1 + first) if side else (d_x1, first, x2 + second)
+                    if d_own and out[pair] != 0.0:
+                        _add_slopes(
+                            d_own + own, (x2 if side else x1) + own, other, width, p, out[pair], d_out[pair]
+                        )
+                        if repeated:
+                            totals = carry(totals, pair, d_own + own, width)
     finish(totals)
 
 

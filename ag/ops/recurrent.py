@@ -310,7 +310,7 @@ def _unrolled(
         else:
             runs = running[t]
             outputs[t], h, c = where(runs, new_h, 0), where(runs, new_h, h), where(runs, new_c, c)
-    return stack([*(pad(y, (0, n - p)) for y in (*outputs, h)), *[c] * (cell == "lstm")])
+    return stack([*(pad(y, (0, n - p)) for y in (*outputs, h)), *([c] if cell == "lstm" else [])])
 
 
 def _stack(n: int, x: Spec, *others: Spec | None, **settings: object) -> Stacked:

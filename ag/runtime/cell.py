@@ -273,8 +273,9 @@ class Cell:
         self.write(value)
 
     def __del__(self, versions: tuple[int, int] = (CURRENT, SPARE)) -> None:  # At exit, globals may be gone.
-        for version in versions if "words" in self.__dict__ else ():
-            self._release(self.words[version])
+        if "words" in self.__dict__:
+            for version in versions:
+                self._release(self.words[version])
         if "words" in self.__dict__:
             self.discard_rows()
 

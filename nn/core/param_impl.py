@@ -72,7 +72,7 @@ class ParamImpl(Dense):
         """A change that its store could never keep would be lost without a word."""
         if (store := self.store) is not None and (store.closed or store.readonly):
             condition = "closed" if store.closed else "read-only"
-            serving = "To serve a model, run it with training=False. " * (self._title == "Buffer")
+            serving = "To serve a model, run it with training=False. " if self._title == "Buffer" else ""
             raise ValueError(
                 f"{self.label} is kept in the store {store.path}, which is {condition}. {serving}"
                 "To change it, attach the model to a store that is open for writing, or use a copy.deepcopy"

@@ -106,8 +106,8 @@ def _number_keys(request: Words, text: bool) -> int:
         if text:
             spans[2 * found], spans[2 * found + 1] = spans[2 * i], spans[2 * i + 1]
         while True:
-            place = buckets[at] - 1
-            place += place >> 63 & found + 1
+            entry = buckets[at]  # One more than a key's place, or 0 if the bucket is empty.
+            place = entry - 1 if entry else found
             if tags[place] == tag and (
                 not text or is_text(request, found, spans[2 * place], spans[2 * place + 1])
             ):
@@ -131,8 +131,9 @@ def new_part(request: Words, width: int, item_bytes: int) -> int:
     """A part with a copy of a request's keys, slots and counts, and room for its rows. 0 if there is no memory."""
     count, spans = request[KEY_COUNT], words(request[KEY_SPANS])
     text = 0 if spans else INTEGERS
-    for i in range(count if spans else 0):
-        text += spans[2 * i + 1]
+    if spans:
+        for i in range(count):
+            text += spans[2 * i + 1]
     at = _allocate(count, text, count * width * item_bytes)
     if at:
         part = words(at)
@@ -141,10 +142,11 @@ def new_part(request: Words, width: int, item_bytes: int) -> int:
             copy_bytes(part[field], request[field], 8 * count)
         part[_PARTS], part[_OLDEST] = 1, count
         own, text = words(part[KEY_SPANS]), part[KEY_SPANS] + 16 * count
-        for i in range(count if spans else 0):
-            own[2 * i], own[2 * i + 1] = text, spans[2 * i + 1]
-            copy_bytes(text, request[KEY_DATA] + spans[2 * i], spans[2 * i + 1])
-            text += spans[2 * i + 1]
+        if spans:
+            for i in range(count):
+                own[2 * i], own[2 * i + 1] = text, spans[2 * i + 1]
+                copy_bytes(text, request[KEY_DATA] + spans[2 * i], spans[2 * i + 1])
+                text += spans[2 * i + 1]
     return at
 
 

@@ -57,7 +57,7 @@ def outline(module: Any, above: tuple[Any, ...] = ()) -> str:
         f"{path}: {outline(child, (*above, module))}".replace("\n", "\n  ")
         for path, child in _children(module, "")
     ]
-    inner = "".join(f"\n  {line}" for line in lines) + "\n" * bool(lines)
+    inner = "".join(f"\n  {line}" for line in lines) + ("\n" if lines else "")
     return f"{type(module).__name__}({', '.join(settings)}{inner})"
 
 

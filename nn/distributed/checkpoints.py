@@ -11,12 +11,15 @@ from storage.backend import Record
 
 
 class Stamp(NamedTuple):
-    """No rank starts a commit before all have finished the last, so shards are at most one commit apart."""
+    """Says which commit a shard holds.
+
+    No rank starts a commit before all have finished the last, so shards are at most one commit apart.
+    """
 
     rank: int
     ranks: int
     commit: str  # Random, and the same in every shard of one commit.
-    previous: str  # The commit before. Before the first, which holds no data, it is "".
+    previous: str  # The previous commit, or "" in the first one, which holds no data.
 
     def write(self, store: storage.Store) -> None:
         store._session.records.write(SHARD_RECORD, Record(self._asdict(), {}))

@@ -75,7 +75,7 @@ def bytes_sent(comm: Any) -> int:
 
 
 def communicator_of(comm: Any) -> "Communicator":
-    """The first call for a communicator is collective."""
+    """Our wrapper of an MPI communicator. The first call for each one is collective."""
     if not isinstance(comm, _mpi().Intracomm) or not comm:
         raise TypeError(
             f"comm must be an mpi4py communicator, such as nn.distributed.world(); got {comm!r:.80}"
@@ -97,7 +97,7 @@ class _Failure(NamedTuple):
         return cls(type(error).__name__, str(error), "".join(traceback.format_exception(error)).rstrip())
 
     def error(self, rank: int) -> Exception:
-        """Of the same type if that is built in, so that one `except` clause serves all ranks."""
+        """Keeps the type of a built-in exception, so that one `except` clause serves all ranks."""
         kind = getattr(builtins, self.kind, None)
         if (
             isinstance(kind, type)
@@ -174,7 +174,7 @@ class Communicator:
         atexit.register(self._exit)
 
     def add_server(self, method: Serve) -> int:
-        """Gives its number. It does not keep the method's object alive."""
+        """Registers a method that answers other ranks, and returns its number. Its object is not kept alive."""
         self.servers.append(weakref.WeakMethod(method))
         return len(self.servers) - 1
 
@@ -407,7 +407,7 @@ def _wait(is_done: Callable[[], bool], patience: float = math.inf) -> bool:
 
 @Native
 def _add_rows(total: Matrix, terms: Matrix) -> None:
-    """NumPy would warn of an overflow, which is for the step to report."""
+    """Overflows are silent here, because the optimizer's step reports them."""
     for k in range(len(terms)):
         add_to(data_of(total), data_of(terms) + k * total.size, total.size)
 
@@ -427,7 +427,7 @@ def _in_pieces(array: np.ndarray) -> list[np.ndarray]:
 
 @functools.lru_cache(1024)
 def _ranges(length: int, ranks: int) -> list[slice]:
-    """They start where the optimizer's own parts may, so that an update gives the same bits whoever makes it."""
+    """Ranges start only where the optimizer may cut a vector, so an update has the same bits on any rank."""
     blocks = -(-length // ALIGNMENT)
     bounds = [min(blocks * rank // ranks * ALIGNMENT, length) for rank in range(ranks + 1)]
     return [slice(start, end) for start, end in itertools.pairwise(bounds)]

@@ -44,7 +44,7 @@ def flags_of(params: Sequence[ParamImpl], rules: Mapping[Impl, tuple[Rule, int]]
 
 
 class DenseStep:
-    """Serves every step for which the ranks give the same `flags`, since planning takes as long as the messages."""
+    """The plan of a step on dense Params. It is reused while `flags` stay the same, since planning is slow."""
 
     def __init__(self, communicator: Communicator, params: Sequence[ParamImpl], flags: list[bytes]) -> None:
         self._communicator, self.flags = communicator, flags
@@ -56,7 +56,7 @@ class DenseStep:
             divisible.clear()
         self._undivided = said.keys() - divisible
         due = [param for param, flag in said.items() if flag & _IS_DUE and communicator.size > 1]
-        # Of the Params whose step is divided: this rank's.
+        # For each Param whose step is divided among the ranks, the range that this rank updates.
         self.ranges = {param: communicator.own_range(param.cell.size) for param in due if param in divisible}
         self.drafts = Drafts(self.ranges)
         self._large = [param for param in due if param.cell.nbytes >= LARGE_BYTES]

@@ -55,7 +55,7 @@ def _close(table: IntegerMatrix, publish: bool) -> None:
 
 
 class Drafts:
-    """They serve one step after another, each from `open` to `close`."""
+    """The drafts of some Params. Each step opens them, fills them and closes them."""
 
     def __init__(self, ranges: Mapping[ParamImpl, slice]) -> None:
         self._params = list(ranges)
@@ -68,7 +68,7 @@ class Drafts:
         self._open, self._close = _open.call, _close.call
 
     def open(self) -> tuple[int, ...]:
-        """Gives their addresses. Each starts with the current values in its range. Close them even if this raises."""
+        """Returns the drafts' addresses, with the current values in this rank's ranges. Call `close` even on errors."""
         self._open(self._table)
         addresses = tuple(self._addresses)
         if 0 in addresses:

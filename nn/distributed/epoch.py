@@ -76,12 +76,13 @@ class RanksEpoch(SyncEpoch):
         effects = [effect for _, held in computed for effect in held.effects]
         for _, held in computed:
             held.deliver()
-        for param in () if self._rounds else self._split:
-            if param.cell.words[HAS_GRADIENT] and param.cell.gradient.any():
-                raise ValueError(
-                    f"the loss uses {param.label} outside its SplitLinear, but a rank has only its own rows. "
-                    "For a penalty on its size, give the optimizer weight_decay="
-                )
+        if not self._rounds:
+            for param in self._split:
+                if param.cell.words[HAS_GRADIENT] and param.cell.gradient.any():
+                    raise ValueError(
+                        f"the loss uses {param.label} outside its SplitLinear, but a rank has only its own rows. "
+                        "For a penalty on its size, give the optimizer weight_decay="
+                    )
         report = _Report(
             [result for result, _ in computed],
             flags_of(self._replicated, rules_of(self.job.optimizer)),

@@ -40,7 +40,11 @@ def route(keys: KeyList, ranks: int) -> list[tuple[np.ndarray, list[np.ndarray]]
 
 
 def _packed(keys: KeyList, places: np.ndarray) -> list[np.ndarray]:
-    """Integers and nothing, or the lengths of strings and their text. The text ends in a dot, so it is never empty."""
+    """The chosen keys as an array of numbers and an array of text.
+
+    Integer keys are the numbers, and have no text. For strings the numbers are their lengths, and the text has them
+    one after another. A dot is added to it, so that empty strings are not taken for integers.
+    """
     if not isinstance(keys, list):
         return [keys[places], _NO_TEXT]
     chosen = [keys[k] for k in places.tolist()]

@@ -34,6 +34,8 @@ def joined(parts: Sequence[tuple[int, Parcel]]) -> Parcel:
 
 def separated(parcel: list[np.ndarray]) -> Iterator[tuple[int, list[np.ndarray]]]:
     start = 1
-    for server, count in parcel[0].view(np.int64).reshape(-1, 2).tolist() if parcel else ():
+    if not parcel:
+        return
+    for server, count in parcel[0].view(np.int64).reshape(-1, 2).tolist():
         yield server, parcel[start : start + count]
         start += count

@@ -30,10 +30,10 @@ class Server:
         self.communicator, self.weight, self.bias = communicator, weight, bias
         self.number = communicator.add_server(self._serve)
         self.columns = [each.own for each in share.of_all_ranks()]
-        # It numbers this rank's calls. With its batch, the number tells a call from all others.
+        # A call is identified by its batch's number and a number from this counter.
         self.calls = itertools.count()
         self._inputs: dict[tuple[int, int], np.ndarray] = {}
-        # Each has a batch, an input, and its output's gradient.
+        # For each backward call of this round: its batch's number, its input, and its output's gradient.
         self._terms: list[tuple[int, np.ndarray, np.ndarray]] = []
 
     def _serve(self, question: list[np.ndarray]) -> Parcel:
@@ -72,7 +72,7 @@ def servers_of(communicator: Communicator) -> list[Server]:
 
 
 class _Request:
-    """It is its own order. Each is computed by itself, so no result depends on what other threads asked with it."""
+    """A request that is never joined with others, so that its result does not depend on what other threads ask."""
 
     def __init__(self, server: Server, head: tuple[int, int, int], values: list[np.ndarray]) -> None:
         self.server, self._head, self._values = server.number, np.array(head, np.int64), values
@@ -123,5 +123,6 @@ class Product(HostCall):
         head = _BACKWARD if d_x is None else _BACKWARD_TO_INPUT, *saved
         self._exchange().ask(request := _Request(server, head, [d_out[..., own] for own in server.columns]))
         with np.errstate(all="ignore"):  # The step reports what is not finite.
-            for (answer,) in request.answers if d_x is not None else ():
-                d_x += answer.view(d_x.dtype).reshape(d_x.shape)
+            if d_x is not None:
+                for (answer,) in request.answers:
+                    d_x += answer.view(d_x.dtype).reshape(d_x.shape)

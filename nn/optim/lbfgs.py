@@ -199,7 +199,7 @@ class LBFGS:
         for name in ("lr", "tolerance_grad", "tolerance_change"):
             if not (isinstance(value := getattr(self, name), numbers.Real) and 0 <= float(value) < math.inf):
                 raise ValueError(f"LBFGS: {name} must be a number that is not negative, got {value!r}")
-        for name in ("max_iter", "history_size", *["max_eval"] * (self.max_eval is not None)):
+        for name in ("max_iter", "history_size", *([] if self.max_eval is None else ["max_eval"])):
             if not (isinstance(value := getattr(self, name), numbers.Integral) and int(value) >= 1):
                 raise ValueError(f"LBFGS: {name} must be an integer of at least 1, got {value!r}")
 

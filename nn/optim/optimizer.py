@@ -362,6 +362,6 @@ def sources_of(params: Any) -> list[Module | Entry]:
             )
         if not isinstance(entry, Entry | Module) or isinstance(entry, Buffer):
             of_torch = any(kind.__module__.startswith("torch.") for kind in type(entry).__mro__)
-            cure = ", which is PyTorch's. Pass the `weight` of each layer from nn.pytorch" * of_torch
+            cure = ", which is PyTorch's. Pass the `weight` of each layer from nn.pytorch" if of_torch else ""
             raise TypeError(f"an optimizer takes a module or Params, got {type(entry).__name__}{cure}")
     return entries

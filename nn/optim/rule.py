@@ -120,7 +120,8 @@ class Rule:
                 )
             low, high = self._range_of(name)
             if not (math.isfinite(value) and low <= value < high):
-                bounds = f" and at least {low}" * (low > -math.inf) + f" and below {high}" * (high < math.inf)
+                bounds = f" and at least {low}" if low > -math.inf else ""
+                bounds += f" and below {high}" if high < math.inf else ""
                 when = f" at step {steps}" * callable(setting)
                 raise ValueError(f"{self.label}: {name} must be finite{bounds}, got {value}{when}")
             values.append(float(value))

@@ -70,8 +70,9 @@ def apply(value, grad, row, step, start, skipped, n, block, settings, before):
 
 def _prefetch_bytes(start: int, size: int) -> None:
     """The number of lines does not depend on where they start, so the end of the loop can be predicted."""
-    for offset in range(0, min(size + 56, 1024) if size else 0, 64):
-        prefetch(start + offset)
+    if size:
+        for offset in range(0, min(size + 56, 1024), 64):
+            prefetch(start + offset)
 
 
 def _rescale(grad: Pointer, n: int, scale: Any, limit: Any) -> None:
@@ -185,8 +186,9 @@ def _kernel(job: Pointer, part: int) -> int:
         ahead = slots[i + AHEAD] if bool(slots) & (i + AHEAD < last) else -1
         if ahead >= 0:
             _prefetch_bytes(values + ahead * stride, stride)
-            for k in range(0 if record else _columns + 1):
-                _prefetch_bytes(block[3 * k] + ahead * block[3 * k + 1], block[3 * k + 1])
+            if not record:
+                for k in range(_columns + 1):
+                    _prefetch_bytes(block[3 * k] + ahead * block[3 * k + 1], block[3 * k + 1])
         if row < 0:
             continue
         step = job[STEP]

@@ -129,8 +129,9 @@ def sums(
                 add_row(total, weights[i] if weights else 1.0, pointer(source, real), n)
                 carried = carry(carried, present, total, n)
         finish(carried)
-        for j in range(n if mean and present else 0):
-            total[j] /= real(present)
+        if mean and present:
+            for j in range(n):
+                total[j] /= real(present)
     return close_rows(lookup)
 
 

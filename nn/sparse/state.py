@@ -127,10 +127,11 @@ def open_rows(lookup: Words, keys: Words, count: int) -> int:
             return NO_MEMORY
         if not lookup[HAS_TEXT]:
             copy_bytes(request[KEY_TAGS], keys, 8 * count)
-        for i in range(count if lookup[HAS_TEXT] else 0):
-            text, length = words(keys[i])[STRING_TEXT], words(keys[i])[STRING_LENGTH]
-            words(request[KEY_SPANS])[2 * i], words(request[KEY_SPANS])[2 * i + 1] = text, length
-            words(request[KEY_TAGS])[i] = text_tag(text, length)
+        if lookup[HAS_TEXT]:
+            for i in range(count):
+                text, length = words(keys[i])[STRING_TEXT], words(keys[i])[STRING_LENGTH]
+                words(request[KEY_SPANS])[2 * i], words(request[KEY_SPANS])[2 * i + 1] = text, length
+                words(request[KEY_TAGS])[i] = text_tag(text, length)
         remove_repeats(request)
     request = words(lookup[REQUEST])
     status = call(lookup[SOURCE], lookup, request, 1)
@@ -147,8 +148,9 @@ def close_rows(lookup: Words) -> int:
 def padding_place(lookup: Words, request: Words) -> int:
     """Where a Param's padding row is among the distinct keys, or -1."""
     place = -1
-    for i in range(request[KEY_COUNT] if lookup[PADDING] >= 0 else 0):
-        place = i if words(request[KEY_TAGS])[i] == lookup[PADDING] else place
+    if lookup[PADDING] >= 0:
+        for i in range(request[KEY_COUNT]):
+            place = i if words(request[KEY_TAGS])[i] == lookup[PADDING] else place
     return place
 
 

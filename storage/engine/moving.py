@@ -56,8 +56,9 @@ def prepare_move(
         if rows.gone or rows.name not in stored or stored[rows.name] != before.get(rows.name)
     ]
     roots = {rows: read_root(view, stored.get(rows.name), rows.name) for rows in moving}
-    for rows, root in roots.items() if load and strict else ():
-        _check_layers(rows, root, view)
+    if load and strict:
+        for rows, root in roots.items():
+            _check_layers(rows, root, view)
     keyspaces = {
         rows: rows.open_keyspaces(root, account)
         for rows, root in roots.items()

@@ -209,7 +209,9 @@ class Rows:
     def check_present(self, keys: KeyList, present: np.ndarray) -> None:
         if len(missing := np.flatnonzero(~present)):
             first = str(keys[missing[0]]) if isinstance(keys, list) else int(keys[missing[0]])
-            more = f" (and {len(missing) - 1:,} more of the {len(keys):,} asked for)" * (len(missing) > 1)
+            more = (
+                f" (and {len(missing) - 1:,} more of the {len(keys):,} asked for)" if len(missing) > 1 else ""
+            )
             raise KeyError(f"{self.what} has no key {reprlib.repr(first)}{more}")
 
     def keyspace_for(self, text: bool, name: str = "rows") -> Keyspace:

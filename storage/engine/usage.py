@@ -96,16 +96,17 @@ def _highest(batches: Iterable[_Ranked], k: int) -> _Ranked:
         return joined.take(np.lexsort((joined.keys.tags, -joined.priorities))[:k])
 
     best, waiting = _Ranked(pack([]), np.empty(0, np.int64), np.empty(0)), []
-    for batch in batches if k else ():
-        if len(best.counts) == k:
-            least, tag = best.priorities[-1], best.keys.tags[-1]
-            batch = batch.take(
-                (batch.priorities > least) | (batch.priorities == least) & (batch.keys.tags < tag)
-            )
-        # Concatenating copies the text of these keys, so that the rest of the batch's text can be freed.
-        waiting.append(batch._replace(keys=key_forms.concatenate([batch.keys])))
-        if sum(len(part.counts) for part in waiting) > k // 2:
-            best, waiting = reduced([best, *waiting]), []
+    if k:
+        for batch in batches:
+            if len(best.counts) == k:
+                least, tag = best.priorities[-1], best.keys.tags[-1]
+                batch = batch.take(
+                    (batch.priorities > least) | (batch.priorities == least) & (batch.keys.tags < tag)
+                )
+            # Concatenating copies the text of these keys, so that the rest of the batch's text can be freed.
+            waiting.append(batch._replace(keys=key_forms.concatenate([batch.keys])))
+            if sum(len(part.counts) for part in waiting) > k // 2:
+                best, waiting = reduced([best, *waiting]), []
     return reduced([best, *waiting]) if waiting else best
 
 

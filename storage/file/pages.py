@@ -159,7 +159,9 @@ def find_all(descriptor: int, meta: Meta, keys: list[bytes]) -> Iterator[tuple[i
     """Where in the file each key's value starts, and its size, up to the first key that is missing."""
     following: Iterator[int] = iter(())
     page = None
-    for key in keys if meta.values.root != _NO_PAGE else ():
+    if meta.values.root == _NO_PAGE:
+        return
+    for key in keys:
         node = next(following, None)  # Keys that follow each other in a leaf need no search.
         if page is None or node is None or page.key(node) != key:
             page, node = _seek(descriptor, meta, key)

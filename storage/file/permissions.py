@@ -25,8 +25,9 @@ class Audience(NamedTuple):
 
     def restrict(self, path: Path) -> None:
         """Closes a new file, or a new folder with all that it holds, to everybody else."""
-        for each in [path, *path.rglob("*")] if self.closed else ():
-            _set(each, stat.S_IMODE(each.stat().st_mode) & ~self.closed, self.group)
+        if self.closed:
+            for each in [path, *path.rglob("*")]:
+                _set(each, stat.S_IMODE(each.stat().st_mode) & ~self.closed, self.group)
 
 
 def copy_permissions(old: Path, new: Path) -> None:

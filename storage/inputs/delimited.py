@@ -186,8 +186,10 @@ class CsvReader:
             return cells
         if len(cells) < self._needed or _extent(cells) > self._width:
             delimiter = self._dialect.delimiter
-            advice = f"put quotes round a cell that holds {delimiter!r}, or " * (len(cells) > self._width)
-            options = "`skip_lines` for a title, " * (self.line <= self._first_line + 1)
+            advice = (
+                f"put quotes round a cell that holds {delimiter!r}, or " if len(cells) > self._width else ""
+            )
+            options = "`skip_lines` for a title, " if self.line <= self._first_line + 1 else ""
             raise self._fault(
                 f"expected {self._width} cells apart by {delimiter!r}, found {len(cells)}; "
                 f"{advice}see {options}`quote` and `delimiter`"

@@ -114,7 +114,7 @@ def _choose(samples: dict[str, list[Row]]) -> str:
         return " "
     best = [delimiter for delimiter, count in counts.items() if count == most]
     if "," in best:  # The commas of "a;0,5;1,5" are decimal.
-        for other in best[:-1] + [" "] * (spaces >= most):
+        for other in best[:-1] + ([" "] if spaces >= most else []):
             if all(map(_OWNS_ITS_COMMAS.fullmatch, samples[other][-1].cells)):
                 return other
     if best[0] == "\t":  # A tab is not part of a text, though it may follow another delimiter.

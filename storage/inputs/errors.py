@@ -46,4 +46,4 @@ def some(names: Iterable[str], at_most: int = 8) -> str:
 
 
 def excerpt(text: str) -> str:
-    return repr(text[:60]) + "..." * (len(text) > 60)
+    return repr(text[:60]) + ("..." if len(text) > 60 else "")

@@ -116,9 +116,10 @@ def fetch_wanted(request: Words, count: int, size: int, page: int) -> None:
     Page faults would read from the disk one at a time. And a prefetch that misses the TLB holds up what follows it,
     so only in a loop this tight do misses overlap.
     """
-    for k in range(count if page else 0):
-        start = request[WANTED + k] & -page
-        madvise(start, request[WANTED + k] + size - start, MADV_WILLNEED)
+    if page:
+        for k in range(count):
+            start = request[WANTED + k] & -page
+            madvise(start, request[WANTED + k] + size - start, MADV_WILLNEED)
     for line in range(0, min(size + 56, 512), 64):
         for k in range(count):
             prefetch(request[WANTED + k] + line)
@@ -152,8 +153,9 @@ def _find_cached(cache: Words, request: Words, first: int, pending: int, found: 
     for p in range(pending):
         request[POSITION + p] = max(buckets[request[MIXED + request[PENDING + p]] & mask] - 1, 0)
         prefetch(record_of(cache, request[POSITION + p]))
-    for p in range(pending if request[KEY_SPANS] else 0):
-        prefetch(cache[TEXT] + record_of(cache, request[POSITION + p])[SPAN])
+    if request[KEY_SPANS]:
+        for p in range(pending):
+            prefetch(cache[TEXT] + record_of(cache, request[POSITION + p])[SPAN])
     for p in range(pending):
         k = request[PENDING + p]
         request[found + k] = slot = bucket_of(cache, request, first + k, request[MIXED + k])[0] - 1

@@ -206,27 +206,29 @@ def claim(keyspace: Words, request: Words, create: int) -> int:
         missing += (slots[i] < 0) & (slots[i] != SKIPPED)
     request[SLOTS_EPOCH] = keyspace[EPOCH]
     begin_reads(keyspace, request, missing, COLD_CLAIMS)
-    for first in range(0, total if missing else 0, GROUP):
-        count = min(GROUP, total - first)
-        fault = find(keyspace, request, first, count)
-        if fault:
-            return fault
-        if keyspace[RUN_COUNT]:
-            fetch_state(keyspace, request, count)
-        for k in range(count):
-            slot, i = request[SLOT + k], first + k
-            is_elsewhere = slot == ABSENT and _source(keyspace, request, k, 0) != 0
-            if slot == ABSENT and (create or is_elsewhere):
-                bucket = bucket_of(cache, request, i, request[MIXED + k])  # A key may repeat in the group.
-                slot = bucket[0] - 1 if bucket[0] else _add_key(cache, request, i)
-                if slot == ABSENT:
-                    return NEEDS_ROOM
-                bucket[0] = slot + 1
-                if is_elsewhere and record_of(cache, slot)[USAGE] == DELETED:
-                    _move_to_cache(keyspace, request, k, slot)
-            if slots[i] < 0:
-                is_empty = slot >= 0 and not create and record_of(cache, slot)[USAGE] == DELETED
-                slots[i] = ABSENT if is_empty else slot
+    if missing:
+        for first in range(0, total, GROUP):
+            count = min(GROUP, total - first)
+            fault = find(keyspace, request, first, count)
+            if fault:
+                return fault
+            if keyspace[RUN_COUNT]:
+                fetch_state(keyspace, request, count)
+            for k in range(count):
+                slot, i = request[SLOT + k], first + k
+                is_elsewhere = slot == ABSENT and _source(keyspace, request, k, 0) != 0
+                if slot == ABSENT and (create or is_elsewhere):
+                    # A key may repeat in the group.
+                    bucket = bucket_of(cache, request, i, request[MIXED + k])
+                    slot = bucket[0] - 1 if bucket[0] else _add_key(cache, request, i)
+                    if slot == ABSENT:
+                        return NEEDS_ROOM
+                    bucket[0] = slot + 1
+                    if is_elsewhere and record_of(cache, slot)[USAGE] == DELETED:
+                        _move_to_cache(keyspace, request, k, slot)
+                if slots[i] < 0:
+                    is_empty = slot >= 0 and not create and record_of(cache, slot)[USAGE] == DELETED
+                    slots[i] = ABSENT if is_empty else slot
     if missing < FEW_KEYS <= total:
         request[BLOCKS_READ], missing = -1, total  # Nearly all were in the cache, so the table is not cold.
     end_reads(keyspace, request, missing, COLD_CLAIMS)

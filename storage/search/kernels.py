@@ -200,10 +200,11 @@ def _measure(job: Words, part: int, query: int, rows: int, stride: int, count: i
     scratch, dim = _scratch(job, part), job[DIM]
     values = pointer(job[ROUGH_QUERIES], real) + query * dim
     row_products(scratch + PRODUCTS, scratch + SQUARES, values, rows, stride, count, dim, stored)
-    for i in range(count if stored == BYTES else 0):
-        scale = pointer(rows + i * stride, real)[0]
-        scratch[PRODUCTS + i] *= scale
-        scratch[SQUARES + i] = scratch[SQUARES + i] * scale * scale
+    if stored == BYTES:
+        for i in range(count):
+            scale = pointer(rows + i * stride, real)[0]
+            scratch[PRODUCTS + i] *= scale
+            scratch[SQUARES + i] = scratch[SQUARES + i] * scale * scale
     error = pointer(job[ROUNDING], real)[0]
     _set_bounds(scratch + SLOPES, scratch + OFFSETS, scratch + SQUARES, count, job[METRIC], error)
     if job[METRIC] == COSINE:
@@ -221,9 +222,10 @@ def _query_by_query(job: Words, part: int, span: Words, first: int, count: int) 
         threshold, found = scratch[THRESHOLDS + query], False
         for i in range(count):
             found |= _passes(scratch, i, threshold)
-        for i in range(count if found else 0):
-            if _passes(scratch, i, scratch[THRESHOLDS + query]):
-                damaged |= _consider(job, part, span, first + i, query)
+        if found:
+            for i in range(count):
+                if _passes(scratch, i, scratch[THRESHOLDS + query]):
+                    damaged |= _consider(job, part, span, first + i, query)
     return damaged
 
 
@@ -244,9 +246,10 @@ def _panel_by_panel(job: Words, part: int, span: Words, first: int, count: int) 
             else:
                 wide_tile(panel, thresholds, passed, slopes, offsets, rows, stride, top, count, dim)
             for i in range(min(TILE_ROWS, count - top)):
-                for j in range(min(width, job[QUERY_COUNT] - start) if passed[i] else 0):
-                    if passed[i] >> j & 1:
-                        damaged |= _consider(job, part, span, first + top + i, start + j)
+                if passed[i]:
+                    for j in range(min(width, job[QUERY_COUNT] - start)):
+                        if passed[i] >> j & 1:
+                            damaged |= _consider(job, part, span, first + top + i, start + j)
     return damaged
 
 

@@ -101,7 +101,7 @@ def _checked(rows: Rows, queries: ArrayLike) -> np.ndarray:
     if array.shape == (0,):
         array = array.reshape(0, dim)
     if array.shape[1:] != (dim,):
-        hint = "; for one query pass [query]" * (array.shape == (dim,))
+        hint = "; for one query pass [query]" if array.shape == (dim,) else ""
         raise ValueError(f"{rows.what} takes queries of shape (n, {dim}), got {array.shape}{hint}")
     if not (finite := np.isfinite(array).all(axis=1)).all():
         raise ValueError(f"query {finite.argmin()} is not finite")

@@ -64,7 +64,11 @@ def with_keys(batches: Batches, keys: Iterator[Any]) -> Batches:
             yield taken, rows
     keys_seen += sum(bool(str(key).strip()) for key in keys)
     if keys_seen != rows_seen:
-        hint = "; remove a blank line, or give a header's name as `key_column`" * (keys_seen == rows_seen + 1)
+        hint = (
+            "; remove a blank line, or give a header's name as `key_column`"
+            if keys_seen == rows_seen + 1
+            else ""
+        )
         raise FileError(f"the array has {rows_seen:,} rows, but the key file has {keys_seen:,} lines{hint}")
 
 

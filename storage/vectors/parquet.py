@@ -110,9 +110,10 @@ def _batches(
     wanted = names if key is None else [key, *names]
     with _errors():
         # A first batch of one row finds an overlong key before thousands of them are unpacked.
-        for batch in source.iter_batches(1, columns=[key], use_threads=False) if key else ():
-            _keys(batch.column(0), options)
-            break
+        if key:
+            for batch in source.iter_batches(1, columns=[key], use_threads=False):
+                _keys(batch.column(0), options)
+                break
         size = min(BLOCK_BYTES // (4 * dim), _MAX_BATCH_ROWS)
         for batch in source.iter_batches(size, columns=wanted, use_threads=False):
             if is_list:

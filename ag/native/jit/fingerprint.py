@@ -104,7 +104,7 @@ def fingerprint(function: Any) -> Fingerprint:
         if is_helper(value):
             inner = fingerprint(value)
             placeholders.update(inner.placeholders)
-            return inner.digest + "\0" * (not inner.cacheable)
+            return inner.digest if inner.cacheable else inner.digest + "\0"
         if isinstance(value, Placeholder):
             placeholders.add(value)
             return value.describe()

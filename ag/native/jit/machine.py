@@ -24,7 +24,7 @@ def _jit() -> tuple[Any, Any]:
         "static" if target.name.startswith("x86") else "pic" if target.name.startswith("ppc") else "default"
     )
     # LLVM uses half of an AVX-512 register unless told otherwise, to spare programs that seldom compute.
-    features = CPU_FEATURES + ",-prefer-256-bit" * ("+avx512f" in CPU_FEATURES)
+    features = CPU_FEATURES + (",-prefer-256-bit" if "+avx512f" in CPU_FEATURES else "")
     machine = target.create_target_machine(CPU_NAME, features, 3, relocation, "jitdefault", jit=True)
     return machine, binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
 

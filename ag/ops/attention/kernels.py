@@ -64,8 +64,9 @@ def _add_product(
 ) -> int:
     """`multiply` and `carry`. A sum gets a term from each block, and from each head that shares its target."""
     multiply(c, a, b, m, n, k, add)
-    for i in range(m if is_due(term) else 0):
-        totals = set_aside(totals, row(c, i), n)
+    if is_due(term):
+        for i in range(m):
+            totals = set_aside(totals, row(c, i), n)
     return totals
 
 
@@ -76,8 +77,9 @@ def _attend(block: Pointer, job: Job, queries: QueryBlock) -> None:
     for i in range(m):
         queries.maxima[i], queries.sums[i] = -inf, 0.0
     # Over so many blocks the sums must be set aside, and cannot be rescaled. So the maxima are found first.
-    for number in range(job.key_blocks if job.key_blocks > SHORT else 0):
-        exponentials(block, job, queries, keys_at(job, queries, number), True)
+    if job.key_blocks > SHORT:
+        for number in range(job.key_blocks):
+            exponentials(block, job, queries, keys_at(job, queries, number), True)
     totals = 0
     for number in range(job.key_blocks):
         keys = keys_at(job, queries, number)
@@ -198,8 +200,9 @@ def _backward_part(
                 out = rows_from(job, job.operands, OUT, head, queries.first)
                 d_out = rows_from(job, gradients, OUT, head, queries.first)
                 # The mean of a query's slopes under its weights, which no single block could give.
-                for i in range(queries.m if job.key_blocks > 1 else 0):
-                    means[i] = dot(_columns(job), row(out, i), row(d_out, i))
+                if job.key_blocks > 1:
+                    for i in range(queries.m):
+                        means[i] = dot(_columns(job), row(out, i), row(d_out, i))
                 for key_block in range((item + turn) % cuts, job.key_blocks, cuts):
                     keys = keys_at(job, queries, key_block)
                     if keys.n:
