@@ -17,7 +17,7 @@ import storage
 from ag.backend import impl_of
 from nn.checkpoint import CheckpointError, load
 from nn.core import row_gradients
-from nn.core.table_param import TableParam
+from nn.core.table_param import VERSION_SUFFIX, TableParam
 from nn.core.tree import Impl
 from nn.layers import embedding
 from nn.optim.optimizer import before_step
@@ -26,7 +26,7 @@ __all__ = ["StoredEmbedding", "StoredEmbeddingBag"]
 
 _PATIENCE = 20  # After so many backward passes with no optimizer, a table is taken to have been forgotten.
 _PROBE = 2.0**-60  # It is too small to count in a norm, and large enough to be scaled down in float32.
-_VERSION = "table_version"
+_VERSION = "weight" + VERSION_SUFFIX
 
 
 class _StandIn(torch.nn.Parameter):
@@ -267,9 +267,8 @@ class _Stored(torch.nn.Module):
         return self  # `to` and `half` change neither a table nor its stand-in.
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """The rows stay in the store. Their version goes with the metadata, which copies and `torch.save` keep."""
-        if hasattr(destination, "_metadata"):
-            destination._metadata[prefix[:-1]][_VERSION] = self.table.version  # noqa: SLF001
+        """The rows stay in the store, and their version stands for them."""
+        destination[prefix + _VERSION] = torch.tensor(impl_of(self.weight).version_number())
 
     def _load_from_state_dict(
         self,
@@ -282,6 +281,7 @@ class _Stored(torch.nn.Module):
         errors: Any,
     ) -> None:
         """The matrix of the layer that this one has replaced becomes the rows of the keys 0, 1, 2 and so on."""
+        version = state_dict.pop(prefix + _VERSION, None)
         if (matrix := state_dict.pop(f"{prefix}weight", None)) is not None:
             try:
                 load(self._layer, {"weight": matrix})
@@ -290,10 +290,10 @@ class _Stored(torch.nn.Module):
                     f"{prefix}weight: {error}\n"
                     "Those options are nn.load's. Here, take it out of the state dict, and use table.put(keys, rows)."
                 )
-        elif metadata.get(_VERSION) not in (None, self.table.version):
+        elif version is not None and version.item() != impl_of(self.weight).version_number():
             errors.append(
                 f"the rows of table {self.table.name!r} are not those that this state dict was made with. Use a "
-                "store.snapshot of that moment, or pass dict(state_dict) to pair it with the present rows."
+                f"store.snapshot of that moment, or delete {prefix + _VERSION!r} from it to accept the present rows."
             )
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, [], unexpected, errors)
 

@@ -102,7 +102,9 @@ def test_only_training_makes_rows_and_a_reader_serves_them(torch, layers, tmp_pa
         layer([["a", "b"]]).sum().backward()
         nn.optim.SGD(layer.weight, lr=1).step()
         assert layer([]).shape == (0, 2) and repr(layer) == "StoredEmbedding('words', 2)"
-        assert not layer.state_dict() and copy.deepcopy(layer).table is not layer.table
+        assert (
+            list(layer.state_dict()) == ["weight_version"] and copy.deepcopy(layer).table is not layer.table
+        )
     with storage.Store(tmp_path, readonly=True) as store:
         rows = layers.StoredEmbedding(store.table("words")).eval()(["b", "c"])
         assert rows.dtype == torch.float64 and not rows.requires_grad
@@ -306,8 +308,9 @@ def test_a_state_dict_is_not_paired_with_later_rows(torch, pair):
     pair.ours(torch.tensor([1])).sum().backward()
     pair.rows.step()
     with pytest.raises(RuntimeError, match="not those that this state dict was made with"):
-        pair.ours.load_state_dict(best)
-    pair.ours.load_state_dict(dict(best))
+        pair.ours.load_state_dict({name: x.clone() for name, x in best.items()})
+    del best["0.weight_version"]
+    pair.ours.load_state_dict(best)
 
 
 def test_a_pickled_layer_reads_the_store(torch, layers, tmp_path):
