@@ -249,6 +249,19 @@ def errors(comm, folder):
         attempt("infinite row", lambda: lone.fit([([7], np.array([np.inf])), ([8], np.ones(1))]))
         found["after an infinite row"] = table.w.item(), optimizer.steps
 
+    def overflow():
+        def loss(keys, x):
+            return (both[0](keys) * 1e30).sum() + both[1](x).sum()
+
+        with distributed.Shard(folder / "overflow", comm) as store:
+            both = nn.ModuleList([nn.StoredEmbedding(store.table("t", 1)), nn.BatchNorm1d(1)])
+            trainer = nn.Trainer(
+                both, loss, nn.optim.SGD(both, lr=1e10), store=store, comm=comm, progress=False
+            )
+            trainer.fit([([7], np.ones((2, 1), np.float32))] * 4)
+
+    attempt("overflow in one shard", overflow)
+
     def train(model, **options):
         nn.Trainer(model, lambda x: model(x).sum(), nn.optim.SGD(model, lr=1), comm=comm, **options).fit([])
 

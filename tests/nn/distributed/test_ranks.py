@@ -171,6 +171,7 @@ def test_an_error_on_one_rank_is_raised_on_all(tmp_path):
         "lone lookup": ("RuntimeError", "with store.serving():"),
         "epochs": ("ValueError", "rank 1 has epochs=6 where rank 0 has epochs=5"),
         "infinite row": ("FloatingPointError", "table 'one' is not finite"),
+        "overflow in one shard": ("OverflowError", "table 't'"),
         "shapes": ("ValueError", "rank 1 has weight (float32[4, 2]"),
         "async": ("ValueError", "must be 'sync'"),
         "plain store": ("ValueError", "nn.distributed.Shard(path, comm)"),
