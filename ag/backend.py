@@ -1,7 +1,6 @@
 """All that `nn` uses of `ag` beyond the public names. Nothing here is promised to users."""
 
 from ag.compiler.arguments import Static, static_arguments
-from ag.compiler.compiled import Runner, runner_of
 from ag.compiler.function import Function
 from ag.core import nested
 from ag.core.broadcast import broadcast_shapes
@@ -59,7 +58,7 @@ from ag.native.threads.work_sharing import PART, cut, help_or_pause, share
 from ag.ops import losses
 from ag.ops.attention import additive_mask, attend
 from ag.ops.checks import Check
-from ag.ops.constructors import Device
+from ag.ops.constructors import Device, placed
 from ag.ops.convolution import check_padding, margins
 from ag.ops.crf import crf_log_likelihood, viterbi
 from ag.ops.cross_entropy import fused_cross_entropy, label_checker

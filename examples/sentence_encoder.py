@@ -81,7 +81,7 @@ class SentenceEncoder(nn.Module):
 
     def tokens(self, ids: ag.Node, mask: ag.Node) -> ag.Node:
         """Ids (batch, length), and a float mask that is 0 at padding, give (batch, length, width)."""
-        places, segment = ids.graph.constant(np.arange(ids.shape[1])), ids.graph.constant(0)
+        places, segment = ag.arange(ids.shape[1], device=ids.device), ids.graph.constant(0)
         x = self.norm(self.words(ids) + (self.positions(places) + self.segments(segment)))
         padding = ag.eq(mask, 0)
         for layer in self.layers:

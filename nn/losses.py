@@ -289,7 +289,7 @@ def kl_div(
     x, y = _pair("kl_div", log_probabilities, target)
     losses = terms.log_divergence(x, y) if log_target else terms.divergence(x, y)
     if reduction == "batchmean":
-        return losses.sum() / (len(losses) if losses.ndim else 1)
+        return losses.sum() / (losses.shape[0] if losses.ndim else 1)
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"kl_div: reduction must be 'batchmean', 'mean', 'sum' or 'none', got {reduction!r}")
     return reduce_terms("kl_div", losses, reduction)

@@ -15,13 +15,11 @@ import numpy as np
 import ag
 import storage
 from ag.backend import (
-    Runner,
     Static,
     deferred,
     impl_of,
     interruptible,
     nested,
-    runner_of,
     static_arguments,
     unwatched,
 )
@@ -385,7 +383,7 @@ class Trainer:
             self._align(**settings, report_every=reporter.every or 0, skip_nonfinite=self._skip_nonfinite)
             examples = ExampleCounter(self._static)
             checked = self._checked_loss(start.is_stream, examples)
-            loss = Runner(checked, training=True, grad=True, params=optimizer, static=self._static)
+            loss = ag.compile(checked, params=optimizer, seed=self._seed, static=self._static)
             ahead = functools.partial(self._read_ahead.over, self._tables(), loss)
             job = Job(
                 loss,
@@ -460,6 +458,5 @@ def _uncompiled(function: Callable[..., Any], static: Static) -> tuple[Callable[
     """The plain function, and the positions of its static arguments."""
     own: frozenset[int | str] = frozenset()
     if isinstance(function, ag.Compiled):
-        runner = runner_of(function)
-        function, own = runner.function, runner.static
+        own, function = function._static, function._function
     return function, frozenset(k for k in own | static_arguments(function, static) if isinstance(k, int))

@@ -10,7 +10,7 @@ from tests.interface import MODULES, PACKAGES, ROOT
 
 # Each part of a package imports only the parts before it.
 ORDER = {
-    "ag": "native kernels runtime batching core guards ops autodiff compiler tools backend __init__",
+    "ag": "native symbolic kernels runtime batching core guards ops autodiff compiler tools backend __init__",
     "storage": "errors inputs file format rows engine search table store loading backend vectors "
     "__init__ __main__",
     "nn": "packages core init attachment sparse losses margin_losses ranking layers vector optim checkpoint training "

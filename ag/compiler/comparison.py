@@ -1,56 +1,92 @@
 """Compares two traces of one function."""
 
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from ag.compiler.trace import Trace
-from ag.core.form import Argument
+from ag.core.form import Computed, Value
 from ag.runtime import layout
+from ag.runtime.layout import ABSENT
 from ag.runtime.plan import Plan
+from ag.symbolic.numbers import substituted
+from ag.symbolic.scope import Variables
 
 
-def changed_constants(old: Trace, new: Trace, ragged: Collection[int] = ()) -> list[int] | None:
-    """The numbers of the constants that differ, or None if anything else does.
+def pair_constants(old: Trace, new: Trace, variables: Variables = ()) -> dict[int, int] | None:
+    """If the traces differ at most in what their constants hold: for each constant of `old`, that of `new`.
 
-    The arguments at the positions `ragged` may differ in length. What a host call computes is not compared.
+    `old` may be symbolic, and is then taken at these `variables`. What a host call computes is not compared.
     """
-    before, after = old.form, new.form
-    if len(before.values) != len(after.values):
+    before, after = old.form.values, new.form.values
+    if (old.structure, old.form.trained, len(old.draws)) != (new.structure, new.form.trained, len(new.draws)):
         return None
-    if (before.results, before.trained) != (after.results, after.trained):
-        return None
-    if (old.structure, old.measured, old.draws) != (new.structure, new.measured, new.draws):
-        return None
-    changed = []
-    for i, (a, b) in enumerate(zip(before.values, after.values, strict=True)):
-        if a.inputs != b.inputs or type(a.source) is not type(b.source):
-            return None
-        is_ragged = type(a.source) is Argument and a.source.position in ragged
-        if a.plan is not b.plan and not is_ragged and _identity(a.plan) != _identity(b.plan):
-            return None
-        if isinstance(a.source, np.ndarray):
-            if _contents(a.source) != _contents(b.source):
-                changed.append(i)
-        elif a.plan.kind == layout.LOOKUP:
-            if a.source.signature != b.source.signature:
-                return None
-        elif a.trainable is not b.trainable if a.plan.kind == layout.HOST else a.source != b.source:
-            return None
-    return changed
-
-
-def _identity(plan: Plan) -> tuple[Any, ...]:
-    """Caches forget their plans, so two plans may be equal without being the same."""
-    return (
-        getattr(plan, "operator", plan.name),
-        plan.spec.shape,
-        plan.spec.dtype,
-        plan.settings,
-        plan.differentiable,
+    # Equal numbers share a constant, so the two may have different counts of those.
+    ours, theirs = (
+        [i for i, value in enumerate(each) if not _is_constant(value)] for each in (before, after)
     )
+    if len(ours) != len(theirs) or len(old.form.results) != len(new.form.results):
+        return None
+    counterparts = dict(zip([ABSENT, *ours], [ABSENT, *theirs], strict=True))
+    plans: set[tuple[Plan, Plan]] = set()
+    uses = list(zip(old.form.results, new.form.results, strict=True))
+    for i, j in zip(ours, theirs, strict=True):
+        a, b = before[i], after[j]
+        if len(a.inputs) != len(b.inputs) or not _have_one_source(a, b):
+            return None
+        plans.add((a.plan, b.plan))
+        uses += zip(a.inputs, b.inputs, strict=True)
+
+    pairs: dict[int, int] = {}
+    for i, j in uses:
+        if counterparts.get(i) == j:
+            continue
+        if i in counterparts or j == ABSENT or not _is_constant(after[j]):
+            return None
+        plans.add((before[i].plan, after[j].plan))
+        if type(source := before[i].source) is Computed:
+            array, counterparts[i] = source.at(variables), j
+        else:
+            array = after[pairs.setdefault(i, j)].source
+        if not have_equal_items(array, after[j].source):
+            return None
+    for a_plan, b_plan in plans:
+        if a_plan is not b_plan and _identity(a_plan, variables) != _identity(b_plan, ()):
+            return None
+    return pairs
 
 
-def _contents(array: np.ndarray) -> Any:
-    return array.tolist() if array.dtype.hasobject else array.tobytes()
+def changed_constants(old: Trace, new: Trace, pairs: dict[int, int]) -> set[int]:
+    """Those of `old`."""
+    before, after = old.form.values, new.form.values
+    return {i for i, j in pairs.items() if not have_equal_items(before[i].source, after[j].source)}
+
+
+def are_equal(old: Trace, new: Trace) -> bool:
+    pairs = pair_constants(old, new)
+    return pairs is not None and not changed_constants(old, new, pairs)
+
+
+def have_equal_items(a: np.ndarray, b: np.ndarray) -> bool:
+    return a is b or (a.tolist() == b.tolist() if a.dtype.hasobject else a.tobytes() == b.tobytes())
+
+
+def _is_constant(value: Value) -> bool:
+    return type(value.source) in (np.ndarray, Computed)
+
+
+def _have_one_source(a: Value, b: Value) -> bool:
+    if type(a.source) is not type(b.source):
+        return False
+    if a.plan.kind == layout.LOOKUP:
+        return a.source.signature == b.source.signature
+    return a.trainable is b.trainable if a.plan.kind == layout.HOST else a.source == b.source
+
+
+def _identity(plan: Plan, variables: Variables) -> tuple[Any, ...]:
+    """Caches forget their plans, so two plans may be equal without being the same."""
+    settings = {
+        key: _identity(x, variables) if isinstance(x, Plan) else x for key, x in plan.settings.items()
+    }
+    sized = substituted((plan.spec.shape, settings), variables) if variables else (plan.spec.shape, settings)
+    return getattr(plan, "operator", plan.name), plan.spec.dtype, plan.differentiable, sized

@@ -1,23 +1,23 @@
-"""`compile`: record a function once per shape, and replay it without the GIL."""
+"""`compile`: record a function, and replay it without the GIL."""
 
 import contextlib
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any, Concatenate, Generic, TypeAlias, TypeVar, overload
 
 import numpy as np
 
 from ag.compiler import passes, results
 from ag.compiler.arguments import Call, Static, note_arguments, note_non_finite, static_arguments, take_apart
+from ag.compiler.cache import Cache
+from ag.compiler.frame import Arguments, Frame
 from ag.compiler.methods import CompiledMethod, is_method_of
 from ag.compiler.pickling import global_name
 from ag.compiler.prefetch import keys_only
-from ag.compiler.program import Batch, Program
-from ag.compiler.trace import Trace, Tracer, trace
-from ag.compiler.workspace import Transform, Workspace
+from ag.compiler.program import Entry, Program
+from ag.compiler.trace import Symbols, Trace, Tracer, trace
 from ag.core.dependencies import depend_on, never_replay
 from ag.core.nested import Structure
 from ag.core.node import Node
@@ -27,11 +27,11 @@ from ag.guards.guard import Guard
 from ag.guards.observer import Unobserved, unwatched
 from ag.native import reads
 from ag.native.threads.critical import critical
-from ag.runtime import anomalies, layout
+from ag.runtime import anomalies, layout, series
 from ag.runtime.host import Pending
 from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64
 from ag.runtime.tape import Timer
-from ag.runtime.trainable import Keeper, Trainable
+from ag.runtime.trainable import Keeper
 
 _ARRAY, _READY = np.ndarray, frozenset((FLOAT32, FLOAT64, INT64, BOOL))
 
@@ -47,162 +47,10 @@ _Nested: TypeAlias = (
 )
 
 
-class _Idle(threading.local):
-    """Each thread's workspaces by their transform. The one for `detect_anomaly` has none."""
-
-    def __init__(self) -> None:
-        self.workspaces: dict[Transform | None, Workspace] = {}
-
-
-class Runner:
-    """What a `Compiled` does. A Trainer uses it directly, to choose the random draws and the moment of delivery."""
-
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        training: bool,
-        grad: bool,
-        params: Any,
-        static: frozenset[int | str],
-        transform: Transform = passes.optimized,
-    ) -> None:
-        self.function, self.static = function, static
-        self.training, self.grad, self.params, self._transform = training, grad, params, transform
-        self._keys_only: Runner | None = None
-        self._idle, self._guard = _Idle(), Guard("compile")
-        self._timer: Timer | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy records for itself."""
-        return vars(self) | {"_keys_only": None, "_idle": None, "_guard": None, "_timer": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _idle=_Idle(), _guard=Guard("compile"))
-
-    def set_timer(self, timer: Timer | None) -> None:
-        self._timer = timer
-
-    def run(
-        self,
-        arguments: Sequence[Any],
-        key: Callable[[], int],
-        held: Pending | None,
-        names: tuple[str, ...] = (),
-    ) -> Any:
-        """See `Program.run`. The last arguments are passed by their `names`."""
-        arrays, call = arguments, None
-        signature: list[Any] = [(x.shape, x.dtype) for x in arrays if type(x) is _ARRAY and x.dtype in _READY]
-        if len(signature) < len(arguments) or names or self.static:
-            arrays, call = take_apart(arguments, names, self.static)
-            signature = [(x.shape, x.dtype) if type(x) is _ARRAY else ((), type(x)) for x in arrays]
-            if call:
-                signature.append(((), call))
-        transform: Transform | None = self._transform
-        if anomalies.blocks and transform is passes.optimized:
-            transform = None
-        # A workspace is taken while in use, since a NumPy operator may call the function again.
-        idle = self._idle.workspaces
-        space = idle.pop(transform, None) or Workspace(transform)
-        try:
-            entry, is_nested = space.find(signature), reads.state.listener is not None
-            # A caller that is being recorded must see all that this function reads.
-            if entry is None or is_nested or not entry.validity.holds():
-                roots = [self.function, *(call.static_values() if call else ())]
-                traced, within = self._guard.record(functools.partial(self.trace, arrays, call), roots)
-                entry = space.update(signature, len(arrays), traced, self._guard, within)
-            if entry.generation != Trainable.generation:
-                entry.find_keepers()
-            program = entry.program
-            program.tape.timer = self._timer
-            readers = entry.keepers and [pair for pair in entry.keepers if pair[0].can_move]
-            if not is_nested:
-                if not readers:
-                    return program.run(arrays, key, held)
-                if found := _run_between_moves(program, arrays, readers):
-                    return found[0]
-            else:
-                for trainable in entry.trace.trainables:
-                    depend_on(trainable)
-                if program.must_run_every_time:
-                    never_replay()
-            with critical, contextlib.ExitStack() as stack, unwatched():
-                for keeper, for_rows in readers:
-                    stack.enter_context(keeper.hold(for_rows))
-                return program.run(arrays, key, held)
-        except BaseException as error:
-            if not isinstance(error, Exception) or isinstance(error, MemoryError):
-                space.forget()  # It may have come in the middle of a change to the workspace.
-            elif isinstance(error, FloatingPointError) and transform is None:
-                note_non_finite(error, arrays, call)
-            raise
-        finally:
-            idle[transform] = space
-
-    def series_of(self, batches: Iterable[Batch]) -> tuple[Program, list[Batch]] | None:
-        """This thread's program for the first batch, if that can `run_series`, and the first batches that fit it."""
-        signature, alike = next(itertools.groupby(batches, _dense_signature))
-        space = self._idle.workspaces.get(self._transform)
-        if space is None or None in signature or self.static or anomalies.blocks:
-            return None
-        found = space.find(signature)
-        if found is None or found.generation != Trainable.generation or not found.validity.holds():
-            return None
-        if any(keeper.can_move for keeper, _ in found.keepers):
-            return None
-        return (found.program, list(alike)) if found.program.can_run_series else None
-
-    def prefetch(self, arguments: Sequence[Any], names: tuple[str, ...] = ()) -> None:
-        if self._keys_only is None:
-            self._keys_only = Runner(self.function, self.training, False, None, self.static, keys_only)
-        self._keys_only.run(arguments, int, None, names)
-
-    def trace(self, arrays: Sequence[Any], call: Call | None) -> Trace:
-        def apply(tracer: Tracer, nodes: list[Any]) -> tuple[list[Node], Structure]:
-            returned = call.apply(self.function, *nodes) if call else self.function(*nodes)
-            return results.of_compiled(tracer, returned, self.grad)
-
-        try:
-            traced = trace("compile", apply, arrays, arrays.__getitem__, self.training)
-        except (AttributeError, RuntimeError, TypeError) as error:
-            note_arguments(error, arrays, call)
-            raise
-        # A module is asked for its Params at each recording, since they may have been replaced.
-        allowed = chosen(self.params)
-        trained = traced.trainables if allowed is None else traced.trainables & allowed
-        for value in traced.form.values:
-            if value.plan.kind == layout.LOOKUP and value.source.trainable not in trained:
-                value.source.create_no_rows()
-        with reads.listening(None):  # The guard already knows which Params the trace uses.
-            trained = frozenset([each for each in trained if self.grad and each.requires_grad])
-        return traced._replace(form=traced.form._replace(trained=trained))
-
-
-def _dense_signature(batch: Batch) -> list[Any]:
-    """The shape and type of each array that is in C order, and None for any other argument."""
-    return [(x.shape, x.dtype) if type(x) is _ARRAY and x.flags.c_contiguous else None for x in batch]
-
-
-def _run_between_moves(
-    program: Program, arrays: Sequence[Any], readers: list[tuple[Keeper, bool]]
-) -> list[Any]:
-    """Runs a program without holding its stores, which costs more than a small request.
-
-    Gives a list with its result, or an empty one if it has effects or a store has moved to another commit meanwhile.
-    """
-    if program.must_run_every_time:
-        return []
-    before = 0
-    for keeper, _ in readers:
-        before += (moves := keeper.moves)
-        if moves & 1:
-            return []
-    try:
-        found = [program.run(arrays, int, None)]
-    except Exception:  # A mixture of two commits may be the cause.
-        return []
-    for keeper, _ in readers:
-        before -= keeper.moves
-    return [] if before else found
+Runner = (
+    SimpleNamespace  # The second release pickled a compiled function's settings in an object of this name.
+)
+_SETTINGS = ("function", "static", "training", "grad", "params")
 
 
 class Compiled(Generic[R]):
@@ -223,53 +71,193 @@ class Compiled(Generic[R]):
         if is_several(params):
             params = list(params)  # An iterator can be read only once.
         chosen(params)
-        self._seed, self._calls, self._draws_taken = check_seed(seed), itertools.count(), 0
-        self._runner = Runner(fn, training, grad, params, static_arguments(fn, static))
+        self._function, self._static = fn, static_arguments(fn, static)
+        self._training, self._grad, self._params = training, grad, params
+        self._seed, self._draws_taken = check_seed(seed), 0
+        self._start()
+
+    def _start(self) -> None:
+        """Sets up what a copy does not take over."""
+        self._calls = itertools.count(self._draws_taken)
+        self._timer: Timer | None = None
+        guard = Guard("compile")
+        self._cache, self._anomaly_cache = Cache(passes.optimized, guard), Cache(None, guard)
+        self._prefetch_cache = Cache(keys_only, Guard("compile"))
 
     def __call__(self, *arguments: Any, **named: Any) -> R:
         if named:
-            return self._runner.run((*arguments, *named.values()), self._next_key, None, tuple(named))
-        return self._runner.run(arguments, self._next_key, None)
+            return self._run((*arguments, *named.values()), self._next_key, None, tuple(named))
+        return self._run(arguments, self._next_key, None)
 
     def prefetch(self, *arguments: Any, **named: Any) -> None:
         """Starts to read from the disk the rows that a call with these arguments will look up, and returns at once.
 
         Call it a few batches ahead, for tables that are not in memory. It never changes a result.
         """
-        self._runner.prefetch((*arguments, *named.values()), tuple(named))
+        self._run((*arguments, *named.values()), int, None, tuple(named), self._prefetch_cache)
 
     def describe(self, *arguments: Any, **named: Any) -> str:
         """The graph that a call with these arguments runs, after the compiler's passes, as text to print."""
-        arrays, call = take_apart((*arguments, *named.values()), tuple(named), self._runner.static)
+        arrays, call = take_apart((*arguments, *named.values()), tuple(named), self._static)
         with reads.listening(Unobserved()):
-            return str(passes.optimized(self._runner.trace(arrays, call).form))
+            return str(passes.optimized(self._trace(arrays, call, self._grad).form))
+
+    def _run(
+        self, arguments: Arguments, key: Callable[[], int], held: Pending | None, names: tuple[str, ...] = (),
+        cache: Cache | None = None,
+    ) -> Any:  # fmt: skip
+        """The last arguments are passed by their `names`. A Trainer chooses `key` and `held`: see `Frame.call`."""
+        arrays, call = arguments, None
+        shapes: list[Any] = [(x.shape, x.dtype) for x in arrays if type(x) is _ARRAY and x.dtype in _READY]
+        if len(shapes) < len(arguments) or names or self._static:
+            arrays, call = take_apart(arguments, names, self._static)
+            shapes = [(x.shape, x.dtype) if type(x) is _ARRAY else ((), type(x)) for x in arrays]
+            if call:
+                shapes.append(((), call))
+        if cache is None:
+            cache = self._anomaly_cache if anomalies.blocks else self._cache
+        entry, is_nested = cache.entries.get(signature := tuple(shapes)), reads.state.listener is not None
+        # A caller that is being recorded must see all that this function reads.
+        if entry is None or is_nested or not entry.validity.holds():
+            tracing = functools.partial(
+                self._trace, arrays, call, self._grad and cache is not self._prefetch_cache
+            )
+            roots = [self._function, *(call.static_values() if call else ())]
+            entry = cache.update(signature, tracing, roots, is_nested)
+        program = entry.program
+        readers = program.stores_that_move()
+        # A workspace is taken while in use, since a NumPy operator may call the function again.
+        space = cache.workspaces.take(entry.nbytes)
+        try:
+            frame = entry.frame_in(space)
+            frame.timer = self._timer
+            if not is_nested and not readers:
+                result = frame.call(arrays, key, held)
+            elif not is_nested and (found := _run_between_moves(program, frame, arrays, readers)):
+                result = found[0]
+            else:
+                if is_nested:
+                    _report_to_caller(program)
+                with critical, contextlib.ExitStack() as stack, unwatched():
+                    for keeper, for_rows in readers:
+                        stack.enter_context(keeper.hold(for_rows))
+                    result = frame.call(arrays, key, held)
+        except (
+            Exception
+        ) as error:  # After Ctrl-C the workspace is dropped, since a frame may be half released.
+            if isinstance(error, FloatingPointError) and cache is self._anomaly_cache:
+                note_non_finite(error, arrays, call)
+            cache.workspaces.give_back(space)
+            raise
+        cache.workspaces.give_back(space)
+        return result
+
+    def _series_entry(self, batch: Arguments) -> Entry | None:
+        """The entry for this batch, if there is one and it needs no Python between batches."""
+        if None in (signature := _dense_signature(batch)) or self._static or self._timer or anomalies.blocks:
+            return None
+        entry = self._cache.entries.get(tuple(signature))
+        if entry is None or not entry.program.can_run_series or entry.program.stores_that_move():
+            return None
+        return entry if entry.validity.holds() else None
+
+    def _run_series(
+        self, entry: Entry, batches: Iterable[Arguments], keys: Iterable[int], then: series.Routine
+    ) -> tuple[list[float], int]:
+        """`Frame.call_series` on those of the first batches that are like the very first, whose `entry` this is."""
+        _, alike = next(itertools.groupby(batches, _dense_signature))
+        space = self._cache.workspaces.take(entry.nbytes)
+        result = entry.frame_in(space).call_series(list(alike), keys, then)
+        self._cache.workspaces.give_back(space)
+        return result
+
+    def _trace(
+        self, arrays: Arguments, call: Call | None, grad: bool, symbols: Symbols | None = None
+    ) -> Trace:
+        def apply(tracer: Tracer, nodes: list[Any]) -> tuple[list[Node], Structure]:
+            returned = call.apply(self._function, *nodes) if call else self._function(*nodes)
+            return results.of_compiled(tracer, returned, grad)
+
+        try:
+            traced = trace("compile", apply, arrays, arrays.__getitem__, self._training, symbols)
+        except (AttributeError, RuntimeError, TypeError) as error:
+            note_arguments(error, arrays, call)
+            raise
+        # A module is asked for its Params at each recording, since they may have been replaced.
+        allowed = chosen(self._params)
+        trained = traced.trainables if allowed is None else traced.trainables & allowed
+        for value in traced.form.values:
+            if value.plan.kind == layout.LOOKUP and value.source.trainable not in trained:
+                value.source.create_no_rows()
+        with reads.listening(None):  # The guard already knows which Params the trace uses.
+            trained = frozenset([each for each in trained if grad and each.requires_grad])
+        return traced._replace(form=traced.form._replace(trained=trained))
 
     def __set_name__(self, owner: type, name: str) -> None:
-        if is_method_of(function := self._runner.function, owner):
-            setattr(owner, name, CompiledMethod(function, self._for_object))
+        if is_method_of(self._function, owner):
+            setattr(owner, name, CompiledMethod(self._function, self._for_object))
 
     def _for_object(self, method: MethodType) -> "Compiled[R]":
-        runner = self._runner
-        static = [x - 1 if isinstance(x, int) else x for x in runner.static - {0, "self"}]
-        return _Bound(method, runner.training, runner.grad, runner.params, self._seed, static)
+        static = [x - 1 if isinstance(x, int) else x for x in self._static - {0, "self"}]
+        return _Bound(method, self._training, self._grad, self._params, self._seed, static)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return global_name(self) or super().__reduce_ex__(protocol)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_calls": None, "__annotations__": {}}
+        """A copy records for itself."""
+        own = ("_calls", "_timer", "_cache", "_anomaly_cache", "_prefetch_cache")
+        return vars(self) | dict.fromkeys(own) | {"__annotations__": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _calls=itertools.count(state["_draws_taken"]))
+        vars(self).update(state)
+        if runner := vars(self).pop("_runner", None):
+            vars(self).update({f"_{name}": getattr(runner, name) for name in _SETTINGS})
+        self._start()
 
     def __repr__(self) -> str:
-        function = self._runner.function
-        return f"<compiled {getattr(function, '__name__', type(function).__name__)}>"
+        return f"<compiled {getattr(self._function, '__name__', type(self._function).__name__)}>"
 
     def _next_key(self) -> int:
         number = next(self._calls)
         self._draws_taken = number + 1  # For `__setstate__`, since `itertools.count` cannot be pickled.
         return stream_key(self._seed, number)
+
+
+def _dense_signature(batch: Arguments) -> list[Any]:
+    """The shape and type of each array that is in C order, and None for any other argument."""
+    return [(x.shape, x.dtype) if type(x) is _ARRAY and x.flags.c_contiguous else None for x in batch]
+
+
+def _report_to_caller(program: Program) -> None:
+    """For a call from a function that is being recorded, which keeps this call's results as constants."""
+    for trainable in program.trace.trainables:
+        depend_on(trainable)
+    if program.must_run_every_time:
+        never_replay()
+
+
+def _run_between_moves(
+    program: Program, frame: Frame, arrays: Arguments, readers: list[tuple[Keeper, bool]]
+) -> list[Any]:
+    """Runs a program without holding its stores, which costs more than a small request.
+
+    Gives a list with its result, or an empty one if it has effects or a store has moved to another commit meanwhile.
+    """
+    if program.must_run_every_time:
+        return []
+    before = 0
+    for keeper, _ in readers:
+        before += (moves := keeper.moves)
+        if moves & 1:
+            return []
+    try:
+        found = [frame.call(arrays, int, None)]
+    except Exception:  # A mixture of two commits may be the cause.
+        return []
+    for keeper, _ in readers:
+        before -= keeper.moves
+    return [] if before else found
 
 
 class _Bound(Compiled[R]):
@@ -279,10 +267,6 @@ class _Bound(Compiled[R]):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__wrapped__.__reduce__()
-
-
-def runner_of(compiled: Compiled[Any]) -> Runner:
-    return compiled._runner  # noqa: SLF001 (the one way past its public interface)
 
 
 @overload
@@ -334,7 +318,7 @@ def compile(
     seed: int | None = None,
     static: Static = (),
 ) -> Compiled[Any]:
-    """Records `fn` once for each shape of its arguments, and replays it as native code without the GIL.
+    """Records `fn`, and replays it as native code without the GIL, on arguments of any size and from any thread.
 
     `fn` takes nodes and returns nodes, alone or in tuples, lists and dicts. The result takes and returns arrays in
     their places. A call gives what an eager graph would give now: `fn` is recorded again when an attribute, a global

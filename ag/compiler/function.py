@@ -9,7 +9,7 @@ import numpy as np
 
 from ag.compiler import results
 from ag.compiler.arguments import static_key
-from ag.compiler.comparison import changed_constants
+from ag.compiler.comparison import are_equal
 from ag.compiler.pickling import global_name
 from ag.compiler.recording import BoundRecording, Recording
 from ag.compiler.trace import Trace, trace
@@ -164,7 +164,7 @@ class Function:
         traced, within = guard.record(
             lambda: self._trace(nodes, arguments, named), [self.__wrapped__, *others]
         )
-        is_equal = earlier is not None and changed_constants(earlier.trace, traced) == []
+        is_equal = earlier is not None and are_equal(earlier.trace, traced)
         validity = guard.judge(within, earlier.validity if earlier else None, is_equal)
         if earlier and is_equal and not earlier.template.has_hosts:
             earlier.validity, earlier.holds = validity, validity.holds

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ag.compiler.schedule import Schedule, Step
 from ag.core.form import Form
 from ag.runtime.fusion import STRIP
+from ag.symbolic.numbers import is_symbolic, surely_equal
 
 _MOST_STEPS = 32
 
@@ -27,6 +28,9 @@ def grouped(form: Form, schedule: Schedule, forward: bool) -> list[Group]:
     def size_of(buffer: int) -> int:
         return values[buffer % count].plan.spec.size
 
+    def have_size(size: int, *buffers: int) -> bool:
+        return all(surely_equal(size_of(each), size) for each in buffers)
+
     def outermost(buffer: int) -> int:
         return schedule.within.get(buffer, (buffer, 0))[0]
 
@@ -34,11 +38,10 @@ def grouped(form: Form, schedule: Schedule, forward: bool) -> list[Group]:
     for step in schedule.forward if forward else schedule.backward:
         plan, inputs, _ = values[step.value]
         last, size = groups[-1], plan.spec.size
-        if plan.in_strips and size > STRIP and all(size_of(each) == size for each in step.writes):
-            whole = frozenset(
-                outermost(x) for x in step.reads if not size_of(x) == size_of(outermost(x)) == size
-            )
-            if last.size == size and len(last.steps) < _MOST_STEPS and not whole & written:
+        is_long = is_symbolic(size) or size > STRIP
+        if plan.in_strips and is_long and have_size(size, *step.writes):
+            whole = frozenset(outermost(x) for x in step.reads if not have_size(size, x, outermost(x)))
+            if surely_equal(last.size, size) and len(last.steps) < _MOST_STEPS and not whole & written:
                 groups[-1] = Group([*last.steps, step], size, last.read_whole | whole)
             else:
                 groups.append(Group([step], size, whole))

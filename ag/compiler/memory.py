@@ -13,6 +13,7 @@ from ag.compiler.grouping import Group, grouped
 from ag.compiler.schedule import Step, schedule
 from ag.core.form import Argument, Form
 from ag.runtime import layout
+from ag.symbolic.numbers import surely_equal
 
 
 class MemoryPlan(NamedTuple):
@@ -57,7 +58,7 @@ def plan_memory(form: Form, external: Collection[int], plain: bool = False) -> M
         for step in steps:
             ended = ending.get(position, [])
             position += 1
-            in_strips = size > 0 and values[step.value].plan.in_strips
+            in_strips = not surely_equal(size, 0) and values[step.value].plan.in_strips
             for buffer in step.writes:
                 # Only the last target may take a source's place, since the others are computed before it.
                 if in_strips and buffer == step.writes[-1]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ag.core.form import Alias, Form
 from ag.runtime import layout
+from ag.symbolic.numbers import surely_equal
 
 _COMPUTED = (layout.KERNEL, layout.HOST, layout.ASSEMBLED, layout.LOOKUP)
 
@@ -61,7 +62,7 @@ def schedule(form: Form) -> Schedule:
             type(source) is Alias
             and plan.sets
             and inputs[0] not in begun
-            and _size(form, inputs[0]) == plan.spec.size
+            and surely_equal(_size(form, inputs[0]), plan.spec.size)
         ):
             begun.add(inputs[0])  # The kernel would only copy the gradient, so the input takes it over.
             nest(count + inputs[0], count + i, 0)

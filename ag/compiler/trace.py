@@ -6,28 +6,39 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from ag.core import dependencies
-from ag.core.form import RANDOM_KEY, Argument, Form, Value
+from ag.core.form import RANDOM_KEY, Argument, Computed, Form, Value
 from ag.core.graph import Graph
-from ag.core.nested import Structure
+from ag.core.nested import Structure, leaves_of
 from ag.core.node import Node
 from ag.core.parameter import Parameter
-from ag.core.recorder import Recorder
+from ag.core.recorder import Recorder, number_as_array
 from ag.ops.copies import detach
 from ag.runtime import layout
 from ag.runtime.anomalies import Origin
-from ag.runtime.host import Pending
-from ag.runtime.spec import INT64, Shape
+from ag.runtime.arrays import as_array
+from ag.runtime.host import HostCall, Pending
+from ag.runtime.spec import FLOAT64, INT64, Shape, Spec, spec
 from ag.runtime.tape import Tape
 from ag.runtime.trainable import Trainable
+from ag.symbolic.captures import pin_captured
+from ag.symbolic.numbers import current, is_symbolic
+from ag.symbolic.scope import Scope
 
 
 class Trace(NamedTuple):
     form: Form
     structure: Structure  # How the function returned the results. An index past them stands for None.
-    measured: frozenset[int]  # The positions of the arguments whose shapes it looked at.
     draws: tuple[int, ...]  # The constants that number its random draws.
     trainables: frozenset[Trainable]  # All that it used, trained or not.
     origins: dict[int, Origin]  # Only under `detect_anomaly`.
+
+
+class Symbols(NamedTuple):
+    """What a symbolic trace needs."""
+
+    scope: Scope
+    shapes: Sequence[Shape]  # Of the arguments.
+    plain: Trace  # The same call with plain sizes.
 
 
 def _refuse(owner: Any, *args: Any, **kwargs: Any) -> NoReturn:
@@ -49,7 +60,7 @@ class Tracer(Recorder):
         self.nested = False  # Its own Params and draws are read at each replay.
         self.name, self._value_of = name, value_of
         self.arguments: dict[int, Argument] = {}  # By their rows.
-        self.measured: set[int] = set()
+        self.sources: dict[int, Computed] = {}  # Of the constants that depend on symbolic sizes.
         self.draws: list[int] = []
 
     def argument(self, position: int, like: Any) -> Node:
@@ -60,7 +71,7 @@ class Tracer(Recorder):
         else:
             i = self.placeholder(like.shape, like.dtype)
         self.arguments[i] = Argument(position)
-        return self.node(i, _ArgumentNode)
+        return self.node(i)
 
     def compute(self, stop: int) -> None:
         """A NumPy operator needs true operands to show the shape of its result."""
@@ -88,24 +99,63 @@ class Tracer(Recorder):
         pass  # Rows are computed here only to learn a shape. The replay has the effects.
 
 
+class SymbolicTracer(Tracer):
+    """A tracer whose arguments have symbolic sizes. It never computes."""
+
+    def __init__(self, graph: Graph, name: str, training: bool, symbols: Symbols) -> None:
+        super().__init__(graph, name, training, _no_value)
+        self._symbols = symbols
+
+    def argument(self, position: int, like: Any) -> Node:
+        sized = like if type(like) is float else spec(self._symbols.shapes[position], like.dtype)
+        return super().argument(position, sized)
+
+    def computed(self, shape: Shape, function: Callable[..., np.ndarray], *arguments: Any) -> Node:
+        source = Computed(function, arguments)
+        array = source.at(tuple(self._symbols.scope.values))
+        if not any(map(is_symbolic, leaves_of(arguments))):
+            return self.constant(array)
+        self.sources[i := self.placeholder(shape, array.dtype)] = source
+        return self.node(i)
+
+    def number(self, number: Any, dtype: np.dtype) -> Node:
+        if is_symbolic(number := current(number)):
+            return self.computed((), number_as_array, number, dtype)
+        return super().number(number, dtype)
+
+    def result_of(self, call: HostCall, inputs: Sequence[Node], compute: Callable[..., np.ndarray]) -> Spec:
+        """It is as in the plain trace, so long as all the sizes that the call can see stay the same."""
+        pin_captured(self._symbols.scope, (call, [node.shape for node in inputs]))
+        plans = [value.plan for value in self._symbols.plain.form.values if value.plan.kind == layout.HOST]
+        return plans[len(self.tape.hosts)].spec
+
+
+def _no_value(position: int) -> NoReturn:
+    raise RuntimeError("a symbolic trace has no values")
+
+
 class TracedGraph(Graph):
     backward = forward = replace_value = clear = _refuse
 
-    def __init__(self, name: str, training: bool, value_of: Callable[[int], Any]) -> None:
-        self._recorder = Tracer(self, name, training, value_of)
+    def __init__(
+        self, name: str, training: bool, value_of: Callable[[int], Any], symbols: Symbols | None
+    ) -> None:
+        self._recorder = (
+            SymbolicTracer(self, name, training, symbols)
+            if symbols
+            else Tracer(self, name, training, value_of)
+        )
 
     def constant(self, value: Any) -> Node:
-        return detach(self.wrap(value)) if isinstance(value, Parameter) else super().constant(value)
-
-
-class _ArgumentNode(Node):
-    __slots__ = ()
-    _recorder: Tracer
-
-    @property
-    def shape(self) -> Shape:
-        self._recorder.measured.add(self._id)
-        return self._spec.shape
+        if isinstance(value, Parameter):
+            return detach(self.wrap(value))
+        if not is_symbolic(value := current(value)):
+            return super().constant(value)
+        recorder = self._recorder
+        node = recorder.computed((), as_array, value)
+        if isinstance(value, float):  # As `Recorder.constant` does.
+            recorder.tape.numbers[node.id] = recorder.number(value, FLOAT64).id
+        return node
 
 
 def trace(
@@ -114,19 +164,26 @@ def trace(
     arguments: Sequence[Any],
     value_of: Callable[[int], Any],
     training: bool,
+    symbols: Symbols | None = None,
 ) -> Trace:
     """`function` gets a node for each of the `arguments` that is not None, and gives its results.
 
     Only their shapes and types count: see `Tracer.argument`. `value_of` gives the value at a position, if needed.
     """
-    graph = TracedGraph(name, training, value_of)
+    graph = TracedGraph(name, training, value_of, symbols)
     tracer: Any = graph._recorder
     nodes = [None if x is None else tracer.argument(k, x) for k, x in enumerate(arguments)]
     results, structure = function(tracer, nodes)
     # Nodes that the function has kept now count as cleared.
     tape, tracer.tape = tracer.tape, Tape()
 
-    sources: dict[int, Any] = {**tape.params, **tape.hosts, **tape.lookups, **tracer.arguments}
+    sources: dict[int, Any] = {
+        **tape.params,
+        **tape.hosts,
+        **tape.lookups,
+        **tracer.arguments,
+        **tracer.sources,
+    }
     if tracer.key_row is not None:
         sources[tracer.key_row] = RANDOM_KEY
     values = tuple(
@@ -135,11 +192,5 @@ def trace(
     )
     trainables = frozenset(tape.trainables())
     dependencies.uses(trainables)
-    return Trace(
-        Form(values, tuple(node.id for node in results), frozenset()),
-        structure,
-        frozenset(tracer.arguments[i].position for i in tracer.measured),
-        tuple(tracer.draws),
-        trainables,
-        tape.origins,
-    )
+    form = Form(values, tuple(node.id for node in results), frozenset())
+    return Trace(form, structure, tuple(tracer.draws), trainables, tape.origins)

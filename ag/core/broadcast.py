@@ -9,13 +9,23 @@ import numpy as np
 from ag.kernels.summation import SHORT
 from ag.native.jit.intrinsics import Pointer
 from ag.runtime.spec import Shape
+from ag.symbolic.numbers import surely_equal
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ValueError(f"shapes {' and '.join(map(str, shapes))} cannot be broadcast together") from None
+    whole = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, n in enumerate(shape, len(whole) - len(shape)):
+            # A symbolic size needs no guard to meet itself or a plain 1.
+            if surely_equal(whole[axis], 1):
+                whole[axis] = n
+            elif surely_equal(n, 1) or n == whole[axis]:
+                pass
+            elif whole[axis] == 1:
+                whole[axis] = n
+            elif n != 1:
+                raise ValueError(f"shapes {' and '.join(map(str, shapes))} cannot be broadcast together")
+    return tuple(whole)
 
 
 def strides_within(shape: Shape, whole: Shape) -> list[int]:

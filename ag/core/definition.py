@@ -14,9 +14,10 @@ from ag.runtime import executor, fusion, layout
 from ag.runtime.binding import ArgumentSource, bind
 from ag.runtime.plan import Kernel, Plan, Result, Stacking
 from ag.runtime.spec import BOOL, FLOAT64, INT64, Spec, spec
+from ag.symbolic.numbers import example, is_symbolic
 
 _MOST_PLANS = 2048  # Per operator.
-_SMALL_BYTES, _LARGE_BYTES = 1 << 14, 1 << 17  # Of a result and its operands together.
+_SMALL_BYTES, LARGE_BYTES = 1 << 14, 1 << 17  # Of a result and its operands together.
 
 Vjp = Callable[..., Sequence[Any]]  # See `Definition.vjp`.
 
@@ -166,7 +167,7 @@ class KernelPlan(Plan):
         self.separates = differentiable.bit_count() > 1 and "inputs" not in names
         present = [given for given in specs if given]
         # A small kernel keeps the GIL, so it must never wait for a lock.
-        self._nbytes = self.room + sum(given.nbytes for given in present)
+        self._nbytes = example(self.room) + sum(example(given.nbytes) for given in present)
         self._small = not is_lookup and self._nbytes <= _SMALL_BYTES
         self._real = next(
             (given.dtype for given in (result.spec, *present) if given.dtype.kind == "f"), FLOAT64
@@ -228,7 +229,7 @@ class KernelPlan(Plan):
 
     def _load(self, forward: bool) -> int:
         address = self.load_unsplit(forward)
-        if not self.in_strips or self.spec.size < 2 * PART:
+        if not self.in_strips or (not is_symbolic(self.spec.size) and self.spec.size < 2 * PART):
             return address
         if forward:
             self.native.forward_strip = address
@@ -237,7 +238,7 @@ class KernelPlan(Plan):
         return fusion.split_kernel(forward)
 
     def load_unsplit(self, forward: bool) -> int:
-        if self._nbytes >= _LARGE_BYTES:
+        if self._nbytes >= LARGE_BYTES:
             pool.enable()
         kernel = self._forward if forward else self._backward
         return _bind(self.operator, kernel, tuple(self.sources.items()), self._dtypes, self._real)

@@ -1,13 +1,17 @@
 """The graph form: a traced function as immutable values, without addresses. Passes turn one form into another."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ag.runtime import layout
 from ag.runtime.layout import ABSENT
 from ag.runtime.plan import Plan
 from ag.runtime.trainable import Trainable
+from ag.symbolic.numbers import substituted
+from ag.symbolic.scope import Variables
 
 
 class Argument(NamedTuple):
@@ -19,6 +23,22 @@ class Argument(NamedTuple):
 RANDOM_KEY = Argument(-1)
 
 
+class Computed(NamedTuple):
+    """The source of a constant that depends on symbolic sizes, such as a mask: `function(*arguments)` gives it."""
+
+    function: Callable[..., np.ndarray]
+    arguments: tuple[Any, ...]
+
+    def at(self, variables: Variables) -> np.ndarray:
+        return self.function(*substituted(self.arguments, variables))
+
+
+class Varying(NamedTuple):
+    """The source of a constant that changes between traces, such as an annealed weight. A call brings them in order."""
+
+    number: int
+
+
 class Alias(NamedTuple):
     """The source of a value that lies within its input, so many bytes from the start. Only its backward kernel runs."""
 
@@ -28,8 +48,8 @@ class Alias(NamedTuple):
 class Value(NamedTuple):
     """`plan` has the operator, its settings and the result's spec. `inputs` number earlier values, or are ABSENT.
 
-    The `source` of a leaf is an array, an `Argument` or a Param's `Dense`. A row that Python computes has its
-    `HostCall` there, and a lookup its `Lookup`.
+    The `source` of a leaf is an array, an `Argument`, a `Computed`, a `Varying` or a Param's `Dense`. A row that Python
+    computes has its `HostCall` there, and a lookup its `Lookup`.
     """
 
     plan: Plan

@@ -12,6 +12,7 @@ from ag.core.parameter import NO_GRAPH, Parameter, impl_of
 from ag.core.recorder import Recorder
 from ag.runtime.arrays import as_array
 from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, STRING
+from ag.symbolic.numbers import is_symbolic
 
 _ACCEPTED = {INDEX: "i", MASK: "b", KEYS: "iO", TEXT: "O", ITEMS: "fibO"}
 
@@ -45,6 +46,8 @@ def _as_node(name: str, recorder: Recorder, x: Any, floats: np.dtype) -> Node:
         return x
     if isinstance(x, Parameter):
         return recorder.wrap(impl_of(x))
+    if is_symbolic(x):
+        return recorder.computed((), as_array, x, floats)
     try:
         return recorder.constant(as_array(x, floats))
     except (TypeError, ValueError) as error:

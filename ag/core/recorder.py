@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,6 +41,11 @@ def spec_of(node: Node) -> Spec:
 @functools.lru_cache(4096)
 def _leaf_plan(kind: int, shape: Shape, dtype: np.dtype) -> Plan:
     return Plan("variable" if kind == layout.VARIABLE else "constant", kind, Result(shape, dtype))
+
+
+def number_as_array(number: Any, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return as_array(number, FLOAT64).astype(dtype) if dtype == INT64 else np.array(number, dtype)
 
 
 _INTEGER = _leaf_plan(layout.CONSTANT, (), INT64)
@@ -219,6 +224,15 @@ class Recorder(Computation):
             self.tape.numbers[i] = self.leaf(layout.CONSTANT, np.array(number))
         return self.node(i, self._node_type)
 
+    def computed(self, shape: Shape, function: Callable[..., np.ndarray], *arguments: Any) -> Node:
+        """The constant `function(*arguments)`. Use it where the arguments are sizes, which a tracer may leave open."""
+        return self.constant(function(*arguments))
+
+    def result_of(self, call: HostCall, inputs: Sequence[Node], compute: Callable[..., np.ndarray]) -> Any:
+        """What shows the shape and type of a host call's result, where only `compute(values)` can tell."""
+        self.compute(max(node.id for node in inputs) + 1)
+        return compute([self.tape.value(node.id) for node in inputs])
+
     def integer(self, value: int) -> Node:
         return self.node(self.tape.append_integer(_INTEGER, value), self._node_type)
 
@@ -228,8 +242,7 @@ class Recorder(Computation):
     def number(self, number: Any, dtype: np.dtype) -> Node:
         key = (number or repr(number), dtype)  # The number itself would confuse 0.0 with -0.0.
         if key not in self._numbers:
-            with np.errstate(over="ignore"):
-                array = as_array(number, FLOAT64).astype(dtype) if dtype == INT64 else np.array(number, dtype)
+            array = number_as_array(number, dtype)
             if not self.keeps:
                 return self.constant(array)
             self._numbers[key] = self.leaf(layout.CONSTANT, array)

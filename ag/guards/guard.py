@@ -5,6 +5,7 @@ That rules out code that changes what it reads, such as a counter. The first rec
 equal, which catches what no snapshot sees. The function runs once for each call throughout, as it would eagerly.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
@@ -50,18 +51,23 @@ class Guard:
         self._pause -= 1
         return True
 
-    def record(self, trace: Callable[[], T], roots: Iterable[Any]) -> tuple[T, Snapshot | None]:
-        """Calls `trace`, which runs the function. Gives its result, and the snapshot within which it ran, if any."""
+    def record(
+        self, trace: Callable[[], T], roots: Iterable[Any], insists: bool = False
+    ) -> tuple[T, Snapshot | None]:
+        """Calls `trace`, which runs the function. Gives its result, and the snapshot within which it ran, if any.
+
+        A caller that `insists` gets a snapshot even if values change between calls, so long as none does in this one.
+        """
         if reads.state.listener is not None:  # What it reads belongs to the recording of its caller.
             return trace(), None
-        if self.pauses():
+        if not (insists and self._pause < math.inf) and self.pauses():
             with reads.listening(Unobserved()):
                 return trace(), None
         before = self._snapshot
         if before and not before.holds():
             if before is not self._confirmed:
                 self._give_up(f"`{before.what_changed()}` keeps changing")
-            before = self._snapshot = None
+            before = self._snapshot = self._snapshot_of(before.observation) if insists else None
         observation = Observation()
         observation.add_roots(*roots)
         with observation.watching():
@@ -74,18 +80,22 @@ class Guard:
             return result, before
         elif before and len(before.observation.roots) < _MOST_ROOTS:
             observation.include(before.observation)
+        self._snapshot = self._snapshot_of(observation) or self._snapshot
+        return result, None
+
+    def _snapshot_of(self, observation: Observation) -> Snapshot | None:
         try:
-            self._snapshot = Snapshot(observation)
+            return Snapshot(observation)
         except Unguardable as error:
             self._give_up(str(error))
-        return result, None
+            return None
 
     def judge(self, within: Snapshot | None, earlier: Validity | None, is_equal: bool) -> Validity:
         """For a new recording. `earlier` is of the last one for the same arguments, to which it may be equal."""
         if within is None:
             return Validity()
         if earlier and earlier.within is within and not is_equal:
-            self._pause, self._reason = float("inf"), "it gives different recordings for no visible reason"
+            self._pause, self._reason = math.inf, "it gives different recordings for no visible reason"
             return Validity()
         if is_equal:
             self._confirmed, self._next_pause = within, 0

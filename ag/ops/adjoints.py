@@ -70,7 +70,7 @@ def _plan(*inputs: Spec | None, of: KernelPlan, operand: int) -> Result:
     x = of.specs[operand]
     assert x is not None
     return Result(
-        x.shape, x.dtype, forward=0, backward=0, plan=of.address, count=of.count, k=operand,
+        x.shape, x.dtype, forward=0, backward=0, plan=of, count=of.count, k=operand,
         sets=of.sets & 1 << operand, others=of.differentiable & ~(1 << operand), size=x.size, g_size=of.spec.size,
         tape=Scratch(of.count + 1, Row), operands=Scratch(of.count, INT64), room=Scratch(of.room, np.uint8),
     )  # fmt: skip

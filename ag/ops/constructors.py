@@ -4,6 +4,7 @@ PyTorch's `device=` says where a value lives. Here that is a graph, and `x.devic
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -68,22 +69,24 @@ def _array(name: str, data: Any, dtype: DType) -> np.ndarray:
         return array.astype(chosen)
 
 
-def _placed(name: str, array: np.ndarray, device: Device) -> Any:
+def placed(name: str, device: Device, shape: Shape, function: Callable[..., np.ndarray], *sizes: Any) -> Any:
+    """`function(*sizes)`, as an array or as a node. See `Recorder.computed`."""
     graph = graph_of(name, device)
-    return array if graph is None else graph.constant(array)
+    return function(*sizes) if graph is None else graph._recorder.computed(shape, function, *sizes)
 
 
 def _filled(name: str, value: Any, shape: Shape, dtype: DType, device: Device) -> Any:
-    element, graph = _array(name, value, dtype), graph_of(name, device)
+    element = placed(name, device, (), _array, name, value, dtype)
     if element.ndim:
         raise ValueError(f"{name}: fill_value must be one number, got shape {element.shape}")
     # A recording then holds one element, however large the result is.
-    return np.full(shape, element) if graph is None else expand(graph.constant(element), shape)
+    return expand(element, shape) if isinstance(element, Node) else np.full(shape, element)
 
 
 def tensor(data: npt.ArrayLike, *, dtype: DType = None, device: Device = None) -> Any:
     """A copy of `data`, in which Python's floats are float32. See `zeros` for `device`."""
-    return _placed("tensor", _array("tensor", data, dtype), device)
+    array, graph = _array("tensor", data, dtype), graph_of("tensor", device)
+    return array if graph is None else graph.constant(array)
 
 
 def zeros(*sizes: Sizes, size: Sizes | None = None, dtype: DType = None, device: Device = None) -> Any:
@@ -113,12 +116,20 @@ def arange(
     """
     bounds = (0, start, step) if end is None else (start, end, step)
     start, end, step = (x.item() if isinstance(x, Node | np.generic) else x for x in bounds)
-    if not all(map(math.isfinite, (start, end, step))) or step == 0 or (end - start) * step < 0:
+    if (
+        not all(isinstance(x, int) or math.isfinite(x) for x in (start, end, step))
+        or step == 0
+        or (end - start) * step < 0
+    ):
         raise ValueError(f"arange: steps of {step} do not lead from {start} to {end}")
     whole = all(isinstance(x, int) for x in (start, end, step))
     (n,) = shape_of("arange", -((start - end) // step) if whole else math.ceil((end - start) / step))
     chosen = type_of("arange", dtype, INT64 if whole else FLOAT32)
-    return _placed("arange", (start + step * np.arange(n)).astype(chosen), device)
+    return placed("arange", device, (n,), _steps, start, step, n, chosen)
+
+
+def _steps(start: float, step: float, n: int, dtype: np.dtype) -> np.ndarray:
+    return (start + step * np.arange(n)).astype(dtype)
 
 
 def zeros_like(x: Operand, *, dtype: DType = None, device: Device = None) -> Any:

@@ -18,6 +18,7 @@ from ag.kernels.summation import sum_of, summing
 from ag.native.jit.intrinsics import Pointer, larger
 from ag.native.jit.specialize import real
 from ag.native.threads.parallel import parallel_for, rows_per_part
+from ag.ops.constructors import arange
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import Spec
 
@@ -177,7 +178,7 @@ def _gradient(
 ) -> Node:  # fmt: skip
     n, labels = logits.shape[-1], target.unsqueeze(-1)
     ignored, weight = labels == ignore_index, g.new_ones(n) if weight is None else weight
-    shares = weight.masked_fill((labels != np.arange(n)) | ignored, 0)
+    shares = weight.masked_fill((labels != arange(n, device=g.graph)) | ignored, 0)
     g = g.unsqueeze(-1) / shares.sum() if reduction == "mean" else g.unsqueeze(-1)
     if smoothing:
         shares = (1 - smoothing) * shares + smoothing / n * weight
@@ -190,7 +191,10 @@ def _weight_gradient(
 ) -> Node:  # fmt: skip
     n, labels = logits.shape[-1], target.unsqueeze(-1)
     ignored = labels == ignore_index
-    others, losses = (labels != np.arange(n)) | ignored, -logits.masked_fill(ignored, 0).log_softmax(-1)
+    others, losses = (
+        (labels != arange(n, device=g.graph)) | ignored,
+        -logits.masked_fill(ignored, 0).log_softmax(-1),
+    )
     slopes = (1 - smoothing) * losses.masked_fill(others, 0)
     if smoothing:
         slopes = slopes + smoothing / n * losses.masked_fill(ignored, 0)

@@ -203,8 +203,7 @@ def numpy_operator(
         bound = [f if f is None else functools.partial(f, **settings) for f in (forward, backward, grad)]
         call = _NumPyCall(label, len(nodes), *bound)
         with unwatched():
-            recorder.compute(max(node.id for node in nodes) + 1)
-            result = call.compute([recorder.tape.value(node.id) for node in nodes])
+            result = recorder.result_of(call, nodes, call.compute)
         if not recorder.lazy:
             call.first = result
         return record_host_call(call, nodes, result.shape, result.dtype)

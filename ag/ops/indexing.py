@@ -1,7 +1,6 @@
 """`x[key]` by NumPy's rules, and the other operators that pick elements by index."""
 
 import math
-import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from ag.runtime.arrays import as_array
 from ag.runtime.plan import Result
 from ag.runtime.spec import BOOL, INT64, Shape, Spec
 from ag.runtime.view import strides_of
+from ag.symbolic.numbers import integer, is_symbolic
 
 # Offsets: checked indices, times the stride of their axis.
 
@@ -93,6 +93,22 @@ def _width(item: Any) -> int:
     return item.axes if isinstance(item, _Picker) else int(item is not None and item is not ...)
 
 
+def _sliced(n: int, start: int | None, stop: int | None, step: int | None) -> tuple[int, int, int]:
+    """The first index, the count and the step of `range(n)[start:stop:step]`, which would pin symbolic sizes."""
+    if (step := 1 if step is None else step) == 0:
+        raise ValueError("slice step cannot be zero")
+    lowest, highest = (0, n) if step > 0 else (-1, n - 1)
+
+    def clipped(bound: int | None, default: int) -> int:
+        if bound is None:
+            return default
+        return max(bound + n, lowest) if bound < 0 else min(bound, highest)
+
+    first = clipped(start, lowest if step > 0 else highest)
+    span = clipped(stop, highest if step > 0 else lowest) - first
+    return first, max(-(-span // step), 0), step
+
+
 def _select(shape: Shape, key: tuple[Any, ...]) -> _Selection:
     used = sum(map(_width, key))
     if used > len(shape):
@@ -116,15 +132,15 @@ def _select(shape: Shape, key: tuple[Any, ...]) -> _Selection:
             places[position] = len(sizes)
             picked_axes.append(axis)
         elif isinstance(item, tuple):
-            chosen = range(shape[axis])[slice(*item)]
-            sizes.append(len(chosen))
-            strides.append(chosen.step * dense[axis] if len(chosen) > 1 else 0)
-            start += chosen.start * dense[axis]
+            first, count, step = _sliced(shape[axis], *item)
+            sizes.append(count)
+            strides.append(step * dense[axis] if is_symbolic(count) or count > 1 else 0)
+            start += first * dense[axis]
         else:
             if not -shape[axis] <= item < shape[axis]:
                 raise _out_of_range(item, shape, axis)
             places[position] = len(sizes)
-            start += item % shape[axis] * dense[axis]
+            start += (item + shape[axis] if item < 0 else item) * dense[axis]
         axis += _width(item)
     # The axes of arrays and integers that stand together stay in their place; otherwise they come first.
     together = places and max(places) - min(places) < len(places)
@@ -150,7 +166,7 @@ _PICK = Operator("pick", _plan_pick, vjp=linear_in("x"), x=ITEMS, offsets=INDEX)
 
 def _bound(value: Any) -> int | None:
     try:
-        return None if value is None else operator.index(value)
+        return None if value is None else integer(value)
     except TypeError:
         raise TypeError(f"slice: bounds must be Python integers, got {type(value).__name__}") from None
 
@@ -179,7 +195,7 @@ def index(x: Operand, key: Any) -> Node:
         elif item is None or item is ...:
             items.append(item)
         elif isinstance(item, int | np.integer) and not isinstance(item, bool):
-            items.append(int(item))
+            items.append(integer(item))
         else:
             arrays.append(array := _index_array(item))
             items.append(_Picker(array.ndim if array.dtype == BOOL else 1))
@@ -266,7 +282,7 @@ def gather(x: Operand, dim: int, index: Operand) -> Node:
 
 
 def _plan_one_hot(labels: Spec, *, classes: int) -> Result:
-    if operator.index(classes) < 1:
+    if integer(classes) < 1:
         raise ValueError(f"num_classes must be at least 1, got {classes}")
     return Result((*labels.shape, classes), INT64, rows=labels.size, n=classes)
 

@@ -208,11 +208,18 @@ def pad(
     return x
 
 
+def _padded_range(n: int, before: int, after: int, mode: str) -> np.ndarray:
+    return np.pad(np.arange(n), (before, after), _NUMPY_MODES[mode])
+
+
 def _grow(x: Node, axis: int, before: int, after: int, mode: str, value: float) -> Node:
     if not before and not after:
         return x
     if mode != "constant":
-        return _along(x, axis, np.pad(np.arange(x.shape[axis]), (before, after), _NUMPY_MODES[mode]))
+        n = x.shape[axis]
+        return _along(
+            x, axis, x._recorder.computed((before + n + after,), _padded_range, n, before, after, mode)
+        )
     filler = x.graph.constant(np.array(value, x.dtype))
     first, last = (expand(filler, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in (before, after))
     return cat([first, x, last], axis)

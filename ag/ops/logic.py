@@ -144,8 +144,12 @@ def _triangle(name: str, x: Operand, diagonal: int, lower: bool) -> Node:
     (x,), (diagonal,) = as_nodes(name, x), integers(name, [diagonal])
     if x.ndim < 2:
         raise ValueError(f"{name}: expected a matrix or a batch of them, got shape {x.shape}")
-    above = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
-    return masked_fill(x, above > diagonal if lower else above < diagonal, False)
+    return masked_fill(x, x._recorder.computed(x.shape[-2:], _outside, *x.shape[-2:], diagonal, lower), False)
+
+
+def _outside(rows: int, columns: int, diagonal: int, lower: bool) -> np.ndarray:
+    above = np.arange(columns) - np.arange(rows)[:, None]
+    return above > diagonal if lower else above < diagonal
 
 
 def tril(x: Operand, diagonal: int = 0) -> Node:

@@ -66,12 +66,12 @@ def segment_reduce(
         )
     (x, bounds), are_offsets = as_nodes("segment_reduce", x, given[0]), offsets is not None
     axis = axis_of("segment_reduce", x, axis)
-    if bounds.ndim != 1 or len(bounds) < are_offsets:
+    if bounds.ndim != 1 or bounds.shape[0] < are_offsets:
         expected = "offsets of shape (segments + 1,)" if are_offsets else "lengths of shape (segments,)"
         raise ValueError(f"segment_reduce: expected {expected}, got {bounds.shape}")
     segments = _SEGMENTS(bounds, n=x.shape[axis], are_offsets=are_offsets)
     dtype, how = x.dtype if x.dtype.kind == "f" else FLOAT32, _REDUCTIONS[reduce]
-    shape = (*x.shape[:axis], len(bounds), *x.shape[axis + 1 :])
+    shape = (*x.shape[:axis], bounds.shape[0], *x.shape[axis + 1 :])
     start = x.new_full(shape, neutral(how, dtype) if initial is None else initial, dtype=dtype)
     result = COMBINE(start, segments, x, axis=axis, reduce=how, x_ties=False, label="segment_reduce")
     if are_offsets:  # The last segment has collected the slices that belong to none.

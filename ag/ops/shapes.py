@@ -1,7 +1,6 @@
 """Operators that change the shape or the order of the axes. A result never changes with its operand."""
 
 import math
-import operator
 from collections.abc import Sequence
 
 from ag.core.broadcast import strides_within
@@ -13,6 +12,7 @@ from ag.ops.strided import reshaped, strided
 from ag.runtime.plan import Result
 from ag.runtime.spec import Dims, Shape, Spec
 from ag.runtime.view import View, strides_of
+from ag.symbolic.numbers import integer
 
 Sizes = int | Sequence[int]
 
@@ -20,7 +20,7 @@ Sizes = int | Sequence[int]
 def integers(name: str, values: Sizes) -> tuple[int, ...]:
     """One integer or several, as a tuple."""
     try:
-        return tuple(map(operator.index, values if isinstance(values, Sequence) else [values]))
+        return tuple(map(integer, values if isinstance(values, Sequence) else [values]))
     except TypeError:
         raise TypeError(f"{name}: expected integers, got {values!r}") from None
 
@@ -31,7 +31,7 @@ def hashable(dims: Dims) -> Dims:
 
 def _fit(shape: Shape, size: int, what: str) -> Shape:
     """`shape` with its -1 replaced, so that it has `size` elements."""
-    if shape.count(-1) > 1 or min(shape, default=0) < -1:
+    if shape.count(-1) > 1 or any(n < -1 for n in shape):
         raise ValueError(f"the shape {shape} may hold one -1, and no other negative size")
     known = math.prod(n for n in shape if n != -1)
     if -1 in shape and known == size == 0:
@@ -176,7 +176,7 @@ def repeat(x: Operand, repeats: Sizes) -> Node:
 
 
 def _plan_interleave(x: Spec, *, count: int, dim: int | None) -> Result:
-    if operator.index(count) < 0:
+    if integer(count) < 0:
         raise ValueError(f"repeats must not be negative, got {count}")
     shape, axis = ([x.size], 0) if dim is None else (list(x.shape or (1,)), x.axis(dim))
     shape[axis] *= count

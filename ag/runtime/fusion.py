@@ -88,7 +88,7 @@ def _run_fused(row: Row, rows: Row, operands: Pointer) -> int:
         group.member_count - 1,
     )
     job.result = result.value if group.product == _FORWARD else result.grad
-    job.item_bytes = result.plan.nbytes // group.size
+    job.item_bytes = result.plan.nbytes // max(group.size, 1)
     return call(group.members[0].kernel, head, rows, operands, job)
 
 

@@ -20,8 +20,7 @@ class Lookup:
     address: int
     trainable: Trainable
     signature: Hashable  # Lookups that have the same one, and the same plan, can be made as one.
-    # 1-D operands whose length the result's shape does not depend on. The kernels ask for their `nbytes`.
-    ragged: Sequence[int] = ()
+    flat_operands: Sequence[int] = ()  # They have an item for each key of all bags, and not for each example.
 
     def copy(self) -> Self:
         """Another lookup of the same kind, which has not run."""

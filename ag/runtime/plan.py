@@ -1,6 +1,5 @@
 """A plan: what one operator needs to run on operands of known shapes and types."""
 
-import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
@@ -15,6 +14,7 @@ from ag.runtime.binding import ArgumentSource
 from ag.runtime.layout import NativePlan
 from ag.runtime.spec import Spec, spec
 from ag.runtime.view import View
+from ag.symbolic.numbers import Real, example, integer
 
 Kernel = Callable[..., int | None]
 
@@ -31,8 +31,8 @@ class Scratch(NamedTuple):
 class Result:
     """What an operator's planning function returns: the shape and dtype of its value, and kernel arguments.
 
-    An argument is an int, a float, a sequence of ints (a pointer in the kernel), the `values` of a struct, or a
-    `Scratch`.
+    An argument is an int, a float, a sequence of ints (a pointer in the kernel), the `values` of a struct, a
+    `Scratch`, or another `Plan` (its address). Sizes may be symbolic: see `ag.symbolic.numbers`.
 
     `kernels=(forward, backward)` chooses other kernels than the operator's usual ones. An operator that only
     rearranges the elements of its one operand says how with `view`, and the compiler may then spare the copy.
@@ -46,9 +46,9 @@ class Result:
         *,
         kernels: tuple[Kernel, Kernel | None] | None = None,
         view: View | None = None,
-        **arguments: float | Sequence[int] | Scratch,
+        **arguments: "float | Sequence[int] | Scratch | Plan",
     ) -> None:
-        self.spec = spec(tuple(map(operator.index, shape)), np.dtype(dtype))
+        self.spec = spec(tuple(map(integer, shape)), np.dtype(dtype))
         self.kernels, self.view = kernels, view
         self.arguments = arguments
 
@@ -66,6 +66,7 @@ class Stacking(NamedTuple):
 class Plan:
     """The constant part of an instruction, shared by all rows that do the same thing."""
 
+    address: int  # Of its `NativePlan`.
     forward = 0  # The address of the forward kernel, or 0 until it is loaded or if Python computes the row.
     run: Callable[..., int]  # With a forward kernel: `executor.run_small_row` or `run_large_row`.
     separates = False  # Whether an operand that is given twice must be copied.
@@ -73,6 +74,8 @@ class Plan:
     can_fail = True  # Whether computing it can raise.
     in_strips = False  # Whether its kernels can take a range of its elements: see `fusion`.
     settings: Mapping[str, Any] = MappingProxyType({})
+    # The words that depend on symbolic sizes, by their positions: sizes, floats, and plans that have such words.
+    symbolic_words: Mapping[int, Any] = MappingProxyType({})
 
     def __init__(self, name: str, kind: int, result: Result, count: int = 0, differentiable: int = 0) -> None:
         self.name, self.kind, self.spec, self.count = name, kind, result.spec, count
@@ -86,23 +89,34 @@ class Plan:
                 cell=result.arguments["cell"] if kind == layout.PARAM else 0, arguments=[0] * len(result.arguments),
             )
         )  # fmt: skip
+        word: Any
         for index, (key, argument) in enumerate(result.arguments.items()):
             if isinstance(argument, Scratch):
                 dtype = argument.dtype.dtype if is_struct(argument.dtype) else np.dtype(argument.dtype)
                 item = argument.dtype if is_struct(argument.dtype) else dtype.name
                 word, source = padded(self.room), ArgumentSource("scratch", index, item)
-                self.room = word + operator.index(argument.size) * dtype.itemsize
+                self.room = word + integer(argument.size) * dtype.itemsize
             elif isinstance(argument, float | np.floating):
-                word = struct.unpack("q", struct.pack("d", argument))[0]
-                source = ArgumentSource("float", index)
+                word, source = (
+                    argument if type(argument) is Real else _bits(argument),
+                    ArgumentSource("float", index),
+                )
+            elif isinstance(argument, Plan):
+                word, source = (
+                    argument if argument.symbolic_words else argument.address,
+                    ArgumentSource("int", index),
+                )
             elif isinstance(argument, Sequence):
                 struct_class = struct_of(argument)
                 word, source = len(words), ArgumentSource("list", index, struct_class or "int64")
-                words += map(operator.index, words_of(argument) if struct_class else argument)
+                words += map(integer, words_of(argument) if struct_class else argument)
             else:
-                word, source = operator.index(argument), ArgumentSource("int", index)
+                word, source = integer(argument), ArgumentSource("int", index)
             words[_FIRST_ARGUMENT + index] = word
             self.sources[key] = source
+        if set(map(type, words)) != {int}:
+            self.symbolic_words = {k: word for k, word in enumerate(words) if type(word) is not int}
+            words = list(map(_recorded_word, words))
         self.words = np.array(words, np.int64)
         self.address = address(self.words)
         self.native = NativePlan.at(self.address)
@@ -142,3 +156,14 @@ class Plan:
     def error(self, status: int, inputs: list[np.ndarray | None]) -> Exception:
         """The exception for a forward kernel that returned `status`."""
         raise NotImplementedError
+
+
+def _bits(number: Any) -> int:
+    return struct.unpack("q", struct.pack("d", number))[0]
+
+
+def _recorded_word(word: Any) -> int:
+    """Its value in the call that is being recorded."""
+    if isinstance(word, Plan):
+        return word.address
+    return _bits(example(word)) if type(word) is Real else example(word)

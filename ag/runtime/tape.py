@@ -13,7 +13,7 @@ from ag.runtime.host import HostCall, Pending
 from ag.runtime.layout import ABSENT, Instruction, Row
 from ag.runtime.lookup import Lookup
 from ag.runtime.plan import Plan
-from ag.runtime.spec import STRING
+from ag.runtime.spec import STRING, Spec
 from ag.runtime.strings import Strings, as_objects
 from ag.runtime.template import Template, write_rows
 from ag.runtime.trainable import Dense, Trainable
@@ -81,6 +81,18 @@ class Tape:
         self.rows_at, self.operands_at = address(visible), address(listed)
         self._row_bytes, self._operand_bytes = visible.data, listed.data.cast("B")
         self._row_room, self._operand_room = rows, operands
+
+    def copy_rows(self, other: "Tape") -> None:
+        """Makes an empty tape like another one, but for its lookups and host calls, which have state."""
+        self.plans, self.params, self.origins, self.checks = (
+            other.plans,
+            other.params,
+            other.origins,
+            other.checks,
+        )
+        self.buffers, self.strings = list(other.buffers), dict(other.strings)
+        self._rows, self._operands, self._operand_count = other._rows, other._operands, other._operand_count
+        self._grow(other._row_room, other._operand_room)
 
     def append(self, plan: Plan, operands: Sequence[int], buffer: Any, at: int) -> int:
         """Adds a row whose value is at the address `at`, which `buffer` owns, and returns its number."""
@@ -175,11 +187,14 @@ class Tape:
         self.buffers[i] = buffer
         self.rows["value"][i] = at
 
+    def spec(self, i: int) -> Spec:
+        return self.plans[i].spec
+
     def value(self, i: int) -> Any:
         """Row i's value, not copied if it has a buffer of its own. None for an absent operand."""
         if i == ABSENT:
             return None
-        buffer, spec = self.buffers[i], self.plans[i].spec
+        buffer, spec = self.buffers[i], self.spec(i)
         if self.plans[i].kind in (layout.CONSTANT, layout.VARIABLE) and type(buffer) is not Block:
             return buffer
         # An alias has no buffer, and neither has a Param that a compiled function pins.
@@ -193,7 +208,7 @@ class Tape:
         """Row i's gradient from the last backward pass, not copied, or None."""
         if i == ABSENT or self.rows["last_pass"][i] != self._passes or not (at := self.rows["grad"][i]):
             return None
-        spec = self.plans[i].spec
+        spec = self.spec(i)
         return np.ndarray(spec.shape, spec.dtype, self._gradients, at - address(self._gradients))
 
     def failure(self, i: int, status: int) -> Exception:
@@ -254,12 +269,6 @@ class Tape:
     def place_gradients(self, planned: BackwardPass, memory: np.ndarray) -> None:
         self._gradients = memory
         backward.relocate.call(self.rows_at, planned.order, address(memory))
-
-    def set_gradients(self, offsets: dict[int, int], unset: dict[int, int], memory: np.ndarray) -> None:
-        """For a backward pass that was planned elsewhere: where each row's gradient lies, and its `unset` bits."""
-        self._gradients = memory
-        self.rows["grad"][list(offsets)] = np.array(list(offsets.values()), np.int64) + address(memory)
-        self.rows["unset"][list(unset)] = list(unset.values())
 
     def deliveries(self, params: Iterable[int], lookups: Iterable[int]) -> np.ndarray:
         """The schedule that adds the gradients of these rows to their Params and tables."""

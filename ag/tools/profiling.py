@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ag.compiler.compiled import Compiled, runner_of
+from ag.compiler.compiled import Compiled
 from ag.core.graph import Graph
 from ag.native.threads.mutex import Mutex
+from ag.runtime.tape import Timer
 
 
 class Timing(NamedTuple):
@@ -65,9 +66,14 @@ def profile(target: Graph | Compiled) -> Iterator[Profile]:
                 before.backward + seconds * (not forward),
             )
 
-    timed = target._recorder if isinstance(target, Graph) else runner_of(target)
-    timed.set_timer(add)
+    def set_timer(timer: Timer | None) -> None:
+        if isinstance(target, Graph):
+            target._recorder.set_timer(timer)
+        else:
+            target._timer = timer
+
+    set_timer(add)
     try:
         yield report
     finally:
-        timed.set_timer(None)
+        set_timer(None)

@@ -1,4 +1,4 @@
-"""What a compiled training step costs on a shape that it has never met, against one that it has."""
+"""What a request and a compiled training step cost on a shape that they have never met, against one that they have."""
 
 import statistics
 import tempfile
@@ -11,7 +11,7 @@ import ag
 import storage
 from benchmarks import fbgemm
 from benchmarks.harness import Result, duration, workload
-from benchmarks.workloads import bag, ctr
+from benchmarks.workloads import bag, ctr, serve
 
 SHAPES = 100
 BAG_ROWS, BAGS, LENGTH = 100_000, 256, 20
@@ -38,6 +38,7 @@ def race(name, loss, optimizers, whole, cut, sizes):
 
 @workload
 def new_shapes():
+    yield serve.new_count()
     rng = np.random.default_rng(0)
 
     def sizes_below(size):
@@ -54,11 +55,11 @@ def new_shapes():
         values = ctr.make_values(ctr.FIELDS, ctr.DIM)
         _, loss, optimizers = ctr.stored_model(ctr.stored_tables(store, values))
         whole = ctr.make_batches(values, ctr.BATCH, 3 * SHAPES)
-        yield race("new batch size, ctr", loss, optimizers, whole, fewer_examples, sizes_below(ctr.BATCH))
+        yield race("  new batch size, ctr", loss, optimizers, whole, fewer_examples, sizes_below(ctr.BATCH))
 
     with tempfile.TemporaryDirectory() as folder, storage.Store(Path(folder, "db")) as store:
         model = bag.stored_model(store, rng.standard_normal((BAG_ROWS, 64), np.float32), "sum")
         optimizers = fbgemm.our_optimizers(model[0], model[1])
         whole = bag.make_batches(BAG_ROWS, BAGS, LENGTH, 3 * SHAPES)
         sizes = sizes_below(BAGS * LENGTH)
-        yield race("new length, bag", bag.loss_of(model), optimizers, whole, fewer_keys, sizes)
+        yield race("  new length, bag", bag.loss_of(model), optimizers, whole, fewer_keys, sizes)

@@ -163,11 +163,11 @@ class Ranks(ProcessGroup):
             pairs = self._untrained(
                 job, position, own, is_iterator, part=self._communicator.rank, parts=self.size
             )
-            return self._own_feed(protected(pairs, own, job.loss.static))
+            return self._own_feed(protected(pairs, own, job.loss._static))
         return self._shared_feed(
             functools.partial(self._untrained, job, position, batches, is_iterator),
             batches,
-            job.loss.static,
+            job.loss._static,
             position.batch,
             job.workers.count,
         )
@@ -186,7 +186,7 @@ class Ranks(ProcessGroup):
         stream = Stream(of_epoch(self.unwrapped(source), json.loads(position.cursors[rank])))
         first_round = math.ceil(position.batch / size)
         own = stream.numbered(first_round * size + rank, size)
-        feed = Feed(without_exchange(protected(own, source, job.loss.static)), stream.cursors)
+        feed = Feed(without_exchange(protected(own, source, job.loss._static)), stream.cursors)
         return RanksEpoch(job, position, feed, self._communicator, self._buffers)
 
     def map(

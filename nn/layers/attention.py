@@ -83,7 +83,9 @@ class MultiheadAttention(Module):
             if added:
                 k, v = self._extend(k, self.bias_k, axis), self._extend(v, self.bias_v, axis)
                 if is_causal:  # The added keys come last, but every query sees them.
-                    future = additive_mask("attn_mask", ~np.tri(*sizes, dtype=bool), q, true_hides=True)
+                    future = additive_mask(
+                        "attn_mask", ag.ones(sizes, dtype=bool, device=q.graph).triu(1), q, true_hides=True
+                    )
                     mask, is_causal = future if mask is None else mask + future, False
                 mask = None if mask is None else ag.pad(mask, (0, added))
         y, weights = attend(
@@ -145,6 +147,6 @@ class MultiheadAttention(Module):
 
     def _extend(self, x: Node, learned: Param | None, axis: int) -> Node:
         """Appends the learned position and the zero one."""
-        zeros = x.graph.constant(np.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype))
+        zeros = x.new_zeros(*x.shape[:axis], 1, *x.shape[axis + 1 :])
         parts = [x] if learned is None else [x, zeros + ag.flatten(x.graph.wrap(learned))]
         return ag.cat(parts + [zeros] * self.add_zero_attn, axis)

@@ -1,6 +1,5 @@
 """Batch, instance, layer, group and RMS normalisation."""
 
-import functools
 import math
 
 import numpy as np
@@ -56,10 +55,10 @@ class _BatchNorm(_ChannelNorm):
             return ag.batch_norm(x, *given, self.weight, self.bias, eps=self.eps)
         y, moments = normalize_batch(x, self.weight, self.bias, self.eps)
         if count := x.shape[0] * math.prod(x.shape[2:]):
-            effect(functools.partial(self._track, count), moments)
+            effect(self._track, x.graph.constant(count), moments)
         return y
 
-    def _track(self, count: int, moments: np.ndarray) -> None:
+    def _track(self, count: np.ndarray, moments: np.ndarray) -> None:
         means, variances, batches = self.running_mean, self.running_var, self.num_batches_tracked
         if means is None or variances is None or batches is None:
             return
@@ -71,7 +70,9 @@ class _BatchNorm(_ChannelNorm):
             # Under the counter's lock, so that both statistics take the batches in one order.
             share = 1 / (int(seen) + 1) if self.momentum is None else self.momentum
             means.update(lambda old: old + share * (moments[0, 0] - old))
-            variances.update(lambda old: old + share * (moments[0, 1] * (count / (count - 1)) - old))
+            variances.update(
+                lambda old: old + share * (moments[0, 1] * (int(count) / (int(count) - 1)) - old)
+            )
             return seen + 1
 
         batches.update(advance)

@@ -200,7 +200,7 @@ class _Layers(_Recurrent):
         return [output.transpose(0, 1), *states]
 
     def _run_time_first(self, x: Node, states: list[Node], lengths: Operand | None) -> list[Node]:
-        steps, runs = len(x), list[Node]()
+        steps, runs = x.shape[0], list[Node]()
         columns = slice(self.proj_size or None)  # Those that hold h.
         for layer in range(self.num_layers):
             if layer:

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 import ag
 from ag import Node, Operand
-from ag.backend import Device, as_nodes
+from ag.backend import Device, as_nodes, placed
 from nn import init
 from nn.core.module import Module
 from nn.core.param import Param
@@ -225,7 +225,11 @@ class Transformer(Module):
         sz: int, device: Device = None, dtype: DTypeLike | None = None
     ) -> Any:
         """A float mask (sz, sz) that hides later positions: an array, or with a graph as `device` a node."""
-        return ag.tensor(np.triu(ag.full((sz, sz), -np.inf), 1), dtype=dtype, device=device)
+        return placed("generate_square_subsequent_mask", device, (sz, sz), _future_mask, sz, dtype)
+
+
+def _future_mask(size: int, dtype: DTypeLike | None) -> np.ndarray:
+    return ag.tensor(np.triu(ag.full((size, size), -np.inf), 1), dtype=dtype)
 
 
 class SinusoidalPositions(Module):
@@ -253,6 +257,9 @@ class SinusoidalPositions(Module):
             raise ValueError(
                 f"SinusoidalPositions: the input must be floats of shape ({axes} {self.dim}), got {x.dtype} {x.shape}"
             )
-        if self.batch_first or x.ndim == 2:
-            return x + self.table(x.shape[-2], start).astype(x.dtype)
-        return x + self.table(x.shape[0], start).astype(x.dtype)[:, None]
+        length = x.shape[-2 if self.batch_first else 0]
+        signal = x._recorder.computed((length, self.dim), self._typed_table, length, start, x.dtype)
+        return x + (signal if self.batch_first or x.ndim == 2 else signal[:, None])
+
+    def _typed_table(self, length: int, start: int, dtype: np.dtype) -> np.ndarray:
+        return self.table(length, start).astype(dtype)

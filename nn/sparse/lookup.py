@@ -135,7 +135,7 @@ def look_up_bags(
     if weight_spec is not None or mode == "max":
         source.keep_copies()
     if key_spec.ndim == 1:  # One plan serves all numbers of keys.
-        source.ragged, key_spec = (0, 2), spec((0,), key_spec.dtype)
+        source.flat_operands, key_spec = (0, 2), spec((0,), key_spec.dtype)
         weight_spec = weight_spec and spec((0,), weight_spec.dtype)
     settings = {"bags": bags, "dim": source.dim, "dtype": source.dtype, "mode": mode, "label": name}
     return recorder.record(_BAGS.plan(key_spec, offset_spec, weight_spec, **settings), nodes, source)

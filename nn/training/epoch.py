@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import storage
-from ag.backend import Barrier, Mutex, Pending, Runner, stream_key
+from ag import Compiled
+from ag.backend import Barrier, Mutex, Pending, stream_key
 from nn.optim import Optimizer
 from nn.optim.optimizer import take_step
 from nn.training.examples import ExampleCounter
@@ -23,7 +24,7 @@ Computed = tuple[BatchResult, Pending]
 class Job(NamedTuple):
     """What stays the same during a `fit`."""
 
-    loss: Runner
+    loss: Compiled[Any]
     optimizer: Optimizer
     workers: Workers
     seed: int
@@ -61,7 +62,7 @@ class Epoch:
     def _compute(self, number: int, arguments: tuple[Any, ...], held: Pending | None) -> BatchResult:
         key = functools.partial(stream_key, self.job.seed, self.position.earlier_batches + number)
         try:
-            result = self.job.loss.run(arguments, key, held)
+            result = self.job.loss._run(arguments, key, held)
         except Exception as error:
             error.add_note(f"in {self._name(number, (self.feed.cursors or {}).get(number))}")
             raise
@@ -70,7 +71,7 @@ class Epoch:
             loss, held.gradients, held.effects = None, [], []
         if self.feed.cursors is not None:
             return number, loss, examples, self.feed.cursors.pop(number)
-        mark = checksum(arguments, self.job.loss.static) if self.position.checksums else None
+        mark = checksum(arguments, self.job.loss._static) if self.position.checksums else None
         return number, loss, examples, mark
 
     def _name(self, number: int, cursor: Any) -> str:

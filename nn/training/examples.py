@@ -29,23 +29,23 @@ class ExampleCounter:
         self._lock = threading.Lock()
 
     def learn(self, batch: Sequence[Any], loss: ag.Node) -> None:
-        """Called while the loss is recorded. It avoids `node.shape`, which would tie the recording to that shape."""
+        """Called while the loss is recorded."""
         tape = loss._recorder.tape
         plans, operands = tape.plans, tape.all_operands()
         lengths = _averaged_lengths(plans, operands, loss.id)
-        # One recording serves for bags of any size, so their keys are as many as the examples only by chance.
-        ragged = {
+        # The keys of bags are as many as the examples only by chance.
+        flat = {
             i
             for row, lookup in tape.lookups.items()
             for k, i in enumerate(operands[row])
-            if k in lookup.ragged
+            if k in lookup.flat_operands
         }
         matching, fixed = set(), set()
         for path, x in _parts_of({k: x for k, x in enumerate(batch) if k not in self._static}):
             is_node = isinstance(x, ag.Node)
             if (shape := plans[x.id].spec.shape if is_node else (len(x),)) and shape[0] in lengths:
                 matching.add(path)
-                if not (is_node and x.id in ragged):
+                if not (is_node and x.id in flat):
                     fixed.add(path)
         paths = frozenset(fixed or matching)
         with self._lock:

@@ -69,7 +69,7 @@ class ProcessGroup:
     def feed(self, job: Job, position: Position, batches: Iterable[Any], is_iterator: bool) -> Feed:
         """The rest of an epoch. An iterator goes on where it is, and other batches skip what was trained."""
         pairs = self._untrained(job, position, batches, is_iterator)
-        pairs = protected(pairs, batches, job.loss.static)
+        pairs = protected(pairs, batches, job.loss._static)
         # What was taken early from an iterator would be lost at a stop.
         return Feed(pairs if is_iterator else job.read_ahead(pairs, batches))
 
@@ -96,7 +96,7 @@ class ProcessGroup:
         if len(position.checksums) not in (0, parts):
             raise OtherBatches
         checksums = list(position.checksums[part]) if position.checksums else None
-        return interruptible(untrained, batches, job.loss.static, start, ahead, checksums, wanted)
+        return interruptible(untrained, batches, job.loss._static, start, ahead, checksums, wanted)
 
     def epoch(self, job: Job, position: Position, batches: Iterable[Any], is_iterator: bool) -> Epoch:
         feed = self.feed(job, position, batches, is_iterator)
@@ -110,7 +110,7 @@ class ProcessGroup:
 
     def stream(self, job: Job, position: Position, source: Source) -> Epoch:
         stream = Stream(interruptible(source, json.loads(position.cursors[0])))
-        pairs = protected(stream.numbered(position.batch), source, job.loss.static)
+        pairs = protected(stream.numbered(position.batch), source, job.loss._static)
         feed = Feed(job.read_ahead(pairs, source), stream.cursors)
         return (SyncEpoch if self._mode == "sync" else SerialEpoch)(job, position, feed)
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from ag.backend import Runner
+from ag import Compiled
 from nn.core.table_param import TableImpl
 from nn.training.batches import is_fixed
 from nn.training.data import arguments_of
@@ -23,19 +23,21 @@ class ReadAhead:
     def __init__(self, depth: int | None) -> None:
         self.depth = depth
 
-    def over(self, tables: Sequence[TableImpl], loss: Runner, pairs: Numbered, origin: object) -> Numbered:
+    def over(
+        self, tables: Sequence[TableImpl], loss: Compiled[Any], pairs: Numbered, origin: object
+    ) -> Numbered:
         depth = _USUAL_DEPTH if self.depth is None and is_fixed(origin) else self.depth
         return _read(depth, tables, loss, pairs) if depth and tables else pairs
 
 
-def _read(depth: int, tables: Sequence[TableImpl], loss: Runner, pairs: Numbered) -> Numbered:
+def _read(depth: int, tables: Sequence[TableImpl], loss: Compiled[Any], pairs: Numbered) -> Numbered:
     waiting, failure = deque[tuple[int, Any]](), None
     try:
         for pair in pairs:
             waiting.append(pair)
             if is_cold := any(table.rows.is_cold for table in tables):
                 with contextlib.suppress(Exception):  # A wrong batch raises when its turn comes.
-                    loss.prefetch(arguments_of(pair[1]))
+                    loss.prefetch(*arguments_of(pair[1]))
             while len(waiting) > (depth if is_cold else 0):
                 yield waiting.popleft()
     except Exception as error:

@@ -43,7 +43,7 @@ class SeriesEpoch(AsyncEpoch):
                 length = min(fitting, _LONGEST) if fitting > 1 and self._needs_no_python(taken[-1][1]) else 1
 
     def _needs_no_python(self, arguments: tuple[Any, ...]) -> bool:
-        return bool(self.job.loss.series_of([arguments]) and fixed_settings(self.job.optimizer))
+        return bool(self.job.loss._series_entry(arguments) and fixed_settings(self.job.optimizer))
 
     def _train_one(self, number: int, arguments: tuple[Any, ...]) -> None:
         if self.job.workers.count > 1:
@@ -54,13 +54,15 @@ class SeriesEpoch(AsyncEpoch):
     def _train_several(self, waiting: Taken) -> int:
         """Returns how many it has trained. The batch after them needs Python, if only to raise its error."""
         job, first = self.job, self.position.earlier_batches
-        series = job.loss.series_of(arguments for _, arguments in waiting)
-        if not series or not (settings := fixed_settings(job.optimizer)):
+        entry = job.loss._series_entry(waiting[0][1])
+        if not entry or not (settings := fixed_settings(job.optimizer)):
             return 0
-        (program, batches), step = series, StepRoutine(job.optimizer, *settings)
+        step = StepRoutine(job.optimizer, *settings)
         keys = (stream_key(job.seed, first + number) for number, _ in waiting)
-        losses, status = program.run_series(batches, keys, step.routine)
-        examples = job.examples.count(batches[0])
+        losses, status = job.loss._run_series(
+            entry, (arguments for _, arguments in waiting), keys, step.routine
+        )
+        examples = job.examples.count(waiting[0][1])
         results: list[BatchResult] = [(waiting[k][0], loss, examples, None) for k, loss in enumerate(losses)]
         done = len(results) - bool(status)
         self._count(results[:done])

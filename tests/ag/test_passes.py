@@ -10,7 +10,7 @@ import pytest
 
 import ag
 import nn
-from ag.compiler import passes, workspace
+from ag.compiler import passes, program
 from ag.core.parameter import impl_of
 from ag.native import jit
 from ag.runtime import cell
@@ -132,7 +132,7 @@ def test_random_programs_give_the_eager_bits_whatever_the_passes_and_cores(seed,
     recipe += [recipe[k] for k in rng.integers(25, size=5)]
     results = 27, *rng.integers(15, 33, 2)
 
-    def program(*nodes):
+    def function(*nodes):
         nodes = list(nodes)
         for step, first, second in recipe:
             nodes.append(STEPS[step](nodes[first], nodes[second]))
@@ -140,16 +140,16 @@ def test_random_programs_give_the_eager_bits_whatever_the_passes_and_cores(seed,
 
     arrays = list(rng.standard_normal((3, side, side), np.float32) / np.float32(side**0.5))
     num_threads(1)
-    eager = bits(run(program, arrays, "eager"))
+    eager = bits(run(function, arrays, "eager"))
     for chosen in (passes.PASSES, ()):
         monkeypatch.setattr(passes, "PASSES", chosen)
         for threads in (1, 2, 5):
             num_threads(threads)
-            assert bits(run(program, arrays, "compiled")) == eager
-    assert bits(run(program, arrays, "eager")) == eager
+            assert bits(run(function, arrays, "compiled")) == eager
+    assert bits(run(function, arrays, "eager")) == eager
 
     monkeypatch.undo()  # Without gradients, other rules apply.
-    found = ag.compile(program, grad=False, seed=1)(*arrays)
+    found = ag.compile(function, grad=False, seed=1)(*arrays)
     assert bits((list(found), [])) == eager[: len(found)]
 
 
@@ -229,9 +229,9 @@ def test_a_large_argument_is_read_in_place_and_neither_changed_nor_kept():
 
 
 def test_buffers_are_reused_within_and_between_the_two_passes(monkeypatch):
-    plans, plan_memory = [], workspace.plan_memory
+    plans, plan_memory = [], program.plan_memory
     monkeypatch.setattr(
-        workspace,
+        program,
         "plan_memory",
         lambda *given, **named: plans.append(plan_memory(*given, **named)) or plans[-1],
     )

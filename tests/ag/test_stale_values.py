@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import ag
 import nn
-from ag.compiler import workspace
+from ag.compiler import cache
 from tests.ag.test_compile import counting
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -147,8 +147,8 @@ def test_a_counter_counts_as_in_eager_code():
 
 
 def test_an_annealed_number_keeps_the_program(monkeypatch):
-    built, build = [], workspace.Program
-    monkeypatch.setattr(workspace, "Program", lambda *parts: built.append(1) or build(*parts))
+    built, build = [], cache.Program
+    monkeypatch.setattr(cache, "Program", lambda *parts: built.append(1) or build(*parts))
     schedule, w = Schedule(), nn.Param(2.0)
     f = ag.compile(lambda x: x * w * schedule.weight)
     for k in range(300):

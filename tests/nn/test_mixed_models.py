@@ -204,14 +204,14 @@ def test_weights_that_the_model_lacks_are_not_shipped(model, store, tmp_path):
 
 
 def test_a_call_on_a_store_that_applies_changes_sees_one_commit(model, store, tmp_path, monkeypatch):
-    from ag.compiler.program import Program
+    from ag.compiler.frame import Frame
 
     since = store.snapshot(tmp_path / "replica")
     train(model)
     store.export_changes(tmp_path / "changes", since)
     with Store(tmp_path / "replica") as replica:
         nn.attach(served := build(replica), replica)
-        serve, run = ag.compile(lambda keys: served(keys).sum(), training=False, grad=False), Program.run
+        serve, run = ag.compile(lambda keys: served(keys).sum(), training=False, grad=False), Frame.call
         serve([0, 1])
 
         def overtaken(*arguments):
@@ -221,7 +221,7 @@ def test_a_call_on_a_store_that_applies_changes_sees_one_commit(model, store, tm
             replica.apply_changes(tmp_path / "changes")
             return result
 
-        monkeypatch.setattr(Program, "run", overtaken)
+        monkeypatch.setattr(Frame, "call", overtaken)
         assert serve([0, 1]) == answer(model)
 
 

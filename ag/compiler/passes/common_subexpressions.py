@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from ag.core.form import Form
+from ag.core.form import Computed, Form
 from ag.runtime import layout
 
 _LARGEST_CONSTANT = 1 << 16  # In bytes. Larger ones are not compared.
@@ -18,6 +18,8 @@ def merge_common_subexpressions(form: Form) -> Form:
     for i, (plan, inputs, source) in enumerate(form.values):
         if plan.kind == layout.KERNEL and i not in with_gradient:
             key: Hashable = (plan, *[substitutes.get(j, j) for j in inputs])
+        elif type(source) is Computed:
+            key = (plan, source)
         elif (
             isinstance(source, np.ndarray)
             and source.nbytes <= _LARGEST_CONSTANT

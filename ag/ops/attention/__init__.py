@@ -124,7 +124,7 @@ def _plan(
         shape, q.dtype, statistics=Scratch(2 * sizes.heads * queries, q.dtype), outer=outer, strides=strides,
         sizes=sizes, packed=0 if k else q.shape[-1] // 3, sequences=lengths.size if lengths else 0,
         shared=shared, shared_with_mask=shared_with_mask, p=p, boost=1 / (1 - p) if p < 1 else 0.0,
-        scale=float(max(depth, 1) ** -0.5 if scale is None else scale),
+        scale=max(depth, 1) ** -0.5 if scale is None else float(scale),
     )  # fmt: skip
 
 
@@ -254,7 +254,7 @@ def scaled_dot_product_attention(
     q, k, v, *cache = as_nodes("attention", query, key, value, *(past or ()), *masks)
     mask = additive_mask("attn_mask", cache.pop(), q, true_hides=False) if masks else None
     if mask is not None and mask.shape[-1:] in ((), (1,)):  # The kernels read one number for each key.
-        mask = mask + np.zeros(sum(x.shape[-2] for x in (k, *cache[:1]) if x.ndim > 1), mask.dtype)
+        mask = mask.expand(*mask.shape[:-1], sum(x.shape[-2] for x in (k, *cache[:1]) if x.ndim > 1))
     if isinstance(scale, Node | Parameter):
         if math.prod(scale.shape) != 1:
             raise ValueError(f"attention: scale must be one number, got shape {scale.shape}")

@@ -27,6 +27,7 @@ from ag.native.threads.pool import get_num_threads, spare_cores
 from ag.ops.convolution.kernels import add_bias_gradient
 from ag.ops.convolution.layout import PART, Axis
 from ag.runtime.plan import Scratch
+from ag.symbolic.numbers import is_symbolic
 
 _DEPTH = 512  # The terms that a tile sums before it adds them to the result, so that long filters keep their precision.
 _MOST_PARTS = 16
@@ -107,7 +108,7 @@ def arguments(batch: int, groups: int, m: int, c: int, h: Axis, w: Axis, dtype: 
     """For the kernels below. A group has m narrow and c wide channels."""
     down, across = _stage_axis(h), _stage_axis(w)
     pitch, slot = across.pitch, down.pitch * across.pitch
-    images = max(min(_POSITIONS // slot, batch), 1)
+    images = max(_POSITIONS // slot if is_symbolic(batch) else min(_POSITIONS // slot, batch), 1)
     taps = list(itertools.product(down.taps, across.taps))
     planes = len(down.planes) * len(across.planes)
     margin = _padded(max(i * pitch + j for (_, i), (_, j) in taps))

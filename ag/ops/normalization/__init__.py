@@ -17,6 +17,7 @@ from ag.ops.normalization import channel_kernels, row_kernels
 from ag.ops.windows import Sizes
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import FLOAT64, Shape, Spec
+from ag.symbolic.numbers import integer
 
 # Each part of the backward pass has its own sums for the weight and the bias, so the parts are few and long.
 _MOST_PARTS, _LEAST_ROWS = 64, 16
@@ -89,7 +90,7 @@ _LAYER_NORM, _RMS_NORM = (
 
 
 def as_shape(sizes: Sizes) -> Shape:
-    return tuple(map(operator.index, sizes if isinstance(sizes, Sequence) else [sizes]))
+    return tuple(map(integer, sizes if isinstance(sizes, Sequence) else [sizes]))
 
 
 def layer_norm(
@@ -152,7 +153,7 @@ def _decompose_channels(
     elif groups is None:
         x = _standardized(x, [0, *range(2, x.ndim)], eps)
     else:
-        x = _standardized(x.reshape(len(x), groups, -1), [2], eps).reshape(x.shape)
+        x = _standardized(x.reshape(x.shape[0], groups, -1), [2], eps).reshape(x.shape)
     return _affine(x, weight, bias, shape)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nn
-from ag.compiler.program import Program
+from ag.compiler.frame import Frame
 from nn.training import series
 from tests.nn.training.models import assert_same, state_of
 
@@ -12,7 +12,7 @@ from tests.nn.training.models import assert_same, state_of
 @pytest.fixture(autouse=True)
 def lengths(monkeypatch):
     """How many steps each native call has taken. Any step counts as short, however slow the machine is."""
-    found, run_series = [], Program.run_series
+    found, run_series = [], Frame.call_series
 
     def counting(*arguments):
         losses, status = run_series(*arguments)
@@ -20,7 +20,7 @@ def lengths(monkeypatch):
         return losses, status
 
     monkeypatch.setattr(series, "SERIES_SECONDS", 1e6)
-    monkeypatch.setattr(Program, "run_series", counting)
+    monkeypatch.setattr(Frame, "call_series", counting)
     return found
 
 

@@ -1,0 +1,239 @@
+"""Runs a program in one workspace, with the sizes of one call."""
+
+import copy
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ag.core.nested import Structure, rebuild
+from ag.native.memory import address
+from ag.runtime import series
+from ag.runtime.host import HostCall, Pending
+from ag.runtime.spec import STRING, Spec, spec
+from ag.runtime.tape import Tape
+from ag.symbolic.numbers import substituted
+from ag.symbolic.scope import Variables
+from ag.symbolic.vector import SizeVector
+
+_READ_IN_PLACE_BYTES = 1 << 18
+
+Arguments = Sequence[Any]  # Of one call.
+
+
+def is_read_in_place(x: Spec | np.ndarray) -> bool:
+    """Large floats are read where they lie. Integers never are: another thread might change a checked index."""
+    return x.dtype.kind == "f" and x.nbytes >= _READ_IN_PLACE_BYTES
+
+
+class Schedule(NamedTuple):
+    """Instructions, and the positions at which their parts begin. The forward pass begins at 0."""
+
+    steps: np.ndarray
+    backward: int
+    unpinning: int
+    delivery: int
+    giving_back: (
+        int  # A successful run ends here. The rest returns the gradient buffers that Params have lent.
+    )
+
+
+class Patches(NamedTuple):
+    """The words that depend on the workspace or on the sizes, by their positions in the rows or in `Code.words`."""
+
+    addresses: np.ndarray  # In the rows. They point into the workspace.
+    offsets: np.ndarray  # In the rows.
+    integers: np.ndarray
+    values: SizeVector  # For those three, one after another.
+    floats: np.ndarray
+    plans: dict[int, int]  # These words point to another plan, which starts at that word.
+
+
+class Sized(NamedTuple):
+    """What Python needs to know of one call's sizes. A place is a shape, a type and an offset in the workspace."""
+
+    inputs: list[
+        tuple[int, tuple[Any, ...]]
+    ]  # Each argument's position and place. The random key has position -1.
+    results: list[tuple[Any, ...] | None]
+    seed: tuple[Any, ...] | None  # The place of the loss's gradient.
+    floats: list[float]  # See `Patches`.
+    computed: list[tuple[int, Callable[..., np.ndarray], tuple[Any, ...]]]  # For each row, how to compute it.
+
+
+class Code(NamedTuple):
+    """What all frames of one program share. Nothing changes it."""
+
+    tape: Tape
+    schedule: Schedule
+    # The words of the plans that depend on sizes, of which each frame needs a copy, and where each row's plan starts.
+    words: np.ndarray
+    own_plans: dict[int, int]
+    patches: Patches
+    sized: Callable[..., tuple[Any, ...]]  # From the variables to the fields of a `Sized`.
+    placed: frozenset[int]  # The rows whose values lie in the workspace.
+    external: dict[int, int]  # The rows of the arguments that do not, each with its position.
+    varying: dict[int, int]  # The rows of the constants that a call brings, each with its number.
+    results: tuple[int, ...]
+    structure: Structure
+
+
+class Frame(Tape):
+    """A program's tape, filled in for one workspace. One thread at a time uses it."""
+
+    def __init__(self, code: Code, memory: np.ndarray) -> None:
+        super().__init__()
+        self.copy_rows(code.tape)
+        self._code, self._memory, self._gradients = code, memory, memory
+        self._words = code.words.copy()
+        starts = np.array(list(code.own_plans.values()), np.int64)
+        self.rows["plan"][list(code.own_plans)] = address(self._words) + 8 * starts
+        for position, start in code.patches.plans.items():
+            self._words[position] = address(self._words) + 8 * start
+        self._row_words = self.rows.view(np.int64)
+        for i, lookup in code.tape.lookups.items():
+            self.attach(i, lookup.copy())
+            self.load_lookup(i)
+        self.variables: Variables | None = None
+        self.constants: Sequence[np.ndarray] | None = None
+        self.is_undelivered = False  # Whether it holds gradients that a `Pending` is yet to deliver.
+
+    def bind(
+        self, variables: Variables, constants: Sequence[np.ndarray], hosts: Mapping[int, HostCall]
+    ) -> None:
+        """Prepares it for other sizes, or for a newer trace of the function."""
+        earlier, self.variables = self.variables, None  # Ctrl-C may come before the end.
+        for i, k in self._code.varying.items():
+            self.set_leaf(i, constants[k])
+        self.constants, self.hosts = constants, hosts  # type: ignore[assignment]
+        if variables != earlier:
+            self._resize(variables)
+        self.variables = variables
+
+    def _resize(self, variables: Variables) -> None:
+        code, memory, rows = self._code, self._memory, self._row_words
+        if self.is_undelivered:  # The rows still point to what Params have lent.
+            self._run_part(code.schedule.giving_back, len(code.schedule.steps))
+        addresses, offsets, integers, vector, floats, _ = code.patches
+        inputs, results, seed, reals, computed = code.sized(*variables)
+        values, middle = vector.at(variables), len(addresses) + len(offsets)
+        rows[addresses] = values[: len(addresses)] + address(memory)
+        rows[offsets] = values[len(addresses) : middle]
+        self._words[integers] = values[middle:]
+        if reals:
+            self._words.view(np.float64)[floats] = reals
+        for i, function, arguments in computed:
+            self.set_leaf(i, np.require(function(*arguments), None, "C"))
+
+        views = [(k, np.ndarray(shape, dtype, memory, offset)) for k, (shape, dtype, offset) in inputs]
+        self._key = views.pop()[1] if views and views[-1][0] < 0 else None
+        self._inputs = views
+        self._seed = seed and np.ndarray(seed[0], seed[1], memory, seed[2])
+        self._views = [place and np.ndarray(place[0], place[1], memory, place[2]) for place in results]
+
+    # What Python reads of the rows
+
+    def spec(self, i: int) -> Spec:
+        known = self.plans[i].spec
+        return spec(substituted(known.shape, self.variables), known.dtype) if self.variables else known
+
+    def value(self, i: int) -> Any:
+        if i not in self._code.placed or (found := self.spec(i)).dtype == STRING:
+            return super().value(i)
+        offset = int(self.rows["value"][i]) - address(self._memory)
+        return np.ndarray(found.shape, found.dtype, self._memory, offset)
+
+    def failure(self, i: int, status: int) -> Exception:
+        plan = copy.copy(self.plans[i])
+        plan.settings = substituted(dict(plan.settings), self.variables or ())
+        return plan.error(status, [self.value(j) for j in self.operands(i)])
+
+    # Running
+
+    def call(self, arguments: Arguments, key: Callable[[], int], held: Pending | None) -> Any:
+        """Forward and backward. `key` gives the key of the random draws.
+
+        What would change shared state goes into `held`, if given, and must be delivered before this thread's next call.
+        """
+        code = self._code
+        steps, turn, _, delivery, end = code.schedule
+        for k, buffer in self._inputs:
+            buffer[...] = arguments[k]
+        for i, k in code.external.items():
+            in_place = is_read_in_place(array := arguments[k]) and not self.hosts
+            self.set_leaf(i, np.require(array, None, ("C", "A")) if in_place else np.array(array, order="C"))
+        if self._key is not None:
+            self._key[...] = key()
+        if self._seed is not None:
+            self._seed.fill(1)
+        # No signal can split one native call, so that may include the delivery. If Python has to run between the
+        # parts, the delivery is left to a `Pending`.
+        at_once, self.is_undelivered = held is None and not self.hosts, False
+        pending = held or (_UNUSED if at_once else Pending())
+        try:
+            self.run(steps, 0, end if at_once else delivery, turn, pending)
+        except BaseException:
+            self._let_go()
+            raise
+        finally:
+            self.saved.clear()
+        if not at_once:
+            if end > delivery:
+                self.is_undelivered = True
+                pending.gradients.append(self._deliver)
+            if held is None and (pending.gradients or pending.effects):
+                pending.apply()
+        if code.structure == 0 and self._views[0] is not None and not code.external:
+            return self._views[0].copy()
+        results = [
+            (self.value(i) if view is None else view).copy()
+            for i, view in zip(code.results, self._views, strict=True)
+        ]
+        for i in code.external:
+            self.buffers[i] = None  # The caller's array must not outlive its use.
+        return rebuild(code.structure, [*results, None])
+
+    def call_series(
+        self, batches: Sequence[Arguments], keys: Iterable[int], then: series.Routine
+    ) -> tuple[list[float], int]:
+        """`call` on each batch, with `then` after it, until either needs Python.
+
+        Returns the losses of the batches that have delivered their gradients, and the last status of `then`.
+        """
+        assert self._seed is not None
+        schedule, targets = self._code.schedule, [buffer for _, buffer in self._inputs]
+        sources = [list(map(operator.itemgetter(k), batches)) for k, _ in self._inputs]
+        if self._key is not None:
+            targets.append(self._key)
+            sources.append([np.array(key, np.int64) for key in itertools.islice(keys, len(batches))])
+        ids = np.fromiter(map(id, itertools.chain(*sources)), np.int64).reshape(-1, len(batches))
+        losses = np.empty(len(batches))
+        places = np.array(
+            [series.Target.values(start=address(x), nbytes=x.nbytes) for x in targets], np.int64
+        )
+        count, status = series.run[self._seed.dtype](
+            address(schedule.steps), schedule.giving_back, self.rows_at, self.operands_at, self._code.results[0],
+            address(places), ids, losses, *then,
+        )  # fmt: skip
+        if status == series.FAILED:
+            self._let_go()
+            status = 0
+        return losses[: count + bool(status)].tolist(), status
+
+    def _let_go(self) -> None:
+        """After a run that did not reach its end."""
+        schedule = self._code.schedule
+        self._run_part(schedule.unpinning, schedule.delivery)
+        self._run_part(schedule.giving_back, len(schedule.steps))
+
+    def _deliver(self) -> None:
+        self._run_part(self._code.schedule.delivery, self._code.schedule.giving_back)
+        self.is_undelivered = False
+
+    def _run_part(self, start: int, stop: int) -> None:
+        self.run(self._code.schedule.steps, start, stop, self._code.schedule.backward, _UNUSED)
+
+
+_UNUSED = Pending()  # For parts of a schedule that have no host call.

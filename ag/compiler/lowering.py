@@ -1,0 +1,155 @@
+"""Lowers a form to a tape with one schedule. Its addresses and symbolic sizes are left for each frame to fill in."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ag.compiler.frame import Code, Patches, Schedule, Sized, is_read_in_place
+from ag.compiler.grouping import Group
+from ag.compiler.memory import MemoryPlan
+from ag.core.form import Argument, Computed, Form, Varying
+from ag.core.nested import Structure
+from ag.runtime import executor, fusion, layout
+from ag.runtime.plan import Plan
+from ag.runtime.spec import STRING
+from ag.runtime.tape import Tape
+from ag.symbolic.numbers import Real, Size
+from ag.symbolic.scope import Scope
+from ag.symbolic.vector import SizeVector
+
+
+def external_arguments(form: Form) -> dict[int, int]:
+    """The values that are passed as arrays of their own, each with its argument's position."""
+    has_hosts = any(value.plan.kind == layout.HOST for value in form.values)  # They might change an argument.
+    return {
+        i: source.position
+        for i, (plan, _, source) in enumerate(form.values)
+        if isinstance(source, Argument)
+        if plan.spec.dtype == STRING or (not has_hosts and is_read_in_place(plan.spec))
+    }
+
+
+def lower(
+    form: Form, plan: MemoryPlan, external: dict[int, int], structure: Structure, scope: Scope | None
+) -> Code:
+    tape = _tape_of(form)
+    unset = {step.value: step.unset for group in plan.backward for step in group.steps}
+    tape.rows["unset"][list(unset)] = list(unset.values())
+    schedule = _schedule(tape, form, plan)
+
+    starts, words, symbolic = _symbolic_plans(
+        tape
+    )  # The kernels are loaded by now, so the words are complete.
+    integers, floats = ({k: x for k, x in symbolic.items() if type(x) is kind} for kind in (Size, Real))
+    pointers = {k: starts[x] for k, x in symbolic.items() if isinstance(x, Plan)}
+    addresses = _in_rows("value", plan.values) | _in_rows("grad", plan.gradients)
+    offsets = _in_rows("alias_offset", {i: form.values[i].source.offset for i in plan.aliases})
+    values = SizeVector([*addresses.values(), *offsets.values(), *integers.values()], scope)
+    sized = tuple(_sized(form, plan, list(floats.values())))
+    return Code(
+        tape,
+        schedule,
+        np.array(words, np.int64),
+        {i: starts[each] for i, each in enumerate(tape.plans) if each in starts},
+        Patches(_keys(addresses), _keys(offsets), _keys(integers), values, _keys(floats), pointers),
+        scope.function(sized) if scope else lambda: sized,
+        frozenset(plan.values),
+        external,
+        {i: value.source.number for i, value in enumerate(form.values) if type(value.source) is Varying},
+        form.results,
+        structure,
+    )
+
+
+def _symbolic_plans(tape: Tape) -> tuple[dict[Plan, int], list[int], dict[int, Any]]:
+    """Lays their words one after another. Gives where each starts, the words, and the symbolic ones by position."""
+    starts, words, symbolic = dict[Plan, int](), list[int](), dict[int, Any]()
+    plans = [plan for plan in tape.plans if plan.symbolic_words]
+    for plan in plans:  # The list grows meanwhile.
+        if plan not in starts:
+            starts[plan] = len(words)
+            symbolic |= {len(words) + k: word for k, word in plan.symbolic_words.items()}
+            words += plan.words.tolist()
+            plans += [word for word in plan.symbolic_words.values() if isinstance(word, Plan)]
+    return starts, words, symbolic
+
+
+def _in_rows(field: str, values: dict[int, int]) -> dict[int, int]:
+    """From values by their rows to values by their positions in the tape, in words."""
+    first, step = layout.Row.offset_of(field) // 8, layout.Row.SIZE // 8
+    return {first + i * step: value for i, value in values.items()}
+
+
+def _keys(positions: Iterable[int]) -> np.ndarray:
+    return np.fromiter(positions, np.intp)
+
+
+def _tape_of(form: Form) -> Tape:
+    tape = Tape()
+    for i, (plan, inputs, source) in enumerate(form.values):
+        tape.append(plan, inputs, None, 0)
+        if plan.kind == layout.PARAM:
+            tape.params[i] = source
+        elif plan.kind in (layout.HOST, layout.LOOKUP):
+            tape.attach(i, source)
+        elif isinstance(source, np.ndarray):
+            tape.set_leaf(i, source)
+    return tape
+
+
+def _sized(form: Form, plan: MemoryPlan, floats: list[Any]) -> Sized:
+    def place(i: int, offsets: dict[int, int]) -> Any:
+        spec = form.values[i].plan.spec
+        return (spec.shape, spec.dtype, offsets[i]) if i in offsets and spec.dtype != STRING else None
+
+    sources = list(enumerate(value.source for value in form.values))
+    inputs = [
+        (x.position, place(i, plan.values)) for i, x in sources if type(x) is Argument and i in plan.values
+    ]
+    return Sized(
+        sorted(inputs, key=lambda each: each[0] < 0),
+        [place(i, plan.values) for i in form.results],
+        place(form.results[0], plan.gradients),
+        floats,
+        [(i, x.function, x.arguments) for i, x in sources if type(x) is Computed],
+    )
+
+
+def _schedule(tape: Tape, form: Form, plan: MemoryPlan) -> Schedule:
+    def for_each(name: str, rows: Iterable[int]) -> list[tuple[int, int]]:
+        return [(executor.kernel(name), i) for i in rows]
+
+    trained = [
+        i for i in reversed(tape.lookups) if i in plan.gradients and tape.lookups[i].trainable in form.trained
+    ]
+    parts: list[Any] = [
+        for_each("pin", tape.params)
+        + for_each("alias", plan.aliases)
+        + _instructions(tape, plan.forward, True),
+        for_each("borrow", plan.borrowers) + _instructions(tape, plan.backward, False),
+        for_each("unpin", tape.params) + [(lookup.release_kernel(), i) for i, lookup in tape.lookups.items()],
+        tape.deliveries((i for i in tape.params if i in plan.gradients), trained),
+        for_each("give back", plan.borrowers),
+    ]
+    steps = np.concatenate([np.array(part, layout.Instruction.dtype) for part in parts])
+    return Schedule(steps, *np.cumsum(list(map(len, parts[:4]))).tolist())
+
+
+def _instructions(tape: Tape, groups: list[Group], forward: bool) -> list[tuple[int, int]]:
+    """A fused group gets a row of its own."""
+    instructions = []
+    for steps, size, _ in groups:
+        for step in steps:
+            instructions += [(executor.kernel("clear"), j) for j in step.cleared]
+        if len(steps) > 1:
+            kernel, plan = fusion.fused(
+                [(step.value, tape.plans[step.value]) for step in steps], size, forward
+            )
+            instructions.append((kernel, tape.append(plan, (), None, 0)))
+        else:
+            plan = tape.plans[i := steps[0].value]
+            instructions.append(
+                ((plan.forward or plan.load_forward()) if forward else plan.load_backward(), i)
+            )
+    return instructions

@@ -1,0 +1,27 @@
+"""Finds the symbolic numbers that a user's function has captured, and could use when it is called later."""
+
+import gc
+from types import FunctionType, ModuleType
+from typing import Any
+
+from ag.symbolic.numbers import is_symbolic
+from ag.symbolic.scope import Scope
+
+_MOST_OBJECTS = 100_000
+
+
+def pin_captured(scope: Scope, root: Any) -> None:
+    """Pins all that `root` leads to, other than through globals. If that is too much, it pins every symbol."""
+    seen, waiting = set[int](), [root]
+    while waiting and len(seen) + len(waiting) < _MOST_OBJECTS:
+        if id(x := waiting.pop()) in seen:
+            continue
+        seen.add(id(x))
+        if is_symbolic(x):
+            x.pinned()
+        elif type(x) is FunctionType:
+            waiting += [x.__closure__, x.__defaults__, x.__kwdefaults__]
+        elif not issubclass(type(x), ModuleType | type):
+            waiting += gc.get_referents(x)
+    for symbol in scope.symbols if waiting else ():
+        scope.pin(symbol)
