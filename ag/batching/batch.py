@@ -23,6 +23,7 @@ from ag.runtime.layout import (
     NativePlan,
     Row,
 )
+from ag.runtime.lookup import Lookup
 from ag.runtime.plan import Plan, Result
 from ag.runtime.spec import Shape
 from ag.runtime.tape import Tape
@@ -200,9 +201,11 @@ def _layout(member: Plan, count: int) -> _Layout:
 class Batch:
     """`members` are rows of one signature. If they are lookups, `lookup` is the state of the stacked one."""
 
-    def __init__(self, tape: Tape, members: np.ndarray) -> None:
+    def __init__(self, tape: Tape, members: np.ndarray, lookup: Lookup | None = None) -> None:
         self.members, self.first = members, members.item(0)
-        self.lookup = lookup = tape.lookups[self.first].copy() if self.first in tape.lookups else None
+        if lookup is None and self.first in tape.lookups:
+            lookup = tape.lookups[self.first].copy()
+        self.lookup = lookup
         self._layout = laid = _layout(tape.plans[self.first], len(members))
         self._plan, self.nbytes = laid.plans[0], laid.nbytes
         self._values = aligned_bytes(laid.nbytes)
@@ -215,6 +218,17 @@ class Batch:
         if lookup:
             lookup.load()
             Row.at(native.tape).lookup = lookup.address
+
+    def part(self, tape: Tape, members: np.ndarray) -> "Batch":
+        """Some of the members, for a backward pass. A lookup is not made again, since its table may have changed."""
+        if self.lookup is None:
+            return Batch(tape, members)
+        order = np.argsort(self.members)
+        chosen = order[np.searchsorted(self.members, members, sorter=order)]
+        each = tape.plans[tape.operands(self.first)[0]].spec.size
+        part = Batch(tape, members, self.lookup.select(np.add.outer(chosen * each, np.arange(each)).ravel()))
+        part._native.keeps_state = False  # The state is there already, so the forward kernel need not run.
+        return part
 
     def forward(self, tape: Tape) -> int:
         """The kernel to run on the first member's row. The members' values must lie one after another."""

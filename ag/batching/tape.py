@@ -180,8 +180,9 @@ class BatchTape(Tape):
         )  # fmt: skip
         running, begin = {}, 0
         for number, position, end in found[["number", "position", "end"]][:listed].tolist():
-            is_whole = end - begin == len(batches[number].members)
-            running[position], begin = batches[number] if is_whole else Batch(self, members[begin:end]), end
+            batch = batches[number]
+            is_whole = end - begin == len(batch.members)
+            running[position], begin = batch if is_whole else batch.part(self, members[begin:end]), end
         self._running = {batch.first: batch for batch in running.values()}
         self._stacked_gradients = aligned_bytes(max((batch.nbytes for batch in running.values()), default=0))
         for position, batch in running.items():

@@ -63,6 +63,12 @@ class RowSource(Lookup):
         other.__dict__ = self.__dict__ | {"_words": words, "address": ctypes.addressof(words)}
         return other
 
+    def select(self, positions: np.ndarray) -> Self:
+        other = self.copy()
+        if status := state.select_keys.call(other.address, self.address, positions):
+            raise error_for(status, self.trainable.label)
+        return other
+
     def load(self) -> None:
         self._words[SOURCE] = self._finder.address()
         self._words[COPIER] = state.keep_copies.address() if self._copies else 0

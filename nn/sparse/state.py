@@ -9,7 +9,9 @@ from ag.backend import (
     LATCH,
     STRING_LENGTH,
     STRING_TEXT,
+    Integers,
     Linked,
+    Native,
     Words,
     acquire,
     address_of,
@@ -23,6 +25,7 @@ from ag.backend import (
     zero_bytes,
 )
 from nn.core.row_kernels import (
+    EXTRA,
     MIXED_KEYS,
     NO_MEMORY,
     ROW_WIDTH,
@@ -36,9 +39,11 @@ from nn.core.row_kernels import (
 from storage.backend import (
     KEY_COUNT,
     KEY_COUNTS,
+    KEY_SLOTS,
     KEY_SOURCES,
     KEY_SPANS,
     KEY_TAGS,
+    SLOTS_EPOCH,
     TABLE_DECODING,
     close_table,
     copy_sources,
@@ -139,6 +144,28 @@ def open_rows(lookup: Words, keys: Words, count: int) -> int:
         status = call(lookup[COPIER], lookup, request)
         status = call(lookup[SOURCE], lookup, request, 0) or status
     return status
+
+
+@Native
+def select_keys(lookup_at: int, whole_at: int, positions: Integers) -> int:
+    """Gives a lookup the keys at some positions of another's, with what that one found for them."""
+    lookup, whole, count = words(lookup_at), words(words(whole_at)[REQUEST]), len(positions)
+    lookup[REQUEST] = new_key_list(count, lookup[HAS_TEXT] != 0)
+    request, old_places = words(lookup[REQUEST]), words(whole[EXTRA])
+    if not request:
+        return NO_MEMORY
+    for i in range(count):
+        old = old_places[positions[i]]
+        words(request[KEY_TAGS])[i] = words(whole[KEY_TAGS])[old]
+        if lookup[HAS_TEXT]:
+            copy_bytes(request[KEY_SPANS] + 16 * i, whole[KEY_SPANS] + 16 * old, 16)
+    remove_repeats(request)
+    for i in range(count):
+        new, old = words(request[EXTRA])[i], old_places[positions[i]]
+        words(request[KEY_SOURCES])[new] = words(whole[KEY_SOURCES])[old]
+        words(request[KEY_SLOTS])[new] = words(whole[KEY_SLOTS])[old]
+    request[SLOTS_EPOCH] = whole[SLOTS_EPOCH]
+    return 0
 
 
 def close_rows(lookup: Words) -> int:

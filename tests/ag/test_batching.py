@@ -176,6 +176,24 @@ def test_stored_rows_train_alike(tmp_path, keys, wrap):
     assert_allclose(tables[1][1], tables[0][1], rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("keys", [[1, 2, 3], ["a", "bé", ""]])
+@pytest.mark.parametrize("mode", MODES)
+def test_backward_uses_the_rows_that_forward_found(tmp_path, mode, keys):
+    known, late, other = keys
+    with Store(tmp_path) as store:
+        table = store.table("rows", 1, admit_after=5)
+        table.put([known, other], [[0], [0]])
+        bag, g = nn.StoredEmbeddingBag(table, "mean"), ag.Graph(**mode)
+        bags = [[other, other], [known, late], [other, late], [known, other]]
+        means = [bag(g.constant([each])).sum() for each in bags]
+        g.forward()
+        table.put(late, [0])
+        g.backward(-(means[1] + 4 * means[3]))
+        nn.optim.SGD(bag, lr=1).step()
+        assert table.get(keys).ravel().tolist() == [3, 0, 2]
+        assert table.counts([known, other]).tolist() == [2, 1]
+
+
 def test_many_integer_constants_keep_their_values():
     g, numbers = ag.Graph(batch=True), [-(2**63), 2**63 - 1, *range(1200)]
     nodes = list(map(g.constant, numbers))

@@ -107,7 +107,7 @@ def test_a_shard_holds_only_its_rows_of_a_split_layer(tmp_path):
     with storage.Store(tmp_path / "three" / "shard-1") as store:
         found = store._session.records.read("model.2.weight").arrays["state.exp_avg"]
         np.testing.assert_array_equal(found, expected[1:3])
-        with pytest.raises(ValueError, match=r"has a SplitLinear's share of float32\[5, 4\]"):
+        with pytest.raises(ValueError, match=r"a SplitLinear's share of float32\[5, 4\] there"):
             nn.Param(found, name="model.2.weight", store=store)
     for rank in range(3):
         with storage.Store(tmp_path / "three" / f"shard-{rank}") as store:
