@@ -9,7 +9,6 @@ from nn import distributed as distributed
 from nn import init as init
 from nn import optim as optim
 from nn import text as text
-from nn.attachment import attach as attach
 from nn.checkpoint import Checkpoint as Checkpoint
 from nn.checkpoint import CheckpointError as CheckpointError
 from nn.checkpoint import LoadReport as LoadReport
@@ -17,11 +16,14 @@ from nn.checkpoint import load as load
 from nn.checkpoint import read_checkpoint as read_checkpoint
 from nn.checkpoint import save as save
 from nn.core import hints
+from nn.core.attachment import attach as attach
 from nn.core.module import Module as Module
 from nn.core.param import Buffer as Buffer
 from nn.core.param import Param as Param
 from nn.core.payload import Payload as Payload
 from nn.core.table_param import TableParam as TableParam
+from nn.core.vector import parameters_to_vector as parameters_to_vector
+from nn.core.vector import vector_to_parameters as vector_to_parameters
 from nn.init import manual_seed as manual_seed
 from nn.layers.activations import CELU as CELU
 from nn.layers.activations import ELU as ELU
@@ -117,29 +119,32 @@ from nn.losses import mse_loss as mse_loss
 from nn.losses import nll_loss as nll_loss
 from nn.losses import smooth_l1_loss as smooth_l1_loss
 from nn.losses import sparsemax_loss as sparsemax_loss
-from nn.margin_losses import cosine_embedding_loss as cosine_embedding_loss
-from nn.margin_losses import margin_ranking_loss as margin_ranking_loss
-from nn.margin_losses import triplet_margin_loss as triplet_margin_loss
-from nn.ranking import mrr_at_k as mrr_at_k
-from nn.ranking import ndcg_at_k as ndcg_at_k
-from nn.ranking import recall_at_k as recall_at_k
-from nn.trainer import Trainer as Trainer
+from nn.losses.margin import cosine_embedding_loss as cosine_embedding_loss
+from nn.losses.margin import margin_ranking_loss as margin_ranking_loss
+from nn.losses.margin import triplet_margin_loss as triplet_margin_loss
+from nn.metrics.ranking import mrr_at_k as mrr_at_k
+from nn.metrics.ranking import ndcg_at_k as ndcg_at_k
+from nn.metrics.ranking import recall_at_k as recall_at_k
 from nn.training.batches import Bags as Bags
 from nn.training.batches import Batches as Batches
 from nn.training.history import History as History
-from nn.vector import parameters_to_vector as parameters_to_vector
-from nn.vector import vector_to_parameters as vector_to_parameters
+from nn.training.trainer import Trainer as Trainer
 
 Parameter = Param
 
 exports.keep_importable(
     {
+        "nn.attachment": "nn.core.attachment",
+        "nn.distributed.ranks": "nn.distributed.own",
+        "nn.margin_losses": "nn.losses.margin",
         "nn.module": "nn.core.module",
         "nn.param": "nn.core.param",
         "nn.payload": "nn.core.payload",
+        "nn.ranking": "nn.metrics.ranking",
         "nn.sparse.table_param": "nn.core.table_param",
+        "nn.trainer": "nn.training.trainer",
         "nn.training.team": "nn.training.group",
-        "nn.training.trainer": "nn.trainer",
+        "nn.vector": "nn.core.vector",
     }
 )
 globals()["__getattr__"] = backend.module_getattr(__name__, hints.NN)

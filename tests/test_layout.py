@@ -13,8 +13,8 @@ ORDER = {
     "ag": "native symbolic kernels runtime batching core guards ops autodiff compiler tools backend __init__",
     "storage": "errors inputs file format rows engine search table store loading backend vectors "
     "__init__ __main__",
-    "nn": "packages core init attachment sparse losses margin_losses ranking layers vector optim checkpoint training "
-    "distributed trainer text pytorch __init__ precompile __main__",
+    "nn": "packages core init sparse losses metrics layers optim checkpoint distributed training text "
+    "pytorch __init__ precompile __main__",
 }
 # Type checkers must see what is bound to a class later, and the class that holds another. None of these runs.
 FOR_TYPES_ONLY = {

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import storage
-from nn.training.group import SHARD_RECORD
 from storage.backend import Record
+
+SHARD_RECORD = "shard:"  # A store with this record has only some of each table's rows.
 
 
 class Stamp(NamedTuple):

@@ -13,9 +13,8 @@ from nn.core import stored
 from nn.core.row_gradients import KeyList
 from nn.core.share import Share
 from nn.distributed import checkpoints
-from nn.distributed.checkpoints import Stamp, as_folder, shard_path
+from nn.distributed.checkpoints import SHARD_RECORD, Stamp, as_folder, shard_path
 from nn.distributed.keys import owners
-from nn.training.group import SHARD_RECORD
 from storage.backend import Record, copy_table, drafting
 
 _CACHE_BYTES = 256 << 20  # For all the new stores together.

@@ -5,10 +5,11 @@ from typing import Literal
 import numpy.typing as npt
 
 from ag import Node, Operand
-from nn import losses, margin_losses
+from nn import losses
 from nn.core.module import Module
 from nn.core.param import Buffer, Param
 from nn.losses import Reduction
+from nn.losses import margin as margin_losses
 
 Weight = npt.ArrayLike | Param | None
 

@@ -10,7 +10,7 @@ import storage
 from ag import Node, Operand
 from ag.backend import impl_of, reads, recorder_among
 from nn import init
-from nn.attachment import check_attached, has_attached_model
+from nn.core.attachment import check_attached, has_attached_model
 from nn.core.module import Module
 from nn.core.param import Param, numbers_of
 from nn.core.table_param import TableParam

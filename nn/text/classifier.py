@@ -18,7 +18,7 @@ from nn.losses import cross_entropy
 from nn.text import labels as stored_labels
 from nn.text import model as stored
 from nn.text.ngrams import NGrams, as_texts
-from nn.trainer import Trainer
+from nn.training.trainer import Trainer
 from storage.backend import TemporaryFolder
 
 _DIM = 64

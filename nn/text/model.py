@@ -9,13 +9,13 @@ import numpy as np
 
 import ag
 import storage
-from nn.attachment import attach, attached_model
+from nn.core.attachment import attach, attached_model
 from nn.core.module import Module
+from nn.distributed.checkpoints import SHARD_RECORD
 from nn.layers.embedding import StoredEmbeddingBag
 from nn.layers.linear import Linear
 from nn.text import labels
 from nn.text.ngrams import NGrams
-from nn.training.group import SHARD_RECORD
 from storage.backend import copy_table, records_of
 
 NGRAMS = "ngrams"

@@ -1,4 +1,4 @@
-"""All that a Trainer needs to know about other processes. `nn.distributed` has the form for several."""
+"""All that a Trainer needs to know about other processes. `ranks.py` has the form for several."""
 
 import contextlib
 import itertools
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import storage
 from ag.backend import interruptible
 from nn.core.module import Module
+from nn.distributed.checkpoints import SHARD_RECORD
 from nn.optim import Optimizer
 from nn.training.batches import is_fixed
 from nn.training.data import Data
@@ -24,8 +25,6 @@ from nn.training.workers import Workers
 from storage.backend import records_of
 
 T = TypeVar("T")
-
-SHARD_RECORD = "shard:"  # A store with this record has only some of each table's rows.
 
 
 class ProcessGroup:

@@ -8,7 +8,7 @@ import pytest
 
 import nn
 import storage
-from nn import trainer as trainer_module
+from nn.training import trainer as trainer_module
 from tests.nn.training.models import assert_same, contents, linear, regression
 from tests.nn.training.resumable import BATCHES, EPOCHS, train
 

@@ -24,38 +24,22 @@ from nn.core.tree import Entry
 from nn.distributed.checkpoints import shard_path
 from nn.distributed.communicator import communicator_of, known_to_all
 from nn.distributed.dense import gather_state
-from nn.distributed.epoch import RanksEpoch
 from nn.distributed.exchange import Exchange, without_exchange
-from nn.distributed.interrupts import noting_interrupts
+from nn.distributed.own import Own
 from nn.optim import Optimizer
 from nn.optim.optimizer import rules_of
 from nn.training.data import Data, of_epoch
 from nn.training.epoch import Epoch, Job
 from nn.training.feed import Feed, Numbered, numbered, protected
 from nn.training.group import ProcessGroup
+from nn.training.interrupts import noting_interrupts
 from nn.training.position import Position
+from nn.training.ranks_epoch import RanksEpoch
 from nn.training.settings import settings_of
 from nn.training.stream import Source, Stream
 from nn.training.workers import Workers
 
 T = TypeVar("T")
-
-
-class Own:
-    """Marks batches as this rank's alone, as when each rank reads a file of its own. Their numbers may differ.
-
-    Without it every rank is given all the batches, and the Trainer takes its share. For `fit_stream` it wraps the
-    source, and each rank has a cursor of its own.
-    """
-
-    def __init__(self, batches: Data) -> None:
-        self._batches = batches
-
-    def __call__(self, epoch: int) -> "Own":
-        return Own(of_epoch(self._batches, epoch))
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(of_epoch(self._batches, 0))
 
 
 class Ranks(ProcessGroup):

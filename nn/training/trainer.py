@@ -23,11 +23,10 @@ from ag.backend import (
     static_arguments,
     unwatched,
 )
-from nn.attachment import attach, is_attached
+from nn.core.attachment import attach, is_attached
 from nn.core.module import Module
 from nn.core.table_param import TableImpl
 from nn.core.tree import impls
-from nn.distributed.ranks import Ranks
 from nn.optim import Optimizer
 from nn.training import best, evaluation
 from nn.training.batches import Batches, is_shuffled
@@ -39,6 +38,7 @@ from nn.training.group import ProcessGroup
 from nn.training.history import History
 from nn.training.loop import Loop
 from nn.training.position import Position, Run
+from nn.training.ranks import Ranks
 from nn.training.read_ahead import ReadAhead
 from nn.training.reports import Callback, Reporter
 from nn.training.resuming import OtherBatches
