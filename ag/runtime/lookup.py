@@ -26,6 +26,10 @@ class Lookup:
         """Another lookup of the same kind, which has not run."""
         raise NotImplementedError
 
+    def select(self, positions: np.ndarray) -> Self:
+        """A copy for a backward pass, as if it had run on only the keys at these positions of this one's."""
+        raise NotImplementedError
+
     def create_no_rows(self) -> None:
         """For a table that gets no gradient from this lookup. Unknown keys then read as zeros."""
 
