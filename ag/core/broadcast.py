@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ag.kernels.summation import SHORT
-from ag.native.jit.intrinsics import Pointer
+from ag.native.structs import Array, Struct, Values
 from ag.runtime.spec import Shape
 from ag.symbolic.numbers import surely_equal
 
@@ -39,13 +39,32 @@ def is_repeated(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return math.prod(n for n, stride in zip(shape, strides, strict=True) if stride == 0) > SHORT
 
 
+class OuterAxes(Struct):
+    """The axes that the rows of a `Walk` run over, the innermost first."""
+
+    axis_count: int
+    numbers: Array[int]  # The axes' sizes, and then each operand's strides along them.
+
+
+def _outer_axes(axes: Sequence[Sequence[int]]) -> Values:
+    """Each axis is its size and then every operand's stride."""
+    return OuterAxes.values(axis_count=len(axes), numbers=[n for row in zip(*axes, strict=True) for n in row])
+
+
+def take_innermost(outer: Values) -> tuple[int, int, Values]:
+    """For one operand: the size and the stride of the innermost of the `OuterAxes`, and the other axes."""
+    count = outer.axis_count
+    (size, stride), *others = list(zip(outer.numbers[:count], outer.numbers[count:], strict=True)) or [(1, 0)]
+    return size, stride, _outer_axes(others)
+
+
 class Walk(NamedTuple):
     """`rows` runs of `n` elements. Along a run operand k has the stride `steps[k]`; `locate` finds its start."""
 
     rows: int
     n: int
     steps: tuple[int, ...]
-    outer: list[int]
+    outer: Values  # Of `OuterAxes`.
 
 
 def walk(shape: Shape, strides: Sequence[Sequence[int]], runs: bool = True) -> Walk:
@@ -61,18 +80,17 @@ def walk(shape: Shape, strides: Sequence[Sequence[int]], runs: bool = True) -> W
         elif shape[axis] != 1:
             axes.append([shape[axis], *steps])
     n, *steps = axes.pop(0) if runs and axes else [1] * (1 + len(strides))
-    outer = [len(axes), 1 + len(strides), *(word for axis in axes for word in axis)]
-    return Walk(math.prod(axis[0] for axis in axes) if n else 0, n, tuple(steps), outer)
+    return Walk(math.prod(axis[0] for axis in axes) if n else 0, n, tuple(steps), _outer_axes(axes))
 
 
-def locate(outer: Pointer, k: int, row: int) -> int:
+def locate(outer: OuterAxes, k: int, row: int) -> int:
     """In a kernel: the offset of operand k at the start of a row of a `Walk`."""
-    if outer[0] == 0:
+    count, sizes, offset = outer.axis_count, outer.numbers, 0
+    if count == 0:
         return 0
-    axis, offset = outer + 2, 0
-    for _ in range(outer[0] - 1):
-        rest: Any = np.int64(np.uint64(row) // np.uint64(axis[0]))  # Unsigned division is quicker.
-        offset += (row - rest * axis[0]) * axis[1 + k]
+    strides = sizes + (k + 1) * count
+    for axis in range(count - 1):
+        rest: Any = np.int64(np.uint64(row) // np.uint64(sizes[axis]))  # Unsigned division is quicker.
+        offset += (row - rest * sizes[axis]) * strides[axis]
         row = rest
-        axis = axis + outer[1]
-    return offset + row * axis[1 + k]
+    return offset + row * strides[count - 1]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ag.core.broadcast import broadcast_shapes, locate, strides_within, walk
+from ag.core.broadcast import OuterAxes, broadcast_shapes, locate, strides_within, walk
 from ag.core.definition import FLOAT
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
@@ -106,7 +106,7 @@ def _matmul_backward(
 
 
 def _batch_part(
-    start: int, stop: int, out: Pointer, x: Pointer, y: Pointer, outer: Pointer, m: int, n: int, k: int,
+    start: int, stop: int, out: Pointer, x: Pointer, y: Pointer, outer: OuterAxes, m: int, n: int, k: int,
     flip_x: int, form: int, epilogue: int,
 ) -> None:  # fmt: skip
     for i in range(start, stop):
@@ -118,7 +118,7 @@ def _batch_part(
 
 
 def _batch(
-    out: Pointer, x: Pointer, y: Pointer, count: int, grain: int, outer: Pointer, m: int, n: int, k: int,
+    out: Pointer, x: Pointer, y: Pointer, count: int, grain: int, outer: OuterAxes, m: int, n: int, k: int,
     flip_x: int, form: int, epilogue: int,
 ) -> None:  # fmt: skip
     parallel_for(count, grain, _batch_part, out, x, y, outer, m, n, k, flip_x, form, epilogue)
@@ -126,7 +126,7 @@ def _batch(
 
 def _batch_part_backward(
     start: int, stop: int, d_out: Pointer, x: Pointer, y: Pointer, d_x: Pointer, d_y: Pointer, sets_x: int,
-    sets_y: int, outer: Pointer, m: int, n: int, k: int, flip_x: int, form: int, repeated: bool,
+    sets_y: int, outer: OuterAxes, m: int, n: int, k: int, flip_x: int, form: int, repeated: bool,
 ) -> None:  # fmt: skip
     totals = 0
     for i in range(start, stop):
@@ -144,7 +144,7 @@ def _batch_part_backward(
 
 def _batch_backward(
     d_out: Pointer, x: Pointer, y: Pointer, d_x: Pointer, d_y: Pointer, unset_x: int, unset_y: int, count: int,
-    x_count: int, y_count: int, grain: int, outer: Pointer, m: int, n: int, k: int, flip_x: int, form: int,
+    x_count: int, y_count: int, grain: int, outer: OuterAxes, m: int, n: int, k: int, flip_x: int, form: int,
 ) -> None:  # fmt: skip
     """A gradient that several products add to keeps them in one thread."""
     shares_x, shares_y = bool(d_x) & (x_count != count), bool(d_y) & (y_count != count)

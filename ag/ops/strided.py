@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ag.core.broadcast import is_repeated, locate, walk
+from ag.core.broadcast import OuterAxes, is_repeated, locate, take_innermost, walk
 from ag.core.definition import ITEMS, Definition
 from ag.kernels.linalg import add_to, copy
 from ag.kernels.rows import add_row, copy_row
@@ -19,7 +19,7 @@ _BAND, _BAND_BACK = 64, 16
 
 
 def _read_rows(
-    first: int, stop: int, out: Pointer, x: Pointer, outer: Pointer, m: int, stride: int, n: int, step: int
+    first: int, stop: int, out: Pointer, x: Pointer, outer: OuterAxes, m: int, stride: int, n: int, step: int
 ) -> None:
     """Rows are counted through all blocks."""
     while first < stop:
@@ -42,13 +42,13 @@ def _read_rows(
 
 def _read(
     out: Pointer, x: Pointer,
-    start: int, blocks: int, outer: Pointer, m: int, stride: int, n: int, step: int, grain: int,
+    start: int, blocks: int, outer: OuterAxes, m: int, stride: int, n: int, step: int, grain: int,
 ) -> None:  # fmt: skip
     parallel_for(blocks * m, grain, _read_rows, out, x + start, outer, m, stride, n, step)
 
 
 def _return_rows(
-    first: int, stop: int, d_out: Pointer, d_x: Pointer, sets: bool, outer: Pointer, m: int, stride: int, n: int,
+    first: int, stop: int, d_out: Pointer, d_x: Pointer, sets: bool, outer: OuterAxes, m: int, stride: int, n: int,
     step: int,
 ) -> None:  # fmt: skip
     while first < stop:
@@ -71,14 +71,14 @@ def _return_rows(
 
 def _add_back(
     d_out: Pointer, d_x: Pointer,
-    start: int, blocks: int, outer: Pointer, m: int, stride: int, n: int, step: int, grain: int,
+    start: int, blocks: int, outer: OuterAxes, m: int, stride: int, n: int, step: int, grain: int,
 ) -> None:  # fmt: skip
     parallel_for(blocks * m, grain, _return_rows, d_out, d_x + start, False, outer, m, stride, n, step)
 
 
 def _put_back(
     d_out: Pointer, d_x: Pointer, unset_x: int,
-    start: int, blocks: int, outer: Pointer, m: int, stride: int, n: int, step: int, grain: int,
+    start: int, blocks: int, outer: OuterAxes, m: int, stride: int, n: int, step: int, grain: int,
 ) -> None:  # fmt: skip
     """`_add_back` for a view of every element."""
     parallel_for(blocks * m, grain, _return_rows, d_out, d_x + start, unset_x != 0, outer, m, stride, n, step)
@@ -86,7 +86,7 @@ def _put_back(
 
 def _add_back_repeated(
     d_out: Pointer, d_x: Pointer,
-    start: int, blocks: int, outer: Pointer, m: int, stride: int, n: int, step: int,
+    start: int, blocks: int, outer: OuterAxes, m: int, stride: int, n: int, step: int,
 ) -> None:  # fmt: skip
     """`_add_back` for elements that were copied many times. Only transpositions have other steps than 0 and 1."""
     totals = 0
@@ -106,8 +106,8 @@ def strided(
     x: Spec, sizes: Sequence[int], strides: Sequence[int], start: int = 0, shape: Sequence[int] | None = None
 ) -> Result:
     """Plans a copy of what `sizes`, `strides` and `start` select. It has `shape`, or else `sizes`."""
-    rows, n, (step,), (axes, width, *outer) = walk(tuple(sizes), [strides])
-    m, stride = outer[:2] if axes else (1, 0)  # The kernels take the two innermost axes as one block.
+    rows, n, (step,), outer = walk(tuple(sizes), [strides])
+    m, stride, outer = take_innermost(outer)  # The kernels take the two innermost axes as one block.
     view = View(tuple(sizes), tuple(strides), start)
     backward = _put_back if view.covers(x.size) else _add_back
     # Parts of a view that repeats elements would add to the same gradients.
@@ -119,7 +119,7 @@ def strided(
         view=view,
         start=start,
         blocks=rows // m if rows else 0,
-        outer=[max(axes - 1, 0), width, *outer[2:]],
+        outer=outer,
         m=m,
         stride=stride,
         n=n,
@@ -142,7 +142,7 @@ Definition("rearrange", _plan_rearrange, x=ITEMS)  # Only a compiler pass uses i
 
 def _pick(
     out: Pointer, x: Pointer, offsets: Pointer,
-    start: int, rows: int, outer: Pointer, n: int, step: int, hop: int,
+    start: int, rows: int, outer: OuterAxes, n: int, step: int, hop: int,
 ) -> None:  # fmt: skip
     for row in range(rows):
         source, at, run = x + (start + locate(outer, 0, row)), offsets + locate(outer, 1, row), out + row * n
@@ -155,7 +155,7 @@ def _pick(
 
 def _add_to_picked(
     d_out: Pointer, d_x: Pointer, offsets: Pointer,
-    start: int, rows: int, outer: Pointer, n: int, step: int, hop: int, repeated: int,
+    start: int, rows: int, outer: OuterAxes, n: int, step: int, hop: int, repeated: int,
 ) -> None:  # fmt: skip
     totals = 0
     for row in range(rows):

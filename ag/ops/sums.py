@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ag.core.broadcast import locate, strides_within, walk
+from ag.core.broadcast import OuterAxes, locate, strides_within, walk
 from ag.core.definition import FLOAT, NUMBER
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
@@ -17,7 +17,9 @@ from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import FLOAT64, INT64, Dims, Spec
 
 
-def _accumulate(totals: Pointer, x: Pointer, size: int, rows: int, n: int, step: int, outer: Pointer) -> None:
+def _accumulate(
+    totals: Pointer, x: Pointer, size: int, rows: int, n: int, step: int, outer: OuterAxes
+) -> None:
     for i in range(size):
         totals[i] = 0
     for row in range(rows):
@@ -40,7 +42,7 @@ def _sum_floats(
     rows: int,
     n: int,
     step: int,
-    outer: Pointer,
+    outer: OuterAxes,
     count: int,
 ) -> None:
     _accumulate(totals, x, size, rows, n, step, outer)
@@ -48,11 +50,13 @@ def _sum_floats(
         out[i] = totals[i] / count
 
 
-def _sum_integers(out: Pointer, x: Pointer, size: int, rows: int, n: int, step: int, outer: Pointer) -> None:
+def _sum_integers(
+    out: Pointer, x: Pointer, size: int, rows: int, n: int, step: int, outer: OuterAxes
+) -> None:
     _accumulate(out, x, size, rows, n, step, outer)
 
 
-def _spread(d_out: Pointer, d_x: Pointer, rows: int, n: int, step: int, outer: Pointer, count: int) -> None:
+def _spread(d_out: Pointer, d_x: Pointer, rows: int, n: int, step: int, outer: OuterAxes, count: int) -> None:
     scale = real(np.float64(1) / count)
     for row in range(rows):
         g, run = d_out + locate(outer, 0, row), d_x + row * n

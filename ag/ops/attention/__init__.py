@@ -16,6 +16,7 @@ from ag.core.operator import Operator
 from ag.core.parameter import Parameter
 from ag.core.vjp import decomposed
 from ag.kernels.gemm import check_sizes
+from ag.native.structs import Values
 from ag.ops.attention.blocks import MASK, OUT, PAST_K, PAST_V, AttentionSizes, K, Q, V
 from ag.ops.attention.kernels import backward, forward
 from ag.ops.joins import cat
@@ -59,7 +60,7 @@ def _sizes_of(views: list[_Strided], described: str) -> tuple[int, int, int, int
     return queries, keys, depth, width
 
 
-def _walk(batch: Shape, strides: list[list[int]], group: int) -> tuple[list[int], int, int]:
+def _walk(batch: Shape, strides: list[list[int]], group: int) -> tuple[Values, int, int]:
     """A walk over the heads, in which those that share an operand are neighbours.
 
     Also gives how many in a row share queries, keys or values, and how many share those or the mask.
@@ -119,7 +120,10 @@ def _plan(
     steps = [view.strides_in(batch) for view in (*views, out, masked)]
     steps.append([int(axis == 0 and bool(lengths and lengths.ndim)) for axis in range(len(batch))])
     outer, shared, shared_with_mask = _walk(batch, [*steps, strides_within(batch, batch)], group)
-    sizes = AttentionSizes(math.prod(batch), queries, keys, capacity, depth, width, causal, weights)
+    sizes = AttentionSizes.values(
+        heads=math.prod(batch), queries=queries, keys=keys, capacity=capacity, depth=depth, width=width,
+        causal=causal, weights=weights,
+    )  # fmt: skip
     return Result(
         shape, q.dtype, statistics=Scratch(2 * sizes.heads * queries, q.dtype), outer=outer, strides=strides,
         sizes=sizes, packed=0 if k else q.shape[-1] // 3, sequences=lengths.size if lengths else 0,

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ag.core.broadcast import locate
+from ag.core.broadcast import OuterAxes, locate
 from ag.kernels.gemm import gemm
 from ag.kernels.scalar import exp
 from ag.kernels.softmax_rows import lower, raise_maximum
 from ag.native.jit.intrinsics import Pointer
 from ag.native.jit.specialize import out_of_line
+from ag.native.structs import Struct
 from ag.ops.random import stream, uniform
 
 QUERIES, KEYS = 64, 256  # In a block.
@@ -25,7 +26,7 @@ SCORES = QUERIES * KEYS
 Q, K, V, PAST_K, PAST_V, OUT, MASK, _LENGTH, _NUMBER = range(9)
 
 
-class AttentionSizes(NamedTuple):
+class AttentionSizes(Struct):
     heads: int  # Of all sequences together.
     queries: int
     keys: int
@@ -43,7 +44,7 @@ class Job(NamedTuple):
     lengths: Pointer
     # For each head: every query's largest score, and then the inverse of its softmax's sum.
     statistics: Pointer
-    outer: Pointer
+    outer: OuterAxes
     strides: Pointer
     sizes: AttentionSizes
     query_blocks: int
@@ -56,10 +57,9 @@ class Job(NamedTuple):
 
 
 def new_job(
-    operands: Any, lengths: Pointer, key: Pointer, draw: Pointer, statistics: Pointer, outer: Pointer,
-    strides: Pointer, s: Pointer, scale: float, p: float, boost: float,
+    operands: Any, lengths: Pointer, key: Pointer, draw: Pointer, statistics: Pointer, outer: OuterAxes,
+    strides: Pointer, sizes: AttentionSizes, scale: float, p: float, boost: float,
 ) -> Job:  # fmt: skip
-    sizes = AttentionSizes(s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7])
     past_blocks = _blocks(sizes.capacity, KEYS)
     return Job(
         operands, lengths, statistics, outer, strides, sizes, _blocks(sizes.queries, QUERIES),

@@ -7,6 +7,7 @@ Without `k`, the keys and then the values follow the queries by `packed` element
 from math import inf
 from typing import Any
 
+from ag.core.broadcast import OuterAxes
 from ag.kernels.scalar import exp
 from ag.kernels.softmax_rows import add_sum, rescale
 from ag.kernels.summation import SHORT, carry, dot, finish, is_due, set_aside
@@ -18,6 +19,7 @@ from ag.ops.attention.blocks import (
     OUT,
     QUERIES,
     SCORES,
+    AttentionSizes,
     Job,
     KeyBlock,
     Matrix,
@@ -121,8 +123,8 @@ def _forward_part(start: int, stop: int, job: Job) -> None:
 
 def forward(
     out: Pointer, q: Pointer, k: Pointer, v: Pointer, past_k: Pointer, past_v: Pointer, lengths: Pointer,
-    mask: Pointer, key: Pointer, draw: Pointer, statistics: Pointer, outer: Pointer, strides: Pointer,
-    sizes: Pointer, packed: int, sequences: int, scale: float, p: float, boost: float,
+    mask: Pointer, key: Pointer, draw: Pointer, statistics: Pointer, outer: OuterAxes, strides: Pointer,
+    sizes: AttentionSizes, packed: int, sequences: int, scale: float, p: float, boost: float,
 ) -> int:  # fmt: skip
     operands = q, k if k else q + packed, v if k else q + 2 * packed, past_k, past_v, out, mask
     job = new_job(operands, lengths, key, draw, statistics, outer, strides, sizes, scale, p, boost)
@@ -217,8 +219,8 @@ def _backward_part(
 def backward(
     out: Pointer, q: Pointer, k: Pointer, v: Pointer, past_k: Pointer, past_v: Pointer, lengths: Pointer,
     mask: Pointer, key: Pointer, draw: Pointer, d_out: Pointer, d_q: Pointer, d_k: Pointer, d_v: Pointer,
-    d_past_k: Pointer, d_past_v: Pointer, d_mask: Pointer, statistics: Pointer, outer: Pointer, strides: Pointer,
-    sizes: Pointer, packed: int, shared: int, shared_with_mask: int, scale: float, p: float, boost: float,
+    d_past_k: Pointer, d_past_v: Pointer, d_mask: Pointer, statistics: Pointer, outer: OuterAxes, strides: Pointer,
+    sizes: AttentionSizes, packed: int, shared: int, shared_with_mask: int, scale: float, p: float, boost: float,
 ) -> None:  # fmt: skip
     """Heads that add to the same gradient stay in one part.
 

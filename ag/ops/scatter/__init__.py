@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ag.core.broadcast import broadcast_shapes, locate, walk
+from ag.core.broadcast import OuterAxes, broadcast_shapes, locate, walk
 from ag.core.definition import ANY, INDEX, NUMBER
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
@@ -117,7 +117,7 @@ def _plan_places(index: Spec, *, shape: Shape, axis: int) -> Result:
 
 
 def _places(
-    out: Pointer, index: Pointer, rows: int, n: int, step: int, outer: Pointer, size: int, stride: int
+    out: Pointer, index: Pointer, rows: int, n: int, step: int, outer: OuterAxes, size: int, stride: int
 ) -> int:
     wrong = 0
     for row in range(rows):
