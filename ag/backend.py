@@ -8,7 +8,7 @@ from ag.core.definition import FLOAT, INDEX, KEYS, Definition
 from ag.core.dependencies import REPLAYED
 from ag.core.host_calls import effect, record_host_call
 from ag.core.operands import as_nodes, coerce, recorder_among
-from ag.core.parameter import Handle, Parameter, impl_of
+from ag.core.parameter import Parameter
 from ag.core.recorder import recorder_of, spec_of
 from ag.core.seeds import stream_key
 from ag.core.stacking import Stacked
@@ -93,6 +93,6 @@ from ag.runtime.plan import Result
 from ag.runtime.series import Routine
 from ag.runtime.spec import FLOAT32, INT64, Spec, float_type, spec
 from ag.runtime.strings import STRING_LENGTH, STRING_TEXT
-from ag.runtime.trainable import Dense, Keeper, Trainable
+from ag.runtime.trainable import Trainable
 from ag.tools import exports
 from ag.tools.hints import explain_in_class, module_getattr

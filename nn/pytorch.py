@@ -14,11 +14,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 import ag
 import storage
-from ag.backend import impl_of
 from nn.checkpoint import CheckpointError, load
 from nn.core import row_gradients
 from nn.core.table_param import VERSION_SUFFIX, TableParam
-from nn.core.tree import Impl
+from nn.core.tree import Entry
 from nn.layers import embedding
 from nn.optim.optimizer import before_step
 
@@ -86,31 +85,31 @@ class _StandIn(torch.nn.Parameter):
             self.weight.zero_grad()
             return
         (old_norm, old_probe), (norm, probe) = self._shown, self.grad.tolist()
-        impl, factor = impl_of(self.weight), probe / old_probe
+        weight, factor = self.weight, probe / old_probe
         if probe == 0 or not math.isfinite(factor) or (factor != 1 and not math.isfinite(old_norm)):
             # Zeroed, or an overflow that GradScaler has seen. Skipping some steps in a row is usual for it.
             self._shown = None
-            impl.cell.locked(impl.cell.discard_rows)
+            weight._cell.locked(weight._cell.discard_rows)
             return
         self._shown = [norm, probe]
         if math.isfinite(old_norm) and not math.isclose(norm, old_norm * factor, rel_tol=1e-4, abs_tol=1e-30):
             raise RuntimeError(
-                f"PyTorch can only clear or scale the gradient of {impl.label}, and something else was done to it. "
+                f"PyTorch can only clear or scale the gradient of {weight._label}, and something else was done to it. "
                 "For clip_grad_value_, leave out layer.stand_in, and give clip_grad_value= to the table's optimizer. "
                 "DistributedDataParallel can have only a frozen table"
             )
         if factor != 1:
             if self._is_applied:
                 raise RuntimeError(
-                    f"{impl.label} took its step before PyTorch unscaled or clipped the gradients. "
+                    f"{weight._label} took its step before PyTorch unscaled or clipped the gradients. "
                     "Call step() of its optimizer after that of PyTorch's"
                 )
-            impl.cell.locked(lambda: self._rows().mul_(factor))
+            weight._cell.locked(lambda: self._rows().mul_(factor))
 
     def begin_backward(self) -> None:
         if self._is_due and self.weight.has_grad:
             raise RuntimeError(
-                f"PyTorch's optimizer has stepped, and that of {impl_of(self.weight).label} has not. Step both, "
+                f"PyTorch's optimizer has stepped, and that of {self.weight._label} has not. Step both, "
                 "or leave layer.stand_in out of PyTorch's optimizer"
             )
         self.follow()
@@ -127,7 +126,7 @@ class _StandIn(torch.nn.Parameter):
         self.follow()
         if self.may_be_scaled and self._shown is not None and self._shown[1] == _PROBE:
             raise RuntimeError(
-                f"GradScaler has not unscaled the gradient of {impl_of(self.weight).label}. Give layer.stand_in to an "
+                f"GradScaler has not unscaled the gradient of {self.weight._label}. Give layer.stand_in to an "
                 "optimizer that it steps, as model.parameters() does, and step the table's optimizer after that"
             )
         self._is_applied = True
@@ -142,21 +141,20 @@ class _StandIn(torch.nn.Parameter):
             self._check_has_optimizer()
 
     def _check_has_optimizer(self) -> None:
-        if not (impl := impl_of(self.weight)).has_optimizer:
+        if not (weight := self.weight)._has_optimizer:
             raise RuntimeError(
-                f"{impl.label} gets gradients, but no optimizer has it, and PyTorch's cannot train it. Add one, such "
-                "as nn.optim.Adagrad(layer.weight), or call layer.requires_grad_(False)"
+                f"{weight._label} gets gradients, but no optimizer has it, and PyTorch's cannot train it. Add one, "
+                "such as nn.optim.Adagrad(layer.weight), or call layer.requires_grad_(False)"
             )
 
     def _rows(self) -> torch.Tensor:
         """Their summed gradients, not copied. Hold the cell's mutex."""
-        impl = impl_of(self.weight)
-        found = row_gradients.read(impl.cell, impl.label)
+        found = row_gradients.read(self.weight._cell, self.weight._label)
         return torch.from_numpy(np.zeros(0) if found is None else found.rows)
 
     def _end_backward(self) -> None:
         self._passes += 1
-        self._show(impl_of(self.weight).cell.locked(lambda: self._rows().norm().item()))
+        self._show(self.weight._cell.locked(lambda: self._rows().norm().item()))
 
     def _show(self, norm: float) -> None:
         self.grad = self.new_tensor([norm, _PROBE])
@@ -166,9 +164,9 @@ class _StandIn(torch.nn.Parameter):
 _stand_ins = weakref.WeakValueDictionary[int, _StandIn]()  # By the id of the table's Param.
 
 
-def _before_own_step(entries: Collection[Impl]) -> None:
+def _before_own_step(entries: Collection[Entry]) -> None:
     for stand_in in list(_stand_ins.values()):
-        if impl_of(stand_in.weight) in entries:
+        if stand_in.weight in entries:
             stand_in.before_own_step()
 
 
@@ -212,7 +210,7 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         try:
             # PyTorch has no public way to tell `autograd.grad` from `backward`. This raises in the former.
-            torch._C._will_engine_execute_node(ctx.next_functions[0][0])  # noqa: SLF001
+            torch._C._will_engine_execute_node(ctx.next_functions[0][0])
         except RuntimeError:
             raise RuntimeError(
                 "torch.autograd.grad cannot return the gradient of a stored table. Use backward(), or leave "
@@ -268,7 +266,7 @@ class _Stored(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """The rows stay in the store, and their version stands for them."""
-        destination[prefix + _VERSION] = torch.tensor(impl_of(self.weight).version_number())
+        destination[prefix + _VERSION] = torch.tensor(self.weight._version_number())
 
     def _load_from_state_dict(
         self,
@@ -290,7 +288,7 @@ class _Stored(torch.nn.Module):
                     f"{prefix}weight: {error}\n"
                     "Those options are nn.load's. Here, take it out of the state dict, and use table.put(keys, rows)."
                 )
-        elif version is not None and version.item() != impl_of(self.weight).version_number():
+        elif version is not None and version.item() != self.weight._version_number():
             errors.append(
                 f"the rows of table {self.table.name!r} are not those that this state dict was made with. Use a "
                 f"store.snapshot of that moment, or delete {prefix + _VERSION!r} from it to accept the present rows."

@@ -259,7 +259,7 @@ class Table:
         return bool(access.contains(table, pack(flat))[0])
 
     def __deepcopy__(self, memo: Any) -> "Table":
-        return self._store._temporary_copy(self._rows)  # noqa: SLF001 (only a Store can make another)
+        return self._store._temporary_copy(self._rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._store.table, (self.name,)
@@ -269,7 +269,7 @@ class Table:
 
 
 def rows_of(table: Table) -> Rows:
-    return table._rows  # noqa: SLF001 (the one way past its public interface)
+    return table._rows
 
 
 def stored_form(table: Rows, rows: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:

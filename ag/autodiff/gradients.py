@@ -7,7 +7,7 @@ import numpy as np
 
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
-from ag.core.parameter import Parameter, impl_of
+from ag.core.parameter import Parameter
 from ag.core.recorder import Recorder
 from ag.core.vjp import edges_from, pull_back, shares_of
 from ag.ops.constructors import zeros
@@ -115,7 +115,7 @@ def _rows_of(tape: Tape, inputs: list[Any], among: Collection[int]) -> list[list
     rows = []
     for x in inputs:
         if isinstance(x, Parameter):
-            rows.append(uses.get(impl_of(x), []))
+            rows.append(uses.get(x, []))
         elif x.id in tape.numbers:
             rows.append([x.id, tape.numbers[x.id]])
         else:

@@ -31,7 +31,7 @@ from ag.runtime import anomalies, layout, series
 from ag.runtime.host import Pending
 from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64
 from ag.runtime.tape import Timer
-from ag.runtime.trainable import Keeper
+from ag.runtime.trainable import Store
 
 _ARRAY, _READY = np.ndarray, frozenset((FLOAT32, FLOAT64, INT64, BOOL))
 
@@ -139,8 +139,8 @@ class Compiled(Generic[R]):
                 if is_nested:
                     _report_to_caller(program)
                 with critical, contextlib.ExitStack() as stack, unwatched():
-                    for keeper, for_rows in readers:
-                        stack.enter_context(keeper.hold(for_rows))
+                    for store, for_rows in readers:
+                        stack.enter_context(store.hold(for_rows))
                     result = frame.call(arrays, key, held)
         except (
             Exception
@@ -238,7 +238,7 @@ def _report_to_caller(program: Program) -> None:
 
 
 def _run_between_moves(
-    program: Program, frame: Frame, arrays: Arguments, readers: list[tuple[Keeper, bool]]
+    program: Program, frame: Frame, arrays: Arguments, readers: list[tuple[Store, bool]]
 ) -> list[Any]:
     """Runs a program without holding its stores, which costs more than a small request.
 
@@ -247,16 +247,16 @@ def _run_between_moves(
     if program.must_run_every_time:
         return []
     before = 0
-    for keeper, _ in readers:
-        before += (moves := keeper.moves)
+    for store, _ in readers:
+        before += (moves := store.moves)
         if moves & 1:
             return []
     try:
         found = [frame.call(arrays, int, None)]
     except Exception:  # A mixture of two commits may be the cause.
         return []
-    for keeper, _ in readers:
-        before -= keeper.moves
+    for store, _ in readers:
+        before -= store.moves
     return [] if before else found
 
 

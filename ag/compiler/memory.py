@@ -108,6 +108,6 @@ def _last_uses(
 
 def _borrowers(form: Form, params: list[int]) -> list[int]:
     """Python finds a gradient by its offset, so one that a host call writes stays in the block."""
-    large = [i for i in params if form.values[i].source.cell.is_large]
+    large = [i for i in params if form.values[i].source._cell.is_large]
     hosted = {j for value in form.values if large and value.plan.kind == layout.HOST for j in value.inputs}
     return [i for i in large if i not in hosted]

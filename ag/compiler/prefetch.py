@@ -19,14 +19,14 @@ class _Prefetch(HostCall):
         self._table = table
 
     def forward(self, out: np.ndarray, inputs: list[Any], pending: Pending) -> None:
-        self._table.prefetch(inputs[0].flatten())
+        self._table._prefetch(inputs[0].flatten())
 
 
 def keys_only(form: Form) -> Form:
     """Keys that depend on a Param, a table, a random draw or Python code are not known ahead, and are left out."""
     values, known, needed = list(form.values), {layout.ABSENT}, set()
     for i, (plan, inputs, source) in enumerate(form.values):
-        if plan.kind == layout.LOOKUP and source.trainable.is_on_disk and inputs[0] in known:
+        if plan.kind == layout.LOOKUP and source.trainable._is_on_disk and inputs[0] in known:
             values[i] = Value(
                 Plan("prefetch", layout.HOST, _NOTHING, 1), inputs[:1], _Prefetch(source.trainable)
             )

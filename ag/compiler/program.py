@@ -13,11 +13,12 @@ from ag.compiler.trace import Trace
 from ag.compiler.workspace import Workspace
 from ag.core.definition import LARGE_BYTES
 from ag.core.form import RANDOM_KEY, Argument, Form, Varying
+from ag.core.parameter import Parameter
 from ag.guards.guard import Validity
 from ag.native.threads import pool
 from ag.runtime import layout
 from ag.runtime.host import HostCall
-from ag.runtime.trainable import Dense, Keeper, Trainable
+from ag.runtime.trainable import Store, Trainable
 from ag.symbolic.scope import Scope, Variables
 
 Transform = Callable[[Form], Form]
@@ -69,7 +70,7 @@ class Program:
         # Whether a run does more than compute its results from its arguments, Params and tables.
         self.must_run_every_time = trains or draws or bool(hosts)
         self.can_run_series = trains and not hosts and not external
-        self._stores: tuple[int, list[tuple[Keeper, bool]]] = (
+        self._stores: tuple[int, list[tuple[Store, bool]]] = (
             -1,
             [],
         )  # With the generation for which they hold.
@@ -91,14 +92,14 @@ class Program:
         newer = dict(zip(old, new, strict=True))
         return {i: newer.get(call, call) for i, call in hosts.items()}
 
-    def stores_that_move(self) -> list[tuple[Keeper, bool]]:
+    def stores_that_move(self) -> list[tuple[Store, bool]]:
         """Its stores that another thread may bring to a new commit, each with whether rows are read from it."""
         generation, stores = self._stores
-        if generation != Trainable.generation:
-            generation, trainables = Trainable.generation, self.trace.trainables
-            with_rows = {each.keeper() for each in trainables if not isinstance(each, Dense)}
-            keepers = {keeper for each in trainables if (keeper := each.keeper()) is not None}
+        if generation != Trainable._generation:
+            generation, trainables = Trainable._generation, self.trace.trainables
+            with_rows = {each._kept_in() for each in trainables if not isinstance(each, Parameter)}
+            found = {store for each in trainables if (store := each._kept_in()) is not None}
             # Every thread holds them in the same order.
-            stores = [(keeper, keeper in with_rows) for keeper in sorted(keepers, key=id)]
+            stores = [(store, store in with_rows) for store in sorted(found, key=id)]
             self._stores = generation, stores
         return stores and [pair for pair in stores if pair[0].can_move]

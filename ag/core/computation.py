@@ -110,7 +110,7 @@ class Computation:
         while (i := self._computed) < stop:
             plan = tape.plans[i]
             if plan.kind == layout.PARAM:
-                pin = Pin(tape.params[i].cell)
+                pin = Pin(tape.params[i]._cell)
                 tape.place(i, pin, pin.address)
             elif plan.kind not in (layout.CONSTANT, layout.VARIABLE):
                 kernel, began = plan.forward or plan.load_forward(), time.perf_counter()
@@ -185,7 +185,7 @@ class Computation:
     def _gradient(self, i: int) -> np.ndarray | None:
         tape = self.tape
         if i in tape.params:
-            return tape.params[i].gradient()
+            return tape.params[i]._gradient()
         if tape.plans[i].kind == layout.VARIABLE:
             return self.totals.get(i)
         if not tape.keeps_gradient(i):

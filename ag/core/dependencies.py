@@ -16,7 +16,7 @@ def uses(trainables: Iterable[Trainable]) -> None:
 
 def depend_on(trainable: Trainable) -> None:
     """Another graph or compiled function uses its value, and the result may become a constant of the recording."""
-    reads.report(trainable.version)
+    reads.report(trainable._version)
 
 
 def never_replay() -> None:

@@ -48,7 +48,7 @@ class Alias(NamedTuple):
 class Value(NamedTuple):
     """`plan` has the operator, its settings and the result's spec. `inputs` number earlier values, or are ABSENT.
 
-    The `source` of a leaf is an array, an `Argument`, a `Computed`, a `Varying` or a Param's `Dense`. A row that Python
+    The `source` of a leaf is an array, an `Argument`, a `Computed`, a `Varying` or a Param. A row that Python
     computes has its `HostCall` there, and a lookup its `Lookup`.
     """
 

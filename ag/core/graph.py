@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from ag.core import dependencies, dot
 from ag.core.node import Node
-from ag.core.parameter import Parameter, chosen, impl_of
+from ag.core.parameter import Parameter, chosen
 from ag.core.recorder import Recorder
 from ag.core.seeds import check_seed
 from ag.runtime import layout
@@ -57,8 +57,8 @@ class Graph:
         if type(value) is int and -(2**63) <= value < 2**63:  # A graph for each example has one for each key.
             return self._recorder.integer(value)
         if isinstance(value, Parameter):
-            dependencies.depend_on(impl_of(value))
-            value = impl_of(value).cell.read()
+            dependencies.depend_on(value)
+            value = value._cell.read()
         elif isinstance(value, Node):
             value = value.value
         return self._recorder.constant(as_array(value), value if type(value) is float else None)
@@ -85,7 +85,7 @@ class Graph:
             raise TypeError(
                 f"wrap: expected a Param, got {type(param).__name__}; use g.constant or g.variable"
             )
-        return self._recorder.wrap(impl_of(param))
+        return self._recorder.wrap(param)
 
     def next_time_step(self) -> int:
         """Starts the next time step and returns its number."""

@@ -8,7 +8,7 @@ import numpy as np
 from ag.core.conversions import CAST
 from ag.core.definition import ALIKE, ANY, FLOAT, INDEX, ITEMS, KEYS, MASK, NUMBER, TEXT, Kind
 from ag.core.node import Node
-from ag.core.parameter import NO_GRAPH, Parameter, impl_of
+from ag.core.parameter import NO_GRAPH, Parameter
 from ag.core.recorder import Recorder
 from ag.runtime.arrays import as_array
 from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, STRING
@@ -45,7 +45,7 @@ def _as_node(name: str, recorder: Recorder, x: Any, floats: np.dtype) -> Node:
         recorder.check(x, name)
         return x
     if isinstance(x, Parameter):
-        return recorder.wrap(impl_of(x))
+        return recorder.wrap(x)
     if is_symbolic(x):
         return recorder.computed((), as_array, x, floats)
     try:

@@ -22,7 +22,7 @@ def apply(definition: Definition, /, *inputs: Any, **settings: Any) -> Node:
             elif x is None:
                 key.append(None)
             else:
-                key.append(x._impl.plan.spec)
+                key.append(x._plan.spec)
                 has_params = True
         plan = definition.plans.get((*key, *settings.values()) if settings else tuple(key))
     except (AttributeError, TypeError):
@@ -39,9 +39,7 @@ def apply(definition: Definition, /, *inputs: Any, **settings: Any) -> Node:
             definition.plan(*[None if x is None else x._spec for x in nodes], **settings), nodes
         )
     if has_params:
-        return recorder.record(
-            plan, [recorder.operand(x._impl) if isinstance(x, Parameter) else x for x in inputs]
-        )
+        return recorder.record(plan, [recorder.operand(x) if isinstance(x, Parameter) else x for x in inputs])
     return recorder.record(plan, inputs)
 
 

@@ -1,12 +1,14 @@
-"""The base classes of what users hold as a Param or a table."""
+"""What graphs know of a Param, and the argument `params=`."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ag.runtime import cell, layout
+from ag.runtime.plan import Plan, Result
 from ag.runtime.spec import Shape
-from ag.runtime.trainable import Dense, Trainable
+from ag.runtime.trainable import Trainable
 
 if TYPE_CHECKING:
     from ag.ops.methods import Operators
@@ -15,26 +17,19 @@ else:
 
 NO_GRAPH = "a Param belongs to no graph, so use x.graph.wrap(param), where x is any node, or g.wrap(param)"
 
-T = TypeVar("T", bound=Trainable, covariant=True)
-D = TypeVar("D", bound=Dense, covariant=True)
 
-
-class Handle(Generic[T]):
-    """It has only the public interface. The library works with the `Trainable` that `impl_of` gives."""
-
-    _impl: T
-
-
-def impl_of(handle: Handle[T]) -> T:
-    return handle._impl
-
-
-class Parameter(Handle[D], Operators):
+class Parameter(Trainable, Operators):
     """A dense value that any number of graphs can wrap."""
+
+    def __init__(self, value: np.ndarray) -> None:
+        super().__init__()
+        self._cell = cell.Cell(value)
+        result = Result(value.shape, value.dtype, cell=self._cell.address, size=value.size)
+        self._plan = Plan("param", layout.PARAM, result)
 
     @property
     def shape(self) -> Shape:
-        return self._impl.cell.shape
+        return self._cell.shape
 
     @property
     def ndim(self) -> int:
@@ -42,12 +37,17 @@ class Parameter(Handle[D], Operators):
 
     @property
     def dtype(self) -> np.dtype:
-        return self._impl.cell.dtype
+        return self._cell.dtype
+
+    def _version(self) -> int:
+        return self._cell.words[cell.CHANGES]
 
 
 def is_several(params: Any) -> bool:
     """Whether `params=` lists Params. A module or a Param may be iterable too."""
-    return isinstance(params, Iterable) and not (isinstance(params, Handle) or hasattr(params, "parameters"))
+    return isinstance(params, Iterable) and not (
+        isinstance(params, Trainable) or hasattr(params, "parameters")
+    )
 
 
 def chosen(params: Any) -> frozenset[Trainable] | None:
@@ -57,6 +57,6 @@ def chosen(params: Any) -> frozenset[Trainable] | None:
     if hasattr(params, "parameters"):
         params = params.parameters()
     members = list(params) if is_several(params) else [params]
-    if strangers := [type(member).__name__ for member in members if not isinstance(member, Handle)]:
+    if strangers := [type(member).__name__ for member in members if not isinstance(member, Trainable)]:
         raise TypeError(f"params must be a module or Params, got {strangers[0]}")
-    return frozenset(map(impl_of, members))
+    return frozenset(members)

@@ -11,6 +11,7 @@ from ag.core import callers, cuts, dependencies, dot
 from ag.core.computation import BYTE, Computation
 from ag.core.conversions import CLONE
 from ag.core.node import Node, TransientNode
+from ag.core.parameter import Parameter
 from ag.core.seeds import check_seed, stream_key
 from ag.native import reads
 from ag.native.memory import address
@@ -24,7 +25,7 @@ from ag.runtime.plan import Plan, Result
 from ag.runtime.spec import FLOAT64, INT64, Shape, Spec
 from ag.runtime.tape import Block, Tape
 from ag.runtime.template import FIRST_ARGUMENT_BYTE, Template
-from ag.runtime.trainable import Dense, Trainable
+from ag.runtime.trainable import Trainable
 
 if TYPE_CHECKING:
     from ag.core.graph import Graph
@@ -69,8 +70,8 @@ class Recorder(Computation):
         super()._start()
         self.key_row: int | None = None  # The constant that random draws start from.
         self.nested = reads.state.listener is not None  # Whether a function that is being compiled uses it.
-        self._wrapped: dict[Dense, tuple[int, weakref.ref[Node]]] = {}
-        self._operands: dict[Dense, Node] = {}
+        self._wrapped: dict[Parameter, tuple[int, weakref.ref[Node]]] = {}
+        self._operands: dict[Parameter, Node] = {}
         # Those of `ag.function`. They name the rows of Params, so they too last until the next backward pass.
         self.bound_recordings: dict[Hashable, Any] = {}
         self._numbers: dict[tuple[Any, np.dtype], int] = {}  # Rows of numbers that operators asked for.
@@ -248,7 +249,7 @@ class Recorder(Computation):
             self._numbers[key] = self.leaf(layout.CONSTANT, array)
         return self.node(self._numbers[key])
 
-    def wrap(self, param: Dense) -> Node:
+    def wrap(self, param: Parameter) -> Node:
         if known := self._wrapped.get(param):
             i, node = known[0], known[1]()
             if node is not None:
@@ -256,10 +257,10 @@ class Recorder(Computation):
         else:
             if self.nested:
                 dependencies.depend_on(param)
-            pin = Pin(param.cell) if self._immediate else None
+            pin = Pin(param._cell) if self._immediate else None
             i = len(self.tape.plans)
             try:
-                self.tape.append(param.plan, (), pin, pin.address if pin else 0)
+                self.tape.append(param._plan, (), pin, pin.address if pin else 0)
                 self.tape.params[i] = param
                 if not (self._immediate or self.lazy):
                     self._compute_from(i)
@@ -270,11 +271,11 @@ class Recorder(Computation):
         self._wrapped[param] = i, weakref.ref(node)
         return node
 
-    def operand(self, param: Dense) -> Node:
+    def operand(self, param: Parameter) -> Node:
         """`wrap` for `record` alone. This node does not refer to the graph, so the graph can keep it."""
         if (node := self._operands.get(param)) is None:
             node = Node()
-            node._tape, node._id, node._spec = self.tape, self.wrap(param)._id, param.plan.spec
+            node._tape, node._id, node._spec = self.tape, self.wrap(param)._id, param._plan.spec
             self._operands[param] = node
         return node
 

@@ -23,7 +23,6 @@ import numpy as np
 
 from ag.core.graph import Graph
 from ag.core.node import Node
-from ag.core.parameter import Handle
 from ag.guards.bytecode import Keys, loads_by_line
 from ag.guards.checks import PLAIN, SCALARS, Checks, Unguardable
 from ag.guards.observer import Observation, Owner, owner_of
@@ -75,7 +74,7 @@ class Snapshot:
             frozen = _Freezing(observation.trainables)
             name = checks.name(frozen)
             checks.add(
-                f"({name}.generation == {checks.name(Trainable)}.generation or {name}.holds())", "freezing"
+                f"({name}.generation == {checks.name(Trainable)}._generation or {name}.holds())", "freezing"
             )
         for holds, line in observation.conditions.values():
             checks.add(f"{checks.name(holds)}()", f"the state read at {line}")
@@ -90,11 +89,11 @@ class _Freezing:
     """Which of some Params and tables are frozen."""
 
     def __init__(self, trainables: Collection[Trainable]) -> None:
-        self.generation = Trainable.generation
+        self.generation = Trainable._generation
         self._trained = {each: each.requires_grad for each in trainables}
 
     def holds(self) -> bool:
-        generation = Trainable.generation
+        generation = Trainable._generation
         if any(each.requires_grad != before for each, before in self._trained.items()):
             return False
         self.generation = generation
@@ -167,7 +166,7 @@ class _Walk:
         if isinstance(value, Node | Graph):
             if not _is_leftover(value):
                 raise Unguardable(f"it reads `{label}`, which belongs to another graph")
-        elif isinstance(value, Handle) or _owner(kind) is Owner.ENGINE:
+        elif isinstance(value, Trainable) or _owner(kind) is Owner.ENGINE:
             if (wrapped := getattr(value, "__dict__", {}).get("__wrapped__")) is not None:
                 self._queue.append((wrapped, label))
         elif isinstance(value, type):
@@ -236,7 +235,7 @@ class _Walk:
             elif is_read and key not in own and own and not hasattr(type(member), "__set__"):
                 checks.add(f"{key!r} not in {checks.name(own)}", key)
         for key, member in own.copy().items():
-            is_part = reads_parts and (member is None or callable(member) or isinstance(member, Handle))
+            is_part = reads_parts and (member is None or callable(member) or isinstance(member, Trainable))
             if key in self._attributes or is_part or (reads_all and _is_public(key)):
                 is_plain = _is_name(key) and not hasattr(type(inherited.get(key)), "__set__")
                 expression = f"{name}.{key}" if is_plain else f"{checks.name(own)}[{checks.name(key)}]"

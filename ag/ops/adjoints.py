@@ -13,7 +13,6 @@ import numpy as np
 
 from ag.core.definition import AS_IS, Definition, KernelPlan, Vjp
 from ag.core.node import Node
-from ag.core.recorder import recorder_of
 from ag.core.vjp import Rule, by_operand, plan_of
 from ag.kernels.linalg import add_to, fill
 from ag.native.jit.intrinsics import Pointer, address_of, call, pointer, zero_bytes
@@ -81,7 +80,7 @@ def _vjp(
 ) -> list[Node]:
     operands = [*inputs[:operand], h, *inputs[operand + 1 :]]
     return [
-        recorder_of(h).record(of, operands)
+        h._recorder.record(of, operands)
         if k == operand
         else _adjoint(of, k, [*operands[:k], inputs[operand], *operands[k + 1 :]])
         for k in wanted
@@ -111,7 +110,7 @@ def _adjoint(of: KernelPlan, operand: int, inputs: Sequence[Node | None]) -> Nod
     """The gradient of an operand. `inputs` are the operands, with the result's gradient in the place of that one."""
     g = inputs[operand]
     assert g is not None
-    return recorder_of(g).record(_adjoint_plan(of, operand), inputs)
+    return g._recorder.record(_adjoint_plan(of, operand), inputs)
 
 
 def adjoint_rule(factor: str, *others: str) -> Callable[..., Node]:

@@ -10,7 +10,6 @@ from ag.core.elementwise import Elementwise
 from ag.core.host_calls import record_host_call
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
-from ag.core.recorder import recorder_of
 from ag.core.vjp import no_rule
 from ag.guards.kernels import KernelGuard
 from ag.guards.observer import unwatched
@@ -86,7 +85,7 @@ def elementwise_operator(
         reads.report(guard.version)
         try:
             node = build(guard.version())(*operands)
-            recorder = recorder_of(node)
+            recorder = node._recorder
             plan = recorder.tape.plans[node.id]
             # Both are loaded now, so that a mistake in the user's code is reported with the operator.
             needs_backward = recorder.keeps and any(derivatives)
@@ -166,7 +165,7 @@ class _NumPyCall(HostCall):
             raise ValueError(f"{self.name}: grad must return {len(operands)} gradients, got {len(gradients)}")
         for k, (x, gradient) in enumerate(zip(operands, gradients, strict=True)):
             if gradient is not None:
-                recorder_of(g).check(gradient, f"{self.name}: grad")
+                g._recorder.check(gradient, f"{self.name}: grad")
                 if gradient.shape != x.shape:
                     raise ValueError(
                         f"{self.name}: operand {k} has shape {x.shape}, its gradient {gradient.shape}"
@@ -199,7 +198,7 @@ def numpy_operator(
 
     def apply(*operands: Operand, **settings: Any) -> Node:
         nodes = as_nodes(label, *operands)
-        recorder = recorder_of(nodes[0])
+        recorder = nodes[0]._recorder
         bound = [f if f is None else functools.partial(f, **settings) for f in (forward, backward, grad)]
         call = _NumPyCall(label, len(nodes), *bound)
         with unwatched():

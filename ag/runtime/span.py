@@ -105,7 +105,7 @@ class Span:
         """Runs the `kernels` that are not 0. The values get their places in one new block, in this order of rows."""
         tape, start, block = self.tape, self.start, Block(aligned_bytes(self._room))
         for i in self.rows_where(self._kinds == layout.PARAM).tolist():
-            pin = Pin(tape.params[i].cell)
+            pin = Pin(tape.params[i]._cell)
             tape.place(i, pin, pin.address)
         owners = [block] * len(order)
         for i in self.rows_where(

@@ -16,7 +16,7 @@ from ag.runtime.plan import Plan
 from ag.runtime.spec import STRING, Spec
 from ag.runtime.strings import Strings, as_objects
 from ag.runtime.template import Template, write_rows
-from ag.runtime.trainable import Dense, Trainable
+from ag.runtime.trainable import Trainable
 
 # It is told (an operator's name, whether it ran forward, seconds, how many calls to count).
 Timer = Callable[[str, bool, float, int], None]
@@ -54,7 +54,7 @@ class Tape:
     def __init__(self) -> None:
         self.plans: list[Plan] = []
         self.buffers: list[Any] = []  # What owns each row's value, or None.
-        self.params: dict[int, Dense] = {}
+        self.params: dict[int, Trainable] = {}
         self.hosts: dict[int, HostCall] = {}
         self.lookups: dict[int, Lookup] = {}
         self.strings: dict[int, object] = {}  # What owns the text that a row of strings points into.

@@ -7,13 +7,12 @@ from typing import Protocol
 
 import numpy as np
 
-from ag.runtime import cell, layout
-from ag.runtime.plan import Plan, Result
+from ag.runtime.cell import Cell
 
 _ids, _generations = itertools.count(), itertools.count(1)
 
 
-class Keeper(Protocol):
+class Store(Protocol):
     """The store that keeps a Param or a table. If it `can_move`, another thread may bring it to a new commit."""
 
     moves: int  # It changes whenever that happens, and is odd meanwhile.
@@ -26,49 +25,44 @@ class Keeper(Protocol):
 
 
 class Trainable:
-    """Something that receives gradients. Users hold it through a `Handle`."""
+    """A Param or a stored table. Users hold it too, so what only the library needs starts with an underscore."""
 
     # It changes when any of them is frozen, unfrozen or attached, so that caches need one comparison.
-    generation = 0
-    is_on_disk = False
-    cell: cell.Cell
+    _generation = 0
+    _is_on_disk = False
+    _cell: Cell
 
     def __init__(self) -> None:
-        self.id = next(_ids)
+        self._id = next(_ids)
+
+    @property
+    def id(self) -> int:
+        """A number that no other Param of this process has. Nothing changes it; a copy gets its own."""
+        return self._id
+
+    @property
+    def name(self) -> str:
+        raise NotImplementedError
 
     @staticmethod
-    def start_generation() -> None:
-        Trainable.generation = next(_generations)
+    def _start_generation() -> None:
+        Trainable._generation = next(_generations)
 
     @property
     def requires_grad(self) -> bool:
         raise NotImplementedError
 
-    def keeper(self) -> Keeper | None:
+    def _kept_in(self) -> Store | None:
         raise NotImplementedError
 
-    def version(self) -> Hashable:
+    def _version(self) -> Hashable:
         """It differs whenever the value has changed."""
         raise NotImplementedError
 
-    def prefetch(self, keys: np.ndarray) -> None:
-        """If it `is_on_disk`: starts to read the rows of flat keys, which it may keep."""
+    def _prefetch(self, keys: np.ndarray) -> None:
+        """If it `_is_on_disk`: starts to read the rows of flat keys, which it may keep."""
         raise NotImplementedError
 
-
-class Dense(Trainable):
-    """An array that any number of graphs can wrap."""
-
-    name = ""
-
-    def __init__(self, value: np.ndarray) -> None:
-        super().__init__()
-        self.cell = cell.Cell(value)
-        result = Result(value.shape, value.dtype, cell=self.cell.address, size=value.size)
-        self.plan = Plan("param", layout.PARAM, result)
-
-    def version(self) -> int:
-        return self.cell.words[cell.CHANGES]
-
-    def gradient(self) -> np.ndarray | None:
+    def _gradient(self) -> np.ndarray | None:
+        """If it is dense: a copy of its gradient, or None."""
         raise NotImplementedError

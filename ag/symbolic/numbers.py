@@ -103,7 +103,7 @@ class Real(Symbolic):
 
 
 def _is_called_by_us() -> bool:
-    return sys._getframe(2).f_globals.get("__name__", "").startswith(_OUR_PACKAGES)  # noqa: SLF001 (documented)
+    return sys._getframe(2).f_globals.get("__name__", "").startswith(_OUR_PACKAGES)
 
 
 def _apply(name: str, a: Any, b: Any) -> Any:

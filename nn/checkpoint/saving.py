@@ -8,7 +8,6 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from ag.backend import impl_of
 from nn.checkpoint.extras import METADATA_KEY, Extras, PayloadReference, TableReference
 from nn.checkpoint.reader import PathLike
 from nn.checkpoint.target import Target
@@ -58,7 +57,7 @@ def save(
         elif isinstance(slot, TableParam):
             extras.tables[name] = TableReference(slot.table.name, slot.table.version)
         else:
-            value, payload = impl_of(slot).snapshot() if payloads else (slot.value, None)
+            value, payload = slot._snapshot() if payloads else (slot.value, None)
             arrays[name] = _halved(value) if half and not isinstance(slot, Buffer) else value
             if payload is not None:
                 names = {key: f"{_PAYLOADS}.{name}.{key}" for key in payload.data}

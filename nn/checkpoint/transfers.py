@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ag.backend import impl_of
 from nn.checkpoint.errors import CheckpointError, some
 from nn.checkpoint.extras import TableReference
 from nn.checkpoint.problems import Problems
@@ -16,7 +15,7 @@ from nn.core.param import Param, load_value
 from nn.core.payload import Payload
 from nn.core.table_param import TableParam
 from storage import Table
-from storage.backend import Tensor, Unreadable, convertible, rows_of
+from storage.backend import Tensor, Unreadable, convertible
 
 RowKeys = Sequence[str] | Sequence[int] | np.ndarray
 
@@ -111,8 +110,8 @@ def plan(
             keys = next((given for n, given in table_keys.items() if target.slots[n] is slot), None)
             transfer = _plan_table(name, slot.table, entry, keys, problems)
             # A program that loads at its start, and is run again to resume, would lose its training.
-            if not allow_changed_tables and (rule := rows_of(slot.table).rule):
-                problems.add("Stored tables", name, f"{impl_of(slot).label} has been trained by {rule}")
+            if not allow_changed_tables and (rule := slot.table._rows.rule):
+                problems.add("Stored tables", name, f"{slot._label} has been trained by {rule}")
                 problems.hints.append(
                     "To resume training, load only into a new table: `if len(table) == 0`. "
                     "To overwrite the trained rows, pass allow_changed_tables=True."
@@ -154,7 +153,7 @@ def _plan_dense(name: str, param: Param, entry: Entry, payloads: bool, problems:
     if not _fits(name, entry, param.dtype, param.shape, same_shape, problems):
         return None
     try:
-        impl_of(param).check_writable()
+        param._check_writable()
     except ValueError as error:
         problems.add("Cannot be written", name, str(error))
     return DenseTransfer(param, tensor, entry.payload if payloads else None)

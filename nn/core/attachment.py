@@ -4,15 +4,14 @@ import reprlib
 from collections.abc import Callable
 
 import storage
-from ag.backend import critical, impl_of
+from ag.backend import critical
 from nn.core import tree
 from nn.core.holders import living_modules
 from nn.core.module import Module
 from nn.core.param import Param
-from nn.core.param_impl import ParamImpl
 from nn.core.stored import StoredParam, keep
 from nn.core.table_param import TableParam
-from storage.backend import Record, records_of, session_of
+from storage.backend import Record
 
 _MODEL = "attached:"  # Reserves a model's name. No record is written under it.
 
@@ -26,7 +25,7 @@ class _Attached:
 
     def extend(self, drop_unmatched: bool) -> None:
         """Keeps the Params at new paths. The stored value wins there, unlike over a Param that replaces one."""
-        records, params = records_of(self._store), self._params()
+        records, params = self._store._session.records, self._params()
         kept = {entry.param for entry in self._kept.values()}
         new = {key: p for key, p in params.items() if key not in self._kept and p not in kept}
         unmatched, fresh = sorted(self._unbound() - params.keys()), sorted(new.keys() - set(records.names()))
@@ -37,34 +36,34 @@ class _Attached:
                 "the others afresh, call nn.attach(model, store, drop_unmatched=True)"
             )
         if drop_unmatched:
-            session_of(self._store).check_writable("drop unmatched Params")
+            self._store._session.check_writable("drop unmatched Params")
         self._kept |= keep(self._store, new)
         for key in unmatched if drop_unmatched else ():
             records.delete(key)
 
     def _unbound(self) -> set[str]:
         """The stored entries under the model's name that no Param has."""
-        records = records_of(self._store)
+        records = self._store._session.records
         return {
             key for key in records.names() if key.startswith(f"{self._name}.") and key not in records.bound
         }
 
-    def _params(self) -> dict[str, ParamImpl]:
+    def _params(self) -> dict[str, Param]:
         """By key, without those that the store has under another name."""
         own = {entry.param for entry in self._kept.values()}
         # A tied Param goes under the path that sorts first, whatever order the attributes are set in.
         pairs = sorted(tree.named_state(self.model), key=lambda pair: pair[0])
         return {
-            f"{self._name}.{path}": impl_of(entry)
+            f"{self._name}.{path}": entry
             for path, entry in tree.once(pairs)
-            if isinstance(entry, Param) and (impl_of(entry).store is not self._store or impl_of(entry) in own)
+            if isinstance(entry, Param) and (entry._store is not self._store or entry in own)
         }
 
     def prepare_load(self, record: Record) -> Callable[[], None]:
         return lambda: None
 
     def save(self) -> None:
-        records, params, writes = records_of(self._store), self._params(), not self._store.readonly
+        records, params, writes = self._store._session.records, self._params(), not self._store.readonly
         unbound = self._unbound()
         kept = {entry.param for entry in self._kept.values()}
         if late := sorted(key for key in unbound & params.keys() if params[key] not in kept):
@@ -77,7 +76,7 @@ class _Attached:
                 records.delete(key)
             self._kept.pop(key).unbind()
         for key, param in params.items():
-            if key not in self._kept and (param.store is None or param.store.closed):
+            if key not in self._kept and (param._store is None or param._store.closed):
                 entry = StoredParam(param, self._store, key)
                 entry.bind()
                 self._kept[key] = entry
@@ -89,12 +88,12 @@ class _Attached:
 
 def check_attached(layer: Module, store: storage.Store) -> None:
     """Raises if a model around the layer still has its initial weights, and the store has trained ones for it."""
-    records = records_of(store)
+    records = store._session.records
     stored = {key.partition(".")[2] for key in records.names() if key not in records.bound} - {""}
     for model in living_modules() if stored else ():
         members = tree.once(tree.walk(model))
-        params = {path: impl_of(each) for path, each in members if isinstance(each, Param)}
-        untouched = all(param.store is None and param.version() == 1 for param in params.values())
+        params = {path: each for path, each in members if isinstance(each, Param)}
+        untouched = all(param._store is None and param._version() == 1 for param in params.values())
         if untouched and params.keys() & stored and any(each is layer for _, each in members):
             raise ValueError(
                 f"{store.path} holds weights for this {type(model).__name__}, which still has its initial ones; "
@@ -103,16 +102,16 @@ def check_attached(layer: Module, store: storage.Store) -> None:
 
 
 def has_attached_model(store: storage.Store) -> bool:
-    return any(isinstance(owner, _Attached) for owner in list(records_of(store).bound.values()))
+    return any(isinstance(owner, _Attached) for owner in list(store._session.records.bound.values()))
 
 
 def is_attached(model: Module, store: storage.Store) -> bool:
-    owners = list(records_of(store).bound.values())
+    owners = list(store._session.records.bound.values())
     return any(isinstance(owner, _Attached) and owner.model is model for owner in owners)
 
 
 def attached_model(store: storage.Store, name: str = "model") -> Module | None:
-    bound = records_of(store).bound.get(_MODEL + name)
+    bound = store._session.records.bound.get(_MODEL + name)
     return bound.model if isinstance(bound, _Attached) else None
 
 
@@ -136,13 +135,13 @@ def attach(model: Module, store: storage.Store, name: str = "model", *, drop_unm
         if (
             isinstance(entry, TableParam)
             and (own := entry.table.store) is not store
-            and session_of(own).temporary
+            and own._session.temporary
         ):
             raise ValueError(
                 f"the rows of {path!r} are a deep copy's, which {store.path} would not keep. To copy a model "
                 "and share its table, use copy.deepcopy(model, {id(table): table})"
             )
-    records = records_of(store)
+    records = store._session.records
     if bound := records.bound.get(_MODEL + name):
         if isinstance(bound, _Attached) and bound.model is model:
             with critical:

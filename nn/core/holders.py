@@ -3,7 +3,7 @@
 import weakref
 from typing import Any, Self
 
-from ag.backend import Function, Handle
+from ag.backend import Function, Trainable
 
 
 class ModuleBase:
@@ -24,7 +24,7 @@ def living_modules() -> list[ModuleBase]:
 
 
 CONTAINERS = (list, tuple, dict)
-MEMBERS = (Handle, ModuleBase)
+MEMBERS = (Trainable, ModuleBase)
 
 
 def unwrapped(value: Any) -> Any:

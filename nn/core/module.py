@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, Self, Type
 import numpy as np
 import numpy.typing as npt
 
-from ag.backend import explain_in_class, impl_of
+from ag.backend import explain_in_class
 from nn.core import hints, summary, tree
 from nn.core.errors import no_such
 from nn.core.holders import ModuleBase
@@ -76,8 +76,8 @@ class Module(ModuleBase):
         chosen -= tree.matching(pairs, exclude)
         named = tree.once((path, entry) for path, entry in pairs if entry in chosen and entry.kind in kinds)
         for path, entry in named:
-            if isinstance(entry, Param) and len(path) > len(impl_of(entry).path):
-                impl_of(entry).path = path
+            if isinstance(entry, Param) and len(path) > len(entry._path):
+                entry._path = path
         return named
 
     def parameters(self, *patterns: Pattern, kind: Kinds = None, exclude: Excluded = ()) -> list[Entry]:
@@ -165,7 +165,7 @@ class Module(ModuleBase):
             if isinstance(entry, Param):
                 state[path] = entry.value
             else:
-                state[path + VERSION_SUFFIX] = np.array(impl_of(entry).version_number(), np.int64)
+                state[path + VERSION_SUFFIX] = np.array(entry._version_number(), np.int64)
         return state
 
     if TYPE_CHECKING:  # `nn.checkpoint` binds it, so that this package need not import that one.

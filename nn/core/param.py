@@ -1,5 +1,6 @@
 """A trainable value with its gradient and its optimizer's state."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn, Self, get_args
 
@@ -17,18 +18,19 @@ from ag.backend import (
     as_array,
     cell,
     explain_in_class,
-    impl_of,
     reads,
 )
-from nn.core import hints
-from nn.core.param_impl import ParamImpl
+from nn.core import hints, row_gradients
 from nn.core.payload import Payload
+from nn.core.share import Share
+from nn.core.state import OptimizerState
 from nn.core.stored import keep
+from storage.backend import Records
 
 Kind = Literal["weight", "bias", "undefined"]
 
 
-class Param(Parameter[ParamImpl]):
+class Param(Parameter):
     """A value that is trained, its gradient, and its optimizer's state. Any number of threads may share it.
 
     Args:
@@ -55,32 +57,37 @@ class Param(Parameter[ParamImpl]):
             raise TypeError("a Param holds numbers, not strings")
         if array.dtype.kind != "f":
             array = array.astype(INT64 if self._takes_integers else FLOAT32)
-        self._impl = ParamImpl(array, type(self).__name__)
+        super().__init__(array)
+        self._path = ""  # Where a module last found it, for errors.
+        self._store: storage.Store | None = None
+        self._stored_as: str | None = None
+        self._state: OptimizerState | None = None
+        self._by_rows = False  # Whether lookups read it, so that each row needs a step count of its own.
+        self._share: Share | None = None  # If it is only this process's rows of a larger Param.
+        # A store that is dropped with its model commits after the garbage collector has run their finalizers, and
+        # the cell's would free the value. The collector does not track arrays, so this one lasts to the true end.
+        self._lifetime = np.empty(0)
+        weakref.finalize(self._lifetime, id, self._cell).atexit = False
         self.name, self.kind = name, kind
-        self._impl.cell.words[cell.TRAINABLE] = bool(requires_grad)
+        self._cell.words[cell.TRAINABLE] = bool(requires_grad)
         if store is not None:
             if not name:
                 raise ValueError("a Param needs a name to be kept in a store")
-            keep(store, {name: self._impl})
-
-    @property
-    def id(self) -> int:
-        """A number that no other Param of this process has. Nothing changes it; a copy gets its own."""
-        return self._impl.id
+            keep(store, {name: self})
 
     @property
     def name(self) -> str:
-        return self._impl.name
+        return self._name
 
     @name.setter
     def name(self, name: str) -> None:
         if not isinstance(name, str):
             raise TypeError(f"a Param's name must be a str, got {type(name).__name__}")
-        if self._impl.stored_as is not None and self._impl.stored_as == self._impl.name != name:
+        if self._stored_as is not None and self._stored_as == self.name != name:
             raise ValueError(
-                f"Param {self._impl.name!r} is kept in a store under that name, so it cannot be renamed"
+                f"Param {self.name!r} is kept in a store under that name, so it cannot be renamed"
             )
-        self._impl.name = name
+        self._name = name
 
     @property
     def kind(self) -> Kind:
@@ -95,26 +102,27 @@ class Param(Parameter[ParamImpl]):
     @property
     def requires_grad(self) -> bool:
         """Assign False to freeze it, which also discards its gradient."""
-        return self._impl.requires_grad
+        reads.report(getattr, self, "requires_grad")
+        return bool(self._cell.words[cell.TRAINABLE])
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         def change() -> None:
-            self._impl.cell.words[cell.TRAINABLE] = bool(wanted)
+            self._cell.words[cell.TRAINABLE] = bool(wanted)
             if not wanted:
                 self.zero_grad()
 
-        self._impl.cell.locked(change)
-        Trainable.start_generation()
+        self._cell.locked(change)
+        Trainable._start_generation()
 
     @property
     def value(self) -> np.ndarray:
         """The current value, read-only and not copied. Later updates leave this array as it is."""
         if reads.state.listener is not None:
             raise RuntimeError(
-                f"compile: {REPLAYED} the value of {self._impl.label}. Use the Param itself as an operand"
+                f"compile: {REPLAYED} the value of {self._label}. Use the Param itself as an operand"
             )
-        return self._impl.cell.read()
+        return self._cell.read()
 
     @value.setter
     def value(self, value: Any) -> None:
@@ -124,42 +132,43 @@ class Param(Parameter[ParamImpl]):
 
     def item(self) -> Any:
         if self.numel() != 1:
-            raise ValueError(f"{self._impl.label} of shape {self.shape} is not one number")
+            raise ValueError(f"{self._label} of shape {self.shape} is not one number")
         return self.value.item()
 
     def __float__(self) -> float:
         return float(self.item())
 
     def __bool__(self) -> NoReturn:
-        raise TypeError(f"{self._impl.label} is neither true nor false; test `is not None`, or read .item()")
+        raise TypeError(f"{self._label} is neither true nor false; test `is not None`, or read .item()")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         value = self.value
         if self.requires_grad:
             raise TypeError(
-                f"{self._impl.label} is trained, so it cannot be given to NumPy: no gradient would flow back. Use "
+                f"{self._label} is trained, so it cannot be given to NumPy: no gradient would flow back. Use "
                 "ag's operators on g.wrap(param). If only the numbers are wanted, pass param.value"
             )
         return np.array(value, dtype, copy=copy)
 
     @property
     def has_grad(self) -> bool:
-        return self._impl.has_grad
+        reads.report(getattr, self, "has_grad")
+        return self._cell.has_gradient
 
     @property
     def grad(self) -> np.ndarray | None:
         """A copy of the gradient since the last step, or None. Gradients of single rows are filled in."""
-        return self._impl.gradient()
+        return self._gradient()
 
     def accumulate_grad(self, gradient: npt.ArrayLike) -> None:
         """Adds to the gradient, unless the Param is frozen."""
         array = self._like(gradient, "accumulate_grad")
         if self.requires_grad:
-            self._impl.cell.add_gradient(array)
+            self._cell.add_gradient(array)
 
     def zero_grad(self) -> None:
         """Discards the gradient, so that `grad` is None."""
-        self._impl.zero_grad()
+        self._cell.discard_gradient()
 
     def apply_delta(self, delta: npt.ArrayLike) -> None:
         """Subtracts `delta` from the value. Keeps the payload."""
@@ -169,36 +178,39 @@ class Param(Parameter[ParamImpl]):
     def replace_value(self, value: npt.ArrayLike) -> None:
         """Sets a new value of the same shape. Clears the payload, which described the old one."""
         array = self._like(value, "replace_value")
-        self._impl.restore(array, None)
+        self._restore(array, None)
 
     def update(self, fn: Callable[[np.ndarray], npt.ArrayLike]) -> None:
         """Sets the value to `fn(value)`, with no other update in between. Keeps the payload and the gradient."""
-        self._impl.change(lambda: self._impl.cell.write(self._like(fn(self.value), "update")))
+        self._change(lambda: self._cell.write(self._like(fn(self.value), "update")))
 
     @property
     def payload(self) -> Payload | None:
         """A copy of the optimizer's state, or None before the first step."""
-        return self._impl.payload()
+        reads.report(self._version)
+        return self._cell.locked(lambda: self._state.payload() if self._state else None)
 
     def set_payload(self, payload: Payload | None) -> None:
         """Sets the optimizer's state to a copy of `payload`. The next step checks that it fits the rule."""
         if not isinstance(payload, Payload | None):
             raise TypeError(f"set_payload: expected an nn.Payload, got {type(payload).__name__}")
-        self._impl.restore(None, payload)
+        self._restore(None, payload)
 
     def clear_payload(self) -> None:
         self.set_payload(None)
 
     def __repr__(self) -> str:
-        details = [repr(self._impl.name)] * bool(self._impl.name) + [str(self._impl.plan.spec)]
-        details += [self._kind] * (self._kind != "undefined")
-        details += ["frozen"] * (not self.requires_grad and not isinstance(self, Buffer))
+        details = [repr(self.name)] if self.name else []
+        details.append(str(self._plan.spec))
+        if self._kind != "undefined":
+            details.append(self._kind)
+        if not self.requires_grad and not isinstance(self, Buffer):
+            details.append("frozen")
         return f"<{type(self).__name__} {' '.join(details)}>"
 
     def __reduce__(self) -> Any:
         # A copy has the value and the payload. It has no gradient, and no store keeps it.
-        impl = self._impl
-        return self._revive, (*impl.snapshot(), impl.name, self._kind, self.requires_grad, impl.by_rows)
+        return self._revive, (*self._snapshot(), self.name, self._kind, self.requires_grad, self._by_rows)
 
     @classmethod
     def _revive(
@@ -206,7 +218,7 @@ class Param(Parameter[ParamImpl]):
     ) -> Self:
         param = cls.__new__(cls)
         Param.__init__(param, value, name=name, kind=kind, requires_grad=trained)
-        impl_of(param).by_rows = by_rows
+        param._by_rows = by_rows
         param.set_payload(payload)
         return param
 
@@ -214,13 +226,76 @@ class Param(Parameter[ParamImpl]):
         array = as_array(numbers_of(value), self.dtype if self.dtype.kind == "f" else FLOAT32)
         if array.shape != self.shape:
             raise ValueError(
-                f"{action}: {self._impl.label} has shape {self.shape}, but the array has {array.shape}"
+                f"{action}: {self._label} has shape {self.shape}, but the array has {array.shape}"
             )
         if not np.can_cast(array.dtype, self.dtype, "same_kind"):
-            raise TypeError(
-                f"{action}: {self._impl.label} holds {self.dtype}, but the array holds {array.dtype}"
-            )
+            raise TypeError(f"{action}: {self._label} holds {self.dtype}, but the array holds {array.dtype}")
         return array
+
+    # For the library: graphs, optimizers, lookups and stores.
+
+    @property
+    def _label(self) -> str:
+        title, name = type(self).__name__, self.name or self._path
+        return f"{title} {name!r}" if name else f"{title} #{self.id} {self._plan.spec}"
+
+    def _gradient(self) -> np.ndarray | None:
+        def read() -> np.ndarray | None:
+            if not self.has_grad:
+                return None
+            dense = self._cell.words[cell.HAS_GRADIENT]
+            total = self._cell.gradient.copy() if dense else np.zeros(self.shape, self.dtype)
+            if part := row_gradients.read(self._cell, self._label):
+                total[part.keys] += part.rows
+            return total
+
+        reads.report(self._gradient_bytes)
+        return self._cell.locked(read)
+
+    def _gradient_bytes(self) -> bytes | None:
+        """Stands in for a version of the gradient, since nothing counts its changes."""
+        return None if (gradient := self._gradient()) is None else gradient.tobytes()
+
+    def _kept_in(self) -> Records | None:
+        return None if self._store is None else self._store._session.records
+
+    def _check_writable(self) -> None:
+        """A change that its store could never keep would be lost without a word."""
+        if (store := self._store) is not None and (store.closed or store.readonly):
+            condition = "closed" if store.closed else "read-only"
+            serving = "To serve a model, run it with training=False. " if isinstance(self, Buffer) else ""
+            raise ValueError(
+                f"{self._label} is kept in the store {store.path}, which is {condition}. {serving}"
+                "To change it, attach the model to a store that is open for writing, or use a copy.deepcopy"
+            )
+
+    def _change(self, action: Callable[[], None]) -> None:
+        self._check_writable()
+        self._cell.locked(action)
+
+    def _snapshot(self) -> tuple[np.ndarray, Payload | None]:
+        return self._cell.locked(lambda: (self._cell.read(), self.payload))
+
+    def _restore(self, value: np.ndarray | None, payload: Payload | None) -> None:
+        self._change(lambda: self._prepare_restore(value, payload)())
+
+    def _prepare_restore(self, value: np.ndarray | None, payload: Payload | None) -> Callable[[], None]:
+        """Allocates, and gives the function that sets the value and the payload. Both need the mutex."""
+        state = OptimizerState(payload) if payload else None
+        write = None if value is None else self._cell.prepare_write(value)
+
+        def restore() -> None:
+            if write is not None:
+                write()
+            self._set_state(state)
+
+        return restore
+
+    def _set_state(self, state: OptimizerState | None) -> None:
+        self._cell.words[cell.PAYLOAD] = 0  # Native code must never see the address of a state that is gone.
+        self._state = state
+        self._cell.words[cell.PAYLOAD] = state.address if state else 0
+        self._cell.words[cell.CHANGES] += 1
 
 
 def numbers_of(value: Any) -> Any:
@@ -231,13 +306,13 @@ def numbers_of(value: Any) -> Any:
 def restore_payload(param: Param, payload: Payload | None) -> None:
     """`set_payload`, for a payload that belongs with weights that may be loaded after it."""
     param.set_payload(payload)
-    if state := impl_of(param).state:
+    if state := param._state:
         state.mark_restored()
 
 
 def load_value(param: Param, value: np.ndarray) -> None:
     """`replace_value`, except that a payload from `restore_payload` stays if no step has used it."""
-    if (state := impl_of(param).state) and state.is_restored:
+    if (state := param._state) and state.is_restored:
         param.update(lambda _: value)
     else:
         param.replace_value(value)
@@ -261,4 +336,4 @@ class Buffer(Param):
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         if wanted:
-            raise ValueError(f"{self._impl.label} cannot be trained; make it an nn.Param")
+            raise ValueError(f"{self._label} cannot be trained; make it an nn.Param")

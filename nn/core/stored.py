@@ -1,16 +1,19 @@
 """A Param as a record in a store."""
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 import storage
 from ag.backend import Trainable, cell
 from nn.core.errors import no_such
-from nn.core.param_impl import ParamImpl
 from nn.core.payload import Payload
 from nn.core.share import Share
-from storage.backend import RULE, VALUE, Record, records_of
+from storage.backend import RULE, VALUE, Record
+
+if TYPE_CHECKING:
+    from nn.core.param import Param
 
 _STATE = "state."
 _SHARE = "share"  # A record with this in its `meta` has only one rank's rows.
@@ -48,13 +51,13 @@ def joined(records: Sequence[Record], rows: int) -> Record:
 class StoredParam:
     """One Param under one name. The store has it saved at each commit."""
 
-    def __init__(self, param: ParamImpl, store: storage.Store, key: str) -> None:
+    def __init__(self, param: "Param", store: storage.Store, key: str) -> None:
         self.param, self._store, self._key = param, store, key
         self._saved = -1  # The Param's count of changes when the store last had its value.
 
     def check(self, record: Record) -> Record:
         """Gives what the Param needs of the record. A share can take its rows from a whole Param."""
-        value, param, share = record.arrays.get(VALUE), self.param, self.param.share
+        value, param, share = record.arrays.get(VALUE), self.param, self.param._share
         if share and not share_in(record) and value is not None and value.shape[:1] == (share.rows,):
             return self.check(cut(record, share))
         if value is None or (value.shape, value.dtype, share_in(record)) != (param.shape, param.dtype, share):
@@ -65,14 +68,14 @@ class StoredParam:
         return record
 
     def prepare_load(self, record: Record) -> Callable[[], None]:
-        is_cut = self.param.share != share_in(record)
+        is_cut = self.param._share != share_in(record)
         record = self.check(record)
         payload = None
         if RULE in record.meta:
             data = {name.removeprefix(_STATE): x for name, x in record.arrays.items() if name != VALUE}
             payload = Payload(record.meta[RULE], record.meta["step"], data)
-        memory = self.param.cell
-        restore = memory.locked(lambda: self.param.prepare_restore(record.arrays[VALUE], payload))
+        memory = self.param._cell
+        restore = memory.locked(lambda: self.param._prepare_restore(record.arrays[VALUE], payload))
 
         def load() -> None:
             restore()
@@ -82,41 +85,43 @@ class StoredParam:
 
     def save(self) -> None:
         # This is read first, so that a change meanwhile is saved again.
-        changes = self.param.cell.words[cell.CHANGES]
-        if changes == self._saved or self.param.stored_as != self._key:
+        changes = self.param._cell.words[cell.CHANGES]
+        if changes == self._saved or self.param._stored_as != self._key:
             return
-        value, payload = self.param.snapshot()
-        record = Record({_SHARE: share._asdict()} if (share := self.param.share) else {}, {VALUE: value})
+        value, payload = self.param._snapshot()
+        record = Record({_SHARE: share._asdict()} if (share := self.param._share) else {}, {VALUE: value})
         if payload:
             record.meta.update({RULE: payload.label, "step": payload.step})
             record.arrays.update({_STATE + name: x for name, x in payload.data.items()})
-        records_of(self._store).write(self._key, record)
+        self._store._session.records.write(self._key, record)
         self._saved = changes
 
     def bind(self) -> None:
-        records_of(self._store).bind(self._key, self, required=True)
-        self.param.store, self.param.stored_as = self._store, self._key
-        Trainable.start_generation()
+        self._store._session.records.bind(self._key, self, required=True)
+        self.param._store, self.param._stored_as = self._store, self._key
+        Trainable._start_generation()
 
     def unbind(self) -> None:
-        records_of(self._store).unbind(self._key)
-        self.param.store = self.param.stored_as = None
-        Trainable.start_generation()
+        self._store._session.records.unbind(self._key)
+        self.param._store = self.param._stored_as = None
+        Trainable._start_generation()
 
 
 def _form(dtype: np.dtype, shape: tuple[int, ...], share: Share | None) -> str:
     return f"a SplitLinear's share of {dtype}{[share.rows, *shape[1:]]}" if share else f"{dtype}{list(shape)}"
 
 
-def keep(store: storage.Store, params: dict[str, ParamImpl]) -> dict[str, StoredParam]:
+def keep(store: storage.Store, params: dict[str, "Param"]) -> dict[str, StoredParam]:
     """Binds all of them, with their stored values where there are some. After an error nothing has changed."""
     if not isinstance(store, storage.Store):
         raise TypeError(f"expected a storage.Store, got {type(store).__name__}")
-    records = records_of(store)
+    records = store._session.records
     kept = {key: StoredParam(param, store, key) for key, param in params.items()}
     for key, param in params.items():
-        if param.store is not None and not param.store.closed:
-            raise ValueError(f"{key!r} is already kept in the store {param.store.path}; close that one first")
+        if param._store is not None and not param._store.closed:
+            raise ValueError(
+                f"{key!r} is already kept in the store {param._store.path}; close that one first"
+            )
         if key in records.bound:
             raise ValueError(f"the name {key!r} is already in use in the store {store.path}; choose another")
         if (record := records.read(key)) is not None:

@@ -4,16 +4,14 @@ import fnmatch
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from ag.backend import impl_of, reads
+from ag.backend import reads
 from nn.core.errors import no_such
 from nn.core.guards import ModuleGuard
 from nn.core.holders import ModuleBase, items
 from nn.core.param import Param
-from nn.core.param_impl import ParamImpl
-from nn.core.table_param import TableImpl, TableParam
+from nn.core.table_param import TableParam
 
 Entry = Param | TableParam
-Impl = ParamImpl | TableImpl
 T = TypeVar("T")
 
 
@@ -69,7 +67,3 @@ def matching(pairs: list[tuple[str, Entry]], patterns: Any) -> set[Entry]:
             raise no_such("parameter", pattern, [path for path, _ in pairs])
         chosen |= found
     return chosen
-
-
-def impls(entries: Iterable[Entry]) -> list[Impl]:
-    return list(map(impl_of, entries))  # type: ignore[arg-type]

@@ -22,7 +22,7 @@ from ag.backend import (
     words,
     zero_bytes,
 )
-from nn.core.param_impl import ParamImpl
+from nn.core.param import Param
 from nn.core.row_kernels import are_finite
 
 # For a gradient of this size or more, copying it into the buffer costs more than a message of its own.
@@ -62,12 +62,12 @@ class Bucket:
     `unpack` comes after it, and notes which sums are not finite. It cannot tell that of the `divided` Params.
     """
 
-    def __init__(self, params: Sequence[ParamImpl], divided: Collection[ParamImpl]) -> None:
-        small = [param for param in params if param.cell.nbytes < LARGE_BYTES]
-        self.buffer = np.empty(sum(param.cell.size for param in small), params[0].dtype)
-        starts = itertools.accumulate((param.cell.nbytes for param in small), initial=address(self.buffer))
+    def __init__(self, params: Sequence[Param], divided: Collection[Param]) -> None:
+        small = [param for param in params if param._cell.nbytes < LARGE_BYTES]
+        self.buffer = np.empty(sum(param._cell.size for param in small), params[0].dtype)
+        starts = itertools.accumulate((param._cell.nbytes for param in small), initial=address(self.buffer))
         places = dict(zip(small, starts, strict=False))
-        rows = [(p.cell.address, places.get(p, 0), 0 if p in divided else p.cell.size) for p in params]
+        rows = [(p._cell.address, places.get(p, 0), 0 if p in divided else p._cell.size) for p in params]
         table = np.array(rows, np.int64)
         self.pack, self.unpack = (
             functools.partial(_pack.call, table),

@@ -27,7 +27,7 @@ import numpy as np
 
 import storage
 from ag.backend import ALIGNMENT, Matrix, Native, add_to, data_of, deferred
-from nn.core.param_impl import ParamImpl
+from nn.core.param import Param
 from nn.distributed import cores
 from nn.distributed.parcels import Parcel, packed, unpacked
 
@@ -154,7 +154,7 @@ class Communicator:
         # What answers other ranks, for each shard and split layer. All ranks make those in one order.
         self.servers: list[weakref.WeakMethod[Serve]] = []
         # Of these Params, this rank has the current optimizer state only in its own range.
-        self.divided: dict[ParamImpl, None] = {}
+        self.divided: dict[Param, None] = {}
         self._others = [(self.rank + k) % self.size for k in range(1, self.size)]
         said, heard = np.zeros((2, self.size, _OPENING.size), np.uint8)
         # MPI's own all-to-all makes its schedule anew in each call, which takes longer than these few bytes do.

@@ -12,9 +12,9 @@ from typing import TypeVar
 import numpy as np
 
 from ag.backend import GRADIENT, HAS_GRADIENT
-from nn.core.param_impl import ParamImpl
+from nn.core.param import Param
 from nn.core.state import ROW_STEPS
-from nn.core.tree import Impl
+from nn.core.tree import Entry
 from nn.distributed.bucket import LARGE_BYTES, Bucket
 from nn.distributed.communicator import Communicator
 from nn.distributed.drafts import Drafts
@@ -28,16 +28,16 @@ _MOST_PLANS = 8  # A gradient and a value each alternate between two buffers, so
 _IS_DUE, _NEEDS_WHOLE = 1, 2
 
 T = TypeVar("T")
-Parts = list[tuple[Impl, np.ndarray]]
+Parts = list[tuple[Entry, np.ndarray]]
 
 
-def flags_of(params: Sequence[ParamImpl], rules: Mapping[Impl, tuple[Rule, int]]) -> bytes:
+def flags_of(params: Sequence[Param], rules: Mapping[Entry, tuple[Rule, int]]) -> bytes:
     flags = bytearray(len(params))
     for k, param in enumerate(params):
-        if param.cell.words[HAS_GRADIENT]:
+        if param._cell.words[HAS_GRADIENT]:
             flags[k] = _IS_DUE
-        if param.cell.nbytes >= LARGE_BYTES:
-            by_rows = param.by_rows or (param.state and ROW_STEPS in param.state.data)
+        if param._cell.nbytes >= LARGE_BYTES:
+            by_rows = param._by_rows or (param._state and ROW_STEPS in param._state.data)
             if by_rows or param not in rules or not rules[param][0].is_elementwise():
                 flags[k] |= _NEEDS_WHOLE
     return bytes(flags)
@@ -46,20 +46,20 @@ def flags_of(params: Sequence[ParamImpl], rules: Mapping[Impl, tuple[Rule, int]]
 class DenseStep:
     """The plan of a step on dense Params. It is reused while `flags` stay the same, since planning is slow."""
 
-    def __init__(self, communicator: Communicator, params: Sequence[ParamImpl], flags: list[bytes]) -> None:
+    def __init__(self, communicator: Communicator, params: Sequence[Param], flags: list[bytes]) -> None:
         self._communicator, self.flags = communicator, flags
         said = {p: functools.reduce(operator.or_, given) for p, *given in zip(params, *flags, strict=True)}
         divisible = {
-            p for p, flag in said.items() if p.cell.nbytes >= LARGE_BYTES and not flag & _NEEDS_WHOLE
+            p for p, flag in said.items() if p._cell.nbytes >= LARGE_BYTES and not flag & _NEEDS_WHOLE
         }
-        if sum(param.cell.nbytes for param in divisible) < _WORTH_DIVIDING_BYTES:
+        if sum(param._cell.nbytes for param in divisible) < _WORTH_DIVIDING_BYTES:
             divisible.clear()
         self._undivided = said.keys() - divisible
         due = [param for param, flag in said.items() if flag & _IS_DUE and communicator.size > 1]
         # For each Param whose step is divided among the ranks, the range that this rank updates.
-        self.ranges = {param: communicator.own_range(param.cell.size) for param in due if param in divisible}
+        self.ranges = {param: communicator.own_range(param._cell.size) for param in due if param in divisible}
         self.drafts = Drafts(self.ranges)
-        self._large = [param for param in due if param.cell.nbytes >= LARGE_BYTES]
+        self._large = [param for param in due if param._cell.nbytes >= LARGE_BYTES]
         dtypes = dict.fromkeys(param.dtype for param in due)
         self._buckets = [
             Bucket([param for param in due if param.dtype == dtype], divisible) for dtype in dtypes
@@ -73,7 +73,7 @@ class DenseStep:
             gather_state(self._communicator, self._undivided)
         if not self._buckets:
             return []
-        key = tuple([param.cell.words[GRADIENT] for param in self._large])
+        key = tuple([param._cell.words[GRADIENT] for param in self._large])
         add, parts = self._sums.get(key) or _remember(self._sums, key, self._plan_sum())
         for bucket in self._buckets:
             bucket.pack()
@@ -83,7 +83,7 @@ class DenseStep:
         return parts
 
     def _plan_sum(self) -> tuple[Callable[[], None], Parts]:
-        whole = {param: param.cell.gradient.reshape(-1) for param in self._large}
+        whole = {param: param._cell.gradient.reshape(-1) for param in self._large}
         divided = [whole.pop(param) for param in self.ranges]
         buffers = [bucket.buffer for bucket in self._buckets]
         add = self._communicator.plan_sum("adding up gradients", [*whole.values(), *buffers], divided)
@@ -106,7 +106,7 @@ def _remember(plans: dict[tuple[int, ...], T], addresses: tuple[int, ...], plan:
     return plan
 
 
-def gather_state(communicator: Communicator, params: Collection[ParamImpl] | None = None) -> None:
+def gather_state(communicator: Communicator, params: Collection[Param] | None = None) -> None:
     """Gives every rank the whole optimizer state of these Params, or of all that were stepped in ranges."""
     due = [param for param in communicator.divided if params is None or param in params]
     if not due:
@@ -115,7 +115,7 @@ def gather_state(communicator: Communicator, params: Collection[ParamImpl] | Non
     arrays = [
         array.reshape(-1)
         for param in due
-        for array in (param.state.data.values() if param.state else ())
+        for array in (param._state.data.values() if param._state else ())
         if array.shape == param.shape
     ]
     try:

@@ -19,7 +19,7 @@ from ag.backend import (
     view_of,
     words,
 )
-from nn.core.param_impl import ParamImpl
+from nn.core.param import Param
 
 _SPARE, _unpin = cell.SPARE, cell.unpin
 
@@ -57,10 +57,10 @@ def _close(table: IntegerMatrix, publish: bool) -> None:
 class Drafts:
     """The drafts of some Params. Each step opens them, fills them and closes them."""
 
-    def __init__(self, ranges: Mapping[ParamImpl, slice]) -> None:
+    def __init__(self, ranges: Mapping[Param, slice]) -> None:
         self._params = list(ranges)
         rows = [
-            (p.cell.address, own.start * p.dtype.itemsize, own.stop * p.dtype.itemsize, 0)
+            (p._cell.address, own.start * p.dtype.itemsize, own.stop * p.dtype.itemsize, 0)
             for p, own in ranges.items()
         ]
         self._table = np.array(rows, np.int64).reshape(-1, _FIELDS)
@@ -72,12 +72,12 @@ class Drafts:
         self._open(self._table)
         addresses = tuple(self._addresses)
         if 0 in addresses:
-            raise MemoryError(f"no memory for a new value of {self._params[addresses.index(0)].label}")
+            raise MemoryError(f"no memory for a new value of {self._params[addresses.index(0)]._label}")
         return addresses
 
     def values(self) -> list[np.ndarray]:
         return [
-            view_of(at, p.cell.nbytes).view(p.dtype)
+            view_of(at, p._cell.nbytes).view(p.dtype)
             for p, at in zip(self._params, self._addresses, strict=True)
         ]
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from ag.backend import ROW_GRADIENTS
 from nn.core import row_gradients
-from nn.core.param_impl import ParamImpl
+from nn.core.param import Param
 from nn.core.row_gradients import RowGradient
-from nn.core.table_param import TableImpl
-from nn.core.tree import Impl
+from nn.core.table_param import TableParam
+from nn.core.tree import Entry
 from nn.distributed import keys as wire
 from nn.distributed.communicator import Communicator
 from nn.optim import Optimizer
@@ -23,7 +23,7 @@ def is_finite(array: np.ndarray) -> bool:
     return row_gradients.all_finite[array.dtype](array.reshape(1, -1))
 
 
-def send_rows(communicator: Communicator, entries: Sequence[Impl]) -> list[tuple[Impl, np.ndarray]]:
+def send_rows(communicator: Communicator, entries: Sequence[Entry]) -> list[tuple[Entry, np.ndarray]]:
     """Moves row gradients to their owners: one rank for a table's, all for those of a matrix in memory.
 
     Returns what this rank's tables now have.
@@ -33,43 +33,43 @@ def send_rows(communicator: Communicator, entries: Sequence[Impl]) -> list[tuple
         if (taken := _rows_of(entry)) is None:
             continue
         head, (keys, counts, rows) = np.array([number], np.int64), taken
-        if isinstance(entry, ParamImpl):
+        if isinstance(entry, Param):
             rows = rows.copy()
             for parcel in parcels:
                 parcel += head, np.asarray(keys), head[:0], counts, rows
         else:
             for parcel, (places, packed) in zip(parcels, wire.route(keys, communicator.size), strict=True):
                 parcel += head, *packed, counts[places], rows.take(places, 0)
-        entry.cell.locked(entry.cell.discard_rows)
-    owners: dict[TableImpl, None] = {}
+        entry._cell.locked(entry._cell.discard_rows)
+    owners: dict[TableParam, None] = {}
     for parcel in communicator.exchange("sending row gradients", parcels):
         for start in range(0, len(parcel), _FIELDS):
             head, numbers, text, counts, rows = parcel[start : start + _FIELDS]
             if len(numbers):
                 entry, keys = entries[head.view(np.int64)[0]], wire.arrived(numbers, text)
-                width = entry.shape[1] if isinstance(entry, ParamImpl) else entry.table.dim
+                width = entry.shape[1] if isinstance(entry, Param) else entry.table.dim
                 rows = rows.view(entry.dtype).reshape(len(keys), width)
-                row_gradients.add(entry.cell, RowGradient(keys, counts.view(np.int64), rows), entry.label)
-                if isinstance(entry, TableImpl):
+                row_gradients.add(entry._cell, RowGradient(keys, counts.view(np.int64), rows), entry._label)
+                if isinstance(entry, TableParam):
                     owners[entry] = None
     return [(entry, total.rows) for entry in owners if (total := _rows_of(entry))]
 
 
-def _rows_of(entry: Impl) -> RowGradient | None:
+def _rows_of(entry: Entry) -> RowGradient | None:
     """Between rounds no thread delivers, so the rows stay where they are."""
-    if not entry.cell.words[ROW_GRADIENTS]:
+    if not entry._cell.words[ROW_GRADIENTS]:
         return None
-    return entry.cell.locked(lambda: row_gradients.read(entry.cell, entry.label))
+    return entry._cell.locked(lambda: row_gradients.read(entry._cell, entry._label))
 
 
 def check_parts(
-    communicator: Communicator, optimizer: Optimizer, parts: Sequence[tuple[Impl, np.ndarray]]
+    communicator: Communicator, optimizer: Optimizer, parts: Sequence[tuple[Entry, np.ndarray]]
 ) -> float:
     """For the gradients that only this rank has. Raises on all ranks if any is not finite.
 
     Gives what those of all ranks add to the sum under the norm's root.
     """
-    non_finite = [entry.label for entry, gradient in parts if not is_finite(gradient)]
+    non_finite = [entry._label for entry, gradient in parts if not is_finite(gradient)]
     share, p = 0.0, float(optimizer.norm_type)
     if optimizer.clip_grad_norm is not None:
         for _, gradient in parts:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import storage
-from nn.core.table_param import TableImpl
+from nn.core.table_param import TableParam
 from nn.distributed import exchange
 from nn.distributed import keys as wire
 from nn.distributed.communicator import Communicator
@@ -21,7 +21,7 @@ Fetched = tuple[np.ndarray, np.ndarray]  # Rows, and which of them are present.
 @dataclasses.dataclass
 class _Request:
     server: int
-    entry: TableImpl
+    entry: TableParam
     keys: KeyList
     create: bool
     answer: Fetched | None = None
@@ -34,8 +34,8 @@ class _Request:
         return _Order(group, ranks)
 
 
-def ask(communicator: Communicator, server: int, entry: TableImpl, keys: KeyList, create: bool) -> Fetched:
-    exchange.current(communicator, entry.label).ask(request := _Request(server, entry, keys, create))
+def ask(communicator: Communicator, server: int, entry: TableParam, keys: KeyList, create: bool) -> Fetched:
+    exchange.current(communicator, entry._label).ask(request := _Request(server, entry, keys, create))
     assert request.answer is not None
     return request.answer
 

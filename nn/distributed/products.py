@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 import ag
-from ag.backend import HostCall, Pending, impl_of
+from ag.backend import HostCall, Pending
 from nn.core.param import Param
 from nn.core.share import Share
-from nn.core.tree import Impl
+from nn.core.tree import Entry
 from nn.distributed import exchange
 from nn.distributed.communicator import Communicator
 from nn.distributed.parcels import Parcel
@@ -49,7 +49,7 @@ class Server:
             self._terms.append((batch, self._inputs[batch, call], d_out))
         return [(g.constant(d_out) @ self.weight).value] if action == _BACKWARD_TO_INPUT else []
 
-    def deliver(self, batches: Collection[int], trained: Collection[Impl]) -> None:
+    def deliver(self, batches: Collection[int], trained: Collection[Entry]) -> None:
         """After a round: adds the gradients from these batches, in their order, to those Params that are trained."""
         terms = sorted((term for term in self._terms if term[0] in batches), key=lambda term: term[0])
         self.forget()
@@ -57,9 +57,9 @@ class Server:
             return
         g = ag.Graph(grad=False)
         d_out = g.constant(np.concatenate([d_out for _, _, d_out in terms]))
-        if self.weight.requires_grad and impl_of(self.weight) in trained:
+        if self.weight.requires_grad and self.weight in trained:
             self.weight.accumulate_grad((d_out.T @ np.concatenate([x for _, x, _ in terms])).value)
-        if self.bias is not None and impl_of(self.bias) in trained:
+        if self.bias is not None and self.bias in trained:
             self.bias.accumulate_grad(d_out.sum(0).value)
 
     def forget(self) -> None:
@@ -98,7 +98,7 @@ class Product(HostCall):
     name, differentiable = "split_linear", (0, 1, 2)
 
     def __init__(self, server: Server) -> None:
-        self._server, self.trainable = server, impl_of(server.weight)
+        self._server, self.trainable = server, server.weight
 
     def _exchange(self) -> exchange.Exchange:
         return exchange.current(self._server.communicator, "a SplitLinear")

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ag import Node, Operand
-from ag.backend import impl_of, record_host_call
+from ag.backend import record_host_call
 from nn import init
 from nn.core.module import Module
 from nn.core.param import Kind, Param
@@ -82,5 +82,5 @@ def _drawn(share: Share, row: tuple[int, ...], bound: float, dtype: npt.DTypeLik
         values = init.uniform((each.own_rows, *row), -bound, bound, dtype=dtype)
         if each == share:
             param = Param(values, kind=kind)
-    impl_of(param).share = share
+    param._share = share
     return param

@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 import storage
 from ag import Node, Operand
-from ag.backend import impl_of, reads, recorder_among
+from ag.backend import reads, recorder_among
 from nn import init
 from nn.core.attachment import check_attached, has_attached_model
 from nn.core.module import Module
@@ -37,7 +37,7 @@ class _InMemory(Module):
         if padding_idx is not None:
             value[padding_idx] = 0
         self.weight = Param(value, kind="weight")
-        impl_of(self.weight).by_rows = True
+        self.weight._by_rows = True
 
     def _set_padding(self, index: int | None, rows: int) -> None:
         if index is not None and not -rows <= index < rows:
@@ -58,7 +58,7 @@ class _InMemory(Module):
             )
         layer = cls(0, 0, **options)
         layer._set_padding(padding_idx, weight.shape[0])
-        layer.weight, impl_of(weight).by_rows = weight, True
+        layer.weight, weight._by_rows = weight, True
         return layer
 
     @property
@@ -148,11 +148,11 @@ class _Stored(Module):
         return TableRows(name, self.weight, training)
 
     def _check_pickled_version(self) -> None:
-        store, table = self.table.store, impl_of(self.weight)
+        store, table = self.table.store, self.weight
         reads.report(has_attached_model, store)
-        if not has_attached_model(store) and table.version_number() != self._pickled_version:
+        if not has_attached_model(store) and table._version_number() != self._pickled_version:
             raise ValueError(
-                f"{table.label} in {store.path} does not have the rows with which this model was pickled. Commit "
+                f"{table._label} in {store.path} does not have the rows with which this model was pickled. Commit "
                 "the store before unpickling, and do not train it on. To follow its commits, call "
                 "nn.attach(model, store), or build a new layer on layer.table"
             )
@@ -160,7 +160,7 @@ class _Stored(Module):
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_is_checked"}
         if self._pickled_version is None or has_attached_model(self.table.store):
-            state["_pickled_version"] = impl_of(self.weight).version_number()
+            state["_pickled_version"] = self.weight._version_number()
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -7,14 +7,14 @@ from typing import Any, ClassVar, NoReturn, TypedDict
 
 import numpy as np
 
-from ag.backend import Trainable, cell, critical, explain_in_class, impl_of
+from ag.backend import Trainable, cell, critical, explain_in_class
 from nn.core import hints
 from nn.core.guards import ModuleGuard
 from nn.core.module import Module
 from nn.core.param import Buffer, Param, restore_payload
 from nn.core.payload import Payload
 from nn.core.table_param import note_optimizer
-from nn.core.tree import Entry, Impl
+from nn.core.tree import Entry
 from nn.optim.constraints import Constraint
 from nn.optim.rule import Rule
 from nn.optim.rule_kernel import CONSTRAINT
@@ -29,7 +29,7 @@ Group = tuple[Rule, list[Module | Entry]]
 _MOST_WASTED_AT_FIRST, _MOST_WASTED = 1, 9
 
 # `step` first calls these with its Params and tables. It lets `nn.pytorch` bring the gradients of tables up to date.
-before_step: list[Callable[[Collection[Impl]], None]] = []
+before_step: list[Callable[[Collection[Entry]], None]] = []
 
 
 class Options(TypedDict, total=False):
@@ -124,7 +124,7 @@ class Optimizer:
     def _check_not_wasted(self) -> None:
         """Discarding a gradient skips a batch. Discarding all of them is a loop that calls `zero_grad` too late."""
         seen, self._seen_discard = self._seen_discard, cell.Cell.last_discard
-        cells = [entry.cell for entry in self._stepper().owners if entry.requires_grad]
+        cells = [entry._cell for entry in self._stepper().owners if entry.requires_grad]
         if any(each.has_gradient for each in cells):
             self._wasted_steps = 0
         elif any(each.discarded_at > seen for each in cells):
@@ -170,11 +170,10 @@ class Optimizer:
         steps, epoch = operator.index(state_dict["steps"]), operator.index(state_dict["epoch"])
         payloads = {k: state[k] and Payload(**state[k]) for k in params}
         for k, param in params.items():
-            impl = impl_of(param)
-            impl.check_writable()
-            trial = Param(param.value, name=impl.name or impl.path)
+            param._check_writable()
+            trial = Param(param.value, name=param.name or param._path)
             trial.set_payload(payloads[k])
-            stepper.owners[impl][0].prepare(impl_of(trial), impl.by_rows)
+            stepper.owners[param][0].prepare(trial, param._by_rows)
         with critical:
             for k, param in params.items():
                 restore_payload(param, payloads[k])
@@ -225,7 +224,7 @@ class Optimizer:
 
     def _stepper(self) -> Stepper:
         stepper, guard = self._plan
-        return stepper if stepper.generation == Trainable.generation and guard.holds() else self._replan()
+        return stepper if stepper.generation == Trainable._generation and guard.holds() else self._replan()
 
     def _settings(self, stepper: Stepper) -> tuple[Stepper, Settings]:
         limits = self.clip_grad_value, self.clip_grad_norm, self.norm_type
@@ -320,7 +319,7 @@ def take_step(optimizer: Optimizer, scale: float, division: Division | None = No
     optimizer._step(scale, division)
 
 
-def rules_of(optimizer: Optimizer) -> Mapping[Impl, tuple[Rule, int]]:
+def rules_of(optimizer: Optimizer) -> Mapping[Entry, tuple[Rule, int]]:
     """See `Stepper.owners`."""
     return optimizer._stepper().owners
 

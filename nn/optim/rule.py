@@ -13,9 +13,9 @@ import numpy as np
 
 from ag.backend import CompileError, KernelGuard, frozen
 from nn.core import row_gradients, state
-from nn.core.param_impl import ParamImpl
+from nn.core.param import Param
 from nn.core.payload import Payload
-from nn.core.table_param import TableImpl
+from nn.core.table_param import TableParam
 from nn.optim import entries
 from nn.optim.constraints import Clamp, Constraint, settings_of
 from nn.optim.rule_kernel import is_builtin, is_elementwise, rule_kernel
@@ -133,20 +133,20 @@ class Rule:
         except CompileError as error:
             raise TypeError(f"{self.label}.update cannot be compiled by Numba: {error}") from None
 
-    def _check_owner(self, entry: ParamImpl | TableImpl, label: str | None) -> None:
+    def _check_owner(self, entry: Param | TableParam, label: str | None) -> None:
         if label not in (None, self.label):
             raise ValueError(
-                f"{entry.label} carries the state of {label}, which {self.label} cannot use. To start afresh, "
+                f"{entry._label} carries the state of {label}, which {self.label} cannot use. To start afresh, "
                 "clear it: for p in model.parameters(): p.clear_payload()"
             )
 
-    def prepare(self, param: ParamImpl, by_rows: bool) -> None:
+    def prepare(self, param: Param, by_rows: bool) -> None:
         """Makes or checks a Param's payload, with its mutex held."""
-        kept = param.state or state.OptimizerState(Payload(self.label, 0, {}))
+        kept = param._state or state.OptimizerState(Payload(self.label, 0, {}))
         if kept.words[state.RULE] != self.layout:
             self._check_owner(param, kept.label)
             by_rows = len(param.shape) == 2 and (state.ROW_STEPS in kept.data or (by_rows and not kept.data))
-            rows, width = param.shape if by_rows else (1, param.plan.spec.size)
+            rows, width = param.shape if by_rows else (1, param._plan.spec.size)
             wanted = {
                 name: (param.shape if size == width else (rows, size) if by_rows else (size,), fill)
                 for name, (size, fill) in self._state(width).items()
@@ -155,21 +155,21 @@ class Rule:
                 kept.fit(self.layout, param.dtype, rows if by_rows else None, wanted)
             except ValueError as error:
                 raise ValueError(
-                    f"{self.label} cannot step {param.label}: {error}. Call clear_payload()"
+                    f"{self.label} cannot step {param._label}: {error}. Call clear_payload()"
                 ) from None
-            param.set_state(kept)
+            param._set_state(kept)
 
-    def check_table(self, entry: TableImpl) -> None:
-        entry.rows.check_writable()
-        self._check_owner(entry, entry.rows.rule)
+    def check_table(self, entry: TableParam) -> None:
+        entry._rows.check_writable()
+        self._check_owner(entry, entry._rows.rule)
 
-    def borrow_state(self, entry: TableImpl, text: bool) -> tuple[int, np.ndarray, np.ndarray]:
+    def borrow_state(self, entry: TableParam, text: bool) -> tuple[int, np.ndarray, np.ndarray]:
         """Gives a table the rule's state. Returns its layout, a job's block, and the list of columns for that block."""
         wanted = self._state(entry.table.dim)
         columns = [Column(name, size, entry.dtype, fill) for name, (size, fill) in wanted.items() if size]
         # A rule without state has no use for step counts, and its tables stay as small as their rows.
         counts_steps = self._counts_steps and bool(columns or not wanted)
-        layout, numbers = entry.rows.lend(text, columns + [_STEPS] * counts_steps, self.label)
+        layout, numbers = entry._rows.lend(text, columns + [_STEPS] * counts_steps, self.label)
         given = iter(numbers)
         listed = [
             numbers[-1] if counts_steps else 0,
@@ -178,20 +178,20 @@ class Rule:
         block = [(0, 0, 1), *((0, 0, size) for size, _ in wanted.values())]
         return layout, np.array(block, np.int64), np.array([len(listed), *listed], np.int64)
 
-    def error_for(self, status: int, entry: ParamImpl | TableImpl) -> Exception:
+    def error_for(self, status: int, entry: Param | TableParam) -> Exception:
         if status == entries.NO_SPARE:
-            return MemoryError(f"no memory for a new value of {entry.label}")
+            return MemoryError(f"no memory for a new value of {entry._label}")
         if status == entries.FAILED:
             return RuntimeError(
-                f"{self.label}.update raised an exception on {entry.label}, which is printed above"
+                f"{self.label}.update raised an exception on {entry._label}, which is printed above"
             )
         if status == entries.OVERFLOW:
             # A FloatingPointError would say that nothing has changed, and that the batch can be skipped.
             return OverflowError(
-                f"{self.label} would have made values of {entry.label}, or their state, infinite or NaN. Those stay as "
-                "they were, and the others have taken the step. Lower lr, set clip_grad_norm, or keep eps above 0; "
+                f"{self.label} would have made values of {entry._label}, or their state, infinite or NaN. Those stay "
+                "as they were, and the others have taken the step. Lower lr, set clip_grad_norm, or keep eps above 0; "
                 "if the state was not finite before, call clear_payload()"
             )
         if status == entries.NESTED:
-            return RuntimeError(f"step() cannot be called from inside update() of {entry.label}")
-        return row_gradients.error_for(status, entry.label)
+            return RuntimeError(f"step() cannot be called from inside update() of {entry._label}")
+        return row_gradients.error_for(status, entry._label)

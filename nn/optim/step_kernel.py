@@ -51,8 +51,8 @@ from ag.backend import (
     words,
 )
 from nn.core import state
-from nn.core.table_param import TableImpl
-from nn.core.tree import Impl
+from nn.core.table_param import TableParam
+from nn.core.tree import Entry
 from nn.optim import row_steps
 from nn.optim.entries import (
     CANCEL,
@@ -310,7 +310,7 @@ def _step(
 class NativeStep:
     """The entries of the Params and tables that an optimizer steps. Threads share it."""
 
-    def __init__(self, members: Sequence[tuple[Impl, int, int]], counter: np.ndarray) -> None:
+    def __init__(self, members: Sequence[tuple[Entry, int, int]], counter: np.ndarray) -> None:
         """Each member comes with the number of its rule's layout, and where its settings start.
 
         A step adds 1 to `counter` in the call that takes it, so that no interrupt can come between the two.
@@ -324,15 +324,15 @@ class NativeStep:
         self._entries = np.zeros((len(members), ENTRY), np.int64)
         self._states: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # What the entries of tables point to.
         for entry, (member, layout, first_setting) in zip(self._entries, members, strict=True):
-            cell = member.cell
+            cell = member._cell
             entry[CELL], entry[LAYOUT], entry[FIRST_SETTING] = cell.address, layout, first_setting
             entry[SIZE] = size = cell.size
             entry[SPAN] = size // max(cell.shape[0], 1) if len(cell.shape) > 1 else size
-            if isinstance(member, TableImpl):
-                entry[TABLE], entry[SPAN] = member.rows.descriptor.address, member.table.dim
-            elif member.store is not None:
-                entry[STORE] = address(member.store._session.records.words)
-        self._stores = {member.store for member, _, _ in members if member.store is not None}
+            if isinstance(member, TableParam):
+                entry[TABLE], entry[SPAN] = member._rows.descriptor.address, member.table.dim
+            elif member._store is not None:
+                entry[STORE] = address(member._store._session.records.words)
+        self._stores = {member._store for member, _, _ in members if member._store is not None}
         stores = sorted(address(store._session.records.words) for store in self._stores)
         self._fixed = np.array(
             [address(self._entries), len(members), address(counter), len(stores), *stores], np.int64

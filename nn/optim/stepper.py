@@ -13,9 +13,9 @@ import numpy as np
 
 from ag.backend import HAS_GRADIENT, ROW_GRADIENTS, Routine, Trainable, address, critical
 from nn.core import row_gradients
-from nn.core.param_impl import ParamImpl
-from nn.core.table_param import TableImpl
-from nn.core.tree import Entry, Impl, impls
+from nn.core.param import Param
+from nn.core.table_param import TableParam
+from nn.core.tree import Entry
 from nn.optim import entries
 from nn.optim.rule import Rule
 from nn.optim.rule_kernel import FIRST_SETTING
@@ -39,9 +39,9 @@ class Settings(NamedTuple):
 class Division(NamedTuple):
     """This process's part of a step that several take together. No other thread may step meanwhile."""
 
-    ranges: Mapping[ParamImpl, slice]  # Of these Params it updates only a range of the flat values.
+    ranges: Mapping[Param, slice]  # Of these Params it updates only a range of the flat values.
     # For some of those, the address of values to update in place of their own.
-    drafts: Mapping[ParamImpl, int]
+    drafts: Mapping[Param, int]
     # What those Params and the tables add, in all processes, to the sum under the norm's root.
     counted: float
 
@@ -50,17 +50,17 @@ class Stepper:
     """Steps a fixed set of Params and tables. Threads share it, and it is made anew when that set changes."""
 
     def __init__(self, groups: Sequence[tuple[Rule, Sequence[Entry]]], counter: np.ndarray) -> None:
-        self.generation = Trainable.generation
+        self.generation = Trainable._generation
         self.handles = [entry for _, members in groups for entry in members]
         self.rules = [rule for rule, _ in groups]
-        self.owners: dict[Impl, tuple[Rule, int]] = {}  # With where the rule's settings start.
+        self.owners: dict[Entry, tuple[Rule, int]] = {}  # With where the rule's settings start.
         self.starts, start = list[int](), 0
         for rule, members in groups:
             self.starts.append(start)
-            for entry in impls(members):
+            for entry in members:
                 if entry in self.owners:
                     raise ValueError(
-                        f"{entry.label} is claimed by both {self.owners[entry][0].label} and {rule.label}; "
+                        f"{entry._label} is claimed by both {self.owners[entry][0].label} and {rule.label}; "
                         "leave it out of one with parameters(exclude=...)"
                     )
                 self.owners[entry] = rule, start
@@ -75,7 +75,7 @@ class Stepper:
     def step_divided(self, settings: Settings, scale: float, division: Division) -> float | None:
         try:
             for param, own in division.ranges.items():
-                left_out = param.cell.size - (own.stop - own.start)
+                left_out = param._cell.size - (own.stop - own.start)
                 self._native.set_range(
                     self._numbers[param], True, division.drafts.get(param, 0), own.start, left_out
                 )
@@ -119,7 +119,7 @@ class Stepper:
         if status == entries.NON_FINITE:
             self.discard()
             raise FloatingPointError(
-                f"the gradient of {entry.label} is not finite, so this step's gradients were discarded "
+                f"the gradient of {entry._label} is not finite, so this step's gradients were discarded "
                 "and nothing changed"
             )
         if status == entries.LARGE_NORM:
@@ -130,47 +130,47 @@ class Stepper:
         if status == entries.UNPREPARED:
             self._prepare_rules()
         elif status == entries.NOT_KEPT:
-            assert isinstance(entry, ParamImpl)
-            entry.check_writable()
+            assert isinstance(entry, Param)
+            entry._check_writable()
         elif status == NEEDS_ROOM:
             self._prepare_tables()
-        elif status in TABLE_STATUSES and isinstance(entry, TableImpl):
-            if (part := entry.cell.locked(lambda: row_gradients.newest_part(entry.cell))) is not None:
-                access.repair(entry.rows, status, part)
+        elif status in TABLE_STATUSES and isinstance(entry, TableParam):
+            if (part := entry._cell.locked(lambda: row_gradients.newest_part(entry._cell))) is not None:
+                access.repair(entry._rows, status, part)
         else:
             raise self.owners[entry][0].error_for(status, entry)
 
     def _prepare_rules(self) -> None:
         for k, entry in enumerate(self._entries):
-            words, rule = entry.cell.words, self.owners[entry][0]
+            words, rule = entry._cell.words, self.owners[entry][0]
             if has_rows := bool(words[ROW_GRADIENTS]):
                 self._native.load_row_kernel(k)
             if has_rows or words[HAS_GRADIENT]:
                 self._native.set_kernel(k, rule.kernel(entry.dtype))
-                if isinstance(entry, ParamImpl):
-                    entry.cell.locked(functools.partial(rule.prepare, entry, entry.by_rows or has_rows))
+                if isinstance(entry, Param):
+                    entry._cell.locked(functools.partial(rule.prepare, entry, entry._by_rows or has_rows))
 
     def _prepare_tables(self) -> None:
         """Room is made for all tables of a store at once, or the room for one could be taken from another."""
         demands: dict[object, list[Demand]] = defaultdict(list)
-        due = [(k, entry) for k, entry in enumerate(self._entries) if isinstance(entry, TableImpl)]
+        due = [(k, entry) for k, entry in enumerate(self._entries) if isinstance(entry, TableParam)]
         found = [
             (k, entry, demand)
             for k, entry in due
-            if (demand := entry.cell.locked(functools.partial(_demand, entry)))
+            if (demand := entry._cell.locked(functools.partial(_demand, entry)))
         ]
         for _, entry, _ in found:
             self.owners[entry][0].check_table(entry)
         for k, entry, demand in found:
-            if not self._native.has_state_of(k, entry.rows.layout):
+            if not self._native.has_state_of(k, entry._rows.layout):
                 lent = self.owners[entry][0].borrow_state(entry, demand.text is not None)
-                entry.cell.locked(functools.partial(self._native.set_state, k, *lent))
-            demands[entry.store].append(demand)
+                entry._cell.locked(functools.partial(self._native.set_state, k, *lent))
+            demands[entry._store].append(demand)
         for own in demands.values():
             make_room(own)
 
 
-def _demand(entry: TableImpl) -> Demand | None:
+def _demand(entry: TableParam) -> Demand | None:
     """The kernel has just merged the parts. If more have come since, it will ask again."""
-    part = row_gradients.newest_part(entry.cell)
-    return demand_of(entry.rows, part) if part is not None and entry.requires_grad else None
+    part = row_gradients.newest_part(entry._cell)
+    return demand_of(entry._rows, part) if part is not None and entry.requires_grad else None

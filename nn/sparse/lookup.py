@@ -34,7 +34,7 @@ def _rows_vjp(wanted: object, g: Node, out: Node, keys: Node, *, dim: int, **oth
     keys, g = keys.flatten(), g.reshape(keys.numel(), dim)
     if source.padding is not None:
         g = g.masked_fill((keys == source.padding).unsqueeze(1), 0)
-    return [g.new_zeros(source.trainable.cell.shape).index_add(0, keys, g)]
+    return [g.new_zeros(source.trainable._cell.shape).index_add(0, keys, g)]
 
 
 def _batch_rows(n: int, keys: Spec, **settings: object) -> Stacked:

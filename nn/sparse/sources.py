@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from ag.backend import Linked, Lookup, address, copy_from, free_memory, impl_of, state_instruction
+from ag.backend import Linked, Lookup, address, copy_from, free_memory, state_instruction
 from nn.core.param import Param
 from nn.core.row_gradients import error_for
 from nn.core.row_kernels import NO_MEMORY
 from nn.core.table_param import TableParam
-from nn.core.tree import Impl
+from nn.core.tree import Entry
 from nn.sparse import state
 from nn.sparse.state import (
     CELL,
@@ -40,14 +40,14 @@ _instruction = functools.cache(state_instruction)
 class RowSource(Lookup):
     """The rows of one lookup, which are `dim` floats of `dtype`."""
 
-    trainable: Impl
+    trainable: Entry
 
-    def __init__(self, name: str, entry: Impl, dim: int, finder: Linked) -> None:
-        self.name, self.trainable, self.dim, self.dtype = name, entry, dim, entry.cell.dtype
+    def __init__(self, name: str, entry: Entry, dim: int, finder: Linked) -> None:
+        self.name, self.trainable, self.dim, self.dtype = name, entry, dim, entry._cell.dtype
         self._finder, self._copies = finder, False
         words = self._words = _Words()
         self.address = ctypes.addressof(words)
-        words[CELL], words[ROW_BYTES], words[PADDING] = entry.cell.address, dim * self.dtype.itemsize, -1
+        words[CELL], words[ROW_BYTES], words[PADDING] = entry._cell.address, dim * self.dtype.itemsize, -1
 
     def take_strings(self) -> None:
         self._words[HAS_TEXT] = 1
@@ -66,7 +66,7 @@ class RowSource(Lookup):
     def select(self, positions: np.ndarray) -> Self:
         other = self.copy()
         if status := state.select_keys.call(other.address, self.address, positions):
-            raise error_for(status, self.trainable.label)
+            raise error_for(status, self.trainable._label)
         return other
 
     def load(self) -> None:
@@ -85,7 +85,7 @@ class RowSource(Lookup):
                 f"but offset {bad} is {offsets[bad]}"
             )
         if status == NO_MEMORY:
-            raise error_for(status, self.trainable.label)
+            raise error_for(status, self.trainable._label)
         self._find(status, operand)
 
     def _find(self, status: int, operand: Callable[[int], Any]) -> None:
@@ -115,8 +115,8 @@ class ParamRows(RowSource):
     def __init__(self, name: str, weight: Param, padding: int | None) -> None:
         if not isinstance(weight, Param) or len(weight.shape) != 2:
             raise TypeError(f"{name}: the weight must be a Param of shape (rows, dim), got {weight!r}")
-        super().__init__(name, impl_of(weight), weight.shape[1], state.from_param)
-        words, impl_of(weight).by_rows = self._words, True
+        super().__init__(name, weight, weight.shape[1], state.from_param)
+        words, weight._by_rows = self._words, True
         words[ROW_COUNT] = weight.shape[0]
         self.padding, words[PADDING] = padding, -1 if padding is None else padding
         self.signature = self.trainable, padding
@@ -134,13 +134,13 @@ class TableRows(RowSource):
     """The rows of a stored table. In `training`, unknown keys get rows, and keys count towards their admission."""
 
     def __init__(self, name: str, entry: TableParam, training: bool) -> None:
-        rows = self._rows = impl_of(entry).rows
+        rows = self._rows = entry._rows
         self._router = rows.session.router
         super().__init__(
-            name, impl_of(entry), entry.table.dim, state.from_python if self._router else state.from_table
+            name, entry, entry.table.dim, state.from_python if self._router else state.from_table
         )
         words = self._words
-        creates = training and impl_of(entry).gains_rows
+        creates = training and entry._gains_rows
         words[TABLE], words[CREATE], words[COUNTS_KEYS] = rows.descriptor.address, creates, training
         self.signature = self.trainable, training, creates
         if not self._router and rows.settings.dtype != self.dtype:

@@ -16,7 +16,7 @@ from nn.layers.embedding import StoredEmbeddingBag
 from nn.layers.linear import Linear
 from nn.text import labels
 from nn.text.ngrams import NGrams
-from storage.backend import copy_table, records_of
+from storage.backend import copy_table
 
 NGRAMS = "ngrams"
 _TABLES = (labels.TABLE, NGRAMS)
@@ -73,7 +73,7 @@ def model_in(store: storage.Store, seed: int = 0) -> Model:
 
 
 def _check_whole(store: storage.Store) -> None:
-    if records_of(store).read(SHARD_RECORD):
+    if store._session.records.read(SHARD_RECORD):
         raise ValueError(f"{store.path} is one shard; join them with `python -m nn.distributed merge`")
 
 
@@ -95,7 +95,7 @@ def copy(source: storage.Store, path: str | os.PathLike[str]) -> None:
     if not source.readonly and Path(path).expanduser().resolve() == source.path:
         return
     with storage.Store(path) as target, source.hold():
-        records = records_of(target)
+        records = target._session.records
         if (target.tables() or records.names()) and tuple(target.tables()) != _TABLES:
             raise FileExistsError(
                 f"{target.path} holds something else than a classifier; choose another folder"
@@ -107,5 +107,5 @@ def copy(source: storage.Store, path: str | os.PathLike[str]) -> None:
         for name in _TABLES:
             copy_table(source.table(name), [target])
         for name in _RECORDS:
-            if record := records_of(source).read(name):
+            if record := source._session.records.read(name):
                 records.write(name, record)

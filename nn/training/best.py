@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import storage
-from ag.backend import impl_of
 from nn.checkpoint.saving import check_name, save
 from nn.core.module import Module
 from nn.core.table_param import TableParam
@@ -77,11 +76,11 @@ def check_place(path: Path, model: Module, store: storage.Store | None, started:
     for entry in model.parameters():
         if isinstance(entry, TableParam) and entry.requires_grad and entry.table.store is not store:
             raise ValueError(
-                f"keep_best cannot keep the rows of {impl_of(entry).label}; pass its store to the Trainer"
+                f"keep_best cannot keep the rows of {entry._label}; pass its store to the Trainer"
             )
-        if store is None and not isinstance(entry, TableParam) and impl_of(entry).share:
+        if store is None and not isinstance(entry, TableParam) and entry._share:
             raise ValueError(
-                f"keep_best cannot keep {impl_of(entry).label}, which is split; pass a Shard as the store"
+                f"keep_best cannot keep {entry._label}, which is split; pass a Shard as the store"
             )
     if not path.parent.is_dir():
         raise FileNotFoundError(f"keep_best: the folder {path.parent} does not exist")

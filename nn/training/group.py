@@ -22,7 +22,6 @@ from nn.training.resuming import OtherBatches, untrained
 from nn.training.series import SeriesEpoch
 from nn.training.stream import Source, Stream
 from nn.training.workers import Workers
-from storage.backend import records_of
 
 T = TypeVar("T")
 
@@ -34,7 +33,7 @@ class ProcessGroup:
     commits_during_work = True  # Whether the store can be committed without pausing the workers.
 
     def __init__(self, mode: str, store: storage.Store | None) -> None:
-        if store is not None and records_of(store).read(SHARD_RECORD):
+        if store is not None and store._session.records.read(SHARD_RECORD):
             raise ValueError(
                 f"the store {store.path} is one shard of several; pass comm=, "
                 "or join the shards with `python -m nn.distributed merge`"

@@ -15,11 +15,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 import storage
-from ag.backend import impl_of
 from nn.core import tree
 from nn.core.module import Module
 from nn.core.param import Buffer, Param
-from nn.core.param_impl import ParamImpl
 from nn.core.tree import Entry
 from nn.distributed.checkpoints import shard_path
 from nn.distributed.communicator import communicator_of, known_to_all
@@ -86,13 +84,13 @@ class Ranks(ProcessGroup):
         for entry in trained:
             if not isinstance(entry, Param) and entry.requires_grad and not self._is_shard(entry.table.store):
                 raise ValueError(
-                    f"{impl_of(entry).label} would be trained differently on each rank. "
+                    f"{entry._label} would be trained differently on each rank. "
                     "Open its store as nn.distributed.Shard(path, comm), or freeze it"
                 )
         _check_rules(optimizer)
         others = [(f"the optimizer's Param {k}", entry) for k, entry in enumerate(trained)]
         named = tree.once([*tree.named_state(model), *others])
-        params = [entry for _, entry in named if isinstance(entry, Param) and impl_of(entry).share is None]
+        params = [entry for _, entry in named if isinstance(entry, Param) and entry._share is None]
         self._buffers = [param for param in params if isinstance(param, Buffer)]
         order = {entry: k for k, entry in enumerate(trained)}
         facts = [f"{name}={value}" for name, value in settings.items()]
@@ -103,7 +101,7 @@ class Ranks(ProcessGroup):
         digests = self._communicator.gather("comparing weights", list(map(_digest, params)))
         for param, *found in zip(params, *digests, strict=True):
             if len(set(found)) > 1:
-                value, payload = self._communicator.broadcast("sharing weights", impl_of(param).snapshot())
+                value, payload = self._communicator.broadcast("sharing weights", param.snapshot())
                 if not self.leads:
                     param.replace_value(value)
                     param.set_payload(payload)
@@ -227,29 +225,29 @@ class Ranks(ProcessGroup):
 
 def _check_rules(optimizer: Optimizer) -> None:
     for entry, (rule, _) in rules_of(optimizer).items():
-        is_split = isinstance(entry, ParamImpl) and entry.share is not None and entry.requires_grad
-        if is_split and not rule.is_elementwise(whole_rows=len(entry.cell.shape) == 2):
+        is_split = isinstance(entry, Param) and entry._share is not None and entry.requires_grad
+        if is_split and not rule.is_elementwise(whole_rows=len(entry._cell.shape) == 2):
             raise ValueError(
-                f"{entry.label} is split over the ranks, but {rule.label} or its constraint may need all of it "
+                f"{entry._label} is split over the ranks, but {rule.label} or its constraint may need all of it "
                 "at once. Give it a rule such as SGD, Adagrad or Adam, with nn.optim.Combined"
             )
 
 
 def _describe(path: str, entry: Entry, number: int | None) -> str:
     if isinstance(entry, Param):
-        share, form = impl_of(entry).share, str(impl_of(entry).plan.spec)
+        share, form = entry._share, str(entry._plan.spec)
         if share is not None:
             form = f"a share of {entry.dtype}{[share.rows, *entry.shape[1:]]}"
     else:
         settings = dataclasses.asdict(entry.table._rows.settings)
         del settings["key_type"]  # A shard without rows has no type of key yet.
-        form = f"{impl_of(entry).label} with {', '.join(f'{k}={x!r}' for k, x in settings.items())}"
+        form = f"{entry._label} with {', '.join(f'{k}={x!r}' for k, x in settings.items())}"
     role = f"trained as number {number}" if entry.requires_grad and number is not None else "fixed"
     return f"{path} ({form}, {role})"
 
 
 def _digest(param: Param) -> bytes:
-    value, payload = impl_of(param).snapshot()
+    value, payload = param._snapshot()
     digest = hashlib.sha256(repr(payload and payload[:2]).encode())
     for array in (value, *(payload.data.values() if payload else ())):
         digest.update(np.ascontiguousarray(array).data)

@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ag.backend import HAS_GRADIENT, ROW_GRADIENTS, Pending, impl_of
-from nn.core.param import Buffer
-from nn.core.param_impl import ParamImpl
-from nn.core.tree import impls
+from ag.backend import HAS_GRADIENT, ROW_GRADIENTS, Pending
+from nn.core.param import Buffer, Param
 from nn.distributed import gradients
 from nn.distributed.communicator import Communicator
 from nn.distributed.dense import DenseStep, flags_of, gather_state
@@ -42,10 +40,10 @@ class RanksEpoch(SyncEpoch):
     ) -> None:
         super().__init__(job, position, feed)
         self._communicator, self._buffers = communicator, buffers
-        self._entries = impls(job.optimizer.parameters())
-        params = [entry for entry in self._entries if isinstance(entry, ParamImpl)]
-        self._replicated = [param for param in params if param.share is None]
-        self._split = [param for param in params if param.share is not None]
+        self._entries = job.optimizer.parameters()
+        params = [entry for entry in self._entries if isinstance(entry, Param)]
+        self._replicated = [param for param in params if param._share is None]
+        self._split = [param for param in params if param._share is not None]
         self._layers = servers_of(communicator)
         for layer in self._layers:
             layer.forget()  # An error may have ended an earlier round.
@@ -78,15 +76,15 @@ class RanksEpoch(SyncEpoch):
             held.deliver()
         if not self._rounds:
             for param in self._split:
-                if param.cell.words[HAS_GRADIENT] and param.cell.gradient.any():
+                if param._cell.words[HAS_GRADIENT] and param._cell.gradient.any():
                     raise ValueError(
-                        f"the loss uses {param.label} outside its SplitLinear, but a rank has only its own rows. "
+                        f"the loss uses {param._label} outside its SplitLinear, but a rank has only its own rows. "
                         "For a penalty on its size, give the optimizer weight_decay="
                     )
         report = _Report(
             [result for result, _ in computed],
             flags_of(self._replicated, rules_of(self.job.optimizer)),
-            any(entry.cell.words[ROW_GRADIENTS] for entry in self._entries),
+            any(entry._cell.words[ROW_GRADIENTS] for entry in self._entries),
             bool(effects),
             self.feed.finished,
             self.job.workers.stopping or self.position.steps + 1 >= self.last_step,
@@ -107,12 +105,12 @@ class RanksEpoch(SyncEpoch):
                 self._buffers[k].replace_value(value)
 
         def advance(values: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
-            before = [impl_of(buffer).version() for buffer in self._buffers]
+            before = [buffer._version() for buffer in self._buffers]
             adopt(values)
             for effect in effects:
                 effect()
             changed = enumerate(self._buffers)
-            return {k: buffer.value for k, buffer in changed if impl_of(buffer).version() != before[k]}
+            return {k: buffer.value for k, buffer in changed if buffer._version() != before[k]}
 
         if not self._failed:  # The other ranks must hear of an error before any other call.
             adopt(self._communicator.relay("updating buffers", {}, advance))
@@ -122,8 +120,8 @@ class RanksEpoch(SyncEpoch):
         flags = [report.dense for report in reports]
         if self._dense is None or self._dense.flags != flags:
             self._dense = DenseStep(communicator, self._replicated, flags)
-        dense, split = self._dense, [param for param in self._split if param.cell.words[HAS_GRADIENT]]
-        parts = dense.add_up() + [(param, param.cell.gradient) for param in split]
+        dense, split = self._dense, [param for param in self._split if param._cell.words[HAS_GRADIENT]]
+        parts = dense.add_up() + [(param, param._cell.gradient) for param in split]
         if has_rows := any(report.has_rows for report in reports):
             parts += gradients.send_rows(communicator, self._entries)
         is_taken, counted = False, 0.0
@@ -131,7 +129,7 @@ class RanksEpoch(SyncEpoch):
             drafts = dense.drafts.open()
             if drafts or self._split or has_rows:
                 counted = gradients.check_parts(communicator, self.job.optimizer, parts)
-            ranges = dense.ranges | {param: slice(0, param.cell.size) for param in split}
+            ranges = dense.ranges | {param: slice(0, param._cell.size) for param in split}
             self._take_step(
                 scale, Division(ranges, dict(zip(dense.ranges, drafts, strict=True)), counted), dense
             )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ag import Compiled
-from nn.core.table_param import TableImpl
+from nn.core.table_param import TableParam
 from nn.training.batches import is_fixed
 from nn.training.data import arguments_of
 from nn.training.feed import Numbered
@@ -24,18 +24,18 @@ class ReadAhead:
         self.depth = depth
 
     def over(
-        self, tables: Sequence[TableImpl], loss: Compiled[Any], pairs: Numbered, origin: object
+        self, tables: Sequence[TableParam], loss: Compiled[Any], pairs: Numbered, origin: object
     ) -> Numbered:
         depth = _USUAL_DEPTH if self.depth is None and is_fixed(origin) else self.depth
         return _read(depth, tables, loss, pairs) if depth and tables else pairs
 
 
-def _read(depth: int, tables: Sequence[TableImpl], loss: Compiled[Any], pairs: Numbered) -> Numbered:
+def _read(depth: int, tables: Sequence[TableParam], loss: Compiled[Any], pairs: Numbered) -> Numbered:
     waiting, failure = deque[tuple[int, Any]](), None
     try:
         for pair in pairs:
             waiting.append(pair)
-            if is_cold := any(table.rows.is_cold for table in tables):
+            if is_cold := any(table._rows.is_cold for table in tables):
                 with contextlib.suppress(Exception):  # A wrong batch raises when its turn comes.
                     loss.prefetch(*arguments_of(pair[1]))
             while len(waiting) > (depth if is_cold else 0):

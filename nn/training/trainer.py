@@ -17,7 +17,6 @@ import storage
 from ag.backend import (
     Static,
     deferred,
-    impl_of,
     interruptible,
     nested,
     static_arguments,
@@ -25,8 +24,7 @@ from ag.backend import (
 )
 from nn.core.attachment import attach, is_attached
 from nn.core.module import Module
-from nn.core.table_param import TableImpl
-from nn.core.tree import impls
+from nn.core.table_param import TableParam
 from nn.optim import Optimizer
 from nn.training import best, evaluation
 from nn.training.batches import Batches, is_shuffled
@@ -281,9 +279,9 @@ class Trainer:
         if (workers := self._workers) is not None:
             workers.stopping = True
 
-    def _tables(self) -> list[TableImpl]:
-        entries = dict.fromkeys(impls([*self._model.parameters(), *self._optimizer.parameters()]))
-        return [entry for entry in entries if isinstance(entry, TableImpl)]
+    def _tables(self) -> list[TableParam]:
+        entries = dict.fromkeys([*self._model.parameters(), *self._optimizer.parameters()])
+        return [entry for entry in entries if isinstance(entry, TableParam)]
 
     def __getstate__(self) -> dict[str, Any]:
         if self._store is not None or isinstance(self._group, Ranks):
@@ -304,7 +302,7 @@ class Trainer:
         loss = self._loss
 
         def inspect(batch: Sequence[Any], result: ag.Node) -> None:
-            if result._recorder.tape.trainables().isdisjoint(map(impl_of, self._optimizer.parameters())):
+            if result._recorder.tape.trainables().isdisjoint(self._optimizer.parameters()):
                 raise ValueError(
                     "the loss uses none of the optimizer's Params; it takes a batch, and must call the model"
                 )

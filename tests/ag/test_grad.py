@@ -9,7 +9,6 @@ import ag
 import nn
 from ag.core import terms
 from ag.core.host_calls import record_host_call
-from ag.core.parameter import impl_of
 from ag.ops.attention import attend
 from ag.ops.recurrent import recurrence
 from ag.runtime.host import HostCall
@@ -135,7 +134,7 @@ def test_pooling_gives_the_first_of_equals_the_gradient():
 def test_a_param_that_python_trains_without_an_operand_is_an_error_and_not_zeros():
     class Product(HostCall):
         weight = nn.Param([1.0])
-        name, differentiable, trainable = "hidden", (0,), impl_of(weight)
+        name, differentiable, trainable = "hidden", (0,), weight
 
     y = record_host_call(Product(), [ag.Graph(lazy=True).constant([1.0])], (), np.dtype(np.float32))
     with pytest.raises(NotImplementedError, match="hidden has no rule"):

@@ -11,7 +11,6 @@ import pytest
 import ag
 import nn
 from ag.compiler import passes, program
-from ag.core.parameter import impl_of
 from ag.native import jit
 from ag.runtime import cell
 from tests.ag.harness import run
@@ -184,7 +183,7 @@ def test_a_packed_weight_gives_the_same_bits_and_follows_its_param(rng):
         expected = ag.linear(fresh, weight.value.copy()).value, (fresh @ weight.value.copy()).value
         for _ in range(12):
             np.testing.assert_array_equal(function(x), expected)
-        words = impl_of(weight).cell.words
+        words = weight._cell.words
         assert ctypes.c_int64.from_address(words[cell.CURRENT] + 8 * cell.PACKED_COPY).value
 
 

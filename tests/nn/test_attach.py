@@ -6,7 +6,6 @@ import ag
 import nn
 from nn.optim import Adam
 from storage import Store
-from storage.backend import records_of
 
 
 class Net(nn.Module):
@@ -48,7 +47,7 @@ def test_training_goes_on_after_reopening_as_if_it_had_not_stopped(tmp_path):
         with Store(tmp_path / "parts") as store:
             train(model := attached(store), 2)
             model.count.update(lambda count: count + 1)
-            found, names = answer(model), records_of(store).names()
+            found, names = answer(model), store._session.records.names()
     assert found == expected and model.count.item() == 3
     assert "model.a.weight" in names and "model.b.weight" not in names
 

@@ -11,7 +11,6 @@ from numpy.testing import assert_array_equal
 import ag
 import nn
 from storage import Store, StoreError
-from storage.backend import records_of
 
 
 def build(store, head="out"):
@@ -167,7 +166,7 @@ def test_a_renamed_layer_does_not_start_afresh_unasked(model, store):
             nn.attach(build(store, "head"), store)
         nn.attach(build(store, "head"), store, drop_unmatched=True)
         store.commit()
-        assert sorted(records_of(store).names()) == ["model.head.bias", "model.head.weight"]
+        assert sorted(store._session.records.names()) == ["model.head.bias", "model.head.weight"]
 
 
 def test_a_late_param_does_not_overwrite_its_stored_value(model, store):
@@ -190,7 +189,7 @@ def test_weights_that_the_model_lacks_are_not_shipped(model, store, tmp_path):
     store.export_changes(tmp_path / "changes", since)
     with Store(tmp_path / "replica") as replica:
         replica.apply_changes(tmp_path / "changes")
-        assert "model.removed" not in records_of(replica).names()
+        assert "model.removed" not in replica._session.records.names()
     store.close()
     with Store(store.path) as store:
         nn.attach(model := build(store), store)

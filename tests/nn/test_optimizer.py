@@ -128,7 +128,7 @@ def test_gradients_accumulate_in_bounded_memory_until_a_step_or_zero_grad(model)
     optimizer.zero_grad()
     for _ in range(150):
         model.push(np.ones((3, 2, 3)))
-    assert newest_part(model.disk.weight._impl.cell)[row_kernels._PARTS] < 64
+    assert newest_part(model.disk.weight._cell)[row_kernels._PARTS] < 64
     assert_array_equal(model.memory.weight.grad, 150)
     optimizer.step()
     optimizer.step()

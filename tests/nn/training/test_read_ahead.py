@@ -10,7 +10,7 @@ import pytest
 import ag
 import nn
 import storage
-from nn.core.table_param import TableImpl
+from nn.core.table_param import TableParam
 from storage.backend import importing
 from storage.engine.table_rows import Rows
 from tests.nn.training.models import assert_same, contents
@@ -20,14 +20,14 @@ from tests.nn.training.resumable import train
 @pytest.fixture
 def announced(monkeypatch):
     """Makes every table seem to be on a slow disk, and lists the keys that are asked for."""
-    calls, prefetch = [], TableImpl.prefetch
+    calls, prefetch = [], TableParam._prefetch
     monkeypatch.setattr(Rows, "is_cold", True)
 
     def note(table, keys):
         calls.append((table.table.name, keys.tolist()))
         prefetch(table, keys)
 
-    monkeypatch.setattr(TableImpl, "prefetch", note)
+    monkeypatch.setattr(TableParam, "_prefetch", note)
     return calls
 
 
