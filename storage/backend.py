@@ -1,6 +1,9 @@
 """What `nn` and the importer use beyond the public interface."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from numpy.typing import DTypeLike
 
 from storage.engine import access
 from storage.engine.copying import Destination, copy_rows
@@ -19,7 +22,7 @@ from storage.inputs.npy import is_npz, read_npy, read_npz
 from storage.inputs.safetensors import read_safetensors
 from storage.inputs.tensors import Computed, InMemory, Strided, Tensor, Unreadable, sizes
 from storage.inputs.zip_archive import Archive
-from storage.loading import importing
+from storage.loading import Load, building
 from storage.rows.descriptors import (
     ABSENT,
     DAMAGED,
@@ -50,6 +53,16 @@ from storage.table import Table, rows_of
 
 def records_of(store: Store) -> Records:
     return session_of(store).records
+
+
+@contextmanager
+def importing(
+    store: Store, name: str, dim: int, *, key_type: str, dtype: DTypeLike = "float32", replace: bool = False
+) -> Iterator[Load]:
+    """`Store.import_rows` as a block, for a caller that knows the table's shape and counts the duplicates."""
+    with building(session_of(store), name, dim, key_type, dtype, replace) as load:
+        yield load
+    load.table = store.table(name)
 
 
 def copy_table(source: Table, stores: Sequence[Store], owner: Destination | None = None) -> list[Table]:

@@ -1,8 +1,9 @@
 """Fills a new table in bulk, out of sight until it is whole."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,18 @@ from numpy.typing import ArrayLike, DTypeLike
 from storage.engine import access
 from storage.engine.commit import commit
 from storage.engine.copying import BUFFER_BYTES, write_whole
+from storage.engine.session import Session
 from storage.engine.table_rows import Rows
 from storage.format import settings
-from storage.format.keys import HashedKeys, pack, pack_bytes
+from storage.format.keys import HashedKeys, flatten, pack, pack_bytes
 from storage.format.layout import IMPORTED
 from storage.format.types import PackedKeys
 from storage.rows.budget import Budget, need_of
-from storage.store import Store
 from storage.table import Table, stored_form
 
 
 class Load:
-    """An import under way. `table` is there once it has ended."""
+    """An import under way. `importing` sets `table` once it has ended."""
 
     table: Table
 
@@ -60,21 +61,20 @@ class Load:
 
 
 @contextmanager
-def importing(
-    store: Store, name: str, dim: int, *, key_type: str, dtype: DTypeLike = "float32", replace: bool = False
+def building(
+    session: Session, name: str, dim: int, key_type: str, dtype: DTypeLike, replace: bool
 ) -> Iterator[Load]:
     """Builds a table out of sight. A clean exit commits it, together with the store's other changes.
 
     After an exception or a kill there is no trace of it, and a table that it was to replace is whole.
     """
-    session = store._session
     given = settings.checked(dim=dim, key_type=key_type, dtype=dtype)
 
     def check_free() -> None:
         session.check_writable(f"import table {name!r}")
         if name in session.roots and not replace:
             raise ValueError(
-                f"the store {store.path} already has a table {name!r}; pass replace=True to replace it"
+                f"the store {session.path} already has a table {name!r}; pass replace=True to replace it"
             )
 
     settings.check_name(name)
@@ -100,4 +100,25 @@ def importing(
                 session.staged.remove(rows)
                 session.blobs.release(rows.blob_ids())
             rows.end("is no longer being imported")
-    load.table = store.table(name)
+
+
+def import_rows(
+    session: Session,
+    name: str,
+    batches: Iterable[tuple[Any, ArrayLike]],
+    dtype: DTypeLike,
+    replace: bool,
+    skip_duplicates: bool,
+) -> None:
+    """The first batch with rows gives the dimension and the type of key."""
+    filled = ((keys, rows) for keys, rows in batches if np.size(rows) or len(flatten(keys)[0]))
+    if (first := next(filled, None)) is None:
+        raise ValueError(f"there are no rows to import as table {name!r}")
+    if len(shape := np.shape(first[1])) != 2:
+        raise ValueError(f"a batch is n keys and rows of shape (n, dim), but the rows have shape {shape}")
+    key_type = "str" if isinstance(flatten(first[0])[0], list) else "int"
+    with building(session, name, shape[1], key_type, dtype, replace) as load:
+        for keys, rows in chain([first], filled):
+            load.add(keys, rows)
+            if load.duplicates and not skip_duplicates:
+                raise ValueError(f"a key of table {name!r} repeats; skip_duplicates=True keeps its first row")

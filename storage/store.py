@@ -9,7 +9,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from ag.native import reads
 from ag.native.threads.signals import deferred
@@ -21,6 +21,7 @@ from storage.engine.table_rows import Rows
 from storage.file.temporary import TemporaryFolder
 from storage.format import settings
 from storage.format.keys import pack
+from storage.loading import import_rows
 from storage.table import Table, rows_of
 
 
@@ -164,6 +165,25 @@ class Store:
                 f"a copy of {rows_of(table).what} needs a dim of at least {table.dim}, got {dim}"
             )
         copying.duplicate(rows_of(table), self._session, name, **given)
+        return self.table(name)
+
+    def import_rows(
+        self,
+        name: str,
+        batches: Iterable[tuple[Any, ArrayLike]],
+        *,
+        dtype: DTypeLike = "float32",
+        replace: bool = False,
+        skip_duplicates: bool = False,
+    ) -> Table:
+        """Streams batches into a new table, in bounded memory, and commits. The table appears whole or not at all.
+
+        A batch is a pair: n keys, all integers or all str, and rows of shape (n, dim).
+
+        replace: allows `name` to exist already.
+        skip_duplicates: keeps the first row of a key that repeats, which is otherwise an error.
+        """
+        import_rows(self._session, name, batches, dtype, replace, skip_duplicates)
         return self.table(name)
 
     def commit(self) -> None:
