@@ -11,7 +11,7 @@ from tests.interface import MODULES, PACKAGES, ROOT
 # Each part of a package imports only the parts before it.
 ORDER = {
     "ag": "native symbolic kernels runtime batching core guards ops autodiff compiler tools backend __init__",
-    "storage": "errors inputs file format rows engine search table store loading backend vectors "
+    "storage": "errors inputs file format rows engine search table loading store backend vectors "
     "__init__ __main__",
     "nn": "packages core init sparse losses metrics layers optim checkpoint distributed training text "
     "pytorch __init__ precompile __main__",
