@@ -59,7 +59,7 @@ class ClickLog:
             start = file.read(1 << 20)
         self.path, self._is_parquet, self._encoding = path, start.startswith(b"PAR1"), encoding
         named = [[name] for name in (label, *(counts or ()), *(ids or ())) if name and not name.isdecimal()]
-        self._options = options | {"header": False}
+        self._options: dict[str, Any] = options | {"header": False}
         if not self._is_parquet:
             with self._open() as (_, reader):
                 starts_with_label = reader.sample[0][0].strip().lower() in _LABELS

@@ -26,7 +26,7 @@ def whole_id(cell: str) -> str:
     """Undoes what spreadsheets and pandas do to an id that they take for a number. Lost digits are an error."""
     if cell.isascii() and cell.isalnum():
         return cell
-    if "+" in cell and re.fullmatch(r"-?\d(\.\d+)?[eE]\+\d+", cell):
+    if re.fullmatch(r"-?\d(\.\d+)?[eE]\+\d+|-?9\d{15}\.0", cell):  # Past 9e15 a float has lost digits.
         raise ValueError(f"the id {cell!r} has been rounded; save its column as text")
     if cell.endswith(".0") and cell[:-2].removeprefix("-").isdecimal():
         return cell[:-2]  # pandas writes whole numbers so, once a column has had a gap.

@@ -109,6 +109,8 @@ def _rows_alike(rows: list[Row]) -> int:
 def _choose(samples: dict[str, list[Row]]) -> str:
     counts = {delimiter: _rows_alike(rows) for delimiter, rows in samples.items()}
     spaces = counts.pop(" ")
+    if any("\n" in cell for each in counts if counts[each] for row in samples[each] for cell in row.cells):
+        spaces = 0  # The lines inside a quoted cell, as of a vector that NumPy has wrapped, are no rows.
     most = max(counts.values(), default=0)
     if most == 0 or most == 1 < spaces:
         return " "

@@ -9,7 +9,9 @@ from storage.inputs.delimited import find_columns
 from storage.inputs.errors import FileError, some
 from storage.vectors.formats import Options
 
-KEY_NAME = re.compile(r"(.*[ _])?(key|id|word|token|term|name|item|entity|node|label|vocab)s?", re.IGNORECASE)
+KEY_NAME = re.compile(
+    r"(.*[ _])?(key|id|word|token|term|name|user|item|entity|node|label|vocab)s?", re.IGNORECASE
+)
 # pandas and R give these names to the row labels that they write beside the data.
 INDEX_NAME = re.compile(r"|index|Unnamed: \d+|__index_level_\d+__|row\.names", re.IGNORECASE)
 _STATISTIC_NAME = re.compile(

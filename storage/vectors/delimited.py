@@ -10,12 +10,23 @@ from storage.inputs.errors import FileError, excerpt
 from storage.inputs.numbers import Numbers, is_number, parse
 from storage.inputs.text import Lines
 from storage.vectors.columns import INDEX_NAME, KEY_NAME, Kind, choose_columns
-from storage.vectors.formats import FORMULA, MAX_DIM, Contents, Options, check_dim, exported_names
+from storage.vectors.formats import (
+    FORMULA,
+    MAX_DIM,
+    Batches,
+    Contents,
+    Options,
+    check_dim,
+    decode_key,
+    exported_names,
+)
 from storage.vectors.text import Plain, read_text
 
 _INTEGER = re.compile(r"\s*[-+\u2212]?\d+\s*")
-_ROUNDED = re.compile(r"-?\d\.\d+[eE]\+\d+")  # Spreadsheets and pandas write a long id so.
-_IN_THOUSANDS = re.compile(r"0|[1-9]\d{0,2}([.,\s]\d{3})*")
+# Spreadsheets and pandas write ids so once they take them for numbers. Past 9e15 a float has lost digits.
+_ROUNDED = re.compile(r"-?\d(\.\d+)?[eE]\+\d+|-?9\d{15}\.0")
+_FORMATTED = re.compile(r"-?\d+\.0|[1-9]\d{0,2}([.,\s]\d{3})+")
+_WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 _FRACTION = re.compile(r"\W*\d[\d\s.,]*[.,]\d+\W*")  # It may be one that cannot be read, such as "(0.5)".
 # NumPy, PyTorch and TensorFlow print a type round each value, or round the vector with its settings.
 _WRAPPING = re.compile(
@@ -138,15 +149,26 @@ def _choose(reader: MixedReader, kinds: list[Kind], options: Options) -> tuple[i
     return key, list(range(key is not None, len(kinds)))
 
 
-def _refuse_formatted_ids(keys: list[str]) -> None:
+def _refuse_ids_as_values(name: str, firsts: list[str], cells: list[str]) -> None:
+    """pandas writes whole numbers as floats, once their column has had a gap."""
+    are_whole = len(set(firsts)) > 1 and all(_WHOLE_FLOAT.fullmatch(cell) for cell in firsts)
+    if are_whole and not name[-1:].isdecimal() and not all(map(_WHOLE_FLOAT.fullmatch, cells)):
+        raise FileError(f"{name!r} may hold keys or values; give the `key_column` or the `value_columns`")
+
+
+def _refusing_formatted_ids(batches: Batches) -> Batches:
     """No lookup of an id would find it as a spreadsheet shows it."""
-    if key := next(filter(_ROUNDED.fullmatch, keys), ""):
-        cause = "is a rounded number"
-    elif len(key := max(keys, key=len, default="")) > 3 and all(map(_IN_THOUSANDS.fullmatch, keys)):
-        cause = "may have a mark for thousands"
-    else:
-        return
-    raise FileError(f"the key {key!r} {cause}; save the keys as text, or give str as `key_type`")
+    for keys, rows in batches:
+        if not (data := keys.data.tobytes()).isalnum():
+            for start, end in pairwise(keys.offsets.tolist()):
+                if _FORMATTED.fullmatch(key := decode_key(data[start:end])) or _ROUNDED.fullmatch(key):
+                    raise _formatted(key)
+        yield keys, rows
+
+
+def _formatted(key: str) -> FileError:
+    cause = "is a rounded number" if _ROUNDED.fullmatch(key) else "may have a mark for thousands or decimals"
+    return FileError(f"the key {key!r} {cause}; save the keys as text, or give str as `key_type`")
 
 
 def read_delimited(lines: Lines, options: Options) -> tuple[Contents, bool]:
@@ -159,16 +181,21 @@ def read_delimited(lines: Lines, options: Options) -> tuple[Contents, bool]:
     key, values = _choose(reader, kinds, options)
     sample = [row for row in reader.sample if len(row) > max(key or 0, *values)]
     cells = [row[place] for row in sample for place in values]
+    if (
+        key is None
+        and reader.has_header
+        and not (options.has_key_file or options.value_columns or options.dim)
+    ):
+        _refuse_ids_as_values(reader.names[values[0]], cells[:: len(values)], cells)
     is_list = kinds[values[0]] == "list"
     dim = mode(len(_list_fields(cell)) for cell in cells or [""]) if is_list else len(values)
     check_dim(dim)
 
     is_export = reader.has_header and reader.names == exported_names(dim)
     keys = [] if key is None or is_export else [row[key] for row in sample if row[key]]
-    # pandas writes whole numbers as floats, once their column has had a gap.
-    are_floats = bool(keys) and all(re.fullmatch(r"-?\d+\.0", each) for each in keys)
-    if not options.key_type:
-        _refuse_formatted_ids(keys)
+    are_floats = bool(keys) and all(map(_WHOLE_FLOAT.fullmatch, keys))
+    if not options.key_type and (rounded := next(filter(_ROUNDED.fullmatch, keys), None)):
+        raise _formatted(rounded)
     # Text cannot say that "7" is a number. So the name `id`, which an export gives to integers, does.
     is_id = key is not None and reader.names[key].lower() == "id"
     are_integers = is_id and all(re.fullmatch(r"(0|-?[1-9][0-9]{0,18})(\.0)?", each) for each in keys)
@@ -200,5 +227,9 @@ def read_delimited(lines: Lines, options: Options) -> tuple[Contents, bool]:
         numbers=numbers,
         header=reader.header_line,
     )
+    are_ids = bool(keys) and all(each.isdecimal() or _FORMATTED.fullmatch(each) for each in keys)
+    are_words = key is not None and reader.names[key].lower() in ("word", "token", "term")
+    if are_ids and not (options.key_type or are_integers or are_words):
+        batches = _refusing_formatted_ids(batches)
     key_type = None if key is None else "int" if are_integers else "str"
     return Contents("tsv" if dialect.delimiter == "\t" else "csv", dim, None, batches, key_type), is_export

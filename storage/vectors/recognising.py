@@ -20,6 +20,7 @@ from storage.vectors.parquet import read_parquet
 
 # What is left before the last numbers of "the, 0.5, 0.25", of "the,0.5 0.25" and of "the 0,5 3" is no key.
 _ENDS_IN_A_CELL = re.compile(r".[,;|](\s*|-?\d*\.\d+(e[-+]?\d+)?)$|\s[-\u2212]?\d+,\d+$|\t\S*\d\S*$")
+_OPENS_A_VECTOR = re.compile(r'[,;|\t]"[\w.(]*\[')  # NumPy wraps the rest of such a cell over more lines.
 _SPARSE = re.compile(r"(\s\d+:[-+.\deE]+){2}\s*$")
 _QUOTED = re.compile(r'".*(""|\s).*"')  # A writer of CSV would have had to quote this key.
 _TOTAL = re.compile(r"\W*((grand |sub)?tota(l|ls|le|al)|sum(me|a)?|gesamt\w*)\W*|", re.IGNORECASE)
@@ -109,6 +110,8 @@ def _is_glove(sample: words.Sample, options: Options) -> bool:
     """Whether text is rows of a key and then numbers, with no header, and no sign of any other delimiter."""
     has_columns = options.header or options.key_column or options.value_columns or options.has_key_file
     if has_columns or options.delimiter or options.quote or not sample.found:
+        return False
+    if _OPENS_A_VECTOR.search(sample.lines[0][:4096]):
         return False
     if sample.found > MAX_DIM:  # The count stops there.
         raise FileError(f"the dimension is over the limit of {MAX_DIM:,}")

@@ -357,6 +357,7 @@ AMBIGUOUS = [
     (b"id,x\n1.2E+11,0.5\n", "a rounded number", {"key_type": "str"}, {"1.2E+11": [0.5]}),
     (b'id,x\n"1,205",0.5\n', "mark for thousands", {"key_type": "str"}, {"1,205": [0.5]}),
     (b"90 3\na 0.5", "declares 3 values.*`header=False`", {"header": False}, {"90": [3], "a": [0.5]}),
+    (b"shop,x\n7.0,0.5\n8.0,1.5\n", "keys or values", {"key_column": "shop"}, {"7": [0.5], "8": [1.5]}),
     (b"word;x\na;1.234\n", "thousands; give the `decimal`", {"decimal": ","}, {"a": [1234]}),
     (b"word;x\na;1,234\n", "thousands; give the `decimal`", {"decimal": "."}, {"a": [1234]}),
     (b"word,x\nc,0.5\n'a,b',1.5\n", "line 3 .*`quote`", {"quote": "'"}, {"c": [0.5], "a,b": [1.5]}),
@@ -369,6 +370,27 @@ def test_an_ambiguous_file_is_refused_until_an_option_settles_it(load, content, 
     with pytest.raises(ValueError, match=message):
         load(content)
     assert contents(load(content, **options).table) == expected
+
+
+@pytest.mark.parametrize("key", ["1.23457E+11", "1e+17", "9007199254740994.0", "1,000", "1.000", "777.0"])
+@pytest.mark.parametrize("place", [0, 500])
+def test_an_id_that_was_formatted_as_a_number_is_refused_wherever_it_is(load, key, place):
+    keys = list(map(str, range(500)))
+    keys.insert(place, key)
+    content = ("item_id,x\n" + "".join(f'"{each}",0.5\n' for each in keys)).encode()
+    with pytest.raises(ValueError, match="save the keys as text"):
+        load(content)
+    assert list(load(content, key_type="str").table) == keys
+
+
+@pytest.mark.parametrize("dim", [20, 300])
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("header", [[], [["word", "vector"]]])
+@pytest.mark.parametrize("count", [1, 30])
+def test_vectors_that_numpy_has_wrapped_over_lines(load, rng, dim, delimiter, header, count):
+    rows = {f"w{n}": rng.integers(-99, 99, dim) / 8 for n in range(count)}
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([*header, *rows.items()])
+    assert contents(load(text.getvalue().encode()).table) == {key: row.tolist() for key, row in rows.items()}
 
 
 def test_two_numbered_columns_are_no_word2vec_header(load):
