@@ -101,7 +101,7 @@ class Ranks(ProcessGroup):
         digests = self._communicator.gather("comparing weights", list(map(_digest, params)))
         for param, *found in zip(params, *digests, strict=True):
             if len(set(found)) > 1:
-                value, payload = self._communicator.broadcast("sharing weights", param.snapshot())
+                value, payload = self._communicator.broadcast("sharing weights", param._snapshot())
                 if not self.leads:
                     param.replace_value(value)
                     param.set_payload(payload)
