@@ -133,7 +133,7 @@ class Cache:
 
     def _lower(self, trace: Trace, varying: Collection[int], scope: Scope | None) -> Program:
         program = Program(trace, sorted(varying), self._transform, scope)
-        self._rows += len(trace.form.values)
+        self._rows += len(trace.ir.values)
         return program
 
     def _replace(self, family: Family, old: _Symbolic | None, new: _Symbolic) -> None:
@@ -164,11 +164,11 @@ class Cache:
         entries, symbolic = list(self.entries.items()), list(self._symbolic.items())
         programs = {each.program for _, each in entries} | {x.program for _, each in symbolic for x in each}
         shuffled = random.Random().sample(list(programs - {needed}), len(programs - {needed}))
-        kept, rows = {needed}, len(needed.trace.form.values)
+        kept, rows = {needed}, len(needed.trace.ir.values)
         for program in shuffled:
-            if rows + len(program.trace.form.values) <= _MOST_ROWS * 7 // 8:
+            if rows + len(program.trace.ir.values) <= _MOST_ROWS * 7 // 8:
                 kept.add(program)
-                rows += len(program.trace.form.values)
+                rows += len(program.trace.ir.values)
         self.entries = {key: each for key, each in entries if each.program in kept}
         left = {family: [x for x in each if x.program in kept] for family, each in symbolic}
         self._symbolic = {family: each for family, each in left.items() if each}
@@ -189,6 +189,6 @@ def _reuse(earlier: Entry, trace: Trace) -> tuple[Entry | None, set[int], bool]:
     varying = {pairs[i] for i in (*changed, *program.varying)}
     if not changed.issubset(program.varying):
         return None, varying, False
-    constants = [trace.form.values[pairs[i]].source for i in program.varying]
+    constants = [trace.ir.values[pairs[i]].source for i in program.varying]
     is_equal = all(map(have_equal_items, constants, earlier.constants))
     return earlier._replace(constants=constants, hosts=program.hosts_in(trace)), varying, is_equal

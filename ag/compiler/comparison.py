@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from ag.compiler.ir import Computed, Value
 from ag.compiler.trace import Trace
-from ag.core.form import Computed, Value
 from ag.runtime import layout
 from ag.runtime.layout import ABSENT
 from ag.runtime.plan import Plan
@@ -18,18 +18,18 @@ def pair_constants(old: Trace, new: Trace, variables: Variables = ()) -> dict[in
 
     `old` may be symbolic, and is then taken at these `variables`. What a host call computes is not compared.
     """
-    before, after = old.form.values, new.form.values
-    if (old.structure, old.form.trained, len(old.draws)) != (new.structure, new.form.trained, len(new.draws)):
+    before, after = old.ir.values, new.ir.values
+    if (old.structure, old.ir.trained, len(old.draws)) != (new.structure, new.ir.trained, len(new.draws)):
         return None
     # Equal numbers share a constant, so the two may have different counts of those.
     ours, theirs = (
         [i for i, value in enumerate(each) if not _is_constant(value)] for each in (before, after)
     )
-    if len(ours) != len(theirs) or len(old.form.results) != len(new.form.results):
+    if len(ours) != len(theirs) or len(old.ir.results) != len(new.ir.results):
         return None
     counterparts = dict(zip([ABSENT, *ours], [ABSENT, *theirs], strict=True))
     plans: set[tuple[Plan, Plan]] = set()
-    uses = list(zip(old.form.results, new.form.results, strict=True))
+    uses = list(zip(old.ir.results, new.ir.results, strict=True))
     for i, j in zip(ours, theirs, strict=True):
         a, b = before[i], after[j]
         if len(a.inputs) != len(b.inputs) or not _have_one_source(a, b):
@@ -58,7 +58,7 @@ def pair_constants(old: Trace, new: Trace, variables: Variables = ()) -> dict[in
 
 def changed_constants(old: Trace, new: Trace, pairs: dict[int, int]) -> set[int]:
     """Those of `old`."""
-    before, after = old.form.values, new.form.values
+    before, after = old.ir.values, new.ir.values
     return {i for i, j in pairs.items() if not have_equal_items(before[i].source, after[j].source)}
 
 

@@ -100,7 +100,7 @@ class Compiled(Generic[R]):
         """The graph that a call with these arguments runs, after the compiler's passes, as text to print."""
         arrays, call = take_apart((*arguments, *named.values()), tuple(named), self._static)
         with reads.listening(Unobserved()):
-            return str(passes.optimized(self._trace(arrays, call, self._grad).form))
+            return str(passes.optimized(self._trace(arrays, call, self._grad).ir))
 
     def _run(
         self, arguments: Arguments, key: Callable[[], int], held: Pending | None, names: tuple[str, ...] = (),
@@ -186,12 +186,12 @@ class Compiled(Generic[R]):
         # A module is asked for its Params at each recording, since they may have been replaced.
         allowed = chosen(self._params)
         trained = traced.trainables if allowed is None else traced.trainables & allowed
-        for value in traced.form.values:
+        for value in traced.ir.values:
             if value.plan.kind == layout.LOOKUP and value.source.trainable not in trained:
                 value.source.create_no_rows()
         with reads.listening(None):  # The guard already knows which Params the trace uses.
             trained = frozenset([each for each in trained if grad and each.requires_grad])
-        return traced._replace(form=traced.form._replace(trained=trained))
+        return traced._replace(ir=traced.ir._replace(trained=trained))
 
     def __set_name__(self, owner: type, name: str) -> None:
         if is_method_of(self._function, owner):

@@ -6,8 +6,8 @@ order, so each element sees the same arithmetic as without it.
 
 from typing import NamedTuple
 
+from ag.compiler.ir import IR
 from ag.compiler.schedule import Schedule, Step
-from ag.core.form import Form
 from ag.runtime.fusion import STRIP
 from ag.symbolic.numbers import is_symbolic, surely_equal
 
@@ -22,8 +22,8 @@ class Group(NamedTuple):
     read_whole: frozenset[int] = frozenset()
 
 
-def grouped(form: Form, schedule: Schedule, forward: bool) -> list[Group]:
-    values, count = form.values, len(form.values)
+def grouped(ir: IR, schedule: Schedule, forward: bool) -> list[Group]:
+    values, count = ir.values, len(ir.values)
 
     def size_of(buffer: int) -> int:
         return values[buffer % count].plan.spec.size

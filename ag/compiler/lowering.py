@@ -1,4 +1,4 @@
-"""Lowers a form to a tape with one schedule. Its addresses and symbolic sizes are left for each frame to fill in."""
+"""Lowers an IR to a tape with one schedule. Its addresses and symbolic sizes are left for each frame to fill in."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,8 +7,8 @@ import numpy as np
 
 from ag.compiler.frame import Code, Patches, Schedule, Sized, is_read_in_place
 from ag.compiler.grouping import Group
+from ag.compiler.ir import IR, Argument, Computed, Varying
 from ag.compiler.memory import MemoryPlan
-from ag.core.form import Argument, Computed, Form, Varying
 from ag.core.nested import Structure
 from ag.runtime import executor, fusion, layout
 from ag.runtime.plan import Plan
@@ -19,24 +19,24 @@ from ag.symbolic.scope import Scope
 from ag.symbolic.vector import SizeVector
 
 
-def external_arguments(form: Form) -> dict[int, int]:
+def external_arguments(ir: IR) -> dict[int, int]:
     """The values that are passed as arrays of their own, each with its argument's position."""
-    has_hosts = any(value.plan.kind == layout.HOST for value in form.values)  # They might change an argument.
+    has_hosts = any(value.plan.kind == layout.HOST for value in ir.values)  # They might change an argument.
     return {
         i: source.position
-        for i, (plan, _, source) in enumerate(form.values)
+        for i, (plan, _, source) in enumerate(ir.values)
         if isinstance(source, Argument)
         if plan.spec.dtype == STRING or (not has_hosts and is_read_in_place(plan.spec))
     }
 
 
 def lower(
-    form: Form, plan: MemoryPlan, external: dict[int, int], structure: Structure, scope: Scope | None
+    ir: IR, plan: MemoryPlan, external: dict[int, int], structure: Structure, scope: Scope | None
 ) -> Code:
-    tape = _tape_of(form)
+    tape = _tape_of(ir)
     unset = {step.value: step.unset for group in plan.backward for step in group.steps}
     tape.rows["unset"][list(unset)] = list(unset.values())
-    schedule = _schedule(tape, form, plan)
+    schedule = _schedule(tape, ir, plan)
 
     starts, words, symbolic = _symbolic_plans(
         tape
@@ -44,9 +44,9 @@ def lower(
     integers, floats = ({k: x for k, x in symbolic.items() if type(x) is kind} for kind in (Size, Real))
     pointers = {k: starts[x] for k, x in symbolic.items() if isinstance(x, Plan)}
     addresses = _in_rows("value", plan.values) | _in_rows("grad", plan.gradients)
-    offsets = _in_rows("alias_offset", {i: form.values[i].source.offset for i in plan.aliases})
+    offsets = _in_rows("alias_offset", {i: ir.values[i].source.offset for i in plan.aliases})
     values = SizeVector([*addresses.values(), *offsets.values(), *integers.values()], scope)
-    sized = tuple(_sized(form, plan, list(floats.values())))
+    sized = tuple(_sized(ir, plan, list(floats.values())))
     return Code(
         tape,
         schedule,
@@ -56,8 +56,8 @@ def lower(
         scope.function(sized) if scope else lambda: sized,
         frozenset(plan.values),
         external,
-        {i: value.source.number for i, value in enumerate(form.values) if type(value.source) is Varying},
-        form.results,
+        {i: value.source.number for i, value in enumerate(ir.values) if type(value.source) is Varying},
+        ir.results,
         structure,
     )
 
@@ -85,9 +85,9 @@ def _keys(positions: Iterable[int]) -> np.ndarray:
     return np.fromiter(positions, np.intp)
 
 
-def _tape_of(form: Form) -> Tape:
+def _tape_of(ir: IR) -> Tape:
     tape = Tape()
-    for i, (plan, inputs, source) in enumerate(form.values):
+    for i, (plan, inputs, source) in enumerate(ir.values):
         tape.append(plan, inputs, None, 0)
         if plan.kind == layout.PARAM:
             tape.params[i] = source
@@ -98,30 +98,30 @@ def _tape_of(form: Form) -> Tape:
     return tape
 
 
-def _sized(form: Form, plan: MemoryPlan, floats: list[Any]) -> Sized:
+def _sized(ir: IR, plan: MemoryPlan, floats: list[Any]) -> Sized:
     def place(i: int, offsets: dict[int, int]) -> Any:
-        spec = form.values[i].plan.spec
+        spec = ir.values[i].plan.spec
         return (spec.shape, spec.dtype, offsets[i]) if i in offsets and spec.dtype != STRING else None
 
-    sources = list(enumerate(value.source for value in form.values))
+    sources = list(enumerate(value.source for value in ir.values))
     inputs = [
         (x.position, place(i, plan.values)) for i, x in sources if type(x) is Argument and i in plan.values
     ]
     return Sized(
         sorted(inputs, key=lambda each: each[0] < 0),
-        [place(i, plan.values) for i in form.results],
-        place(form.results[0], plan.gradients),
+        [place(i, plan.values) for i in ir.results],
+        place(ir.results[0], plan.gradients),
         floats,
         [(i, x.function, x.arguments) for i, x in sources if type(x) is Computed],
     )
 
 
-def _schedule(tape: Tape, form: Form, plan: MemoryPlan) -> Schedule:
+def _schedule(tape: Tape, ir: IR, plan: MemoryPlan) -> Schedule:
     def for_each(name: str, rows: Iterable[int]) -> list[tuple[int, int]]:
         return [(executor.kernel(name), i) for i in rows]
 
     trained = [
-        i for i in reversed(tape.lookups) if i in plan.gradients and tape.lookups[i].trainable in form.trained
+        i for i in reversed(tape.lookups) if i in plan.gradients and tape.lookups[i].trainable in ir.trained
     ]
     parts: list[Any] = [
         for_each("pin", tape.params)

@@ -1,4 +1,4 @@
-"""Gives every value and gradient of a form its place in one block of memory.
+"""Gives every value and gradient of an IR its place in one block of memory.
 
 A buffer serves another as soon as its last reader has run, whether that is in the forward or the backward pass. An
 elementwise kernel may even write over what it is the last to read, since it loads each element before it stores it.
@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from ag.compiler.arena import Arena
 from ag.compiler.grouping import Group, grouped
+from ag.compiler.ir import IR, Argument
 from ag.compiler.schedule import Step, schedule
-from ag.core.form import Argument, Form
 from ag.runtime import layout
 from ag.symbolic.numbers import surely_equal
 
@@ -26,16 +26,16 @@ class MemoryPlan(NamedTuple):
     nbytes: int
 
 
-def plan_memory(form: Form, external: Collection[int], plain: bool = False) -> MemoryPlan:
+def plan_memory(ir: IR, external: Collection[int], plain: bool = False) -> MemoryPlan:
     """`external` are the arguments that come as arrays of their own, and need no place.
 
     With `plain`, each kernel runs by itself and leaves what it read and wrote in the block, to be inspected.
     """
-    values, count, order, arena = form.values, len(form.values), schedule(form), Arena()
+    values, count, order, arena = ir.values, len(ir.values), schedule(ir), Arena()
     if plain:
         forward, backward = ([Group([step]) for step in steps] for steps in (order.forward, order.backward))
     else:
-        forward, backward = grouped(form, order, True), grouped(form, order, False)
+        forward, backward = grouped(ir, order, True), grouped(ir, order, False)
     outermost = {inner: outer for inner, (outer, _) in order.within.items()}.get
 
     def nbytes_of(buffer: int) -> int:
@@ -43,13 +43,13 @@ def plan_memory(form: Form, external: Collection[int], plain: bool = False) -> M
 
     params = [i for i in order.with_gradient if values[i].plan.kind == layout.PARAM]
     ending = _last_uses(
-        order.forward + order.backward, outermost, [*form.results, *(count + i for i in params)]
+        order.forward + order.backward, outermost, [*ir.results, *(count + i for i in params)]
     )
-    borrowers = _borrowers(form, [i for i in sorted(params) if outermost(count + i) is None and not plain])
+    borrowers = _borrowers(ir, [i for i in sorted(params) if outermost(count + i) is None and not plain])
 
     # The arguments and the gradient of the loss are written before the run.
     given = [i for i, value in enumerate(values) if type(value.source) is Argument and i not in external]
-    given += [count + form.results[0]] * bool(order.with_gradient)
+    given += [count + ir.results[0]] * bool(order.with_gradient)
     offsets = {buffer: arena.allocate(nbytes_of(buffer)) for buffer in given}
     placed_last, position = {count + i for i in borrowers}, 0
     for steps, size, read_whole in forward + backward:
@@ -106,8 +106,8 @@ def _last_uses(
     return ending
 
 
-def _borrowers(form: Form, params: list[int]) -> list[int]:
+def _borrowers(ir: IR, params: list[int]) -> list[int]:
     """Python finds a gradient by its offset, so one that a host call writes stays in the block."""
-    large = [i for i in params if form.values[i].source._cell.is_large]
-    hosted = {j for value in form.values if large and value.plan.kind == layout.HOST for j in value.inputs}
+    large = [i for i in params if ir.values[i].source._cell.is_large]
+    hosted = {j for value in ir.values if large and value.plan.kind == layout.HOST for j in value.inputs}
     return [i for i in large if i not in hosted]

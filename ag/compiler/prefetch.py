@@ -1,10 +1,10 @@
-"""Turns a form into one that only computes the keys of its lookups, and has their rows read from the disk."""
+"""Turns an IR into one that only computes the keys of its lookups, and has their rows read from the disk."""
 
 from typing import Any
 
 import numpy as np
 
-from ag.core.form import RANDOM_KEY, Argument, Form, Value
+from ag.compiler.ir import IR, RANDOM_KEY, Argument, Value
 from ag.runtime import layout
 from ag.runtime.host import HostCall, Pending
 from ag.runtime.plan import Plan, Result
@@ -22,10 +22,10 @@ class _Prefetch(HostCall):
         self._table._prefetch(inputs[0].flatten())
 
 
-def keys_only(form: Form) -> Form:
+def keys_only(ir: IR) -> IR:
     """Keys that depend on a Param, a table, a random draw or Python code are not known ahead, and are left out."""
-    values, known, needed = list(form.values), {layout.ABSENT}, set()
-    for i, (plan, inputs, source) in enumerate(form.values):
+    values, known, needed = list(ir.values), {layout.ABSENT}, set()
+    for i, (plan, inputs, source) in enumerate(ir.values):
         if plan.kind == layout.LOOKUP and source.trainable._is_on_disk and inputs[0] in known:
             values[i] = Value(
                 Plan("prefetch", layout.HOST, _NOTHING, 1), inputs[:1], _Prefetch(source.trainable)
@@ -39,5 +39,5 @@ def keys_only(form: Form) -> Form:
         if i in needed:
             needed.update(values[i].inputs)
     values.append(Value(Plan("constant", layout.CONSTANT, _NOTHING), (), np.empty(0, BOOL)))
-    whole = Form(tuple(values), (len(form.values),), frozenset())
-    return whole.without(set(range(len(form.values))) - needed, {})
+    whole = IR(tuple(values), (len(ir.values),), frozenset())
+    return whole.without(set(range(len(ir.values))) - needed, {})

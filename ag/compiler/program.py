@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ag.compiler.frame import Frame
+from ag.compiler.ir import IR, RANDOM_KEY, Argument, Varying
 from ag.compiler.lowering import external_arguments, lower
 from ag.compiler.memory import plan_memory
 from ag.compiler.trace import Trace
 from ag.compiler.workspace import Workspace
 from ag.core.definition import LARGE_BYTES
-from ag.core.form import RANDOM_KEY, Argument, Form, Varying
 from ag.core.parameter import Parameter
 from ag.guards.guard import Validity
 from ag.native.threads import pool
@@ -21,7 +21,7 @@ from ag.runtime.host import HostCall
 from ag.runtime.trainable import Store, Trainable
 from ag.symbolic.scope import Scope, Variables
 
-Transform = Callable[[Form], Form]
+Transform = Callable[[IR], IR]
 
 
 class Entry(NamedTuple):
@@ -50,15 +50,15 @@ class Program:
     ) -> None:
         """The constants `varying` have changed before, so no pass may rely on them. See `Cache` for `transform`."""
         self.trace, self.varying = trace, varying
-        values = list(trace.form.values)
+        values = list(trace.ir.values)
         self._constants = [values[i].source for i in varying]
         for number, i in enumerate(varying):
             values[i] = values[i]._replace(source=Varying(number))
-        form = trace.form._replace(values=tuple(values))
-        form = transform(form) if transform else form
-        external = external_arguments(form)
-        plan = plan_memory(form, external, plain=not transform)
-        self.code = lower(form, plan, external, trace.structure, scope)
+        ir = trace.ir._replace(values=tuple(values))
+        ir = transform(ir) if transform else ir
+        external = external_arguments(ir)
+        plan = plan_memory(ir, external, plain=not transform)
+        self.code = lower(ir, plan, external, trace.structure, scope)
         if not transform:
             self.code.tape.checks, self.code.tape.origins = True, trace.origins
         nbytes = plan.nbytes
@@ -66,7 +66,7 @@ class Program:
         self.frames = weakref.WeakKeyDictionary[Workspace, Frame]()
 
         trains, hosts = bool(plan.gradients), self.code.tape.hosts
-        draws = any(type(value.source) is Argument and value.source == RANDOM_KEY for value in form.values)
+        draws = any(type(value.source) is Argument and value.source == RANDOM_KEY for value in ir.values)
         # Whether a run does more than compute its results from its arguments, Params and tables.
         self.must_run_every_time = trains or draws or bool(hosts)
         self.can_run_series = trains and not hosts and not external
@@ -86,7 +86,7 @@ class Program:
         if not (hosts := self.code.tape.hosts):
             return {}
         old, new = (
-            [value.source for value in each.form.values if value.plan.kind == layout.HOST]
+            [value.source for value in each.ir.values if value.plan.kind == layout.HOST]
             for each in (self.trace, trace)
         )
         newer = dict(zip(old, new, strict=True))

@@ -4,8 +4,8 @@ import sys
 
 import numpy as np
 
+from ag.compiler.ir import RANDOM_KEY, Argument
 from ag.compiler.trace import Trace
-from ag.core.form import RANDOM_KEY, Argument
 from ag.core.nested import Branch
 from ag.core.recorder import Recorder
 from ag.guards.guard import Validity
@@ -25,7 +25,7 @@ class Recording:
     def __init__(self, trace: Trace, validity: Validity, batched: bool) -> None:
         self.trace, self.validity, self.holds = trace, validity, validity.holds
         self.structure, self.draws = trace.structure, len(trace.draws)
-        values, results = trace.form.values, trace.form.results
+        values, results = trace.ir.values, trace.ir.results
         self.is_tuple = self.structure == Branch(tuple, (), tuple(range(len(results))))
 
         # A call supplies its arguments, then the float64 rows of its Python floats, and then its key and draws.
@@ -59,7 +59,7 @@ class Recording:
         """Gives the graph the rows that all its calls share."""
         rows = {ABSENT: ABSENT}
         for i in self._fixed:
-            plan, inputs, source = self.trace.form.values[i]
+            plan, inputs, source = self.trace.ir.values[i]
             if plan.kind == layout.PARAM:
                 rows[i] = recorder.wrap(source).id
             elif plan.kind == layout.KERNEL:

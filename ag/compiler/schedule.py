@@ -1,11 +1,11 @@
-"""Orders the kernels of a form's forward and backward pass, and says which buffers each one touches.
+"""Orders the kernels of an IR's forward and backward pass, and says which buffers each one touches.
 
-A buffer is named by a number: i for value i, and `len(form.values) + i` for its gradient.
+A buffer is named by a number: i for value i, and `len(ir.values) + i` for its gradient.
 """
 
 from typing import NamedTuple
 
-from ag.core.form import Alias, Form
+from ag.compiler.ir import IR, Alias
 from ag.runtime import layout
 from ag.symbolic.numbers import surely_equal
 
@@ -30,8 +30,8 @@ class Schedule(NamedTuple):
     within: dict[int, tuple[int, int]]
 
 
-def schedule(form: Form) -> Schedule:
-    values, count, with_gradient = form.values, len(form.values), form.with_gradient()
+def schedule(ir: IR) -> Schedule:
+    values, count, with_gradient = ir.values, len(ir.values), ir.with_gradient()
     computed = [i for i, value in enumerate(values) if value.plan.kind in _COMPUTED]
     forward, backward, within = list[Step](), list[Step](), dict[int, tuple[int, int]]()
 
@@ -42,27 +42,27 @@ def schedule(form: Form) -> Schedule:
     for i in computed:
         plan, inputs, source = values[i]
         if plan.kind == layout.ASSEMBLED:
-            for j, offset in _parts(form, i):
+            for j, offset in _parts(ir, i):
                 nest(j, i, offset)
         elif type(source) is Alias:
             nest(i, inputs[0], source.offset)
         else:
             forward.append(Step(i, [j for j in inputs if j != layout.ABSENT], [i]))
 
-    begun = set(form.results[:1])  # The values whose gradients hold something.
+    begun = set(ir.results[:1])  # The values whose gradients hold something.
     for i in reversed(computed):  # This is an eager graph's order too.
         if i not in with_gradient:
             continue
         plan, inputs, source = values[i]
         if plan.kind == layout.ASSEMBLED:
-            for j, offset in _parts(form, i):
+            for j, offset in _parts(ir, i):
                 nest(count + j, count + i, offset)
             continue
         if (
             type(source) is Alias
             and plan.sets
             and inputs[0] not in begun
-            and surely_equal(_size(form, inputs[0]), plan.spec.size)
+            and surely_equal(_size(ir, inputs[0]), plan.spec.size)
         ):
             begun.add(inputs[0])  # The kernel would only copy the gradient, so the input takes it over.
             nest(count + inputs[0], count + i, 0)
@@ -84,14 +84,14 @@ def schedule(form: Form) -> Schedule:
     return Schedule(forward, backward, with_gradient, within)
 
 
-def _size(form: Form, i: int) -> int:
-    return form.values[i].plan.spec.size
+def _size(ir: IR, i: int) -> int:
+    return ir.values[i].plan.spec.size
 
 
-def _parts(form: Form, i: int) -> list[tuple[int, int]]:
+def _parts(ir: IR, i: int) -> list[tuple[int, int]]:
     """The inputs of an assembled value, each with the offset of its first row."""
     parts, offset = [], 0
-    for j in form.values[i].inputs:
+    for j in ir.values[i].inputs:
         parts.append((j, offset))
-        offset += form.values[j].plan.spec.shape[-1] * form.values[i].plan.spec.dtype.itemsize
+        offset += ir.values[j].plan.spec.shape[-1] * ir.values[i].plan.spec.dtype.itemsize
     return parts

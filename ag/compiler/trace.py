@@ -1,12 +1,12 @@
-"""Calls a function on nodes that have no values, and gives what it recorded as a graph form."""
+"""Calls a function on nodes that have no values, and gives what it recorded as an IR."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from ag.compiler.ir import IR, RANDOM_KEY, Argument, Computed, Value
 from ag.core import dependencies
-from ag.core.form import RANDOM_KEY, Argument, Computed, Form, Value
 from ag.core.graph import Graph
 from ag.core.nested import Structure, leaves_of
 from ag.core.node import Node
@@ -26,7 +26,7 @@ from ag.symbolic.scope import Scope
 
 
 class Trace(NamedTuple):
-    form: Form
+    ir: IR
     structure: Structure  # How the function returned the results. An index past them stands for None.
     draws: tuple[int, ...]  # The constants that number its random draws.
     trainables: frozenset[Trainable]  # All that it used, trained or not.
@@ -126,7 +126,7 @@ class SymbolicTracer(Tracer):
     def result_of(self, call: HostCall, inputs: Sequence[Node], compute: Callable[..., np.ndarray]) -> Spec:
         """It is as in the plain trace, so long as all the sizes that the call can see stay the same."""
         pin_captured(self._symbols.scope, (call, [node.shape for node in inputs]))
-        plans = [value.plan for value in self._symbols.plain.form.values if value.plan.kind == layout.HOST]
+        plans = [value.plan for value in self._symbols.plain.ir.values if value.plan.kind == layout.HOST]
         return plans[len(self.tape.hosts)].spec
 
 
@@ -192,5 +192,5 @@ def trace(
     )
     trainables = frozenset(tape.trainables())
     dependencies.uses(trainables)
-    form = Form(values, tuple(node.id for node in results), frozenset())
-    return Trace(form, structure, tuple(tracer.draws), trainables, tape.origins)
+    ir = IR(values, tuple(node.id for node in results), frozenset())
+    return Trace(ir, structure, tuple(tracer.draws), trainables, tape.origins)

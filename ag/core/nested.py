@@ -36,20 +36,6 @@ def holds_arrays(x: Any) -> bool:
     return bool(kinds) and any(map(holds_arrays, x))
 
 
-def shape_of(x: Any) -> tuple[int, ...] | None:
-    """The shape of the one array that NumPy would make of `x`, or None if it would make none."""
-    if type(x) is np.ndarray:
-        return x.shape
-    if x is None or isinstance(x, Mapping):
-        return None
-    if not isinstance(x, tuple | list) or not x:
-        return np.shape(x)
-    if set(map(type, x)) <= {int, float, str}:  # A long list of keys needs no call for each.
-        return (len(x),)
-    shape, *others = set(map(shape_of, x))
-    return None if others or shape is None else (len(x), *shape)
-
-
 def flatten(x: Any, leaves: list[Any], is_branch: Callable[[Any], bool] = is_container) -> Structure:
     """Appends the leaves of `x` to `leaves`."""
     if type(x) is np.ndarray or not is_branch(x):

@@ -3,7 +3,6 @@
 import contextlib
 import statistics
 import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -72,20 +71,16 @@ def new_count():
     values, counts = ctr.make_values(FIELDS, DIM), np.random.default_rng(0).permutation(np.arange(100, 301))
     with served_ranker(values) as model:
         rank, pairs = ag.compile(model, training=False, grad=False), []
-        requests = requests_of(values, counts)
-        for ids in requests:  # This reads every row once, so that only the shape is new.
+        # Each count comes twice, with other keys, so that neither call finds its rows in the processor's cache.
+        requests = requests_of(values, np.repeat(counts, 2))
+        for ids in requests:  # This reads every row from the store, so that only the shape is new.
             model(ag.Graph(training=False, grad=False).constant(ids))
-        for ids in requests[:5]:
+        for ids in requests[:10]:
             rank(ids)
-
-        def measure(ids):
-            new = seconds_of(rank, ids)
-            rank(ids), rank(requests[0])
-            pairs.append((new, seconds_of(rank, ids)))
-
-        for ids in requests[5:]:
-            (thread := threading.Thread(target=measure, args=(ids,))).start()
-            thread.join()
+        for first, second in zip(requests[10::2], requests[11::2], strict=True):
+            with ThreadPoolExecutor(1) as thread:
+                new = thread.submit(seconds_of, rank, first).result()
+            pairs.append((new, seconds_of(rank, second)))
         return slowdown("new-shapes", pairs, 1.5)
 
 
@@ -131,4 +126,4 @@ def serve():
             peer="PyTorch in memory", required=1.5, goal=3,
             note=lambda _: f"for {REQUESTS} requests; the first time {duration(first)}",
         )  # fmt: skip
-        yield limit("  memory that the first requests add", (after - before) / 2**20, at_most=50, unit="MiB")
+        yield limit("  memory that they add", (after - before) / 2**20, at_most=50, unit="MiB")

@@ -1,12 +1,12 @@
-"""The passes, one a file. Each turns a form into one that gives the same bits, in values and in gradients."""
+"""The passes, one a file. Each turns an IR into one that gives the same bits, in values and in gradients."""
 
+from ag.compiler.ir import IR
 from ag.compiler.passes.aliases import alias_contiguous_views
 from ag.compiler.passes.common_subexpressions import merge_common_subexpressions
 from ag.compiler.passes.dead_code import remove_dead_code
 from ag.compiler.passes.joined_lookups import look_up_into_joins
 from ag.compiler.passes.rearrangements import merge_rearrangements
 from ag.compiler.passes.transposed_products import fold_transposes
-from ag.core.form import Form
 
 PASSES = (
     merge_common_subexpressions,
@@ -18,7 +18,7 @@ PASSES = (
 )
 
 
-def optimized(form: Form) -> Form:
+def optimized(ir: IR) -> IR:
     for run_pass in PASSES:
-        form = run_pass(form)
-    return form
+        ir = run_pass(ir)
+    return ir

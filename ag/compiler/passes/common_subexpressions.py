@@ -4,18 +4,18 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from ag.core.form import Computed, Form
+from ag.compiler.ir import IR, Computed
 from ag.runtime import layout
 
 _LARGEST_CONSTANT = 1 << 16  # In bytes. Larger ones are not compared.
 
 
-def merge_common_subexpressions(form: Form) -> Form:
+def merge_common_subexpressions(ir: IR) -> IR:
     """Values with a gradient stay apart. Adding their gradients first would round differently from an eager graph."""
-    with_gradient = form.with_gradient()
+    with_gradient = ir.with_gradient()
     first: dict[Hashable, int] = {}
     substitutes: dict[int, int] = {}
-    for i, (plan, inputs, source) in enumerate(form.values):
+    for i, (plan, inputs, source) in enumerate(ir.values):
         if plan.kind == layout.KERNEL and i not in with_gradient:
             key: Hashable = (plan, *[substitutes.get(j, j) for j in inputs])
         elif type(source) is Computed:
@@ -30,4 +30,4 @@ def merge_common_subexpressions(form: Form) -> Form:
             continue
         if (earlier := first.setdefault(key, i)) != i:
             substitutes[i] = earlier
-    return form.without(substitutes, substitutes)
+    return ir.without(substitutes, substitutes)

@@ -1,16 +1,16 @@
 """Lets lookups whose rows are only joined side by side write them straight into the joined value."""
 
+from ag.compiler.ir import IR, Value
 from ag.core.definition import OPERATORS, KernelPlan
-from ag.core.form import Form, Value
 from ag.runtime import layout
 from ag.runtime.plan import Plan, Result
 
 
-def look_up_into_joins(form: Form) -> Form:
+def look_up_into_joins(ir: IR) -> IR:
     """Each also reads its gradient from the joined one. That saves two copies of every row."""
-    readers, values = form.readers(), list(form.values)
+    readers, values = ir.readers(), list(ir.values)
     joins = OPERATORS["cat"], OPERATORS["stack"]
-    for i, (plan, inputs, _) in enumerate(form.values):
+    for i, (plan, inputs, _) in enumerate(ir.values):
         if not isinstance(plan, KernelPlan) or plan.operator not in joins or not plan.spec.size:
             continue
         parts = [values[j].plan for j in inputs]
@@ -27,4 +27,4 @@ def look_up_into_joins(form: Form) -> Form:
                 plan.name, layout.ASSEMBLED, Result(plan.spec.shape, plan.spec.dtype), len(inputs), -1
             )
             values[i] = Value(joined, inputs)
-    return form._replace(values=tuple(values))
+    return ir._replace(values=tuple(values))

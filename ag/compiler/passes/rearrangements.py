@@ -1,13 +1,13 @@
 """Makes one copy of a slice or a transposition and the reshapes and transpositions that follow it."""
 
+from ag.compiler.ir import IR, Value
 from ag.core.definition import OPERATORS
-from ag.core.form import Form, Value
 
 
-def merge_rearrangements(form: Form) -> Form:
+def merge_rearrangements(ir: IR) -> IR:
     """The merged one takes the place of the first, so the input's gradient gets its shares in the same order."""
-    values, readers, merged = list(form.values), form.readers(), dict[int, int]()
-    for i, (plan, inputs, _) in enumerate(form.values):
+    values, readers, merged = list(ir.values), ir.readers(), dict[int, int]()
+    for i, (plan, inputs, _) in enumerate(ir.values):
         if plan.view is None or readers[inputs[0]] > 1:
             continue
         j = merged.get(inputs[0], inputs[0])
@@ -21,4 +21,4 @@ def merge_rearrangements(form: Form) -> Form:
             copy = OPERATORS["rearrange"].plan(x, view=view, shape=plan.spec.shape)
             values[j] = Value(copy, values[j].inputs)
             merged[i] = j
-    return form._replace(values=tuple(values)).without(merged, merged)
+    return ir._replace(values=tuple(values)).without(merged, merged)

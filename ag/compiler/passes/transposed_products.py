@@ -1,22 +1,22 @@
 """Lets a matrix product read an operand transposed, where the function transposes it only for that."""
 
+from ag.compiler.ir import IR, Value
 from ag.core.definition import OPERATORS, KernelPlan
-from ag.core.form import Form, Value
 from ag.kernels.gemm import FEW_ROWS
 from ag.runtime.view import View
 
 
-def fold_transposes(form: Form) -> Form:
+def fold_transposes(ir: IR) -> IR:
     """It folds only where the product then adds the same terms in the same order."""
     matmul = OPERATORS["matmul"]
     products = [
         i
-        for i, (plan, _, _) in enumerate(form.values)
+        for i, (plan, _, _) in enumerate(ir.values)
         if isinstance(plan, KernelPlan) and plan.operator is matmul
     ]
     if not products:
-        return form
-    values, readers, with_gradient = list(form.values), form.readers(), form.with_gradient()
+        return ir
+    values, readers, with_gradient = list(ir.values), ir.readers(), ir.with_gradient()
     dropped: set[int] = set()
     last_reader = {j: i for i, value in enumerate(values) for j in value.inputs}
     for i in products:
@@ -39,7 +39,7 @@ def fold_transposes(form: Form) -> Form:
         if any(flips):
             specs = [values[j].plan.spec for j in inputs]
             values[i] = Value(matmul.plan(*specs, flip_x=flips[0], flip_y=flips[1]), tuple(inputs))
-    return form._replace(values=tuple(values)).without(dropped, {})
+    return ir._replace(values=tuple(values)).without(dropped, {})
 
 
 def _is_transposition(values: list[Value], i: int) -> bool:

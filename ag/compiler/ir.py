@@ -1,4 +1,4 @@
-"""The graph form: a traced function as immutable values, without addresses. Passes turn one form into another."""
+"""The intermediate representation (IR): a traced function as immutable values, without addresses."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -64,14 +64,14 @@ class Value(NamedTuple):
         return self.source if self.plan.kind == layout.PARAM else None
 
 
-class Form(NamedTuple):
+class IR(NamedTuple):
     """Values in the order in which they are computed. Gradients flow from the first result into `trained`."""
 
     values: tuple[Value, ...]
     results: tuple[int, ...]
     trained: frozenset[Trainable]
 
-    def without(self, dropped: Collection[int], substitutes: Mapping[int, int]) -> "Form":
+    def without(self, dropped: Collection[int], substitutes: Mapping[int, int]) -> "IR":
         """Removes some values, and numbers the others anew. `substitutes` says what serves for one that is used."""
         if not dropped:
             return self
@@ -82,7 +82,7 @@ class Form(NamedTuple):
                 values.append(Value(value.plan, tuple([numbers[j] for j in value.inputs]), value.source))
             elif i in substitutes:
                 numbers[i] = numbers[substitutes[i]]
-        return Form(tuple(values), tuple(numbers[i] for i in self.results), self.trained)
+        return IR(tuple(values), tuple(numbers[i] for i in self.results), self.trained)
 
     def readers(self) -> Counter[int]:
         """How often each value is an input or a result."""
