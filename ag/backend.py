@@ -38,14 +38,13 @@ from ag.native.jit.intrinsics import (
     pointer,
     prefetch,
     set_float_mode,
-    stack_words,
     words,
     zero_bytes,
 )
 from ag.native.jit.numba_internals import CompileError
 from ag.native.jit.specialize import ITEM_BYTES, float64_literals, from_template, frozen, real
 from ag.native.memory import ALIGNMENT, address, aligned_bytes, copy_from, free_memory, view_of
-from ag.native.structs import NEW_LINE, Array, Ref, SharedWith, Struct
+from ag.native.structs import Array, Ref, SharedWith, Struct, words_of
 from ag.native.threads import pool
 from ag.native.threads.barrier import Barrier
 from ag.native.threads.cores import usable_cores
@@ -72,16 +71,9 @@ from ag.ops.windows import Sizes, per_axis
 from ag.runtime import cell
 from ag.runtime.arrays import as_array
 from ag.runtime.cell import (
-    CURRENT,
     FINITE,
-    GRADIENT,
-    HAS_GRADIENT,
-    LATCH,
-    MUTEX,
     NOT_FINITE,
-    PAYLOAD,
-    ROW_GRADIENTS,
-    TRAINABLE,
+    NativeCell,
     begin_write,
     discard_rows,
     end_write,
@@ -92,7 +84,7 @@ from ag.runtime.lookup import Lookup, state_instruction
 from ag.runtime.plan import Result
 from ag.runtime.series import Routine
 from ag.runtime.spec import FLOAT32, INT64, Spec, float_type, spec
-from ag.runtime.strings import STRING_LENGTH, STRING_TEXT
+from ag.runtime.strings import NativeString
 from ag.runtime.trainable import Trainable
 from ag.tools import exports
 from ag.tools.hints import explain_in_class, module_getattr

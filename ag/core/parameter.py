@@ -24,8 +24,8 @@ class Parameter(Trainable, Operators):
     def __init__(self, value: np.ndarray) -> None:
         super().__init__()
         self._cell = cell.Cell(value)
-        result = Result(value.shape, value.dtype, cell=self._cell.address, size=value.size)
-        self._plan = Plan("param", layout.PARAM, result)
+        self._plan = Plan("param", layout.PARAM, Result(value.shape, value.dtype))
+        self._plan.native.cell = self._cell.address
 
     @property
     def shape(self) -> Shape:
@@ -40,7 +40,7 @@ class Parameter(Trainable, Operators):
         return self._cell.dtype
 
     def _version(self) -> int:
-        return self._cell.words[cell.CHANGES]
+        return self._cell.native.changes
 
 
 def is_several(params: Any) -> bool:

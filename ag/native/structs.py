@@ -210,6 +210,20 @@ class Struct(_Base, metaclass=_StructClass):
         return cls.from_address(address)  # type: ignore[attr-defined]
 
     @classmethod
+    def of(cls, array: np.ndarray) -> Self:
+        """The struct at the start of an array of integers, which it keeps alive."""
+        return cls.from_buffer(array)  # type: ignore[attr-defined]
+
+    @classmethod
+    def blank(cls) -> Self:
+        """Like `new()`, and much quicker, but not aligned to a cache line."""
+        return cls.__new__(cls)
+
+    def copy(self: Any) -> Any:
+        """Only in Python. It owns its memory, and has no array that follows."""
+        return type(self).from_buffer_copy(self)
+
+    @classmethod
     def on_stack(cls) -> Self:
         """Only in a kernel: one whose fields are undefined, and that lasts until the calling function returns."""
         raise TypeError("on_stack can only be called from a kernel")
@@ -235,6 +249,11 @@ class Struct(_Base, metaclass=_StructClass):
         return cls._field(name).offset
 
     @classmethod
+    def word_of(cls, name: str) -> int:
+        """Where a field starts, in words of 8 bytes: its column, where Python holds many as a matrix."""
+        return cls._field(name).offset // 8
+
+    @classmethod
     def _field(cls, name: str) -> Field:
         if name not in cls.FIELDS:
             raise AttributeError(f"{cls.__name__} has no field {name!r}")
@@ -248,6 +267,12 @@ class Struct(_Base, metaclass=_StructClass):
         return type(self).from_address(ctypes.addressof(self) + index * self.SIZE)
 
     __iter__ = None  # An array of structs does not know its end.
+
+
+class ListItem(Struct):
+    """The start of a block from `malloc` that can be put in a list."""
+
+    next: int  # The address of the next one, or 0.
 
 
 @functools.cache

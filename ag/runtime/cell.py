@@ -7,12 +7,11 @@ The mutex guards the gradient and the optimizer's state, and is held by whoever 
 latch guards only the choice of version. Its holder never waits for anything, so reading cannot deadlock.
 """
 
-import ctypes
 import itertools
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
@@ -28,36 +27,50 @@ from ag.native.jit.intrinsics import (
     free,
     malloc,
     pointer,
-    words,
 )
 from ag.native.jit.specialize import real
 from ag.native.memory import ALIGNMENT, address, aligned_bytes, free_memory
+from ag.native.structs import NEW_LINE, ListItem, Struct
 from ag.native.threads import pool
 from ag.native.threads.critical import critical
 from ag.native.threads.locks import acquire, holder_name, is_mine, release, try_lock
 from ag.native.threads.work_sharing import PART, cut, share
 
-MUTEX = 0
-LATCH = 1
-CURRENT = 2  # The address of the current version.
-SPARE = 3  # The version before it, kept for reuse, or 0.
-SIZE = 4  # In bytes.
-GRADIENT = 5  # The address of the gradient.
-HAS_GRADIENT = 6  # 0, FINITE or NOT_FINITE.
-TRAINABLE = 7
-CHANGES = 8  # Counts writes, so that a commit can skip what is unchanged.
-PAYLOAD = 9  # The address of the optimizer's state, or 0.
-_SUMMER, _TERM, _LENGTH = range(10, 13)  # The job of adding to a large gradient in parts.
-# Gradients of single rows: a list of blocks from `malloc`, each of which starts with the next one's address.
-ROW_GRADIENTS = 13
-# A large Param has a second buffer for its gradient. This is 0 while one of them is lent.
-_SPARE_GRADIENT = 14
-_WORDS = 16
-
 FINITE, NOT_FINITE = 1, 2
 
-# Some words lie before the data of a version. For the last two, see `packing`.
-_REFERENCES, _BLOCK, PACKED_COPY, USES = range(-4, 0)
+
+class NativeCell(Struct):
+    mutex: Annotated[int, NEW_LINE]
+    latch: int
+    current: int  # The address of the current version.
+    spare: int  # The version before it, kept for reuse, or 0.
+    nbytes: int
+    gradient: int  # The address of the dense gradient.
+    has_gradient: int  # 0, FINITE or NOT_FINITE.
+    trainable: int
+    changes: int  # Counts writes, so that a commit can skip what is unchanged.
+    payload: int  # The address of the optimizer's state, or 0.
+    sparse_gradients: int  # Gradients of single rows: the address of the first `ListItem`, or 0.
+
+    # Only a large Param has these. With the first three, threads share the job of adding to its gradient.
+    sum_kernel: int
+    term: int
+    length: int
+    spare_gradient: int  # A second buffer for the gradient. This is 0 while one of the two is lent.
+
+
+class VersionHeader(Struct):
+    """It lies just before the data of a version."""
+
+    references: int
+    block: int  # The address that `malloc` gave.
+    packed_copy: int  # For these two, see `packing`.
+    uses: int
+
+
+def header_of(version: int) -> VersionHeader:
+    return VersionHeader.at(version - VersionHeader.SIZE)
+
 
 T = TypeVar("T")
 
@@ -69,57 +82,57 @@ def _new_version(size: int) -> int:
     if block == 0:
         return 0
     version = (block + 2 * ALIGNMENT) & -ALIGNMENT
-    header = words(version)
-    header[_REFERENCES], header[_BLOCK], header[PACKED_COPY], header[USES] = 1, block, 0, 0
+    header = header_of(version)
+    header.references, header.block, header.packed_copy, header.uses = 1, block, 0, 0
     return version
 
 
-def pin(cell: Pointer) -> int:
-    acquire(cell + LATCH)
-    version = cell[CURRENT]
-    atomic_add(words(version) + _REFERENCES, 1)
-    release(cell + LATCH)
+def pin(cell: NativeCell) -> int:
+    acquire(cell.ref.latch)
+    version = cell.current
+    atomic_add(header_of(version).ref.references, 1)
+    release(cell.ref.latch)
     return version
 
 
 def unpin(version: int) -> None:
-    if version != 0 and atomic_add(words(version) + _REFERENCES, -1) == 1:
-        free(words(version)[PACKED_COPY])
-        free(words(version)[_BLOCK])
+    if version != 0 and atomic_add(header_of(version).ref.references, -1) == 1:
+        free(header_of(version).packed_copy)
+        free(header_of(version).block)
 
 
 def _is_unpinned(version: int) -> bool:
-    return version != 0 and atomic_load(words(version) + _REFERENCES) == 1
+    return version != 0 and atomic_load(header_of(version).ref.references) == 1
 
 
-def reserve(cell: Pointer) -> bool:
+def reserve(cell: NativeCell) -> bool:
     """With the mutex held: makes sure that the next write needs no memory. Unused pages cost nothing."""
-    if not _is_unpinned(cell[SPARE]):
-        unpin(cell[SPARE])
-        cell[SPARE] = _new_version(cell[SIZE])
-    return cell[SPARE] != 0
+    if not _is_unpinned(cell.spare):
+        unpin(cell.spare)
+        cell.spare = _new_version(cell.nbytes)
+    return cell.spare != 0
 
 
-def begin_write(cell: Pointer, keep: bool) -> int:
+def begin_write(cell: NativeCell, keep: bool) -> int:
     """After `reserve`: where to write, which holds the value if it is to be kept. `end_write` publishes it."""
-    acquire(cell + LATCH)
-    if _is_unpinned(cell[CURRENT]):
-        return cell[CURRENT]
-    release(cell + LATCH)
+    acquire(cell.ref.latch)
+    if _is_unpinned(cell.current):
+        return cell.current
+    release(cell.ref.latch)
     if keep:
-        copy_bytes(cell[SPARE], cell[CURRENT], cell[SIZE])
-    return cell[SPARE]
+        copy_bytes(cell.spare, cell.current, cell.nbytes)
+    return cell.spare
 
 
-def end_write(cell: Pointer, version: int) -> None:
-    free(words(version)[PACKED_COPY])
-    words(version)[PACKED_COPY] = words(version)[USES] = 0
-    if version != cell[CURRENT]:
-        acquire(cell + LATCH)
-        cell[SPARE] = cell[CURRENT]
-        cell[CURRENT] = version
-    cell[CHANGES] += 1
-    release(cell + LATCH)
+def end_write(cell: NativeCell, version: int) -> None:
+    free(header_of(version).packed_copy)
+    header_of(version).packed_copy = header_of(version).uses = 0
+    if version != cell.current:
+        acquire(cell.ref.latch)
+        cell.spare = cell.current
+        cell.current = version
+    cell.changes += 1
+    release(cell.ref.latch)
 
 
 def _sum_into(total: Pointer, term: Pointer, n: int, first: bool) -> bool:
@@ -132,93 +145,92 @@ def _sum_into(total: Pointer, term: Pointer, n: int, first: bool) -> bool:
     return non_finite == 0
 
 
-def _sum_part(cell: Pointer, part: int) -> int:
-    start, end = cut(cell[_LENGTH], part, cell[_LENGTH] // PART, ALIGNMENT)
-    total, term = pointer(cell[GRADIENT], real) + start, pointer(cell[_TERM], real) + start
-    if cell[_TERM] != cell[GRADIENT]:
-        return 0 if _sum_into(total, term, end - start, cell[HAS_GRADIENT] == 0) else 1
+def _sum_part(cell: NativeCell, part: int) -> int:
+    start, end = cut(cell.length, part, cell.length // PART, ALIGNMENT)
+    total, term = pointer(cell.gradient, real) + start, pointer(cell.term, real) + start
+    if cell.term != cell.gradient:
+        return 0 if _sum_into(total, term, end - start, cell.has_gradient == 0) else 1
     non_finite = 0
     for i in range(end - start):
         non_finite |= total[i] - total[i] != 0.0
     return non_finite
 
 
-def borrow_gradient(cell: Pointer) -> int:
+def borrow_gradient(cell: NativeCell) -> int:
     """The buffer of a large Param that has no gradient, for a backward pass to write into. Otherwise 0."""
     buffer = 0
-    if cell[HAS_GRADIENT] == 0 and try_lock(cell + MUTEX):
-        if cell[HAS_GRADIENT] == 0 and cell[_SPARE_GRADIENT]:
-            buffer, cell[GRADIENT], cell[_SPARE_GRADIENT] = cell[GRADIENT], cell[_SPARE_GRADIENT], 0
-        release(cell + MUTEX)
+    if cell.has_gradient == 0 and try_lock(cell.ref.mutex):
+        if cell.has_gradient == 0 and cell.spare_gradient:
+            buffer, cell.gradient, cell.spare_gradient = cell.gradient, cell.spare_gradient, 0
+        release(cell.ref.mutex)
     return buffer
 
 
-def give_back_gradient(cell: Pointer, buffer: int) -> None:
-    atomic_store(cell + _SPARE_GRADIENT, buffer)
+def give_back_gradient(cell: NativeCell, buffer: int) -> None:
+    atomic_store(cell.ref.spare_gradient, buffer)
 
 
-def add_gradient(cell: Pointer, gradient: Pointer, n: int, is_borrowed: bool) -> None:
+def add_gradient(cell: NativeCell, gradient: Pointer, n: int, is_borrowed: bool) -> None:
     """A borrowed buffer goes back to the cell. Unless another gradient came first, nothing is copied."""
-    nested, spare = is_mine(cell + MUTEX), address_of(gradient)
+    nested, spare = is_mine(cell.ref.mutex), address_of(gradient)
     if not nested:
-        acquire(cell + MUTEX)
-    if cell[TRAINABLE]:
-        if is_borrowed and cell[HAS_GRADIENT] == 0:
-            cell[GRADIENT], spare = spare, cell[GRADIENT]
-        if cell[_SUMMER]:
-            cell[_TERM], cell[_LENGTH] = address_of(gradient), n
-            finite = share(cell[_SUMMER], cell, n // PART) == 0
+        acquire(cell.ref.mutex)
+    if cell.trainable:
+        if is_borrowed and cell.has_gradient == 0:
+            cell.gradient, spare = spare, cell.gradient
+        if cell.sum_kernel:
+            cell.term, cell.length = address_of(gradient), n
+            finite = share(cell.sum_kernel, cell, n // PART) == 0
         else:
-            finite = _sum_into(pointer(cell[GRADIENT], real), gradient, n, cell[HAS_GRADIENT] == 0)
-        cell[HAS_GRADIENT] = FINITE if finite else NOT_FINITE
+            finite = _sum_into(pointer(cell.gradient, real), gradient, n, cell.has_gradient == 0)
+        cell.has_gradient = FINITE if finite else NOT_FINITE
     if is_borrowed:
         give_back_gradient(cell, spare)
     if not nested:
-        release(cell + MUTEX)
+        release(cell.ref.mutex)
 
 
-def discard_rows(cell: Pointer) -> None:
-    block, cell[ROW_GRADIENTS] = cell[ROW_GRADIENTS], 0
+def discard_rows(cell: NativeCell) -> None:
+    block, cell.sparse_gradients = cell.sparse_gradients, 0
     while block:
-        following = words(block)[0]
+        following = ListItem.at(block).next
         free(block)
         block = following
 
 
 @Native
-def _add_gradient(cell: int, gradient: int, n: int) -> None:
-    add_gradient(words(cell), pointer(gradient, real), n, False)
+def _add_gradient(cell: NativeCell, gradient: int, n: int) -> None:
+    add_gradient(cell, pointer(gradient, real), n, False)
 
 
 @Native
-def _lock(cell: int) -> None:
-    acquire(words(cell) + MUTEX)
+def _lock(cell: NativeCell) -> None:
+    acquire(cell.ref.mutex)
 
 
 @Native
-def _assign(at: int, source: int) -> bool:
+def _assign(cell: NativeCell, source: int) -> bool:
     """Without a source it only reserves the memory."""
-    cell = words(at)
     if not reserve(cell):
         return False
     if source:
         version = begin_write(cell, False)
-        copy_bytes(version, source, cell[SIZE])
+        copy_bytes(version, source, cell.nbytes)
         end_write(cell, version)
-        unpin(cell[SPARE])  # A checkpoint that is loaded should not leave the model in memory twice.
-        cell[SPARE] = 0
+        unpin(cell.spare)  # A checkpoint that is loaded should not leave the model in memory twice.
+        cell.spare = 0
     return True
 
 
 @Native
-def _pin(cell: int) -> int:
-    return pin(words(cell))
+def _pin(cell: NativeCell) -> int:
+    return pin(cell)
 
 
 @holding_the_gil
-def _unlock(cell: int) -> None:
-    if is_mine(words(cell) + MUTEX):
-        release(words(cell) + MUTEX)
+def _unlock(cell: NativeCell) -> None:
+    if is_mine(cell.ref.mutex):
+        release(cell.ref.mutex)
 
 
 @holding_the_gil
@@ -247,7 +259,7 @@ class Pin:
 
 
 class Cell:
-    """The Python side of a cell. `words` may be read at any time, and written with the mutex held."""
+    """The Python side of a cell. `native` may be read at any time, and written with the mutex held."""
 
     _holder: int | None = None  # The thread or greenlet that is inside `locked`.
     # When a gradient was last discarded, as a growing number: that of any cell, and that of this one.
@@ -256,51 +268,46 @@ class Cell:
     def __init__(self, value: np.ndarray) -> None:
         self.shape, self.dtype, self.nbytes = value.shape, value.dtype, value.nbytes
         self._release = _unpin.call
-        self._header = aligned_bytes(8 * _WORDS)
-        self.address = address(self._header)
-        self.words = (ctypes.c_int64 * _WORDS).from_buffer(self._header.data)
-        self._header[:] = 0
+        self.native = NativeCell.new()
+        self.address = self.native.address
         self.size = value.size
         self.is_large = value.size >= 2 * PART and value.dtype.kind == "f"
         # Their pages cost nothing until a dense gradient arrives.
         buffers = [aligned_bytes(value.nbytes) for _ in range(1 + self.is_large)]
         self._gradients = {address(each): each.view(value.dtype).reshape(value.shape) for each in buffers}
-        self.words[SIZE], self.words[GRADIENT] = value.nbytes, address(buffers[0])
+        self.native.nbytes, self.native.gradient = value.nbytes, address(buffers[0])
         if self.is_large:
             pool.enable()
-            self.words[_SUMMER] = part_kernel(_sum_part, value.dtype)
-            self.words[_SPARE_GRADIENT] = address(buffers[1])
+            self.native.sum_kernel = part_kernel(_sum_part, value.dtype)
+            self.native.spare_gradient = address(buffers[1])
         self.write(value)
 
-    def __del__(self, versions: tuple[int, int] = (CURRENT, SPARE)) -> None:  # At exit, globals may be gone.
-        if "words" in self.__dict__:
-            for version in versions:
-                self._release(self.words[version])
-        if "words" in self.__dict__:
+    def __del__(self) -> None:
+        if "native" in self.__dict__:
+            self._release(self.native.current)
+            self._release(self.native.spare)
             self.discard_rows()
 
     @property
     def gradient(self) -> np.ndarray:
         """The buffer of the dense gradient. Another may take its place while the mutex is not held."""
-        return self._gradients[self.words[GRADIENT]]
+        return self._gradients[self.native.gradient]
 
     @property
     def has_gradient(self) -> bool:
-        return bool(self.words[HAS_GRADIENT] or self.words[ROW_GRADIENTS])
+        return bool(self.native.has_gradient or self.native.sparse_gradients)
 
-    def discard_rows(
-        self, field: int = ROW_GRADIENTS, free: Any = free_memory, word: Any = ctypes.c_int64
-    ) -> None:
-        """With the mutex held."""
-        block, self.words[field] = self.words[field], 0
+    def discard_rows(self, free: Any = free_memory, item_at: Any = ListItem.at) -> None:
+        """With the mutex held. The defaults are for `__del__`: at exit, globals may be gone."""
+        block, self.native.sparse_gradients = self.native.sparse_gradients, 0
         while block:
-            following = word.from_address(block).value
+            following = item_at(block).next
             free(block)
             block = following
 
     def discard_gradient(self) -> None:
         def discard() -> None:
-            self.words[HAS_GRADIENT] = 0
+            self.native.has_gradient = 0
             self.discard_rows()
             Cell.last_discard = self.discarded_at = next(_discards)
 
@@ -309,7 +316,7 @@ class Cell:
 
     def locked(self, action: Callable[[], T]) -> T:
         """Runs `action` with the mutex held, as a critical section. It can be nested."""
-        while self.words[MUTEX] == holder_name():
+        while self.native.mutex == holder_name():
             if self._holder in (None, threading.get_ident()):
                 return action()
             time.sleep(1e-4)  # Another greenlet of this thread has it, and runs only if this one gives way.

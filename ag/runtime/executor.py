@@ -13,7 +13,7 @@ from ag.native.jit.intrinsics import Pointer, call, pointer, words, zero_bytes
 from ag.native.jit.specialize import real
 from ag.native.memory import ARRAY_DATA
 from ag.runtime.binding import instruction_kernel
-from ag.runtime.cell import add_gradient, borrow_gradient, give_back_gradient, pin, unpin
+from ag.runtime.cell import NativeCell, add_gradient, borrow_gradient, give_back_gradient, pin, unpin
 from ag.runtime.layout import (
     Instruction,
     Row,
@@ -58,7 +58,7 @@ def _point_into_input(row: Row, rows: Row, operands: Pointer) -> int:
 
 
 def _pin_param(row: Row, rows: Row, operands: Pointer) -> int:
-    row.value = pin(words(row.plan.cell))
+    row.value = pin(NativeCell.at(row.plan.cell))
     return 0
 
 
@@ -69,7 +69,7 @@ def _unpin_param(row: Row, rows: Row, operands: Pointer) -> int:
 
 
 def _borrow(row: Row, rows: Row, operands: Pointer) -> int:
-    buffer = 0 if row.own_grad else borrow_gradient(words(row.plan.cell))
+    buffer = 0 if row.own_grad else borrow_gradient(NativeCell.at(row.plan.cell))
     if buffer:
         row.grad, row.own_grad = buffer, row.grad
     return 0
@@ -77,13 +77,13 @@ def _borrow(row: Row, rows: Row, operands: Pointer) -> int:
 
 def _give_back(row: Row, rows: Row, operands: Pointer) -> int:
     if row.own_grad:
-        give_back_gradient(words(row.plan.cell), row.grad)
+        give_back_gradient(NativeCell.at(row.plan.cell), row.grad)
         row.grad, row.own_grad = row.own_grad, 0
     return 0
 
 
 def _deliver(row: Row, rows: Row, operands: Pointer) -> int:
-    add_gradient(words(row.plan.cell), pointer(row.grad, real), row.plan.size, row.own_grad != 0)
+    add_gradient(NativeCell.at(row.plan.cell), pointer(row.grad, real), row.plan.size, row.own_grad != 0)
     if row.own_grad:
         row.grad, row.own_grad = row.own_grad, 0
     return 0

@@ -14,18 +14,23 @@ from ag.native.jit.intrinsics import (
     atomic_store,
     malloc,
     pointer,
-    words,
 )
 from ag.native.jit.specialize import ITEM_BYTES
 from ag.native.memory import ALIGNMENT
-from ag.runtime.cell import PACKED_COPY, USES
+from ag.native.structs import Struct
+from ag.runtime.cell import header_of
 
 _USES_BEFORE_PACKING = 8
 
 
+class _PackedCopy(Struct):
+    """The start of its block."""
+
+    form: int  # The one that the weight was read in.
+
+
 def _data(block: int) -> int:
-    """A block starts with the form that the weight was read in."""
-    return (block + 8 + ALIGNMENT) & -ALIGNMENT
+    return (block + _PackedCopy.SIZE + ALIGNMENT) & -ALIGNMENT
 
 
 @Linked
@@ -35,15 +40,15 @@ def multiply_by_weight(
 ) -> None:  # fmt: skip
     """`multiply` with a dense C. With `is_param`, the weight is all of a pinned version."""
     if (is_param != 0) & (m > FEW_ROWS) & (n > 1):  # The others are summed in an order that needs no packing.
-        version = words(address_of(weight))
-        block = atomic_load(version + PACKED_COPY)
+        version = header_of(address_of(weight))
+        block = atomic_load(version.ref.packed_copy)
         # One thread meets this count. The others read the weight as it is until the copy is there.
-        if block == 0 and atomic_add(version + USES, 1) == _USES_BEFORE_PACKING:
+        if block == 0 and atomic_add(version.ref.uses, 1) == _USES_BEFORE_PACKING:
             block = malloc(packed_size(n, k) * ITEM_BYTES + 2 * ALIGNMENT)
             if block:
-                words(block)[0] = form
+                _PackedCopy.at(block).form = form
                 pack(pointer(_data(block), weight), n, k, weight, ldb, form)
-                atomic_store(version + PACKED_COPY, block)
-        if block and words(block)[0] == form:
+                atomic_store(version.ref.packed_copy, block)
+        if block and _PackedCopy.at(block).form == form:
             weight, ldb, form = pointer(_data(block), weight), packed_stride(k), PACKED
     multiply(m, n, k, a, lda, flip_a, weight, ldb, form, c, n, bias, 0, epilogue)

@@ -85,8 +85,8 @@ class Plan:
         words = words_of(
             NativePlan.values(
                 kind=kind, backward=0, nbytes=result.spec.nbytes, operand_count=count, differentiable=differentiable,
-                sets=0, size=result.spec.size, forward_strip=0, backward_strip=0,
-                cell=result.arguments["cell"] if kind == layout.PARAM else 0, arguments=[0] * len(result.arguments),
+                sets=0, size=result.spec.size, forward_strip=0, backward_strip=0, cell=0,
+                arguments=[0] * len(result.arguments),
             )
         )  # fmt: skip
         word: Any

@@ -1,6 +1,6 @@
 """Strings in a graph. Each is one int64, so the kernels that rearrange integers rearrange strings too.
 
-That word is the address of three more: the address of the string's UTF-8, its length, and the `id` of the str.
+That word is the address of a `NativeString`.
 """
 
 import ctypes
@@ -8,12 +8,17 @@ import ctypes
 import numpy as np
 
 from ag.native.jit.builtin import Integers, holding_the_gil
-from ag.native.jit.intrinsics import same_bytes, words
+from ag.native.jit.intrinsics import same_bytes
 from ag.native.memory import address, copy_from
+from ag.native.structs import Struct
 from ag.native.text import encode_all
 from ag.runtime.spec import STRING, Shape
 
-STRING_TEXT, STRING_LENGTH, _OBJECT, _WORDS = range(4)
+
+class NativeString(Struct):
+    text: int  # The address of its UTF-8.
+    length: int
+    object_id: int  # Of the str.
 
 
 class Strings:
@@ -21,17 +26,17 @@ class Strings:
 
     def __init__(self, array: np.ndarray) -> None:
         data, spans = encode_all(array.ravel().tolist())
-        fields = np.empty((array.size, _WORDS), np.int64)
-        fields[:, STRING_TEXT], fields[:, STRING_LENGTH] = spans[:, 0] + address(data), spans[:, 1]
-        fields[:, _OBJECT] = copy_from(address(array), array.nbytes).view(np.int64)
-        self.words = np.arange(address(fields), address(fields) + fields.nbytes, 8 * _WORDS)
+        fields = np.empty(array.size, NativeString.dtype)
+        fields["text"], fields["length"] = spans[:, 0] + address(data), spans[:, 1]
+        fields["object_id"] = copy_from(address(array), array.nbytes).view(np.int64)
+        self.words = np.arange(address(fields), address(fields) + fields.nbytes, NativeString.SIZE)
         self._alive = array, data, fields
 
 
 @holding_the_gil
 def _find_objects(strings: Integers) -> None:
     for i in range(len(strings)):
-        strings[i] = words(strings[i])[_OBJECT]
+        strings[i] = NativeString.at(strings[i]).object_id
 
 
 def as_objects(strings: np.ndarray, shape: Shape) -> np.ndarray:
@@ -44,7 +49,5 @@ def as_objects(strings: np.ndarray, shape: Shape) -> np.ndarray:
 
 def are_equal(x: int, y: int) -> bool:
     """In a kernel."""
-    a, b = words(x), words(y)
-    return a[STRING_LENGTH] == b[STRING_LENGTH] and same_bytes(
-        a[STRING_TEXT], b[STRING_TEXT], a[STRING_LENGTH]
-    )
+    a, b = NativeString.at(x), NativeString.at(y)
+    return a.length == b.length and same_bytes(a.text, b.text, a.length)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 
 from ag.native.jit.builtin import Integers, holding_the_gil
-from ag.native.jit.intrinsics import address_of, data_of, words
+from ag.native.jit.intrinsics import words
 from ag.native.memory import address, padded
 from ag.native.structs import Array, Ref, Struct, words_of
 from ag.runtime.host import HostCall
@@ -35,7 +35,7 @@ def write_rows(
     template: Integers, rows: Row, operand_list: int, first: int, first_operand: int, at: int
 ) -> bool:
     """Writes rows from `first` on, with their values from the address `at` on. Says whether all outside rows differ."""
-    binding = _Binding.at(address_of(data_of(template)))
+    binding = _Binding.of(template)
     for k in range(binding.row_count):
         own, row = binding.rows[k], rows[first + k]
         row.plan, row.has_no_node = own.plan, own.has_no_node

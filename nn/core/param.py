@@ -16,7 +16,6 @@ from ag.backend import (
     Parameter,
     Trainable,
     as_array,
-    cell,
     explain_in_class,
     reads,
 )
@@ -69,7 +68,7 @@ class Param(Parameter):
         self._lifetime = np.empty(0)
         weakref.finalize(self._lifetime, id, self._cell).atexit = False
         self.name, self.kind = name, kind
-        self._cell.words[cell.TRAINABLE] = bool(requires_grad)
+        self._cell.native.trainable = bool(requires_grad)
         if store is not None:
             if not name:
                 raise ValueError("a Param needs a name to be kept in a store")
@@ -103,12 +102,12 @@ class Param(Parameter):
     def requires_grad(self) -> bool:
         """Assign False to freeze it, which also discards its gradient."""
         reads.report(getattr, self, "requires_grad")
-        return bool(self._cell.words[cell.TRAINABLE])
+        return bool(self._cell.native.trainable)
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         def change() -> None:
-            self._cell.words[cell.TRAINABLE] = bool(wanted)
+            self._cell.native.trainable = bool(wanted)
             if not wanted:
                 self.zero_grad()
 
@@ -243,7 +242,7 @@ class Param(Parameter):
         def read() -> np.ndarray | None:
             if not self.has_grad:
                 return None
-            dense = self._cell.words[cell.HAS_GRADIENT]
+            dense = self._cell.native.has_gradient
             total = self._cell.gradient.copy() if dense else np.zeros(self.shape, self.dtype)
             if part := row_gradients.read(self._cell, self._label):
                 total[part.keys] += part.rows
@@ -292,10 +291,10 @@ class Param(Parameter):
         return restore
 
     def _set_state(self, state: OptimizerState | None) -> None:
-        self._cell.words[cell.PAYLOAD] = 0  # Native code must never see the address of a state that is gone.
+        self._cell.native.payload = 0  # Native code must never see the address of a state that is gone.
         self._state = state
-        self._cell.words[cell.PAYLOAD] = state.address if state else 0
-        self._cell.words[cell.CHANGES] += 1
+        self._cell.native.payload = state.address if state else 0
+        self._cell.native.changes += 1
 
 
 def numbers_of(value: Any) -> Any:

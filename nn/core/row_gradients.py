@@ -6,9 +6,9 @@ import numpy as np
 
 from ag.backend import (
     ITEM_BYTES,
-    ROW_GRADIENTS,
     Matrix,
     Native,
+    NativeCell,
     address,
     copy_bytes,
     copy_from,
@@ -37,17 +37,17 @@ def error_for(status: int, label: str) -> Exception:
 
 
 @Native
-def _merge(cell: int) -> int:
-    return merge(words(cell))
+def _merge(cell: NativeCell) -> int:
+    return merge(cell)
 
 
 @Native
-def _add(cell: int, request: int, rows: Matrix) -> bool:
+def _add(cell: NativeCell, request: int, rows: Matrix) -> bool:
     part = words(new_part(words(request), rows.shape[1], ITEM_BYTES))
     if part:
         copy_bytes(part[EXTRA], data_of(rows), rows.size * ITEM_BYTES)
         complete(part)
-        add_part(words(cell), part)
+        add_part(cell, part)
     return bool(part)
 
 
@@ -58,13 +58,13 @@ def all_finite(rows: Matrix) -> bool:
 
 def newest_part(cell: cells.Cell) -> np.ndarray | None:
     """A copy of its first words. They hold for as long as the caller has the cell's mutex."""
-    at = cell.words[ROW_GRADIENTS]
+    at = cell.native.sparse_gradients
     return copy_from(at, 8 * PAGE).view(np.int64) if at else None
 
 
 def read(cell: cells.Cell, label: str) -> RowGradient | None:
     """Their sum. The caller has the cell's mutex. The rows are not copied, and last until the gradients change."""
-    if cell.words[ROW_GRADIENTS] and (status := _merge[cell.dtype](cell.address)):
+    if cell.native.sparse_gradients and (status := _merge[cell.dtype](cell.address)):
         raise error_for(status, label)
     if (part := newest_part(cell)) is None:
         return None

@@ -9,12 +9,12 @@ import numpy as np
 from ag.backend import (
     ALIGNMENT,
     ITEM_BYTES,
-    MUTEX,
     PART,
-    ROW_GRADIENTS,
-    TRAINABLE,
     Linked,
+    NativeCell,
     Pointer,
+    Ref,
+    Struct,
     Words,
     acquire,
     address_of,
@@ -29,7 +29,6 @@ from ag.backend import (
     real,
     release,
     share,
-    stack_words,
     start_or_add_row,
     words,
     zero_bytes,
@@ -185,15 +184,18 @@ def _list_keys(newest: Words) -> int:
     return at
 
 
-# The job of summing parts: the part for the sum, the oldest of the others, the places of their keys, and its pieces.
-_TOTAL, _FIRST, _PLACES, _PIECES = range(4)
+class _SumJob(Struct):
+    total: Ref[int]  # The gradient that gets the sum.
+    oldest: Ref[int]  # The first of the terms.
+    places: Ref[int]  # For each of the terms' keys, its place in the sum.
+    pieces: int
 
 
 @Linked
-def _sum_piece(job: Words, piece: int) -> int:
+def _sum_piece(job: _SumJob, piece: int) -> int:
     """Sums a range of the rows. Returns 1 if they are not finite."""
-    total, part, places = words(job[_TOTAL]), words(job[_FIRST]), words(job[_PLACES])
-    start, end = cut(total[KEY_COUNT], piece, job[_PIECES], 1)
+    total, part, places = job.total, job.oldest, job.places
+    start, end = cut(total[KEY_COUNT], piece, job.pieces, 1)
     slots, counts, n = words(total[KEY_SLOTS]), words(total[KEY_COUNTS]), total[ROW_WIDTH]
     started = start  # Keys are numbered as they first occur, so the rows from here on have had no term yet.
     for i in range(start, end):
@@ -214,9 +216,9 @@ _sum_piece_address = _sum_piece.pointer()
 
 
 @Linked
-def merge(cell: Words) -> int:
+def merge(cell: NativeCell) -> int:
     """Sums a cell's parts into one, in the order in which they came. Returns 0, or why nothing has changed."""
-    part = words(cell[ROW_GRADIENTS])
+    part = words(cell.sparse_gradients)
     if not part or not part[NEXT]:
         return 0
     keys = _list_keys(part)
@@ -229,32 +231,32 @@ def merge(cell: Words) -> int:
     total[SLOTS_EPOCH], oldest = part[SLOTS_EPOCH], 0
     while part:  # This reverses the list.
         part[NEXT], oldest, part = oldest, address_of(part), words(part[NEXT])
-    cell[ROW_GRADIENTS], job = oldest, words(stack_words())
-    job[_TOTAL], job[_FIRST], job[_PLACES] = address_of(total), oldest, words(keys)[EXTRA]
-    job[_PIECES] = min(total[KEY_COUNT] * total[ROW_WIDTH] // PART + 1, _MOST_PIECES)
-    total[IS_FINITE] = share(_sum_piece_address(), job, job[_PIECES]) == 0
+    cell.sparse_gradients, job = oldest, _SumJob.on_stack()
+    job.total, job.oldest, job.places = total, words(oldest), words(words(keys)[EXTRA])
+    job.pieces = min(total[KEY_COUNT] * total[ROW_WIDTH] // PART + 1, _MOST_PIECES)
+    total[IS_FINITE] = share(_sum_piece_address(), job, job.pieces) == 0
     free(keys)
     discard_rows(cell)
-    cell[ROW_GRADIENTS] = address_of(total)
+    cell.sparse_gradients = address_of(total)
     return 0
 
 
-def add_part(cell: Words, part: Words) -> None:
+def add_part(cell: NativeCell, part: Words) -> None:
     """The cell takes the part over. This cannot fail."""
-    nested = is_mine(cell + MUTEX)
+    nested = is_mine(cell.ref.mutex)
     if not nested:
-        acquire(cell + MUTEX)
-    before, part[_OLDEST] = words(cell[ROW_GRADIENTS]), part[KEY_COUNT]
+        acquire(cell.ref.mutex)
+    before, part[_OLDEST] = words(cell.sparse_gradients), part[KEY_COUNT]
     if before:
         part[NEXT], part[_PARTS], part[_OLDEST] = address_of(before), before[_PARTS] + 1, before[_OLDEST]
         part[_NEWER] = before[_NEWER] + part[KEY_COUNT]
-    if not cell[TRAINABLE]:
+    if not cell.trainable:
         free(address_of(part))
     else:
-        cell[ROW_GRADIENTS] = address_of(part)
+        cell.sparse_gradients = address_of(part)
         # A table that nobody steps takes memory in proportion to its rows, not to the batches. Until the newer parts
         # outweigh the sum so far, copying that sum would not pay.
         if part[_PARTS] % _MERGE_EVERY == 0 and part[_NEWER] >= part[_OLDEST]:
             merge(cell)
     if not nested:
-        release(cell + MUTEX)
+        release(cell.ref.mutex)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import storage
-from ag.backend import Trainable, cell
+from ag.backend import Trainable
 from nn.core.errors import no_such
 from nn.core.payload import Payload
 from nn.core.share import Share
@@ -79,13 +79,13 @@ class StoredParam:
 
         def load() -> None:
             restore()
-            self._saved = -1 if is_cut and not self._store.readonly else memory.words[cell.CHANGES]
+            self._saved = -1 if is_cut and not self._store.readonly else memory.native.changes
 
         return lambda: memory.locked(load)
 
     def save(self) -> None:
         # This is read first, so that a change meanwhile is saved again.
-        changes = self.param._cell.words[cell.CHANGES]
+        changes = self.param._cell.native.changes
         if changes == self._saved or self.param._stored_as != self._key:
             return
         value, payload = self.param._snapshot()

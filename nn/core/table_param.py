@@ -41,7 +41,7 @@ class TableParam(Trainable):
         self._is_left_out = False  # No optimizer has it, though one has been made for dense Params.
         _without_optimizer.add(self)
         self._is_on_disk = self._rows.session.router is None
-        self._cell.words[cell.TRAINABLE] = not self._rows.frozen
+        self._cell.native.trainable = not self._rows.frozen
         self._rows.on_freezing = self._follow_freezing
 
     @property
@@ -89,7 +89,7 @@ class TableParam(Trainable):
     # For the library: graphs, optimizers and lookups.
 
     def _follow_freezing(self) -> None:
-        self._cell.words[cell.TRAINABLE] = not self._rows.frozen
+        self._cell.native.trainable = not self._rows.frozen
         Trainable._start_generation()
 
     @property

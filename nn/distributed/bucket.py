@@ -8,18 +8,16 @@ import numpy as np
 
 from ag.backend import (
     FINITE,
-    GRADIENT,
-    HAS_GRADIENT,
     NOT_FINITE,
     IntegerMatrix,
     Native,
+    NativeCell,
+    Ref,
+    Struct,
     address,
-    cell,
     copy_bytes,
-    data_of,
     pointer,
     real,
-    words,
     zero_bytes,
 )
 from nn.core.param import Param
@@ -28,32 +26,34 @@ from nn.core.row_kernels import are_finite
 # For a gradient of this size or more, copying it into the buffer costs more than a message of its own.
 LARGE_BYTES = 64 << 10
 
-_BYTES = cell.SIZE
-# A row for each Param: its cell, its place in the buffer or 0, and how many of its elements are to be checked.
-_CELL, _PLACE, _CHECKED, _FIELDS = range(4)
+
+class _Member(Struct):
+    cell: Ref[NativeCell]
+    place: int  # Its address in the buffer, or 0.
+    checked: int  # How many of its elements are to be checked.
 
 
 @Native
 def _pack(table: IntegerMatrix) -> None:
     for k in range(len(table)):
-        row = data_of(table) + k * _FIELDS
-        memory = words(row[_CELL])
-        if not memory[HAS_GRADIENT]:
-            zero_bytes(memory[GRADIENT], memory[_BYTES])
-        memory[HAS_GRADIENT] = FINITE
-        if row[_PLACE]:
-            copy_bytes(row[_PLACE], memory[GRADIENT], memory[_BYTES])
+        row = _Member.of(table)[k]
+        memory = row.cell
+        if not memory.has_gradient:
+            zero_bytes(memory.gradient, memory.nbytes)
+        memory.has_gradient = FINITE
+        if row.place:
+            copy_bytes(row.place, memory.gradient, memory.nbytes)
 
 
 @Native
 def _unpack(table: IntegerMatrix) -> None:
     for k in range(len(table)):
-        row = data_of(table) + k * _FIELDS
-        memory = words(row[_CELL])
-        if row[_PLACE]:
-            copy_bytes(memory[GRADIENT], row[_PLACE], memory[_BYTES])
-        if not are_finite(pointer(memory[GRADIENT], real), row[_CHECKED]):
-            memory[HAS_GRADIENT] = NOT_FINITE
+        row = _Member.of(table)[k]
+        memory = row.cell
+        if row.place:
+            copy_bytes(memory.gradient, row.place, memory.nbytes)
+        if not are_finite(pointer(memory.gradient, real), row.checked):
+            memory.has_gradient = NOT_FINITE
 
 
 class Bucket:
@@ -67,7 +67,12 @@ class Bucket:
         self.buffer = np.empty(sum(param._cell.size for param in small), params[0].dtype)
         starts = itertools.accumulate((param._cell.nbytes for param in small), initial=address(self.buffer))
         places = dict(zip(small, starts, strict=False))
-        rows = [(p._cell.address, places.get(p, 0), 0 if p in divided else p._cell.size) for p in params]
+        rows = [
+            _Member.values(
+                cell=p._cell.address, place=places.get(p, 0), checked=0 if p in divided else p._cell.size
+            )
+            for p in params
+        ]
         table = np.array(rows, np.int64)
         self.pack, self.unpack = (
             functools.partial(_pack.call, table),

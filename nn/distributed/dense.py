@@ -11,7 +11,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from ag.backend import GRADIENT, HAS_GRADIENT
 from nn.core.param import Param
 from nn.core.state import ROW_STEPS
 from nn.core.tree import Entry
@@ -34,7 +33,7 @@ Parts = list[tuple[Entry, np.ndarray]]
 def flags_of(params: Sequence[Param], rules: Mapping[Entry, tuple[Rule, int]]) -> bytes:
     flags = bytearray(len(params))
     for k, param in enumerate(params):
-        if param._cell.words[HAS_GRADIENT]:
+        if param._cell.native.has_gradient:
             flags[k] = _IS_DUE
         if param._cell.nbytes >= LARGE_BYTES:
             by_rows = param._by_rows or (param._state and ROW_STEPS in param._state.data)
@@ -73,7 +72,7 @@ class DenseStep:
             gather_state(self._communicator, self._undivided)
         if not self._buckets:
             return []
-        key = tuple([param._cell.words[GRADIENT] for param in self._large])
+        key = tuple([param._cell.native.gradient for param in self._large])
         add, parts = self._sums.get(key) or _remember(self._sums, key, self._plan_sum())
         for bucket in self._buckets:
             bucket.pack()

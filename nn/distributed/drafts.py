@@ -5,53 +5,56 @@ from collections.abc import Mapping
 import numpy as np
 
 from ag.backend import (
-    CURRENT,
-    MUTEX,
     IntegerMatrix,
     Native,
+    NativeCell,
+    Ref,
+    Struct,
     acquire,
     cell,
     copy_bytes,
-    data_of,
     end_write,
     release,
     reserve,
     view_of,
-    words,
 )
 from nn.core.param import Param
 
-_SPARE, _unpin = cell.SPARE, cell.unpin
+_unpin = cell.unpin  # A kernel cannot call a function through its module.
 
-# A row for each Param: its cell, this rank's range in bytes, and the address of its draft while that is open.
-_CELL, _START, _END, _DRAFT, _FIELDS = range(5)
+
+class _Member(Struct):
+    cell: Ref[NativeCell]
+    start: int  # This rank's range, in bytes.
+    end: int
+    draft: int  # Its address, while it is open.
 
 
 @Native
 def _open(table: IntegerMatrix) -> None:
     """Takes a spare version from each cell. A draft stays 0 if there is no memory."""
     for k in range(len(table)):
-        row = data_of(table) + k * _FIELDS
-        memory, start = words(row[_CELL]), row[_START]
-        acquire(memory + MUTEX)
+        row = _Member.of(table)[k]
+        memory, start = row.cell, row.start
+        acquire(memory.ref.mutex)
         if reserve(memory):
-            copy_bytes(memory[_SPARE] + start, memory[CURRENT] + start, row[_END] - start)
-        row[_DRAFT], memory[_SPARE] = memory[_SPARE], 0
-        release(memory + MUTEX)
+            copy_bytes(memory.spare + start, memory.current + start, row.end - start)
+        row.draft, memory.spare = memory.spare, 0
+        release(memory.ref.mutex)
 
 
 @Native
 def _close(table: IntegerMatrix, publish: bool) -> None:
     for k in range(len(table)):
-        row = data_of(table) + k * _FIELDS
-        memory, draft, row[_DRAFT] = words(row[_CELL]), row[_DRAFT], 0
+        row = _Member.of(table)[k]
+        memory, draft, row.draft = row.cell, row.draft, 0
         if draft:
-            acquire(memory + MUTEX)
-            _unpin(memory[_SPARE])
-            memory[_SPARE] = draft
+            acquire(memory.ref.mutex)
+            _unpin(memory.spare)
+            memory.spare = draft
             if publish:
                 end_write(memory, draft)
-            release(memory + MUTEX)
+            release(memory.ref.mutex)
 
 
 class Drafts:
@@ -60,11 +63,16 @@ class Drafts:
     def __init__(self, ranges: Mapping[Param, slice]) -> None:
         self._params = list(ranges)
         rows = [
-            (p._cell.address, own.start * p.dtype.itemsize, own.stop * p.dtype.itemsize, 0)
+            _Member.values(
+                cell=p._cell.address,
+                start=own.start * p.dtype.itemsize,
+                end=own.stop * p.dtype.itemsize,
+                draft=0,
+            )
             for p, own in ranges.items()
         ]
-        self._table = np.array(rows, np.int64).reshape(-1, _FIELDS)
-        self._addresses = self._table[:, _DRAFT].data
+        self._table = np.array(rows, np.int64).reshape(-1, len(_Member.FIELDS))
+        self._addresses = self._table[:, _Member.word_of("draft")].data
         self._open, self._close = _open.call, _close.call
 
     def open(self) -> tuple[int, ...]:

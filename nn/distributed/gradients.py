@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ag.backend import ROW_GRADIENTS
 from nn.core import row_gradients
 from nn.core.param import Param
 from nn.core.row_gradients import RowGradient
@@ -57,7 +56,7 @@ def send_rows(communicator: Communicator, entries: Sequence[Entry]) -> list[tupl
 
 def _rows_of(entry: Entry) -> RowGradient | None:
     """Between rounds no thread delivers, so the rows stay where they are."""
-    if not entry._cell.words[ROW_GRADIENTS]:
+    if not entry._cell.native.sparse_gradients:
         return None
     return entry._cell.locked(lambda: row_gradients.read(entry._cell, entry._label))
 

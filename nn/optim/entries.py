@@ -1,19 +1,30 @@
-"""The table of what an optimizer steps, as its kernels see it. Every field is an int64."""
+"""The table of what an optimizer steps, as its kernels see it."""
 
+from ag.backend import NativeCell, Ref
 from nn.core.row_kernels import MIXED_KEYS
-from nn.optim.rule_kernel import JOB
+from nn.optim.rule_kernel import Job
 
-# An entry is a job, which is guarded by its cell's mutex, and then these fields.
-CELL, KERNEL, LAYOUT, FIRST_SETTING, SIZE, NORM_KERNEL, ROW_KERNEL = range(JOB, JOB + 7)
-STORE = JOB + 7  # For a Param that is kept in a store: the words of its records.
-# Only for a table: its descriptor, the layout that it had when it lent its state, and for each array of the job's
-# block the number of its column, or 0. That list starts with its length.
-TABLE, TABLE_LAYOUT, COLUMNS = range(JOB + 8, JOB + 11)
-# In a step that processes divide: whether they have counted it towards the norm, and the address of values to update
-# in place of the Param's own, or 0.
-IS_COUNTED, DRAFT, ENTRY = range(JOB + 11, JOB + 14)
 
-# What a ROW_KERNEL is to do: make one gradient of the parts; get the rows ready and describe the job; and then
+class StepEntry(Job):
+    """One Param or table. The fields of its job are guarded by its cell's mutex."""
+
+    cell: Ref[NativeCell]
+    kernel: int  # The rule's.
+    layout: int  # The number of the rule's layout.
+    first_setting: int
+    size: int
+    norm_kernel: int
+    row_kernel: int
+    store: Ref[int]  # For a Param that is kept in a store.
+    table: Ref[int]  # Null for a Param.
+    table_layout: int  # The layout that the table had when it lent its state.
+
+    # These are for a step that processes divide.
+    is_counted: int  # They have counted it towards the norm.
+    draft: int  # The address of values to update in place of the Param's own, or 0.
+
+
+# What a `row_kernel` is to do: sum the sparse gradients into one; get the rows ready and describe the job; and then
 # either record that the rule has run, or leave everything as it was.
 SUM, LEND, FINISH, CANCEL = range(4)
 

@@ -334,7 +334,7 @@ class StepRoutine:
     def finish(self, outcome: int) -> None:
         """After the last call. If that step was not taken, this takes it or raises."""
         if self._optimizer.clip_grad_norm is not None:
-            self._optimizer.grad_norm = self._given.item(-1)
+            self._optimizer.grad_norm = self._given.norm
         if outcome:
             self._stepper.repair(outcome)
             take_step(self._optimizer, 1.0)

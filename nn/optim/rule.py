@@ -143,7 +143,7 @@ class Rule:
     def prepare(self, param: Param, by_rows: bool) -> None:
         """Makes or checks a Param's payload, with its mutex held."""
         kept = param._state or state.OptimizerState(Payload(self.label, 0, {}))
-        if kept.words[state.RULE] != self.layout:
+        if kept.native.layout != self.layout:
             self._check_owner(param, kept.label)
             by_rows = len(param.shape) == 2 and (state.ROW_STEPS in kept.data or (by_rows and not kept.data))
             rows, width = param.shape if by_rows else (1, param._plan.spec.size)
@@ -163,20 +163,16 @@ class Rule:
         entry._rows.check_writable()
         self._check_owner(entry, entry._rows.rule)
 
-    def borrow_state(self, entry: TableParam, text: bool) -> tuple[int, np.ndarray, np.ndarray]:
-        """Gives a table the rule's state. Returns its layout, a job's block, and the list of columns for that block."""
+    def borrow_state(self, entry: TableParam, text: bool) -> tuple[int, np.ndarray]:
+        """Gives a table the rule's state. Returns its layout, and its `StateArrays`."""
         wanted = self._state(entry.table.dim)
         columns = [Column(name, size, entry.dtype, fill) for name, (size, fill) in wanted.items() if size]
         # A rule without state has no use for step counts, and its tables stay as small as their rows.
         counts_steps = self._counts_steps and bool(columns or not wanted)
         layout, numbers = entry._rows.lend(text, columns + [_STEPS] * counts_steps, self.label)
-        given = iter(numbers)
-        listed = [
-            numbers[-1] if counts_steps else 0,
-            *(next(given) if size else 0 for size, _ in wanted.values()),
-        ]
-        block = [(0, 0, 1), *((0, 0, size) for size, _ in wanted.values())]
-        return layout, np.array(block, np.int64), np.array([len(listed), *listed], np.int64)
+        given, widths = iter(numbers), [size for size, _ in wanted.values()]
+        listed = [next(given) if size else 0 for size in widths]
+        return layout, state.in_columns(numbers[-1] if counts_steps else 0, listed, widths)
 
     def error_for(self, status: int, entry: Param | TableParam) -> Exception:
         if status == entries.NO_SPARE:

@@ -8,9 +8,11 @@ import numpy as np
 from ag.backend import (
     ALIGNMENT,
     PART,
+    Array,
     Linked,
     Pointer,
-    address_of,
+    Ref,
+    Struct,
     array_at,
     call,
     cut,
@@ -23,28 +25,42 @@ from ag.backend import (
     real,
     words,
 )
+from nn.core.state import StateArray, StateArrays
 
-# A job is what a kernel is to do. Every field is an int64, most of them addresses.
-VALUES = 0
-GRADIENTS = 1  # One row for each of COUNT. The kernel may change them.
-SLOTS = 2  # For each gradient the row that it belongs to, or -1. Without SLOTS they go in order.
-COUNT = 3
-WIDTH = 4
-BLOCK = 5  # See nn.core.state.block. Without step counts there, STEP holds for all rows.
-STEP = 6
-SETTINGS = 7
-SPAN = 8  # How many values a constraint takes as one row.
-SCALE, LIMIT = 9, 10  # float64: gradients are multiplied by the one, and clamped to the other.
-PARTS = 11  # Parts are ranges of rows, or of the elements of a single row.
-RECORD = 12  # For a table, the bytes of a row together with its state. It is 0 where they lie apart.
-CONSTRAIN = 13  # The address of `constrain`. It is compiled only for an optimizer that has a constraint.
-# For a range of one long row: where it starts, and how many elements lie outside it.
-FIRST, LEFT_OUT = 14, 15
-JOB = 16
-
-# Settings are float64: the constraint, then those of the rule.
-CONSTRAINT, LOW, HIGH, FIRST_SETTING = range(4)
 CLAMP, MAX_NORM, UNIT_NORM = 1, 2, 3
+
+
+class RuleSettings(Struct):
+    constraint: float  # 0, CLAMP, MAX_NORM or UNIT_NORM.
+    low: float
+    high: float
+    own: Array[float]  # Those of the rule.
+
+
+# Python lists the settings of all rules in one array of floats.
+CONSTRAINT, FIRST_SETTING = RuleSettings.word_of("constraint"), RuleSettings.word_of("own")
+
+
+class Job(Struct):
+    """What a rule's kernel is to do."""
+
+    rows: int  # The address of the values.
+    gradients: int  # The address of `row_count` rows. The kernel may change them.
+    slots: Ref[int]  # For each gradient the row that it belongs to, or -1. Without them they go in order.
+    row_count: int
+    width: int
+    state: Ref[StateArrays]
+    step: int  # It holds for all rows, unless the state counts each row's steps.
+    settings: Ref[RuleSettings]
+    span: int  # How many values a constraint takes as one row.
+    scale: float  # Gradients are multiplied by this,
+    limit: float  # and then clamped to this.
+    parts: int  # Parts are ranges of rows, or of the elements of a single row.
+    slot_bytes: int  # For a table, the bytes of a row together with its state. It is 0 where they lie apart.
+    constrain: int  # The address of `constrain`. It is compiled only for an optimizer that has a constraint.
+    first: int  # For a range of one long row: where it starts,
+    left_out: int  # and how many elements lie outside it.
+
 
 COUNT_PARTS = -1  # In place of a part, this asks a kernel into how many parts the job can be cut.
 # What a part returns, which is 0 if it has raised. Both can be told from the sum over all parts.
@@ -56,11 +72,11 @@ F = TypeVar("F")
 # `apply` gives whether the row has overflowed. The library's rules check each element as they write it, and users'
 # rules are undone from a copy.
 _BUILTIN_SOURCE = """
-def apply(value, grad, row, step, start, skipped, n, block, settings, before):
+def apply(value, grad, row, step, start, skipped, n, state, settings, before):
     return update({arguments})
 """
 _USERS_SOURCE = """
-def apply(value, grad, row, step, start, skipped, n, block, settings, before):
+def apply(value, grad, row, step, start, skipped, n, state, settings, before):
     arrays = ({arrays},)
     keep(before, arrays)
     update({arguments})
@@ -73,6 +89,10 @@ def _prefetch_bytes(start: int, size: int) -> None:
     if size:
         for offset in range(0, min(size + 56, 1024), 64):
             prefetch(start + offset)
+
+
+def _prefetch_row(array: StateArray, row: int) -> None:
+    _prefetch_bytes(array.start + row * array.stride, array.stride)
 
 
 def _rescale(grad: Pointer, n: int, scale: Any, limit: Any) -> None:
@@ -92,10 +112,9 @@ def _norm(row: Pointer, n: int, factor: float) -> float:
 
 @Linked
 @float64_literals
-def constrain(value: Pointer, n: int, span: int, numbers: int) -> None:
-    settings = pointer(numbers, np.float64)
-    if settings[CONSTRAINT] == CLAMP:
-        low, high = real(settings[LOW]), real(settings[HIGH])
+def constrain(value: Pointer, n: int, span: int, settings: RuleSettings) -> None:
+    if settings.constraint == CLAMP:
+        low, high = real(settings.low), real(settings.high)
         for i in range(n):
             value[i] = low if value[i] < low else high if value[i] > high else value[i]
         return
@@ -104,8 +123,8 @@ def constrain(value: Pointer, n: int, span: int, numbers: int) -> None:
         norm = _norm(row, span, 1.0)
         if not 2.0**-400 < norm < np.inf:  # The squares of a float64 row can leave its range.
             norm = _norm(row, span, 2.0**-600 if norm == np.inf else 2.0**600)
-        if norm > (settings[HIGH] if settings[CONSTRAINT] == MAX_NORM else 2.0**-1000):
-            scale = settings[HIGH] / norm
+        if norm > (settings.high if settings.constraint == MAX_NORM else 2.0**-1000):
+            scale = settings.high / norm
             for i in range(span):
                 row[i] = row[i] * scale if row[i] - row[i] == 0.0 else row[i]
 
@@ -149,51 +168,43 @@ def _no_copy(size: int, kind: Any) -> int:
     return 0
 
 
-def _count_parts(job: Pointer, builtin: bool, elementwise: bool) -> int:
+def _count_parts(job: Job, builtin: bool, elementwise: bool) -> int:
     """Users' rules stay in the thread that called, since they may raise."""
-    parts = max((job[COUNT] * job[WIDTH] - job[LEFT_OUT]) // PART, 1)
-    if job[COUNT] > 1:
-        return min(parts, job[COUNT]) if builtin else 1
-    counts_steps = words(job[BLOCK])[0] != 0  # Each part would count the row's step again.
-    return (
-        parts
-        if elementwise and not counts_steps and pointer(job[SETTINGS], np.float64)[CONSTRAINT] <= CLAMP
-        else 1
-    )
+    parts = max((job.row_count * job.width - job.left_out) // PART, 1)
+    if job.row_count > 1:
+        return min(parts, job.row_count) if builtin else 1
+    counts_steps = job.state.steps.start != 0  # Each part would count the row's step again.
+    return parts if elementwise and not counts_steps and job.settings.constraint <= CLAMP else 1
 
 
-def _kernel(job: Pointer, part: int) -> int:
+def _kernel(job: Job, part: int) -> int:
     if part == COUNT_PARTS:
         return _count_parts(job, _builtin, _elementwise)
-    values, gradients, slots = job[VALUES], pointer(job[GRADIENTS], _kind), words(job[SLOTS])
-    block, numbers, width, record = (
-        words(job[BLOCK]),
-        pointer(job[SETTINGS], np.float64),
-        job[WIDTH],
-        job[RECORD],
-    )
-    stride = record if record else width * _item_bytes
-    scale, limit = pointer(address_of(job), np.float64)[SCALE], pointer(address_of(job), np.float64)[LIMIT]
-    first, last = (0, 1) if job[COUNT] == 1 else cut(job[COUNT], part, job[PARTS], 1)
-    start, end = cut(width - job[LEFT_OUT], part, job[PARTS], ALIGNMENT) if job[COUNT] == 1 else (0, width)
-    start, end = start + job[FIRST], end + job[FIRST]
+    values, gradients, slots = job.rows, pointer(job.gradients, _kind), job.slots
+    state, settings, width, slot_bytes = job.state, job.settings, job.width, job.slot_bytes
+    stride = slot_bytes if slot_bytes else width * _item_bytes
+    scale, limit = job.scale, job.limit
+    first, last = (0, 1) if job.row_count == 1 else cut(job.row_count, part, job.parts, 1)
+    start, end = cut(width - job.left_out, part, job.parts, ALIGNMENT) if job.row_count == 1 else (0, width)
+    start, end = start + job.first, end + job.first
     size = width
     for k in range(_columns):
-        size += block[3 * k + 5]
+        size += state.arrays[k].width
     before, overflows = _new_copy(size, _kind), False
     for i in range(first, last):
         row = slots[i] if slots else i
         ahead = slots[i + AHEAD] if bool(slots) & (i + AHEAD < last) else -1
         if ahead >= 0:
             _prefetch_bytes(values + ahead * stride, stride)
-            if not record:
-                for k in range(_columns + 1):
-                    _prefetch_bytes(block[3 * k] + ahead * block[3 * k + 1], block[3 * k + 1])
+            if not slot_bytes:
+                _prefetch_row(state.steps, ahead)
+                for k in range(_columns):
+                    _prefetch_row(state.arrays[k], ahead)
         if row < 0:
             continue
-        step = job[STEP]
-        if block[0]:
-            count = words(block[0] + row * block[1])
+        step = job.step
+        if state.steps.start:
+            count = words(state.steps.start + row * state.steps.stride)
             step = count[0] = count[0] + 1
         value, grad, n = (
             pointer(values + row * stride, _kind) + start,
@@ -202,9 +213,9 @@ def _kernel(job: Pointer, part: int) -> int:
         )
         if scale != 1.0 or limit < np.inf:
             _rescale(grad, n, _kind(scale), _kind(limit))
-        overflows |= _apply(value, grad, row, step, start, width - n, n, block, numbers, before)
-        if numbers[CONSTRAINT] != 0.0:
-            call(job[CONSTRAIN], value, n, job[SPAN], job[SETTINGS])
+        overflows |= _apply(value, grad, row, step, start, width - n, n, state, settings, before)
+        if settings.constraint != 0.0:
+            call(job.constrain, value, n, job.span, job.settings)
     return DONE + OVERFLOWED * overflows
 
 
@@ -227,9 +238,10 @@ def rule_kernel(update: Any, state: tuple[str, ...], settings: tuple[str, ...], 
     """The address of `kernel(job, part)`, which scales and clamps gradients, then calls `update` by row."""
     sources = {"value": "array(value, n)", "grad": "array(grad, n)", "step": "step"}
     for k, name in enumerate(state):
-        first, width = f"pointer(block[{3 * k + 3}] + row * block[{3 * k + 4}], kind)", f"block[{3 * k + 5}]"
+        own = f"state.arrays[{k}]"
+        first, width = f"pointer({own}.start + row * {own}.stride, kind)", f"{own}.width"
         sources[name] = f"array({first} + start, max({width} - skipped, 0))"
-    sources |= {name: f"settings[{FIRST_SETTING + k}]" for k, name in enumerate(settings)}
+    sources |= {name: f"settings.own[{k}]" for k, name in enumerate(settings)}
     names = update.__code__.co_varnames[: update.__code__.co_argcount]
     scope = {
         "__name__": __name__,

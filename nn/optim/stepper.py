@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ag.backend import HAS_GRADIENT, ROW_GRADIENTS, Routine, Trainable, address, critical
+from ag.backend import Routine, Trainable, address, critical
 from nn.core import row_gradients
 from nn.core.param import Param
 from nn.core.table_param import TableParam
@@ -19,7 +19,7 @@ from nn.core.tree import Entry
 from nn.optim import entries
 from nn.optim.rule import Rule
 from nn.optim.rule_kernel import FIRST_SETTING
-from nn.optim.step_kernel import CAUSE_SHIFT, NativeStep
+from nn.optim.step_kernel import CAUSE_SHIFT, NativeStep, StepArguments
 from storage.backend import NEEDS_ROOM, TABLE_STATUSES, Demand, access, demand_of, make_room
 
 _CAUSE = 1 << CAUSE_SHIFT
@@ -97,7 +97,7 @@ class Stepper:
                 return None
             self.repair(outcome)
 
-    def routine(self, settings: Settings) -> tuple[Routine, np.ndarray]:
+    def routine(self, settings: Settings) -> tuple[Routine, StepArguments]:
         """See `NativeStep.routine`. The settings must hold for any step."""
         self._load_kernels(settings)
         return self._native.routine(address(settings.rules), settings.clipping)
@@ -142,10 +142,10 @@ class Stepper:
 
     def _prepare_rules(self) -> None:
         for k, entry in enumerate(self._entries):
-            words, rule = entry._cell.words, self.owners[entry][0]
-            if has_rows := bool(words[ROW_GRADIENTS]):
+            cell, rule = entry._cell.native, self.owners[entry][0]
+            if has_rows := bool(cell.sparse_gradients):
                 self._native.load_row_kernel(k)
-            if has_rows or words[HAS_GRADIENT]:
+            if has_rows or cell.has_gradient:
                 self._native.set_kernel(k, rule.kernel(entry.dtype))
                 if isinstance(entry, Param):
                     entry._cell.locked(functools.partial(rule.prepare, entry, entry._by_rows or has_rows))
@@ -171,6 +171,6 @@ class Stepper:
 
 
 def _demand(entry: TableParam) -> Demand | None:
-    """The kernel has just merged the parts. If more have come since, it will ask again."""
+    """The kernel has just merged the sparse gradients. If more have come since, it will ask again."""
     part = row_gradients.newest_part(entry._cell)
     return demand_of(entry._rows, part) if part is not None and entry.requires_grad else None

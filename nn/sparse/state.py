@@ -4,14 +4,12 @@ A lookup finds each key once, however often it repeats. It reads the rows where 
 """
 
 from ag.backend import (
-    CURRENT,
     ITEM_BYTES,
-    LATCH,
-    STRING_LENGTH,
-    STRING_TEXT,
     Integers,
     Linked,
     Native,
+    NativeCell,
+    NativeString,
     Words,
     acquire,
     address_of,
@@ -68,16 +66,16 @@ OUT_OF_RANGE, FETCH, BAD_OFFSETS, BAD_WEIGHTS, NEEDS_COPIER = range(MIXED_KEYS +
 @Linked
 def from_param(lookup: Words, request: Words, finding: int) -> int:
     """Nothing is pinned, so that updates stay in place."""
-    cell, tags = words(lookup[CELL]), words(request[KEY_TAGS])
+    cell, tags = NativeCell.at(lookup[CELL]), words(request[KEY_TAGS])
     if not finding:
-        release(cell + LATCH)
+        release(cell.ref.latch)
         return 0
     for i in range(request[KEY_COUNT]):
         if not 0 <= tags[i] < lookup[ROW_COUNT]:
             return OUT_OF_RANGE
-    acquire(cell + LATCH)
+    acquire(cell.ref.latch)
     for i in range(request[KEY_COUNT]):
-        words(request[KEY_SOURCES])[i] = cell[CURRENT] + tags[i] * lookup[ROW_BYTES]
+        words(request[KEY_SOURCES])[i] = cell.current + tags[i] * lookup[ROW_BYTES]
     fetch_sources(request, lookup[ROW_BYTES])
     return 0
 
@@ -134,7 +132,7 @@ def open_rows(lookup: Words, keys: Words, count: int) -> int:
             copy_bytes(request[KEY_TAGS], keys, 8 * count)
         if lookup[HAS_TEXT]:
             for i in range(count):
-                text, length = words(keys[i])[STRING_TEXT], words(keys[i])[STRING_LENGTH]
+                text, length = NativeString.at(keys[i]).text, NativeString.at(keys[i]).length
                 words(request[KEY_SPANS])[2 * i], words(request[KEY_SPANS])[2 * i + 1] = text, length
                 words(request[KEY_TAGS])[i] = text_tag(text, length)
         remove_repeats(request)
@@ -209,7 +207,7 @@ def end_gradient(lookup: Words) -> None:
 def deliver(lookup: Words) -> None:
     part, lookup[PART] = words(lookup[PART]), 0
     if part and part[KEY_COUNT]:
-        add_part(words(lookup[CELL]), part)
+        add_part(NativeCell.at(lookup[CELL]), part)
     else:
         free(address_of(part))
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ag.backend import HAS_GRADIENT, ROW_GRADIENTS, Pending
+from ag.backend import Pending
 from nn.core.param import Buffer, Param
 from nn.distributed import gradients
 from nn.distributed.communicator import Communicator
@@ -76,7 +76,7 @@ class RanksEpoch(SyncEpoch):
             held.deliver()
         if not self._rounds:
             for param in self._split:
-                if param._cell.words[HAS_GRADIENT] and param._cell.gradient.any():
+                if param._cell.native.has_gradient and param._cell.gradient.any():
                     raise ValueError(
                         f"the loss uses {param._label} outside its SplitLinear, but a rank has only its own rows. "
                         "For a penalty on its size, give the optimizer weight_decay="
@@ -84,7 +84,7 @@ class RanksEpoch(SyncEpoch):
         report = _Report(
             [result for result, _ in computed],
             flags_of(self._replicated, rules_of(self.job.optimizer)),
-            any(entry._cell.words[ROW_GRADIENTS] for entry in self._entries),
+            any(entry._cell.native.sparse_gradients for entry in self._entries),
             bool(effects),
             self.feed.finished,
             self.job.workers.stopping or self.position.steps + 1 >= self.last_step,
@@ -120,7 +120,7 @@ class RanksEpoch(SyncEpoch):
         flags = [report.dense for report in reports]
         if self._dense is None or self._dense.flags != flags:
             self._dense = DenseStep(communicator, self._replicated, flags)
-        dense, split = self._dense, [param for param in self._split if param._cell.words[HAS_GRADIENT]]
+        dense, split = self._dense, [param for param in self._split if param._cell.native.has_gradient]
         parts = dense.add_up() + [(param, param._cell.gradient) for param in split]
         if has_rows := any(report.has_rows for report in reports):
             parts += gradients.send_rows(communicator, self._entries)

@@ -1,7 +1,6 @@
 """The compiler's passes and its memory plan change no bit."""
 
 import contextlib
-import ctypes
 import os
 import weakref
 
@@ -183,8 +182,7 @@ def test_a_packed_weight_gives_the_same_bits_and_follows_its_param(rng):
         expected = ag.linear(fresh, weight.value.copy()).value, (fresh @ weight.value.copy()).value
         for _ in range(12):
             np.testing.assert_array_equal(function(x), expected)
-        words = weight._cell.words
-        assert ctypes.c_int64.from_address(words[cell.CURRENT] + 8 * cell.PACKED_COPY).value
+        assert cell.header_of(weight._cell.native.current).packed_copy
 
 
 def test_a_large_gradient_is_written_in_its_params_buffer_also_after_a_failure(rng):

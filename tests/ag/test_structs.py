@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ag.native.jit import Linked
-from ag.native.jit.builtin import Native
+from ag.native.jit.builtin import Integers, Native
 from ag.native.jit.fingerprint import fingerprint
 from ag.native.jit.intrinsics import address_of, atomic_add
 from ag.native.jit.numba_internals import CompileError
@@ -148,6 +148,19 @@ def test_values_are_laid_out_by_name():
         words_of(Path.values(origin=one, sizes=[3], points=[]))
     with pytest.raises(TypeError, match="not an int"):
         Header.values(scale=1.0)
+
+
+def test_a_struct_in_an_array_and_its_copy():
+    def swap(words: Integers) -> bool:
+        point = Point.of(words)
+        point.x, point.y = point.y, point.x
+        return not point
+
+    words = np.array([1, 2])
+    point = Point.of(words)
+    before = point.copy()
+    assert not Native(swap).call(words)
+    assert (point.x, before.x, words[Point.word_of("y")], Point.blank().y) == (2, 1, 1, 0)
 
 
 def test_a_packer_clears_the_fields_that_it_does_not_set():

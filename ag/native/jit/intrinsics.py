@@ -198,10 +198,15 @@ def struct_namespace(struct: Any) -> ModuleType:
     def on_stack(builder: Any) -> Any:
         return cgutils.alloca_once(builder, _I64, (struct.SIZE + 7) // 8)
 
+    def of(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(_emit_data(context, builder, signature, values), _I64.as_pointer())
+
+    in_array: Any = Intrinsic("of", __name__, lambda array: (kind, array), of)
     namespace = ModuleType(kind.name)
     vars(namespace).update(
         SIZE=struct.SIZE,
         at=instruction(kind, (types.int64,))(at).resolve(None),
+        of=in_array.resolve(None),
         on_stack=instruction(kind, ())(on_stack).resolve(None),
     )
     return namespace

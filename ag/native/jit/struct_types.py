@@ -110,6 +110,7 @@ def _item(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 
 @extending.type_callable(bool)
+@extending.type_callable(operator.not_)
 def _type_truth(context: Any) -> Any:
     return lambda kind: types.boolean if isinstance(kind, StructPointer) else None
 
@@ -117,6 +118,11 @@ def _type_truth(context: Any) -> Any:
 @extending.lower_builtin(bool, StructPointer)
 def _truth(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return cgutils.is_not_null(builder, values[0])
+
+
+@extending.lower_builtin(operator.not_, StructPointer)
+def _is_null(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return cgutils.is_null(builder, values[0])
 
 
 @extending.lower_cast(StructPointer, StructPointer)
