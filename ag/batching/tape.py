@@ -174,8 +174,8 @@ class BatchTape(Tape):
             np.empty(len(batches), backward.FoundBatch.dtype),
         )
         first_free, (next_free, members) = np.full(backward.SIZES, NONE), np.empty((2, count), np.int64)
-        steps, listed, nbytes = backward.lay_out.call(
-            self.rows_at, self.operands_at, order, executor.kernel("clear"), address(schedule), batch_of, members,
+        steps, listed, nbytes = backward.lay_out_natively.call(
+            self.rows_at, self._operands, order, executor.kernel("clear"), address(schedule), batch_of, members,
             address(found), first_free, next_free,
         )  # fmt: skip
         running, begin = {}, 0

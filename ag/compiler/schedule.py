@@ -3,13 +3,17 @@
 A buffer is named by a number: i for value i, and `len(ir.values) + i` for its gradient.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from ag.compiler.ir import IR, Alias
 from ag.runtime import layout
+from ag.runtime.backward import NO_BATCHES, WANTED, lay_out
 from ag.symbolic.numbers import surely_equal
 
 _COMPUTED = (layout.KERNEL, layout.HOST, layout.ASSEMBLED, layout.LOOKUP)
+_CLEAR = -1  # It stands for the address of the kernel that clears a gradient.
 
 
 class Step(NamedTuple):
@@ -49,39 +53,51 @@ def schedule(ir: IR) -> Schedule:
         else:
             forward.append(Step(i, [j for j in inputs if j != layout.ABSENT], [i]))
 
-    begun = set(ir.results[:1])  # The values whose gradients hold something.
-    for i in reversed(computed):  # This is an eager graph's order too.
-        if i not in with_gradient:
-            continue
+    for i, cleared, unset in _backward_pass(ir, with_gradient):
         plan, inputs, source = values[i]
         if plan.kind == layout.ASSEMBLED:
             for j, offset in _parts(ir, i):
                 nest(count + j, count + i, offset)
             continue
-        if (
-            type(source) is Alias
-            and plan.sets
-            and inputs[0] not in begun
-            and surely_equal(_size(ir, inputs[0]), plan.spec.size)
-        ):
-            begun.add(inputs[0])  # The kernel would only copy the gradient, so the input takes it over.
+        if type(source) is Alias and unset and surely_equal(_size(ir, inputs[0]), plan.spec.size):
+            # The kernel would only copy the gradient, so the input takes it over.
             nest(count + inputs[0], count + i, 0)
             continue
-        writes, cleared, unset, wanted = [], [], 0, 0
+        writes, wanted = [], 0
         for k, j in enumerate(inputs):
             if j in with_gradient and plan.carries_gradient(k):
                 writes.append(count + j)
                 wanted |= 1 << min(k, layout.LAST_BIT)
-                if j not in begun:
-                    begun.add(j)
-                    if plan.sets >> k & 1:
-                        unset |= 1 << k
-                    else:
-                        cleared.append(j)
         operands, own = plan.backward_reads(wanted)
         reads = [j for k, j in enumerate(inputs) if operands >> k & 1 and j != layout.ABSENT]
-        backward.append(Step(i, [*reads, *[i] * own, count + i], writes, tuple(cleared), unset))
+        backward.append(Step(i, [*reads, *[i] * own, count + i], writes, cleared, unset))
     return Schedule(forward, backward, with_gradient, within)
+
+
+def _backward_pass(ir: IR, with_gradient: set[int]) -> Iterator[tuple[int, tuple[int, ...], int]]:
+    """Each value whose backward kernel runs, with its step's `cleared` and `unset`.
+
+    The pass is laid out by the code that does it for an eager graph, so both add gradients in the same way. Plain
+    objects stand for the tape's structs.
+    """
+    if not with_gradient:
+        return
+    rows: Any = []
+    operands: list[int] = []
+    for i, (plan, inputs, _) in enumerate(ir.values):
+        grad = WANTED if i in with_gradient else 0
+        rows.append(SimpleNamespace(plan=plan.native, first_operand=len(operands), grad=grad))
+        operands += inputs
+    order = sorted(with_gradient, reverse=True)
+    instructions: Any = [SimpleNamespace() for _ in range(2 * len(order))]
+    length, _, _ = lay_out(rows, operands, order, _CLEAR, instructions, *NO_BATCHES)
+    cleared: list[int] = []
+    for each in instructions[:length]:
+        if each.kernel == _CLEAR:
+            cleared.append(each.row)
+        else:
+            yield each.row, tuple(cleared), rows[each.row].unset
+            cleared = []
 
 
 def _size(ir: IR, i: int) -> int:

@@ -3,8 +3,12 @@
 Each pass takes time in proportion to the rows that it covers, however long the tape is.
 """
 
+from typing import Any
+
+import numpy as np
+
 from ag.native.jit.builtin import Integers, holding_the_gil
-from ag.native.jit.intrinsics import Pointer, data_of, words
+from ag.native.jit.intrinsics import words
 from ag.native.memory import ALIGNMENT
 from ag.native.structs import Struct
 from ag.runtime.layout import (
@@ -20,6 +24,8 @@ from ag.runtime.layout import (
 WANTED = -1  # In `Row.grad`: the row needs a gradient and has no place for it yet.
 NONE = -1  # As a row's batch or signature, and as the end of a list of rows.
 SIZES = 1024  # Only places of fewer than so many units of ALIGNMENT are used again.
+_EMPTY = np.empty(0, np.int64)
+NO_BATCHES: Any = _EMPTY, _EMPTY, 0, _EMPTY, _EMPTY  # The last arguments of `lay_out`.
 
 
 class FoundBatch(Struct):
@@ -70,7 +76,7 @@ def reach(
     return reached, kept
 
 
-def spread_need(rows: Row, operands: Pointer, order: Integers) -> None:
+def _spread_need(rows: Row, operands: Integers, order: Integers) -> None:
     for n in range(len(order) - 1, -1, -1):
         i = order[n]
         for k in range(rows[i].plan.operand_count):
@@ -82,17 +88,17 @@ def room_of(rows: Row, i: int) -> int:
     return max((rows[i].plan.nbytes + ALIGNMENT - 1) & -ALIGNMENT, ALIGNMENT)
 
 
-def _free(rows: Row, i: int, first_free: Pointer, next_free: Pointer, sizes: int) -> None:
+def _free(rows: Row, i: int, first_free: Integers, next_free: Integers) -> None:
     """Nobody can read the gradient of a row without a node, so its place joins the free list of its size."""
     size = room_of(rows, i) // ALIGNMENT
-    if size < sizes and rows[i].plan.kind == KERNEL and rows[i].has_no_node:
+    if size < len(first_free) and rows[i].plan.kind == KERNEL and rows[i].has_no_node:
         next_free[i], first_free[size] = first_free[size], i
 
 
-def _place(rows: Row, i: int, first_free: Pointer, next_free: Pointer, sizes: int, nbytes: int) -> int:
+def _place(rows: Row, i: int, first_free: Integers, next_free: Integers, nbytes: int) -> int:
     """Gives row i's gradient an offset. Takes and returns the number of bytes that are in use."""
     size = room_of(rows, i) // ALIGNMENT
-    if size >= sizes or first_free[size] == NONE:
+    if size >= len(first_free) or first_free[size] == NONE:
         rows[i].grad = nbytes
         return nbytes + size * ALIGNMENT
     rows[i].grad = rows[first_free[size]].grad
@@ -100,26 +106,23 @@ def _place(rows: Row, i: int, first_free: Pointer, next_free: Pointer, sizes: in
     return nbytes
 
 
-@holding_the_gil
 def lay_out(
-    rows: Row, operand_list: int, order: Integers, clear: int, schedule: Instruction, batch_of: Integers,
+    rows: Row, operands: Integers, order: Integers, clear: int, schedule: Instruction, batch_of: Integers,
     members: Integers, found: FoundBatch, first_free: Integers, next_free: Integers,
 ) -> tuple[int, int, int]:  # fmt: skip
     """Given the ends that are WANTED, writes the schedule, and in `grad` an offset for each gradient.
 
     Returns the lengths of `schedule` and `found`, and the number of bytes that the offsets need.
 
-    The last five arrays are empty unless the graph is batched. `batch_of` has each row's batch, or NONE. The members
-    of a batch share one instruction, which the caller writes: `found` says where, and which of
-    `members` they are. The free lists keep most of such a pass in the cache.
+    The last five arguments are `NO_BATCHES` unless the graph is batched. `batch_of` has each row's batch, or NONE.
+    The members of a batch share one instruction, which the caller writes: `found` says where, and which of `members`
+    they are. The free lists keep most of such a pass in the cache.
     """
-    operands = words(operand_list)
-    first, following, sizes = data_of(first_free), data_of(next_free), len(first_free)
-    spread_need(rows, operands, order)
+    _spread_need(rows, operands, order)
     if rows[order[0]].grad == 0:
         return 0, 0, 0
     # The first offset is not 0, which means that there is no gradient.
-    nbytes = _place(rows, order[0], first, following, sizes, ALIGNMENT)
+    nbytes = _place(rows, order[0], first_free, next_free, ALIGNMENT)
     steps = count = listed = freed = 0
     for n in range(len(order)):
         i = order[n]
@@ -132,7 +135,7 @@ def lay_out(
                 j = operands[rows[i].first_operand + k]
                 if rows[j].grad != WANTED or not carries_gradient(rows, i, k):
                     continue
-                nbytes = _place(rows, j, first, following, sizes, nbytes)
+                nbytes = _place(rows, j, first_free, next_free, nbytes)
                 if sets >> min(k, LAST_BIT) & 1:
                     rows[i].unset |= 1 << k
                 else:
@@ -141,7 +144,7 @@ def lay_out(
             if batch == NONE:
                 schedule[steps].kernel, schedule[steps].row = rows[i].plan.backward, i
                 steps += 1
-                _free(rows, i, first, following, sizes)
+                _free(rows, i, first_free, next_free)
             else:
                 members[listed] = i
                 listed += 1
@@ -149,9 +152,13 @@ def lay_out(
             found[count].number, found[count].position, found[count].end = batch, steps, listed
             count, steps = count + 1, steps + 1
             for k in range(freed, listed):
-                _free(rows, members[k], first, following, sizes)
+                _free(rows, members[k], first_free, next_free)
             freed = listed
     return steps, count, nbytes
+
+
+# A graph lays out every pass anew, and needs the machine code. `compile` does it once, and runs it as Python.
+lay_out_natively = holding_the_gil(lay_out)
 
 
 @holding_the_gil

@@ -23,8 +23,6 @@ Timer = Callable[[str, bool, float, int], None]
 
 _pack_row = Row.packer("plan", "value", "first_operand")
 _ROW_BYTES = Row.SIZE
-_EMPTY = np.empty(0, np.int64)
-_NO_BATCHES = _EMPTY, _EMPTY, 0, _EMPTY, _EMPTY  # For `backward.lay_out`.
 
 
 class BackwardPass(NamedTuple):
@@ -257,8 +255,8 @@ class Tape:
     def _lay_out(self, reached: np.ndarray, lookups: list[int]) -> tuple[np.ndarray, int, list[int]]:
         """The schedule, the room that its gradients need, and the lookups that will have one to deliver."""
         schedule, clear = np.empty(2 * len(reached), Instruction.dtype), executor.kernel("clear")
-        steps, _, nbytes = backward.lay_out.call(
-            self.rows_at, self.operands_at, reached, clear, address(schedule), *_NO_BATCHES
+        steps, _, nbytes = backward.lay_out_natively.call(
+            self.rows_at, self._operands, reached, clear, address(schedule), *backward.NO_BATCHES
         )
         return schedule[:steps], nbytes, lookups
 
