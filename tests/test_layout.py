@@ -8,7 +8,7 @@ import pytest
 
 from tests.interface import MODULES, PACKAGES, ROOT
 
-# Each part of a package imports only the parts before it.
+# Each part of a package imports only the parts before it, except for type checkers.
 ORDER = {
     "ag": "native symbolic kernels runtime batching core guards ops autodiff compiler tools backend __init__",
     "storage": "errors inputs file format rows engine search table loading store backend vectors "
@@ -16,13 +16,8 @@ ORDER = {
     "nn": "packages core init sparse losses metrics layers optim checkpoint distributed training text "
     "pytorch __init__ precompile __main__",
 }
-# Type checkers must see what is bound to a class later, and the class that holds another. None of these runs.
-FOR_TYPES_ONLY = {
-    ("ag.core.node", "ag.ops.methods"),
-    ("ag.core.parameter", "ag.ops.methods"),
-    ("nn.core.module", "nn.checkpoint"),
-    ("storage.table", "storage.store"),
-}
+# A method that hands its work to a later part imports that when it is called.
+WHEN_CALLED = {("nn.core.module", "nn.checkpoint")}
 
 
 class Import(NamedTuple):
@@ -72,7 +67,7 @@ def is_in(name, *packages):
     return any(f"{name}.".startswith(f"{package}.") for package in packages)
 
 
-IMPORTS = imports_of(SOURCE)
+IMPORTS = imports_of(SOURCE) - {Import(*pair, runs=True) for pair in WHEN_CALLED}
 
 
 def test_there_is_no_import_cycle():
@@ -88,8 +83,7 @@ def test_each_part_imports_only_those_before_it(package):
         return ORDER[package].split().index([*module.split("."), "__init__"][1])
 
     inner = [each for each in IMPORTS if is_in(each.importer, package) and is_in(each.imported, package)]
-    upwards = {each for each in inner if rank(each.imported) > rank(each.importer)}
-    assert upwards == {Import(*pair, runs=False) for pair in FOR_TYPES_ONLY if is_in(pair[0], package)}
+    assert not {each for each in inner if each.runs and rank(each.imported) > rank(each.importer)}
 
 
 def test_packages_meet_only_where_they_are_meant_to():

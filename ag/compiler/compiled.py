@@ -94,7 +94,7 @@ class Compiled(Generic[R]):
 
         Call it a few batches ahead, for tables that are not in memory. It never changes a result.
         """
-        self._run((*arguments, *named.values()), int, None, tuple(named), self._prefetch_cache)
+        self._run((*arguments, *named.values()), _unused_key, None, tuple(named), self._prefetch_cache)
 
     def describe(self, *arguments: Any, **named: Any) -> str:
         """The graph that a call with these arguments runs, after the compiler's passes, as text to print."""
@@ -237,6 +237,11 @@ def _report_to_caller(program: Program) -> None:
         never_replay()
 
 
+def _unused_key() -> int:
+    """The key of random draws, for a run whose results do not depend on it."""
+    return 0
+
+
 def _run_between_moves(
     program: Program, frame: Frame, arrays: Arguments, readers: list[tuple[Store, bool]]
 ) -> list[Any]:
@@ -252,7 +257,7 @@ def _run_between_moves(
         if moves & 1:
             return []
     try:
-        found = [frame.call(arrays, int, None)]
+        found = [frame.call(arrays, _unused_key, None)]
     except Exception:  # A mixture of two commits may be the cause.
         return []
     for store, _ in readers:

@@ -22,21 +22,13 @@ from ag.runtime.host import HostCall
 from ag.runtime.layout import ABSENT
 from ag.runtime.lookup import Lookup
 from ag.runtime.plan import Plan, Result
-from ag.runtime.spec import FLOAT64, INT64, Shape, Spec
+from ag.runtime.spec import FLOAT64, INT64, Shape
 from ag.runtime.tape import Block, Tape
 from ag.runtime.template import FIRST_ARGUMENT_BYTE, Template
 from ag.runtime.trainable import Trainable
 
 if TYPE_CHECKING:
     from ag.core.graph import Graph
-
-
-def recorder_of(owner: "Node | Graph") -> "Recorder":
-    return owner._recorder
-
-
-def spec_of(node: Node) -> Spec:
-    return node._spec
 
 
 @functools.lru_cache(4096)

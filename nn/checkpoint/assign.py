@@ -123,18 +123,6 @@ def load(
     return report
 
 
-def load_state_dict(self: Module, state_dict: Mapping[str, Any], strict: bool = True) -> LoadReport:
-    """Sets all values or, after one error that lists every mismatch, none. See `nn.load`."""
-    if not isinstance(state_dict, Mapping):
-        raise TypeError(
-            f"expected a mapping of names to arrays, got {type(state_dict).__name__}; nn.load takes a path"
-        )
-    return load(self, state_dict, strict=strict)
-
-
-Module.load_state_dict = load_state_dict  # type: ignore[method-assign]
-
-
 def _report(
     target: Target, source: LoadSource, key: str, entries: Entries, pairs: Entries, wanted: set[str]
 ) -> LoadReport:

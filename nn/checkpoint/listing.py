@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from nn.checkpoint.errors import prefixed, printable, some
 from nn.checkpoint.extras import METADATA_KEY, Extras
-from nn.checkpoint.reader import Checkpoint, parts_of
+from nn.checkpoint.reader import Checkpoint
 
 
 def _size(count: float) -> str:
@@ -18,7 +18,7 @@ def _size(count: float) -> str:
 
 
 def listing(checkpoint: Checkpoint) -> Iterator[str]:
-    *_, contents = parts_of(checkpoint)
+    contents = checkpoint._contents
     with prefixed(checkpoint.path):
         extras = Extras.from_metadata(contents.metadata)
     infos = {name: checkpoint.info(name) for name in checkpoint}

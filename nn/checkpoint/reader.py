@@ -33,6 +33,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
     def __init__(self, path: Path, whole: Contents, key: str, files: list[File]) -> None:
         self.path = path
         self._whole, self._key, self._files = whole, key, files
+        # `_whole` is all that the file holds, and `_contents` what lies under the key.
         self._contents = _descend(whole, key) if key else whole
 
     @property
@@ -81,11 +82,6 @@ class Checkpoint(Mapping[str, np.ndarray]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def parts_of(checkpoint: Checkpoint) -> tuple[Contents, str, Contents]:
-    """All that the file holds, the key that was chosen, and what lies under that key."""
-    return checkpoint._whole, checkpoint._key, checkpoint._contents
 
 
 def read_checkpoint(path: PathLike, key: str | None = None) -> Checkpoint:

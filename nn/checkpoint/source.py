@@ -9,7 +9,7 @@ import numpy as np
 from nn.checkpoint.contents import below, join
 from nn.checkpoint.errors import CheckpointError, prefixed
 from nn.checkpoint.extras import Extras, TableReference, damaged
-from nn.checkpoint.reader import Checkpoint, parts_of
+from nn.checkpoint.reader import Checkpoint
 from nn.checkpoint.target import Target
 from nn.core.param import numbers_of
 from nn.core.table_param import VERSION_SUFFIX, TableParam
@@ -71,7 +71,7 @@ def source_of(state: Mapping[str, Any]) -> LoadSource:
 
 
 def _from_file(checkpoint: Checkpoint) -> LoadSource:
-    contents, key, chosen = parts_of(checkpoint)
+    contents, key, chosen = checkpoint._whole, checkpoint._key, checkpoint._contents
     extras, tensors = Extras.from_metadata(contents.metadata), dict(contents.tensors)
     payloads = {}
     for name, saved in extras.payloads.items():

@@ -168,9 +168,15 @@ class Module(ModuleBase):
                 state[path + VERSION_SUFFIX] = np.array(entry._version_number(), np.int64)
         return state
 
-    if TYPE_CHECKING:  # `nn.checkpoint` binds it, so that this package need not import that one.
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> "LoadReport":
+        """Sets all values or, after one error that lists every mismatch, none. See `nn.load`."""
+        from nn.checkpoint import load  # It imports this module.
 
-        def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> "LoadReport": ...
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(
+                f"expected a mapping of names to arrays, got {type(state_dict).__name__}; nn.load takes a path"
+            )
+        return load(self, state_dict, strict=strict)
 
     def summary(self) -> str:
         """A table of the Params, buffers and tables, with their shapes and totals, to print."""

@@ -53,8 +53,3 @@ class UnitNorm(Constraint):
     @property
     def _settings(self) -> tuple[float, float, float]:
         return rule.UNIT_NORM, 0, 1
-
-
-def settings_of(constraint: Constraint) -> tuple[float, ...]:
-    """The constraint as a rule's kernel reads it."""
-    return constraint._settings

@@ -255,6 +255,7 @@ class Optimizer:
         return float(limit)
 
     def _step(self, scale: float, division: Division | None = None) -> None:
+        """A step on the gradients times `scale`. A Trainer calls it too."""
         norm = None
         while norm is None:
             stepper, settings = self._settings(self._stepper())
@@ -314,16 +315,6 @@ class Combined(Optimizer):
         return f"Combined({', '.join(map(repr, self.optimizers))})"
 
 
-def take_step(optimizer: Optimizer, scale: float, division: Division | None = None) -> None:
-    """A step on the gradients times `scale`, as a Trainer takes it."""
-    optimizer._step(scale, division)
-
-
-def rules_of(optimizer: Optimizer) -> Mapping[Entry, tuple[Rule, int]]:
-    """See `Stepper.owners`."""
-    return optimizer._stepper().owners
-
-
 class StepRoutine:
     """An optimizer's step with its present settings, for a kernel to call any number of times."""
 
@@ -337,7 +328,7 @@ class StepRoutine:
             self._optimizer.grad_norm = self._given.norm
         if outcome:
             self._stepper.repair(outcome)
-            take_step(self._optimizer, 1.0)
+            self._optimizer._step(1.0)
 
 
 def fixed_settings(optimizer: Optimizer) -> tuple[Stepper, Settings] | None:

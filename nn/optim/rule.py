@@ -17,7 +17,7 @@ from nn.core.param import Param
 from nn.core.payload import Payload
 from nn.core.table_param import TableParam
 from nn.optim import entries
-from nn.optim.constraints import Clamp, Constraint, settings_of
+from nn.optim.constraints import Clamp, Constraint
 from nn.optim.rule_kernel import is_builtin, is_elementwise, rule_kernel
 from nn.optim.schedules import value_of
 from storage.backend import Column
@@ -111,7 +111,7 @@ class Rule:
             raise TypeError(
                 f"constraint must be a Clamp, MaxNorm or UnitNorm of nn.optim, got {constraint!r}"
             )
-        values = list(settings_of(constraint) if constraint else (0, 0, 0))
+        values = list(constraint._settings if constraint else (0, 0, 0))
         for name, setting in zip(self.settings, settings, strict=True):
             value: Any = value_of(setting, steps, epoch)
             if not isinstance(value, _NUMBERS):

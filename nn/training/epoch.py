@@ -11,7 +11,6 @@ import storage
 from ag import Compiled
 from ag.backend import Barrier, Mutex, Pending, stream_key
 from nn.optim import Optimizer
-from nn.optim.optimizer import take_step
 from nn.training.examples import ExampleCounter
 from nn.training.feed import Feed, Numbered
 from nn.training.position import BatchResult, Position
@@ -129,7 +128,7 @@ class Epoch:
             effect()
 
     def _update(self, scale: float) -> None:
-        take_step(self.job.optimizer, scale)
+        self.job.optimizer._step(scale)
 
     def _advance(self, results: list[BatchResult], steps: int) -> None:
         self.position.advance(results, steps)

@@ -25,7 +25,6 @@ from nn.distributed.dense import gather_state
 from nn.distributed.exchange import Exchange, without_exchange
 from nn.distributed.own import Own
 from nn.optim import Optimizer
-from nn.optim.optimizer import rules_of
 from nn.training.data import Data, of_epoch
 from nn.training.epoch import Epoch, Job
 from nn.training.feed import Feed, Numbered, numbered, protected
@@ -224,7 +223,7 @@ class Ranks(ProcessGroup):
 
 
 def _check_rules(optimizer: Optimizer) -> None:
-    for entry, (rule, _) in rules_of(optimizer).items():
+    for entry, (rule, _) in optimizer._stepper().owners.items():
         is_split = isinstance(entry, Param) and entry._share is not None and entry.requires_grad
         if is_split and not rule.is_elementwise(whole_rows=len(entry._cell.shape) == 2):
             raise ValueError(

@@ -14,7 +14,6 @@ from nn.distributed.communicator import Communicator
 from nn.distributed.dense import DenseStep, flags_of, gather_state
 from nn.distributed.exchange import Exchange
 from nn.distributed.products import servers_of
-from nn.optim.optimizer import rules_of, take_step
 from nn.optim.stepper import Division
 from nn.training.epoch import Computed, Job, SyncEpoch
 from nn.training.feed import Feed
@@ -83,7 +82,7 @@ class RanksEpoch(SyncEpoch):
                     )
         report = _Report(
             [result for result, _ in computed],
-            flags_of(self._replicated, rules_of(self.job.optimizer)),
+            flags_of(self._replicated, self.job.optimizer._stepper().owners),
             any(entry._cell.native.sparse_gradients for entry in self._entries),
             bool(effects),
             self.feed.finished,
@@ -140,7 +139,7 @@ class RanksEpoch(SyncEpoch):
     def _take_step(self, scale: float, division: Division, dense: DenseStep) -> None:
         self._communicator.divided |= dict.fromkeys(division.drafts)
         try:
-            take_step(self.job.optimizer, scale, division)
+            self.job.optimizer._step(scale, division)
             if division.drafts:
                 dense.share(tuple(division.drafts.values()))
         except FloatingPointError:
