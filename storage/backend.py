@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 from storage.engine import access
 from storage.engine.copying import Destination, copy_rows
-from storage.engine.records import REFUSES_STEPS, STEP_LOCK, STEPPED, Records
+from storage.engine.records import Records
 from storage.engine.room import Demand, demand_of, make_room
 from storage.file.drafts import drafting
 from storage.file.temporary import TemporaryFolder
@@ -26,23 +26,17 @@ from storage.loading import Load, building
 from storage.rows.descriptors import (
     ABSENT,
     DAMAGED,
-    KEY_COUNT,
-    KEY_COUNTS,
-    KEY_DATA,
-    KEY_SLOTS,
-    KEY_SOURCES,
-    KEY_SPANS,
-    KEY_TAGS,
     NEEDS_ROOM,
     NOT_READY,
-    PAGE,
-    REQUEST_WORDS,
-    SLOTS_EPOCH,
     TABLE_STATUSES,
+    NativeStore,
+    NativeTable,
+    Request,
+    RequestHeader,
+    TextSpan,
     keys_at,
     new_request,
 )
-from storage.rows.descriptors import DECODING as TABLE_DECODING
 from storage.rows.finding import is_text
 from storage.rows.reading import close_table, copy_sources, find_rows
 from storage.rows.updates import begin_update, column_of, end_update, slot_bytes

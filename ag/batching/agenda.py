@@ -104,9 +104,10 @@ def _follow(
 @hot
 def _arrange(
     signatures: Integers, missing: Integers, order: Integers, waiting: Integers, taken: Integers,
-    filled: Integers, heap: Integers, first_use: Integers, next_use: Integers, users: Integers, groups: Integers,
+    filled: Integers, heap: Integers, first_use: Integers, next_use: Integers, users: Integers, begins: Integers,
+    ends: Integers,
 ) -> int:  # fmt: skip
-    """Writes the order, and in `groups` where each begins and ends in it. Returns how many there are."""
+    """Writes the order, and where each group begins and ends in it. Returns how many there are."""
     agenda = _Agenda(
         data_of(signatures), data_of(missing), data_of(order), data_of(waiting), data_of(taken),
         data_of(filled), data_of(heap),
@@ -125,7 +126,7 @@ def _arrange(
                 ordered += 1
             taken[signature] = filled[signature]
             if ordered - begin > 1:
-                groups[2 * count], groups[2 * count + 1] = begin, ordered
+                begins[count], ends[count] = begin, ordered
                 count += 1
         for k in range(begin, ordered):
             ordered = _follow(
@@ -134,14 +135,14 @@ def _arrange(
     return count
 
 
-def arrange(tape: Tape, start: int, signatures: np.ndarray) -> tuple[np.ndarray, list[list[int]]]:
+def arrange(tape: Tape, start: int, signatures: np.ndarray) -> tuple[np.ndarray, list[tuple[int, int]]]:
     """`signatures` has a number from 0 on, or NONE, for each row from `start` on.
 
     Gives those rows in the order in which to run them, and the begin and the end of each group of two or more in it.
     """
     count = len(signatures)
     uses = tape.operands_between(start, start + count - 1)
-    depths, missing, first_use, order, groups = np.empty((5, count), np.int64)
+    depths, missing, first_use, order, begins, ends = np.empty((6, count), np.int64)
     next_use, users = np.empty((2, uses), np.int64)
     _list_uses.call(tape.rows_at, tape.operands_at, start, depths, missing, first_use, next_use, users)
 
@@ -154,6 +155,6 @@ def arrange(tape: Tape, start: int, signatures: np.ndarray) -> tuple[np.ndarray,
     taken = sizes[by_depth].cumsum() - sizes[by_depth]
     waiting, heap = np.empty_like(signed), np.zeros(1 + len(sizes), np.int64)
     found = _arrange.call(
-        ranks, missing, order, waiting, taken, taken.copy(), heap, first_use, next_use, users, groups
+        ranks, missing, order, waiting, taken, taken.copy(), heap, first_use, next_use, users, begins, ends
     )
-    return order + start, groups[: 2 * found].reshape(-1, 2).tolist()
+    return order + start, list(zip(begins[:found].tolist(), ends[:found].tolist(), strict=True))

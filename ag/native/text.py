@@ -1,21 +1,29 @@
-"""Strings in the form that kernels read: their UTF-8 bytes in one array, and a (start, length) span for each."""
+"""Strings in the form that kernels read: their UTF-8 bytes in one array, and a span for each."""
 
 import numpy as np
 
 from ag.native.jit.builtin import Bytes, IntegerMatrix, Native
+from ag.native.structs import Struct
+
+
+class TextSpan(Struct):
+    """Python holds many as the rows of a matrix."""
+
+    start: int
+    length: int
 
 
 @Native
 def _split_at_zeros(data: Bytes, spans: IntegerMatrix) -> bool:
     """False if there are more pieces than spans."""
-    count = start = 0
+    found, count, start = TextSpan.of(spans), 0, 0
     for j in range(len(data)):
         if data[j] == 0:
             if count + 1 == len(spans):
                 return False
-            spans[count, 0], spans[count, 1] = start, j - start
+            found[count].start, found[count].length = start, j - start
             count, start = count + 1, j + 1
-    spans[count, 0], spans[count, 1] = start, len(data) - start
+    found[count].start, found[count].length = start, len(data) - start
     return True
 
 

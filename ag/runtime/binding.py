@@ -30,7 +30,7 @@ class ArgumentSource(NamedTuple):
     """Where one argument of a kernel comes from.
 
     `kind` is "value" or "grad" (of operand `index`, or of the row itself for -1), "inputs" (all operands),
-    "unset", "nbytes" or "is_param" (of operand `index`), "lookup" (its state), "strip" or "epilogue" (see
+    "unset", "nbytes" or "is_param" (of operand `index`), "lookup" (its state, a struct), "strip" or "epilogue" (see
     `ag.runtime.fusion`), or one that reads argument `index` of the plan: "int", "float", "list" or "scratch".
     """
 
@@ -46,7 +46,8 @@ def instruction_kernel(function: Callable[..., int], dtype: np.dtype | None) -> 
 
 def bind(body: Callable[..., int | None], sources: tuple[ArgumentSource, ...], dtype: np.dtype) -> int:
     """The address of an instruction kernel that calls `body` with its arguments from `sources`."""
-    return jit.load(body, dtype, _InstructionEntry(sources))
+    typed = [x._replace(dtype=body.__annotations__["lookup"]) if x.kind == "lookup" else x for x in sources]
+    return jit.load(body, dtype, _InstructionEntry(tuple(typed)))
 
 
 def value_of(inputs: Any, k: int) -> Pointer:
@@ -73,9 +74,7 @@ def _type_of(source: ArgumentSource) -> Any:
         return types.Tuple((_ROW, WORDS, types.CPointer(element)))
     if source.kind == "strip":
         return types.UniTuple(element, 2)
-    return (
-        types.CPointer(element) if source.kind in ("value", "grad", "lookup", "list", "scratch") else element
-    )
+    return types.CPointer(element) if source.kind in ("value", "grad", "list", "scratch") else element
 
 
 class _InstructionEntry(NamedTuple):

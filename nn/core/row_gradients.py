@@ -14,12 +14,26 @@ from ag.backend import (
     copy_from,
     data_of,
     view_of,
-    words,
 )
 from ag.backend import cell as cells
 from nn.core import row_kernels as kernels
-from nn.core.row_kernels import EXTRA, ROW_WIDTH, add_part, are_finite, complete, merge, new_part
-from storage.backend import ABSENT, KEY_COUNT, KEY_COUNTS, PAGE, KeyList, keys_at, new_request, pack
+from nn.core.row_kernels import (
+    SparseGradient,
+    add_gradient,
+    are_finite,
+    complete,
+    merge,
+    new_gradient,
+)
+from storage.backend import (
+    ABSENT,
+    KeyList,
+    Request,
+    RequestHeader,
+    keys_at,
+    new_request,
+    pack,
+)
 
 
 class RowGradient(NamedTuple):
@@ -42,13 +56,13 @@ def _merge(cell: NativeCell) -> int:
 
 
 @Native
-def _add(cell: NativeCell, request: int, rows: Matrix) -> bool:
-    part = words(new_part(words(request), rows.shape[1], ITEM_BYTES))
-    if part:
-        copy_bytes(part[EXTRA], data_of(rows), rows.size * ITEM_BYTES)
-        complete(part)
-        add_part(cell, part)
-    return bool(part)
+def _add(cell: NativeCell, request: Request, rows: Matrix) -> bool:
+    sparse = new_gradient(request, rows.shape[1])
+    if sparse:
+        copy_bytes(sparse.rows, data_of(rows), rows.size * ITEM_BYTES)
+        complete(sparse)
+        add_gradient(cell, sparse)
+    return bool(sparse)
 
 
 @Native
@@ -56,28 +70,28 @@ def all_finite(rows: Matrix) -> bool:
     return are_finite(data_of(rows), rows.size)
 
 
-def newest_part(cell: cells.Cell) -> np.ndarray | None:
-    """A copy of its first words. They hold for as long as the caller has the cell's mutex."""
+def newest(cell: cells.Cell) -> SparseGradient | None:
+    """A copy of the struct, whose addresses hold for as long as the caller has the cell's mutex."""
     at = cell.native.sparse_gradients
-    return copy_from(at, 8 * PAGE).view(np.int64) if at else None
+    return SparseGradient.at(at).copy() if at else None
 
 
 def read(cell: cells.Cell, label: str) -> RowGradient | None:
     """Their sum. The caller has the cell's mutex. The rows are not copied, and last until the gradients change."""
     if cell.native.sparse_gradients and (status := _merge[cell.dtype](cell.address)):
         raise error_for(status, label)
-    if (part := newest_part(cell)) is None:
+    if (sparse := newest(cell)) is None:
         return None
-    count, width = part.item(KEY_COUNT), part.item(ROW_WIDTH)
-    rows = view_of(part.item(EXTRA), count * width * cell.dtype.itemsize).view(cell.dtype)
-    counts = copy_from(part.item(KEY_COUNTS), 8 * count).view(np.int64)
-    return RowGradient(keys_at(part), counts, rows.reshape(count, width))
+    count, width = sparse.key_count, sparse.width
+    rows = view_of(sparse.rows, count * width * cell.dtype.itemsize).view(cell.dtype)
+    counts = copy_from(sparse.counts, 8 * count).view(np.int64)
+    return RowGradient(keys_at(sparse), counts, rows.reshape(count, width))
 
 
 def add(cell: cells.Cell, gradient: RowGradient, label: str) -> None:
     keys, counts = pack(gradient.keys), np.ascontiguousarray(gradient.counts, np.int64)
     request = new_request(keys, slots := np.full(len(counts), ABSENT, np.int64))
-    request[KEY_COUNTS] = address(counts)
+    RequestHeader.of(request).counts = address(counts)
     if len(slots) and not _add[cell.dtype](
         cell.address, address(request), np.require(gradient.rows, None, ("C", "A"))
     ):

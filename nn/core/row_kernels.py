@@ -1,8 +1,10 @@
-"""Row gradients in native memory, from the backward pass until a step applies them.
+"""Sparse gradients in native memory, from the backward pass until a step applies them.
 
-Each backward pass gives a *part*: a request of `storage` that has no key twice, with a row for each key. A cell keeps
-its parts in a list, newest first, which its mutex guards.
+Each backward pass gives one: a request of `storage` that has no key twice, with a row for each key. A cell keeps them
+in a list, newest first, which its mutex guards.
 """
+
+from typing import Annotated
 
 import numpy as np
 
@@ -14,8 +16,8 @@ from ag.backend import (
     NativeCell,
     Pointer,
     Ref,
+    SharedWith,
     Struct,
-    Words,
     acquire,
     address_of,
     copy_bytes,
@@ -36,42 +38,55 @@ from ag.backend import (
 from storage.backend import (
     ABSENT,
     DAMAGED,
-    KEY_COUNT,
-    KEY_COUNTS,
-    KEY_DATA,
-    KEY_SLOTS,
-    KEY_SOURCES,
-    KEY_SPANS,
-    KEY_TAGS,
-    PAGE,
-    REQUEST_WORDS,
-    SLOTS_EPOCH,
+    Request,
+    RequestHeader,
+    TextSpan,
     is_text,
 )
-
-# The first words of a part. EXTRA is the address of its rows. The last three describe the list from this part on: how
-# many parts it has, the keys of the oldest, and the keys of all the others.
-NEXT, EXTRA, ROW_WIDTH, IS_FINITE, _PARTS, _OLDEST, _NEWER = range(7)
 
 NO_MEMORY, MIXED_KEYS = DAMAGED + 1, DAMAGED + 2  # These statuses follow those of tables.
 INTEGERS = -1  # In place of the bytes of string keys.
 
 _MOST_PIECES = 8  # Each piece of a sum looks at all the keys.
-_MERGE_EVERY = 64  # So many parts may wait before it is worth summing them.
+_MERGE_EVERY = 64  # So many gradients may wait before it is worth summing them.
+
+
+class _Allocated(Request):
+    """A request from `_allocate`, whose block also holds its arrays."""
+
+    extra: int  # The address of the bytes for its owner.
+
+
+class DistinctKeys(_Allocated):
+    places: Annotated[
+        Ref[int], SharedWith("extra")
+    ]  # For each key that was given, its place among the distinct ones.
+
+
+class SparseGradient(_Allocated):
+    rows: Annotated[int, SharedWith("extra")]
+    width: int
+    is_finite: int
+
+    # These describe the list from this one on.
+    list_length: int
+    oldest_keys: int  # The number of keys in the oldest.
+    newer_keys: int  # The number in all the others.
 
 
 @Linked
 def _allocate(count: int, text: int, extra: int) -> int:
-    """A request for `count` keys with `text` bytes, and `extra` bytes of its own. 0 if there is no memory."""
-    arrays = 8 * REQUEST_WORDS + 8 * count * (4 if text == INTEGERS else 6) + max(text, 0)
-    at = malloc(arrays + ALIGNMENT + extra) if count < 1 << 31 else 0
+    """Room for either kind with `count` keys of `text` bytes, and `extra` bytes more. 0 if there is no memory."""
+    used = SparseGradient.SIZE + 4 * 8 * count + (0 if text == INTEGERS else TextSpan.SIZE * count + text)
+    at = malloc(used + ALIGNMENT + extra) if count < 1 << 31 else 0
     if at:
-        request, tags = words(at), at + 8 * REQUEST_WORDS
-        zero_bytes(at, 8 * PAGE)
-        request[KEY_COUNT], request[KEY_TAGS], request[KEY_SLOTS] = count, tags, tags + 8 * count
-        request[KEY_SOURCES], request[KEY_COUNTS] = tags + 16 * count, tags + 24 * count
-        request[KEY_SPANS] = 0 if text == INTEGERS else tags + 32 * count
-        request[EXTRA] = (at + arrays + ALIGNMENT - 1) & -ALIGNMENT
+        request, tags = _Allocated.at(at), words(at + SparseGradient.SIZE)
+        zero_bytes(at, RequestHeader.SIZE)
+        zero_bytes(at + Request.SIZE, SparseGradient.SIZE - Request.SIZE)
+        request.key_count, request.tags, request.slots = count, tags, tags + count
+        request.sources, request.counts = tags + 2 * count, tags + 3 * count
+        request.spans = TextSpan.at(0 if text == INTEGERS else address_of(tags + 4 * count))
+        request.extra = (at + used + ALIGNMENT - 1) & -ALIGNMENT
     return at
 
 
@@ -82,14 +97,14 @@ def _bucket_count(count: int) -> int:
     return size
 
 
-def new_key_list(count: int, text: bool) -> int:
-    """A request for `remove_repeats`, whose spans will hold addresses."""
-    return _allocate(count, 0 if text else INTEGERS, 8 * count + 4 * _bucket_count(count))
+def new_key_list(count: int, text: bool) -> DistinctKeys:
+    """A request for `remove_repeats`, whose spans will hold addresses. Null if there is no memory."""
+    return DistinctKeys.at(_allocate(count, 0 if text else INTEGERS, 8 * count + 4 * _bucket_count(count)))
 
 
-def _number_keys(request: Words, text: bool) -> int:
-    count, found, places = request[KEY_COUNT], 0, words(request[EXTRA])
-    tags, spans, counts = words(request[KEY_TAGS]), words(request[KEY_SPANS]), words(request[KEY_COUNTS])
+def _number_keys(request: DistinctKeys, text: bool) -> int:
+    count, found, places = request.key_count, 0, request.places
+    tags, spans, counts = request.tags, request.spans, request.counts
     buckets, mask = pointer(address_of(places + count), np.int32), _bucket_count(count) - 1
     zero_bytes(buckets, 4 * (mask + 1))
     zero_bytes(counts, 8 * count)
@@ -103,12 +118,12 @@ def _number_keys(request: Words, text: bool) -> int:
         tag, at = tags[i], places[i]
         tags[found] = tag
         if text:
-            spans[2 * found], spans[2 * found + 1] = spans[2 * i], spans[2 * i + 1]
+            spans[found].start, spans[found].length = spans[i].start, spans[i].length
         while True:
             entry = buckets[at]  # One more than a key's place, or 0 if the bucket is empty.
             place = entry - 1 if entry else found
             if tags[place] == tag and (
-                not text or is_text(request, found, spans[2 * place], spans[2 * place + 1])
+                not text or is_text(request, found, spans[place].start, spans[place].length)
             ):
                 break
             at = (at + 1) & mask
@@ -120,37 +135,44 @@ def _number_keys(request: Words, text: bool) -> int:
 
 @Linked
 @hot
-def remove_repeats(request: Words) -> None:
-    """Keeps the first of equal keys, and counts them. At EXTRA it lists the place that each of the keys has now."""
-    request[KEY_COUNT] = _number_keys(request, True) if request[KEY_SPANS] else _number_keys(request, False)
+def remove_repeats(request: DistinctKeys) -> None:
+    """Keeps the first of equal keys, and counts them. In `places` it lists the place that each of the keys has now."""
+    request.key_count = _number_keys(request, True) if request.spans else _number_keys(request, False)
 
 
 @Linked
-def new_part(request: Words, width: int, item_bytes: int) -> int:
-    """A part with a copy of a request's keys, slots and counts, and room for its rows. 0 if there is no memory."""
-    count, spans = request[KEY_COUNT], words(request[KEY_SPANS])
+def _copy_keys(request: Request, row_bytes: int) -> int:
+    count, spans = request.key_count, request.spans
     text = 0 if spans else INTEGERS
     if spans:
         for i in range(count):
-            text += spans[2 * i + 1]
-    at = _allocate(count, text, count * width * item_bytes)
+            text += spans[i].length
+    at = _allocate(count, text, count * row_bytes)
     if at:
-        part = words(at)
-        part[ROW_WIDTH], part[SLOTS_EPOCH] = width, request[SLOTS_EPOCH]
-        for field in (KEY_TAGS, KEY_SLOTS, KEY_COUNTS):
-            copy_bytes(part[field], request[field], 8 * count)
-        part[_PARTS], part[_OLDEST] = 1, count
-        own, text = words(part[KEY_SPANS]), part[KEY_SPANS] + 16 * count
+        copy = Request.at(at)
+        copy.epoch = request.epoch
+        copy_bytes(copy.tags, request.tags, 8 * count)
+        copy_bytes(copy.slots, request.slots, 8 * count)
+        copy_bytes(copy.counts, request.counts, 8 * count)
         if spans:
+            text = address_of(copy.spans[count])
             for i in range(count):
-                own[2 * i], own[2 * i + 1] = text, spans[2 * i + 1]
-                copy_bytes(text, request[KEY_DATA] + spans[2 * i], spans[2 * i + 1])
-                text += spans[2 * i + 1]
+                copy.spans[i].start, copy.spans[i].length = text, spans[i].length
+                copy_bytes(text, request.text + spans[i].start, spans[i].length)
+                text += spans[i].length
     return at
 
 
-def row_of(part: Words, i: int) -> Pointer:
-    return pointer(part[EXTRA], real) + i * part[ROW_WIDTH]
+def new_gradient(request: Request, width: int) -> SparseGradient:
+    """It has a copy of a request's keys, slots and counts, and room for its rows. Null if there is no memory."""
+    gradient = SparseGradient.at(_copy_keys(request, width * ITEM_BYTES))
+    if gradient:
+        gradient.width, gradient.list_length, gradient.oldest_keys = width, 1, request.key_count
+    return gradient
+
+
+def row_of(gradient: SparseGradient, i: int) -> Pointer:
+    return pointer(gradient.rows, real) + i * gradient.width
 
 
 def are_finite(x: Pointer, n: int) -> bool:
@@ -160,33 +182,33 @@ def are_finite(x: Pointer, n: int) -> bool:
     return finite
 
 
-def complete(part: Words) -> None:
+def complete(gradient: SparseGradient) -> None:
     """Checks the rows while they are in the processor's cache, and before any lock is taken."""
-    part[IS_FINITE] = are_finite(row_of(part, 0), part[KEY_COUNT] * part[ROW_WIDTH])
+    gradient.is_finite = are_finite(row_of(gradient, 0), gradient.key_count * gradient.width)
 
 
-def _list_keys(newest: Words) -> int:
-    """All keys of a list of parts, oldest first. Returns the request, or a status as a negative number."""
-    count, part = newest[_OLDEST] + newest[_NEWER], newest
-    at = new_key_list(count, newest[KEY_SPANS] != 0)
-    if at == 0:
+def _list_keys(newest: SparseGradient) -> int:
+    """All keys of a list of gradients, oldest first. Returns the request, or a status as a negative number."""
+    count, gradient = newest.oldest_keys + newest.newer_keys, newest
+    keys = new_key_list(count, bool(newest.spans))
+    if not keys:
         return -NO_MEMORY
-    while part:
-        if (part[KEY_SPANS] != 0) != (newest[KEY_SPANS] != 0):
-            free(at)
+    while gradient:
+        if bool(gradient.spans) != bool(newest.spans):
+            free(keys)
             return -MIXED_KEYS
-        count -= part[KEY_COUNT]
-        copy_bytes(words(at)[KEY_TAGS] + 8 * count, part[KEY_TAGS], 8 * part[KEY_COUNT])
-        if part[KEY_SPANS]:
-            copy_bytes(words(at)[KEY_SPANS] + 16 * count, part[KEY_SPANS], 16 * part[KEY_COUNT])
-        part = words(part[NEXT])
-    remove_repeats(words(at))
-    return at
+        count -= gradient.key_count
+        copy_bytes(keys.tags + count, gradient.tags, 8 * gradient.key_count)
+        if gradient.spans:
+            copy_bytes(keys.spans[count], gradient.spans, TextSpan.SIZE * gradient.key_count)
+        gradient = SparseGradient.at(gradient.next)
+    remove_repeats(keys)
+    return address_of(keys)
 
 
 class _SumJob(Struct):
-    total: Ref[int]  # The gradient that gets the sum.
-    oldest: Ref[int]  # The first of the terms.
+    total: Ref[SparseGradient]  # The gradient that gets the sum.
+    oldest: Ref[SparseGradient]  # The first of the terms.
     places: Ref[int]  # For each of the terms' keys, its place in the sum.
     pieces: int
 
@@ -194,21 +216,21 @@ class _SumJob(Struct):
 @Linked
 def _sum_piece(job: _SumJob, piece: int) -> int:
     """Sums a range of the rows. Returns 1 if they are not finite."""
-    total, part, places = job.total, job.oldest, job.places
-    start, end = cut(total[KEY_COUNT], piece, job.pieces, 1)
-    slots, counts, n = words(total[KEY_SLOTS]), words(total[KEY_COUNTS]), total[ROW_WIDTH]
+    total, gradient, places = job.total, job.oldest, job.places
+    start, end = cut(total.key_count, piece, job.pieces, 1)
+    slots, counts, n = total.slots, total.counts, total.width
     started = start  # Keys are numbered as they first occur, so the rows from here on have had no term yet.
     for i in range(start, end):
         slots[i], counts[i] = ABSENT, 0
-    while part:
-        for i in range(part[KEY_COUNT]):
+    while gradient:
+        for i in range(gradient.key_count):
             if start <= places[i] < end:
-                start_or_add_row(row_of(total, places[i]), places[i] == started, 1.0, row_of(part, i), n)
+                start_or_add_row(row_of(total, places[i]), places[i] == started, 1.0, row_of(gradient, i), n)
                 started += places[i] == started
-                counts[places[i]] += words(part[KEY_COUNTS])[i]
-                if part[SLOTS_EPOCH] == total[SLOTS_EPOCH]:
-                    slots[places[i]] = words(part[KEY_SLOTS])[i]
-        part, places = words(part[NEXT]), places + part[KEY_COUNT]
+                counts[places[i]] += gradient.counts[i]
+                if gradient.epoch == total.epoch:
+                    slots[places[i]] = gradient.slots[i]
+        gradient, places = SparseGradient.at(gradient.next), places + gradient.key_count
     return 0 if are_finite(row_of(total, start), (end - start) * n) else 1
 
 
@@ -217,46 +239,47 @@ _sum_piece_address = _sum_piece.pointer()
 
 @Linked
 def merge(cell: NativeCell) -> int:
-    """Sums a cell's parts into one, in the order in which they came. Returns 0, or why nothing has changed."""
-    part = words(cell.sparse_gradients)
-    if not part or not part[NEXT]:
+    """Sums a cell's gradients into one, in the order in which they came. Returns 0, or why nothing has changed."""
+    gradient = SparseGradient.at(cell.sparse_gradients)
+    if not gradient or not gradient.next:
         return 0
-    keys = _list_keys(part)
+    keys = _list_keys(gradient)
     if keys < 0:
         return -keys
-    total = words(new_part(words(keys), part[ROW_WIDTH], ITEM_BYTES))
+    total = new_gradient(DistinctKeys.at(keys), gradient.width)
     if not total:
         free(keys)
         return NO_MEMORY
-    total[SLOTS_EPOCH], oldest = part[SLOTS_EPOCH], 0
-    while part:  # This reverses the list.
-        part[NEXT], oldest, part = oldest, address_of(part), words(part[NEXT])
+    total.epoch, oldest = gradient.epoch, 0
+    while gradient:  # This reverses the list.
+        gradient.next, oldest, gradient = oldest, address_of(gradient), SparseGradient.at(gradient.next)
     cell.sparse_gradients, job = oldest, _SumJob.on_stack()
-    job.total, job.oldest, job.places = total, words(oldest), words(words(keys)[EXTRA])
-    job.pieces = min(total[KEY_COUNT] * total[ROW_WIDTH] // PART + 1, _MOST_PIECES)
-    total[IS_FINITE] = share(_sum_piece_address(), job, job.pieces) == 0
+    job.total, job.oldest, job.places = total, SparseGradient.at(oldest), DistinctKeys.at(keys).places
+    job.pieces = min(total.key_count * total.width // PART + 1, _MOST_PIECES)
+    total.is_finite = share(_sum_piece_address(), job, job.pieces) == 0
     free(keys)
     discard_rows(cell)
     cell.sparse_gradients = address_of(total)
     return 0
 
 
-def add_part(cell: NativeCell, part: Words) -> None:
-    """The cell takes the part over. This cannot fail."""
+def add_gradient(cell: NativeCell, gradient: SparseGradient) -> None:
+    """The cell takes the gradient over. This cannot fail."""
     nested = is_mine(cell.ref.mutex)
     if not nested:
         acquire(cell.ref.mutex)
-    before, part[_OLDEST] = words(cell.sparse_gradients), part[KEY_COUNT]
+    before, gradient.oldest_keys = SparseGradient.at(cell.sparse_gradients), gradient.key_count
     if before:
-        part[NEXT], part[_PARTS], part[_OLDEST] = address_of(before), before[_PARTS] + 1, before[_OLDEST]
-        part[_NEWER] = before[_NEWER] + part[KEY_COUNT]
+        gradient.next, gradient.list_length = address_of(before), before.list_length + 1
+        gradient.oldest_keys = before.oldest_keys
+        gradient.newer_keys = before.newer_keys + gradient.key_count
     if not cell.trainable:
-        free(address_of(part))
+        free(address_of(gradient))
     else:
-        cell.sparse_gradients = address_of(part)
-        # A table that nobody steps takes memory in proportion to its rows, not to the batches. Until the newer parts
-        # outweigh the sum so far, copying that sum would not pay.
-        if part[_PARTS] % _MERGE_EVERY == 0 and part[_NEWER] >= part[_OLDEST]:
+        cell.sparse_gradients = address_of(gradient)
+        # A table that nobody steps takes memory in proportion to its rows, not to the batches. Until the newer
+        # gradients outweigh the sum so far, copying that sum would not pay.
+        if gradient.list_length % _MERGE_EVERY == 0 and gradient.newer_keys >= gradient.oldest_keys:
             merge(cell)
     if not nested:
         release(cell.ref.mutex)

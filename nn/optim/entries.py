@@ -3,6 +3,7 @@
 from ag.backend import NativeCell, Ref
 from nn.core.row_kernels import MIXED_KEYS
 from nn.optim.rule_kernel import Job
+from storage.backend import NativeStore, NativeTable
 
 
 class StepEntry(Job):
@@ -15,8 +16,8 @@ class StepEntry(Job):
     size: int
     norm_kernel: int
     row_kernel: int
-    store: Ref[int]  # For a Param that is kept in a store.
-    table: Ref[int]  # Null for a Param.
+    store: Ref[NativeStore]  # For a Param that is kept in a store.
+    table: Ref[NativeTable]  # Null for a Param.
     table_layout: int  # The layout that the table had when it lent its state.
 
     # These are for a step that processes divide.

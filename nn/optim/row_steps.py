@@ -11,10 +11,9 @@ from ag.backend import (
     discard_rows,
     pointer,
     real,
-    words,
     zero_bytes,
 )
-from nn.core.row_kernels import EXTRA, IS_FINITE, ROW_WIDTH, are_finite, merge, row_of
+from nn.core.row_kernels import SparseGradient, are_finite, merge, row_of
 from nn.core.state import NativeState, StateArray
 from nn.optim.entries import (
     FINISH,
@@ -25,30 +24,40 @@ from nn.optim.entries import (
     UNPREPARED,
     StepEntry,
 )
-from storage.backend import KEY_COUNT, KEY_SLOTS, KEY_TAGS, begin_update, column_of, end_update, slot_bytes
+from storage.backend import (
+    NativeTable,
+    begin_update,
+    column_of,
+    end_update,
+    slot_bytes,
+)
+
+
+def _newest(cell: NativeCell) -> SparseGradient:
+    return SparseGradient.at(cell.sparse_gradients)
 
 
 def _sum(cell: NativeCell) -> int:
-    return merge(cell) or (OK if words(cell.sparse_gradients)[IS_FINITE] else NON_FINITE)
+    return merge(cell) or (OK if _newest(cell).is_finite else NON_FINITE)
 
 
-def _describe(entry: StepEntry, part: Words, slots: int) -> None:
+def _describe(entry: StepEntry, sparse: SparseGradient, slots: Words) -> None:
     entry.gradients, entry.slots, entry.row_count, entry.width = (
-        part[EXTRA],
-        words(slots),
-        part[KEY_COUNT],
-        part[ROW_WIDTH],
+        sparse.rows,
+        slots,
+        sparse.key_count,
+        sparse.width,
     )
 
 
 def _fold(entry: StepEntry, cell: NativeCell) -> None:
-    part, gradient, finite = words(cell.sparse_gradients), pointer(cell.gradient, real), True
+    sparse, gradient, finite = _newest(cell), pointer(cell.gradient, real), True
     if not cell.has_gradient:
         zero_bytes(gradient, entry.size * ITEM_BYTES)
-    for i in range(part[KEY_COUNT]):
-        row = gradient + words(part[KEY_TAGS])[i] * part[ROW_WIDTH]
-        add_to(row, row_of(part, i), part[ROW_WIDTH])
-        finite &= are_finite(row, part[ROW_WIDTH])
+    for i in range(sparse.key_count):
+        row = gradient + sparse.tags[i] * sparse.width
+        add_to(row, row_of(sparse, i), sparse.width)
+        finite &= are_finite(row, sparse.width)
     cell.has_gradient = FINITE if finite and cell.has_gradient != NOT_FINITE else NOT_FINITE
     discard_rows(cell)
 
@@ -67,33 +76,33 @@ def param_rows(entry: StepEntry, phase: int) -> int:
         if cell.has_gradient or not payload.arrays.steps.start:  # Its rows have no step counts.
             _fold(entry, cell)
     elif phase == LEND:
-        _describe(entry, words(cell.sparse_gradients), words(cell.sparse_gradients)[KEY_TAGS])
+        _describe(entry, _newest(cell), _newest(cell).tags)
     elif phase == FINISH:
         discard_rows(cell)
     return OK
 
 
-def _locate(array: StateArray, table: Words) -> None:
+def _locate(array: StateArray, table: NativeTable) -> None:
     array.start, array.stride = column_of(table, array.column) if array.column else 0, slot_bytes(table)
 
 
 @Linked
 def table_rows(entry: StepEntry, phase: int) -> int:
     cell, table = entry.cell, entry.table
-    part = words(cell.sparse_gradients)
+    sparse = _newest(cell)
     if phase == SUM:
         return _sum(cell)
     if phase == LEND:
-        status = begin_update(table, part, entry.table_layout)
+        status = begin_update(table, sparse, entry.table_layout)
         if status:
             return status
-        _describe(entry, part, part[KEY_SLOTS])
+        _describe(entry, sparse, sparse.slots)
         entry.rows, entry.slot_bytes = column_of(table, 0), slot_bytes(table)
         _locate(entry.state.steps, table)
         for k in range(entry.state.array_count):
             _locate(entry.state.arrays[k], table)
         return OK
-    end_update(table, part, phase == FINISH)
+    end_update(table, sparse, phase == FINISH)
     if phase == FINISH:
         discard_rows(cell)
     return OK

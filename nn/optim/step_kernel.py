@@ -67,7 +67,7 @@ from nn.optim.rule_kernel import (
     RuleSettings,
     constrain,
 )
-from storage.backend import REFUSES_STEPS, STEP_LOCK, STEPPED
+from storage.backend import NativeStore
 
 ANY_NUMBER = -1  # The settings do not depend on the number of the step.
 
@@ -134,7 +134,7 @@ def _check(entry: StepEntry, cell: NativeCell) -> int:
     """Why a step on this entry cannot be taken. Afterwards it has either a dense gradient or one sparse gradient."""
     if cell.sparse_gradients and not cell.trainable:
         discard_rows(cell)
-    if entry.store and entry.store[REFUSES_STEPS]:
+    if entry.store and entry.store.refuses_steps:
         return NOT_KEPT
     status = OK
     if cell.sparse_gradients:
@@ -229,8 +229,8 @@ def _take_step(members: _Members, given: StepArguments) -> int:
             return NESTED | k << CAUSE_SHIFT
     enter_critical()
     for k in range(members.store_count):  # A commit falls between steps.
-        lock(words(words(stores[k])[STEP_LOCK]), 0)
-        words(stores[k])[STEPPED] = 1
+        lock(NativeStore.at(stores[k]).step_lock, 0)
+        NativeStore.at(stores[k]).stepped = 1
     _lock_all(entries, n)
     status, cause = _prepare(entries, n, settings)
     if status == OK and max_norm < inf:
@@ -258,7 +258,7 @@ def _take_step(members: _Members, given: StepArguments) -> int:
         atomic_add(counter, -1)
     _unlock_all(entries, n)
     for k in range(members.store_count):
-        unlock(words(words(stores[k])[STEP_LOCK]))
+        unlock(NativeStore.at(stores[k]).step_lock)
     leave_critical()
     return status | cause << CAUSE_SHIFT if status else OK
 
@@ -299,9 +299,9 @@ class NativeStep:
             if isinstance(member, TableParam):
                 entry.table, entry.span = member._rows.descriptor.address, member.table.dim
             elif member._store is not None:
-                entry.store = address(member._store._session.records.words)
+                entry.store = member._store._session.records.native.address
         self._stores = {member._store for member, _, _ in members if member._store is not None}
-        stores = sorted(address(store._session.records.words) for store in self._stores)
+        stores = sorted(store._session.records.native.address for store in self._stores)
         self._members = _Members.new(
             entries=address(self._entries), entry_count=len(members), counter=address(counter),
             store_count=len(stores), stores=stores,

@@ -135,8 +135,8 @@ class Stepper:
         elif status == NEEDS_ROOM:
             self._prepare_tables()
         elif status in TABLE_STATUSES and isinstance(entry, TableParam):
-            if (part := entry._cell.locked(lambda: row_gradients.newest_part(entry._cell))) is not None:
-                access.repair(entry._rows, status, part)
+            if (newest := entry._cell.locked(lambda: row_gradients.newest(entry._cell))) is not None:
+                access.repair(entry._rows, status, newest)
         else:
             raise self.owners[entry][0].error_for(status, entry)
 
@@ -172,5 +172,5 @@ class Stepper:
 
 def _demand(entry: TableParam) -> Demand | None:
     """The kernel has just merged the sparse gradients. If more have come since, it will ask again."""
-    part = row_gradients.newest_part(entry._cell)
-    return demand_of(entry._rows, part) if part is not None and entry.requires_grad else None
+    newest = row_gradients.newest(entry._cell)
+    return demand_of(entry._rows, newest) if newest is not None and entry.requires_grad else None

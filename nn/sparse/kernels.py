@@ -21,13 +21,12 @@ from ag.backend import (
     prefetch,
     real,
     start_or_add_row,
-    words,
 )
-from nn.core.row_kernels import EXTRA, NO_MEMORY, row_of
+from nn.core.row_kernels import NO_MEMORY, row_of
 from nn.sparse.state import (
     BAD_OFFSETS,
     BAD_WEIGHTS,
-    REQUEST,
+    LookupState,
     begin_gradient,
     clear_rows,
     close_rows,
@@ -35,18 +34,17 @@ from nn.sparse.state import (
     open_rows,
     padding_place,
 )
-from storage.backend import KEY_COUNTS, KEY_SOURCES
 
 _AHEAD = 16  # Within a joined value, rows lie too far apart for the processor to read ahead by itself.
 
 
-def _found(lookup: Words) -> tuple[Words, Words]:
+def _found(lookup: LookupState) -> tuple[Words, Words]:
     """Key i has its row at `sources[places[i]]`, or 0 there if it has none."""
-    request = words(lookup[REQUEST])
-    return words(request[KEY_SOURCES]), words(request[EXTRA])
+    request = lookup.request
+    return request.sources, request.places
 
 
-def rows(out: Pointer, lookup: Words, keys: Pointer, count: int, n: int, stride: int) -> int:
+def rows(out: Pointer, lookup: LookupState, keys: Pointer, count: int, n: int, stride: int) -> int:
     status = open_rows(lookup, keys, count)
     if status:
         return status
@@ -69,12 +67,12 @@ def _add_term(row: Pointer, is_first: bool, source: int, scale: float, term: Poi
         fill(row, 0.0, n)
 
 
-def rows_backward(d_out: Pointer, lookup: Words, count: int, n: int, stride: int) -> int:
-    part = begin_gradient(lookup)
-    if not part:
+def rows_backward(d_out: Pointer, lookup: LookupState, count: int, n: int, stride: int) -> int:
+    sparse = begin_gradient(lookup)
+    if not sparse:
         return NO_MEMORY
-    (sources, places), counts, carried = _found(lookup), words(part[KEY_COUNTS]), 0
-    gradients, started = row_of(part, 0), 0
+    (sources, places), counts, carried = _found(lookup), sparse.counts, 0
+    gradients, started = row_of(sparse, 0), 0
     for i in range(count):
         prefetch(d_out + (i + _AHEAD) * stride)
         place = places[i]
@@ -94,21 +92,21 @@ def _bounds(offsets: Pointer, listed: int, length: int, count: int, bag: int) ->
     return offsets[bag], offsets[bag + 1] if bag + 1 < listed else count
 
 
-def _open_bags(lookup: Words, keys: Pointer, count: int, offsets: Pointer, listed: int) -> int:
+def _open_bags(lookup: LookupState, keys: Pointer, count: int, offsets: Pointer, listed: int) -> int:
     for bag in range(listed):
         if not (offsets[bag - 1] if bag else 0) <= offsets[bag] <= (count if bag else 0):
             return BAD_OFFSETS
     status = open_rows(lookup, keys, count)
     if status:
         return status
-    padding = padding_place(lookup, words(lookup[REQUEST]))
+    padding = padding_place(lookup, lookup.request)
     if padding >= 0:
         _found(lookup)[0][padding] = 0
     return 0
 
 
 def sums(
-    out: Pointer, lookup: Words, keys: Pointer, keys_nbytes: int, offsets: Pointer, weights: Pointer,
+    out: Pointer, lookup: LookupState, keys: Pointer, keys_nbytes: int, offsets: Pointer, weights: Pointer,
     weights_nbytes: int, bags: int, listed: int, length: int, n: int, stride: int, mean: int,
 ) -> int:  # fmt: skip
     count = keys_nbytes >> 3
@@ -136,14 +134,14 @@ def sums(
 
 
 def sums_backward(
-    d_out: Pointer, lookup: Words, keys_nbytes: int, offsets: Pointer, weights: Pointer, d_weights: Pointer,
+    d_out: Pointer, lookup: LookupState, keys_nbytes: int, offsets: Pointer, weights: Pointer, d_weights: Pointer,
     bags: int, listed: int, length: int, n: int, stride: int, mean: int,
 ) -> int:  # fmt: skip
-    part = begin_gradient(lookup)
-    if not part:
+    sparse = begin_gradient(lookup)
+    if not sparse:
         return NO_MEMORY
-    (sources, places), counts, carried = _found(lookup), words(part[KEY_COUNTS]), 0
-    gradients, started = row_of(part, 0), 0
+    (sources, places), counts, carried = _found(lookup), sparse.counts, 0
+    gradients, started = row_of(sparse, 0), 0
     for bag in range(bags):
         (start, end), present = _bounds(offsets, listed, length, keys_nbytes >> 3, bag), 0
         for i in range(start, end if mean else start):
@@ -157,14 +155,14 @@ def sums_backward(
                 carried = carry(carried, i, gradients + place * n, n)
             if d_weights and sources[place]:
                 d_weights[i] += dot(n, d_out + bag * stride, pointer(sources[place], real))
-    clear_rows(part, started)  # Keys may follow the last bag.
+    clear_rows(sparse, started)  # Keys may follow the last bag.
     finish(carried)
     end_gradient(lookup)
     return 0
 
 
 def maxima(
-    out: Pointer, lookup: Words, keys: Pointer, keys_nbytes: int, offsets: Pointer,
+    out: Pointer, lookup: LookupState, keys: Pointer, keys_nbytes: int, offsets: Pointer,
     bags: int, listed: int, length: int, n: int, stride: int,
 ) -> int:  # fmt: skip
     status = _open_bags(lookup, keys, keys_nbytes >> 3, offsets, listed)
@@ -188,7 +186,7 @@ def maxima(
 
 def maxima_backward(
     d_out: Pointer,
-    lookup: Words,
+    lookup: LookupState,
     keys_nbytes: int,
     offsets: Pointer,
     bags: int,
@@ -198,11 +196,11 @@ def maxima_backward(
     stride: int,
 ) -> int:
     """Each column's gradient goes to the first row that holds its maximum."""
-    part = begin_gradient(lookup)
-    if not part:
+    sparse = begin_gradient(lookup)
+    if not sparse:
         return NO_MEMORY
     (sources, places), carried = _found(lookup), 0
-    clear_rows(part, 0)
+    clear_rows(sparse, 0)
     for bag in range(bags):
         start, end = _bounds(offsets, listed, length, keys_nbytes >> 3, bag)
         for j in range(n):
@@ -212,8 +210,8 @@ def maxima_backward(
                 if row and (best < 0 or row[j] > pointer(sources[best], real)[j]):
                     best = places[i]
             if best >= 0:
-                row_of(part, best)[j] += d_out[bag * stride + j]
-                carried = carry(carried, bag, row_of(part, best) + j, 1)
+                row_of(sparse, best)[j] += d_out[bag * stride + j]
+                carried = carry(carried, bag, row_of(sparse, best) + j, 1)
     finish(carried)
     end_gradient(lookup)
     return 0

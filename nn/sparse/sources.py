@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ag.backend import Linked, Lookup, address, copy_from, free_memory, state_instruction
+from ag.backend import Linked, Lookup, address, free_memory, state_instruction
 from nn.core.param import Param
 from nn.core.row_gradients import error_for
 from nn.core.row_kernels import NO_MEMORY
@@ -15,25 +15,10 @@ from nn.core.table_param import TableParam
 from nn.core.tree import Entry
 from nn.sparse import state
 from nn.sparse.state import (
-    CELL,
-    COPIER,
-    COPIES,
-    COUNTS_KEYS,
-    CREATE,
-    HAS_TEXT,
-    IS_SUPPLIED,
-    PADDING,
-    PART,
-    REQUEST,
-    ROW_BYTES,
-    ROW_COUNT,
-    SOURCE,
-    STATE_WORDS,
-    TABLE,
+    LookupState,
 )
-from storage.backend import KEY_SOURCES, NOT_READY, PAGE, access, keys_at
+from storage.backend import NOT_READY, RequestHeader, access, keys_at
 
-_Words = ctypes.c_int64 * STATE_WORDS
 _instruction = functools.cache(state_instruction)
 
 
@@ -45,22 +30,22 @@ class RowSource(Lookup):
     def __init__(self, name: str, entry: Entry, dim: int, finder: Linked) -> None:
         self.name, self.trainable, self.dim, self.dtype = name, entry, dim, entry._cell.dtype
         self._finder, self._copies = finder, False
-        words = self._words = _Words()
-        self.address = ctypes.addressof(words)
-        words[CELL], words[ROW_BYTES], words[PADDING] = entry._cell.address, dim * self.dtype.itemsize, -1
+        native = self._native = LookupState.blank()
+        self.address = native.address
+        native.cell, native.row_bytes, native.padding = entry._cell.address, dim * self.dtype.itemsize, -1
 
     def take_strings(self) -> None:
-        self._words[HAS_TEXT] = 1
+        self._native.has_text = 1
 
     def keep_copies(self) -> None:
         """For a backward kernel that reads the rows."""
         self._copies = True
 
     def copy(self) -> Self:
-        words = _Words.from_buffer_copy(self._words)
-        words[REQUEST] = words[COPIES] = words[PART] = words[IS_SUPPLIED] = 0
+        native = self._native.copy()
+        native.request = native.copies = native.gradient = native.is_supplied = 0
         other = object.__new__(type(self))
-        other.__dict__ = self.__dict__ | {"_words": words, "address": ctypes.addressof(words)}
+        other.__dict__ = self.__dict__ | {"_native": native, "address": native.address}
         return other
 
     def select(self, positions: np.ndarray) -> Self:
@@ -70,8 +55,8 @@ class RowSource(Lookup):
         return other
 
     def load(self) -> None:
-        self._words[SOURCE] = self._finder.address()
-        self._words[COPIER] = state.keep_copies.address() if self._copies else 0
+        self._native.source = self._finder.address()
+        self._native.copier = state.keep_copies.address() if self._copies else 0
 
     def repair(self, status: int, operand: Callable[[int], Any]) -> None:
         if status == state.BAD_WEIGHTS:
@@ -91,16 +76,19 @@ class RowSource(Lookup):
     def _find(self, status: int, operand: Callable[[int], Any]) -> None:
         raise NotImplementedError
 
-    def release(self, fields: tuple[int, ...] = (REQUEST, COPIES), free: Any = free_memory) -> None:
-        for field in fields:
-            if at := self._words[field]:
-                self._words[field] = 0
-                free(at)
+    def release(self, free: Any = free_memory) -> None:
+        native = self._native
+        request, copies, native.request, native.copies = native.request, native.copies, 0, 0
+        if request:
+            free(request)
+        if copies:
+            free(copies)
 
-    # At exit, globals may be gone.
-    def __del__(self, fields: tuple[int, ...] = (REQUEST, COPIES, PART)) -> None:
-        if "_words" in self.__dict__:
-            self.release(fields)
+    def __del__(self, free: Any = free_memory) -> None:  # At exit, globals may be gone.
+        if "_native" in self.__dict__:
+            self.release()
+            if self._native.gradient:
+                free(self._native.gradient)
 
     def release_kernel(self) -> int:
         return _instruction(state.release_rows, self.dtype)
@@ -116,16 +104,16 @@ class ParamRows(RowSource):
         if not isinstance(weight, Param) or len(weight.shape) != 2:
             raise TypeError(f"{name}: the weight must be a Param of shape (rows, dim), got {weight!r}")
         super().__init__(name, weight, weight.shape[1], state.from_param)
-        words, weight._by_rows = self._words, True
-        words[ROW_COUNT] = weight.shape[0]
-        self.padding, words[PADDING] = padding, -1 if padding is None else padding
+        native, weight._by_rows = self._native, True
+        native.row_count = weight.shape[0]
+        self.padding, native.padding = padding, -1 if padding is None else padding
         self.signature = self.trainable, padding
 
     def take_strings(self) -> None:
         raise TypeError(f"{self.name}: keys must be integers; for strings use a Stored{self.name}")
 
     def _find(self, status: int, operand: Callable[[int], Any]) -> None:
-        keys, count = operand(0), self._words[ROW_COUNT]
+        keys, count = operand(0), self._native.row_count
         bad = keys[(keys < 0) | (keys >= count)][0]
         raise IndexError(f"{self.name}: key {bad} is out of range for {count} rows, 0 to {count - 1}")
 
@@ -139,27 +127,27 @@ class TableRows(RowSource):
         super().__init__(
             name, entry, entry.table.dim, state.from_python if self._router else state.from_table
         )
-        words = self._words
+        native = self._native
         creates = training and entry._gains_rows
-        words[TABLE], words[CREATE], words[COUNTS_KEYS] = rows.descriptor.address, creates, training
+        native.table, native.create, native.counts_keys = rows.descriptor.address, creates, training
         self.signature = self.trainable, training, creates
         if not self._router and rows.settings.dtype != self.dtype:
             self.keep_copies()
 
     def create_no_rows(self) -> None:
-        self._words[CREATE] = False
+        self._native.create = False
 
     def _find(self, status: int, operand: Callable[[int], Any]) -> None:
-        rows, request = self._rows, copy_from(self._words[REQUEST], 8 * PAGE).view(np.int64)
+        rows, request = self._rows, RequestHeader.at(self._native.request).copy()
         if status == state.FETCH:
             assert self._router
             values, present = self._router(
-                self.trainable, rows.as_keys(keys_at(request)), bool(self._words[CREATE])
+                self.trainable, rows.as_keys(keys_at(request)), bool(self._native.create)
             )
             self._supplied = np.ascontiguousarray(values, self.dtype)
-            sources = (address(self._supplied) + self._words[ROW_BYTES] * np.arange(len(values))) * present
-            ctypes.memmove(request.item(KEY_SOURCES), address(sources), sources.nbytes)
-            self._words[IS_SUPPLIED] = 1
+            sources = (address(self._supplied) + self._native.row_bytes * np.arange(len(values))) * present
+            ctypes.memmove(request.sources, address(sources), sources.nbytes)
+            self._native.is_supplied = 1
             return
         if status == state.NEEDS_COPIER:
             self.keep_copies()

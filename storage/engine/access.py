@@ -14,22 +14,18 @@ from storage.format.values import read_type
 from storage.rows import reading
 from storage.rows.descriptors import (
     ABSENT,
-    FAULT_KEYSPACE,
-    KEY_COUNT,
-    KEY_SPANS,
     NEEDS_ROOM,
     NO_SEARCH,
     NOT_READY,
-    ROW_KEYSPACE,
-    SIGHTINGS,
+    RequestHeader,
     new_request,
 )
 
 _NO_COLUMN = np.empty((0, 0))
 
 
-def repair(rows: Rows, status: int, request: np.ndarray) -> None:
-    """Removes the cause of a kernel's status, or raises it. `request` may be a copy of the request's first words."""
+def repair(rows: Rows, status: int, request: RequestHeader) -> None:
+    """Removes the cause of a kernel's status, or raises it. `request` may be a copy."""
     rows.session.reconnect()
     rows.check_open()
     if status == NEEDS_ROOM:
@@ -49,31 +45,31 @@ def repair(rows: Rows, status: int, request: np.ndarray) -> None:
                 _repair_fault(rows, status, request)
 
 
-def _publish(rows: Rows, request: np.ndarray) -> None:
-    if request[KEY_COUNT]:
-        rows.check_type(bool(request[KEY_SPANS]))
+def _publish(rows: Rows, request: RequestHeader) -> None:
+    if request.key_count:
+        rows.check_type(bool(request.spans))
     rows.publish()
 
 
-def _repair_fault(rows: Rows, fault: int, request: np.ndarray) -> None:
+def _repair_fault(rows: Rows, fault: int, request: RequestHeader) -> None:
     """If the table has moved to another commit meanwhile, the keyspace is gone and there is nothing to repair."""
     for keyspace in rows.keyspaces.values():
-        if keyspace.address == request[FAULT_KEYSPACE]:
+        if keyspace.address == request.fault_keyspace:
             keyspace.repair(fault, request)
 
 
 def _run(rows: Rows, kernel: Callable[..., int], request: np.ndarray, *arguments: Any) -> None:
     while status := kernel(rows.descriptor.address, request, *arguments):
-        repair(rows, status, request)
+        repair(rows, status, RequestHeader.of(request))
 
 
 def read_into(
     rows: Rows, keys: HashedKeys, out: np.ndarray, part: str = "rows", column: int = 0
 ) -> np.ndarray:
     """Fills (n, width) with a column, with zeros for absent keys. Gives the (n,) mask of those present."""
-    present, field = np.empty(len(keys.tags), np.bool_), ROW_KEYSPACE if part == "rows" else SIGHTINGS
+    present = np.empty(len(keys.tags), np.bool_)
     size = out.shape[1] * out.itemsize
-    _run(rows, reading.read.call, new_request(keys), field, column, address(out), size, present)
+    _run(rows, reading.read.call, new_request(keys), part != "rows", column, address(out), size, present)
     return present
 
 

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from storage.engine import history
 from storage.engine.history import Identity
 from storage.engine.moving import move_to_commit, take_over
-from storage.engine.records import STEPPED
 from storage.engine.table_rows import Rows
 from storage.errors import StoreError
 from storage.format import blobs
@@ -48,7 +47,7 @@ def commit(
     _publish(
         session, changed, incoming, identity or history.next_identity(session.manifest), entries, prepare
     )
-    session.records.words[STEPPED] = 0
+    session.records.native.stepped = 0
 
 
 def commit_same_content(session: "Session") -> None:

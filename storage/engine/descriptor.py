@@ -1,9 +1,7 @@
 """The Python side of a table's descriptor: what its kernels are allowed to do, and with which settings."""
 
-import ctypes
 import functools
 import itertools
-import struct
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,27 +11,11 @@ from ag.native.threads.spin_rwlock import SpinRWLock
 from storage.format.keys import flatten, pack
 from storage.format.settings import INITIALIZERS, Settings
 from storage.rows.descriptors import (
-    ADMISSION,
-    ADMIT_AFTER,
-    DECODING,
-    DIM,
-    INIT,
-    INIT_SCALE,
     INTEGER_KEYS,
-    ITEM_BYTES,
-    LAYOUT,
-    LOCK,
-    PADDING,
-    READY,
-    REFUSED_KEYS,
-    ROW_KEYSPACE,
     SCALED,
-    SEED,
-    SIGHTINGS,
-    TABLE_WORDS,
     TEXT_KEYS,
-    TRAINABLE,
-    WRITABLE,
+    NativeTable,
+    PaddingKey,
 )
 from storage.rows.keyspace import Keyspace
 from storage.rows.updates import admit
@@ -57,47 +39,47 @@ class Descriptor:
 
     def __init__(self) -> None:
         self.lock = SpinRWLock()
-        self.words = (ctypes.c_int64 * TABLE_WORDS)()
-        self.address = ctypes.addressof(self.words)
-        self.words[LOCK], self.words[TRAINABLE] = self.lock.address, 1
+        self.native = NativeTable.blank()
+        self.address = self.native.address
+        self.native.lock, self.native.trainable = self.lock.address, 1
         self.new_layout()
 
     def new_layout(self) -> None:
-        self.words[LAYOUT] = next(_layouts)
+        self.native.layout = next(_layouts)
 
     def revoke(self) -> None:
         """Sends kernels back to Python. Those that are under way finish, unless the caller holds the lock."""
-        self.words[READY] = self.words[WRITABLE] = 0
+        self.native.ready = self.native.writable = 0
 
     def close_for_changes(self) -> None:
         """From its return on, no kernel changes the table until Python lets it."""
-        if self.words[WRITABLE]:
+        if self.native.writable:
             with self.lock:
-                self.words[WRITABLE] = 0
+                self.native.writable = 0
 
     def publish(self, settings: Settings, keyspaces: Mapping[str, Keyspace]) -> None:
         """Needs the lock."""
-        words = self.words
-        if words[READY]:
+        native = self.native
+        if native.ready:
             return
-        words[ROW_KEYSPACE], words[SIGHTINGS] = (
+        native.rows, native.sightings = (
             keyspaces[name].address if name in keyspaces else 0 for name in ("rows", "sightings")
         )
-        words[REFUSED_KEYS] = {"int": TEXT_KEYS, "str": INTEGER_KEYS, None: 0}[settings.key_type]
-        words[DIM], words[ITEM_BYTES] = settings.dim, np.dtype(settings.dtype).itemsize
-        words[DECODING] = decoding_of(settings.dtype)
-        words[ADMIT_AFTER], words[SEED] = settings.admit_after, settings.seed
-        words[INIT] = INITIALIZERS[settings.init]
-        struct.pack_into("d", words, 8 * INIT_SCALE, settings.init_scale)
-        words[PADDING] = 0
+        native.refused_keys = {"int": TEXT_KEYS, "str": INTEGER_KEYS, None: 0}[settings.key_type]
+        native.dim, native.item_bytes = settings.dim, np.dtype(settings.dtype).itemsize
+        native.decoding = decoding_of(settings.dtype)
+        native.admit_after, native.seed = settings.admit_after, settings.seed
+        native.init = INITIALIZERS[settings.init]
+        native.init_scale = settings.init_scale
+        native.padding = 0
         if settings.padding_key is not None:
             key = pack(flatten(settings.padding_key)[0])
-            self._padding = key, np.array([key.tags[0], address(key.data), len(key.data)], np.int64)
-            words[PADDING] = address(self._padding[1])
-        words[READY] = 1
+            self._padding = key, PaddingKey.new(tag=key.tags[0], text=address(key.data), length=len(key.data))
+            native.padding = self._padding[1].address
+        native.ready = 1
 
     def open_for_changes(self, settings: Settings, keyspaces: Mapping[str, Keyspace]) -> None:
         admission = admit.address() if settings.admit_after > 1 and "sightings" in keyspaces else 0
         with self.lock:
             self.publish(settings, keyspaces)
-            self.words[ADMISSION], self.words[WRITABLE] = admission, 1
+            self.native.admission, self.native.writable = admission, 1

@@ -5,22 +5,16 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
 
-import numpy as np
-
 from ag.native.threads.rwlock import RWLock
 from ag.native.threads.spin_rwlock import SpinRWLock
 from storage.errors import StoreError
 from storage.format import codec
 from storage.format.blobs import Manifest, View
 from storage.format.types import Record
+from storage.rows.descriptors import NativeStore
 
 if TYPE_CHECKING:
     from storage.engine.session import Session
-
-
-# A step's kernel reads these words: the lock, whether a step has come since the last commit, and whether the
-# store is closed or read-only.
-STEP_LOCK, STEPPED, REFUSES_STEPS = range(3)
 
 
 class Owner(Protocol):
@@ -36,7 +30,7 @@ class Owner(Protocol):
 class Records:
     """Share `commit_lock` around a request or several steps, so that commits and refreshes fall between them.
 
-    The kernel of a single step shares `step_lock` instead, which it finds in `words`.
+    The kernel of a single step shares `step_lock` instead, which it finds in `native`.
 
     With `keep_previous`, each commit keeps the one before it for `roll_back`.
     """
@@ -48,7 +42,7 @@ class Records:
             "inside an optimizer step, a compiled call or hold()"
         )
         self.step_lock = SpinRWLock()
-        self.words = np.array([self.step_lock.address, 0, session.readonly], np.int64)
+        self.native = NativeStore.new(step_lock=self.step_lock.address, refuses_steps=bool(session.readonly))
         self.moves = 0  # It grows before and after the store moves to another commit, so it is odd meanwhile.
         self.keep_previous = self.applies_changes = False
         self.pending: dict[str, bytearray | None] = {}  # None deletes the record.

@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from ag.native.memory import copy_from
 from storage.engine.table_rows import Rows
 from storage.rows.budget import Need, check_key_length
-from storage.rows.descriptors import KEY_COUNT, KEY_SPANS
+from storage.rows.descriptors import RequestHeader, spans_of
 
 
 class Demand(NamedTuple):
@@ -17,12 +14,12 @@ class Demand(NamedTuple):
     text: int | None  # It counts the bytes of string keys, and is None for integers.
 
 
-def demand_of(rows: Rows, request: np.ndarray) -> Demand:
-    """What a request that is still in memory asks of a table, given a copy of its first words."""
-    count, spans = request.item(KEY_COUNT), request.item(KEY_SPANS)
-    if not spans:
+def demand_of(rows: Rows, request: RequestHeader) -> Demand:
+    """What a request that is still in memory asks of a table."""
+    count = request.key_count
+    if not request.spans:
         return Demand(rows, count, None)
-    lengths = copy_from(spans, 16 * count).view(np.int64)[1::2]
+    lengths = spans_of(request)["length"]
     check_key_length(rows.what, lengths.max())
     return Demand(rows, count, int(lengths.sum()))
 

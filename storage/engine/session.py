@@ -18,7 +18,7 @@ from ag.native.threads.critical import critical
 from ag.native.threads.rwlock import RWLock
 from storage.engine import commit, unclosed
 from storage.engine.moving import depart, manifest_of, move_to_commit, prepare_move
-from storage.engine.records import REFUSES_STEPS, STEPPED, Records
+from storage.engine.records import Records
 from storage.engine.table_rows import Rows, read_root
 from storage.errors import StoreError
 from storage.file import environment, registry, system
@@ -157,7 +157,7 @@ class Session:
         if not self.readonly:
             self.readonly, self.copied_into, self._was_writer = True, "a forked process", True
         self._folder_lock, self._environment, self._forked = None, None, True
-        self.records.words[REFUSES_STEPS] = 1
+        self.records.native.refuses_steps = 1
         self.writer.forget()
         self.prefetcher.forget()
         self._revoke_tables()
@@ -353,7 +353,7 @@ class Session:
                 self._disconnect()
 
     def _disconnect(self) -> None:
-        self.closed, self.records.words[REFUSES_STEPS] = True, 1
+        self.closed, self.records.native.refuses_steps = True, 1
         self.prefetcher.forget()
         self.writer.wait()
         self.writer.forget()
@@ -377,7 +377,7 @@ class Session:
         elif not sys.is_finalizing():
             unclosed.close_later(self)
         else:
-            lost = self.has_changes() or (self.records.bound and self.records.words[STEPPED])
+            lost = self.has_changes() or (self.records.bound and self.records.native.stepped)
             self._disconnect()
             if lost:
                 text = f"the program has ended without committing its last changes to the store {self.path}"

@@ -20,7 +20,6 @@ from storage.format.segments import BATCH_BYTES, Batch, RowFormat
 from storage.format.settings import Settings, whole_number
 from storage.format.types import Column, Record
 from storage.rows.budget import Budget
-from storage.rows.descriptors import CHANGES, LAYOUT, TRAINABLE, UPDATES
 from storage.rows.keylog import KeyLog
 from storage.rows.keyspace import Keyspace
 from storage.rows.scan import Scan
@@ -57,7 +56,7 @@ class Rows:
         self.budget, self.descriptor = budget or session.budget, Descriptor()
         self.keyspaces: dict[str, Keyspace] = {}
         self.gone = ""
-        self._words = self.descriptor.words
+        self._native = self.descriptor.native
         self._rule: str | None = None
         self._token = -1, ""  # The token holds only while the count of changes equals the one beside it.
 
@@ -70,20 +69,20 @@ class Rows:
 
     @property
     def frozen(self) -> bool:
-        return not self._words[TRAINABLE]
+        return not self._native.trainable
 
     @frozen.setter
     def frozen(self, frozen: bool) -> None:
-        self._words[TRAINABLE] = not frozen
+        self._native.trainable = not frozen
         self.on_freezing()
 
     @property
     def updates(self) -> int:
-        return self._words[UPDATES]
+        return self._native.updates
 
     @updates.setter
     def updates(self, count: int) -> None:
-        self._words[UPDATES] = count
+        self._native.updates = count
 
     @property
     def changed(self) -> bool:
@@ -126,7 +125,7 @@ class Rows:
             self.descriptor.revoke()
             self.descriptor.new_layout()
             self.keyspaces, self.settings = keyspaces, settings or self.settings
-            self._words[CHANGES] += settings is not None
+            self._native.changes += settings is not None
         for keyspace in old.values():
             self.budget.leave(keyspace)
 
@@ -241,7 +240,7 @@ class Rows:
         """
         keyspace = self.keyspace_for(len(keys.spans) > 0, name)
         for span, slots in self.budget.claim_in_pieces(keyspace, keys, create=create):
-            self._words[CHANGES] += name == "rows"
+            self._native.changes += name == "rows"
             yield keyspace, span, slots
 
     def is_padding(self, keys: KeyList) -> np.ndarray:
@@ -290,7 +289,7 @@ class Rows:
 
     @property
     def layout(self) -> int:
-        return self._words[LAYOUT]
+        return self._native.layout
 
     @property
     def rule(self) -> str | None:
@@ -327,14 +326,14 @@ class Rows:
     def quick_version(self) -> str:
         """`version`, without a lock unless rows have changed since it was last asked for."""
         changes, token = self._token
-        return token if changes == self._words[CHANGES] else self.version()
+        return token if changes == self._native.changes else self.version()
 
     def set_version(self, token: str) -> None:
-        self._token = self._words[CHANGES], token
+        self._token = self._native.changes, token
 
     def current_token(self) -> str:
         # It is random, since a count would repeat after discarded changes, and in copies that are trained apart.
-        if self._token[0] != self._words[CHANGES]:
+        if self._token[0] != self._native.changes:
             self.set_version(os.urandom(8).hex())
         return self._token[1]
 

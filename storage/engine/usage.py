@@ -10,7 +10,6 @@ from storage.engine.table_rows import KEYSPACES, Rows
 from storage.format import keys as key_forms
 from storage.format.keys import HashedKeys, KeyList, mix, pack, unpack
 from storage.format.layout import COUNT_BITS, IMPORTED, MAX_COUNT
-from storage.rows.descriptors import CHANGES
 from storage.rows.lookups import USAGE_COLUMN
 
 SAMPLER_KEYS = 1 << 22
@@ -67,7 +66,7 @@ def prune(
             for keyspace in rows.keyspaces.values():
                 keyspace.prune(doomed)
         finally:
-            rows.descriptor.words[CHANGES] += rows.count != before
+            rows.descriptor.native.changes += rows.count != before
         return before - rows.count
 
 

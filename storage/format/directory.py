@@ -4,11 +4,21 @@ import mmap
 
 import numpy as np
 
-from ag.native.jit.intrinsics import Words
 from storage.errors import StoreError
 from storage.format import layout
 from storage.format.blobs import View, Writer
-from storage.format.layout import COLUMNS, DEAD, ID, LIVE, LOADED, PLACE_BITS, ROWS, UNLOADED
+from storage.format.layout import (
+    COLUMNS,
+    DEAD,
+    ID,
+    LIVE,
+    LOADED,
+    PLACE_BITS,
+    REFERENCE_WORDS,
+    ROWS,
+    UNLOADED,
+    SegmentEntry,
+)
 
 CHUNK_BYTES = 1 << 14
 
@@ -85,7 +95,7 @@ class Directory:
     ) -> np.ndarray:
         """`dead` has a flag for each row of each segment."""
         entries = np.zeros((len(rows), self.entries.shape[1]), np.int64)
-        entries[:, :ROWS], entries[:, COLUMNS] = references, columns
+        entries[:, :REFERENCE_WORDS], entries[:, COLUMNS] = references, columns
         entries[:, ROWS] = entries[:, LIVE] = rows
         if dead.any():
             bits = np.zeros((len(rows), 64 * (entries.shape[1] - DEAD)), np.bool_)
@@ -134,8 +144,8 @@ def live_rows(entry: np.ndarray) -> np.ndarray:
     return np.flatnonzero(dead == 0)
 
 
-def is_live(entry: Words, row: int, last_id: int) -> bool:
+def is_live(entry: SegmentEntry, row: int, last_id: int) -> bool:
     """In a kernel: whether an index entry, of a run that ends with `last_id`, points at a live row."""
     # A segment that is younger than the run has taken over the number of one that is gone.
-    known = (row < entry[ROWS]) & (entry[ID] <= last_id)
-    return known & (entry[DEAD + (row >> 6)] >> (row & 63) & 1 == 0)
+    known = (row < entry.rows) & (entry.id <= last_id)
+    return known & (entry.dead[row >> 6] >> (row & 63) & 1 == 0)

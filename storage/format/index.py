@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ag.native.jit.builtin import IntegerMatrix, Integers, Native
-from ag.native.jit.intrinsics import data_of
+from ag.native.jit.intrinsics import address_of, data_of
 from storage.format import layout
 from storage.format.blobs import View, Writer
 from storage.format.directory import Directory, is_live
@@ -26,6 +26,10 @@ from storage.format.layout import (
     LIVE,
     PLACE_BITS,
     PLACE_MASK,
+    REFERENCE_WORDS,
+    IndexBlock,
+    IndexRun,
+    SegmentEntry,
 )
 
 
@@ -37,13 +41,14 @@ class Index:
 
     def __init__(self, runs: np.ndarray, blocks: np.ndarray, block_bits: int, what: str) -> None:
         self.runs, self.block_bits, self.what = np.ascontiguousarray(runs), block_bits, what
-        self.blocks = np.zeros((len(blocks), 4), np.int64)
-        self.blocks[:, :3] = blocks[:, :3]
+        self.blocks = np.zeros((len(blocks), len(IndexBlock.FIELDS)), np.int64)
+        self.blocks[:, :REFERENCE_WORDS] = blocks[:, :REFERENCE_WORDS]
 
     @staticmethod
     def empty(what: str) -> "Index":
         bits = (layout.BLOCK_BYTES // 8).bit_length() - 1
-        return Index(np.empty((0, 5), np.int64), np.empty((0, 3), np.int64), bits, what)
+        runs, blocks = np.empty((0, len(IndexRun.FIELDS)), np.int64), np.empty((0, REFERENCE_WORDS), np.int64)
+        return Index(runs, blocks, bits, what)
 
     def live_counts(self, directory: Directory) -> np.ndarray:
         run = np.searchsorted(self.runs[:, LAST_ID], directory.entries[:, ID])
@@ -95,8 +100,14 @@ class Index:
     ) -> tuple["Index", list[int]]:
         """The index with one run (capacity, length, last id, entries) after the first `keep`, and the freed ids."""
         first = int(self.runs[keep, FIRST_BLOCK]) if keep < len(self.runs) else len(self.blocks)
-        runs = np.concatenate([self.runs[:keep], [[first, *run]]]) if len(blocks) else self.runs[:keep]
-        index = Index(runs, np.concatenate([self.blocks[:first, :3], blocks]), self.block_bits, self.what)
+        capacity, length, last_id, entries = run
+        new = IndexRun.values(
+            first_block=first, capacity=capacity, length=length, last_id=last_id, entries=entries
+        )
+        runs = np.concatenate([self.runs[:keep], [new]]) if len(blocks) else self.runs[:keep]
+        index = Index(
+            runs, np.concatenate([self.blocks[:first, :REFERENCE_WORDS], blocks]), self.block_bits, self.what
+        )
         index.blocks[:first] = self.blocks[:first]
         return index, self.blocks[first:, ID].tolist()
 
@@ -144,5 +155,5 @@ def filter_live(
         out[count], place = entries[i], entries[i] & PLACE_MASK
         is_known = (entries[i] != EMPTY) & (place >> row_bits < len(directory))
         segment = data_of(directory) + (place >> row_bits) * is_known * directory.shape[1]
-        count += is_known & is_live(segment, place & row_mask, last_id)
+        count += is_known & is_live(SegmentEntry.at(address_of(segment)), place & row_mask, last_id)
     return count

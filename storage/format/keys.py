@@ -11,7 +11,7 @@ import numpy as np
 from ag.native.jit.builtin import Bytes, IntegerMatrix, Integers, Native
 from ag.native.jit.intrinsics import pointer
 from ag.native.memory import address
-from ag.native.text import encode_all, spans_of
+from ag.native.text import TextSpan, encode_all, spans_of
 from storage.errors import RESTORE, CorruptStoreError
 from storage.format.types import PackedKeys
 
@@ -57,16 +57,18 @@ def text_tag(text: int, length: int) -> np.int64:
 @Native
 def _hash_text(data: int, spans: IntegerMatrix, tags: Integers) -> None:
     for i in range(len(tags)):
-        tags[i] = text_tag(data + spans[i, 0], spans[i, 1])
+        span = TextSpan.of(spans)[i]
+        tags[i] = text_tag(data + span.start, span.length)
 
 
 @Native
 def _join_text(data: Bytes, spans: IntegerMatrix, out: Bytes) -> None:
     at = 0
     for i in range(len(spans)):
-        for j in range(spans[i, 1]):
-            out[at + j] = data[spans[i, 0] + j]
-        at += spans[i, 1]
+        span = TextSpan.of(spans)[i]
+        for j in range(span.length):
+            out[at + j] = data[span.start + j]
+        at += span.length
 
 
 def join_text(data: np.ndarray, spans: np.ndarray) -> np.ndarray:

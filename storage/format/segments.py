@@ -5,13 +5,15 @@ bytes of string keys. So a lookup touches none of the optimizer's state.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ag.native.jit.builtin import IntegerMatrix, Integers, Native
+from ag.native.jit.builtin import Integers, Native
 from ag.native.jit.intrinsics import copy_bytes, words
 from ag.native.memory import address
+from ag.native.structs import Array, Struct, words_of
+from ag.native.text import TextSpan
 from storage.format import keys as key_forms
 from storage.format import layout
 from storage.format.blobs import View, Writer
@@ -87,14 +89,37 @@ class RowFormat(NamedTuple):
         return main[:, 0], usage, arrays
 
 
+class _Source(Struct):
+    """An array with an item for each row of a batch."""
+
+    start: int
+    stride: int
+    nbytes: int  # Of an item.
+
+
+class _Sources(Struct):
+    keys: _Source  # Integers, or `TextSpan`s.
+    vectors: _Source
+    other_count: int
+    others: Array[_Source]  # The usage, and each state column.
+
+
+def _source(array: np.ndarray, nbytes: int) -> Any:
+    return _Source.values(start=address(array), stride=array.strides[0], nbytes=nbytes)
+
+
 def write(writer: Writer, shape: RowFormat, batch: Batch, rows: np.ndarray) -> list[int]:
     """Writes the listed rows of a batch as segments, and gives the number of rows in each."""
     room, stored = layout.BLOCK_BYTES - 8 * len(shape.columns), shape.stored_bytes
     widths = list(map(row_bytes, shape.columns))
     most, fixed = min(max(1, room // stored), 1 << shape.row_bits), 8 * (shape.stride + 1)
-    keys, values, *state = batch.keys.spans if shape.text else batch.keys.tags, *batch.arrays
-    sources = zip((keys, values, batch.usage, *state), (8, widths[0], 8, *widths[1:]), strict=True)
-    fields = np.array([(address(array), array.strides[0], size) for array, size in sources], np.int64)
+    values, *state = map(_source, batch.arrays, widths)
+    keys, others = (
+        _source(batch.keys.spans if shape.text else batch.keys.tags, 8),
+        [_source(batch.usage, 8), *state],
+    )
+    sources = _Sources.values(keys=keys, vectors=values, other_count=len(others), others=others)
+    fields = np.array(words_of(sources), np.int64)
     ends = np.concatenate([[0], np.cumsum(batch.keys.spans[rows, 1] + stored)]) if shape.text else None
     has_gaps, sizes, start = any(width % 8 for width in widths), [], 0
     while start < len(rows):
@@ -116,24 +141,27 @@ def write(writer: Writer, shape: RowFormat, batch: Batch, rows: np.ndarray) -> l
 
 
 @Native
-def _pack(payload: int, fields: IntegerMatrix, rows: Integers, data: int, text: int) -> None:
-    """`fields` has an (address, bytes from row to row, size) for the keys, values, usage and each state column.
-
-    For string keys those are spans of `data`, and their bytes go to the offset `text`.
-    """
-    stride = 8 + (fields[1, 2] + 7 & ~7)
+def _pack(payload: int, fields: Integers, rows: Integers, data: int, text: int) -> None:
+    """`fields` is a `_Sources`. The bytes of string keys go from `data` to the offset `text`, which is else 0."""
+    sources = _Sources.of(fields)
+    keys, vectors = sources.keys, sources.vectors
+    stride = 8 + (vectors.nbytes + 7 & ~7)
     for i in range(len(rows)):
-        key, cell = words(fields[0, 0] + rows[i] * fields[0, 1]), words(payload + i * stride)
-        cell[0] = text << 32 | key[1] if text else key[0]
+        key, cell = keys.start + rows[i] * keys.stride, words(payload + i * stride)
         if text:
-            copy_bytes(payload + text, data + key[0], key[1])
-            text += key[1]
-        copy_bytes(cell + 1, fields[1, 0] + rows[i] * fields[1, 1], fields[1, 2])
+            span = TextSpan.at(key)
+            cell[0] = text << 32 | span.length
+            copy_bytes(payload + text, data + span.start, span.length)
+            text += span.length
+        else:
+            cell[0] = words(key)[0]
+        copy_bytes(cell + 1, vectors.start + rows[i] * vectors.stride, vectors.nbytes)
     at = payload + len(rows) * stride
-    for field in range(2, len(fields)):
-        size = fields[field, 2]
+    for k in range(sources.other_count):
+        other = sources.others[k]
+        size = other.nbytes
         for i in range(len(rows)):
-            copy_bytes(at + i * size, fields[field, 0] + rows[i] * fields[field, 1], size)
+            copy_bytes(at + i * size, other.start + rows[i] * other.stride, size)
         at += len(rows) * size + 7 & ~7
 
 

@@ -5,77 +5,91 @@ import copy
 import numpy as np
 
 from ag.native.memory import address, aligned_bytes
+from ag.native.structs import words_of
+from ag.native.text import TextSpan
 from storage.format.keys import NO_SPANS, HashedKeys
 from storage.format.layout import DELETED
 from storage.format.segments import Batch, RowFormat, row_bytes
-from storage.rows.descriptors import BUCKET_MASK, BUCKETS, ROOM, SPAN, TAG, TEXT_ROOM, TEXT_USED, USAGE, USED
+from storage.rows.descriptors import (
+    CacheColumn,
+    NativeCache,
+    SlotHeader,
+)
 from storage.rows.slots import fill_buckets
 
 MAX_ROWS = 1 << 29  # Slots are int32.
 _HUGE_PAGE = 2 << 20
+_TAG, _USAGE, _SPAN = map(SlotHeader.word_of, ("tag", "usage", "span"))
 
 
 class Cache:
     """Rows in the order in which they came, found through a hash table of slot + 1. It is emptied as a whole.
 
-    A slot is one record with the key, the usage, the values and the state. Rows lie far apart, so reading one costs
+    A slot holds together the key, the usage, the values and the state. Rows lie far apart, so reading one costs
     mostly the translation of its address, and that is paid once. While the cache is frozen, `moved` marks the rows that
     have gone on into the other cache. Only the slots and the text that it was given room for ever take memory.
     """
 
     def __init__(self, shape: RowFormat, rows: int = 0, text: int = 0) -> None:
         self.row_format, self.blanks = shape, [np.full(c.width, c.fill, c.dtype) for c in shape.columns]
-        starts, size = [], 8 * (SPAN + 2 * shape.text)
+        starts, size = [], SlotHeader.SIZE if shape.text else SlotHeader.offset_of("span")
         for column in shape.columns:
             starts.append(size)
             size += -(-row_bytes(column) // 8) * 8
-        self._records = records = _allocate(rows * size).reshape(rows, size)
-        header = records.view(np.int64)
-        self._tags, self.usage = header[:, TAG], header[:, USAGE]
-        self._spans = header[:, SPAN : SPAN + 2] if shape.text else NO_SPANS
+        self._slots = slots = _allocate(rows * size).reshape(rows, size)
+        header = slots.view(np.int64)
+        self._tags, self.usage = header[:, _TAG], header[:, _USAGE]
+        self._spans = header[:, _SPAN : _SPAN + len(TextSpan.FIELDS)] if shape.text else NO_SPANS
         self.arrays = [
-            records[:, start : start + blank.nbytes].view(blank.dtype)
+            slots[:, start : start + blank.nbytes].view(blank.dtype)
             for start, blank in zip(starts, self.blanks, strict=True)
         ]
         self._buckets, self._text = np.zeros(1, np.int32), np.empty(text, np.uint8)
         self.moved = np.empty(rows, np.bool_)
-        words = [0, 0, 0, 0, address(self._buckets), len(self._buckets) - 1, address(records), size]
-        words += [address(self._text), address(self.moved), len(starts)]
-        words += [
-            x for start, b in zip(starts, self.blanks, strict=True) for x in (start, b.nbytes, address(b))
+        columns = [
+            CacheColumn.values(start=start, nbytes=blank.nbytes, blank_row=address(blank))
+            for start, blank in zip(starts, self.blanks, strict=True)
         ]
-        self.words = np.array(words, np.int64)
+        described = NativeCache.values(
+            used=0, text_used=0, room=0, text_room=0, buckets=address(self._buckets),
+            bucket_mask=len(self._buckets) - 1, slots=address(slots), slot_bytes=size, text=address(self._text),
+            moved=address(self.moved), column_count=len(columns), columns=columns,
+        )  # fmt: skip
+        self._use(np.array(words_of(described), np.int64))
         # Buckets take up to 16 bytes and `moved` 1. Writing takes 40 more, for one of a keyspace's two caches.
         self.row_bytes = size + 37
 
+    def _use(self, words: np.ndarray) -> None:
+        self._words, self.native = words, NativeCache.of(words)
+
     def __len__(self) -> int:
         """The slots in use, those of deleted rows included."""
-        return self.words.item(USED)
+        return self.native.used
 
     @property
     def room_bytes(self) -> int:
-        return self.words.item(ROOM) * self.row_bytes + self.words.item(TEXT_ROOM)
+        return self.native.room * self.row_bytes + self.native.text_room
 
     @property
     def used_bytes(self) -> int:
-        return len(self) * self.row_bytes + self.words.item(TEXT_USED)
+        return len(self) * self.row_bytes + self.native.text_used
 
     def shortfall(self, rows: int, text: int) -> tuple[int, int]:
         """How much more room it needs for so many more rows and bytes of text."""
-        used, text_used, room, text_room = self.words[:4].tolist()
-        return max(used + rows - room, 0), max(text_used + text - text_room, 0)
+        own = self.native
+        return max(own.used + rows - own.room, 0), max(own.text_used + text - own.text_room, 0)
 
     def with_room(self, rows: int, text: int, budget: int) -> "Cache":
         """Itself or a larger copy, with room for so many rows and bytes of text beyond the room that it has."""
-        rows, text = self.words.item(ROOM) + rows, self.words.item(TEXT_ROOM) + text
+        rows, text = self.native.room + rows, self.native.text_room + text
         cache = self
-        if rows > len(self._records) or text > len(self._text):
-            capacity = max(len(self._records), _step(rows, min(MAX_ROWS, budget // self.row_bytes)))
+        if rows > len(self._slots) or text > len(self._text):
+            capacity = max(len(self._slots), _step(rows, min(MAX_ROWS, budget // self.row_bytes)))
             cache = Cache(self.row_format, capacity, max(len(self._text), _step(text, budget) if text else 0))
             cache.copy_rows(self)
         elif 2 * rows > len(self._buckets):
             cache = copy.copy(self)  # Lookups are using the old buckets.
-            cache.words = self.words.copy()
+            cache._use(self._words.copy())
         cache.set_room(rows, text)
         return cache
 
@@ -83,16 +97,16 @@ class Cache:
         if 2 * rows > len(self._buckets):
             self._buckets = _allocate(4 << (2 * rows - 1).bit_length()).view(np.int32)
             self._buckets.fill(0)
-            self.words[BUCKETS], self.words[BUCKET_MASK] = address(self._buckets), len(self._buckets) - 1
+            self.native.buckets, self.native.bucket_mask = address(self._buckets), len(self._buckets) - 1
             if len(self):
                 fill_buckets.call(self._tags[: len(self)].copy(), self._buckets)
-        self.words[ROOM], self.words[TEXT_ROOM] = rows, text
+        self.native.room, self.native.text_room = rows, text
 
     def reshaped(self, shape: RowFormat) -> "Cache":
         """A copy with other state columns, and no room to spare. Those that it has now keep their content."""
-        cache = Cache(shape, len(self), self.words.item(TEXT_USED))
+        cache = Cache(shape, len(self), self.native.text_used)
         cache.copy_rows(self)
-        cache.set_room(len(self), self.words.item(TEXT_USED))
+        cache.set_room(len(self), self.native.text_used)
         return cache
 
     def copy_rows(self, source: "Cache") -> None:
@@ -105,16 +119,16 @@ class Cache:
         known = dict(zip(source.row_format.columns, arrays, strict=True))
         for column, array in zip(self.row_format.columns, self.arrays, strict=True):
             array[:used] = known.get(column, column.fill)
-        self.words[USED], self.words[TEXT_USED] = used, len(text)
+        self.native.used, self.native.text_used = used, len(text)
 
     def clear(self) -> None:
-        self.words[:ROOM].fill(0)
+        self.native.used = self.native.text_used = 0
         self._buckets.fill(0)
 
     def batch(self) -> Batch:
         """Views of the slots in use."""
         used = len(self)
-        keys = HashedKeys(self._tags[:used], self._spans[:used], self._text[: self.words[TEXT_USED]])
+        keys = HashedKeys(self._tags[:used], self._spans[:used], self._text[: self.native.text_used])
         return Batch(keys, self.usage[:used], [array[:used] for array in self.arrays])
 
     def live_slots(self) -> np.ndarray:

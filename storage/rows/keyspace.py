@@ -1,13 +1,11 @@
 """A keyspace: rows by key, in caches and in segments. A table has one for its rows and one for its sightings."""
 
 import itertools
-import struct
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from ag.native.jit.builtin import Integers, Native
-from ag.native.jit.intrinsics import data_of, words
 from ag.native.memory import address
 from ag.native.threads.spin_rwlock import SpinRWLock
 from storage.format import segments
@@ -15,26 +13,22 @@ from storage.format.blobs import Blobs, View, Writer
 from storage.format.directory import Directory, live_rows
 from storage.format.index import Index
 from storage.format.keys import HashedKeys
-from storage.format.layout import DELETED, ID, LIVE
+from storage.format.layout import DELETED, ID, LIVE, REFERENCE_WORDS
 from storage.format.segments import RowFormat
 from storage.format.types import Column, Record
 from storage.rows import slots as slot_kernels
 from storage.rows.cache import Cache
 from storage.rows.descriptors import (
     ABSENT,
-    ARE_NEW,
     COLD,
-    COLD_LOOKUPS,
     DAMAGED,
-    FAULT_NUMBER,
-    FIND_STORED,
-    KEY_COUNT,
-    KEYSPACE_WORDS,
     NEEDS_ROOM,
     NO_SEARCH,
     SEGMENT_FAULT,
-    TOTAL,
     UNTRIED,
+    NativeKeyspace,
+    Request,
+    RequestHeader,
     new_request,
 )
 from storage.rows.finding import find_stored
@@ -48,8 +42,8 @@ _epochs = itertools.count(1)
 
 
 @Native
-def _claim(keyspace: int, request: Integers, create: bool) -> int:
-    return claim(words(keyspace), data_of(request), create)
+def _claim(keyspace: NativeKeyspace, request: Integers, create: bool) -> int:
+    return claim(keyspace, Request.of(request), create)
 
 
 class Keyspace:
@@ -66,9 +60,9 @@ class Keyspace:
         self.directory, self.index = Directory(shape.row_bits, [], what), Index.empty(what)
         self.log: KeyLog | None = None  # Without one, every row counts as changed since the last commit.
         self.file = self.view.environment.file()  # This keeps it mapped.
-        self.words = np.zeros(KEYSPACE_WORDS, np.int64)
-        self.words[COLD_LOOKUPS:] = UNTRIED
-        self.address = address(self.words)
+        self.native = native = NativeKeyspace.blank()
+        native.cold_lookups = native.cold_claims = native.cold_prefetches = UNTRIED
+        self.address = native.address
         self.describe(new_slots=True)
 
     @classmethod
@@ -78,7 +72,7 @@ class Keyspace:
         keyspace = cls(
             blobs, lock, RowFormat(meta["text"], columns, meta["row_bits"], meta["state_since"]), what
         )
-        keyspace.words[TOTAL] = meta["rows"]
+        keyspace.native.live_rows = meta["rows"]
         keyspace.directory = Directory(meta["row_bits"], root.arrays[f"{name}.chunks"].tolist(), what)
         keyspace.index = Index(
             root.arrays[f"{name}.runs"], root.arrays[f"{name}.blocks"], meta["block_bits"], what
@@ -96,7 +90,7 @@ class Keyspace:
         }
         root.arrays[f"{name}.chunks"] = np.array(chunks, np.int64)
         root.arrays[f"{name}.runs"] = self.index.runs
-        root.arrays[f"{name}.blocks"] = self.index.blocks[:, :3]
+        root.arrays[f"{name}.blocks"] = self.index.blocks[:, :REFERENCE_WORDS]
         return chunks
 
     @property
@@ -110,10 +104,10 @@ class Keyspace:
     @property
     def is_cold(self) -> bool:
         """Whether its rows have lately come from the disk."""
-        return COLD in self.words[COLD_LOOKUPS:].tolist()
+        return COLD in (self.native.cold_lookups, self.native.cold_claims, self.native.cold_prefetches)
 
     def __len__(self) -> int:
-        return self.words.item(TOTAL)
+        return self.native.live_rows
 
     def blob_ids(self) -> list[int]:
         entries = self.loaded_directory().entries
@@ -131,32 +125,25 @@ class Keyspace:
 
     def describe(self, *, new_slots: bool = False) -> None:
         """Tells the kernels where everything is now, with the lock held. It allocates no array."""
-        directory, index, shape = self.directory, self.index, self.row_format
-        fields = [
-            address(self.cache.words),
-            address(self.frozen.words),
-            address(self.file),
-            len(self.file) // 8,
-        ]
-        fields += [address(directory.entries), *directory.entries.shape[::-1]]
-        fields += [*map(address, (directory.status, directory.dirty, index.runs)), len(index.runs)]
-        fields += [
-            address(index.blocks),
-            directory.row_bits,
-            index.block_bits,
-            shape.stride,
-            shape.state_since,
-        ]
-        fields += [next(_epochs)] * new_slots
-        struct.pack_into(f"{len(fields)}q", self.words.data, 0, *fields)
+        native, directory, index, shape = self.native, self.directory, self.index, self.row_format
+        native.cache, native.frozen = self.cache.native.address, self.frozen.native.address
+        native.file, native.file_words = address(self.file), len(self.file) // 8
+        native.directory, native.segments = address(directory.entries), len(directory.entries)
+        native.entry_bytes, native.row_bits = 8 * directory.entries.shape[1], directory.row_bits
+        native.status, native.dirty = address(directory.status), address(directory.dirty)
+        native.runs, native.run_count = address(index.runs), len(index.runs)
+        native.blocks, native.block_bits = address(index.blocks), index.block_bits
+        native.stride, native.state_since = shape.stride, shape.state_since
+        if new_slots:
+            native.epoch = next(_epochs)
 
     def load_search(self) -> None:
         """It may have to be compiled, so no lock of the table is held."""
-        self.words[FIND_STORED] = find_stored.address()
+        self.native.find_stored = find_stored.address()
 
-    def repair(self, fault: int, request: np.ndarray) -> None:
+    def repair(self, fault: int, request: RequestHeader) -> None:
         """Loads or corrects what a kernel could not use, with the lock held. Another thread may have come first."""
-        number, directory = int(request[FAULT_NUMBER]), self.directory
+        number, directory = request.fault_number, self.directory
         references = directory.entries if fault == SEGMENT_FAULT else self.index.blocks
         if fault == DAMAGED:
             raise self.view.damaged(f"the directory of {self.what} contradicts its blobs")
@@ -166,7 +153,7 @@ class Keyspace:
             self.view.payload(references[number], self.what)
             self.file = self.view.environment.file()
             self.describe()
-        elif 8 * request[KEY_COUNT] < len(directory.chunks):
+        elif 8 * request.key_count < len(directory.chunks):
             directory.load(self.view, number)
         else:  # A lookup starts again after each fault, which for many keys would cost more than this.
             directory.load_all(self.view)
@@ -187,11 +174,12 @@ class Keyspace:
         slots, kernel = np.full(len(keys.tags), ABSENT, np.int64), _claim.call
         for turn in self._turns(len(slots)):
             request = new_request(keys.take(turn), slots[turn])
-            request[ARE_NEW] = are_new
+            header = RequestHeader.of(request)
+            header.are_new = bool(are_new)
             with self.lock:
                 while fault := kernel(self.address, request, create):
                     assert fault not in (NEEDS_ROOM, NO_SEARCH)
-                    self.repair(fault, request)
+                    self.repair(fault, header)
         return slots
 
     def fill(self, slots: np.ndarray, values: np.ndarray, stamp: int = 0, *, overwrite: bool = False) -> None:
@@ -225,4 +213,4 @@ class Keyspace:
                     self.log.add(segment.keys.take(picked))
                 with self.lock:
                     directory.kill(number, rows)
-                    self.words[TOTAL] -= len(rows)
+                    self.native.live_rows -= len(rows)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from ag.native.memory import address
+from ag.native.structs import Ref, Struct
 from storage.format import segments
 from storage.format.blobs import View
 from storage.format.layout import DEAD, ID, LIVE, OFFSET, ROWS, SEAL
@@ -12,9 +13,18 @@ from storage.format.segments import Batch
 from storage.rows.cache import Cache
 from storage.rows.keyspace import Keyspace
 
-# A span tells kernels where some rows are: their values, their key cells, the text that those refer to, and a bit for
-# each dead row, or 0 if none is. Strides count bytes.
-VALUES, VALUE_STRIDE, ROW_COUNT, CELLS, CELL_STRIDE, TEXT, TEXT_BYTES, DEAD_BITS, SPAN_WORDS = range(9)
+
+class RowSpan(Struct):
+    """Tells kernels where some rows are. Strides count bytes."""
+
+    rows: int  # The address of the first one's values.
+    row_stride: int
+    row_count: int
+    cells: int  # The address of the first one's key.
+    cell_stride: int
+    text: int  # The address of the text that the keys refer to.
+    text_bytes: int
+    dead_bits: Ref[int]  # One for each row, or null if none is dead.
 
 
 class Scan:
@@ -58,7 +68,10 @@ class Scan:
         self._kept.append(file)
         payloads = address(file) + 8 * entries[:, OFFSET]
         bits = address(entries) + 8 * DEAD + entries.strides[0] * np.arange(len(entries))
-        return _spans(payloads + 8, stride, entries[:, ROWS], payloads, stride, payloads, sizes, bits)
+        return _spans(
+            len(entries), rows=payloads + 8, row_stride=stride, row_count=entries[:, ROWS], cells=payloads,
+            cell_stride=stride, text=payloads, text_bytes=sizes, dead_bits=bits,
+        )  # fmt: skip
 
     def _cached_spans(self, batch: Batch) -> np.ndarray:
         (tags, texts, data), values, most = batch.keys, batch.arrays[0], 1 << self.row_format.row_bits
@@ -66,7 +79,10 @@ class Scan:
         self._kept.append(cells)
         starts, stride = np.arange(0, len(cells), most), values.strides[0]
         rows, counts = address(values) + starts * stride, np.minimum(most, len(cells) - starts)
-        return _spans(rows, stride, counts, address(cells) + 8 * starts, 8, address(data), len(data), 0)
+        return _spans(
+            len(starts), rows=rows, row_stride=stride, row_count=counts, cells=address(cells) + 8 * starts,
+            cell_stride=8, text=address(data), text_bytes=len(data),
+        )  # fmt: skip
 
     def next(self) -> Batch | None:
         """A copy of some more rows, oldest first."""
@@ -86,8 +102,12 @@ class Scan:
         return batch
 
 
-def _spans(*fields: np.ndarray | int) -> np.ndarray:
-    return np.stack(np.broadcast_arrays(*fields), axis=1)
+def _spans(count: int, **fields: np.ndarray | int) -> np.ndarray:
+    """A matrix with a `RowSpan` in each row."""
+    spans = np.zeros((count, len(RowSpan.FIELDS)), np.int64)
+    for name, column in fields.items():
+        spans[:, RowSpan.word_of(name)] = column
+    return spans
 
 
 def _copy(cache: Cache, columns: int) -> Batch:

@@ -5,38 +5,47 @@ from typing import Annotated, Any
 import numpy as np
 
 from ag.native.jit.builtin import Integers, Native
-from ag.native.jit.intrinsics import Words, copy_bytes, words
+from ag.native.jit.intrinsics import copy_bytes
 from storage.format.keys import mix
-from storage.format.layout import COUNT_BITS, DELETED, IMPORTED, MAX_COUNT
-from storage.rows.descriptors import CACHE, COLUMN_COUNT, COLUMNS_AT, RECORD_BYTES, RECORDS, TOTAL, USAGE
+from storage.format.layout import (
+    COUNT_BITS,
+    DELETED,
+    IMPORTED,
+    MAX_COUNT,
+)
+from storage.rows.descriptors import (
+    NativeCache,
+    NativeKeyspace,
+    SlotHeader,
+)
 
 Buckets = Annotated[Any, "int32", 1]
 
 
-def record_of(cache: Words, slot: int) -> Words:
-    return words(cache[RECORDS] + slot * cache[RECORD_BYTES])
+def header_of(cache: NativeCache, slot: int) -> SlotHeader:
+    return SlotHeader.at(cache.slots + slot * cache.slot_bytes)
 
 
-def column_at(cache: Words, slot: int, column: int) -> int:
+def column_at(cache: NativeCache, slot: int, column: int) -> int:
     """The address of a column of a slot. Column 0 is the values."""
-    return cache[RECORDS] + slot * cache[RECORD_BYTES] + cache[COLUMNS_AT + 3 * column]
+    return cache.slots + slot * cache.slot_bytes + cache.columns[column].start
 
 
-def renew(keyspace: Words, slot: int, stamp: int) -> int:
+def renew(keyspace: NativeKeyspace, slot: int, stamp: int) -> int:
     """Makes a slot a row with blank state and the usage `stamp`, and returns where its values go.
 
     A row that was there keeps its count, and if training has seen it, does not become an imported one.
     """
-    cache = words(keyspace[CACHE])
-    record, columns = record_of(cache, slot), cache + COLUMNS_AT
-    if record[USAGE] == DELETED:
-        keyspace[TOTAL] += 1
-        record[USAGE] = 0
-    if record[USAGE] & MAX_COUNT:
+    cache = keyspace.cache
+    header, columns = header_of(cache, slot), cache.columns
+    if header.usage == DELETED:
+        keyspace.live_rows += 1
+        header.usage = 0
+    if header.usage & MAX_COUNT:
         stamp &= ~IMPORTED
-    record[USAGE] = stamp | record[USAGE] & (IMPORTED | MAX_COUNT)
-    for column in range(1, cache[COLUMN_COUNT]):
-        copy_bytes(column_at(cache, slot, column), columns[3 * column + 2], columns[3 * column + 1])
+    header.usage = stamp | header.usage & (IMPORTED | MAX_COUNT)
+    for column in range(1, cache.column_count):
+        copy_bytes(column_at(cache, slot, column), columns[column].blank_row, columns[column].nbytes)
     return column_at(cache, slot, 0)
 
 
@@ -47,25 +56,22 @@ def counted(usage: int, count: int, now: int) -> int:
 
 
 @Native
-def fill(at: int, slots: Integers, values: int, stamp: int, overwrite: bool) -> None:
+def fill(keyspace: NativeKeyspace, slots: Integers, values: int, stamp: int, overwrite: bool) -> None:
     """Sets the values of a keyspace's empty slots, or of all with `overwrite`."""
-    keyspace = words(at)
-    cache = words(keyspace[CACHE])
+    cache = keyspace.cache
+    size = cache.columns[0].nbytes
     for i in range(len(slots)):
-        if overwrite or record_of(cache, slots[i])[USAGE] == DELETED:
-            copy_bytes(
-                renew(keyspace, slots[i], stamp), values + i * cache[COLUMNS_AT + 1], cache[COLUMNS_AT + 1]
-            )
+        if overwrite or header_of(cache, slots[i]).usage == DELETED:
+            copy_bytes(renew(keyspace, slots[i], stamp), values + i * size, size)
 
 
 @Native
-def discard(at: int, slots: Integers) -> None:
-    keyspace = words(at)
+def discard(keyspace: NativeKeyspace, slots: Integers) -> None:
     for slot in slots:
-        record = record_of(words(keyspace[CACHE]), slot)
-        if slot >= 0 and record[USAGE] != DELETED:
-            record[USAGE] = DELETED
-            keyspace[TOTAL] -= 1
+        header = header_of(keyspace.cache, slot)
+        if slot >= 0 and header.usage != DELETED:
+            header.usage = DELETED
+            keyspace.live_rows -= 1
 
 
 @Native

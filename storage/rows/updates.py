@@ -5,128 +5,102 @@ their slots. A key without a row has a negative slot.
 """
 
 from ag.native.jit import Linked
-from ag.native.jit.intrinsics import Words, call, words
+from ag.native.jit.intrinsics import call
 from ag.native.threads.spin_rwlock import is_writer, lock, unlock
 from storage.format.layout import DELETED, MAX_COUNT
 from storage.rows.descriptors import (
     ABSENT,
-    ADMISSION,
-    ADMIT_AFTER,
-    CACHE,
-    CHANGES,
-    KEY_COUNT,
-    KEY_COUNTS,
-    KEY_SLOTS,
-    KEY_SOURCES,
-    KEY_SPANS,
-    KEY_TAGS,
-    LAYOUT,
-    LOCK,
     NEEDS_ROOM,
-    RECORD_BYTES,
-    ROOM,
-    ROW_KEYSPACE,
-    SIGHTINGS,
     SKIPPED,
-    SLOTS_EPOCH,
-    TEXT_ROOM,
-    TEXT_USED,
-    TOTAL,
-    UPDATES,
-    USAGE,
-    USED,
-    WRITABLE,
+    NativeTable,
+    Request,
 )
 from storage.rows.lookups import claim
 from storage.rows.reading import initialize, is_padding, is_usable
-from storage.rows.slots import column_at, counted, record_of, renew
+from storage.rows.slots import column_at, counted, header_of, renew
 
 
 @Linked
-def begin_update(table: Words, request: Words, layout: int) -> int:
+def begin_update(table: NativeTable, request: Request, layout: int) -> int:
     """Locks the table, if it has this `layout`, and brings the rows into its cache. Returns 0 or why it cannot.
 
     Nothing changes that a lookup or a commit could show. `end_update` must follow in any case.
     """
-    if not table[WRITABLE]:
+    if not table.writable:
         return NEEDS_ROOM
-    lock(words(table[LOCK]), 1)
-    if not (table[WRITABLE] and table[LAYOUT] == layout and is_usable(table, request)):
+    lock(table.lock, 1)
+    if not (table.writable and table.layout == layout and is_usable(table, request)):
         return NEEDS_ROOM
-    status = claim(words(table[ROW_KEYSPACE]), request, 0)
-    return call(table[ADMISSION], table, request, 0) if table[ADMISSION] and not status else status
+    status = claim(table.rows, request, 0)
+    return call(table.admission, table, request, 0) if table.admission and not status else status
 
 
-def column_of(table: Words, column: int) -> int:
+def column_of(table: NativeTable, column: int) -> int:
     """The address of a column of slot 0. Column 0 is the values."""
-    return column_at(words(words(table[ROW_KEYSPACE])[CACHE]), 0, column)
+    return column_at(table.rows.cache, 0, column)
 
 
-def slot_bytes(table: Words) -> int:
+def slot_bytes(table: NativeTable) -> int:
     """The distance from one slot to the next."""
-    return words(words(table[ROW_KEYSPACE])[CACHE])[RECORD_BYTES]
+    return table.rows.cache.slot_bytes
 
 
 @Linked
-def end_update(table: Words, request: Words, applied: int) -> None:
+def end_update(table: NativeTable, request: Request, applied: int) -> None:
     """If the rule was `applied`, counts the step and the keys, and admits those that are due. It cannot fail."""
-    if not is_writer(words(table[LOCK])):
+    if not is_writer(table.lock):
         return
     if applied:
-        table[UPDATES] += 1
-        table[CHANGES] += 1
-        cache, slots = words(words(table[ROW_KEYSPACE])[CACHE]), words(request[KEY_SLOTS])
-        for i in range(request[KEY_COUNT]):
+        table.updates += 1
+        table.changes += 1
+        cache, slots = table.rows.cache, request.slots
+        for i in range(request.key_count):
             if slots[i] >= 0:
-                record = record_of(cache, slots[i])
-                record[USAGE] = counted(record[USAGE], words(request[KEY_COUNTS])[i], table[UPDATES])
-        if table[ADMISSION]:
-            call(table[ADMISSION], table, request, 1)
-    unlock(words(table[LOCK]))
+                header = header_of(cache, slots[i])
+                header.usage = counted(header.usage, request.counts[i], table.updates)
+        if table.admission:
+            call(table.admission, table, request, 1)
+    unlock(table.lock)
 
 
-def _plan_admission(table: Words, request: Words) -> int:
+def _plan_admission(table: NativeTable, request: Request) -> int:
     """Gives the keys without a row slots among the sightings, in place of their sources."""
-    slots, sighted, epoch = request[KEY_SLOTS], words(request[KEY_SOURCES]), request[SLOTS_EPOCH]
+    slots, sighted, epoch = request.slots, request.sources, request.epoch
     missing = text = 0
-    for i in range(request[KEY_COUNT]):
+    for i in range(request.key_count):
         sighted[i] = SKIPPED
-        if words(slots)[i] == ABSENT and not is_padding(table, request, i):
+        if slots[i] == ABSENT and not is_padding(table, request, i):
             sighted[i], missing = ABSENT, missing + 1
-            text += words(request[KEY_SPANS])[2 * i + 1] if request[KEY_SPANS] else 0
-    cache = words(words(table[ROW_KEYSPACE])[CACHE])
-    if cache[USED] + missing > cache[ROOM] or cache[TEXT_USED] + text > cache[TEXT_ROOM]:
+            text += request.spans[i].length if request.spans else 0
+    cache = table.rows.cache
+    if cache.used + missing > cache.room or cache.text_used + text > cache.text_room:
         return NEEDS_ROOM
-    request[KEY_SLOTS] = request[KEY_SOURCES]
-    status = claim(words(table[SIGHTINGS]), request, 1)
-    request[KEY_SLOTS], request[SLOTS_EPOCH] = slots, epoch
+    request.slots = request.sources
+    status = claim(table.sightings, request, 1)
+    request.slots, request.epoch = slots, epoch
     return status
 
 
 @Linked
-def admit(table: Words, request: Words, now: int) -> int:
+def admit(table: NativeTable, request: Request, now: int) -> int:
     """Prepares, or `now` counts the sightings of keys without a row, and gives rows to those that have enough."""
     if not now:
         return _plan_admission(table, request)
-    keyspace, sightings = words(table[ROW_KEYSPACE]), words(table[SIGHTINGS])
-    slots, sighted, counts = (
-        words(request[KEY_SLOTS]),
-        words(request[KEY_SOURCES]),
-        words(request[KEY_COUNTS]),
-    )
-    for i in range(request[KEY_COUNT]):
+    keyspace, sightings = table.rows, table.sightings
+    slots, sighted, counts = request.slots, request.sources, request.counts
+    for i in range(request.key_count):
         slots[i] = SKIPPED
         if sighted[i] >= 0:
             renew(sightings, sighted[i], 0)
-            seen = record_of(words(sightings[CACHE]), sighted[i])
-            seen[USAGE] = counted(seen[USAGE], counts[i], table[UPDATES])
-            counts[i] = seen[USAGE] & MAX_COUNT
-            if counts[i] >= table[ADMIT_AFTER]:
-                slots[i], seen[USAGE] = ABSENT, DELETED
-                sightings[TOTAL] -= 1
+            seen = header_of(sightings.cache, sighted[i])
+            seen.usage = counted(seen.usage, counts[i], table.updates)
+            counts[i] = seen.usage & MAX_COUNT
+            if counts[i] >= table.admit_after:
+                slots[i], seen.usage = ABSENT, DELETED
+                sightings.live_rows -= 1
     claim(keyspace, request, 1)  # There is room, and the same search has just succeeded.
-    for i in range(request[KEY_COUNT]):
+    for i in range(request.key_count):
         if slots[i] >= 0:
-            initialize(table, words(request[KEY_TAGS])[i], renew(keyspace, slots[i], 0))
-            record_of(words(keyspace[CACHE]), slots[i])[USAGE] = counted(0, counts[i], table[UPDATES])
+            initialize(table, request.tags[i], renew(keyspace, slots[i], 0))
+            header_of(keyspace.cache, slots[i]).usage = counted(0, counts[i], table.updates)
     return 0

@@ -1,19 +1,63 @@
-"""What the kernels of a search are told, as arrays of int64. Most fields are addresses."""
+"""What the kernels of a search are told."""
+
+from ag.native.structs import Ref, Struct
+from ag.native.text import TextSpan
+from storage.rows.scan import RowSpan
 
 METRICS = ("cosine", "dot", "l2")
 COSINE, DOT, L2 = range(3)
 
-# A job's parts take spans of rows from NEXT_SPAN to LAST_SPAN, and each part has a heap for each query.
-NEXT_SPAN, LAST_SPAN, SPANS, DIM, STORED, HAS_TEXT, METRIC, K, QUERY_COUNT, PARTS = range(10)
-# The queries are in float64 for exact scores, and in the kernel's type for bounds: as rows, or with a PANEL_WIDTH as
-# the columns of panels. Two floats at SCALING for each query turn an exact score into a threshold for the bounds.
-EXACT_QUERIES, ROUGH_QUERIES, PANEL_WIDTH, SCALING, ROUNDING = range(10, 15)
-# Entry e of the heaps has a float64 score, and two words: an integer key and 0, or the address and length of a text.
-SCORES, KEYS = 15, 16
-VACANT = -1  # An entry with this length is not in use.
-# Query q excludes the keys from EXCLUDED_STARTS[q] to the next start, which are sorted by their tags.
-EXCLUDED_STARTS, EXCLUDED_TAGS, EXCLUDED_SPANS, EXCLUDED_TEXT = range(17, 21)
-SCRATCH, SCRATCH_ITEMS, THRESHOLD_ITEMS, BLOCK_ROWS, REQUESTS, JOB_WORDS = range(21, 27)
+VACANT = -1  # An entry of a heap whose key has this length is not in use.
+
+
+class HeapKey(Struct):
+    key: int  # An integer, or the address of a text.
+    length: int  # 0 for an integer.
+
+
+class Scaling(Struct):
+    """It turns a query's exact score into a threshold for the bounds."""
+
+    factor: float
+    shift: float
+
+
+class SearchJob(Struct):
+    """Its parts take spans of rows from `next_span` up to `last_span`, and each part has a heap for each query."""
+
+    next_span: int
+    last_span: int
+    spans: Ref[RowSpan]
+    dim: int
+    stored: int  # The rows' format: see `tiles`.
+    has_text: int
+    metric: int
+    k: int
+    query_count: int
+    parts: int
+
+    exact_queries: Ref[float]
+    # The address of the queries for the bounds, in the kernel's type: as rows, or as the columns of panels.
+    rough_queries: int
+    panel_width: int  # 0 for rows.
+    scaling: Ref[Scaling]
+    rounding: float  # The most that it does to a bound, relative to the lengths.
+
+    # The entries of all the heaps.
+    scores: Ref[float]
+    keys: Ref[HeapKey]
+
+    # Query q excludes the keys from `excluded_starts[q]` to the next start, which are sorted by their tags.
+    excluded_starts: Ref[int]
+    excluded_tags: Ref[int]
+    excluded_spans: Ref[TextSpan]
+    excluded_text: int
+
+    scratch: int  # The address of `scratch_items` floats for each part.
+    scratch_items: int
+    threshold_items: int
+    block_rows: int
+
 
 # A part's scratch floats are four arrays with an item for each row of a block, then thresholds, then widened rows.
 MOST_BLOCK_ROWS = 96

@@ -11,13 +11,11 @@ from mmap import MADV_WILLNEED, PAGESIZE
 import numpy as np
 
 from ag.kernels.vectors import LANES
-from ag.native.jit.builtin import Integers, Native
+from ag.native.jit.builtin import Native
 from ag.native.jit.intrinsics import (
     Pointer,
-    Words,
     address_of,
     atomic_add,
-    data_of,
     madvise,
     plus,
     pointer,
@@ -28,53 +26,20 @@ from ag.native.jit.intrinsics import (
 from ag.native.jit.specialize import ITEM_BYTES, float64_literals, out_of_line, real
 from ag.native.threads.work_sharing import share
 from storage.format.keys import text_tag
-from storage.rows.descriptors import GROUP
 from storage.rows.finding import blocks_read
 from storage.rows.scan import (
-    CELL_STRIDE,
-    CELLS,
-    DEAD_BITS,
-    ROW_COUNT,
-    SPAN_WORDS,
-    TEXT,
-    TEXT_BYTES,
-    VALUE_STRIDE,
-    VALUES,
+    RowSpan,
 )
-from storage.search.heaps import heap_of, is_worse, replace_worst, scores_of
+from storage.search.heaps import heap_of, is_worse, replace_worst
 from storage.search.job import (
-    BLOCK_ROWS,
     COSINE,
-    DIM,
     DOT,
-    EXACT_QUERIES,
-    EXCLUDED_SPANS,
-    EXCLUDED_STARTS,
-    EXCLUDED_TAGS,
-    EXCLUDED_TEXT,
-    HAS_TEXT,
-    KEYS,
-    LAST_SPAN,
-    METRIC,
-    NEXT_SPAN,
     OFFSETS,
-    PANEL_WIDTH,
-    PARTS,
     PRODUCTS,
-    QUERY_COUNT,
-    REQUESTS,
-    ROUGH_QUERIES,
-    ROUNDING,
-    SCALING,
-    SCRATCH,
-    SCRATCH_ITEMS,
     SLOPES,
-    SPANS,
     SQUARES,
-    STORED,
-    THRESHOLD_ITEMS,
     THRESHOLDS,
-    K,
+    SearchJob,
 )
 from storage.search.tiles import BYTES, FLOATS, TILE_ROWS, narrow_tile, row_products, wide_tile, widen_row
 
@@ -83,13 +48,13 @@ _TINY, HUGE = 1e-30, 1e37
 _SPANS_AHEAD = 8
 
 
-def _scratch(job: Words, part: int) -> Pointer:
-    return pointer(job[SCRATCH], real) + part * job[SCRATCH_ITEMS]
+def _scratch(job: SearchJob, part: int) -> Pointer:
+    return pointer(job.scratch, real) + part * job.scratch_items
 
 
-def _widened(job: Words, part: int) -> Pointer:
+def _widened(job: SearchJob, part: int) -> Pointer:
     """Room for one row, and then for those of a block."""
-    return _scratch(job, part) + (THRESHOLDS + job[THRESHOLD_ITEMS])
+    return _scratch(job, part) + (THRESHOLDS + job.threshold_items)
 
 
 @float64_literals
@@ -116,44 +81,44 @@ def _exact_score(metric: int, query: Pointer, row: Pointer, dim: int) -> float:
     return product if metric == DOT else -distance
 
 
-def _is_excluded(job: Words, query: int, key: int, length: int) -> bool:
-    low, end = words(job[EXCLUDED_STARTS])[query], words(job[EXCLUDED_STARTS])[query + 1]
-    tags, tag, high = words(job[EXCLUDED_TAGS]), text_tag(key, length) if job[HAS_TEXT] else key, end
+def _is_excluded(job: SearchJob, query: int, key: int, length: int) -> bool:
+    low, end = job.excluded_starts[query], job.excluded_starts[query + 1]
+    tags, tag, high = job.excluded_tags, text_tag(key, length) if job.has_text else key, end
     while low < high:
         middle = (low + high) >> 1
         low, high = (middle + 1, high) if tags[middle] < tag else (low, middle)
     while low < end and tags[low] == tag:
-        span = words(job[EXCLUDED_SPANS]) + 2 * low
-        if not job[HAS_TEXT] or (span[1] == length and same_bytes(job[EXCLUDED_TEXT] + span[0], key, length)):
+        span = job.excluded_spans[low]
+        if not job.has_text or (
+            span.length == length and same_bytes(job.excluded_text + span.start, key, length)
+        ):
             return True
         low += 1
     return False
 
 
 @out_of_line
-def _consider(job: Words, part: int, span: Words, row: int, query: int) -> int:
+def _consider(job: SearchJob, part: int, span: RowSpan, row: int, query: int) -> int:
     """The second stage. It returns 1 if the row's key lies outside its segment."""
-    if span[DEAD_BITS] and words(span[DEAD_BITS])[row >> 6] >> (row & 63) & 1:
+    if span.dead_bits and span.dead_bits[row >> 6] >> (row & 63) & 1:
         return 0
-    key, length = words(span[CELLS] + row * span[CELL_STRIDE])[0], 0
-    if job[HAS_TEXT]:
+    key, length = words(span.cells + row * span.cell_stride)[0], 0
+    if job.has_text:
         start, length = key >> 32 & 0xFFFFFFFF, key & 0xFFFFFFFF
-        if start + length > span[TEXT_BYTES]:
+        if start + length > span.text_bytes:
             return 1
-        key = span[TEXT] + start
-    values, dim, heap = span[VALUES] + row * span[VALUE_STRIDE], job[DIM], heap_of(job, part, query)
-    if job[STORED] != FLOATS:
-        widen_row(_widened(job, part), values, dim, job[STORED])
+        key = span.text + start
+    values, dim, heap = span.rows + row * span.row_stride, job.dim, heap_of(job, part, query)
+    if job.stored != FLOATS:
+        widen_row(_widened(job, part), values, dim, job.stored)
         values = address_of(_widened(job, part))
-    score = _exact_score(
-        job[METRIC], pointer(job[EXACT_QUERIES], np.float64) + query * dim, pointer(values, real), dim
-    )
-    entry = heap + job[K]
-    scores_of(job)[entry], words(job[KEYS])[2 * entry], words(job[KEYS])[2 * entry + 1] = score, key, length
+    score = _exact_score(job.metric, job.exact_queries + query * dim, pointer(values, real), dim)
+    entry = heap + job.k
+    job.scores[entry], job.keys[entry].key, job.keys[entry].length = score, key, length
     if is_worse(job, heap, entry) and not _is_excluded(job, query, key, length):
-        replace_worst(job, heap, job[K], entry)
-        scaling = pointer(job[SCALING], np.float64) + 2 * query
-        _scratch(job, part)[THRESHOLDS + query] = scaling[0] * scores_of(job)[heap] + scaling[1]
+        replace_worst(job, heap, job.k, entry)
+        scaling = job.scaling[query]
+        _scratch(job, part)[THRESHOLDS + query] = scaling.factor * job.scores[heap] + scaling.shift
     return 0
 
 
@@ -174,9 +139,9 @@ def _set_bounds(
             offsets[i] = (error - 0.5) * squares[i] + _TINY if squares[i] < HUGE else math.nan
 
 
-def _rule_out_zero_rows(job: Words, part: int, rows: int, stride: int, count: int, stored: int) -> None:
+def _rule_out_zero_rows(job: SearchJob, part: int, rows: int, stride: int, count: int, stored: int) -> None:
     """They have no cosine. A sum of squares may also be 0 by underflow, so the values themselves decide."""
-    scratch, dim, suspect = _scratch(job, part), job[DIM], False
+    scratch, dim, suspect = _scratch(job, part), job.dim, False
     for i in range(count):
         suspect |= scratch[SQUARES + i] == 0.0
     if not suspect:
@@ -195,19 +160,19 @@ def _rule_out_zero_rows(job: Words, part: int, rows: int, stride: int, count: in
 
 
 @out_of_line
-def _measure(job: Words, part: int, query: int, rows: int, stride: int, count: int, stored: int) -> None:
+def _measure(job: SearchJob, part: int, query: int, rows: int, stride: int, count: int, stored: int) -> None:
     """Gives a block's rows their products with a query, and the terms of their bounds."""
-    scratch, dim = _scratch(job, part), job[DIM]
-    values = pointer(job[ROUGH_QUERIES], real) + query * dim
+    scratch, dim = _scratch(job, part), job.dim
+    values = pointer(job.rough_queries, real) + query * dim
     row_products(scratch + PRODUCTS, scratch + SQUARES, values, rows, stride, count, dim, stored)
     if stored == BYTES:
         for i in range(count):
             scale = pointer(rows + i * stride, real)[0]
             scratch[PRODUCTS + i] *= scale
             scratch[SQUARES + i] = scratch[SQUARES + i] * scale * scale
-    error = pointer(job[ROUNDING], real)[0]
-    _set_bounds(scratch + SLOPES, scratch + OFFSETS, scratch + SQUARES, count, job[METRIC], error)
-    if job[METRIC] == COSINE:
+    error = real(job.rounding)
+    _set_bounds(scratch + SLOPES, scratch + OFFSETS, scratch + SQUARES, count, job.metric, error)
+    if job.metric == COSINE:
         _rule_out_zero_rows(job, part, rows, stride, count, stored)
 
 
@@ -215,10 +180,10 @@ def _passes(scratch: Pointer, i: int, threshold: float) -> bool:
     return not scratch[SLOPES + i] * scratch[PRODUCTS + i] + scratch[OFFSETS + i] < threshold
 
 
-def _query_by_query(job: Words, part: int, span: Words, first: int, count: int) -> int:
-    scratch, stride, damaged = _scratch(job, part), span[VALUE_STRIDE], 0
-    for query in range(job[QUERY_COUNT]):
-        _measure(job, part, query, span[VALUES] + first * stride, stride, count, job[STORED])
+def _query_by_query(job: SearchJob, part: int, span: RowSpan, first: int, count: int) -> int:
+    scratch, stride, damaged = _scratch(job, part), span.row_stride, 0
+    for query in range(job.query_count):
+        _measure(job, part, query, span.rows + first * stride, stride, count, job.stored)
         threshold, found = scratch[THRESHOLDS + query], False
         for i in range(count):
             found |= _passes(scratch, i, threshold)
@@ -229,17 +194,17 @@ def _query_by_query(job: Words, part: int, span: Words, first: int, count: int) 
     return damaged
 
 
-def _panel_by_panel(job: Words, part: int, span: Words, first: int, count: int) -> int:
-    scratch, dim, width, passed = _scratch(job, part), job[DIM], job[PANEL_WIDTH], words(stack_words())
-    rows, stride, damaged = span[VALUES] + first * span[VALUE_STRIDE], span[VALUE_STRIDE], 0
-    if job[STORED] != FLOATS:
+def _panel_by_panel(job: SearchJob, part: int, span: RowSpan, first: int, count: int) -> int:
+    scratch, dim, width, passed = _scratch(job, part), job.dim, job.panel_width, words(stack_words())
+    rows, stride, damaged = span.rows + first * span.row_stride, span.row_stride, 0
+    if job.stored != FLOATS:
         for i in range(count):
-            widen_row(_widened(job, part) + (i + 1) * dim, rows + i * stride, dim, job[STORED])
+            widen_row(_widened(job, part) + (i + 1) * dim, rows + i * stride, dim, job.stored)
         rows, stride = address_of(_widened(job, part) + dim), dim * ITEM_BYTES
     _measure(job, part, 0, rows, stride, count, FLOATS)
     slopes, offsets = scratch + SLOPES, scratch + OFFSETS
-    for start in range(0, job[QUERY_COUNT], width):
-        panel, thresholds = pointer(job[ROUGH_QUERIES], real) + start * dim, scratch + (THRESHOLDS + start)
+    for start in range(0, job.query_count, width):
+        panel, thresholds = pointer(job.rough_queries, real) + start * dim, scratch + (THRESHOLDS + start)
         for top in range(0, count, TILE_ROWS):
             if width == LANES:
                 narrow_tile(panel, thresholds, passed, slopes, offsets, rows, stride, top, count, dim)
@@ -247,38 +212,37 @@ def _panel_by_panel(job: Words, part: int, span: Words, first: int, count: int) 
                 wide_tile(panel, thresholds, passed, slopes, offsets, rows, stride, top, count, dim)
             for i in range(min(TILE_ROWS, count - top)):
                 if passed[i]:
-                    for j in range(min(width, job[QUERY_COUNT] - start)):
+                    for j in range(min(width, job.query_count - start)):
                         if passed[i] >> j & 1:
                             damaged |= _consider(job, part, span, first + top + i, start + j)
     return damaged
 
 
-def _announce(job: Words, number: int) -> None:
+def _announce(job: SearchJob, number: int) -> None:
     """Asks the disk for the coming spans, since the map reads no page ahead by itself."""
-    for coming in range(number, min(number + _SPANS_AHEAD, job[LAST_SPAN])):
-        span = words(job[SPANS]) + coming * SPAN_WORDS
-        start = span[VALUES] & -PAGESIZE
-        madvise(start, span[VALUES] + span[ROW_COUNT] * span[VALUE_STRIDE] - start, MADV_WILLNEED)
+    for coming in range(number, min(number + _SPANS_AHEAD, job.last_span)):
+        span = job.spans[coming]
+        start = span.rows & -PAGESIZE
+        madvise(start, span.rows + span.row_count * span.row_stride - start, MADV_WILLNEED)
 
 
-def search_part(job: Words, part: int) -> int:
-    request, damaged = words(job[REQUESTS]) + part * GROUP, 0
-    blocks = blocks_read(request)
-    number = atomic_add(job + NEXT_SPAN, 1)
-    while number < job[LAST_SPAN]:
-        span, before, blocks = words(job[SPANS]) + number * SPAN_WORDS, blocks, blocks_read(request)
+def search_part(job: SearchJob, part: int) -> int:
+    blocks, damaged = blocks_read(), 0
+    number = atomic_add(job.ref.next_span, 1)
+    while number < job.last_span:
+        span, before, blocks = job.spans[number], blocks, blocks_read()
         if blocks != before:
             _announce(job, number)
-        for first in range(0, span[ROW_COUNT], job[BLOCK_ROWS]):
-            count = min(job[BLOCK_ROWS], span[ROW_COUNT] - first)
-            if job[PANEL_WIDTH]:
+        for first in range(0, span.row_count, job.block_rows):
+            count = min(job.block_rows, span.row_count - first)
+            if job.panel_width:
                 damaged |= _panel_by_panel(job, part, span, first, count)
             else:
                 damaged |= _query_by_query(job, part, span, first, count)
-        number = atomic_add(job + NEXT_SPAN, 1)
+        number = atomic_add(job.ref.next_span, 1)
     return damaged
 
 
 @Native
-def run_parts(kernel: int, job: Integers) -> int:
-    return share(kernel, data_of(job), job[PARTS])
+def run_parts(kernel: int, job: SearchJob) -> int:
+    return share(kernel, job, job.parts)

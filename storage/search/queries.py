@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import itertools
 import reprlib
 import weakref
 from collections.abc import Iterable, Mapping, Set
@@ -19,8 +18,7 @@ from storage.engine.table_rows import Rows
 from storage.format.keys import KeyList, decode_keys, pack
 from storage.format.settings import Settings, one_of, whole_number
 from storage.format.values import read_type
-from storage.rows.descriptors import GROUP
-from storage.rows.scan import ROW_COUNT, Scan
+from storage.rows.scan import RowSpan, Scan
 from storage.search import heaps, job, kernels, ties, tiles
 
 _HEAP_ENTRIES = 1 << 20  # The heaps of one group of queries have at most so many entries, of 24 bytes each.
@@ -148,15 +146,16 @@ class _Group:
         self, rows: Rows, settings: Settings, queries: np.ndarray, k: int, metric: int, parts: int
     ) -> None:
         (count, dim), dtype = queries.shape, read_type(settings.dtype)
-        self._rows, self._dtype, self._arrays = rows, dtype, dict[int, np.ndarray]()
+        self._rows, self._dtype, self._arrays = rows, dtype, dict[str, np.ndarray]()
         self._work_per_row = dim * max(count, _MEMORY_BOUND)
-        words = self._words = np.zeros(job.JOB_WORDS, np.int64)
-        words[[job.DIM, job.METRIC, job.K, job.QUERY_COUNT, job.PARTS]] = dim, metric, k, count, parts
-        words[job.STORED] = {"float16": tiles.HALVES, "int8": tiles.BYTES}.get(settings.dtype, tiles.FLOATS)
-        words[job.HAS_TEXT] = settings.key_type == "str"
-        self._give(job.SCORES, np.full((parts, count, k + 1), -np.inf))
-        self._give(job.KEYS, np.full((parts, count, k + 1, 2), job.VACANT, np.int64))
-        self._give(job.REQUESTS, np.empty((parts, GROUP), np.int64))
+        native = self._native = job.SearchJob.blank()
+        native.dim, native.metric, native.k, native.query_count, native.parts = dim, metric, k, count, parts
+        native.stored = {"float16": tiles.HALVES, "int8": tiles.BYTES}.get(settings.dtype, tiles.FLOATS)
+        native.has_text = settings.key_type == "str"
+        self._give("scores", np.full((parts, count, k + 1), -np.inf))
+        keys = np.empty((parts, count, k + 1), job.HeapKey.dtype)
+        keys["key"] = keys["length"] = job.VACANT
+        self._give("keys", keys)
 
         lanes = vectors.BYTES // dtype.itemsize
         width = (
@@ -167,75 +166,74 @@ class _Group:
             rough = np.zeros((padded if width else count, dim), dtype)
             rough[:count] = self._scale(queries, metric)
         self._give(
-            job.ROUGH_QUERIES, _aligned(rough.reshape(-1, width, dim).swapaxes(1, 2) if width else rough)
+            "rough_queries", _aligned(rough.reshape(-1, width, dim).swapaxes(1, 2) if width else rough)
         )
         block = tiles.TILE_ROWS if width and dim > 4096 else job.MOST_BLOCK_ROWS
-        items = (
-            job.THRESHOLDS + padded + dim * (1 + block * (width > 0)) * (words[job.STORED] != tiles.FLOATS)
-        )
+        items = job.THRESHOLDS + padded + dim * (1 + block * (width > 0)) * (native.stored != tiles.FLOATS)
         scratch = np.full((parts, items + -items % lanes + 2 * lanes), np.inf, dtype)
         scratch[:, job.THRESHOLDS : job.THRESHOLDS + count] = (
             _BELOW_ANY_COSINE if metric == job.COSINE else -np.inf
         )
-        self._give(job.SCRATCH, _aligned(scratch))
-        words[[job.PANEL_WIDTH, job.BLOCK_ROWS, job.THRESHOLD_ITEMS]] = width, block, padded
-        words[job.SCRATCH_ITEMS] = scratch.shape[1]
+        self._give("scratch", _aligned(scratch))
+        native.panel_width, native.block_rows, native.threshold_items = width, block, padded
+        native.scratch_items = scratch.shape[1]
 
-    def _give(self, field: int, array: np.ndarray) -> None:
-        self._arrays[field], self._words[field] = array, address(array)
+    def _give(self, field: str, array: np.ndarray) -> None:
+        self._arrays[field] = array
+        setattr(self._native, field, address(array))
 
     def _scale(self, queries: np.ndarray, metric: int) -> np.ndarray:
         """Gives the queries for the bounds, and sets how a score compares with those."""
         error = (queries.shape[1] + 16) * np.finfo(self._dtype).eps
-        scaling, rough = np.zeros((len(queries), 2)), queries
+        scaling, rough = np.zeros(len(queries), job.Scaling.dtype), queries
         if metric == job.L2:  # A bound is on `query @ row - row @ row / 2`.
             squares = (queries * queries).sum(axis=1)
-            scaling[:, 0] = 0.5
-            scaling[:, 1] = np.where(squares < kernels.HUGE, (0.5 - np.float64(error)) * squares, -np.inf)
+            scaling["factor"] = 0.5
+            scaling["shift"] = np.where(squares < kernels.HUGE, (0.5 - np.float64(error)) * squares, -np.inf)
         else:
             rough, reciprocals = _directions(queries)
-            scaling[:, 0] = 1 if metric == job.COSINE else np.where(reciprocals < np.inf, reciprocals, np.nan)
-        self._give(job.EXACT_QUERIES, rough if metric == job.COSINE else queries)
-        self._give(job.SCALING, scaling)
-        self._give(job.ROUNDING, np.array([error], self._dtype))
+            scaling["factor"] = (
+                1 if metric == job.COSINE else np.where(reciprocals < np.inf, reciprocals, np.nan)
+            )
+        self._give("exact_queries", rough if metric == job.COSINE else queries)
+        self._give("scaling", scaling)
+        self._native.rounding = float(error)
         return rough
 
     def exclude(self, lists: list[KeyList]) -> None:
         lengths = list(map(len, lists))
-        if self._words[job.HAS_TEXT]:
+        if self._native.has_text:
             keys = pack([key for each in lists for key in each])
         else:
             keys = pack(np.concatenate([np.empty(0, np.int64), *filter(len, lists)]))
         keys = keys.take(np.lexsort((keys.tags, np.repeat(np.arange(len(lists)), lengths))))
-        self._give(job.EXCLUDED_STARTS, np.cumsum([0, *lengths]))
-        for field, array in zip(
-            (job.EXCLUDED_TAGS, job.EXCLUDED_SPANS, job.EXCLUDED_TEXT), keys, strict=True
-        ):
+        self._give("excluded_starts", np.cumsum([0, *lengths]))
+        for field, array in zip(("excluded_tags", "excluded_spans", "excluded_text"), keys, strict=True):
             self._give(field, array)
 
     def run(self, scan: Scan, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The keys and scores, both (queries, k)."""
-        words, rows, kernel = self._words, self._rows, _part_kernel(self._dtype)
-        self._give(job.SPANS, spans)
-        step = max(1, _MOST_WORK // (self._work_per_row * int(spans[:, ROW_COUNT].max()))) * words.item(
-            job.PARTS
+        native, rows, kernel = self._native, self._rows, _part_kernel(self._dtype)
+        self._give("spans", spans)
+        step = (
+            max(1, _MOST_WORK // (self._work_per_row * int(spans[:, RowSpan.word_of("row_count")].max())))
+            * native.parts
         )
         for first in range(0, len(spans), step):
-            words[job.NEXT_SPAN], words[job.LAST_SPAN] = first, min(first + step, len(spans))
-            damaged = kernels.run_parts.call(kernel, words)
+            native.next_span, native.last_span = first, min(first + step, len(spans))
+            damaged = kernels.run_parts.call(kernel, native.address)
             rows.session.check_open()
             if damaged:
                 raise scan.view.damaged(f"a key of {rows.what} lies outside its blob")
-        heaps.merge_and_sort.call(words)
-        entries, scores = self._arrays[job.KEYS][0, :, :-1], self._arrays[job.SCORES][0, :, :-1]
-        keys = self._texts(entries) if words[job.HAS_TEXT] else entries[..., 0]
+        heaps.merge_and_sort.call(native.address)
+        entries, scores = self._arrays["keys"][0, :, :-1], self._arrays["scores"][0, :, :-1]
+        keys = self._texts(entries) if native.has_text else entries["key"]
         rows.session.check_open()
         scan.view.check()
         return keys, scores
 
     def _texts(self, entries: np.ndarray) -> np.ndarray:
-        keys, found = np.full(entries.shape[:2], None, object), entries[..., 1] != job.VACANT
-        keys[found] = decode_keys(
-            itertools.starmap(ctypes.string_at, entries[found].tolist()), self._rows.where
-        )
+        keys, found = np.full(entries.shape[:2], None, object), entries["length"] != job.VACANT
+        texts = map(ctypes.string_at, entries["key"][found].tolist(), entries["length"][found].tolist())
+        keys[found] = decode_keys(texts, self._rows.where)
         return keys

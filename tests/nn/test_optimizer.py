@@ -10,8 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ag
 import nn
-from nn.core import row_kernels
-from nn.core.row_gradients import newest_part
+from nn.core.row_gradients import newest
 from nn.optim import SGD, Adagrad, Adam, Clamp, Combined, MaxNorm, RMSprop, UnitNorm, schedules
 from storage import Store
 
@@ -128,7 +127,7 @@ def test_gradients_accumulate_in_bounded_memory_until_a_step_or_zero_grad(model)
     optimizer.zero_grad()
     for _ in range(150):
         model.push(np.ones((3, 2, 3)))
-    assert newest_part(model.disk.weight._cell)[row_kernels._PARTS] < 64
+    assert newest(model.disk.weight._cell).list_length < 64
     assert_array_equal(model.memory.weight.grad, 150)
     optimizer.step()
     optimizer.step()

@@ -8,11 +8,12 @@ import traceback
 
 import numpy as np
 
-from ag.backend import Native, address, critical, words
+from ag.backend import Native, address, critical
 from storage import Store
 from storage.backend import (
-    KEY_COUNTS,
     Column,
+    NativeTable,
+    Request,
     access,
     begin_update,
     end_update,
@@ -61,16 +62,16 @@ def add(table, keys, amount=1.0, counts=None):
 
 
 @Native
-def _begin_update(table: int, request: int, layout: int) -> int:
-    status = begin_update(words(table), words(request), layout)
+def _begin_update(table: NativeTable, request: Request, layout: int) -> int:
+    status = begin_update(table, request, layout)
     if status:
-        end_update(words(table), words(request), 0)
+        end_update(table, request, 0)
     return status
 
 
 @Native
-def _end_update(table: int, request: int, applied: int) -> None:
-    end_update(words(table), words(request), applied)
+def _end_update(table: NativeTable, request: Request, applied: int) -> None:
+    end_update(table, request, applied)
 
 
 @contextlib.contextmanager
@@ -83,11 +84,11 @@ def lent(table, keys, columns, counts=None):
         np.array(np.ones(len(keys.tags)) if counts is None else counts, int),
     )
     request, at, end = new_request(keys, slots), rows.descriptor.address, _end_update.call
-    request[KEY_COUNTS] = address(counts)
+    Request.of(request).counts = address(counts)
     layout, numbers = rows.lend(len(keys.spans) > 0, columns, rows.rule)
     with critical:
         while status := _begin_update.call(at, address(request), layout):
-            access.repair(rows, status, request)
+            access.repair(rows, status, Request.of(request))
         applied, arrays = False, rows.keyspaces["rows"].cache.arrays
         try:
             yield slots, arrays[0], [arrays[k] for k in numbers]

@@ -19,6 +19,7 @@ from ag.native.jit.fingerprint import Placeholder, source_digest
 from ag.native.jit.numba_internals import cgutils, common_type, make_array
 from ag.native.jit.struct_types import emit_field, numba_type
 from ag.native.process import PROCESS, Process
+from ag.native.structs import Array, Struct
 
 # In a kernel `p[i]` reads or writes, `p + n` moves on by n elements, and a null pointer is false.
 Pointer = Any
@@ -276,9 +277,17 @@ def madvise(builder: Any, *values: Any) -> None:
     call_c(builder, "madvise", _I32, *values)
 
 
-@instruction(types.none, (types.int32, types.CPointer(types.int64)))
+class ResourceUsage(Struct):
+    """C's `struct rusage`."""
+
+    before: Annotated[Array[int], 11]
+    blocks_read: int  # `ru_inblock`.
+    after: Annotated[Array[int], 6]
+
+
+@instruction(types.none, (types.int32, numba_type(ResourceUsage)))
 def getrusage(builder: Any, *values: Any) -> None:
-    """The system call, which fills 18 words."""
+    """The system call."""
     call_c(builder, "getrusage", _I32, *values)
 
 
