@@ -64,8 +64,9 @@ def _info(options: argparse.Namespace) -> None:
         shape = [f"{table['rows']:,}", str(table["dim"]), table["dtype"], table["key_type"] or "-"]
         lines.append([_shown(name), *shape, _size(table["live_bytes"]), training])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines if stats["tables"] else ():
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    if stats["tables"]:
+        for line in lines:
+            print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def _import(options: argparse.Namespace) -> None:

@@ -75,11 +75,12 @@ class Tracer(Recorder):
 
     def compute(self, stop: int) -> None:
         """A NumPy operator needs true operands to show the shape of its result."""
-        for i, (position,) in self.arguments.items() if not self._computed else ():
-            with np.errstate(over="ignore"):
-                self.tape.set_leaf(
-                    i, np.array(self._value_of(position), self.tape.plans[i].spec.dtype, order="C")
-                )
+        if not self._computed:
+            for i, (position,) in self.arguments.items():
+                with np.errstate(over="ignore"):
+                    self.tape.set_leaf(
+                        i, np.array(self._value_of(position), self.tape.plans[i].spec.dtype, order="C")
+                    )
         super().compute(stop)
 
     def draw(self) -> tuple[Node, Node]:

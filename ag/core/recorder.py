@@ -170,8 +170,9 @@ class Recorder(Computation):
             node._spec = spec
             nodes.append(node)
         if not self.keeps:
-            for node in nodes if template.has_strings else ():
-                tape.strings[node._id] = [tape.strings.get(j) for j in arguments]
+            if template.has_strings:
+                for node in nodes:
+                    tape.strings[node._id] = [tape.strings.get(j) for j in arguments]
             self._waiting.append((len(tape.plans) - 1, tuple(nodes), [first + k for k in template.others]))
             if not self.lazy:
                 self._release(len(tape.plans))

@@ -23,5 +23,6 @@ def pin_captured(scope: Scope, root: Any) -> None:
             waiting += [x.__closure__, x.__defaults__, x.__kwdefaults__]
         elif not issubclass(type(x), ModuleType | type):
             waiting += gc.get_referents(x)
-    for symbol in scope.symbols if waiting else ():
-        scope.pin(symbol)
+    if waiting:
+        for symbol in scope.symbols:
+            scope.pin(symbol)

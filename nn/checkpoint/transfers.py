@@ -32,10 +32,11 @@ class DenseTransfer:
 
     def verify(self) -> None:
         self.tensor.verify(self.dtype)
-        for array in self.payload.arrays.values() if self.payload else ():
-            if array.dtype.kind not in "fiub":
-                raise CheckpointError(f"its payload has an array of {array.stored_as}")
-            array.verify(array.dtype)
+        if self.payload:
+            for array in self.payload.arrays.values():
+                if array.dtype.kind not in "fiub":
+                    raise CheckpointError(f"its payload has an array of {array.stored_as}")
+                array.verify(array.dtype)
 
     def apply(self) -> None:
         load_value(self.param, self.tensor.read(self.dtype).reshape(self.param.shape))

@@ -85,8 +85,9 @@ class Reporter:
         self._shown.append(figures)
         for callback in self._callbacks:
             added = interruptible(callback, History(self._shown, self.monitor.best_with(figures)))
-            for name, value in added.items() if isinstance(added, Mapping) else ():
-                figures[str(name)] = int(value) if isinstance(value, numbers.Integral) else float(value)
+            if isinstance(added, Mapping):
+                for name, value in added.items():
+                    figures[str(name)] = int(value) if isinstance(value, numbers.Integral) else float(value)
         group.check_settings(job.optimizer)
         figures = self._shown[-1] = group.from_leader(figures)
         self.monitor.check(figures)
