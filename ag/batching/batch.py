@@ -245,5 +245,5 @@ class Batch:
 
     def _attach(self, tape: Tape) -> None:
         tape.rows["batch"][self.first] = address(self._memory)
-        if self.lookup:  # Repairs and the delivery find it there.
+        if self.lookup:  # The slow path and the delivery find it there.
             tape.attach(self.first, self.lookup)

@@ -128,9 +128,9 @@ class BatchTape(Tape):
         self.attach(i, self.lookups[i].copy())
         super().load_lookup(i)
 
-    def repair(self, i: int, status: int) -> None:
+    def slow_path(self, i: int, status: int) -> None:
         if (batch := self._running.get(i)) is None:
-            return super().repair(i, status)
+            return super().slow_path(i, status)
         if batch.lookup is None:  # The graph then runs the members singly, and the one at fault says why.
             raise ValueError(
                 f"{self.plans[i].name}: one of {len(batch.members)} batched operators has failed"
@@ -139,7 +139,7 @@ class BatchTape(Tape):
         def operand(k: int) -> Any:
             return np.stack([self.value(self.operands(member)[k]) for member in batch.members.tolist()])
 
-        self._in_host(batch.lookup.repair, status, operand)
+        self._in_host(batch.lookup.slow_path, status, operand)
 
     def keeps_gradient(self, i: int) -> bool:
         return self.plans[i].kind != layout.KERNEL or not self.rows["has_no_node"][i]

@@ -143,7 +143,7 @@ class Computation:
             if i in tape.lookups:
                 tape.load_lookup(i)
             while status := plan.run(kernel, id(buffer), i, tape.rows_at, tape.operands_at):
-                tape.repair(i, status)
+                tape.slow_path(i, status)
             if not self.keeps and i in tape.lookups:
                 tape.lookups[i].release()
         else:

@@ -12,7 +12,7 @@ from ag.runtime.trainable import Trainable
 class Lookup:
     """What belongs to one lookup in one tape. Its kernels get the words at `address` as their argument `lookup`.
 
-    A kernel that returns a status is run again after `repair`. The forward kernel keeps what the backward kernel needs
+    A kernel that returns a status is run again after `slow_path`. The forward kernel keeps what the backward one needs
     until `release`, and that keeps the rows' gradient until the delivery. Its planning function takes a setting
     `stride`, the distance between the rows of its result.
     """
@@ -37,7 +37,7 @@ class Lookup:
         """Compiles or loads what its kernels call. It comes before the first run, and not while tracing."""
         raise NotImplementedError
 
-    def repair(self, status: int, operand: Callable[[int], Any]) -> None:
+    def slow_path(self, status: int, operand: Callable[[int], Any]) -> None:
         """Removes the cause of a status, or raises it. `operand(k)` gives the value of an operand."""
         raise NotImplementedError
 

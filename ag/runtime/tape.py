@@ -212,11 +212,11 @@ class Tape:
     def failure(self, i: int, status: int) -> Exception:
         return self.plans[i].error(status, [self.value(j) for j in self.operands(i)])
 
-    def repair(self, i: int, status: int) -> None:
+    def slow_path(self, i: int, status: int) -> None:
         """For a kernel that has returned a status. Unless this raises, the kernel is to be run again."""
         if i not in self.lookups:
             raise self.failure(i, status)
-        self._in_host(self.lookups[i].repair, status, lambda k: self.value(self.operands(i)[k]))
+        self._in_host(self.lookups[i].slow_path, status, lambda k: self.value(self.operands(i)[k]))
 
     def call_host(self, i: int, pending: Pending) -> Any:
         return self._in_host(
@@ -298,7 +298,7 @@ class Tape:
                 return
             i = schedule["row"].item(start)
             if status := stopped - (start << executor.STATUS_BITS):
-                self.repair(i, status)
+                self.slow_path(i, status)
                 continue
             if i not in self.hosts:
                 schedule["kernel"][start] = self.plans[i].load_backward()

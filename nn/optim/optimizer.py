@@ -327,7 +327,7 @@ class StepRoutine:
         if self._optimizer.clip_grad_norm is not None:
             self._optimizer.grad_norm = self._given.norm
         if outcome:
-            self._stepper.repair(outcome)
+            self._stepper.slow_path(outcome)
             self._optimizer._step(1.0)
 
 

@@ -95,7 +95,7 @@ class Stepper:
                 return norm
             if outcome % _CAUSE == entries.OVERTAKEN:
                 return None
-            self.repair(outcome)
+            self.slow_path(outcome)
 
     def routine(self, settings: Settings) -> tuple[Routine, StepArguments]:
         """See `NativeStep.routine`. The settings must hold for any step."""
@@ -113,7 +113,7 @@ class Stepper:
             for entry in self._entries:
                 entry.zero_grad()
 
-    def repair(self, outcome: int) -> None:
+    def slow_path(self, outcome: int) -> None:
         """For a step that did not end well. Unless this raises, it was not taken and is to be tried again."""
         status, entry = outcome % _CAUSE, self._entries[outcome // _CAUSE]
         if status == entries.NON_FINITE:
@@ -136,7 +136,7 @@ class Stepper:
             self._prepare_tables()
         elif status in TABLE_STATUSES and isinstance(entry, TableParam):
             if (newest := entry._cell.locked(lambda: row_gradients.newest(entry._cell))) is not None:
-                access.repair(entry._rows, status, newest)
+                access.slow_path(entry._rows, status, newest)
         else:
             raise self.owners[entry][0].error_for(status, entry)
 

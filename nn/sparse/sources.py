@@ -58,7 +58,7 @@ class RowSource(Lookup):
         self._native.source = self._finder.address()
         self._native.copier = state.keep_copies.address() if self._copies else 0
 
-    def repair(self, status: int, operand: Callable[[int], Any]) -> None:
+    def slow_path(self, status: int, operand: Callable[[int], Any]) -> None:
         if status == state.BAD_WEIGHTS:
             shapes = operand(0).shape, operand(2).shape
             raise ValueError(f"{self.name}: keys of shape {shapes[0]} came with weights of shape {shapes[1]}")
@@ -154,4 +154,4 @@ class TableRows(RowSource):
             return self.load()
         if status == NOT_READY:
             rows.as_keys(operand(0).flat[:1])  # This names a key of the wrong type.
-        access.repair(rows, status, request)
+        access.slow_path(rows, status, request)

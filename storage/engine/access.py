@@ -1,4 +1,4 @@
-"""Calls a table's kernels from Python, and repairs what has stopped one. Reading takes no lock of the store."""
+"""Calls a table's kernels from Python, and takes the slow path when one stops. Reading takes no lock of the store."""
 
 import functools
 from collections.abc import Callable
@@ -24,7 +24,7 @@ from storage.rows.descriptors import (
 _NO_COLUMN = np.empty((0, 0))
 
 
-def repair(rows: Rows, status: int, request: RequestHeader) -> None:
+def slow_path(rows: Rows, status: int, request: RequestHeader) -> None:
     """Removes the cause of a kernel's status, or raises it. `request` may be a copy."""
     rows.session.reconnect()
     rows.check_open()
@@ -42,7 +42,7 @@ def repair(rows: Rows, status: int, request: RequestHeader) -> None:
             if status == NOT_READY:
                 _publish(rows, request)
             else:
-                _repair_fault(rows, status, request)
+                _resolve_fault(rows, status, request)
 
 
 def _publish(rows: Rows, request: RequestHeader) -> None:
@@ -51,16 +51,16 @@ def _publish(rows: Rows, request: RequestHeader) -> None:
     rows.publish()
 
 
-def _repair_fault(rows: Rows, fault: int, request: RequestHeader) -> None:
-    """If the table has moved to another commit meanwhile, the keyspace is gone and there is nothing to repair."""
+def _resolve_fault(rows: Rows, fault: int, request: RequestHeader) -> None:
+    """If the table has moved to another commit meanwhile, the keyspace is gone and there is nothing to load."""
     for keyspace in rows.keyspaces.values():
         if keyspace.address == request.fault_keyspace:
-            keyspace.repair(fault, request)
+            keyspace.slow_path(fault, request)
 
 
 def _run(rows: Rows, kernel: Callable[..., int], request: np.ndarray, *arguments: Any) -> None:
     while status := kernel(rows.descriptor.address, request, *arguments):
-        repair(rows, status, RequestHeader.of(request))
+        slow_path(rows, status, RequestHeader.of(request))
 
 
 def read_into(

@@ -192,7 +192,7 @@ def stats(session: Session) -> dict[str, Any]:
             "live_bytes": sum(table["live_bytes"] for table in tables.values()),
             "cache_bytes": session.budget.limit,
             "cache_used_bytes": session.budget.used,
-            "spills": session.budget.spills,
+            "spills": session.budget.flushes,
             "written_bytes": session.blobs.bytes_written,
             "readers": len(readers),
             "oldest_reader": oldest and {"pid": oldest[1], "transactions_behind": newest - oldest[0]},

@@ -32,7 +32,7 @@ class Budget:
 
     def __init__(self, limit: int, writer: BackgroundWriter, owner: object) -> None:
         self.limit, self.writer, self._owner = limit, writer, weakref.ref(owner)
-        self.spills = 0
+        self.flushes = 0
         # Those that have memory, with the bytes of each cache.
         self._members: dict[Keyspace, tuple[int, int]] = {}
         self._filling = self._frozen = 0  # The sums of those.
@@ -73,7 +73,7 @@ class Budget:
         Kernels have to stop for each reservation, so `recurring` needs get more than they ask for, if there is more.
         """
         if self._spare(needs) < 0:
-            self._spill(needs)
+            self._start_flush(needs)
         share = max(self._spare(needs), 0) // (2 * len(needs)) if recurring else 0
         for keyspace, rows, text in needs:
             cache = keyspace.cache
@@ -85,7 +85,7 @@ class Budget:
                     keyspace.use_caches(larger, keyspace.frozen)
             self._count(keyspace)
 
-    def _spill(self, needs: Sequence[Need]) -> None:
+    def _start_flush(self, needs: Sequence[Need]) -> None:
         """Freezes the caches and starts to write them. It waits only if the last ones are still being written."""
         self.writer.finish()
         try:
@@ -101,7 +101,7 @@ class Budget:
                     self._release(keyspace, filling=True)
         finally:
             if self._unwritten:
-                self.spills += 1
+                self.flushes += 1
                 self.writer.start(self._write_frozen, self._owner())
         if self._spare(needs) < 0:
             for keyspace in list(self._members):
@@ -114,7 +114,7 @@ class Budget:
     def _write_frozen(self) -> None:
         writing.write_out([(keyspace, keyspace.frozen) for keyspace in self._unwritten])
         for keyspace in self._unwritten:
-            writing.compact(keyspace, writing.AFTER_SPILL)
+            writing.compact(keyspace, writing.AFTER_FLUSH)
         self._unwritten = []
 
     def _release(self, keyspace: Keyspace, *, filling: bool) -> None:

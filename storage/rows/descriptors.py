@@ -12,7 +12,7 @@ from ag.native.threads.spin_rwlock import LockState
 from storage.format.keys import HashedKeys, KeyList
 from storage.format.layout import IndexBlock, IndexRun
 
-# Why a kernel stopped. Python repairs the cause, and calls it again.
+# Why a kernel stopped. Python's slow path removes the cause, and calls it again.
 NOT_READY = 1  # The table's descriptor is out of date, or its keys have another type.
 NEEDS_ROOM = 2  # The table is not open for changes by kernels, or its cache has no free slot.
 SEGMENT_FAULT, BLOCK_FAULT = 3, 4  # A part of the directory is not loaded, or a blob is not where it was.

@@ -141,7 +141,7 @@ class Keyspace:
         """It may have to be compiled, so no lock of the table is held."""
         self.native.find_stored = find_stored.address()
 
-    def repair(self, fault: int, request: RequestHeader) -> None:
+    def slow_path(self, fault: int, request: RequestHeader) -> None:
         """Loads or corrects what a kernel could not use, with the lock held. Another thread may have come first."""
         number, directory = request.fault_number, self.directory
         references = directory.entries if fault == SEGMENT_FAULT else self.index.blocks
@@ -163,7 +163,7 @@ class Keyspace:
         return (slice(start, start + most) for start in range(0, count, most))
 
     def claim(self, keys: HashedKeys, *, create: bool = False, are_new: bool = False) -> np.ndarray:
-        """Brings rows into the cache, where room was reserved, and gives their slots. They hold until a spill.
+        """Brings rows into the cache, where room was reserved, and gives their slots. They hold until a flush.
 
         An unknown key gets the slot ABSENT, or with `create` an empty one. `are_new` says that none has a row.
         """
@@ -179,7 +179,7 @@ class Keyspace:
             with self.lock:
                 while fault := kernel(self.address, request, create):
                     assert fault not in (NEEDS_ROOM, NO_SEARCH)
-                    self.repair(fault, header)
+                    self.slow_path(fault, header)
         return slots
 
     def fill(self, slots: np.ndarray, values: np.ndarray, stamp: int = 0, *, overwrite: bool = False) -> None:

@@ -21,9 +21,9 @@ from storage.rows.cache import Cache
 from storage.rows.keylog import first_usage_after
 from storage.rows.keyspace import Keyspace
 
-# How many times the room of their live rows the segments may take: after a commit, and after a spill. The background
+# How many times the room of their live rows the segments may take: after a commit, and after a flush. The background
 # writer aims lower, so that a commit seldom has to compact.
-AFTER_COMMIT, AFTER_SPILL = 1.85, 1.75
+AFTER_COMMIT, AFTER_FLUSH = 1.85, 1.75
 SPARE_SEGMENTS = 4
 
 _NONE = np.empty(0, np.int64)

@@ -68,7 +68,9 @@ def test_a_step_on_many_tables_returns_to_python_no_more_often_than_one_without(
         optimizer, calls, run = nn.optim.SGD(layers, lr=1), [], executor.run.call
         step(np.zeros((3, 26), int)), optimizer.step()
         monkeypatch.setattr(executor.run, "call", lambda *arguments: calls.append(1) or run(*arguments))
-        monkeypatch.setattr("nn.optim.stepper.Stepper.repair", lambda *arguments: pytest.fail("a repair"))
+        monkeypatch.setattr(
+            "nn.optim.stepper.Stepper.slow_path", lambda *arguments: pytest.fail("the slow path")
+        )
         assert step(np.eye(3, 26, dtype=int)) == -3 * 4 * (3 * 26 - 3)
         optimizer.step()
         assert len(calls) == 1 and layers[0].table.get([0, 1])[:, 0].tolist() == [-5, -1]

@@ -88,7 +88,7 @@ def lent(table, keys, columns, counts=None):
     layout, numbers = rows.lend(len(keys.spans) > 0, columns, rows.rule)
     with critical:
         while status := _begin_update.call(at, address(request), layout):
-            access.repair(rows, status, Request.of(request))
+            access.slow_path(rows, status, Request.of(request))
         applied, arrays = False, rows.keyspaces["rows"].cache.arrays
         try:
             yield slots, arrays[0], [arrays[k] for k in numbers]

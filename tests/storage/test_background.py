@@ -69,8 +69,8 @@ class Counters:
 
     def fill_the_cache(self, rng):
         budget = self.table.store._session.budget
-        before = budget.spills
-        while budget.spills == before:
+        before = budget.flushes
+        while budget.flushes == before:
             self.step(rng.choice(len(self.expected), 10, replace=False))
 
     def check(self):
@@ -81,7 +81,7 @@ class Counters:
 
 
 @pytest.mark.parametrize("kind", ["int", "str"])
-def test_steps_and_lookups_go_on_during_every_write_of_a_spill(tmp_path, disk, rng, kind):
+def test_steps_and_lookups_go_on_during_every_write_of_a_flush(tmp_path, disk, rng, kind):
     with Store(tmp_path, cache_bytes=CACHE) as store:
         counters, writer, pauses = Counters(store, kind), store._session.writer, []
         counters.step([0])

@@ -225,13 +225,13 @@ def test_two_readers_may_need_the_same_part_of_the_directory(tmp_path, monkeypat
         store.table("t", 4).put(KEYS, rows_for(KEYS))
         store.commit()
         store.table("t").delete(KEYS[:100])  # the index still leads to these segments, which are gone
-    repair = Keyspace.repair
+    slow_path = Keyspace.slow_path
 
     def after_another_thread(keyspace, *arguments):
         keyspace.directory.load_all(keyspace.view)
-        return repair(keyspace, *arguments)
+        return slow_path(keyspace, *arguments)
 
-    monkeypatch.setattr(Keyspace, "repair", after_another_thread)
+    monkeypatch.setattr(Keyspace, "slow_path", after_another_thread)
     with Store(tmp_path, readonly=True) as store:
         assert 0 not in store.table("t") and 100 in store.table("t")
 
