@@ -91,16 +91,17 @@ def check_attached(layer: Module, store: storage.Store) -> None:
     """Raises if a model around the layer still has its initial weights, and the store has trained ones for it."""
     records = store._session.records
     stored = {key.partition(".")[2] for key in records.names() if key not in records.bound} - {""}
-    if stored:
-        for model in living_modules():
-            members = tree.once(tree.walk(model))
-            params = {path: each for path, each in members if isinstance(each, Param)}
-            untouched = all(param._store is None and param._version() == 1 for param in params.values())
-            if untouched and params.keys() & stored and any(each is layer for _, each in members):
-                raise ValueError(
-                    f"{store.path} holds weights for this {type(model).__name__}, which still has its initial ones; "
-                    "call nn.attach(model, store). If it is another model, give it a name: nn.attach(model, store, name)"
-                )
+    if not stored:
+        return
+    for model in living_modules():
+        members = tree.once(tree.walk(model))
+        params = {path: each for path, each in members if isinstance(each, Param)}
+        untouched = all(param._store is None and param._version() == 1 for param in params.values())
+        if untouched and params.keys() & stored and any(each is layer for _, each in members):
+            raise ValueError(
+                f"{store.path} holds weights for this {type(model).__name__}, which still has its initial ones; "
+                "call nn.attach(model, store). If it is another model, give it a name: nn.attach(model, store, name)"
+            )
 
 
 def has_attached_model(store: storage.Store) -> bool:
