@@ -41,12 +41,8 @@ from storage.rows.finding import is_text
 from storage.rows.reading import close_table, copy_sources, find_rows
 from storage.rows.updates import begin_update, column_of, end_update, slot_bytes
 from storage.search.ties import last_ties_of
-from storage.store import Store, session_of
-from storage.table import Table, rows_of
-
-
-def records_of(store: Store) -> Records:
-    return session_of(store).records
+from storage.store import Store
+from storage.table import Table
 
 
 @contextmanager
@@ -54,7 +50,7 @@ def importing(
     store: Store, name: str, dim: int, *, key_type: str, dtype: DTypeLike = "float32", replace: bool = False
 ) -> Iterator[Load]:
     """`Store.import_rows` as a block, for a caller that knows the table's shape and counts the duplicates."""
-    with building(session_of(store), name, dim, key_type, dtype, replace) as load:
+    with building(store._session, name, dim, key_type, dtype, replace) as load:
         yield load
     load.table = store.table(name)
 
@@ -68,5 +64,5 @@ def copy_table(source: Table, stores: Sequence[Store], owner: Destination | None
     """
     if owner is None and len(stores) != 1:
         raise ValueError(f"copying into {len(stores)} stores needs `owner`")
-    copy_rows(rows_of(source), [session_of(store) for store in stores], owner)
+    copy_rows(source._rows, [store._session for store in stores], owner)
     return [store.table(source.name) for store in stores]

@@ -22,7 +22,7 @@ from storage.file.temporary import TemporaryFolder
 from storage.format import settings
 from storage.format.keys import pack
 from storage.loading import import_rows
-from storage.table import Table, rows_of
+from storage.table import Table
 
 
 class Store:
@@ -110,7 +110,7 @@ class Store:
                     f"create table {name!r} (the tables are {reprlib.repr(self.tables())})"
                 )
                 rows = session.create_table(name, settings.with_defaults(name, given))
-            if name not in self._tables or rows_of(self._tables[name]) is not rows:
+            if name not in self._tables or self._tables[name]._rows is not rows:
                 self._tables[name] = Table(self, rows)
             return self._tables[name]
 
@@ -161,10 +161,8 @@ class Store:
         table = source if isinstance(source, Table) else self.table(source)
         given = settings.checked(dim=dim, dtype=dtype)
         if given.get("dim", table.dim) < table.dim:
-            raise ValueError(
-                f"a copy of {rows_of(table).what} needs a dim of at least {table.dim}, got {dim}"
-            )
-        copying.duplicate(rows_of(table), self._session, name, **given)
+            raise ValueError(f"a copy of {table._rows.what} needs a dim of at least {table.dim}, got {dim}")
+        copying.duplicate(table._rows, self._session, name, **given)
         return self.table(name)
 
     def import_rows(
@@ -319,14 +317,10 @@ class Store:
         return f"<Store {self.path}, {state}>"
 
 
-def session_of(store: Store) -> Session:
-    return store._session  # noqa: SLF001 (the one way past its public interface)
-
-
 def _unpickle(path: str, name: str | None = None) -> Store:
     given = Path(name or path)
     store = Store(store_at(Path(path), given), readonly=True)
-    session = session_of(store)
+    session = store._session
     session.name, session.copied_into = given, "a pickled copy"
     return store
 

@@ -268,10 +268,6 @@ class Table:
         return f"<Table {self.name!r} of {self._store.path}: {self.key_type} keys, {self.dim} x {self.dtype}>"
 
 
-def rows_of(table: Table) -> Rows:
-    return table._rows
-
-
 def stored_form(table: Rows, rows: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     """Checks rows for keys of a shape, and gives them as a flat C array of stored rows."""
     array, dim, dtype = np.asarray(rows), table.settings.dim, table.settings.dtype
