@@ -85,5 +85,6 @@ from ag.runtime.series import Routine
 from ag.runtime.spec import FLOAT32, INT64, Spec, float_type, spec
 from ag.runtime.strings import NativeString
 from ag.runtime.trainable import Trainable
+from ag.symbolic.numbers import is_symbolic
 from ag.tools import exports
 from ag.tools.hints import explain_in_class, module_getattr

@@ -90,7 +90,10 @@ class GPT(nn.Module):
 
     def decode(self, tokens: ag.Node, cache: ag.Node, length: ag.Node) -> tuple[ag.Node, ag.Node]:
         """Reads tokens that follow `length` cached ones. Gives the next one's scores, and what to add to the cache."""
-        x, added = self.tokens(tokens) + self.positions(length + ag.arange(tokens.shape[0], device=tokens.device)), []
+        x, added = (
+            self.tokens(tokens) + self.positions(length + ag.arange(tokens.shape[0], device=tokens.device)),
+            [],
+        )
         for i, block in enumerate(self.blocks):
             x, k, v = block(x, (cache[i, 0], cache[i, 1], length))
             added.append(ag.stack([k, v]))

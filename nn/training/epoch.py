@@ -1,4 +1,4 @@
-"""The three ways in which workers take an epoch's steps: each on its own, in turns, or in lock-step."""
+"""How workers take an epoch's steps: in turns, or in lock-step. `async_epoch` has the third way."""
 
 import contextlib
 import functools
@@ -132,35 +132,6 @@ class Epoch:
 
     def _advance(self, results: list[BatchResult], steps: int) -> None:
         self.position.advance(results, steps)
-
-
-class AsyncEpoch(Epoch):
-    """Each thread steps by itself, on whatever gradients have arrived."""
-
-    def __init__(self, job: Job, position: Position, feed: Feed) -> None:
-        super().__init__(job, position, feed)
-        self._counting = threading.Lock()
-
-    def work(self) -> None:
-        job = self.job
-        while not self._should_pause():
-            results: list[BatchResult] = []
-            while len(results) < job.accumulate and (taken := self.feed.take()):
-                results.append(self._compute(*taken, None))
-            if results:
-                self._step_at_once(results)
-
-    def _step_at_once(self, results: list[BatchResult]) -> None:
-        try:
-            self._update(1 / len(results))
-        except FloatingPointError as error:
-            self._explain(error, results)
-            raise
-        self._count(results)
-
-    def _count(self, results: list[BatchResult]) -> None:
-        with self._counting:
-            self._advance(results, self.job.optimizer.steps)
 
 
 class SerialEpoch(Epoch):

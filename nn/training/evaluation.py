@@ -9,7 +9,7 @@ import numpy as np
 import ag
 from ag.backend import interruptible, nested, unwatched
 from nn.training.data import check_batch, takes
-from nn.training.examples import ExampleCounter, is_empty
+from nn.training.examples import ExampleCounter, divisor_of, is_empty
 from nn.training.group import ProcessGroup
 from nn.training.workers import Workers
 
@@ -48,6 +48,7 @@ class Evaluator:
                 own = [_node(name, metric, batch)]
                 with unwatched():
                     self._counters[name].learn(batch, own[0])
+                    own += divisor_of(own[0])
             self._widths[name] = len(own)
             nodes += own
         return nodes
@@ -64,9 +65,8 @@ class Evaluator:
             elif own[0].ndim:
                 found[name] = [own[0].sum(dtype=np.float64).item(), own[0].size]
             else:
-                examples = self._counters[name].count(arguments)
-                total = examples * own[0].item() if examples else 0.0  # The mean of an empty batch is NaN.
-                found[name] = [total, examples]
+                weight = own[1].item() if len(own) > 1 else self._counters[name].count(arguments)
+                found[name] = [weight * own[0].item() if weight else 0.0, weight]  # A mean of nothing is NaN.
         return found
 
     def run(self, group: ProcessGroup, workers: Workers, batches: Iterable[Any]) -> dict[str, float]:

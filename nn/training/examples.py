@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import ag
-from ag.backend import nested
+from ag.backend import is_symbolic, nested
 
 Path = tuple[Any, ...]  # The subscripts that lead from a batch to one of its arrays.
 
@@ -48,6 +48,8 @@ class ExampleCounter:
                 if not (is_node and x.id in flat):
                     fixed.add(path)
         paths = frozenset(fixed or matching)
+        if not paths and any(map(is_symbolic, (plan.spec.size for plan in plans))):
+            return  # Symbolic lengths may be equal without being the same, and the plain recording has told.
         with self._lock:
             if self._paths is None or not self._paths <= paths:
                 self._paths = paths if self._paths is None else self._paths & paths
@@ -60,6 +62,26 @@ class ExampleCounter:
                 return usual
             lengths.append(length)
         return min(lengths, default=usual)
+
+
+def divisor_of(mean: ag.Node) -> list[ag.Node]:
+    """What a mean over only some examples, or over weighted ones, divides by. It is empty for any other figure."""
+    plan = mean._tape.plans[mean.id]
+    if mean.ndim or not hasattr(plan, "operator"):
+        return []
+    inputs: Any = mean.inputs
+    if plan.operator.name == "div" and all(map(_is_sum, inputs)):
+        return [inputs[1]]
+    if plan.operator.name != "cross_entropy" or plan.settings["reduction"] != "mean":
+        return []
+    _, labels, weights = inputs
+    counts = labels != plan.settings["ignore_index"]
+    return [(counts if weights is None else weights[ag.where(counts, labels, 0)] * counts).sum()]
+
+
+def _is_sum(x: Any) -> bool:
+    """A count is converted to floats before it divides."""
+    return _is_sum(x.inputs[0]) if x.operator == "cast" else x.operator == "sum"
 
 
 def is_empty(arguments: Sequence[Any], static: Set[int | str]) -> bool:

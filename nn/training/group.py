@@ -13,13 +13,13 @@ from ag.backend import interruptible
 from nn.core.module import Module
 from nn.distributed.checkpoints import SHARD_RECORD
 from nn.optim import Optimizer
+from nn.training.async_epoch import AsyncEpoch
 from nn.training.batches import is_fixed
 from nn.training.data import Data
-from nn.training.epoch import AsyncEpoch, Epoch, Job, SerialEpoch, SyncEpoch
+from nn.training.epoch import Epoch, Job, SerialEpoch, SyncEpoch
 from nn.training.feed import Feed, Numbered, numbered, protected
 from nn.training.position import Position
 from nn.training.resuming import OtherBatches, untrained
-from nn.training.series import SeriesEpoch
 from nn.training.stream import Source, Stream
 from nn.training.workers import Workers
 
@@ -99,12 +99,11 @@ class ProcessGroup:
     def epoch(self, job: Job, position: Position, batches: Iterable[Any], is_iterator: bool) -> Epoch:
         feed = self.feed(job, position, batches, is_iterator)
         needs_whole_batches = job.store is not None or job.skip_nonfinite
-        steps_alone = job.accumulate == 1 and (self._mode == "async" or job.workers.count == 1)
-        if steps_alone and is_fixed(batches) and not needs_whole_batches:
-            return SeriesEpoch(job, position, feed)
-        if self._mode == "sync":
-            return SyncEpoch(job, position, feed)
-        return (SerialEpoch if needs_whole_batches else AsyncEpoch)(job, position, feed)
+        takes_series = job.accumulate == 1 and is_fixed(batches)
+        is_async = self._mode == "async" or (job.workers.count == 1 and takes_series)
+        if is_async and not needs_whole_batches:
+            return AsyncEpoch(job, position, feed, takes_series)
+        return (SyncEpoch if self._mode == "sync" else SerialEpoch)(job, position, feed)
 
     def stream(self, job: Job, position: Position, source: Source) -> Epoch:
         stream = Stream(interruptible(source, json.loads(position.cursors[0])))

@@ -123,7 +123,7 @@ def test_a_vocabulary_is_not_read_again_by_steps_or_new_shapes():
         model.last, model.recent = loss(np.ones((9 - k % 3, 2), np.float32)), [k]
         model.log.append(k)
         optimizer.step()
-    assert (model.words.passes, len(recordings)) == (passes, 4)
+    assert (model.words.passes, len(recordings)) == (passes, 5)
 
 
 def test_recording_is_linear_in_a_list_of_modules():

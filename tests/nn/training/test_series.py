@@ -5,7 +5,7 @@ import pytest
 
 import nn
 from ag.compiler.frame import Frame
-from nn.training import series
+from nn.training import async_epoch
 from tests.nn.training.models import assert_same, state_of
 
 
@@ -19,7 +19,7 @@ def lengths(monkeypatch):
         found.append(len(losses))
         return losses, status
 
-    monkeypatch.setattr(series, "SERIES_SECONDS", 1e6)
+    monkeypatch.setattr(async_epoch, "SERIES_SECONDS", 1e6)
     monkeypatch.setattr(Frame, "call_series", counting)
     return found
 

@@ -229,3 +229,22 @@ def test_each_metric_has_its_own_weights():
     }
     figures = trainer.evaluate(batches, metrics)
     assert [figures[name] for name in metrics] == pytest.approx([0.5, 1.8, 0.5])
+
+
+@pytest.mark.parametrize(
+    "measure",
+    [
+        lambda logits, y: nn.cross_entropy(logits, y, ignore_index=2),
+        lambda logits, y: nn.cross_entropy(logits, y, [1.0, 5.0, 0.2]),
+        lambda logits, y: nn.nll_loss(logits.log_softmax(-1), y, ignore_index=2),
+        lambda logits, y: nn.focal_loss(logits, y, [1.0, 5.0, 0.2], ignore_index=0),
+        lambda logits, y: ((logits.argmax(-1) == y) & (y == 1)).sum() / (y == 1).sum(),
+    ],
+)
+def test_a_mean_over_some_examples_is_that_of_the_whole_set(measure, rng):
+    model, x, y = nn.Linear(4, 3), rng.standard_normal((50, 4), np.float32), np.sort(rng.integers(3, size=50))
+    trainer = trainer_for(model, lambda x, y: measure(model(x), y))
+    expected = measure(model(ag.Graph().constant(x)), y).item()
+    for size in (1, 7, 50):
+        found = trainer.evaluate(nn.Batches(x, y, batch_size=size, shuffle=False))
+        assert found["loss"] == pytest.approx(expected, rel=1e-5)
