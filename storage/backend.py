@@ -64,5 +64,5 @@ def copy_table(source: Table, stores: Sequence[Store], owner: Destination | None
     """
     if owner is None and len(stores) != 1:
         raise ValueError(f"copying into {len(stores)} stores needs `owner`")
-    copy_rows(source._rows, [store._session for store in stores], owner)
+    copy_rows(source._open_table, [store._session for store in stores], owner)
     return [store.table(source.name) for store in stores]

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from storage.engine import access
 from storage.engine.commit import commit
 from storage.engine.copying import BUFFER_BYTES, write_whole
+from storage.engine.open_table import OpenTable
 from storage.engine.session import Session
-from storage.engine.table_rows import Rows
 from storage.format import settings
 from storage.format.keys import HashedKeys, flatten, pack, pack_bytes
 from storage.format.layout import IMPORTED
@@ -27,14 +27,14 @@ class Load:
 
     table: Table
 
-    def __init__(self, rows: Rows) -> None:
-        self._rows = rows
+    def __init__(self, open_table: OpenTable) -> None:
+        self._open_table = open_table
         self._largest = -math.inf  # `_unknown` keeps the largest integer key so far here.
         self.duplicates = 0
 
     def add(self, keys: Any, rows: ArrayLike) -> None:
         """Adds (n, dim) rows. Of equal keys the first wins, and `duplicates` counts the others."""
-        table = self._rows
+        table = self._open_table
         packed = pack_bytes(keys) if isinstance(keys, PackedKeys) else pack(table.as_keys(keys))
         values = stored_form(table, rows, packed.tags.shape)
         with table.session.lock().exclusive:
@@ -56,7 +56,7 @@ class Load:
             earlier, self._largest = self._largest, max(self._largest, int(keys.tags.max()))
             if int(keys.tags.min()) > earlier:
                 return slice(None)
-        known = access.contains(self._rows, keys)
+        known = access.contains(self._open_table, keys)
         return np.flatnonzero(~known) if known.any() else slice(None)
 
 
@@ -78,28 +78,28 @@ def building(
             )
 
     settings.check_name(name)
-    rows = Rows(
+    open_table = OpenTable(
         session, name, settings.with_defaults(name, given), Budget(BUFFER_BYTES, session.writer, session)
     )
     with session.lock().exclusive:
         check_free()
-        session.staged.append(rows)
+        session.staged.append(open_table)
     try:
-        load = Load(rows)
+        load = Load(open_table)
         yield load
         with session.lock().exclusive:
             check_free()
-            write_whole(rows)
+            write_whole(open_table)
         with session.quiesced(f"import table {name!r}"):
             check_free()
-            commit(session, rows)
+            commit(session, open_table)
     finally:
         with session.lock().exclusive:
-            rows.settle()
-            if rows in session.staged and not session.closed:
-                session.staged.remove(rows)
-                session.blobs.release(rows.blob_ids())
-            rows.end("is no longer being imported")
+            open_table.settle()
+            if open_table in session.staged and not session.closed:
+                session.staged.remove(open_table)
+                session.blobs.release(open_table.blob_ids())
+            open_table.end("is no longer being imported")
 
 
 def import_rows(

@@ -16,8 +16,8 @@ from ag.native.threads.signals import deferred
 from storage.engine import access, copying, maintenance, unclosed
 from storage.engine.applying import apply_changes
 from storage.engine.exporting import export_changes
+from storage.engine.open_table import OpenTable
 from storage.engine.session import Session, store_at
-from storage.engine.table_rows import Rows
 from storage.file.temporary import TemporaryFolder
 from storage.format import settings
 from storage.format.keys import pack
@@ -100,18 +100,18 @@ class Store:
         session = self._session
         with session.lock().exclusive:
             session.check_open()
-            rows = session.rows(name)
-            if rows is not None:
-                _reconcile(rows, given)
+            open_table = session.rows(name)
+            if open_table is not None:
+                _reconcile(open_table, given)
             elif dim is None:
                 raise self._no_table(name, "" if self.readonly else "; give `dim` to create it")
             else:
                 session.check_writable(
                     f"create table {name!r} (the tables are {reprlib.repr(self.tables())})"
                 )
-                rows = session.create_table(name, settings.with_defaults(name, given))
-            if name not in self._tables or self._tables[name]._rows is not rows:
-                self._tables[name] = Table(self, rows)
+                open_table = session.create_table(name, settings.with_defaults(name, given))
+            if name not in self._tables or self._tables[name]._open_table is not open_table:
+                self._tables[name] = Table(self, open_table)
             return self._tables[name]
 
     def _no_table(self, name: str, cure: str = "") -> KeyError:
@@ -119,11 +119,11 @@ class Store:
             f"the store {self.path} has no table {name!r}, only {reprlib.repr(self.tables())}{cure}"
         )
 
-    def _rows_to(self, action: str, name: str) -> Rows:
+    def _rows_to(self, action: str, name: str) -> OpenTable:
         self._session.check_writable(f"{action} table {name!r}")
-        if (rows := self._session.rows(name)) is None:
+        if (open_table := self._session.rows(name)) is None:
             raise self._no_table(name)
-        return rows
+        return open_table
 
     def tables(self) -> list[str]:
         """The tables' names, sorted."""
@@ -161,8 +161,10 @@ class Store:
         table = source if isinstance(source, Table) else self.table(source)
         given = settings.checked(dim=dim, dtype=dtype)
         if given.get("dim", table.dim) < table.dim:
-            raise ValueError(f"a copy of {table._rows.what} needs a dim of at least {table.dim}, got {dim}")
-        copying.duplicate(table._rows, self._session, name, **given)
+            raise ValueError(
+                f"a copy of {table._open_table.what} needs a dim of at least {table.dim}, got {dim}"
+            )
+        copying.duplicate(table._open_table, self._session, name, **given)
         return self.table(name)
 
     def import_rows(
@@ -289,20 +291,20 @@ class Store:
             finally:
                 self._session.close(save=False)
 
-    def _temporary_copy(self, rows: Rows) -> Table:
+    def _temporary_copy(self, open_table: OpenTable) -> Table:
         if self._session.router is not None:
-            raise TypeError(f"{rows.what} is spread over several ranks, so one of them cannot copy it")
+            raise TypeError(f"{open_table.what} is spread over several ranks, so one of them cannot copy it")
         folder = TemporaryFolder()
         store = Store(folder.path, cache_bytes=self._session.budget.limit)
         session = store._session
         session.temporary, session.commits_unclosed = folder, False
         with self.hold():
-            version = rows.version()
-            copy = copying.duplicate(rows, session, rows.name)
-            if rows.version() == version:  # Another thread may have trained it meanwhile.
+            version = open_table.version()
+            copy = copying.duplicate(open_table, session, open_table.name)
+            if open_table.version() == version:  # Another thread may have trained it meanwhile.
                 copy.set_version(version)
         store.commit()
-        return store.table(rows.name)
+        return store.table(open_table.name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._session.temporary:
@@ -336,16 +338,21 @@ def as_path(path: str | os.PathLike[str]) -> Path:
     return _as_given(path).resolve()
 
 
-def _reconcile(rows: Rows, given: dict[str, Any]) -> None:
+def _reconcile(open_table: OpenTable, given: dict[str, Any]) -> None:
     for option in ("dim", "dtype", "key_type", "padding_key"):
-        stored = getattr(rows.settings, option)
+        stored = getattr(open_table.settings, option)
         if stored is not None and given.get(option, stored) != stored:
             raise ValueError(
-                f"{rows.what} has {option}={stored!r}, but {option}={given[option]!r} was asked for"
+                f"{open_table.what} has {option}={stored!r}, but {option}={given[option]!r} was asked for"
             )
-    wanted = dataclasses.replace(rows.settings, **given)
+    wanted = dataclasses.replace(open_table.settings, **given)
     padding = wanted.padding_key
-    if padding != rows.settings.padding_key and access.contains(rows, pack(rows.as_keys(padding)))[0]:
-        raise ValueError(f"{rows.what} has a row for {padding!r}; delete it to make that the padding key")
-    if wanted != rows.settings:
-        rows.set_settings(wanted)
+    if (
+        padding != open_table.settings.padding_key
+        and access.contains(open_table, pack(open_table.as_keys(padding)))[0]
+    ):
+        raise ValueError(
+            f"{open_table.what} has a row for {padding!r}; delete it to make that the padding key"
+        )
+    if wanted != open_table.settings:
+        open_table.set_settings(wanted)

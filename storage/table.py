@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from ag.native import reads
 from storage.engine import access, usage
-from storage.engine.table_rows import Rows
+from storage.engine.open_table import OpenTable
 from storage.format import values
 from storage.format.keys import KeyList, pack, unpack
 from storage.format.layout import IMPORTED, MAX_COUNT
@@ -31,8 +31,8 @@ class Table:
     temporary store that lasts as long as the copy does.
     """
 
-    def __init__(self, store: "Store", rows: Rows) -> None:
-        self._store, self._rows = store, rows
+    def __init__(self, store: "Store", open_table: OpenTable) -> None:
+        self._store, self._open_table = store, open_table
 
     @property
     def store(self) -> "Store":
@@ -40,62 +40,62 @@ class Table:
 
     @property
     def name(self) -> str:
-        return self._rows.name
+        return self._open_table.name
 
     @property
     def dim(self) -> int:
-        return self._rows.settings.dim
+        return self._open_table.settings.dim
 
     @property
     def dtype(self) -> np.dtype:
         """The type in which rows are stored. float16 and int8 rows are read as float32."""
-        return np.dtype(self._rows.settings.dtype)
+        return np.dtype(self._open_table.settings.dtype)
 
     @property
     def key_type(self) -> str | None:
         """ "int" or "str", or None until the first key is stored."""
         reads.report(getattr, self, "key_type")
-        return self._rows.settings.key_type
+        return self._open_table.settings.key_type
 
     @property
     def padding_key(self) -> int | str | None:
         """A key that never has a row, and always reads as zeros."""
-        return self._rows.settings.padding_key
+        return self._open_table.settings.padding_key
 
     @property
     def frozen(self) -> bool:
         """Training neither changes nor creates rows of a frozen table. `put` and `delete` still work."""
         reads.report(getattr, self, "frozen")
-        return self._rows.frozen
+        return self._open_table.frozen
 
     @frozen.setter
     def frozen(self, frozen: bool) -> None:
-        rows = self._rows
-        with rows.session.lock().exclusive:
-            rows.check_open()
-            if rows.frozen != bool(frozen):
-                rows.frozen, rows.changed = bool(frozen), True
+        open_table = self._open_table
+        with open_table.session.lock().exclusive:
+            open_table.check_open()
+            if open_table.frozen != bool(frozen):
+                open_table.frozen, open_table.changed = bool(frozen), True
 
     @property
     def version(self) -> str:
         """A token that differs whenever rows have changed. Commits, reopening and snapshots keep it."""
-        reads.report(self._rows.quick_version)
-        return self._rows.version()
+        reads.report(self._open_table.quick_version)
+        return self._open_table.version()
 
     def get(self, keys: Any, default: ArrayLike | None = None) -> np.ndarray:
         """A copy of the keys' rows, of shape `keys.shape + (dim,)`.
 
         A missing key is a KeyError, or reads as `default`: a number or a row.
         """
-        reads.report(self._rows.quick_version)
-        flat, shape = self._rows.shaped_keys(keys)
+        reads.report(self._open_table.quick_version)
+        flat, shape = self._open_table.shaped_keys(keys)
         if default is not None and np.shape(default) not in ((), (self.dim,)):
             raise ValueError(f"default must be a number or have shape ({self.dim},), got {np.shape(default)}")
-        rows, present = access.read(self._rows, pack(flat))
+        rows, present = access.read(self._open_table, pack(flat))
         if np.count_nonzero(present) < len(flat):
-            present |= self._rows.is_padding(flat)
+            present |= self._open_table.is_padding(flat)
             if default is None:
-                self._rows.check_present(flat, present)
+                self._open_table.check_present(flat, present)
             else:
                 rows[~present] = default
         return rows.reshape(*shape, self.dim)
@@ -105,7 +105,7 @@ class Table:
 
         If a key repeats, its last row wins. Where training has not seen a key, its row counts as imported for `prune`.
         """
-        table = self._rows
+        table = self._open_table
         flat, shape = table.shaped_keys(keys, new=True)
         stored = stored_form(table, rows, shape)
         if table.is_padding(flat).any():
@@ -122,38 +122,38 @@ class Table:
 
     def delete(self, keys: Any) -> int:
         """Removes the keys' rows, and returns how many there were. Missing keys are ignored."""
-        return access.delete(self._rows, pack(self._rows.as_keys(keys)))
+        return access.delete(self._open_table, pack(self._open_table.as_keys(keys)))
 
     def prefetch(self, keys: Any) -> None:
         """Starts to read the keys' rows from the disk, and returns at once. It never changes a result.
 
         Call it a few batches ahead, for a table that is not in memory. A Trainer does so by itself.
         """
-        access.prefetch(self._rows, self._rows.as_keys(keys).copy())
+        access.prefetch(self._open_table, self._open_table.as_keys(keys).copy())
 
     def counts(self, keys: Any) -> np.ndarray:
         """How often training has seen each key, also one that awaits admission. An unknown key gives 0."""
-        reads.report(self._rows.quick_version)
-        flat, shape = self._rows.shaped_keys(keys)
-        return usage.counts(self._rows, flat).reshape(shape)
+        reads.report(self._open_table.quick_version)
+        flat, shape = self._open_table.shaped_keys(keys)
+        return usage.counts(self._open_table, flat).reshape(shape)
 
     def ages(self, keys: Any) -> np.ndarray:
         """How many optimizer steps have updated the table since each row changed. A missing key is a KeyError."""
-        reads.report(self._rows.quick_version)
-        flat, shape = self._rows.shaped_keys(keys)
-        return usage.ages(self._rows, flat).reshape(shape)
+        reads.report(self._open_table.quick_version)
+        flat, shape = self._open_table.shaped_keys(keys)
+        return usage.ages(self._open_table, flat).reshape(shape)
 
     def optimizer_state(self, keys: Any) -> dict[str, np.ndarray]:
         """A copy of the rows' state by name, each of shape `keys.shape + (width,)`. A missing key is a KeyError."""
-        reads.report(self._rows.quick_version)
-        flat, shape = self._rows.shaped_keys(keys)
-        state = usage.optimizer_state(self._rows, flat)
+        reads.report(self._open_table.quick_version)
+        flat, shape = self._open_table.shaped_keys(keys)
+        state = usage.optimizer_state(self._open_table, flat)
         return {name: array.reshape(*shape, array.shape[1]) for name, array in state.items()}
 
     def most_frequent(self, k: int = 10) -> list[tuple[Any, int]]:
         """The `k` rows that training has seen most often, as (key, count) pairs with the highest count first."""
-        reads.report(self._rows.quick_version)
-        return usage.most_frequent(self._rows, whole_number("k", k, 0))
+        reads.report(self._open_table.quick_version)
+        return usage.most_frequent(self._open_table, whole_number("k", k, 0))
 
     def sampler(self, power: float = 0.0, seed: Any = None) -> usage.Sampler:
         """A function `draw(size, seed=None)` that gives an array of random keys, as for negative sampling.
@@ -164,8 +164,8 @@ class Table:
         """
         if not isinstance(power, numbers.Real) or not 0 <= float(power) <= 10:
             raise ValueError(f"power must be a number from 0 to 10, got {reprlib.repr(power)}")
-        reads.report(self._rows.quick_version)
-        return usage.sampler(self._rows, float(power), seed)
+        reads.report(self._open_table.quick_version)
+        return usage.sampler(self._open_table, float(power), seed)
 
     def prune(
         self,
@@ -188,7 +188,7 @@ class Table:
             min_count = whole_number("min_count", min_count, 0, MAX_COUNT)
         if max_age is not None:
             max_age = whole_number("max_age", max_age, 0)
-        return usage.prune(self._rows, min_count, max_age, include_imported, dry_run)
+        return usage.prune(self._open_table, min_count, max_age, include_imported, dry_run)
 
     def keys(self) -> KeyList:
         """All keys, as an int64 array or a list. Iterating over the table streams them instead."""
@@ -198,9 +198,11 @@ class Table:
         return np.concatenate([np.empty(0, np.int64), *parts])
 
     def _key_batches(self) -> Iterator[KeyList]:
-        reads.report(self._rows.quick_version)
-        shape, batches = self._rows.scan(columns=0)
-        return (unpack(batch.keys, shape is not None and shape.text, self._rows.where) for batch in batches)
+        reads.report(self._open_table.quick_version)
+        shape, batches = self._open_table.scan(columns=0)
+        return (
+            unpack(batch.keys, shape is not None and shape.text, self._open_table.where) for batch in batches
+        )
 
     def __iter__(self) -> Iterator[Any]:
         return (
@@ -214,11 +216,11 @@ class Table:
         order of its file, until rows are changed or deleted.
         """
         size = whole_number("size", size, 1)
-        reads.report(self._rows.quick_version)
-        shape, batches = self._rows.scan()
+        reads.report(self._open_table.quick_version)
+        shape, batches = self._open_table.scan()
         text = shape is not None and shape.text
         return (
-            (unpack(batch.keys, text, self._rows.where), values.decode(batch.arrays[0]))
+            (unpack(batch.keys, text, self._open_table.where), values.decode(batch.arrays[0]))
             for batch in resized(batches, size)
         )
 
@@ -232,26 +234,26 @@ class Table:
         Scores are float64, and equal ones come in the order of their keys. A short answer is padded with the key
         -1, or None for strings, and the score -inf, or inf for "l2". A query of zeros has no answer by cosine.
         """
-        reads.report(self._rows.quick_version)
-        return search(self._rows, queries, k, metric, exclude)
+        reads.report(self._open_table.quick_version)
+        return search(self._open_table, queries, k, metric, exclude)
 
     def nearest(self, key_or_vector: Any, k: int = 10) -> Any:
         """The `k` rows most similar by cosine to a key's row or to a vector, as (key, similarity) pairs."""
-        reads.report(self._rows.quick_version)
-        return nearest(self._rows, key_or_vector, k)
+        reads.report(self._open_table.quick_version)
+        return nearest(self._open_table, key_or_vector, k)
 
     def __len__(self) -> int:
         reads.report(len, self)
-        self._rows.session.reconnect()
-        count = self._rows.count
-        self._rows.check_open()
+        self._open_table.session.reconnect()
+        count = self._open_table.count
+        self._open_table.check_open()
         return count
 
     def __bool__(self) -> bool:
         return True
 
     def __contains__(self, key: object) -> bool:
-        table = self._rows
+        table = self._open_table
         flat, shape = table.shaped_keys(key)
         if shape:
             raise TypeError(f"`in` takes one key, got {reprlib.repr(key)}")
@@ -259,7 +261,7 @@ class Table:
         return bool(access.contains(table, pack(flat))[0])
 
     def __deepcopy__(self, memo: Any) -> "Table":
-        return self._store._temporary_copy(self._rows)
+        return self._store._temporary_copy(self._open_table)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._store.table, (self.name,)
@@ -268,7 +270,7 @@ class Table:
         return f"<Table {self.name!r} of {self._store.path}: {self.key_type} keys, {self.dim} x {self.dtype}>"
 
 
-def stored_form(table: Rows, rows: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+def stored_form(table: OpenTable, rows: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     """Checks rows for keys of a shape, and gives them as a flat C array of stored rows."""
     array, dim, dtype = np.asarray(rows), table.settings.dim, table.settings.dtype
     if array.dtype.kind not in "biuf":

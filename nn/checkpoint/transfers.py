@@ -111,7 +111,7 @@ def plan(
             keys = next((given for n, given in table_keys.items() if target.slots[n] is slot), None)
             transfer = _plan_table(name, slot.table, entry, keys, problems)
             # A program that loads at its start, and is run again to resume, would lose its training.
-            if not allow_changed_tables and (rule := slot.table._rows.rule):
+            if not allow_changed_tables and (rule := slot.table._open_table.rule):
                 problems.add("Stored tables", name, f"{slot._label} has been trained by {rule}")
                 problems.hints.append(
                     "To resume training, load only into a new table: `if len(table) == 0`. "

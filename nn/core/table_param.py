@@ -24,25 +24,25 @@ class TableParam(Trainable):
         if not isinstance(table, storage.Table):
             raise TypeError(f"expected a table from store.table(name, dim), got {type(table).__name__}")
         with _making:
-            if table._rows.attachment is None:
+            if table._open_table.attachment is None:
                 self = super().__new__(cls)
                 self._set_up(table)
-                table._rows.attachment = self
-            return table._rows.attachment
+                table._open_table.attachment = self
+            return table._open_table.attachment
 
     def __init__(self, table: storage.Table) -> None:
         pass  # Python calls this also when `__new__` gives the one that the table already has.
 
     def _set_up(self, table: storage.Table) -> None:
         super().__init__()
-        self.table, self._store, self._rows = table, table.store, table._rows
+        self.table, self._store, self._open_table = table, table.store, table._open_table
         self._cell = cell.Cell(np.empty(0, self.dtype))  # It has no value, and holds the rows' gradients.
         self._has_optimizer = False
         self._is_left_out = False  # No optimizer has it, though one has been made for dense Params.
         _without_optimizer.add(self)
-        self._is_on_disk = self._rows.session.router is None
-        self._cell.native.trainable = not self._rows.frozen
-        self._rows.on_freezing = self._follow_freezing
+        self._is_on_disk = self._open_table.session.router is None
+        self._cell.native.trainable = not self._open_table.frozen
+        self._open_table.on_freezing = self._follow_freezing
 
     @property
     def name(self) -> str:
@@ -78,7 +78,7 @@ class TableParam(Trainable):
 
     def clear_payload(self) -> None:
         """Drops the optimizer's state of every row."""
-        self._rows.clear_state()
+        self._open_table.clear_state()
 
     def __repr__(self) -> str:
         return f"<TableParam {self.name!r} of {self.table.dim} columns{' frozen' * self.table.frozen}>"
@@ -89,7 +89,7 @@ class TableParam(Trainable):
     # For the library: graphs, optimizers and lookups.
 
     def _follow_freezing(self) -> None:
-        self._cell.native.trainable = not self._rows.frozen
+        self._cell.native.trainable = not self._open_table.frozen
         Trainable._start_generation()
 
     @property
@@ -107,15 +107,15 @@ class TableParam(Trainable):
         return self._store._session.records
 
     def _version(self) -> str:
-        return self._rows.quick_version()
+        return self._open_table.quick_version()
 
     def _version_number(self) -> int:
         """The version as an int64, for a state dict or a pickle. A closed store has it too."""
-        token = self._rows.current_token() if self._store.closed else self.table.version
+        token = self._open_table.current_token() if self._store.closed else self.table.version
         return int.from_bytes(bytes.fromhex(token), "little", signed=True)
 
     def _prefetch(self, keys: np.ndarray) -> None:
-        access.prefetch(self._rows, keys.tolist() if keys.dtype == object else keys)
+        access.prefetch(self._open_table, keys.tolist() if keys.dtype == object else keys)
 
 
 def note_optimizer(entries: Collection[Trainable], is_new: bool) -> None:

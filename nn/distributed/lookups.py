@@ -42,8 +42,8 @@ def ask(communicator: Communicator, server: int, entry: TableParam, keys: KeyLis
 
 def serve(shard: storage.Store, question: list[np.ndarray]) -> Parcel:
     create, name, numbers, text = question
-    rows = shard.table(wire.decode(name))._rows
-    return access.fetch(rows, rows.as_keys(wire.arrived(numbers, text)), bool(create[0]))
+    open_table = shard.table(wire.decode(name))._open_table
+    return access.fetch(open_table, open_table.as_keys(wire.arrived(numbers, text)), bool(create[0]))
 
 
 def _distinct(parts: list[Any]) -> tuple[KeyList, np.ndarray]:

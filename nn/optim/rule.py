@@ -160,8 +160,8 @@ class Rule:
             param._set_state(kept)
 
     def check_table(self, entry: TableParam) -> None:
-        entry._rows.check_writable()
-        self._check_owner(entry, entry._rows.rule)
+        entry._open_table.check_writable()
+        self._check_owner(entry, entry._open_table.rule)
 
     def borrow_state(self, entry: TableParam, text: bool) -> tuple[int, np.ndarray]:
         """Gives a table the rule's state. Returns its layout, and its `StateArrays`."""
@@ -169,7 +169,7 @@ class Rule:
         columns = [Column(name, size, entry.dtype, fill) for name, (size, fill) in wanted.items() if size]
         # A rule without state has no use for step counts, and its tables stay as small as their rows.
         counts_steps = self._counts_steps and bool(columns or not wanted)
-        layout, numbers = entry._rows.lend(text, columns + [_STEPS] * counts_steps, self.label)
+        layout, numbers = entry._open_table.lend(text, columns + [_STEPS] * counts_steps, self.label)
         given, widths = iter(numbers), [size for size, _ in wanted.values()]
         listed = [next(given) if size else 0 for size in widths]
         return layout, state.in_columns(numbers[-1] if counts_steps else 0, listed, widths)

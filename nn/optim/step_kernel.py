@@ -297,7 +297,7 @@ class NativeStep:
             entry.size = size = cell.size
             entry.span = size // max(cell.shape[0], 1) if len(cell.shape) > 1 else size
             if isinstance(member, TableParam):
-                entry.table, entry.span = member._rows.descriptor.address, member.table.dim
+                entry.table, entry.span = member._open_table.descriptor.address, member.table.dim
             elif member._store is not None:
                 entry.store = member._store._session.records.native.address
         self._stores = {member._store for member, _, _ in members if member._store is not None}

@@ -136,7 +136,7 @@ class Stepper:
             self._prepare_tables()
         elif status in TABLE_STATUSES and isinstance(entry, TableParam):
             if (newest := entry._cell.locked(lambda: row_gradients.newest(entry._cell))) is not None:
-                access.slow_path(entry._rows, status, newest)
+                access.slow_path(entry._open_table, status, newest)
         else:
             raise self.owners[entry][0].error_for(status, entry)
 
@@ -162,7 +162,7 @@ class Stepper:
         for _, entry, _ in found:
             self.owners[entry][0].check_table(entry)
         for k, entry, demand in found:
-            if not self._native.has_state_of(k, entry._rows.layout):
+            if not self._native.has_state_of(k, entry._open_table.layout):
                 lent = self.owners[entry][0].borrow_state(entry, demand.text is not None)
                 entry._cell.locked(functools.partial(self._native.set_state, k, *lent))
             demands[entry._store].append(demand)
@@ -173,4 +173,4 @@ class Stepper:
 def _demand(entry: TableParam) -> Demand | None:
     """The kernel has just merged the sparse gradients. If more have come since, it will ask again."""
     newest = row_gradients.newest(entry._cell)
-    return demand_of(entry._rows, newest) if newest is not None and entry.requires_grad else None
+    return demand_of(entry._open_table, newest) if newest is not None and entry.requires_grad else None

@@ -122,27 +122,27 @@ class TableRows(RowSource):
     """The rows of a stored table. In `training`, unknown keys get rows, and keys count towards their admission."""
 
     def __init__(self, name: str, entry: TableParam, training: bool) -> None:
-        rows = self._rows = entry._rows
-        self._router = rows.session.router
+        open_table = self._open_table = entry._open_table
+        self._router = open_table.session.router
         super().__init__(
             name, entry, entry.table.dim, state.from_python if self._router else state.from_table
         )
         native = self._native
         creates = training and entry._gains_rows
-        native.table, native.create, native.counts_keys = rows.descriptor.address, creates, training
+        native.table, native.create, native.counts_keys = open_table.descriptor.address, creates, training
         self.signature = self.trainable, training, creates
-        if not self._router and rows.settings.dtype != self.dtype:
+        if not self._router and open_table.settings.dtype != self.dtype:
             self.keep_copies()
 
     def create_no_rows(self) -> None:
         self._native.create = False
 
     def _find(self, status: int, operand: Callable[[int], Any]) -> None:
-        rows, request = self._rows, RequestHeader.at(self._native.request).copy()
+        open_table, request = self._open_table, RequestHeader.at(self._native.request).copy()
         if status == state.FETCH:
             assert self._router
             values, present = self._router(
-                self.trainable, rows.as_keys(keys_at(request)), bool(self._native.create)
+                self.trainable, open_table.as_keys(keys_at(request)), bool(self._native.create)
             )
             self._supplied = np.ascontiguousarray(values, self.dtype)
             sources = (address(self._supplied) + self._native.row_bytes * np.arange(len(values))) * present
@@ -153,5 +153,5 @@ class TableRows(RowSource):
             self.keep_copies()
             return self.load()
         if status == NOT_READY:
-            rows.as_keys(operand(0).flat[:1])  # This names a key of the wrong type.
-        access.slow_path(rows, status, request)
+            open_table.as_keys(operand(0).flat[:1])  # This names a key of the wrong type.
+        access.slow_path(open_table, status, request)

@@ -238,7 +238,7 @@ def _describe(path: str, entry: Entry, number: int | None) -> str:
         if share is not None:
             form = f"a share of {entry.dtype}{[share.rows, *entry.shape[1:]]}"
     else:
-        settings = dataclasses.asdict(entry.table._rows.settings)
+        settings = dataclasses.asdict(entry.table._open_table.settings)
         del settings["key_type"]  # A shard without rows has no type of key yet.
         form = f"{entry._label} with {', '.join(f'{k}={x!r}' for k, x in settings.items())}"
     role = f"trained as number {number}" if entry.requires_grad and number is not None else "fixed"

@@ -35,7 +35,7 @@ def _read(depth: int, tables: Sequence[TableParam], loss: Compiled[Any], pairs: 
     try:
         for pair in pairs:
             waiting.append(pair)
-            if is_cold := any(table._rows.is_cold for table in tables):
+            if is_cold := any(table._open_table.is_cold for table in tables):
                 with contextlib.suppress(Exception):  # A wrong batch raises when its turn comes.
                     loss.prefetch(*arguments_of(pair[1]))
             while len(waiting) > (depth if is_cold else 0):

@@ -18,14 +18,14 @@ from storage.engine.commit import commit
 from storage.engine.copying import BUFFER_BYTES, absorb, converted
 from storage.engine.history import WHOLE_COPY, Identity
 from storage.engine.moving import prepare_move
+from storage.engine.open_table import OpenTable
 from storage.engine.session import Session
-from storage.engine.table_rows import Rows
 from storage.errors import StoreError
 from storage.format import change_file, codec, settings, values
 from storage.format import keys as key_forms
 from storage.format.blobs import Manifest
 from storage.format.layout import COUNT_BITS, EMPTY
-from storage.format.segments import Batch
+from storage.format.segments import KeyedRows
 from storage.format.settings import Settings, whole_number
 from storage.format.types import Record
 
@@ -128,7 +128,7 @@ class _Changes:
     def __init__(self, session: Session, path: Path, copy: dict[str, Any]) -> None:
         self._session, self._path, self._copy = session, path, copy
         # The settings and the version are those of the source's table.
-        self._table: tuple[Rows, Settings, str] | None = None
+        self._table: tuple[OpenTable, Settings, str] | None = None
 
     def take(self, frame: bytearray) -> None:
         """Errors of the store itself, such as a value that is too large for it, pass as they are."""
@@ -138,7 +138,7 @@ class _Changes:
             target, source, _ = self._table
             absorb(target, converted(rows, source, target))
 
-    def _read(self, record: Record) -> Batch | None:
+    def _read(self, record: Record) -> KeyedRows | None:
         """Gives rows that are to be set, and makes any other change itself."""
         (meta, arrays), session = record, self._session
         match meta["kind"]:
@@ -164,8 +164,8 @@ class _Changes:
 
     def _remove_table(self, name: str) -> None:
         with self._session.lock().exclusive:
-            if (rows := self._session.rows(name)) is not None:
-                self._session.delete_table(rows)
+            if (table := self._session.rows(name)) is not None:
+                self._session.delete_table(table)
 
     def _begin_table(self, meta: dict[str, Any]) -> None:
         name, session = meta["name"], self._session
@@ -175,24 +175,24 @@ class _Changes:
         if meta["whole"]:
             self._remove_table(name)
         with session.lock().exclusive:
-            rows = session.create_table(name, wanted) if meta["whole"] else session.rows(name)
+            table = session.create_table(name, wanted) if meta["whole"] else session.rows(name)
             fixed = ("dim", "dtype", "key_type")
-            if rows is None or any(
-                getattr(rows.settings, x) not in (None, getattr(wanted, x)) for x in fixed
+            if table is None or any(
+                getattr(table.settings, x) not in (None, getattr(wanted, x)) for x in fixed
             ):
                 raise ValueError(f"the store has no table {name!r} with {wanted}")
-            rows.set_settings(wanted)
-            rows.frozen = bool(meta["frozen"])
-            rows.updates = whole_number("updates", meta["updates"], 0, EMPTY >> (COUNT_BITS + 1))
-        self._table = rows, source, str(meta["version"])
+            table.set_settings(wanted)
+            table.frozen = bool(meta["frozen"])
+            table.updates = whole_number("updates", meta["updates"], 0, EMPTY >> (COUNT_BITS + 1))
+        self._table = table, source, str(meta["version"])
 
     def end_table(self) -> None:
         if self._table is not None:
-            (rows, _, version), self._table = self._table, None
-            rows.set_version(version)
+            (table, _, version), self._table = self._table, None
+            table.set_version(version)
 
 
-def _batch(arrays: dict[str, np.ndarray], source: Settings) -> Batch:
+def _batch(arrays: dict[str, np.ndarray], source: Settings) -> KeyedRows:
     """Kernels check nothing, so every size is checked here."""
     keys, usage, stored = key_forms.from_arrays(arrays), arrays["usage"], arrays["values"]
     count, width = len(keys.tags), values.column(source.dim, source.dtype).width
@@ -201,4 +201,4 @@ def _batch(arrays: dict[str, np.ndarray], source: Settings) -> Batch:
         raise ValueError(f"{count} keys have rows of {stored.dtype}{list(stored.shape)}")
     if usage.min() < 0 or source.key_type != ("str" if len(keys.spans) else "int"):
         raise ValueError("its rows do not suit their table")
-    return Batch(keys, usage, [stored])
+    return KeyedRows(keys, usage, [stored])

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from storage.engine import history
 from storage.engine.history import Identity
 from storage.engine.moving import move_to_commit, take_over
-from storage.engine.table_rows import Rows
+from storage.engine.open_table import OpenTable
 from storage.errors import StoreError
 from storage.format import blobs
 from storage.format.blobs import MANIFEST, PREVIOUS, Manifest, encode_manifest
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def commit(
     session: "Session",
-    incoming: Rows | None = None,
+    incoming: OpenTable | None = None,
     *,
     identity: Identity | None = None,
     entries: Iterable[Record] | None = None,
@@ -30,12 +30,12 @@ def commit(
     A copy of another commit takes on its `identity`. `entries` go into the history instead of this commit's own.
     `prepare` is called when all but the manifest is in the file, and may still refuse the commit by raising.
     """
-    changed = {rows.name: rows for rows in session.changed_tables()}
+    changed = {table.name: table for table in session.changed_tables()}
     if incoming is not None:
         changed[incoming.name] = incoming
-    for rows in changed.values():
-        rows.descriptor.close_for_changes()
-    keyspaces = [keyspace for rows in changed.values() for keyspace in rows.keyspaces.values()]
+    for table in changed.values():
+        table.descriptor.close_for_changes()
+    keyspaces = [keyspace for table in changed.values() for keyspace in table.keyspaces.values()]
     session.budget.flush(keyspaces)
     for keyspace in keyspaces:
         if keyspace.directory.dirty.any():
@@ -60,8 +60,8 @@ def commit_same_content(session: "Session") -> None:
 
 def _publish(
     session: "Session",
-    changed: dict[str, Rows],
-    incoming: Rows | None,
+    changed: dict[str, OpenTable],
+    incoming: OpenTable | None,
     identity: Identity,
     entries: Iterable[Record],
     prepare: Callable[[Manifest], None] | None,
@@ -72,10 +72,10 @@ def _publish(
         retired += outgoing.blob_ids()
     roots, records, chunks = dict(session.roots), dict(old["records"]), {}
     with account.writing() as writer:
-        for name, rows in changed.items():
+        for name, table in changed.items():
             retired += roots.get(name, [])
-            roots[name], chunks[name] = rows.save(writer)
-            for part, keyspace in rows.keyspaces.items():
+            roots[name], chunks[name] = table.save(writer)
+            for part, keyspace in table.keyspaces.items():
                 retired += set(keyspace.directory.chunks) - set(chunks[name][part])
         for name, data in session.records.pending.items():
             retired += records.pop(name, [])
@@ -90,10 +90,12 @@ def _publish(
             "tables": roots,
             "records": records,
             "retained": retired if keep else [],
-            "orphans": [blob for rows in session.staged if rows is not incoming for blob in rows.blob_ids()],
+            "orphans": [
+                blob for table in session.staged if table is not incoming for blob in table.blob_ids()
+            ],
         }
         int8 = [name for name in old.get("int8_tables", ()) if name in roots and name not in changed]
-        if int8 := int8 + [name for name, rows in changed.items() if rows.settings.dtype == "int8"]:
+        if int8 := int8 + [name for name, table in changed.items() if table.settings.dtype == "int8"]:
             manifest["int8_tables"] = int8
         if prepare is not None:
             writer.flush()
@@ -108,10 +110,10 @@ def _publish(
         transaction.put(MANIFEST, encoded)
     session.manifest, session.roots, session.records.pending = manifest, dict(roots), {}
     account.committed, account.retired, session.logged_bytes.total = account.next_id, [], 0
-    for name, rows in changed.items():
-        rows.changed = False
-        rows.start_log()
-        for part, keyspace in rows.keyspaces.items():
+    for name, table in changed.items():
+        table.changed = False
+        table.start_log()
+        for part, keyspace in table.keyspaces.items():
             keyspace.directory.saved(chunks[name][part])
     if incoming is not None:
         session.staged.remove(incoming)

@@ -7,11 +7,11 @@ import numpy as np
 
 from ag.native.memory import address
 from ag.native.threads.signals import check_interrupt
+from storage.engine.open_table import KEYSPACES, OpenTable
 from storage.engine.session import Session
-from storage.engine.table_rows import KEYSPACES, Rows
 from storage.format import values
 from storage.format.keys import KeyList, unpack
-from storage.format.segments import BATCH_BYTES, Batch
+from storage.format.segments import BATCH_BYTES, KeyedRows
 from storage.format.settings import Settings
 from storage.format.types import Column
 from storage.rows import reading, writing
@@ -23,7 +23,9 @@ BUFFER_BYTES = 32 << 20
 Destination = Callable[[KeyList], np.ndarray]  # It gives each key the number of its store.
 
 
-def copy_rows(source: Rows, sessions: Sequence[Session], owner: Destination | None = None) -> list[Rows]:
+def copy_rows(
+    source: OpenTable, sessions: Sequence[Session], owner: Destination | None = None
+) -> list[OpenTable]:
     """Copies whole rows and sightings into the table of the same name in each session."""
     with source.session.lock().exclusive:
         scans = {part: source.scan(part, whole=True) for part in KEYSPACES}
@@ -42,14 +44,14 @@ def copy_rows(source: Rows, sessions: Sequence[Session], owner: Destination | No
     return targets
 
 
-def _counterpart(source: Rows, session: Session) -> Rows:
+def _counterpart(source: OpenTable, session: Session) -> OpenTable:
     with session.lock().exclusive:
         session.check_writable(f"copy {source.what}")
         target = session.rows(source.name)
         if target is None:
             target = session.create_table(source.name, source.settings)
             target.frozen = source.frozen
-        ours, theirs = (rows.settings for rows in (source, target))
+        ours, theirs = (table.settings for table in (source, target))
         if (ours.dim, ours.dtype, ours.padding_key) != (theirs.dim, theirs.dtype, theirs.padding_key):
             raise ValueError(
                 f"{source.what} has {ours} in {source.session.path}, but {theirs} in {session.path}"
@@ -63,14 +65,14 @@ def _counterpart(source: Rows, session: Session) -> Rows:
 
 
 def duplicate(
-    source: Rows,
+    source: OpenTable,
     session: Session,
     name: str,
     *,
     dim: int | None = None,
     dtype: str | None = None,
     state: bool = True,
-) -> Rows:
+) -> OpenTable:
     """Makes a new table, which appears only when it is whole. Another `dim` or `dtype` leaves the state behind."""
 
     def check_free() -> None:
@@ -79,7 +81,9 @@ def duplicate(
 
     with source.session.lock().exclusive:
         old = source.settings
-        target = Rows(session, name, dataclasses.replace(old, dim=dim or old.dim, dtype=dtype or old.dtype))
+        target = OpenTable(
+            session, name, dataclasses.replace(old, dim=dim or old.dim, dtype=dtype or old.dtype)
+        )
         target.frozen, target.updates = source.frozen, source.updates
         rule, keeps_state = source.rule, state and target.settings == old
         parts = KEYSPACES if state else KEYSPACES[:1]
@@ -104,7 +108,7 @@ def duplicate(
     return target
 
 
-def converted(batch: Batch, old: Settings, target: Rows) -> Batch:
+def converted(batch: KeyedRows, old: Settings, target: OpenTable) -> KeyedRows:
     """Rows of a table with the settings `old`, as `target` stores them. More columns start as in a new row."""
     new = target.settings
     if (new.dim, new.dtype) == (old.dim, old.dtype):
@@ -119,7 +123,7 @@ def converted(batch: Batch, old: Settings, target: Rows) -> Batch:
     return batch._replace(arrays=[values.encode(rows, new.dtype, target.what)])
 
 
-def absorb(target: Rows, batch: Batch, part: str = "rows", columns: Sequence[Column] = ()) -> None:
+def absorb(target: OpenTable, batch: KeyedRows, part: str = "rows", columns: Sequence[Column] = ()) -> None:
     """Sets at least one row with its usage. `columns` describes the arrays after the values."""
     check_interrupt()
     with target.session.lock().exclusive:
@@ -131,9 +135,9 @@ def absorb(target: Rows, batch: Batch, part: str = "rows", columns: Sequence[Col
                 keyspace.cache.arrays[number][slots] = state[span]
 
 
-def write_whole(rows: Rows) -> None:
+def write_whole(table: OpenTable) -> None:
     """Ends a bulk write, with an index of one run."""
-    with rows.session.lock().exclusive:
-        rows.budget.flush(list(rows.keyspaces.values()))
-        for keyspace in rows.keyspaces.values():
+    with table.session.lock().exclusive:
+        table.budget.flush(list(table.keyspaces.values()))
+        for keyspace in table.keyspaces.values():
             writing.merge_index(keyspace, everything=True)

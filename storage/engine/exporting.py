@@ -10,8 +10,8 @@ from ag.native.threads.signals import check_interrupt
 from storage.engine import access, history
 from storage.engine.history import Identity
 from storage.engine.maintenance import all_tables, last_commit
+from storage.engine.open_table import OpenTable
 from storage.engine.session import Session
-from storage.engine.table_rows import Rows
 from storage.errors import StoreError
 from storage.file.drafts import drafting, is_special
 from storage.format import change_file
@@ -77,8 +77,8 @@ def _changes(reader: Session, entries: list[Record]) -> Iterator[Record]:
     names = {name for entry in entries for name in entry.meta["tables"]}
     for name in sorted(names - reader.roots.keys()):
         yield Record({"kind": "no table", "name": name}, {})
-    for rows in all_tables(reader, sorted(names & reader.roots.keys())):
-        yield from _table_changes(rows, entries)
+    for table in all_tables(reader, sorted(names & reader.roots.keys())):
+        yield from _table_changes(table, entries)
     for name in sorted({name for entry in entries for name in entry.meta["records"]}):
         if (record := reader.records.read(name)) is None:
             yield Record({"kind": "no record", "name": name}, {})
@@ -87,17 +87,22 @@ def _changes(reader: Session, entries: list[Record]) -> Iterator[Record]:
             yield Record({"kind": "record", "name": name, "meta": meta}, arrays)
 
 
-def _table_changes(rows: Rows, entries: list[Record]) -> Iterator[Record]:
+def _table_changes(table: OpenTable, entries: list[Record]) -> Iterator[Record]:
     """A changed row was written after the base commit, and was either trained since, or listed by an entry."""
-    updates = [entry.meta["tables"][rows.name] for entry in entries if rows.name in entry.meta["tables"]]
+    updates = [entry.meta["tables"][table.name] for entry in entries if table.name in entry.meta["tables"]]
     whole = None in updates
-    meta = {"kind": "table", "name": rows.name, "whole": whole, "settings": dataclasses.asdict(rows.settings)}
-    yield Record({**meta, "frozen": rows.frozen, "updates": rows.updates, "version": rows.version()}, {})
-    parts = [] if whole else [keys for entry in entries if (keys := history.listed_keys(entry, rows.name))]
+    meta = {
+        "kind": "table",
+        "name": table.name,
+        "whole": whole,
+        "settings": dataclasses.asdict(table.settings),
+    }
+    yield Record({**meta, "frozen": table.frozen, "updates": table.updates, "version": table.version()}, {})
+    parts = [] if whole else [keys for entry in entries if (keys := history.listed_keys(entry, table.name))]
     listed = key_forms.concatenate([pack([]), *parts])
     listed = listed.take(np.argsort(listed.tags))
-    yield from _deletions(rows, listed)
-    for batch in rows.scan(verify=True, first_blob=0 if whole else entries[0].meta["next_blob"])[1]:
+    yield from _deletions(table, listed)
+    for batch in table.scan(verify=True, first_blob=0 if whole else entries[0].meta["next_blob"])[1]:
         check_interrupt()
         if not whole:
             tags = batch.keys.tags  # Two keys may have one tag, and then a row is sent that has not changed.
@@ -108,11 +113,11 @@ def _table_changes(rows: Rows, entries: list[Record]) -> Iterator[Record]:
             yield Record({"kind": "rows"}, arrays)
 
 
-def _deletions(rows: Rows, listed: HashedKeys) -> Iterator[Record]:
+def _deletions(table: OpenTable, listed: HashedKeys) -> Iterator[Record]:
     """The keys are sorted by their tags, so those that were listed several times lie together."""
     for start in range(0, len(listed.tags), _DELETIONS_PER_RECORD):
         keys = listed.take(slice(start, start + _DELETIONS_PER_RECORD))
-        gone = unpack(keys.take(~access.contains(rows, keys)), len(keys.spans) > 0, rows.where)
+        gone = unpack(keys.take(~access.contains(table, keys)), len(keys.spans) > 0, table.where)
         if len(gone):
             distinct = list(dict.fromkeys(gone)) if isinstance(gone, list) else np.unique(gone)
             yield Record({"kind": "no rows"}, key_forms.to_arrays(pack(distinct)))

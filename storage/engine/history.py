@@ -12,7 +12,7 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from storage.engine.table_rows import Rows
+from storage.engine.open_table import OpenTable
 from storage.errors import CorruptStoreError
 from storage.format import codec
 from storage.format import keys as key_forms
@@ -70,7 +70,7 @@ def oldest_since(manifest: Manifest) -> int:
 
 
 def new_entry(
-    view: View, old: Manifest, changed: Mapping[str, Rows | None], records: Iterable[str]
+    view: View, old: Manifest, changed: Mapping[str, OpenTable | None], records: Iterable[str]
 ) -> Record:
     """`changed` has None for a table that is gone. The others' caches must be empty.
 
@@ -78,8 +78,8 @@ def new_entry(
     """
     entry = Record({**identity_of(view, old)._asdict(), "next_blob": old["next_blob"]}, {})
     entry.meta.update(tables=dict.fromkeys(changed), records=list(records))
-    for name, rows in changed.items():
-        keyspace = None if rows is None else rows.keyspaces.get("rows")
+    for name, table in changed.items():
+        keyspace = None if table is None else table.keyspaces.get("rows")
         if keyspace is None or (log := keyspace.log) is None or log.parts is None:
             continue
         # Keys that take more room than the whole table are not worth listing.

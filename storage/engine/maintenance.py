@@ -16,8 +16,8 @@ from storage.engine import access, history
 from storage.engine.commit import commit, commit_same_content
 from storage.engine.copying import BUFFER_BYTES, duplicate, write_whole
 from storage.engine.history import WHOLE_COPY, Identity
+from storage.engine.open_table import OpenTable
 from storage.engine.session import COMPACTING, Session
-from storage.engine.table_rows import Rows
 from storage.errors import StoreError
 from storage.file import registry
 from storage.file.drafts import drafting
@@ -46,11 +46,11 @@ def last_commit(session: Session) -> Iterator[Session]:
         reader.close(save=False)
 
 
-def all_tables(session: Session, names: Iterable[str] | None = None) -> list[Rows]:
+def all_tables(session: Session, names: Iterable[str] | None = None) -> list[OpenTable]:
     """Opens the tables, or those with these names."""
     with session.lock().exclusive:
         chosen = sorted(session.roots) if names is None else names
-        return [rows for name in chosen if (rows := session.rows(name)) is not None]
+        return [table for name in chosen if (table := session.rows(name)) is not None]
 
 
 def _write_copy(
@@ -128,8 +128,8 @@ def _compact_to_new_file(session: Session) -> bool:
 
 
 def _compact_in_place(session: Session) -> None:
-    for rows in all_tables(session):
-        for keyspace in rows.keyspaces.values():
+    for table in all_tables(session):
+        for keyspace in table.keyspaces.values():
             directory = keyspace.loaded_directory()
             numbers = directory.in_order()
             entries = directory.entries[numbers]
@@ -137,7 +137,7 @@ def _compact_in_place(session: Session) -> None:
                 entries[:, layout.COLUMNS] > 0
             )
             wasteful = (entries[:, LIVE] < entries[:, ROWS]) | stale_state
-            rows.changed = True
+            table.changed = True
             if wasteful.any():  # All later segments are rewritten too, so that the rows keep their order.
                 writing.rewrite(keyspace, numbers[wasteful.argmax() :], interruptible=True)
             writing.merge_index(keyspace, everything=True)
@@ -152,14 +152,14 @@ def verify(session: Session) -> dict[str, int]:
             reader.records.read(name)
         for page in history.pages_of(reader.manifest):
             reader.view.read(page.blobs, "the history")
-        for rows in tables:
-            for part, keyspace in rows.keyspaces.items():
-                _verify_keyspace(rows, part, keyspace)
-        count = sum(rows.count for rows in tables)
+        for table in tables:
+            for part, keyspace in table.keyspaces.items():
+                _verify_keyspace(table, part, keyspace)
+        count = sum(table.count for table in tables)
         return {"tables": len(tables), "rows": count, "records": len(names)}
 
 
-def _verify_keyspace(rows: Rows, part: str, keyspace: Keyspace) -> None:
+def _verify_keyspace(table: OpenTable, part: str, keyspace: Keyspace) -> None:
     view, directory = keyspace.view, keyspace.loaded_directory()
     for block in keyspace.index.blocks:
         view.payload(block, f"the index of {keyspace.what}", verify=True)
@@ -167,8 +167,8 @@ def _verify_keyspace(rows: Rows, part: str, keyspace: Keyspace) -> None:
         if len(live_rows(entry)) != entry[LIVE]:
             raise view.damaged(f"the directory of {keyspace.what} miscounts the rows of blob {entry[ID]}")
     count = 0
-    for batch in rows.scan(part, whole=True)[1]:
-        found, present = access.read(rows, batch.keys, part)
+    for batch in table.scan(part, whole=True)[1]:
+        found, present = access.read(table, batch.keys, part)
         if not present.all() or (found.size and found.tobytes() != values.decode(batch.arrays[0]).tobytes()):
             raise view.damaged(f"the index of {keyspace.what} does not lead to all of its rows")
         count += len(present)
@@ -180,7 +180,7 @@ def stats(session: Session) -> dict[str, Any]:
     with session.lock().exclusive:
         session.check_open()
         session.writer.wait()
-        tables = {rows.name: _table_stats(rows) for rows in all_tables(session)}
+        tables = {open_table.name: _table_stats(open_table) for open_table in all_tables(session)}
         newest, readers = session.view.environment.readers()
         oldest = min(readers, default=None)
         return {
@@ -201,10 +201,10 @@ def stats(session: Session) -> dict[str, Any]:
         }
 
 
-def _table_stats(rows: Rows) -> dict[str, Any]:
-    settings, keyspace = rows.settings, rows.keyspaces.get("rows")
+def _table_stats(table: OpenTable) -> dict[str, Any]:
+    settings, keyspace = table.settings, table.keyspaces.get("rows")
     live = stored = segments = 0
-    for each in rows.keyspaces.values():
+    for each in table.keyspaces.values():
         entries = each.loaded_directory().entries
         sizes = entries[:, SEAL] >> 32
         live += int((sizes * entries[:, LIVE] // np.maximum(entries[:, ROWS], 1)).sum())
@@ -212,15 +212,15 @@ def _table_stats(rows: Rows) -> dict[str, Any]:
         stored += int(sizes.sum() + (each.index.blocks[:, SEAL] >> 32).sum())
         segments += int(np.count_nonzero(sizes))
     return {
-        "rows": rows.count,
+        "rows": table.count,
         "dim": settings.dim,
         "dtype": settings.dtype,
         "key_type": settings.key_type,
-        "frozen": rows.frozen,
-        "optimizer": rows.rule,
+        "frozen": table.frozen,
+        "optimizer": table.rule,
         "state": [] if keyspace is None else [column.name for column in keyspace.row_format.columns[1:]],
-        "updates": rows.updates,
-        "awaiting_admission": len(rows.keyspaces.get("sightings", ())),
+        "updates": table.updates,
+        "awaiting_admission": len(table.keyspaces.get("sightings", ())),
         "cached_rows": 0 if keyspace is None else len(keyspace.cache) + len(keyspace.frozen),
         "live_bytes": live,
         "stored_bytes": stored,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from storage.engine.table_rows import Rows, read_root
+from storage.engine.open_table import OpenTable, read_root
 from storage.errors import StoreError
 from storage.format.blobs import Blobs, Manifest, View
 from storage.format.settings import Settings
@@ -51,39 +51,39 @@ def prepare_move(
     stored, before = manifest["tables"], {} if old is None else old["tables"]
     # A departed table comes back if a commit has one like it. The open ones go first, to free their names.
     moving = [
-        rows
-        for rows in [*session.tables.values(), *session.departed]
-        if rows.gone or rows.name not in stored or stored[rows.name] != before.get(rows.name)
+        table
+        for table in [*session.tables.values(), *session.departed]
+        if table.gone or table.name not in stored or stored[table.name] != before.get(table.name)
     ]
-    roots = {rows: read_root(view, stored.get(rows.name), rows.name) for rows in moving}
+    roots = {table: read_root(view, stored.get(table.name), table.name) for table in moving}
     if load and strict:
-        for rows, root in roots.items():
-            _check_layers(rows, root, view)
+        for table, root in roots.items():
+            _check_layers(table, root, view)
     keyspaces = {
-        rows: rows.open_keyspaces(root, account)
-        for rows, root in roots.items()
-        if root is not None and _is_alike(rows.settings, root)
+        table: table.open_keyspaces(root, account)
+        for table, root in roots.items()
+        if root is not None and _is_alike(table.settings, root)
     }
     loads = session.records.prepare_loads(view, manifest, old, strict) if load else []
-    visibly = bool(loads or keyspaces or any(not rows.gone for rows in roots))
+    visibly = bool(loads or keyspaces or any(not table.gone for table in roots))
 
     def move() -> None:
         with _moving(session, visibly):
             session.roots, session.records.pending = dict(stored), {}
             session.view, session.manifest, session.blobs = view, manifest, account
-            for rows, root in roots.items():
-                if rows.gone and (rows not in keyspaces or rows.name in session.tables):
+            for table, root in roots.items():
+                if table.gone and (table not in keyspaces or table.name in session.tables):
                     continue
-                if root is not None and rows in keyspaces:
-                    rows.adopt(root, keyspaces[rows])
-                    if rows.gone:
-                        session.departed.remove(rows)
-                        session.tables[rows.name], rows.gone = rows, ""
+                if root is not None and table in keyspaces:
+                    table.adopt(root, keyspaces[table])
+                    if table.gone:
+                        session.departed.remove(table)
+                        session.tables[table.name], table.gone = table, ""
                 elif root is None and keep_absent:
-                    rows.reset()
-                    session.roots[rows.name] = []
+                    table.reset()
+                    session.roots[table.name] = []
                 else:
-                    depart(session, rows, "is not in this commit" if root is None else _REPLACED)
+                    depart(session, table, "is not in this commit" if root is None else _REPLACED)
             account.view = view  # Until now, kernels may have read pages that only the old view pins.
             for take_on in loads:
                 take_on()
@@ -91,18 +91,18 @@ def prepare_move(
     return move
 
 
-def depart(session: "Session", rows: Rows, reason: str) -> None:
+def depart(session: "Session", table: OpenTable, reason: str) -> None:
     """Ends an open table, until a move brings it back."""
-    del session.tables[rows.name]
-    session.departed.append(rows)
-    rows.end(reason)
+    del session.tables[table.name]
+    session.departed.append(table)
+    table.end(reason)
 
 
-def _check_layers(rows: Rows, root: Record | None, view: View) -> None:
+def _check_layers(table: OpenTable, root: Record | None, view: View) -> None:
     """Raises if the layers on a table could not go on with what a commit has in its place."""
-    if rows.attachment is None or rows.gone:
+    if table.attachment is None or table.gone:
         return
-    ours, theirs = rows.settings, None if root is None else Settings(**root.meta["settings"])
+    ours, theirs = table.settings, None if root is None else Settings(**root.meta["settings"])
     if root is None or theirs is None:
         found = "lacks it"
     elif not _is_alike(ours, root):
@@ -112,7 +112,7 @@ def _check_layers(rows: Rows, root: Record | None, view: View) -> None:
     else:
         return
     raise StoreError(
-        f"a layer reads {rows.what}, and the new commit of {view.environment.path} {found}. Nothing has moved; "
+        f"a layer reads {table.what}, and the new commit of {view.environment.path} {found}. Nothing has moved; "
         "to use that commit, open a new Store and build the model on it"
     )
 
@@ -129,17 +129,17 @@ def _moving(session: "Session", visibly: bool) -> Iterator[None]:
 
 def take_over(session: "Session", name: str) -> None:
     """An open table goes on with the rows that were imported under its name, if they are like its own."""
-    if (rows := session.tables.get(name)) is None:
+    if (table := session.tables.get(name)) is None:
         return
     try:
         root = read_root(session.view, session.roots[name], name)
-        if root is not None and _is_alike(rows.settings, root):
-            keyspaces = rows.open_keyspaces(root, session.blobs)
+        if root is not None and _is_alike(table.settings, root):
+            keyspaces = table.open_keyspaces(root, session.blobs)
             with _moving(session, True):
-                rows.adopt(root, keyspaces)
-            rows.frozen, rows = False, None
+                table.adopt(root, keyspaces)
+            table.frozen, table = False, None
     finally:
-        if rows is not None:
+        if table is not None:
             session.tables.pop(name).end(_REPLACED)
 
 

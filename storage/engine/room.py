@@ -3,38 +3,38 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from storage.engine.table_rows import Rows
+from storage.engine.open_table import OpenTable
 from storage.rows.budget import Need, check_key_length
 from storage.rows.descriptors import RequestHeader, spans_of
 
 
 class Demand(NamedTuple):
-    rows: Rows
+    table: OpenTable
     keys: int
     text: int | None  # It counts the bytes of string keys, and is None for integers.
 
 
-def demand_of(rows: Rows, request: RequestHeader) -> Demand:
+def demand_of(table: OpenTable, request: RequestHeader) -> Demand:
     """What a request that is still in memory asks of a table."""
     count = request.key_count
     if not request.spans:
-        return Demand(rows, count, None)
+        return Demand(table, count, None)
     lengths = spans_of(request)["length"]
-    check_key_length(rows.what, lengths.max())
-    return Demand(rows, count, int(lengths.sum()))
+    check_key_length(table.what, lengths.max())
+    return Demand(table, count, int(lengths.sum()))
 
 
 def make_room(demands: Sequence[Demand]) -> None:
     """For tables of one store, all at once even if they exceed its cache. Nothing changes that a lookup could show."""
-    session = demands[0].rows.session
+    session = demands[0].table.session
     with session.lock().exclusive:
         needs = []
-        for rows, keys, text in demands:
-            rows.check_writable()
-            for part in ("rows", "sightings") if rows.settings.admit_after > 1 else ("rows",):
-                keyspace = rows.keyspace_for(text is not None, part)
+        for table, keys, text in demands:
+            table.check_writable()
+            for part in ("rows", "sightings") if table.settings.admit_after > 1 else ("rows",):
+                keyspace = table.keyspace_for(text is not None, part)
                 keyspace.loaded_directory()
                 needs.append(Need(keyspace, keys, text or 0))
         session.budget.reserve(needs, recurring=True)
-        for rows, _, _ in demands:
-            rows.descriptor.open_for_changes(rows.settings, rows.keyspaces)
+        for table, _, _ in demands:
+            table.descriptor.open_for_changes(table.settings, table.keyspaces)

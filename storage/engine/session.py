@@ -18,8 +18,8 @@ from ag.native.threads.critical import critical
 from ag.native.threads.rwlock import RWLock
 from storage.engine import commit, unclosed
 from storage.engine.moving import depart, manifest_of, move_to_commit, prepare_move
+from storage.engine.open_table import OpenTable, read_root
 from storage.engine.records import Records
-from storage.engine.table_rows import Rows, read_root
 from storage.errors import StoreError
 from storage.file import environment, registry, system
 from storage.file.environment import DATA_FILE, Environment
@@ -71,10 +71,10 @@ class Session:
         self.writer, self.prefetcher = BackgroundWriter(), Prefetcher()
         self.budget = Budget(cache_bytes, self.writer, self)
         self.records, self.logged_bytes = Records(self), LoggedBytes()
-        self.tables: dict[str, Rows] = {}
-        self.staged: list[Rows] = []
-        self.departed: list[Rows] = []
-        self.changed: dict[Rows, None] = {}  # It serves as an ordered set: see `Rows.changed`.
+        self.tables: dict[str, OpenTable] = {}
+        self.staged: list[OpenTable] = []
+        self.departed: list[OpenTable] = []
+        self.changed: dict[OpenTable, None] = {}  # It serves as an ordered set: see `OpenTable.changed`.
         self.copied_into = ""  # A writer becomes read-only in a forked process or a pickled copy.
         # If other processes hold some of the rows, `nn` fetches them with this.
         self.router: Callable[..., Any] | None = None
@@ -135,8 +135,8 @@ class Session:
         return View(opened, pinned=self.readonly, on_loss=weakref.WeakMethod(self._revoke_tables))
 
     def _revoke_tables(self) -> None:
-        for rows in [*self.tables.values(), *self.staged]:
-            rows.descriptor.revoke()
+        for table in [*self.tables.values(), *self.staged]:
+            table.descriptor.revoke()
 
     def lock(self) -> RWLock:
         self.reconnect()
@@ -161,8 +161,8 @@ class Session:
         self.writer.forget()
         self.prefetcher.forget()
         self._revoke_tables()
-        for rows in [*self.tables.values(), *self.staged]:
-            rows.descriptor.lock.reset()
+        for table in [*self.tables.values(), *self.staged]:
+            table.descriptor.lock.reset()
 
     def check_open(self) -> None:
         if self.closed:
@@ -174,48 +174,48 @@ class Session:
             reason = f" in {self.copied_into}, since a store has one writer" if self.copied_into else ""
             raise StoreError(f"cannot {action}: the store {self.path} is read-only{reason}")
 
-    def rows(self, name: str) -> Rows | None:
+    def rows(self, name: str) -> OpenTable | None:
         """Opens a table. Needs the lock exclusively."""
         if name not in self.tables:
             root = read_root(self.view, self.roots.get(name), name)
             if root is None:
                 return None
-            self.tables[name] = Rows.open(self, name, root)
+            self.tables[name] = OpenTable.open(self, name, root)
         return self.tables[name]
 
     def check_free(self, name: str) -> None:
         if name in self.roots:
             raise ValueError(f"the store {self.path} already has a table {name!r}; delete or rename it first")
 
-    def create_table(self, name: str, settings: Settings) -> Rows:
-        return self.add_table(Rows(self, name, settings))
+    def create_table(self, name: str, settings: Settings) -> OpenTable:
+        return self.add_table(OpenTable(self, name, settings))
 
-    def add_table(self, rows: Rows) -> Rows:
-        self.tables[rows.name], self.roots[rows.name], rows.changed = rows, [], True
-        return rows
+    def add_table(self, table: OpenTable) -> OpenTable:
+        self.tables[table.name], self.roots[table.name], table.changed = table, [], True
+        return table
 
-    def rename_table(self, rows: Rows, name: str) -> None:
+    def rename_table(self, table: OpenTable, name: str) -> None:
         self.check_free(name)
-        self.tables[name], self.roots[name] = self.tables.pop(rows.name), self.roots.pop(rows.name)
-        rows.rename(name)
+        self.tables[name], self.roots[name] = self.tables.pop(table.name), self.roots.pop(table.name)
+        table.rename(name)
 
-    def abandon(self, rows: Rows) -> None:
+    def abandon(self, table: OpenTable) -> None:
         """Gives up a table that is being filled out of sight, unless it is no longer staged."""
         with self.lock().exclusive:
-            if rows in self.staged:
-                rows.settle()
-                self.staged.remove(rows)
+            if table in self.staged:
+                table.settle()
+                self.staged.remove(table)
                 if not self.closed:
-                    self.blobs.release(rows.blob_ids())
-                rows.end("was given up")
+                    self.blobs.release(table.blob_ids())
+                table.end("was given up")
 
-    def delete_table(self, rows: Rows) -> None:
-        rows.settle()
-        self.blobs.release(rows.blob_ids() + self.roots.pop(rows.name))
-        self.tables.pop(rows.name).end("was deleted")
+    def delete_table(self, table: OpenTable) -> None:
+        table.settle()
+        self.blobs.release(table.blob_ids() + self.roots.pop(table.name))
+        self.tables.pop(table.name).end("was deleted")
 
-    def changed_tables(self) -> list[Rows]:
-        return [rows for rows in self.changed if self.tables.get(rows.name) is rows]
+    def changed_tables(self) -> list[OpenTable]:
+        return [table for table in self.changed if self.tables.get(table.name) is table]
 
     def has_changes(self) -> bool:
         return not self.readonly and bool(
@@ -312,12 +312,12 @@ class Session:
             # The child of a writer loses what was never committed, and that must not keep it from all the rest.
             of_writer = forked and self._was_writer
             load = not forked or of_writer or view.manifest() != self.manifest
-            layers = [rows for rows in self.changed_tables() if of_writer and rows.attachment is not None]
-            trained = {rows: rows.current_token() for rows in layers}
+            layers = [table for table in self.changed_tables() if of_writer and table.attachment is not None]
+            trained = {table: table.current_token() for table in layers}
             move_to_commit(self, view, load=load, strict=not of_writer)
-            for rows, version in trained.items():
-                if not rows.gone and rows.current_token() != version:
-                    depart(self, rows, _LEFT_IN_PARENT)
+            for table, version in trained.items():
+                if not table.gone and table.current_token() != version:
+                    depart(self, table, _LEFT_IN_PARENT)
         except BaseException:
             registry.release(new)
             raise
@@ -357,8 +357,8 @@ class Session:
         self.prefetcher.forget()
         self.writer.wait()
         self.writer.forget()
-        for rows in [*self.tables.values(), *self.staged]:
-            rows.use_keyspaces({})
+        for table in [*self.tables.values(), *self.staged]:
+            table.use_keyspaces({})
         self.records.pending = {}
         self.records.bound.clear()
         for name in ("view", "blobs"):

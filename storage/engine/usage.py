@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from storage.engine import access
-from storage.engine.table_rows import KEYSPACES, Rows
+from storage.engine.open_table import KEYSPACES, OpenTable
 from storage.format import keys as key_forms
 from storage.format.keys import HashedKeys, KeyList, mix, pack, unpack
 from storage.format.layout import COUNT_BITS, IMPORTED, MAX_COUNT
@@ -15,59 +15,59 @@ from storage.rows.lookups import USAGE_COLUMN
 SAMPLER_KEYS = 1 << 22
 
 
-def _usage(rows: Rows, keys: HashedKeys, part: str) -> tuple[np.ndarray, np.ndarray]:
+def _usage(table: OpenTable, keys: HashedKeys, part: str) -> tuple[np.ndarray, np.ndarray]:
     usage = np.empty((len(keys.tags), 1), np.int64)
-    return usage[:, 0], access.read_into(rows, keys, usage, part, USAGE_COLUMN)
+    return usage[:, 0], access.read_into(table, keys, usage, part, USAGE_COLUMN)
 
 
-def counts(rows: Rows, keys: KeyList) -> np.ndarray:
+def counts(table: OpenTable, keys: KeyList) -> np.ndarray:
     packed = pack(keys)
-    with rows.unchanging():
-        (of_rows, present), (of_waiting, _) = (_usage(rows, packed, part) for part in KEYSPACES)
+    with table.unchanging():
+        (of_rows, present), (of_waiting, _) = (_usage(table, packed, part) for part in KEYSPACES)
     # A key that was put while it awaited admission has both, and pruning goes by its row.
     return np.where(present, of_rows, of_waiting) & MAX_COUNT
 
 
-def ages(rows: Rows, keys: KeyList) -> np.ndarray:
-    with rows.unchanging():
-        usage, present = _usage(rows, pack(keys), "rows")
-        rows.check_present(keys, present)
-        return rows.updates - (usage >> (COUNT_BITS + 1))
+def ages(table: OpenTable, keys: KeyList) -> np.ndarray:
+    with table.unchanging():
+        usage, present = _usage(table, pack(keys), "rows")
+        table.check_present(keys, present)
+        return table.updates - (usage >> (COUNT_BITS + 1))
 
 
-def optimizer_state(rows: Rows, keys: KeyList) -> dict[str, np.ndarray]:
+def optimizer_state(table: OpenTable, keys: KeyList) -> dict[str, np.ndarray]:
     packed, state = pack(keys), {}
-    with rows.unchanging():
-        rows.check_present(keys, access.contains(rows, packed))
-        keyspace = rows.keyspaces.get("rows")
+    with table.unchanging():
+        table.check_present(keys, access.contains(table, packed))
+        keyspace = table.keyspaces.get("rows")
         for number, column in enumerate(() if keyspace is None else keyspace.row_format.columns[1:], 1):
             state[column.name] = np.empty((len(keys), column.width), column.dtype)
-            access.read_into(rows, packed, state[column.name], column=number)
+            access.read_into(table, packed, state[column.name], column=number)
     return state
 
 
 def prune(
-    rows: Rows, min_count: int | None, max_age: int | None, include_imported: bool, dry_run: bool
+    table: OpenTable, min_count: int | None, max_age: int | None, include_imported: bool, dry_run: bool
 ) -> int:
     def doomed(usage: np.ndarray) -> np.ndarray:
         picked = usage & MAX_COUNT < (min_count or 0)
         if max_age is not None:
-            picked |= usage >> (COUNT_BITS + 1) < rows.updates - min(max_age, rows.updates)
+            picked |= usage >> (COUNT_BITS + 1) < table.updates - min(max_age, table.updates)
         return picked if include_imported else picked & (usage & IMPORTED == 0)
 
     if dry_run:
-        return sum(int(np.count_nonzero(doomed(batch.usage))) for batch in rows.scan(columns=0)[1])
-    with rows.session.lock().exclusive:
-        rows.check_store_writable()
-        rows.descriptor.close_for_changes()
-        rows.session.writer.finish()
-        rows.changed, before = True, rows.count
+        return sum(int(np.count_nonzero(doomed(batch.usage))) for batch in table.scan(columns=0)[1])
+    with table.session.lock().exclusive:
+        table.check_store_writable()
+        table.descriptor.close_for_changes()
+        table.session.writer.finish()
+        table.changed, before = True, table.count
         try:
-            for keyspace in rows.keyspaces.values():
+            for keyspace in table.keyspaces.values():
                 keyspace.prune(doomed)
         finally:
-            rows.descriptor.native.changes += rows.count != before
-        return before - rows.count
+            table.descriptor.native.changes += table.count != before
+        return before - table.count
 
 
 class _Ranked(NamedTuple):
@@ -79,9 +79,9 @@ class _Ranked(NamedTuple):
         return _Ranked(self.keys.take(which), self.counts[which], self.priorities[which])
 
 
-def _ranked(rows: Rows, priority: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Iterator[_Ranked]:
+def _ranked(table: OpenTable, priority: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Iterator[_Ranked]:
     """All keys, each with the `priority(tags, counts)`."""
-    for batch in rows.scan(columns=0)[1]:
+    for batch in table.scan(columns=0)[1]:
         seen = batch.usage & MAX_COUNT
         yield _Ranked(batch.keys, seen, priority(batch.keys.tags, seen))
 
@@ -109,9 +109,9 @@ def _highest(batches: Iterable[_Ranked], k: int) -> _Ranked:
     return reduced([best, *waiting]) if waiting else best
 
 
-def most_frequent(rows: Rows, k: int) -> list[tuple[Any, int]]:
-    best = _highest(_ranked(rows, lambda _, seen: seen), k)
-    keys = unpack(best.keys, rows.settings.key_type == "str", rows.where)
+def most_frequent(table: OpenTable, k: int) -> list[tuple[Any, int]]:
+    best = _highest(_ranked(table, lambda _, seen: seen), k)
+    keys = unpack(best.keys, table.settings.key_type == "str", table.where)
     pairs = zip(keys if isinstance(keys, list) else keys.tolist(), best.counts.tolist(), strict=True)
     return sorted(pairs, key=lambda pair: (-pair[1], pair[0]))
 
@@ -123,10 +123,14 @@ class Sampler:
     """
 
     def __init__(
-        self, rows: Rows, keys: HashedKeys, ends: np.ndarray | None, generator: np.random.Generator | None
+        self,
+        table: OpenTable,
+        keys: HashedKeys,
+        ends: np.ndarray | None,
+        generator: np.random.Generator | None,
     ) -> None:
         self._keys, self._ends, self._generator = keys, ends, generator
-        self._has_text, self._where = rows.settings.key_type == "str", rows.where
+        self._has_text, self._where = table.settings.key_type == "str", table.where
 
     def __call__(self, size: int | tuple[int, ...], seed: Any = None) -> np.ndarray:
         source = np.random.default_rng(self._generator if seed is None else seed)
@@ -138,7 +142,7 @@ class Sampler:
         return np.asarray(drawn, object if self._has_text else np.int64).reshape(places.shape)
 
 
-def sampler(rows: Rows, power: float, seed: Any) -> Sampler:
+def sampler(table: OpenTable, power: float, seed: Any) -> Sampler:
     """A large table is first reduced by priority sampling (Duffield, Lund and Thorup, 2007), which is unbiased."""
     generator = np.random.default_rng(seed)
     salt = generator.integers(1 << 63)
@@ -146,11 +150,11 @@ def sampler(rows: Rows, power: float, seed: Any) -> Sampler:
     def priority(tags: np.ndarray, seen: np.ndarray) -> np.ndarray:
         return seen**power / (((mix(tags ^ salt) >> np.uint64(11)) + 1.0) / 2.0**53)
 
-    kept = _highest((part.take(part.priorities > 0) for part in _ranked(rows, priority)), SAMPLER_KEYS + 1)
+    kept = _highest((part.take(part.priorities > 0) for part in _ranked(table, priority)), SAMPLER_KEYS + 1)
     if not len(kept.counts):
-        cause = "training has seen none of its keys; pass power=0" if rows.count else "it has no rows"
-        raise ValueError(f"cannot draw keys from {rows.what}: {cause}")
+        cause = "training has seen none of its keys; pass power=0" if table.count else "it has no rows"
+        raise ValueError(f"cannot draw keys from {table.what}: {cause}")
     least = kept.priorities[SAMPLER_KEYS:].sum()  # It is 0 if no key was left out.
     kept = kept.take(slice(SAMPLER_KEYS))
     ends = np.cumsum(np.maximum(kept.counts**power, least)) if power else None
-    return Sampler(rows, kept.keys, ends, None if seed is None else generator)
+    return Sampler(table, kept.keys, ends, None if seed is None else generator)

@@ -25,19 +25,19 @@ from storage.format.types import Column
 BATCH_BYTES = 8 << 20
 
 
-class Batch(NamedTuple):
+class KeyedRows(NamedTuple):
     """Whole rows. `arrays` holds the values and then each state column, all (rows, width)."""
 
     keys: HashedKeys
     usage: np.ndarray
     arrays: list[np.ndarray]
 
-    def take(self, which: slice | np.ndarray) -> "Batch":
-        return Batch(self.keys.take(which), self.usage[which], [array[which] for array in self.arrays])
+    def take(self, which: slice | np.ndarray) -> "KeyedRows":
+        return KeyedRows(self.keys.take(which), self.usage[which], [array[which] for array in self.arrays])
 
 
-def concatenate(parts: list[Batch]) -> Batch:
-    return Batch(
+def concatenate(parts: list[KeyedRows]) -> KeyedRows:
+    return KeyedRows(
         key_forms.concatenate([part.keys for part in parts]),
         np.concatenate([part.usage for part in parts]),
         [np.concatenate(arrays) for arrays in zip(*(part.arrays for part in parts), strict=True)],
@@ -108,7 +108,7 @@ def _source(array: np.ndarray, nbytes: int) -> Any:
     return _Source.values(start=address(array), stride=array.strides[0], nbytes=nbytes)
 
 
-def write(writer: Writer, shape: RowFormat, batch: Batch, rows: np.ndarray) -> list[int]:
+def write(writer: Writer, shape: RowFormat, batch: KeyedRows, rows: np.ndarray) -> list[int]:
     """Writes the listed rows of a batch as segments, and gives the number of rows in each."""
     room, stored = layout.BLOCK_BYTES - 8 * len(shape.columns), shape.stored_bytes
     widths = list(map(row_bytes, shape.columns))
@@ -165,7 +165,9 @@ def _pack(payload: int, fields: Integers, rows: Integers, data: int, text: int) 
         at += len(rows) * size + 7 & ~7
 
 
-def read(view: View, shape: RowFormat, entry: np.ndarray, what: str, *, columns: int, verify: bool) -> Batch:
+def read(
+    view: View, shape: RowFormat, entry: np.ndarray, what: str, *, columns: int, verify: bool
+) -> KeyedRows:
     """The live rows of a segment with their first `columns` arrays. They may be views of the file."""
     payload, rows = view.payload(entry, what, verify=verify), int(entry[ROWS])
     if not verify:
@@ -176,11 +178,11 @@ def read(view: View, shape: RowFormat, entry: np.ndarray, what: str, *, columns:
     cells, arrays = np.ascontiguousarray(cells[live]), [array[live] for array in arrays[:columns]]
     arrays += [np.full((len(cells), c.width), c.fill, c.dtype) for c in shape.columns[len(arrays) : columns]]
     if not shape.text:
-        return Batch(HashedKeys(cells, NO_SPANS, NO_BYTES), usage[live], arrays)
+        return KeyedRows(HashedKeys(cells, NO_SPANS, NO_BYTES), usage[live], arrays)
     spans = np.stack([cells >> 32 & 0xFFFFFFFF, cells & 0xFFFFFFFF], axis=1)
     if (spans[:, 0] + spans[:, 1] > len(payload)).any():
         raise view.damaged(f"a key in blob {entry[ID]} of {what} lies outside it")
-    return Batch(key_forms.text_keys(payload, spans), usage[live], arrays)
+    return KeyedRows(key_forms.text_keys(payload, spans), usage[live], arrays)
 
 
 def grouped(entries: np.ndarray, shape: RowFormat) -> Iterator[slice]:

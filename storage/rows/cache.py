@@ -9,7 +9,7 @@ from ag.native.structs import words_of
 from ag.native.text import TextSpan
 from storage.format.keys import NO_SPANS, HashedKeys
 from storage.format.layout import DELETED
-from storage.format.segments import Batch, RowFormat, row_bytes
+from storage.format.segments import KeyedRows, RowFormat, row_bytes
 from storage.rows.descriptors import (
     CacheColumn,
     NativeCache,
@@ -125,11 +125,11 @@ class Cache:
         self.native.used = self.native.text_used = 0
         self._buckets.fill(0)
 
-    def batch(self) -> Batch:
+    def batch(self) -> KeyedRows:
         """Views of the slots in use."""
         used = len(self)
         keys = HashedKeys(self._tags[:used], self._spans[:used], self._text[: self.native.text_used])
-        return Batch(keys, self.usage[:used], [array[:used] for array in self.arrays])
+        return KeyedRows(keys, self.usage[:used], [array[:used] for array in self.arrays])
 
     def live_slots(self) -> np.ndarray:
         return np.flatnonzero((self.usage[: len(self)] != DELETED) & ~self.moved[: len(self)])

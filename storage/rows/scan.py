@@ -9,7 +9,7 @@ from ag.native.structs import Ref, Struct
 from storage.format import segments
 from storage.format.blobs import View
 from storage.format.layout import DEAD, ID, LIVE, OFFSET, ROWS, SEAL
-from storage.format.segments import Batch
+from storage.format.segments import KeyedRows
 from storage.rows.cache import Cache
 from storage.rows.keyspace import Keyspace
 
@@ -73,7 +73,7 @@ class Scan:
             cell_stride=stride, text=payloads, text_bytes=sizes, dead_bits=bits,
         )  # fmt: skip
 
-    def _cached_spans(self, batch: Batch) -> np.ndarray:
+    def _cached_spans(self, batch: KeyedRows) -> np.ndarray:
         (tags, texts, data), values, most = batch.keys, batch.arrays[0], 1 << self.row_format.row_bits
         cells = texts[:, 0] << 32 | texts[:, 1] if len(texts) else tags
         self._kept.append(cells)
@@ -84,7 +84,7 @@ class Scan:
             cell_stride=8, text=address(data), text_bytes=len(data),
         )  # fmt: skip
 
-    def next(self) -> Batch | None:
+    def next(self) -> KeyedRows | None:
         """A copy of some more rows, oldest first."""
         self.view.check()
         group = next(self._groups, None)
@@ -110,15 +110,15 @@ def _spans(count: int, **fields: np.ndarray | int) -> np.ndarray:
     return spans
 
 
-def _copy(cache: Cache, columns: int) -> Batch:
+def _copy(cache: Cache, columns: int) -> KeyedRows:
     batch = cache.batch()
     batch = batch._replace(arrays=batch.arrays[:columns]).take(cache.live_slots())
     return batch._replace(keys=batch.keys._replace(data=batch.keys.data.copy()))
 
 
-def resized(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
+def resized(batches: Iterable[KeyedRows], size: int) -> Iterator[KeyedRows]:
     """The same rows in batches of `size`, but for the last."""
-    held: list[Batch] = []
+    held: list[KeyedRows] = []
     count = 0
     for batch in batches:
         start = 0

@@ -16,7 +16,7 @@ from storage.format.blobs import Writer
 from storage.format.directory import live_rows
 from storage.format.index import index_entries
 from storage.format.layout import ID, LIVE
-from storage.format.segments import Batch
+from storage.format.segments import KeyedRows
 from storage.rows.cache import Cache
 from storage.rows.keylog import first_usage_after
 from storage.rows.keyspace import Keyspace
@@ -38,7 +38,7 @@ class _Append:
     def __init__(
         self,
         keyspace: Keyspace,
-        batch: Batch | None = None,
+        batch: KeyedRows | None = None,
         rows: np.ndarray = _NONE,
         have_died: Callable[[], np.ndarray] = lambda: _NONE,
         *,

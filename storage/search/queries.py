@@ -14,7 +14,7 @@ from ag.kernels import vectors
 from ag.native.jit import part_kernel
 from ag.native.memory import address, aligned_bytes
 from ag.native.threads import pool
-from storage.engine.table_rows import Rows
+from storage.engine.open_table import OpenTable
 from storage.format.keys import KeyList, decode_keys, pack
 from storage.format.settings import Settings, one_of, whole_number
 from storage.format.values import read_type
@@ -33,33 +33,33 @@ _part_kernel = functools.cache(lambda dtype: part_kernel(kernels.search_part, dt
 
 
 def search(
-    rows: Rows, queries: ArrayLike, k: int, metric: str, exclude: Iterable[Any] | None
+    table: OpenTable, queries: ArrayLike, k: int, metric: str, exclude: Iterable[Any] | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    queries, k = _checked(rows, queries), whole_number("k", k, 0)
+    queries, k = _checked(table, queries), whole_number("k", k, 0)
     kind = job.METRICS.index(one_of("metric", metric, job.METRICS))
-    excluded = None if exclude is None else _exclusions(rows, exclude, len(queries))
+    excluded = None if exclude is None else _exclusions(table, exclude, len(queries))
     if k == 0:
-        return _best(rows, queries, 0, kind, excluded)
-    version = rows.quick_version()
-    keys, scores = _best(rows, queries, k + 1, kind, excluded)
-    return ties.without_last_place(keys, scores, lambda: _repeater(rows, version, queries, kind, excluded))
+        return _best(table, queries, 0, kind, excluded)
+    version = table.quick_version()
+    keys, scores = _best(table, queries, k + 1, kind, excluded)
+    return ties.without_last_place(keys, scores, lambda: _repeater(table, version, queries, kind, excluded))
 
 
 def _repeater(
-    rows: Rows, version: str, queries: np.ndarray, kind: int, excluded: list[KeyList] | None
+    open_table: OpenTable, version: str, queries: np.ndarray, kind: int, excluded: list[KeyList] | None
 ) -> ties.Search:
     """It has copies of the arguments, which the caller may change, and does not keep the table alive."""
     table, queries, excluded = (
-        weakref.ref(rows),
+        weakref.ref(open_table),
         queries.copy(),
         excluded and [keys.copy() for keys in excluded],
     )
 
     def search_again(number: int, k: int) -> ties.Answers:
-        if (rows := table()) is not None:
+        if (open_table := table()) is not None:
             own = slice(number, number + 1)
-            answers = _best(rows, queries[own], k, kind, excluded and excluded[own])
-            if rows.quick_version() == version:
+            answers = _best(open_table, queries[own], k, kind, excluded and excluded[own])
+            if open_table.quick_version() == version:
                 return answers
         raise ValueError(
             "its answer ends inside a tie, and the rest of that cannot be found any more. "
@@ -69,9 +69,11 @@ def _repeater(
     return search_again
 
 
-def _best(rows: Rows, queries: np.ndarray, k: int, kind: int, excluded: list[KeyList] | None) -> ties.Answers:
-    with rows.session.lock().exclusive:  # Neither `close` nor `refresh` may come between these.
-        scan, settings = rows.open_scan(), rows.settings
+def _best(
+    table: OpenTable, queries: np.ndarray, k: int, kind: int, excluded: list[KeyList] | None
+) -> ties.Answers:
+    with table.session.lock().exclusive:  # Neither `close` nor `refresh` may come between these.
+        scan, settings = table.open_scan(), table.settings
         spans = None if scan is None else scan.spans()
     has_text = settings.key_type == "str"
     keys = np.full((len(queries), k), None if has_text else -1, object if has_text else np.int64)
@@ -86,30 +88,30 @@ def _best(rows: Rows, queries: np.ndarray, k: int, kind: int, excluded: list[Key
         asking = np.flatnonzero(queries.any(axis=1)) if kind == job.COSINE else np.arange(len(queries))
         for start in range(0, len(asking), size):
             which = asking[start : start + size]
-            group = _Group(rows, settings, queries[which].astype(np.float64, order="C"), k, kind, parts)
+            group = _Group(table, settings, queries[which].astype(np.float64, order="C"), k, kind, parts)
             group.exclude([[]] * len(which) if excluded is None else [excluded[i] for i in which])
             keys[which, :k], scores[which, :k] = group.run(scan, spans)
     return keys, -scores if kind == job.L2 else scores
 
 
-def _checked(rows: Rows, queries: ArrayLike) -> np.ndarray:
-    array, dim = np.asarray(queries), rows.settings.dim
+def _checked(table: OpenTable, queries: ArrayLike) -> np.ndarray:
+    array, dim = np.asarray(queries), table.settings.dim
     if array.dtype.kind not in "biuf":
         raise TypeError(f"queries must be real numbers, got {array.dtype}; `get` gives the rows of keys")
     if array.shape == (0,):
         array = array.reshape(0, dim)
     if array.shape[1:] != (dim,):
         hint = "; for one query pass [query]" if array.shape == (dim,) else ""
-        raise ValueError(f"{rows.what} takes queries of shape (n, {dim}), got {array.shape}{hint}")
+        raise ValueError(f"{table.what} takes queries of shape (n, {dim}), got {array.shape}{hint}")
     if not (finite := np.isfinite(array).all(axis=1)).all():
         raise ValueError(f"query {finite.argmin()} is not finite")
     return array
 
 
-def _exclusions(rows: Rows, exclude: Iterable[Any], count: int) -> list[KeyList]:
+def _exclusions(table: OpenTable, exclude: Iterable[Any], count: int) -> list[KeyList]:
     if isinstance(exclude, str | bytes | Mapping | Set) or not isinstance(exclude, Iterable):
         raise TypeError(f"exclude must have a list of keys for each query, got {reprlib.repr(exclude)}")
-    lists = [rows.as_keys(_without_padding(keys)) for keys in exclude]
+    lists = [table.as_keys(_without_padding(keys)) for keys in exclude]
     if len(lists) != count:
         raise ValueError(
             f"exclude must have a list of keys for each of the {count} queries, got {len(lists)}"
@@ -143,10 +145,10 @@ class _Group:
     """Queries that share one pass over the table. It keeps alive the arrays whose addresses the job holds."""
 
     def __init__(
-        self, rows: Rows, settings: Settings, queries: np.ndarray, k: int, metric: int, parts: int
+        self, table: OpenTable, settings: Settings, queries: np.ndarray, k: int, metric: int, parts: int
     ) -> None:
         (count, dim), dtype = queries.shape, read_type(settings.dtype)
-        self._rows, self._dtype, self._arrays = rows, dtype, dict[str, np.ndarray]()
+        self._open_table, self._dtype, self._arrays = table, dtype, dict[str, np.ndarray]()
         self._work_per_row = dim * max(count, _MEMORY_BOUND)
         native = self._native = job.SearchJob.blank()
         native.dim, native.metric, native.k, native.query_count, native.parts = dim, metric, k, count, parts
@@ -213,7 +215,7 @@ class _Group:
 
     def run(self, scan: Scan, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The keys and scores, both (queries, k)."""
-        native, rows, kernel = self._native, self._rows, _part_kernel(self._dtype)
+        native, table, kernel = self._native, self._open_table, _part_kernel(self._dtype)
         self._give("spans", spans)
         step = (
             max(1, _MOST_WORK // (self._work_per_row * int(spans[:, RowSpan.word_of("row_count")].max())))
@@ -222,18 +224,18 @@ class _Group:
         for first in range(0, len(spans), step):
             native.next_span, native.last_span = first, min(first + step, len(spans))
             damaged = kernels.run_parts.call(kernel, native.address)
-            rows.session.check_open()
+            table.session.check_open()
             if damaged:
-                raise scan.view.damaged(f"a key of {rows.what} lies outside its blob")
+                raise scan.view.damaged(f"a key of {table.what} lies outside its blob")
         heaps.merge_and_sort.call(native.address)
         entries, scores = self._arrays["keys"][0, :, :-1], self._arrays["scores"][0, :, :-1]
         keys = self._texts(entries) if native.has_text else entries["key"]
-        rows.session.check_open()
+        table.session.check_open()
         scan.view.check()
         return keys, scores
 
     def _texts(self, entries: np.ndarray) -> np.ndarray:
         keys, found = np.full(entries.shape[:2], None, object), entries["length"] != job.VACANT
         texts = map(ctypes.string_at, entries["key"][found].tolist(), entries["length"][found].tolist())
-        keys[found] = decode_keys(texts, self._rows.where)
+        keys[found] = decode_keys(texts, self._open_table.where)
         return keys

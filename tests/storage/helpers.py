@@ -77,7 +77,7 @@ def _end_update(table: NativeTable, request: Request, applied: int) -> None:
 @contextlib.contextmanager
 def lent(table, keys, columns, counts=None):
     """The slots, values and state of the keys, as an optimizer's step gets them."""
-    rows = table._rows
+    rows = table._open_table
     keys = pack(rows.as_keys(keys))
     slots, counts = (
         np.full(len(keys.tags), -1),
@@ -99,12 +99,12 @@ def lent(table, keys, columns, counts=None):
 
 def fetch(table, keys, create):
     """The rows and which of them are present, as a lookup in a graph sees them."""
-    return access.fetch(table._rows, table._rows.as_keys(keys), create)
+    return access.fetch(table._open_table, table._open_table.as_keys(keys), create)
 
 
 def read_state(table, keys):
     """Each state column, (n, width). A row that is absent or has no state yet shows the fill."""
-    rows, state = table._rows, {}
+    rows, state = table._open_table, {}
     keys = pack(rows.as_keys(keys))
     with rows.session.lock().shared:
         for k, column in enumerate(
@@ -134,7 +134,7 @@ def assert_no_blob_is_leaked(store):
     named = [
         blob for part in ("tables", "records") for ids in session.manifest[part].values() for blob in ids
     ]
-    named += [blob for name in store.tables() for blob in store.table(name)._rows.blob_ids()]
+    named += [blob for name in store.tables() for blob in store.table(name)._open_table.blob_ids()]
     named += session.manifest["retained"] + [
         blob for page in session.manifest["history"] for blob in page[-1]
     ]

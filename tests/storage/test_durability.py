@@ -267,7 +267,7 @@ def test_noise_in_segments_and_index_never_crashes_a_lookup(tmp_path, monkeypatc
     with Store(tmp_path) as store:
         store.table("t", 4).put(keys, rows_for(range(2000)))
         store.commit()
-        keyspace = store.table("t")._rows.keyspaces["rows"]
+        keyspace = store.table("t")._open_table.keyspaces["rows"]
         references = [
             *keyspace.directory.entries[keyspace.directory.in_order(), :3],
             *keyspace.index.blocks[:, :3],

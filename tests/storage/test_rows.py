@@ -81,7 +81,7 @@ def test_state_can_be_added_later_and_cleared(tmp_path):
 
     with Store(tmp_path) as store:
         table = store.table("t", 4)
-        rows = table._rows
+        rows = table._open_table
         table.put([1, 2, 3], rows_for([1, 2, 3]))
         add(table, [1, 2])
         rows.rule = "adam"
@@ -97,7 +97,7 @@ def test_state_can_be_added_later_and_cleared(tmp_path):
         table.put(2, np.zeros(4))
     with Store(tmp_path) as store:
         table = store.table("t")
-        rows = table._rows
+        rows = table._open_table
         assert (rows.rule, steps()) == ("adam", [1, 0, 0])
         assert read_state(table, [1, 3])["late"].tolist() == [[9] * 3, [7] * 3]
         rows.clear_state()
@@ -114,7 +114,7 @@ def test_the_padding_key_never_gets_a_row(tmp_path, padding, key, admit_after):
     with Store(tmp_path) as store:
         table = store.table("t", 2, padding_key=padding, admit_after=admit_after)
         for _ in range(3):
-            rows, present = fetch(table, table._rows.as_keys([padding, key]), True)
+            rows, present = fetch(table, table._open_table.as_keys([padding, key]), True)
             add(table, [padding, key])
         assert present.tolist() == [False, True] and not rows[0].any()
         assert list(table) == [key] and not table.get(padding).any()
@@ -216,7 +216,7 @@ def test_new_state_does_not_outgrow_the_cache(tmp_path):
 def test_a_tiny_table_takes_little_memory(tmp_path):
     with Store(tmp_path) as store:
         store.table("t", 64).put(range(10), np.ones((10, 64)))
-        assert store.table("t")._rows.keyspaces["rows"].cache.arrays[0].nbytes < 20_000
+        assert store.table("t")._open_table.keyspaces["rows"].cache.arrays[0].nbytes < 20_000
 
 
 @both_key_types
@@ -226,7 +226,7 @@ def test_splitting_and_merging_keeps_rows_whole(tmp_path, kind):
         table = store.table("t", 4, admit_after=2)
         table.put(keys[:200], rows_for(range(200)))
         add(table, keys[100:])
-        table._rows.rule = "counting"
+        table._open_table.rule = "counting"
         shards = copy_table(
             table, [even, odd], lambda some: np.array([int(str(key)[-1]) % 2 for key in some])
         )
@@ -238,7 +238,7 @@ def test_splitting_and_merging_keeps_rows_whole(tmp_path, kind):
                 add(each, keys[250:])  # the second sighting
                 each.prune(min_count=1, include_imported=True)
             assert contents(merged) == contents(table) and len(table) == 150
-            assert merged._rows.rule == "counting"
+            assert merged._open_table.rule == "counting"
             states = [read_state(each, keys)[COUNTER[0].name] for each in (table, merged)]
             np.testing.assert_array_equal(*states)
 

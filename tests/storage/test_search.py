@@ -180,7 +180,7 @@ def test_moved_blobs_are_found_and_a_damaged_key_is_reported(store, tmp_path, rn
     for _ in range(3):
         table.put(make_keys("str", range(1000)), rng.normal(size=(1000, 8)))
         store.commit()
-    directory = table._rows.keyspaces["rows"].directory
+    directory = table._open_table.keyspaces["rows"].directory
     cell = 8 * directory.entries[directory.in_order()[-1], 1]
     store.close()
     shutil.copytree(store.path, tmp_path / "damaged")

@@ -80,7 +80,7 @@ class Machine(RuleBasedStateMachine):
     @rule(numbers=some_numbers, create=st.booleans())
     def update(self, numbers, create):
         keys = self.pick(set(numbers))
-        fetch(self.table, self.table._rows.as_keys(keys), create)
+        fetch(self.table, self.table._open_table.as_keys(keys), create)
         add(self.table, keys)
         for key in keys:
             if create or key in self.model:
@@ -89,7 +89,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def clear_state(self):
-        self.table._rows.clear_state()
+        self.table._open_table.clear_state()
         self.model = {key: (value, 0) for key, (value, _) in self.model.items()}
 
     @rule(keep=st.booleans())

@@ -147,10 +147,10 @@ def test_settings_persist(tmp_path):
         )
         table.frozen = True
         assert store.table("t") is table
-        settings = table._rows.settings
+        settings = table._open_table.settings
     with Store(tmp_path) as store:
         table = store.table("t", 3)
-        assert table._rows.settings == settings
+        assert table._open_table.settings == settings
         assert (table.frozen, table.key_type, table.padding_key, table.dtype) == (
             True,
             "str",
@@ -159,7 +159,7 @@ def test_settings_persist(tmp_path):
         )
         store.table("t", admit_after=1)
     with Store(tmp_path) as store:
-        assert store.table("t")._rows.settings.admit_after == 1
+        assert store.table("t")._open_table.settings.admit_after == 1
 
 
 @pytest.mark.parametrize("dim", [1, 3, 70_000])

@@ -12,7 +12,7 @@ import nn
 import storage
 from nn.core.table_param import TableParam
 from storage.backend import importing
-from storage.engine.table_rows import Rows
+from storage.engine.open_table import OpenTable
 from tests.nn.training.models import assert_same, contents
 from tests.nn.training.resumable import train
 
@@ -21,7 +21,7 @@ from tests.nn.training.resumable import train
 def announced(monkeypatch):
     """Makes every table seem to be on a slow disk, and lists the keys that are asked for."""
     calls, prefetch = [], TableParam._prefetch
-    monkeypatch.setattr(Rows, "is_cold", True)
+    monkeypatch.setattr(OpenTable, "is_cold", True)
 
     def note(table, keys):
         calls.append((table.table.name, keys.tolist()))
@@ -148,7 +148,7 @@ def test_a_step_needs_no_disk_for_rows_that_were_read_ahead(tmp_path, rng):
         blocks_read(first)
         if (unaided := blocks_read(second)) < 100:
             pytest.skip("this file system keeps its files in memory")
-        assert table._rows.is_cold
+        assert table._open_table.is_cold
         table.prefetch(third)
         for thread in threading.enumerate():
             if thread.name == "threadgrad-prefetch":

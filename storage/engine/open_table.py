@@ -1,4 +1,4 @@
-"""A table's rows, as `Table` and the layers and optimizers of `nn` use them."""
+"""A table as `Table`, and the layers and optimizers of `nn`, use it."""
 
 import dataclasses
 import os
@@ -16,7 +16,7 @@ from storage.format import keys as key_forms
 from storage.format.blobs import Blobs, View, Writer
 from storage.format.keys import HashedKeys, KeyList
 from storage.format.layout import COUNT_BITS
-from storage.format.segments import BATCH_BYTES, Batch, RowFormat
+from storage.format.segments import BATCH_BYTES, KeyedRows, RowFormat
 from storage.format.settings import Settings, whole_number
 from storage.format.types import Column, Record
 from storage.rows.budget import Budget
@@ -39,8 +39,8 @@ def read_root(view: View, ids: list[int] | None, name: str) -> Record | None:
     return codec.decode(view.read(ids, _title(name))) if ids else None
 
 
-class Rows:
-    """Keys come from `as_keys`. Every method may be called from any thread.
+class OpenTable:
+    """A table of an open store. Keys come from `as_keys`. Every method may be called from any thread.
 
     `keyspaces["rows"]` has the rows. `keyspaces["sightings"]` counts the keys that are not admitted yet, as
     rows without values. Python changes them with the store's lock held, and the table closed for changes by kernels.
@@ -61,11 +61,11 @@ class Rows:
         self._token = -1, ""  # The token holds only while the count of changes equals the one beside it.
 
     @classmethod
-    def open(cls, session: "Session", name: str, root: Record) -> "Rows":
-        rows = cls(session, name, Settings(**root.meta["settings"]))
-        rows.adopt(root, rows.open_keyspaces(root, session.blobs))
-        rows.frozen = root.meta["frozen"]
-        return rows
+    def open(cls, session: "Session", name: str, root: Record) -> "OpenTable":
+        table = cls(session, name, Settings(**root.meta["settings"]))
+        table.adopt(root, table.open_keyspaces(root, session.blobs))
+        table.frozen = root.meta["frozen"]
+        return table
 
     @property
     def frozen(self) -> bool:
@@ -375,12 +375,12 @@ class Rows:
             writable, verify = not self.session.readonly, whole or verify
             return Scan(keyspace, columns=columns, writable=writable, verify=verify, first_blob=first_blob)
 
-    def scan(self, name: str = "rows", **options: Any) -> tuple[RowFormat | None, Iterator[Batch]]:
+    def scan(self, name: str = "rows", **options: Any) -> tuple[RowFormat | None, Iterator[KeyedRows]]:
         """The batches of `open_scan`."""
         if (scan := self.open_scan(name, **options)) is None:
             return None, iter(())
 
-        def step() -> Batch | None:
+        def step() -> KeyedRows | None:
             with self.session.lock().shared:
                 self.session.check_open()
                 return scan.next()
