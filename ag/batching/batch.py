@@ -20,6 +20,7 @@ from ag.native.structs import Ref, Struct
 from ag.runtime import layout
 from ag.runtime.binding import instruction_kernel
 from ag.runtime.layout import (
+    COLUMN,
     NativePlan,
     Row,
 )
@@ -193,9 +194,7 @@ def _layout(member: Plan, count: int) -> _Layout:
         nbytes += padded(own.room)
     in_place = slots[0].runs == 1 and plan.room == plan.spec.nbytes == count * padded(member.room)
     keeps_state = plan.kind == layout.LOOKUP or plan.backward_reads(plan.differentiable)[1]
-    return _Layout(
-        plans, np.array(slots, _Slot.dtype), np.arange(1, len(slots)), nbytes, in_place, keeps_state
-    )
+    return _Layout(plans, np.array(slots, np.int64), np.arange(1, len(slots)), nbytes, in_place, keeps_state)
 
 
 class Batch:
@@ -244,6 +243,6 @@ class Batch:
         return _instruction(False, self._plan.spec.dtype)
 
     def _attach(self, tape: Tape) -> None:
-        tape.rows["batch"][self.first] = address(self._memory)
+        tape.rows[self.first, COLUMN.batch] = address(self._memory)
         if self.lookup:  # The slow path and the delivery find it there.
             tape.attach(self.first, self.lookup)

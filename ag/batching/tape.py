@@ -13,7 +13,7 @@ from ag.batching.batch import Batch
 from ag.native.memory import address, aligned_bytes
 from ag.runtime import backward, executor, layout
 from ag.runtime.backward import NONE
-from ag.runtime.layout import Instruction
+from ag.runtime.layout import COLUMN, INSTRUCTION_WORDS
 from ag.runtime.plan import Plan
 from ag.runtime.span import Span
 from ag.runtime.tape import Block, Tape
@@ -103,7 +103,7 @@ class BatchTape(Tape):
                 continue
             rows = span.rows_where(span.plan_numbers == number)
             columns = (
-                self._operands[np.add.outer(shared, self.rows["first_operand"][rows])].tolist()
+                self._operands[np.add.outer(shared, self.rows[rows, COLUMN.first_operand])].tolist()
                 if shared
                 else []
             )
@@ -142,7 +142,7 @@ class BatchTape(Tape):
         self._in_host(batch.lookup.slow_path, status, operand)
 
     def keeps_gradient(self, i: int) -> bool:
-        return self.plans[i].kind != layout.KERNEL or not self.rows["has_no_node"][i]
+        return self.plans[i].kind != layout.KERNEL or not self.rows[i, COLUMN.has_no_node]
 
     def _in_reverse(self, reached: np.ndarray) -> tuple[np.ndarray, list[Batch], np.ndarray]:
         """These rows in the reverse order of the forward pass, which keeps members together.
@@ -170,7 +170,7 @@ class BatchTape(Tape):
         order, batches, batch_of = self._in_reverse(reached)
         count = len(self.plans)
         schedule, found = (
-            np.empty(2 * len(order), Instruction.dtype),
+            np.empty((2 * len(order), INSTRUCTION_WORDS), np.int64),
             np.empty(len(batches), backward.FoundBatch.dtype),
         )
         first_free, (next_free, members) = np.full(backward.SIZES, NONE), np.empty((2, count), np.int64)
@@ -179,7 +179,9 @@ class BatchTape(Tape):
             address(found), first_free, next_free,
         )  # fmt: skip
         running, begin = {}, 0
-        for number, position, end in found[["number", "position", "end"]][:listed].tolist():
+        for number, position, end in zip(
+            *(found[name][:listed].tolist() for name in ("number", "position", "end")), strict=True
+        ):
             batch = batches[number]
             is_whole = end - begin == len(batch.members)
             running[position], begin = batch if is_whole else batch.part(self, members[begin:end]), end

@@ -12,6 +12,7 @@ from ag.core.nested import Structure, rebuild
 from ag.native.memory import address
 from ag.runtime import series
 from ag.runtime.host import HostCall, Pending
+from ag.runtime.layout import COLUMN
 from ag.runtime.spec import STRING, Spec, spec
 from ag.runtime.tape import Tape
 from ag.symbolic.numbers import substituted
@@ -89,10 +90,10 @@ class Frame(Tape):
         self._code, self._memory, self._gradients = code, memory, memory
         self._words = code.words.copy()
         starts = np.array(list(code.own_plans.values()), np.int64)
-        self.rows["plan"][list(code.own_plans)] = address(self._words) + 8 * starts
+        self.rows[list(code.own_plans), COLUMN.plan] = address(self._words) + 8 * starts
         for position, start in code.patches.plans.items():
             self._words[position] = address(self._words) + 8 * start
-        self._row_words = self.rows.view(np.int64)
+        self._row_words = self.rows.reshape(-1)
         for i, lookup in code.tape.lookups.items():
             self.attach(i, lookup.copy())
             self.load_lookup(i)
@@ -142,7 +143,7 @@ class Frame(Tape):
     def value(self, i: int) -> Any:
         if i not in self._code.placed or (found := self.spec(i)).dtype == STRING:
             return super().value(i)
-        offset = int(self.rows["value"][i]) - address(self._memory)
+        offset = int(self.rows[i, COLUMN.value]) - address(self._memory)
         return np.ndarray(found.shape, found.dtype, self._memory, offset)
 
     def failure(self, i: int, status: int) -> Exception:

@@ -11,6 +11,7 @@ from ag.compiler.ir import IR, Argument, Computed, Varying
 from ag.compiler.memory import MemoryPlan
 from ag.core.nested import Structure
 from ag.runtime import executor, fusion, layout
+from ag.runtime.layout import COLUMN, INSTRUCTION_WORDS
 from ag.runtime.plan import Plan
 from ag.runtime.spec import STRING
 from ag.runtime.tape import Tape
@@ -35,7 +36,7 @@ def lower(
 ) -> Code:
     tape = _tape_of(ir)
     unset = {step.value: step.unset for group in plan.backward for step in group.steps}
-    tape.rows["unset"][list(unset)] = list(unset.values())
+    tape.rows[list(unset), COLUMN.unset] = list(unset.values())
     schedule = _schedule(tape, ir, plan)
 
     starts, words, symbolic = _symbolic_plans(
@@ -132,7 +133,7 @@ def _schedule(tape: Tape, ir: IR, plan: MemoryPlan) -> Schedule:
         tape.deliveries((i for i in tape.params if i in plan.gradients), trained),
         for_each("give back", plan.borrowers),
     ]
-    steps = np.concatenate([np.array(part, layout.Instruction.dtype) for part in parts])
+    steps = np.concatenate([np.array(part, np.int64).reshape(-1, INSTRUCTION_WORDS) for part in parts])
     return Schedule(steps, *np.cumsum(list(map(len, parts[:4]))).tolist())
 
 

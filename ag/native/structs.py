@@ -21,7 +21,8 @@ Fields lie as in C, after those of the base class. In a kernel a struct is a poi
 A null struct is false. A wrong name or type fails to compile, and the layout is part of the kernel's key in the cache.
 
 In Python, `Queue.new(scale=2.0)` makes one, and `Queue.at(address)` views one. Fields are attributes, and a `Ref` is an
-int. Many structs are a NumPy array: `queues = np.zeros(n, Queue.dtype)`, and `queues["scale"][3] = 2.0`.
+int. Many structs are a NumPy array: `queues = np.zeros(n, Queue.dtype)`, and `queues["scale"][3] = 2.0`. NumPy takes
+microseconds to copy or join such arrays, so hot code holds a matrix of int64, whose columns `word_of` names.
 
 `Sizes.values(rows=2, columns=3)` has the fields without the memory, as a named tuple. That is how an operator gives a
 struct of ints to its plan, which lays it out with `words_of`.

@@ -1,5 +1,6 @@
 """The tape as native code sees it."""
 
+from types import SimpleNamespace
 from typing import Annotated
 
 from ag.native.structs import Array, Ref, SharedWith, Struct
@@ -59,3 +60,8 @@ class Instruction(Struct):
 
     kernel: int  # Its address, or 0 for work that Python must do.
     row: int
+
+
+# Python holds the tape and schedules as matrices of int64, as in `tape.rows[i, COLUMN.value]`.
+ROW_WORDS, INSTRUCTION_WORDS = Row.SIZE // 8, Instruction.SIZE // 8
+COLUMN = SimpleNamespace(**{name: kind.word_of(name) for kind in (Row, Instruction) for name in kind.FIELDS})

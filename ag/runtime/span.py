@@ -9,7 +9,7 @@ from ag.native.structs import Struct
 from ag.runtime import layout
 from ag.runtime.cell import Pin
 from ag.runtime.host import Pending
-from ag.runtime.layout import Instruction, Row
+from ag.runtime.layout import INSTRUCTION_WORDS, Instruction, Row
 from ag.runtime.plan import Plan
 from ag.runtime.tape import Block, Tape
 
@@ -23,6 +23,9 @@ class _Facts(Struct):
     kernel: int
     room: int
     alias_offset: int  # Where the value starts in its operand, or _NO_ALIAS.
+
+
+_FOR_EACH_ROW = [_Facts.word_of(name) for name in ("kind", "kernel", "room")]
 
 
 def _facts(plan: Plan, aliases: bool) -> tuple[int, ...]:
@@ -89,10 +92,8 @@ class Span:
                 tape.rows_at, start, np.zeros(size, np.int64), self.plan_numbers, first_rows
             )
         self.plans = [tape.plans[i] for i in first_rows[:count].tolist()]
-        self._facts = np.array([_facts(plan, keeps) for plan in self.plans], _Facts.dtype)
-        self._kinds, self.kernels, rooms = (
-            self._facts[name].take(self.plan_numbers) for name in ("kind", "kernel", "room")
-        )
+        self._facts = np.array([_facts(plan, keeps) for plan in self.plans], np.int64)
+        self._kinds, self.kernels, rooms = (self._facts[:, k].take(self.plan_numbers) for k in _FOR_EACH_ROW)
         self._room = int(rooms.sum())
 
     def rows_where(self, mask: np.ndarray) -> np.ndarray:
@@ -113,7 +114,7 @@ class Span:
         ).tolist():
             owners[i - start] = tape.buffers[i]
         tape.buffers[start : self.stop] = owners
-        schedule = np.empty(len(order), Instruction.dtype)
+        schedule = np.empty((len(order), INSTRUCTION_WORDS), np.int64)
         steps = _lay_out.call(
             tape.rows_at, tape.operands_at, start, address(self._facts), self.plan_numbers, self.kernels, order,
             address(block.memory), address(schedule),

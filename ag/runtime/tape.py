@@ -10,7 +10,7 @@ from ag.native.memory import address, copy_from
 from ag.native.threads.signals import deferred
 from ag.runtime import anomalies, backward, executor, layout
 from ag.runtime.host import HostCall, Pending
-from ag.runtime.layout import ABSENT, Instruction, Row
+from ag.runtime.layout import ABSENT, COLUMN, INSTRUCTION_WORDS, ROW_WORDS, Row
 from ag.runtime.lookup import Lookup
 from ag.runtime.plan import Plan
 from ag.runtime.spec import STRING, Spec
@@ -66,18 +66,17 @@ class Tape:
         self._operand_count = 0
         self._passes = 0
         self._gradients = np.empty(0, np.uint8)
-        self._rows = np.zeros(0, np.uint8)
+        self._rows = np.zeros((1, ROW_WORDS), np.int64)
         self._operands = np.zeros(0, np.int64)
         self._grow(64, 128)
 
     def _grow(self, rows: int, operands: int) -> None:
-        grown, listed = np.zeros((rows + 1) * _ROW_BYTES, np.uint8), np.zeros(operands, np.int64)
+        grown, listed = np.zeros((rows + 1, ROW_WORDS), np.int64), np.zeros(operands, np.int64)
         grown[: len(self._rows)], listed[: len(self._operands)] = self._rows, self._operands
         self._rows, self._operands = grown, listed
-        visible = grown[_ROW_BYTES:]  # Row -1 is the row of zeros for ABSENT.
-        self.rows = visible.view(Row.dtype)
-        self.rows_at, self.operands_at = address(visible), address(listed)
-        self._row_bytes, self._operand_bytes = visible.data, listed.data.cast("B")
+        self.rows = grown[1:]  # Row -1 is the row of zeros for ABSENT.
+        self.rows_at, self.operands_at = address(self.rows), address(listed)
+        self._row_bytes, self._operand_bytes = self.rows.data.cast("B"), listed.data.cast("B")
         self._row_room, self._operand_room = rows, operands
 
     def copy_rows(self, other: "Tape") -> None:
@@ -139,7 +138,7 @@ class Tape:
 
     def attach(self, i: int, call: HostCall | Lookup) -> None:
         if isinstance(call, Lookup):
-            self.lookups[i], self.rows["lookup"][i] = call, call.address
+            self.lookups[i], self.rows[i, COLUMN.lookup] = call, call.address
         else:
             self.hosts[i] = call
 
@@ -148,17 +147,17 @@ class Tape:
         self.lookups[i].load()
 
     def operands(self, i: int) -> list[int]:
-        start = self.rows["first_operand"][i]
+        start = self.rows[i, COLUMN.first_operand]
         return self._operands[start : start + self.plans[i].count].tolist()
 
     def operands_between(self, first: int, last: int) -> int:
         """How many operands these two rows and those between them have."""
-        starts = self.rows["first_operand"]
-        return starts.item(last) - starts.item(first) + self.plans[last].count
+        column = COLUMN.first_operand
+        return self.rows.item(last, column) - self.rows.item(first, column) + self.plans[last].count
 
     def all_operands(self) -> list[tuple[int, ...]]:
         listed = tuple(self._operands[: self._operand_count].tolist())
-        starts = self.rows["first_operand"][: len(self.plans)].tolist()
+        starts = self.rows[: len(self.plans), COLUMN.first_operand].tolist()
         return [listed[start : start + plan.count] for start, plan in zip(starts, self.plans, strict=True)]
 
     def visible_rows(self) -> list[int]:
@@ -177,13 +176,17 @@ class Tape:
         """`array` is in C order, and nobody else may change it."""
         if array.dtype == STRING:
             strings = Strings(array)
-            self.rows["value"][i], self.strings[i], self.buffers[i] = address(strings.words), strings, array
+            self.rows[i, COLUMN.value], self.strings[i], self.buffers[i] = (
+                address(strings.words),
+                strings,
+                array,
+            )
         else:
             self.place(i, array, address(array))
 
     def place(self, i: int, buffer: Any, at: int) -> None:
         self.buffers[i] = buffer
-        self.rows["value"][i] = at
+        self.rows[i, COLUMN.value] = at
 
     def spec(self, i: int) -> Spec:
         return self.plans[i].spec
@@ -197,14 +200,18 @@ class Tape:
             return buffer
         # An alias has no buffer, and neither has a Param that a compiled function pins.
         if buffer is None or type(buffer) is Block:
-            buffer = copy_from(int(self.rows["value"][i]), spec.nbytes)
+            buffer = copy_from(int(self.rows[i, COLUMN.value]), spec.nbytes)
         if spec.dtype == STRING:
             return as_objects(np.ndarray(spec.size, np.int64, buffer), spec.shape)
         return np.ndarray(spec.shape, spec.dtype, np.asarray(buffer))
 
     def gradient(self, i: int) -> Any:
         """Row i's gradient from the last backward pass, not copied, or None."""
-        if i == ABSENT or self.rows["last_pass"][i] != self._passes or not (at := self.rows["grad"][i]):
+        if (
+            i == ABSENT
+            or self.rows[i, COLUMN.last_pass] != self._passes
+            or not (at := self.rows[i, COLUMN.grad])
+        ):
             return None
         spec = self.spec(i)
         return np.ndarray(spec.shape, spec.dtype, self._gradients, at - address(self._gradients))
@@ -248,13 +255,13 @@ class Tape:
             if is_trained:
                 wanted[self.plans[i].kind].append(i)
         variables, params, lookups = wanted.values()
-        self.rows["grad"].put(variables + params + lookups, backward.WANTED)
+        self.rows.put([i * ROW_WORDS + COLUMN.grad for i in variables + params + lookups], backward.WANTED)
         schedule, nbytes, lookups = self._lay_out(order[:reached], lookups)
         return BackwardPass(schedule, nbytes, order[:reached], variables, params, lookups)
 
     def _lay_out(self, reached: np.ndarray, lookups: list[int]) -> tuple[np.ndarray, int, list[int]]:
         """The schedule, the room that its gradients need, and the lookups that will have one to deliver."""
-        schedule, clear = np.empty(2 * len(reached), Instruction.dtype), executor.kernel("clear")
+        schedule, clear = np.empty((2 * len(reached), INSTRUCTION_WORDS), np.int64), executor.kernel("clear")
         steps, _, nbytes = backward.lay_out_natively.call(
             self.rows_at, self._operands, reached, clear, address(schedule), *backward.NO_BATCHES
         )
@@ -272,7 +279,7 @@ class Tape:
         """The schedule that adds the gradients of these rows to their Params and tables."""
         steps = [(self.lookups[i].delivery_kernel(), i) for i in lookups]
         steps += [(executor.kernel("deliver", self.plans[i].spec.dtype), i) for i in params]
-        return np.array(steps, Instruction.dtype)
+        return np.array(steps, np.int64).reshape(-1, INSTRUCTION_WORDS)
 
     def run(self, schedule: np.ndarray, start: int, stop: int, turn: int, pending: Pending) -> None:
         """Runs part of a schedule. Instructions before position `turn` go forwards, the others backwards."""
@@ -280,7 +287,7 @@ class Tape:
             return self._run(schedule, start, stop, turn, pending)
         for position, (kernel, i) in enumerate(schedule[start:stop].tolist(), start):
             if kernel == 0 and i not in self.hosts:
-                schedule["kernel"][position] = self.plans[i].load_backward()
+                schedule[position, COLUMN.kernel] = self.plans[i].load_backward()
             began = time.perf_counter()
             self._run(schedule, position, position + 1, turn, pending)
             plan, forward = self.plans[i], position < turn
@@ -296,12 +303,12 @@ class Tape:
             start = stopped >> executor.STATUS_BITS
             if start == stop:
                 return
-            i = schedule["row"].item(start)
+            i = schedule.item(start, COLUMN.row)
             if status := stopped - (start << executor.STATUS_BITS):
                 self.slow_path(i, status)
                 continue
             if i not in self.hosts:
-                schedule["kernel"][start] = self.plans[i].load_backward()
+                schedule[start, COLUMN.kernel] = self.plans[i].load_backward()
                 continue
             if start < turn:
                 self.saved[i] = self.call_host(i, pending)

@@ -10,7 +10,7 @@ from ag.native.jit.intrinsics import words
 from ag.native.memory import address, padded
 from ag.native.structs import Array, Ref, Struct, words_of
 from ag.runtime.host import HostCall
-from ag.runtime.layout import ABSENT, Instruction, Row
+from ag.runtime.layout import ABSENT, COLUMN, INSTRUCTION_WORDS, Row
 from ag.runtime.lookup import Lookup
 from ag.runtime.plan import Plan
 
@@ -118,7 +118,7 @@ class Template:
         """The forward pass of the rows, if they begin at `first`."""
         if self._schedule is None:
             steps = [(plan.forward or plan.load_forward(), k) for k, plan in enumerate(self.plans)]
-            self._schedule = np.array(steps, Instruction.dtype)
+            self._schedule = np.array(steps, np.int64).reshape(-1, INSTRUCTION_WORDS)
         schedule = self._schedule.copy()
-        schedule["row"] += first
+        schedule[:, COLUMN.row] += first
         return schedule
