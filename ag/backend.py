@@ -44,6 +44,7 @@ from ag.native.jit.numba_internals import CompileError
 from ag.native.jit.specialize import ITEM_BYTES, float64_literals, from_template, frozen, real
 from ag.native.memory import ALIGNMENT, address, aligned_bytes, copy_from, free_memory, view_of
 from ag.native.structs import Array, Ref, SharedWith, Struct, words_of
+from ag.native.text import TextSpan
 from ag.native.threads import pool
 from ag.native.threads.barrier import Barrier
 from ag.native.threads.cores import usable_cores
@@ -85,6 +86,23 @@ from ag.runtime.series import Routine
 from ag.runtime.spec import FLOAT32, INT64, Spec, float_type, spec
 from ag.runtime.strings import NativeString
 from ag.runtime.trainable import Trainable
+from ag.sparse import row_gradients
+from ag.sparse.kernels import (
+    MIXED_KEYS,
+    NO_MEMORY,
+    DistinctKeys,
+    SparseGradient,
+    add_gradient,
+    are_finite,
+    complete,
+    merge,
+    new_gradient,
+    new_key_list,
+    remove_repeats,
+    row_of,
+)
+from ag.sparse.requests import ABSENT, TABLE_STATUSES, Request, RequestHeader, keys_at
+from ag.sparse.row_gradients import RowGradient, error_for
 from ag.symbolic.numbers import is_symbolic
 from ag.tools import exports
 from ag.tools.hints import explain_in_class, module_getattr

@@ -14,8 +14,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 import ag
 import storage
+from ag.backend import row_gradients
 from nn.checkpoint import CheckpointError, load
-from nn.core import row_gradients
 from nn.core.table_param import VERSION_SUFFIX, TableParam
 from nn.core.tree import Entry
 from nn.layers import embedding

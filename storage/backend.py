@@ -23,21 +23,7 @@ from storage.inputs.safetensors import read_safetensors
 from storage.inputs.tensors import Computed, InMemory, Strided, Tensor, Unreadable, sizes
 from storage.inputs.zip_archive import Archive
 from storage.loading import Load, building
-from storage.rows.descriptors import (
-    ABSENT,
-    DAMAGED,
-    NEEDS_ROOM,
-    NOT_READY,
-    TABLE_STATUSES,
-    NativeStore,
-    NativeTable,
-    Request,
-    RequestHeader,
-    TextSpan,
-    keys_at,
-    new_request,
-)
-from storage.rows.finding import is_text
+from storage.rows.descriptors import DAMAGED, NEEDS_ROOM, NOT_READY, NativeStore, NativeTable, new_request
 from storage.rows.reading import close_table, copy_sources, find_rows
 from storage.rows.updates import begin_update, column_of, end_update, slot_bytes
 from storage.search.ties import last_ties_of

@@ -18,8 +18,9 @@ from ag.backend import (
     as_array,
     explain_in_class,
     reads,
+    row_gradients,
 )
-from nn.core import hints, row_gradients
+from nn.core import hints
 from nn.core.payload import Payload
 from nn.core.share import Share
 from nn.core.state import OptimizerState
@@ -244,8 +245,8 @@ class Param(Parameter):
                 return None
             dense = self._cell.native.has_gradient
             total = self._cell.gradient.copy() if dense else np.zeros(self.shape, self.dtype)
-            if part := row_gradients.read(self._cell, self._label):
-                total[part.keys] += part.rows
+            if sparse := row_gradients.read(self._cell, self._label):
+                total[sparse.keys] += sparse.rows
             return total
 
         reads.report(self._gradient_bytes)

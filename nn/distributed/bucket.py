@@ -15,13 +15,13 @@ from ag.backend import (
     Ref,
     Struct,
     address,
+    are_finite,
     copy_bytes,
     pointer,
     real,
     zero_bytes,
 )
 from nn.core.param import Param
-from nn.core.row_kernels import are_finite
 
 # For a gradient of this size or more, copying it into the buffer costs more than a message of its own.
 LARGE_BYTES = 64 << 10

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nn.core import row_gradients
+from ag.backend import ABSENT, RowGradient, row_gradients
 from nn.core.param import Param
-from nn.core.row_gradients import RowGradient
 from nn.core.table_param import TableParam
 from nn.core.tree import Entry
 from nn.distributed import keys as wire
 from nn.distributed.communicator import Communicator
 from nn.optim import Optimizer
 from nn.optim.step_kernel import add_power_sum
+from storage.backend import new_request, pack
 
 _FIELDS = 5
 
@@ -48,7 +48,11 @@ def send_rows(communicator: Communicator, entries: Sequence[Entry]) -> list[tupl
                 entry, keys = entries[head.view(np.int64)[0]], wire.arrived(numbers, text)
                 width = entry.shape[1] if isinstance(entry, Param) else entry.table.dim
                 rows = rows.view(entry.dtype).reshape(len(keys), width)
-                row_gradients.add(entry._cell, RowGradient(keys, counts.view(np.int64), rows), entry._label)
+                # The request points into these two, so they need names that keep them alive.
+                hashed, slots = pack(keys), np.full(len(keys), ABSENT, np.int64)
+                row_gradients.add(
+                    entry._cell, new_request(hashed, slots), counts.view(np.int64), rows, entry._label
+                )
                 if isinstance(entry, TableParam):
                     owners[entry] = None
     return [(entry, total.rows) for entry in owners if (total := _rows_of(entry))]

@@ -10,12 +10,11 @@ import numpy as np
 
 import storage
 from nn.core import stored
-from nn.core.row_gradients import KeyList
 from nn.core.share import Share
 from nn.distributed import checkpoints
 from nn.distributed.checkpoints import SHARD_RECORD, Stamp, as_folder, shard_path
 from nn.distributed.keys import owners
-from storage.backend import Record, copy_table, drafting
+from storage.backend import KeyList, Record, copy_table, drafting
 
 _CACHE_BYTES = 256 << 20  # For all the new stores together.
 _MOST_RANKS = 4096

@@ -1,7 +1,6 @@
 """The table of what an optimizer steps, as its kernels see it."""
 
-from ag.backend import NativeCell, Ref
-from nn.core.row_kernels import MIXED_KEYS
+from ag.backend import MIXED_KEYS, NativeCell, Ref
 from nn.optim.rule_kernel import Job
 from storage.backend import NativeStore, NativeTable
 

@@ -6,14 +6,17 @@ from ag.backend import (
     NOT_FINITE,
     Linked,
     NativeCell,
+    SparseGradient,
     Words,
     add_to,
+    are_finite,
     discard_rows,
+    merge,
     pointer,
     real,
+    row_of,
     zero_bytes,
 )
-from nn.core.row_kernels import SparseGradient, are_finite, merge, row_of
 from nn.core.state import NativeState, StateArray
 from nn.optim.entries import (
     FINISH,

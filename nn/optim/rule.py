@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ag.backend import CompileError, KernelGuard, frozen
-from nn.core import row_gradients, state
+from ag.backend import CompileError, KernelGuard, frozen, row_gradients
+from nn.core import state
 from nn.core.param import Param
 from nn.core.payload import Payload
 from nn.core.table_param import TableParam

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ag.backend import Routine, Trainable, address, critical
-from nn.core import row_gradients
+from ag.backend import TABLE_STATUSES, Routine, Trainable, address, critical, row_gradients
 from nn.core.param import Param
 from nn.core.table_param import TableParam
 from nn.core.tree import Entry
@@ -20,7 +19,7 @@ from nn.optim import entries
 from nn.optim.rule import Rule
 from nn.optim.rule_kernel import FIRST_SETTING
 from nn.optim.step_kernel import CAUSE_SHIFT, NativeStep, StepArguments
-from storage.backend import NEEDS_ROOM, TABLE_STATUSES, Demand, access, demand_of, make_room
+from storage.backend import NEEDS_ROOM, Demand, access, demand_of, make_room
 
 _CAUSE = 1 << CAUSE_SHIFT
 

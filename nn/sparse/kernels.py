@@ -7,6 +7,7 @@ from math import inf
 
 from ag.backend import (
     ITEM_BYTES,
+    NO_MEMORY,
     SHORT,
     Pointer,
     Words,
@@ -20,9 +21,9 @@ from ag.backend import (
     pointer,
     prefetch,
     real,
+    row_of,
     start_or_add_row,
 )
-from nn.core.row_kernels import NO_MEMORY, row_of
 from nn.sparse.state import (
     BAD_OFFSETS,
     BAD_WEIGHTS,

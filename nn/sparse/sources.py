@@ -7,17 +7,25 @@ from typing import Any, Self
 
 import numpy as np
 
-from ag.backend import Linked, Lookup, address, free_memory, state_instruction
+from ag.backend import (
+    NO_MEMORY,
+    Linked,
+    Lookup,
+    RequestHeader,
+    address,
+    error_for,
+    free_memory,
+    keys_at,
+    state_instruction,
+)
 from nn.core.param import Param
-from nn.core.row_gradients import error_for
-from nn.core.row_kernels import NO_MEMORY
 from nn.core.table_param import TableParam
 from nn.core.tree import Entry
 from nn.sparse import state
 from nn.sparse.state import (
     LookupState,
 )
-from storage.backend import NOT_READY, RequestHeader, access, keys_at
+from storage.backend import NOT_READY, access
 
 _instruction = functools.cache(state_instruction)
 

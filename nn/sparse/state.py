@@ -5,44 +5,36 @@ A lookup finds each key once, however often it repeats. It reads the rows where 
 
 from ag.backend import (
     ITEM_BYTES,
+    MIXED_KEYS,
+    NO_MEMORY,
+    DistinctKeys,
     Integers,
     Linked,
     Native,
     NativeCell,
     NativeString,
     Ref,
+    Request,
+    SparseGradient,
     Struct,
+    TextSpan,
     Words,
     acquire,
+    add_gradient,
     call,
+    complete,
     copy_bytes,
     free,
     malloc,
-    prefetch,
-    release,
-    zero_bytes,
-)
-from nn.core.row_kernels import (
-    MIXED_KEYS,
-    NO_MEMORY,
-    DistinctKeys,
-    SparseGradient,
-    add_gradient,
-    complete,
     new_gradient,
     new_key_list,
+    prefetch,
+    release,
     remove_repeats,
     row_of,
+    zero_bytes,
 )
-from storage.backend import (
-    NativeTable,
-    Request,
-    TextSpan,
-    close_table,
-    copy_sources,
-    find_rows,
-    text_tag,
-)
+from storage.backend import NativeTable, close_table, copy_sources, find_rows, text_tag
 
 OUT_OF_RANGE, FETCH, BAD_OFFSETS, BAD_WEIGHTS, NEEDS_COPIER = range(MIXED_KEYS + 1, MIXED_KEYS + 6)
 

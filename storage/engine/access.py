@@ -7,19 +7,13 @@ from typing import Any
 import numpy as np
 
 from ag.native.memory import address
+from ag.sparse.requests import ABSENT, RequestHeader
 from storage.engine.open_table import OpenTable
 from storage.engine.room import demand_of, make_room
 from storage.format.keys import HashedKeys, KeyList, pack
 from storage.format.values import read_type
 from storage.rows import reading
-from storage.rows.descriptors import (
-    ABSENT,
-    NEEDS_ROOM,
-    NO_SEARCH,
-    NOT_READY,
-    RequestHeader,
-    new_request,
-)
+from storage.rows.descriptors import NEEDS_ROOM, NO_SEARCH, NOT_READY, new_request
 
 _NO_COLUMN = np.empty((0, 0))
 

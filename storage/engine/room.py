@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ag.sparse.requests import RequestHeader, spans_of
 from storage.engine.open_table import OpenTable
 from storage.rows.budget import Need, check_key_length
-from storage.rows.descriptors import RequestHeader, spans_of
 
 
 class Demand(NamedTuple):

@@ -12,10 +12,9 @@ from ag.native.jit.builtin import Bytes, IntegerMatrix, Integers, Native
 from ag.native.jit.intrinsics import pointer
 from ag.native.memory import address
 from ag.native.text import TextSpan, encode_all, spans_of
+from ag.sparse.requests import KeyList
 from storage.errors import RESTORE, CorruptStoreError
 from storage.format.types import PackedKeys
-
-KeyList = np.ndarray | list[str]
 
 NO_SPANS = np.empty((0, 2), np.int64)
 NO_BYTES = np.empty(0, np.uint8)

@@ -1,35 +1,29 @@
-"""What kernels know of a table, and of the keys that they are asked for."""
-
-import ctypes
-from typing import Annotated
+"""What kernels know of a table."""
 
 import numpy as np
 
-from ag.native.memory import address, copy_from
-from ag.native.structs import Array, ListItem, Ref, Struct
+from ag.native.memory import address
+from ag.native.structs import Array, Ref, Struct
 from ag.native.text import TextSpan
 from ag.native.threads.spin_rwlock import LockState
-from storage.format.keys import HashedKeys, KeyList
+from ag.sparse.requests import TABLE_STATUSES, Request, RequestHeader
+from storage.format.keys import HashedKeys
 from storage.format.layout import IndexBlock, IndexRun
 
 # Why a kernel stopped. Python's slow path removes the cause, and calls it again.
-NOT_READY = 1  # The table's descriptor is out of date, or its keys have another type.
-NEEDS_ROOM = 2  # The table is not open for changes by kernels, or its cache has no free slot.
-SEGMENT_FAULT, BLOCK_FAULT = 3, 4  # A part of the directory is not loaded, or a blob is not where it was.
-# The kernel that searches the file is not loaded. A table that fits its cache never compiles it.
-NO_SEARCH = 5
-DAMAGED = 6
-TABLE_STATUSES = range(NOT_READY, DAMAGED + 1)
+(
+    NOT_READY,  # The table's descriptor is out of date, or its keys have another type.
+    NEEDS_ROOM,  # The table is not open for changes by kernels, or its cache has no free slot.
+    SEGMENT_FAULT,  # A part of the directory is not loaded.
+    BLOCK_FAULT,  # A blob is not where it was.
+    NO_SEARCH,  # The kernel that searches the file is not loaded. A table that fits its cache never compiles it.
+    DAMAGED,
+) = TABLE_STATUSES
 
 INTEGER_KEYS, TEXT_KEYS = 1, 2
 # A decoding is 0 for rows that are read as they are, SCALED for int8, or the address of the float32 for each float16.
 SCALED = 1
 WARM, UNTRIED, COLD = range(3)
-
-ABSENT, SKIPPED = -1, -2  # In place of a slot. No search is made for a skipped key.
-# Likewise, `IN_FILE - place` says where a lookup found the row, which saves the step a second search.
-IN_FILE = -3
-GROUP = 64  # Kernels take so many keys at a time.
 
 
 class SlotHeader(Struct):
@@ -126,44 +120,6 @@ class NativeStore(Struct):
     refuses_steps: int  # It is closed or read-only.
 
 
-class RequestHeader(ListItem):
-    """Some keys, as in `HashedKeys`, and what was found for each."""
-
-    key_count: int
-    tags: Ref[int]
-    spans: Ref[TextSpan]  # Null for integers.
-    text: int  # The address that the spans count from.
-    slots: Ref[int]  # Each key's slot in the cache.
-    sources: Ref[int]  # The address of each key's row, or 0.
-    counts: Ref[int]  # How often training has seen each key.
-    epoch: int  # That of the keyspace when the slots were found.
-    are_new: int  # The keys are known to be in no segment, so the file is not searched.
-    fault_keyspace: int  # Where a kernel met a fault, and the number of the segment or block.
-    fault_number: int
-
-    # A read goes on from this key after a fault, unless the table's count of changes is another by then.
-    resume_at: int
-    resume_changes: int
-
-
-_Group = Annotated[Array[int], GROUP]
-
-
-class Request(RequestHeader):
-    """The header, and scratch space that starts undefined. The arrays have an item for each key of a group."""
-
-    page: int  # The page size if reads of the file are to be announced, and else 0.
-    blocks_read: int  # The thread's count of disk blocks before the request first needed the file, or -1.
-    slot: _Group  # In the cache.
-    frozen_slot: _Group
-    place: _Group  # In the file.
-    start: _Group  # The word of the file where the row starts.
-    mixed: _Group  # The key's hash.
-    position: _Group  # Where the search in an index run has got to.
-    pending: _Group  # A list of the keys that are not found yet.
-    wanted: _Group  # A list of addresses to fetch.
-
-
 _pack_header = RequestHeader.packer("key_count", "tags", "spans", "text", "slots", "sources")
 _REQUEST_BYTES = Request.SIZE
 
@@ -177,19 +133,3 @@ def new_request(keys: HashedKeys, slots: np.ndarray | None = None) -> np.ndarray
     found = sources + 8 * count if slots is None else address(slots)
     _pack_header(request.data, 0, count, address(keys.tags), spans, address(keys.data), found, sources)
     return request
-
-
-def spans_of(request: RequestHeader) -> np.ndarray:
-    """A copy of the `TextSpan`s of a request that is still in memory."""
-    return copy_from(request.spans, TextSpan.SIZE * request.key_count).view(TextSpan.dtype)
-
-
-def keys_at(request: RequestHeader) -> KeyList:
-    """A copy of the keys of a request that is still in memory."""
-    if not request.spans:
-        return copy_from(request.tags, 8 * request.key_count).view(np.int64)
-    spans, text = spans_of(request), request.text
-    return [
-        ctypes.string_at(text + start, length).decode("utf-8", "surrogatepass")
-        for start, length in zip(spans["start"].tolist(), spans["length"].tolist(), strict=True)
-    ]

@@ -23,9 +23,9 @@ from ag.native.jit.intrinsics import (
     getrusage,
     madvise,
     prefetch,
-    same_bytes,
     words,
 )
+from ag.sparse.requests import ABSENT, IN_FILE, Request, is_text
 from storage.format.directory import is_live
 from storage.format.keys import mix
 from storage.format.layout import (
@@ -41,15 +41,12 @@ from storage.format.layout import (
     Stamp,
 )
 from storage.rows.descriptors import (
-    ABSENT,
     BLOCK_FAULT,
     DAMAGED,
-    IN_FILE,
     NO_SEARCH,
     SEGMENT_FAULT,
     NativeCache,
     NativeKeyspace,
-    Request,
 )
 from storage.rows.slots import header_of
 
@@ -78,12 +75,6 @@ def fetch_wanted(request: Request, count: int, size: int, page: int) -> None:
     for line in range(0, min(size + 56, 512), 64):
         for k in range(count):
             prefetch(request.wanted[k] + line)
-
-
-def is_text(request: Request, i: int, text: int, length: int) -> bool:
-    """Whether key i is the `length` bytes at the address `text`."""
-    span = request.spans[i]
-    return length == span.length and same_bytes(request.text + span.start, text, length)
 
 
 def bucket_of(cache: NativeCache, request: Request, i: int, mixed: int) -> Pointer:

@@ -8,6 +8,7 @@ import numpy as np
 from ag.native.jit.builtin import Integers, Native
 from ag.native.memory import address
 from ag.native.threads.spin_rwlock import SpinRWLock
+from ag.sparse.requests import ABSENT, Request, RequestHeader
 from storage.format import segments
 from storage.format.blobs import Blobs, View, Writer
 from storage.format.directory import Directory, live_rows
@@ -19,7 +20,6 @@ from storage.format.types import Column, Record
 from storage.rows import slots as slot_kernels
 from storage.rows.cache import Cache
 from storage.rows.descriptors import (
-    ABSENT,
     COLD,
     DAMAGED,
     NEEDS_ROOM,
@@ -27,8 +27,6 @@ from storage.rows.descriptors import (
     SEGMENT_FAULT,
     UNTRIED,
     NativeKeyspace,
-    Request,
-    RequestHeader,
     new_request,
 )
 from storage.rows.finding import find_stored

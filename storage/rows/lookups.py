@@ -4,23 +4,13 @@ from mmap import PAGESIZE
 
 from ag.native.jit import Linked, hot
 from ag.native.jit.intrinsics import Words, address_of, copy_bytes, words
+from ag.sparse.requests import ABSENT, GROUP, IN_FILE, SKIPPED, Request
 from storage.format.layout import (
     DELETED,
     EMPTY,
     MAX_PART_BYTES,
 )
-from storage.rows.descriptors import (
-    ABSENT,
-    COLD,
-    GROUP,
-    IN_FILE,
-    NEEDS_ROOM,
-    SKIPPED,
-    WARM,
-    NativeCache,
-    NativeKeyspace,
-    Request,
-)
+from storage.rows.descriptors import COLD, NEEDS_ROOM, WARM, NativeCache, NativeKeyspace
 from storage.rows.finding import blocks_read, bucket_of, entry_of, fetch_wanted, find
 from storage.rows.slots import column_at, header_of
 

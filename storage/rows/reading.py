@@ -9,23 +9,13 @@ from ag.native.jit import Linked, hot
 from ag.native.jit.builtin import Flags, Integers, Native
 from ag.native.jit.intrinsics import copy_bytes, pointer, zero_bytes
 from ag.native.threads.spin_rwlock import downgrade, lock, unlock
+from ag.sparse.requests import ABSENT, GROUP, SKIPPED, Request, is_text
 from storage.format.keys import mix
 from storage.format.layout import COUNT_BITS, DELETED
 from storage.format.settings import NORMAL, UNIFORM
 from storage.format.values import SCALE_BYTES
-from storage.rows.descriptors import (
-    ABSENT,
-    GROUP,
-    INTEGER_KEYS,
-    NEEDS_ROOM,
-    NOT_READY,
-    SCALED,
-    SKIPPED,
-    TEXT_KEYS,
-    NativeTable,
-    Request,
-)
-from storage.rows.finding import find, is_text
+from storage.rows.descriptors import INTEGER_KEYS, NEEDS_ROOM, NOT_READY, SCALED, TEXT_KEYS, NativeTable
+from storage.rows.finding import find
 from storage.rows.lookups import claim, end_reads, fetch_state, locate
 from storage.rows.slots import column_at, header_of, renew
 

@@ -7,14 +7,9 @@ their slots. A key without a row has a negative slot.
 from ag.native.jit import Linked
 from ag.native.jit.intrinsics import call
 from ag.native.threads.spin_rwlock import is_writer, lock, unlock
+from ag.sparse.requests import ABSENT, SKIPPED, Request
 from storage.format.layout import DELETED, MAX_COUNT
-from storage.rows.descriptors import (
-    ABSENT,
-    NEEDS_ROOM,
-    SKIPPED,
-    NativeTable,
-    Request,
-)
+from storage.rows.descriptors import NEEDS_ROOM, NativeTable
 from storage.rows.lookups import claim
 from storage.rows.reading import initialize, is_padding, is_usable
 from storage.rows.slots import column_at, counted, header_of, renew

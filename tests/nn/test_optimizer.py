@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ag
 import nn
-from nn.core.row_gradients import newest
+from ag.sparse.row_gradients import newest
 from nn.optim import SGD, Adagrad, Adam, Clamp, Combined, MaxNorm, RMSprop, UnitNorm, schedules
 from storage import Store
 

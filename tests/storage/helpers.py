@@ -9,17 +9,9 @@ import traceback
 import numpy as np
 
 from ag.backend import Native, address, critical
+from ag.sparse.requests import Request
 from storage import Store
-from storage.backend import (
-    Column,
-    NativeTable,
-    Request,
-    access,
-    begin_update,
-    end_update,
-    new_request,
-    pack,
-)
+from storage.backend import Column, NativeTable, access, begin_update, end_update, new_request, pack
 from storage.format import layout
 
 COUNTER = (Column("steps", 1, np.int64),)

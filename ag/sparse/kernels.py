@@ -1,6 +1,6 @@
 """Sparse gradients in native memory, from the backward pass until a step applies them.
 
-Each backward pass gives one: a request of `storage` that has no key twice, with a row for each key. A cell keeps them
+Each backward pass gives one: a `Request` that has no key twice, with a row for each key. A cell keeps them
 in a list, newest first, which its mutex guards.
 """
 
@@ -8,43 +8,19 @@ from typing import Annotated
 
 import numpy as np
 
-from ag.backend import (
-    ALIGNMENT,
-    ITEM_BYTES,
-    PART,
-    Linked,
-    NativeCell,
-    Pointer,
-    Ref,
-    SharedWith,
-    Struct,
-    acquire,
-    address_of,
-    copy_bytes,
-    cut,
-    discard_rows,
-    free,
-    hot,
-    is_mine,
-    malloc,
-    pointer,
-    real,
-    release,
-    share,
-    start_or_add_row,
-    words,
-    zero_bytes,
-)
-from storage.backend import (
-    ABSENT,
-    DAMAGED,
-    Request,
-    RequestHeader,
-    TextSpan,
-    is_text,
-)
+from ag.kernels.rows import start_or_add_row
+from ag.native.jit import Linked, hot
+from ag.native.jit.intrinsics import Pointer, address_of, copy_bytes, free, malloc, pointer, words, zero_bytes
+from ag.native.jit.specialize import ITEM_BYTES, real
+from ag.native.memory import ALIGNMENT
+from ag.native.structs import Ref, SharedWith, Struct
+from ag.native.text import TextSpan
+from ag.native.threads.locks import acquire, is_mine, release
+from ag.native.threads.work_sharing import PART, cut, share
+from ag.runtime.cell import NativeCell, discard_rows
+from ag.sparse.requests import ABSENT, TABLE_STATUSES, Request, RequestHeader, is_text
 
-NO_MEMORY, MIXED_KEYS = DAMAGED + 1, DAMAGED + 2  # These statuses follow those of tables.
+NO_MEMORY, MIXED_KEYS = TABLE_STATUSES.stop, TABLE_STATUSES.stop + 1
 INTEGERS = -1  # In place of the bytes of string keys.
 
 _MOST_PIECES = 8  # Each piece of a sum looks at all the keys.

@@ -4,36 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ag.backend import (
-    ITEM_BYTES,
-    Matrix,
-    Native,
-    NativeCell,
-    address,
-    copy_bytes,
-    copy_from,
-    data_of,
-    view_of,
-)
-from ag.backend import cell as cells
-from nn.core import row_kernels as kernels
-from nn.core.row_kernels import (
-    SparseGradient,
-    add_gradient,
-    are_finite,
-    complete,
-    merge,
-    new_gradient,
-)
-from storage.backend import (
-    ABSENT,
-    KeyList,
-    Request,
-    RequestHeader,
-    keys_at,
-    new_request,
-    pack,
-)
+from ag.native.jit.builtin import Matrix, Native
+from ag.native.jit.intrinsics import copy_bytes, data_of
+from ag.native.jit.specialize import ITEM_BYTES
+from ag.native.memory import address, copy_from, view_of
+from ag.runtime import cell as cells
+from ag.runtime.cell import NativeCell
+from ag.sparse import kernels
+from ag.sparse.kernels import SparseGradient, add_gradient, are_finite, complete, merge, new_gradient
+from ag.sparse.requests import KeyList, Request, RequestHeader, keys_at
 
 
 class RowGradient(NamedTuple):
@@ -88,11 +67,11 @@ def read(cell: cells.Cell, label: str) -> RowGradient | None:
     return RowGradient(keys_at(sparse), counts, rows.reshape(count, width))
 
 
-def add(cell: cells.Cell, gradient: RowGradient, label: str) -> None:
-    keys, counts = pack(gradient.keys), np.ascontiguousarray(gradient.counts, np.int64)
-    request = new_request(keys, slots := np.full(len(counts), ABSENT, np.int64))
+def add(cell: cells.Cell, request: np.ndarray, counts: np.ndarray, rows: np.ndarray, label: str) -> None:
+    """Adds a row for each key of a `Request`, which was seen so many times. No key may repeat."""
+    counts = np.ascontiguousarray(counts, np.int64)
     RequestHeader.of(request).counts = address(counts)
-    if len(slots) and not _add[cell.dtype](
-        cell.address, address(request), np.require(gradient.rows, None, ("C", "A"))
+    if len(counts) and not _add[cell.dtype](
+        cell.address, address(request), np.require(rows, None, ("C", "A"))
     ):
         raise error_for(kernels.NO_MEMORY, label)
