@@ -29,11 +29,10 @@ from ag.native import reads
 from ag.native.threads.critical import critical
 from ag.runtime import anomalies, layout, series
 from ag.runtime.host import Pending
-from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64
 from ag.runtime.tape import Timer
 from ag.runtime.trainable import Store
 
-_ARRAY, _READY = np.ndarray, frozenset((FLOAT32, FLOAT64, INT64, BOOL))
+_ARRAY = np.ndarray
 
 R = TypeVar("R")
 _Inner: TypeAlias = Sequence[object] | Mapping[Any, object]
@@ -107,23 +106,25 @@ class Compiled(Generic[R]):
         cache: Cache | None = None,
     ) -> Any:  # fmt: skip
         """The last arguments are passed by their `names`. A Trainer chooses `key` and `held`: see `Frame.call`."""
-        arrays, call = arguments, None
-        shapes: list[Any] = [(x.shape, x.dtype) for x in arrays if type(x) is _ARRAY and x.dtype in _READY]
-        if len(shapes) < len(arguments) or names or self._static:
-            arrays, call = take_apart(arguments, names, self._static)
-            shapes = [(x.shape, x.dtype) if type(x) is _ARRAY else ((), type(x)) for x in arrays]
-            if call:
-                shapes.append(((), call))
         if cache is None:
             cache = self._anomaly_cache if anomalies.blocks else self._cache
-        entry, is_nested = cache.entries.get(signature := tuple(shapes)), reads.state.listener is not None
+        arrays, call, entry = arguments, None, None
+        signature: Any = tuple([(x.shape, x.dtype) for x in arrays if type(x) is _ARRAY])
+        if len(signature) == len(arguments) and not names and not self._static:
+            entry = cache.entries.get(signature)
+        if entry is None:  # The arguments may have to be converted.
+            arrays, call = take_apart(arguments, names, self._static)
+            signature = tuple([(x.shape, x.dtype) if type(x) is _ARRAY else ((), type(x)) for x in arrays])
+            signature += (((), call),) if call else ()
+            entry = cache.entries.get(signature)
         # A caller that is being recorded must see all that this function reads.
+        is_nested = reads.state.listener is not None
         if entry is None or is_nested or not entry.validity.holds():
-            tracing = functools.partial(
-                self._trace, arrays, call, self._grad and cache is not self._prefetch_cache
-            )
+            grad = self._grad and cache is not self._prefetch_cache
             roots = [self._function, *(call.static_values() if call else ())]
-            entry = cache.update(signature, tracing, roots, is_nested)
+            entry = cache.update(
+                signature, functools.partial(self._trace, arrays, call, grad), roots, is_nested
+            )
         program = entry.program
         readers = program.stores_that_move()
         # A workspace is taken while in use, since a NumPy operator may call the function again.
@@ -142,9 +143,8 @@ class Compiled(Generic[R]):
                     for store, for_rows in readers:
                         stack.enter_context(store.hold(for_rows))
                     result = frame.call(arrays, key, held)
-        except (
-            Exception
-        ) as error:  # After Ctrl-C the workspace is dropped, since a frame may be half released.
+        except Exception as error:
+            # After Ctrl-C, in contrast, the workspace is dropped, since its frame may be half released.
             if isinstance(error, FloatingPointError) and cache is self._anomaly_cache:
                 note_non_finite(error, arrays, call)
             cache.workspaces.give_back(space)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ag.core.nested import Structure, rebuild
 from ag.native.memory import address
-from ag.runtime import series
+from ag.runtime import executor, series
 from ag.runtime.host import HostCall, Pending
 from ag.runtime.layout import COLUMN
 from ag.runtime.spec import STRING, Spec, spec
@@ -87,12 +87,13 @@ class Frame(Tape):
     def __init__(self, code: Code, memory: np.ndarray) -> None:
         super().__init__()
         self.copy_rows(code.tape)
-        self._code, self._memory, self._gradients = code, memory, memory
+        self.code, self._memory, self._gradients = code, memory, memory
         self._words = code.words.copy()
         starts = np.array(list(code.own_plans.values()), np.int64)
         self.rows[list(code.own_plans), COLUMN.plan] = address(self._words) + 8 * starts
         for position, start in code.patches.plans.items():
             self._words[position] = address(self._words) + 8 * start
+        self._steps_at = address(code.schedule.steps)
         self._row_words = self.rows.reshape(-1)
         for i, lookup in code.tape.lookups.items():
             self.attach(i, lookup.copy())
@@ -106,7 +107,7 @@ class Frame(Tape):
     ) -> None:
         """Prepares it for other sizes, or for a newer trace of the function."""
         earlier, self.variables = self.variables, None  # Ctrl-C may come before the end.
-        for i, k in self._code.varying.items():
+        for i, k in self.code.varying.items():
             self.set_leaf(i, constants[k])
         self.constants, self.hosts = constants, hosts  # type: ignore[assignment]
         if variables != earlier:
@@ -114,7 +115,7 @@ class Frame(Tape):
         self.variables = variables
 
     def _resize(self, variables: Variables) -> None:
-        code, memory, rows = self._code, self._memory, self._row_words
+        code, memory, rows = self.code, self._memory, self._row_words
         if self.is_undelivered:  # The rows still point to what Params have lent.
             self._run_part(code.schedule.giving_back, len(code.schedule.steps))
         addresses, offsets, integers, vector, floats, _ = code.patches
@@ -141,7 +142,7 @@ class Frame(Tape):
         return spec(substituted(known.shape, self.variables), known.dtype) if self.variables else known
 
     def value(self, i: int) -> Any:
-        if i not in self._code.placed or (found := self.spec(i)).dtype == STRING:
+        if i not in self.code.placed or (found := self.spec(i)).dtype == STRING:
             return super().value(i)
         offset = int(self.rows[i, COLUMN.value]) - address(self._memory)
         return np.ndarray(found.shape, found.dtype, self._memory, offset)
@@ -158,7 +159,7 @@ class Frame(Tape):
 
         What would change shared state goes into `held`, if given, and must be delivered before this thread's next call.
         """
-        code = self._code
+        code = self.code
         steps, turn, _, delivery, end = code.schedule
         for k, buffer in self._inputs:
             buffer[...] = arguments[k]
@@ -174,13 +175,19 @@ class Frame(Tape):
         at_once, self.is_undelivered = held is None and not self.hosts, False
         pending = held or (_UNUSED if at_once else Pending())
         try:
-            self.run(steps, 0, end if at_once else delivery, turn, pending)
+            stop = end if at_once else delivery
+            if self.timer or self.checks:
+                self.run(steps, 0, stop, turn, pending)
+            else:  # This is the start of `run`, whose call would show in the time of a small request.
+                stopped = executor.run.call(self._steps_at, 0, stop, self.rows_at, self.operands_at)
+                if stopped != stop << executor.STATUS_BITS:
+                    self.run(steps, self.step_in(steps, stopped, turn, pending), stop, turn, pending)
         except BaseException:
+            self.saved.clear()
             self._let_go()
             raise
-        finally:
-            self.saved.clear()
         if not at_once:
+            self.saved.clear()
             if end > delivery:
                 self.is_undelivered = True
                 pending.gradients.append(self._deliver)
@@ -204,7 +211,7 @@ class Frame(Tape):
         Returns the losses of the batches that have delivered their gradients, and the last status of `then`.
         """
         assert self._seed is not None
-        schedule, targets = self._code.schedule, [buffer for _, buffer in self._inputs]
+        schedule, targets = self.code.schedule, [buffer for _, buffer in self._inputs]
         sources = [list(map(operator.itemgetter(k), batches)) for k, _ in self._inputs]
         if self._key is not None:
             targets.append(self._key)
@@ -215,7 +222,7 @@ class Frame(Tape):
             [series.Target.values(start=address(x), nbytes=x.nbytes) for x in targets], np.int64
         )
         count, status = series.run[self._seed.dtype](
-            address(schedule.steps), schedule.giving_back, self.rows_at, self.operands_at, self._code.results[0],
+            address(schedule.steps), schedule.giving_back, self.rows_at, self.operands_at, self.code.results[0],
             address(places), ids, losses, *then,
         )  # fmt: skip
         if status == series.FAILED:
@@ -225,16 +232,16 @@ class Frame(Tape):
 
     def _let_go(self) -> None:
         """After a run that did not reach its end."""
-        schedule = self._code.schedule
+        schedule = self.code.schedule
         self._run_part(schedule.unpinning, schedule.delivery)
         self._run_part(schedule.giving_back, len(schedule.steps))
 
     def _deliver(self) -> None:
-        self._run_part(self._code.schedule.delivery, self._code.schedule.giving_back)
+        self._run_part(self.code.schedule.delivery, self.code.schedule.giving_back)
         self.is_undelivered = False
 
     def _run_part(self, start: int, stop: int) -> None:
-        self.run(self._code.schedule.steps, start, stop, self._code.schedule.backward, _UNUSED)
+        self.run(self.code.schedule.steps, start, stop, self.code.schedule.backward, _UNUSED)
 
 
 _UNUSED = Pending()  # For parts of a schedule that have no host call.

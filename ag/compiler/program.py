@@ -35,12 +35,13 @@ class Entry(NamedTuple):
     hosts: Mapping[int, HostCall]  # By their rows.
 
     def frame_in(self, space: Workspace) -> Frame:
-        program, _, variables, _, constants, hosts = self
-        if (frame := program.frames.get(space)) is None:
-            frame = program.frames[space] = Frame(program.code, space.memory)
-        if frame.variables is not variables or frame.constants is not constants:
-            frame.bind(variables, constants, hosts)
-        space.last_frame = frame
+        frame, program = space.last_frame, self.program
+        if frame is None or frame.code is not program.code:
+            if (frame := program.frames.get(space)) is None:
+                frame = program.frames[space] = Frame(program.code, space.memory)
+            space.last_frame = frame
+        if frame.variables is not self.variables or frame.constants is not self.constants:
+            frame.bind(self.variables, self.constants, self.hosts)
         return frame
 
 
@@ -102,4 +103,7 @@ class Program:
             # Every thread holds them in the same order.
             stores = [(store, store in with_rows) for store in sorted(found, key=id)]
             self._stores = generation, stores
-        return stores and [pair for pair in stores if pair[0].can_move]
+        for store, _ in stores:  # A comprehension is a call, which would show in the time of a small request.
+            if not store.can_move:
+                return [pair for pair in stores if pair[0].can_move]
+        return stores

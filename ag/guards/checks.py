@@ -64,6 +64,24 @@ class Checks:
     def items(self, expression: str, items: list[Any], label: str) -> None:
         self.add(f"has_items({expression}, {self.name(items)})", label)
 
+    def short_list(self, value: list[Any], label: str) -> None:
+        """As `items`, but quicker for the layers of a model."""
+        name = self.name(value)
+        each = [
+            f"len({name}) == {len(value)}",
+            *(f"{name}[{k}] is {self.name(x)}" for k, x in enumerate(value)),
+        ]
+        self.add(f"({' and '.join(each)} or has_items({name}, {self.name(list(value))}))", label)
+
+    def lacks(self, mapping: dict[str, Any], keys: list[str], unguarded: list[Any], label: str) -> None:
+        """The `unguarded` keys are those that it has, and that no other check looks at."""
+        name = self.name(mapping)
+        each = " and ".join(f"{key!r} not in {name}" for key in keys)
+        if len(unguarded) + 1 < len(keys):  # If it has as many keys, and all the old ones, it has no new one.
+            same = [f"len({name}) == {len(mapping)}", *(f"{self.name(key)} in {name}" for key in unguarded)]
+            each = f"({' and '.join(same)} or {each})"
+        self.add(each, label)
+
     def contents(self, array: np.ndarray, label: str) -> None:
         self._spend(array.nbytes * _BYTE_SECONDS, label)
         name, saved = self.name(array), self.name(bytearray(array.tobytes()))

@@ -36,6 +36,10 @@ _OWNERS = {
 
 @functools.cache
 def owner_of(module: str | None) -> Owner:
+    if (module or "").startswith(
+        "namedtuple_"
+    ):  # Python generates these constructors, and they read nothing.
+        return Owner.ENGINE
     return _OWNERS.get((module or "").partition(".")[0], Owner.USER)
 
 

@@ -60,6 +60,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     type(functools.cache(len)): ("__wrapped__",),
 }
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # Bits of `type.__flags__`.
+_SHORT_LIST = 64
 _SHORTEST_RECORDING = 2e-4  # In seconds. Comparing may always take this long.
 
 
@@ -147,17 +148,18 @@ class _Walk:
                 seen.add(id(value))
                 self._visit(value, label)
 
-    def _place(self, expression: str, value: Any, label: str, keys: Keys = None) -> None:
-        """Guards what a variable, an attribute or an item holds."""
+    def _place(self, expression: str, value: Any, label: str, keys: Keys = None) -> bool:
+        """Guards what a variable, an attribute or an item holds. Says whether it has guarded the value as a whole."""
         is_written_only = keys is not None and not keys
         if _is_leftover(value) or (is_written_only and isinstance(value, (*SCALARS, *_DATA))):
-            return
+            return False
         if keys and type(value) in (list, tuple, dict) and all(_has_key(value, key) for key in keys):
             for key in keys:
                 self._place(f"{expression}[{key!r}]", value[key], f"{label}[{key!r}]")
-            return
+            return False
         self._checks.identity(expression, value, label)
         self._queue.append((value, label))
+        return True
 
     def _visit(self, value: Any, label: str) -> None:
         kind = type(value)
@@ -201,7 +203,9 @@ class _Walk:
             # The methods of the base class run none of the user's code.
             for items in (base.keys, base.values) if issubclass(base, _MAPPINGS) else (base.__iter__,):
                 saved = list(items(value))
-                if not issubclass(base, tuple | frozenset):
+                if type(value) is list and len(saved) <= _SHORT_LIST:
+                    checks.short_list(value, label)
+                elif not issubclass(base, tuple | frozenset):
                     checks.items(f"{checks.name(items)}({checks.name(value)})", saved, label)
                 self._follow(saved, label)
         elif issubclass(base, _GENERATORS):
@@ -228,19 +232,29 @@ class _Walk:
         inherited = {
             key: member for base in reversed(kind.__mro__[:-1]) for key, member in vars(base).items()
         }
+        not_overridden, unguarded = list[str](), list[Any]()
         for key, member in inherited.items():
             is_read = key in self._attributes
             if type(member) is types.MemberDescriptorType and (is_read or reads_all):
                 self._visit_slot(value, key, member)
             elif is_read and key not in own and own and not hasattr(type(member), "__set__"):
-                checks.add(f"{key!r} not in {checks.name(own)}", key)
+                not_overridden.append(key)
         for key, member in own.copy().items():
             is_part = reads_parts and (member is None or callable(member) or isinstance(member, Trainable))
             if key in self._attributes or is_part or (reads_all and _is_public(key)):
                 is_plain = _is_name(key) and not hasattr(type(inherited.get(key)), "__set__")
                 expression = f"{name}.{key}" if is_plain else f"{checks.name(own)}[{checks.name(key)}]"
-                self._place(expression, member, key, None if reads_all else self._attributes.get(key))
-        if kind.__dictoffset__ and (reads_all or not own):
+                is_guarded = self._place(
+                    expression, member, key, None if reads_all else self._attributes.get(key)
+                )
+                if is_guarded and key not in inherited:  # Otherwise its class could stand in for it.
+                    continue
+            unguarded.append(key)
+        if not_overridden:
+            checks.lacks(own, not_overridden, unguarded, " or ".join(not_overridden))
+        if kind.__dictoffset__ and not own:
+            checks.add(f"not {checks.name(own)}", kind.__name__)
+        elif reads_all:
             checks.items(checks.name(own), list(own), kind.__name__)
 
     def _visit_slot(self, value: Any, key: str, slot: types.MemberDescriptorType) -> None:

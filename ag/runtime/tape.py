@@ -300,22 +300,26 @@ class Tape:
         at = address(schedule)
         while start < stop:
             stopped = executor.run.call(at, start, stop, self.rows_at, self.operands_at)
-            start = stopped >> executor.STATUS_BITS
-            if start == stop:
+            if stopped == stop << executor.STATUS_BITS:
                 return
-            i = schedule.item(start, COLUMN.row)
-            if status := stopped - (start << executor.STATUS_BITS):
-                self.slow_path(i, status)
-                continue
-            if i not in self.hosts:
-                schedule[start, COLUMN.kernel] = self.plans[i].load_backward()
-                continue
-            if start < turn:
-                self.saved[i] = self.call_host(i, pending)
-            else:
-                host, operands = self.hosts[i], self.operands(i)
-                d_inputs = [
-                    self.gradient(j) if k in host.differentiable else None for k, j in enumerate(operands)
-                ]
-                self._in_host(host.backward, self.saved[i], self.gradient(i), d_inputs)
-            start += 1
+            start = self.step_in(schedule, stopped, turn, pending)
+
+    def step_in(self, schedule: np.ndarray, stopped: int, turn: int, pending: Pending) -> int:
+        """Does what the executor has stopped for, and returns the position from which it is to go on."""
+        position, status = divmod(stopped, 1 << executor.STATUS_BITS)
+        i = schedule.item(position, COLUMN.row)
+        if status:
+            self.slow_path(i, status)
+            return position
+        if i not in self.hosts:
+            schedule[position, COLUMN.kernel] = self.plans[i].load_backward()
+            return position
+        if position < turn:
+            self.saved[i] = self.call_host(i, pending)
+        else:
+            host, operands = self.hosts[i], self.operands(i)
+            d_inputs = [
+                self.gradient(j) if k in host.differentiable else None for k, j in enumerate(operands)
+            ]
+            self._in_host(host.backward, self.saved[i], self.gradient(i), d_inputs)
+        return position + 1

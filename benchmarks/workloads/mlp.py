@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import types
 
 import numpy as np
 
@@ -105,6 +106,25 @@ def mlp_small_jax():
 def mlp_medium():
     yield race("mlp-medium", (784, 256, 128, 10), 128, required=1.2, goal=1.7)
     yield race("  700-300-100-12, 100", (700, 300, 100, 12), 100, required=1.2, goal=1.7)
+    yield annealing((784, 256, 128, 10), 128)
+
+
+def annealing(sizes, batch):
+    """A weight in the loss changes at every step, so the loss's Python runs each time. It may add a quarter."""
+
+    def step_with(weights):
+        model, settings = layers(nn, sizes), types.SimpleNamespace()
+        step = our_step(model, lambda x, y: settings.weight * nn.cross_entropy(model(x), y), batches)
+
+        def annealed():
+            settings.weight = next(weights)
+            return step()
+
+        return annealed
+
+    batches = make_batches(sizes, batch)
+    changing, fixed = step_with(1 + 1 / k for k in itertools.count(1)), step_with(itertools.repeat(1.5))
+    return compare("  annealing a number", changing, fixed, peer="with a fixed one", required=0.8)
 
 
 @on_one_and_two_cores

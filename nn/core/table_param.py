@@ -40,6 +40,8 @@ class TableParam(Trainable):
         self._has_optimizer = False
         self._is_left_out = False  # No optimizer has it, though one has been made for dense Params.
         _without_optimizer.add(self)
+        # The layers over it whose models are known to have the weights that go with its rows.
+        self._checked_layers = weakref.WeakSet[Any]()
         self._is_on_disk = self._open_table.session.router is None
         self._cell.native.trainable = not self._open_table.frozen
         self._open_table.on_freezing = self._follow_freezing

@@ -121,7 +121,6 @@ class EmbeddingBag(_InMemory):
 
 
 class _Stored(Module):
-    _is_checked = False  # Whether the models around it are known to have the weights that go with its rows.
     _pickled_version: int | None = None  # That of the rows with which it was pickled.
 
     _shown = ("embedding_dim",)
@@ -141,10 +140,10 @@ class _Stored(Module):
         if self._pickled_version is not None:
             self._check_pickled_version()
         # A new head may be trained on frozen rows, whatever other weights their store has.
-        if not self._is_checked and not (training and self.table.frozen):
+        if self not in self.weight._checked_layers and not (training and self.table.frozen):
             with reads.listening(None):
                 check_attached(self, self.table.store)
-            self._is_checked = True
+            self.weight._checked_layers.add(self)
         return TableRows(name, self.weight, training)
 
     def _check_pickled_version(self) -> None:
@@ -158,7 +157,7 @@ class _Stored(Module):
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name != "_is_checked"}
+        state = dict(vars(self))
         if self._pickled_version is None or has_attached_model(self.table.store):
             state["_pickled_version"] = self.weight._version_number()
         return state
