@@ -4,10 +4,10 @@
     python examples/recommend.py ratings.csv --store ratings.db --user 196
 
 The CSV file has the columns `user`, `item` and `rating`; with --no-header they are the first three, as in
-MovieLens's `u.data` and `ratings.dat`. It may be compressed, up to 256 MiB unpacked. Rows without a rating are left
-out, with a warning. Ids are used as they are, 64-bit integers or any text, with no step that renumbers them. With
-no file, the ratings are synthetic. A tenth is held out to test. For recall and nDCG, all the items that a user has
-not rated in training are ranked, and the relevant ones are that user's held-out ratings in the top quarter.
+MovieLens's `u.data` and `ratings.dat`. It may be compressed, up to 256 MiB unpacked. A row without a rating is an
+error, unless --skip-unrated. Ids are used as they are, 64-bit integers or any text, with no step that renumbers them.
+With no file, the ratings are synthetic. A tenth is held out to test. For recall and nDCG, all the items that a user
+has not rated in training are ranked, and the relevant ones are that user's held-out ratings in the top quarter.
 The same command resumes a run that was stopped.
 """
 
@@ -122,6 +122,7 @@ def parse_options() -> argparse.Namespace:
     add("--user", metavar="ID", type=files.name, help="print ten recommendations for this user")
     for column in ("user", "item", "rating"):
         add(f"--{column}-column", metavar="COLUMN", help=f"a name, or a number from 1 (default: {column})")
+    add("--skip-unrated", action="store_true", help="leave out rows whose rating is empty, NA or the like")
     cli.add_csv_options(parser)
     add("--factors", type=cli.count, default=31, help="(default: 31)")
     add("--penalty", type=cli.positive, default=0.05, help="on the size of rows; more for few ratings (0.05)")
@@ -134,7 +135,9 @@ def main() -> None:
     options = parse_options()
     if options.ratings:
         columns = options.user_column, options.item_column, options.rating_column
-        ratings = read_ratings(options.ratings, *columns, **cli.csv_options(options))
+        ratings = read_ratings(
+            options.ratings, *columns, skip_unrated=options.skip_unrated, **cli.csv_options(options)
+        )
     else:
         ratings = made_up_ratings()
     count = len(ratings.values)

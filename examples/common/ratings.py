@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -32,6 +31,7 @@ def read_ratings(
     item: str | None,
     rating: str | None,
     *,
+    skip_unrated: bool = False,
     encoding: str | None = None,
     **options: Any,
 ) -> Ratings:
@@ -41,20 +41,18 @@ def read_ratings(
 
     def parse(user: str, item: str, rating: str) -> tuple[str, str, float] | None:
         if rating.lower() in files.MISSING:
-            return None
+            if skip_unrated:
+                return None
+            raise ValueError(f"{rating!r} is no rating; --skip-unrated leaves out such rows")
         if not math.isfinite(value := columns.reader.number(rating)):
             raise ValueError(f"the rating is {rating!r}")
         return files.name(user), files.name(item), value
 
     with open_text(path, encoding) as file:
         columns = files.Columns(file, [user, item, rating], _NAMES, **options)
-        rows = list(columns.read(parse))
-        if unrated := rows.count(None):
-            message = f"{unrated:,} of {len(rows):,} rows have no rating"
-            if 2 * unrated >= len(rows):
-                raise ValueError(f"{message}; remove them, or choose another column")
-            warnings.warn(f"{path}: {message}, and are left out", stacklevel=1)
-        users, items, values = zip(*filter(None, rows), strict=True)
+        if not (rows := list(filter(None, columns.read(parse)))):
+            raise ValueError("no row has a rating; see --rating-column")
+        users, items, values = zip(*rows, strict=True)
         decimal = options.get("decimal")
         return Ratings(as_ids(users, decimal), as_ids(items, decimal), np.array(values))
 

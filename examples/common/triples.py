@@ -17,14 +17,15 @@ def read_triples(path: str, encoding: str | None = None, **options: Any) -> list
     with open_text(path, encoding) as file:
         columns = files.Columns(file, [None] * 3, _TITLES, in_order=True, **options)
         triples = list(columns.read(lambda *cells: tuple(map(files.name, cells))))
-        if not columns.reader.has_header:
+        if not columns.reader.has_header and options.get("header") is None:
             _, relations, tails = zip(*triples, strict=True)
             if len(set(relations)) > 2 * len(set(tails)):
                 raise ValueError(
-                    "it has far more relations than tails; a header can name head, relation and tail"
+                    "it has far more relations than tails; name head, relation and tail in a header, "
+                    "or give --no-header if they are in that order"
                 )
             is_unique = all(sum(name in triple for triple in triples) == 1 for name in triples[0])
-            if is_unique and len(triples) > 2 * len(set(relations)) and options.get("header") is None:
+            if is_unique and len(triples) > 2 * len(set(relations)):
                 raise ValueError(
                     f"the first row, {triples[0]}, may be a header; give --header or --no-header"
                 )

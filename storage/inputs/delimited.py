@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from statistics import mode
-from typing import Any, TextIO
+from typing import TextIO
 
 from storage.inputs import limits, magic
 from storage.inputs.dialects import Row, find_dialect, is_empty, usual_width
@@ -110,8 +110,8 @@ class CsvReader:
             place = _first_full_row(rows)
         self.has_header = place is not None
         skipped = _count_titles(rows) if place is None else place + 1
-        lines.skip_to(rows[skipped - 1].last_line - 1 if skipped else 0)
-        self._header_line = next(lines) if skipped else ""
+        lines.skip_to(rows[skipped - 1].last_line - self.has_header if skipped else 0)
+        self._header_line = "" if place is None else next(lines)
         self.sample = [row.cells for row in rows[skipped:]]
         if place is None:
             self._width = usual_width(rows[skipped:])
@@ -211,16 +211,6 @@ class CsvReader:
         return FileError(
             f"line {self.line} ({excerpt(self._spanned[0] if self._spanned else '')}): {message}"
         )
-
-
-class MixedReader(CsvReader):
-    """For a caller that reads the plain lines by itself, from the same `Lines`, and asks for the others."""
-
-    def __init__(self, lines: Lines, **options: Any) -> None:
-        super().__init__(lines, **options)
-        self.dialect, self.read_row = self._dialect, self._read_row
-        self.has_row_names = len(self.names) > len(self._header)
-        self.header_line = self._header_line if self.has_header else ""
 
 
 def check_marks(delimiter: str | None, quote: str | None, decimal: str | None) -> None:

@@ -91,8 +91,9 @@ def _quote_of(lines: Lines, delimiter: str) -> str:
             if delimiter == " " and ahead.is_sample(count, lines.start):
                 break
     except csv.Error:
-        is_cut_by_the_block = not ahead.fill() and lines.end < len(lines.data)
-        return '"' if is_cut_by_the_block else ""
+        # A cell that is open at the end may have been cut: by the block, or in a file that doubles its quotes.
+        is_cut = not ahead.fill() and (lines.end < len(lines.data) or b'""' in lines.data)
+        return '"' if is_cut else ""
     return '"'
 
 

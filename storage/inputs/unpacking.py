@@ -18,7 +18,7 @@ from storage.inputs.zip_archive import Archive
 _MAX_LAYERS = 4
 
 
-def pyarrow(needed_by: str) -> Any:
+def pyarrow(needed_by: str = "Parquet") -> Any:
     """The library is an extra, and slow to import."""
     try:
         import pyarrow.parquet

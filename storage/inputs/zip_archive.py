@@ -2,8 +2,9 @@
 
 import struct
 import zipfile
-import zlib
 from typing import IO
+
+from zlib_ng.zlib_ng import crc32
 
 from storage.inputs import limits
 from storage.inputs.errors import FileError, parsing
@@ -35,14 +36,14 @@ class _Stored(Region):
         for start in range(0, self.size, _PIECE):
             piece = buffer[: self.size - start]
             self.read_into(start, piece)
-            checksum = zlib.crc32(piece, checksum)
+            checksum = crc32(piece, checksum)
         if checksum != self._info.CRC:
             raise FileError(f"the file is damaged: {self._info.filename!r} fails its checksum")
         self._verified = True
 
 
 class Archive:
-    """With `streamed`, each member is read once and in order, in bounded memory, so it may have any size."""
+    """With `streamed`, a compressed member is unpacked once and in order, so it may have any size."""
 
     def __init__(self, file: File, *, streamed: bool = False) -> None:
         self.file, self._streamed = file, streamed
@@ -65,7 +66,7 @@ class Archive:
     def blob(self, name: str) -> Blob:
         if name not in self.members:
             raise FileError(f"the zip archive has no member {name!r}")
-        if self._streamed:
+        if self._streamed and self.members[name].compress_type:
             return Sequential(self.stream(name), self.members[name].file_size)
         if name not in self._blobs:
             info = self.members[name]

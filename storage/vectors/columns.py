@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Literal
 
 from storage.inputs.delimited import find_columns
@@ -17,15 +18,16 @@ INDEX_NAME = re.compile(r"|index|Unnamed: \d+|__index_level_\d+__|row\.names", r
 _STATISTIC_NAME = re.compile(
     r"(.*[ _])?(count|freq\w*|weight|score|rank|norm|cluster|class|idf)s?", re.IGNORECASE
 )
+WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 _NUMBERED = re.compile(r"(\D*)(\d{1,9})(\D*)")
 
 Kind = Literal["text", "int", "float", "list", "other"]  # A "list" holds a whole vector in each cell.
 
 
 def choose_columns(
-    names: Sequence[str], kinds: Sequence[Kind], options: Options
+    names: Sequence[str], kinds: Sequence[Kind], options: Options, sample: Iterable[Sequence[str]] = ()
 ) -> tuple[int | None, list[int]]:
-    """The place of the key, if the file has one, and those of the values."""
+    """The place of the key, if the file has one, and those of the values. `sample` has the first rows."""
     values = [place for wanted in options.value_columns for place in find_columns(names, wanted)]
     key = None if options.has_key_file else find_key(names, kinds, options.key_column, values)
     if key is None and not options.has_key_file and kinds[0] == "int" and 0 not in values:
@@ -36,7 +38,18 @@ def choose_columns(
         raise FileError(
             f"`value_columns` must be columns of numbers, or one of vectors, not {some(names[p] for p in values)}"
         )
+    is_settled = lists or options.has_key_file or options.value_columns or options.dim
+    if key is None and not is_settled and not names[values[0]][-1:].isdecimal():
+        _refuse_ids_as_values(names[values[0]], [[row[p] for p in values if p < len(row)] for row in sample])
     return key, values
+
+
+def _refuse_ids_as_values(name: str, rows: list[list[str]]) -> None:
+    """pandas stores whole numbers as floats, once their column has had a gap."""
+    firsts = {cell for row in rows for cell in row[:1]}
+    are_whole = len(firsts) > 1 and all(map(WHOLE_FLOAT.fullmatch, firsts))
+    if are_whole and not all(map(WHOLE_FLOAT.fullmatch, chain(*rows))):
+        raise FileError(f"{name!r} may hold keys or values; give the `key_column` or the `value_columns`")
 
 
 def find_key(

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import mode
 
-from storage.inputs.delimited import MixedReader
+from storage.inputs.delimited import CsvReader
 from storage.inputs.errors import FileError, excerpt
 from storage.inputs.numbers import Numbers, is_number, parse
 from storage.inputs.text import Lines
-from storage.vectors.columns import INDEX_NAME, KEY_NAME, Kind, choose_columns
+from storage.vectors.columns import INDEX_NAME, KEY_NAME, WHOLE_FLOAT, Kind, choose_columns
 from storage.vectors.formats import (
     FORMULA,
     MAX_DIM,
@@ -26,7 +26,6 @@ _INTEGER = re.compile(r"\s*[-+\u2212]?\d+\s*")
 # Spreadsheets and pandas write ids so once they take them for numbers. Past 9e15 a float has lost digits.
 _ROUNDED = re.compile(r"-?\d(\.\d+)?[eE]\+\d+|-?9\d{15}\.0")
 _FORMATTED = re.compile(r"-?\d+\.0|[1-9]\d{0,2}([.,\s]\d{3})+")
-_WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 _FRACTION = re.compile(r"\W*\d[\d\s.,]*[.,]\d+\W*")  # It may be one that cannot be read, such as "(0.5)".
 # NumPy, PyTorch and TensorFlow print a type round each value, or round the vector with its settings.
 _WRAPPING = re.compile(
@@ -76,10 +75,15 @@ def column_kinds(rows: list[list[str]], width: int) -> list[Kind]:
     return [column_kind(place) for place in range(width)]
 
 
+def _has_names_of_pandas(row: Sequence[str]) -> bool:
+    """They are `,0,1,2`, which a spreadsheet may have formatted like the values."""
+    return not row[0] and all(parse(cell) == number for number, cell in enumerate(row[1:]))
+
+
 def is_header(first: Sequence[str], below: list[list[str]], *, has_commas: bool = False) -> bool:
     """Whether the first row names the columns. pandas names them with numbers: `word,0,1,2`."""
-    if not first[0] and all(parse(cell) == number for number, cell in enumerate(first[1:])):
-        return True  # A spreadsheet may have formatted these names like the values.
+    if _has_names_of_pandas(first):
+        return True
     kinds = list(map(_kind, first))
     if {"float", "list"} & {*kinds} or "int" not in kinds:
         return not {"float", "list"} & {*kinds}
@@ -122,23 +126,25 @@ def has_key_column(kinds: Sequence[Kind], firsts: list[str], options: Options) -
     )
 
 
-def _open(lines: Lines, options: Options) -> MixedReader:
+def _open(lines: Lines, options: Options) -> CsvReader:
     delimiter = options.delimiter or ("\t" if options.format == "tsv" else None)
-    marks = {"delimiter": delimiter, "quote": options.quote}
-    first = MixedReader(lines.ahead(), header=True, **marks)
+    first = CsvReader(lines.ahead(), header=True, delimiter=delimiter, quote=options.quote)
     if len(first.names) > 2 * MAX_DIM:  # Such a file is refused before each of its cells is examined.
         check_dim(len(first.names) - 1)
     header = options.header
     if header is None:
-        names = first.names[1:] if first.has_row_names else first.names
-        header = is_header(names, first.sample, has_commas=first.dialect.delimiter != " ")
-    return MixedReader(lines, header=header, **marks)
+        names = first.names[-len(first._header) :]  # R has no name above its row names.
+        header = is_header(names, first.sample, has_commas=first._dialect.delimiter != " ")
+    reader = CsvReader(lines, header=header, delimiter=delimiter, quote=options.quote)
+    if _has_names_of_pandas(reader.names):
+        reader.names[1:] = map(str, range(len(reader.names) - 1))
+    return reader
 
 
-def _choose(reader: MixedReader, kinds: list[Kind], options: Options) -> tuple[int | None, list[int]]:
+def _choose(reader: CsvReader, kinds: list[Kind], options: Options) -> tuple[int | None, list[int]]:
     """Without a header or options, a row is a key and its values, in either order, or the values alone."""
     if reader.has_header or options.value_columns:
-        return choose_columns(reader.names, kinds, options)
+        return choose_columns(reader.names, kinds, options, reader.sample)
     texts = [place for place, kind in enumerate(kinds) if kind == "text"]
     if options.key_column is not None or len(texts) == 1:
         key, values = choose_columns(reader.names, kinds, options)
@@ -147,13 +153,6 @@ def _choose(reader: MixedReader, kinds: list[Kind], options: Options) -> tuple[i
         raise FileError(f"column {texts[-1] + 1} holds text; give the `key_column` and the `value_columns`")
     key = 0 if has_key_column(kinds, [row[0] for row in reader.sample], options) else None
     return key, list(range(key is not None, len(kinds)))
-
-
-def _refuse_ids_as_values(name: str, firsts: list[str], cells: list[str]) -> None:
-    """pandas writes whole numbers as floats, once their column has had a gap."""
-    are_whole = len(set(firsts)) > 1 and all(_WHOLE_FLOAT.fullmatch(cell) for cell in firsts)
-    if are_whole and not name[-1:].isdecimal() and not all(map(_WHOLE_FLOAT.fullmatch, cells)):
-        raise FileError(f"{name!r} may hold keys or values; give the `key_column` or the `value_columns`")
 
 
 def _refusing_formatted_ids(batches: Batches) -> Batches:
@@ -181,19 +180,13 @@ def read_delimited(lines: Lines, options: Options) -> tuple[Contents, bool]:
     key, values = _choose(reader, kinds, options)
     sample = [row for row in reader.sample if len(row) > max(key or 0, *values)]
     cells = [row[place] for row in sample for place in values]
-    if (
-        key is None
-        and reader.has_header
-        and not (options.has_key_file or options.value_columns or options.dim)
-    ):
-        _refuse_ids_as_values(reader.names[values[0]], cells[:: len(values)], cells)
     is_list = kinds[values[0]] == "list"
     dim = mode(len(_list_fields(cell)) for cell in cells or [""]) if is_list else len(values)
     check_dim(dim)
 
     is_export = reader.has_header and reader.names == exported_names(dim)
     keys = [] if key is None or is_export else [row[key] for row in sample if row[key]]
-    are_floats = bool(keys) and all(map(_WHOLE_FLOAT.fullmatch, keys))
+    are_floats = bool(keys) and all(map(WHOLE_FLOAT.fullmatch, keys))
     if not options.key_type and (rounded := next(filter(_ROUNDED.fullmatch, keys), None)):
         raise _formatted(rounded)
     # Text cannot say that "7" is a number. So the name `id`, which an export gives to integers, does.
@@ -201,7 +194,7 @@ def read_delimited(lines: Lines, options: Options) -> tuple[Contents, bool]:
     are_integers = is_id and all(re.fullmatch(r"(0|-?[1-9][0-9]{0,18})(\.0)?", each) for each in keys)
 
     def read_row() -> tuple[str, list[str]] | None:
-        if (row := reader.read_row()) is None:
+        if (row := reader._read_row()) is None:
             return None
         if any(map(str.strip, row[len(kinds) :])):
             raise FileError(f"line {reader.line}: expected {len(kinds)} cells, found {len(row)}")
@@ -210,7 +203,7 @@ def read_delimited(lines: Lines, options: Options) -> tuple[Contents, bool]:
             text = text[1:]
         return text, _list_fields(row[values[0]]) if is_list else [row[place] for place in values]
 
-    dialect = reader.dialect
+    dialect = reader._dialect
     numbers = Numbers("." if is_list else options.decimal, cells, dialect.delimiter)
     decimal = numbers.settle() or numbers.usual
     is_plain = (
@@ -225,7 +218,7 @@ def read_delimited(lines: Lines, options: Options) -> tuple[Contents, bool]:
         plain=plain if is_plain else None,
         read_row=read_row,
         numbers=numbers,
-        header=reader.header_line,
+        header=reader._header_line,
     )
     are_ids = bool(keys) and all(each.isdecimal() or _FORMATTED.fullmatch(each) for each in keys)
     are_words = key is not None and reader.names[key].lower() in ("word", "token", "term")

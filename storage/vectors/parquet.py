@@ -2,23 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import IO, Any
 
 import numpy as np
 
-from storage.inputs import limits, unpacking
+from storage.inputs import limits
 from storage.inputs.errors import FileError
 from storage.inputs.text import BLOCK_BYTES
+from storage.inputs.unpacking import pyarrow
 from storage.vectors.columns import Kind, choose_columns
 from storage.vectors.formats import Batches, Contents, Options, check_dim
 
-_MAX_BATCH_ROWS = 4096
+_MAX_BATCH_ROWS, _SAMPLE_ROWS = 4096, 100
 # A part of a column may unpack to this many times its size, plus the allowance.
 _MAX_RATIO, _ALLOWANCE_BYTES = 100, 64 << 20
-
-
-def pyarrow() -> Any:
-    return unpacking.pyarrow("Parquet")
 
 
 @contextmanager
@@ -49,9 +47,12 @@ def read_parquet(file: IO[bytes], options: Options) -> Contents:
         source = pyarrow().parquet.ParquetFile(
             file, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
         )
+        for group in range(source.num_row_groups):
+            # Reading no rows raises on a damaged footer, for which `row_group().column()` would abort Python.
+            list(source.reader.iter_batches(0, [group], use_threads=False))
         schema = source.schema_arrow
         kinds = [_kind(field.type) for field in schema]
-        key, values = choose_columns(schema.names, kinds, options)
+        key, values = choose_columns(schema.names, kinds, options, _sample(source, kinds))
         for place in values if key is None else [key, *values]:
             if kinds[place] in ("other", "list" if place == key else "text"):
                 option = "`key_column`" if place == key else "`value_columns`"
@@ -69,6 +70,16 @@ def read_parquet(file: IO[bytes], options: Options) -> Contents:
     if key is None and not options.has_key_file and (index := _range_index(schema)):
         batches, key_type = _numbered(batches, *index), "int"
     return Contents("parquet", dim, source.metadata.num_rows, batches, key_type)
+
+
+def _sample(source: Any, kinds: list[Kind]) -> Iterator[list[str]]:
+    """The floats of the first rows, as text. They are read only if they are asked for."""
+    names = source.schema_arrow.names
+    floats = [name for name, kind in zip(names, kinds, strict=True) if kind == "float"]
+    check_dim(len(floats) or 1)
+    _check_sizes(source, {*floats})
+    for batch in islice(source.iter_batches(_SAMPLE_ROWS, columns=floats, use_threads=False), 1):
+        yield from ([str(row.get(name)) for name in names] for row in batch.to_pylist())
 
 
 def _chunks(source: Any, names: set[str | None]) -> Iterator[tuple[int, Any]]:

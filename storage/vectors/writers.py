@@ -20,6 +20,7 @@ import numpy as np
 
 from storage.file.drafts import drafting
 from storage.inputs.text import BLOCK_BYTES
+from storage.inputs.unpacking import pyarrow
 from storage.vectors.decimals import MAX_NUMBER_BYTES, format_rows
 from storage.vectors.formats import (
     FORMULA,
@@ -30,7 +31,6 @@ from storage.vectors.formats import (
     exported_names,
     key_file_of,
 )
-from storage.vectors.parquet import pyarrow
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zip")
 _SAFETENSORS_HEADER_BYTES = 504  # Two entries always fit, and the data after it starts at a multiple of 8.

@@ -205,6 +205,7 @@ def test_triples_with_and_without_a_header(saved):
     reordered = "".join(f"{h},{t},{r}\n" for h, r, t in facts)
     with pytest.raises(ValueError, match="more relations than tails"):
         read_triples(saved(reordered))
+    assert read_triples(saved(reordered), header=False) == [(h, t, r) for h, r, t in facts]
     assert read_triples(saved("head,tail,relation\n" + reordered)) == facts
 
 
@@ -229,12 +230,20 @@ def test_ratings_without_a_header(saved, delimiter):
     assert [column.tolist() for column in ratings] == [[7, 8], ["031", "31"], [4.5, 2]]
 
 
-def test_a_few_rows_without_a_rating_are_left_out(saved):
-    gaps = "user,item,rating\n1,1,\n2,2,NA\n3,3,\n"
-    with pytest.warns(UserWarning, match="3 of 7 rows have no rating"):
-        assert read_ratings(saved(gaps + "4,4,5\n" * 4), None, None, None).users.tolist() == [4] * 4
-    with pytest.raises(ValueError, match="3 of 4 rows"):
-        read_ratings(saved(gaps + "4,4,5\n"), None, None, None)
+@pytest.mark.parametrize("gap", ["", "NA", "nan"])
+def test_a_row_without_a_rating_is_refused_unless_it_is_skipped(saved, gap):
+    content = f"user,item,rating\n1,1,{gap}\n2,2,{gap}\n"
+    with pytest.raises(ValueError, match="no row has a rating"):
+        read_ratings(saved(content), None, None, None, skip_unrated=True)
+    path = saved(content + "4,4,5\n")
+    with pytest.raises(ValueError, match="line 2: .*--skip-unrated"):
+        read_ratings(path, None, None, None)
+    assert read_ratings(path, None, None, None, skip_unrated=True).users.tolist() == [4]
+
+
+def test_quoted_cells_between_tabs_that_were_cut_are_refused(read):
+    with pytest.raises(ValueError, match="line 3 .*a quotation mark is unmatched"):
+        read('label\ttext\na\t"say ""so"""\nb\t"and th')
 
 
 @pytest.mark.parametrize(("mark", "other"), [".,", ",."])

@@ -52,8 +52,8 @@ def tarred(members):
     return buffer.getvalue()
 
 
-def npz(**arrays):
-    np.savez_compressed(buffer := io.BytesIO(), **arrays)
+def npz(save=np.savez_compressed, **arrays):
+    save(buffer := io.BytesIO(), **arrays)
     return buffer.getvalue()
 
 
@@ -130,6 +130,7 @@ SPELLINGS = {
     "R's quotes without a header": b'"the" 0.5 -1.25 3\n"of" 0.001 2 0\n"," 7 8 9\n',
     "spaces after a comma": b'the,0.5 -1.25 3\nof,0.001 2 0\n",",7.0 8 9\n',
     "names formatted like values": CSV.replace(b"word,v1,v2,v3", b",0.00,1.00,2.00"),
+    "one name formatted like values": CSV.replace(b"word,v1,v2,v3", b",0E+00,1,2"),
     "bars": CLEAN.replace(b" ", b"|"),
     "a count beside numbered columns": b'word,count,d0,d1,d2\nthe,9,0.5,-1.25,3\nof,8,0.001,2,0\n",",7,7,8,9\n',
     **{
@@ -281,7 +282,7 @@ def test_half_precision_refuses_to_overflow(load):
 def test_arrays_are_keyed_by_row_number(load, monkeypatch, dtype, order):
     monkeypatch.setattr("storage.vectors.named_arrays.BLOCK_BYTES", 50)
     array = np.arange(60).reshape(20, 3).astype(dtype, order)
-    for content in (npy(array), gzip.compress(npy(array)), npz(rows=array)):
+    for content in (npy(array), gzip.compress(npy(array)), npz(rows=array), npz(np.savez, rows=array)):
         assert contents(load(content).table) == dict(enumerate(array.tolist()))
 
 
@@ -358,6 +359,12 @@ AMBIGUOUS = [
     (b'id,x\n"1,205",0.5\n', "mark for thousands", {"key_type": "str"}, {"1,205": [0.5]}),
     (b"90 3\na 0.5", "declares 3 values.*`header=False`", {"header": False}, {"90": [3], "a": [0.5]}),
     (b"shop,x\n7.0,0.5\n8.0,1.5\n", "keys or values", {"key_column": "shop"}, {"7": [0.5], "8": [1.5]}),
+    (
+        parquet({"shop": [7.0, 8.0], "x": [0.5, 1.5]}),
+        "keys or values",
+        {"key_column": "shop"},
+        {7: [0.5], 8: [1.5]},
+    ),
     (b"word;x\na;1.234\n", "thousands; give the `decimal`", {"decimal": ","}, {"a": [1234]}),
     (b"word;x\na;1,234\n", "thousands; give the `decimal`", {"decimal": "."}, {"a": [1234]}),
     (b"word,x\nc,0.5\n'a,b',1.5\n", "line 3 .*`quote`", {"quote": "'"}, {"c": [0.5], "a,b": [1.5]}),
@@ -523,6 +530,7 @@ FAULTS = {
     "damaged or cut short": gzip.compress(CLEAN)[:-6],
     "damaged or cut short .Compressed": bz2.compress(CLEAN)[:-6],
     "damaged or cut short .CRC": gzip.compress(CLEAN)[:-8] + bytes(8),
+    "fails its checksum": npz(np.savez, rows=np.full((2, 2), 7, "u1")).replace(b"\7" * 4, b"\7\7\7\6"),
     "zip archive is damaged": zipped({"w.txt": CLEAN})[:-30],
     "damaged or cut short .CRC check": tarred({"w": CLEAN})[:-8] + bytes(8),
     "tar header is longer than the limit": tarred({"w" * (2 << 20): CLEAN}),
@@ -589,6 +597,17 @@ def test_damage_is_never_a_crash(load, rng, recwarn):
         except ValueError as error:
             outcomes.add("refused" if "vectors: " in str(error) else str(error))
     assert outcomes == {True, "refused"}
+
+
+def test_any_zeroed_byte_of_a_parquet_footer_is_harmless_or_refused(load):
+    content, refused = SPELLINGS["parquet of lists"], 0
+    start = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
+    for place in range(start, start + 200):
+        try:
+            assert contents(load(content[:place] + b"\0" + content[place + 1 :]).table) == EXPECTED
+        except ValueError:
+            refused += 1
+    assert refused
 
 
 def test_an_interrupted_import_leaves_no_table(tmp_path, monkeypatch):
