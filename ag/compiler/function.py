@@ -131,9 +131,10 @@ class Function:
     ) -> list[Node]:
         if not any(isinstance(x, Node) for x in operands):
             has_graph = any(isinstance(x, Graph) for x in (*arguments, *named.values()))
+            hint = ", in place of the graph" if has_graph else ""
             raise TypeError(
                 f"{self._name}: an ag.function records in the graph of its arguments, and none is a node. "
-                f"Pass what changes from call to call as g.constant(x){', in place of the graph' * has_graph}"
+                f"Pass what changes from call to call as g.constant(x){hint}"
             )
         return as_nodes(self._name, *operands)
 

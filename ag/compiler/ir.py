@@ -110,7 +110,7 @@ class IR(NamedTuple):
         texts = [f"%{i} = {_describe(value)}" for i, value in enumerate(self.values)]
         width = max(map(len, texts))
         lines = [
-            f"{text:<{width}}  {value.plan.spec}{', gradient' * (i in with_gradient)}"
+            f"{text:<{width}}  {value.plan.spec}{', gradient' if i in with_gradient else ''}"
             for i, (text, value) in enumerate(zip(texts, self.values, strict=True))
         ]
         return "\n".join([*lines, f"return {', '.join(f'%{i}' for i in self.results)}"])
@@ -126,4 +126,4 @@ def _describe(value: Value) -> str:
         return f"constant {source.item()!r}" if source.size == 1 else "constant"
     inputs = ["None" if j == ABSENT else f"%{j}" for j in value.inputs]
     arguments = ", ".join([*inputs, *(f"{name}={x}" for name, x in plan.settings.items())])
-    return f"{plan.name}({arguments}){' as an alias' * isinstance(source, Alias)}"
+    return f"{plan.name}({arguments}){' as an alias' if isinstance(source, Alias) else ''}"

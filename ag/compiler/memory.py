@@ -49,7 +49,8 @@ def plan_memory(ir: IR, external: Collection[int], plain: bool = False) -> Memor
 
     # The arguments and the gradient of the loss are written before the run.
     given = [i for i, value in enumerate(values) if type(value.source) is Argument and i not in external]
-    given += [count + ir.results[0]] * bool(order.with_gradient)
+    if order.with_gradient:
+        given.append(count + ir.results[0])
     offsets = {buffer: arena.allocate(nbytes_of(buffer)) for buffer in given}
     placed_last, position = {count + i for i in borrowers}, 0
     for steps, size, read_whole in forward + backward:

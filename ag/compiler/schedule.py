@@ -70,7 +70,9 @@ def schedule(ir: IR) -> Schedule:
                 wanted |= 1 << min(k, layout.LAST_BIT)
         operands, own = plan.backward_reads(wanted)
         reads = [j for k, j in enumerate(inputs) if operands >> k & 1 and j != layout.ABSENT]
-        backward.append(Step(i, [*reads, *[i] * own, count + i], writes, cleared, unset))
+        if own:
+            reads.append(i)
+        backward.append(Step(i, [*reads, count + i], writes, cleared, unset))
     return Schedule(forward, backward, with_gradient, within)
 
 

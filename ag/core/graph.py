@@ -184,7 +184,8 @@ class Graph:
 
     def __repr__(self) -> str:
         modes = f"training={self._recorder.training}, grad={self._recorder.keeps}, lazy={self._recorder.lazy}"
-        modes += ", batch=True" * self._recorder.batch
+        if self._recorder.batch:
+            modes += ", batch=True"
         return f"<Graph of {len(self._recorder.tape.plans)} nodes at time step {self.time_step}: {modes}>"
 
     def _check_idle(self, name: str) -> None:

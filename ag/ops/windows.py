@@ -15,7 +15,7 @@ def per_axis(name: str, value: Sizes, axes: int, least: int = 1) -> tuple[int, .
     except TypeError:
         raise TypeError(f"{name} must be an integer, or one for each axis; got {value!r}") from None
     if len(sizes) not in (1, axes):
-        raise ValueError(f"{name} must be one integer{f' or {axes}' * (axes > 1)}, got {value!r}")
+        raise ValueError(f"{name} must be one integer{f' or {axes}' if axes > 1 else ''}, got {value!r}")
     if min(sizes) < least or max(sizes) >= 2**31:
         raise ValueError(f"{name} must be at least {least} and below 2**31, got {value!r}")
     return sizes * (axes // len(sizes))

@@ -55,7 +55,8 @@ class View(NamedTuple):
                 whole, strides[axis] = axes.pop()
                 if whole % size:
                     return None
-                axes += [(whole // size, strides[axis] * size)] * (whole > size)
+                if whole > size:
+                    axes.append((whole // size, strides[axis] * size))
         return View(second.sizes, tuple(strides), self.start)
 
     def _merged_axes(self) -> list[tuple[int, int]]:

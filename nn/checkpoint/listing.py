@@ -30,7 +30,7 @@ def listing(checkpoint: Checkpoint) -> Iterator[str]:
     elements = sum(math.prod(info.shape) for info in infos.values() if info.nbytes)
     yield ""
     yield (
-        f"{contents.format}: {len(infos):,} tensor{'s' * (len(infos) != 1)}, {elements:,} elements, "
+        f"{contents.format}: {len(infos):,} tensor{'' if len(infos) == 1 else 's'}, {elements:,} elements, "
         f"{_size(sum(info.nbytes for info in infos.values()))}"
     )
     notes = [f"tied: {alias} is {name}" for alias, name in extras.tied.items()]
