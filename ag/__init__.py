@@ -118,6 +118,7 @@ from ag.ops.normalization import batch_norm as batch_norm
 from ag.ops.normalization import group_norm as group_norm
 from ag.ops.normalization import layer_norm as layer_norm
 from ag.ops.normalization import rms_norm as rms_norm
+from ag.ops.offsets import sequence_positions as sequence_positions
 from ag.ops.pooling import adaptive_avg_pool1d as adaptive_avg_pool1d
 from ag.ops.pooling import adaptive_avg_pool2d as adaptive_avg_pool2d
 from ag.ops.pooling import avg_pool1d as avg_pool1d

@@ -127,6 +127,7 @@ from nn.metrics.ranking import ndcg_at_k as ndcg_at_k
 from nn.metrics.ranking import recall_at_k as recall_at_k
 from nn.training.batches import Bags as Bags
 from nn.training.batches import Batches as Batches
+from nn.training.batches import Padded as Padded
 from nn.training.history import History as History
 from nn.training.trainer import Trainer as Trainer
 

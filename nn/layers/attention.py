@@ -56,7 +56,7 @@ class MultiheadAttention(Module):
     def forward(
         self, query: Operand, key: Operand, value: Operand, key_padding_mask: Operand | None = None,
         need_weights: bool = True, attn_mask: Operand | None = None, average_attn_weights: bool = True,
-        is_causal: bool = False,
+        is_causal: bool = False, *, offsets: Operand | None = None, key_offsets: Operand | None = None,
     ) -> tuple[Node, Any]:  # fmt: skip
         """Returns the result, shaped as the query, and the weights ([batch,] L, S), or None.
 
@@ -68,13 +68,25 @@ class MultiheadAttention(Module):
             attn_mask: (L, S) or (batch * num_heads, L, S).
             average_attn_weights: False gives them for each head, as ([batch,] num_heads, L, S).
             is_causal: Hides the keys after each query's own position. It needs no `attn_mask`.
+            offsets: There is no batch axis, and the rows are sequences without padding, which start at these offsets.
+                `attn_mask` is then (L, S) or (num_heads, L, S) for the longest sequence, or larger.
+            key_offsets: Those of the key and value, if they differ from the query's.
         """
         query, key, value = as_nodes("MultiheadAttention", query, key, value)
         axis = int(self.batch_first and query.ndim == 3)
         batch = self._check(query, key, value, axis)
         sizes = query.shape[axis], key.shape[axis]
-        mask = self._mask(query, key_padding_mask, attn_mask, batch, sizes)
         added = (self.bias_k is not None) + self.add_zero_attn
+        if offsets is None:
+            mask = self._mask(query, key_padding_mask, attn_mask, batch, sizes)
+        elif added or key_padding_mask is not None:
+            raise ValueError(
+                "MultiheadAttention: offsets cannot be combined with key_padding_mask, add_bias_kv or add_zero_attn"
+            )
+        else:
+            mask = (
+                None if attn_mask is None else additive_mask("attn_mask", attn_mask, query, true_hides=True)
+            )
         k = v = None
         if query is key is value and self.in_proj_weight is not None and not added:
             q = ag.linear(query, self.in_proj_weight, self.in_proj_bias)
@@ -90,7 +102,7 @@ class MultiheadAttention(Module):
                 mask = None if mask is None else ag.pad(mask, (0, added))
         y, weights = attend(
             q, k, v, mask, p=self.dropout, causal=is_causal, heads=self.num_heads, batch_first=bool(axis),
-            weights=need_weights,
+            weights=need_weights, offsets=offsets, key_offsets=key_offsets,
         )  # fmt: skip
         return self.out_proj(y), weights.mean(-3) if weights is not None and average_attn_weights else weights
 

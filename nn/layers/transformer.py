@@ -74,12 +74,14 @@ class TransformerEncoderLayer(_Layer):
 
     def forward(
         self, src: Operand, src_mask: Operand | None = None, src_key_padding_mask: Operand | None = None,
-        is_causal: bool = False,
+        is_causal: bool = False, *, offsets: Operand | None = None,
     ) -> Node:  # fmt: skip
-        """The masks are those of `MultiheadAttention`: True hides a key."""
+        """The masks and offsets are those of `MultiheadAttention`: True hides a key."""
 
         def attend(x: Node) -> Node:
-            return self.self_attn(x, x, x, src_key_padding_mask, False, src_mask, is_causal=is_causal)[0]
+            return self.self_attn(
+                x, x, x, src_key_padding_mask, False, src_mask, is_causal=is_causal, offsets=offsets
+            )[0]
 
         (x,) = as_nodes("TransformerEncoderLayer", src)
         x = self._residual(x, attend, self.dropout1, self.norm1)
@@ -97,22 +99,33 @@ class TransformerDecoderLayer(_Layer):
     def forward(
         self, tgt: Operand, memory: Operand, tgt_mask: Operand | None = None, memory_mask: Operand | None = None,
         tgt_key_padding_mask: Operand | None = None, memory_key_padding_mask: Operand | None = None,
-        tgt_is_causal: bool = False, memory_is_causal: bool = False,
+        tgt_is_causal: bool = False, memory_is_causal: bool = False, *,
+        tgt_offsets: Operand | None = None, memory_offsets: Operand | None = None,
     ) -> Node:  # fmt: skip
-        """The masks are those of `MultiheadAttention`: True hides a key."""
+        """The masks and offsets are those of `MultiheadAttention`: True hides a key."""
         x, keys = as_nodes("TransformerDecoderLayer", tgt, memory)
+        if (tgt_offsets is None) != (memory_offsets is None):
+            raise TypeError("TransformerDecoderLayer: give both tgt_offsets and memory_offsets, or neither")
 
         def attend(x: Node) -> Node:
-            return self.self_attn(x, x, x, tgt_key_padding_mask, False, tgt_mask, is_causal=tgt_is_causal)[0]
+            return self.self_attn(
+                x, x, x, tgt_key_padding_mask, False, tgt_mask, is_causal=tgt_is_causal, offsets=tgt_offsets
+            )[0]
 
         def attend_to_memory(x: Node) -> Node:
             return self.multihead_attn(
-                x, keys, keys, memory_key_padding_mask, False, memory_mask, is_causal=memory_is_causal
-            )[0]
+                x, keys, keys, memory_key_padding_mask, False, memory_mask, is_causal=memory_is_causal,
+                offsets=tgt_offsets, key_offsets=memory_offsets,
+            )[0]  # fmt: skip
 
         x = self._residual(x, attend, self.dropout1, self.norm1)
         x = self._residual(x, attend_to_memory, self.dropout2, self.norm2)
         return self._residual(x, self._feed, self.dropout3, self.norm3)
+
+
+def _given(**offsets: Operand | None) -> dict[str, Operand]:
+    """A user's own layer, written as for PyTorch, takes no offsets."""
+    return {name: x for name, x in offsets.items() if x is not None}
 
 
 def _copies(name: str, layer: Module, count: int) -> list[Module]:
@@ -133,11 +146,11 @@ class TransformerEncoder(Module):
 
     def forward(
         self, src: Operand, mask: Operand | None = None, src_key_padding_mask: Operand | None = None,
-        is_causal: bool = False,
+        is_causal: bool = False, *, offsets: Operand | None = None,
     ) -> Node:  # fmt: skip
         (x,) = as_nodes("TransformerEncoder", src)
         for layer in self.layers:
-            x = layer(x, mask, src_key_padding_mask, is_causal)
+            x = layer(x, mask, src_key_padding_mask, is_causal, **_given(offsets=offsets))
         return x if self.norm is None else self.norm(x)
 
 
@@ -151,14 +164,15 @@ class TransformerDecoder(Module):
     def forward(
         self, tgt: Operand, memory: Operand, tgt_mask: Operand | None = None, memory_mask: Operand | None = None,
         tgt_key_padding_mask: Operand | None = None, memory_key_padding_mask: Operand | None = None,
-        tgt_is_causal: bool | None = None, memory_is_causal: bool = False,
+        tgt_is_causal: bool | None = None, memory_is_causal: bool = False, *,
+        tgt_offsets: Operand | None = None, memory_offsets: Operand | None = None,
     ) -> Node:  # fmt: skip
         x, memory = as_nodes("TransformerDecoder", tgt, memory)
         for layer in self.layers:
             x = layer(
                 x, memory, tgt_mask=tgt_mask, memory_mask=memory_mask, tgt_key_padding_mask=tgt_key_padding_mask,
                 memory_key_padding_mask=memory_key_padding_mask, tgt_is_causal=bool(tgt_is_causal),
-                memory_is_causal=memory_is_causal,
+                memory_is_causal=memory_is_causal, **_given(tgt_offsets=tgt_offsets, memory_offsets=memory_offsets),
             )  # fmt: skip
         return x if self.norm is None else self.norm(x)
 
@@ -208,16 +222,18 @@ class Transformer(Module):
         memory_mask: Operand | None = None, src_key_padding_mask: Operand | None = None,
         tgt_key_padding_mask: Operand | None = None, memory_key_padding_mask: Operand | None = None,
         src_is_causal: bool | None = None, tgt_is_causal: bool | None = None, memory_is_causal: bool = False,
+        *, src_offsets: Operand | None = None, tgt_offsets: Operand | None = None,
     ) -> Node:  # fmt: skip
-        """The masks are those of `MultiheadAttention`: True hides a key."""
+        """The masks and offsets are those of `MultiheadAttention`: True hides a key."""
         src, tgt = as_nodes("Transformer", src, tgt)
         memory = self.encoder(
-            src, mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(src_is_causal)
-        )
+            src, mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(src_is_causal),
+            **_given(offsets=src_offsets),
+        )  # fmt: skip
         return self.decoder(
             tgt, memory, tgt_mask=tgt_mask, memory_mask=memory_mask, tgt_key_padding_mask=tgt_key_padding_mask,
             memory_key_padding_mask=memory_key_padding_mask, tgt_is_causal=tgt_is_causal,
-            memory_is_causal=memory_is_causal,
+            memory_is_causal=memory_is_causal, **_given(tgt_offsets=tgt_offsets, memory_offsets=src_offsets),
         )  # fmt: skip
 
     @staticmethod
@@ -250,7 +266,8 @@ class SinusoidalPositions(Module):
         angles = np.arange(start, start + length)[:, None] * self.base ** (-2 * (features // 2) / self.dim)
         return np.where(features % 2, np.cos(angles), np.sin(angles))
 
-    def forward(self, x: Operand, start: int = 0) -> Node:
+    def forward(self, x: Operand, start: int = 0, *, offsets: Operand | None = None) -> Node:
+        """With `offsets`, x is (tokens, dim), and the positions start again at each offset."""
         (x,) = as_nodes("SinusoidalPositions", x)
         if x.ndim not in (2, 3) or x.shape[-1] != self.dim or x.dtype.kind != "f":
             axes = "[batch,] length" if self.batch_first else "length, [batch,]"
@@ -259,6 +276,12 @@ class SinusoidalPositions(Module):
             )
         length = x.shape[-2 if self.batch_first else 0]
         signal = x._recorder.computed((length, self.dim), self._typed_table, length, start, x.dtype)
+        if offsets is not None:
+            if x.ndim != 2:
+                raise ValueError(
+                    f"SinusoidalPositions: with offsets the input is (tokens, {self.dim}), got {x.shape}"
+                )
+            signal = signal[ag.sequence_positions(as_nodes("SinusoidalPositions", x, offsets)[1], length)]
         return x + (signal if self.batch_first or x.ndim == 2 else signal[:, None])
 
     def _typed_table(self, length: int, start: int, dtype: np.dtype) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,16 @@ import numpy.typing as npt
 
 from ag.backend import as_array
 
+_POOL = (
+    50  # So many batches are sorted by length together. More would make each epoch's batches much the same.
+)
+
 
 class Bags:
     """A column of `Batches` whose examples differ in length. It becomes two arrays: flat keys, and offsets.
 
-    Give one sequence of keys per example, or flat keys with the offset at which each example starts.
+    Give one sequence of keys per example, or flat keys with the offset at which each example starts. In place
+    of keys there may be rows, such as the frames of a recording.
     """
 
     def __init__(self, keys: Any, offsets: npt.ArrayLike | None = None) -> None:
@@ -26,7 +31,7 @@ class Bags:
             )
             keys = np.concatenate(keys) if arrays else list(itertools.chain.from_iterable(keys))
         self._keys, starts = as_array(keys), as_array(offsets)
-        if self._keys.ndim != 1 or starts.ndim != 1 or (starts.size and starts.dtype.kind != "i"):
+        if self._keys.ndim == 0 or starts.ndim != 1 or (starts.size and starts.dtype.kind != "i"):
             raise ValueError("Bags takes flat keys, and integer offsets with one axis")
         self._bounds = np.append(starts.astype(np.int64), len(self._keys))
         if self._bounds[0] != 0 or (np.diff(self._bounds) < 0).any():
@@ -41,6 +46,29 @@ class Bags:
         ends = lengths.cumsum()
         offsets = ends - lengths
         return _rows(self._keys, (starts - offsets).repeat(lengths) + np.arange(ends[-1])), offsets
+
+
+class Padded(Bags):
+    """As `Bags`, but it becomes (batch, longest, ...) with `value` after each sequence's end, and the lengths."""
+
+    def __init__(self, keys: Any, offsets: npt.ArrayLike | None = None, *, value: Any = 0) -> None:
+        super().__init__(keys, offsets)
+        is_text = self._keys.dtype.kind in "OUST"
+        if is_text != isinstance(value, str | bytes) and self._keys.size:
+            raise TypeError(
+                f"Padded: sequences of {self._keys.dtype} cannot be padded with {value!r}; pass value="
+            )
+        self._value = value
+        self._dtype = np.result_type(
+            self._keys, np.asarray(value) if isinstance(value, str | bytes) else value
+        )
+
+    def _take(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        flat, offsets = super()._take(examples)
+        lengths = np.diff(offsets, append=len(flat))
+        padded = np.full((len(examples), lengths.max(), *flat.shape[1:]), self._value, self._dtype)
+        padded[np.arange(padded.shape[1]) < lengths[:, None]] = flat
+        return padded, lengths
 
 
 def _bag(number: int, bag: Any) -> Any:
@@ -63,13 +91,18 @@ def _rows(x: np.ndarray, places: np.ndarray) -> np.ndarray:
 
 
 class Batches:
-    """Tuples of `batch_size` examples from columns of one length: arrays, lists or `Bags`.
+    """Tuples of `batch_size` examples from columns of one length: arrays, lists, `Bags` or `Padded`.
 
     A dict of columns, such as `dict(data_frame)`, gives a dict in its place. There `Bags` gives a pair (keys, offsets).
 
     `batches(epoch)` gives one epoch, in an order that depends on `seed` and `epoch` alone, so that a resumed run
     sees what an unbroken one would. A Trainer calls it so. Plain iteration gives epoch 0, then 1, and so on.
+
+    `group_by_length` puts examples of like length into a batch, by the first column of `Bags` or `Padded`. That saves
+    padding. Without `shuffle` it sorts all the examples, the shortest first.
     """
+
+    _sort_keys: np.ndarray | None = None
 
     def __init__(
         self,
@@ -78,6 +111,7 @@ class Batches:
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
+        group_by_length: bool = False,
     ) -> None:
         self._columns = [_column(k, x) for k, x in enumerate(columns)]
         lengths = [length for x in self._columns for length in _lengths(x)]
@@ -91,6 +125,11 @@ class Batches:
         end = self._count - self._count % batch_size if drop_last else self._count
         self._starts = range(0, end, batch_size)
         self._next_epoch = 0
+        if group_by_length:
+            bags = next(_bags_in(self._columns), None)
+            if bags is None:
+                raise ValueError("group_by_length needs a column of nn.Bags or nn.Padded")
+            self._sort_keys = np.diff(bags._bounds)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The first release kept an `itertools.count`, which Python 3.14 cannot pickle.
@@ -107,9 +146,22 @@ class Batches:
 
     def __call__(self, epoch: int) -> Sequence[tuple[Any, ...]]:
         order = np.arange(self._count)
+        rng = np.random.default_rng([self._seed, epoch])
         if self._shuffle:
-            np.random.default_rng([self._seed, epoch]).shuffle(order)
+            rng.shuffle(order)
+        if self._sort_keys is not None:
+            order = self._grouped(order[: self._starts.stop], self._sort_keys, rng)
         return _Ordered(len(self), lambda k: self._batch(order, k))
+
+    def _grouped(self, order: np.ndarray, lengths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        if not self._shuffle:
+            return order[np.argsort(lengths[order], kind="stable")]
+        whole = (
+            len(order) - len(order) % self._size
+        )  # The short batch stays last, with examples of any length.
+        pools = np.arange(whole) // (_POOL * self._size)
+        batches = order[np.lexsort((lengths[order[:whole]], pools))].reshape(-1, self._size)
+        return np.append(rng.permutation(batches), order[whole:])
 
     def _batch(self, order: np.ndarray, k: int) -> tuple[Any, ...]:
         examples, batch = order[self._starts[k] : self._starts[k] + self._size], list[Any]()
@@ -128,6 +180,14 @@ def _column(name: Any, x: Any) -> Any:
         if "different lengths" in str(error):
             error.add_note("nn.Bags(column) makes those keys and offsets.")
         raise
+
+
+def _bags_in(columns: Iterable[Any]) -> Iterator[Bags]:
+    for x in columns:
+        if isinstance(x, dict):
+            yield from _bags_in(x.values())
+        elif isinstance(x, Bags):
+            yield x
 
 
 def _lengths(x: Any) -> list[int | None]:

@@ -17,10 +17,11 @@ from ag.core.parameter import Parameter
 from ag.core.vjp import decomposed
 from ag.kernels.gemm import check_sizes
 from ag.native.structs import Values
-from ag.ops.attention.blocks import MASK, OUT, PAST_K, PAST_V, AttentionSizes, K, Q, V
+from ag.ops.attention.blocks import MASK, OUT, PAST_K, PAST_V, SEQUENCE, AttentionSizes, K, Q, V
 from ag.ops.attention.kernels import backward, forward
 from ag.ops.joins import cat
 from ag.ops.logic import where
+from ag.ops.offsets import check_offsets, explain_offsets, sequence_positions
 from ag.ops.random import check_probability
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import BOOL, Shape, Spec
@@ -60,10 +61,11 @@ def _sizes_of(views: list[_Strided], described: str) -> tuple[int, int, int, int
     return queries, keys, depth, width
 
 
-def _walk(batch: Shape, strides: list[list[int]], group: int) -> tuple[Values, int, int]:
+def _walk(batch: Shape, strides: list[list[int]], group: int, flat: bool) -> tuple[Values, int, int]:
     """A walk over the heads, in which those that share an operand are neighbours.
 
-    Also gives how many in a row share queries, keys or values, and how many share those or the mask.
+    Also gives how many in a row share queries, keys or values, and how many share those or the mask. Sequences
+    that lie `flat` have a stride of 0, and yet share no rows.
     """
     axes = list(zip(batch, zip(*strides, strict=True), strict=True))
     if group > 1:  # The last axis becomes two, and keys and values stay the same along the second.
@@ -73,7 +75,8 @@ def _walk(batch: Shape, strides: list[list[int]], group: int) -> tuple[Values, i
         axes += [(heads // group, across), (group, within)]
 
     def sharing(axis: tuple[int, tuple[int, ...]]) -> int:
-        return 2 if 0 in axis[1][:OUT] else int(axis[1][MASK] == 0)
+        steps = axis[1]
+        return 2 if 0 in steps[:OUT] and not (flat and steps[SEQUENCE]) else int(steps[MASK] == 0)
 
     axes.sort(key=sharing)
     ordered = [[steps[k] for _, steps in axes] for k in range(len(strides))]
@@ -81,10 +84,24 @@ def _walk(batch: Shape, strides: list[list[int]], group: int) -> tuple[Values, i
     return walk(tuple(n for n, _ in axes), ordered, runs=False).outer, shared, with_mask
 
 
+def _count_sequences(offsets: Spec, key_offsets: Spec, operands: Sequence[Spec], past: Spec | None) -> int:
+    check_offsets(offsets)
+    if key_offsets.shape != offsets.shape:
+        raise ValueError(
+            f"key_offsets must have the shape of offsets, {offsets.shape}; got {key_offsets.shape}"
+        )
+    if past:
+        raise ValueError("offsets cannot be combined with a past")
+    if any(x.ndim != 2 for x in operands):
+        shapes = ", ".join(str(x.shape) for x in operands[:PAST_K])
+        raise ValueError(f"with offsets, query, key and value must be (tokens, features); got {shapes}")
+    return offsets.size
+
+
 def _plan(
     q: Spec, k: Spec | None, v: Spec | None, past_k: Spec | None, past_v: Spec | None, lengths: Spec | None,
-    mask: Spec | None, key: Spec | None, draw: Spec | None, *, heads: int | None, batch_first: bool,
-    group: int, scale: float | None, causal: bool, p: float, weights: bool,
+    offsets: Spec | None, key_offsets: Spec | None, mask: Spec | None, key: Spec | None, draw: Spec | None, *,
+    heads: int | None, batch_first: bool, group: int, scale: float | None, causal: bool, p: float, weights: bool,
 ) -> Result:  # fmt: skip
     """Without k and v, q holds all three side by side. Each head of keys serves `group` heads of queries."""
     given = (q, k or q, v or q, past_k or k or q, past_v or v or q)
@@ -103,8 +120,11 @@ def _plan(
     batch = broadcast_shapes(batches[Q], *(x if group == 1 else (*x[:-1], 1) for x in batches[K:]))
     scores = (*batch, queries, capacity + keys)
     masked = _strided((1,) * (len(scores) - mask.ndim) + mask.shape if mask else (1, scores[-1]))
-    if masked.shape[-1] != scores[-1] or broadcast_shapes(masked.shape, scores) != scores:
-        raise ValueError(f"a mask of shape {masked.shape} cannot be broadcast to scores of shape {scores}")
+    covered = scores  # With offsets, the kernel checks that the mask covers the longest sequence.
+    if offsets and mask:
+        covered = (*batch, masked.shape[-2] if masked.shape[-2] != 1 else queries, masked.shape[-1])
+    if masked.shape[-1] != covered[-1] or broadcast_shapes(masked.shape, covered) != covered:
+        raise ValueError(f"a mask of shape {masked.shape} cannot be broadcast to scores of shape {covered}")
     sequences = (batch if heads is None else batch[:-1])[:1]
     if lengths and lengths.shape not in ((), sequences):
         each = f", or one for each of {sequences[0]} sequences" if sequences else ""
@@ -115,32 +135,49 @@ def _plan(
     else:
         leading = (*batch[:-1], queries) if batch_first else (queries, *batch[:-1])
         out = _strided(shape := (*leading, heads * width), heads, batch_first)
-    strides = [view.strides[-2] for view in (*views, out)] + [scores[-1] if masked.shape[-2] > 1 else 0]
+    strides = [view.strides[-2] for view in (*views, out)] + [covered[-1] if masked.shape[-2] > 1 else 0]
     check_sizes(queries, scores[-1], depth, width, *strides)
     steps = [view.strides_in(batch) for view in (*views, out, masked)]
     steps.append([int(axis == 0 and bool(lengths and lengths.ndim)) for axis in range(len(batch))])
-    outer, shared, shared_with_mask = _walk(batch, [*steps, strides_within(batch, batch)], group)
+    steps.append(strides_within(batch, batch))
+    statistics, count = Scratch(2 * math.prod(batch) * queries, q.dtype), lengths.size if lengths else 0
+    if offsets and key_offsets:
+        count = _count_sequences(offsets, key_offsets, given, past_k)
+        batch, steps = (count, *batch), [[int(n == SEQUENCE), *step] for n, step in enumerate(steps)]
+    outer, shared, shared_with_mask = _walk(batch, steps, group, bool(offsets))
     sizes = AttentionSizes.values(
-        heads=math.prod(batch), queries=queries, keys=keys, capacity=capacity, depth=depth, width=width,
-        causal=causal, weights=weights,
+        heads=math.prod(batch), sequences=count, queries=queries, keys=keys, capacity=capacity, depth=depth,
+        width=width, causal=causal, weights=weights,
     )  # fmt: skip
     return Result(
-        shape, q.dtype, statistics=Scratch(2 * sizes.heads * queries, q.dtype), outer=outer, strides=strides,
-        sizes=sizes, packed=0 if k else q.shape[-1] // 3, sequences=lengths.size if lengths else 0,
+        shape, q.dtype, statistics=statistics, outer=outer, strides=strides, sizes=sizes,
+        packed=0 if k else q.shape[-1] // 3, mask_rows=covered[-2], mask_columns=covered[-1],
         shared=shared, shared_with_mask=shared_with_mask, p=p, boost=1 / (1 - p) if p < 1 else 0.0,
         scale=max(depth, 1) ** -0.5 if scale is None else float(scale),
     )  # fmt: skip
 
 
-def _explain(*operands: Any, **settings: Any) -> ValueError:
+def _explain_past(*operands: Any, **settings: Any) -> ValueError:
     capacity, lengths = operands[PAST_K].shape[-2], operands[PAST_V + 1]
     wrong = lengths[(lengths < 0) | (lengths > capacity)][0]
     return ValueError(f"the past has room for {capacity} positions, so its length cannot be {wrong}")
 
 
+def _explain_offsets(*operands: Any, **settings: Any) -> ValueError:
+    q, k, *_, offsets, key_offsets, mask, _, _ = operands
+    pairs = (offsets, len(q)), (key_offsets, len(q if k is None else k))
+    if error := explain_offsets(*pairs[0]) or explain_offsets(*pairs[1]):
+        return error
+    queries, keys = (np.diff(starts, append=total).max() for starts, total in pairs)
+    return ValueError(
+        f"a mask of shape {mask.shape} is too small for a sequence of {queries} queries or {keys} keys"
+    )
+
+
 def _decompose(
     q: Node, k: Node | None, v: Node | None, past_k: Node | None, past_v: Node | None, lengths: Node | None,
-    mask: Node | None, key: Node | None, draw: Node | None, **settings: Any,
+    offsets: Node | None, key_offsets: Node | None, mask: Node | None, key: Node | None, draw: Node | None,
+    **settings: Any,
 ) -> Node:  # fmt: skip
     """Unlike the kernels, it holds all the scores at once."""
     heads, batch_first, group = settings["heads"], settings["batch_first"], settings["group"]
@@ -149,7 +186,9 @@ def _decompose(
     def even_weights(p: float) -> Node:
         """Those of equal scores. They show which keys the kernel lets a query see, and which it drops."""
         draws = (key, draw) if p else (None, None)
-        return _WITH_PAST(*blank, lengths, None, *draws, **settings | {"scale": 1.0, "p": p, "weights": True})
+        changed = {"scale": 1.0, "p": p, "weights": True}
+        attention = _WITH_PAST if offsets is None else _WITH_OFFSETS
+        return attention(*blank, lengths, offsets, key_offsets, None, *draws, **settings | changed)
 
     def by_head(x: Node, repeats: int) -> Node:
         if heads is None:
@@ -167,6 +206,10 @@ def _decompose(
             for past, new in ((past_k, k), (past_v, v))
         )
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if settings["scale"] is None else settings["scale"])
+    if mask is not None and offsets is not None and key_offsets is not None:
+        mask = mask[..., sequence_positions(key_offsets, k.shape[-2])]
+        if mask.ndim > 1 and mask.shape[-2] != 1:
+            mask = mask[..., sequence_positions(offsets, q.shape[-2]), :]
     if mask is not None:
         scores, hidden = scores + mask, hidden | (mask == -math.inf)
     blind = hidden.all(-1, True)
@@ -183,13 +226,16 @@ def _decompose(
     return out if batch_first else out.permute(-2, *range(out.ndim - 2), -1)
 
 
-# Only a past can make the kernel fail, and the compiler must keep every operator that can.
-_ATTENTION, _WITH_PAST = (
+# Only a past or offsets can make the kernel fail, and the compiler must keep every operator that can.
+_ATTENTION, _WITH_PAST, _WITH_OFFSETS = (
     Operator(
         name, _plan, forward, backward, explain=explain, vjp=decomposed(_decompose),
-        q=FLOAT, k=FLOAT, v=FLOAT, past_k=FLOAT, past_v=FLOAT, lengths=INDEX, mask=FLOAT, key=INDEX, draw=INDEX,
+        q=FLOAT, k=FLOAT, v=FLOAT, past_k=FLOAT, past_v=FLOAT, lengths=INDEX, offsets=INDEX, key_offsets=INDEX,
+        mask=FLOAT, key=INDEX, draw=INDEX,
     )
-    for name, explain in (("attention", None), ("attention with a past", _explain))
+    for name, explain in (
+        ("attention", None), ("attention with a past", _explain_past), ("attention with offsets", _explain_offsets)
+    )
 )  # fmt: skip
 
 
@@ -211,12 +257,25 @@ def additive_mask(name: str, mask: Operand, like: Node, *, true_hides: bool) -> 
 def attend(
     q: Node, k: Node | None, v: Node | None, mask: Node | None, *, p: float, causal: bool,
     scale: Any = None, heads: int | None = None, batch_first: bool = True, weights: bool = False,
-    past: Sequence[Node] = (), group: int = 1,
+    past: Sequence[Node] = (), group: int = 1, offsets: Operand | None = None, key_offsets: Operand | None = None,
 ) -> tuple[Node, Node | None]:  # fmt: skip
     """The result, and if asked the weights after dropout. Without k and v, q holds all three side by side."""
     p = check_probability(p)
     draw = q._recorder.draw() if p > 0 and q.graph.training else (None, None)
-    operands = q, k, v, *(past or (None, None, None)), mask, *draw
+    if offsets is None and key_offsets is not None:
+        raise TypeError(
+            "attention: key_offsets needs offsets, which say where the queries of each sequence start"
+        )
+    starts = (
+        ()
+        if offsets is None
+        else as_nodes("attention", q, offsets, offsets if key_offsets is None else key_offsets)[1:]
+    )
+    if k is not None and starts and key_offsets is None and k.shape[:1] != q.shape[:1]:
+        raise ValueError(
+            f"attention: query {q.shape} and key {k.shape} differ in length, so give key_offsets too"
+        )
+    operands = q, k, v, *(past or (None, None, None)), *(starts or (None, None)), mask, *draw
     settings: dict[str, Any] = {
         "heads": heads,
         "batch_first": batch_first,
@@ -224,7 +283,9 @@ def attend(
         "scale": scale,
         "causal": bool(causal),
     }
-    attention = functools.partial(_WITH_PAST, label="attention") if past else _ATTENTION
+    attention = functools.partial(
+        _WITH_OFFSETS if starts else _WITH_PAST if past else _ATTENTION, label="attention"
+    )
     out = attention(*operands, **settings, p=p, weights=False)
     return out, attention(*operands, **settings, p=p, weights=True) if weights else None
 
@@ -233,6 +294,7 @@ def scaled_dot_product_attention(
     query: Operand, key: Operand, value: Operand, attn_mask: Operand | None = None, dropout_p: float = 0.0,
     is_causal: bool = False, *, scale: Operand | None = None, enable_gqa: bool = False,
     num_heads: int | None = None, past: tuple[Operand, Operand, Operand] | None = None,
+    offsets: Operand | None = None, key_offsets: Operand | None = None,
 ) -> Node:  # fmt: skip
     """`softmax(query @ key.T * scale + mask) @ value` (Vaswani et al., 2017).
 
@@ -251,6 +313,10 @@ def scaled_dot_product_attention(
             Every query also sees its first `length` positions, whatever `is_causal` says, and the rest is never
             read. `length` is an integer operand, or has one for each sequence on the first axis. The mask then
             broadcasts to (..., L, C + S).
+        offsets: The rows of (tokens, features) operands are sequences without padding, which start at these
+            offsets. A query sees only its own sequence. The mask is then for one sequence of the longest length
+            or more, and each sequence uses its first rows and columns.
+        key_offsets: Those of the keys and values, if they differ from the queries'.
     """
     if past is not None and (not isinstance(past, tuple | list) or len(past) != 3):
         raise TypeError("attention: past must be a tuple of three: (keys, values, length)")
@@ -272,8 +338,9 @@ def scaled_dot_product_attention(
         group, (k, v, *cache[:2]) = _grouped(q, [k, v, *cache[:2]])
     heads = None if num_heads is None else operator.index(num_heads)
     return attend(
-        q, k, v, mask, p=dropout_p, causal=is_causal, scale=scale, heads=heads, past=cache, group=group
-    )[0]
+        q, k, v, mask, p=dropout_p, causal=is_causal, scale=scale, heads=heads, past=cache, group=group,
+        offsets=offsets, key_offsets=key_offsets,
+    )[0]  # fmt: skip
 
 
 def _grouped(q: Node, operands: list[Node]) -> tuple[int, list[Node]]:

@@ -1,7 +1,8 @@
 """The blocks of queries and keys on which attention works, and their scores.
 
 Every operand is a stack of matrices, found by a walk over the batch and head axes, with a stride between rows.
-Heads are therefore read where a projection left them, and nothing is transposed.
+Heads are therefore read where a projection left them, and nothing is transposed. With offsets, all sequences
+share one matrix for each head, in which each has a run of rows.
 """
 
 from math import inf
@@ -16,19 +17,21 @@ from ag.kernels.softmax_rows import lower, raise_maximum
 from ag.native.jit.intrinsics import Pointer
 from ag.native.jit.specialize import out_of_line
 from ag.native.structs import Struct
+from ag.ops.offsets import end_of, longest
 from ag.ops.random import stream, uniform
 
 QUERIES, KEYS = 64, 256  # In a block.
 SCORES = QUERIES * KEYS
 
 # The operands, in the order of the walk and of `strides`, which has the stride of each one's rows. The walk goes on
-# with the place of a head's length, and with its number in the batch.
-Q, K, V, PAST_K, PAST_V, OUT, MASK, _LENGTH, _NUMBER = range(9)
+# with the place of a head's length or offset, and with the number of its matrix of weights.
+Q, K, V, PAST_K, PAST_V, OUT, MASK, SEQUENCE, _NUMBER = range(9)
 
 
 class AttentionSizes(Struct):
     heads: int  # Of all sequences together.
-    queries: int
+    sequences: int  # How many lengths or offsets there are.
+    queries: int  # With offsets, those of all sequences together, as for the keys.
     keys: int
     capacity: int  # Of the past.
     depth: int  # Of a query or a key.
@@ -42,12 +45,14 @@ class Job(NamedTuple):
 
     operands: Any  # A pointer for each.
     lengths: Pointer
+    offsets: Pointer
+    key_offsets: Pointer
     # For each head: every query's largest score, and then the inverse of its softmax's sum.
     statistics: Pointer
     outer: OuterAxes
     strides: Pointer
     sizes: AttentionSizes
-    query_blocks: int
+    query_blocks: int  # Of the longest sequence, as for the keys.
     key_blocks: int  # Those of the past come first.
     past_blocks: int
     scale: float
@@ -57,13 +62,20 @@ class Job(NamedTuple):
 
 
 def new_job(
-    operands: Any, lengths: Pointer, key: Pointer, draw: Pointer, statistics: Pointer, outer: OuterAxes,
-    strides: Pointer, sizes: AttentionSizes, scale: float, p: float, boost: float,
+    operands: Any, lengths: Pointer, offsets: Pointer, key_offsets: Pointer, key: Pointer, draw: Pointer,
+    statistics: Pointer, outer: OuterAxes, strides: Pointer, sizes: AttentionSizes, scale: float, p: float,
+    boost: float,
 ) -> Job:  # fmt: skip
+    queries, keys = sizes.queries, sizes.keys
+    if offsets:
+        queries, keys = (
+            longest(offsets, sizes.sequences, queries),
+            longest(key_offsets, sizes.sequences, keys),
+        )
     past_blocks = _blocks(sizes.capacity, KEYS)
     return Job(
-        operands, lengths, statistics, outer, strides, sizes, _blocks(sizes.queries, QUERIES),
-        past_blocks + _blocks(sizes.keys, KEYS), past_blocks,
+        operands, lengths, offsets, key_offsets, statistics, outer, strides, sizes, _blocks(queries, QUERIES),
+        past_blocks + _blocks(keys, KEYS), past_blocks,
         scale, p if key else 0.0, boost, stream(key, draw) if key else np.uint64(0),
     )  # fmt: skip
 
@@ -98,50 +110,64 @@ def multiply(c: Matrix, a: Matrix, b: Matrix, m: int, n: int, k: int, add: bool)
 
 
 class QueryBlock(NamedTuple):
-    """m queries of one head, from number `first` on."""
+    """m queries of one head, from row `first` on. A block past the end of its sequence has none."""
 
     head: int
     first: int
     m: int
+    position: int  # Of the first one, in its sequence.
     maxima: Pointer
     sums: Pointer
+    first_key: int  # The row at which the sequence's keys start.
+    keys: int  # How many those are, without the past.
+    key_blocks: int
 
 
 def queries_at(job: Job, head: int, block: int) -> QueryBlock:
-    count, first = job.sizes.queries, block * QUERIES
-    maxima = job.statistics + (2 * head * count + first)
-    return QueryBlock(head, first, min(QUERIES, count - first), maxima, maxima + count)
+    s, position = job.sizes, block * QUERIES
+    first, end, first_key, keys = position, s.queries, 0, s.keys
+    if job.offsets:
+        sequence = locate(job.outer, SEQUENCE, head)
+        first, end = job.offsets[sequence] + position, end_of(job.offsets, sequence, s.sequences, s.queries)
+        first_key = job.key_offsets[sequence]
+        keys = end_of(job.key_offsets, sequence, s.sequences, s.keys) - first_key
+    maxima = job.statistics + (2 * locate(job.outer, _NUMBER, head) * s.queries + first)
+    return QueryBlock(
+        head, first, max(min(QUERIES, end - first), 0), position, maxima, maxima + s.queries, first_key, keys,
+        job.past_blocks + _blocks(keys, KEYS),
+    )  # fmt: skip
 
 
 class KeyBlock(NamedTuple):
-    """n keys and values of the operands `k` and `v`, from number `first` on."""
+    """n keys and values of the operands `k` and `v`, from row `first` on."""
 
     k: int
     v: int
     first: int
     n: int
-    column: int  # Of the first one, in the mask and the weights.
+    column: int  # Of the first one, in the weights.
     diagonal: int  # Query i sees at most `diagonal + i` of them.
 
 
 def keys_at(job: Job, queries: QueryBlock, block: int) -> KeyBlock:
     """A block of keys, without those at its end that none of the queries sees. That may be all of them."""
     if block < job.past_blocks:
-        k, v, first = PAST_K, PAST_V, block * KEYS
-        column, diagonal, end = first, KEYS, job.lengths[locate(job.outer, _LENGTH, queries.head)]
+        k, v, position = PAST_K, PAST_V, block * KEYS
+        column, diagonal, end = position, KEYS, job.lengths[locate(job.outer, SEQUENCE, queries.head)]
     else:
-        k, v, first = K, V, (block - job.past_blocks) * KEYS
-        column, end = job.sizes.capacity + first, job.sizes.keys
-        diagonal = queries.first + 1 - first if job.sizes.causal else KEYS
-    n = max(min(KEYS, end - first, diagonal + queries.m - 1), 0)
+        k, v, position = K, V, (block - job.past_blocks) * KEYS
+        column, end = job.sizes.capacity + queries.first_key + position, queries.keys
+        diagonal = queries.position + 1 - position if job.sizes.causal else KEYS
+    n = max(min(KEYS, end - position, diagonal + queries.m - 1), 0)
     if job.operands[MASK]:
         n = _unmasked(mask_of(job, job.operands, queries, column), queries.m, n)
-    return KeyBlock(k, v, first, n, column, diagonal)
+    return KeyBlock(k, v, queries.first_key + position, n, column, diagonal)
 
 
 def mask_of(job: Job, arrays: Any, queries: QueryBlock, column: int) -> Matrix:
-    whole = rows_from(job, arrays, MASK, queries.head, queries.first)
-    return Matrix(whole.start + column, whole.stride, False)
+    """The mask for the weights from a column on. Each sequence starts at the mask's first row and column."""
+    whole = rows_from(job, arrays, MASK, queries.head, queries.position)
+    return Matrix(whole.start + (column - queries.first_key), whole.stride, False)
 
 
 def _unmasked(mask: Matrix, m: int, n: int) -> int:

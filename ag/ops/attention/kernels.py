@@ -37,6 +37,7 @@ from ag.ops.attention.blocks import (
     transposed,
 )
 from ag.ops.lengths import lengths_fit
+from ag.ops.offsets import longest, offsets_fit
 
 _ENOUGH_PARTS = 16  # With fewer independent heads than this, backward also cuts within them.
 _BLOCK = SCORES + QUERIES  # A block's scores, and after them one number for each of its queries.
@@ -47,7 +48,9 @@ check_fits(2 * _BLOCK * 8)
 def _cost(job: Job) -> int:
     """The work of one block of queries against all keys, for `rows_per_part`."""
     s = job.sizes
-    return (s.capacity + s.keys) * (s.depth + s.width + 32) * (min(s.queries, QUERIES) + 8) // 32
+    sharers = max(s.sequences, 1) if job.offsets else 1
+    keys, queries = s.capacity + s.keys // sharers, min(s.queries // sharers, QUERIES)
+    return keys * (s.depth + s.width + 32) * (queries + 8) // 32
 
 
 def _columns(job: Job) -> int:
@@ -79,11 +82,11 @@ def _attend(block: Pointer, job: Job, queries: QueryBlock) -> None:
     for i in range(m):
         queries.maxima[i], queries.sums[i] = -inf, 0.0
     # Over so many blocks the sums must be set aside, and cannot be rescaled. So the maxima are found first.
-    if job.key_blocks > SHORT:
-        for number in range(job.key_blocks):
+    if queries.key_blocks > SHORT:
+        for number in range(queries.key_blocks):
             exponentials(block, job, queries, keys_at(job, queries, number), True)
     totals = 0
-    for number in range(job.key_blocks):
+    for number in range(queries.key_blocks):
         keys = keys_at(job, queries, number)
         n = keys.n
         if n == 0:
@@ -118,18 +121,32 @@ def _attend(block: Pointer, job: Job, queries: QueryBlock) -> None:
 def _forward_part(start: int, stop: int, job: Job) -> None:
     block = outer_scratch(job.statistics)
     for item in range(start, stop):
-        _attend(block, job, queries_at(job, item // job.query_blocks, item % job.query_blocks))
+        queries = queries_at(job, item // job.query_blocks, item % job.query_blocks)
+        if queries.m:
+            _attend(block, job, queries)
+
+
+def _sequences_fit(offsets: Pointer, count: int, total: int, most: int) -> bool:
+    return offsets_fit(offsets, count, total) and longest(offsets, count, total) <= most
 
 
 def forward(
     out: Pointer, q: Pointer, k: Pointer, v: Pointer, past_k: Pointer, past_v: Pointer, lengths: Pointer,
-    mask: Pointer, key: Pointer, draw: Pointer, statistics: Pointer, outer: OuterAxes, strides: Pointer,
-    sizes: AttentionSizes, packed: int, sequences: int, scale: float, p: float, boost: float,
+    offsets: Pointer, key_offsets: Pointer, mask: Pointer, key: Pointer, draw: Pointer, statistics: Pointer,
+    outer: OuterAxes, strides: Pointer, sizes: AttentionSizes, packed: int, mask_rows: int, mask_columns: int,
+    scale: float, p: float, boost: float,
 ) -> int:  # fmt: skip
-    operands = q, k if k else q + packed, v if k else q + 2 * packed, past_k, past_v, out, mask
-    job = new_job(operands, lengths, key, draw, statistics, outer, strides, sizes, scale, p, boost)
-    if not lengths_fit(lengths, sequences, job.sizes.capacity):
+    if offsets:
+        fit = _sequences_fit(offsets, sizes.sequences, sizes.queries, mask_rows)
+        fit &= _sequences_fit(key_offsets, sizes.sequences, sizes.keys, mask_columns)
+    else:
+        fit = lengths_fit(lengths, sizes.sequences, sizes.capacity)
+    if not fit:
         return 1
+    operands = q, k if k else q + packed, v if k else q + 2 * packed, past_k, past_v, out, mask
+    job = new_job(
+        operands, lengths, offsets, key_offsets, key, draw, statistics, outer, strides, sizes, scale, p, boost
+    )
     parallel_for(job.sizes.heads * job.query_blocks, rows_per_part(_cost(job)), _forward_part, job)
     return 0
 
@@ -169,7 +186,9 @@ def _differentiate(
     d_mask = mask_of(job, gradients, queries, keys.column)
     for i in range(m):
         weight, slope = row(weights, i), row(slopes, i)
-        mean = means[i] if job.key_blocks > 1 else dot(n, weight, slope)  # The second cancels more exactly.
+        mean = (
+            means[i] if queries.key_blocks > 1 else dot(n, weight, slope)
+        )  # The second cancels more exactly.
         if gradients[MASK]:
             added = row(d_mask, i)
             for j in range(n):
@@ -199,13 +218,15 @@ def _backward_part(
         for head in range(item // cuts * shared, (item // cuts + 1) * shared):
             for query_block in range(item % cuts, job.query_blocks, cuts):
                 queries = queries_at(job, head, query_block)
+                if not queries.m:
+                    break
                 out = rows_from(job, job.operands, OUT, head, queries.first)
                 d_out = rows_from(job, gradients, OUT, head, queries.first)
                 # The mean of a query's slopes under its weights, which no single block could give.
-                if job.key_blocks > 1:
+                if queries.key_blocks > 1:
                     for i in range(queries.m):
                         means[i] = dot(_columns(job), row(out, i), row(d_out, i))
-                for key_block in range((item + turn) % cuts, job.key_blocks, cuts):
+                for key_block in range((item + turn) % cuts, queries.key_blocks, cuts):
                     keys = keys_at(job, queries, key_block)
                     if keys.n:
                         weights, slopes = Matrix(first, keys.n, False), Matrix(second, keys.n, False)
@@ -218,9 +239,10 @@ def _backward_part(
 
 def backward(
     out: Pointer, q: Pointer, k: Pointer, v: Pointer, past_k: Pointer, past_v: Pointer, lengths: Pointer,
-    mask: Pointer, key: Pointer, draw: Pointer, d_out: Pointer, d_q: Pointer, d_k: Pointer, d_v: Pointer,
-    d_past_k: Pointer, d_past_v: Pointer, d_mask: Pointer, statistics: Pointer, outer: OuterAxes, strides: Pointer,
-    sizes: AttentionSizes, packed: int, shared: int, shared_with_mask: int, scale: float, p: float, boost: float,
+    offsets: Pointer, key_offsets: Pointer, mask: Pointer, key: Pointer, draw: Pointer, d_out: Pointer, d_q: Pointer,
+    d_k: Pointer, d_v: Pointer, d_past_k: Pointer, d_past_v: Pointer, d_mask: Pointer, statistics: Pointer,
+    outer: OuterAxes, strides: Pointer, sizes: AttentionSizes, packed: int, shared: int, shared_with_mask: int,
+    scale: float, p: float, boost: float,
 ) -> None:  # fmt: skip
     """Heads that add to the same gradient stay in one part.
 
@@ -228,7 +250,9 @@ def backward(
     cut of the keys, so no two parts add to the same rows.
     """
     operands = q, k if k else q + packed, v if k else q + 2 * packed, past_k, past_v, out, mask
-    job = new_job(operands, lengths, key, draw, statistics, outer, strides, sizes, scale, p, boost)
+    job = new_job(
+        operands, lengths, offsets, key_offsets, key, draw, statistics, outer, strides, sizes, scale, p, boost
+    )
     if d_q and not k:
         d_k, d_v = d_q + packed, d_q + 2 * packed
     gradients = d_q, d_k, d_v, d_past_k, d_past_v, d_out, d_mask

@@ -92,6 +92,26 @@ CASES = [
         normal("b l 12", "b s 12", "b s 6", "l s"),
     ),
     Case(
+        f"{ATTENTION}-offsets",
+        lambda *xs: ag.scaled_dot_product_attention(
+            *xs, num_heads=2, offsets=[0, 2, 2], key_offsets=[0, 3, 4]
+        ),
+        None,
+        lambda rng: normal(f"{rng.integers(3, 7)} 4", "6 4", "6 2", "2 5 4")(rng),
+    ),
+    Case(
+        f"{ATTENTION}-offsets-dropout",
+        lambda *xs: ag.scaled_dot_product_attention(*xs, dropout_p=0.3, is_causal=True, offsets=[0, 2]),
+        None,
+        normal("6 e", "6 e", "6 v"),
+    ),
+    Case(
+        "sequence_positions",
+        lambda offsets: ag.sequence_positions(offsets, 5),
+        lambda t, offsets: t.tensor([0, 1, 2, 0, 1]),
+        lambda rng: [np.array([0, 3, 3])],
+    ),
+    Case(
         f"{ATTENTION}-dropout",
         lambda *xs: ag.scaled_dot_product_attention(*xs, dropout_p=0.3, is_causal=True),
         None,

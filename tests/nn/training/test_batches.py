@@ -113,3 +113,24 @@ def test_a_missing_value_among_integers_is_named_with_its_column(dtype):
         nn.Batches({"year": pd.Series([1, None], dtype=dtype)}, batch_size=2)
     (whole,) = nn.Batches(pd.Series([1, 0], dtype=dtype), batch_size=2, shuffle=False)(0)[0]
     assert whole.tolist() == [1, 0] and whole.dtype.kind != "f"
+
+
+@pytest.mark.parametrize(("item", "value"), [(7, -1), ("word", "<padding>"), ([0.5, 2.0], 0)])
+def test_padded_sequences_come_with_their_lengths(item, value):
+    column = nn.Padded([[item] * n for n in (2, 0, 3)], value=value)
+    padded, lengths = nn.Batches(column, batch_size=3, shuffle=False)(0)[0]
+    filler = [value] * 2 if isinstance(item, list) else value
+    assert lengths.tolist() == [2, 0, 3]
+    assert padded.tolist() == [[item] * n + [filler] * (3 - n) for n in (2, 0, 3)]
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_grouping_by_length_saves_padding_and_still_shuffles(drop_last, rng):
+    column = nn.Padded([[1] * n for n in rng.integers(1, 60, 1003)])
+    batches = nn.Batches(np.arange(1003), column, batch_size=8, group_by_length=True, drop_last=drop_last)
+    first, second = list(batches(0)), list(batches(1))
+    assert len(set(flat(first))) == len(flat(first)) == (1000 if drop_last else 1003)
+    assert sum(x.size for _, x, _ in first) < 1.1 * sum(x.sum() for _, x, _ in first)
+    assert len({frozenset(b[0]) for b in first} & {frozenset(b[0]) for b in second}) < 5
+    widths = [x.shape[1] for _, x, _ in first[:50]]
+    assert widths != sorted(widths) and flat(batches(0)) == flat(first)
