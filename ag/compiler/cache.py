@@ -20,6 +20,7 @@ from ag.symbolic.scope import Scope
 _MOST_ROWS = 500_000  # Of all programs together.
 _MOST_SHORTCUTS = 1024  # Entries of symbolic programs, which are quick to make again.
 _MOST_SYMBOLIC = 128  # In a family.
+_CREDIT_FOR_A_MISS = 1 / 16
 _FAILURE = 4  # What a symbolic recording that fails costs its family, in credit.
 _MANY_SHAPES = 200  # When so many have been recorded singly, the user is told why.
 
@@ -62,8 +63,10 @@ class Cache:
         if entry and not is_nested and entry.validity.holds():
             family.earn(1)
         else:
-            family.meet(sizes)
-            earlier = self.entries.get(signature) or entry
+            family.earn(_CREDIT_FOR_A_MISS)
+            if (earlier := self.entries.get(signature)) is None:
+                family.meet(sizes)
+                earlier = entry
             entry = self._record(signature, sizes, family, symbolic, earlier, tracing, roots)
         self._keep(signature, entry)
         return entry
@@ -186,9 +189,14 @@ def _reuse(earlier: Entry, trace: Trace) -> tuple[Entry | None, set[int], bool]:
     if pairs is None:
         return None, set(), False
     changed = changed_constants(program.trace, trace, pairs)
-    varying = {pairs[i] for i in (*changed, *program.varying)}
+    varying = {
+        pairs[i] for i in (*changed, *program.varying) if i in pairs
+    }  # An unused one may have no pair.
     if not changed.issubset(program.varying):
         return None, varying, False
-    constants = [trace.ir.values[pairs[i]].source for i in program.varying]
+    constants = [
+        (trace.ir.values[pairs[i]] if i in pairs else program.trace.ir.values[i]).source
+        for i in program.varying
+    ]
     is_equal = all(map(have_equal_items, constants, earlier.constants))
     return earlier._replace(constants=constants, hosts=program.hosts_in(trace)), varying, is_equal

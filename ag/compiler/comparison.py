@@ -1,5 +1,6 @@
 """Compares two traces of one function."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ def pair_constants(old: Trace, new: Trace, variables: Variables = ()) -> dict[in
     before, after = old.ir.values, new.ir.values
     if (old.structure, old.ir.trained, len(old.draws)) != (new.structure, new.ir.trained, len(new.draws)):
         return None
+    if old.ir.results == new.ir.results and (same := _constants_of_one_graph(before, after)) is not None:
+        return dict(zip(same, same, strict=True))
     # Equal numbers share a constant, so the two may have different counts of those.
     ours, theirs = (
         [i for i, value in enumerate(each) if not _is_constant(value)] for each in (before, after)
@@ -69,6 +72,24 @@ def are_equal(old: Trace, new: Trace) -> bool:
 
 def have_equal_items(a: np.ndarray, b: np.ndarray) -> bool:
     return a is b or (a.tolist() == b.tolist() if a.dtype.hasobject else a.tobytes() == b.tobytes())
+
+
+def _constants_of_one_graph(before: Sequence[Value], after: Sequence[Value]) -> list[int] | None:
+    """The usual case, which is quick to tell: the two have the very same plans and sources, but for their constants."""
+    if len(before) != len(after):
+        return None
+    constants = []
+    for i, (plan, inputs, source) in enumerate(before):
+        other = after[i]
+        if plan is not other.plan or inputs != other.inputs:
+            return None
+        if type(source) is type(other.source) is np.ndarray:
+            constants.append(i)
+        elif source is not other.source and (
+            type(source) is Computed or not _have_one_source(before[i], other)
+        ):
+            return None
+    return constants
 
 
 def _is_constant(value: Value) -> bool:

@@ -9,7 +9,7 @@ Sizes = tuple[int, ...]  # The axes of all the arrays of one call, one after ano
 _FIRST_SHAPES = 3  # Two are common and cheap to record singly: a batch, and a shorter last one.
 _MOST_STRIKES = 2
 # A symbolic recording costs a few plain ones, and may serve no other call. Credit keeps that waste small.
-_MOST_CREDIT, _CREDIT_FOR_A_MISS = 24.0, 1 / 16
+_MOST_CREDIT = 24.0
 
 
 class Pattern(NamedTuple):
@@ -42,7 +42,7 @@ class Family:
         self.recorded_singly = 0
 
     def meet(self, sizes: Sizes) -> None:
-        """For a call that has to be recorded."""
+        """For a shape that has to be recorded."""
         if len(self._met) < _FIRST_SHAPES:
             self._met.add(sizes)
         self._varies = [known or a != b for known, a, b in zip(self._varies, self._first, sizes, strict=True)]
@@ -50,7 +50,6 @@ class Family:
         self._groups = [
             numbers.setdefault(key, len(numbers)) for key in zip(self._groups, sizes, strict=True)
         ]
-        self.earn(_CREDIT_FOR_A_MISS)
 
     def pattern(self, sizes: Sizes) -> Pattern | None:
         """For a symbolic recording of a call that it has met, or None if that is not worth it."""

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ag.runtime.trainable import Trainable
+
 PLAIN = frozenset((int, float, str, bool, type(None)))
 SCALARS = (int, float, complex, str, bytes, np.number, np.bool_)
 
@@ -13,8 +15,23 @@ SCALARS = (int, float, complex, str, bytes, np.number, np.bool_)
 _ITEM_SECONDS, _BYTE_SECONDS = 2e-8, 1e-10
 
 
+_HOLDS = """
+def holds():
+    try:
+        if holders == copies: return {others}
+    except Exception: pass
+    try: return {every}
+    except Exception: return False
+"""
+
+
 class Unguardable(Exception):
     """The code reads something whose changes cannot be noticed, or only at a higher cost than recording again."""
+
+
+def equals_only_itself(value: Any) -> bool:
+    """A Param's `==` is an operator, which raises without a graph."""
+    return type(value).__eq__ is object.__eq__ or type(value) is str or isinstance(value, Trainable)
 
 
 def _is_same(a: Any, b: Any) -> bool:
@@ -44,6 +61,9 @@ class Checks:
         self._values: dict[str, Any] = {"is_same": _is_same, "has_items": _has_items, "has_bytes": _has_bytes}
         self._names: dict[int, str] = {}
         self._seconds = seconds
+        # Python compares containers in C, which is quicker. While these equal their copies, some checks are not needed.
+        self._holders: dict[int, Any] = {}
+        self._covered: set[str] = set()
 
     def name(self, value: Any) -> str:
         """What an expression calls this value."""
@@ -52,35 +72,22 @@ class Checks:
             self._values[name] = value
         return self._names[id(value)]
 
-    def add(self, expression: str, label: str) -> None:
+    def add(self, expression: str, label: str, holder: Any = None) -> None:
+        """It is true for as long as the list or dict `holder` stays equal to what it is now."""
         self._labels.setdefault(expression, label)
+        if holder is not None:
+            self._holders[id(holder)] = holder
+            self._covered.add(expression)
 
-    def identity(self, expression: str, value: Any, label: str) -> None:
+    def identity(self, expression: str, value: Any, label: str, holder: Any = None) -> None:
         """A number or a string may also be replaced by an equal one."""
         name = self.name(value)
         equal = f" or is_same({expression}, {name})" if isinstance(value, SCALARS) else ""
-        self.add(f"({expression} is {name}{equal})", label)
+        self.add(f"({expression} is {name}{equal})", label, holder if equals_only_itself(value) else None)
 
-    def items(self, expression: str, items: list[Any], label: str) -> None:
-        self.add(f"has_items({expression}, {self.name(items)})", label)
-
-    def short_list(self, value: list[Any], label: str) -> None:
-        """As `items`, but quicker for the layers of a model."""
-        name = self.name(value)
-        each = [
-            f"len({name}) == {len(value)}",
-            *(f"{name}[{k}] is {self.name(x)}" for k, x in enumerate(value)),
-        ]
-        self.add(f"({' and '.join(each)} or has_items({name}, {self.name(list(value))}))", label)
-
-    def lacks(self, mapping: dict[str, Any], keys: list[str], unguarded: list[Any], label: str) -> None:
-        """The `unguarded` keys are those that it has, and that no other check looks at."""
-        name = self.name(mapping)
-        each = " and ".join(f"{key!r} not in {name}" for key in keys)
-        if len(unguarded) + 1 < len(keys):  # If it has as many keys, and all the old ones, it has no new one.
-            same = [f"len({name}) == {len(mapping)}", *(f"{self.name(key)} in {name}" for key in unguarded)]
-            each = f"({' and '.join(same)} or {each})"
-        self.add(each, label)
+    def items(self, expression: str, items: list[Any], label: str, holder: Any = None) -> None:
+        is_exact = holder is not None and all(map(equals_only_itself, items))
+        self.add(f"has_items({expression}, {self.name(items)})", label, holder if is_exact else None)
 
     def contents(self, array: np.ndarray, label: str) -> None:
         self._spend(array.nbytes * _BYTE_SECONDS, label)
@@ -99,7 +106,10 @@ class Checks:
     def function(self) -> Callable[[], bool]:
         """An error counts as a change: an attribute has been deleted, or a store has been closed."""
         every = " and ".join(self._labels) or "True"
-        exec(f"def holds():\n try: return {every}\n except Exception: return False", self._values)
+        others = " and ".join(each for each in self._labels if each not in self._covered) or "True"
+        holders = list(self._holders.values())
+        self._values |= {"holders": holders, "copies": [holder.copy() for holder in holders]}
+        exec(_HOLDS.format(others=others, every=every), self._values)
         return self._values.pop("holds")
 
     def first_failure(self) -> str:

@@ -24,7 +24,7 @@ import numpy as np
 from ag.core.graph import Graph
 from ag.core.node import Node
 from ag.guards.bytecode import Keys, loads_by_line
-from ag.guards.checks import PLAIN, SCALARS, Checks, Unguardable
+from ag.guards.checks import PLAIN, SCALARS, Checks, Unguardable, equals_only_itself
 from ag.guards.observer import Observation, Owner, owner_of
 from ag.runtime.trainable import Trainable
 
@@ -60,7 +60,6 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     type(functools.cache(len)): ("__wrapped__",),
 }
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # Bits of `type.__flags__`.
-_SHORT_LIST = 64
 _SHORTEST_RECORDING = 2e-4  # In seconds. Comparing may always take this long.
 
 
@@ -148,18 +147,17 @@ class _Walk:
                 seen.add(id(value))
                 self._visit(value, label)
 
-    def _place(self, expression: str, value: Any, label: str, keys: Keys = None) -> bool:
-        """Guards what a variable, an attribute or an item holds. Says whether it has guarded the value as a whole."""
+    def _place(self, expression: str, value: Any, label: str, keys: Keys = None, holder: Any = None) -> None:
+        """Guards what a variable, an attribute or an item holds."""
         is_written_only = keys is not None and not keys
         if _is_leftover(value) or (is_written_only and isinstance(value, (*SCALARS, *_DATA))):
-            return False
+            return
         if keys and type(value) in (list, tuple, dict) and all(_has_key(value, key) for key in keys):
             for key in keys:
                 self._place(f"{expression}[{key!r}]", value[key], f"{label}[{key!r}]")
-            return False
-        self._checks.identity(expression, value, label)
+            return
+        self._checks.identity(expression, value, label, holder)
         self._queue.append((value, label))
-        return True
 
     def _visit(self, value: Any, label: str) -> None:
         kind = type(value)
@@ -203,10 +201,13 @@ class _Walk:
             # The methods of the base class run none of the user's code.
             for items in (base.keys, base.values) if issubclass(base, _MAPPINGS) else (base.__iter__,):
                 saved = list(items(value))
-                if type(value) is list and len(saved) <= _SHORT_LIST:
-                    checks.short_list(value, label)
-                elif not issubclass(base, tuple | frozenset):
-                    checks.items(f"{checks.name(items)}({checks.name(value)})", saved, label)
+                if not issubclass(base, tuple | frozenset):
+                    checks.items(
+                        f"{checks.name(items)}({checks.name(value)})",
+                        saved,
+                        label,
+                        value if type(value) is list else None,
+                    )
                 self._follow(saved, label)
         elif issubclass(base, _GENERATORS):
             raise Unguardable(f"it draws random numbers from `{label}`")
@@ -232,30 +233,23 @@ class _Walk:
         inherited = {
             key: member for base in reversed(kind.__mro__[:-1]) for key, member in vars(base).items()
         }
-        not_overridden, unguarded = list[str](), list[Any]()
+        # A copy of the attributes must keep no data alive, and comparing with it must run no code of the user's.
+        is_simple = all(type(x) in PLAIN or equals_only_itself(x) for x in own.values())
+        holder = own if is_simple and Owner.LAYERS in owners else None
         for key, member in inherited.items():
             is_read = key in self._attributes
             if type(member) is types.MemberDescriptorType and (is_read or reads_all):
                 self._visit_slot(value, key, member)
             elif is_read and key not in own and own and not hasattr(type(member), "__set__"):
-                not_overridden.append(key)
+                checks.add(f"{key!r} not in {checks.name(own)}", key, holder)
         for key, member in own.copy().items():
             is_part = reads_parts and (member is None or callable(member) or isinstance(member, Trainable))
             if key in self._attributes or is_part or (reads_all and _is_public(key)):
                 is_plain = _is_name(key) and not hasattr(type(inherited.get(key)), "__set__")
                 expression = f"{name}.{key}" if is_plain else f"{checks.name(own)}[{checks.name(key)}]"
-                is_guarded = self._place(
-                    expression, member, key, None if reads_all else self._attributes.get(key)
-                )
-                if is_guarded and key not in inherited:  # Otherwise its class could stand in for it.
-                    continue
-            unguarded.append(key)
-        if not_overridden:
-            checks.lacks(own, not_overridden, unguarded, " or ".join(not_overridden))
-        if kind.__dictoffset__ and not own:
-            checks.add(f"not {checks.name(own)}", kind.__name__)
-        elif reads_all:
-            checks.items(checks.name(own), list(own), kind.__name__)
+                self._place(expression, member, key, None if reads_all else self._attributes.get(key), holder)
+        if kind.__dictoffset__ and (reads_all or not own):
+            checks.items(checks.name(own), list(own), kind.__name__, None if own else holder)
 
     def _visit_slot(self, value: Any, key: str, slot: types.MemberDescriptorType) -> None:
         name = self._checks.name(value)
