@@ -101,7 +101,7 @@ def is_header(first: Sequence[str], below: list[list[str]], *, has_commas: bool 
     if from_zero and fractions and len(numbers) > 1 and (has_commas or not names):
         return True
     rises = len(numbers) > 2 and all(a < b for a, b in pairwise(numbers))
-    if below and ((rises and (counts_up or fractions)) or (from_zero and fractions and len(numbers) > 1)):
+    if below and (from_zero or (rises and (counts_up or fractions))):
         raise FileError(
             f"the first row, {excerpt(' '.join(first))}, may name the columns or be a vector; "
             "give `header=True` or `header=False`"

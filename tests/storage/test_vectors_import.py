@@ -365,6 +365,8 @@ AMBIGUOUS = [
         {"key_column": "shop"},
         {7: [0.5], 8: [1.5]},
     ),
+    (b"sku,0\na,0.5\n", "may name the columns", {"header": True}, {"a": [0.5]}),
+    (b"sku,0,1\na,5,3\n", "may name the columns", {"header": False}, {"sku": [0, 1], "a": [5, 3]}),
     (b"word;x\na;1.234\n", "thousands; give the `decimal`", {"decimal": ","}, {"a": [1234]}),
     (b"word;x\na;1,234\n", "thousands; give the `decimal`", {"decimal": "."}, {"a": [1234]}),
     (b"word,x\nc,0.5\n'a,b',1.5\n", "line 3 .*`quote`", {"quote": "'"}, {"c": [0.5], "a,b": [1.5]}),
