@@ -94,7 +94,8 @@ def _find_values(names: Sequence[str], kinds: Sequence[Kind], key: int | None, o
     whole = {place for place in numbers if kinds[place] == "int"}
     others = {p for p in numbers if _STATISTIC_NAME.fullmatch(names[p]) or KEY_NAME.fullmatch(names[p])}
     if len(numbered) > 1 and not set(numbered).isdisjoint(numbers):
-        values, doubtful = numbered, set(numbers) - set(numbered) - whole - others
+        counts = {place for place in whole if not _NUMBERED.fullmatch(names[place])}
+        values, doubtful = numbered, set(numbers) - set(numbered) - counts - others
     else:
         values, doubtful = numbers, others | (whole if len(whole) < len(numbers) else set())
     if doubtful and options.dim != len(values):

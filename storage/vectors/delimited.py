@@ -22,6 +22,7 @@ from storage.vectors.formats import (
 )
 from storage.vectors.text import Plain, read_text
 
+_GAP = re.compile(r"\s*(#?N/?A|NULL|None)?\s*")  # It says nothing of its column.
 _INTEGER = re.compile(r"\s*[-+\u2212]?\d+\s*")
 # Spreadsheets and pandas write ids so once they take them for numbers. Past 9e15 a float has lost digits.
 _ROUNDED = re.compile(r"-?\d(\.\d+)?[eE]\+\d+|-?9\d{15}\.0")
@@ -56,7 +57,7 @@ def column_kinds(rows: list[list[str]], width: int) -> list[Kind]:
     """Lenient, so that faulty cells are reported, and do not turn a column of values into one of text."""
 
     def column_kind(place: int) -> Kind:
-        cells = [row[place] for row in rows if place < len(row) and row[place].strip()]
+        cells = [row[place] for row in rows if place < len(row) and not _GAP.fullmatch(row[place])]
         kinds = list(map(_kind, cells))
         if not kinds:
             return "other" if rows else "float"

@@ -19,7 +19,8 @@ from storage.vectors.columns import KEY_NAME, find_key
 from storage.vectors.delimited import column_kinds
 from storage.vectors.formats import Batches, Options, decode_key
 
-_COLUMNS = re.compile(r"\S.*\t.*\S|\S.*[,; ]\s*[-\d.]+\s*$")  # A second cell after a tab, or a count.
+# It finds a second cell after a tab, a count at the end, or a row number at the start.
+_COLUMNS = re.compile(r"\S.*\t.*\S|\S.*[,;| ]\s*[-\d.]+\s*$|\d+[,;|]")
 
 
 def read_key_file(path: Path, column: str | int | None, options: Options) -> Generator[str, None, None]:
@@ -40,7 +41,9 @@ def read_key_file(path: Path, column: str | int | None, options: Options) -> Gen
 
 
 def _column_of(lines: Lines, column: str | int | None, options: Options) -> Iterator[str]:
-    first = CsvReader(lines.ahead(), header=True, quote=options.quote)
+    # Below a header that is only the column's name, spaces and commas are part of the keys.
+    delimiter = "\t" if lines.sample()[0].strip(' "').lower() == str(column).lower() else None
+    first = CsvReader(lines.ahead(), header=True, delimiter=delimiter, quote=options.quote)
     kinds = column_kinds(first.sample, len(first.names))
     is_above_numbers = any(
         k != "text" and n and not is_number(n) for n, k in zip(first.names, kinds, strict=True)
@@ -50,7 +53,7 @@ def _column_of(lines: Lines, column: str | int | None, options: Options) -> Iter
     if key is None:
         raise FileError("its lines may have columns; give the `key_column` from 1, or 0 for whole lines")
     are_floats = all(re.fullmatch(r"(-?\d+\.0)?", "".join(row[key : key + 1])) for row in first.sample)
-    for row in CsvReader(lines, header=has_header, quote=options.quote):
+    for row in CsvReader(lines, header=has_header, delimiter=delimiter, quote=options.quote):
         yield row[key].removesuffix(".0") if are_floats else row[key]
 
 

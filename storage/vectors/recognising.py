@@ -139,8 +139,9 @@ def _refusing_a_total(batches: Batches) -> Batches:
         yield keys, rows
         with np.errstate(all="ignore"):
             sums, count = sums + rows.sum(axis=0), count + len(rows)
-            # A spreadsheet saves its numbers as it shows them, rounded.
-            is_sum = np.abs(sums - 2 * rows[-1]).max() < 0.01 * np.abs(rows[-1]).max()
+            # A spreadsheet saves rounded numbers, and may have added in the names 0, 1, 2 that pandas gives.
+            gaps = (np.abs(sums + names - 2 * rows[-1]).max() for names in (0, np.arange(rows.shape[1])))
+            is_sum = min(gaps) < 0.01 * np.abs(rows[-1]).max()
     if count > 2 and is_sum and _TOTAL.fullmatch(key := decode_key(keys.data[keys.offsets[-2] :].tobytes())):
         raise FileError(
             f"the last row, {key!r}, is the sum of the others; delete it, or give the `format` if it is a vector"

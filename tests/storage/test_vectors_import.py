@@ -367,6 +367,13 @@ AMBIGUOUS = [
     ),
     (b"sku,0\na,0.5\n", "may name the columns", {"header": True}, {"a": [0.5]}),
     (b"sku,0,1\na,5,3\n", "may name the columns", {"header": False}, {"sku": [0, 1], "a": [5, 3]}),
+    (b"word,x1,x2,y1\na,1,2,3\n", "'y1' may or may not", {"value_columns": "??"}, {"a": [1, 2, 3]}),
+    (
+        b"word,x,y\na,NA,0.5\nb,NA,1.5\nc,2.5,0.5\n",
+        "'NA' is not a number",
+        {"value_columns": "y"},
+        {"a": [0.5], "b": [1.5], "c": [0.5]},
+    ),
     (b"word;x\na;1.234\n", "thousands; give the `decimal`", {"decimal": ","}, {"a": [1234]}),
     (b"word;x\na;1,234\n", "thousands; give the `decimal`", {"decimal": "."}, {"a": [1234]}),
     (b"word,x\nc,0.5\n'a,b',1.5\n", "line 3 .*`quote`", {"quote": "'"}, {"c": [0.5], "a,b": [1.5]}),
@@ -452,6 +459,8 @@ def test_ids_that_pandas_made_floats_stay_ids(load):
         (',token,kind\n0,king,a\n1,"queen",b\n2,apple,c\n', None),
         ("word\nking\nqueen\napple\n", "word"),
         ("king\t90\nqueen\t70\napple\t20\n", 1),
+        ("0,king\n1,queen\n2,apple\n", 2),
+        ("king|90\nqueen|70\napple|20\n", 1),
         ("king 90\nqueen 70\napple 20\n", 1),
         ("word,label\na,king\nb,queen\nc,apple\n", "label"),
     ],
@@ -465,6 +474,14 @@ def test_a_key_file_may_have_a_header_and_columns(load, tmp_path, text, column):
             load(npy(ROWS), key_file=path)
     if text.count("\n") == 3:
         assert list(load(npy(ROWS), key_file=path, key_column=0).table) == text.splitlines()
+
+
+@pytest.mark.parametrize("name", ["word", "city name"])
+@pytest.mark.parametrize("keys", [["Rome", "New York", "Oslo"], ["San Jose", "New York", "Paris, TX"]])
+def test_keys_below_a_single_name_keep_their_spaces(load, tmp_path, name, keys):
+    with open(path := tmp_path / "keys", "w", newline="") as file:
+        csv.writer(file).writerows(zip([name, *keys]))
+    assert list(load(npy(ROWS), key_file=path, key_column=name).table) == keys
 
 
 def test_an_unknown_binary_format_is_refused_without_its_bytes(load, rng):
@@ -518,6 +535,7 @@ def test_a_pipe_can_be_read(store, tmp_path):
 
 FAULTS = {
     "the file is empty": b" \n",
+    "'Total', is the sum": b",0,1\na,0.5,0.5\nb,0.25,1.5\nTotal,0.75,3\n",
     "line 4: expected 3 values, found 2": CLEAN + b"x 1 2\n",
     "line 2: expected 3 values, found 1": b"4 3\nx 1\n" + CLEAN,
     "line 4 .*more than 3 values": CLEAN + b"x 0.1234 1 2 3\n",
