@@ -100,7 +100,8 @@ class Cache:
                 return newer.program.entry(newer.guards(*[sizes[k] for k in pattern.axes]), newer.validity)
             family.earn(-_FAILURE)
         if kept:
-            return kept._replace(validity=validity)
+            kept.validity = validity
+            return kept
         if not earlier:
             self._count_shape(family)
         return self._lower(trace, varying, None).entry((), validity)
@@ -199,4 +200,8 @@ def _reuse(earlier: Entry, trace: Trace) -> tuple[Entry | None, set[int], bool]:
         for i in program.varying
     ]
     is_equal = all(map(have_equal_items, constants, earlier.constants))
-    return earlier._replace(constants=constants, hosts=program.hosts_in(trace)), varying, is_equal
+    return (
+        Entry(program, Validity(), earlier.variables, earlier.nbytes, constants, program.hosts_in(trace)),
+        varying,
+        is_equal,
+    )

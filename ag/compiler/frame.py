@@ -1,6 +1,7 @@
 """Runs a program in one workspace, with the sizes of one call."""
 
 import copy
+import dataclasses
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -64,7 +65,10 @@ class Sized(NamedTuple):
     computed: list[tuple[int, Callable[..., np.ndarray], tuple[Any, ...]]]  # For each row, how to compute it.
 
 
-class Code(NamedTuple):
+@dataclasses.dataclass(
+    frozen=True, slots=True, eq=False
+)  # Each call reads it, and slots are quicker than a tuple.
+class Code:
     """What all frames of one program share. Nothing changes it."""
 
     tape: Tape

@@ -1,8 +1,8 @@
 """A program: a trace that is ready to run, on any number of threads at once."""
 
+import dataclasses
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,8 @@ from ag.symbolic.scope import Scope, Variables
 Transform = Callable[[IR], IR]
 
 
-class Entry(NamedTuple):
+@dataclasses.dataclass(slots=True, eq=False)  # Each call reads it, and slots are quicker than a tuple.
+class Entry:
     """A program, with all that calls of one signature give it."""
 
     program: "Program"

@@ -5,9 +5,10 @@ That rules out code that changes what it reads, such as a counter. The first rec
 equal, which catches what no snapshot sees. The function runs once for each call throughout, as it would eagerly.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from ag.core import callers
 from ag.guards.checks import Unguardable
@@ -26,7 +27,10 @@ def _never() -> bool:
     return False
 
 
-class Validity(NamedTuple):
+@dataclasses.dataclass(
+    frozen=True, slots=True, eq=False
+)  # Each call reads it, and slots are quicker than a tuple.
+class Validity:
     """For how long one recording serves."""
 
     holds: Callable[[], bool] = _never
