@@ -99,10 +99,13 @@ def _parse(annotation: Any, owner: type) -> _Declared:
     return _Declared(form, item, length, shared_with, NEW_LINE in notes)
 
 
+_c_number = functools.cache(np.ctypeslib.as_ctypes_type)
+
+
 def _c_type(field: _Declared) -> Any:
     if field.form is Ref:
         return ctypes.c_int64
-    item = field.item if is_struct(field.item) else np.ctypeslib.as_ctypes_type(field.item)
+    item = field.item if is_struct(field.item) else _c_number(field.item)
     return item * field.length if field.form is Array else item
 
 
@@ -119,7 +122,8 @@ def _c_fields(declared: dict[str, _Declared], end: int) -> Iterator[tuple[str, A
         if field.shared_with is None:
             c_type = _c_type(field)
             padding = -end % (ALIGNMENT if field.starts_line else ctypes.alignment(c_type))
-            yield f"_before_{key}", ctypes.c_byte * padding
+            if padding:
+                yield f"_before_{key}", ctypes.c_byte * padding
             yield key, c_type
             end += padding + ctypes.sizeof(c_type)
     if any(field.starts_line for field in declared.values()):
@@ -170,7 +174,12 @@ class _StructClass(_BaseClass):
             }
         )
         described = [
-            (key, offset, form and form.__name__, "Self" if item is cls else getattr(item, "LAYOUT", item))
+            (
+                key,
+                offset,
+                form and form.__name__,
+                "Self" if item is cls else item.LAYOUT if is_struct(item) else item.str,
+            )
             for key, (offset, item, form) in cls.FIELDS.items()
         ]
         cls.LAYOUT = f"{name}({', '.join(' '.join(map(str, each)) for each in described)}) {cls.SIZE}"
