@@ -38,6 +38,7 @@ def normal(*shapes):
 
         return [rng.standard_normal([size(word) for word in shape.split()]) for shape in shapes]
 
+    make.shapes = shapes  # With these, the sweep in benchmarks/ can make large arrays.
     return make
 
 

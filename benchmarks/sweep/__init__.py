@@ -1,0 +1,1 @@
+"""Times every operator, layer, loss and rule against eager PyTorch."""
