@@ -69,11 +69,21 @@ def _at_exit() -> None:
             os._exit(1)  # No exception from here would change the exit status.
 
 
+class _ExitHandler:
+    """Commits in its turn among the handlers of atexit, and again for those that run after it and change rows."""
+
+    def __call__(self) -> None:
+        _at_exit()
+
+    def __del__(self) -> None:
+        _at_exit()  # Python lets go of the handlers when all have run, while it can still import and compile.
+
+
 def _after_fork() -> None:
     _dropped.clear()
     for session in list(sessions):
         session.after_fork()
 
 
-atexit.register(_at_exit)
+atexit.register(_ExitHandler())
 os.register_at_fork(after_in_child=_after_fork)

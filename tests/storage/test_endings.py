@@ -38,6 +38,18 @@ def test_the_end_of_a_program_commits_unless_it_has_failed(tmp_path, ending, sta
         assert store.tables() == [] if status else contents(store.table("t")) == {1: [2]}
 
 
+@pytest.mark.parametrize("opened", ["write()", "pass"], ids=["before the end", "in the handler"])
+def test_rows_put_by_a_handler_that_runs_after_the_librarys_are_committed(tmp_path, opened):
+    handler = (
+        "import atexit\natexit.register(lambda: (s or write(), s.table('t', 1).put(2, [3.0])))\ns = None\n"
+    )
+    program = f"{handler}{WRITE}import os\nos.chdir({str(tmp_path)!r})\n{opened}"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    with Store(tmp_path / "db", readonly=True) as store:
+        assert contents(store.table("t")) == {1: [2], 2: [3]}
+
+
 def test_a_last_commit_that_fails_gives_a_status(tmp_path):
     program = f"import os, resource, signal\nos.chdir({str(tmp_path)!r})\nwrite()\n"
     program += (
