@@ -24,7 +24,7 @@ _CREDIT_FOR_A_MISS = 1 / 16
 _FAILURE = 4  # What a symbolic recording that fails costs its family, in credit.
 _MANY_SHAPES = 200  # When so many have been recorded singly, the user is told why.
 
-# The shape and the type of each array, and last what else the call has.
+# The shape and the type of each array. If the call has more than arrays, a last pair holds its `Call`.
 Signature = tuple[tuple[Shape, Hashable], ...]
 
 
@@ -81,27 +81,31 @@ class Cache:
         self, signature: Signature, sizes: Sizes, family: Family, symbolic: _Symbolic | None,
         earlier: Entry | None, tracing: Tracing, roots: Iterable[Any],
     ) -> Entry:  # fmt: skip
-        """Every call is first recorded with plain sizes. That gives its errors, and checks a symbolic recording."""
+        """Traces the call with plain sizes, which gives its errors, and checks a symbolic recording.
+
+        The entry is then of a new symbolic program, or else of the `earlier` entry's program if that can serve the
+        trace, or else of a new program for these sizes alone.
+        """
         pattern = family.pattern(sizes) if self._transform else None
-        insists = pattern is not None and (symbolic is None or symbolic.is_outdated)
-        trace, within = self._guard.record(tracing, roots, insists)
-        kept, varying, is_equal = _reuse(earlier, trace) if earlier else (None, set[int](), False)
-        validity = self._guard.judge(within, earlier.validity if earlier else None, is_equal)
+        wants_symbolic = pattern is not None and (symbolic is None or symbolic.is_outdated)
+        trace, snapshot = self._guard.record(tracing, roots, insists=wants_symbolic)
+        reused, varying, is_equal = _reuse(earlier, trace) if earlier else (None, set[int](), False)
+        validity = self._guard.judge(snapshot, earlier.validity if earlier else None, is_equal)
         if earlier:
             self._guard.count_call(is_wasted=is_equal or not varying)
-        if symbolic and not kept:
+        if symbolic and not reused:
             self._replace(family, symbolic, symbolic._replace(is_outdated=True))
-        if pattern and (insists or validity.within):
-            family.earn(-1)
+        if pattern and (wants_symbolic or validity.within):
+            family.spend(1)
         # A function that changes what it reads must run only once for each call.
         if pattern and validity.within:
             if newer := self._generalize(signature, family, pattern, trace, varying, tracing, validity):
                 self._replace(family, symbolic, newer)
                 return newer.program.entry(newer.guards(*[sizes[k] for k in pattern.axes]), newer.validity)
-            family.earn(-_FAILURE)
-        if kept:
-            kept.validity = validity
-            return kept
+            family.spend(_FAILURE)
+        if reused:
+            reused.validity = validity
+            return reused
         if not earlier:
             self._count_shape(family)
         return self._lower(trace, varying, None).entry((), validity)
@@ -113,7 +117,7 @@ class Cache:
         """Records the call again, with symbols. None if that fails, or does something else than with plain sizes."""
 
         def note_line() -> None:
-            family.pinning_line = callers.user_line()
+            family.fixing_line = callers.user_line()
 
         scope = Scope([pattern.constants[axis] for axis in pattern.axes], note_line)
         axes = iter(pattern.sizes_of(scope.symbols))
@@ -125,12 +129,14 @@ class Cache:
             if pairs is None or changed_constants(trace, plain, pairs):
                 return None
             program = self._lower(trace, [i for i, j in pairs.items() if j in varying], scope)
-            family.strike([pattern.axes[k] for k in scope.pinned])
-            return _Symbolic(program, pattern, scope.guards(), self._guard.judge(validity.within, None, True))
+            family.strike([pattern.axes[k] for k in scope.fixed])
+            # The two traces agree, so this one counts as the second equal recording that the guard asks for.
+            confirmed = self._guard.judge(validity.within, earlier=None, is_equal=True)
+            return _Symbolic(program, pattern, scope.guards(), confirmed)
         except MemoryError:
             raise
         except Exception:  # The plain recording has succeeded, so the symbols are the cause.
-            family.pinning_line = family.pinning_line or "it"
+            family.fixing_line = family.fixing_line or "it"  # The warning then blames the function.
             return None
         finally:
             scope.close()
@@ -148,9 +154,9 @@ class Cache:
 
     def _count_shape(self, family: Family) -> None:
         family.recorded_singly += 1
-        if family.recorded_singly == _MANY_SHAPES and family.pinning_line:
+        if family.recorded_singly == _MANY_SHAPES and family.fixing_line:
             callers.warn(
-                f"compile: the function is recorded again for each shape, which is slow, because {family.pinning_line} "
+                f"compile: the function is recorded again for each shape, which is slow, because {family.fixing_line} "
                 'needs a size as a plain number. See "Sizes that vary" in docs/graphs.md'
             )
 

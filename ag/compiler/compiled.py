@@ -102,10 +102,10 @@ class Compiled(Generic[R]):
             return str(passes.optimized(self._trace(arrays, call, self._grad).ir))
 
     def _run(
-        self, arguments: Arguments, key: Callable[[], int], held: Pending | None, names: tuple[str, ...] = (),
-        cache: Cache | None = None,
+        self, arguments: Arguments, random_key: Callable[[], int], deferred: Pending | None,
+        names: tuple[str, ...] = (), cache: Cache | None = None,
     ) -> Any:  # fmt: skip
-        """The last arguments are passed by their `names`. A Trainer chooses `key` and `held`: see `Frame.call`."""
+        """The last arguments are passed by their `names`. For `random_key` and `deferred`, see `Frame.call`."""
         if cache is None:
             cache = self._anomaly_cache if anomalies.blocks else self._cache
         arrays, call, entry = arguments, None, None
@@ -126,23 +126,23 @@ class Compiled(Generic[R]):
                 signature, functools.partial(self._trace, arrays, call, grad), roots, is_nested
             )
         program = entry.program
-        readers = program.stores_that_move()
+        movable = program.stores_that_move()
         # A workspace is taken while in use, since a NumPy operator may call the function again.
         space = cache.workspaces.take(entry.nbytes)
         try:
             frame = entry.frame_in(space)
             frame.timer = self._timer
-            if not is_nested and not readers:
-                result = frame.call(arrays, key, held)
-            elif not is_nested and (found := _run_between_moves(program, frame, arrays, readers)):
+            if not is_nested and not movable:
+                result = frame.call(arrays, random_key, deferred)
+            elif not is_nested and (found := _run_between_moves(program, frame, arrays, movable)):
                 result = found[0]
             else:
                 if is_nested:
                     _report_to_caller(program)
                 with critical, contextlib.ExitStack() as stack, unwatched():
-                    for store, for_rows in readers:
+                    for store, for_rows in movable:
                         stack.enter_context(store.hold(for_rows))
-                    result = frame.call(arrays, key, held)
+                    result = frame.call(arrays, random_key, deferred)
         except Exception as error:
             # After Ctrl-C, in contrast, the workspace is dropped, since its frame may be half released.
             if isinstance(error, FloatingPointError) and cache is self._anomaly_cache:
@@ -243,7 +243,7 @@ def _unused_key() -> int:
 
 
 def _run_between_moves(
-    program: Program, frame: Frame, arrays: Arguments, readers: list[tuple[Store, bool]]
+    program: Program, frame: Frame, arrays: Arguments, movable: list[tuple[Store, bool]]
 ) -> list[Any]:
     """Runs a program without holding its stores, which costs more than a small request.
 
@@ -252,7 +252,7 @@ def _run_between_moves(
     if program.must_run_every_time:
         return []
     before = 0
-    for store, _ in readers:
+    for store, _ in movable:
         before += (moves := store.moves)
         if moves & 1:
             return []
@@ -260,7 +260,7 @@ def _run_between_moves(
         found = [frame.call(arrays, _unused_key, None)]
     except Exception:  # A mixture of two commits may be the cause.
         return []
-    for store, _ in readers:
+    for store, _ in movable:
         before -= store.moves
     return [] if before else found
 

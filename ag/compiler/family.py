@@ -36,9 +36,9 @@ class Family:
         self._first, self._met = first, {first}
         self._varies = [False] * len(first)
         self._groups: list[Any] = [0] * len(first)  # Axes are in one group if they were equal in every call.
-        self._strikes = Counter[int]()  # For each axis, how many symbolic recordings have pinned it.
+        self._strikes = Counter[int]()  # For each axis, how many symbolic recordings have fixed it.
         self._credit = _MOST_CREDIT
-        self.pinning_line = ""  # The last line that needed a size as a plain number.
+        self.fixing_line = ""  # The last line that needed a size as a plain number.
         self.recorded_singly = 0
 
     def meet(self, sizes: Sizes) -> None:
@@ -69,6 +69,9 @@ class Family:
 
     def earn(self, credit: float) -> None:
         self._credit = min(self._credit + credit, _MOST_CREDIT)
+
+    def spend(self, credit: float) -> None:
+        self._credit -= credit
 
     def strike(self, axes: Sequence[int]) -> None:
         self._strikes.update(axes)

@@ -60,7 +60,7 @@ class Sized(NamedTuple):
         tuple[int, tuple[Any, ...]]
     ]  # Each argument's position and place. The random key has position -1.
     results: list[tuple[Any, ...] | None]
-    seed: tuple[Any, ...] | None  # The place of the loss's gradient.
+    loss_gradient: tuple[Any, ...] | None
     floats: list[float]  # See `Patches`.
     computed: list[tuple[int, Callable[..., np.ndarray], tuple[Any, ...]]]  # For each row, how to compute it.
 
@@ -123,7 +123,7 @@ class Frame(Tape):
         if self.is_undelivered:  # The rows still point to what Params have lent.
             self._run_part(code.schedule.giving_back, len(code.schedule.steps))
         addresses, offsets, integers, vector, floats, _ = code.patches
-        inputs, results, seed, reals, computed = code.sized(*variables)
+        inputs, results, loss, reals, computed = code.sized(*variables)
         values, middle = vector.at(variables), len(addresses) + len(offsets)
         rows[addresses] = values[: len(addresses)] + address(memory)
         rows[offsets] = values[len(addresses) : middle]
@@ -136,7 +136,7 @@ class Frame(Tape):
         views = [(k, np.ndarray(shape, dtype, memory, offset)) for k, (shape, dtype, offset) in inputs]
         self._key = views.pop()[1] if views and views[-1][0] < 0 else None
         self._inputs = views
-        self._seed = seed and np.ndarray(seed[0], seed[1], memory, seed[2])
+        self._loss_gradient = loss and np.ndarray(loss[0], loss[1], memory, loss[2])
         self._views = [place and np.ndarray(place[0], place[1], memory, place[2]) for place in results]
 
     # What Python reads of the rows
@@ -158,34 +158,34 @@ class Frame(Tape):
 
     # Running
 
-    def call(self, arguments: Arguments, key: Callable[[], int], held: Pending | None) -> Any:
-        """Forward and backward. `key` gives the key of the random draws.
+    def call(self, arguments: Arguments, random_key: Callable[[], int], deferred: Pending | None) -> Any:
+        """Forward and backward. `random_key` gives the key of the random draws.
 
-        What would change shared state goes into `held`, if given, and must be delivered before this thread's next call.
+        Changes to shared state go into `deferred`, if given, and must be delivered before this thread's next call.
         """
         code = self.code
-        steps, turn, _, delivery, end = code.schedule
+        steps, backward, _, delivery, end = code.schedule
         for k, buffer in self._inputs:
             buffer[...] = arguments[k]
         for i, k in code.external.items():
             in_place = is_read_in_place(array := arguments[k]) and not self.hosts
             self.set_leaf(i, np.require(array, None, ("C", "A")) if in_place else np.array(array, order="C"))
         if self._key is not None:
-            self._key[...] = key()
-        if self._seed is not None:
-            self._seed.fill(1)
+            self._key[...] = random_key()
+        if self._loss_gradient is not None:
+            self._loss_gradient.fill(1)
         # No signal can split one native call, so that may include the delivery. If Python has to run between the
         # parts, the delivery is left to a `Pending`.
-        at_once, self.is_undelivered = held is None and not self.hosts, False
-        pending = held or (_UNUSED if at_once else Pending())
+        at_once, self.is_undelivered = deferred is None and not self.hosts, False
+        pending = deferred or (_UNUSED if at_once else Pending())
         try:
             stop = end if at_once else delivery
             if self.timer or self.checks:
-                self.run(steps, 0, stop, turn, pending)
+                self.run(steps, 0, stop, backward, pending)
             else:  # This is the start of `run`, whose call would show in the time of a small request.
                 stopped = executor.run.call(self._steps_at, 0, stop, self.rows_at, self.operands_at)
                 if stopped != stop << executor.STATUS_BITS:
-                    self.run(steps, self.step_in(steps, stopped, turn, pending), stop, turn, pending)
+                    self.run(steps, self.step_in(steps, stopped, backward, pending), stop, backward, pending)
         except BaseException:
             self.saved.clear()
             self._let_go()
@@ -195,8 +195,9 @@ class Frame(Tape):
             if end > delivery:
                 self.is_undelivered = True
                 pending.gradients.append(self._deliver)
-            if held is None and (pending.gradients or pending.effects):
+            if deferred is None and (pending.gradients or pending.effects):
                 pending.apply()
+        # The structure 0 stands for one result that is in no container.
         if code.structure == 0 and self._views[0] is not None and not code.external:
             return self._views[0].copy()
         results = [
@@ -214,7 +215,7 @@ class Frame(Tape):
 
         Returns the losses of the batches that have delivered their gradients, and the last status of `then`.
         """
-        assert self._seed is not None
+        assert self._loss_gradient is not None
         schedule, targets = self.code.schedule, [buffer for _, buffer in self._inputs]
         sources = [list(map(operator.itemgetter(k), batches)) for k, _ in self._inputs]
         if self._key is not None:
@@ -225,7 +226,7 @@ class Frame(Tape):
         places = np.array(
             [series.Target.values(start=address(x), nbytes=x.nbytes) for x in targets], np.int64
         )
-        count, status = series.run[self._seed.dtype](
+        count, status = series.run[self._loss_gradient.dtype](
             address(schedule.steps), schedule.giving_back, self.rows_at, self.operands_at, self.code.results[0],
             address(places), ids, losses, *then,
         )  # fmt: skip

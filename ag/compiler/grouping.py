@@ -7,7 +7,7 @@ order, so each element sees the same arithmetic as without it.
 from typing import NamedTuple
 
 from ag.compiler.ir import IR
-from ag.compiler.schedule import Schedule, Step
+from ag.compiler.schedule import Order, Step
 from ag.runtime.fusion import STRIP
 from ag.symbolic.numbers import is_symbolic, surely_equal
 
@@ -22,7 +22,7 @@ class Group(NamedTuple):
     read_whole: frozenset[int] = frozenset()
 
 
-def grouped(ir: IR, schedule: Schedule, forward: bool) -> list[Group]:
+def grouped(ir: IR, order: Order, forward: bool) -> list[Group]:
     values, count = ir.values, len(ir.values)
 
     def size_of(buffer: int) -> int:
@@ -32,10 +32,10 @@ def grouped(ir: IR, schedule: Schedule, forward: bool) -> list[Group]:
         return all(surely_equal(size_of(each), size) for each in buffers)
 
     def outermost(buffer: int) -> int:
-        return schedule.within.get(buffer, (buffer, 0))[0]
+        return order.within.get(buffer, (buffer, 0))[0]
 
     groups, written = [Group([])], set[int]()
-    for step in schedule.forward if forward else schedule.backward:
+    for step in order.forward if forward else order.backward:
         plan, inputs, _ = values[step.value]
         last, size = groups[-1], plan.spec.size
         is_long = is_symbolic(size) or size > STRIP

@@ -32,22 +32,22 @@ def external_arguments(ir: IR) -> dict[int, int]:
 
 
 def lower(
-    ir: IR, plan: MemoryPlan, external: dict[int, int], structure: Structure, scope: Scope | None
+    ir: IR, memory: MemoryPlan, external: dict[int, int], structure: Structure, scope: Scope | None
 ) -> Code:
     tape = _tape_of(ir)
-    unset = {step.value: step.unset for group in plan.backward for step in group.steps}
+    unset = {step.value: step.unset for group in memory.backward for step in group.steps}
     tape.rows[list(unset), COLUMN.unset] = list(unset.values())
-    schedule = _schedule(tape, ir, plan)
+    schedule = _schedule(tape, ir, memory)
 
     starts, words, symbolic = _symbolic_plans(
         tape
     )  # The kernels are loaded by now, so the words are complete.
     integers, floats = ({k: x for k, x in symbolic.items() if type(x) is kind} for kind in (Size, Real))
     pointers = {k: starts[x] for k, x in symbolic.items() if isinstance(x, Plan)}
-    addresses = _in_rows("value", plan.values) | _in_rows("grad", plan.gradients)
-    offsets = _in_rows("alias_offset", {i: ir.values[i].source.offset for i in plan.aliases})
+    addresses = _in_rows("value", memory.values) | _in_rows("grad", memory.gradients)
+    offsets = _in_rows("alias_offset", {i: ir.values[i].source.offset for i in memory.aliases})
     values = SizeVector([*addresses.values(), *offsets.values(), *integers.values()], scope)
-    sized = tuple(_sized(ir, plan, list(floats.values())))
+    sized = tuple(_sized(ir, memory, list(floats.values())))
     return Code(
         tape,
         schedule,
@@ -55,7 +55,7 @@ def lower(
         {i: starts[each] for i, each in enumerate(tape.plans) if each in starts},
         Patches(_keys(addresses), _keys(offsets), _keys(integers), values, _keys(floats), pointers),
         scope.function(sized) if scope else lambda: sized,
-        frozenset(plan.values),
+        frozenset(memory.values),
         external,
         {i: value.source.number for i, value in enumerate(ir.values) if type(value.source) is Varying},
         ir.results,
@@ -99,39 +99,41 @@ def _tape_of(ir: IR) -> Tape:
     return tape
 
 
-def _sized(ir: IR, plan: MemoryPlan, floats: list[Any]) -> Sized:
+def _sized(ir: IR, memory: MemoryPlan, floats: list[Any]) -> Sized:
     def place(i: int, offsets: dict[int, int]) -> Any:
         spec = ir.values[i].plan.spec
         return (spec.shape, spec.dtype, offsets[i]) if i in offsets and spec.dtype != STRING else None
 
     sources = list(enumerate(value.source for value in ir.values))
     inputs = [
-        (x.position, place(i, plan.values)) for i, x in sources if type(x) is Argument and i in plan.values
+        (x.position, place(i, memory.values))
+        for i, x in sources
+        if type(x) is Argument and i in memory.values
     ]
     return Sized(
         sorted(inputs, key=lambda each: each[0] < 0),
-        [place(i, plan.values) for i in ir.results],
-        place(ir.results[0], plan.gradients),
+        [place(i, memory.values) for i in ir.results],
+        place(ir.results[0], memory.gradients),
         floats,
         [(i, x.function, x.arguments) for i, x in sources if type(x) is Computed],
     )
 
 
-def _schedule(tape: Tape, ir: IR, plan: MemoryPlan) -> Schedule:
+def _schedule(tape: Tape, ir: IR, memory: MemoryPlan) -> Schedule:
     def for_each(name: str, rows: Iterable[int]) -> list[tuple[int, int]]:
         return [(executor.kernel(name), i) for i in rows]
 
     trained = [
-        i for i in reversed(tape.lookups) if i in plan.gradients and tape.lookups[i].trainable in ir.trained
+        i for i in reversed(tape.lookups) if i in memory.gradients and tape.lookups[i].trainable in ir.trained
     ]
     parts: list[Any] = [
         for_each("pin", tape.params)
-        + for_each("alias", plan.aliases)
-        + _instructions(tape, plan.forward, True),
-        for_each("borrow", plan.borrowers) + _instructions(tape, plan.backward, False),
+        + for_each("alias", memory.aliases)
+        + _instructions(tape, memory.forward, True),
+        for_each("borrow", memory.borrowers) + _instructions(tape, memory.backward, False),
         for_each("unpin", tape.params) + [(lookup.release_kernel(), i) for i, lookup in tape.lookups.items()],
-        tape.deliveries((i for i in tape.params if i in plan.gradients), trained),
-        for_each("give back", plan.borrowers),
+        tape.deliveries((i for i in tape.params if i in memory.gradients), trained),
+        for_each("give back", memory.borrowers),
     ]
     steps = np.concatenate([np.array(part, np.int64).reshape(-1, INSTRUCTION_WORDS) for part in parts])
     return Schedule(steps, *np.cumsum(list(map(len, parts[:4]))).tolist())

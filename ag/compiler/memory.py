@@ -56,6 +56,7 @@ def plan_memory(ir: IR, external: Collection[int], plain: bool = False) -> Memor
     for steps, size, read_whole in forward + backward:
         # Other strips of a group are still under way, so a buffer is reused only for one of the same layout.
         spare: dict[int, list[int]] = defaultdict(list)
+        free_after_group: list[int] = []
         for step in steps:
             ended = ending.get(position, [])
             position += 1
@@ -69,9 +70,8 @@ def plan_memory(ir: IR, external: Collection[int], plain: bool = False) -> Memor
                 if (buffer := outermost(buffer, buffer)) not in offsets and buffer not in placed_last:
                     alike = spare[nbytes_of(buffer)] if in_strips else None
                     offsets[buffer] = alike.pop() if alike else arena.allocate(nbytes_of(buffer))
-            # No buffer has the size -1, so these wait for the end of the group.
-            spare[-1] += [offsets[each] for each in ended if each in offsets]
-        for unused in spare.values():
+            free_after_group += [offsets[each] for each in ended if each in offsets]
+        for unused in [*spare.values(), free_after_group]:
             for offset in unused:
                 arena.free(offset)
     # These pages are touched only if a Param cannot lend.

@@ -26,7 +26,7 @@ Transform = Callable[[IR], IR]
 
 @dataclasses.dataclass(slots=True, eq=False)  # Each call reads it, and slots are quicker than a tuple.
 class Entry:
-    """A program, with all that calls of one signature give it."""
+    """A program, with the sizes and constants of one signature."""
 
     program: "Program"
     validity: Validity

@@ -26,7 +26,7 @@ class Step(NamedTuple):
     unset: int = 0  # One bit for each input whose gradient the kernel sets itself.
 
 
-class Schedule(NamedTuple):
+class Order(NamedTuple):
     forward: list[Step]
     backward: list[Step]
     with_gradient: set[int]
@@ -34,7 +34,7 @@ class Schedule(NamedTuple):
     within: dict[int, tuple[int, int]]
 
 
-def schedule(ir: IR) -> Schedule:
+def schedule(ir: IR) -> Order:
     values, count, with_gradient = ir.values, len(ir.values), ir.with_gradient()
     computed = [i for i, value in enumerate(values) if value.plan.kind in _COMPUTED]
     forward, backward, within = list[Step](), list[Step](), dict[int, tuple[int, int]]()
@@ -73,7 +73,7 @@ def schedule(ir: IR) -> Schedule:
         if own:
             reads.append(i)
         backward.append(Step(i, [*reads, count + i], writes, cleared, unset))
-    return Schedule(forward, backward, with_gradient, within)
+    return Order(forward, backward, with_gradient, within)
 
 
 def _backward_pass(ir: IR, with_gradient: set[int]) -> Iterator[tuple[int, tuple[int, ...], int]]:

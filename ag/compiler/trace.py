@@ -20,7 +20,7 @@ from ag.runtime.host import HostCall, Pending
 from ag.runtime.spec import FLOAT64, INT64, Shape, Spec, spec
 from ag.runtime.tape import Tape
 from ag.runtime.trainable import Trainable
-from ag.symbolic.captures import pin_captured
+from ag.symbolic.captures import fix_captured
 from ag.symbolic.numbers import current, is_symbolic
 from ag.symbolic.scope import Scope
 
@@ -57,7 +57,8 @@ class Tracer(Recorder):
 
     def __init__(self, graph: Graph, name: str, training: bool, value_of: Callable[[int], Any]) -> None:
         super().__init__(graph, training, keeps=True, lazy=True, seed=0)
-        self.nested = False  # Its own Params and draws are read at each replay.
+        # A nested recorder reports its Params and draws to the trace around it. This one is itself that trace.
+        self.nested = False
         self.name, self._value_of = name, value_of
         self.arguments: dict[int, Argument] = {}  # By their rows.
         self.sources: dict[int, Computed] = {}  # Of the constants that depend on symbolic sizes.
@@ -126,7 +127,7 @@ class SymbolicTracer(Tracer):
 
     def result_of(self, call: HostCall, inputs: Sequence[Node], compute: Callable[..., np.ndarray]) -> Spec:
         """It is as in the plain trace, so long as all the sizes that the call can see stay the same."""
-        pin_captured(self._symbols.scope, (call, [node.shape for node in inputs]))
+        fix_captured(self._symbols.scope, (call, [node.shape for node in inputs]))
         plans = [value.plan for value in self._symbols.plain.ir.values if value.plan.kind == layout.HOST]
         return plans[len(self.tape.hosts)].spec
 

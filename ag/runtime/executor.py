@@ -28,6 +28,7 @@ def run_schedule(schedule: Instruction, position: int, stop: int, rows: Row, ope
         kernel = schedule[i].kernel
         if kernel == 0:
             return i << STATUS_BITS
+        # Only a fused group passes a last argument, which is a strip or an epilogue: see `fusion.py`.
         status = call(kernel, rows[schedule[i].row], rows, words(operands), 0)
         if status != 0:
             return i << STATUS_BITS | status

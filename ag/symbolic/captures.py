@@ -10,19 +10,19 @@ from ag.symbolic.scope import Scope
 _MOST_OBJECTS = 100_000
 
 
-def pin_captured(scope: Scope, root: Any) -> None:
-    """Pins all that `root` leads to, other than through globals. If that is too much, it pins every symbol."""
+def fix_captured(scope: Scope, root: Any) -> None:
+    """Fixes all that `root` leads to, other than through globals. If that is too much, it fixes every symbol."""
     seen, waiting = set[int](), [root]
     while waiting and len(seen) + len(waiting) < _MOST_OBJECTS:
         if id(x := waiting.pop()) in seen:
             continue
         seen.add(id(x))
         if is_symbolic(x):
-            x.pinned()
+            x.fixed()
         elif type(x) is FunctionType:
             waiting += [x.__closure__, x.__defaults__, x.__kwdefaults__]
         elif not issubclass(type(x), ModuleType | type):
             waiting += gc.get_referents(x)
     if waiting:
         for symbol in scope.symbols:
-            scope.pin(symbol)
+            scope.fix(symbol)

@@ -2,7 +2,7 @@
 
 Each has the `value` that it takes in the call that is being recorded. Arithmetic gives new symbolic numbers. A
 comparison gives a plain bool, and adds a guard to the `Scope`. Whatever needs the plain number, as `range` and NumPy
-do, *pins* it: the recording then serves only calls in which that number is the same.
+do, *fixes* it: the recording then serves only calls in which that number is the same.
 
 They are no subclasses of int and float, since code in C would read those without a trace.
 """
@@ -39,30 +39,30 @@ class Symbolic:
         """Its value in a call in which the scope's variables have these."""
         return polynomials.evaluate(self.terms, variables)
 
-    def pinned(self) -> Any:
-        self.scope.pin(self)
+    def fixed(self) -> Any:
+        self.scope.fix(self)
         return self.value
 
     def __hash__(self) -> int:
         """Our own code hashes sizes only for its caches, in which a symbolic one must never meet a plain one."""
-        return object.__hash__(self) if _is_called_by_us() else hash(self.pinned())
+        return object.__hash__(self) if _is_called_by_us() else hash(self.fixed())
 
     def __repr__(self) -> str:
         """Our own code prints sizes only in messages."""
-        return repr(self.value if _is_called_by_us() else self.pinned())
+        return repr(self.value if _is_called_by_us() else self.fixed())
 
     def __format__(self, spec: str) -> str:
-        return format(self.value if _is_called_by_us() else self.pinned(), spec)
+        return format(self.value if _is_called_by_us() else self.fixed(), spec)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.pinned(), dtype)
+        return np.array(self.fixed(), dtype)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return type(self.value), (self.pinned(),)
+        return type(self.value), (self.fixed(),)
 
     def __getattr__(self, name: str) -> Any:
-        getattr(self.value, name)  # Asking for what a plain number lacks pins nothing.
-        return getattr(self.pinned(), name)
+        getattr(self.value, name)  # Asking for what a plain number lacks fixes nothing.
+        return getattr(self.fixed(), name)
 
     def __bool__(self) -> bool:
         return self != 0
@@ -89,7 +89,7 @@ class Size(Symbolic):
     __slots__ = ()
 
     def __index__(self) -> int:
-        return self.pinned()
+        return self.fixed()
 
 
 class Real(Symbolic):
@@ -128,7 +128,7 @@ def _define_operators() -> None:
         return (lambda a, b: _apply(name, b, a)) if is_reflected else (lambda a, b: _apply(name, a, b))
 
     def conversion(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda x, *more: function(x.pinned(), *more)
+        return lambda x, *more: function(x.fixed(), *more)
 
     for name in (
         "add",
@@ -161,8 +161,8 @@ def is_symbolic(x: Any) -> bool:
 
 
 def plain(x: Any) -> Any:
-    """The value of a symbolic number, which pins it. Anything else stays as it is."""
-    return x.pinned() if is_symbolic(x) else x
+    """The value of a symbolic number, which fixes it. Anything else stays as it is."""
+    return x.fixed() if is_symbolic(x) else x
 
 
 def example(x: Any) -> Any:

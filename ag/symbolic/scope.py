@@ -27,7 +27,7 @@ class Scope:
         """`on_pin` is called where code needs a plain number."""
         self.is_open, self._on_pin = True, on_pin
         self.values: list[Any] = list(sizes)  # Of the variables, in the call that is being recorded.
-        self.pinned: set[int] = set()  # The numbers of the symbols that code has needed as plain numbers.
+        self.fixed: set[int] = set()  # The numbers of the symbols that code has needed as plain numbers.
         self._made_of = [{k} for k in range(len(sizes))]  # For each variable, its symbols.
         self._variable_ranges: list[Range] = [(0, math.inf)] * len(sizes)
         self._derived: dict[str, Any] = {}  # The variables that are no symbols, by their source.
@@ -36,17 +36,17 @@ class Scope:
         self._conditions: dict[str, None] = {}  # The source of the guards that are no ranges.
         self.symbols: list[Any] = [self._size({(k,): 1}) for k in range(len(sizes))]
 
-    def pin(self, number: Symbolic) -> None:
+    def fix(self, number: Symbolic) -> None:
         """Adds the guard that the number keeps its present value."""
         if not self.is_open:
             return
         if type(number) is Real:
             for k in self._symbols_in(number):
-                self.pin(self.symbols[k])
+                self.fix(self.symbols[k])
         elif len(set(self.range_of(number))) > 1:
             self._guard("eq", number - number.value)
             # A quotient, such as a count of chunks, leaves its symbols some freedom.
-            self.pinned.update(k for monomial in number.terms for k in monomial if k < len(self.symbols))
+            self.fixed.update(k for monomial in number.terms for k in monomial if k < len(self.symbols))
             self._on_pin()
 
     def _symbols_in(self, x: Any) -> set[int]:

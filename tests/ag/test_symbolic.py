@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ag.compiler.arena import Arena
-from ag.symbolic.captures import pin_captured
+from ag.symbolic.captures import fix_captured
 from ag.symbolic.numbers import is_symbolic, substituted, surely_at_least
 from ag.symbolic.scope import Scope
 from ag.symbolic.vector import SizeVector
@@ -69,15 +69,15 @@ def test_whatever_needs_the_plain_number_pins_it(use):
     scope = Scope([5, 7])
     assert np.array_equal(use(scope.symbols[0]), use(5)) or use is pickle.dumps
     guards = scope.guards()
-    assert guards(5, 9) and not guards(6, 7) and scope.pinned == {0}
+    assert guards(5, 9) and not guards(6, 7) and scope.fixed == {0}
 
 
 def test_what_a_function_has_captured_is_pinned():
     scope = Scope([5, 7, 9])
     n, m, _ = scope.symbols
     held = {"sizes": [m]}
-    pin_captured(scope, lambda x, k=n: x + k + held["sizes"][0])
-    assert scope.pinned == {0, 1}
+    fix_captured(scope, lambda x, k=n: x + k + held["sizes"][0])
+    assert scope.fixed == {0, 1}
 
 
 def test_a_number_from_a_finished_recording_is_a_plain_one():
