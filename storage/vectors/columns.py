@@ -9,6 +9,7 @@ from typing import Literal
 from storage.inputs.delimited import find_columns
 from storage.inputs.errors import FileError, some
 from storage.vectors.formats import Options
+from storage.vectors.ids import WHOLE_FLOAT
 
 KEY_NAME = re.compile(
     r"(.*[ _])?(key|id|word|token|term|name|user|item|entity|node|label|vocab)s?", re.IGNORECASE
@@ -18,7 +19,6 @@ INDEX_NAME = re.compile(r"|index|Unnamed: \d+|__index_level_\d+__|row\.names", r
 _STATISTIC_NAME = re.compile(
     r"(.*[ _])?(count|freq\w*|weight|score|rank|norm|cluster|class|idf)s?", re.IGNORECASE
 )
-WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 _NUMBERED = re.compile(r"(\D*)(\d{1,9})(\D*)")
 
 Kind = Literal["text", "int", "float", "list", "other"]  # A "list" holds a whole vector in each cell.

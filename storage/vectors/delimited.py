@@ -1,7 +1,7 @@
 """Reads vectors from text with columns: a column for each value, or one whose cells hold whole vectors."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from statistics import mode
 
@@ -9,7 +9,7 @@ from storage.inputs.delimited import CsvReader
 from storage.inputs.errors import FileError, excerpt
 from storage.inputs.numbers import Numbers, is_number, parse
 from storage.inputs.text import Lines
-from storage.vectors.columns import INDEX_NAME, KEY_NAME, WHOLE_FLOAT, Kind, choose_columns
+from storage.vectors.columns import INDEX_NAME, KEY_NAME, Kind, choose_columns
 from storage.vectors.formats import (
     FORMULA,
     MAX_DIM,
@@ -17,16 +17,14 @@ from storage.vectors.formats import (
     Contents,
     Options,
     check_dim,
-    decode_key,
     exported_names,
+    unpacked,
 )
+from storage.vectors.ids import id_reader
 from storage.vectors.text import Plain, read_text
 
 _GAP = re.compile(r"\s*(#?N/?A|NULL|None)?\s*")  # It says nothing of its column.
 _INTEGER = re.compile(r"\s*[-+\u2212]?\d+\s*")
-# Spreadsheets and pandas write ids so once they take them for numbers. Past 9e15 a float has lost digits.
-_ROUNDED = re.compile(r"-?\d(\.\d+)?[eE]\+\d+|-?9\d{15}\.0")
-_FORMATTED = re.compile(r"-?\d+\.0|[1-9]\d{0,2}([.,\s]\d{3})+")
 _FRACTION = re.compile(r"\W*\d[\d\s.,]*[.,]\d+\W*")  # It may be one that cannot be read, such as "(0.5)".
 # NumPy, PyTorch and TensorFlow print a type round each value, or round the vector with its settings.
 _WRAPPING = re.compile(
@@ -76,9 +74,21 @@ def column_kinds(rows: list[list[str]], width: int) -> list[Kind]:
     return [column_kind(place) for place in range(width)]
 
 
+def _counts_from_zero(cells: Sequence[str]) -> bool:
+    """pandas names columns 0, 1, 2, and a spreadsheet may have formatted those names like the values."""
+    return all(number in (parse(cell), parse(cell, ",")) for number, cell in enumerate(cells))
+
+
 def _has_names_of_pandas(row: Sequence[str]) -> bool:
-    """They are `,0,1,2`, which a spreadsheet may have formatted like the values."""
-    return not row[0] and all(parse(cell) == number for number, cell in enumerate(row[1:]))
+    is_named = not row[0] or (len(row) > 3 and KEY_NAME.fullmatch(row[0].strip()))
+    return bool(is_named) and _counts_from_zero(row[1:])
+
+
+def _maybe_header(first: Sequence[str]) -> FileError:
+    return FileError(
+        f"the first row, {excerpt(' '.join(first))}, may name the columns or be a vector; "
+        "give `header=True` or `header=False`"
+    )
 
 
 def is_header(first: Sequence[str], below: list[list[str]], *, has_commas: bool = False) -> bool:
@@ -86,6 +96,12 @@ def is_header(first: Sequence[str], below: list[list[str]], *, has_commas: bool 
     if _has_names_of_pandas(first):
         return True
     kinds = list(map(_kind, first))
+    values = first[kinds[0] == "text" :]
+    is_like_names = (len(values) > 2 and has_commas) or (len(values) > 1 and KEY_NAME.fullmatch(first[0]))
+    if is_like_names and "float" in kinds and _counts_from_zero(values):
+        cells = (cell for row in below for cell in row)
+        if any((parse(cell) or parse(cell, ",") or 0) % 1 for cell in cells):
+            raise _maybe_header(first)
     if {"float", "list"} & {*kinds} or "int" not in kinds:
         return not {"float", "list"} & {*kinds}
     numbers = [
@@ -103,10 +119,7 @@ def is_header(first: Sequence[str], below: list[list[str]], *, has_commas: bool 
         return True
     rises = len(numbers) > 2 and all(a < b for a, b in pairwise(numbers))
     if below and (from_zero or (rises and (counts_up or fractions))):
-        raise FileError(
-            f"the first row, {excerpt(' '.join(first))}, may name the columns or be a vector; "
-            "give `header=True` or `header=False`"
-        )
+        raise _maybe_header(first)
     return False
 
 
@@ -137,7 +150,7 @@ def _open(lines: Lines, options: Options) -> CsvReader:
         names = first.names[-len(first._header) :]  # R has no name above its row names.
         header = is_header(names, first.sample, has_commas=first._dialect.delimiter != " ")
     reader = CsvReader(lines, header=header, delimiter=delimiter, quote=options.quote)
-    if _has_names_of_pandas(reader.names):
+    if header and _counts_from_zero(reader.names[1:]):
         reader.names[1:] = map(str, range(len(reader.names) - 1))
     return reader
 
@@ -156,19 +169,9 @@ def _choose(reader: CsvReader, kinds: list[Kind], options: Options) -> tuple[int
     return key, list(range(key is not None, len(kinds)))
 
 
-def _refusing_formatted_ids(batches: Batches) -> Batches:
-    """No lookup of an id would find it as a spreadsheet shows it."""
+def _with_ids(batches: Batches, read_id: Callable[[str], str]) -> Batches:
     for keys, rows in batches:
-        if not (data := keys.data.tobytes()).isalnum():
-            for start, end in pairwise(keys.offsets.tolist()):
-                if _FORMATTED.fullmatch(key := decode_key(data[start:end])) or _ROUNDED.fullmatch(key):
-                    raise _formatted(key)
-        yield keys, rows
-
-
-def _formatted(key: str) -> FileError:
-    cause = "is a rounded number" if _ROUNDED.fullmatch(key) else "may have a mark for thousands or decimals"
-    return FileError(f"the key {key!r} {cause}; save the keys as text, or give str as `key_type`")
+        yield keys if keys.data.tobytes().isalnum() else list(map(read_id, unpacked(keys))), rows
 
 
 def read_delimited(lines: Lines, options: Options) -> tuple[Contents, bool]:
@@ -187,9 +190,6 @@ def read_delimited(lines: Lines, options: Options) -> tuple[Contents, bool]:
 
     is_export = reader.has_header and reader.names == exported_names(dim)
     keys = [] if key is None or is_export else [row[key] for row in sample if row[key]]
-    are_floats = bool(keys) and all(map(WHOLE_FLOAT.fullmatch, keys))
-    if not options.key_type and (rounded := next(filter(_ROUNDED.fullmatch, keys), None)):
-        raise _formatted(rounded)
     # Text cannot say that "7" is a number. So the name `id`, which an export gives to integers, does.
     is_id = key is not None and reader.names[key].lower() == "id"
     are_integers = is_id and all(re.fullmatch(r"(0|-?[1-9][0-9]{0,18})(\.0)?", each) for each in keys)
@@ -199,7 +199,7 @@ def read_delimited(lines: Lines, options: Options) -> tuple[Contents, bool]:
             return None
         if any(map(str.strip, row[len(kinds) :])):
             raise FileError(f"line {reader.line}: expected {len(kinds)} cells, found {len(row)}")
-        text = "" if key is None else row[key].removesuffix(".0") if are_floats else row[key]
+        text = "" if key is None else row[key]
         if is_export and text.startswith("'") and FORMULA.match(text):
             text = text[1:]
         return text, _list_fields(row[values[0]]) if is_list else [row[place] for place in values]
@@ -207,9 +207,7 @@ def read_delimited(lines: Lines, options: Options) -> tuple[Contents, bool]:
     dialect = reader._dialect
     numbers = Numbers("." if is_list else options.decimal, cells, dialect.delimiter)
     decimal = numbers.settle() or numbers.usual
-    is_plain = (
-        key in (0, None) and values == list(range(key is not None, width)) and not (is_list or are_floats)
-    )
+    is_plain = key in (0, None) and values == list(range(key is not None, width)) and not is_list
     is_plain &= len(dialect.delimiter.encode()) == 1 and dialect.quote in ('"', "") and decimal == "."
     plain = Plain(ord(dialect.delimiter[0]), keyed=key == 0, padded=True, quoted=bool(dialect.quote))
     batches = read_text(
@@ -221,9 +219,8 @@ def read_delimited(lines: Lines, options: Options) -> tuple[Contents, bool]:
         numbers=numbers,
         header=reader._header_line,
     )
-    are_ids = bool(keys) and all(each.isdecimal() or _FORMATTED.fullmatch(each) for each in keys)
-    are_words = key is not None and reader.names[key].lower() in ("word", "token", "term")
-    if are_ids and not (options.key_type or are_integers or are_words):
-        batches = _refusing_formatted_ids(batches)
+    column = "" if key is None else reader.names[key] or "index"
+    if read_id := id_reader(keys, column, options.key_type, are_integers=are_integers):
+        batches = _with_ids(batches, read_id)
     key_type = None if key is None else "int" if are_integers else "str"
     return Contents("tsv" if dialect.delimiter == "\t" else "csv", dim, None, batches, key_type), is_export

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from storage.format.types import PackedKeys
 from storage.inputs.errors import FileError
 
 FORMATS = ("word2vec", "word2vec-binary", "glove", "npy", "csv", "tsv", "parquet", "npz", "safetensors")
@@ -64,6 +66,14 @@ def check_dim(dim: int) -> None:
 
 def decode_key(key: bytes) -> str:
     return key.decode("utf-8", "surrogateescape")
+
+
+def unpacked(keys: Any) -> Any:
+    """A batch's keys in a form that can be indexed."""
+    if not isinstance(keys, PackedKeys):
+        return keys
+    data = keys.data.tobytes()
+    return [decode_key(data[start:end]) for start, end in pairwise(keys.offsets.tolist())]
 
 
 def encode_key(key: str | int) -> bytes:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,13 @@ from storage.inputs.text import Lines, lines_of, naming
 from storage.inputs.unpacking import Input
 from storage.vectors.columns import KEY_NAME, find_key
 from storage.vectors.delimited import column_kinds
-from storage.vectors.formats import Batches, Options, decode_key
+from storage.vectors.formats import Batches, Options, unpacked
+from storage.vectors.ids import id_reader
 
 # It finds a second cell after a tab, a count at the end, or a row number at the start.
 _COLUMNS = re.compile(r"\S.*\t.*\S|\S.*[,;| ]\s*[-\d.]+\s*$|\d+[,;|]")
+# A writer of CSV quotes a gap, or a key with a comma, even if there is only one column.
+_QUOTED_CELL = re.compile(r'""|"[^"]+,[^"]+"')
 
 
 def read_key_file(path: Path, column: str | int | None, options: Options) -> Generator[str, None, None]:
@@ -32,12 +35,16 @@ def read_key_file(path: Path, column: str | int | None, options: Options) -> Gen
         has_names = any(len(cells) > 1 and any(map(KEY_NAME.fullmatch, cells)) for cells in titles)
         has_names &= 2 * sum(len(cells) > 1 for cells in titles) > len(titles)
         has_cells = len(sample) > 1 and all(_COLUMNS.match(line[-200:]) for line in sample[1:])
+        are_quoted = len(sample) > 1 and all(re.fullmatch(r'".+"', line) for line in sample)
+        has_cells |= are_quoted or any(map(_QUOTED_CELL.fullmatch, sample))
         if sample and (column is not None or has_names or has_cells):
             yield from _column_of(lines, column, options)
-        elif len(sample) > 1 and all(line.endswith((" ", "\t")) for line in sample):
-            yield from (line.rstrip(" \t") for line in lines.rest())
-        else:
-            yield from lines.rest()
+            return
+        keys = lines.rest()
+        if len(sample) > 1 and all(line.endswith((" ", "\t")) for line in sample):
+            sample, keys = [line.rstrip(" \t") for line in sample], (line.rstrip(" \t") for line in keys)
+        read_id = id_reader(sample, "", options.key_type)
+        yield from map(read_id, keys) if read_id else keys
 
 
 def _column_of(lines: Lines, column: str | int | None, options: Options) -> Iterator[str]:
@@ -51,10 +58,13 @@ def _column_of(lines: Lines, column: str | int | None, options: Options) -> Iter
     has_header = is_above_numbers or column in first.names or any(map(KEY_NAME.fullmatch, first.names))
     key = find_key(first.names, kinds, column) if has_header or column is not None else None
     if key is None:
-        raise FileError("its lines may have columns; give the `key_column` from 1, or 0 for whole lines")
-    are_floats = all(re.fullmatch(r"(-?\d+\.0)?", "".join(row[key : key + 1])) for row in first.sample)
-    for row in CsvReader(lines, header=has_header, delimiter=delimiter, quote=options.quote):
-        yield row[key].removesuffix(".0") if are_floats else row[key]
+        raise FileError(
+            "its lines may have columns or quotes; give the `key_column` from 1, or 0 for whole lines"
+        )
+    reader = CsvReader(lines, header=has_header, delimiter=delimiter, quote=options.quote)
+    sample = (row[key] for row in reader.sample if key < len(row))
+    read_id = id_reader(sample, first.names[key] if has_header else "index", options.key_type) or str
+    yield from (read_id(row[key]) for row in reader)
 
 
 def with_keys(batches: Batches, keys: Iterator[Any]) -> Batches:
@@ -103,9 +113,7 @@ def _as_integers(keys: Any, *, exactly: bool) -> np.ndarray:
     """With `exactly`, nobody asked for integers, so "007" must not become 7."""
     if isinstance(keys, np.ndarray):
         return keys
-    if isinstance(keys, PackedKeys):
-        data = keys.data.tobytes()
-        keys = [decode_key(data[start:end]) for start, end in pairwise(keys.offsets.tolist())]
+    keys = unpacked(keys)
     if isinstance(keys[0], str):
         keys = [key.removesuffix(".0") for key in keys]
         for key in keys:

@@ -4,7 +4,6 @@ import re
 
 import numpy as np
 
-from storage.format.types import PackedKeys
 from storage.inputs import magic
 from storage.inputs.errors import FileError, OtherFormatError, excerpt
 from storage.inputs.files import Region, Sequential
@@ -14,7 +13,7 @@ from storage.inputs.safetensors import read_safetensors
 from storage.inputs.text import Lines, lines_of
 from storage.inputs.unpacking import Input
 from storage.vectors import delimited, words
-from storage.vectors.formats import MAX_DIM, Batches, Contents, Options, decode_key
+from storage.vectors.formats import MAX_DIM, Batches, Contents, Options, unpacked
 from storage.vectors.named_arrays import read_arrays
 from storage.vectors.parquet import read_parquet
 
@@ -128,13 +127,17 @@ def _is_glove(sample: words.Sample, options: Options) -> bool:
         [""] * sample.lines[0].startswith("\t") + rows[0], rows[1:]
     ):
         return False
-    kinds = delimited.column_kinds(rows, len(rows[0])) if all(map(is_number, keys)) else None
-    return kinds is None or delimited.has_key_column(kinds, keys, options)
+    # A column of fractions with one faulty cell is no column of words.
+    are_fractions = delimited.column_kinds([[key] for key in keys], 1) == ["float"]
+    if not are_fractions and not all(map(is_number, keys)):
+        return True
+    kinds = delimited.column_kinds(rows, max(map(len, rows)))
+    return not (are_fractions and sample.tabbed) and delimited.has_key_column(kinds, keys, options)
 
 
 def _refusing_a_total(batches: Batches) -> Batches:
     """A spreadsheet may have a row of sums at its end, but "total" is also a word."""
-    sums, count, keys = 0.0, 0, PackedKeys(np.empty(0), np.empty(0))
+    sums, count = 0.0, 0
     for keys, rows in batches:
         yield keys, rows
         with np.errstate(all="ignore"):
@@ -142,7 +145,7 @@ def _refusing_a_total(batches: Batches) -> Batches:
             # A spreadsheet saves rounded numbers, and may have added in the names 0, 1, 2 that pandas gives.
             gaps = (np.abs(sums + names - 2 * rows[-1]).max() for names in (0, np.arange(rows.shape[1])))
             is_sum = min(gaps) < 0.01 * np.abs(rows[-1]).max()
-    if count > 2 and is_sum and _TOTAL.fullmatch(key := decode_key(keys.data[keys.offsets[-2] :].tobytes())):
+    if count > 2 and is_sum and _TOTAL.fullmatch(key := unpacked(keys)[-1]):
         raise FileError(
             f"the last row, {key!r}, is the sum of the others; delete it, or give the `format` if it is a vector"
         )

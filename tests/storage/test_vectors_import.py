@@ -365,6 +365,9 @@ AMBIGUOUS = [
         {"key_column": "shop"},
         {7: [0.5], 8: [1.5]},
     ),
+    (b"gene,0.0,1.0,2.0\na,0.5,1,2\n", "may name the columns", {"header": True}, {"a": [0.5, 1, 2]}),
+    (b"0.0,1.0,2.0\n-0.5,1,2\n", "may name the columns", {"header": True}, {0: [-0.5, 1, 2]}),
+    (b"id,0.0,1.0\na,0.5,1\n", "may name the columns", {"header": False}, {"id": [0, 1], "a": [0.5, 1]}),
     (b"sku,0\na,0.5\n", "may name the columns", {"header": True}, {"a": [0.5]}),
     (b"sku,0,1\na,5,3\n", "may name the columns", {"header": False}, {"sku": [0, 1], "a": [5, 3]}),
     (b"word,x1,x2,y1\na,1,2,3\n", "'y1' may or may not", {"value_columns": "??"}, {"a": [1, 2, 3]}),
@@ -425,6 +428,57 @@ def test_what_the_csv_module_writes_is_read(load, rng, delimiter, header):
     assert contents(load(text.getvalue().encode()).table) == expected
 
 
+@pytest.mark.parametrize("name", ["", "key", "word"])
+@pytest.mark.parametrize(
+    "names", [",0.0,1.0,2.0", "\t0.00\t1.00\t2.00", ";0,0;1,0;2,0", ",0E+00,1E+00,2E+00"]
+)
+def test_numbered_names_that_were_formatted_like_values_are_no_vector(load, name, names):
+    row = names[0].join(["a", "0,5" if names[0] == ";" else "0.5", "1", "2"])
+    assert contents(load(f"{name}{names}\n{row}\n".encode()).table) == {"a": [0.5, 1, 2]}
+
+
+@pytest.mark.parametrize("delimiter", ",\t ")
+@pytest.mark.parametrize("cell", ["", "n/a", "#DIV/0!", "about 0.5"])
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_faulty_cell_does_not_turn_values_into_keys(load, delimiter, cell, place):
+    rows = [[str(first), "0.25", "0.75"] for first in (0.5, -1.5, 2.5, -3.5, 4.5)]
+    rows[place][0] = cell
+    with pytest.raises(ValueError, match=f"line {place + 1}"):
+        load("\n".join(map(delimiter.join, rows)).encode())
+
+
+@pytest.fixture
+def keys_from(load, tmp_path):
+    def keys_from(text, **options):
+        (tmp_path / "keys").write_text(text)
+        return list(load(npy(np.ones((2, 3))), key_file=tmp_path / "keys", **options).table)
+
+    return keys_from
+
+
+@pytest.mark.parametrize("layout", ["{}\n{}\n", "{} \n{} \n", "id\tcount\n{}\t5\n{}\t6\n"])
+def test_ids_in_a_key_file_stay_ids(keys_from, layout):
+    assert keys_from(layout.format("7.0", "8.0")) == ["7", "8"]
+    assert keys_from(layout.format("7.0", "nan")) == ["7", "nan"]
+    assert keys_from(layout.format("7.0", "tea")) == ["7.0", "tea"]
+    for key in ("1.2E+11", "1.205", "9007199254740994.0"):
+        with pytest.raises(ValueError, match="save the keys as text"):
+            keys_from(layout.format(key, 7))
+        assert keys_from(layout.format(key, 7), key_type="str") == [key, "7"]
+
+
+def test_whole_lines_of_a_key_file_are_kept_when_asked_for(keys_from):
+    assert keys_from("7.0\n8.0\n", key_column=0) == ["7.0", "8.0"]
+
+
+@pytest.mark.parametrize("keys", [['"tea"', '"jam"'], ["tea", '"salt,fine"']])
+def test_quotes_in_a_key_file_are_not_taken_for_part_of_a_key(keys_from, keys):
+    with pytest.raises(ValueError, match="quotes; give the `key_column`"):
+        keys_from("\n".join(keys))
+    assert keys_from("\n".join(keys), key_column=1) == [key.strip('"') for key in keys]
+    assert keys_from("\n".join(keys), key_column=0) == keys
+
+
 def test_the_word_total_is_a_key(load):
     assert contents(load(CSV + b"Total,1,2,3\n").table) == EXPECTED | {"Total": [1, 2, 3]}
 
@@ -445,6 +499,11 @@ def test_ids_that_pandas_made_floats_stay_ids(load):
     ):
         assert contents(load(content).table) == {7: [0.5], 12345678901: [1.5]}
     assert list(load(b"user_id,x\n7.0,0.5\n8.0,1.5\n").table) == ["7", "8"]
+    assert list(load(b"7.0\t0.5\n8.0\t1.5\n", dim=1).table) == ["7", "8"]
+    assert contents(load(b"401.9\t0.5 1.5\n250.1\t2.5 3\n", dim=2).table) == {
+        "401.9": [0.5, 1.5],
+        "250.1": [2.5, 3],
+    }
     assert list(load(b"word,x\n7.0,0.5\n7,1.5\n").table) == ["7.0", "7"]
     with pytest.raises(ValueError, match="not an exact whole number"):
         load(parquet({"id": [2.0**60], "v": [[0.5]]}))
