@@ -7,6 +7,7 @@ import threading
 import traceback
 import weakref
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING
 
 from storage.rows.background import try_to_start
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 _dropped: set["Session"] = set()  # Each stays here until its changes are committed.
+_child_frames: list[FrameType] = []  # In a process of multiprocessing, the frame that runs its target.
 
 
 def close_later(session: "Session") -> None:
@@ -43,13 +45,22 @@ def commit_at_exit(session: "Session") -> None:
     # A process of multiprocessing ends without the handlers of atexit, and runs its own instead.
     if (util := sys.modules.get("multiprocessing.util")) and sys.modules["multiprocessing"].parent_process():
         util.Finalize(None, _at_exit, exitpriority=0)
+        stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        _child_frames[:] = [f for f, _ in stack if f.f_code.co_qualname == "BaseProcess._bootstrap"][:1]
+
+
+def _has_failed() -> bool:
+    # Python keeps an exception that nothing caught in `last_value`. At a prompt, that has not ended the program.
+    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        return True
+    # Multiprocessing catches the exception itself. Its handlers run either while that is raised, or after it has
+    # become the status 1, which depends on the version of Python and on how the process was started.
+    is_raised = isinstance(sys.exception(), Exception | KeyboardInterrupt)
+    return any(is_raised or frame.f_locals.get("exitcode") == 1 for frame in _child_frames)
 
 
 def _at_exit() -> None:
-    # Python keeps an exception that nothing caught in `last_value`. At a prompt, that has not ended the program.
-    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
-        return
-    if isinstance(sys.exception(), Exception | KeyboardInterrupt):  # A process of multiprocessing has failed.
+    if _has_failed():
         return
     failed = False
     for session in list(sessions):

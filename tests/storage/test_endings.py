@@ -15,24 +15,19 @@ from tests.storage.helpers import contents, in_child
 
 WRITE = "import storage\ndef write():\n    global s\n    s = storage.Store('db')\n    s.table('t', 1).put(1, [2.0])\n"
 IN_A_PROCESS = (
-    "import multiprocessing\ndef work():\n    write()\n    {}\n"
-    "p = multiprocessing.get_context('fork').Process(target=work)\np.start()\np.join()\nraise SystemExit(p.exitcode)"
+    "import multiprocessing\ndef work():\n    write()\n    {1}\nif __name__ == '__main__':\n"
+    "    p = multiprocessing.get_context('{0}').Process(target=work)\n"
+    "    p.start()\n    p.join()\n    raise SystemExit(p.exitcode)"
 )
 
 
-@pytest.mark.parametrize(
-    ("ending", "status"),
-    [
-        ("write()", 0),
-        ("write(); 1 / 0", 1),
-        (IN_A_PROCESS.format("pass"), 0),
-        (IN_A_PROCESS.format("1 / 0"), 1),
-    ],
-    ids=["clean", "failed", "clean child", "failed child"],
-)
-def test_the_end_of_a_program_commits_unless_it_has_failed(tmp_path, ending, status):
-    program = f"import os\nos.chdir({str(tmp_path)!r})\n{ending}"
-    done = subprocess.run([sys.executable, "-c", WRITE + program], capture_output=True, text=True)
+@pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("1 / 0", 1)], ids=["clean", "failed"])
+@pytest.mark.parametrize("child", [None, "fork", "spawn"])
+def test_the_end_of_a_program_commits_unless_it_has_failed(tmp_path, child, ending, status):
+    body = IN_A_PROCESS.format(child, ending) if child else f"write()\n{ending}"
+    program = tmp_path / "program.py"
+    program.write_text(f"{WRITE}import os\nos.chdir({str(tmp_path)!r})\n{body}")
+    done = subprocess.run([sys.executable, program], capture_output=True, text=True)
     assert done.returncode == status, done.stderr
     with Store(tmp_path / "db", readonly=True) as store:
         assert store.tables() == [] if status else contents(store.table("t")) == {1: [2]}
