@@ -150,8 +150,9 @@ def _open(lines: Lines, options: Options) -> CsvReader:
         names = first.names[-len(first._header) :]  # R has no name above its row names.
         header = is_header(names, first.sample, has_commas=first._dialect.delimiter != " ")
     reader = CsvReader(lines, header=header, delimiter=delimiter, quote=options.quote)
-    if header and _counts_from_zero(reader.names[1:]):
-        reader.names[1:] = map(str, range(len(reader.names) - 1))
+    for start in (0, 1):
+        if header and _counts_from_zero(reader.names[start:]):
+            reader.names[start:] = map(str, range(len(reader.names) - start))
     return reader
 
 
