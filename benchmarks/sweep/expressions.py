@@ -12,20 +12,20 @@ SIZES = {
 }  # fmt: skip
 KINDS = {"xyzw": "normal", "pq": "between 0 and 1", "d": "float64", "m": "mask", "ij": "integers"}
 
-_UNARY = (
-    "exp expm1 sin cos tan tanh sigmoid erf abs neg sign floor round square relu clone isnan".split(),
-    "gelu silu mish elu selu leaky_relu softplus logsigmoid softsign hardtanh hardswish hardsigmoid".split(),
+_FUNCTIONS = "exp expm1 sin cos tan tanh sigmoid erf abs neg sign floor round square relu clone isnan"
+_ACTIVATIONS = (
+    "gelu silu mish elu selu leaky_relu softplus logsigmoid softsign hardtanh hardswish hardsigmoid"
 )
-_REDUCTIONS = "sum mean amax argmax prod var logsumexp cumsum softmax log_softmax".split()
+_REDUCTIONS = "sum mean amax argmax prod var logsumexp cumsum softmax log_softmax"
 _PADS = [f"F.pad(x, (1, 2, 2, 1), '{mode}')" for mode in ("constant", "reflect", "replicate", "circular")]
 
 EXPRESSIONS = {
     "x=a b": [
-        *(f"T.{name}(x)" for name in _UNARY[0]),
-        *(f"F.{name}(x)" for name in _UNARY[1]),
-        *("F.gelu(x, approximate='tanh')", "x.clamp(-1, 1)", "x.clamp(min=0)", "x * 2", "x % 0.7", "x // 0.7"),
+        *(f"T.{name}(x)" for name in _FUNCTIONS.split()),
+        *(f"F.{name}(x)" for name in _ACTIVATIONS.split()),
+        *("F.gelu(x, approximate='tanh')", "x.clamp(-1, 1)", "x.clamp(min=0)", "x * 2", "x % 0.7", "x.detach() // 0.7"),
         *("x ** 2", "x > 0", "x.double()", "x.long()", "x.tril()", "x.triu(1)", "F.dropout(x, 0.1)"),
-        *(f"x.{name}({axis})" for name in _REDUCTIONS for axis in (0, 1)),
+        *(f"x.{name}({axis})" for name in _REDUCTIONS.split() for axis in (0, 1)),
         *("x.max(1)", "x.max(0)", "x.norm(dim=1)", "F.normalize(x)", "x.sort(1)", "x.sort(0)", "x.topk(5)"),
         *("x.T", "x.flip(0)", "x.flip(1)", "x.roll(3, 1)", "x[:, ::2]", "x[:, 1:]", "x[:, 0]", "x.repeat(2, 2)"),
         *("x.repeat_interleave(2, 1)", "x.chunk(4, 1)", "F.layer_norm(x, (b,))", "F.rms_norm(x, (b,))"),
@@ -93,4 +93,7 @@ LAYERS = {
     "i=a N<v": ["Embedding(v, C)", "EmbeddingBag(v, C)"],
 }  # fmt: skip
 
-RULES = ["SGD(lr=0.01)", "SGD(lr=0.01, momentum=0.9)", "Adagrad()", "Adadelta()", "RMSprop()", "Adam()", "AdamW()", "RAdam()"]  # fmt: skip
+RULES = [
+    "SGD(lr=0.01)", "SGD(lr=0.01, momentum=0.9)", "Adagrad()", "Adadelta()", "RMSprop()", "Adam()", "AdamW()",
+    "RAdam()",
+]  # fmt: skip
