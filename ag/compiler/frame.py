@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ag.core.nested import Structure, rebuild
-from ag.native.memory import address
+from ag.native.memory import address, aligned_bytes
 from ag.runtime import executor, series
 from ag.runtime.host import HostCall, Pending
 from ag.runtime.layout import COLUMN
@@ -60,6 +60,8 @@ class Sized(NamedTuple):
         tuple[int, tuple[Any, ...]]
     ]  # Each argument's position and place. The random key has position -1.
     results: list[tuple[Any, ...] | None]
+    # For each result in new memory: its position, shape and type, and the row that writes it, with that row's bytes.
+    fresh: list[tuple[Any, ...]]
     loss_gradient: tuple[Any, ...] | None
     floats: list[float]  # See `Patches`.
     computed: list[tuple[int, Callable[..., np.ndarray], tuple[Any, ...]]]  # For each row, how to compute it.
@@ -123,7 +125,7 @@ class Frame(Tape):
         if self.is_undelivered:  # The rows still point to what Params have lent.
             self._run_part(code.schedule.giving_back, len(code.schedule.steps))
         addresses, offsets, integers, vector, floats, _ = code.patches
-        inputs, results, loss, reals, computed = code.sized(*variables)
+        inputs, results, self._fresh, loss, reals, computed = code.sized(*variables)
         values, middle = vector.at(variables), len(addresses) + len(offsets)
         rows[addresses] = values[: len(addresses)] + address(memory)
         rows[offsets] = values[len(addresses) : middle]
@@ -168,8 +170,11 @@ class Frame(Tape):
         for k, buffer in self._inputs:
             buffer[...] = arguments[k]
         for i, k in code.external.items():
-            in_place = is_read_in_place(array := arguments[k]) and not self.hosts
-            self.set_leaf(i, np.require(array, None, ("C", "A")) if in_place else np.array(array, order="C"))
+            array = arguments[k]
+            in_place = is_read_in_place(array) and array.flags.c_contiguous and array.flags.aligned
+            self.set_leaf(i, array if in_place and not self.hosts else np.array(array, order="C"))
+        for *_, i, nbytes in self._fresh:
+            self.set_leaf(i, aligned_bytes(nbytes))
         if self._key is not None:
             self._key[...] = random_key()
         if self._loss_gradient is not None:
@@ -200,13 +205,21 @@ class Frame(Tape):
         # The structure 0 stands for one result that is in no container.
         if code.structure == 0 and self._views[0] is not None and not code.external:
             return self._views[0].copy()
+        return self._results()
+
+    def _results(self) -> Any:
+        code = self.code
+        fresh = {k: np.ndarray(shape, dtype, self.buffers[i]) for k, shape, dtype, i, _ in self._fresh}
         results = [
-            (self.value(i) if view is None else view).copy()
-            for i, view in zip(code.results, self._views, strict=True)
+            fresh[k] if k in fresh else (self.value(code.results[k]) if view is None else view).copy()
+            for k, view in enumerate(self._views)
         ]
+        # Neither the caller's arrays nor the results may outlive their use.
         for i in code.external:
-            self.buffers[i] = None  # The caller's array must not outlive its use.
-        return rebuild(code.structure, [*results, None])
+            self.buffers[i] = None
+        for *_, i, _ in self._fresh:
+            self.buffers[i] = None
+        return results[0] if code.structure == 0 else rebuild(code.structure, [*results, None])
 
     def call_series(
         self, batches: Sequence[Arguments], keys: Iterable[int], then: series.Routine

@@ -104,6 +104,10 @@ def _sized(ir: IR, memory: MemoryPlan, floats: list[Any]) -> Sized:
         spec = ir.values[i].plan.spec
         return (spec.shape, spec.dtype, offsets[i]) if i in offsets and spec.dtype != STRING else None
 
+    def fresh(position: int, i: int) -> tuple[Any, ...]:
+        spec = ir.values[ir.results[position]].plan.spec
+        return position, spec.shape, spec.dtype, i, ir.values[i].plan.room
+
     sources = list(enumerate(value.source for value in ir.values))
     inputs = [
         (x.position, place(i, memory.values))
@@ -113,6 +117,7 @@ def _sized(ir: IR, memory: MemoryPlan, floats: list[Any]) -> Sized:
     return Sized(
         sorted(inputs, key=lambda each: each[0] < 0),
         [place(i, memory.values) for i in ir.results],
+        [fresh(position, i) for position, i in memory.fresh.items()],
         place(ir.results[0], memory.gradients),
         floats,
         [(i, x.function, x.arguments) for i, x in sources if type(x) is Computed],

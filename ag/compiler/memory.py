@@ -11,9 +11,12 @@ from typing import NamedTuple
 from ag.compiler.arena import Arena
 from ag.compiler.grouping import Group, grouped
 from ag.compiler.ir import IR, Argument
-from ag.compiler.schedule import Step, schedule
+from ag.compiler.schedule import Order, Step, schedule
 from ag.runtime import layout
-from ag.symbolic.numbers import surely_equal
+from ag.runtime.spec import STRING
+from ag.symbolic.numbers import example, surely_equal
+
+_FRESH_BYTES = 1 << 15  # A smaller result takes less time to copy than to give memory of its own.
 
 
 class MemoryPlan(NamedTuple):
@@ -23,6 +26,8 @@ class MemoryPlan(NamedTuple):
     aliases: dict[int, tuple[int, int]]  # Values that lie within one of those: which, and at what offset.
     gradients: dict[int, int]
     borrowers: list[int]  # These Params may lend a buffer of their cell for their gradient.
+    # The results that each call computes into new memory, by their positions, each with the value that it lies in.
+    fresh: dict[int, int]
     nbytes: int
 
 
@@ -52,7 +57,9 @@ def plan_memory(ir: IR, external: Collection[int], plain: bool = False) -> Memor
     if order.with_gradient:
         given.append(count + ir.results[0])
     offsets = {buffer: arena.allocate(nbytes_of(buffer)) for buffer in given}
+    fresh = {} if plain else _fresh_results(ir, order)
     placed_last, position = {count + i for i in borrowers}, 0
+    elsewhere = placed_last | set(fresh.values())
     for steps, size, read_whole in forward + backward:
         # Other strips of a group are still under way, so a buffer is reused only for one of the same layout.
         spare: dict[int, list[int]] = defaultdict(list)
@@ -67,7 +74,7 @@ def plan_memory(ir: IR, external: Collection[int], plain: bool = False) -> Memor
                     for each in [x for x in ended if x in offsets and x not in read_whole]:
                         spare[values[each % count].plan.spec.nbytes].append(offsets[each])
                         ended.remove(each)
-                if (buffer := outermost(buffer, buffer)) not in offsets and buffer not in placed_last:
+                if (buffer := outermost(buffer, buffer)) not in offsets and buffer not in elsewhere:
                     alike = spare[nbytes_of(buffer)] if in_strips else None
                     offsets[buffer] = alike.pop() if alike else arena.allocate(nbytes_of(buffer))
             free_after_group += [offsets[each] for each in ended if each in offsets]
@@ -89,6 +96,7 @@ def plan_memory(ir: IR, external: Collection[int], plain: bool = False) -> Memor
             if buffer - count in order.with_gradient
         },
         borrowers,
+        fresh,
         arena.nbytes,
     )
 
@@ -105,6 +113,24 @@ def _last_uses(
     for buffer in sorted(last.keys() - {outermost(buffer, buffer) for buffer in kept}):
         ending[last[buffer]].append(buffer)
     return ending
+
+
+def _fresh_results(ir: IR, order: Order) -> dict[int, int]:
+    """The large results of inference, which the caller then gets without a copy."""
+    # A series of training steps runs without Python, and a host call might keep what it reads.
+    if order.with_gradient or any(value.plan.kind == layout.HOST for value in ir.values):
+        return {}
+    fresh: dict[int, int] = {}
+    for position, i in enumerate(ir.results):
+        base, _ = order.within.get(i, (i, 0))
+        plan, nbytes = ir.values[base].plan, ir.values[i].plan.spec.nbytes
+        if plan.kind != layout.KERNEL or plan.spec.dtype == STRING or base in fresh.values():
+            continue
+        # The result keeps its kernel's scratch space alive, so that must not be much larger.
+        least = max(_FRESH_BYTES, example(plan.room) // 3)
+        if surely_equal(nbytes, plan.spec.nbytes) and example(nbytes) >= least:
+            fresh[position] = base
+    return fresh
 
 
 def _borrowers(ir: IR, params: list[int]) -> list[int]:

@@ -13,7 +13,7 @@ from ag.runtime.host import HostCall, Pending
 from ag.runtime.layout import ABSENT, COLUMN, INSTRUCTION_WORDS, ROW_WORDS, Row
 from ag.runtime.lookup import Lookup
 from ag.runtime.plan import Plan
-from ag.runtime.spec import STRING, Spec
+from ag.runtime.spec import INT64, STRING, Spec
 from ag.runtime.strings import Strings, as_objects
 from ag.runtime.template import Template, write_rows
 from ag.runtime.trainable import Trainable
@@ -23,6 +23,8 @@ Timer = Callable[[str, bool, float, int], None]
 
 _pack_row = Row.packer("plan", "value", "first_operand")
 _ROW_BYTES = Row.SIZE
+_FIRST_ROWS = 64
+_NO_BYTES = np.empty(0, np.uint8)
 
 
 class BackwardPass(NamedTuple):
@@ -65,19 +67,20 @@ class Tape:
         self.origins: dict[int, anomalies.Origin] = {}
         self._operand_count = 0
         self._passes = 0
-        self._gradients = np.empty(0, np.uint8)
-        self._rows = np.zeros((1, ROW_WORDS), np.int64)
-        self._operands = np.zeros(0, np.int64)
-        self._grow(64, 128)
+        self._gradients = _NO_BYTES
+        self._adopt(np.zeros((_FIRST_ROWS + 1, ROW_WORDS), INT64), np.zeros(2 * _FIRST_ROWS, INT64))
 
     def _grow(self, rows: int, operands: int) -> None:
         grown, listed = np.zeros((rows + 1, ROW_WORDS), np.int64), np.zeros(operands, np.int64)
         grown[: len(self._rows)], listed[: len(self._operands)] = self._rows, self._operands
-        self._rows, self._operands = grown, listed
-        self.rows = grown[1:]  # Row -1 is the row of zeros for ABSENT.
-        self.rows_at, self.operands_at = address(self.rows), address(listed)
-        self._row_bytes, self._operand_bytes = self.rows.data.cast("B"), listed.data.cast("B")
-        self._row_room, self._operand_room = rows, operands
+        self._adopt(grown, listed)
+
+    def _adopt(self, rows: np.ndarray, operands: np.ndarray) -> None:
+        self._rows, self._operands = rows, operands
+        self.rows = visible = rows[1:]  # Row -1 is the row of zeros for ABSENT.
+        self.rows_at, self.operands_at = address(visible), address(operands)
+        self._row_bytes, self._operand_bytes = visible.data, operands.data
+        self._row_room, self._operand_room = len(visible), len(operands)
 
     def copy_rows(self, other: "Tape") -> None:
         """Makes an empty tape like another one, but for its lookups and host calls, which have state."""

@@ -193,3 +193,19 @@ def test_a_node_that_is_kept_from_a_recording_is_dead():
     with pytest.raises(ValueError, match="cleared"):
         ag.numpy_operator(np.copy)(kept[0])
     assert f(5.0) == 10
+
+
+def test_large_results_belong_to_the_caller():
+    def results(x):
+        y, joined = x * 2, ag.cat([x + 1, x - 1])
+        return y, y, y.reshape(-1), y[:1], (y + 1).reshape(-1), joined, joined.sum(1), x
+
+    rng, compiled, answers = np.random.default_rng(0), ag.compile(results, grad=False), []
+    inputs = [rng.random((n, 256), np.float32) for n in (300, 300, 300, 200, 400, 500, 0, 1, 300)]
+    for x in inputs:
+        answers.append(compiled(x))
+    everything = [*inputs, *(y for answer in answers for y in answer)]
+    assert not any(np.shares_memory(a, b) for k, a in enumerate(everything) for b in everything[:k])
+    for x, answer in zip(inputs, answers, strict=True):
+        for found, expected in zip(answer, results(ag.Graph().constant(x)), strict=True):
+            assert found.flags.writeable and np.array_equal(found, expected.value)
