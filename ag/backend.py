@@ -13,6 +13,7 @@ from ag.core.seeds import stream_key
 from ag.core.stacking import Stacked
 from ag.guards.kernels import KernelGuard
 from ag.guards.observer import unwatched
+from ag.kernels.int8 import pack_weight, unpack_weight
 from ag.kernels.linalg import add_to, fill
 from ag.kernels.rows import add_row, copy_row, start_or_add_row
 from ag.kernels.summation import SHORT, carry, dot, finish, is_due
@@ -64,6 +65,7 @@ from ag.ops.cross_entropy import fused_cross_entropy, label_checker
 from ag.ops.ctc import ctc
 from ag.ops.normalization import as_shape, normalize_batch
 from ag.ops.pooling import OutputSizes
+from ag.ops.quantized import Int8Matrix
 from ag.ops.random import check_probability
 from ag.ops.recurrent import GATES, recurrence
 from ag.ops.resampling import Factors, Mode

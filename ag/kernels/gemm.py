@@ -7,6 +7,7 @@ would leave the cache between panels, so it is taken in bands, each against seve
 """
 
 from ag.kernels.gemm_tiles import (
+    INT8_BLOCK,
     PANEL_ROW_BYTES,
     TILE_ROWS,
     WIDTH,
@@ -35,7 +36,7 @@ _DEPTH = 256
 # From so many rows, A goes in bands of so many, against so many panels.
 _TALL, _BAND, _PANELS = 192, 12, 1024 // PANEL_ROW_BYTES
 _PACKED_A_BYTES = 240  # So much of each stored row of a transposed A is packed at a time: whole tiles.
-_LONG = 256 * _DEPTH  # A product with a longer inner axis is summed in parts of this length.
+LONG = 256 * _DEPTH  # A product with a longer inner axis is summed in parts of this length.
 _FAR = 16  # With such a stride, a tile reads a whole line of the cache for each of its terms.
 _PART = 1 << 19  # The fewest multiplications that are worth another core.
 _MEMORY_BOUND = 8  # With fewer rows than this, a product takes as long as reading B does.
@@ -49,7 +50,7 @@ def check_sizes(*sizes: int) -> None:
         raise ValueError(f"a matrix can have at most {2**31 - 1} rows or columns, got {max(sizes)}")
 
 
-def _round_up(n: int, multiple: int) -> int:
+def round_up(n: int, multiple: int) -> int:
     return (n + multiple - 1) // multiple * multiple
 
 
@@ -83,11 +84,11 @@ def _place(p: int, j: int, ldb: int, form: int) -> int:
 
 def packed_stride(k: int) -> int:
     """The `ldb` of a packed B."""
-    return _round_up(k, LANES)
+    return round_up(k, LANES)
 
 
 def packed_size(n: int, k: int) -> int:
-    return _round_up(n, WIDTH) * packed_stride(k)
+    return round_up(n, WIDTH) * packed_stride(k)
 
 
 def pack(packed: Pointer, n: int, k: int, b: Pointer, ldb: int, form: int) -> None:
@@ -101,7 +102,7 @@ class Epilogue(Struct):
     function: int
 
 
-def _finish_rows(epilogue: int, c: Pointer, ldc: int, m: int, n: int) -> None:
+def finish_rows(epilogue: int, c: Pointer, ldc: int, m: int, n: int) -> None:
     for i in range(1 if n == ldc else m):
         call(Epilogue.at(epilogue).function, epilogue, c + i * ldc, m * n if n == ldc else n)
 
@@ -126,7 +127,7 @@ def _multiply(
                 copy(c + i * ldc, d, n)
             _row_by_rows(c + i * ldc, bool(d), a + i * a_row, b, ldb, n, k)
         if epilogue:
-            _finish_rows(epilogue, c, ldc, m, n)
+            finish_rows(epilogue, c, ldc, m, n)
         return
     room = inner_scratch(c)  # For the panels of B, and then for tiles of A.
     packs_a, packs_b = (a_step >= _FAR) & (n > 2 * WIDTH), (form != PACKED) & ((form != PLAIN) | (m > 12))
@@ -163,27 +164,34 @@ def _multiply(
                         columns, depth,
                     )  # fmt: skip
                 if epilogue and is_last:
-                    _finish_rows(epilogue, c + (i * ldc + start), ldc, rows, end - start)
+                    finish_rows(epilogue, c + (i * ldc + start), ldc, rows, end - start)
 
 
 def _multiply_part(
     start: int, stop: int, by_rows: bool, m: int, n: int, k: int, a: Pointer, a_row: int, a_step: int,
-    b: Pointer, ldb: int, form: int, c: Pointer, ldc: int, d: Pointer, ldd: int, epilogue: int,
+    b: Pointer, ldb: int, form: int, c: Pointer, ldc: int, d: Pointer, ldd: int, epilogue: int, routine: int,
 ) -> None:  # fmt: skip
     i, j, m, n = (start, 0, stop - start, n) if by_rows else (0, start, m, stop - start)
     left, right, addend = a + i * a_row, b + _place(0, j, ldb, form), d + (i * ldd + j if d else 0)
-    _multiply(m, n, k, left, a_row, a_step, right, ldb, form, c + (i * ldc + j), ldc, addend, ldd, epilogue)
+    target = c + (i * ldc + j)
+    if routine:
+        call(routine, m, n, k, left, a_row, a_step, right, ldb, form, target, ldc, addend, ldd, epilogue)
+    else:
+        _multiply(m, n, k, left, a_row, a_step, right, ldb, form, target, ldc, addend, ldd, epilogue)
 
 
 @Linked
 def multiply(
     m: int, n: int, k: int, a: Pointer, lda: int, flip_a: int, b: Pointer, ldb: int, form: int,
-    c: Pointer, ldc: int, d: Pointer, ldd: int, epilogue: int,
+    c: Pointer, ldc: int, d: Pointer, ldd: int, epilogue: int, routine: int,
 ) -> None:  # fmt: skip
     """`C = A @ B + D`, as `gemm` but with any `form` of B. D is a null pointer, C itself, or a row with an `ldd` of 0.
 
     `epilogue` is 0, or the address of an `Epilogue`, which has a C function. That gets (the job, a pointer into C,
     a count) for each run of C, as soon as it is finished and while it is still in the cache.
+
+    `routine` is 0, or the address of what takes the place of `_multiply` in another number format. A plan passes it,
+    so a program compiles only the formats that it uses.
     """
     # A dense column is as well a row: C' = B' A'.
     if (n == 1) & (ldc == 1) & ((form == TRANSPOSED) | (ldb == 1)):
@@ -196,22 +204,23 @@ def multiply(
     if (form == TRANSPOSED) & (m <= FEW_ROWS) & (a_step == 1):
         form = _BY_DOTS
     # Each part packs B again, or reads all of A. So there are no more parts than cores.
-    parts, by_rows = max(m, _MEMORY_BOUND) * n * min(k, _LONG) // _PART, (m >= n) | (n <= WIDTH)
+    parts, by_rows = max(m, _MEMORY_BOUND) * n * min(k, LONG) // _PART, (m >= n) | (n <= WIDTH)
     parts = min(parts, 1 + spare_cores()) if parts > 1 else 1
     count, totals = m if by_rows else n, 0
-    grain = _round_up((count + parts - 1) // parts, TILE_ROWS if by_rows else WIDTH) if parts > 1 else count
-    for p in range(0, max(k, 1), _LONG):
+    unit = TILE_ROWS if by_rows else max(WIDTH, INT8_BLOCK)
+    grain = round_up((count + parts - 1) // parts, unit) if parts > 1 else count
+    for p in range(0, max(k, 1), LONG):
         left, right = a + p * a_step, b + _place(p, 0, ldb, form)
         parallel_for(
-            count, grain, _multiply_part, by_rows, m, n, min(_LONG, k - p), left, a_row, a_step, right, ldb, form,
-            c, ldc, c if p else d, ldc if p else ldd, epilogue if k <= _LONG else 0,
+            count, grain, _multiply_part, by_rows, m, n, min(LONG, k - p), left, a_row, a_step, right, ldb, form,
+            c, ldc, c if p else d, ldc if p else ldd, epilogue if k <= LONG else 0, routine,
         )  # fmt: skip
-        if k > _LONG:
+        if k > LONG:
             for i in range(m):
                 totals = set_aside(totals, c + i * ldc, n)
     finish(totals)
-    if epilogue and k > _LONG:
-        _finish_rows(epilogue, c, ldc, m, n)
+    if epilogue and k > LONG:
+        finish_rows(epilogue, c, ldc, m, n)
 
 
 def gemm(
@@ -223,5 +232,5 @@ def gemm(
     With `flip_a`, A is stored transposed, as (k, m); likewise B. `lda` is the stride of A as stored.
     """
     multiply(
-        m, n, k, a, lda, flip_a, b, ldb, flip_b, c, ldc, c if add else pointer(0, c), ldc if add else 0, 0
+        m, n, k, a, lda, flip_a, b, ldb, flip_b, c, ldc, c if add else pointer(0, c), ldc if add else 0, 0, 0
     )

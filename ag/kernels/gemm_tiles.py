@@ -1,7 +1,7 @@
 """The innermost loops of the matrix product, on whole vector registers.
 
 A *panel* is `WIDTH` columns of B, stored row after row without gaps. A *tile* is the part of C that fits in the
-registers: 6 rows of one panel's columns.
+registers: a few rows of one panel's columns. The same tiles serve every format of `ag.kernels.formats`.
 """
 
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
+from ag.kernels.formats import FLOATS, Format, lanes_of
 from ag.kernels.vectors import BYTES, REGISTERS, Vectors, vector_instruction
 from ag.native.jit.fingerprint import Placeholder
 from ag.native.jit.intrinsics import call_c
@@ -18,7 +19,8 @@ _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _WIDE = REGISTERS // 8  # The vectors in a row of a tile, which leaves a few registers free.
 _TERMS_PER_FETCH = _I64(32)
 
-TILE_ROWS = 6
+TILE_ROWS = FLOATS.rows
+INT8_BLOCK = 16  # The columns that lie together in a packed int8 weight, whatever `WIDTH` is.
 PANEL_ROW_BYTES = _WIDE * BYTES
 WIDTH: Any = Placeholder(lambda dtype: PANEL_ROW_BYTES // dtype.itemsize)
 
@@ -39,6 +41,7 @@ class _Product(NamedTuple):
     `ahead_row` bytes for each row.
     """
 
+    format: Format
     c: Any
     m: Any
     ldc: Any
@@ -53,7 +56,7 @@ class _Product(NamedTuple):
     b: Any
     ldb: Any
     n: Any  # None if it fills the vectors of a tile.
-    k: Any
+    k: Any  # In words.
 
 
 def _opaque(builder: Any, p: Any) -> Any:
@@ -65,22 +68,58 @@ def _least(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.icmp_signed("<", a, b), a, b)
 
 
+def add_terms(v: Vectors, format: Format, totals: list[list[Any]], left: list[Any], right: list[Any]) -> None:
+    """One step of a tile. `left` has the pointers to each row's words, and `right` each column's vectors."""
+    builder = v.builder
+    for row, pointers in zip(totals, left, strict=True):
+        xs = [v.splat(builder.load(p)) for p in pointers]
+        for total, ys in zip(row, right, strict=True):
+            builder.store(format.add(v, builder.load(total), xs, ys), total)
+
+
+def _columns(v: Vectors, x: _Product, wide: int) -> list[Any]:
+    """Where each vector of the first row of B lies."""
+    if not x.format.is_int8:
+        return [v.at(x.b, j * v.lanes) for j in range(wide)]
+    block = v.builder.mul(v.builder.add(x.k, _I64(2)), x.ldb)
+    places = (divmod(j * v.lanes, INT8_BLOCK) for j in range(wide))
+    return [v.at(x.b, v.builder.mul(block, _I64(number)), lane) for number, lane in places]
+
+
+def _scale_sums(
+    v: Vectors, x: _Product, totals: list[list[Any]], left: list[Any], columns: list[Any]
+) -> None:
+    """Turns the int32 totals of an int8 product into floats, with the two words that end each operand."""
+    builder = v.builder
+    ends = [v.at(column, builder.mul(x.k, x.ldb)) for column in columns]
+    for row, start in zip(totals, left, strict=True):
+        zero_point, scale = (v.splat(builder.load(v.at(start, x.k, i))) for i in (0, 1))
+        for total, end in zip(row, ends, strict=True):
+            excess = builder.mul(lanes_of(v, zero_point, _I32), lanes_of(v, v.load(end), _I32))
+            exact = builder.sitofp(builder.sub(lanes_of(v, builder.load(total), _I32), excess), v.type)
+            builder.store(builder.fmul(builder.fmul(exact, v.load(v.at(end, x.ldb))), scale), total)
+
+
 def _tile(v: Vectors, x: _Product, i: Any, rows: int, wide: int) -> None:
     """Computes `rows` rows of C from row i on. The columns end in the last of `wide` vectors."""
-    builder, totals, is_full = v.builder, v.accumulators(rows, wide), rows == TILE_ROWS and wide >= _WIDE - 1
+    builder, totals, format = v.builder, v.accumulators(rows, wide), x.format
+    is_full = rows == format.rows and wide >= _WIDE - 1
     c, d, a = (v.at(p, builder.mul(i, row)) for p, row in ((x.c, x.ldc), (x.d, x.ldd), (x.a, x.a_row)))
-    left = [_opaque(builder, start) for start in v.rows(a, x.a_row, rows)]
+    left, columns = [_opaque(builder, start) for start in v.rows(a, x.a_row, rows)], _columns(v, x, wide)
     ahead = builder.add(x.ahead, builder.mul(i, x.ahead_row))
     masks = [None] * (wide - 1) + [x.n and v.first(builder.sub(x.n, _I64((wide - 1) * v.lanes)))]
 
-    def add_terms(first: Any, end: Any) -> None:
-        with cgutils.for_range(builder, end, start=first) as loop:
-            in_a, in_b = builder.mul(loop.index, x.a_step), builder.mul(loop.index, x.ldb)
-            right = [v.load(v.at(x.b, in_b, j * v.lanes), mask) for j, mask in enumerate(masks)]
+    def add_range(first: Any, end: Any) -> None:
+        with cgutils.for_range_slice(builder, first, end, _I64(format.words)) as (p, _):
+            words = [builder.add(p, _I64(word)) for word in range(format.words)]
+            in_a, in_b = ([builder.mul(word, step) for word in words] for step in (x.a_step, x.ldb))
+            right = [
+                [v.load(v.at(column, offset), mask) for offset in in_b]
+                for column, mask in zip(columns, masks, strict=True)
+            ]
             if is_full and x.pace is not None:
-                fetch_into_cache(v, builder.add(ahead, builder.mul(loop.index, x.pace)), 2)
-            for row, start in zip(totals, left, strict=True):
-                v.add_products(row, v.splat(builder.load(v.at(start, in_a))), right)
+                fetch_into_cache(v, builder.add(ahead, builder.mul(p, x.pace)), 2)
+            add_terms(v, format, totals, [[v.at(start, offset) for offset in in_a] for start in left], right)
 
     def cells(start: Any, stride: Any) -> list[tuple[Any, Any, Any]]:
         starts = zip(totals, v.rows(start, stride, rows), strict=True)
@@ -94,13 +133,15 @@ def _tile(v: Vectors, x: _Product, i: Any, rows: int, wide: int) -> None:
         # These rows of C are long. Fetched all at once, they would keep the loads of B waiting.
         with cgutils.for_range_slice(builder, _I64(0), x.k, _TERMS_PER_FETCH) as (first, turn):
             fetch_row(_least(builder, turn, _I64(rows - 1)))
-            add_terms(first, _least(builder, builder.add(first, _TERMS_PER_FETCH), x.k))
+            add_range(first, _least(builder, builder.add(first, _TERMS_PER_FETCH), x.k))
     else:
         # A tile that already fetches weights ahead is slower if it also fetches C.
         if is_full and x.pace is None:
             for row in range(rows):
                 fetch_row(_I64(row))
-        add_terms(_I64(0), x.k)
+        add_range(_I64(0), x.k)
+    if format.is_int8:
+        _scale_sums(v, x, totals, left, columns)
     with builder.if_then(cgutils.is_not_null(builder, d)):
         for total, addend, mask in cells(d, x.ldd):
             builder.store(builder.fadd(builder.load(total), v.load(addend, mask)), total)
@@ -121,7 +162,8 @@ def _tiles(v: Vectors, x: _Product, start: Any, wide: int, heights: Sequence[int
 
 def _panel(v: Vectors, *values: Any) -> None:
     """Takes the fields of a `_Product`."""
-    builder, x, heights = v.builder, _Product(*values), (TILE_ROWS, 4, 2, 1)
+    builder, x = v.builder, _Product(*values)
+    heights = [x.format.rows, *(rows for rows in (4, 2, 1) if rows < x.format.rows)]
     done = cgutils.alloca_once_value(builder, _I64(0))
 
     def add_tiles(x: _Product, wide: int, heights: Sequence[int]) -> None:
@@ -179,7 +221,12 @@ def _dots(v: Vectors, c: Any, add: Any, a: Any, b: Any, ldb: Any, n: Any, k: Any
     v.store(c, builder.fadd(sums, v.load(c, builder.and_(mask, v.splat(add)))), mask)
 
 
-multiply_panel = vector_instruction(_panel)
+def panel_product(format: Format) -> Any:
+    """The instruction that takes the other fields of a `_Product`."""
+    return vector_instruction(_panel, format)
+
+
+multiply_panel = panel_product(FLOATS)
 turn_columns = vector_instruction(_turn)
 pack_panel = vector_instruction(_pack)
 dot_rows = vector_instruction(_dots)

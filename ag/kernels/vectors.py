@@ -110,7 +110,7 @@ def each_vector(v: Vectors, n: Any, emit: Callable[[Any, Any], None]) -> None:
         emit(whole, v.first(b.sub(n, whole)))
 
 
-def vector_instruction(emit: Callable[..., None], *variant: int) -> Any:
+def vector_instruction(emit: Callable[..., None], *variant: object) -> Any:
     """An intrinsic of `emit(vectors, *variant, *values)`, whose first value points to floats."""
 
     def bound(builder: Any, *values: Any) -> None:

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from ag.core.broadcast import OuterAxes, broadcast_shapes, locate, strides_within, walk
-from ag.core.definition import FLOAT
+from ag.core.definition import FLOAT, INDEX
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
 from ag.core.stacking import Stacked
 from ag.kernels.gemm import PLAIN, TRANSPOSED, TRANSPOSED_IN_ORDER, check_sizes, gemm, multiply
+from ag.kernels.gemm_tiles import INT8_BLOCK
+from ag.kernels.int8 import add_input_gradient, multiply_int8
 from ag.kernels.linalg import fill
 from ag.kernels.rows import add_row
 from ag.kernels.summation import SHORT, carry, finish
@@ -18,10 +20,11 @@ from ag.native.jit import Linked
 from ag.native.jit.intrinsics import Pointer, pointer
 from ag.native.threads.parallel import parallel_for, rows_per_part
 from ag.ops.adjoints import adjoint_rule, linear_in, passed_on
+from ag.ops.quantized import Int8Matrix, unpacked
 from ag.ops.sparse_products import is_sparse, sparse_matmul
 from ag.runtime.packing import multiply_by_weight
 from ag.runtime.plan import Result
-from ag.runtime.spec import Shape, Spec
+from ag.runtime.spec import Shape, Spec, spec
 
 _BATCH_PART = 1 << 18  # The multiplications in one part of a batch of small products.
 _BIAS_COLUMNS = 256  # Narrower parts would read memory in runs too short for the processor to fetch ahead.
@@ -91,10 +94,10 @@ def _gradients(
         gemm(k, n, m, x, lda, not flip_x, g, n, False, d_y, n, not sets_y)
     before, stride = (nothing, 0) if sets_x else (d_x, lda)
     if bool(d_x) & (flip_x != 0):
-        multiply(k, m, n, y, ldb, flip_y, g, n, TRANSPOSED, d_x, m, before, stride, epilogue)
+        multiply(k, m, n, y, ldb, flip_y, g, n, TRANSPOSED, d_x, m, before, stride, epilogue, 0)
     elif d_x:
         multiply(
-            m, k, n, g, n, False, y, ldb, PLAIN if flip_y else TRANSPOSED, d_x, k, before, stride, epilogue
+            m, k, n, g, n, False, y, ldb, PLAIN if flip_y else TRANSPOSED, d_x, k, before, stride, epilogue, 0
         )
 
 
@@ -113,7 +116,7 @@ def _batch_part(
         left, right = x + locate(outer, 0, i) * m * k, y + locate(outer, 1, i) * k * n
         lda, ldb = m if flip_x else k, k if form else n
         multiply(
-            m, n, k, left, lda, flip_x, right, ldb, form, out + i * m * n, n, pointer(0, out), 0, epilogue
+            m, n, k, left, lda, flip_x, right, ldb, form, out + i * m * n, n, pointer(0, out), 0, epilogue, 0
         )
 
 
@@ -246,12 +249,16 @@ def _sum_columns(start: int, stop: int, d_bias: Pointer, d_out: Pointer, m: int,
     finish(totals)
 
 
+def _add_bias_gradient(d_bias: Pointer, d_out: Pointer, m: int, n: int) -> None:
+    if d_bias:
+        parallel_for(n, max(rows_per_part(m), _BIAS_COLUMNS), _sum_columns, d_bias, d_out, m, n)
+
+
 def _linear_backward(
     d_out: Pointer, x: Pointer, weight: Pointer, d_x: Pointer, d_weight: Pointer, d_bias: Pointer,
     unset_x: int, unset_weight: int, m: int, n: int, k: int, epilogue: int,
 ) -> None:  # fmt: skip
-    if d_bias:
-        parallel_for(n, max(rows_per_part(m), _BIAS_COLUMNS), _sum_columns, d_bias, d_out, m, n)
+    _add_bias_gradient(d_bias, d_out, m, n)
     _gradients(d_out, x, weight, d_x, d_weight, unset_x, unset_weight, m, n, k, False, True, epilogue)
 
 
@@ -262,6 +269,48 @@ _LINEAR = Operator(
 )  # fmt: skip
 
 
-def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Node:
-    """`x @ weight.T + bias`: (..., in), (out, in) and (out,) give (..., out)."""
+def _plan_int8_linear(
+    x: Spec, packed: Spec, bias: Spec | None, *, shape: Shape, start: int, n: int
+) -> Result:
+    """It takes n of the weight's rows, from the first of a block on."""
+    weight = spec((n, unpacked(x, packed, shape).shape[1]), x.dtype)
+    result = _plan_linear(x, weight, bias)
+    result.arguments["offset"] = start // INT8_BLOCK * math.prod(packed.shape[1:])
+    return result
+
+
+def _int8_linear(
+    out: Pointer, x: Pointer, packed: Pointer, bias: Pointer, offset: int, m: int, n: int, k: int, epilogue: int
+) -> None:  # fmt: skip
+    multiply_int8(m, n, k, x, packed + offset, out, bias, 0, epilogue)
+
+
+def _int8_linear_backward(
+    d_out: Pointer, packed: Pointer, d_x: Pointer, d_bias: Pointer, offset: int, m: int, n: int, k: int
+) -> None:
+    _add_bias_gradient(d_bias, d_out, m, n)
+    if d_x:
+        add_input_gradient(m, n, k, d_out, packed + offset, d_x)
+
+
+_INT8_LINEAR = Operator(
+    "int8 linear", _plan_int8_linear, _int8_linear, _int8_linear_backward, vjp=linear_in("x", bias=passed_on),
+    batch=lambda count, /, x, *others, **settings: Stacked(x=(count, *x.shape)), x=FLOAT, packed=INDEX, bias=FLOAT,
+)  # fmt: skip
+
+
+def _quantized_linear(x: Operand, weight: Int8Matrix, bias: Operand | None, rows: range) -> Node:
+    if extra := rows.start % INT8_BLOCK:
+        y = _quantized_linear(x, weight, None, range(rows.start - extra, rows.stop))[..., extra:]
+        return y if bias is None else y + bias
+    return _INT8_LINEAR(x, weight.packed, bias, shape=weight.shape, start=rows.start, n=len(rows))
+
+
+def linear(x: Operand, weight: Operand | Int8Matrix, bias: Operand | None = None) -> Node:
+    """`x @ weight.T + bias`: (..., in), (out, in) and (out,) give (..., out).
+
+    The weight may be an `nn.QuantizedWeight`.
+    """
+    if isinstance(weight, Int8Matrix):
+        return _quantized_linear(x, weight, bias, weight.rows)
     return _LINEAR(x, weight, bias)

@@ -15,17 +15,19 @@ from ag.core.operator import Operator
 from ag.core.stacking import Stacked
 from ag.core.vjp import decomposed
 from ag.kernels.gemm import check_sizes, gemm
+from ag.kernels.int8 import add_input_gradient, multiply_int8
 from ag.kernels.linalg import add_to, copy, fill
 from ag.kernels.summation import carry, finish
-from ag.native.jit.intrinsics import Pointer, flush_denormals, set_float_mode
-from ag.native.jit.specialize import out_of_line
+from ag.native.jit.intrinsics import Pointer, flush_denormals, pointer, set_float_mode
+from ag.native.jit.specialize import from_template, out_of_line
 from ag.ops.cells import elman, elman_backward, gru, gru_backward, lstm, lstm_backward
 from ag.ops.joins import pad, stack
 from ag.ops.lengths import check_lengths, explain_lengths, length_of, lengths_fit
 from ag.ops.logic import where
 from ag.ops.products import linear
+from ag.ops.quantized import Int8Matrix, unpacked
 from ag.runtime.plan import Result, Scratch
-from ag.runtime.spec import INT64, Spec
+from ag.runtime.spec import INT64, Shape, Spec
 
 GATES = {"tanh": 1, "relu": 1, "lstm": 4, "gru": 3}
 _TANH, _RELU, _LSTM, _GRU = range(4)
@@ -149,6 +151,19 @@ def _start_sums(sums: Pointer, bias: Pointer, other: Pointer, both: bool, rows: 
             sums[row * width + j] = (bias[j] if bias else 0.0) + (other[j] if both else 0.0)
 
 
+def _laid_out(w_hh: Pointer, turned: Pointer, steps: int, width: int, p: int) -> tuple[Pointer, int, bool]:
+    """The weight as every step reads it, with its stride and whether it is transposed."""
+    if steps < _STEPS_TO_REPAY_TRANSPOSING:
+        return w_hh, p, True
+    _transpose(turned, w_hh, width, p)
+    return turned, width, False
+
+
+def _add_weight_gradient(d_weight: Pointer, d_sums: Pointer, inputs: Pointer, m: int, n: int, k: int) -> None:
+    if d_weight:
+        gemm(n, k, m, d_sums, n, True, inputs, k, False, d_weight, k, True)
+
+
 def _forward(
     out: Pointer, x: Pointer, w_ih: Pointer, w_hh: Pointer, b_ih: Pointer, b_hh: Pointer, h0: Pointer,
     c0: Pointer, lengths: Pointer, packed: Pointer, turned: Pointer, state: Pointer, before: Pointer,
@@ -170,10 +185,7 @@ def _forward(
     if cell == _GRU:
         echo = kept
         _start_sums(echo, b_hh, b_hh, cell != _GRU, rows, width)
-    flip = steps < _STEPS_TO_REPAY_TRANSPOSING
-    if not flip:
-        _transpose(turned, w_hh, width, p)
-    weight, stride = (w_hh, p) if flip else (turned, width)
+    weight, stride, flip = _laid_out(w_hh, turned, steps, width, p)
     first_zero = 0 if rows < steps * batch or p < n else steps  # Padding comes out as zeros.
     fill(out + first_zero * batch * n, 0.0, (steps - first_zero + 1 + (cell == _LSTM)) * batch * n)
 
@@ -258,12 +270,9 @@ def _backward(
     _scatter_add(d_h0, d_h, order, batch, p, p)
     if cell == _LSTM:
         _scatter_add(d_c0, d_c, order, batch, n, n)
-    if d_w_ih:
-        gemm(width, features, rows, delta, width, True, packed, features, False, d_w_ih, features, True)
-    if d_w_hh:
-        gemm(width, p, rows, d_echo, width, True, before, p, False, d_w_hh, p, True)
-    if d_w_hr:
-        gemm(p, n, rows, d_narrow, p, True, wide, n, False, d_w_hr, n, True)
+    _add_weight_gradient(d_w_ih, delta, packed, rows, width, features)
+    _add_weight_gradient(d_w_hh, d_echo, before, rows, width, p)
+    _add_weight_gradient(d_w_hr, d_narrow, wide, rows, p, n)
     if d_x:
         gemm(rows, features, width, delta, width, False, w_ih, features, False, spread, features, False)
         _scatter_add(d_x, spread, places, rows, features, features)
@@ -294,8 +303,8 @@ def _step(cell: str, sums: Node, echo: Node, h: Node, c: Node) -> tuple[Node, No
 
 
 def _unrolled(
-    x: Node, w_ih: Node, w_hh: Node, b_ih: Node | None, b_hh: Node | None, h0: Node | None, c0: Node | None,
-    w_hr: Node | None, lengths: Node | None, *, cell: str, reverse: bool,
+    x: Node, w_ih: Any, w_hh: Any, b_ih: Node | None, b_hh: Node | None, h0: Node | None, c0: Node | None,
+    w_hr: Any, lengths: Node | None, *, cell: str, reverse: bool,
 ) -> Node:  # fmt: skip
     (steps, batch, _), p = x.shape, w_hh.shape[1]
     n = p if w_hr is None else w_hr.shape[1]
@@ -325,15 +334,71 @@ _RECURRENCE = Operator(
 )  # fmt: skip
 
 
+# With int8 weights the same kernels run, with these in the place of the products.
+
+
+def _int8_product(
+    m: int, n: int, k: int, a: Pointer, lda: int, flip_a: int, weight: Pointer, ldb: int, flip_b: int,
+    c: Pointer, ldc: int, add: int,
+) -> None:  # fmt: skip
+    multiply_int8(m, n, k, a, weight, c, c if add else pointer(0, c), n if add else 0, 0)
+
+
+def _int8_gradient(
+    m: int, n: int, k: int, a: Pointer, lda: int, flip_a: int, weight: Pointer, ldb: int, flip_b: int,
+    c: Pointer, ldc: int, add: int,
+) -> None:  # fmt: skip
+    fill(c, 0.0, 0 if add else m * n)
+    add_input_gradient(m, k, n, a, weight, c)
+
+
+def _as_packed(w_hh: Pointer, turned: Pointer, steps: int, width: int, p: int) -> tuple[Pointer, int, bool]:
+    return w_hh, p, True
+
+
+def _frozen(d_weight: Pointer, d_sums: Pointer, inputs: Pointer, m: int, n: int, k: int) -> None:
+    pass
+
+
+def _plan_int8(
+    x: Spec, w_ih: Spec, w_hh: Spec, b_ih: Spec | None, b_hh: Spec | None, h0: Spec | None, c0: Spec | None,
+    w_hr: Spec | None, lengths: Spec | None, *, shapes: tuple[Shape, ...], **settings: Any,
+) -> Result:  # fmt: skip
+    w_ih, w_hh, w_hr = (
+        unpacked(x, w_ih, shapes[0]),
+        unpacked(x, w_hh, shapes[1]),
+        w_hr and unpacked(x, w_hr, shapes[2]),
+    )
+    result = _plan(x, w_ih, w_hh, b_ih, b_hh, h0, c0, w_hr, lengths, **settings)
+    result.arguments["turned"] = Scratch(0, x.dtype)
+    return result
+
+
+def _unrolled_int8(*operands: Any, shapes: tuple[Shape, ...], **settings: Any) -> Node:
+    given = list(operands)
+    for k, shape in zip((1, 2, 7), shapes, strict=False):
+        given[k] = Int8Matrix(given[k], shape)
+    return _unrolled(*given, **settings)
+
+
+_INT8_RECURRENCE = Operator(
+    "int8 recurrence", _plan_int8,
+    from_template(_forward, "int8_forward", gemm=_int8_product, _laid_out=_as_packed),
+    from_template(_backward, "int8_backward", gemm=_int8_gradient, _add_weight_gradient=_frozen),
+    explain=_explain, vjp=decomposed(_unrolled_int8), batch=_stack,
+    x=FLOAT, w_ih=INDEX, w_hh=INDEX, b_ih=FLOAT, b_hh=FLOAT, h0=FLOAT, c0=FLOAT, w_hr=INDEX, lengths=INDEX,
+)  # fmt: skip
+
+
 def recurrence(
     x: Operand,
-    w_ih: Operand,
-    w_hh: Operand,
+    w_ih: Operand | Int8Matrix,
+    w_hh: Operand | Int8Matrix,
     b_ih: Operand | None = None,
     b_hh: Operand | None = None,
     h0: Operand | None = None,
     c0: Operand | None = None,
-    w_hr: Operand | None = None,
+    w_hr: Operand | Int8Matrix | None = None,
     *,
     lengths: Operand | None = None,
     cell: str,
@@ -344,4 +409,11 @@ def recurrence(
     The result stacks each step's h (batch, hidden), then the last h, then an LSTM's last c. With `w_hr`
     (projected, hidden) an LSTM projects each h, which then fills only the first columns of its rows.
     """
+    if isinstance(w_ih, Int8Matrix):
+        weights: list[Any] = [w_ih, w_hh] if w_hr is None else [w_ih, w_hh, w_hr]
+        ih, hh, hr, *_ = *(weight.packed for weight in weights), None
+        shapes = tuple([weight.shape for weight in weights])
+        return _INT8_RECURRENCE(
+            x, ih, hh, b_ih, b_hh, h0, c0, hr, lengths, shapes=shapes, cell=cell, reverse=reverse
+        )
     return _RECURRENCE(x, w_ih, w_hh, b_ih, b_hh, h0, c0, w_hr, lengths, cell=cell, reverse=reverse)

@@ -51,4 +51,4 @@ def multiply_by_weight(
                 atomic_store(version.ref.packed_copy, block)
         if block and _PackedCopy.at(block).form == form:
             weight, ldb, form = pointer(_data(block), weight), packed_stride(k), PACKED
-    multiply(m, n, k, a, lda, flip_a, weight, ldb, form, c, n, bias, 0, epilogue)
+    multiply(m, n, k, a, lda, flip_a, weight, ldb, form, c, n, bias, 0, epilogue, 0)

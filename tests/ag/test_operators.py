@@ -18,6 +18,7 @@ REGISTERED = dict(OPERATORS)  # Taken before any test runs, since the manual's e
 TESTED_ELSEWHERE = {
     *("eq of strings", "ne of strings"),  # test_strings.py
     *("look up rows", "look up bags"),  # tests/nn/test_embedding.py, and test_batching.py
+    *("int8 linear", "int8 recurrence"),  # tests/nn/layers/test_quantized.py
     "adjoint",  # Only `ag.grad` records it, as it does for the cases below.
     "rearrange",  # Only a pass records it: see test_passes.py.
 }
