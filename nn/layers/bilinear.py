@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 
 import ag
 from ag import Node, Operand
+from ag.backend import Int8Matrix, as_nodes
 from nn import init
 from nn.core.module import Module
 from nn.core.param import Param
@@ -31,4 +32,14 @@ class Bilinear(Module):
         )
 
     def forward(self, x1: Operand, x2: Operand) -> Node:
+        if isinstance(self.weight, Int8Matrix):  # Its rows are those of all the outputs' matrices.
+            x1, x2 = as_nodes("Bilinear", x1, x2)
+            if x1.shape != (*x2.shape[:-1], self.in1_features):
+                raise ValueError(
+                    f"Bilinear: expected inputs (..., {self.in1_features}) and (..., {self.in2_features}) "
+                    f"with the same leading axes, got {x1.shape} and {x2.shape}"
+                )
+            half = ag.linear(x2, self.weight).reshape(*x1.shape[:-1], self.out_features, self.in1_features)
+            y = (half @ x1[..., None])[..., 0]
+            return y if self.bias is None else y + self.bias
         return ag.bilinear(x1, x2, self.weight, self.bias)
