@@ -15,7 +15,7 @@ from storage.inputs.streams import Stream
 
 
 class File:
-    """An open file that threads may share. It stays readable when another is renamed over it."""
+    """An open file, as a `Blob` that threads may share. It stays readable when another is renamed over it."""
 
     def __init__(self, path: Path) -> None:
         if not stat.S_ISREG(path.stat().st_mode):
@@ -30,25 +30,18 @@ class File:
         status = os.fstat(self.stream.fileno())
         return status.st_size, status.st_mtime_ns
 
-    def check_unchanged(self) -> None:
+    def verify(self) -> None:
         if self.stream.closed:
             raise FileError("the checkpoint is closed")
         if self._current_state() != self._state:
             raise FileError("the file was overwritten after it was opened")
 
-    def check_range(self, start: int, size: int) -> None:
-        if start < 0 or start + size > self.size:
-            raise FileError(
-                f"the file is damaged or cut short: it has {self.size:,} bytes, "
-                f"and declares {size:,} from byte {start:,}"
-            )
-
     def read_into(self, start: int, out: memoryview) -> None:
-        self.check_range(start, len(out))
-        self.check_unchanged()
+        _check_range(self, start, len(out))
+        self.verify()
         while out and (count := self._read_some(start, out)):
             start, out = start + count, out[count:]
-        self.check_unchanged()
+        self.verify()
 
     def _read_some(self, start: int, out: memoryview) -> int:
         if hasattr(os, "preadv"):  # Unlike seeking, it is safe after a fork.
@@ -78,18 +71,25 @@ def bytes_of(blob: Blob, start: int, size: int) -> bytes:
     return bytes(out)
 
 
-class Region:
-    """A range of a file."""
+def _check_range(blob: Blob, start: int, size: int) -> None:
+    if start < 0 or start + size > blob.size:
+        raise FileError(
+            f"the file is damaged or cut short: it has {blob.size:,} bytes, and declares {size:,} from byte {start:,}"
+        )
 
-    def __init__(self, file: File, start: int, size: int) -> None:
-        file.check_range(start, size)
-        self.file, self.start, self.size = file, start, size
+
+class Region:
+    """A range of a file or of another blob."""
+
+    def __init__(self, whole: Blob, start: int, size: int) -> None:
+        _check_range(whole, start, size)
+        self._whole, self.start, self.size = whole, start, size
 
     def verify(self) -> None:
-        self.file.check_unchanged()
+        self._whole.verify()
 
     def read_into(self, start: int, out: memoryview) -> None:
-        self.file.read_into(self.start + start, out)
+        self._whole.read_into(self.start + start, out)
 
 
 class Sequential:

@@ -7,7 +7,7 @@ import numpy as np
 from storage.inputs import limits
 from storage.inputs.elements import BY_NAME, Element
 from storage.inputs.errors import FileError, parsing, prefixed
-from storage.inputs.files import Blob, Sequential, bytes_of
+from storage.inputs.files import Blob, Region, Sequential, bytes_of
 from storage.inputs.tensors import Strided, Tensor, Unreadable, row_major, sizes
 from storage.inputs.zip_archive import Archive
 
@@ -21,11 +21,11 @@ def read_npz(archive: Archive) -> dict[str, Tensor]:
     for member in archive.members:
         name = member.removesuffix(".npy")
         with prefixed(f"array {name!r}"):
-            tensors[name] = read_npy(archive.blob(member))
+            tensors[name] = read_npy(archive.blob(member), is_member=True)
     return tensors
 
 
-def read_npy(blob: Blob) -> Tensor:
+def read_npy(blob: Blob, *, is_member: bool = False) -> Tensor:
     npy = np.lib.format
     with parsing("the .npy header"):
         major, _ = npy.read_magic(io.BytesIO(bytes_of(blob, 0, npy.MAGIC_LEN)))
@@ -47,19 +47,10 @@ def read_npy(blob: Blob) -> Tensor:
     strides = row_major(shape[::-1])[::-1] if by_columns else row_major(shape)
     if by_columns and isinstance(blob, Sequential):
         blob.keep_on_disk()  # The first row ends where the file does.
-    return Strided(
-        _Values(blob, start + size), element, shape, strides, 0, ">" if dtype.str[0] == ">" else "<"
-    )
-
-
-class _Values:
-    """What follows the header."""
-
-    def __init__(self, blob: Blob, start: int) -> None:
-        self.size, self._blob, self._start = blob.size - start, blob, start
-
-    def verify(self) -> None:
-        self._blob.verify()
-
-    def read_into(self, start: int, out: memoryview) -> None:
-        self._blob.read_into(self._start + start, out)
+    values = Region(blob, start + size, blob.size - start - size)
+    tensor = Strided(values, element, shape, strides, 0, ">" if dtype.str[0] == ">" else "<")
+    if is_member and tensor.nbytes != values.size:  # A member's checksum is compared at its last byte.
+        raise FileError(
+            f"the file is damaged: {values.size - tensor.nbytes:,} bytes follow the shape {shape}"
+        )
+    return tensor

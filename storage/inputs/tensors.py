@@ -30,12 +30,12 @@ class Tensor(ABC):
         """Raises now what `read(dtype)` would raise."""
         self.read(dtype)
 
-    def blocks(self, dtype: np.dtype) -> Iterator[np.ndarray]:
-        """The rows in order, a few megabytes at a time."""
+    def blocks(self, dtype: np.dtype, size: int = BLOCK_BYTES) -> Iterator[np.ndarray]:
+        """The rows in order, about `size` bytes at a time."""
         if not self.shape or not math.prod(self.shape):
             yield self.read(dtype)
             return
-        step = max(1, BLOCK_BYTES // (math.prod(self.shape[1:]) * dtype.itemsize))
+        step = max(1, size // (math.prod(self.shape[1:]) * dtype.itemsize))
         for start in range(0, self.shape[0], step):
             yield self.read(dtype, slice(start, start + step))
 
@@ -143,8 +143,8 @@ class Computed(Tensor):
             return values
         return InMemory(values).read(dtype, rows)
 
-    def blocks(self, dtype: np.dtype) -> Iterator[np.ndarray]:
-        return InMemory(self._compute()).blocks(dtype)
+    def blocks(self, dtype: np.dtype, size: int = BLOCK_BYTES) -> Iterator[np.ndarray]:
+        return InMemory(self._compute()).blocks(dtype, size)
 
 
 class InMemory(Tensor):

@@ -20,30 +20,46 @@ _PIECE = limits.MIB
 class _Stored(Region):
     """A member as PyTorch and NumPy write it, without compression, read in place."""
 
-    def __init__(self, file: File, info: zipfile.ZipInfo) -> None:
+    def __init__(self, file: File, info: zipfile.ZipInfo, streamed: bool) -> None:
         signature, *lengths = _LOCAL_HEADER.unpack(file.read(info.header_offset, _LOCAL_HEADER.size))
         if signature != _SIGNATURE or info.compress_size != info.file_size:
             raise FileError(f"the zip archive is damaged at {info.filename!r}")
         super().__init__(file, info.header_offset + _LOCAL_HEADER.size + sum(lengths), info.file_size)
-        self._info = info
+        self._info, self._streamed, self._summed, self._checksum = info, streamed, 0, 0
         self._verified = info.CRC == 0  # PyTorch writes 0 when it is told to skip checksums.
 
     def verify(self) -> None:
         super().verify()
+        if not self._streamed:
+            self._check_all()
+
+    def read_into(self, start: int, out: memoryview) -> None:
+        super().read_into(start, out)
+        if self._streamed and start != self._summed:
+            self._check_all()
+        elif self._streamed and not self._verified:
+            self._summed, self._checksum = start + len(out), crc32(out, self._checksum)
+            if self._summed == self.size:
+                self._compare(self._checksum)
+
+    def _check_all(self) -> None:
         if self._verified:
             return
         checksum, buffer = 0, memoryview(bytearray(min(self.size, _PIECE)))
         for start in range(0, self.size, _PIECE):
             piece = buffer[: self.size - start]
-            self.read_into(start, piece)
+            super().read_into(start, piece)
             checksum = crc32(piece, checksum)
+        self._compare(checksum)
+
+    def _compare(self, checksum: int) -> None:
         if checksum != self._info.CRC:
             raise FileError(f"the file is damaged: {self._info.filename!r} fails its checksum")
         self._verified = True
 
 
 class Archive:
-    """With `streamed`, a compressed member is unpacked once and in order, so it may have any size."""
+    """With `streamed`, a member is read once and in order, so it may have any size. Damage shows at its end."""
 
     def __init__(self, file: File, *, streamed: bool = False) -> None:
         self.file, self._streamed = file, streamed
@@ -72,7 +88,9 @@ class Archive:
             info = self.members[name]
             if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise FileError(f"{name!r} is encrypted, or compressed with something other than deflate")
-            self._blobs[name] = _Deflated(self, info) if info.compress_type else _Stored(self.file, info)
+            self._blobs[name] = (
+                _Deflated(self, info) if info.compress_type else _Stored(self.file, info, self._streamed)
+            )
         return self._blobs[name]
 
     def read(self, name: str) -> bytes:
@@ -86,7 +104,7 @@ class Archive:
 
     def unpack_into(self, info: zipfile.ZipInfo, start: int, out: memoryview) -> None:
         """Keeps the last member open, so that reading one from front to back unpacks it once."""
-        self.file.check_unchanged()
+        self.file.verify()
         with self.file.lock, parsing(f"the member {info.filename!r}"):
             # A stream whose read has failed must not be used again.
             last, self._unpacking = self._unpacking, None
@@ -109,7 +127,7 @@ class _Deflated:
         self._verified = info.file_size == 0
 
     def verify(self) -> None:
-        self._archive.file.check_unchanged()
+        self._archive.file.verify()
         if not self._verified:
             # zipfile compares the checksum when it reaches the end.
             self.read_into(self.size - 1, memoryview(bytearray(1)))

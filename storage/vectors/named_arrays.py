@@ -13,6 +13,10 @@ from storage.vectors.columns import KEY_NAME
 from storage.vectors.formats import KEY_LINES, Contents, Options, check_dim
 from storage.vectors.keys import with_keys
 
+_KEY_BLOCK_BYTES = (
+    1 << 17
+)  # As Python's objects they take far more, and should stay in the processor's cache.
+
 
 def read_arrays(format: str, arrays: dict[str, Tensor], options: Options) -> Contents:
     matrix = _choose_matrix(arrays, None if "" in arrays else options.member)
@@ -22,8 +26,7 @@ def read_arrays(format: str, arrays: dict[str, Tensor], options: Options) -> Con
         raise FileError(
             f"the matrix is stored as {matrix.stored_as}, and may be quantised; save it as floats"
         )
-    step = BLOCK_BYTES // (dim * matrix.dtype.itemsize) or 1
-    blocks = ((None, matrix.read(rows=slice(start, start + step))) for start in range(0, count, step))
+    blocks = ((None, rows) for rows in matrix.blocks(matrix.dtype, BLOCK_BYTES) if len(rows))
     if options.has_key_file or (name := _choose_keys(arrays, count, options.key_column)) is None:
         return Contents(format, dim, count, blocks, key_type=None)
     keys = arrays[name]
@@ -71,7 +74,7 @@ def _keys(name: str, array: Tensor, options: Options) -> Iterator[str | int | fl
     if name == KEY_LINES:
         blocks = array.blocks(np.dtype(np.uint8))
         return Lines(Stream(lambda size: bytes(next(blocks, b""))).read, options.unicode_errors).rest()
-    blocks = array.blocks(array.dtype)
+    blocks = array.blocks(array.dtype, _KEY_BLOCK_BYTES)
     if array.dtype.kind == "S":
         blocks = (
             np.char.decode(block, options.encoding or "utf-8", options.unicode_errors) for block in blocks

@@ -6,7 +6,7 @@ import numpy as np
 
 from storage.inputs import magic
 from storage.inputs.errors import FileError, OtherFormatError, excerpt
-from storage.inputs.files import Region, Sequential
+from storage.inputs.files import Sequential
 from storage.inputs.npy import is_npz, read_npy, read_npz
 from storage.inputs.numbers import is_number
 from storage.inputs.safetensors import read_safetensors
@@ -47,7 +47,7 @@ def _read(source: Input, options: Options) -> Contents:
     if file and source.format == "safetensors":
         return read_arrays("safetensors", read_safetensors(file)[0], options)
     if file and source.format == "npy":
-        return read_arrays("npy", {"": read_npy(Region(file, 0, file.size))}, options)
+        return read_arrays("npy", {"": read_npy(file)}, options)
     if archive and is_npz(archive):
         return read_arrays("npy" if options.format == "npy" else "npz", read_npz(archive), options)
     stream = source.unpacked(options.member)

@@ -479,6 +479,19 @@ def test_quotes_in_a_key_file_are_not_taken_for_part_of_a_key(keys_from, keys):
     assert keys_from("\n".join(keys), key_column=0) == keys
 
 
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("place", [0, 700_000, -1])
+def test_damage_anywhere_in_a_large_npz_is_found(load, order, place):
+    rows = np.zeros((3000, 500), np.float32, order)
+    rows.flat[place] = 7
+    content = npz(np.savez, rows=rows)
+    assert len(load(content).table) == 3000
+    with pytest.raises(ValueError, match="fails its checksum"):
+        load(content.replace(np.float32(7).tobytes(), np.float32(6).tobytes()))
+    with pytest.raises(ValueError, match="damaged"):
+        load(content.replace(b"(3000, 500)", b"(2000, 500)"))
+
+
 def test_the_word_total_is_a_key(load):
     assert contents(load(CSV + b"Total,1,2,3\n").table) == EXPECTED | {"Total": [1, 2, 3]}
 

@@ -10,7 +10,6 @@ from storage.backend import (
     Archive,
     File,
     FileError,
-    Region,
     is_npz,
     looks_like_json,
     magic,
@@ -61,7 +60,7 @@ def read_contents(path: Path, open_file: Callable[[Path], File], *, shard: bool 
             tensors, metadata = read_safetensors(file)
             return Contents("safetensors", tensors, metadata=metadata)
         case "npy":
-            return Contents("NumPy npy", {"": read_npy(Region(file, 0, file.size))})
+            return Contents("NumPy npy", {"": read_npy(file)})
     if looks_like_json(head) and not shard:
         return _read_shards(file, path.parent, open_file)
     if not head:
