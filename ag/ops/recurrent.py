@@ -14,7 +14,8 @@ from ag.core.node import Node, Operand
 from ag.core.operator import Operator
 from ag.core.stacking import Stacked
 from ag.core.vjp import decomposed
-from ag.kernels.gemm import check_sizes, gemm
+from ag.kernels.gemm import PACKED, TRANSPOSED, check_sizes, gemm, pack, packed_stride
+from ag.kernels.gemm_tiles import PANEL_ROW_BYTES
 from ag.kernels.int8 import add_input_gradient, multiply_int8
 from ag.kernels.linalg import add_to, copy, fill
 from ag.kernels.summation import carry, finish
@@ -31,7 +32,7 @@ from ag.runtime.spec import INT64, Shape, Spec
 
 GATES = {"tanh": 1, "relu": 1, "lstm": 4, "gru": 3}
 _TANH, _RELU, _LSTM, _GRU = range(4)
-_STEPS_TO_REPAY_TRANSPOSING = 8
+_STEPS_TO_REPAY_PACKING = 8
 
 
 def _plan(
@@ -61,9 +62,10 @@ def _plan(
             )
     check_lengths(lengths, batch)
     check_sizes(steps, batch, rows, width, features)
+    panel = PANEL_ROW_BYTES // x.dtype.itemsize  # Packing pads each axis of weight_hh by less than this.
     floats = {
         "packed": x.size,
-        "turned": w_hh.size * (steps >= _STEPS_TO_REPAY_TRANSPOSING),
+        "panels": (width + panel) * (p + panel) * (steps >= _STEPS_TO_REPAY_PACKING),
         "state": 2 * batch * n,  # h, then c. In backward, their gradients.
         "before": rows * p,  # The h that each step starts from.
         "gates": rows * width,
@@ -137,26 +139,18 @@ def _scatter_add(target: Pointer, source: Pointer, places: Pointer, rows: int, n
 
 
 @out_of_line
-def _transpose(target: Pointer, source: Pointer, rows: int, columns: int) -> None:
-    for first in range(0, rows, 16):  # A cache line of the target at a time.
-        for j in range(columns):
-            for i in range(first, min(first + 16, rows)):
-                target[j * rows + i] = source[i * columns + j]
-
-
-@out_of_line
 def _start_sums(sums: Pointer, bias: Pointer, other: Pointer, both: bool, rows: int, width: int) -> None:
     for row in range(rows):
         for j in range(width):
             sums[row * width + j] = (bias[j] if bias else 0.0) + (other[j] if both else 0.0)
 
 
-def _laid_out(w_hh: Pointer, turned: Pointer, steps: int, width: int, p: int) -> tuple[Pointer, int, bool]:
-    """The weight as every step reads it, with its stride and whether it is transposed."""
-    if steps < _STEPS_TO_REPAY_TRANSPOSING:
-        return w_hh, p, True
-    _transpose(turned, w_hh, width, p)
-    return turned, width, False
+def _laid_out(w_hh: Pointer, panels: Pointer, steps: int, width: int, p: int) -> tuple[Pointer, int, int]:
+    """The weight as every step reads it, with its stride, and its form, which `gemm` takes as `flip_b`."""
+    if steps < _STEPS_TO_REPAY_PACKING:
+        return w_hh, p, TRANSPOSED
+    pack(panels, width, p, w_hh, p, TRANSPOSED)
+    return panels, packed_stride(p), PACKED
 
 
 def _add_weight_gradient(d_weight: Pointer, d_sums: Pointer, inputs: Pointer, m: int, n: int, k: int) -> None:
@@ -166,7 +160,7 @@ def _add_weight_gradient(d_weight: Pointer, d_sums: Pointer, inputs: Pointer, m:
 
 def _forward(
     out: Pointer, x: Pointer, w_ih: Pointer, w_hh: Pointer, b_ih: Pointer, b_hh: Pointer, h0: Pointer,
-    c0: Pointer, lengths: Pointer, packed: Pointer, turned: Pointer, state: Pointer, before: Pointer,
+    c0: Pointer, lengths: Pointer, packed: Pointer, panels: Pointer, state: Pointer, before: Pointer,
     gates: Pointer, kept: Pointer, order: Pointer, running: Pointer, places: Pointer,
     w_hr: Pointer, wide: Pointer, cell: int, reverse: int, steps: int, batch: int, features: int, n: int, p: int,
     width: int,
@@ -185,7 +179,7 @@ def _forward(
     if cell == _GRU:
         echo = kept
         _start_sums(echo, b_hh, b_hh, cell != _GRU, rows, width)
-    weight, stride, flip = _laid_out(w_hh, turned, steps, width, p)
+    weight, stride, form = _laid_out(w_hh, panels, steps, width, p)
     first_zero = 0 if rows < steps * batch or p < n else steps  # Padding comes out as zeros.
     fill(out + first_zero * batch * n, 0.0, (steps - first_zero + 1 + (cell == _LSTM)) * batch * n)
 
@@ -193,7 +187,7 @@ def _forward(
     for t in range(steps):
         first = row
         copy(before + row * p, h, running[t] * p)
-        gemm(running[t], width, p, h, p, False, weight, stride, flip, echo + row * width, width, True)
+        gemm(running[t], width, p, h, p, False, weight, stride, form, echo + row * width, width, True)
         for k in range(running[t]):
             sums, own = gates + row * width, wide + row * n if w_hr else h + k * n
             if cell == _LSTM:
@@ -352,8 +346,8 @@ def _int8_gradient(
     add_input_gradient(m, k, n, a, weight, c)
 
 
-def _as_packed(w_hh: Pointer, turned: Pointer, steps: int, width: int, p: int) -> tuple[Pointer, int, bool]:
-    return w_hh, p, True
+def _as_packed(w_hh: Pointer, panels: Pointer, steps: int, width: int, p: int) -> tuple[Pointer, int, int]:
+    return w_hh, p, TRANSPOSED
 
 
 def _frozen(d_weight: Pointer, d_sums: Pointer, inputs: Pointer, m: int, n: int, k: int) -> None:
@@ -370,7 +364,7 @@ def _plan_int8(
         w_hr and unpacked(x, w_hr, shapes[2]),
     )
     result = _plan(x, w_ih, w_hh, b_ih, b_hh, h0, c0, w_hr, lengths, **settings)
-    result.arguments["turned"] = Scratch(0, x.dtype)
+    result.arguments["panels"] = Scratch(0, x.dtype)
     return result
 
 
