@@ -3,6 +3,8 @@
 from nn import packages  # noqa: F401 (first, to explain a failure of the imports below)
 
 # isort: split
+from typing import TYPE_CHECKING
+
 from ag import backend
 from ag.backend import exports
 from nn import distributed as distributed
@@ -131,6 +133,9 @@ from nn.training.batches import Padded as Padded
 from nn.training.history import History as History
 from nn.training.trainer import Trainer as Trainer
 
+if TYPE_CHECKING:
+    from nn import pretrained as pretrained
+
 Parameter = Param
 
 exports.keep_importable(
@@ -148,5 +153,5 @@ exports.keep_importable(
         "nn.vector": "nn.core.vector",
     }
 )
-globals()["__getattr__"] = backend.module_getattr(__name__, hints.NN)
+globals()["__getattr__"] = backend.module_getattr(__name__, hints.NN, lazy=("pretrained",))
 exports.publish(__name__, distributed, init, optim, text)

@@ -10,7 +10,17 @@ from types import FunctionType, ModuleType
 ROOT = Path(__file__).parents[1]
 LIST, REFERENCE = ROOT / "tests" / "public_interface.txt", ROOT / "docs" / "reference.md"
 PACKAGES = ("ag", "nn", "storage")
-MODULES = ("ag", "nn", "nn.init", "nn.optim", "nn.optim.schedules", "nn.distributed", "nn.text", "storage")
+MODULES = (
+    "ag",
+    "nn",
+    "nn.init",
+    "nn.optim",
+    "nn.optim.schedules",
+    "nn.distributed",
+    "nn.pretrained",
+    "nn.text",
+    "storage",
+)
 MADE_BY_THE_LIBRARY = ("Checkpoint", "Compiled", "History", "ImportReport", "LoadReport", "Profile", "Table")
 PLUMBING = (
     "init",

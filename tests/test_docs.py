@@ -26,7 +26,7 @@ def runs_of(page):
     if every != without_faiss:
         runs[f"{page.name}-faiss"] = every
     for name, chosen in runs.items():
-        needs_peers = re.search(r"(import|from) (torch|gensim|mpi4py|faiss)", "".join(chosen))
+        needs_peers = re.search(r"(import|from) (torch|gensim|mpi4py|faiss)|nn\.pretrained", "".join(chosen))
         yield pytest.param(page, chosen, id=name, marks=[pytest.mark.parity] if needs_peers else [])
 
 

@@ -1,5 +1,6 @@
 """Names that PyTorch has and threadgrad does not. Asking for one gives an AttributeError that says what to write."""
 
+import importlib
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -32,10 +33,15 @@ def explain_in_class(owner: type, hints: Mapping[str, str]) -> None:
         setattr(owner, name, _Hint(name, hint))
 
 
-def module_getattr(module: str, hints: Mapping[str, str]) -> Callable[[str], NoReturn]:
-    """A `__getattr__` for a module. Set it through `globals()`, or type checkers would accept any name."""
+def module_getattr(module: str, hints: Mapping[str, str], lazy: tuple[str, ...] = ()) -> Callable[[str], Any]:
+    """A `__getattr__` for a module. Set it through `globals()`, or type checkers would accept any name.
 
-    def explain(name: str) -> NoReturn:
+    The submodules named in `lazy` are imported at their first use.
+    """
+
+    def explain(name: str) -> Any:
+        if name in lazy:
+            return importlib.import_module(f"{module}.{name}")
         raise _absent(f"module {module!r}", name, _by_name(hints).get(name, ""))
 
     return explain

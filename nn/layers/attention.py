@@ -22,6 +22,8 @@ class MultiheadAttention(Module):
     Vaswani et al., "Attention is all you need", 2017.
     """
 
+    low_rank: Module | None = None  # A LoRA adapter, whose result is added to that of `in_proj_weight`.
+
     def __init__(
         self, embed_dim: int, num_heads: int, dropout: float = 0.0, bias: bool = True, add_bias_kv: bool = False,
         add_zero_attn: bool = False, kdim: int | None = None, vdim: int | None = None, batch_first: bool = False,
@@ -90,6 +92,7 @@ class MultiheadAttention(Module):
         k = v = None
         if query is key is value and self.in_proj_weight is not None and not added:
             q = ag.linear(query, self.in_proj_weight, self.in_proj_bias)
+            q = q if self.low_rank is None else q + self.low_rank(query)
         else:
             q, k, v = self._project(query, key, value)
             if added:
@@ -155,7 +158,10 @@ class MultiheadAttention(Module):
             return otherwise if param is None else ag.chunk(inputs[0].graph.wrap(param), 3)
 
         weights = thirds(self.in_proj_weight, (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight))
-        return list(map(ag.linear, inputs, weights, thirds(self.in_proj_bias, (None,) * 3)))
+        projected = list(map(ag.linear, inputs, weights, thirds(self.in_proj_bias, (None,) * 3)))
+        if self.low_rank is None:
+            return projected
+        return [y + self.low_rank(inputs[k]).chunk(3, -1)[k] for k, y in enumerate(projected)]
 
     def _extend(self, x: Node, learned: Param | None, axis: int) -> Node:
         """Appends the learned position and the zero one."""
