@@ -7,21 +7,18 @@
 With no file, the text is source code from Python's standard library. A character is a byte of UTF-8. The last
 twentieth of the text, up to 100,000 bytes, is held out.
 
---pretrained downloads distilgpt2, which is 350 MB, and needs `pip install "threadgrad[examples]"` but no PyTorch.
+--pretrained downloads distilgpt2, which is 350 MB, and needs `pip install "threadgrad[pretrained]"` but no PyTorch.
 That model is by Hugging Face, under the Apache 2.0 licence.
 """
 
 import argparse
 import itertools
-import json
 import math
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 from char_lm import BYTES, read
-from sentence_encoder import fetch, load_tokenizer
 from tqdm import trange
 
 import ag
@@ -30,21 +27,6 @@ from common import cli
 
 MODEL = "distilbert/distilgpt2"
 CONTEXT, WIDTH, HEADS, LAYERS, BATCH = 64, 96, 4, 3, 16
-
-# From the names of Hugging Face's GPT2LMHeadModel to ours. Each rule sees the result of the one before.
-RENAME = {
-    r"^transformer\.": "",
-    r"^wte": "tokens",
-    r"^wpe": "positions",
-    r"^h\.": "blocks.",
-    r"ln_1": "first_norm",
-    r"attn\.c_attn": "qkv",
-    r"attn\.c_proj": "out",
-    r"ln_2": "second_norm",
-    r"mlp\.c_fc": "up",
-    r"mlp\.c_proj": "down",
-    r"^ln_f": "norm",
-}
 
 Past = tuple[ag.Node, ag.Node, ag.Node]
 
@@ -141,26 +123,10 @@ def bits_per_character(model: GPT, text: np.ndarray) -> float:
     return sum(float(measure(batch)) * len(batch) for batch in batches) / len(windows) / math.log(2)
 
 
-def load_gpt2(folder: Path) -> tuple[GPT, int]:
-    """The model, and its token for the end of a text."""
-    config = json.loads((folder / "config.json").read_bytes())
-    if config.get("model_type") != "gpt2":
-        raise ValueError(f"{folder} holds a {config.get('model_type')} model, and this example builds GPT-2")
-    model = GPT(*(config[name] for name in ("vocab_size", "n_positions", "n_embd", "n_head", "n_layer")))
-    with nn.read_checkpoint(folder) as checkpoint:
-        # Older files hold each block's causal mask.
-        masks = ["blocks.*.attn"] if any(name.endswith(".attn.bias") for name in checkpoint) else []
-        nn.load(model, checkpoint, rename=RENAME, transpose=nn.Linear, exclude=masks)
-    return model, config["eos_token_id"]
-
-
 def write_with_gpt2(options: argparse.Namespace) -> None:
-    folder = fetch(options.pretrained)
-    tokenizer = load_tokenizer(folder)
-    model, end = load_gpt2(folder)
-    prompt = tokenizer.encode(options.prompt.encode(errors="replace").decode()).ids or [end]
-    tokens = itertools.islice(generate(model, prompt, options.temperature, options.seed), options.length)
-    print(tokenizer.decode([*prompt, *itertools.takewhile(lambda token: token != end, tokens)]))
+    model = nn.pretrained.Generator(options.pretrained, progress=not options.quiet)
+    rules = {"temperature": options.temperature, "top_k": 0} if options.temperature else {"do_sample": False}
+    print(options.prompt + model.generate([options.prompt], options.length, seed=options.seed, **rules)[0])
 
 
 def train_and_write(options: argparse.Namespace) -> None:
@@ -202,7 +168,7 @@ def main() -> None:
     try:
         (write_with_gpt2 if options.pretrained else train_and_write)(options)
     except ModuleNotFoundError as error:
-        parser.error(f'{error}; install it with: pip install "threadgrad[examples]"')
+        parser.error(f'{error}; install it with: pip install "threadgrad[pretrained]"')
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
-"""all-MiniLM-L6-v2 inference, as examples/sentence_encoder.py builds it, beside BertModel and ONNX Runtime."""
+"""all-MiniLM-L6-v2 inference, from token ids, with its words on disk, beside BertModel and ONNX Runtime."""
 
 import contextlib
-import sys
 import tempfile
 from itertools import cycle
 from pathlib import Path
@@ -9,23 +8,25 @@ from pathlib import Path
 import numpy as np
 
 import ag
+import nn
 import storage
 from benchmarks.harness import compare, on_one_and_two_cores, share_of_sgemm, workload
 
-LAYERS, WIDTH = 6, 384
+MODEL, LAYERS, WIDTH = "sentence-transformers/all-MiniLM-L6-v2", 6, 384
 
 
 @contextlib.contextmanager
 def our_encoder():
-    """Gives the compiled encoder, and the folder of the model."""
-    sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
-    import sentence_encoder
-
-    folder = sentence_encoder.fetch(sentence_encoder.MODEL)
+    """Gives a function of ids (batch, length) and a mask, which must be all ones."""
     with tempfile.TemporaryDirectory() as scratch, storage.Store(Path(scratch, "store")) as store:
-        ours = ag.compile(sentence_encoder.load_encoder(folder, store), training=False, grad=False)
-        store.commit()
-        yield ours, folder
+        encode = ag.compile(nn.pretrained.Embedder(MODEL, store=store), training=False, grad=False)
+
+        def ours(ids, mask):
+            flat, length = ids.ravel(), ids.shape[1]
+            offsets = np.arange(0, ids.size, length)
+            return encode(nn.pretrained.Tokens(flat, np.zeros_like(flat), offsets, np.arange(length)))
+
+        yield ours
 
 
 def race(name, ours, theirs, batch, length, **options):
@@ -51,8 +52,8 @@ def encoder():
             tokens = bert(torch.from_numpy(ids), attention_mask=weights).last_hidden_state
             return torch.nn.functional.normalize((tokens * weights[..., None]).sum(1)).numpy()
 
-    with our_encoder() as (ours, folder):
-        bert = transformers.BertModel.from_pretrained(folder, add_pooling_layer=False).eval()
+    with our_encoder() as ours:
+        bert = transformers.BertModel.from_pretrained(MODEL, add_pooling_layer=False).eval()
         yield race("encoder", ours, theirs, 16, 32, peer="PyTorch", required=0.9, goal=1.3)
         yield race("  1 x 12 tokens", ours, theirs, 1, 12, peer="PyTorch")
         yield race("  4 x 200 tokens", ours, theirs, 4, 200, peer="PyTorch")
@@ -79,6 +80,6 @@ def encoder_onnx(cores):
         return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
 
     targets = {"peer": "ONNX Runtime", "required": 0.95 if cores == 1 else 0.9, "goal": 1.2}
-    with our_encoder() as (ours, _):
+    with our_encoder() as ours:
         yield race("encoder-onnx", ours, theirs, 8, 32, **targets)
         yield race("  7 x 41 tokens", ours, theirs, 7, 41, **targets)

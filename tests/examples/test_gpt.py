@@ -2,7 +2,6 @@ import itertools
 
 import gpt
 import numpy as np
-import pytest
 
 import ag
 import nn
@@ -28,12 +27,6 @@ def test_the_cache_changes_no_token(rng):
         g = ag.Graph()
         scores, _ = model.decode(g.constant(text[:n]), g.constant(model.new_cache()), g.constant(0))
         assert scores.value.argmax() == text[n]
-
-
-def test_another_kind_of_model_is_refused(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
-    with pytest.raises(ValueError, match="holds a bert model"):
-        gpt.load_gpt2(tmp_path)
 
 
 def test_distilgpt2_gives_the_tokens_of_pytorch(torch, example_here):
