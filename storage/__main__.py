@@ -10,7 +10,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from storage import Store, StoreError, export_vectors, import_vectors
+from storage.engine.salvage import salvage
 from storage.format.settings import DTYPES
+from storage.store import as_path
 from storage.vectors import FORMATS
 
 PROGRAM = "python -m storage"
@@ -96,6 +98,15 @@ def _nearest(options: argparse.Namespace) -> None:
 def _verify(options: argparse.Namespace) -> None:
     with Store(options.store, readonly=True) as store:
         print("intact; " + ", ".join(f"{name}: {count:,}" for name, count in store.verify().items()))
+
+
+def _salvage(options: argparse.Namespace) -> None:
+    with Store(options.store, readonly=True) as store:
+        losses = salvage(store._session, as_path(options.copy))
+    print(f"all that is intact was written to {options.copy}; {'it lacks' if losses else 'nothing is lost'}")
+    for what, keys in losses:
+        print(what + ", whose keys read as follows, and may be damaged too" * bool(keys))
+        sys.stdout.writelines(f"\t{_shown(key)}\n" for key in keys)
 
 
 def _compact(options: argparse.Namespace) -> None:
@@ -188,6 +199,7 @@ def _parser() -> argparse.ArgumentParser:
     option("files", metavar="FILE", nargs="+", help="from export-changes, oldest first")
 
     command(_verify, "check every checksum of the last commit")
+    command(_salvage, "copy all that is intact into a new store, and list what is not", "copy")
     command(_compact, "reclaim the space of dead rows")
     return parser
 

@@ -1,6 +1,6 @@
 """The package's own exceptions."""
 
-RESTORE = "restore it from a snapshot or a backup"
+RESTORE = "restore it from a snapshot or a backup, or copy out what is intact with python -m storage salvage"
 
 
 class StoreError(RuntimeError):

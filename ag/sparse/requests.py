@@ -52,7 +52,7 @@ class Request(RequestHeader):
     slot: _Group  # In the cache.
     frozen_slot: _Group
     place: _Group  # In the file.
-    start: _Group  # The word of the file where the row starts.
+    start: _Group  # The address of the row in the file.
     mixed: _Group  # The key's hash.
     position: _Group  # Where the search in an index run has got to.
     pending: _Group  # A list of the keys that are not found yet.

@@ -8,7 +8,7 @@ from storage.engine.history import Identity
 from storage.engine.moving import move_to_commit, take_over
 from storage.engine.open_table import OpenTable
 from storage.errors import StoreError
-from storage.format import blobs
+from storage.format import blobs, layout
 from storage.format.blobs import MANIFEST, PREVIOUS, Manifest, encode_manifest
 from storage.format.types import Record
 from storage.rows import writing
@@ -84,6 +84,7 @@ def _publish(
         pages, dropped = history.extended(session.view, writer, history.pages_of(old), entries)
         retired += dropped
         manifest = {
+            "format": layout.FORMAT,
             **identity._asdict(),
             "history": [list(page) for page in pages],
             "next_blob": account.next_id,
@@ -94,15 +95,12 @@ def _publish(
                 blob for table in session.staged if table is not incoming for blob in table.blob_ids()
             ],
         }
-        int8 = [name for name in old.get("int8_tables", ()) if name in roots and name not in changed]
-        if int8 := int8 + [name for name, table in changed.items() if table.settings.dtype == "int8"]:
-            manifest["int8_tables"] = int8
         if prepare is not None:
             writer.flush()
             prepare(manifest)
         encoded = encode_manifest(manifest)
         transaction = writer.transaction(2 * len(encoded))
-        blobs.delete(transaction, old["retained"] + ([] if keep else retired))
+        account.delete(transaction, old["retained"] + ([] if keep else retired))
         if keep:
             transaction.put(PREVIOUS, encode_manifest(old))
         else:
@@ -135,7 +133,7 @@ def roll_back(session: "Session") -> None:
         {**previous, "next_blob": session.blobs.next_id, "retained": [], "orphans": []}
     )
     with session.blobs.transaction(len(manifest)) as transaction:
-        blobs.delete(transaction, previous["orphans"])
+        session.blobs.delete(transaction, previous["orphans"])
         blobs.delete_from(transaction, previous["next_blob"])
         transaction.delete(PREVIOUS)
         transaction.put(MANIFEST, manifest)

@@ -87,7 +87,7 @@ def duplicate(
         target.frozen, target.updates = source.frozen, source.updates
         rule, keeps_state = source.rule, state and target.settings == old
         parts = KEYSPACES if state else KEYSPACES[:1]
-        scans = {part: source.scan(part, whole=keeps_state, verify=True) for part in parts}
+        scans = {part: source.scan(part, whole=keeps_state) for part in parts}
     try:
         with session.lock().exclusive:
             check_free()

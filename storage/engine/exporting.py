@@ -102,7 +102,7 @@ def _table_changes(table: OpenTable, entries: list[Record]) -> Iterator[Record]:
     listed = key_forms.concatenate([pack([]), *parts])
     listed = listed.take(np.argsort(listed.tags))
     yield from _deletions(table, listed)
-    for batch in table.scan(verify=True, first_blob=0 if whole else entries[0].meta["next_blob"])[1]:
+    for batch in table.scan(first_blob=0 if whole else entries[0].meta["next_blob"])[1]:
         check_interrupt()
         if not whole:
             tags = batch.keys.tags  # Two keys may have one tag, and then a row is sent that has not changed.

@@ -24,7 +24,7 @@ from storage.file.drafts import drafting
 from storage.file.environment import DATA_FILE
 from storage.file.permissions import copy_permissions
 from storage.format import layout, values
-from storage.format.blobs import View, format_of
+from storage.format.blobs import View
 from storage.format.directory import live_rows
 from storage.format.layout import ID, LIVE, ROWS, SEAL
 from storage.format.types import Record
@@ -72,10 +72,14 @@ def _write_copy(
         copy.close(save=False)
 
 
-def snapshot(session: Session, path: Path, tables: list[str] | None, dtype: str | None, state: bool) -> int:
-    session.check_open()
+def check_unused(path: Path) -> None:
     if path.exists() and (not path.is_dir() or os.listdir(path)):
         raise FileExistsError(f"a snapshot needs a new or empty folder, but {path} is in use")
+
+
+def snapshot(session: Session, path: Path, tables: list[str] | None, dtype: str | None, state: bool) -> int:
+    session.check_open()
+    check_unused(path)
     session.commit_changes()
     if not state and (unmatched := sorted(itertools.chain(*session.records.unmatched.values()))):
         raise StoreError(
@@ -136,7 +140,7 @@ def _compact_in_place(session: Session) -> None:
             stale_state = (entries[:, ID] < keyspace.row_format.state_since) & (
                 entries[:, layout.COLUMNS] > 0
             )
-            wasteful = (entries[:, LIVE] < entries[:, ROWS]) | stale_state
+            wasteful = (entries[:, LIVE] < entries[:, ROWS]) | stale_state | (entries[:, layout.STRIDE] == 0)
             table.changed = True
             if wasteful.any():  # All later segments are rewritten too, so that the rows keep their order.
                 writing.rewrite(keyspace, numbers[wasteful.argmax() :], interruptible=True)
@@ -162,7 +166,7 @@ def verify(session: Session) -> dict[str, int]:
 def _verify_keyspace(table: OpenTable, part: str, keyspace: Keyspace) -> None:
     view, directory = keyspace.view, keyspace.loaded_directory()
     for block in keyspace.index.blocks:
-        view.payload(block, f"the index of {keyspace.what}", verify=True)
+        view.payload(block, f"the index of {keyspace.what}")
     for entry in directory.entries[directory.in_order()]:
         if len(live_rows(entry)) != entry[LIVE]:
             raise view.damaged(f"the directory of {keyspace.what} miscounts the rows of blob {entry[ID]}")
@@ -184,7 +188,7 @@ def stats(session: Session) -> dict[str, Any]:
         newest, readers = session.view.environment.readers()
         oldest = min(readers, default=None)
         return {
-            "format": format_of(session.manifest),
+            "format": session.manifest["format"],
             "commit": session.manifest["commit"],
             "oldest_since": history.oldest_since(session.manifest),
             "uncommitted": session.has_changes(),

@@ -64,6 +64,10 @@ def prepare_move(
         for table, root in roots.items()
         if root is not None and _is_alike(table.settings, root)
     }
+    if old is not None:
+        for table, opened in keyspaces.items():
+            for name in opened.keys() & table.keyspaces.keys():
+                opened[name].inherit_checks(table.keyspaces[name])
     loads = session.records.prepare_loads(view, manifest, old, strict) if load else []
     visibly = bool(loads or keyspaces or any(not table.gone for table in roots))
 

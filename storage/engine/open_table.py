@@ -356,13 +356,9 @@ class OpenTable:
         *,
         whole: bool = False,
         columns: int = 1,
-        verify: bool = False,
         first_blob: int = 0,
     ) -> Scan | None:
-        """A keyspace as it is now, with its first `columns` arrays, or `whole`. None if the table lacks it.
-
-        Checksums are compared with `whole` or `verify`.
-        """
+        """A keyspace as it is now, with its first `columns` arrays, or `whole`. None if the table lacks it."""
         with self.session.lock().exclusive:
             self.check_open()
             if name not in self.keyspaces:
@@ -372,8 +368,7 @@ class OpenTable:
             if keyspace.cache.used_bytes + keyspace.frozen.used_bytes > 4 * BATCH_BYTES:
                 self.budget.flush([keyspace])
             columns = len(keyspace.row_format.columns) if whole else columns
-            writable, verify = not self.session.readonly, whole or verify
-            return Scan(keyspace, columns=columns, writable=writable, verify=verify, first_blob=first_blob)
+            return Scan(keyspace, columns=columns, writable=not self.session.readonly, first_blob=first_blob)
 
     def scan(self, name: str = "rows", **options: Any) -> tuple[RowFormat | None, Iterator[KeyedRows]]:
         """The batches of `open_scan`."""

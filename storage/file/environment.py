@@ -133,6 +133,7 @@ class Environment:
             if len(last) == 9 and last[0] == 0xFF:  # This is the form of a blob's key.
                 raise pages.PageError("the manifest is missing")
             raise StoreError(f"{self.path} is an LMDB database of another program, not a store")
+        pages.check_path(self._descriptor, meta, signature)
         return meta.page_size
 
     def _may_lock(self) -> bool:
@@ -254,6 +255,20 @@ class Environment:
         self.check_length()
         with translated(self.path):
             pages.check(self._descriptor)
+
+    def check_before_writing(self) -> None:
+        """LMDB trusts its pages, so a damaged one could make it overwrite rows, or crash."""
+        with translated(self.path):
+            pages.check(self._descriptor, values=False)
+
+    def check_before_deleting(self, keys: list[bytes]) -> None:
+        with translated(self.path):
+            pages.check_values(self._descriptor, self._newest(), keys)
+
+    def keys(self, first: bytes) -> list[bytes]:
+        """Those from `first` on, in order. Only the writer may call it."""
+        with translated(self.path):
+            return list(pages.keys_from(self._descriptor, self._newest(), first))
 
     def size(self) -> int:
         return os.fstat(self._descriptor).st_size

@@ -137,14 +137,19 @@ class _Page:
 
 def _seek(descriptor: int, meta: Meta, key: bytes) -> tuple[_Page, int]:
     """The leaf and the node where a key is, if the tree has it. Otherwise a node next to that place."""
-    number, depth = meta.values.root, 1
+    return _path(descriptor, meta, key)[-1]
+
+
+def _path(descriptor: int, meta: Meta, key: bytes) -> list[tuple[_Page, int]]:
+    number, path = meta.values.root, list[tuple[_Page, int]]()
     while True:
-        page = _Page(descriptor, meta, number, depth)
+        page = _Page(descriptor, meta, number, len(path) + 1)
         # A branch's first child takes all the keys that are less than the second's.
         node = page.nodes[bisect.bisect_right(page.nodes, key, 1, key=page.key) - 1]
+        path.append((page, node))
         if page.is_leaf:
-            return page, node
-        number, depth = page.child(node), depth + 1
+            return path
+        number = page.child(node)
 
 
 def last_key(descriptor: int, meta: Meta) -> bytes:
@@ -153,6 +158,16 @@ def last_key(descriptor: int, meta: Meta) -> bytes:
         return b""
     page, node = _seek(descriptor, meta, b"\xff" * meta.page_size)
     return page.key(node)
+
+
+def keys_from(descriptor: int, meta: Meta, first: bytes, number: int | None = None) -> Iterator[bytes]:
+    """The keys from `first` on, in a tree that was checked, or in its part below a page."""
+    page = _Page(descriptor, meta, meta.values.root if number is None else number, 1)
+    if page.is_leaf:
+        yield from (key for node in page.nodes if (key := page.key(node)) >= first)
+    else:
+        for node in page.nodes[bisect.bisect_right(page.nodes, first, 1, key=page.key) - 1 :]:
+            yield from keys_from(descriptor, meta, first, page.child(node))
 
 
 def find_all(descriptor: int, meta: Meta, keys: list[bytes]) -> Iterator[tuple[int, int]]:
@@ -182,24 +197,64 @@ def read(descriptor: int, meta: Meta, key: bytes) -> bytes | None:
     return None if place is None else _read(descriptor, *place)
 
 
-def check(descriptor: int) -> None:
-    """Raises unless LMDB can safely write to the file. Beside a writer, this needs a read transaction."""
+def check_path(descriptor: int, meta: Meta, key: bytes) -> None:
+    """A damaged page number may lead to a free page, which looks sound and has what an earlier commit stored."""
+    path = _path(descriptor, meta, key)
+    leaf, node = path[-1]
+    numbers = [*(page.number for page, _ in path), leaf.value(node)[0] // meta.page_size]
+    free = np.concatenate([[0], *_Walk(descriptor, meta, free=True).listed])
+    if any((free == number).any() for number in numbers):
+        raise PageError("its tree leads to a free page")
+
+
+def check_values(descriptor: int, meta: Meta, keys: list[bytes]) -> None:
+    """For values that are to be deleted, since LMDB frees as many pages as the first page of each says."""
+    for key in keys:
+        if (place := find(descriptor, meta, key)) is not None:
+            _check_value(descriptor, meta, *place)
+
+
+def _page_count(meta: Meta, size: int) -> int:
+    return -(-(HEADER.size + size) // meta.page_size)
+
+
+def _check_value(descriptor: int, meta: Meta, start: int, size: int, *, exact: bool = True) -> int:
+    """Gives the number of pages that a value has of its own. One that has shrunk may have more than it needs."""
+    if start % meta.page_size != HEADER.size:
+        return 0
+    first, needed = start // meta.page_size, _page_count(meta, size)
+    if 2 <= first <= meta.last_page:
+        stamped, kind, count = _OVERFLOW_HEADER.unpack(_read(descriptor, start - HEADER.size, HEADER.size))
+        fits = needed <= count <= (needed if exact else meta.last_page + 1 - first)
+        if stamped == first and kind == _OVERFLOW and fits:
+            return count
+    raise PageError(f"page {first} does not start the value that its tree expects")
+
+
+def check(descriptor: int, *, values: bool = True) -> None:
+    """Raises unless LMDB can safely write to the file. Beside a writer, this needs a read transaction.
+
+    Without `values`, it spares reading the first page of each, and a deletion has to `check_values`.
+    """
     for attempts_left in reversed(range(5)):
         before = metas(descriptor)
         try:
-            return _check(descriptor, *before)
+            return _check(descriptor, *before, values)
         except PageError:
             # A commit at the wrong moment may reuse the pages of the older transaction.
             if not attempts_left or metas(descriptor) == before:
                 raise
 
 
-def _check(descriptor: int, older: Meta, newest: Meta) -> None:
+def _check(descriptor: int, older: Meta, newest: Meta, read_values: bool) -> None:
     """`lmdb.verify` will not do: it rejects the spare pages that LMDB leaves in a value that has shrunk."""
     if newest.values.flags or newest.free.flags & ~_NO_FOLDER != _INTEGER_KEYS:
         raise PageError("its meta page has unknown flags")
     _Walk(descriptor, older, free=True)  # This tells whether it is truly the older one.
-    free, values = _Walk(descriptor, newest, free=True), _Walk(descriptor, newest, free=False)
+    free, values = (
+        _Walk(descriptor, newest, free=True),
+        _Walk(descriptor, newest, free=False, read_values=read_values),
+    )
     used = np.array(free.extents + values.extents, np.int64).reshape(-1, 2)
     if used.max(initial=0) * newest.page_size > os.fstat(descriptor).st_size:
         raise PageError("it ends before its last page in use")
@@ -215,8 +270,8 @@ class _Walk:
     `extents` has the first page and the end of each piece of the tree, and `listed` the free pages.
     """
 
-    def __init__(self, descriptor: int, meta: Meta, *, free: bool) -> None:
-        self._descriptor, self._meta, self._free = descriptor, meta, free
+    def __init__(self, descriptor: int, meta: Meta, *, free: bool, read_values: bool = True) -> None:
+        self._descriptor, self._meta, self._free, self._read_values = descriptor, meta, free, read_values
         self._tree = tree = meta.free if free else meta.values
         self._branches = self._leaves = self._overflow_pages = self._entries = 0
         self.extents: list[tuple[int, int]] = []
@@ -256,15 +311,12 @@ class _Walk:
         page_size, last_page = self._meta.page_size, self._meta.last_page
         first = start // page_size
         if start % page_size == HEADER.size:  # It has pages of its own.
-            leaf.require(2 <= first <= last_page)
-            header = _read(self._descriptor, first * page_size, HEADER.size)
-            stamped, kind, count = _OVERFLOW_HEADER.unpack(header)
-            end = first + count
-            fits = start + size <= end * page_size <= self._meta.file_size
-            if stamped != first or kind != _OVERFLOW or not fits:
-                raise PageError(f"page {first} does not start the value that page {leaf.number} expects")
+            count = _page_count(self._meta, size)
+            if self._read_values:
+                count = _check_value(self._descriptor, self._meta, start, size, exact=False)
+            leaf.require(2 <= first <= last_page + 1 - count)
             self._overflow_pages += count
-            self.extents.append((first, end))
+            self.extents.append((first, first + count))
         if self._free:  # The value is a count, and then that many page numbers in falling order.
             leaf.require(size >= 8 and size % 8 == 0)
             words = np.frombuffer(_read(self._descriptor, start, size), np.int64)

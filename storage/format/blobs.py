@@ -12,11 +12,13 @@ from zlib_ng.zlib_ng import crc32
 from storage.errors import RESTORE, CorruptStoreError, StoreError
 from storage.file.environment import Environment, Listener
 from storage.format import layout
-from storage.format.layout import ID, OFFSET, SEAL
+from storage.format.checksums import damaged_pages
+from storage.format.layout import ALL_PAGES, ID, OFFSET, REFERENCE_WORDS, SEAL
 
 MANIFEST, PREVIOUS = b"threadgrad.manifest", b"threadgrad.previous"
 STAMP = struct.Struct("<qq")  # A blob's id and seal precede its payload.
 TRANSACTION_BYTES = 32 << 20  # LMDB holds a transaction's pages in memory.
+_AHEAD = 16  # The disk reads so many blobs ahead of the one that is being checked.
 
 Manifest = dict[str, Any]
 
@@ -25,14 +27,14 @@ def _key(blob: int) -> bytes:
     return b"\xff" + int(blob).to_bytes(8, "big")
 
 
-def format_of(manifest: Manifest) -> int:
-    """The oldest format that can hold a commit."""
-    return 2 if manifest.get("int8_tables") else 1
+def _manifest_checksum(version: int, text: bytes) -> int:
+    """From format 3 on it covers the format's number too."""
+    return crc32(text, version if version >= 3 else 0)
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    text = json.dumps(manifest, separators=(",", ":")).encode()
-    return struct.pack("<II", format_of(manifest), crc32(text)) + text
+    text = json.dumps({**manifest, "format": layout.FORMAT}, separators=(",", ":")).encode()
+    return struct.pack("<II", layout.FORMAT, _manifest_checksum(layout.FORMAT, text)) + text
 
 
 class View:
@@ -66,14 +68,16 @@ class View:
         if value is None:
             return None
         version, checksum = struct.unpack_from("<II", value.ljust(8))
-        if version > layout.FORMAT:
+        text = value[8:]
+        # A higher number with the checksum of a known format is a damaged one.
+        if version > layout.FORMAT and checksum not in (_manifest_checksum(known, text) for known in (2, 3)):
             raise StoreError(
                 f"the store {self.environment.path} has format {version}, and this release reads up to "
                 f"format {layout.FORMAT}; upgrade threadgrad"
             )
-        if checksum != crc32(value[8:]):
+        if version > layout.FORMAT or checksum != _manifest_checksum(version, text):
             raise self.damaged("its manifest does not match its checksum")
-        return json.loads(value[8:])
+        return {"format": version, **json.loads(text)}
 
     def read(self, blobs: Iterable[int], what: str) -> bytearray:
         """The checked payloads of the blobs, joined."""
@@ -95,7 +99,7 @@ class View:
             raise self.damaged(f"blob {blobs[len(starts)]} of {what} is missing")
         return [(start + STAMP.size) // 8 for start in starts]
 
-    def payload(self, reference: np.ndarray, what: str, *, verify: bool = False) -> np.ndarray:
+    def payload(self, reference: np.ndarray, what: str, *, verify: bool = True) -> np.ndarray:
         """A blob's bytes, in the map. Corrects the reference's offset if a copying tool has moved it."""
         file = self.environment.file()
         blob, seal = int(reference[ID]), int(reference[SEAL])
@@ -118,6 +122,35 @@ class View:
                 raise self.damaged(f"blob {blob} of {what} does not match its checksum")
         return payload
 
+    def check_whole(self, blobs: np.ndarray, numbers: np.ndarray, checked: int, what: str) -> None:
+        """Checks some rows of a matrix of references, and notes that in their column `checked`."""
+        numbers = numbers[blobs[numbers, checked] != ALL_PAGES]
+        references = blobs[numbers, :REFERENCE_WORDS]
+        for number, reference, _ in zip(numbers, references, self.payloads(references, what), strict=True):
+            blobs[number, :REFERENCE_WORDS], blobs[number, checked] = reference, ALL_PAGES
+
+    def check_page(
+        self, reference: np.ndarray, page: int, size: int, checksums: np.ndarray | None, what: str
+    ) -> None:
+        """Raises if a kernel was right to reject a page. Without `checksums`, they follow the first `size` bytes."""
+        payload = self.payload(reference, what, verify=False)
+        checksums = payload[size:] if checksums is None else checksums
+        if damaged_pages(int(reference[ID]), payload[:size], checksums)[page]:
+            raise self.damaged(f"page {page} of blob {reference[ID]} of {what} does not match its checksum")
+
+    def payloads(self, references: np.ndarray, what: str) -> Iterator[np.ndarray]:
+        """Each `payload`, checked, while the disk reads the following ones."""
+        extents = np.stack([8 * references[:, OFFSET], references[:, SEAL] >> 32], axis=1).tolist()
+        for number, reference in enumerate(references):
+            for start, size in extents[number + _AHEAD if number else 1 : number + _AHEAD + 1]:
+                self.environment.will_read(start, size)
+            yield self.payload(reference, what)
+
+
+def full_bytes() -> int:
+    """The size of a full segment. It fills the last page that a blob of `BLOCK_BYTES` begins."""
+    return layout.BLOCK_BYTES + max(layout.BLOCK_BYTES // layout.BLOB_PAGES - layout.BYTES_BEFORE_PAYLOAD, 0)
+
 
 def _seal(payload: memoryview) -> int:
     return len(payload) << 32 | crc32(payload)
@@ -133,7 +166,7 @@ class Blobs:
     def __init__(self, view: View, manifest: Manifest) -> None:
         self.view = view
         self.next_id: int = manifest["next_blob"]
-        self.committed = self.next_id
+        self.committed = self._first_own = self.next_id
         self.retired: list[int] = []
         self.trash: list[int] = list(manifest["orphans"])
         self.bytes_written = 0
@@ -168,26 +201,29 @@ class Blobs:
     @contextmanager
     def transaction(self, size: int) -> Iterator[Any]:
         """A write transaction that first deletes what is no longer needed."""
+        environment = self.view.environment
+        if self._sweep:
+            environment.check_before_writing()
+            environment.check_before_deleting([MANIFEST, PREVIOUS, *environment.keys(_key(self.committed))])
         trash = list(self.trash)
-        with self.view.environment.writing(size + 64 * len(trash)) as transaction:
-            for blob in trash:
-                transaction.delete(_key(blob))
+        with environment.writing(size + 64 * len(trash)) as transaction:
+            self.delete(transaction, trash)
             if self._sweep:
                 delete_from(transaction, self.committed)
             yield transaction
         del self.trash[: len(trash)]
         self._sweep = False
 
+    def delete(self, transaction: Any, blobs: list[int]) -> None:
+        self.view.environment.check_before_deleting([_key(blob) for blob in blobs if blob < self._first_own])
+        for blob in blobs:
+            transaction.delete(_key(blob))
+
 
 def delete_from(transaction: Any, first: int) -> None:
     cursor = transaction.cursor()
     while cursor.set_range(_key(first)):
         cursor.delete()
-
-
-def delete(transaction: Any, blobs: Iterable[int]) -> None:
-    for blob in blobs:
-        transaction.delete(_key(blob))
 
 
 class Writer:
@@ -201,6 +237,10 @@ class Writer:
         self._room = 0
         self._scratch = np.empty(0, np.uint8)
         self._size = self._stored = 0
+
+    @property
+    def next_id(self) -> int:
+        return self._blobs.next_id
 
     def buffer(self, size: int) -> np.ndarray:
         # At least half a page makes LMDB give the value pages of its own, and so an aligned address.

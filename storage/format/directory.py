@@ -8,19 +8,27 @@ from storage.errors import StoreError
 from storage.format import layout
 from storage.format.blobs import View, Writer
 from storage.format.layout import (
-    COLUMNS,
+    CHECKED,
     DEAD,
     ID,
     LIVE,
-    LOADED,
     PLACE_BITS,
     REFERENCE_WORDS,
     ROWS,
-    UNLOADED,
+    STRIDE,
     SegmentEntry,
 )
 
 CHUNK_BYTES = 1 << 14
+
+
+def _dead_words(row_bits: int) -> int:
+    return -(-(1 << row_bits) // 64)
+
+
+def earlier_chunk_rows(row_bits: int) -> int:
+    """Formats 1 and 2 do not store it. Their entries have nothing between `columns` and `dead`."""
+    return max(1, (1 << 14) // (8 * (STRIDE + _dead_words(row_bits))))
 
 
 def _untouched_zeros(rows: int, width: int) -> np.ndarray:
@@ -37,22 +45,38 @@ class Directory:
     commit only if it changed.
     """
 
-    def __init__(self, row_bits: int, chunks: list[int], what: str) -> None:
+    def __init__(self, row_bits: int, chunks: list[int], what: str, chunk_rows: int | None = None) -> None:
         self.row_bits, self.chunks, self._what = row_bits, chunks, what
-        width = DEAD + -(-(1 << row_bits) // 64)
-        self.chunk_rows = max(1, CHUNK_BYTES // (8 * width))
+        width = DEAD + _dead_words(row_bits)
+        self.chunk_rows = chunk_rows or max(1, CHUNK_BYTES // (8 * width))
         self.entries = _untouched_zeros(len(chunks) * self.chunk_rows, width)
-        self.status = np.zeros(len(self.entries), np.uint8)
+        self.loaded = np.zeros(len(self.entries), np.bool_)
         self.dirty = np.zeros(len(self.entries), np.bool_)
         self.complete = not chunks
+        self._inherited = np.empty((0, REFERENCE_WORDS + 1), np.int64)
+
+    def inherit_checks(self, earlier: "Directory") -> None:
+        """Pages that were checked in an earlier commit of the same file need no second check."""
+        known = self._inherited = np.zeros((len(earlier.entries), REFERENCE_WORDS + 1), np.int64)
+        before, loaded = earlier._inherited[: len(known)], np.flatnonzero(earlier.loaded)
+        known[: len(before)] = before
+        known[loaded] = earlier.entries[loaded[:, None], [*range(REFERENCE_WORDS), CHECKED]]
 
     def load(self, view: View, segment: int) -> None:
+        if self.loaded[segment]:
+            return
         chunk = segment // self.chunk_rows
         span = slice(chunk * self.chunk_rows, (chunk + 1) * self.chunk_rows)
-        if self.status[segment] == UNLOADED:
-            data = view.read([self.chunks[chunk]], f"the directory of {self._what}")
-            self.entries[span] = np.frombuffer(data, np.int64).reshape(self.chunk_rows, -1)
-            self.status[span] = LOADED
+        data = view.read([self.chunks[chunk]], f"the directory of {self._what}")
+        entries, stored = self.entries[span], np.frombuffer(data, np.int64).reshape(self.chunk_rows, -1)
+        if stored.shape == entries.shape:
+            entries[:] = stored
+        else:
+            entries[:, :STRIDE], entries[:, DEAD:] = stored[:, :STRIDE], stored[:, STRIDE:]
+        if len(known := self._inherited[span]):
+            same = np.flatnonzero((known[:, ID] == entries[: len(known), ID]) & (known[:, -1] != 0))
+            entries[same, :REFERENCE_WORDS], entries[same, CHECKED] = known[same, :-1], known[same, -1]
+        self.loaded[span] = True
 
     def load_all(self, view: View) -> None:
         if not self.complete:
@@ -78,9 +102,9 @@ class Directory:
         size, old = -(-roomy // self.chunk_rows) * self.chunk_rows, len(self.entries)
         entries = _untouched_zeros(size, self.entries.shape[1])
         entries[:old] = self.entries
-        status = np.concatenate([self.status, np.full(size - old, LOADED, np.uint8)])
+        loaded = np.concatenate([self.loaded, np.ones(size - old, np.bool_)])
         dirty = np.concatenate([self.dirty, np.ones(size - old, np.bool_)])
-        self.entries, self.status, self.dirty = entries, status, dirty
+        self.entries, self.loaded, self.dirty = entries, loaded, dirty
 
     def places(self, segments: np.ndarray, rows: list[int]) -> np.ndarray:
         """The places of all rows of segments that have so many."""
@@ -90,13 +114,11 @@ class Directory:
         rows = places & (1 << self.row_bits) - 1
         return self.entries[places >> self.row_bits, DEAD + (rows >> 6)] >> (rows & 63) & 1 == 1
 
-    def new_entries(
-        self, references: np.ndarray, rows: list[int], columns: int, dead: np.ndarray
-    ) -> np.ndarray:
-        """`dead` has a flag for each row of each segment."""
-        entries = np.zeros((len(rows), self.entries.shape[1]), np.int64)
-        entries[:, :REFERENCE_WORDS], entries[:, COLUMNS] = references, columns
-        entries[:, ROWS] = entries[:, LIVE] = rows
+    def new_entries(self, references: np.ndarray, described: np.ndarray, dead: np.ndarray) -> np.ndarray:
+        """`described` comes from `segments.write`. `dead` has a flag for each row of each segment."""
+        entries, rows = np.zeros((len(described), self.entries.shape[1]), np.int64), described[:, ROWS]
+        entries[:, :DEAD] = described
+        entries[:, :REFERENCE_WORDS] = references
         if dead.any():
             bits = np.zeros((len(rows), 64 * (entries.shape[1] - DEAD)), np.bool_)
             for segment, part in zip(bits, np.split(dead, np.cumsum(rows[:-1], dtype=int)), strict=True):
@@ -112,7 +134,7 @@ class Directory:
         for segment, entry in zip(added, entries, strict=True):
             self.entries[segment] = entry
         for segment in removed + added:
-            self.status[segment], self.dirty[segment] = LOADED, True
+            self.dirty[segment] = True
 
     def kill(self, segment: int, rows: np.ndarray) -> None:
         """Marks live rows as dead."""
@@ -130,7 +152,9 @@ class Directory:
         chunks = self.chunks + [0] * (len(self.entries) // self.chunk_rows - len(self.chunks))
         for chunk in np.flatnonzero(self.dirty.reshape(-1, self.chunk_rows).any(axis=1)):
             entries = self.entries[chunk * self.chunk_rows : (chunk + 1) * self.chunk_rows]
-            writer.buffer(entries.nbytes)[:] = entries.reshape(-1).view(np.uint8)
+            stored = writer.buffer(entries.nbytes).view(np.int64).reshape(entries.shape)
+            stored[:] = entries
+            stored[:, CHECKED] = 0
             chunks[chunk] = writer.add()
         return chunks
 

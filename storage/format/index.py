@@ -11,11 +11,15 @@ import numpy as np
 
 from ag.native.jit.builtin import IntegerMatrix, Integers, Native
 from ag.native.jit.intrinsics import address_of, data_of
+from ag.native.memory import address
 from storage.format import layout
 from storage.format.blobs import View, Writer
+from storage.format.checksums import page_checksums
 from storage.format.directory import Directory, is_live
 from storage.format.keys import mix
 from storage.format.layout import (
+    BLOCK_CHECKED,
+    BLOCK_ENTRIES,
     EMPTY,
     ENTRIES,
     FIRST_BLOCK,
@@ -27,10 +31,13 @@ from storage.format.layout import (
     PLACE_BITS,
     PLACE_MASK,
     REFERENCE_WORDS,
+    SEAL,
     IndexBlock,
     IndexRun,
     SegmentEntry,
 )
+
+_CHECKSUMS_BYTES = 4 * layout.BLOB_PAGES
 
 
 class Index:
@@ -43,12 +50,32 @@ class Index:
         self.runs, self.block_bits, self.what = np.ascontiguousarray(runs), block_bits, what
         self.blocks = np.zeros((len(blocks), len(IndexBlock.FIELDS)), np.int64)
         self.blocks[:, :REFERENCE_WORDS] = blocks[:, :REFERENCE_WORDS]
+        self.blocks[:, BLOCK_ENTRIES] = 1 << block_bits
+        for first, length in self.runs[:, [FIRST_BLOCK, LENGTH]].tolist():
+            full, rest = divmod(length, 1 << block_bits)
+            if rest:
+                self.blocks[first + full, BLOCK_ENTRIES] = rest
 
     @staticmethod
     def empty(what: str) -> "Index":
         bits = (layout.BLOCK_BYTES // 8).bit_length() - 1
         runs, blocks = np.empty((0, len(IndexRun.FIELDS)), np.int64), np.empty((0, REFERENCE_WORDS), np.int64)
         return Index(runs, blocks, bits, what)
+
+    def inherit_checks(self, earlier: "Index") -> None:
+        """Blocks that were checked in an earlier commit of the same file need no second check."""
+        _, ours, theirs = np.intersect1d(self.blocks[:, ID], earlier.blocks[:, ID], True, return_indices=True)
+        self.blocks[ours] = earlier.blocks[theirs]
+
+    def check(self, view: View, number: int, page: int) -> None:
+        """For a page that a kernel could not use."""
+        block, what = self.blocks[number], f"the index of {self.what}"
+        if (size := 8 * int(block[BLOCK_ENTRIES])) == block[SEAL] >> 32:
+            view.check_whole(self.blocks, np.array([number]), BLOCK_CHECKED, what)
+        elif size + _CHECKSUMS_BYTES == block[SEAL] >> 32:
+            view.check_page(block, page, size, None, what)
+        else:
+            raise view.damaged(f"{what} contradicts its blobs")
 
     def live_counts(self, directory: Directory) -> np.ndarray:
         run = np.searchsorted(self.runs[:, LAST_ID], directory.entries[:, ID])
@@ -67,8 +94,9 @@ class Index:
     def live_entries(self, view: View, directory: Directory, run: int) -> Iterator[np.ndarray]:
         """The run's entries that point at live rows, in order, a block at a time."""
         first, length, last_id = self.runs[run, [FIRST_BLOCK, LENGTH, LAST_ID]].tolist()
-        for block in self.blocks[first : first - (-length >> self.block_bits)]:
-            entries = view.payload(block, f"the index of {self.what}", verify=True).view(np.int64)
+        blocks = self.blocks[first : first - (-length >> self.block_bits)]
+        for block, payload in zip(blocks, view.payloads(blocks, f"the index of {self.what}"), strict=True):
+            entries = payload.view(np.int64)[: block[BLOCK_ENTRIES]]
             out = np.empty(len(entries), np.int64)
             if count := filter_live.call(entries, directory.entries, directory.row_bits, last_id, out):
                 yield out[:count]
@@ -79,7 +107,9 @@ class Index:
         block, start, end = np.full(size, EMPTY), 0, 0
 
         def emit(entries: int) -> None:
-            writer.buffer(8 * entries)[:] = block[:entries].view(np.uint8)
+            payload = writer.buffer(8 * entries + _CHECKSUMS_BYTES)
+            payload[: 8 * entries] = block[:entries].view(np.uint8)
+            page_checksums.call(writer.next_id, address(payload), 8 * entries, address(payload) + 8 * entries)
             writer.add()
             block[:] = EMPTY
 

@@ -1,12 +1,21 @@
 """The numbers that define the file format. docs/storage-format.md explains them."""
 
+from typing import Annotated
+
+import numpy as np
+
 from ag.native.structs import Array, Struct
 
-FORMAT = 2  # Only a store with an int8 table needs this newest format. Any other is written in format 1.
+FORMAT = 3  # Earlier formats are only read.
 
 BLOCK_BYTES = 1 << 18  # Most blobs have this size, so that the pages of a dead one fit the next.
 # This limits a key, and a row with its state, since a blob's size must fit in 31 bits.
 MAX_PART_BYTES = 1 << 29
+
+# A segment or an index block is checked in pages of 4 KiB.
+# They are those of the file, in which LMDB's header and a stamp precede it.
+PAGE_BITS, BLOB_PAGES, BYTES_BEFORE_PAYLOAD = 12, 64, 32
+ALL_PAGES = -1  # A bit for each.
 
 
 class BlobReference(Struct):
@@ -15,11 +24,11 @@ class BlobReference(Struct):
     seal: int  # size << 32 | CRC-32
 
 
-class Stamp(Struct):
-    """It lies just before a blob's payload."""
+class RowHeader(Struct):
+    """The start of a row in a segment. The values and the state follow."""
 
-    id: int
-    seal: int
+    cell: int  # An integer key, or start << 32 | length of a key's text in the segment.
+    usage: int
 
 
 class SegmentEntry(BlobReference):
@@ -27,12 +36,21 @@ class SegmentEntry(BlobReference):
 
     rows: int
     live: int
-    columns: int
+    columns: int  # Of state.
+    stride: (
+        int  # The bytes from one row to the next, or 0 if it lies column by column, as in formats 1 and 2.
+    )
+    checked: int  # A bit for each page that has matched its checksum. It is stored as 0.
+    checksums: Annotated[Array[np.uint32], BLOB_PAGES]
     dead: Array[int]  # One bit per row.
 
 
 class IndexBlock(BlobReference):
-    checked: int  # How many of the block's entries are known to be in the file. It is not stored.
+    """Only the reference is stored. From format 3 on, the checksums of its pages follow its entries."""
+
+    entries: int
+    checked: int  # As for a segment.
+    reads: int  # How many of its pages the disk has been asked for.
 
 
 class IndexRun(Struct):
@@ -46,11 +64,14 @@ class IndexRun(Struct):
 # Python holds many of these as a matrix of int64, as the file does. The fields are then columns.
 ID, OFFSET, SEAL = map(BlobReference.word_of, ("id", "offset", "seal"))
 ROWS, LIVE, COLUMNS, DEAD = map(SegmentEntry.word_of, ("rows", "live", "columns", "dead"))
+STRIDE, CHECKED, CHECKSUMS = map(SegmentEntry.word_of, ("stride", "checked", "checksums"))
+BLOCK_ENTRIES, BLOCK_CHECKED = map(IndexBlock.word_of, ("entries", "checked"))
 FIRST_BLOCK, LENGTH, LAST_ID, ENTRIES = map(IndexRun.word_of, ("first_block", "length", "last_id", "entries"))
 REFERENCE_WORDS = len(BlobReference.FIELDS)
 
-# These say how far a row of the directory can be trusted, and are not stored.
-UNLOADED, LOADED, CHECKED = range(3)
+# A segment of an earlier format is checked as a whole. This value of `checked` says that a kernel has asked the disk
+# for it, so that Python checks many in one go.
+REQUESTED = -2
 
 # An entry of a run is hash << PLACE_BITS | place, and a place is segment << row_bits | row.
 HASH_BITS, PLACE_BITS = 30, 33

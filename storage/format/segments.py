@@ -1,28 +1,31 @@
 """Segments: many rows in one blob.
 
-A segment holds, in this order: each row's key cell and values; each row's usage; each state column; the
-bytes of string keys. So a lookup touches none of the optimizer's state.
+A row's key, usage, values and state lie together, so that one read from the disk brings them all. Formats 1 and 2 laid
+a segment out column by column. Such a segment is still read, until its rows have moved on.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ag.native.jit.builtin import Integers, Native
-from ag.native.jit.intrinsics import copy_bytes, words
+from ag.native.jit.intrinsics import address_of, copy_bytes, words, zero_bytes
 from ag.native.memory import address
 from ag.native.structs import Array, Struct, words_of
 from ag.native.text import TextSpan
 from storage.format import keys as key_forms
 from storage.format import layout
-from storage.format.blobs import View, Writer
+from storage.format.blobs import View, Writer, full_bytes
+from storage.format.checksums import page_checksums
 from storage.format.directory import live_rows
 from storage.format.keys import NO_BYTES, NO_SPANS, HashedKeys
-from storage.format.layout import COLUMNS, ID, LIVE, ROWS
+from storage.format.layout import CHECKSUMS, COLUMNS, DEAD, ID, LIVE, ROWS, STRIDE, RowHeader
 from storage.format.types import Column
 
 BATCH_BYTES = 8 << 20
+_MOST_TEXT_ROOM = 256
 
 
 class KeyedRows(NamedTuple):
@@ -48,8 +51,8 @@ def row_bytes(column: Column) -> int:
     return column.width * np.dtype(column.dtype).itemsize
 
 
-def _padded(size: int) -> int:
-    return (size + 7) & ~7
+def _padded(size: int, unit: int) -> int:
+    return size + -size % unit
 
 
 class RowFormat(NamedTuple):
@@ -62,31 +65,41 @@ class RowFormat(NamedTuple):
 
     @staticmethod
     def new(values: Column, text: bool) -> "RowFormat":
-        most = max(1, layout.BLOCK_BYTES // (16 + _padded(row_bytes(values))))
+        most = max(1, full_bytes() // (RowHeader.SIZE + _padded(row_bytes(values), 4)))
         return RowFormat(text, (values,), (most - 1).bit_length())
 
     @property
-    def stride(self) -> int:
-        """Words from one key cell to the next."""
-        return 1 + _padded(row_bytes(self.columns[0])) // 8
+    def unit(self) -> int:
+        """Rows start at multiples of this, so that their values are aligned."""
+        return max(np.dtype(self.columns[0].dtype).itemsize, 4)
 
     @property
     def stored_bytes(self) -> int:
         """Bytes per row, without those of a string key."""
-        return 8 * self.stride + 8 + sum(map(row_bytes, self.columns[1:]))
+        return _padded(RowHeader.SIZE + sum(_padded(row_bytes(c), 4) for c in self.columns), self.unit)
 
-    def regions(self, payload: np.ndarray, rows: int, columns: int) -> tuple[np.ndarray, np.ndarray, list]:
-        """Views of a segment's key cells, usage and arrays."""
-        at = 8 * rows * self.stride
-        main = payload[:at].view(np.int64).reshape(rows, self.stride)
-        usage = payload[at : at + 8 * rows].view(np.int64)
-        arrays = [main[:, 1:].view(self.columns[0].dtype)[:, : self.columns[0].width]]
-        at += 8 * rows
-        for column in self.columns[1 : 1 + columns]:
-            size = rows * row_bytes(column)
-            arrays.append(payload[at : at + size].view(column.dtype).reshape(rows, column.width))
-            at += _padded(size)
-        return main[:, 0], usage, arrays
+    @property
+    def earlier_stride(self) -> int:
+        """The bytes from one key cell to the next in formats 1 and 2, where only the values follow a cell."""
+        return 8 + _padded(row_bytes(self.columns[0]), 8)
+
+    def regions(self, payload: np.ndarray, entry: np.ndarray, states: int) -> list[np.ndarray]:
+        """Views of a segment's key cells, usage, values and first state columns, each (rows, width)."""
+        rows, stride = int(entry[ROWS]), int(entry[STRIDE])
+        columns = [Column("", 1, np.int64)] * 2 + list(self.columns[: 1 + states])
+        if stride:
+            starts = itertools.accumulate((_padded(row_bytes(c), 4) for c in columns), initial=0)
+            places = [(start, stride) for start in starts]
+        else:
+            stride = self.earlier_stride
+            places, at = [(0, stride), (rows * stride, 8), (8, stride)], rows * (stride + 8)
+            for size in map(row_bytes, columns[3:]):
+                places.append((at, size))
+                at += _padded(rows * size, 8)
+        return [
+            np.ndarray((rows, c.width), c.dtype, payload, start, (step, np.dtype(c.dtype).itemsize))
+            for c, (start, step) in zip(columns, places, strict=False)
+        ]
 
 
 class _Source(Struct):
@@ -98,91 +111,114 @@ class _Source(Struct):
 
 
 class _Sources(Struct):
+    """The rows of a batch, and how they are to lie in a segment."""
+
+    text: int  # The address that the spans of string keys count from.
+    has_text: int
+    stride: int
+    text_room: (
+        int  # The last bytes of a row's stride, which take the text of the next row's key if that fits.
+    )
     keys: _Source  # Integers, or `TextSpan`s.
-    vectors: _Source
-    other_count: int
-    others: Array[_Source]  # The usage, and each state column.
+    part_count: int
+    parts: Array[_Source]  # The usage, the values, and each state column.
 
 
 def _source(array: np.ndarray, nbytes: int) -> Any:
     return _Source.values(start=address(array), stride=array.strides[0], nbytes=nbytes)
 
 
-def write(writer: Writer, shape: RowFormat, batch: KeyedRows, rows: np.ndarray) -> list[int]:
-    """Writes the listed rows of a batch as segments, and gives the number of rows in each."""
-    room, stored = layout.BLOCK_BYTES - 8 * len(shape.columns), shape.stored_bytes
-    widths = list(map(row_bytes, shape.columns))
-    most, fixed = min(max(1, room // stored), 1 << shape.row_bits), 8 * (shape.stride + 1)
-    values, *state = map(_source, batch.arrays, widths)
-    keys, others = (
-        _source(batch.keys.spans if shape.text else batch.keys.tags, 8),
-        [_source(batch.usage, 8), *state],
+def _text_room(lengths: np.ndarray, shape: RowFormat) -> int:
+    """The most room for keys beside their rows that wastes no more than a 32nd, and half a unit for each."""
+    unit, count = shape.unit, len(lengths)
+    units = np.minimum(-(-lengths // unit), _MOST_TEXT_ROOM // unit + 1)
+    rooms = unit * np.arange(min(int(units.max()), _MOST_TEXT_ROOM // unit) + 1)
+    waste = rooms * count - np.cumsum(np.bincount(units, lengths))[: len(rooms)]
+    allowed = (shape.stored_bytes * count + lengths.sum()) / 32 + count * unit / 2
+    return int(rooms[waste <= allowed][-1])
+
+
+def write(writer: Writer, shape: RowFormat, batch: KeyedRows, rows: np.ndarray) -> np.ndarray:
+    """Writes the listed rows of a batch as segments. Gives their entries, without references and dead bits."""
+    if not len(rows):
+        return np.empty((0, DEAD), np.int64)
+    lengths = batch.keys.spans[rows, 1] if shape.text else None
+    text_room = 0 if lengths is None else _text_room(lengths, shape)
+    stride, room = shape.stored_bytes + text_room, full_bytes() - text_room
+    parts = [_source(batch.usage, 8), *map(_source, batch.arrays, map(row_bytes, shape.columns))]
+    sources = _Sources.values(
+        text=address(batch.keys.data), has_text=int(shape.text), stride=stride, text_room=text_room,
+        keys=_source(batch.keys.spans if shape.text else batch.keys.tags, 8), part_count=len(parts), parts=parts,
+    )  # fmt: skip
+    fields, most = np.array(words_of(sources), np.int64), min(max(1, room // stride), 1 << shape.row_bits)
+    ends = (
+        None
+        if lengths is None
+        else np.concatenate([[0], np.cumsum(stride + lengths * (lengths > text_room))])
     )
-    sources = _Sources.values(keys=keys, vectors=values, other_count=len(others), others=others)
-    fields = np.array(words_of(sources), np.int64)
-    ends = np.concatenate([[0], np.cumsum(batch.keys.spans[rows, 1] + stored)]) if shape.text else None
-    has_gaps, sizes, start = any(width % 8 for width in widths), [], 0
+    entries, start = [], 0
     while start < len(rows):
-        count, text = min(most, len(rows) - start), 0
+        count = min(most, len(rows) - start)
+        size = count * stride
         if ends is not None:
             count = min(count, max(1, int(ends.searchsorted(ends[start] + room, "right")) - 1 - start))
-            text = int(ends[start + count] - ends[start]) - count * stored
-        size = count * fixed + sum(_padded(count * width) for width in widths[1:])
-        payload = writer.buffer(_padded(size + text))
-        if has_gaps or text % 8:
-            payload[:] = 0  # No stray memory goes into the file.
-        _pack.call(
-            address(payload), fields, rows[start : start + count], address(batch.keys.data), size * shape.text
-        )
+            size = int(ends[start + count] - ends[start]) + text_room  # No row precedes the first one's key.
+        payload, entry = writer.buffer(_padded(size, 8)), np.zeros(DEAD, np.int64)
+        _pack.call(address(payload), len(payload), fields, rows[start : start + count])
+        page_checksums.call(writer.next_id, address(payload), len(payload), address(entry) + 8 * CHECKSUMS)
         writer.add()
-        sizes.append(count)
+        entry[ROWS], entry[LIVE], entry[COLUMNS], entry[STRIDE] = count, count, len(shape.columns) - 1, stride
+        entries.append(entry)
         start += count
-    return sizes
+    return np.array(entries)
 
 
 @Native
-def _pack(payload: int, fields: Integers, rows: Integers, data: int, text: int) -> None:
-    """`fields` is a `_Sources`. The bytes of string keys go from `data` to the offset `text`, which is else 0."""
+def _pack(payload: int, size: int, fields: Integers, rows: Integers) -> None:
+    """`fields` is a `_Sources`. The text that has no room beside its row follows the last row."""
     sources = _Sources.of(fields)
-    keys, vectors = sources.keys, sources.vectors
-    stride = 8 + (vectors.nbytes + 7 & ~7)
+    keys, stride = sources.keys, sources.stride
+    rest = len(rows) * stride
+    zero_bytes(payload, size)  # No stray memory goes into the file.
     for i in range(len(rows)):
-        key, cell = keys.start + rows[i] * keys.stride, words(payload + i * stride)
-        if text:
+        key, row = keys.start + rows[i] * keys.stride, RowHeader.at(payload + i * stride)
+        if sources.has_text:
             span = TextSpan.at(key)
-            cell[0] = text << 32 | span.length
-            copy_bytes(payload + text, data + span.start, span.length)
-            text += span.length
+            text = i * stride - span.length
+            if i == 0 or span.length > sources.text_room:
+                text, rest = rest, rest + span.length
+            row.cell = text << 32 | span.length
+            copy_bytes(payload + text, sources.text + span.start, span.length)
         else:
-            cell[0] = words(key)[0]
-        copy_bytes(cell + 1, vectors.start + rows[i] * vectors.stride, vectors.nbytes)
-    at = payload + len(rows) * stride
-    for k in range(sources.other_count):
-        other = sources.others[k]
-        size = other.nbytes
-        for i in range(len(rows)):
-            copy_bytes(at + i * size, other.start + rows[i] * other.stride, size)
-        at += len(rows) * size + 7 & ~7
+            row.cell = words(key)[0]
+        at = address_of(row.ref.usage)
+        for k in range(sources.part_count):
+            part = sources.parts[k]
+            copy_bytes(at, part.start + rows[i] * part.stride, part.nbytes)
+            at += part.nbytes + 3 & ~3
 
 
 def read(
-    view: View, shape: RowFormat, entry: np.ndarray, what: str, *, columns: int, verify: bool
-) -> KeyedRows:
-    """The live rows of a segment with their first `columns` arrays. They may be views of the file."""
-    payload, rows = view.payload(entry, what, verify=verify), int(entry[ROWS])
-    if not verify:
-        view.environment.will_read(8 * int(entry[layout.OFFSET]), 8 * rows * (shape.stride + 1))
+    view: View, shape: RowFormat, entries: np.ndarray, what: str, *, columns: int
+) -> Iterator[KeyedRows]:
+    """The live rows of each segment, checked, with their first `columns` arrays. They may be views of the file."""
+    for entry, payload in zip(entries, view.payloads(entries, what), strict=True):
+        yield rows_in(payload, shape, entry, columns)
+
+
+def rows_in(payload: np.ndarray, shape: RowFormat, entry: np.ndarray, columns: int) -> KeyedRows:
     stored = int(entry[COLUMNS]) if entry[ID] >= shape.state_since else 0
-    cells, usage, arrays = shape.regions(payload, rows, min(stored, max(columns - 1, 0)))
-    live = slice(None) if entry[LIVE] == rows else live_rows(entry)
-    cells, arrays = np.ascontiguousarray(cells[live]), [array[live] for array in arrays[:columns]]
+    live = slice(None) if entry[LIVE] == entry[ROWS] else live_rows(entry)
+    regions = shape.regions(payload, entry, min(stored, max(columns - 1, 0)))
+    cells, usage, *arrays = (region[live] for region in regions[: 2 + columns])
+    cells = cells[:, 0].copy()
     arrays += [np.full((len(cells), c.width), c.fill, c.dtype) for c in shape.columns[len(arrays) : columns]]
     if not shape.text:
-        return KeyedRows(HashedKeys(cells, NO_SPANS, NO_BYTES), usage[live], arrays)
-    spans = np.stack([cells >> 32 & 0xFFFFFFFF, cells & 0xFFFFFFFF], axis=1)
-    if (spans[:, 0] + spans[:, 1] > len(payload)).any():
-        raise view.damaged(f"a key in blob {entry[ID]} of {what} lies outside it")
-    return KeyedRows(key_forms.text_keys(payload, spans), usage[live], arrays)
+        return KeyedRows(HashedKeys(cells, NO_SPANS, NO_BYTES), usage[:, 0], arrays)
+    # A checksum does not show that the file was written by a store, and kernels must not read beyond it.
+    starts = np.minimum(cells >> 32 & 0xFFFFFFFF, len(payload))
+    spans = np.stack([starts, np.minimum(cells & 0xFFFFFFFF, len(payload) - starts)], axis=1)
+    return KeyedRows(key_forms.text_keys(payload, spans), usage[:, 0], arrays)
 
 
 def grouped(entries: np.ndarray, shape: RowFormat) -> Iterator[slice]:

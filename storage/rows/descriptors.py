@@ -14,10 +14,10 @@ from storage.format.layout import IndexBlock, IndexRun
 (
     NOT_READY,  # The table's descriptor is out of date, or its keys have another type.
     NEEDS_ROOM,  # The table is not open for changes by kernels, or its cache has no free slot.
-    SEGMENT_FAULT,  # A part of the directory is not loaded.
-    BLOCK_FAULT,  # A blob is not where it was.
+    SEGMENT_FAULT,  # A part of the directory is not loaded, or Python has to check a segment.
+    BLOCK_FAULT,  # Python has to check a block of the index.
     NO_SEARCH,  # The kernel that searches the file is not loaded. A table that fits its cache never compiles it.
-    DAMAGED,
+    DAMAGED,  # The directory contradicts the size of a blob.
 ) = TABLE_STATUSES
 
 INTEGER_KEYS, TEXT_KEYS = 1, 2
@@ -65,18 +65,19 @@ class NativeKeyspace(Struct):
     directory: int  # The address of the first `SegmentEntry`.
     entry_bytes: int
     segments: int
-    status: Ref[np.uint8]
+    loaded: Ref[np.uint8]
     dirty: Ref[np.uint8]
     runs: Ref[IndexRun]
     run_count: int
     blocks: Ref[IndexBlock]
     row_bits: int
     block_bits: int
-    stride: int  # In words.
+    earlier_stride: int  # That of segments in formats 1 and 2.
     state_since: int
     epoch: int  # Slots and places hold for as long as this number does. No two keyspaces have the same.
     live_rows: int
-    find_stored: int  # The kernel, or 0 until it is needed.
+    find_stored: int  # These two kernels are 0 until they are needed.
+    fetch_state: int
 
     # For each kind of call, whether the last one had to read from the disk: WARM, UNTRIED or COLD.
     cold_lookups: int

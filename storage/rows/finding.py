@@ -3,13 +3,12 @@
 Keys are taken in groups. Each pass over a group collects the addresses that the next pass will read, and
 asks for them all in one tight loop. So a group waits for memory a few times, not a few times per key.
 
-Nothing read from the file is trusted as an address: a blob is used only after its bounds and its stamp
-were checked. When that check fails, or a part of the directory is not loaded yet, the kernel notes the
-segment or block in the request, and returns a fault.
+Nothing in the file is used before it has matched its checksum. Kernels check the pages of segments themselves. If a
+page fails, or Python has to load or check something, they note which in the request, and return a fault.
 """
 
 import resource
-from mmap import MADV_WILLNEED
+from mmap import MADV_WILLNEED, PAGESIZE
 
 import numpy as np
 
@@ -22,23 +21,27 @@ from ag.native.jit.intrinsics import (
     call,
     getrusage,
     madvise,
+    pointer,
     prefetch,
     words,
 )
 from ag.sparse.requests import ABSENT, IN_FILE, Request, is_text
+from storage.format.checksums import page_checksum, page_of
 from storage.format.directory import is_live
 from storage.format.keys import mix
 from storage.format.layout import (
-    CHECKED,
+    ALL_PAGES,
+    BLOB_PAGES,
     EMPTY,
     HASH_BITS,
     PLACE_BITS,
     PLACE_MASK,
-    UNLOADED,
+    REQUESTED,
     BlobReference,
+    IndexBlock,
     IndexRun,
+    RowHeader,
     SegmentEntry,
-    Stamp,
 )
 from storage.rows.descriptors import (
     BLOCK_FAULT,
@@ -50,6 +53,7 @@ from storage.rows.descriptors import (
 )
 from storage.rows.slots import header_of
 
+_READS_FOR_WHOLE_BLOCK = 3  # One read of a whole block costs about as much as a few of single pages.
 _THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
@@ -115,45 +119,107 @@ def entry_of(keyspace: NativeKeyspace, place: int) -> SegmentEntry:
     return SegmentEntry.at(keyspace.directory + (place >> keyspace.row_bits) * keyspace.entry_bytes)
 
 
-def _check_blob(keyspace: NativeKeyspace, reference: BlobReference, needed: int, fault: int) -> int:
-    """0 if a reference leads to its blob, which has the `needed` words."""
-    start, size = reference.offset, reference.seal >> 35
-    if not 0 <= needed <= size:
+def row_of(keyspace: NativeKeyspace, place: int) -> int:
+    return place & (1 << keyspace.row_bits) - 1
+
+
+def payload_of(keyspace: NativeKeyspace, reference: BlobReference) -> int:
+    return keyspace.file + 8 * reference.offset
+
+
+def _start_of(keyspace: NativeKeyspace, entry: SegmentEntry, row: int) -> int:
+    return payload_of(keyspace, entry) + row * (entry.stride or keyspace.earlier_stride)
+
+
+def _request_blob(keyspace: NativeKeyspace, reference: BlobReference) -> None:
+    start = payload_of(keyspace, reference)
+    madvise(start & -PAGESIZE, (start & PAGESIZE - 1) + (reference.seal >> 32), MADV_WILLNEED)
+
+
+def _is_checked(keyspace: NativeKeyspace, entry: SegmentEntry, address: int, size: int) -> bool:
+    """Whether some bytes of a segment lie in pages that have matched their checksums."""
+    if entry.checked == ALL_PAGES:
+        return True
+    at = address - payload_of(keyspace, entry)
+    pages = (2 << page_of(at + size - 1)) - (1 << page_of(at))
+    return (entry.checked & pages == pages) & (entry.stride != 0)
+
+
+def check_pages(keyspace: NativeKeyspace, request: Request, place: int, address: int, size: int) -> int:
+    """Returns 0 if some bytes in the segment of a place are sound, and otherwise a fault.
+
+    A page is checked once. But while pages come from the disk, one that was checked may have been read anew.
+    """
+    if request.page == 0 and _is_checked(keyspace, entry_of(keyspace, place), address, size):
+        return 0
+    return _check_anew(keyspace, request, place, address, size)
+
+
+@Linked
+def _check_anew(keyspace: NativeKeyspace, request: Request, place: int, address: int, size: int) -> int:
+    entry, segment = entry_of(keyspace, place), place >> keyspace.row_bits
+    payload, total = payload_of(keyspace, entry), entry.seal >> 32
+    request.fault_keyspace, request.fault_number = address_of(keyspace), segment * BLOB_PAGES
+    if address + size > payload + total:
         return DAMAGED
-    if start < Stamp.SIZE // 8 or start > keyspace.file_words - size:
-        return fault
-    stamp = Stamp.at(keyspace.file + 8 * start - Stamp.SIZE)
-    return 0 if (stamp.id == reference.id) & (stamp.seal == reference.seal) else fault
+    if entry.stride == 0:
+        return 0 if entry.checked == ALL_PAGES else SEGMENT_FAULT
+    if not 0 < entry.offset <= keyspace.file_words - (total >> 3):
+        return SEGMENT_FAULT
+    for page in range(page_of(address - payload), page_of(address - payload + size - 1) + 1):
+        if request.page or not entry.checked >> page & 1:
+            if page_checksum(entry.id, payload, total, page) != entry.checksums[page]:
+                entry.checked = 0
+                request.fault_number += page
+                return SEGMENT_FAULT
+            # Pages beyond the end count as checked, so that one comparison tells when all are.
+            entry.checked |= 1 << page | -2 << page_of(total - 1)
+    return 0
+
+
+def _check_rows(keyspace: NativeKeyspace, request: Request, pending: int) -> int:
+    """Checks the keys and values at the places that were found."""
+    size = keyspace.cache.columns[0].nbytes + RowHeader.SIZE
+    for p in range(pending):
+        k = request.pending[p]
+        if request.place[k] >= 0:
+            fault = check_pages(keyspace, request, request.place[k], request.start[k], size)
+            if fault:
+                return fault
+    return 0
+
+
+def _text_of(keyspace: NativeKeyspace, request: Request, k: int) -> tuple[int, int]:
+    """The address and the length of the text of the row that was found for key k."""
+    cell = RowHeader.at(request.start[k]).cell
+    payload = payload_of(keyspace, entry_of(keyspace, request.place[k]))
+    return payload + (cell >> 32 & 0xFFFFFFFF), cell & 0xFFFFFFFF
 
 
 def _holds_key(keyspace: NativeKeyspace, request: Request, k: int, i: int) -> bool:
-    cell = words(keyspace.file)[request.start[k]]
     if not request.spans:
-        return cell == request.tags[i]
-    entry, text, length = entry_of(keyspace, request.place[k]), cell >> 32 & 0xFFFFFFFF, cell & 0xFFFFFFFF
-    return text + length <= entry.seal >> 32 and is_text(
-        request, i, keyspace.file + 8 * entry.offset + text, length
+        return RowHeader.at(request.start[k]).cell == request.tags[i]
+    text, length = _text_of(keyspace, request, k)
+    end = payload_of(keyspace, entry_of(keyspace, request.place[k])) + (
+        entry_of(keyspace, request.place[k]).seal >> 32
     )
+    return text + length <= end and is_text(request, i, text, length)
 
 
-def _check_segments(keyspace: NativeKeyspace, request: Request, pending: int) -> int:
-    """Checks the segments of the places that were found, before anything is read from them."""
-    status, count = keyspace.status, 0
-    for p in range(pending):
-        place = request.place[request.pending[p]]
-        if place >= 0 and status[place >> keyspace.row_bits] != CHECKED:
-            request.wanted[count] = keyspace.file + 8 * entry_of(keyspace, place).offset
-            count += 1
-    fetch_wanted(request, count, 8, request.page)
-    for p in range(pending):
-        place = request.place[request.pending[p]]
-        segment, entry = place >> keyspace.row_bits, entry_of(keyspace, place)
-        if place >= 0 and status[segment] != CHECKED:
-            fault = _check_blob(keyspace, entry, entry.rows * (keyspace.stride + 1), SEGMENT_FAULT)
-            if fault:
-                request.fault_number = segment
-                return fault
-            status[segment] = CHECKED
+def _has_checksums(block: IndexBlock) -> bool:
+    return block.seal >> 32 == 8 * block.entries + 4 * BLOB_PAGES
+
+
+@Linked
+def _check_index_page(keyspace: NativeKeyspace, request: Request, number: int, page: int) -> int:
+    block = keyspace.blocks[number]
+    payload, size = payload_of(keyspace, block), 8 * block.entries
+    request.fault_number = number * BLOB_PAGES + page
+    if not (_has_checksums(block) and 0 < block.offset <= keyspace.file_words - (block.seal >> 35)):
+        return BLOCK_FAULT
+    if page_checksum(block.id, payload, size, page) != pointer(payload + size, np.uint32)[page]:
+        return BLOCK_FAULT
+    block.checked |= 1 << page
     return 0
 
 
@@ -168,12 +234,10 @@ def _probe(keyspace: NativeKeyspace, run: IndexRun, request: Request, k: int) ->
     while position < length:
         number = run.first_block + (position >> keyspace.block_bits)
         block, within = keyspace.blocks[number], position & (1 << keyspace.block_bits) - 1
-        if within >= block.checked:
-            fault = _check_blob(keyspace, block, within + 1, BLOCK_FAULT)
+        if not block.checked >> page_of(8 * within) & 1:
+            fault = _check_index_page(keyspace, request, number, page_of(8 * within))
             if fault:
-                request.fault_number = number
                 return fault
-            block.checked = block.seal >> 35
         found = words(keyspace.file)[block.offset + within]
         position += 1
         if found >> PLACE_BITS > hashed or found == EMPTY:
@@ -182,61 +246,108 @@ def _probe(keyspace: NativeKeyspace, run: IndexRun, request: Request, k: int) ->
         segment, row = place >> keyspace.row_bits, place & (1 << keyspace.row_bits) - 1
         if found >> PLACE_BITS < hashed or segment >= keyspace.segments:
             continue
-        if keyspace.status[segment] == UNLOADED:
-            request.fault_number = segment
+        if not keyspace.loaded[segment]:
+            request.fault_number = segment * BLOB_PAGES
             return SEGMENT_FAULT
         entry = entry_of(keyspace, place)
         if is_live(entry, row, run.last_id):
-            request.place[k], request.start[k] = place, entry.offset + row * keyspace.stride
+            request.place[k], request.start[k] = place, _start_of(keyspace, entry, row)
             request.position[k] = position
             break
     return 0
 
 
-def _fetch_texts(keyspace: NativeKeyspace, request: Request, pending: int) -> None:
+def _fetch_texts(keyspace: NativeKeyspace, request: Request, pending: int, unchecked: bool) -> int:
     count = 0
     for p in range(pending):
-        k = request.pending[p]
-        if request.place[k] >= 0:
-            text = words(keyspace.file)[request.start[k]] >> 32
-            request.wanted[count] = keyspace.file + 8 * entry_of(keyspace, request.place[k]).offset + text
+        if request.place[request.pending[p]] >= 0:
+            request.wanted[count] = _text_of(keyspace, request, request.pending[p])[0]
             count += 1
-    fetch_wanted(request, count, 16, request.page)
+    fetch_wanted(request, count, 8, request.page)
+    if unchecked:
+        for p in range(pending):
+            k = request.pending[p]
+            if request.place[k] >= 0:
+                text, length = _text_of(keyspace, request, k)
+                fault = check_pages(keyspace, request, request.place[k], text, length) if length else 0
+                if fault:
+                    return fault
+    return 0
+
+
+def _aim(keyspace: NativeKeyspace, run: IndexRun, request: Request, pending: int, page: int) -> None:
+    """Sets where the search for each pending key starts in a run, and wants that address."""
+    bits = keyspace.block_bits
+    for p in range(pending):
+        k = request.pending[p]
+        request.position[k] = position = _hash_of(request.mixed[k]) * run.capacity >> HASH_BITS
+        block = keyspace.blocks[run.first_block + (position >> bits)]
+        request.wanted[p] = payload_of(keyspace, block) + 8 * (position & (1 << bits) - 1)
+        if page and not block.checked >> page_of(8 * (position & (1 << bits) - 1)) & 1:
+            _announce_block(keyspace, block)
+
+
+def _announce_block(keyspace: NativeKeyspace, block: IndexBlock) -> None:
+    """Asks the disk for what the check of a page needs, or for all of a block that is in demand."""
+    block.reads += 1
+    if block.reads == (_READS_FOR_WHOLE_BLOCK if _has_checksums(block) else 1):
+        _request_blob(keyspace, block)
+    elif block.reads == 1:
+        madvise(payload_of(keyspace, block) + 8 * block.entries & -PAGESIZE, 1, MADV_WILLNEED)
+
+
+def _announce_rows(keyspace: NativeKeyspace, request: Request, pending: int) -> int:
+    """Asks the disk for the rows at the places that were found. Returns how many keys are still pending."""
+    left = 0
+    for p in range(pending):
+        k = request.pending[p]
+        if request.place[k] < 0:
+            request.pending[left] = k
+            left += 1
+        elif entry_of(keyspace, request.place[k]).stride == 0:
+            entry = entry_of(keyspace, request.place[k])
+            if entry.checked == 0:
+                entry.checked = REQUESTED
+                _request_blob(keyspace, entry)
+    return left
 
 
 @Linked
 @hot
-def find_stored(keyspace: NativeKeyspace, request: Request, first: int, pending: int) -> int:
-    """Gives the pending keys of a group their places, if they have any."""
+def find_stored(keyspace: NativeKeyspace, request: Request, first: int, pending: int, announce: int) -> int:
+    """Gives the pending keys of a group their places, if they have any.
+
+    With `announce` it only asks the disk for the rows, and does not wait to see whether they have the right keys.
+    """
     if request.blocks_read < 0:
         request.blocks_read = blocks_read()
+    page, size = request.page if announce else 0, keyspace.cache.columns[0].nbytes + RowHeader.SIZE
     for number in range(keyspace.run_count - 1, -1, -1):
-        run, bits = keyspace.runs[number], keyspace.block_bits
-        for p in range(pending):
-            k = request.pending[p]
-            request.position[k] = position = _hash_of(request.mixed[k]) * run.capacity >> HASH_BITS
-            block = keyspace.blocks[run.first_block + (position >> bits)]
-            request.wanted[p] = keyspace.file + 8 * (block.offset + (position & (1 << bits) - 1))
-        fetch_wanted(request, pending, 16, request.page)
+        run = keyspace.runs[number]
+        _aim(keyspace, run, request, pending, page)
+        fetch_wanted(request, pending, 16, page)
 
         mistaken = True
         while mistaken:  # It takes more than one pass only if another key has the hash of one of ours.
-            found, unchecked = 0, False
+            found, unchecked = 0, request.page != 0
             for p in range(pending):
                 k = request.pending[p]
                 fault = _probe(keyspace, run, request, k)
                 if fault:
                     return fault
                 if request.place[k] >= 0:
-                    unchecked |= keyspace.status[request.place[k] >> keyspace.row_bits] != CHECKED
-                    request.wanted[found] = keyspace.file + 8 * request.start[k]
+                    unchecked |= entry_of(keyspace, request.place[k]).checked != ALL_PAGES
+                    request.wanted[found] = request.start[k]
                     found += 1
-            fetch_wanted(request, found, 8 * keyspace.stride, request.page)
-            fault = _check_segments(keyspace, request, pending) if unchecked else 0
+            fetch_wanted(request, found, size, page)
+            if announce:
+                pending = _announce_rows(keyspace, request, pending)
+                break
+            fault = _check_rows(keyspace, request, pending) if unchecked else 0
+            if request.spans and not fault:
+                fault = _fetch_texts(keyspace, request, pending, unchecked)
             if fault:
                 return fault
-            if request.spans:
-                _fetch_texts(keyspace, request, pending)
 
             mistaken, left = False, 0
             for p in range(pending):
@@ -251,7 +362,7 @@ def find_stored(keyspace: NativeKeyspace, request: Request, first: int, pending:
 
 @Linked
 @hot
-def find(keyspace: NativeKeyspace, request: Request, first: int, count: int) -> int:
+def find(keyspace: NativeKeyspace, request: Request, first: int, count: int, announce: int) -> int:
     """Searches for those keys of a group that have no slot, and no place that still holds. Returns 0 or a fault."""
     pending = 0
     for k in range(count):
@@ -260,12 +371,9 @@ def find(keyspace: NativeKeyspace, request: Request, first: int, count: int) -> 
         request.slot[k] = ABSENT if slot <= IN_FILE else slot
         request.frozen_slot[k] = request.place[k] = ABSENT
         if slot <= IN_FILE:
-            entry, row = entry_of(keyspace, IN_FILE - slot), IN_FILE - slot & (1 << keyspace.row_bits) - 1
+            entry, row = entry_of(keyspace, IN_FILE - slot), row_of(keyspace, IN_FILE - slot)
             if is_live(entry, row, entry.id):
-                request.place[k], request.start[k] = (
-                    IN_FILE - slot,
-                    entry.offset + row * keyspace.stride,
-                )
+                request.place[k], request.start[k] = IN_FILE - slot, _start_of(keyspace, entry, row)
                 cache = keyspace.cache
                 prefetch(cache.buckets + (request.mixed[k] & cache.bucket_mask))
         request.pending[pending] = k
@@ -279,6 +387,6 @@ def find(keyspace: NativeKeyspace, request: Request, first: int, count: int) -> 
     if pending == 0 or keyspace.run_count == 0 or request.are_new:
         return 0
     request.fault_keyspace = address_of(keyspace)
-    return (
-        call(keyspace.find_stored, keyspace, request, first, pending) if keyspace.find_stored else NO_SEARCH
-    )
+    if not keyspace.find_stored:
+        return NO_SEARCH
+    return call(keyspace.find_stored, keyspace, request, first, pending, announce)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -9,29 +10,42 @@ from ag.native.jit.builtin import Integers, Native
 from ag.native.memory import address
 from ag.native.threads.spin_rwlock import SpinRWLock
 from ag.sparse.requests import ABSENT, Request, RequestHeader
+from storage.errors import CorruptStoreError
 from storage.format import segments
 from storage.format.blobs import Blobs, View, Writer
-from storage.format.directory import Directory, live_rows
+from storage.format.directory import Directory, earlier_chunk_rows, live_rows
 from storage.format.index import Index
 from storage.format.keys import HashedKeys
-from storage.format.layout import DELETED, ID, LIVE, REFERENCE_WORDS
+from storage.format.layout import (
+    BLOB_PAGES,
+    CHECKED,
+    CHECKSUMS,
+    DEAD,
+    DELETED,
+    ID,
+    LIVE,
+    REFERENCE_WORDS,
+    REQUESTED,
+    SEAL,
+    STRIDE,
+)
 from storage.format.segments import RowFormat
 from storage.format.types import Column, Record
 from storage.rows import slots as slot_kernels
 from storage.rows.cache import Cache
 from storage.rows.descriptors import (
+    BLOCK_FAULT,
     COLD,
     DAMAGED,
     NEEDS_ROOM,
     NO_SEARCH,
-    SEGMENT_FAULT,
     UNTRIED,
     NativeKeyspace,
     new_request,
 )
 from storage.rows.finding import find_stored
 from storage.rows.keylog import KeyLog
-from storage.rows.lookups import claim
+from storage.rows.lookups import claim, fetch_state
 
 # A long change lets go of the lock after so many bytes of rows, so that lookups go on.
 _BYTES_PER_TURN = 2 << 20
@@ -71,12 +85,20 @@ class Keyspace:
             blobs, lock, RowFormat(meta["text"], columns, meta["row_bits"], meta["state_since"]), what
         )
         keyspace.native.live_rows = meta["rows"]
-        keyspace.directory = Directory(meta["row_bits"], root.arrays[f"{name}.chunks"].tolist(), what)
+        chunk_rows = meta.get("chunk_rows") or earlier_chunk_rows(meta["row_bits"])
+        keyspace.directory = Directory(
+            meta["row_bits"], root.arrays[f"{name}.chunks"].tolist(), what, chunk_rows
+        )
         keyspace.index = Index(
             root.arrays[f"{name}.runs"], root.arrays[f"{name}.blocks"], meta["block_bits"], what
         )
         keyspace.describe()
         return keyspace
+
+    def inherit_checks(self, earlier: "Keyspace") -> None:
+        """For the same keyspace in a later commit of the same file."""
+        self.directory.inherit_checks(earlier.directory)
+        self.index.inherit_checks(earlier.index)
 
     def save(self, writer: Writer, root: Record, name: str) -> list[int]:
         """Describes a keyspace whose caches are empty in `root`. Gives the directory's new chunks."""
@@ -85,6 +107,7 @@ class Keyspace:
             **self.row_format._asdict(),
             "rows": len(self),
             "block_bits": self.index.block_bits,
+            "chunk_rows": self.directory.chunk_rows,
         }
         root.arrays[f"{name}.chunks"] = np.array(chunks, np.int64)
         root.arrays[f"{name}.runs"] = self.index.runs
@@ -128,33 +151,50 @@ class Keyspace:
         native.file, native.file_words = address(self.file), len(self.file) // 8
         native.directory, native.segments = address(directory.entries), len(directory.entries)
         native.entry_bytes, native.row_bits = 8 * directory.entries.shape[1], directory.row_bits
-        native.status, native.dirty = address(directory.status), address(directory.dirty)
+        native.loaded, native.dirty = address(directory.loaded), address(directory.dirty)
         native.runs, native.run_count = address(index.runs), len(index.runs)
         native.blocks, native.block_bits = address(index.blocks), index.block_bits
-        native.stride, native.state_since = shape.stride, shape.state_since
+        native.earlier_stride, native.state_since = shape.earlier_stride, shape.state_since
         if new_slots:
             native.epoch = next(_epochs)
 
     def load_search(self) -> None:
         """It may have to be compiled, so no lock of the table is held."""
+        self.native.fetch_state = fetch_state.address()
         self.native.find_stored = find_stored.address()
 
     def slow_path(self, fault: int, request: RequestHeader) -> None:
         """Loads or corrects what a kernel could not use, with the lock held. Another thread may have come first."""
-        number, directory = request.fault_number, self.directory
-        references = directory.entries if fault == SEGMENT_FAULT else self.index.blocks
         if fault == DAMAGED:
             raise self.view.damaged(f"the directory of {self.what} contradicts its blobs")
-        if number >= len(references):
+        self.file = self.view.environment.file()  # What passes its check here, kernels must be able to read.
+        self.describe()
+        directory, (number, page) = self.directory, divmod(request.fault_number, BLOB_PAGES)
+        if fault == BLOCK_FAULT:
+            if number < len(self.index.blocks):
+                self.index.check(self.view, number, page)
+        elif number >= len(directory.entries):
             pass
-        elif references[number, ID]:
-            self.view.payload(references[number], self.what)
-            self.file = self.view.environment.file()
-            self.describe()
+        elif directory.loaded[number]:
+            self._check_segment(number, page)
         elif 8 * request.key_count < len(directory.chunks):
             directory.load(self.view, number)
         else:  # A lookup starts again after each fault, which for many keys would cost more than this.
-            directory.load_all(self.view)
+            directory.load(self.view, number)
+            with suppress(CorruptStoreError):  # The keys may need none of what is damaged.
+                directory.load_all(self.view)
+
+    def _check_segment(self, number: int, page: int) -> None:
+        entry = self.directory.entries[number]
+        if entry[STRIDE]:
+            self.view.check_page(entry, page, int(entry[SEAL] >> 32), entry[CHECKSUMS:DEAD], self.what)
+        elif entry[ID]:
+            entries = self.directory.entries
+            requested = np.flatnonzero((entries[:, CHECKED] == REQUESTED) & (entries[:, STRIDE] == 0))
+            entries[requested, CHECKED] = 0
+            with suppress(CorruptStoreError):  # The keys may need none of what is damaged.
+                self.view.check_whole(entries, requested, CHECKED, self.what)
+            self.view.check_whole(entries, np.array([number]), CHECKED, self.what)
 
     def _turns(self, count: int) -> Iterator[slice]:
         most = max(_BYTES_PER_TURN // self.cache.row_bytes, 1)
@@ -203,10 +243,10 @@ class Keyspace:
         directory = self.loaded_directory()
         usage = self.cache.batch().usage
         self.discard(np.flatnonzero((usage != DELETED) & doomed(usage)))
-        for number in np.flatnonzero(directory.entries[:, LIVE]).tolist():
-            entry = directory.entries[number]
-            segment = segments.read(self.view, self.row_format, entry, self.what, columns=0, verify=False)
-            if len(rows := live_rows(entry)[picked := doomed(segment.usage)]):
+        numbers = np.flatnonzero(directory.entries[:, LIVE])
+        found = segments.read(self.view, self.row_format, directory.entries[numbers], self.what, columns=0)
+        for number, segment in zip(numbers.tolist(), found, strict=True):
+            if len(rows := live_rows(directory.entries[number])[picked := doomed(segment.usage)]):
                 if self.log is not None:
                     self.log.add(segment.keys.take(picked))
                 with self.lock:

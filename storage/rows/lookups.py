@@ -3,19 +3,31 @@
 from mmap import PAGESIZE
 
 from ag.native.jit import Linked, hot
-from ag.native.jit.intrinsics import Words, address_of, copy_bytes, words
+from ag.native.jit.intrinsics import Words, address_of, call, copy_bytes, prefetch, words
 from ag.sparse.requests import ABSENT, GROUP, IN_FILE, SKIPPED, Request
 from storage.format.layout import (
     DELETED,
     EMPTY,
     MAX_PART_BYTES,
+    PAGE_BITS,
+    RowHeader,
 )
 from storage.rows.descriptors import COLD, NEEDS_ROOM, WARM, NativeCache, NativeKeyspace
-from storage.rows.finding import blocks_read, bucket_of, entry_of, fetch_wanted, find
+from storage.rows.finding import (
+    blocks_read,
+    bucket_of,
+    check_pages,
+    entry_of,
+    fetch_wanted,
+    find,
+    payload_of,
+    row_of,
+)
 from storage.rows.slots import column_at, header_of
 
 FEW_KEYS = 16  # Fewer neither gain from announcing their reads, nor show whether the file is in memory.
 USAGE_COLUMN = -1
+WINDOW = 32 * GROUP  # The disk is asked for the rows of so many keys before the first of them is waited for.
 
 
 def begin_reads(request: Request, count: int, coldness: Words) -> None:
@@ -34,28 +46,43 @@ def end_reads(request: Request, count: int, coldness: Words) -> None:
 
 
 @Linked
+def announce(keyspace: NativeKeyspace, request: Request, first: int) -> int:
+    """Asks the disk for the rows of a window of keys, which fills its queue. Returns 0 or a fault."""
+    stop = min(first + WINDOW, request.key_count)
+    for start in range(first, stop, GROUP):
+        fault = find(keyspace, request, start, min(GROUP, stop - start), 1)
+        if fault:
+            return fault
+    return 0
+
+
+def _stored_values(keyspace: NativeKeyspace, request: Request, k: int) -> int:
+    return request.start[k] + (RowHeader.SIZE if entry_of(keyspace, request.place[k]).stride else 8)
+
+
+@Linked
 def _stored_source(keyspace: NativeKeyspace, request: Request, k: int, column: int) -> int:
     """Where the file has the usage or state of key k of a group. State that it lacks comes from the blank row."""
-    place, columns = request.place[k], keyspace.cache.columns
-    entry, row = entry_of(keyspace, place), place & (1 << keyspace.row_bits) - 1
-    if column == USAGE_COLUMN:
-        return keyspace.file + 8 * (entry.offset + entry.rows * keyspace.stride + row)
-    size = columns[column].nbytes
-    start, earlier = 8 * entry.rows * (keyspace.stride + 1) + row * size, 1
-    while earlier < column:
-        start += (entry.rows * columns[earlier].nbytes + 7) & ~7
-        earlier += 1
-    stored = (
-        (column <= entry.columns) & (entry.id >= keyspace.state_since) & (start + size <= entry.seal >> 32)
-    )
-    return keyspace.file + 8 * entry.offset + start if stored else columns[column].blank_row
+    entry, columns = entry_of(keyspace, request.place[k]), keyspace.cache.columns
+    if column != USAGE_COLUMN and (column > entry.columns or entry.id < keyspace.state_since):
+        return columns[column].blank_row
+    if entry.stride:
+        at = address_of(RowHeader.at(request.start[k]).ref.usage) + 8 * (column != USAGE_COLUMN)
+        for earlier in range(column):
+            at += columns[earlier].nbytes + 3 & ~3
+        return at
+    at, size = payload_of(keyspace, entry) + entry.rows * keyspace.earlier_stride, 8
+    for earlier in range(column):
+        at, size = at + (entry.rows * size + 7 & ~7), columns[earlier + 1].nbytes
+    return at + row_of(keyspace, request.place[k]) * size
 
 
 def _source(keyspace: NativeKeyspace, request: Request, k: int, column: int) -> int:
     """The address of a column of the row of key k of a group, or 0 if it has no row. Column 0 is the values."""
     if request.place[k] >= 0:
-        values = keyspace.file + 8 * request.start[k] + 8
-        return _stored_source(keyspace, request, k, column) if column else values
+        return (
+            _stored_source(keyspace, request, k, column) if column else _stored_values(keyspace, request, k)
+        )
     cache, slot = keyspace.cache, request.slot[k]
     if slot < 0:
         cache, slot = keyspace.frozen, request.frozen_slot[k]
@@ -85,12 +112,19 @@ def locate(keyspace: NativeKeyspace, request: Request, first: int, column: int) 
     if first == 0:
         request.epoch = keyspace.epoch
         begin_reads(request, total, keyspace.ref.cold_lookups)
-    fault = find(keyspace, request, first, count)
+    fault = 0
+    if request.page and first % WINDOW == 0:
+        for i in range(first, min(first + WINDOW, total)):
+            request.slots[i] = ABSENT
+        fault = announce(keyspace, request, first)
+    fault = fault or find(keyspace, request, first, count, 0)
+    if column and keyspace.fetch_state and not fault:
+        fault = call(keyspace.fetch_state, keyspace, request, count)
     if fault:
         return fault
     for k in range(count):
         if request.place[k] >= 0 and column == 0:
-            slots[k], sources[k] = IN_FILE - request.place[k], keyspace.file + 8 * request.start[k] + 8
+            slots[k], sources[k] = IN_FILE - request.place[k], _stored_values(keyspace, request, k)
         else:
             sources[k] = request.wanted[cached] = _source(keyspace, request, k, column)
             slots[k] = request.slot[k] if sources[k] else ABSENT
@@ -103,18 +137,30 @@ def locate(keyspace: NativeKeyspace, request: Request, first: int, column: int) 
 
 
 @Linked
-def fetch_state(keyspace: NativeKeyspace, request: Request, count: int) -> None:
-    """Asks for the usage and the state of those keys of a group that were found in the file."""
+@hot
+def fetch_state(keyspace: NativeKeyspace, request: Request, count: int) -> int:
+    """Fetches and checks the state of those keys of a group that were found in the file. Returns 0 or a fault."""
     cache = keyspace.cache
-    for column in range(cache.column_count):
-        found = 0
+    for column in range(1, cache.column_count):
+        found, size, blank = 0, cache.columns[column].nbytes, cache.columns[column].blank_row
         for k in range(count):
             if request.place[k] >= 0:
-                request.wanted[found] = _stored_source(
-                    keyspace, request, k, column if column else USAGE_COLUMN
+                request.wanted[found], request.pending[found] = (
+                    _stored_source(keyspace, request, k, column),
+                    k,
                 )
-                found += request.wanted[found] != cache.columns[column].blank_row
-        fetch_wanted(request, found, cache.columns[column].nbytes if column else 8, request.page)
+                # State in the page where the values end has come with them, and was checked with them.
+                end = request.start[k] + RowHeader.SIZE + cache.columns[0].nbytes - 1
+                beyond = (request.wanted[found] + size - 1) >> PAGE_BITS != end >> PAGE_BITS
+                if request.wanted[found] != blank:
+                    prefetch(request.wanted[found])
+                    found += beyond
+        fetch_wanted(request, found, size, request.page)
+        for p in range(found):
+            fault = check_pages(keyspace, request, request.place[request.pending[p]], request.wanted[p], size)
+            if fault:
+                return fault
+    return 0
 
 
 def _add_key(cache: NativeCache, request: Request, i: int) -> int:
@@ -168,11 +214,12 @@ def claim(keyspace: NativeKeyspace, request: Request, create: int) -> int:
     if missing:
         for first in range(0, total, GROUP):
             count = min(GROUP, total - first)
-            fault = find(keyspace, request, first, count)
+            fault = announce(keyspace, request, first) if request.page and first % WINDOW == 0 else 0
+            fault = fault or find(keyspace, request, first, count, 0)
+            if keyspace.fetch_state and not fault:
+                fault = call(keyspace.fetch_state, keyspace, request, count)
             if fault:
                 return fault
-            if keyspace.run_count:
-                fetch_state(keyspace, request, count)
             for k in range(count):
                 slot, i = request.slot[k], first + k
                 is_elsewhere = slot == ABSENT and _source(keyspace, request, k, 0) != 0

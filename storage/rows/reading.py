@@ -16,7 +16,7 @@ from storage.format.settings import NORMAL, UNIFORM
 from storage.format.values import SCALE_BYTES
 from storage.rows.descriptors import INTEGER_KEYS, NEEDS_ROOM, NOT_READY, SCALED, TEXT_KEYS, NativeTable
 from storage.rows.finding import find
-from storage.rows.lookups import claim, end_reads, fetch_state, locate
+from storage.rows.lookups import WINDOW, claim, end_reads, fetch_state, locate
 from storage.rows.slots import column_at, header_of, renew
 
 
@@ -177,21 +177,27 @@ def create(table: NativeTable, request: Integers) -> int:
 
 @Native
 def read_ahead(table: NativeTable, given: Integers, with_state: bool) -> int:
-    """Brings the keys' pages into memory. It holds the lock for one group at a time."""
+    """Brings the keys' pages into memory, and checks them. It holds the lock for one group at a time.
+
+    It asks the disk for each group a window before it waits for it. `resume_at` counts the keys that it has asked for.
+    """
     request = Request.of(given)
     count = request.key_count
     request.page, request.blocks_read = PAGESIZE, -1
-    for first in range(request.resume_at, count, GROUP):
-        request.resume_at, stop = first, min(first + GROUP, count)
+    lead = min(WINDOW, count + -count % GROUP)
+    for asked in range(request.resume_at, count + lead, GROUP):
+        request.resume_at, first = asked, asked - lead
         status = _open(table, request)
         if status:
             return status
-        keyspace = table.rows
-        if keyspace:
-            status = find(keyspace, request, first, stop - first)
-            if with_state and status == 0:
-                fetch_state(keyspace, request, stop - first)
-            if stop == count:
+        keyspace, size = table.rows, min(GROUP, count - first)
+        if keyspace and asked < count:
+            status = find(keyspace, request, asked, min(GROUP, count - asked), 1)
+        if keyspace and first >= 0 and not status:
+            status = find(keyspace, request, first, size, 0)
+            if with_state and not status:
+                status = fetch_state(keyspace, request, size)
+            if first + size == count:
                 end_reads(request, count, keyspace.ref.cold_prefetches)
         status = close_table(table) or status
         if status:

@@ -1,5 +1,6 @@
 """Reading a whole keyspace as it is at one moment, while others go on changing it."""
 
+import weakref
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -8,7 +9,7 @@ from ag.native.memory import address
 from ag.native.structs import Ref, Struct
 from storage.format import segments
 from storage.format.blobs import View
-from storage.format.layout import DEAD, ID, LIVE, OFFSET, ROWS, SEAL
+from storage.format.layout import ALL_PAGES, CHECKED, DEAD, ID, LIVE, OFFSET, ROWS, SEAL, STRIDE, RowHeader
 from storage.format.segments import KeyedRows
 from storage.rows.cache import Cache
 from storage.rows.keyspace import Keyspace
@@ -33,44 +34,43 @@ class Scan:
     It leaves out the segments whose ids are below `first_blob`.
     """
 
-    def __init__(
-        self, keyspace: Keyspace, *, columns: int, writable: bool, verify: bool = False, first_blob: int = 0
-    ) -> None:
+    def __init__(self, keyspace: Keyspace, *, columns: int, writable: bool, first_blob: int = 0) -> None:
         self.view = View(keyspace.view.environment, pinned=True) if writable else keyspace.view
         self.row_format, self.count = keyspace.row_format, len(keyspace)
-        self._what, self._columns, self._verify = keyspace.what, columns, verify
+        self._what, self._columns, self._keyspace = keyspace.what, columns, weakref.ref(keyspace)
         directory = keyspace.loaded_directory()
         order = directory.in_order()
         wanted = (directory.entries[order, LIVE] > 0) & (directory.entries[order, ID] >= first_blob)
-        self._entries = directory.entries[order[wanted]]
+        self._numbers = order[wanted]
+        self._entries = directory.entries[self._numbers]
         self._groups = segments.grouped(self._entries, self.row_format)
         self._cached = [_copy(cache, columns) for cache in (keyspace.cache, keyspace.frozen) if len(cache)]
         self._cached = [batch for batch in self._cached if len(batch.usage)]
         self._kept: list[np.ndarray] = []  # What the spans point into.
 
     def spans(self) -> np.ndarray:
-        """All rows where they lie, instead of `next`. Whoever reads them must call `view.check` afterwards."""
+        """All rows where they lie, checked, instead of `next`.
+
+        Call it before the keyspace can change. Whoever reads the rows must call `view.check` afterwards.
+        """
         return np.concatenate([self._stored_spans(), *map(self._cached_spans, self._cached)])
 
     def _stored_spans(self) -> np.ndarray:
-        entries, file, stride = self._entries, self.view.environment.file(), 8 * self.row_format.stride
-        words, starts, sizes = file.view(np.int64), entries[:, OFFSET], entries[:, SEAL] >> 32
-        inside = np.clip(starts, 2, np.maximum(len(words) - (sizes + 7) // 8, 2))
-        stamped = (
-            (inside == starts)
-            & (words[inside - 2] == entries[:, ID])
-            & (words[inside - 1] == entries[:, SEAL])
-        )
-        for number in np.flatnonzero(~stamped):
-            self.view.payload(entries[number], self._what)
+        if (self._entries[:, CHECKED] != ALL_PAGES).any() and (keyspace := self._keyspace()) is not None:
+            self.view.check_whole(keyspace.directory.entries, self._numbers, CHECKED, self._what)
+            self._entries = keyspace.directory.entries[self._numbers]
+        entries, file = self._entries, self.view.environment.file()
+        sizes, is_earlier = entries[:, SEAL] >> 32, entries[:, STRIDE] == 0
+        stride = np.where(is_earlier, self.row_format.earlier_stride, entries[:, STRIDE])
         if (entries[:, ROWS] * stride > sizes).any():
             raise self.view.damaged(f"the directory of {self._what} contradicts its blobs")
         self._kept.append(file)
         payloads = address(file) + 8 * entries[:, OFFSET]
         bits = address(entries) + 8 * DEAD + entries.strides[0] * np.arange(len(entries))
         return _spans(
-            len(entries), rows=payloads + 8, row_stride=stride, row_count=entries[:, ROWS], cells=payloads,
-            cell_stride=stride, text=payloads, text_bytes=sizes, dead_bits=bits,
+            len(entries), rows=payloads + np.where(is_earlier, 8, RowHeader.SIZE), row_stride=stride,
+            row_count=entries[:, ROWS], cells=payloads, cell_stride=stride,
+            text=payloads, text_bytes=sizes, dead_bits=bits,
         )  # fmt: skip
 
     def _cached_spans(self, batch: KeyedRows) -> np.ndarray:
@@ -90,14 +90,10 @@ class Scan:
         group = next(self._groups, None)
         if group is None:
             return self._cached.pop() if self._cached else None
-        batch = segments.concatenate(
-            [
-                segments.read(
-                    self.view, self.row_format, entry, self._what, columns=self._columns, verify=self._verify
-                )
-                for entry in self._entries[group]
-            ]
+        parts = segments.read(
+            self.view, self.row_format, self._entries[group], self._what, columns=self._columns
         )
+        batch = segments.concatenate(list(parts))
         self.view.check()
         return batch
 

@@ -15,7 +15,7 @@ from storage.format import segments
 from storage.format.blobs import Writer
 from storage.format.directory import live_rows
 from storage.format.index import index_entries
-from storage.format.layout import ID, LIVE
+from storage.format.layout import DEAD, ID, LIVE, ROWS
 from storage.format.segments import KeyedRows
 from storage.rows.cache import Cache
 from storage.rows.keylog import first_usage_after
@@ -52,9 +52,10 @@ class _Append:
     def write(self, writer: Writer) -> None:
         keyspace, batch, rows = self.keyspace, self._batch, self._rows
         directory, index, before = keyspace.loaded_directory(), keyspace.index, len(writer.written)
-        sizes = self._sizes = (
-            [] if batch is None else segments.write(writer, keyspace.row_format, batch, rows)
-        )
+        self._described = np.empty((0, DEAD), np.int64)
+        if batch is not None:
+            self._described = segments.write(writer, keyspace.row_format, batch, rows)
+        sizes = self._described[:, ROWS].tolist()
         if lacking := len(sizes) - len(directory.free_numbers(len(sizes))):
             with keyspace.lock:
                 directory.grow(lacking)
@@ -80,14 +81,14 @@ class _Append:
     def install(self, references: np.ndarray) -> None:
         """Either the keyspace switches to the new blobs, or this raises and nothing has changed."""
         assert self._keep is not None
-        keyspace, sizes, directory = self.keyspace, self._sizes, self.keyspace.directory
-        index, freed = keyspace.index.replaced(self._keep, references[len(sizes) :], self._run)
-        file, columns = keyspace.view.environment.file(), len(keyspace.row_format.columns) - 1
+        keyspace, count, directory = self.keyspace, len(self._described), self.keyspace.directory
+        index, freed = keyspace.index.replaced(self._keep, references[count:], self._run)
+        file = keyspace.view.environment.file()
         dead = np.flatnonzero((directory.entries[:, LIVE] == 0) & (directory.entries[:, ID] > 0))
         removed = np.union1d(dead, self._replacing).tolist()
         freed += directory.entries[removed, ID].tolist()
         with keyspace.lock:
-            added = directory.new_entries(references[: len(sizes)], sizes, columns, self._have_died())
+            added = directory.new_entries(references[:count], self._described, self._have_died())
             directory.replace(removed, self._numbers.tolist(), added)
             keyspace.index, keyspace.file = index, file
             if self._cache is not None:
@@ -164,10 +165,7 @@ def _rewrite_group(keyspace: Keyspace, numbers: np.ndarray, ids: np.ndarray) -> 
         return
     with keyspace.lock:
         entries = directory.entries[numbers]
-    parts = [
-        segments.read(keyspace.view, shape, entry, keyspace.what, columns=len(shape.columns), verify=True)
-        for entry in entries
-    ]
+    parts = list(segments.read(keyspace.view, shape, entries, keyspace.what, columns=len(shape.columns)))
     starts = numbers << directory.row_bits
     places = np.concatenate([start + live_rows(entry) for start, entry in zip(starts, entries, strict=True)])
     batch = segments.concatenate(parts)

@@ -117,7 +117,7 @@ def test_the_store_ships_its_changes_though_it_has_no_history(folder, tmp_path):
         with storage.Store(folder / "store") as store:
             train(model_on(store), store, 2)
             store.export_changes(tmp_path / "changes", since)
-            assert store.stats()["format"] == 1
+            assert store.stats()["format"] == 3
         replica.apply_changes(tmp_path / "changes")
         found, expected = shipping.served(replica), np.load(folder / "resumed.npz")
         for name in ("words:rows", "2.weight"):

@@ -18,16 +18,15 @@ import pytest
 from storage import CorruptStoreError, Store, StoreError
 from storage.backend import Record
 from storage.format.blobs import MANIFEST, Writer
+from storage.rows import writing
 from tests.storage import generations
 from tests.storage.helpers import (
     Owner,
     add,
     assert_no_blob_is_leaked,
     contents,
-    fetch,
     in_child,
     load_kernels,
-    make_keys,
     rows_for,
     start_child,
     use_small_blocks,
@@ -234,8 +233,8 @@ def test_paths_that_are_no_store(tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     filled(tmp_path)
     with lmdb.open(str(tmp_path)) as environment, environment.begin(write=True) as transaction:
-        transaction.put(MANIFEST, struct.pack("<I", 3) + b"anything")
-    with pytest.raises(StoreError, match="format 3.*upgrade"):
+        transaction.put(MANIFEST, struct.pack("<I", 4) + b"anything")
+    with pytest.raises(StoreError, match="format 4.*upgrade"):
         Store(tmp_path)
 
 
@@ -260,29 +259,6 @@ def test_verify_finds_a_flipped_byte(tmp_path, target, name):
     assert os.listdir(tmp_path) == ["db"]
 
 
-@pytest.mark.parametrize("kind", ["int", "str"])
-def test_noise_in_segments_and_index_never_crashes_a_lookup(tmp_path, monkeypatch, rng, kind):
-    use_small_blocks(monkeypatch, 4096)
-    keys = make_keys(kind, range(2000))
-    with Store(tmp_path) as store:
-        store.table("t", 4).put(keys, rows_for(range(2000)))
-        store.commit()
-        keyspace = store.table("t")._open_table.keyspaces["rows"]
-        references = [
-            *keyspace.directory.entries[keyspace.directory.in_order(), :3],
-            *keyspace.index.blocks[:, :3],
-        ]
-    words = np.fromfile(tmp_path / "data.mdb", np.int64)
-    for _, offset, seal in references:
-        hit = offset + rng.integers(seal >> 35, size=40)
-        words[hit] ^= np.int64(1) << rng.integers(64, size=40)
-    words.tofile(tmp_path / "data.mdb")
-    with Store(tmp_path, readonly=True) as store:
-        assert 1000 < fetch(store.table("t"), keys, False)[1].sum() < 2000
-        with pytest.raises(CorruptStoreError):
-            store.verify()
-
-
 def test_damage_does_not_stop_commits_and_is_not_hidden_by_them(tmp_path, monkeypatch):
     use_small_blocks(monkeypatch, 4096)
     file = filled(tmp_path)
@@ -290,8 +266,11 @@ def test_damage_does_not_stop_commits_and_is_not_hidden_by_them(tmp_path, monkey
     data[data.index(rows_for([1230]).tobytes())] ^= 1
     file.write_bytes(data)
     with Store(tmp_path) as store:
-        add(store.table("t"), [n for n in range(2000) if (n % 10 and 1100 < n < 1400) or n % 2])
-        store.table("t").delete([n for n in range(2000) if n % 10])
+        store.table("t").delete([n for n in range(2000) if n % 10 and not 1000 < n < 1500])
+        keyspace = store.table("t")._open_table.keyspaces["rows"]
+        with pytest.raises(CorruptStoreError, match="checksum"):
+            writing.rewrite(keyspace, keyspace.directory.in_order())
+        monkeypatch.setattr(writing, "AFTER_COMMIT", 0)
         with pytest.warns(RuntimeWarning, match="checksum"):
             store.commit()
         with pytest.raises(CorruptStoreError, match="checksum"):

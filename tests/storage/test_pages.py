@@ -115,5 +115,5 @@ def test_a_damaged_key_names_its_table_and_the_cure(tmp_path):
             lambda: list(table.batches()),
             lambda: table.nearest([1]),
         ):
-            with pytest.raises(CorruptStoreError, match="'words' of the store .* not UTF-8; restore it"):
+            with pytest.raises(CorruptStoreError, match="'words' does not match its checksum; restore it"):
                 call()

@@ -194,7 +194,7 @@ def test_moved_blobs_are_found_and_a_damaged_key_is_reported(store, tmp_path, rn
         file.write(b"\xff" * 8)
     with (
         Store(tmp_path / "damaged", readonly=True) as damaged,
-        pytest.raises(CorruptStoreError, match="outside"),
+        pytest.raises(CorruptStoreError, match="'t' does not match"),
     ):
         damaged.table("t").search(np.ones((1, 8)), 1000)
 
