@@ -20,8 +20,9 @@ from storage.vectors.delimited import column_kinds
 from storage.vectors.formats import Batches, Options, unpacked
 from storage.vectors.ids import id_reader
 
-# It finds a second cell after a tab, a count at the end, or a row number at the start.
-_COLUMNS = re.compile(r"\S.*\t.*\S|\S.*[,;| ]\s*[-\d.]+\s*$|\d+[,;|]")
+# It finds a second cell after a tab or a bare comma, a count at the end, or a row number at the start.
+_COLUMNS = re.compile(r"\S.*\t.*\S|\S.*[,;](?! )|\S.*[,;| ]\s*[-\d.]+\s*$|\d+[,;|]")
+_ONE_CELL = re.compile(r'"(?:[^"]|"")*+"[,;]*|[^,;\t"]+[,;]+')  # It is quoted, or has empty cells after it.
 # A writer of CSV quotes a gap, or a key with a comma, even if there is only one column.
 _QUOTED_CELL = re.compile(r'""|"[^"]+,[^"]+"')
 
@@ -35,8 +36,9 @@ def read_key_file(path: Path, column: str | int | None, options: Options) -> Gen
         has_names = any(len(cells) > 1 and any(map(KEY_NAME.fullmatch, cells)) for cells in titles)
         has_names &= 2 * sum(len(cells) > 1 for cells in titles) > len(titles)
         has_cells = len(sample) > 1 and all(_COLUMNS.match(line[-200:]) for line in sample[1:])
-        are_quoted = len(sample) > 1 and all(re.fullmatch(r'".+"', line) for line in sample)
-        has_cells |= are_quoted or any(map(_QUOTED_CELL.fullmatch, sample))
+        has_cells |= any(map(_QUOTED_CELL.fullmatch, sample))
+        if column is None and len(sample) > 1 and all(map(_ONE_CELL.fullmatch, sample)):
+            column = 1
         if sample and (column is not None or has_names or has_cells):
             yield from _column_of(lines, column, options)
             return

@@ -471,12 +471,25 @@ def test_whole_lines_of_a_key_file_are_kept_when_asked_for(keys_from):
     assert keys_from("7.0\n8.0\n", key_column=0) == ["7.0", "8.0"]
 
 
-@pytest.mark.parametrize("keys", [['"tea"', '"jam"'], ["tea", '"salt,fine"']])
-def test_quotes_in_a_key_file_are_not_taken_for_part_of_a_key(keys_from, keys):
+@pytest.mark.parametrize("layout", ['"{}"', "{},", "{};;", '"{}",'])
+@pytest.mark.parametrize("header", [[], ["word"]])
+@pytest.mark.parametrize("keys", [["tea", "New York"], ["7", "8"]])
+def test_a_key_file_that_was_saved_as_one_column_of_csv(keys_from, layout, header, keys):
+    assert keys_from("\n".join(map(layout.format, header + keys))) == keys
+
+
+@pytest.mark.parametrize(
+    ("lines", "firsts"), [(["tea", '"salt,fine"'], ["tea", "salt,fine"]), (["a,b", "c,d"], ["a", "c"])]
+)
+def test_lines_of_a_key_file_that_may_be_csv_are_refused(keys_from, lines, firsts):
     with pytest.raises(ValueError, match="quotes; give the `key_column`"):
-        keys_from("\n".join(keys))
-    assert keys_from("\n".join(keys), key_column=1) == [key.strip('"') for key in keys]
-    assert keys_from("\n".join(keys), key_column=0) == keys
+        keys_from("\n".join(lines))
+    assert keys_from("\n".join(lines), key_column=1) == firsts
+    assert keys_from("\n".join(lines), key_column=0) == lines
+
+
+def test_a_comma_in_a_name_is_no_delimiter(keys_from):
+    assert keys_from("Paris, France\nRome, Italy\n") == ["Paris, France", "Rome, Italy"]
 
 
 @pytest.mark.parametrize("order", "CF")
