@@ -94,6 +94,8 @@ from nn.layers.pooling import AvgPool2d as AvgPool2d
 from nn.layers.pooling import MaxPool1d as MaxPool1d
 from nn.layers.pooling import MaxPool2d as MaxPool2d
 from nn.layers.prelu import PReLU as PReLU
+from nn.layers.quantized import QuantizedWeight as QuantizedWeight
+from nn.layers.quantized import quantize as quantize
 from nn.layers.recurrent import GRU as GRU
 from nn.layers.recurrent import LSTM as LSTM
 from nn.layers.recurrent import RNN as RNN

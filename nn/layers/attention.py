@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 import ag
 from ag import Node, Operand
-from ag.backend import additive_mask, as_nodes, attend, check_probability
+from ag.backend import Int8Matrix, additive_mask, as_nodes, attend, check_probability
 from nn import init
 from nn.core.module import Module
 from nn.core.param import Param
@@ -154,7 +154,9 @@ class MultiheadAttention(Module):
         return sum(masks[1:], masks[0]) if masks else None
 
     def _project(self, *inputs: Node) -> list[Node]:
-        def thirds(param: Param | None, otherwise: tuple[Any, ...]) -> Any:
+        def thirds(param: Param | Int8Matrix | None, otherwise: tuple[Any, ...]) -> Any:
+            if isinstance(param, Int8Matrix):
+                return param.chunk(3)
             return otherwise if param is None else ag.chunk(inputs[0].graph.wrap(param), 3)
 
         weights = thirds(self.in_proj_weight, (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight))
