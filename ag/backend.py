@@ -9,6 +9,7 @@ from ag.core.dependencies import REPLAYED
 from ag.core.host_calls import effect, record_host_call
 from ag.core.operands import as_nodes, coerce, recorder_among
 from ag.core.parameter import Parameter
+from ag.core.recorder import Precision, check_precision
 from ag.core.seeds import stream_key
 from ag.core.stacking import Stacked
 from ag.guards.kernels import KernelGuard

@@ -22,6 +22,7 @@ from ag.core.dependencies import depend_on, never_replay
 from ag.core.nested import Structure
 from ag.core.node import Node
 from ag.core.parameter import chosen, is_several
+from ag.core.recorder import Precision, check_precision
 from ag.core.seeds import check_seed, stream_key
 from ag.guards.guard import Guard
 from ag.guards.observer import Unobserved, unwatched
@@ -55,6 +56,8 @@ _SETTINGS = ("function", "static", "training", "grad", "params")
 class Compiled(Generic[R]):
     """What `ag.compile` returns. Call it with arrays, from any number of threads."""
 
+    _precision: Precision = "float32"  # Pickles of earlier releases have none.
+
     def __init__(
         self,
         fn: Callable[..., Any],
@@ -63,6 +66,7 @@ class Compiled(Generic[R]):
         params: Any,
         seed: int | None,
         static: Static = (),
+        precision: Precision = "float32",
     ) -> None:
         if not callable(fn):
             raise TypeError(f"compile: expected a function, got {type(fn).__name__}")
@@ -72,6 +76,7 @@ class Compiled(Generic[R]):
         chosen(params)
         self._function, self._static = fn, static_arguments(fn, static)
         self._training, self._grad, self._params = training, grad, params
+        self._precision = check_precision(precision)
         self._seed, self._draws_taken = check_seed(seed), 0
         self._start()
 
@@ -179,7 +184,9 @@ class Compiled(Generic[R]):
             return results.of_compiled(tracer, returned, grad)
 
         try:
-            traced = trace("compile", apply, arrays, arrays.__getitem__, self._training, symbols)
+            traced = trace(
+                "compile", apply, arrays, arrays.__getitem__, self._training, self._precision, symbols
+            )
         except (AttributeError, RuntimeError, TypeError) as error:
             note_arguments(error, arrays, call)
             raise
@@ -199,7 +206,7 @@ class Compiled(Generic[R]):
 
     def _for_object(self, method: MethodType) -> "Compiled[R]":
         static = [x - 1 if isinstance(x, int) else x for x in self._static - {0, "self"}]
-        return _Bound(method, self._training, self._grad, self._params, self._seed, static)
+        return _Bound(method, self._training, self._grad, self._params, self._seed, static, self._precision)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return global_name(self) or super().__reduce_ex__(protocol)
@@ -283,6 +290,7 @@ def compile(
     params: Any = ...,
     seed: int | None = ...,
     static: Static = ...,
+    precision: Precision = ...,
 ) -> Compiled[np.ndarray]: ...
 @overload
 def compile(
@@ -293,6 +301,7 @@ def compile(
     params: Any = ...,
     seed: int | None = ...,
     static: Static = ...,
+    precision: Precision = ...,
 ) -> Compiled[tuple[np.ndarray, ...]]: ...
 @overload
 def compile(
@@ -303,6 +312,7 @@ def compile(
     params: Any = ...,
     seed: int | None = ...,
     static: Static = ...,
+    precision: Precision = ...,
 ) -> Compiled[Any]: ...
 @overload
 def compile(
@@ -313,6 +323,7 @@ def compile(
     params: Any = ...,
     seed: int | None = ...,
     static: Static = ...,
+    precision: Precision = ...,
 ) -> Compiled[Any]: ...
 def compile(
     fn: Callable[..., Any],
@@ -322,6 +333,7 @@ def compile(
     params: Any = None,
     seed: int | None = None,
     static: Static = (),
+    precision: Precision = "float32",
 ) -> Compiled[Any]:
     """Records `fn`, and replays it as native code without the GIL, on arguments of any size and from any thread.
 
@@ -336,5 +348,6 @@ def compile(
         params: A module or Params. No other Param or table gets a gradient.
         seed: Fixes the sequence of random draws. The first call draws what `Graph(seed=seed)` does.
         static: The names or positions of arguments that `fn` gets as they are. Each new value is recorded anew.
+        precision: As for `Graph`.
     """
-    return Compiled(fn, training, grad, params, seed, static)
+    return Compiled(fn, training, grad, params, seed, static, precision)

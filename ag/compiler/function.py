@@ -109,7 +109,7 @@ class Function:
             ) from None
         if bound is None or len(recorder.step_starts) > bound.last_step or not bound.recording.holds():
             recording = self._recording(
-                (recorder.training, recorder.batch, *key[1:]), nodes, arguments, named
+                (recorder.training, recorder.precision, recorder.batch, *key[1:]), nodes, arguments, named
             )
             if recording is None:
                 return self._call_on(arguments, named, nodes)
@@ -188,6 +188,7 @@ class Function:
             [0.0 if x.id in numbers else x for x in nodes],
             value_of,
             caller.training,
+            caller.precision,
         )
 
     def _call_on(self, arguments: Sequence[Any], named: Mapping[str, Any], nodes: list[Node]) -> Any:

@@ -11,7 +11,7 @@ from ag.core.graph import Graph
 from ag.core.nested import Structure, leaves_of
 from ag.core.node import Node
 from ag.core.parameter import Parameter
-from ag.core.recorder import Recorder, number_as_array
+from ag.core.recorder import Precision, Recorder, number_as_array
 from ag.ops.copies import detach
 from ag.runtime import layout
 from ag.runtime.anomalies import Origin
@@ -55,8 +55,10 @@ class Tracer(Recorder):
     is_tracer = True
     value = grad = _refuse
 
-    def __init__(self, graph: Graph, name: str, training: bool, value_of: Callable[[int], Any]) -> None:
-        super().__init__(graph, training, keeps=True, lazy=True, seed=0)
+    def __init__(
+        self, graph: Graph, name: str, training: bool, precision: Precision, value_of: Callable[[int], Any]
+    ) -> None:
+        super().__init__(graph, training, keeps=True, lazy=True, seed=0, precision=precision)
         # A nested recorder reports its Params and draws to the trace around it. This one is itself that trace.
         self.nested = False
         self.name, self._value_of = name, value_of
@@ -104,8 +106,10 @@ class Tracer(Recorder):
 class SymbolicTracer(Tracer):
     """A tracer whose arguments have symbolic sizes. It never computes."""
 
-    def __init__(self, graph: Graph, name: str, training: bool, symbols: Symbols) -> None:
-        super().__init__(graph, name, training, _no_value)
+    def __init__(
+        self, graph: Graph, name: str, training: bool, precision: Precision, symbols: Symbols
+    ) -> None:
+        super().__init__(graph, name, training, precision, _no_value)
         self._symbols = symbols
 
     def argument(self, position: int, like: Any) -> Node:
@@ -140,12 +144,17 @@ class TracedGraph(Graph):
     backward = forward = replace_value = clear = _refuse
 
     def __init__(
-        self, name: str, training: bool, value_of: Callable[[int], Any], symbols: Symbols | None
+        self,
+        name: str,
+        training: bool,
+        precision: Precision,
+        value_of: Callable[[int], Any],
+        symbols: Symbols | None,
     ) -> None:
         self._recorder = (
-            SymbolicTracer(self, name, training, symbols)
+            SymbolicTracer(self, name, training, precision, symbols)
             if symbols
-            else Tracer(self, name, training, value_of)
+            else Tracer(self, name, training, precision, value_of)
         )
 
     def constant(self, value: Any) -> Node:
@@ -166,13 +175,14 @@ def trace(
     arguments: Sequence[Any],
     value_of: Callable[[int], Any],
     training: bool,
+    precision: Precision,
     symbols: Symbols | None = None,
 ) -> Trace:
     """`function` gets a node for each of the `arguments` that is not None, and gives its results.
 
     Only their shapes and types count: see `Tracer.argument`. `value_of` gives the value at a position, if needed.
     """
-    graph = TracedGraph(name, training, value_of, symbols)
+    graph = TracedGraph(name, training, precision, value_of, symbols)
     tracer: Any = graph._recorder
     nodes = [None if x is None else tracer.argument(k, x) for k, x in enumerate(arguments)]
     results, structure = function(tracer, nodes)

@@ -13,7 +13,7 @@ from ag.native.threads.work_sharing import PART
 from ag.runtime import executor, fusion, layout
 from ag.runtime.binding import ArgumentSource, bind
 from ag.runtime.plan import Kernel, Plan, Result, Stacking
-from ag.runtime.spec import BOOL, FLOAT64, INT64, Spec, spec
+from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, Spec, spec
 from ag.symbolic.numbers import example, is_symbolic
 
 _MOST_PLANS = 2048  # Per operator.
@@ -79,6 +79,8 @@ class Definition:
     `batch(n, *specs, **settings)` says how n calls that share their weights become one in `Graph(batch=True)`, and
     returns a `Stacked` or None. Without it the calls run one after another, which suits an operator without weights.
 
+    An operator that `rounds` gets the setting `precision="bfloat16"` where its float32 products may run in that.
+
     What only the values can show, such as an index out of range, `forward` reports by returning a code from 1
     to 255. `explain(*arrays, **settings)` then returns the exception.
 
@@ -100,12 +102,13 @@ class Definition:
         reads: Mapping[str, tuple[str, ...]] | None = None,
         vjp: Vjp | None = None,
         batch: BatchRule | None = None,
+        rounds: bool = False,
         registered: bool = True,
         **operands: Kind,
     ) -> None:
         self.name, self.operands, self._reads = name, operands, reads
         self.kernels, self.explain, self.batch = (forward, backward), explain, batch
-        self._plan, self._vjp = plan, vjp
+        self._plan, self._vjp, self.rounds = plan, vjp, rounds
         self.plans: dict[tuple[Any, ...], Plan] = {}  # By the operands' specs and the settings' values.
         if registered and OPERATORS.setdefault(name, self) is not self:
             raise ValueError(f"there is already an operator named {name!r}")
@@ -199,6 +202,11 @@ class KernelPlan(Plan):
 
     def with_settings(self, **settings: Any) -> Plan:
         return self.operator.plan(*self.specs, **{**self.settings, **settings}, label=self.name)
+
+    def in_bfloat16(self) -> Plan:
+        if not self.operator.rounds or self.spec.dtype != FLOAT32:
+            return self
+        return self.with_settings(precision="bfloat16")
 
     def stacking(self, count: int) -> Stacking | None:
         stacked = self.operator.batch and self.operator.batch(count, *self.specs, **self.settings)

@@ -66,7 +66,15 @@ class Elementwise(Operator):
             return Result(shape, dtype or specs[shared].dtype, kernels=kernels, **sizes)
 
         super().__init__(
-            name, plan, explain=None, reads=None, vjp=None, batch=None, registered=registered, **operands
+            name,
+            plan,
+            explain=None,
+            reads=None,
+            vjp=None,
+            batch=None,
+            rounds=False,
+            registered=registered,
+            **operands,
         )
 
     def vjp(

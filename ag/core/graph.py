@@ -9,7 +9,7 @@ import numpy.typing as npt
 from ag.core import dependencies, dot
 from ag.core.node import Node
 from ag.core.parameter import Parameter, chosen
-from ag.core.recorder import Recorder
+from ag.core.recorder import Precision, Recorder, check_precision
 from ag.core.seeds import check_seed
 from ag.runtime import layout
 from ag.runtime.arrays import as_array
@@ -26,6 +26,8 @@ class Graph:
         batch: True makes a lazy graph that runs like operators together, such as one layer's product for many
             examples. The results equal those of any other graph to rounding.
         seed: Fixes random draws, such as dropout's masks.
+        precision: "bfloat16" lets products, attention and convolutions round their float32 operands to that, on a
+            processor that has the instructions. Sums, nodes and gradients stay float32.
     """
 
     def __init__(
@@ -36,9 +38,14 @@ class Graph:
         lazy: bool = False,
         batch: bool = False,
         seed: int | None = None,
+        precision: Precision = "float32",
     ) -> None:
         seed = None if seed is None else check_seed(seed)
-        self._recorder = Recorder(self, bool(training), bool(grad), bool(lazy or batch), seed, bool(batch))
+        if precision != "float32":  # A graph for each example would feel the call.
+            check_precision(precision)
+        self._recorder = Recorder(
+            self, bool(training), bool(grad), bool(lazy or batch), seed, precision, bool(batch)
+        )
 
     @property
     def training(self) -> bool:
@@ -186,6 +193,8 @@ class Graph:
         modes = f"training={self._recorder.training}, grad={self._recorder.keeps}, lazy={self._recorder.lazy}"
         if self._recorder.batch:
             modes += ", batch=True"
+        if self._recorder.precision != "float32":
+            modes += f", precision={self._recorder.precision!r}"
         return f"<Graph of {len(self._recorder.tape.plans)} nodes at time step {self.time_step}: {modes}>"
 
     def _check_idle(self, name: str) -> None:

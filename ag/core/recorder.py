@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ag.core.conversions import CLONE
 from ag.core.node import Node, TransientNode
 from ag.core.parameter import Parameter
 from ag.core.seeds import check_seed, stream_key
+from ag.kernels import formats
 from ag.native import reads
 from ag.native.memory import address
 from ag.runtime import anomalies, layout
@@ -29,6 +30,16 @@ from ag.runtime.trainable import Trainable
 
 if TYPE_CHECKING:
     from ag.core.graph import Graph
+
+Precision = Literal["float32", "bfloat16"]
+
+
+def check_precision(precision: Precision) -> Precision:
+    if not isinstance(precision, str) or precision not in get_args(Precision):
+        raise ValueError(
+            f"precision must be 'float32' or 'bfloat16', got {precision!r}. For int8, call nn.quantize"
+        )
+    return precision
 
 
 @functools.lru_cache(4096)
@@ -50,10 +61,18 @@ class Recorder(Computation):
     is_tracer = False
 
     def __init__(
-        self, graph: "Graph", training: bool, keeps: bool, lazy: bool, seed: int | None, batch: bool = False
+        self,
+        graph: "Graph",
+        training: bool,
+        keeps: bool,
+        lazy: bool,
+        seed: int | None,
+        precision: Precision,
+        batch: bool = False,
     ) -> None:
         self._graph = weakref.ref(graph)  # Nodes keep the graph alive, and no cycle delays its end.
-        self.training, self._seed = training, seed
+        self.training, self._seed, self.precision = training, seed, precision
+        self._rounds = precision == "bfloat16" and formats.BFLOAT16 is not None
         self._node_type = Node if keeps else TransientNode
         self._clears = 0
         super().__init__(keeps, lazy, batch)
@@ -83,6 +102,8 @@ class Recorder(Computation):
     def record(
         self, plan: Plan, inputs: Sequence[Node | None], call: HostCall | Lookup | None = None
     ) -> Node:
+        if self._rounds:
+            plan = plan.in_bfloat16()
         tape = self.tape
         operands = []
         for x in inputs:

@@ -25,6 +25,9 @@ class Format(NamedTuple):
     rows: int = 6  # Of a tile.
     words: int = 1
     is_int8: bool = False  # Then the totals are int32, and the operands lie as `ag.kernels.int8` says.
+    pair: Callable[[Vectors, Any, Any], Any] | None = (
+        None  # For bfloat16: rounds two vectors into one of words.
+    )
 
     def __str__(self) -> str:
         """For the keys of kernels in the cache."""
@@ -38,6 +41,20 @@ def lanes_of(v: Vectors, x: Any, element: Any) -> Any:
 
 def _floats(v: Vectors, total: Any, xs: list[Any], ys: list[Any]) -> Any:
     return v.multiply_add(xs[0], ys[0], total)
+
+
+def _vdpbf16ps(v: Vectors, total: Any, xs: list[Any], ys: list[Any]) -> Any:
+    """Two fused multiply-adds, of the high halves first. Denormals count as zero."""
+    operands = [lanes_of(v, each, _I32) for each in (*xs, *ys)]
+    return call_c(v.builder, "llvm.x86.avx512bf16.dpbf16ps.512", v.type, total, *operands)
+
+
+def _vcvtne2ps2bf16(v: Vectors, low: Any, high: Any) -> Any:
+    """The instruction rounds to the nearest even, and puts all of its second operand before its first."""
+    name = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
+    halves = call_c(v.builder, name, ir.VectorType(_I16, 2 * v.lanes), high, low)
+    zipped = [i // 2 + i % 2 * v.lanes for i in range(2 * v.lanes)]
+    return v.builder.bitcast(v.shuffle(halves, halves, zipped), v.type)
 
 
 def _vpdpbusd(v: Vectors, total: Any, xs: list[Any], ys: list[Any]) -> Any:
@@ -80,9 +97,13 @@ def _has(wide: str, narrow: str) -> bool:
 
 
 FLOATS = Format(_floats)
+AVX512_BF16 = Format(_vdpbf16ps, pair=_vcvtne2ps2bf16)
 VNNI = Format(_vpdpbusd, is_int8=True)
 AVX2_INT8 = Format(_vpmaddubsw, rows=4, words=2, is_int8=True)
 PORTABLE_INT8 = Format(_shifted_bytes, rows=2, words=2, is_int8=True)
+
+# Without the instructions, rounding to bfloat16 would only cost time.
+BFLOAT16 = AVX512_BF16 if BYTES == 64 and "+avx512bf16" in _FEATURES else None
 
 # All three give the same bits.
 INT8 = VNNI if _has("+avx512vnni", "+avxvnni") else AVX2_INT8 if _has("+avx512bw", "+avx2") else PORTABLE_INT8

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from ag.kernels.gemm_tiles import PANEL_ROW_BYTES, TILE_ROWS, fetch_into_cache
+from ag.kernels.formats import FLOATS, Format
+from ag.kernels.gemm_tiles import PANEL_ROW_BYTES, TILE_ROWS, add_terms, fetch_into_cache
 from ag.kernels.summation import carry, finish
 from ag.kernels.vectors import BYTES, REGISTERS, Vectors, vector_instruction
 from ag.native.jit import Linked
 from ag.native.jit.intrinsics import Pointer
 from ag.native.jit.numba_internals import cgutils
+from ag.native.jit.specialize import from_template
 from ag.native.jit.struct_types import emit_field, emit_item
 from ag.native.structs import Struct
 
@@ -45,6 +47,7 @@ def _offset(v: Vectors, table: Any, index: Any, name: str) -> Any:
 
 def _tile(
     v: Vectors,
+    format: Format,
     height: int,
     wide: int,
     c: Any,
@@ -60,11 +63,10 @@ def _tile(
     left = [v.at(a, _offset(v, rows, i, "in_a")) for i in range(height)]
     with cgutils.for_range(builder, k) as loop:
         in_a, in_b = (_offset(v, terms, loop.index, name) for name in ("in_a", "in_other"))
-        right = [v.load(v.at(b, in_b, j * v.lanes)) for j in range(wide)]
+        right = [[v.load(v.at(b, in_b, j * v.lanes))] for j in range(wide)]
         if height == TILE_ROWS and wide > 2:
             fetch_into_cache(v, v.at(left[0], ahead, in_a), 2)
-        for row, start in zip(totals, left, strict=True):
-            v.add_products(row, v.splat(builder.load(v.at(start, in_a))), right)
+        add_terms(v, format, totals, [[v.at(start, in_a)] for start in left], right)
     starts = [v.at(c, _offset(v, rows, i, "in_other")) for i in range(height)]
     cells = [
         (row[j], v.at(at, j * v.lanes)) for row, at in zip(totals, starts, strict=True) for j in range(wide)
@@ -76,7 +78,9 @@ def _tile(
         v.store(target, builder.load(total))
 
 
-def _tiles(v: Vectors, c: Any, add: Any, a: Any, rows: Any, m: Any, n: Any, *rest: Any) -> None:
+def _tiles(
+    v: Vectors, format: Format, c: Any, add: Any, a: Any, rows: Any, m: Any, n: Any, *rest: Any
+) -> None:
     """From the first row to the last: the tallest tiles that fit first."""
     builder = v.builder
     vectors = builder.udiv(builder.add(n, _I64(v.lanes - 1)), _I64(v.lanes))
@@ -86,15 +90,14 @@ def _tiles(v: Vectors, c: Any, add: Any, a: Any, rows: Any, m: Any, n: Any, *res
             for height in (TILE_ROWS, 4, 2, 1):
                 end = builder.sub(m, builder.urem(builder.sub(m, done), _I64(height)))
                 with cgutils.for_range_slice(builder, done, end, _I64(height)) as (i, _):
-                    _tile(v, height, wide, c, add, a, emit_item(builder, Offsets, rows, i), *rest)
+                    _tile(v, format, height, wide, c, add, a, emit_item(builder, Offsets, rows, i), *rest)
                 done = end
 
 
-_multiply_tiles = vector_instruction(_tiles)
+_multiply_tiles: Any = None  # `product_in` fills it in.
 
 
-@Linked
-def product(
+def _product(
     c: Pointer,
     add: int,
     a: Pointer,
@@ -112,6 +115,13 @@ def product(
     Meanwhile it fetches the elements of `a` that lie `ahead` further on, which need not exist.
     """
     _multiply_tiles(c, add, a, rows, m, n, b, terms, k, ahead)
+
+
+def product_in(format: Format) -> Linked:
+    return Linked(from_template(_product, "product", _multiply_tiles=vector_instruction(_tiles, format)))
+
+
+product = product_in(FLOATS)
 
 
 def _dot_tile(

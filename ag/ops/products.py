@@ -10,6 +10,7 @@ from ag.core.definition import FLOAT, INDEX
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
 from ag.core.stacking import Stacked
+from ag.kernels import bfloat16
 from ag.kernels.gemm import PLAIN, TRANSPOSED, TRANSPOSED_IN_ORDER, check_sizes, gemm, multiply
 from ag.kernels.gemm_tiles import INT8_BLOCK
 from ag.kernels.int8 import add_input_gradient, multiply_int8
@@ -34,7 +35,13 @@ def _as_multiplied(x: Spec, flip: bool) -> Shape:
     return (*x.shape[:-2], x.shape[-1], x.shape[-2]) if flip else x.shape
 
 
-def _plan_matmul(x: Spec, y: Spec, *, flip_x: bool = False, flip_y: bool = False) -> Result:
+def _routines(precision: str) -> dict[str, Any]:
+    return {"routine": bfloat16.routine("multiply", precision), "packer": bfloat16.routine("pack", precision)}
+
+
+def _plan_matmul(
+    x: Spec, y: Spec, *, flip_x: bool = False, flip_y: bool = False, precision: str = "float32"
+) -> Result:
     """The compiler sets a flip for an operand whose last two axes are to be read swapped."""
     if not x.ndim or not y.ndim:
         raise ValueError(
@@ -52,6 +59,7 @@ def _plan_matmul(x: Spec, y: Spec, *, flip_x: bool = False, flip_y: bool = False
         "k": k,
         "flip_x": flip_x,
         "form": TRANSPOSED_IN_ORDER if flip_y else PLAIN,
+        **_routines(precision),
     }
     if counts[1] == 1:  # One tall product is faster than many.
         check_sizes(m * counts[0], n, k)
@@ -76,67 +84,112 @@ def _matmul(
     flip_x: int,
     form: int,
     epilogue: int,
+    routine: int,
+    packer: int,
 ) -> None:
     lda, ldb = m if flip_x else k, k if form else n
-    multiply_by_weight(m, n, k, x, lda, flip_x, y, ldb, form, y_is_param, out, pointer(0, out), epilogue)
+    multiply_by_weight(
+        m, n, k, x, lda, flip_x, y, ldb, form, y_is_param, out, pointer(0, out), epilogue, routine, packer
+    )
 
 
 @Linked
 def _gradients(
     g: Pointer, x: Pointer, y: Pointer, d_x: Pointer, d_y: Pointer, sets_x: int, sets_y: int,
-    m: int, n: int, k: int, flip_x: int, flip_y: int, epilogue: int,
+    m: int, n: int, k: int, flip_x: int, flip_y: int, epilogue: int, routine: int,
 ) -> None:  # fmt: skip
     """Of one product, each stored as its operand is. The epilogue may use both, so that of x comes last."""
     lda, ldb, nothing = m if flip_x else k, k if flip_y else n, pointer(0, g)
     if bool(d_y) & (flip_y != 0):
-        gemm(n, k, m, g, n, True, x, lda, flip_x, d_y, k, not sets_y)
+        gemm(n, k, m, g, n, True, x, lda, flip_x, d_y, k, not sets_y, routine)
     elif d_y:
-        gemm(k, n, m, x, lda, not flip_x, g, n, False, d_y, n, not sets_y)
+        gemm(k, n, m, x, lda, not flip_x, g, n, False, d_y, n, not sets_y, routine)
     before, stride = (nothing, 0) if sets_x else (d_x, lda)
     if bool(d_x) & (flip_x != 0):
-        multiply(k, m, n, y, ldb, flip_y, g, n, TRANSPOSED, d_x, m, before, stride, epilogue, 0)
+        multiply(k, m, n, y, ldb, flip_y, g, n, TRANSPOSED, d_x, m, before, stride, epilogue, routine)
     elif d_x:
         multiply(
-            m, k, n, g, n, False, y, ldb, PLAIN if flip_y else TRANSPOSED, d_x, k, before, stride, epilogue, 0
+            m,
+            k,
+            n,
+            g,
+            n,
+            False,
+            y,
+            ldb,
+            PLAIN if flip_y else TRANSPOSED,
+            d_x,
+            k,
+            before,
+            stride,
+            epilogue,
+            routine,
         )
 
 
 def _matmul_backward(
     d_out: Pointer, x: Pointer, y: Pointer, d_x: Pointer, d_y: Pointer, unset_x: int, unset_y: int,
-    m: int, n: int, k: int, flip_x: int, form: int, epilogue: int,
+    m: int, n: int, k: int, flip_x: int, form: int, epilogue: int, routine: int,
 ) -> None:  # fmt: skip
-    _gradients(d_out, x, y, d_x, d_y, unset_x, unset_y, m, n, k, flip_x, form, epilogue)
+    _gradients(d_out, x, y, d_x, d_y, unset_x, unset_y, m, n, k, flip_x, form, epilogue, routine)
 
 
 def _batch_part(
     start: int, stop: int, out: Pointer, x: Pointer, y: Pointer, outer: OuterAxes, m: int, n: int, k: int,
-    flip_x: int, form: int, epilogue: int,
+    flip_x: int, form: int, epilogue: int, routine: int,
 ) -> None:  # fmt: skip
     for i in range(start, stop):
         left, right = x + locate(outer, 0, i) * m * k, y + locate(outer, 1, i) * k * n
         lda, ldb = m if flip_x else k, k if form else n
         multiply(
-            m, n, k, left, lda, flip_x, right, ldb, form, out + i * m * n, n, pointer(0, out), 0, epilogue, 0
+            m,
+            n,
+            k,
+            left,
+            lda,
+            flip_x,
+            right,
+            ldb,
+            form,
+            out + i * m * n,
+            n,
+            pointer(0, out),
+            0,
+            epilogue,
+            routine,
         )
 
 
 def _batch(
     out: Pointer, x: Pointer, y: Pointer, count: int, grain: int, outer: OuterAxes, m: int, n: int, k: int,
-    flip_x: int, form: int, epilogue: int,
+    flip_x: int, form: int, epilogue: int, routine: int,
 ) -> None:  # fmt: skip
-    parallel_for(count, grain, _batch_part, out, x, y, outer, m, n, k, flip_x, form, epilogue)
+    parallel_for(count, grain, _batch_part, out, x, y, outer, m, n, k, flip_x, form, epilogue, routine)
 
 
 def _batch_part_backward(
     start: int, stop: int, d_out: Pointer, x: Pointer, y: Pointer, d_x: Pointer, d_y: Pointer, sets_x: int,
-    sets_y: int, outer: OuterAxes, m: int, n: int, k: int, flip_x: int, form: int, repeated: bool,
+    sets_y: int, outer: OuterAxes, m: int, n: int, k: int, flip_x: int, form: int, repeated: bool, routine: int,
 ) -> None:  # fmt: skip
     totals = 0
     for i in range(start, stop):
         left, right = locate(outer, 0, i) * m * k, locate(outer, 1, i) * k * n
         to_x, to_y = d_x + left if d_x else d_x, d_y + right if d_y else d_y
         _gradients(
-            d_out + i * m * n, x + left, y + right, to_x, to_y, sets_x, sets_y, m, n, k, flip_x, form, 0
+            d_out + i * m * n,
+            x + left,
+            y + right,
+            to_x,
+            to_y,
+            sets_x,
+            sets_y,
+            m,
+            n,
+            k,
+            flip_x,
+            form,
+            0,
+            routine,
         )
         if repeated & bool(d_x):
             totals = carry(totals, i, to_x, m * k)
@@ -148,6 +201,7 @@ def _batch_part_backward(
 def _batch_backward(
     d_out: Pointer, x: Pointer, y: Pointer, d_x: Pointer, d_y: Pointer, unset_x: int, unset_y: int, count: int,
     x_count: int, y_count: int, grain: int, outer: OuterAxes, m: int, n: int, k: int, flip_x: int, form: int,
+    routine: int,
 ) -> None:  # fmt: skip
     """A gradient that several products add to keeps them in one thread."""
     shares_x, shares_y = bool(d_x) & (x_count != count), bool(d_y) & (y_count != count)
@@ -156,16 +210,16 @@ def _batch_backward(
     parallel_for(
         count, max(count, 1) if shares_x | shares_y else grain, _batch_part_backward, d_out, x, y, d_x, d_y,
         0 if shares_x else unset_x, 0 if shares_y else unset_y, outer, m, n, k, flip_x, form,
-        (shares_x | shares_y) & (count > SHORT * min(x_count, y_count)),
+        (shares_x | shares_y) & (count > SHORT * min(x_count, y_count)), routine,
     )  # fmt: skip
 
 
-def _left_gradient(g: Node, out: Node, x: Node, y: Node) -> Node:
+def _left_gradient(g: Node, out: Node, x: Node, y: Node, **settings: Any) -> Node:
     """Unlike an adjoint, `linear` can be fused with what follows it."""
     return linear(g, y) if y.ndim == 2 else adjoint_rule("x", "y")(g, out, x, y)
 
 
-def _stack_products(n: int, x: Spec, y: Spec, **flips: bool) -> Stacked | None:
+def _stack_products(n: int, x: Spec, y: Spec, precision: str = "float32", **flips: bool) -> Stacked | None:
     """A matrix that multiplies a vector or a column is taken for the weight, and otherwise the right operand."""
     if any(flips.values()):
         return None
@@ -176,7 +230,7 @@ def _stack_products(n: int, x: Spec, y: Spec, **flips: bool) -> Stacked | None:
 
 _MATMUL = Operator(
     "matmul", _plan_matmul, reads={"x": ("y",), "y": ("x",)}, vjp=linear_in("x", "y", x=_left_gradient),
-    batch=_stack_products, x=FLOAT, y=FLOAT,
+    batch=_stack_products, rounds=True, x=FLOAT, y=FLOAT,
 )  # fmt: skip
 
 
@@ -212,7 +266,7 @@ def bmm(x: Operand, y: Operand) -> Node:
     return matmul(x, y)
 
 
-def _plan_linear(x: Spec, weight: Spec, bias: Spec | None) -> Result:
+def _plan_linear(x: Spec, weight: Spec, bias: Spec | None, *, precision: str = "float32") -> Result:
     if weight.ndim != 2:
         raise ValueError(f"the weight must have shape (out_features, in_features), got {weight.shape}")
     n, k = weight.shape
@@ -224,7 +278,7 @@ def _plan_linear(x: Spec, weight: Spec, bias: Spec | None) -> Result:
         raise ValueError(f"a weight of shape {weight.shape} needs a bias of shape {(n,)}, got {bias.shape}")
     m = math.prod(x.shape[:-1])
     check_sizes(m, n, k)
-    return Result((*x.shape[:-1], n), x.dtype, m=m, n=n, k=k)
+    return Result((*x.shape[:-1], n), x.dtype, m=m, n=n, k=k, **_routines(precision))
 
 
 def _linear(
@@ -237,8 +291,12 @@ def _linear(
     n: int,
     k: int,
     epilogue: int,
+    routine: int,
+    packer: int,
 ) -> None:
-    multiply_by_weight(m, n, k, x, k, False, weight, k, TRANSPOSED, weight_is_param, out, bias, epilogue)
+    multiply_by_weight(
+        m, n, k, x, k, False, weight, k, TRANSPOSED, weight_is_param, out, bias, epilogue, routine, packer
+    )
 
 
 def _sum_columns(start: int, stop: int, d_bias: Pointer, d_out: Pointer, m: int, n: int) -> None:
@@ -256,16 +314,22 @@ def _add_bias_gradient(d_bias: Pointer, d_out: Pointer, m: int, n: int) -> None:
 
 def _linear_backward(
     d_out: Pointer, x: Pointer, weight: Pointer, d_x: Pointer, d_weight: Pointer, d_bias: Pointer,
-    unset_x: int, unset_weight: int, m: int, n: int, k: int, epilogue: int,
+    unset_x: int, unset_weight: int, m: int, n: int, k: int, epilogue: int, routine: int,
 ) -> None:  # fmt: skip
     _add_bias_gradient(d_bias, d_out, m, n)
-    _gradients(d_out, x, weight, d_x, d_weight, unset_x, unset_weight, m, n, k, False, True, epilogue)
+    _gradients(
+        d_out, x, weight, d_x, d_weight, unset_x, unset_weight, m, n, k, False, True, epilogue, routine
+    )
+
+
+def _stack_rows(count: int, x: Spec, *others: Spec | None, **settings: Any) -> Stacked:
+    return Stacked(x=(count, *x.shape))
 
 
 _LINEAR = Operator(
     "linear", _plan_linear, _linear, _linear_backward, reads={"x": ("weight",), "weight": ("x",), "bias": ()},
-    vjp=linear_in("x", "weight", x=lambda g, out, x, weight, bias: g @ weight, bias=passed_on),
-    batch=lambda n, x, weight, bias: Stacked(x=(n, *x.shape)), x=FLOAT, weight=FLOAT, bias=FLOAT,
+    vjp=linear_in("x", "weight", x=lambda g, out, x, weight, bias, **settings: g @ weight, bias=passed_on),
+    batch=_stack_rows, rounds=True, x=FLOAT, weight=FLOAT, bias=FLOAT,
 )  # fmt: skip
 
 
@@ -295,7 +359,7 @@ def _int8_linear_backward(
 
 _INT8_LINEAR = Operator(
     "int8 linear", _plan_int8_linear, _int8_linear, _int8_linear_backward, vjp=linear_in("x", bias=passed_on),
-    batch=lambda count, /, x, *others, **settings: Stacked(x=(count, *x.shape)), x=FLOAT, packed=INDEX, bias=FLOAT,
+    batch=_stack_rows, x=FLOAT, packed=INDEX, bias=FLOAT,
 )  # fmt: skip
 
 

@@ -14,6 +14,7 @@ from ag.core.node import Node, Operand
 from ag.core.operator import Operator
 from ag.core.stacking import Stacked
 from ag.core.vjp import decomposed
+from ag.kernels import bfloat16
 from ag.kernels.gemm import PACKED, TRANSPOSED, check_sizes, gemm, pack, packed_stride
 from ag.kernels.gemm_tiles import PANEL_ROW_BYTES
 from ag.kernels.int8 import add_input_gradient, multiply_int8
@@ -37,7 +38,7 @@ _STEPS_TO_REPAY_PACKING = 8
 
 def _plan(
     x: Spec, w_ih: Spec, w_hh: Spec, b_ih: Spec | None, b_hh: Spec | None, h0: Spec | None, c0: Spec | None,
-    w_hr: Spec | None, lengths: Spec | None, *, cell: str, reverse: bool,
+    w_hr: Spec | None, lengths: Spec | None, *, cell: str, reverse: bool, precision: str = "float32",
 ) -> Result:  # fmt: skip
     if x.ndim != 3 or w_hh.ndim != 2:
         raise ValueError(f"the input must have 3 axes and weight_hh 2, got shapes {x.shape} and {w_hh.shape}")
@@ -88,6 +89,7 @@ def _plan(
         n=n,
         p=p,
         width=width,
+        routine=bfloat16.routine("multiply", precision),  # One step's product is too small to repay rounding.
         **{name: Scratch(size, x.dtype) for name, size in floats.items()},  # type: ignore[arg-type]
         **{name: Scratch(size, INT64) for name, size in integers.items()},  # type: ignore[arg-type]
     )
@@ -153,9 +155,11 @@ def _laid_out(w_hh: Pointer, panels: Pointer, steps: int, width: int, p: int) ->
     return panels, packed_stride(p), PACKED
 
 
-def _add_weight_gradient(d_weight: Pointer, d_sums: Pointer, inputs: Pointer, m: int, n: int, k: int) -> None:
+def _add_weight_gradient(
+    d_weight: Pointer, d_sums: Pointer, inputs: Pointer, m: int, n: int, k: int, routine: int
+) -> None:
     if d_weight:
-        gemm(n, k, m, d_sums, n, True, inputs, k, False, d_weight, k, True)
+        gemm(n, k, m, d_sums, n, True, inputs, k, False, d_weight, k, True, routine)
 
 
 def _forward(
@@ -163,7 +167,7 @@ def _forward(
     c0: Pointer, lengths: Pointer, packed: Pointer, panels: Pointer, state: Pointer, before: Pointer,
     gates: Pointer, kept: Pointer, order: Pointer, running: Pointer, places: Pointer,
     w_hr: Pointer, wide: Pointer, cell: int, reverse: int, steps: int, batch: int, features: int, n: int, p: int,
-    width: int,
+    width: int, routine: int,
 ) -> int:  # fmt: skip
     if not lengths_fit(lengths, batch, steps):
         return 1
@@ -173,7 +177,7 @@ def _forward(
     _gather(c, c0, order, batch, n, n)
     _gather(packed, x, places, rows, features, features)
     _start_sums(gates, b_ih, b_hh, bool(b_hh) and cell != _GRU, rows, width)
-    gemm(rows, width, features, packed, features, False, w_ih, features, True, gates, width, True)
+    gemm(rows, width, features, packed, features, False, w_ih, features, True, gates, width, True, routine)
 
     echo = gates  # Where the state's share of the sums goes.
     if cell == _GRU:
@@ -214,7 +218,7 @@ def _backward(
     d_h0: Pointer, d_c0: Pointer, w_ih: Pointer, w_hh: Pointer, packed: Pointer, state: Pointer,
     before: Pointer, gates: Pointer, kept: Pointer, delta: Pointer, spread: Pointer, order: Pointer,
     running: Pointer, places: Pointer, w_hr: Pointer, d_w_hr: Pointer, wide: Pointer, d_wide: Pointer,
-    d_narrow: Pointer, cell: int, steps: int, batch: int, features: int, n: int, p: int, width: int,
+    d_narrow: Pointer, cell: int, steps: int, batch: int, features: int, n: int, p: int, width: int, routine: int,
 ) -> None:  # fmt: skip
     mode = flush_denormals()  # Gradients that fade over many steps would be slow.
     rows = 0
@@ -264,11 +268,25 @@ def _backward(
     _scatter_add(d_h0, d_h, order, batch, p, p)
     if cell == _LSTM:
         _scatter_add(d_c0, d_c, order, batch, n, n)
-    _add_weight_gradient(d_w_ih, delta, packed, rows, width, features)
-    _add_weight_gradient(d_w_hh, d_echo, before, rows, width, p)
-    _add_weight_gradient(d_w_hr, d_narrow, wide, rows, p, n)
+    _add_weight_gradient(d_w_ih, delta, packed, rows, width, features, routine)
+    _add_weight_gradient(d_w_hh, d_echo, before, rows, width, p, routine)
+    _add_weight_gradient(d_w_hr, d_narrow, wide, rows, p, n, routine)
     if d_x:
-        gemm(rows, features, width, delta, width, False, w_ih, features, False, spread, features, False)
+        gemm(
+            rows,
+            features,
+            width,
+            delta,
+            width,
+            False,
+            w_ih,
+            features,
+            False,
+            spread,
+            features,
+            False,
+            routine,
+        )
         _scatter_add(d_x, spread, places, rows, features, features)
     set_float_mode(mode)
 
@@ -298,7 +316,7 @@ def _step(cell: str, sums: Node, echo: Node, h: Node, c: Node) -> tuple[Node, No
 
 def _unrolled(
     x: Node, w_ih: Any, w_hh: Any, b_ih: Node | None, b_hh: Node | None, h0: Node | None, c0: Node | None,
-    w_hr: Any, lengths: Node | None, *, cell: str, reverse: bool,
+    w_hr: Any, lengths: Node | None, *, cell: str, reverse: bool, precision: str = "float32",
 ) -> Node:  # fmt: skip
     (steps, batch, _), p = x.shape, w_hh.shape[1]
     n = p if w_hr is None else w_hr.shape[1]
@@ -324,6 +342,7 @@ def _stack(n: int, x: Spec, *others: Spec | None, **settings: object) -> Stacked
 
 _RECURRENCE = Operator(
     "recurrence", _plan, _forward, _backward, explain=_explain, vjp=decomposed(_unrolled), batch=_stack,
+    rounds=True,
     x=FLOAT, w_ih=FLOAT, w_hh=FLOAT, b_ih=FLOAT, b_hh=FLOAT, h0=FLOAT, c0=FLOAT, w_hr=FLOAT, lengths=INDEX,
 )  # fmt: skip
 
@@ -333,14 +352,14 @@ _RECURRENCE = Operator(
 
 def _int8_product(
     m: int, n: int, k: int, a: Pointer, lda: int, flip_a: int, weight: Pointer, ldb: int, flip_b: int,
-    c: Pointer, ldc: int, add: int,
+    c: Pointer, ldc: int, add: int, routine: int = 0,
 ) -> None:  # fmt: skip
     multiply_int8(m, n, k, a, weight, c, c if add else pointer(0, c), n if add else 0, 0)
 
 
 def _int8_gradient(
     m: int, n: int, k: int, a: Pointer, lda: int, flip_a: int, weight: Pointer, ldb: int, flip_b: int,
-    c: Pointer, ldc: int, add: int,
+    c: Pointer, ldc: int, add: int, routine: int = 0,
 ) -> None:  # fmt: skip
     fill(c, 0.0, 0 if add else m * n)
     add_input_gradient(m, k, n, a, weight, c)
@@ -350,7 +369,9 @@ def _as_packed(w_hh: Pointer, panels: Pointer, steps: int, width: int, p: int) -
     return w_hh, p, TRANSPOSED
 
 
-def _frozen(d_weight: Pointer, d_sums: Pointer, inputs: Pointer, m: int, n: int, k: int) -> None:
+def _frozen(
+    d_weight: Pointer, d_sums: Pointer, inputs: Pointer, m: int, n: int, k: int, routine: int
+) -> None:
     pass
 
 

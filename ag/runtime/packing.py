@@ -4,7 +4,7 @@ All threads and graphs share the copy. A version that training replaces after a 
 inference and weights that are used again and again pay the memory.
 """
 
-from ag.kernels.gemm import FEW_ROWS, PACKED, multiply, pack, packed_size, packed_stride
+from ag.kernels.gemm import FEW_ROWS, LONG, PACKED, is_thin, multiply, pack, packed_size, packed_stride
 from ag.native.jit import Linked
 from ag.native.jit.intrinsics import (
     Pointer,
@@ -12,6 +12,7 @@ from ag.native.jit.intrinsics import (
     atomic_add,
     atomic_load,
     atomic_store,
+    call,
     malloc,
     pointer,
 )
@@ -27,6 +28,7 @@ class _PackedCopy(Struct):
     """The start of its block."""
 
     form: int  # The one that the weight was read in.
+    routine: int  # That reads the copy.
 
 
 def _data(block: int) -> int:
@@ -36,19 +38,27 @@ def _data(block: int) -> int:
 @Linked
 def multiply_by_weight(
     m: int, n: int, k: int, a: Pointer, lda: int, flip_a: int, weight: Pointer, ldb: int, form: int,
-    is_param: int, c: Pointer, bias: Pointer, epilogue: int,
+    is_param: int, c: Pointer, bias: Pointer, epilogue: int, routine: int, packer: int,
 ) -> None:  # fmt: skip
-    """`multiply` with a dense C. With `is_param`, the weight is all of a pinned version."""
-    if (is_param != 0) & (m > FEW_ROWS) & (n > 1):  # The others are summed in an order that needs no packing.
-        version = header_of(address_of(weight))
+    """`multiply` with a dense C. With `is_param`, the weight is all of a pinned version.
+
+    `routine` and `packer` are 0, or those of bfloat16.
+    """
+    routine = 0 if is_thin(m, n, k) else routine
+    # Other shapes are summed in an order that needs no packing, or in parts that count terms and not words.
+    if (is_param != 0) & (m > FEW_ROWS) & (n > 1) & ((routine == 0) | (k <= LONG)):
+        version, words = header_of(address_of(weight)), (k + 1) // 2 if routine else k
         block = atomic_load(version.ref.packed_copy)
         # One thread meets this count. The others read the weight as it is until the copy is there.
         if block == 0 and atomic_add(version.ref.uses, 1) == _USES_BEFORE_PACKING:
-            block = malloc(packed_size(n, k) * ITEM_BYTES + 2 * ALIGNMENT)
+            block = malloc(packed_size(n, words) * ITEM_BYTES + 2 * ALIGNMENT)
             if block:
-                _PackedCopy.at(block).form = form
-                pack(pointer(_data(block), weight), n, k, weight, ldb, form)
+                _PackedCopy.at(block).form, _PackedCopy.at(block).routine = form, routine
+                if routine:
+                    call(packer, pointer(_data(block), weight), n, k, weight, ldb, form)
+                else:
+                    pack(pointer(_data(block), weight), n, k, weight, ldb, form)
                 atomic_store(version.ref.packed_copy, block)
-        if block and _PackedCopy.at(block).form == form:
-            weight, ldb, form = pointer(_data(block), weight), packed_stride(k), PACKED
-    multiply(m, n, k, a, lda, flip_a, weight, ldb, form, c, n, bias, 0, epilogue, 0)
+        if block and (_PackedCopy.at(block).form == form) & (_PackedCopy.at(block).routine == routine):
+            weight, ldb, form = pointer(_data(block), weight), packed_stride(words), PACKED
+    multiply(m, n, k, a, lda, flip_a, weight, ldb, form, c, n, bias, 0, epilogue, routine)

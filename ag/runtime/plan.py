@@ -138,6 +138,10 @@ class Plan:
         """Whether that kernel runs an epilogue: on the value, or on the gradient of the first operand."""
         return False
 
+    def in_bfloat16(self) -> "Plan":
+        """The plan that takes its place in a graph that rounds products."""
+        return self
+
     def stacking(self, count: int) -> Stacking | None:
         """For so many rows that have this plan. None if they are to run singly."""
         return None

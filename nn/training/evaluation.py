@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import ag
-from ag.backend import interruptible, nested, unwatched
+from ag.backend import Precision, interruptible, nested, unwatched
 from nn.training.data import check_batch, takes
 from nn.training.examples import ExampleCounter, divisor_of, is_empty
 from nn.training.group import ProcessGroup
@@ -20,7 +20,9 @@ Metrics = Mapping[str, Metric]
 class Evaluator:
     """All functions are compiled together, so that what they have in common is computed once."""
 
-    def __init__(self, loss: Callable[..., Any], metrics: Metrics, static: frozenset[int]) -> None:
+    def __init__(
+        self, loss: Callable[..., Any], metrics: Metrics, static: frozenset[int], precision: Precision
+    ) -> None:
         if (
             not isinstance(metrics, Mapping)
             or not all(map(_is_metric, metrics.values()))
@@ -35,7 +37,9 @@ class Evaluator:
         self.names = list(self._metrics)
         self._widths: dict[str, int] = {}  # How many of the compiled function's results each metric has.
         self._counters = {name: ExampleCounter(static) for name in self._metrics}
-        self._compiled = ag.compile(self._nodes, training=False, grad=False, seed=0, static=static)
+        self._compiled = ag.compile(
+            self._nodes, training=False, grad=False, seed=0, static=static, precision=precision
+        )
         self._static = static
 
     def _nodes(self, *batch: ag.Node) -> list[ag.Node]:
@@ -87,6 +91,7 @@ class Evaluator:
 def predict(
     function: Callable[..., Any],
     static: frozenset[int],
+    precision: Precision,
     group: ProcessGroup,
     workers: Workers,
     batches: Iterable[Any],
@@ -101,7 +106,10 @@ def predict(
         return result
 
     results = group.map(
-        workers, ag.compile(checked, training=False, grad=False, seed=0, static=static), batches, static
+        workers,
+        ag.compile(checked, training=False, grad=False, seed=0, static=static, precision=precision),
+        batches,
+        static,
     )
     if not results:
         raise ValueError("there are no batches to predict")

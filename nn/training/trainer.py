@@ -15,7 +15,9 @@ import numpy as np
 import ag
 import storage
 from ag.backend import (
+    Precision,
     Static,
+    check_precision,
     deferred,
     interruptible,
     nested,
@@ -70,7 +72,10 @@ class Trainer:
             instead of raising FloatingPointError. The history counts them as "skipped".
         static: The names or positions of the loss's arguments that it gets as they are, as for `ag.compile`.
             Metrics and `predict` get the same positions of their batches so.
+        precision: As for `ag.Graph`, in training, evaluation and `predict`.
     """
+
+    _precision: Precision = "float32"  # Pickles of earlier releases have none.
 
     def __init__(
         self,
@@ -90,6 +95,7 @@ class Trainer:
         read_ahead: int | None = None,
         skip_nonfinite: bool = False,
         static: Static = (),
+        precision: Precision = "float32",
     ) -> None:
         if not isinstance(model, Module) or not callable(loss) or not isinstance(optimizer, Optimizer):
             kinds = ", ".join(type(x).__name__ for x in (model, loss, optimizer))
@@ -103,6 +109,7 @@ class Trainer:
             raise ValueError(f"read_ahead must not be negative, got {read_ahead}")
         if not isinstance(store, storage.Store | None):
             raise TypeError(f"store must be a storage.Store, got {store!r:.80}")
+        self._precision = check_precision(precision)
         self._group = ProcessGroup(mode, store) if comm is None else Ranks(comm, mode, store)
         if store is not None and not is_attached(model, store):
             attach(model, store)
@@ -271,7 +278,9 @@ class Trainer:
             function, static = _uncompiled(function, ())
         with self._group.working(None), deferred, Workers(self._threads) as workers:
             self._align()
-            return evaluation.predict(function, static, self._group, workers, of_epoch(batches, 0))
+            return evaluation.predict(
+                function, static, self._precision, self._group, workers, of_epoch(batches, 0)
+            )
 
     def stop(self) -> None:
         """Makes `fit` or `fit_stream` return after the current step, as a callback or another thread may want."""
@@ -296,7 +305,7 @@ class Trainer:
         vars(self).update(state)
 
     def _evaluator(self, metrics: Metrics | None) -> Evaluator:
-        return Evaluator(self._loss, metrics or {}, self._static)
+        return Evaluator(self._loss, metrics or {}, self._static, self._precision)
 
     def _checked_loss(self, of_stream: bool, examples: ExampleCounter) -> Callable[..., Any]:
         loss = self._loss
@@ -381,7 +390,9 @@ class Trainer:
             self._align(**settings, report_every=reporter.every or 0, skip_nonfinite=self._skip_nonfinite)
             examples = ExampleCounter(self._static)
             checked = self._checked_loss(start.is_stream, examples)
-            loss = ag.compile(checked, params=optimizer, seed=self._seed, static=self._static)
+            loss = ag.compile(
+                checked, params=optimizer, seed=self._seed, static=self._static, precision=self._precision
+            )
             ahead = functools.partial(self._read_ahead.over, self._tables(), loss)
             job = Job(
                 loss,

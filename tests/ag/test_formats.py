@@ -28,9 +28,36 @@ SIZES = [0, 1, 2, 3, 4, 5, 6, 7, 8, 13, 16, 17, 31, 48, 64, 65, 97, 130, 257, 30
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for other x86 processors")
 
 
-def emulated(format, add):
+def emulated(format, add, **others):
     add.__name__ += source_digest(__name__)  # The name is part of the kernel's key in the cache.
-    return format._replace(add=add)
+    return format._replace(add=add, **others)
+
+
+def flushed(v, x):
+    """Denormals become zeros of the same sign."""
+    b, bits = v.builder, lanes_of(v, x, I32)
+    is_tiny = b.icmp_signed("==", b.and_(bits, bits.type(0x7F800000)), bits.type(0))
+    return b.bitcast(b.select(is_tiny, b.and_(bits, bits.type(-(2**31))), bits), v.type)
+
+
+def vdpbf16ps(v, total, xs, ys):
+    b, words = v.builder, [lanes_of(v, each, I32) for each in (*xs, *ys)]
+    for halves in ([b.and_(z, z.type(-65536)) for z in words], [b.shl(z, z.type(16)) for z in words]):
+        total = flushed(v, v.multiply_add(*(flushed(v, each) for each in (*halves, total))))
+    return total
+
+
+def vcvtne2ps2bf16(v, low, high):
+    b, halves = v.builder, []
+    for x in (low, high):
+        bits = lanes_of(v, flushed(v, x), I32)
+        odd = b.and_(b.lshr(bits, bits.type(16)), bits.type(1))
+        nearest, quiet = b.add(bits, b.add(odd, bits.type(0x7FFF))), b.or_(bits, bits.type(1 << 22))
+        halves.append(b.lshr(b.select(b.fcmp_unordered("uno", x, x), quiet, nearest), bits.type(16)))
+    return b.bitcast(b.or_(halves[0], b.shl(halves[1], bits.type(16))), v.type)
+
+
+BFLOAT16 = formats.BFLOAT16 or emulated(formats.AVX512_BF16, vdpbf16ps, pair=vcvtne2ps2bf16)
 
 
 def vpdpbusd(v, total, xs, ys):
@@ -151,6 +178,8 @@ def print_assembly(format):
         v, format, totals, [[v.at(a, p) for p in words]], [[v.load(v.at(b, p * v.lanes)) for p in words]]
     )
     v.store(c, builder.load(totals[0][0]))
+    if format.pair:
+        v.store(a, format.pair(v, v.load(a), v.load(b)))
     builder.ret_void()
     print(machine._jit()[0].emit_assembly(binding.parse_assembly(str(function.module))))
 
@@ -166,10 +195,16 @@ AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl"
         ("znver3", AVX2, ["vpmaddubsw.*ymm"]),
         ("alderlake", f"{AVX2},+avxvnni", [r"\{vex\}\s+vpdpbusd.*ymm"]),
         ("skylake-avx512", AVX512, ["vpmaddubsw.*zmm"]),
-        ("znver4", f"{AVX512},+avx512vnni,+avx512bf16", ["vpdpbusd.*zmm"]),
+        (
+            "znver4",
+            f"{AVX512},+avx512vnni,+avx512bf16",
+            ["vpdpbusd.*zmm", "vdpbf16ps.*zmm", "vcvtne2ps2bf16.*zmm"],
+        ),
     ],
     ids=["AVX2", "AVX-VNNI", "AVX-512", "VNNI and bfloat16"],
 )
 def test_each_processor_gets_its_instruction(processor, features, expected):
-    assembly = run_for(processor, features, "print_assembly(formats.INT8)")
+    assembly = run_for(
+        processor, features, "[print_assembly(x) for x in (formats.INT8, formats.BFLOAT16) if x]"
+    )
     assert [pattern for pattern in expected if not re.search(pattern, assembly)] == []

@@ -38,7 +38,8 @@ def fold_transposes(ir: IR) -> IR:
                     dropped.add(j)
         if any(flips):
             specs = [values[j].plan.spec for j in inputs]
-            values[i] = Value(matmul.plan(*specs, flip_x=flips[0], flip_y=flips[1]), tuple(inputs))
+            settings = {**values[i].plan.settings, "flip_x": flips[0], "flip_y": flips[1]}
+            values[i] = Value(matmul.plan(*specs, **settings), tuple(inputs))
     return ir._replace(values=tuple(values)).without(dropped, {})
 
 

@@ -15,6 +15,7 @@ from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.parameter import Parameter
 from ag.core.vjp import decomposed
+from ag.kernels.bfloat16 import routine
 from ag.kernels.gemm import check_sizes
 from ag.native.structs import Values
 from ag.ops.attention.blocks import MASK, OUT, PAST_K, PAST_V, SEQUENCE, AttentionSizes, K, Q, V
@@ -102,6 +103,7 @@ def _plan(
     q: Spec, k: Spec | None, v: Spec | None, past_k: Spec | None, past_v: Spec | None, lengths: Spec | None,
     offsets: Spec | None, key_offsets: Spec | None, mask: Spec | None, key: Spec | None, draw: Spec | None, *,
     heads: int | None, batch_first: bool, group: int, scale: float | None, causal: bool, p: float, weights: bool,
+    precision: str = "float32",
 ) -> Result:  # fmt: skip
     """Without k and v, q holds all three side by side. Each head of keys serves `group` heads of queries."""
     given = (q, k or q, v or q, past_k or k or q, past_v or v or q)
@@ -147,7 +149,7 @@ def _plan(
     outer, shared, shared_with_mask = _walk(batch, steps, group, bool(offsets))
     sizes = AttentionSizes.values(
         heads=math.prod(batch), sequences=count, queries=queries, keys=keys, capacity=capacity, depth=depth,
-        width=width, causal=causal, weights=weights,
+        width=width, causal=causal, weights=weights, routine=routine("multiply", precision),
     )  # fmt: skip
     return Result(
         shape, q.dtype, statistics=statistics, outer=outer, strides=strides, sizes=sizes,
@@ -229,7 +231,7 @@ def _decompose(
 # Only a past or offsets can make the kernel fail, and the compiler must keep every operator that can.
 _ATTENTION, _WITH_PAST, _WITH_OFFSETS = (
     Operator(
-        name, _plan, forward, backward, explain=explain, vjp=decomposed(_decompose),
+        name, _plan, forward, backward, explain=explain, vjp=decomposed(_decompose), rounds=True,
         q=FLOAT, k=FLOAT, v=FLOAT, past_k=FLOAT, past_v=FLOAT, lengths=INDEX, offsets=INDEX, key_offsets=INDEX,
         mask=FLOAT, key=INDEX, draw=INDEX,
     )

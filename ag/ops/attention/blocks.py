@@ -38,6 +38,7 @@ class AttentionSizes(Struct):
     width: int  # Of a value.
     causal: int
     weights: int  # Whether the result is the weights.
+    routine: int  # For `gemm`.
 
 
 class Job(NamedTuple):
@@ -104,9 +105,23 @@ def transposed(x: Matrix) -> Matrix:
     return Matrix(x.start, x.stride, True)
 
 
-def multiply(c: Matrix, a: Matrix, b: Matrix, m: int, n: int, k: int, add: bool) -> None:
+def multiply(job: Job, c: Matrix, a: Matrix, b: Matrix, m: int, n: int, k: int, add: bool) -> None:
     """`c = a @ b`, or `c += a @ b`, where c is (m, n)."""
-    gemm(m, n, k, a.start, a.stride, a.flipped, b.start, b.stride, b.flipped, c.start, c.stride, add)
+    gemm(
+        m,
+        n,
+        k,
+        a.start,
+        a.stride,
+        a.flipped,
+        b.start,
+        b.stride,
+        b.flipped,
+        c.start,
+        c.stride,
+        add,
+        job.sizes.routine,
+    )
 
 
 class QueryBlock(NamedTuple):
@@ -187,7 +202,7 @@ def exponentials(block: Pointer, job: Job, queries: QueryBlock, keys: KeyBlock, 
     m, n, mask = queries.m, keys.n, job.operands[MASK]
     q = rows_from(job, job.operands, Q, queries.head, queries.first)
     k = rows_from(job, job.operands, keys.k, queries.head, keys.first)
-    multiply(Matrix(block, n, False), q, transposed(k), m, n, job.sizes.depth, False)
+    multiply(job, Matrix(block, n, False), q, transposed(k), m, n, job.sizes.depth, False)
     masks = mask_of(job, job.operands, queries, keys.column) if mask else Matrix(mask, 0, False)
     for i in range(m):
         scores, seen = block + i * n, max(min(keys.diagonal + i, n), 0)

@@ -65,10 +65,10 @@ def _clear(x: Matrix, m: int, n: int) -> None:
 
 
 def _add_product(
-    totals: int, term: int, c: Matrix, a: Matrix, b: Matrix, m: int, n: int, k: int, add: bool
+    job: Job, totals: int, term: int, c: Matrix, a: Matrix, b: Matrix, m: int, n: int, k: int, add: bool
 ) -> int:
     """`multiply` and `carry`. A sum gets a term from each block, and from each head that shares its target."""
-    multiply(c, a, b, m, n, k, add)
+    multiply(job, c, a, b, m, n, k, add)
     if is_due(term):
         for i in range(m):
             totals = set_aside(totals, row(c, i), n)
@@ -108,7 +108,9 @@ def _attend(block: Pointer, job: Job, queries: QueryBlock) -> None:
                     out.start[i * out.stride + keys.column + j] = block[i * n + j]
         else:
             v = rows_from(job, job.operands, keys.v, queries.head, keys.first)
-            totals = _add_product(totals, number, out, Matrix(block, n, False), v, m, columns, n, started)
+            totals = _add_product(
+                job, totals, number, out, Matrix(block, n, False), v, m, columns, n, started
+            )
         totals, started = carry(totals, number, queries.sums, m), True
     finish(totals)
     _clear(out, 0 if started else m, columns)
@@ -177,9 +179,9 @@ def _differentiate(
                 drop(slopes.start, job, queries, keys)
             used = transposed(slopes if job.p > 0.0 else weights)
             d_v = rows_from(job, gradients, keys.v, head, keys.first)
-            totals = _add_product(totals, term, d_v, used, d_out, n, width, m, True)
+            totals = _add_product(job, totals, term, d_v, used, d_out, n, width, m, True)
         v = rows_from(job, job.operands, keys.v, head, keys.first)
-        multiply(slopes, d_out, transposed(v), m, n, width, False)
+        multiply(job, slopes, d_out, transposed(v), m, n, width, False)
     if job.p > 0.0:
         drop(slopes.start, job, queries, keys)
 
@@ -199,11 +201,11 @@ def _differentiate(
     if gradients[Q]:
         d_q = rows_from(job, gradients, Q, head, queries.first)
         k = rows_from(job, job.operands, keys.k, head, keys.first)
-        totals = _add_product(totals, term, d_q, slopes, k, m, depth, n, True)
+        totals = _add_product(job, totals, term, d_q, slopes, k, m, depth, n, True)
     if gradients[keys.k]:
         d_k = rows_from(job, gradients, keys.k, head, keys.first)
         q = rows_from(job, job.operands, Q, head, queries.first)
-        totals = _add_product(totals, term, d_k, transposed(slopes), q, n, depth, m, True)
+        totals = _add_product(job, totals, term, d_k, transposed(slopes), q, n, depth, m, True)
     return totals
 
 

@@ -8,7 +8,7 @@ from ag.core.node import Node, Operand
 from ag.core.operator import Operator
 from ag.core.stacking import Stacked
 from ag.ops.adjoints import linear_in
-from ag.ops.convolution import depthwise, kernels, layout, thin
+from ag.ops.convolution import bfloat16, depthwise, kernels, layout, thin
 from ag.ops.convolution.layout import Axis
 from ag.ops.windows import Sizes, per_axis, spatial_shape
 from ag.runtime.plan import Kernel, Result
@@ -36,6 +36,7 @@ def margins(padding: Shape | str, kernel: Shape, dilation: Shape) -> list[tuple[
 def _plan(
     x: Spec, weight: Spec, bias: Spec | None, *,
     stride: Shape, padding: Shape | str, extra: Shape | None, dilation: Shape, groups: int,
+    precision: str = "float32",
 ) -> Result:  # fmt: skip
     """`extra` is the output padding of a transposed convolution, and None for a plain one."""
     count, transposed = len(stride), extra is not None
@@ -88,6 +89,9 @@ def _plan(
     elif thin.suits(narrow // groups, wide // groups, w, x.dtype):
         given = thin.arguments(*counts, h, w, x.dtype)
         chosen = thin.forward, thin.backward
+    elif precision == "bfloat16":
+        given = bfloat16.arguments(*counts, h, w, x.dtype)
+        chosen = bfloat16.forward, bfloat16.backward
     else:
         given = layout.arguments(*counts, h, w, x.dtype)
         chosen = kernels.forward, kernels.backward
@@ -104,7 +108,7 @@ def _bias_gradient(g: Node, out: Node, x: Node, weight: Node, bias: Node, **sett
 
 _VJP = linear_in("x", "weight", bias=_bias_gradient)
 _CONVOLUTIONS = {
-    name: Operator(name, _plan, batch=_stack, vjp=_VJP, x=FLOAT, weight=FLOAT, bias=FLOAT)
+    name: Operator(name, _plan, batch=_stack, vjp=_VJP, rounds=True, x=FLOAT, weight=FLOAT, bias=FLOAT)
     for name in ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
 }
 

@@ -16,6 +16,7 @@ from ag.native.jit import Linked
 from ag.native.jit.intrinsics import (
     Pointer,
     address_of,
+    call,
     pointer,
     prefetch,
 )
@@ -173,6 +174,16 @@ def _give(
                     _put(run, turned + lane * WIDTH, n, add)
 
 
+def _product(
+    work: Contraction, c: Pointer, add: int, a: Pointer, rows: Offsets, m: int, n: int, b: Pointer, terms: Offsets,
+    k: int, ahead: int,
+) -> None:  # fmt: skip
+    if work.routine:
+        call(work.routine, c, add, a, rows, m, n, b, terms, k, ahead)
+    else:
+        product(c, add, a, rows, m, n, b, terms, k, ahead)
+
+
 def _contract_parts(
     start: int, stop: int, target: Pointer, add: int, bias: Pointer, factor: Pointer, source: Pointer,
     partial: Pointer, work: Contraction, most: int, blocks: int,
@@ -207,7 +218,7 @@ def _contract_parts(
                     if _meets(across, outer.columns, inner.columns):
                         m = _list(row_table, outer, rows.source_stride, down.rows, across.rows, panel)
                         k = _list(term_table, inner, terms.source_stride, down.terms, across.terms, WIDTH)
-                        product(sums, 1, image, row_table, m, lanes, packed, term_table, k, ahead)
+                        _product(work, sums, 1, image, row_table, m, lanes, packed, term_table, k, ahead)
             totals = carry(totals, number - first, sums, used * panel)
         finish(totals)
         own = partial + (piece - 1) * work.groups * rows.group_stride if piece else target
@@ -263,7 +274,7 @@ def _spread_images(
                 _list_evenly(term_table, depth, places, WIDTH)
                 pack(packed, lanes, depth, weight + _corner(inner, terms, group, p), length, PLAIN)
                 source = narrow + _corner(outer, rows, part, p)
-                product(sums, p, source, row_table, count, lanes, packed, term_table, depth, 2 * LANES)
+                _product(work, sums, p, source, row_table, count, lanes, packed, term_table, depth, 2 * LANES)
             for i in range(work.down):
                 down = work.classes[i]
                 if not _meets(down, outer.lines, inner.lines):
@@ -284,7 +295,7 @@ def _scatter(target: Pointer, source: Pointer, table: Offsets, n: int) -> None:
 
 
 @Linked
-def _contract(
+def contract(
     target: Pointer,
     add: int,
     bias: Pointer,
@@ -346,7 +357,7 @@ def forward(
     back: Contraction,
     transposed: int,
 ) -> None:
-    _contract(out, 0, bias, weight, x, pointer(0, x), back if transposed else onward)
+    contract(out, 0, bias, weight, x, pointer(0, x), back if transposed else onward)
 
 
 def backward(
@@ -359,6 +370,6 @@ def backward(
         add_bias_gradient(d_bias, d_out, result.batch, result.channels, result.area)
     if d_weight:
         narrow, wide = (x, d_out) if transposed else (d_out, x)
-        _contract(d_weight, not unset_weight, null, narrow, wide, partial, sums)
+        contract(d_weight, not unset_weight, null, narrow, wide, partial, sums)
     if d_x:
-        _contract(d_x, not unset_x, null, weight, d_out, null, onward if transposed else back)
+        contract(d_x, not unset_x, null, weight, d_out, null, onward if transposed else back)

@@ -80,6 +80,7 @@ class Contraction(Struct):
     slices: int  # Ranges of the terms, each with a target of its own.
     spreads: int  # If not 0, the number of images that go the opposite way: see `_spread_images`.
     cost: int
+    routine: int  # 0, or the address of `tiles.product` in bfloat16.
     down: int  # The number of classes of the height.
     across: int
     rows: Space
@@ -154,7 +155,9 @@ def _wide_classes(axis: Axis, scale: int) -> Classes:
     return found
 
 
-def arguments(batch: int, groups: int, m: int, c: int, h: Axis, w: Axis, dtype: np.dtype) -> dict[str, Any]:
+def arguments(
+    batch: int, groups: int, m: int, c: int, h: Axis, w: Axis, dtype: np.dtype, routine: int = 0
+) -> dict[str, Any]:
     """For `kernels.py`. A group has m narrow and c wide channels."""
     area, places, taps = h.wide * w.wide, h.narrow * w.narrow, h.kernel * w.kernel
     vector, widest, size = BYTES // dtype.itemsize, PANEL_ROW_BYTES // BYTES, groups * m * c * taps
@@ -168,7 +171,8 @@ def arguments(batch: int, groups: int, m: int, c: int, h: Axis, w: Axis, dtype: 
         down, across = axes
         return Contraction.values(
             groups=groups, source_group=source_group, channels=lanes, panel=panel, slices=slices, spreads=spreads,
-            cost=cost, down=len(down), across=len(across), rows=rows, terms=terms, classes=down + across,
+            cost=cost, routine=routine, down=len(down), across=len(across), rows=rows, terms=terms,
+            classes=down + across,
         )  # fmt: skip
 
     def images(lines: int, columns: int, channels: int, source_stride: int) -> Values:
