@@ -11,7 +11,7 @@ SOURCES = {
 }
 INTEGER_ARRAYS = {"Words", "Integers", "IntegerMatrix"}
 # The operands of attention, which are all alike, and a distance to read ahead by.
-NOT_FIELDS = {"Q", "K", "V", "PAST_K", "PAST_V", "OUT", "MASK", "AHEAD"}
+NOT_FIELDS = {"Q", "K", "V", "PAST_K", "PAST_V", "OUT", "MASK", "SEQUENCE", "AHEAD"}
 
 
 def is_call(node, name):
