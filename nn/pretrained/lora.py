@@ -1,7 +1,6 @@
 """Low-rank adapters (Hu et al., 2021): a frozen weight W acts as W + scale * up @ down, and only those two train."""
 
 import fnmatch
-import functools
 import math
 import operator
 from collections.abc import Iterable, Mapping
@@ -50,6 +49,10 @@ def adapter_of(layer: nn.Module) -> LowRank | None:
     return adapter if isinstance(adapter, LowRank) else None
 
 
+def as_floats(weight: nn.Param | nn.QuantizedWeight) -> np.ndarray:
+    return weight.dequantize() if isinstance(weight, nn.QuantizedWeight) else weight.value
+
+
 def _add_to_result(layer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], result: Node) -> Node:
     return result + layer.low_rank(*arguments, **keywords)
 
@@ -67,7 +70,7 @@ def add_lora(
     module: nn.Module, targets: str | Iterable[str] | None = None, *, rank: int = 8, alpha: float = 16.0,
     dropout: float = 0.0,
 ) -> None:  # fmt: skip
-    """Adds adapters to `Linear` and `MultiheadAttention` layers, and freezes all else.
+    """Adds adapters to `Linear` and `MultiheadAttention` layers, also quantised ones, and freezes all else.
 
     The head of a pretrained model's task goes on training.
 
@@ -122,8 +125,9 @@ def add_adapters(module: nn.Module, designs: Mapping[str, Design]) -> None:
     heads = [layer for layer in module.modules() if (origin := origin_of(layer)) and origin.is_head]
     module.freeze(exclude=heads)
     for path, layer in layers.items():
-        dtype = getattr(layer, _weight_name(layer)).dtype
-        layer.low_rank = adapter = LowRank(*shape_of(layer), designs[path], np.result_type(dtype, np.float32))
+        weight = getattr(layer, _weight_name(layer))
+        dtype = weight.dtype if isinstance(weight, nn.Param) else np.dtype(np.float32)
+        layer.low_rank = adapter = LowRank(*shape_of(layer), designs[path], dtype)
         if isinstance(layer, nn.Linear):  # MultiheadAttention calls its adapter itself.
             adapter.hook = layer.register_forward_hook(_add_to_result, with_kwargs=True)
     _announce(module)
@@ -137,10 +141,18 @@ def _announce(module: nn.Module) -> None:
 
 
 def merge_lora(module: nn.Module) -> None:
-    """Adds each adapter to its layer's weight, and removes it. What `add_lora` froze stays frozen."""
+    """Adds each adapter to its layer's weight, and removes it. What `add_lora` froze stays frozen.
+
+    A quantised weight is rounded again.
+    """
     for path, adapter in adapters_in(module).items():
         layer: Any = module.get_submodule(path)
-        getattr(layer, _weight_name(layer)).update(functools.partial(np.add, adapter.as_weight()))
+        weight = getattr(layer, _weight_name(layer))
+        merged = as_floats(weight) + adapter.as_weight()
+        if isinstance(weight, nn.Param):
+            weight.replace_value(merged)
+        else:
+            setattr(layer, _weight_name(layer), nn.QuantizedWeight(merged))
         if adapter.hook:
             adapter.hook.remove()
         del layer.low_rank

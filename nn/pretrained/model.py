@@ -6,7 +6,7 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, TypedDict, Unpack
+from typing import Any, ClassVar, Literal, TypedDict, Unpack
 
 import ag
 import nn
@@ -19,6 +19,8 @@ from nn.pretrained.families import FAMILIES
 from nn.pretrained.settings import Settings
 from nn.pretrained.tokenizer import Encoded, Tokenizer
 from nn.pretrained.weights import Weights
+
+Precision = Literal["float32", "bfloat16", "int8"]
 
 # Settings that any config.json may have, and that change no result, or only that of one task, which reads them.
 _NOT_NEEDED = """
@@ -36,6 +38,7 @@ class Options(TypedDict, total=False):
     """The keywords of `Model`, which every task takes."""
 
     store: storage.Store | None
+    precision: Precision
     max_length: int | None
     revision: str | None
     progress: bool
@@ -73,6 +76,7 @@ class Model(nn.Module):
         name: A folder, or a model on the Hugging Face hub.
         store: Keeps the word table on disk. It is imported once. `fit` keeps all that it trains there too, and the
             same class finds that again at its next start.
+        precision: "float32", "bfloat16", or "int8", which rounds and freezes the body's dense layers.
         max_length: Longer texts are cut, or read in windows, to so many tokens. By default it is the model's limit.
         revision: A branch, tag or commit on the hub.
         progress: Shows a bar on standard error during long jobs.
@@ -84,13 +88,15 @@ class Model(nn.Module):
     head: nn.Module
 
     def __init__(
-        self, name: str | os.PathLike[str], *, store: storage.Store | None = None,
+        self, name: str | os.PathLike[str], *, store: storage.Store | None = None, precision: Precision = "float32",
         max_length: int | None = None, revision: str | None = None, progress: bool = True,
         ignore_settings: Iterable[str] = (),
     ) -> None:  # fmt: skip
+        if precision not in ("float32", "bfloat16", "int8"):
+            raise ValueError(f"precision must be 'float32', 'bfloat16' or 'int8', got {precision!r}")
         if not isinstance(store, storage.Store | None):
             raise TypeError(f"store must be a storage.Store, got {store!r:.80}")
-        self._ignored, self.progress = list(ignore_settings), progress
+        self._ignored, self.progress, self.precision = list(ignore_settings), progress, precision
         self._root = folders.find(name, revision, progress)
         self._folder = self._find_body()
         if (self._folder / "adapter_config.json").exists():
@@ -108,7 +114,9 @@ class Model(nn.Module):
         tuned = self._tuning_in(store)
 
         with nn.read_checkpoint(folders.weights_in(self._folder)) as checkpoint:
-            weights = Weights(checkpoint, family.prefix, store=store, table=self._table)
+            weights = Weights(
+                checkpoint, family.prefix, quantized=precision == "int8", store=store, table=self._table
+            )
             prefix = "" if self._architecture == "Model" else family.prefix
             self.body = family(settings, weights.under(prefix), generates=self._architecture == "Generator")
             self.head = self._make_head(settings, weights, tuned)
@@ -156,8 +164,13 @@ class Model(nn.Module):
         words = self.body.first_stack.embeddings.words
         return words.table.store if isinstance(words, nn.StoredEmbedding) else None
 
+    @property
+    def _products(self) -> Literal["float32", "bfloat16"]:
+        """The precision of the products with float weights."""
+        return "bfloat16" if self.precision == "bfloat16" else "float32"
+
     def _compile(self, function: Callable[..., Any], static: Sequence[str] = ()) -> Callable[..., Any]:
-        return ag.compile(function, training=False, grad=False, static=static)
+        return ag.compile(function, training=False, grad=False, static=static, precision=self._products)
 
     def tokenize(self, texts: Iterable[str], pairs: Iterable[str] | None = None) -> Tokens:
         """The texts as `forward` takes them, for a graph or a loss of your own."""
@@ -187,11 +200,17 @@ class Model(nn.Module):
         """How the model in the store was set up for `fit`. That is JSON, and the only key of a small table."""
         if store is None or f"{self._table}-tuning" not in store.tables():
             return {}
-        return json.loads(store.table(f"{self._table}-tuning").keys()[0])
+        tuned = json.loads(store.table(f"{self._table}-tuning").keys()[0])
+        if tuned["int8"] != (self.precision == "int8"):
+            raise ValueError(
+                f"{store.path} holds this model as fine-tuned {'in' if tuned['int8'] else 'without'} int8. To change "
+                "that, open it as it was, call save(folder), and load that folder"
+            )
+        return tuned
 
     def _keep_in(self, store: storage.Store) -> None:
         adapters = {path: adapter.design for path, adapter in lora.adapters_in(self).items()}
-        tuning = {"adapters": adapters, **self._head_settings()}
+        tuning = {"int8": self.precision == "int8", "adapters": adapters, **self._head_settings()}
         nn.attach(self, store, self._table)
         self._is_kept = True
         table = store.table(f"{self._table}-tuning", dim=1)
@@ -225,7 +244,9 @@ class Model(nn.Module):
         if store := self.store:
             self._keep_in(store)
             options["run"] = f"{self._table}/{options.get('run', 'default')}"
-        trainer = nn.Trainer(self, loss, optimizer, store=store, progress=self.progress, **options)
+        trainer = nn.Trainer(
+            self, loss, optimizer, store=store, progress=self.progress, precision=self._products, **options
+        )
         return trainer.fit(batches, epochs, callbacks=callbacks)
 
     def _optimizer(self, lr: Callable[[int], float], weight_decay: float) -> nn.optim.Optimizer:

@@ -11,7 +11,7 @@ import safetensors.numpy
 
 import nn
 import storage
-from nn.pretrained.lora import adapter_of
+from nn.pretrained.lora import adapter_of, as_floats
 from nn.pretrained.weights import origin_of
 
 Tensors = dict[str, np.ndarray | storage.Table]
@@ -20,8 +20,8 @@ Files = Mapping[str, bytes | Mapping[str, np.ndarray | storage.Table]]  # By the
 
 def float_weight(layer: Any) -> np.ndarray:
     """With its adapter merged."""
-    adapter = adapter_of(layer)
-    return layer.weight.value if adapter is None else layer.weight.value + adapter.as_weight()
+    adapter, weight = adapter_of(layer), as_floats(layer.weight)
+    return weight if adapter is None else weight + adapter.as_weight()
 
 
 def tensors_of(*modules: nn.Module) -> Tensors:

@@ -35,10 +35,10 @@ class Weights:
     """
 
     def __init__(
-        self, checkpoint: nn.Checkpoint, prefix: str = "", *,
+        self, checkpoint: nn.Checkpoint, prefix: str = "", *, quantized: bool = False,
         store: storage.Store | None = None, table: str = "",
     ) -> None:  # fmt: skip
-        self._checkpoint, self._prefix = checkpoint, f"{prefix}."
+        self._checkpoint, self._prefix, self._quantized = checkpoint, f"{prefix}.", quantized
         self._store, self._table = store, table
         self._keys = {self._plain(key): key for key in checkpoint}
         self._read: set[str] = set()
@@ -50,8 +50,9 @@ class Weights:
         return below
 
     def for_head(self) -> Self:
+        """Its layers are small, and stay in float32."""
         head = copy.copy(self)
-        head._is_head = True
+        head._is_head, head._quantized = True, False
         return head
 
     def _plain(self, name: str) -> str:
@@ -91,6 +92,8 @@ class Weights:
         layer = nn.Linear(0, 0, bias=False)  # Random values of the full size would take longer than reading.
         layer.weight, layer.bias = weight, None if bias is None else nn.Param(bias.reshape(-1), kind="bias")
         layer.out_features, layer.in_features = weight.shape
+        if self._quantized:  # At once, so that the floats of all layers are never in memory together.
+            nn.quantize(layer)
         return layer
 
     def linear(self, name: str, *, bias: bool = True, transposed: bool = False) -> nn.Linear:
@@ -140,10 +143,11 @@ class Weights:
     def words(self, name: str, *aliases: str) -> nn.Embedding | nn.StoredEmbedding:
         """The word table. A file may have it under any of its tied names."""
         found = next((each for each in (name, *aliases) if self.has(f"{each}.weight")), name)
-        self._read |= {self._plain(f"{self._path}{each}.weight") for each in aliases}
-        if self._store is None:
-            return self._named(self.embedding(found), name)
         key = self._key(f"{found}.weight")
+        self._read |= {self._plain(f"{self._path}{each}.weight") for each in (name, *aliases)}
+        self._keys[self._plain(f"{self._path}{name}.weight")] = key
+        if self._store is None:
+            return self.embedding(name)
         if self._table not in self._store.tables():
             self._store.import_rows(self._table, self._rows(key))
         return self._named(nn.StoredEmbedding(self._store.table(self._table)), name)
@@ -165,7 +169,7 @@ class Weights:
         is_tied = tied and not (
             self.has(own) and self.has(table) and not np.array_equal(weight, self.tensor(table))
         )
-        if is_tied and isinstance(words, nn.Embedding):
+        if is_tied and isinstance(words, nn.Embedding) and not self._quantized:
             layer = self._dense(words.weight, bias)
         else:
             layer = self._dense(nn.Param(weight, kind="weight", requires_grad=not is_tied), bias)

@@ -92,6 +92,15 @@ def test_older_and_other_layouts(torch, model_of, tmp_path):
     close(Reference(shards, CLASSES).logits(TEXTS), wanted)
 
 
+def test_a_tied_table_may_have_any_of_its_names(model_of, changed):
+    folder = changed(model_of("bart", "ForSeq2SeqLM"))
+    wanted = pretrained.Generator(folder).generate_ids(TEXTS, 5)
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    tensors["model.decoder.embed_tokens.weight"] = tensors.pop("model.shared.weight")
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    assert pretrained.Generator(folder).generate_ids(TEXTS, 5) == wanted
+
+
 def test_a_second_start_imports_nothing(model_of, tmp_path, monkeypatch):
     folder = shutil.copytree(model_of("bert"), tmp_path / "model")
     wanted = pretrained.Embedder(folder).embed(TEXTS)
