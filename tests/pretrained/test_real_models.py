@@ -4,11 +4,14 @@ THREADGRAD_REAL_MODELS=1 pytest tests/pretrained/test_real_models.py
 """
 
 import os
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ag
+import nn
 from nn import pretrained
 from nn.pretrained.words import split_words
 from tests.pretrained import tiny
@@ -64,6 +67,12 @@ def test_labels_by_entailment():
     scores = pretrained.ZeroShot(name).scores([*texts, "", LONG], labels)
     results = transformers.pipeline("zero-shot-classification", name)([*texts, "", LONG], labels)
     close(scores, [[each["scores"][each["labels"].index(x)] for x in labels] for each in results], 1e-3)
+
+
+def test_the_manuals_code_for_larger_models():
+    page = (Path(__file__).parents[2] / "docs" / "pretrained.md").read_text()
+    (block,) = re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    exec(block, {"nn": nn})
 
 
 def test_entities():
