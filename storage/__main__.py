@@ -116,6 +116,24 @@ def _compact(options: argparse.Namespace) -> None:
         print(f"{_size(before)} before, {_size(store.stats()['file_bytes'])} now")
 
 
+def _tags(options: argparse.Namespace) -> None:
+    changes = options.add is not None or options.delete is not None
+    with _open_to_write(options.store) if changes else Store(options.store, readonly=True) as store:
+        if options.add is not None:
+            store.tag(options.add)
+        if options.delete is not None:
+            store.delete_tag(options.delete)
+        for name, commit in store.stats()["tags"].items():
+            print(f"{_shown(name)}\tcommit {commit}")
+
+
+def _rollback(options: argparse.Namespace) -> None:
+    with _open_to_write(options.store) as store:
+        store.roll_back(options.tag)
+        stats = store.stats()
+    print(f"commit {stats['commit']} equals commit {stats['tags'][options.tag]}")
+
+
 def _snapshot(options: argparse.Namespace) -> None:
     with Store(options.store, readonly=True) as store:
         commit = store.snapshot(options.copy, tables=options.tables, dtype=options.dtype, state=options.state)
@@ -198,6 +216,11 @@ def _parser() -> argparse.ArgumentParser:
     option = command(_apply_changes, "bring a copy up to date, with one commit for each file")
     option("files", metavar="FILE", nargs="+", help="from export-changes, oldest first")
 
+    option = command(_tags, "list the tags, after adding or deleting one")
+    option("--add", metavar="TAG", help="keep the last commit under this name")
+    option("--delete", metavar="TAG")
+
+    command(_rollback, "make a new commit that equals a tagged one", "tag")
     command(_verify, "check every checksum of the last commit")
     command(_salvage, "copy all that is intact into a new store, and list what is not", "copy")
     command(_compact, "reclaim the space of dead rows")

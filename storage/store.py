@@ -13,13 +13,14 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ag.native import reads
 from ag.native.threads.signals import deferred
-from storage.engine import access, copying, maintenance, unclosed
+from storage.engine import access, copying, maintenance, tags, unclosed
 from storage.engine.applying import apply_changes
 from storage.engine.exporting import export_changes
 from storage.engine.open_table import OpenTable
 from storage.engine.session import Session, store_at
 from storage.file.temporary import TemporaryFolder
 from storage.format import settings
+from storage.format.blobs import tags_of
 from storage.format.keys import pack
 from storage.loading import import_rows
 from storage.table import Table
@@ -35,13 +36,23 @@ class Store:
     any process, each see one commit until `refresh()`. A forked or unpickled Store is read-only.
 
     `cache_bytes` bounds the memory for changed rows, over all tables. Results do not depend on it.
+    `at` is the name of a tag, whose commit a read-only Store then shows in place of the newest.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], *, readonly: bool = False, cache_bytes: int = 256 << 20
+        self,
+        path: str | os.PathLike[str],
+        *,
+        readonly: bool = False,
+        cache_bytes: int = 256 << 20,
+        at: str | None = None,
     ) -> None:
         cache_bytes = settings.whole_number("cache_bytes", cache_bytes, 0)
-        self._session = Session(as_path(path), readonly=bool(readonly), cache_bytes=cache_bytes)
+        if at is not None:
+            settings.check_name(at, "tag")
+            if not readonly:
+                raise ValueError("`at` needs readonly=True; to train on from a tag, call roll_back(name)")
+        self._session = Session(as_path(path), readonly=bool(readonly), cache_bytes=cache_bytes, tag=at)
         self._session.name = _as_given(path)
         self._tables: dict[str, Table] = {}
         if not readonly:
@@ -198,6 +209,7 @@ class Store:
 
         If another store has been renamed to its path, or a link in the path leads to another, it moves there.
         A commit that does not fit the layers and attached parameters in use is an error, and nothing moves.
+        A store that was opened `at` a tag moves only if that name has been given to another commit.
         """
         return self._session.refresh()
 
@@ -208,6 +220,35 @@ class Store:
         Signal handlers, Ctrl-C included, also wait until it ends, so keep it short.
         """
         return self._session.records.hold(for_rows=True)
+
+    def tag(self, name: str) -> None:
+        """Keeps the last commit under a new name, without copying it. Uncommitted changes are not part of it.
+
+        The tag is durable at once. While it lasts, the space of its rows is not used again.
+        """
+        settings.check_name(name, "tag")
+        tags.add(self._session, name)
+
+    def tags(self) -> list[str]:
+        """The tags' names, sorted. `stats()["tags"]` has their commits."""
+        with self._session.lock().shared:
+            self._session.check_open()
+            return sorted(tags_of(self._session.manifest))
+
+    def delete_tag(self, name: str) -> None:
+        """Removes a tag, durably and at once, and frees the space that only it kept."""
+        settings.check_name(name, "tag")
+        tags.delete(self._session, name)
+
+    def roll_back(self, name: str) -> None:
+        """Makes a new commit that equals a tagged one, and discards all uncommitted changes.
+
+        Rows, attached parameters, optimizer state and a Trainer's position go back, and all tags stay. Readers and
+        files of changes follow as after any commit. If the tag does not fit the layers and attached parameters in
+        use, that is an error, and nothing changes.
+        """
+        settings.check_name(name, "tag")
+        tags.roll_back(self._session, name)
 
     def snapshot(
         self,
@@ -312,16 +353,16 @@ class Store:
                 "the rows of a deep copy are in a temporary store, which a pickle would outlast. "
                 "Keep them with table.store.snapshot(path), and the dense weights with nn.save"
             )
-        return _unpickle, (str(self.path), str(self._session.name))
+        return _unpickle, (str(self.path), str(self._session.name), self._session.tag)
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else "read-only" if self.readonly else "writable"
         return f"<Store {self.path}, {state}>"
 
 
-def _unpickle(path: str, name: str | None = None) -> Store:
+def _unpickle(path: str, name: str | None = None, tag: str | None = None) -> Store:
     given = Path(name or path)
-    store = Store(store_at(Path(path), given), readonly=True)
+    store = Store(store_at(Path(path), given), readonly=True, at=tag)
     session = store._session
     session.name, session.copied_into = given, "a pickled copy"
     return store

@@ -98,6 +98,6 @@ def go_back(store: storage.Store, commit: str) -> None:
             raise storage.StoreError(
                 f"{store.path} has a commit that other shards lack; open the shards for writing once, to undo it"
             )
-        store._session.records.roll_back()
+        store._session.records.undo_commit()
         if (stamp := stamp_of(store)) is None or stamp.commit != commit:
             raise storage.StoreError(f"{store.path} is ahead of the other shards, and cannot go back to them")

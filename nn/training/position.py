@@ -1,5 +1,6 @@
 """Where a run stands. A store commits this with the weights, so that the run can go on from there."""
 
+import copy
 import dataclasses
 import json
 import math
@@ -97,19 +98,25 @@ class Position:
 class Run:
     """A named position. Once it was entered, every commit of the store includes it, whoever makes the commit."""
 
+    _was_stored: bool
+
     def __init__(self, store: storage.Store | None, name: str, start: Position) -> None:
         """`start` is the position unless the store has one."""
-        self._key, self.active = f"run:{name}", False
+        self._key, self._start = f"run:{name}", copy.deepcopy(start)
         self._records = None if store is None else store._session.records
         record = None
         if self._records:
+            if self._key in self._records.active_runs:
+                raise ValueError(f"the run {name!r} is already being trained; choose another name")
             if isinstance(earlier := self._records.bound.get(self._key), Run):
-                if earlier.active:
-                    raise ValueError(f"the run {name!r} is already being trained; choose another name")
                 earlier.save()
+                if (
+                    earlier._was_stored
+                ):  # If its record is gone, the store has rolled back to before its start.
+                    self._start, start = earlier._start, copy.deepcopy(earlier._start)
                 self._records.unbind(self._key)
             record = self._records.read(self._key)
-        self.resumed = bool(record)
+        self.resumed = self._was_stored = bool(record)
         self.position = start
         self._pages = 0  # How many full pages of the history the store has.
         if record and self._records:
@@ -125,11 +132,12 @@ class Run:
     def __enter__(self) -> "Run":
         if self._records:
             self._records.bind(self._key, self)
-        self.active = True
+            self._records.active_runs.add(self._key)
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.active = False
+        if self._records:
+            self._records.active_runs.discard(self._key)
 
     @property
     def has_moved(self) -> bool:
@@ -158,7 +166,7 @@ class Run:
                 reports = json.dumps(self.position.history[k * _PAGE : (k + 1) * _PAGE])
                 self._records.write(self._page_key(k), Record({"reports": reports}, {}))
             self._records.write(self._key, Record({"position": text}, {}))
-            self._saved, self._pages = text, self._full_pages()
+            self._saved, self._pages, self._was_stored = text, self._full_pages(), True
 
     def prepare_load(self, record: Record) -> Callable[[], None]:
         """The store is moving to another commit. The next `Run` reads that, so this one must only not write again."""

@@ -1,4 +1,4 @@
-"""How a store's changes become a commit, and how it returns to the one before. The store must be quiesced."""
+"""How a store's changes become a commit, and how a shard undoes its last one. The store must be quiesced."""
 
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
@@ -9,7 +9,7 @@ from storage.engine.moving import move_to_commit, take_over
 from storage.engine.open_table import OpenTable
 from storage.errors import StoreError
 from storage.format import blobs, layout
-from storage.format.blobs import MANIFEST, PREVIOUS, Manifest, encode_manifest
+from storage.format.blobs import MANIFEST, PREVIOUS, Manifest, encode_manifest, first_untagged, tags_of
 from storage.format.types import Record
 from storage.rows import writing
 
@@ -90,6 +90,7 @@ def _publish(
             "next_blob": account.next_id,
             "tables": roots,
             "records": records,
+            "tags": tags_of(old),
             "retained": retired if keep else [],
             "orphans": [
                 blob for table in session.staged if table is not incoming for blob in table.blob_ids()
@@ -100,7 +101,8 @@ def _publish(
             prepare(manifest)
         encoded = encode_manifest(manifest)
         transaction = writer.transaction(2 * len(encoded))
-        account.delete(transaction, old["retained"] + ([] if keep else retired))
+        unused, first = old["retained"] + ([] if keep else retired), first_untagged(old)
+        account.delete(transaction, [blob for blob in unused if blob >= first])
         if keep:
             transaction.put(PREVIOUS, encode_manifest(old))
         else:
@@ -118,23 +120,22 @@ def _publish(
         take_over(session, incoming.name)
 
 
-def roll_back(session: "Session") -> None:
+def undo(session: "Session") -> None:
     previous = session.view.manifest(PREVIOUS)
     if previous is None:
         raise StoreError(
             f"the store {session.path} has not kept the commit before {session.manifest['commit']}"
         )
     if session.staged:
-        raise StoreError(f"the store {session.path} cannot roll back during an import")
+        raise StoreError(f"the store {session.path} cannot undo a commit during an import")
     session.writer.wait()
     records = session.records
     newer = {name: records.read(name) for name in records.bound if name not in previous["records"]}
-    manifest = encode_manifest(
-        {**previous, "next_blob": session.blobs.next_id, "retained": [], "orphans": []}
-    )
+    kept = {"next_blob": session.blobs.next_id, "tags": tags_of(session.manifest)}
+    manifest, first = encode_manifest(previous | kept | {"retained": [], "orphans": []}), first_untagged(kept)
     with session.blobs.transaction(len(manifest)) as transaction:
-        session.blobs.delete(transaction, previous["orphans"])
-        blobs.delete_from(transaction, previous["next_blob"])
+        session.blobs.delete(transaction, [blob for blob in previous["orphans"] if blob >= first])
+        blobs.delete_from(transaction, max(previous["next_blob"], first))
         transaction.delete(PREVIOUS)
         transaction.put(MANIFEST, manifest)
     move_to_commit(session, session.view, load=True, strict=False, keep_absent=True)

@@ -102,12 +102,14 @@ def _table_changes(table: OpenTable, entries: list[Record]) -> Iterator[Record]:
     listed = key_forms.concatenate([pack([]), *parts])
     listed = listed.take(np.argsort(listed.tags))
     yield from _deletions(table, listed)
-    for batch in table.scan(first_blob=0 if whole else entries[0].meta["next_blob"])[1]:
+    # A rollback lowers both the count of updates and the first blob.
+    first_blob = 0 if whole else min(entry.meta["next_blob"] for entry in entries)
+    for batch in table.scan(first_blob=first_blob)[1]:
         check_interrupt()
         if not whole:
             tags = batch.keys.tags  # Two keys may have one tag, and then a row is sent that has not changed.
             is_listed = listed.tags.searchsorted(tags, "right") > listed.tags.searchsorted(tags)
-            batch = batch.take(is_listed | (batch.usage >= first_usage_after(updates[0])))
+            batch = batch.take(is_listed | (batch.usage >= first_usage_after(min(updates))))
         if len(batch.usage):
             arrays = {**key_forms.to_arrays(batch.keys), "usage": batch.usage, "values": batch.arrays[0]}
             yield Record({"kind": "rows"}, arrays)

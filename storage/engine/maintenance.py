@@ -24,7 +24,7 @@ from storage.file.drafts import drafting
 from storage.file.environment import DATA_FILE
 from storage.file.permissions import copy_permissions
 from storage.format import layout, values
-from storage.format.blobs import View
+from storage.format.blobs import View, tags_of
 from storage.format.directory import live_rows
 from storage.format.layout import ID, LIVE, ROWS, SEAL
 from storage.format.types import Record
@@ -109,8 +109,8 @@ def compact(session: Session) -> None:
         session.writer.finish()  # An import may be using it.
         if session.has_changes():
             commit(session)
-        # A new file would lose the commit that is kept for rolling back, and what an import has written.
-        movable = not (session.records.keep_previous or session.staged)
+        # A new file would lose the tags, and what an import has written.
+        movable = not (tags_of(session.manifest) or session.staged)
         alone = movable and registry.has_one_user(session.view.environment)
         if not (alone and _compact_to_new_file(session)):
             _compact_in_place(session)
@@ -151,6 +151,8 @@ def _compact_in_place(session: Session) -> None:
 def verify(session: Session) -> dict[str, int]:
     with last_commit(session) as reader:
         reader.view.environment.check_pages()
+        for name in tags_of(reader.manifest):
+            reader.view.tagged(reader.manifest, name)
         tables, names = all_tables(reader), reader.records.names()
         for name in names:
             reader.records.read(name)
@@ -190,6 +192,7 @@ def stats(session: Session) -> dict[str, Any]:
         return {
             "format": session.manifest["format"],
             "commit": session.manifest["commit"],
+            "tags": {name: tag["commit"] for name, tag in sorted(tags_of(session.manifest).items())},
             "oldest_since": history.oldest_since(session.manifest),
             "uncommitted": session.has_changes(),
             "file_bytes": session.view.environment.size(),

@@ -1,12 +1,13 @@
 """Moves an open store to another commit, with its open tables and the owners of its records."""
 
+import reprlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from storage.engine.open_table import OpenTable, read_root
 from storage.errors import StoreError
-from storage.format.blobs import Blobs, Manifest, View
+from storage.format.blobs import Blobs, Manifest, View, tags_of
 from storage.format.settings import Settings
 from storage.format.types import Record
 from storage.format.values import read_type
@@ -30,7 +31,13 @@ def move_to_commit(
 def manifest_of(view: View) -> Manifest:
     if (manifest := view.manifest()) is None:
         raise view.damaged("its manifest is missing")
-    return manifest
+    if view.tag is None:
+        return manifest
+    if view.tag not in (tags := tags_of(manifest)):
+        raise StoreError(
+            f"the store {view.environment.path} has no tag {view.tag!r}, only {reprlib.repr(sorted(tags))}"
+        )
+    return {**view.tagged(manifest, view.tag), "tags": tags}
 
 
 def prepare_move(

@@ -32,7 +32,7 @@ class Records:
 
     The kernel of a single step shares `step_lock` instead, which it finds in `native`.
 
-    With `keep_previous`, each commit keeps the one before it for `roll_back`.
+    With `keep_previous`, each commit keeps the one before it for `undo_commit`.
     """
 
     def __init__(self, session: "Session") -> None:
@@ -48,6 +48,7 @@ class Records:
         self.pending: dict[str, bytearray | None] = {}  # None deletes the record.
         self.bound: dict[str, Owner] = {}
         self._required: set[str] = set()
+        self.active_runs: set[str] = set()  # The records of the Trainers that are at work.
         self.unmatched: dict[str, list[str]] = {}  # For each attached model, the stored Params that it lacks.
 
     @property
@@ -100,7 +101,7 @@ class Records:
             self.pending[name] = data
 
     def bind(self, name: str, owner: Owner, *, required: bool = False) -> None:
-        """From now on commits save the owner, and `refresh` and `roll_back` load it.
+        """From now on commits save the owner, and a move to another commit loads it.
 
         The store does not move on to a commit that lacks a `required` record.
         """
@@ -148,12 +149,12 @@ class Records:
                 f"the new commit of {view.environment.path} does not fit: {error}. {refusal}"
             ) from None
 
-    def roll_back(self) -> None:
+    def undo_commit(self) -> None:
         """Returns durably to the commit before the last, and discards all changes.
 
         A table that is open and did not exist then becomes empty.
         """
-        self._session.roll_back()
+        self._session.undo_commit()
 
 
 def _stored(view: View, manifest: Manifest, name: str) -> Record | None:

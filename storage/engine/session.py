@@ -54,7 +54,7 @@ class Session:
     `roots` has the blobs that describe each table, or none for a table that was never committed.
     `tables` has those that were opened, and `staged` those that an import or a copy is filling.
     `departed` has the open tables that the present commit lacks, and that a later one may bring back.
-    A session that is given a `view` works for the one that the view comes from.
+    A session that is given a `view` works for the one that the view comes from. One with a `tag` reads that commit.
     """
 
     view: View
@@ -62,9 +62,17 @@ class Session:
     manifest: Manifest
     roots: dict[str, list[int]]
 
-    def __init__(self, path: Path, *, readonly: bool, cache_bytes: int, view: View | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        *,
+        readonly: bool,
+        cache_bytes: int,
+        view: View | None = None,
+        tag: str | None = None,
+    ) -> None:
         self.closed = True
-        self.path, self.readonly = path, readonly
+        self.path, self.readonly, self.tag = path, readonly, tag
         self.name = path  # The path as the user gave it, whose links may come to lead to another store.
         self.commits_unclosed = False
         self.temporary: TemporaryFolder | None = None  # The folder of a deep copy, which goes when this does.
@@ -132,7 +140,9 @@ class Session:
         return self._view_of(self._environment)
 
     def _view_of(self, opened: Environment) -> View:
-        return View(opened, pinned=self.readonly, on_loss=weakref.WeakMethod(self._revoke_tables))
+        return View(
+            opened, pinned=self.readonly, on_loss=weakref.WeakMethod(self._revoke_tables), tag=self.tag
+        )
 
     def _revoke_tables(self) -> None:
         for table in [*self.tables.values(), *self.staged]:
@@ -273,9 +283,9 @@ class Session:
             ):
                 self.commit_changes()
 
-    def roll_back(self) -> None:
-        with self.quiesced("roll back"):
-            commit.roll_back(self)
+    def undo_commit(self) -> None:
+        with self.quiesced("undo a commit"):
+            commit.undo(self)
 
     def refresh(self) -> bool:
         self.check_open()
@@ -291,7 +301,7 @@ class Session:
             manifest, old = manifest_of(view), self.manifest
             # Even on the same commit, the newer view lets the writer reuse what it has freed since.
             prepare_move(self, view, manifest, old, load=True)()
-            return manifest != old
+            return not _is_same_commit(manifest, old)
 
     def _wait_for_store(self) -> Path:
         """The folder that the store's name leads to. There is none between the two renames of a swap."""
@@ -311,7 +321,7 @@ class Session:
             view = self._view_of(new)
             # The child of a writer loses what was never committed, and that must not keep it from all the rest.
             of_writer = forked and self._was_writer
-            load = not forked or of_writer or view.manifest() != self.manifest
+            load = not forked or of_writer or not _is_same_commit(manifest_of(view), self.manifest)
             layers = [table for table in self.changed_tables() if of_writer and table.attachment is not None]
             trained = {table: table.current_token() for table in layers}
             move_to_commit(self, view, load=load, strict=not of_writer)
@@ -382,6 +392,12 @@ class Session:
             if lost:
                 text = f"the program has ended without committing its last changes to the store {self.path}"
                 warnings.warn(text, RuntimeWarning, stacklevel=1)
+
+
+def _is_same_commit(manifest: Manifest, other: Manifest) -> bool:
+    """A new tag changes the manifest, and may give it today's format."""
+    ignored = dict.fromkeys(("tags", "format"))
+    return manifest | ignored == other | ignored
 
 
 def store_at(path: Path, name: Path) -> Path:

@@ -1,5 +1,6 @@
 """Blobs: the immutable, numbered and checksummed LMDB values of which everything is made."""
 
+import hashlib
 import json
 import struct
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,6 +28,21 @@ def _key(blob: int) -> bytes:
     return b"\xff" + int(blob).to_bytes(8, "big")
 
 
+def tag_key(name: str) -> bytes:
+    """A name may be longer than LMDB allows a key to be."""
+    return b"threadgrad.tag." + hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32].encode()
+
+
+def tags_of(manifest: Manifest) -> dict[str, dict[str, int]]:
+    """For each name, the `commit` and `next_blob` of the manifest that it keeps."""
+    return manifest.get("tags", {})
+
+
+def first_untagged(manifest: Manifest) -> int:
+    """No tag needs a blob from this id on."""
+    return max((tag["next_blob"] for tag in tags_of(manifest).values()), default=0)
+
+
 def _manifest_checksum(version: int, text: bytes) -> int:
     """From format 3 on it covers the format's number too."""
     return crc32(text, version if version >= 3 else 0)
@@ -41,11 +57,18 @@ class View:
     """Reads blobs. A pinned view sees the file as it was when the view was made.
 
     The writer's own view needs no pin: a live blob never moves, and nobody else deletes one. `on_loss` leads to a
-    function that is called before the pin is taken away.
+    function that is called before the pin is taken away. With a `tag`, it stands for that commit and not the newest.
     """
 
-    def __init__(self, environment: Environment, *, pinned: bool, on_loss: Listener = lambda: None) -> None:
-        self.environment = environment
+    def __init__(
+        self,
+        environment: Environment,
+        *,
+        pinned: bool,
+        on_loss: Listener = lambda: None,
+        tag: str | None = None,
+    ) -> None:
+        self.environment, self.tag = environment, tag
         self._pin: int | None = None
         if pinned:
             self._pin = environment.pin(on_loss)
@@ -78,6 +101,13 @@ class View:
         if version > layout.FORMAT or checksum != _manifest_checksum(version, text):
             raise self.damaged("its manifest does not match its checksum")
         return {"format": version, **json.loads(text)}
+
+    def tagged(self, newest: Manifest, name: str) -> Manifest:
+        """The manifest that a tag of the newest one keeps."""
+        manifest, tag = self.manifest(tag_key(name)), tags_of(newest)[name]
+        if manifest is None or any(manifest[field] != value for field, value in tag.items()):
+            raise self.damaged(f"the manifest of the tag {name!r} is missing")
+        return manifest
 
     def read(self, blobs: Iterable[int], what: str) -> bytearray:
         """The checked payloads of the blobs, joined."""
@@ -171,6 +201,12 @@ class Blobs:
         self.trash: list[int] = list(manifest["orphans"])
         self.bytes_written = 0
         self._sweep = True  # A writer that was killed, or discarded its changes, may have left blobs behind.
+
+    def stored(self) -> list[int]:
+        """The ids of all blobs in the file."""
+        environment = self.view.environment
+        environment.check_before_writing()
+        return [int.from_bytes(key[1:]) for key in environment.keys(_key(0))]
 
     def release(self, blobs: Iterable[int]) -> None:
         for blob in map(int, blobs):

@@ -39,11 +39,11 @@ def whole_number(name: str, value: Any, least: int, most: int | None = None) -> 
     return int(value)
 
 
-def check_name(name: object) -> None:
+def check_name(name: object, of: str = "table") -> None:
     if not isinstance(name, str):
-        raise TypeError(f"a table's name must be a str, got {reprlib.repr(name)}")
+        raise TypeError(f"a {of}'s name must be a str, got {reprlib.repr(name)}")
     if not name:
-        raise ValueError("a table's name cannot be empty")
+        raise ValueError(f"a {of}'s name cannot be empty")
 
 
 def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:

@@ -132,6 +132,43 @@ class Commit(Call):
         self.assert_whole([0, 1, 2])
 
 
+class Tag(Call):
+    def run(self):
+        self.store.tag("first")
+        self.store.tag("second")
+        self.store.delete_tag("first")
+
+    def check(self):
+        with storage.Store(self.path, readonly=True) as reader:
+            assert reader.tags() == self.store.tags()
+        self.assert_whole([0, 1, 2])
+        for name, commit in self.store.stats()["tags"].items():  # A handler may have committed first.
+            self.store.roll_back(name)
+            assert state_of(self.model) == state_after([0] if commit == 1 else [0, 1, 2])
+
+
+class RollBack(Call):
+    def __init__(self, path, cache_bytes):
+        super().__init__(path, cache_bytes)
+        self.store.tag("good")
+        self.store.commit()
+        self.train(3)
+        self.pinned = self.model.second.value
+
+    def run(self):
+        self.store.roll_back("good")
+
+    def check(self):
+        state = state_of(self.model)
+        assert state in (state_after([0]), state_after([0, 1, 2, 3]))
+        self.store.commit()
+        assert committed(self.path)[0] == state
+        self.run()
+        self.train(1)
+        assert state_of(self.model) == state_after([0, 1])
+        self.store.commit()
+
+
 class Refresh(Call):
     def __init__(self, path, cache_bytes):
         super().__init__(path, cache_bytes)
@@ -225,7 +262,7 @@ def handler_that_commits(call, countdown):
         call.store.commit()
         if isinstance(call, Fit):
             assert_matches_position(*committed(call.path))
-        elif not isinstance(call, Put):
+        elif not isinstance(call, Put | RollBack):
             assert committed(call.path)[0] in (state_after([0, 1, 2]), state_after([0, 1, 2, 2]))
 
     before = signal.signal(signal.SIGTERM, save)
@@ -243,7 +280,7 @@ FAULTS = {
     "allocation": (lambda call, countdown: faults.failed_allocation(countdown), MemoryError),
     "write": (lambda call, countdown: faults.failed_write(countdown), OSError),
 }
-CALLS = [Step, Backward, EagerBackward, Put, Commit, Refresh, ApplyChanges, SyncFit, AsyncFit]
+CALLS = [Step, Backward, EagerBackward, Put, Commit, Tag, RollBack, Refresh, ApplyChanges, SyncFit, AsyncFit]
 
 
 def in_another_thread(function):

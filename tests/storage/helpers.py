@@ -13,6 +13,7 @@ from ag.sparse.requests import Request
 from storage import Store
 from storage.backend import Column, NativeTable, access, begin_update, end_update, new_request, pack
 from storage.format import layout
+from storage.format.blobs import PREVIOUS, first_untagged
 
 COUNTER = (Column("steps", 1, np.int64),)
 
@@ -121,16 +122,26 @@ def blob_count(store):
 
 
 def assert_no_blob_is_leaked(store):
-    """After a commit, LMDB holds the manifest and exactly the blobs that it leads to."""
+    """After a commit, LMDB holds the manifests and exactly the blobs that they lead to."""
     session = store._session
-    named = [
-        blob for part in ("tables", "records") for ids in session.manifest[part].values() for blob in ids
-    ]
-    named += [blob for name in store.tables() for blob in store.table(name)._open_table.blob_ids()]
-    named += session.manifest["retained"] + [
-        blob for page in session.manifest["history"] for blob in page[-1]
-    ]
-    assert blob_count(store) == len(named) + 1 + store._session.records.keep_previous
+    named = blobs_named_by(store) | set(session.manifest["retained"])
+    for tag in store.tags():
+        with Store(store.path, readonly=True, at=tag) as tagged:
+            named |= blobs_named_by(tagged)
+    stored, manifests = (
+        set(session.blobs.stored()),
+        1 + len(store.tags()) + bool(session.view.manifest(PREVIOUS)),
+    )
+    # A blob that is older than a tag may stay until the next tag is deleted.
+    assert named <= stored and all(blob < first_untagged(session.manifest) for blob in stored - named)
+    assert blob_count(store) == len(stored) + manifests
+
+
+def blobs_named_by(store):
+    manifest = store._session.manifest
+    lists = [*manifest["tables"].values(), *manifest["records"].values()]
+    lists += [store.table(name)._open_table.blob_ids() for name in store.tables()]
+    return set().union(*lists, *(page[-1] for page in manifest.get("history", ())))
 
 
 def load_kernels(folder):

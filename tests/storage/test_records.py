@@ -61,13 +61,13 @@ def test_rolling_back_after_reopening(tmp_path):
         records, table, late, loaded = store._session.records, store.table("t"), store.table("late"), []
         Owner(store, "p", lambda: None, lambda record: loaded.append(record.meta["n"]))
         table.put(9, [9])
-        records.roll_back()
+        records.undo_commit()
         assert (records.commit_id, loaded, len(late)) == (2, [2], 0)
         assert contents(table) == {0: [2], 1: [1], 2: [2]}
         with Store(tmp_path, readonly=True) as reader:
             assert contents(reader.table("t")) == contents(table) and reader.tables() == ["t"]
         with pytest.raises(StoreError, match="has not kept the commit before 2"):
-            records.roll_back()
+            records.undo_commit()
         late.put(5, [5])
         store.commit()
         assert_no_blob_is_leaked(store)

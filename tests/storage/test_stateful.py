@@ -1,5 +1,6 @@
 """Any sequence of operations agrees with a dict, with a tiny cache and hashes that collide."""
 
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -17,7 +18,7 @@ from storage.format.index import index_entries
 from storage.format.layout import PLACE_BITS
 from tests.storage.helpers import add, assert_no_blob_is_leaked, contents, fetch, read_state, use_small_blocks
 
-COUNT = 120
+COUNT, EXAMPLES = 120, int(os.environ.get("THREADGRAD_SEQUENCES", 25))
 some_numbers = st.one_of(
     st.lists(st.integers(0, COUNT - 1), min_size=1, max_size=8),
     st.builds(lambda start, step: list(range(start, COUNT, step)), st.integers(0, 60), st.integers(1, 5)),
@@ -43,6 +44,10 @@ def test_the_integer_keys_collide():
     assert len(set(INTEGERS)) == COUNT and len(set(entries >> PLACE_BITS)) == 4
 
 
+def rows_of(model):
+    return {key: [value] * 3 for key, (value, _) in model.items()}
+
+
 class Machine(RuleBasedStateMachine):
     """The model maps a key to its row's value and its number of steps."""
 
@@ -50,11 +55,13 @@ class Machine(RuleBasedStateMachine):
     def start(self, keys, cache_bytes):
         self.keys, self.cache_bytes, self.path = keys, cache_bytes, Path(tempfile.mkdtemp())
         self.model, self.committed, self.previous, self.value = {}, {}, None, 0
+        self.tags = {}
         self.open()
         self.store.commit()
+        self.store.snapshot(self.path / "replica")
 
     def open(self):
-        self.store = Store(self.path, cache_bytes=self.cache_bytes)
+        self.store = Store(self.path / "db", cache_bytes=self.cache_bytes)
         self.table = self.store.table("t", 3, init="zeros")
 
     def teardown(self):
@@ -102,11 +109,38 @@ class Machine(RuleBasedStateMachine):
         self.store._session.records.keep_previous = False
 
     @rule()
-    def roll_back(self):
+    def undo_commit(self):
         if self.previous is not None:
-            self.store._session.records.roll_back()
+            self.store._session.records.undo_commit()
             assert_no_blob_is_leaked(self.store)
             self.model, self.committed, self.previous = dict(self.previous), self.previous, None
+            shutil.rmtree(self.path / "replica")  # It may have the commit that is gone.
+            self.store.snapshot(self.path / "replica")
+
+    @rule(name=st.sampled_from("ab"))
+    def tag_or_delete_tag(self, name):
+        if name in self.tags:
+            with Store(self.store.path, readonly=True, at=name) as reader:
+                assert contents(reader.table("t")) == rows_of(self.tags.pop(name)) and reader.verify()
+            self.store.delete_tag(name)
+        else:
+            self.store.tag(name)
+            self.tags[name] = dict(self.committed)
+
+    @rule(name=st.sampled_from("ab"))
+    def roll_back(self, name):
+        if name in self.tags:
+            self.store.roll_back(name)
+            assert_no_blob_is_leaked(self.store)
+            self.model, self.committed, self.previous = dict(self.tags[name]), dict(self.tags[name]), None
+
+    @rule()
+    def ship(self):
+        self.commit(keep=False)
+        with Store(self.path / "replica") as replica:
+            self.store.export_changes(self.path / "changes", replica.stats()["commit"])
+            replica.apply_changes(self.path / "changes")
+            assert contents(replica.table("t")) == rows_of(self.model)
 
     @rule(discard=st.booleans())
     def reopen(self, discard):
@@ -124,8 +158,8 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def compact_beside_a_reader(self):
-        with Store(self.path, readonly=True) as reader:
-            before = {key: [value] * 3 for key, (value, _) in self.committed.items()}
+        with Store(self.store.path, readonly=True) as reader:
+            before = rows_of(self.committed)
             self.compact()
             assert contents(reader.table("t")) == before
 
@@ -135,7 +169,7 @@ class Machine(RuleBasedStateMachine):
         assert self.table.get(self.keys, default=-1).tolist() == [[value] * 3 for value in values]
         state = read_state(self.table, self.keys).get("steps", np.zeros(COUNT))
         assert tuple(state.ravel()) == steps
-        assert contents(self.table) == {key: [value] * 3 for key, (value, _) in self.model.items()}
+        assert contents(self.table) == rows_of(self.model) and self.store.tags() == sorted(self.tags)
 
 
 @pytest.mark.parametrize("block_bytes", [256, 2048])
@@ -152,4 +186,6 @@ def test_a_table_agrees_with_a_dict(monkeypatch, block_bytes):
         "derandomize": True,
         "suppress_health_check": list(HealthCheck),
     }
-    run_state_machine_as_test(Machine, settings=settings(max_examples=25, stateful_step_count=40, **options))
+    run_state_machine_as_test(
+        Machine, settings=settings(max_examples=EXAMPLES, stateful_step_count=40, **options)
+    )
