@@ -52,6 +52,14 @@ def number_as_array(number: Any, dtype: np.dtype) -> np.ndarray:
         return as_array(number, FLOAT64).astype(dtype) if dtype == INT64 else np.array(number, dtype)
 
 
+@functools.lru_cache(256, typed=True)
+def _shared_number(number: Any, text: str, dtype: np.dtype) -> tuple[Plan, tuple[()], np.ndarray, int]:
+    """The arguments of `Tape.append` for a constant. Its `text` tells 0.0 from -0.0."""
+    array = number_as_array(number, dtype)
+    array.flags.writeable = False
+    return _leaf_plan(layout.CONSTANT, (), dtype), (), array, address(array)
+
+
 _INTEGER = _leaf_plan(layout.CONSTANT, (), INT64)
 
 
@@ -255,13 +263,12 @@ class Recorder(Computation):
         return self.node(self.leaf(layout.VARIABLE, array), self._node_type)
 
     def number(self, number: Any, dtype: np.dtype) -> Node:
-        key = (number or repr(number), dtype)  # The number itself would confuse 0.0 with -0.0.
-        if key not in self._numbers:
-            array = number_as_array(number, dtype)
-            if not self.keeps:
-                return self.constant(array)
-            self._numbers[key] = self.leaf(layout.CONSTANT, array)
-        return self.node(self._numbers[key])
+        text = "" if number else repr(number)
+        if not self.keeps:
+            return self.node(self.tape.append(*_shared_number(number, text, dtype)), self._node_type)
+        if (i := self._numbers.get(key := (text or number, dtype))) is None:
+            i = self._numbers[key] = self.tape.append(*_shared_number(number, text, dtype))
+        return self.node(i)
 
     def wrap(self, param: Parameter) -> Node:
         if known := self._wrapped.get(param):
@@ -344,11 +351,12 @@ class Recorder(Computation):
     # Reading
 
     def value(self, node: Node) -> np.ndarray:
-        self.check(node, "value")
+        if node._tape is not self.tape:
+            self.check(node, "value")
         if node._id >= self._computed:  # All of it, since a layer updates its statistics after its result.
             self.compute(len(self.tape.plans))
         value = self.tape.value(node._id).view()
-        value.flags.writeable = False
+        value.setflags(write=False)
         return value
 
     def convert(self, node: Node) -> np.ndarray:

@@ -210,11 +210,9 @@ class Tape:
 
     def gradient(self, i: int) -> Any:
         """Row i's gradient from the last backward pass, not copied, or None."""
-        if (
-            i == ABSENT
-            or self.rows[i, COLUMN.last_pass] != self._passes
-            or not (at := self.rows[i, COLUMN.grad])
-        ):
+        if i == ABSENT or self.rows.item(i, COLUMN.last_pass) != self._passes:
+            return None
+        if not (at := self.rows.item(i, COLUMN.grad)):
             return None
         spec = self.spec(i)
         return np.ndarray(spec.shape, spec.dtype, self._gradients, at - address(self._gradients))
@@ -243,8 +241,8 @@ class Tape:
     def plan_backward(self, root: int, floor: int, chosen: frozenset[Trainable] | None) -> BackwardPass:
         """The backward pass from `root` through the rows from `floor` on. `place_gradients` completes it."""
         self._passes += 1
-        edges = self.operands_between(floor, root)
-        order, ends = np.empty((2, root + 1 - floor + edges), np.int64)
+        most = root + 1 - floor + self.operands_between(floor, root)
+        order, ends = np.empty(most, INT64), np.empty(most, INT64)
         reached, kept = backward.reach.call(
             self.rows_at, self.operands_at, root, floor, self._passes, order, ends
         )
@@ -257,10 +255,10 @@ class Tape:
                 is_trained = target is None or (target.requires_grad and (chosen is None or target in chosen))
             if is_trained:
                 wanted[self.plans[i].kind].append(i)
+                self.rows[i, COLUMN.grad] = backward.WANTED
         variables, params, lookups = wanted.values()
-        self.rows.put([i * ROW_WORDS + COLUMN.grad for i in variables + params + lookups], backward.WANTED)
-        schedule, nbytes, lookups = self._lay_out(order[:reached], lookups)
-        return BackwardPass(schedule, nbytes, order[:reached], variables, params, lookups)
+        schedule, nbytes, lookups = self._lay_out(order := order[:reached], lookups)
+        return BackwardPass(schedule, nbytes, order, variables, params, lookups)
 
     def _lay_out(self, reached: np.ndarray, lookups: list[int]) -> tuple[np.ndarray, int, list[int]]:
         """The schedule, the room that its gradients need, and the lookups that will have one to deliver."""

@@ -429,3 +429,16 @@ def test_none_for_an_operand_and_the_truth_of_a_param_are_errors():
         ag.linear(ag.Graph().constant([1.0]), None)
     with pytest.raises(TypeError, match="neither true nor false"):
         bool(nn.Buffer(0))
+
+
+@pytest.mark.parametrize("grad", [True, False])
+def test_a_number_is_converted_alike_at_every_call(grad):
+    cases = [
+        (np.float32, 0.1, np.float32), (np.float64, 0.1, np.float64), (np.float32, 3, np.float32),
+        (np.int64, 3, np.int64), (np.int64, 2**62 + 1, np.int64), (np.int64, 0.5, np.float32),
+        (np.int64, True, np.int64), (np.float32, 0.0, np.float32), (np.float32, -0.0, np.float32),
+    ]  # fmt: skip
+    g = ag.Graph(grad=grad)
+    for given, number, result in cases * 3:
+        found = (g.constant(np.ones(3, given)) * number).value
+        assert found.dtype == result and found.tobytes() == np.full(3, number, result).tobytes()
