@@ -28,6 +28,8 @@ def holds_arrays(x: Any) -> bool:
     if not isinstance(x, tuple | list):
         return isinstance(x, Mapping)
     every = set(map(type, x))
+    if every == {list} and set(map(type, itertools.chain.from_iterable(x))) <= {int, float, str}:
+        return False  # This spares a call for each row.
     kinds = {kind for kind in every if not issubclass(kind, int | float | str | np.generic)}
     if kinds == {type(None)} != every and isinstance(x, list):
         return False

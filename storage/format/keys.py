@@ -192,6 +192,9 @@ def flatten(keys: Any, *, new: bool = False) -> tuple[KeyList, tuple[int, ...]]:
     items = keys if type(keys) is list else list(keys)
     if not items or not isinstance(items[0], list | tuple | range | np.ndarray):
         return _from_items(items, new), (len(items),)
+    if set(map(type, items)) <= {list, tuple} and len(set(map(len, items))) == 1:  # All rows go at once.
+        flat, shape = flatten(list(itertools.chain.from_iterable(items)), new=new)
+        return flat, (len(items), len(items[0]), *shape[1:])
     parts = [flatten(item, new=new) for item in items]
     shapes = {shape for _, shape in parts}
     if len(shapes) > 1:
