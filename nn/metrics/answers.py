@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,14 +33,19 @@ def read_queries(relevant: Any, ranked: Any, k: int, scores: Any) -> Iterator[tu
                 f"{name} must be a list in the order of the queries, not a {type(given).__name__}"
             )
     searched = last_ties_of(scores)
-    relevant, ranked = list(relevant), list(ranked)
+    has_no_ties = _strictly_ordered(scores, searched)
+    relevant, ranked = _listed(relevant), _listed(ranked)
     scores = [None] * len(ranked) if scores is None else list(scores)
     if not len(relevant) == len(ranked) == len(scores):
         raise ValueError(
             f"expected as many queries in relevant, ranked and scores; got {len(relevant)}, {len(ranked)} "
             f"and {len(scores)}"
         )
+    sets = _plain_sets(relevant, ranked)
     for number, (wanted, answer, values) in enumerate(zip(relevant, ranked, scores, strict=True)):
+        if sets and (values is None or (has_no_ties and has_no_ties[number] and len(values) == len(answer))):
+            yield [1.0] * len(sets[number]), _hits(answer, sets[number])
+            continue
         try:
             gains = _gains(wanted)
             if searched is not None and (longer := searched.extended(number, k)):
@@ -57,6 +62,49 @@ def read_queries(relevant: Any, ranked: Any, k: int, scores: Any) -> Iterator[tu
             yield list(gains.values()), _ties(keys, values, gains)
         except (TypeError, ValueError) as error:
             raise type(error)(f"query {number} (from 0): {error}") from None
+
+
+def _listed(queries: Any) -> list[Any]:
+    return (
+        queries.tolist() if isinstance(queries, np.ndarray) and queries.dtype.kind in "iU" else list(queries)
+    )
+
+
+def _plain_sets(relevant: list[Any], ranked: list[Any]) -> list[set[Any]] | None:
+    """Each query's relevant keys, if one look at all the keys shows that none needs a conversion or a check."""
+    if set(map(type, relevant)) <= {int, str}:
+        relevant = [[key] for key in relevant]
+    if not set(map(type, relevant)) | set(map(type, ranked)) <= {list, tuple, set} or set in map(
+        type, ranked
+    ):
+        return None
+    keys = list(itertools.chain(*relevant, *ranked))
+    if (kinds := set(map(type, keys))) != {str} and not (kinds == {int} and max(keys) < 2**63):
+        return None
+    sets = list(map(set, relevant))
+    # Padding and rows of flags show as repeated keys.
+    return sets if all(sets) and sum(map(len, sets)) == sum(map(len, relevant)) else None
+
+
+def _strictly_ordered(scores: Any, searched: Any) -> list[bool] | None:
+    """For a matrix of scores, which rows have neither a tie nor padding."""
+    if not (isinstance(scores, np.ndarray) and scores.ndim == 2 and scores.dtype.kind == "f"):
+        return None
+    before, after = scores[:, :-1], scores[:, 1:]
+    ordered = ((before > after).all(1) | (before < after).all(1)) & np.isfinite(scores).all(1)
+    return np.asarray(ordered if searched is None else ordered & ~searched.is_cut).tolist()
+
+
+def _hits(keys: Sequence[Any], wanted: set[Any]) -> list[Tie]:
+    """`_ties` for an answer without any."""
+    if not (unseen := wanted.intersection(keys)):
+        return []
+    hits = []
+    for place, key in enumerate(keys):
+        if key in unseen:
+            unseen.remove(key)
+            hits.append(Tie(place, 1, [1.0]))
+    return hits
 
 
 def _plain(x: Any) -> Any:

@@ -21,7 +21,7 @@ def recall_at_k(relevant: Iterable[Any], ranked: Iterable[Any], k: int, *, score
             at place `k`, unless its scores are the array that `table.search` returned.
     """
     return _mean(
-        sum(len(tie.gains) / tie.size * len(tie.places(k)) for tie in ties) / len(gains)
+        sum(len(tie.gains) / tie.size * len(tie.places(k)) for tie in ties) / len(gains) if ties else 0.0
         for gains, ties in read_queries(relevant, ranked, k, scores)
     )
 
@@ -34,6 +34,8 @@ def ndcg_at_k(relevant: Iterable[Any], ranked: Iterable[Any], k: int, *, scores:
     return _mean(
         sum(sum(tie.gains) / tie.size / math.log2(place + 2) for tie in ties for place in tie.places(k))
         / sum(gain / math.log2(place + 2) for place, gain in enumerate(sorted(gains, reverse=True)[:k]))
+        if ties
+        else 0.0
         for gains, ties in read_queries(relevant, ranked, k, scores)
     )
 

@@ -18,12 +18,12 @@ class LastTies:
     """`search(number, k)` repeats the search for one query. `is_cut` says which answers end in the middle of a tie."""
 
     def __init__(self, search: Search, scores: np.ndarray, is_cut: np.ndarray) -> None:
-        self._search, self._scores, self._is_cut = search, scores, is_cut
+        self._search, self._scores, self.is_cut = search, scores, is_cut
 
     def extended(self, number: int, k: int) -> Answers | None:
         """A query's answer up to the end of the tie at place `k` at least, or None if it already reaches that."""
         first = self._scores[number]
-        if not self._is_cut[number] or first[:k][-1] != first[-1]:
+        if not self.is_cut[number] or first[:k][-1] != first[-1]:
             return None
         depth = len(first)
         while True:

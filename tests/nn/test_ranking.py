@@ -146,3 +146,14 @@ def test_keys_match_whatever_holds_them():
         nn.ndcg_at_k([[1]], [[0.1, 0.7, 0.2]], 2)
     with pytest.raises(TypeError, match="can never equal 3"):
         nn.recall_at_k([3], [[(3, 0.9), (2, 0.1)]], 2)
+
+
+@pytest.mark.parametrize("measure", MEASURES)
+def test_sets_of_keys_measure_as_dicts_of_equal_gains(measure, rng):
+    relevant = [set(row) for row in rng.integers(2, 30, (200, 4)).tolist()]
+    gains, ranked = [dict.fromkeys(keys, 1) for keys in relevant], rng.integers(2, 30, (200, 12))
+    falling = -np.sort(rng.random((200, 12)))
+    falling[::3, 2], falling[::5, -1] = falling[::3, 1], np.nan
+    for scores in None, falling, -falling:
+        found = measure(relevant, ranked, 5, scores=scores)
+        assert 0 < found == pytest.approx(measure(gains, ranked, 5, scores=scores))
