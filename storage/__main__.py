@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from storage import Store, StoreError, export_vectors, import_vectors
+from storage import Store, StoreError, Table, export_vectors, import_vectors
 from storage.engine.salvage import salvage
 from storage.format.settings import DTYPES
 from storage.store import as_path
@@ -43,6 +43,14 @@ def _column(text: str) -> str | int:
 
 def _with_tabs(text: str) -> str:
     return text.replace(r"\t", "\t")
+
+
+def _key_of(table: Table, text: str) -> str | int:
+    if table.key_type != "int":
+        return text
+    if not re.fullmatch(r"-?\d{1,20}", text) or not -(2**63) <= int(text) < 2**64:
+        raise ValueError(f"table {table.name!r} has 64-bit integer keys, and {text!r} is not one")
+    return int(text)
 
 
 def _open_to_write(path: str) -> Store:
@@ -86,12 +94,8 @@ def _export(options: argparse.Namespace) -> None:
 
 def _nearest(options: argparse.Namespace) -> None:
     with Store(options.store, readonly=True) as store:
-        table, key = store.table(options.table), options.key
-        if table.key_type == "int":
-            if not re.fullmatch(r"-?\d{1,20}", key) or not -(2**63) <= int(key) < 2**64:
-                raise ValueError(f"table {table.name!r} has 64-bit integer keys, and {key!r} is not one")
-            key = int(key)
-        for neighbour, cosine in table.nearest(key, options.k):
+        table = store.table(options.table)
+        for neighbour, cosine in table.nearest(_key_of(table, options.key), options.k):
             print(f"{cosine:.4f}\t{_shown(neighbour)}")
 
 
@@ -109,10 +113,18 @@ def _salvage(options: argparse.Namespace) -> None:
         sys.stdout.writelines(f"\t{_shown(key)}\n" for key in keys)
 
 
+def _delete(options: argparse.Namespace) -> None:
+    with _open_to_write(options.store) as store:
+        table = store.table(options.table)
+        keys = {_key_of(table, key) for key in options.keys}
+        count = table.delete(list(keys))
+    print(f"{count:,} of {len(keys):,} keys had a row. To erase them from the file, run compact")
+
+
 def _compact(options: argparse.Namespace) -> None:
     with _open_to_write(options.store) as store:
         before = store.stats()["file_bytes"]
-        store.compact()
+        store.compact(erase=options.erase)
         print(f"{_size(before)} before, {_size(store.stats()['file_bytes'])} now")
 
 
@@ -223,7 +235,12 @@ def _parser() -> argparse.ArgumentParser:
     command(_rollback, "make a new commit that equals a tagged one", "tag")
     command(_verify, "check every checksum of the last commit")
     command(_salvage, "copy all that is intact into a new store, and list what is not", "copy")
-    command(_compact, "reclaim the space of dead rows")
+
+    option = command(_delete, "delete the rows of some keys, and commit", "table")
+    option("keys", metavar="KEY", nargs="+", help="put -- before keys that start with -")
+
+    option = command(_compact, "reclaim the space of dead rows, and erase deleted ones")
+    option("--no-erase", dest="erase", action="store_false", help="succeed even if tags or readers keep them")
     return parser
 
 
@@ -237,6 +254,7 @@ def _with_flags(message: str) -> str:
     """The library's messages name its keywords. Here those are options."""
     message = message.replace("replace=True", "`replace`").replace("`ignore_count=True`", "`ignore_count`")
     message = message.replace("`header=True`", "--header").replace("`header=False`", "--no-header")
+    message = message.replace("erase=False", "--no-erase")
     keyword = rf"`({'|'.join(_IMPORT_OPTIONS)})`"
     return re.sub(keyword, lambda name: "--" + name[1].replace("_", "-"), message)
 

@@ -302,13 +302,14 @@ class Store:
         """
         return maintenance.verify(self._session)
 
-    def compact(self) -> None:
-        """Commits, and reclaims all the space of dead rows.
+    def compact(self, *, erase: bool = True) -> None:
+        """Commits, reclaims all the space of dead rows, and erases deleted rows and their keys from the file.
 
-        If nobody else has the store open, the file is rewritten and shrinks. Otherwise the space stays in
-        the file, to be used again. Training reclaims space as it goes, and never needs this.
+        If the store has no tags and nobody else has it open, the file is rewritten and shrinks. Otherwise the space
+        stays in the file, to be used again, and nothing can be erased. If something was deleted, that is a
+        StoreError, unless `erase` is False. Training reclaims space as it goes, and never needs this.
         """
-        maintenance.compact(self._session)
+        maintenance.compact(self._session, bool(erase))
 
     def stats(self) -> dict[str, Any]:
         """Sizes, the cache, readers and tables, as plain values. docs/tables.md lists them."""

@@ -121,7 +121,10 @@ class Table:
                 keyspace.fill(slots, stored[span], table.stamp() | IMPORTED, overwrite=True)
 
     def delete(self, keys: Any) -> int:
-        """Removes the keys' rows, and returns how many there were. Missing keys are ignored."""
+        """Removes the keys' rows, and returns how many there were. Missing keys are ignored.
+
+        A key that awaits admission is forgotten too. `Store.compact` then erases them from the file.
+        """
         return access.delete(self._open_table, pack(self._open_table.as_keys(keys)))
 
     def prefetch(self, keys: Any) -> None:

@@ -75,10 +75,11 @@ class Shard(storage.Store):
             super().commit()
         self._opened.torn, self._last_commit = False, offers[0][0]
 
-    def compact(self) -> None:
+    def compact(self, *, erase: bool = True) -> None:
         """Commits all shards, and reclaims the space of dead rows in each. It is collective."""
         self.commit()  # Or each shard would commit its changes by itself.
-        super().compact()
+        with self._communicator.together("compacting shards"):
+            super().compact(erase=erase)
 
     def close(self) -> None:
         if not self.closed:

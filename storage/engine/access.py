@@ -79,13 +79,20 @@ def contains(table: OpenTable, keys: HashedKeys) -> np.ndarray:
 
 
 def delete(table: OpenTable, keys: HashedKeys) -> int:
+    """Also forgets the keys that await admission. Gives the number of rows."""
     with table.session.lock().exclusive:
         table.check_store_writable()
         table.descriptor.close_for_changes()
-        before = table.count
-        if len(found := np.flatnonzero(contains(table, keys))):
-            for keyspace, _, slots in table.claim_in_pieces(keys.take(found)):
-                keyspace.discard(slots)
+        # The file may have a key that has no row, as after pruning.
+        table.session.has_deleted |= len(keys.tags) > 0
+        before, rows = table.count, table.keyspaces.get("rows")
+        for part in table.keyspaces:
+            if len(found := np.flatnonzero(read_into(table, keys, _NO_COLUMN, part))):
+                if part == "sightings" and rows is not None and rows.log is not None:
+                    table.session.writer.wait()  # It adds to the log too.
+                    rows.log.add(keys.take(found))  # A copy may have counted them as well.
+                for keyspace, _, slots in table.claim_in_pieces(keys.take(found), part):
+                    keyspace.discard(slots)
         return before - table.count
 
 

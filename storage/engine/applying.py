@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from storage.engine import access, history
+from storage.engine import access, erasure, history
 from storage.engine.commit import commit
 from storage.engine.copying import BUFFER_BYTES, absorb, converted
 from storage.engine.history import WHOLE_COPY, Identity
@@ -147,6 +147,9 @@ class _Changes:
             case "no rows":
                 if self._table is not None:
                     access.delete(self._table[0], key_forms.from_arrays(arrays))
+            case "erased rows":
+                if self._table is not None:
+                    erasure.delete_by_fingerprints(self._table[0], arrays["fingerprints"])
             case "table":
                 self.end_table()
                 if self._copy["tables"] is None or meta["name"] in self._copy["tables"]:

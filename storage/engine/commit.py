@@ -91,6 +91,7 @@ def _publish(
             "tables": roots,
             "records": records,
             "tags": tags_of(old),
+            "unerased": session.has_unerased,
             "retained": retired if keep else [],
             "orphans": [
                 blob for table in session.staged if table is not incoming for blob in table.blob_ids()
@@ -131,7 +132,11 @@ def undo(session: "Session") -> None:
     session.writer.wait()
     records = session.records
     newer = {name: records.read(name) for name in records.bound if name not in previous["records"]}
-    kept = {"next_blob": session.blobs.next_id, "tags": tags_of(session.manifest)}
+    kept = {
+        "next_blob": session.blobs.next_id,
+        "tags": tags_of(session.manifest),
+        "unerased": session.has_unerased,
+    }
     manifest, first = encode_manifest(previous | kept | {"retained": [], "orphans": []}), first_untagged(kept)
     with session.blobs.transaction(len(manifest)) as transaction:
         session.blobs.delete(transaction, [blob for blob in previous["orphans"] if blob >= first])

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ag.native.threads.signals import check_interrupt
-from storage.engine import access, history
+from storage.engine import access, erasure, history
 from storage.engine.history import Identity
 from storage.engine.maintenance import all_tables, last_commit
 from storage.engine.open_table import OpenTable
@@ -101,6 +101,8 @@ def _table_changes(table: OpenTable, entries: list[Record]) -> Iterator[Record]:
     parts = [] if whole else [keys for entry in entries if (keys := history.listed_keys(entry, table.name))]
     listed = key_forms.concatenate([pack([]), *parts])
     listed = listed.take(np.argsort(listed.tags))
+    if not whole and len(erased := erasure.fingerprints_in(entries, table.name)):
+        yield Record({"kind": "erased rows"}, {"fingerprints": erased})
     yield from _deletions(table, listed)
     # A rollback lowers both the count of updates and the first blob.
     first_blob = 0 if whole else min(entry.meta["next_blob"] for entry in entries)

@@ -12,6 +12,8 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from storage.engine.open_table import OpenTable
 from storage.errors import CorruptStoreError
 from storage.format import codec
@@ -86,9 +88,12 @@ def new_entry(
         if log.bytes <= len(keyspace) * keyspace.row_format.stored_bytes:
             entry.meta["tables"][name] = log.updates
             if log.parts:
-                keys = key_forms.to_arrays(key_forms.concatenate(log.parts))
-                entry.arrays.update({f"{part} {name}": array for part, array in keys.items()})
+                entry.arrays.update(key_arrays(key_forms.concatenate(log.parts), name))
     return entry
+
+
+def key_arrays(keys: HashedKeys, table: str) -> dict[str, np.ndarray]:
+    return {f"{part} {table}": array for part, array in key_forms.to_arrays(keys).items()}
 
 
 def listed_keys(entry: Record, table: str) -> HashedKeys | None:

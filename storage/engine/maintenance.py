@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from storage.engine import access, history
+from storage.engine import access, erasure, history
 from storage.engine.commit import commit, commit_same_content
 from storage.engine.copying import BUFFER_BYTES, duplicate, write_whole
 from storage.engine.history import WHOLE_COPY, Identity
@@ -104,16 +104,24 @@ def snapshot(session: Session, path: Path, tables: list[str] | None, dtype: str 
         return identity.commit
 
 
-def compact(session: Session) -> None:
+def compact(session: Session, erase: bool) -> None:
     with session.quiesced("compact"):
         session.writer.finish()  # An import may be using it.
         if session.has_changes():
             commit(session)
         # A new file would lose the tags, and what an import has written.
-        movable = not (tags_of(session.manifest) or session.staged)
-        alone = movable and registry.has_one_user(session.view.environment)
-        if not (alone and _compact_to_new_file(session)):
-            _compact_in_place(session)
+        tags = sorted(tags_of(session.manifest))
+        alone = not (tags or session.staged) and registry.has_one_user(session.view.environment)
+        if alone and _compact_to_new_file(session):
+            return
+        _compact_in_place(session)
+        if erase and session.has_unerased:
+            cure = "wait until the import ends" if session.staged else "end its other readers and iterations"
+            raise StoreError(
+                f"the store {session.path} is committed and compacted, but deleted rows and keys are still in its "
+                f"file. To erase them, {f'delete the tags {reprlib.repr(tags)}' if tags else cure}, and compact "
+                "again. To reclaim space alone, pass erase=False"
+            )
 
 
 def _compact_to_new_file(session: Session) -> bool:
@@ -121,7 +129,7 @@ def _compact_to_new_file(session: Session) -> bool:
     try:
         draft.mkdir(stat.S_IRWXU)
         with last_commit(session) as reader:
-            entries = history.entries(reader.view, history.pages_of(reader.manifest))
+            entries = erasure.erased_history(reader)
             # The new file numbers its blobs anew, so their ids no longer tell which are older than an entry.
             entries = (Record({**meta, "next_blob": 0}, arrays) for meta, arrays in entries)
             _write_copy(reader, draft, history.identity_of(reader.view, reader.manifest), entries)

@@ -75,6 +75,7 @@ class Session:
         self.path, self.readonly, self.tag = path, readonly, tag
         self.name = path  # The path as the user gave it, whose links may come to lead to another store.
         self.commits_unclosed = False
+        self.has_deleted = False  # Since the file was last written anew. A commit notes it as `unerased`.
         self.temporary: TemporaryFolder | None = None  # The folder of a deep copy, which goes when this does.
         self.writer, self.prefetcher = BackgroundWriter(), Prefetcher()
         self.budget = Budget(cache_bytes, self.writer, self)
@@ -221,11 +222,17 @@ class Session:
 
     def delete_table(self, table: OpenTable) -> None:
         table.settle()
+        self.has_deleted = True
         self.blobs.release(table.blob_ids() + self.roots.pop(table.name))
         self.tables.pop(table.name).end("was deleted")
 
     def changed_tables(self) -> list[OpenTable]:
         return [table for table in self.changed if self.tables.get(table.name) is table]
+
+    @property
+    def has_unerased(self) -> bool:
+        """Whether the file may still have rows or keys that were deleted."""
+        return self.has_deleted or self.manifest.get("unerased", False)
 
     def has_changes(self) -> bool:
         return not self.readonly and bool(
@@ -340,7 +347,7 @@ class Session:
         with self.view_lock.exclusive:
             if not registry.replace_file(self.view.environment, file):
                 return False
-            self._environment = None
+            self._environment, self.has_deleted = None, False
             try:
                 system.sync(self.path)
                 move_to_commit(self, self._newest_view())

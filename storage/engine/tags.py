@@ -79,6 +79,7 @@ def roll_back(session: Session, name: str) -> None:
             manifest = {
                 **old,
                 **history.next_identity(old)._asdict(),
+                "unerased": session.has_unerased,
                 "format": layout.FORMAT,
                 "next_blob": account.next_id,
                 "retained": [],

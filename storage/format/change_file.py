@@ -13,7 +13,7 @@ from storage.format import codec
 from storage.format.types import Record
 
 SIGNATURE = b"\x89threadgrad changes\r\n"
-FORMAT = 1
+FORMAT = 2  # Format 1 lacks one kind of record.
 
 _NUMBER = struct.Struct("<I")
 # It has a record's size and checksum. A running checksum of all frames follows.
@@ -49,9 +49,9 @@ def read(file: BinaryIO, path: Path) -> Iterator[bytearray]:
 
     if file.read(len(SIGNATURE)) != SIGNATURE:
         raise StoreError(f"{path} is not a file that export_changes wrote, or it was changed since")
-    if (version := _NUMBER.unpack(take(_NUMBER.size))[0]) != FORMAT:
+    if not 1 <= (version := _NUMBER.unpack(take(_NUMBER.size))[0]) <= FORMAT:
         raise StoreError(
-            f"{path} has format {version}, and this release reads format {FORMAT}; upgrade threadgrad"
+            f"{path} has format {version}, and this release reads up to format {FORMAT}; upgrade threadgrad"
         )
     running = 0
     while True:

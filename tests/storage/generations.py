@@ -92,7 +92,7 @@ class Run:
             with importing(self.store, "imported", DIM, key_type="int", replace=True) as load:
                 load.add(range(IMPORTED_ROWS), np.full((IMPORTED_ROWS, DIM), generation))
         elif generation % 5 in (0, 4) and generation % 3:
-            self.store.compact()
+            self.store.compact(erase=not self.store.tags())
         else:
             self.store.commit()
 

@@ -188,7 +188,7 @@ def test_compacting_waits_for_the_writes_of_an_import(tmp_path, disk, monkeypatc
         load.add(range(400), np.ones((400, 4)))
         assert disk.reached.acquire(timeout=120)
         threading.Timer(0.1, disk.speed_up).start()
-        store.compact()
+        store.compact(erase=False)
     with Store(tmp_path, readonly=True) as store:
         assert store.verify()["rows"] == 499
 

@@ -165,7 +165,7 @@ def change_a_whole_table(store, table, other, kind, rng):
         table.frozen = False
     else:
         with Store(store.path, readonly=True) if choice == 4 else contextlib.nullcontext():
-            store.compact()
+            store.compact(erase=False)
 
 
 @pytest.mark.parametrize("kind", ["int", "str"])

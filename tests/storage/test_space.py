@@ -75,12 +75,12 @@ def test_compact_shrinks_the_file_or_frees_space_within_it(tmp_path):
         table = store.table("t")
         table.delete(range(0, 20_000, 4))
         with Store(tmp_path, readonly=True) as reader:
-            store.compact()
+            store.compact(erase=False)
             assert store.stats()["tables"]["t"]["stored_bytes"] < 0.8 * size
             assert len(contents(reader.table("t"))) == 20_000
         table.delete(range(1, 20_000, 2))
         store.compact()
-        assert file.stat().st_size < 0.3 * size
+        assert file.stat().st_size < 0.33 * size  # The history has 16 bytes for each erased key.
         assert sorted(table) == list(range(2, 20_000, 4))
         add(table, [2])
     with Store(tmp_path) as store:

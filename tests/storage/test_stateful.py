@@ -152,15 +152,15 @@ class Machine(RuleBasedStateMachine):
             self.committed, self.previous = dict(self.model), None
 
     @rule()
-    def compact(self):
-        self.store.compact()
+    def compact(self, erase=True):
+        self.store.compact(erase=erase and not self.tags)
         self.committed, self.previous = dict(self.model), None
 
     @rule()
     def compact_beside_a_reader(self):
         with Store(self.store.path, readonly=True) as reader:
             before = rows_of(self.committed)
-            self.compact()
+            self.compact(erase=False)
             assert contents(reader.table("t")) == before
 
     @invariant()
