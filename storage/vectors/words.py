@@ -109,16 +109,17 @@ def _read_records(stream: Stream, dim: int, options: Options) -> Batches:
     encoding, errors = options.encoding or "utf-8", options.unicode_errors
     while chunk := stream.read(BLOCK_BYTES):
         data, start = rest + chunk, 0
-        keys, vectors = [], []
-        while 0 <= (space := data.find(b" ", start)) < len(data) - size:
+        keys, spaces, last = [], [], len(data) - size
+        while 0 <= (space := data.find(b" ", start)) < last:
             keys.append(data[start:space].lstrip(b"\n").decode(encoding, errors))
             start = space + 1 + size
-            vectors.append(data[space + 1 : start])
+            spaces.append(space)
         rest, count = data[start:], count + len(keys)
         if len(rest) > limits.LINE_BYTES:
             raise FileError(f"record {count + 1:,} is longer than the limit of {limits.LINE_BYTES:,} bytes")
         if keys:
-            yield keys, np.frombuffer(b"".join(vectors), "<f4").reshape(-1, dim)
+            after = np.lib.stride_tricks.sliding_window_view(np.frombuffer(data, np.uint8, offset=1), size)
+            yield keys, after[spaces].view("<f4")
     if rest.strip(b"\r\n"):
         raise FileError(
             f"binary record {count + 1:,} is incomplete: the file is cut short, or its dimension is not {dim}"
