@@ -8,6 +8,7 @@ import numpy as np
 
 from ag.native.memory import address
 from ag.native.threads.spin_rwlock import SpinRWLock
+from storage.file import forks
 from storage.format.keys import flatten, pack
 from storage.format.settings import INITIALIZERS, Settings
 from storage.rows.descriptors import (
@@ -42,6 +43,7 @@ class Descriptor:
         self.native = NativeTable.blank()
         self.address = self.native.address
         self.native.lock, self.native.trainable = self.lock.address, 1
+        self.native.fork_noticed = address(forks.NOTICED)
         self.new_layout()
 
     def new_layout(self) -> None:

@@ -21,7 +21,7 @@ from storage.engine.moving import depart, manifest_of, move_to_commit, prepare_m
 from storage.engine.open_table import OpenTable, read_root
 from storage.engine.records import Records
 from storage.errors import StoreError
-from storage.file import environment, registry, system
+from storage.file import environment, forks, registry, system
 from storage.file.environment import DATA_FILE, Environment
 from storage.file.lockfile import LOCK_FILE
 from storage.file.temporary import TemporaryFolder
@@ -72,6 +72,7 @@ class Session:
         tag: str | None = None,
     ) -> None:
         self.closed = True
+        forks.notice()
         self.path, self.readonly, self.tag = path, readonly, tag
         self.name = path  # The path as the user gave it, whose links may come to lead to another store.
         self.commits_unclosed = False
@@ -155,6 +156,7 @@ class Session:
 
     def reconnect(self) -> None:
         """A forked child opens the store afresh, when it first uses it."""
+        forks.notice()
         if not self._forked:
             return
         with self._rwlock.exclusive:
@@ -245,6 +247,7 @@ class Session:
 
         A commit in the block is an error afterwards if the store has left its path, unless it may be `anywhere`.
         """
+        forks.notice()
         with self.records.commit_lock.exclusive, self.records.step_lock:
             self.check_writable(action)
             self.records.collect()  # It comes before the lock, since saving takes the owners' locks.
@@ -267,6 +270,7 @@ class Session:
 
     def commit_changes(self) -> None:
         """Commits a writer that has changes, for a caller that did not ask for a commit in so many words."""
+        forks.notice()
         if self.readonly:
             return
         with self.quiesced("commit", anywhere=True):
@@ -280,6 +284,7 @@ class Session:
 
     def commit_unclosed(self) -> None:
         """For a store that was dropped, or whose program ends."""
+        forks.notice()
         with self.records.commit_lock.exclusive:
             # A temporary folder is often removed with its store still open, and nothing is to be kept of it.
             if (
@@ -295,6 +300,7 @@ class Session:
             commit.undo(self)
 
     def refresh(self) -> bool:
+        forks.notice()
         self.check_open()
         if not self.readonly:
             return False
@@ -357,6 +363,7 @@ class Session:
         return True
 
     def close(self, *, save: bool) -> None:
+        forks.notice()
         if self.writer.is_this_thread:
             return threading.Thread(target=self.close, kwargs={"save": save}, daemon=False).start()
         with self.records.commit_lock.exclusive:
@@ -389,6 +396,8 @@ class Session:
     def __del__(self) -> None:
         if self.closed:
             return
+        unclosed.sessions.add(self)  # The collector has already taken it out, and a fork must reach it.
+        forks.notice()
         if self.readonly or not self.commits_unclosed:
             self._disconnect()
         elif not sys.is_finalizing():

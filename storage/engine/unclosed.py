@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING
 
+from storage.file import forks
 from storage.rows.background import try_to_start
 
 if TYPE_CHECKING:
@@ -97,4 +98,4 @@ def _after_fork() -> None:
 
 
 atexit.register(_ExitHandler())
-os.register_at_fork(after_in_child=_after_fork)
+forks.in_child(_after_fork)

@@ -16,7 +16,6 @@ import mmap
 import os
 import struct
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +24,7 @@ from typing import Any
 import lmdb
 import numpy as np
 
+from ag.native.process import thread_ident
 from ag.native.threads.mutex import Mutex
 from storage.errors import StoreError
 from storage.file.system import is_at
@@ -146,7 +146,7 @@ class LockFile:
             transaction = handle.begin()
             slots = self._slots
             found = np.flatnonzero(slots["pid"] == self._pid)
-            found = found[slots["thread"][found] == threading.get_ident()]
+            found = found[slots["thread"][found] == thread_ident()]
             if len(found) != 1:
                 transaction.abort()
                 raise self._same_pid()

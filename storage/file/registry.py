@@ -1,11 +1,11 @@
 """This process's open environments. LMDB allows it one for each file, and none may pass through a fork."""
 
-import os
 import weakref
 from collections import deque
 from pathlib import Path
 
 from ag.native.threads.mutex import Mutex
+from storage.file import forks
 from storage.file.environment import Environment, replaced_alone
 
 _users: dict[Environment, int] = {}  # It counts those who have yet to release each open environment.
@@ -100,4 +100,4 @@ def _after_fork_in_child() -> None:
     _users.clear()
 
 
-os.register_at_fork(after_in_child=_after_fork_in_child)
+forks.in_child(_after_fork_in_child)

@@ -94,6 +94,7 @@ class PaddingKey(Struct):
 class NativeTable(Struct):
     lock: Ref[LockState]
     ready: int  # The fields from `rows` on are up to date.
+    fork_noticed: Ref[int]  # It is 0 while they may be those of a parent process.
     writable: int  # Kernels may change its rows.
     trainable: int
     updates: int

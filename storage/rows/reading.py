@@ -20,9 +20,13 @@ from storage.rows.lookups import WINDOW, claim, end_reads, fetch_state, locate
 from storage.rows.slots import column_at, header_of, renew
 
 
+def _is_ready(table: NativeTable) -> bool:
+    return (table.ready != 0) & (table.fork_noticed[0] != 0)
+
+
 def is_usable(table: NativeTable, request: Request) -> bool:
     kind = TEXT_KEYS if request.spans else INTEGER_KEYS
-    return (table.ready != 0) & ((kind != table.refused_keys) | (request.key_count == 0))
+    return _is_ready(table) & ((kind != table.refused_keys) | (request.key_count == 0))
 
 
 def is_padding(table: NativeTable, request: Request, i: int) -> bool:
@@ -35,7 +39,7 @@ def is_padding(table: NativeTable, request: Request, i: int) -> bool:
 @Linked
 def _open(table: NativeTable, request: Request) -> int:
     """Shares the table's lock, unless it returns NOT_READY."""
-    if not table.ready:  # The lock of a table that is gone is not freed after a fork.
+    if not _is_ready(table):  # The lock of a table that is gone is not freed after a fork.
         return NOT_READY
     lock(table.lock, 0)
     if is_usable(table, request):
