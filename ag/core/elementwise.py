@@ -34,6 +34,9 @@ class Elementwise(Operator):
     operand's share of the output's gradient `g`. Operands take their names from the parameters of `function`, and
     are floats unless `kind` or a keyword says otherwise. The result has their common type, or `dtype`.
 
+    A `shortcut` is a condition, and a faster function that gives the same bits where that holds. It serves each run of
+    elements that all meet the condition.
+
     `ag.grad` traces the gradient functions, and differentiates them symbolically: see `ag.core.terms`.
     """
 
@@ -45,6 +48,7 @@ class Elementwise(Operator):
         kind: Kind = FLOAT,
         dtype: Any = None,
         registered: bool = True,
+        shortcut: tuple[Scalar, Scalar] | None = None,
         **kinds: Kind,
     ) -> None:
         names = function.__code__.co_varnames[: function.__code__.co_argcount]
@@ -61,7 +65,7 @@ class Elementwise(Operator):
                 _Access(operand, bool(step), x.size == math.prod(shape))
                 for operand, step, x in zip(names, steps, specs, strict=True)
             )
-            kernels = _kernels(name, function, gradients, accesses, rows == 1)
+            kernels = _kernels(name, function, shortcut, gradients, accesses, rows == 1)
             sizes: dict[str, Any] = {"rows_": rows, "n_": n, "outer_": outer, "repeated_": repeated}
             return Result(shape, dtype or specs[shared].dtype, kernels=kernels, **sizes)
 
@@ -158,6 +162,7 @@ class _Access(NamedTuple):
 def _kernels(
     name: str,
     function: Scalar,
+    shortcut: tuple[Scalar, Scalar] | None,
     gradients: tuple[Scalar | None, ...],
     operands: tuple[_Access, ...],
     flat: bool,
@@ -169,13 +174,16 @@ def _kernels(
         at_, stop_ = strip; row_ = at_ // n_
         while at_ < stop_:
             skip_ = at_ - row_ * n_; count_ = min(n_ - skip_, stop_ - at_); at_y = locate_(outer_, 1, row_)
+            fixed_y = y[at_y]
             for i_ in range(count_):
-                out[at_ + i_] = function_(x[at_ + i_], y[at_y])
+                out[at_ + i_] = function_(x[at_ + i_], fixed_y)
             at_ += count_; row_ += 1
     """
     names = ", ".join(x.name for x in operands)
     places = {x.name: "at_ + i_" if x.is_whole else f"at_{x.name}{' + i_' * x.moves}" for x in operands}
-    elements = ", ".join(f"{x}[{place}]" for x, place in places.items())
+    # A fixed operand is read before the loop. Read within a branch, it would keep the loop from being vectorised.
+    fixed = [x.name for x in operands if not x.is_whole and not x.moves]
+    elements = ", ".join(f"fixed_{x}" if x in fixed else f"{x}[{place}]" for x, place in places.items())
     starts = "".join(
         f"; at_{x.name} = {0 if flat else f'locate_(outer_, {k}, row_)'}{' + skip_' * x.moves}"
         for k, x in enumerate(operands)
@@ -184,6 +192,7 @@ def _kernels(
     each = "for i_ in range(count_):"
 
     def over(bounds: str, body: str) -> str:
+        body = "".join(f"    fixed_{x} = {x}[at_{x}]\n" for x in fixed) + body
         if flat:
             return f"  at_, stop_ = {bounds}; count_ = stop_ - at_{starts}\n  if count_:\n{body}"
         return (
@@ -194,7 +203,12 @@ def _kernels(
 
     scope = {"__name__": __name__, "function_": function, **_HELPERS}
     source = f"def forward({names}, out, strip, n_, outer_):\n"
-    source += over("strip", f"    {each} out[at_ + i_] = function_({elements})\n")
+    loop = f"    {each} out[at_ + i_] = function_({elements})\n"
+    if shortcut:
+        scope["holds_"], scope["shortcut_"] = shortcut
+        test = f"    all_ = True\n    {each} all_ &= holds_({elements})\n"
+        loop = f"{test}    if all_:\n      {each} out[at_ + i_] = shortcut_({elements})\n    else:\n  {loop}"
+    source += over("strip", loop)
 
     whole = broadcast = parameters = wanted = ""
     for k, ((x, moves, is_whole), gradient) in enumerate(zip(operands, gradients, strict=False)):

@@ -1,38 +1,60 @@
 """Scalar functions for kernels.
 
-The C library's versions are calls that stop a loop from being vectorised. The float32 forms here are
-branch-free minimax polynomials, good to a few units in the last place. float64 uses the C library.
+The C library's versions are calls that stop a loop from being vectorised. The forms here are branch-free
+polynomials, good to a few units in the last place. In float64 the less common ones use the C library.
 """
 
 import math
 from math import inf, nan
+from typing import Any
 
 import numpy as np
 
-from ag.native.jit.intrinsics import fused_multiply_add, split_exponent, times_power_of_two
+from ag.native.jit.fingerprint import Placeholder
+from ag.native.jit.intrinsics import fused_multiply_add, polynomial, split_exponent, times_power_of_two
 from ag.native.jit.specialize import SINGLE, float64_literals, real
 
-_ROUNDER = 12582912.0  # Adding 1.5 * 2**23 rounds a float32 to a whole number.
-_LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # ln 2 in two parts; multiples of the first are exact.
+
+def _by_type(single: Any, double: Any) -> Any:
+    """A number, or a tuple of them, that depends on the kernel's float type."""
+
+    def resolve(dtype: np.dtype) -> Any:
+        chosen = single if dtype == np.float32 else double
+        return tuple(map(dtype.type, chosen)) if isinstance(chosen, tuple) else dtype.type(chosen)
+
+    return Placeholder(resolve)
+
+
+_ROUNDER = _by_type(1.5 * 2**23, 1.5 * 2**52)  # Adding it rounds to a whole number.
+# ln 2 in two parts. Multiples of the first are exact.
+_LN2_HIGH = _by_type(0.693359375, 0.6931471803691238)
+_LN2_LOW = _by_type(-2.12194440e-4, 1.9082149292705877e-10)
+_EXP_VANISHES, _EXP_OVERFLOWS = _by_type(-104.0, -746.0), _by_type(89.0, 710.0)
+# The polynomial is a minimax one for float32, and Taylor's for float64.
+_EXP_TERMS = _by_type(
+    (0.499999982, 0.166665435, 0.0416672004, 0.00836653816, 0.0013882518),
+    tuple(1 / math.factorial(k) for k in range(2, 14)),
+)
 
 
 def _expm1_near_zero(r: float) -> float:
     """For |r| up to ln(2) / 2."""
-    return r + r * r * (
-        0.499999982 + r * (0.166665435 + r * (0.0416672004 + r * (0.00836653816 + r * 0.0013882518)))
-    )
+    return r + r * r * polynomial(r, _EXP_TERMS)
+
+
+def _split_exp(x: float) -> tuple[float, float]:
+    """`(p, n + _ROUNDER)` with `exp(x) = (1 + p) * 2**n`."""
+    biased = x * 1.4426950408889634 + _ROUNDER
+    n = biased - _ROUNDER
+    return _expm1_near_zero(x - n * _LN2_HIGH - n * _LN2_LOW), biased
 
 
 def exp(x: float) -> float:
-    if not SINGLE:
-        return math.exp(x)
     # Masks of -inf are common, and to reach zero by underflow is slow on some processors.
-    vanishes = x < -104.0
+    vanishes = x < _EXP_VANISHES
     x = 0.0 if vanishes else x
-    x = 89.0 if x > 89.0 else x
-    biased = x * 1.44269504089 + _ROUNDER
-    n = biased - _ROUNDER
-    result = times_power_of_two(1.0 + _expm1_near_zero(x - n * _LN2_HIGH - n * _LN2_LOW), biased)
+    rest, biased = _split_exp(_EXP_OVERFLOWS if x > _EXP_OVERFLOWS else x)
+    result = times_power_of_two(1.0 + rest, biased)
     return 0.0 if vanishes else result
 
 
@@ -68,9 +90,12 @@ def log1p(x: float) -> float:
 
 
 def tanh(x: float) -> float:
-    if not SINGLE:
-        return math.tanh(x)
     a, z = abs(x), x * x
+    if not SINGLE:
+        rest, biased = _split_exp(-40.0 if a > 20.0 else -2.0 * a)
+        scale = times_power_of_two(1.0, biased)
+        less = scale * rest + (scale - 1.0)  # This is expm1(-2 a).
+        return math.copysign(less / (less + 2.0), x)
     near = a + a * z * (
         -0.333332839 + z * (0.133314913 + z * (-0.0537434979 + z * (0.0206505868 - z * 0.00571704451)))
     )
@@ -132,6 +157,23 @@ def cos(x: float) -> float:
     if not SINGLE:
         return math.cos(x)
     return _sin_near_zero(_angle(x, 0.5))
+
+
+def tan(x: float) -> float:
+    return sin(x) / cos(x) if SINGLE else math.tan(x)
+
+
+def has_small_quotient(x: Any, y: Any) -> bool:
+    """Whether they are floats that `small_remainder` can take."""
+    is_float = type(x)(0.5) != 0
+    return is_float & (abs(x) < 4194304.0 * abs(y)) & (abs(y) < inf)
+
+
+def small_remainder(x: Any, y: Any) -> float:
+    """`x % y`, bit for bit. The C library finds a quotient one bit at a time, which only a huge one needs."""
+    a, b = real(x), real(y)
+    rest = fused_multiply_add(-np.floor(a / b), b, a) * math.copysign(1.0, b)
+    return math.copysign(rest + abs(b) if rest < 0.0 else rest, b)  # The division may have rounded up.
 
 
 @float64_literals

@@ -110,6 +110,35 @@ def each_vector(v: Vectors, n: Any, emit: Callable[[Any, Any], None]) -> None:
         emit(whole, v.first(b.sub(n, whole)))
 
 
+TILE = 8
+
+
+@instruction(types.none)
+def transpose_tile(builder: Any, target: Any, pitch: Any, source: Any, stride: Any, adds: Any) -> None:
+    """Sets `target[i * pitch + j]` to `source[j * stride + i]`, or adds that, for i and j below `TILE`.
+
+    The elements may be of any type, but only floats are added.
+    """
+    v, row = Vectors(builder, source), ir.VectorType(source.type.pointee, TILE)
+    targets, sources = (
+        [builder.bitcast(p, row.as_pointer()) for p in v.rows(*side, TILE)]
+        for side in ((target, pitch), (source, stride))
+    )
+    xs = [builder.load(p, align=1) for p in sources]
+    for bit in (1, 2, 4):  # Each round swaps one bit of the row's number with that bit of the column's.
+        low = [j - bit + TILE if j & bit else j for j in range(TILE)]
+        xs = [v.shuffle(xs[i & ~bit], xs[i | bit], [j + (i & bit) for j in low]) for i in range(TILE)]
+    for p, x in zip(targets, xs, strict=True):
+        if not isinstance(row.element, ir.IntType):
+            with builder.if_else(adds) as (adding, setting):
+                with adding:
+                    builder.store(builder.fadd(builder.load(p, align=1), x), p, align=1)
+                with setting:
+                    builder.store(x, p, align=1)
+        else:
+            builder.store(x, p, align=1)
+
+
 def vector_instruction(emit: Callable[..., None], *variant: object) -> Any:
     """An intrinsic of `emit(vectors, *variant, *values)`, whose first value points to floats."""
 

@@ -9,7 +9,7 @@ from ag.core.definition import NUMBER
 from ag.core.elementwise import Elementwise
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes, coerce
-from ag.kernels.scalar import log, power
+from ag.kernels.scalar import has_small_quotient, log, power, small_remainder
 from ag.ops.checks import Check
 from ag.ops.functions import reciprocal, rsqrt, sqrt
 
@@ -142,6 +142,7 @@ _REMAINDER = Elementwise(
     lambda g, out, x, y: g,
     lambda g, out, x, y: -g * (x // y),
     kind=NUMBER,
+    shortcut=(has_small_quotient, small_remainder),
 )
 
 

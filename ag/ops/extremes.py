@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from math import inf
+from math import inf, nan
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -14,6 +14,7 @@ from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.vjp import by_operand
 from ag.kernels.linalg import fill
+from ag.kernels.radix import radix_order, radix_room
 from ag.kernels.summation import carry, finish
 from ag.native.jit.intrinsics import Pointer, larger
 from ag.native.jit.specialize import real
@@ -21,6 +22,9 @@ from ag.ops.indexing import gather
 from ag.ops.rows import along, axes_of, reduce, reduced_shape, rows_of
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import INT64, Dims, Shape, Spec
+
+_LEAST_RADIX = 64  # A heap sorts a shorter row faster, and finds a few of many faster too.
+_NARROW = 16  # A shorter row is not vectorised, and `larger` is slow on single numbers.
 
 
 class Found(NamedTuple):
@@ -68,8 +72,15 @@ def argmin(x: Operand, dim: int | None = None, keepdim: bool = False) -> Node:
 def _extreme(out: Pointer, x: Pointer, rows: int, n: int, sign: float) -> None:
     for row in range(rows):
         best = -inf
-        for j in range(n):
-            best = larger(best, sign * x[row * n + j])
+        if n < _NARROW:
+            has_nan = False
+            for j in range(n):
+                value = sign * x[row * n + j]
+                best, has_nan = value if value > best else best, has_nan | (value != value)
+            best = nan if has_nan else best
+        else:
+            for j in range(n):
+                best = larger(best, sign * x[row * n + j])
         out[row] = sign * best
 
 
@@ -218,7 +229,18 @@ def _plan_order(x: Spec, *, k: int | None, descending: bool) -> Result:
     k = n if k is None else operator.index(k)
     if not 0 <= k <= n:
         raise ValueError(f"k must be between 0 and the size of the axis, {n}; got {k}")
-    return Result((*x.shape[:-1], k)[: x.ndim], INT64, rows=rows if k else 0, n=n, k=k, descending=descending)
+    shape, rows = (*x.shape[:-1], k)[: x.ndim], rows if k else 0
+    if n >= _LEAST_RADIX and 8 * k >= n:
+        room = Scratch(radix_room(n), INT64)
+        return Result(
+            shape, INT64, kernels=(_by_radix, None), rows=rows, n=n, k=k, descending=descending, room=room
+        )
+    return Result(shape, INT64, rows=rows, n=n, k=k, descending=descending)
+
+
+def _by_radix(out: Pointer, x: Pointer, room: Pointer, rows: int, n: int, k: int, descending: int) -> None:
+    for row in range(rows):
+        radix_order(out + row * k, k, x + row * n, n, descending, room)
 
 
 _TOP: Any = np.int64(0)  # For a literal 0, Numba would compile `_sift` again.

@@ -13,6 +13,7 @@ from ag.kernels.scalar import expm1 as _expm1
 from ag.kernels.scalar import log as _log
 from ag.kernels.scalar import log1p as _log1p
 from ag.kernels.scalar import sin as _sin
+from ag.kernels.scalar import tan as _tan
 
 _EXP = Elementwise("exp", _exp, lambda g, out, x: g * out)
 
@@ -86,7 +87,7 @@ def cos(x: Operand) -> Node:
     return _COS(x)
 
 
-_TAN = Elementwise("tan", lambda x: math.tan(x), lambda g, out, x: g * (1.0 + out * out))
+_TAN = Elementwise("tan", _tan, lambda g, out, x: g * (1.0 + out * out))
 
 
 def tan(x: Operand) -> Node:

@@ -29,12 +29,12 @@ def _plan_offsets(index: Spec, *, shape: Shape, axis: int, wraps: bool) -> Resul
 
 
 def _offsets(out: Pointer, index: Pointer, n: int, lowest: int, size: int, stride: int) -> int:
+    wrong = 0
     for i in range(n):
         at = index[i]
-        if at < lowest or at >= size:
-            return 1
+        wrong |= (at < lowest) | (at >= size)
         out[i] = (at + size if at < 0 else at) * stride
-    return 0
+    return wrong
 
 
 def _out_of_range(index: int, shape: Shape, axis: int) -> IndexError:

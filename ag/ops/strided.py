@@ -5,17 +5,22 @@ from collections.abc import Sequence
 
 from ag.core.broadcast import OuterAxes, is_repeated, locate, take_innermost, walk
 from ag.core.definition import ITEMS, Definition
-from ag.kernels.linalg import add_to, copy
+from ag.kernels.linalg import add_to, copy, fill
 from ag.kernels.rows import add_row, copy_row
 from ag.kernels.summation import carry, finish, sum_of
+from ag.kernels.vectors import TILE, transpose_tile
 from ag.native.jit.intrinsics import Pointer
 from ag.native.threads.parallel import parallel_for, rows_per_part
 from ag.runtime.plan import Result
 from ag.runtime.spec import Shape, Spec
 from ag.runtime.view import View
 
-# A transposition goes in strips of so many rows, forwards and backwards, to use whole cache lines.
-_BAND, _BAND_BACK = 64, 16
+_BAND = 16  # A transposition goes in strips of so many rows, to use whole cache lines.
+
+
+def _tiled(rows: int, stride: int, n: int) -> tuple[int, int]:
+    """How many of the rows and columns of a transposition lie in whole tiles."""
+    return (rows & -TILE, n & -TILE) if stride == 1 else (0, 0)
 
 
 def _read_rows(
@@ -27,17 +32,22 @@ def _read_rows(
         source, target = x + (locate(outer, 0, block) + i * stride), out + first * n
         rows = min(m - i, stop - first, _BAND)
         first += rows
-        if step == 1:
-            for i in range(rows):
-                copy(target + i * n, source + i * stride, n)
-            continue
-        for j in range(0, n - 7, 8):  # A fixed count is unrolled into one wide store.
-            for i in range(rows):
-                for k in range(8):
-                    target[i * n + j + k] = source[i * stride + (j + k) * step]
-        for j in range(n - n % 8, n):
-            for i in range(rows):
-                target[i * n + j] = source[i * stride + j * step]
+        tall, wide = _tiled(rows, stride, n if step != 1 else 0)
+        for j in range(0, wide, TILE):
+            for i in range(0, tall, TILE):
+                transpose_tile(target + (i * n + j), n, source + (i + j * step), step, False)
+        for i in range(rows):
+            run, row = target + i * n, source + i * stride
+            if step == 1:
+                copy(run, row, n)
+            elif step == -1:  # With a known step the loop is vectorised.
+                for j in range(n):
+                    run[j] = row[-j]
+            elif step == 0:
+                fill(run, row[0], n)
+            else:
+                for j in range(wide if i < tall else 0, n):
+                    run[j] = row[j * step]
 
 
 def _read(
@@ -54,19 +64,24 @@ def _return_rows(
     while first < stop:
         block, i = first // m, first % m
         target, source = d_x + (locate(outer, 0, block) + i * stride), d_out + first * n
-        rows = min(m - i, stop - first, _BAND_BACK)
+        rows = min(m - i, stop - first, _BAND)
         first += rows
-        if step == 1:
-            for i in range(rows):
-                if sets:
-                    copy_row(target + i * stride, source + i * n, n)
-                else:
-                    add_row(target + i * stride, 1.0, source + i * n, n)
-            continue
-        for j in range(n):
-            for i in range(rows):
-                place = target + (i * stride + j * step)
-                place[0] = source[i * n + j] if sets else place[0] + source[i * n + j]
+        tall, wide = _tiled(rows, stride, n if step != 1 else 0)
+        for j in range(0, wide, TILE):
+            for i in range(0, tall, TILE):
+                transpose_tile(target + (i + j * step), step, source + (i * n + j), n, not sets)
+        for i in range(rows):
+            row, run = target + i * stride, source + i * n
+            if step == 1 and sets:
+                copy_row(row, run, n)
+            elif step == 1:
+                add_row(row, 1.0, run, n)
+            elif step == -1:
+                for j in range(n):
+                    row[-j] = run[j] if sets else row[-j] + run[j]
+            else:
+                for j in range(wide if i < tall else 0, n):
+                    row[j * step] = run[j] if sets else row[j * step] + run[j]
 
 
 def _add_back(
@@ -111,7 +126,7 @@ def strided(
     view = View(tuple(sizes), tuple(strides), start)
     backward = _put_back if view.covers(x.size) else _add_back
     # Parts of a view that repeats elements would add to the same gradients.
-    grain = max(rows_per_part(n), 1 if step == 1 else _BAND_BACK) if view.is_disjoint else max(rows, 1)
+    grain = max(rows_per_part(n), 1 if step == 1 else _BAND) if view.is_disjoint else max(rows, 1)
     return Result(
         sizes if shape is None else shape,
         x.dtype,
@@ -148,6 +163,9 @@ def _pick(
         source, at, run = x + (start + locate(outer, 0, row)), offsets + locate(outer, 1, row), out + row * n
         if step == 1 and hop == 0:
             copy(run, source + at[0], n)
+        elif step == 0 and hop == 1:
+            for i in range(n):
+                run[i] = source[at[i]]
         else:
             for i in range(n):
                 run[i] = source[i * step + at[i * hop]]

@@ -1,4 +1,4 @@
-"""The float32 polynomials against float64, over every magnitude, in units in the last place."""
+"""The polynomials against wider floats, over every magnitude, in units in the last place."""
 
 import numpy as np
 import pytest
@@ -17,6 +17,7 @@ LIMITS = {
     "logsigmoid": (special.log_expit, 5),
     "sin": (np.sin, 2),
     "cos": (np.cos, 2),
+    "tan": (np.tan, 4),
 }
 
 
@@ -37,6 +38,38 @@ def worst_error(name, stride):
 @pytest.mark.parametrize("name", LIMITS)
 def test_error_is_a_few_units_in_the_last_place(name):
     assert worst_error(name, 4099) <= LIMITS[name][1]
+
+
+@pytest.mark.parametrize("name", ["exp", "tanh"])
+def test_float64_is_as_accurate(name, rng):
+    sizes = [
+        2 ** rng.uniform(-1000, 1000, 5000),
+        2 ** rng.uniform(-8, 32, 50_000),
+        rng.uniform(0, 750, 20_000),
+    ]
+    x = np.concatenate([*sizes, [np.inf, np.nan]])
+    x = np.concatenate([x, -x])
+    found = getattr(ag, name)(ag.Graph(grad=False).constant(x)).value
+    with np.errstate(all="ignore"):
+        exact = getattr(np, name)(x.astype(np.longdouble)).astype(np.float64)
+    np.testing.assert_allclose(found, exact, rtol=3 * 2**-52, atol=np.finfo(np.float64).tiny)
+    np.testing.assert_array_equal(np.signbit(found[exact == 0]), np.signbit(exact[exact == 0]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_remainder_is_exact(dtype, rng):
+    y = (rng.choice([-1, 1], 60_000) * 2 ** rng.uniform(-20, 20, 60_000)).astype(dtype)
+    # Ordered by size, the small quotients fill runs of their own.
+    quotients = rng.choice([-1, 1], len(y)) * 2 ** np.linspace(-30, 40, len(y))
+    quotients[::2] = np.rint(quotients[::2])  # Next to a multiple, the division may round to the wrong side.
+    special = np.array([0, -0.0, 1e-30, -1e-30, 1, -1, 3e38, np.inf, -np.inf, np.nan], dtype)
+    pairs = [*zip((y * quotients).astype(dtype).reshape(100, -1), y.reshape(100, -1), strict=True)]
+    g = ag.Graph(grad=False)
+    for x, y in [*pairs, *((a[None], b[None]) for a in special[:, None] for b in special[:, None])]:
+        with np.errstate(all="ignore"):
+            found, exact = (g.constant(x) % g.constant(y)).value, x % y
+        np.testing.assert_array_equal(found, exact)
+        np.testing.assert_array_equal(np.signbit(found[exact == 0]), np.signbit(exact[exact == 0]))
 
 
 def test_pow_is_as_accurate_and_has_the_special_cases_of_c(rng):

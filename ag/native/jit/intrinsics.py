@@ -368,6 +368,14 @@ def plus(builder: Any, total: Any, term: Any) -> Any:
 
 
 @instruction(_alike)
+def times(builder: Any, product: Any, factor: Any) -> Any:
+    """`product * factor` in whatever order is fastest, as with `plus`."""
+    if isinstance(product.type, ir.IntType):
+        return builder.mul(product, factor)
+    return builder.fmul(product, factor, flags=("reassoc",))
+
+
+@instruction(_alike)
 def larger(builder: Any, a: Any, b: Any) -> Any:
     """The larger of two floats, or NaN if either is. A loop of these can be vectorised."""
     return call_c(builder, f"llvm.maximum.{a.type.intrinsic_name}", a.type, a, b)
@@ -375,14 +383,23 @@ def larger(builder: Any, a: Any, b: Any) -> Any:
 
 @instruction(_first)
 def times_power_of_two(builder: Any, x: Any, biased: Any) -> Any:
-    """float32 `x * 2**n`, given `biased = n + 1.5 * 2**23`. Two steps reach the denormals and infinity."""
-    if x.type != ir.FloatType():
-        return x  # Typed but never run: float64 kernels use the C library.
-    n = builder.sub(builder.bitcast(biased, _I32), _I32(0x4B400000))
-    half = builder.ashr(n, _I32(1))
+    """`x * 2**n`, where the last bits of `biased` hold n. Two steps reach the denormals and infinity."""
+    word, digits, bias = (_I32, 23, 127) if x.type == ir.FloatType() else (_I64, 52, 1023)
+    n = builder.sub(builder.bitcast(biased, word), builder.bitcast(x.type(1.5 * 2**digits), word))
+    half = builder.ashr(n, word(1))
     for exponent in (half, builder.sub(n, half)):
-        x = builder.fmul(x, builder.bitcast(builder.shl(builder.add(exponent, _I32(127)), _I32(23)), x.type))
+        scale = builder.shl(builder.add(exponent, word(bias)), word(digits))
+        x = builder.fmul(x, builder.bitcast(scale, x.type))
     return x
+
+
+@instruction(_first)
+def polynomial(builder: Any, x: Any, coefficients: Any) -> Any:
+    """By Horner's rule. The coefficients are a tuple that starts with the constant term."""
+    total, *others = reversed(cgutils.unpack_tuple(builder, coefficients))
+    for coefficient in others:
+        total = call_c(builder, f"llvm.fmuladd.{x.type.intrinsic_name}", x.type, total, x, coefficient)
+    return total
 
 
 @instruction(lambda x: types.UniTuple(x, 2))
