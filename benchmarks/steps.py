@@ -8,10 +8,10 @@ import ag
 import nn
 
 
-def our_step(model, loss, batches, *optimizers):
+def our_step(model, loss, batches, *optimizers, precision="float32"):
     """`loss(*batch)` is compiled. The optimizer is Adam, unless others are given."""
     optimizers = optimizers or [nn.optim.Adam(model)]
-    compiled, stream = ag.compile(loss), itertools.cycle(batches)
+    compiled, stream = ag.compile(loss, precision=precision), itertools.cycle(batches)
 
     def step():
         value = compiled(*next(stream))
