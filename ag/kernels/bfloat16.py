@@ -97,13 +97,14 @@ def _routines(format: formats.Format) -> Routines:
             pair_along(words, b + q * ldb, ldb, min(LANES, n - q), k)
             pack(panel + q, min(LANES, n - q), (k + 1) // 2, words, DEPTH, TRANSPOSED)
 
-    def pack_rows(target: Pointer, a: Pointer, a_row: int, a_step: int, m: int, k: int) -> tuple[int, int]:
+    def pack_rows(target: Pointer, a: Pointer, a_row: int, a_step: int, m: int, k: int) -> None:
+        """As `pack_tiles`. If A is not transposed, neither is the copy, whose rows lie `DEPTH` apart."""
         if a_step == 1:
             pair_along(target, a, a_row, m, k)
-            return DEPTH, 1
+            return
         words = inner_scratch(target) + ROOM_BYTES // 4
         pair_across(words, _GROUP, a, a_step, m, k)
-        return pack_tiles(target, words, 1, _GROUP, m, (k + 1) // 2)
+        pack_tiles(target, words, 1, _GROUP, m, (k + 1) // 2)
 
     @Linked
     def pack_weight(packed: Pointer, n: int, k: int, b: Pointer, ldb: int, form: int) -> None:

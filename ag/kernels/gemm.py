@@ -66,11 +66,8 @@ def _pack(panel: Pointer, b: Pointer, ldb: int, transposed: int, n: int, k: int)
         pack_panel(panel, b, ldb, n, k)
 
 
-def pack_tiles(tiles: Pointer, a: Pointer, a_row: int, a_step: int, m: int, k: int) -> tuple[int, int]:
-    """Copies a transposed A so that each tile finds its terms one after another. Gives the copy's two strides.
-
-    Row i's tile is at `i * DEPTH`.
-    """
+def pack_tiles(tiles: Pointer, a: Pointer, a_row: int, a_step: int, m: int, k: int) -> None:
+    """Copies a transposed A so that each tile finds its terms one after another. Row i's tile is at `i * DEPTH`."""
     whole = m - m % TILE_ROWS
     for p in range(k):
         # The processor does not read ahead over such a stride.
@@ -81,7 +78,6 @@ def pack_tiles(tiles: Pointer, a: Pointer, a_row: int, a_step: int, m: int, k: i
             copy_bytes(target + i * DEPTH, source + i, TILE_ROWS * ITEM_BYTES)
         if whole < m:
             copy_bytes(target + whole * DEPTH, source + whole, (m - whole) * ITEM_BYTES)
-    return 1, TILE_ROWS
 
 
 def place(p: int, j: int, ldb: int, form: int) -> int:
@@ -138,11 +134,13 @@ def multiply_on_one_core(
     room = inner_scratch(c)  # For the panels of B, and then for tiles of A.
     packs_a = (_TERMS > 1) | (a_step >= _FAR) & (n > 2 * WIDTH)
     packs_b = (form != PACKED) & ((_TERMS > 1) | (form != PLAIN) | (m > 12))
-    row, step = a_row, a_step
+    row, step = (
+        (a_row, a_step) if not packs_a else (DEPTH, 1) if (_TERMS > 1) & (a_step == 1) else (1, TILE_ROWS)
+    )
     band = TILE_ROWS if packs_a else _BAND if m >= _TALL else max(m, 1)
     tiles, group = room + _PANELS * WIDTH * DEPTH, PACKED_A_BYTES // ITEM_BYTES
     span = _PANELS * WIDTH if packs_a or band < m else WIDTH
-    pace = (TILE_ROWS * PANEL_ROW_BYTES + m) // (m + 1) if form == PACKED else 0
+    pace = (TILE_ROWS * PANEL_ROW_BYTES + m) // (m + 1) if (form == PACKED) & (step == 1) else 0
     for start in range(0, n, span):
         end = min(start + span, n)
         for p in range(0, max(k, 1), DEPTH * _TERMS):
@@ -154,7 +152,7 @@ def multiply_on_one_core(
                 rows, left = min(band, m - i), a + (i * a_row + p * a_step)
                 if packs_a:
                     if i % group == 0:
-                        row, step = pack_tiles(tiles, left, a_row, a_step, min(group, m - i), terms)
+                        pack_tiles(tiles, left, a_row, a_step, min(group, m - i), terms)
                     left = tiles + i % group * DEPTH
                 for j in range(start, end, WIDTH):
                     columns, right, stride = min(WIDTH, n - j), room + (j - start) * DEPTH, WIDTH

@@ -38,7 +38,7 @@ class _Product(NamedTuple):
     """C (m, n) = A (m, k) @ B (k, n) + D, for an n of up to `WIDTH`. A null D needs an `ldd` of 0.
 
     Meanwhile memory is fetched into the second cache, from the address `ahead` on: `pace` bytes for each term, and
-    `ahead_row` bytes for each row.
+    `ahead_row` bytes for each row. A `pace` above 0 needs a packed B, and an `a_step` of 1.
     """
 
     format: Format
@@ -173,7 +173,9 @@ def _panel(v: Vectors, *values: Any) -> None:
     with builder.if_then(builder.icmp_signed("==", x.n, _I64(_WIDE * v.lanes))):
         with builder.if_then(cgutils.is_null(builder, x.pace)):
             add_tiles(x._replace(n=None, pace=None), _WIDE, heights[:1])
-        add_tiles(x._replace(n=None), _WIDE, heights[:1] if BYTES == 64 else heights)
+        # Fetching ahead leaves the loop no time to spare, so there its strides are constants.
+        add_tiles(x._replace(n=None, a_step=_I64(1), ldb=_I64(_WIDE * v.lanes)), _WIDE, heights[:1])
+        add_tiles(x._replace(n=None), _WIDE, [] if BYTES == 64 else heights[1:])
     vectors = builder.udiv(builder.add(x.n, _I64(v.lanes - 1)), _I64(v.lanes))
     for wide in range(1, _WIDE + 1):
         with builder.if_then(builder.icmp_signed("==", vectors, _I64(wide))):

@@ -22,6 +22,7 @@ from ag.ops.random import stream, uniform
 
 QUERIES, KEYS = 64, 256  # In a block.
 SCORES = QUERIES * KEYS
+_SIDE_TO_REPAY_ROUNDING = 32  # A smaller product is quicker in float32 than in bfloat16.
 
 # The operands, in the order of the walk and of `strides`, which has the stride of each one's rows. The walk goes on
 # with the place of a head's length or offset, and with the number of its matrix of weights.
@@ -107,6 +108,7 @@ def transposed(x: Matrix) -> Matrix:
 
 def multiply(job: Job, c: Matrix, a: Matrix, b: Matrix, m: int, n: int, k: int, add: bool) -> None:
     """`c = a @ b`, or `c += a @ b`, where c is (m, n)."""
+    routine = job.sizes.routine if min(m, n, k) >= _SIDE_TO_REPAY_ROUNDING else 0
     gemm(
         m,
         n,
@@ -120,7 +122,7 @@ def multiply(job: Job, c: Matrix, a: Matrix, b: Matrix, m: int, n: int, k: int, 
         c.start,
         c.stride,
         add,
-        job.sizes.routine,
+        routine,
     )
 
 
