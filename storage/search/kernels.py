@@ -227,12 +227,16 @@ def _announce(job: SearchJob, number: int) -> None:
 
 
 def search_part(job: SearchJob, part: int) -> int:
-    blocks, damaged = blocks_read(), 0
+    blocks, damaged, unwatched = blocks_read(), 0, 0
     number = atomic_add(job.ref.next_span, 1)
     while number < job.last_span:
-        span, before, blocks = job.spans[number], blocks, blocks_read()
-        if blocks != before:
-            _announce(job, number)
+        span, unwatched = job.spans[number], unwatched - 1
+        if unwatched < 0:
+            before, blocks = blocks, blocks_read()
+            if blocks != before:
+                _announce(job, number)
+            elif number > _SPANS_AHEAD:  # The rows are in memory, and asking is a system call.
+                unwatched = _SPANS_AHEAD // 2
         for first in range(0, span.row_count, job.block_rows):
             count = min(job.block_rows, span.row_count - first)
             if job.panel_width:
