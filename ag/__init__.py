@@ -92,7 +92,6 @@ from ag.ops.indexing import index_select as index_select
 from ag.ops.indexing import one_hot as one_hot
 from ag.ops.joins import cat as cat
 from ag.ops.joins import chunk as chunk
-from ag.ops.joins import pad as pad
 from ag.ops.joins import roll as roll
 from ag.ops.joins import split as split
 from ag.ops.joins import stack as stack
@@ -119,6 +118,7 @@ from ag.ops.normalization import group_norm as group_norm
 from ag.ops.normalization import layer_norm as layer_norm
 from ag.ops.normalization import rms_norm as rms_norm
 from ag.ops.offsets import sequence_positions as sequence_positions
+from ag.ops.padding import pad as pad
 from ag.ops.pooling import adaptive_avg_pool1d as adaptive_avg_pool1d
 from ag.ops.pooling import adaptive_avg_pool2d as adaptive_avg_pool2d
 from ag.ops.pooling import avg_pool1d as avg_pool1d

@@ -101,23 +101,25 @@ def _slide(v: Vectors, with_sums: int, *values: Any) -> None:
                 v.add_products([total], v.splat(b.load(v.at(x.weights, row, PLANES + i))), [read[i]])
             for i, factor in enumerate(factors):
                 cell = v.at(x.sums, b.mul(row, _I64(v.lanes)), i * v.lanes)
-                before = v.load(cell)
-                v.store(cell, b.select(mask, v.multiply_add(read[i], factor, before), before))
+                # To choose between the old sum and the new would become a masked store, which is slow on AMD.
+                v.store(cell, v.multiply_add(read[i], b.select(mask, factor, v.zero), v.load(cell)))
 
         with b.if_then(cgutils.is_not_null(b, x.target)):
             # A short block repeats its last plane, so all are read before any is written.
             with b.if_then(b.icmp_signed("!=", x.add, _I64(0))):
                 for total, target in zip(totals, targets, strict=True):
                     b.store(b.fadd(b.load(total), v.load(v.at(target, q), live)), total)
-            for total, target in zip(totals, targets, strict=True):
-                v.store(v.at(target, q), b.load(total), live)
+            results = [
+                (v.at(target, q), b.load(total)) for total, target in zip(totals, targets, strict=True)
+            ]
+            v.store_first(b.sub(x.stop, q), results)
 
 
 def _halves(v: Vectors, row: Any, n: Any, start: Any) -> list[tuple[Any, Any]]:
-    """The two vectors of a row of n that hold the pairs from `start` on, with their masks."""
+    """The two vectors of a row of n that hold the pairs from `start` on, with what is left of it at each."""
     b = v.builder
     places = (b.add(b.add(start, start), _I64(half)) for half in (0, v.lanes))
-    return [(v.at(row, place), v.first(b.sub(n, place))) for place in places]
+    return [(v.at(row, place), b.sub(n, place)) for place in places]
 
 
 def _split_row(v: Vectors, even: Any, odd: Any, row: Any, n: Any, ahead: Any) -> None:
@@ -125,7 +127,7 @@ def _split_row(v: Vectors, even: Any, odd: Any, row: Any, n: Any, ahead: Any) ->
 
     def emit(start: Any, mask: Any) -> None:
         halves = _halves(v, row, n, start)
-        low, high = (v.load(*half) for half in halves)
+        low, high = (v.load(half, v.first(left)) for half, left in halves)
         for parity, target in enumerate((even, odd)):
             fetch_into_cache(v, v.at(halves[parity][0], ahead), 2)
             v.store(v.at(target, start), v.shuffle(low, high, list(range(parity, 2 * v.lanes, 2))), mask)
@@ -138,14 +140,14 @@ def _merge_row(v: Vectors, even: Any, odd: Any, row: Any, n: Any, ahead: Any, ad
 
     def emit(start: Any, mask: Any) -> None:
         evens, odds = (v.load(v.at(source, start), mask) for source in (even, odd))
-        for first, (target, live) in zip((0, v.lanes // 2), _halves(v, row, n, start), strict=True):
+        for first, (target, left) in zip((0, v.lanes // 2), _halves(v, row, n, start), strict=True):
             fetch_into_cache(v, v.at(target, ahead), 2)
             merged = v.shuffle(evens, odds, [first + i // 2 + i % 2 * v.lanes for i in range(v.lanes)])
             with b.if_else(b.icmp_signed("!=", add, _I64(0))) as (adding, setting):
                 with adding:
-                    v.store(target, b.fadd(merged, v.load(target, live)), live)
+                    v.store_first(left, [(target, b.fadd(merged, v.load(target, v.first(left))))])
                 with setting:
-                    v.store(target, merged, live)
+                    v.store_first(left, [(target, merged)])
 
     each_vector(v, b.lshr(b.add(n, _I64(1)), _I64(1)), emit)
 

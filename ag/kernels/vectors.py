@@ -66,6 +66,15 @@ class Vectors:
                 self.builder, f"llvm.masked.store.{self._suffix(x)}.p0", ir.VoidType(), x, p, _I32(1), mask
             )
 
+    def store_first(self, n: Any, pairs: list[tuple[Any, Any]]) -> None:
+        """Stores up to n lanes of each vector at its pointer. Whole ones take no mask, which is slow on AMD."""
+        with self.builder.if_else(self.builder.icmp_signed("<", n, _I64(self.lanes))) as branches:
+            for branch, is_partial in zip(branches, (True, False), strict=True):
+                with branch:
+                    mask = self.first(n) if is_partial else None
+                    for p, x in pairs:
+                        self.store(p, x, mask)
+
     def accumulators(self, rows: int, columns: int) -> list[list[Any]]:
         return [
             [cgutils.alloca_once_value(self.builder, self.zero) for _ in range(columns)] for _ in range(rows)

@@ -38,17 +38,22 @@ def _maxima(
             column = b.add(left, b.mul(j.index, gap))
             here = b.add(b.add(top, b.mul(i.index, gap_down)), column)
             x = v.load(v.at(image, here), inside(column))
-            if stride == 2:
-                rest = v.load(v.at(image, here, v.lanes), inside(b.add(column, _I64(v.lanes))))
-                x = v.shuffle(x, rest, list(range(0, 2 * v.lanes, 2)))
+            if stride > 1:
+                x = v.shuffle(x, x, [k * stride % v.lanes for k in range(v.lanes)])
+            for start in range(
+                v.lanes, stride * v.lanes, v.lanes
+            ):  # Each further vector fills some more lanes.
+                more = v.load(v.at(image, here, start), inside(b.add(column, _I64(start))))
+                lanes = [k if k * stride < start else v.lanes + k * stride % v.lanes for k in range(v.lanes)]
+                x = v.shuffle(x, more, lanes)
             wins = b.or_(b.fcmp_ordered(">", x, b.load(best)), b.fcmp_unordered("uno", x, x))
             wins = b.or_(wins, b.icmp_signed("<", b.load(place), v.splat(_I32(0))))
             wins = b.and_(wins, inside(column, stride))
             b.store(b.select(wins, x, b.load(best)), best)
             b.store(b.select(wins, b.add(spread(here), v.counting(stride)), b.load(place)), place)
-        wanted = v.first(b.sub(n, first))
-        v.store(v.at(out, first), b.load(best), wanted)
-        v.store(v.at(places, first), b.load(place), wanted)
+        v.store_first(
+            b.sub(n, first), [(v.at(out, first), b.load(best)), (v.at(places, first), b.load(place))]
+        )
 
 
 def _plane_maximum(v: Vectors, out: Any, place: Any, x: Any, n: Any) -> None:
@@ -78,4 +83,7 @@ def _plane_maximum(v: Vectors, out: Any, place: Any, x: Any, n: Any) -> None:
 
 
 plane_maximum = vector_instruction(_plane_maximum)  # (out, place, x, n)
-maxima_by_one, maxima_by_two = (vector_instruction(_maxima, stride) for stride in (1, 2))
+
+
+def maxima_by(stride: int) -> Any:
+    return vector_instruction(_maxima, stride)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ag.core.broadcast import broadcast_shapes
+from ag.core.broadcast import broadcast_shapes, strides_within
 from ag.core.definition import INDEX, ITEMS, MASK
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
@@ -18,7 +18,7 @@ from ag.runtime.arrays import as_array
 from ag.runtime.plan import Result
 from ag.runtime.spec import BOOL, INT64, Shape, Spec
 from ag.runtime.view import strides_of
-from ag.symbolic.numbers import integer, is_symbolic
+from ag.symbolic.numbers import integer, is_symbolic, surely_equal
 
 # Offsets: checked indices, times the stride of their axis.
 
@@ -56,11 +56,9 @@ def _plan_mask_offsets(mask: Spec, *, count: int, stride: int) -> Result:
 def _mask_offsets(out: Pointer, mask: Pointer, n: int, count: int, stride: int) -> int:
     found = 0
     for i in range(n):
-        if mask[i]:
-            if found == count:
-                return 1
+        if found < count:  # A branch on the mask itself could not be predicted.
             out[found] = i * stride
-            found += 1
+        found += mask[i]
     return 0 if found == count else 1
 
 
@@ -229,6 +227,11 @@ def _pick(x: Operand, key: tuple[Any, ...], arrays: list[Node | np.ndarray]) -> 
     return _PICK(x, offsets, key=key)
 
 
+def places_of(mask: Node) -> Node:
+    """The indices at which the flattened `mask` holds."""
+    return _MASK_OFFSETS(mask, count=_count(mask), stride=1)
+
+
 def _count(mask: Node | np.ndarray) -> int:
     try:
         return int(np.count_nonzero(np.asarray(mask)))
@@ -260,10 +263,20 @@ def index_select(x: Operand, dim: int, index: Operand) -> Node:
     return _PICK(x, offsets, key=((None, None, None),) * axis + (_Picker(1),))
 
 
-def _plan_gather(x: Spec, offsets: Spec, *, axis: int) -> Result:
+def unexpanded(index: Node) -> Node:
+    """If `index` is the result of `expand`, that with a size of 1 on the axes that only repeat it."""
+    view = index._tape.plans[index._id].view
+    if view is None or view.sizes != index.shape or not index.numel():
+        return index
+    repeats = [surely_equal(step, 0) and not surely_equal(n, 1) for n, step in zip(*view[:2], strict=True)]
+    key = tuple((None, 1 if is_repeat else None, None) for is_repeat in repeats)
+    return SLICE(index, key=key) if any(repeats) else index
+
+
+def _plan_gather(x: Spec, offsets: Spec, *, axis: int, shape: Shape) -> Result:
     strides = strides_of(x.shape)
     strides[axis] = 0
-    return picked(x, offsets.shape, strides, strides_of(offsets.shape))
+    return picked(x, shape, strides, strides_within(offsets.shape, shape))
 
 
 _GATHER = Operator("pick along", _plan_gather, vjp=linear_in("x"), x=ITEMS, offsets=INDEX)
@@ -278,7 +291,8 @@ def gather(x: Operand, dim: int, index: Operand) -> Node:
             f"gather: an index of shape {index.shape} does not fit shape {x.shape}: "
             f"it needs as many axes, and none longer but dim {dim}"
         )
-    return _GATHER(x, _OFFSETS(index, shape=x.shape, axis=axis, wraps=False, label="gather"), axis=axis)
+    offsets = _OFFSETS(unexpanded(index), shape=x.shape, axis=axis, wraps=False, label="gather")
+    return _GATHER(x, offsets, axis=axis, shape=index.shape)
 
 
 def _plan_one_hot(labels: Spec, *, classes: int) -> Result:

@@ -1,12 +1,10 @@
-"""Operators that join values or take one apart, and those that are made of both: pad and roll."""
+"""Operators that join values or take one apart, and `roll`, which does both."""
 
 import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
-
-import numpy as np
+from typing import Any
 
 from ag.core.definition import ALIKE
 from ag.core.node import Node, Operand
@@ -15,10 +13,10 @@ from ag.core.operator import Operator
 from ag.kernels.linalg import add_to, copy
 from ag.native.jit.intrinsics import Pointer
 from ag.ops.indexing import SLICE, axis_of
-from ag.ops.shapes import Sizes, expand, integers
+from ag.ops.shapes import Sizes, integers
 from ag.runtime.binding import grad_of, value_of
 from ag.runtime.plan import Plan, Result
-from ag.runtime.spec import LARGEST_BYTES, STRING, Shape, Spec
+from ag.runtime.spec import Shape, Spec
 
 
 def _join(out: Pointer, inputs: Any, count: int, rows: int, widths: Pointer, width: int) -> None:
@@ -164,62 +162,3 @@ def roll(x: Operand, shifts: Sizes, dims: Sizes | None = None) -> Node:
         if cut := -shift % max(x.shape[axis], 1):
             x = cat([_along(x, axis, slice(cut, None)), _along(x, axis, slice(cut))], axis)
     return x
-
-
-_NUMPY_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
-
-
-def pad(
-    x: Operand,
-    pad: Sequence[int],
-    mode: Literal["constant", "reflect", "replicate", "circular"] = "constant",
-    value: float = 0,
-) -> Node:
-    """Pads by `(before, after)` for the last axis, then the one before it, and so on.
-
-    A negative size crops.
-    """
-    (x,), pad = as_nodes("pad", x), integers("pad", pad)
-    if len(pad) % 2 or len(pad) > 2 * x.ndim:
-        raise ValueError(f"pad: expected a pair of sizes for each of the last axes of {x.shape}, got {pad}")
-    if mode != "constant" and mode not in _NUMPY_MODES:
-        raise ValueError(f"pad: mode must be 'constant', 'reflect', 'replicate' or 'circular', got {mode!r}")
-    if mode != "constant" and value:
-        raise ValueError(f"pad: mode {mode!r} takes no value, got {value}")
-    if mode == "constant" and (x.dtype == STRING) != isinstance(value, str):
-        raise TypeError(
-            f"pad: the value {value!r} does not suit {'strings' if x.dtype == STRING else x.dtype}"
-        )
-    for axis, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2], strict=False):
-        n = x.shape[axis]
-        most = {"reflect": n - 1, "circular": n, "replicate": math.inf if n else 0}.get(mode, math.inf)
-        if n + min(before, 0) + min(after, 0) < 0 or max(before, after) > max(most, 0):
-            raise ValueError(
-                f"pad: {mode} padding of {(before, after)} is too much for dim {axis}, of size {n}"
-            )
-        if (
-            math.prod(size or 1 for size in x.shape) // (n or 1) * (n + max(before, after))
-            > LARGEST_BYTES // 16
-        ):
-            raise ValueError(f"pad: padding of {(before, after)} makes the shape {x.shape} too large")
-        x = _grow(x, axis, max(before, 0), max(after, 0), mode, value)
-        if before < 0 or after < 0:
-            x = _along(x, axis, slice(max(-before, 0), x.shape[axis] + min(after, 0)))
-    return x
-
-
-def _padded_range(n: int, before: int, after: int, mode: str) -> np.ndarray:
-    return np.pad(np.arange(n), (before, after), _NUMPY_MODES[mode])
-
-
-def _grow(x: Node, axis: int, before: int, after: int, mode: str, value: float) -> Node:
-    if not before and not after:
-        return x
-    if mode != "constant":
-        n = x.shape[axis]
-        return _along(
-            x, axis, x._recorder.computed((before + n + after,), _padded_range, n, before, after, mode)
-        )
-    filler = x.graph.constant(np.array(value, x.dtype))
-    first, last = (expand(filler, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in (before, after))
-    return cat([first, x, last], axis)

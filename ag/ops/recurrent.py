@@ -23,9 +23,10 @@ from ag.kernels.summation import carry, finish
 from ag.native.jit.intrinsics import Pointer, flush_denormals, pointer, set_float_mode
 from ag.native.jit.specialize import from_template, out_of_line
 from ag.ops.cells import elman, elman_backward, gru, gru_backward, lstm, lstm_backward
-from ag.ops.joins import pad, stack
+from ag.ops.joins import stack
 from ag.ops.lengths import check_lengths, explain_lengths, length_of, lengths_fit
 from ag.ops.logic import where
+from ag.ops.padding import pad
 from ag.ops.products import linear
 from ag.ops.quantized import Int8Matrix, unpacked
 from ag.runtime.plan import Result, Scratch

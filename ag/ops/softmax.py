@@ -8,18 +8,21 @@ import numpy as np
 
 from ag.core.definition import FLOAT
 from ag.core.node import Node, Operand
+from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.vjp import by_operand
+from ag.kernels.linalg import fill
 from ag.kernels.scalar import exp, log
 from ag.kernels.summation import dot, sum_of, summing
 from ag.native.jit.intrinsics import Pointer, larger, plus
 from ag.native.jit.specialize import real
 from ag.native.threads.parallel import parallel_for, rows_per_part
-from ag.ops.rows import along, reduce, rows_of
+from ag.ops.rows import along, axes_of, reduce, rows_of
 from ag.runtime.plan import Kernel, Result, Scratch
-from ag.runtime.spec import Dims, Shape, Spec
+from ag.runtime.spec import FLOAT64, Dims, Shape, Spec
 
 _BLOCK = 2048  # Elements that stay in the nearest cache between passes.
+_LEAST_WIDTH, _BAND = 16, 256  # Of the columns that are worked on where they lie, and of those in one part.
 
 
 def largest_of(x: Pointer, n: int) -> float:
@@ -92,9 +95,107 @@ _SOFTMAX = Operator(
 )
 
 
+# Along another axis than the last. The input is blocks of n rows of `width`, and a part is a band of one block.
+
+
+def _band(part: int, n: int, width: int) -> tuple[int, int, int]:
+    """Where a part starts in the input and among the columns of all blocks, and its number of columns."""
+    bands = (width + _BAND - 1) // _BAND
+    block, first = part // bands, part % bands * _BAND
+    return block * n * width + first, block * width + first, min(_BAND, width - first)
+
+
+def _bands(
+    first: int,
+    stop: int,
+    out: Pointer,
+    x: Pointer,
+    shifts: Pointer,
+    sums: Pointer,
+    n: int,
+    width: int,
+    logs: int,
+) -> None:
+    for part in range(first, stop):
+        start, column, count = _band(part, n, width)
+        largest, totals = shifts + 2 * column, sums + column
+        factors = largest + count
+        fill(largest, -inf, count)
+        fill(totals, 0.0, count)
+        for at in range(start, start + n * width, width):
+            for i in range(count):
+                largest[i] = max(largest[i], x[at + i])  # A NaN gets into the total all the same.
+        for at in range(start, start + n * width, width):
+            for i in range(count):
+                out[at + i] = exp(x[at + i] - largest[i])
+                totals[i] += out[at + i]
+        for i in range(count):
+            factors[i] = log(real(totals[i])) if logs else 1.0 / real(totals[i])
+        for at in range(start, start + n * width, width):
+            for i in range(count):
+                out[at + i] = x[at + i] - largest[i] - factors[i] if logs else out[at + i] * factors[i]
+
+
+def _columns(
+    out: Pointer, x: Pointer, shifts: Pointer, sums: Pointer, parts: int, n: int, width: int, logs: int
+) -> None:
+    grain = rows_per_part(2 * n * min(width, _BAND))
+    parallel_for(parts, grain, _bands, out, x, shifts, sums, n, width, logs)
+
+
+def _bands_backward(
+    first: int, stop: int, d_out: Pointer, out: Pointer, d_x: Pointer, unset: int, sums: Pointer, n: int, width: int,
+    logs: int,
+) -> None:  # fmt: skip
+    for part in range(first, stop):
+        start, column, count = _band(part, n, width)
+        totals = sums + column
+        fill(totals, 0.0, count)
+        for at in range(start, start + n * width, width):
+            for i in range(count):
+                totals[i] += d_out[at + i] * (1.0 if logs else out[at + i])
+        for at in range(start, start + n * width, width):
+            for i in range(count):
+                g, y, total = d_out[at + i], out[at + i], real(totals[i])
+                share = g - exp(y) * total if logs else y * (g - total)
+                d_x[at + i] = (0.0 if unset else d_x[at + i]) + share
+
+
+def _columns_backward(
+    d_out: Pointer, out: Pointer, d_x: Pointer, unset_x: int, sums: Pointer, parts: int, n: int, width: int, logs: int
+) -> None:  # fmt: skip
+    grain = rows_per_part(n * min(width, _BAND))
+    parallel_for(parts, grain, _bands_backward, d_out, out, d_x, unset_x, sums, n, width, logs)
+
+
+def _plan_columns(x: Spec, *, axis: int, logs: bool) -> Result:
+    blocks, n, width = x.around(axis)
+    shifts, sums = Scratch(2 * blocks * width, x.dtype), Scratch(blocks * width, FLOAT64)
+    parts = blocks * -(-width // _BAND)
+    return Result(x.shape, x.dtype, shifts=shifts, sums=sums, parts=parts, n=n, width=width, logs=logs)
+
+
+def _columns_gradient(g: Node, out: Node, x: Node, *, axis: int, logs: bool) -> Node:
+    return g - out.exp() * g.sum(axis, True) if logs else out * (g - (g * out).sum(axis, True))
+
+
+_COLUMNS = Operator(
+    "softmax of columns", _plan_columns, _columns, _columns_backward, vjp=by_operand(x=_columns_gradient), x=FLOAT
+)  # fmt: skip
+
+
+def _along(name: str, by_rows: Operator, x: Operand, dim: int) -> Node:
+    (x,) = as_nodes(name, x)
+    if type(dim) is int and dim != -1 and x.ndim:
+        (axis,) = axes_of(name, x, dim)
+        if math.prod(x.shape[axis + 1 :]) >= _LEAST_WIDTH and x.numel():
+            return _COLUMNS(x, axis=axis, logs=by_rows is not _SOFTMAX, label=name)
+    return along(name, by_rows, x, dim)
+
+
 def softmax(x: Operand, dim: int = -1) -> Node:
     """`exp(x) / sum(exp(x))` along `dim`."""
-    return along("softmax", _SOFTMAX, x, dim)
+    return _along("softmax", _SOFTMAX, x, dim)
 
 
 @_by_rows
@@ -133,7 +234,7 @@ _LOG_SOFTMAX = Operator(
 
 def log_softmax(x: Operand, dim: int = -1) -> Node:
     """`x - logsumexp(x)` along `dim`."""
-    return along("log_softmax", _LOG_SOFTMAX, x, dim)
+    return _along("log_softmax", _LOG_SOFTMAX, x, dim)
 
 
 def _plan_logsumexp(x: Spec, *, n: int, shape: Shape) -> Result:

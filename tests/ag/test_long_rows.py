@@ -65,3 +65,36 @@ def test_reductions_of_narrow_rows(shape, rng):
 
 def test_a_product_does_not_overflow_in_one_lane():
     assert ag.Graph().constant(np.tile(np.float32([2.0**100, 2.0**-100]), 500)).prod().value == 1
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_softmax_of_many_columns(name, rng):
+    x = rng.normal(size=(2, 5, 300)).astype(np.float32)
+    compare(lambda x: getattr(x, name)(1), x, rng)
+    x[0, 1, :4], x[1, :, 7] = [np.nan, np.inf, -np.inf, 3e38], -np.inf
+    found, expected = (getattr(y, name)(1) for y in (ag.Graph().constant(x), torch.tensor(x)))
+    np.testing.assert_allclose(found.value, expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
+def test_padding_of_every_axis_is_numpys(mode, rng):
+    ours = {"edge": "replicate", "wrap": "circular"}.get(mode, mode)
+    for width in (3, 8, 21, 140):
+        edges = rng.integers(3, size=(4, 2))
+        places = np.arange(1, 1 + 36 * width).reshape(3, 4, 3, width)
+        expected, sizes, g = np.pad(places, edges, mode), edges[::-1].ravel().tolist(), ag.Graph()
+        np.testing.assert_array_equal(ag.pad(g.constant(places), sizes, ours).value, expected)
+        x, weights = g.variable(places.astype(float)), rng.normal(size=expected.shape)
+        g.backward((ag.pad(x, sizes, ours) * weights).sum())
+        np.testing.assert_allclose(
+            x.grad.ravel(), np.bincount(expected.ravel(), weights.ravel())[1:], atol=1e-12
+        )
+
+
+def test_a_compiled_function_does_not_expand_an_index(rng):
+    x, index = rng.normal(size=(5, 77)), rng.integers(5, size=9)
+    compiled = ag.compile(lambda x, i: x.gather(0, i[:, None].expand(-1, 77)), grad=False)
+    np.testing.assert_array_equal(compiled(x, index), x[index])
+    assert "expand" not in compiled.describe(x, index)
+    with pytest.raises(IndexError, match="gather: index 5 is out of range"):
+        compiled(x, np.full(9, 5))

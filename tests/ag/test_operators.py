@@ -19,6 +19,7 @@ TESTED_ELSEWHERE = {
     *("eq of strings", "ne of strings"),  # test_strings.py
     *("look up rows", "look up bags"),  # tests/nn/test_embedding.py, and test_batching.py
     *("int8 linear", "int8 recurrence"),  # tests/nn/layers/test_quantized.py
+    "nonzero",  # It cannot be compiled: see test_methods.py.
     "adjoint",  # Only `ag.grad` records it, as it does for the cases below.
     "rearrange",  # Only a pass records it: see test_passes.py.
 }

@@ -14,7 +14,7 @@ from ag.kernels.summation import SHORT
 from ag.native.structs import Values
 from ag.native.threads.parallel import rows_per_part
 from ag.ops.adjoints import linear_in
-from ag.ops.joins import pad
+from ag.ops.padding import pad
 from ag.ops.pooling.kernels import (
     Axis,
     Window,
@@ -111,16 +111,17 @@ def _plan_max(
         raise ValueError(f"size {sizes} with kernel_size {kernel} and dilation {dilation} is too large")
     axes = _slide(sizes, kernel, stride, padding, dilation, ceil, False)
     shape, given = _arguments(x, axes)
+    vector_stride = stride[-1] if shape[-1] > 2 and stride[-1] <= 4 else 0
+    forward = global_max if _is_global(axes) else max_forward(vector_stride)
     return Result(
         shape,
         x.dtype,
-        kernels=(global_max if _is_global(axes) else max_forward, max_backward),
+        kernels=(forward, max_backward),
         places=Scratch(math.prod(shape), np.int32),  # Of each maximum in its plane, or -1.
         gap_down=dilation[0] * x.shape[-1],
         gap=dilation[-1],
         taps=kernel[-1],
         before=padding[-1],
-        vector_stride=stride[-1] if shape[-1] > 2 else 0,
         **given,
     )
 

@@ -1,15 +1,17 @@
 """The kernels of max and average pooling. Each splits its planes over the cores."""
 
+import functools
 from math import inf
 
 from ag.kernels.rows import add_row, copy_row, fill_row, sum_row
 from ag.kernels.summation import RUN, carry, finish, sum_of
-from ag.kernels.window_maxima import maxima_by_one, maxima_by_two, plane_maximum
+from ag.kernels.window_maxima import maxima_by, plane_maximum
 from ag.native.jit import Linked
 from ag.native.jit.intrinsics import Pointer
 from ag.native.jit.specialize import real
 from ag.native.structs import Struct
 from ag.native.threads.parallel import parallel_for, rows_per_part
+from ag.runtime.plan import Kernel
 
 
 class Axis(Struct):
@@ -50,43 +52,60 @@ def _list_windows(table: Window, axis: Axis) -> None:
 # Maxima
 
 
-def _max_planes(
-    start: int, stop: int, out: Pointer, x: Pointer, places: Pointer, area: int, width: int, rows: int, columns: int,
-    down: Window, across: Window, gap_down: int, gap: int, taps: int, before: int, vector_stride: int,
-) -> None:  # fmt: skip
-    for plane in range(start, stop):
-        image = x + plane * area
-        for row in range(rows):
-            at, top, lines = (plane * rows + row) * columns, down[row].start * width, down[row].taps
-            y, found = out + at, places + at
-            if vector_stride == 1:
-                maxima_by_one(y, found, columns, image, width, top, lines, gap_down, before, taps, gap)
-            elif vector_stride == 2 and lines == 2 and taps == 2 and gap == 1:  # The usual window, unrolled.
-                maxima_by_two(y, found, columns, image, width, top, 2, gap_down, before, 2, 1)
-            elif vector_stride == 2:
-                maxima_by_two(y, found, columns, image, width, top, lines, gap_down, before, taps, gap)
-            else:
-                for column in range(columns):
-                    best, place = -inf, -1
-                    for i in range(lines):
-                        for j in range(across[column].taps):
-                            here = top + i * gap_down + across[column].start + j * gap
-                            wins = (image[here] > best) | (image[here] != image[here]) | (place < 0)
-                            best, place = image[here] if wins else best, here if wins else place
-                    y[column], found[column] = best, place
+@functools.cache
+def max_forward(stride: int) -> Kernel:
+    """The kernel that has a window in each lane for this stride along a row. With 0 it takes one at a time."""
+    maxima = maxima_by(max(stride, 1))
+
+    def by_vectors(
+        y: Pointer, found: Pointer, columns: int, image: Pointer, width: int, top: int, lines: int, gap_down: int,
+        before: int, taps: int, gap: int, across: Window,
+    ) -> None:  # fmt: skip
+        if taps == stride and gap == 1:  # Windows that only touch are the usual ones, and are unrolled.
+            maxima(y, found, columns, image, width, top, lines, gap_down, before, stride, 1)
+        else:
+            maxima(y, found, columns, image, width, top, lines, gap_down, before, taps, gap)
+
+    max_row = by_vectors if stride else _one_by_one
+
+    def max_planes(
+        start: int, stop: int, out: Pointer, x: Pointer, places: Pointer, area: int, width: int, rows: int,
+        columns: int, down: Window, across: Window, gap_down: int, gap: int, taps: int, before: int,
+    ) -> None:  # fmt: skip
+        for plane in range(start, stop):
+            for row in range(rows):
+                at, top, lines = (plane * rows + row) * columns, down[row].start * width, down[row].taps
+                max_row(
+                    out + at, places + at, columns, x + plane * area, width, top, lines, gap_down, before, taps, gap,
+                    across,
+                )  # fmt: skip
+
+    def forward(
+        out: Pointer, x: Pointer, places: Pointer, planes: int, grain: int, area: int, width: int, rows: int,
+        columns: int, h: Axis, w: Axis, down: Window, across: Window, gap_down: int, gap: int, taps: int, before: int,
+    ) -> None:  # fmt: skip
+        _list_windows(down, h)
+        _list_windows(across, w)
+        parallel_for(
+            planes, grain, max_planes, out, x, places, area, width, rows, columns, down, across, gap_down, gap, taps,
+            before,
+        )  # fmt: skip
+
+    return forward
 
 
-def max_forward(
-    out: Pointer, x: Pointer, places: Pointer, planes: int, grain: int, area: int, width: int, rows: int, columns: int,
-    h: Axis, w: Axis, down: Window, across: Window, gap_down: int, gap: int, taps: int, before: int,
-    vector_stride: int,
+def _one_by_one(
+    y: Pointer, found: Pointer, columns: int, image: Pointer, width: int, top: int, lines: int, gap_down: int,
+    before: int, taps: int, gap: int, across: Window,
 ) -> None:  # fmt: skip
-    _list_windows(down, h)
-    _list_windows(across, w)
-    parallel_for(
-        planes, grain, _max_planes, out, x, places, area, width, rows, columns, down, across, gap_down, gap, taps,
-        before, vector_stride,
-    )  # fmt: skip
+    for column in range(columns):
+        best, place = -inf, -1
+        for i in range(lines):
+            for j in range(across[column].taps):
+                here = top + i * gap_down + across[column].start + j * gap
+                wins = (image[here] > best) | (image[here] != image[here]) | (place < 0)
+                best, place = image[here] if wins else best, here if wins else place
+        y[column], found[column] = best, place
 
 
 def _maxima(start: int, stop: int, out: Pointer, x: Pointer, places: Pointer, area: int) -> None:

@@ -15,7 +15,7 @@ from ag.core.vjp import by_operand
 from ag.native.jit.intrinsics import Pointer
 from ag.ops.adjoints import adjoint_rule
 from ag.ops.checks import Check
-from ag.ops.indexing import axis_of
+from ag.ops.indexing import axis_of, unexpanded
 from ag.ops.logic import masked_fill, where
 from ag.ops.scatter import kernels
 from ag.runtime.plan import Result, Scratch
@@ -147,15 +147,27 @@ def _scatter(
         )
     if source.shape != index.shape:
         source = source[tuple(map(slice, index.shape))]
-    places = _PLACES(index, shape=x.shape, axis=axis, label=name)
+    places, along = unexpanded(index), None
+    # An index that was expanded over whole slices needs no place for each element.
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    counted = (*[1] * len(before), x.shape[axis], *[1] * len(after))
+    if (
+        places is not index
+        and reduce != "assign"
+        and places.numel() == index.shape[axis] == places.shape[axis]
+        and index.shape == (*before, index.shape[axis], *after)
+    ):
+        ones, places, along = places.shape, places.flatten(), axis
+    else:
+        ones, places, counted = index.shape, _PLACES(index, shape=x.shape, axis=axis, label=name), x.shape
 
     def combined(x: Node, source: Node, reduce: str, **settings: bool) -> Node:
         operator = _ASSIGN if name == "scatter" else COMBINE
-        return operator(x, places, source, axis=None, reduce=reduce, **settings, label=name)
+        return operator(x, places, source, axis=along, reduce=reduce, **settings, label=name)
 
     if reduce != "mean" and include_self:
         return combined(x, source, reduce)
-    counts = combined(places.new_zeros(x.shape), places.new_ones(places.shape), "sum")
+    counts = combined(places.new_zeros(counted), places.new_ones(ones), "sum")
     if not include_self:
         x = masked_fill(x, counts > 0, neutral(reduce, np.result_type(x.dtype, source.dtype)))
     if reduce != "mean":
@@ -178,7 +190,7 @@ def scatter(
 
 
 def scatter_add(x: Operand, dim: int, index: Operand, src: Operand) -> Node:
-    """For `dim=1`, `out[i, index[i, j, k], k] += src[i, j, k]`. For whole rows, `index_add` is faster."""
+    """For `dim=1`, `out[i, index[i, j, k], k] += src[i, j, k]`. `index_add` adds whole rows."""
     return _scatter("scatter_add", x, dim, index, src, "sum")
 
 

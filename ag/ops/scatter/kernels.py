@@ -97,7 +97,8 @@ def assign_backward(
 def _keep_extremes(target: Pointer, terms: Pointer, n: int, largest: int) -> None:
     for j in range(n):
         old, new = target[j], terms[j]
-        target[j] = new if (new > old if largest else new < old) | (new != new) else old
+        best = max(old, new) if largest else min(old, new)
+        target[j] = new if new != new else best
 
 
 def extreme(

@@ -20,6 +20,7 @@ def small_integers(rng):
 CASES = [
     same("softmax", lambda x: (x.softmax(-1), x.softmax(0), x.softmax(1)), normal("a b c")),
     same("softmax-many-rows", lambda x: x.softmax(1), normal("70 67")),
+    same("softmax-columns", lambda x: (x.softmax(1), x.log_softmax(1), x.softmax(0)), normal("2 a 17")),
     same("log_softmax", lambda x: (x.log_softmax(-1), x.log_softmax(1)), normal("a b c")),
     same("logsumexp", lambda x: (x.logsumexp(-1), x.logsumexp((0, 2), keepdim=True)), normal("a b c")),
     Case(

@@ -33,6 +33,18 @@ def reduced(x, index, src):
     ]
 
 
+def expanded(x, index, src):
+    """An index that stands for whole slices, and one that stands for only a part of each."""
+    rows, columns = index[:, 0, 0], index[0, :, :1]
+    whole = rows[:, None, None].expand(-1, 3, 4)
+    part = columns[None].expand(3, -1, 4)
+    return [
+        *(x[..., :4].scatter_reduce(0, whole, src, how, include_self=how == "sum") for how in REDUCTIONS),
+        x[:3, :, :4].scatter_reduce(1, part, src, "mean"),
+        *(x.scatter_add(1, part, src), x.gather(0, whole), x.gather(1, part), x.gather(2, part)),
+    ]
+
+
 def segments(library, x, lengths, offsets):
     return [
         *(library.segment_reduce(x, reduce, lengths=lengths) for reduce in ("sum", "prod")),
@@ -51,6 +63,7 @@ CASES = [
     Case("scatter-repeated", lambda x, i, src: x.scatter(0, i[:2, :, 1:], src), None, scattered),
     same("scatter_add", lambda x, i, src: [x.scatter_add(dim, i, src) for dim in (0, 1, -1)], scattered),
     same("scatter_reduce", reduced, scattered),
+    same("expanded-index", expanded, scattered),
     same(
         "scatter_reduce-integers",
         lambda x, i, src: [x.scatter_reduce(0, i, src, how, include_self=False) for how in ("mean", "amax")],
