@@ -43,4 +43,5 @@ $(VENV)/.parity: $(VENV)/.dev tests/requirements-parity.txt
 
 $(VENV)/.peers: $(VENV)/.library benchmarks/requirements.txt
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
+	$(BIN)/pip install -q --no-deps openvino  # Its one further dependency is telemetry.
 	touch $@
