@@ -37,6 +37,7 @@ class Embedder(Model):
 
     def __init__(self, name: str | os.PathLike[str], **options: Unpack[Options]) -> None:
         super().__init__(name, **options)
+        self.tokenizer.lowers = self._lowers
         self._infer = self._compile(self.forward, static=["skipped"])
 
     def _find_body(self) -> Path:
@@ -103,13 +104,10 @@ class Embedder(Model):
             prompt = "" if name is None else self.prompts[name]
         if not prompt or self.pooling.includes_prompt:
             return prompt, 0
-        return prompt, len(self.tokenizer.before) + len(self._split([prompt])[0])
-
-    def _split(self, texts: Sequence[str]) -> list[list[int]]:
-        return self.tokenizer.split([text.lower() for text in texts] if self._lowers else texts)
+        return prompt, len(self.tokenizer.before) + len(self.tokenizer.split([prompt])[0])
 
     def _encode(self, texts: Sequence[str], prompt: str) -> list[Encoded]:
-        return [self.tokenizer.single(ids) for ids in self._split([prompt + text for text in texts])]
+        return [self.tokenizer.single(ids) for ids in self.tokenizer.split([prompt + text for text in texts])]
 
     def embed(
         self, texts: Iterable[str], *, prompt: str | None = None, prompt_name: str | None = None

@@ -33,6 +33,8 @@ class Encoded(NamedTuple):
 class Tokenizer:
     """`max_length` counts the special tokens. `start` stands for an empty text where the model adds none."""
 
+    lowers = False  # Whether texts are put in lower case first.
+
     def __init__(self, folder: Path, max_length: int, start: int | None) -> None:
         settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
         self._library, self.kind = _load(folder, settings)
@@ -61,6 +63,8 @@ class Tokenizer:
     def split(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each whole text, without special tokens."""
         texts = [text if text.isascii() else text.encode(errors="replace").decode() for text in texts]
+        if self.lowers:
+            texts = [text.lower() for text in texts]
         if len(texts) == 1:  # A batch would wake the library's threads.
             return [self._library.encode(texts[0], add_special_tokens=False).ids]
         return [each.ids for each in self._library.encode_batch(texts, add_special_tokens=False)]

@@ -49,6 +49,13 @@ def test_pooling_dense_layers_prompts_and_length_also_after_saving(
         ours.embed(TEXTS, prompt_name="title")
 
 
+def test_a_model_may_ask_for_lower_case(model_of, changed):
+    plain = pretrained.Embedder(model_of("roberta"))
+    model = pretrained.Embedder(changed(model_of("roberta"), "sentence_bert_config.json", do_lower_case=True))
+    close(model.embed(["Anna"]), plain.embed(["anna"]), 0)
+    assert model.tokenize(["Anna"]).ids.tolist() == plain.tokenize(["anna"]).ids.tolist()
+
+
 def test_minilm_by_its_name(library):
     texts = [*TEXTS, TEXTS[5] * 3]
     close(pretrained.Embedder(MINI).embed(texts), library.SentenceTransformer(MINI).encode(texts), 1e-5)

@@ -128,6 +128,7 @@ def test_masked_words(name):
 )
 def test_generation(name):
     ours, theirs = pretrained.Generator(name), Reference(name, tiny.generating(name[-4:]))
+    theirs.tokenizer.model_max_length = ours.tokenizer.max_length  # BART's files name none.
     texts = [f"summarize: {STORY}", TEXTS[2]] + ["", LONG] * ("gpt2" not in name)
     for beams in (1, 3):
         wanted = [theirs.generate(text, max_new_tokens=20, num_beams=beams) for text in texts]
