@@ -20,6 +20,10 @@ _DEQUANTISE = (
 )
 # Each form has a pattern for the names within a layer that show it, and advice for the user.
 _FORMS = {
+    "Weights from nn.quantize": (
+        re.compile(r"\w*weight\w*\.extent$"),
+        "call nn.quantize on the model before loading",
+    ),
     _QUANTISED: (
         re.compile(
             r"q(weight|zeros)|g_idx|scales|SCB|W_q|codebooks|q_weight|_packed_params|_all_weight_values"

@@ -175,6 +175,11 @@ def test_it_saves_loads_pickles_and_is_served_from_a_store(rng, tmp_path):
             nn.load(wrong, file)
 
 
+def test_a_float_model_is_told_to_quantize_before_loading():
+    with pytest.raises(nn.CheckpointError, match=r"call nn\.quantize on the model before loading"):
+        mlp().load_state_dict(nn.quantize(mlp()).state_dict(), strict=False)
+
+
 def test_choosing_and_ties():
     model = nn.ModuleDict({name: nn.Linear(4, 6) for name in "abcd"} | {"words": nn.Embedding(6, 4)})
     model["b"].weight, model["c"].weight = model["a"].weight, model["words"].weight
