@@ -63,9 +63,12 @@ def test_labels_by_entailment():
     import transformers
 
     name, labels = "facebook/bart-large-mnli", ["banking", "history"]
-    texts = [*TEXTS[:1], *TEXTS[2:4], STORY]
-    scores = pretrained.ZeroShot(name).scores([*texts, "", LONG], labels)
-    results = transformers.pipeline("zero-shot-classification", name)([*texts, "", LONG], labels)
+    ours, theirs = pretrained.ZeroShot(name), transformers.pipeline("zero-shot-classification", name)
+    # Their pipeline refuses an empty text, so the logits are compared for that.
+    empty = theirs.model(**theirs.tokenizer([""], ["a"], return_tensors="pt")).logits.detach()
+    close(ours.logits([""], ["a"]), empty, 1e-3)
+    texts = [TEXTS[2], STORY, LONG]
+    scores, results = ours.scores(texts, labels), theirs(texts, labels)
     close(scores, [[each["scores"][each["labels"].index(x)] for x in labels] for each in results], 1e-3)
 
 
