@@ -30,8 +30,13 @@ def _if_used(setting: Setting, width: int) -> int:
     return width if callable(setting) or setting else 0
 
 
-def _are_finite(x: Any, y: Any) -> bool:
-    return x - x == y - y  # Each side is 0 or NaN.
+def _is_finite(x: Any) -> bool:
+    return x - x == type(x)(0)
+
+
+def _are_finite(x: Any, squares: Any) -> bool:
+    """It takes two instructions, since `squares` is never negative, and `0 * x` is NaN unless x is finite."""
+    return type(x)(0) * x + squares < type(x)(np.inf)
 
 
 def _pick(fits: bool, new: Any, old: Any) -> Any:
@@ -40,14 +45,24 @@ def _pick(fits: bool, new: Any, old: Any) -> Any:
     return new if fits else kept
 
 
-def _move(fits: bool, new: Any, old: Any, overflows: bool) -> tuple[Any, bool]:
-    """`_pick` for the value, which also notes whether it has overflowed."""
-    return _pick(fits, new, old), overflows | (_are_finite(old, old) != fits)
+def _move(fits: bool, new: Any, old: Any, moved: Any) -> tuple[Any, Any]:
+    """`_pick` for the value, which also counts the elements that have moved. An int32 costs one instruction."""
+    return _pick(fits, new, old), plus(moved, np.int32(fits))
+
+
+def _overflows(value: Row, moved: Any) -> bool:
+    """Whether an element that is no mask has had to stay."""
+    if moved == np.int32(len(value)):
+        return False
+    finite = 0
+    for i in range(len(value)):
+        finite += _is_finite(value[i])
+    return moved != np.int32(finite)
 
 
 def _unmasked(x: Any) -> Any:
     """A value as it counts in the norm of its row."""
-    return x if _are_finite(x, x) else type(x)(0)
+    return x if _is_finite(x) else type(x)(0)
 
 
 class SGD(_Builtin):
@@ -84,20 +99,20 @@ class SGD(_Builtin):
         real = value.dtype.type
         rate, decay = real(lr), real(weight_decay)
         kept, taken = real(momentum), real(1 - dampening * (step > 1))
-        overflows = False
+        moved = np.int32(0)
         if len(momentum_buffer) == 0 or momentum == 0:
             for i in range(len(value)):
                 w = value[i] - rate * (grad[i] + decay * value[i])
-                value[i], overflows = _move(_are_finite(w, w), w, value[i], overflows)
-            return overflows
+                value[i], moved = _move(_is_finite(w), w, value[i], moved)
+            return _overflows(value, moved)
         for i in range(len(value)):
             g = grad[i] + decay * value[i]
             b = kept * momentum_buffer[i] + taken * g
             w = value[i] - rate * (g + kept * b if nesterov else b)
-            fits = _are_finite(w, w)
+            fits = _is_finite(w)
             momentum_buffer[i] = _pick(fits, b, momentum_buffer[i])
-            value[i], overflows = _move(fits, w, value[i], overflows)
-        return overflows
+            value[i], moved = _move(fits, w, value[i], moved)
+        return _overflows(value, moved)
 
 
 class Adagrad(_Builtin):
@@ -133,15 +148,15 @@ class Adagrad(_Builtin):
     ) -> bool:  # fmt: skip
         real = value.dtype.type
         rate, decay, floor = real(lr / (1 + (step - 1) * lr_decay)), real(weight_decay), real(eps)
-        overflows = False
+        moved = np.int32(0)
         for i in range(len(value)):
             g = grad[i] + decay * value[i]
             s = sum[i] + g * g
             w = value[i] - rate * g / (np.sqrt(s) + floor)
             fits = _are_finite(w, s)
             sum[i] = _pick(fits, s, sum[i])
-            value[i], overflows = _move(fits, w, value[i], overflows)
-        return overflows
+            value[i], moved = _move(fits, w, value[i], moved)
+        return _overflows(value, moved)
 
 
 class RowwiseAdagrad(Adagrad):
@@ -166,15 +181,15 @@ class RowwiseAdagrad(Adagrad):
             squares = plus(squares, np.float64(g * g))
         # The next row waits for this chain, so both factors are kept out of it.
         share, rate = 1 / max(len(value), 1), real(lr / (1 + (step - 1) * lr_decay) if lr_decay else lr)
-        s, overflows = real(sum[0] + squares * share), False
-        if not _are_finite(s, s):
+        s, moved = real(sum[0] + squares * share), np.int32(0)
+        if not _is_finite(s):
             return True
         sum[0] = s
         rate /= np.sqrt(s) + real(eps)
         for i in range(len(value)):
             w = value[i] - rate * (grad[i] + decay * value[i])
-            value[i], overflows = _move(_are_finite(w, w), w, value[i], overflows)
-        return overflows
+            value[i], moved = _move(_is_finite(w), w, value[i], moved)
+        return _overflows(value, moved)
 
 
 class Adadelta(_Builtin):
@@ -208,7 +223,7 @@ class Adadelta(_Builtin):
     ) -> bool:  # fmt: skip
         real = value.dtype.type
         rate, decay, kept, taken, floor = real(lr), real(weight_decay), real(rho), real(1 - rho), real(eps)
-        overflows = False
+        moved = np.int32(0)
         for i in range(len(value)):
             g = grad[i] + decay * value[i]
             v = kept * square_avg[i] + taken * g * g
@@ -217,8 +232,8 @@ class Adadelta(_Builtin):
             fits = _are_finite(w, max(u, v))
             square_avg[i] = _pick(fits, v, square_avg[i])
             acc_delta[i] = _pick(fits, u, acc_delta[i])
-            value[i], overflows = _move(fits, w, value[i], overflows)
-        return overflows
+            value[i], moved = _move(fits, w, value[i], moved)
+        return _overflows(value, moved)
 
 
 class RMSprop(_Builtin):
@@ -261,7 +276,7 @@ class RMSprop(_Builtin):
         rate, decay, floor = real(lr), real(weight_decay), real(eps)
         kept, taken = real(alpha), real(1 - alpha)
         centered, has_momentum = len(grad_avg) > 0, len(momentum_buffer) > 0 and momentum > 0
-        overflows = False
+        moved = np.int32(0)
         for i in range(len(value)):
             g = grad[i] + decay * value[i]
             v = kept * square_avg[i] + taken * g * g
@@ -279,8 +294,8 @@ class RMSprop(_Builtin):
                 grad_avg[i] = _pick(fits, mean, grad_avg[i])
             if has_momentum:
                 momentum_buffer[i] = _pick(fits, move, momentum_buffer[i])
-            value[i], overflows = _move(fits, w, value[i], overflows)
-        return overflows
+            value[i], moved = _move(fits, w, value[i], moved)
+        return _overflows(value, moved)
 
 
 class _Moments(_Builtin):
@@ -362,7 +377,7 @@ class Adam(_Moments):
         root = math.sqrt(1 - second)
         rate, floor = real(lr * root / (1 - first)), real(eps * root)
         decay, shrink = real(weight_decay * (1 - _decoupled)), real(1 - lr * weight_decay * _decoupled)
-        overflows = False
+        moved = np.int32(0)
         if len(max_exp_avg_sq):  # A test inside the other loop would slow it down.
             for i in range(len(value)):
                 m, v = _moments(exp_avg[i], exp_avg_sq[i], grad[i] + decay * value[i], beta1, beta2)
@@ -372,16 +387,16 @@ class Adam(_Moments):
                 exp_avg[i] = _pick(fits, m, exp_avg[i])
                 exp_avg_sq[i] = _pick(fits, v, exp_avg_sq[i])
                 max_exp_avg_sq[i] = _pick(fits, most, max_exp_avg_sq[i])
-                value[i], overflows = _move(fits, w, value[i], overflows)
-            return overflows
+                value[i], moved = _move(fits, w, value[i], moved)
+            return _overflows(value, moved)
         for i in range(len(value)):
             m, v = _moments(exp_avg[i], exp_avg_sq[i], grad[i] + decay * value[i], beta1, beta2)
             w = shrink * value[i] - rate * m / (np.sqrt(v) + floor)
             fits = _are_finite(w, v)
             exp_avg[i] = _pick(fits, m, exp_avg[i])
             exp_avg_sq[i] = _pick(fits, v, exp_avg_sq[i])
-            value[i], overflows = _move(fits, w, value[i], overflows)
-        return overflows
+            value[i], moved = _move(fits, w, value[i], moved)
+        return _overflows(value, moved)
 
 
 class AdamW(Adam):
@@ -437,15 +452,15 @@ class RAdam(_Moments):
                 (1 - power) * (length - 4) * (length - 2) * most / ((most - 4) * (most - 2) * length)
             )
         rate, decay, floor = real(factor), real(weight_decay), real(eps)
-        overflows = False
+        moved = np.int32(0)
         for i in range(len(value)):
             m, v = _moments(exp_avg[i], exp_avg_sq[i], grad[i] + decay * value[i], beta1, beta2)
             w = value[i] - rate * (m / (np.sqrt(v) + floor) if length > 5 else m)
             fits = _are_finite(w, v)
             exp_avg[i] = _pick(fits, m, exp_avg[i])
             exp_avg_sq[i] = _pick(fits, v, exp_avg_sq[i])
-            value[i], overflows = _move(fits, w, value[i], overflows)
-        return overflows
+            value[i], moved = _move(fits, w, value[i], moved)
+        return _overflows(value, moved)
 
 
 class LAMB(_Moments):
@@ -480,7 +495,7 @@ class LAMB(_Moments):
             fits = _are_finite(move, corrected)
             exp_avg[i] = _pick(fits, m, exp_avg[i])
             exp_avg_sq[i] = _pick(fits, v, exp_avg_sq[i])
-            overflows |= _are_finite(value[i], value[i]) != fits
+            overflows |= _is_finite(value[i]) != fits
             grad[i] = move if fits else real(0)
             value_squares = plus(value_squares, np.float64(_unmasked(value[i])) * _unmasked(value[i]))
             move_squares = plus(move_squares, np.float64(grad[i]) * grad[i])
@@ -489,7 +504,8 @@ class LAMB(_Moments):
         rate = real(
             lr * math.sqrt(value_squares / move_squares) if value_squares > 0 and move_squares > 0 else lr
         )
+        moved = np.int32(0)
         for i in range(len(value)):
             w = value[i] - rate * grad[i]
-            value[i], overflows = _move(_are_finite(w, w), w, value[i], overflows)
-        return overflows
+            value[i], moved = _move(_is_finite(w), w, value[i], moved)
+        return overflows or _overflows(value, moved)
