@@ -13,6 +13,7 @@ from ag.core.operator import Operator
 from ag.kernels.linalg import add_to, copy
 from ag.native.jit.intrinsics import Pointer
 from ag.ops.indexing import SLICE, axis_of
+from ag.ops.padding import pad  # noqa: F401 (pickles of earlier releases look for it here)
 from ag.ops.shapes import Sizes, integers
 from ag.runtime.binding import grad_of, value_of
 from ag.runtime.plan import Plan, Result

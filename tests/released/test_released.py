@@ -77,7 +77,7 @@ def test_a_pickled_trainer_goes_on_as_one_that_was_never_pickled(folder):
 
 # No model, optimizer or Trainer that can be pickled holds anything of these modules.
 NEVER_PICKLED = {"ag.checking", "ag.compiled", "ag.custom", "ag.graph", "ag.node", "ag.profiling"}
-NEVER_PICKLED |= {"nn.distributed.link"}
+NEVER_PICKLED |= {"ag.native.pool", "nn.distributed.link"}
 
 
 @pytest.mark.parametrize(
@@ -103,9 +103,12 @@ def test_pickled_params_containers_optimizers_and_compiled_functions_go_on(sampl
     assert_holds(models.step(held), samples / "stepped.npz", tolerance=1e-5)
 
 
-def test_a_pickle_finds_every_public_name_where_it_was(folder):
+@pytest.mark.parametrize(
+    "places", sorted(Path(__file__).parent.glob("*/places.txt")), ids=lambda path: path.parent.name
+)
+def test_a_pickle_finds_every_public_name_where_it_was(places):
     public = interface.everything()
-    for line in (folder / "places.txt").read_text().splitlines():
+    for line in places.read_text().splitlines():
         name, module, qualified = line.split()
         if module not in NEVER_PICKLED:
             assert pickle.loads(f"c{module}\n{qualified}\n.".encode()) is public[name]
