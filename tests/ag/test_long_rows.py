@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
 
 import ag
 
 
-def compare(function, x, rng):
+def compare(torch, function, x, rng):
     """Checks the value, and the gradient where it is set and where it is added to."""
     g = ag.Graph()
     ours, theirs = g.variable(x), torch.tensor(x, requires_grad=True)
@@ -22,7 +21,7 @@ def compare(function, x, rng):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
 @pytest.mark.parametrize("n", [64, 3000])
-def test_long_sorts_are_stable(dtype, n, rng):
+def test_long_sorts_are_stable(dtype, n, rng, torch):
     if dtype == np.int64:
         special, spread = [-(2**63), 2**63 - 1, 0, -1], rng.integers(-(2**63), 2**63, n)
     else:
@@ -44,21 +43,21 @@ def test_long_sorts_are_stable(dtype, n, rng):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64, bool])
-def test_transpositions_in_tiles(dtype, rng):
+def test_transpositions_in_tiles(dtype, rng, torch):
     for shape in [(2, 8, 8), (3, 19, 43), (1, 40, 7)]:
         x = (rng.normal(size=shape) * 2).astype(np.int64 if dtype is bool else dtype).astype(dtype)
         found = ag.Graph().constant(x).transpose(1, 2).flip(2).value
         np.testing.assert_array_equal(found, x.swapaxes(1, 2)[..., ::-1])
         if x.dtype.kind == "f":
-            compare(lambda x: x.transpose(1, 2), x, rng)
-            compare(lambda x: x.flip(2), x, rng)
+            compare(torch, lambda x: x.transpose(1, 2), x, rng)
+            compare(torch, lambda x: x.flip(2), x, rng)
 
 
 @pytest.mark.parametrize("shape", [(1, 301, 2), (3, 200, 3), (2, 17, 32), (2, 17, 33)])
-def test_reductions_of_narrow_rows(shape, rng):
+def test_reductions_of_narrow_rows(shape, rng, torch):
     x = rng.uniform(0.95, 1.05, shape).astype(np.float32)
     for function in (lambda x: x.sum(1), lambda x: x.mean((0, 1)), lambda x: x.prod(1), lambda x: x.prod(2)):
-        compare(function, x, rng)
+        compare(torch, function, x, rng)
     whole = rng.integers(-(2**50), 2**50, shape)
     np.testing.assert_array_equal(ag.Graph().constant(whole).sum(1).value, whole.sum(1))
 
@@ -68,9 +67,9 @@ def test_a_product_does_not_overflow_in_one_lane():
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
-def test_softmax_of_many_columns(name, rng):
+def test_softmax_of_many_columns(name, rng, torch):
     x = rng.normal(size=(2, 5, 300)).astype(np.float32)
-    compare(lambda x: getattr(x, name)(1), x, rng)
+    compare(torch, lambda x: getattr(x, name)(1), x, rng)
     x[0, 1, :4], x[1, :, 7] = [np.nan, np.inf, -np.inf, 3e38], -np.inf
     found, expected = (getattr(y, name)(1) for y in (ag.Graph().constant(x), torch.tensor(x)))
     np.testing.assert_allclose(found.value, expected, rtol=1e-5, atol=1e-6)
