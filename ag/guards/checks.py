@@ -1,5 +1,6 @@
 """Joins many small comparisons into one Python function, since a loop over them would show in the time of a call."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -20,7 +21,7 @@ def holds():
     try:
         if holders == copies: return {others}
     except Exception: pass
-    try: return {every}
+    try: return eval(every())
     except Exception: return False
 """
 
@@ -109,7 +110,9 @@ class Checks:
         others = " and ".join(each for each in self._labels if each not in self._covered) or "True"
         holders = list(self._holders.values())
         self._values |= {"holders": holders, "copies": [holder.copy() for holder in holders]}
-        exec(_HOLDS.format(others=others, every=every), self._values)
+        # The long expression is seldom needed, and compiling it would show in the time of a first call.
+        self._values["every"] = functools.cache(lambda: compile(every, "<guard>", "eval"))
+        exec(_HOLDS.format(others=others), self._values)
         return self._values.pop("holds")
 
     def first_failure(self) -> str:

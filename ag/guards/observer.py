@@ -108,10 +108,16 @@ class Observation:
         self.seconds = time.perf_counter() - began
 
     def _new_hook(self) -> Callable[..., Any]:
+        skipped: dict[int, object] = {}  # The globals of the modules that are not watched, by their ids.
+
         def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+            if id(frame.f_globals) in skipped:  # Most calls end here.
+                return None
             self.is_complete = True
-            owner = owner_of(frame.f_globals.get("__name__"))
-            if owner is Owner.ENGINE or owner is Owner.NUMERICS or reads.state.listener is not self:
+            if (owner := owner_of(frame.f_globals.get("__name__"))) in (Owner.ENGINE, Owner.NUMERICS):
+                skipped[id(frame.f_globals)] = frame.f_globals
+                return None
+            if reads.state.listener is not self:
                 return None
             if owner is Owner.PYTHON and not self._is_users(frame.f_back):
                 return None
