@@ -129,6 +129,8 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     # The pieces of this one have kinks at 0, though it has none.
     "soft_relu": (scalar.soft_relu, lambda out, x: term("sigmoid", x)),
     "erf": (scalar.erf, lambda out, x: 2 / math.sqrt(math.pi) * term("exp", -(x * x))),
+    "normal_cdf": (scalar.normal_cdf, lambda out, x: term("normal_density", x)),
+    "normal_density": (scalar.normal_density, lambda out, x: -x * out),
     "floor": (np.floor, lambda out, x: ZERO),
     "ceil": (np.ceil, lambda out, x: ZERO),
     "sign": (np.sign, lambda out, x: ZERO),

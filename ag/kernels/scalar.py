@@ -11,7 +11,13 @@ from typing import Any
 import numpy as np
 
 from ag.native.jit.fingerprint import Placeholder
-from ag.native.jit.intrinsics import fused_multiply_add, polynomial, split_exponent, times_power_of_two
+from ag.native.jit.intrinsics import (
+    fused_multiply_add,
+    polynomial,
+    power_of_two,
+    split_exponent,
+    times_power_of_two,
+)
 from ag.native.jit.specialize import SINGLE, float64_literals, real
 
 
@@ -119,6 +125,33 @@ def erf(x: float) -> float:
     log_rest = 0.000188037053 + a * (-1.12957841 + a * (-0.633219919 + a * (-0.108418551 + a * log_rest)))
     far = 1.0 - exp(log_rest)
     return math.copysign(near if a < 1.0 else far, x)
+
+
+_NORMAL_VANISHES = 12.5  # A little further out, the tail would be a denormal float32.
+
+
+def normal_density(x: float) -> float:
+    """Of the standard normal distribution. Its range is narrower than that of `exp`, which saves half the work."""
+    if not SINGLE:
+        return 0.3989422804014327 * exp(-0.5 * x * x)
+    square = x * x
+    biased = square * -0.7213475204444817 + _ROUNDER
+    r = square * -0.7213475204444817 - (biased - _ROUNDER)
+    high = 0.0221442238 + r * (0.00385837544 + r * 0.000529186059)
+    result = (0.39894228 + r * (0.276525636 + r * (0.0958348804 + r * high))) * power_of_two(biased)
+    return 0.0 if abs(x) > _NORMAL_VANISHES else result
+
+
+def normal_cdf(x: float) -> float:
+    """The tail is the density times Mills' ratio, so a kernel that needs both computes the density once."""
+    if not SINGLE:
+        return 0.5 * math.erfc(x * -0.7071067811865476)
+    a = abs(x)
+    a = _NORMAL_VANISHES if a > _NORMAL_VANISHES else a
+    above = 1.25331414 + a * (0.849044901 + a * (0.266513216 + a * 0.0350086273))
+    below = 1.0 + a * (1.47532249 + a * (0.889807828 + a * (0.266091884 + a * 0.0350214022)))
+    tail = normal_density(x) * (above / below)
+    return tail if x < 0.0 else 1.0 - tail
 
 
 @float64_literals

@@ -4,7 +4,7 @@ from typing import Literal
 
 from ag.core.elementwise import Elementwise
 from ag.core.node import Node, Operand
-from ag.kernels.scalar import erf, exp, expm1, soft_relu
+from ag.kernels.scalar import exp, expm1, normal_cdf, normal_density, soft_relu
 from ag.kernels.scalar import sigmoid as _sigmoid
 from ag.kernels.scalar import tanh as _tanh
 
@@ -32,10 +32,6 @@ def sigmoid(x: Operand) -> Node:
     return _SIGMOID(x)
 
 
-def _normal_cdf(x: float) -> float:
-    return 0.5 + 0.5 * erf(x * 0.7071067811865476)
-
-
 def _tanh_gate(x: float) -> float:
     return _sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(u)) / 2 is sigmoid(2u).
 
@@ -47,8 +43,8 @@ def _gelu_tanh_gradient(g: float, out: float, x: float) -> float:
 
 _GELU = Elementwise(
     "gelu",
-    lambda x: x * _normal_cdf(x),
-    lambda g, out, x: g * (_normal_cdf(x) + x * 0.3989422804014327 * exp(-0.5 * x * x)),
+    lambda x: x * normal_cdf(x),
+    lambda g, out, x: g * (normal_cdf(x) + x * normal_density(x)),
 )
 _GELU_TANH = Elementwise("gelu_tanh", lambda x: x * _tanh_gate(x), _gelu_tanh_gradient)
 

@@ -40,6 +40,21 @@ def test_error_is_a_few_units_in_the_last_place(name):
     assert worst_error(name, 4099) <= LIMITS[name][1]
 
 
+@pytest.mark.parametrize(("dtype", "error"), [(np.float32, 3e-7), (np.float64, 1e-15)])
+def test_gelu_is_accurate_also_in_its_tail(dtype, error):
+    far = np.geomspace(13, 3e38, 100)
+    g, x = ag.Graph(), np.concatenate([np.linspace(-13, 13, 200_001), far, -far]).astype(dtype)
+    y = ag.gelu(leaf := g.variable(x))
+    g.backward(y, np.ones_like(x))
+    x = x.astype(np.float64)
+    exact = x * special.ndtr(x)
+    # Rounding x * x alone costs this many units.
+    assert (abs(y.value - exact) <= error * (2 + np.minimum(x, 0) ** 2) * abs(exact) + 1e-34).all()
+    slope = special.ndtr(x) + x * np.exp(-x * x / 2) / np.sqrt(2 * np.pi)
+    np.testing.assert_allclose(leaf.grad, slope, rtol=0, atol=error)
+    assert np.isnan(ag.gelu(g.constant(np.array([np.nan], dtype))).value).all()
+
+
 @pytest.mark.parametrize("name", ["exp", "tanh"])
 def test_float64_is_as_accurate(name, rng):
     sizes = [

@@ -381,15 +381,30 @@ def larger(builder: Any, a: Any, b: Any) -> Any:
     return call_c(builder, f"llvm.maximum.{a.type.intrinsic_name}", a.type, a, b)
 
 
+def _whole_number(builder: Any, biased: Any) -> Any:
+    """The integer that the last bits of a float hold."""
+    word, digits = (_I32, 23) if biased.type == ir.FloatType() else (_I64, 52)
+    return builder.sub(builder.bitcast(biased, word), builder.bitcast(biased.type(1.5 * 2**digits), word))
+
+
+def _power_of_two(builder: Any, n: Any, real: Any) -> Any:
+    digits, bias = (23, 127) if real == ir.FloatType() else (52, 1023)
+    return builder.bitcast(builder.shl(builder.add(n, n.type(bias)), n.type(digits)), real)
+
+
+@instruction(lambda biased: biased)
+def power_of_two(builder: Any, biased: Any) -> Any:
+    """`2**n`, where the last bits of `biased` hold n. The result must be a normal float."""
+    return _power_of_two(builder, _whole_number(builder, biased), biased.type)
+
+
 @instruction(_first)
 def times_power_of_two(builder: Any, x: Any, biased: Any) -> Any:
-    """`x * 2**n`, where the last bits of `biased` hold n. Two steps reach the denormals and infinity."""
-    word, digits, bias = (_I32, 23, 127) if x.type == ir.FloatType() else (_I64, 52, 1023)
-    n = builder.sub(builder.bitcast(biased, word), builder.bitcast(x.type(1.5 * 2**digits), word))
-    half = builder.ashr(n, word(1))
+    """`x * power_of_two(biased)`, in two steps, which reach the denormals and infinity."""
+    n = _whole_number(builder, biased)
+    half = builder.ashr(n, n.type(1))
     for exponent in (half, builder.sub(n, half)):
-        scale = builder.shl(builder.add(exponent, word(bias)), word(digits))
-        x = builder.fmul(x, builder.bitcast(scale, x.type))
+        x = builder.fmul(x, _power_of_two(builder, exponent, x.type))
     return x
 
 
