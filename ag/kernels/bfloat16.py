@@ -14,33 +14,37 @@ from ag.kernels.gemm import (
     DEPTH,
     PACKED_A_BYTES,
     PLAIN,
-    ROOM_BYTES,
     TRANSPOSED,
     pack,
     pack_tiles,
     packed_stride,
     place,
 )
-from ag.kernels.gemm_tiles import WIDTH, panel_product
+from ag.kernels.gemm_tiles import PANEL_ROW_BYTES, WIDTH, fetch_into_cache, panel_product
 from ag.kernels.vectors import LANES, Vectors, each_vector, vector_instruction
 from ag.native.jit import Linked, vectorized_by_hand
 from ag.native.jit.intrinsics import Pointer
 from ag.native.jit.scratch import check_fits, inner_scratch
 from ag.native.jit.specialize import from_template
 
+_AHEAD = 512  # So many words before it pairs them, `pair` fetches rows: they are too short to be foreseen.
 _GROUP = PACKED_A_BYTES // 4
+_PANELS = 1536 // PANEL_ROW_BYTES  # Processors with bfloat16 have a second cache of a megabyte or more.
+_WORDS_AT = (_PANELS * PANEL_ROW_BYTES + PACKED_A_BYTES) * DEPTH // 4  # After the product's own room.
 
-check_fits(ROOM_BYTES + PACKED_A_BYTES * DEPTH)
+check_fits(4 * _WORDS_AT + PACKED_A_BYTES * DEPTH)
 
 
 def _pair_run(
-    v: Vectors, format: formats.Format, target: Any, low: Any, high: Any, n: Any, pairs: Any
+    v: Vectors, format: formats.Format, target: Any, low: Any, high: Any, n: Any, pairs: Any, ahead: Any
 ) -> None:
-    """Fills n words. Those from `pairs` on get zero as their second term."""
+    """Fills n words. Those from `pairs` on get zero as their second term. It fetches the terms `ahead` of these."""
     pair = format.pair
     assert pair
 
     def whole(start: Any, mask: Any) -> None:
+        for source in (low, high):
+            fetch_into_cache(v, v.at(source, start, ahead), 1)
         v.store(
             v.at(target, start),
             pair(v, v.load(v.at(low, start), mask), v.load(v.at(high, start), mask)),
@@ -73,8 +77,9 @@ def _routines(format: formats.Format) -> Routines:
         target: Pointer, ldt: int, source: Pointer, lds: int, rows: int, apart: int, n: int, pairs: int
     ) -> None:
         """`_pair_run` for each row. A word's two terms lie `apart`."""
+        ahead = lds * (_AHEAD // (n + 1) + 1)
         for i in range(rows):
-            pair_run(target + i * ldt, source + i * lds, source + (i * lds + apart), n, pairs)
+            pair_run(target + i * ldt, source + i * lds, source + (i * lds + apart), n, pairs, ahead)
 
     def pair_along(target: Pointer, source: Pointer, lds: int, rows: int, k: int) -> None:
         """Each row has k terms."""
@@ -92,7 +97,7 @@ def _routines(format: formats.Format) -> Routines:
         if form == PLAIN:
             pair_across(panel, WIDTH, b, ldb, n, k)
             return
-        words = inner_scratch(panel) + ROOM_BYTES // 4
+        words = inner_scratch(panel) + _WORDS_AT
         for q in range(0, n, LANES):
             pair_along(words, b + q * ldb, ldb, min(LANES, n - q), k)
             pack(panel + q, min(LANES, n - q), (k + 1) // 2, words, DEPTH, TRANSPOSED)
@@ -102,7 +107,7 @@ def _routines(format: formats.Format) -> Routines:
         if a_step == 1:
             pair_along(target, a, a_row, m, k)
             return
-        words = inner_scratch(target) + ROOM_BYTES // 4
+        words = inner_scratch(target) + _WORDS_AT
         pair_across(words, _GROUP, a, a_step, m, k)
         pack_tiles(target, words, 1, _GROUP, m, (k + 1) // 2)
 
@@ -116,8 +121,8 @@ def _routines(format: formats.Format) -> Routines:
                 )
 
     multiply = from_template(
-        gemm.multiply_on_one_core, "multiply_bfloat16", _TERMS=2, _pack=pack_panel, pack_tiles=pack_rows,
-        multiply_panel=panel_product(format),
+        gemm.multiply_on_one_core, "multiply_bfloat16", _TERMS=2, _PANELS=_PANELS, _pack=pack_panel,
+        pack_tiles=pack_rows, multiply_panel=panel_product(format),
     )  # fmt: skip
     return Routines(pair, Linked(vectorized_by_hand(multiply)), pack_weight, tiles.product_in(format))
 

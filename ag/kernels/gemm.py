@@ -42,9 +42,7 @@ _FAR = 16  # With such a stride, a tile reads a whole line of the cache for each
 _PART = 1 << 19  # The fewest multiplications that are worth another core.
 _MEMORY_BOUND = 8  # With fewer rows than this, a product takes as long as reading B does.
 
-ROOM_BYTES = (_PANELS * PANEL_ROW_BYTES + PACKED_A_BYTES) * DEPTH
-
-check_fits(ROOM_BYTES)
+check_fits((_PANELS * PANEL_ROW_BYTES + PACKED_A_BYTES) * DEPTH)
 
 
 def check_sizes(*sizes: int) -> None:
@@ -139,10 +137,16 @@ def multiply_on_one_core(
     )
     band = TILE_ROWS if packs_a else _BAND if m >= _TALL else max(m, 1)
     tiles, group = room + _PANELS * WIDTH * DEPTH, PACKED_A_BYTES // ITEM_BYTES
-    span = _PANELS * WIDTH if packs_a or band < m else WIDTH
+    # A is packed again for each span of columns, so then a span has as many panels as the room holds.
+    height = min(packed_stride(k // _TERMS + 1), DEPTH)
+    span = WIDTH * (_PANELS * DEPTH // height if packs_a else _PANELS if band < m else 1)
     pace = (TILE_ROWS * PANEL_ROW_BYTES + m) // (m + 1) if (form == PACKED) & (step == 1) else 0
     for start in range(0, n, span):
         end = min(start + span, n)
+        # A last panel of one vector has too few sums to keep the processor busy, so the panels share evenly.
+        panels = (end - start + WIDTH - 1) // WIDTH
+        is_roomy = (form != PACKED) & (end - start <= panels * (WIDTH - LANES))
+        width = WIDTH - LANES if is_roomy else WIDTH
         for p in range(0, max(k, 1), DEPTH * _TERMS):
             terms, is_last = min(DEPTH * _TERMS, k - p), p + DEPTH * _TERMS >= k
             first, depth = p // _TERMS if form == PACKED else p, (terms + _TERMS - 1) // _TERMS
@@ -154,8 +158,9 @@ def multiply_on_one_core(
                     if i % group == 0:
                         pack_tiles(tiles, left, a_row, a_step, min(group, m - i), terms)
                     left = tiles + i % group * DEPTH
-                for j in range(start, end, WIDTH):
-                    columns, right, stride = min(WIDTH, n - j), room + (j - start) * DEPTH, WIDTH
+                for panel in range(panels):
+                    j = start + panel * width
+                    columns, right, stride = min(width, n - j), room + panel * WIDTH * height, WIDTH
                     source = b + place(first, j, ldb, form)
                     if not packs_b:
                         right, stride = source, ldb if form == PLAIN else WIDTH
