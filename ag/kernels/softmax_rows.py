@@ -50,9 +50,13 @@ def _raise_maximum(v: Vectors, maximum: Any, row: Any, n: Any, scale: Any, added
 
 
 def _lower(v: Vectors, maximum: Any, row: Any, n: Any, scale: Any, added: Any) -> None:
-    b, top = v.builder, v.splat(v.builder.load(maximum))
-    top = b.select(b.fcmp_ordered("==", top, v.splat(v.element(-math.inf))), v.zero, top)
-    _each_score(v, row, n, scale, added, lambda j, mask, x: v.store(v.at(row, j), b.fsub(x, top), mask))
+    b, top, lowest = v.builder, v.splat(v.builder.load(maximum)), v.splat(v.element(-math.inf))
+    top = b.select(b.fcmp_ordered("==", top, lowest), v.zero, top)
+
+    def replace(j: Any, mask: Any, x: Any) -> None:
+        v.store(v.at(row, j), b.fsub(x, top) if mask is None else b.select(mask, b.fsub(x, top), lowest))
+
+    _each_score(v, row, n, scale, added, replace)
 
 
 def _add_sum(v: Vectors, total: Any, row: Any, n: Any) -> None:
@@ -67,7 +71,8 @@ def _rescale(v: Vectors, row: Any, n: Any, factor: Any) -> None:
 
 
 # Both take (maximum, row, n, scale, added), where `maximum` points to one float. The first raises that to the
-# largest score. The second replaces the row by its scores less the maximum, unless that is -inf.
+# largest score. The second replaces the row by its scores less the maximum, unless that is -inf, and fills up its
+# last vector with -inf.
 raise_maximum, lower = vector_instruction(_raise_maximum), vector_instruction(_lower)
 add_sum = vector_instruction(_add_sum)  # (total, row, n): adds the row's sum to one float.
 rescale = vector_instruction(_rescale)  # (row, n, factor)

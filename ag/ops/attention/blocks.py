@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ag.core.broadcast import OuterAxes, locate
-from ag.kernels.gemm import gemm
+from ag.kernels.gemm import gemm, round_up
 from ag.kernels.scalar import exp
 from ag.kernels.softmax_rows import lower, raise_maximum
+from ag.kernels.vectors import LANES
 from ag.native.jit.intrinsics import Pointer
 from ag.native.jit.specialize import out_of_line
 from ag.native.structs import Struct
@@ -96,6 +97,11 @@ def rows_from(job: Job, arrays: Any, operand: int, head: int, first: int) -> Mat
     """One head of an operand, from a row on. `arrays` points to the operands or to their gradients."""
     stride = job.strides[operand]
     return Matrix(arrays[operand] + (locate(job.outer, operand, head) + first * stride), stride, False)
+
+
+def scores_at(start: Pointer, n: int) -> Matrix:
+    """A block of n columns. Its rows fill whole vectors, since a load waits for any store that it overlaps."""
+    return Matrix(start, round_up(n, LANES), False)
 
 
 def row(x: Matrix, i: int) -> Pointer:
@@ -199,29 +205,29 @@ def _unmasked(mask: Matrix, m: int, n: int) -> int:
 
 
 @out_of_line
-def exponentials(block: Pointer, job: Job, queries: QueryBlock, keys: KeyBlock, raises: bool) -> None:
+def exponentials(block: Matrix, job: Job, queries: QueryBlock, keys: KeyBlock, raises: bool) -> None:
     """Fills the block with `exp(scores - maxima)`. With `raises`, the maxima take in these scores first."""
     m, n, mask = queries.m, keys.n, job.operands[MASK]
     q = rows_from(job, job.operands, Q, queries.head, queries.first)
     k = rows_from(job, job.operands, keys.k, queries.head, keys.first)
-    multiply(job, Matrix(block, n, False), q, transposed(k), m, n, job.sizes.depth, False)
+    multiply(job, block, q, transposed(k), m, n, job.sizes.depth, False)
     masks = mask_of(job, job.operands, queries, keys.column) if mask else Matrix(mask, 0, False)
     for i in range(m):
-        scores, seen = block + i * n, max(min(keys.diagonal + i, n), 0)
+        scores, seen = row(block, i), max(min(keys.diagonal + i, n), 0)
         if raises:
             raise_maximum(queries.maxima + i, scores, seen, job.scale, row(masks, i))
         lower(queries.maxima + i, scores, seen, job.scale, row(masks, i))
-        for j in range(seen, n):
+        for j in range(round_up(seen, LANES), block.stride):
             scores[j] = -inf
-    for i in range(m * n):  # One long loop is vectorised well even where rows are short.
-        block[i] = exp(block[i])
+    for i in range(m * block.stride):  # One long loop is vectorised well even where rows are short.
+        block.start[i] = exp(block.start[i])
 
 
 @out_of_line
-def drop(block: Pointer, job: Job, queries: QueryBlock, keys: KeyBlock) -> None:
+def drop(block: Matrix, job: Job, queries: QueryBlock, keys: KeyBlock) -> None:
     """Applies dropout. A draw depends on the place of its weight among all the weights."""
     first = locate(job.outer, _NUMBER, queries.head) * job.sizes.queries + queries.first
     for i in range(queries.m):
         place = (first + i) * (job.sizes.capacity + job.sizes.keys) + keys.column
         for j in range(keys.n):
-            block[i * keys.n + j] *= 0.0 if uniform(job.stream, place + j) < job.p else job.boost
+            row(block, i)[j] *= 0.0 if uniform(job.stream, place + j) < job.p else job.boost

@@ -34,6 +34,7 @@ from ag.ops.attention.blocks import (
     queries_at,
     row,
     rows_from,
+    scores_at,
     transposed,
 )
 from ag.ops.lengths import lengths_fit
@@ -75,8 +76,8 @@ def _add_product(
     return totals
 
 
-def _attend(block: Pointer, job: Job, queries: QueryBlock) -> None:
-    m, columns, earlier, started = queries.m, _columns(job), block + SCORES, job.sizes.weights != 0
+def _attend(room: Pointer, job: Job, queries: QueryBlock) -> None:
+    m, columns, earlier, started = queries.m, _columns(job), room + SCORES, job.sizes.weights != 0
     out = rows_from(job, job.operands, OUT, queries.head, queries.first)
     _clear(out, m if started else 0, columns)
     for i in range(m):
@@ -84,11 +85,12 @@ def _attend(block: Pointer, job: Job, queries: QueryBlock) -> None:
     # Over so many blocks the sums must be set aside, and cannot be rescaled. So the maxima are found first.
     if queries.key_blocks > SHORT:
         for number in range(queries.key_blocks):
-            exponentials(block, job, queries, keys_at(job, queries, number), True)
+            keys = keys_at(job, queries, number)
+            exponentials(scores_at(room, keys.n), job, queries, keys, True)
     totals = 0
     for number in range(queries.key_blocks):
         keys = keys_at(job, queries, number)
-        n = keys.n
+        n, block = keys.n, scores_at(room, keys.n)
         if n == 0:
             continue
         for i in range(m):
@@ -99,18 +101,16 @@ def _attend(block: Pointer, job: Job, queries: QueryBlock) -> None:
                 factor = exp(earlier[i] - queries.maxima[i])
                 queries.sums[i] *= factor
                 rescale(row(out, i), columns, factor)
-            add_sum(queries.sums + i, block + i * n, n)
+            add_sum(queries.sums + i, row(block, i), block.stride)
         if job.p > 0.0:
             drop(block, job, queries, keys)
         if job.sizes.weights:
             for i in range(m):
                 for j in range(n):
-                    out.start[i * out.stride + keys.column + j] = block[i * n + j]
+                    out.start[i * out.stride + keys.column + j] = row(block, i)[j]
         else:
             v = rows_from(job, job.operands, keys.v, queries.head, keys.first)
-            totals = _add_product(
-                job, totals, number, out, Matrix(block, n, False), v, m, columns, n, started
-            )
+            totals = _add_product(job, totals, number, out, block, v, m, columns, n, started)
         totals, started = carry(totals, number, queries.sums, m), True
     finish(totals)
     _clear(out, 0 if started else m, columns)
@@ -121,11 +121,11 @@ def _attend(block: Pointer, job: Job, queries: QueryBlock) -> None:
 
 
 def _forward_part(start: int, stop: int, job: Job) -> None:
-    block = outer_scratch(job.statistics)
+    room = outer_scratch(job.statistics)
     for item in range(start, stop):
         queries = queries_at(job, item // job.query_blocks, item % job.query_blocks)
         if queries.m:
-            _attend(block, job, queries)
+            _attend(room, job, queries)
 
 
 def _sequences_fit(offsets: Pointer, count: int, total: int, most: int) -> bool:
@@ -163,27 +163,27 @@ def _differentiate(
     """
     head, m, n, depth, width = queries.head, queries.m, keys.n, job.sizes.depth, job.sizes.width
     d_out = rows_from(job, gradients, OUT, head, queries.first)
-    exponentials(weights.start, job, queries, keys, False)
+    exponentials(weights, job, queries, keys, False)
     for i in range(m):
-        rescale(row(weights, i), n, queries.sums[i])
+        rescale(row(weights, i), weights.stride, queries.sums[i])
 
     if job.sizes.weights:
         for i in range(m):
             for j in range(n):
-                slopes.start[i * n + j] = d_out.start[i * d_out.stride + keys.column + j]
+                row(slopes, i)[j] = d_out.start[i * d_out.stride + keys.column + j]
     else:
         if gradients[keys.v]:
             if job.p > 0.0:
-                for i in range(m * n):
+                for i in range(m * weights.stride):
                     slopes.start[i] = weights.start[i]
-                drop(slopes.start, job, queries, keys)
+                drop(slopes, job, queries, keys)
             used = transposed(slopes if job.p > 0.0 else weights)
             d_v = rows_from(job, gradients, keys.v, head, keys.first)
             totals = _add_product(job, totals, term, d_v, used, d_out, n, width, m, True)
         v = rows_from(job, job.operands, keys.v, head, keys.first)
         multiply(job, slopes, d_out, transposed(v), m, n, width, False)
     if job.p > 0.0:
-        drop(slopes.start, job, queries, keys)
+        drop(slopes, job, queries, keys)
 
     d_mask = mask_of(job, gradients, queries, keys.column)
     for i in range(m):
@@ -231,7 +231,7 @@ def _backward_part(
                 for key_block in range((item + turn) % cuts, queries.key_blocks, cuts):
                     keys = keys_at(job, queries, key_block)
                     if keys.n:
-                        weights, slopes = Matrix(first, keys.n, False), Matrix(second, keys.n, False)
+                        weights, slopes = scores_at(first, keys.n), scores_at(second, keys.n)
                         totals = _differentiate(
                             totals, term, weights, slopes, means, job, gradients, queries, keys
                         )
