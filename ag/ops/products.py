@@ -15,8 +15,8 @@ from ag.kernels.gemm import PLAIN, TRANSPOSED, TRANSPOSED_IN_ORDER, check_sizes,
 from ag.kernels.gemm_tiles import INT8_BLOCK
 from ag.kernels.int8 import add_input_gradient, multiply_int8
 from ag.kernels.linalg import fill
-from ag.kernels.rows import add_row
-from ag.kernels.summation import SHORT, carry, finish
+from ag.kernels.rows import add_row, start_or_add_row
+from ag.kernels.summation import SHORT, carry, dot, finish
 from ag.native.jit import Linked
 from ag.native.jit.intrinsics import Pointer, pointer
 from ag.native.threads.parallel import parallel_for, rows_per_part
@@ -52,6 +52,8 @@ def _plan_matmul(
     rows, n = right[-2:] if y.ndim > 1 else (right[0], 1)
     if k != rows:
         raise ValueError(f"shapes {x.shape} and {y.shape} cannot be multiplied: {k} columns meet {rows} rows")
+    if x.ndim == y.ndim == 1:
+        return Result((), x.dtype, kernels=(_dot, _dot_backward), k=k)
     batch = broadcast_shapes(left[:-2], right[:-2])
     shape, counts = batch + left[-2:-1] + right[1:][-1:], [math.prod(z[:-2]) for z in (left, right)]
     sizes: dict[str, Any] = {
@@ -71,6 +73,19 @@ def _plan_matmul(
         shape, x.dtype, kernels=(_batch, _batch_backward), m=m, count=count, outer=outer, grain=grain,
         x_count=counts[0], y_count=counts[1], **sizes,
     )  # fmt: skip
+
+
+def _dot(out: Pointer, x: Pointer, y: Pointer, k: int) -> None:
+    out[0] = dot(k, x, y)
+
+
+def _dot_backward(
+    d_out: Pointer, x: Pointer, y: Pointer, d_x: Pointer, d_y: Pointer, unset_x: int, unset_y: int, k: int
+) -> None:
+    if d_x:
+        start_or_add_row(d_x, unset_x != 0, d_out[0], y, k)
+    if d_y:
+        start_or_add_row(d_y, unset_y != 0, d_out[0], x, k)
 
 
 def _matmul(
