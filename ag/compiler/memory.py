@@ -124,7 +124,11 @@ def _fresh_results(ir: IR, order: Order) -> dict[int, int]:
     for position, i in enumerate(ir.results):
         base, _ = order.within.get(i, (i, 0))
         plan, nbytes = ir.values[base].plan, ir.values[i].plan.spec.nbytes
-        if plan.kind != layout.KERNEL or plan.spec.dtype == STRING or base in fresh.values():
+        if (
+            plan.kind not in (layout.KERNEL, layout.LOOKUP)
+            or plan.spec.dtype == STRING
+            or base in fresh.values()
+        ):
             continue
         # The result keeps its kernel's scratch space alive, so that must not be much larger.
         least = max(_FRESH_BYTES, example(plan.room) // 3)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ag.batching.tape import BatchTape
 from ag.native.memory import address, aligned_bytes
-from ag.runtime import anomalies, layout
+from ag.runtime import anomalies, executor, layout
 from ag.runtime.cell import Pin
 from ag.runtime.host import Pending
 from ag.runtime.plan import Plan
@@ -177,10 +177,25 @@ class Computation:
         if planned.params or planned.lookups:  # One native call delivers them all, whatever interrupts it.
             schedule = np.concatenate([schedule, tape.deliveries(planned.params, planned.lookups)])
         tape.checks = bool(anomalies.blocks)
-        tape.run(schedule, 0, len(schedule), 0, Pending())
+        lenders = [i for i in planned.params if tape.params[i]._cell.is_large and i != root]
+        # A host call and a check look for gradients in the pass's own memory, and a timer expects only operators.
+        if lenders and not (tape.hosts or tape.checks or tape.timer):
+            self._run_borrowing(schedule, lenders)
+        else:
+            tape.run(schedule, 0, len(schedule), 0, Pending())
         for i in planned.variables:
             total = self.totals[i] = np.asarray(tape.gradient(i) + self.totals.get(i, 0))
             total.flags.writeable = False
+
+    def _run_borrowing(self, schedule: np.ndarray, lenders: list[int]) -> None:
+        """The pass writes the gradients of these Params into their own buffers, so that delivery copies nothing."""
+        borrow, give_back = executor.kernel("borrow"), executor.kernel("give back")
+        schedule = np.concatenate([[(borrow, i) for i in lenders], schedule])
+        try:
+            self.tape.run(schedule, 0, len(schedule), 0, Pending())
+        except BaseException:
+            self.tape.run(np.array([(give_back, i) for i in lenders]), 0, len(lenders), 0, Pending())
+            raise
 
     def _gradient(self, i: int) -> np.ndarray | None:
         tape = self.tape

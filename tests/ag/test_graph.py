@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ag
 import nn
+from ag.runtime.tape import Tape
 
 both = pytest.mark.parametrize("lazy", [False, True], ids=["eager", "lazy"])
 
@@ -37,6 +38,30 @@ def test_backward_from_another_node_leaves_no_stale_inner_gradient():
     g.backward(a * 7)
     g.backward(b)
     assert (a.grad, b.grad, x.grad) == (None, 1, 26)
+
+
+@pytest.mark.parametrize("mode", [{}, {"lazy": True}, {"batch": True}])
+def test_a_large_param_adds_up_its_gradients_and_gets_its_buffer_back(mode, rng, monkeypatch):
+    w, x = nn.Param(np.ones((600, 300), np.float32)), rng.integers(-9, 9, (2, 300)).astype(np.float32)
+    g = ag.Graph(**mode)
+    loss = ag.linear(g.constant(x[0]), w).sum() + ag.linear(g.constant(x[1]), w).sum()
+
+    def interrupted(*arguments):
+        if w._cell.native.spare_gradient:
+            run(*arguments[:3], 1, *arguments[4:])
+            raise KeyboardInterrupt
+        run(*arguments)
+
+    loss.item()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        run = Tape.run
+        patch.setattr(Tape, "run", interrupted)
+        g.backward(loss)
+    assert w.grad is None and w._cell.native.spare_gradient
+    for passes in (1, 2):
+        g.backward(loss)
+        assert_array_equal(w.grad, np.broadcast_to(passes * x.sum(0), w.shape))
+        assert w._cell.native.spare_gradient
 
 
 def test_output_grad_is_needed_and_checked():
