@@ -103,7 +103,7 @@ class BatchTape(Tape):
                 continue
             rows = span.rows_where(span.plan_numbers == number)
             columns = (
-                self._operands[np.add.outer(shared, self.rows[rows, COLUMN.first_operand])].tolist()
+                self.operand_list[np.add.outer(shared, self.rows[rows, COLUMN.first_operand])].tolist()
                 if shared
                 else []
             )
@@ -175,7 +175,7 @@ class BatchTape(Tape):
         )
         first_free, (next_free, members) = np.full(backward.SIZES, NONE), np.empty((2, count), np.int64)
         steps, listed, nbytes = backward.lay_out_natively.call(
-            self.rows_at, self._operands, order, executor.kernel("clear"), address(schedule), batch_of, members,
+            self.rows_at, self.operand_list, order, executor.kernel("clear"), address(schedule), batch_of, members,
             address(found), first_free, next_free,
         )  # fmt: skip
         running, begin = {}, 0

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 ALIGNMENT = 64
+BYTE = np.dtype(np.uint8)
 
-_word_at = ctypes.c_int64.from_address
 # For what kernels allocate.
 free_memory = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.PyDLL(None)))
 ARRAY_DATA = object.__basicsize__  # An array's data pointer follows the object header, by NumPy's ABI.
+# Item k is the data pointer of the array that lies at the address 8 * k.
+_data_pointers = ctypes.cast(ARRAY_DATA, ctypes.POINTER(ctypes.c_int64))
 _memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
@@ -19,7 +21,7 @@ _WRITABLE = 0x200  # PyBUF_WRITE
 
 def address(array: np.ndarray) -> int:
     """`array.ctypes.data`, at a tenth of the cost."""
-    return _word_at(id(array) + ARRAY_DATA).value
+    return _data_pointers[id(array) >> 3]
 
 
 def padded(nbytes: int) -> int:
@@ -27,7 +29,7 @@ def padded(nbytes: int) -> int:
 
 
 def aligned_bytes(nbytes: int) -> np.ndarray[Any, np.dtype[np.uint8]]:
-    block = np.empty(nbytes + ALIGNMENT, np.uint8)
+    block = np.empty(nbytes + ALIGNMENT, BYTE)
     start = -address(block) % ALIGNMENT
     return block[start : start + nbytes]
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ag.runtime.spec import FLOAT32, FLOAT64, INT64, STRING
+from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, STRING
 
+_READY = frozenset([FLOAT32, FLOAT64, INT64, BOOL])
 _RAGGED = "the lists have different lengths; pad them, or give bags as flat keys with offsets"
 
 
@@ -15,6 +16,8 @@ def as_array(data: Any, floats: np.dtype = FLOAT32) -> np.ndarray:
 
     Python floats have no width of their own, and become `floats`.
     """
+    if type(data) is np.ndarray and data.dtype in _READY:
+        return data
     if isinstance(data, list | tuple | range | str | float | int) and not isinstance(data, np.generic):
         return _from_python(data, floats)
     array = np.asarray(data)

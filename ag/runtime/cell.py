@@ -75,6 +75,7 @@ def header_of(version: int) -> VersionHeader:
 T = TypeVar("T")
 
 _discards = itertools.count(1)
+last_discard = 0  # When any cell's gradient was last discarded, as a growing number.
 
 
 def _new_version(size: int) -> int:
@@ -234,6 +235,17 @@ def _unlock(cell: NativeCell) -> None:
 
 
 @holding_the_gil
+def _discard_if_free(cell: NativeCell) -> bool:
+    """With the GIL held, neither a signal handler nor a `fork` can catch it half done."""
+    if not try_lock(cell.ref.mutex):
+        return False
+    cell.has_gradient = 0
+    discard_rows(cell)
+    release(cell.ref.mutex)
+    return True
+
+
+@holding_the_gil
 def _unpin(version: int) -> None:
     unpin(version)
 
@@ -262,8 +274,7 @@ class Cell:
     """The Python side of a cell. `native` may be read at any time, and written with the mutex held."""
 
     _holder: int | None = None  # The thread or greenlet that is inside `locked`.
-    # When a gradient was last discarded, as a growing number: that of any cell, and that of this one.
-    last_discard = discarded_at = 0
+    discarded_at = 0  # Like `last_discard`, for this cell.
 
     def __init__(self, value: np.ndarray) -> None:
         self.shape, self.dtype, self.nbytes = value.shape, value.dtype, value.nbytes
@@ -306,13 +317,15 @@ class Cell:
             block = following
 
     def discard_gradient(self) -> None:
-        def discard() -> None:
-            self.native.has_gradient = 0
-            self.discard_rows()
-            Cell.last_discard = self.discarded_at = next(_discards)
-
+        global last_discard
         if self.has_gradient:
-            self.locked(discard)
+            if not _discard_if_free.call(self.address):
+                self.locked(self._discard)
+            last_discard = self.discarded_at = next(_discards)
+
+    def _discard(self) -> None:
+        self.native.has_gradient = 0
+        self.discard_rows()
 
     def locked(self, action: Callable[[], T]) -> T:
         """Runs `action` with the mutex held, as a critical section. It can be nested."""

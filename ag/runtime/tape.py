@@ -1,6 +1,7 @@
 """The tape, and the Python side of running it."""
 
 import time
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from ag.runtime.host import HostCall, Pending
 from ag.runtime.layout import ABSENT, COLUMN, INSTRUCTION_WORDS, ROW_WORDS, Row
 from ag.runtime.lookup import Lookup
 from ag.runtime.plan import Plan
-from ag.runtime.spec import INT64, STRING, Spec
+from ag.runtime.spec import INT64, Spec
 from ag.runtime.strings import Strings, as_objects
 from ag.runtime.template import Template, write_rows
 from ag.runtime.trainable import Trainable
@@ -24,7 +25,15 @@ Timer = Callable[[str, bool, float, int], None]
 _pack_row = Row.packer("plan", "value", "first_operand")
 _ROW_BYTES = Row.SIZE
 _FIRST_ROWS = 64
+_LEAVES = (layout.CONSTANT, layout.VARIABLE)
 _NO_BYTES = np.empty(0, np.uint8)
+_ZERO = array("q", [0])
+_NO_ROWS, _NO_OPERANDS = _ZERO * (ROW_WORDS * (_FIRST_ROWS + 1)), _ZERO * (2 * _FIRST_ROWS)
+
+
+def _word(i: int, column: int) -> int:
+    """Where a field of row i lies among a tape's words. Row -1 is the row of zeros for ABSENT."""
+    return ROW_WORDS * (i + 1) + column
 
 
 class BackwardPass(NamedTuple):
@@ -68,19 +77,29 @@ class Tape:
         self._operand_count = 0
         self._passes = 0
         self._gradients = _NO_BYTES
-        self._adopt(np.zeros((_FIRST_ROWS + 1, ROW_WORDS), INT64), np.zeros(2 * _FIRST_ROWS, INT64))
+        self._adopt(_NO_ROWS * 1, _NO_OPERANDS * 1)
 
     def _grow(self, rows: int, operands: int) -> None:
-        grown, listed = np.zeros((rows + 1, ROW_WORDS), np.int64), np.zeros(operands, np.int64)
+        grown, listed = _ZERO * (ROW_WORDS * (rows + 1)), _ZERO * operands
         grown[: len(self._rows)], listed[: len(self._operands)] = self._rows, self._operands
         self._adopt(grown, listed)
 
-    def _adopt(self, rows: np.ndarray, operands: np.ndarray) -> None:
+    def _adopt(self, rows: "array[int]", operands: "array[int]") -> None:
+        """These are not NumPy's arrays, since making those would take as long as a small graph's operators."""
         self._rows, self._operands = rows, operands
-        self.rows = visible = rows[1:]  # Row -1 is the row of zeros for ABSENT.
-        self.rows_at, self.operands_at = address(visible), address(operands)
-        self._row_bytes, self._operand_bytes = visible.data, operands.data
-        self._row_room, self._operand_room = len(visible), len(operands)
+        self.operands_at, self._operand_room = operands.buffer_info()
+        at, words = rows.buffer_info()
+        self.rows_at, self._row_room = at + _ROW_BYTES, words // ROW_WORDS - 1
+
+    @property
+    def rows(self) -> np.ndarray:
+        """A view of the rows as a matrix, which holds until the tape grows."""
+        return np.ndarray((self._row_room, ROW_WORDS), INT64, self._rows, _ROW_BYTES)
+
+    @property
+    def operand_list(self) -> np.ndarray:
+        """A view of all rows' operands, which holds until the tape grows."""
+        return np.ndarray(self._operand_room, INT64, self._operands)
 
     def copy_rows(self, other: "Tape") -> None:
         """Makes an empty tape like another one, but for its lookups and host calls, which have state."""
@@ -101,16 +120,17 @@ class Tape:
         if i == self._row_room or end > self._operand_room:
             with deferred:
                 self._grow(max(2 * i, self._row_room), max(2 * end, self._operand_room))
-        _pack_row(self._row_bytes, _ROW_BYTES * i, plan.address, at, start)
-        plan.pack_operands(self._operand_bytes, 8 * start, *operands)
-        self._operand_count = end
+        _pack_row(self._rows, _ROW_BYTES * (i + 1), plan.address, at, start)
+        if operands:
+            plan.pack_operands(self._operands, 8 * start, *operands)
+            self._operand_count = end
         self.buffers[i:] = (buffer,)  # Not `append`: Ctrl-C may have left a buffer here without its plan.
         self.plans.append(plan)
         return i
 
     def append_integer(self, plan: Plan, value: int) -> int:
-        array = np.array(value, np.int64)
-        return self.append(plan, (), array, address(array))
+        integer = np.array(value, INT64)
+        return self.append(plan, (), integer, address(integer))
 
     def extend(self, template: Template, words: np.ndarray, block: Block | None, separates: bool) -> bool:
         """Adds a template's rows, with their values in `block` if there is one.
@@ -141,7 +161,7 @@ class Tape:
 
     def attach(self, i: int, call: HostCall | Lookup) -> None:
         if isinstance(call, Lookup):
-            self.lookups[i], self.rows[i, COLUMN.lookup] = call, call.address
+            self.lookups[i], self._rows[_word(i, COLUMN.lookup)] = call, call.address
         else:
             self.hosts[i] = call
 
@@ -150,16 +170,16 @@ class Tape:
         self.lookups[i].load()
 
     def operands(self, i: int) -> list[int]:
-        start = self.rows[i, COLUMN.first_operand]
+        start = self._rows[_word(i, COLUMN.first_operand)]
         return self._operands[start : start + self.plans[i].count].tolist()
 
     def operands_between(self, first: int, last: int) -> int:
         """How many operands these two rows and those between them have."""
-        column = COLUMN.first_operand
-        return self.rows.item(last, column) - self.rows.item(first, column) + self.plans[last].count
+        rows, column = self._rows, COLUMN.first_operand
+        return rows[_word(last, column)] - rows[_word(first, column)] + self.plans[last].count
 
     def all_operands(self) -> list[tuple[int, ...]]:
-        listed = tuple(self._operands[: self._operand_count].tolist())
+        listed = tuple(self._operands[: self._operand_count])
         starts = self.rows[: len(self.plans), COLUMN.first_operand].tolist()
         return [listed[start : start + plan.count] for start, plan in zip(starts, self.plans, strict=True)]
 
@@ -175,21 +195,18 @@ class Tape:
     def trainable_at(self, i: int) -> Trainable | None:
         return self.lookups[i].trainable if i in self.lookups else self.params.get(i)
 
-    def set_leaf(self, i: int, array: np.ndarray) -> None:
-        """`array` is in C order, and nobody else may change it."""
-        if array.dtype == STRING:
-            strings = Strings(array)
-            self.rows[i, COLUMN.value], self.strings[i], self.buffers[i] = (
-                address(strings.words),
-                strings,
-                array,
-            )
+    def set_leaf(self, i: int, value: np.ndarray) -> None:
+        """`value` is in C order, and nobody else may change it."""
+        if value.dtype.hasobject:
+            strings = Strings(value)
+            at = address(strings.words)
+            self._rows[_word(i, COLUMN.value)], self.strings[i], self.buffers[i] = at, strings, value
         else:
-            self.place(i, array, address(array))
+            self.place(i, value, address(value))
 
     def place(self, i: int, buffer: Any, at: int) -> None:
         self.buffers[i] = buffer
-        self.rows[i, COLUMN.value] = at
+        self._rows[_word(i, COLUMN.value)] = at
 
     def spec(self, i: int) -> Spec:
         return self.plans[i].spec
@@ -199,20 +216,20 @@ class Tape:
         if i == ABSENT:
             return None
         buffer, spec = self.buffers[i], self.spec(i)
-        if self.plans[i].kind in (layout.CONSTANT, layout.VARIABLE) and type(buffer) is not Block:
+        if self.plans[i].kind in _LEAVES and type(buffer) is not Block:
             return buffer
         # An alias has no buffer, and neither has a Param that a compiled function pins.
         if buffer is None or type(buffer) is Block:
-            buffer = copy_from(int(self.rows[i, COLUMN.value]), spec.nbytes)
-        if spec.dtype == STRING:
+            buffer = copy_from(self._rows[_word(i, COLUMN.value)], spec.nbytes)
+        if spec.dtype.hasobject:
             return as_objects(np.ndarray(spec.size, np.int64, buffer), spec.shape)
         return np.ndarray(spec.shape, spec.dtype, np.asarray(buffer))
 
     def gradient(self, i: int) -> Any:
         """Row i's gradient from the last backward pass, not copied, or None."""
-        if i == ABSENT or self.rows.item(i, COLUMN.last_pass) != self._passes:
+        if i == ABSENT or self._rows[_word(i, COLUMN.last_pass)] != self._passes:
             return None
-        if not (at := self.rows.item(i, COLUMN.grad)):
+        if not (at := self._rows[_word(i, COLUMN.grad)]):
             return None
         spec = self.spec(i)
         return np.ndarray(spec.shape, spec.dtype, self._gradients, at - address(self._gradients))
@@ -255,7 +272,7 @@ class Tape:
                 is_trained = target is None or (target.requires_grad and (chosen is None or target in chosen))
             if is_trained:
                 wanted[self.plans[i].kind].append(i)
-                self.rows[i, COLUMN.grad] = backward.WANTED
+                self._rows[_word(i, COLUMN.grad)] = backward.WANTED
         variables, params, lookups = wanted.values()
         schedule, nbytes, lookups = self._lay_out(order := order[:reached], lookups)
         return BackwardPass(schedule, nbytes, order, variables, params, lookups)
@@ -264,7 +281,7 @@ class Tape:
         """The schedule, the room that its gradients need, and the lookups that will have one to deliver."""
         schedule, clear = np.empty((2 * len(reached), INSTRUCTION_WORDS), np.int64), executor.kernel("clear")
         steps, _, nbytes = backward.lay_out_natively.call(
-            self.rows_at, self._operands, reached, clear, address(schedule), *backward.NO_BATCHES
+            self.rows_at, self.operand_list, reached, clear, address(schedule), *backward.NO_BATCHES
         )
         return schedule[:steps], nbytes, lookups
 

@@ -117,13 +117,13 @@ class Optimizer:
         """
         for hook in before_step:
             hook(self._stepper().owners)
-        if self._seen_discard != cell.Cell.last_discard or self._wasted_steps:
+        if self._seen_discard != cell.last_discard or self._wasted_steps:
             self._check_not_wasted()
         self._step(1.0)
 
     def _check_not_wasted(self) -> None:
         """Discarding a gradient skips a batch. Discarding all of them is a loop that calls `zero_grad` too late."""
-        seen, self._seen_discard = self._seen_discard, cell.Cell.last_discard
+        seen, self._seen_discard = self._seen_discard, cell.last_discard
         cells = [entry._cell for entry in self._stepper().owners if entry.requires_grad]
         if any(each.has_gradient for each in cells):
             self._wasted_steps = 0
@@ -208,7 +208,7 @@ class Optimizer:
 
     def _start(self, steps: int) -> Stepper:
         self._counter = np.array([steps], np.int64)
-        self._seen_discard, self._wasted_steps = cell.Cell.last_discard, 0
+        self._seen_discard, self._wasted_steps = cell.last_discard, 0
         self._fixed: tuple[Any, Any] = (None, None)  # Settings without schedules, and what they came to.
         return self._replan()
 
