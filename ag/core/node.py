@@ -128,9 +128,11 @@ class TransientNode(Node):
     __slots__ = ()
 
     def __del__(self) -> None:
-        if self._id < len(self._tape.buffers):
-            self._tape.buffers[self._id] = None
-            self._tape.strings.pop(self._id, None)
+        tape = self._tape
+        if self._id < len(tape.buffers):
+            tape.buffers[self._id] = None
+            if tape.strings:
+                tape.strings.pop(self._id, None)
 
 
 Operand: TypeAlias = Node | Parameter | npt.ArrayLike

@@ -356,7 +356,7 @@ class Recorder(Computation):
         if node._id >= self._computed:  # All of it, since a layer updates its statistics after its result.
             self.compute(len(self.tape.plans))
         value = self.tape.value(node._id).view()
-        value.setflags(write=False)
+        value.setflags(False)  # That is `write`, which as a keyword would double the time.
         return value
 
     def convert(self, node: Node) -> np.ndarray:

@@ -120,7 +120,6 @@ class Plan:
         self.words = np.array(words, np.int64)
         self.address = address(self.words)
         self.native = NativePlan.at(self.address)
-        self.pack_operands = struct.Struct(f"{count}q").pack_into
 
     def set_argument(self, name: str, value: int) -> None:
         """Changes one of the kernels' int arguments."""

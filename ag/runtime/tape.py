@@ -115,16 +115,19 @@ class Tape:
 
     def append(self, plan: Plan, operands: Sequence[int], buffer: Any, at: int) -> int:
         """Adds a row whose value is at the address `at`, which `buffer` owns, and returns its number."""
-        i, start = len(self.plans), self._operand_count
-        end = start + plan.count
+        i, k = len(self.plans), self._operand_count
+        end = k + plan.count
         if i == self._row_room or end > self._operand_room:
             with deferred:
                 self._grow(max(2 * i, self._row_room), max(2 * end, self._operand_room))
-        _pack_row(self._rows, _ROW_BYTES * (i + 1), plan.address, at, start)
-        if operands:
-            plan.pack_operands(self._operands, 8 * start, *operands)
-            self._operand_count = end
-        self.buffers[i:] = (buffer,)  # Not `append`: Ctrl-C may have left a buffer here without its plan.
+        _pack_row(self._rows, _ROW_BYTES * (i + 1), plan.address, at, k)
+        for j in operands:
+            self._operands[k] = j
+            k += 1
+        self._operand_count = end
+        if len(self.buffers) > i:  # Ctrl-C may have left a buffer here without its plan.
+            del self.buffers[i:]
+        self.buffers.append(buffer)
         self.plans.append(plan)
         return i
 
