@@ -114,9 +114,14 @@ class Compiled(Generic[R]):
         if cache is None:
             cache = self._anomaly_cache if anomalies.blocks else self._cache
         arrays, call, entry = arguments, None, None
-        signature: Any = tuple([(x.shape, x.dtype) for x in arrays if type(x) is _ARRAY])
-        if len(signature) == len(arguments) and not names and not self._static:
-            entry = cache.entries.get(signature)
+        signature: Any = ()
+        if not names and not self._static:
+            for x in arguments:
+                if type(x) is not _ARRAY:
+                    break
+                signature += ((x.shape, x.dtype),)
+            else:
+                entry = cache.entries.get(signature)
         if entry is None:  # The arguments may have to be converted.
             arrays, call = take_apart(arguments, names, self._static)
             signature = tuple([(x.shape, x.dtype) if type(x) is _ARRAY else ((), type(x)) for x in arrays])

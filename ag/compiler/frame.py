@@ -99,7 +99,7 @@ class Frame(Tape):
         self.rows[list(code.own_plans), COLUMN.plan] = address(self._words) + 8 * starts
         for position, start in code.patches.plans.items():
             self._words[position] = address(self._words) + 8 * start
-        self._steps_at = address(code.schedule.steps)
+        self._steps_at, self._end = address(code.schedule.steps), code.schedule.giving_back
         self._row_words = self.rows.reshape(-1)
         for i, lookup in code.tape.lookups.items():
             self.attach(i, lookup.copy())
@@ -140,6 +140,9 @@ class Frame(Tape):
         self._inputs = views
         self._loss_gradient = loss and np.ndarray(loss[0], loss[1], memory, loss[2])
         self._views = [place and np.ndarray(place[0], place[1], memory, place[2]) for place in results]
+        self._has_outside_values = bool(code.external or self._fresh)  # Those that are not in the workspace.
+        # The structure 0 stands for one result that is in no container.
+        self._only_result = self._views[0] if code.structure == 0 and not self._has_outside_values else None
 
     # What Python reads of the rows
 
@@ -165,47 +168,55 @@ class Frame(Tape):
 
         Changes to shared state go into `deferred`, if given, and must be delivered before this thread's next call.
         """
-        code = self.code
-        steps, backward, _, delivery, end = code.schedule
         for k, buffer in self._inputs:
             buffer[...] = arguments[k]
-        for i, k in code.external.items():
+        if self._has_outside_values:
+            self._place_outside_values(arguments)
+        if self._key is not None:
+            self._key[...] = random_key()
+        if self._loss_gradient is not None:
+            self._loss_gradient.fill(1)
+        self.is_undelivered = False
+        if deferred or self.hosts:
+            self._run_before_delivery(deferred)
+        else:  # No signal can split one native call, so that may include the delivery.
+            try:
+                if self.timer or self.checks:
+                    self._run_part(0, self._end)
+                else:  # This is the start of `run`, whose call would show in the time of a small request.
+                    stopped = executor.run.call(self._steps_at, 0, self._end, self.rows_at, self.operands_at)
+                    if stopped != self._end << executor.STATUS_BITS:
+                        steps, backward, *_ = self.code.schedule
+                        self._run_part(self.step_in(steps, stopped, backward, _UNUSED), self._end)
+            except BaseException:
+                self._let_go()
+                raise
+        return self._results() if self._only_result is None else self._only_result.copy()
+
+    def _place_outside_values(self, arguments: Arguments) -> None:
+        for i, k in self.code.external.items():
             array = arguments[k]
             in_place = is_read_in_place(array) and array.flags.c_contiguous and array.flags.aligned
             self.set_leaf(i, array if in_place and not self.hosts else np.array(array, order="C"))
         for *_, i, nbytes in self._fresh:
             self.set_leaf(i, aligned_bytes(nbytes))
-        if self._key is not None:
-            self._key[...] = random_key()
-        if self._loss_gradient is not None:
-            self._loss_gradient.fill(1)
-        # No signal can split one native call, so that may include the delivery. If Python has to run between the
-        # parts, the delivery is left to a `Pending`.
-        at_once, self.is_undelivered = deferred is None and not self.hosts, False
-        pending = deferred or (_UNUSED if at_once else Pending())
+
+    def _run_before_delivery(self, deferred: Pending | None) -> None:
+        """If Python has to run between the parts, the delivery is left to a `Pending`."""
+        steps, backward, _, delivery, end = self.code.schedule
+        pending = deferred or Pending()
         try:
-            stop = end if at_once else delivery
-            if self.timer or self.checks:
-                self.run(steps, 0, stop, backward, pending)
-            else:  # This is the start of `run`, whose call would show in the time of a small request.
-                stopped = executor.run.call(self._steps_at, 0, stop, self.rows_at, self.operands_at)
-                if stopped != stop << executor.STATUS_BITS:
-                    self.run(steps, self.step_in(steps, stopped, backward, pending), stop, backward, pending)
+            self.run(steps, 0, delivery, backward, pending)
         except BaseException:
             self.saved.clear()
             self._let_go()
             raise
-        if not at_once:
-            self.saved.clear()
-            if end > delivery:
-                self.is_undelivered = True
-                pending.gradients.append(self._deliver)
-            if deferred is None and (pending.gradients or pending.effects):
-                pending.apply()
-        # The structure 0 stands for one result that is in no container.
-        if code.structure == 0 and self._views[0] is not None and not code.external:
-            return self._views[0].copy()
-        return self._results()
+        self.saved.clear()
+        if end > delivery:
+            self.is_undelivered = True
+            pending.gradients.append(self._deliver)
+        if deferred is None and (pending.gradients or pending.effects):
+            pending.apply()
 
     def _results(self) -> Any:
         code = self.code
