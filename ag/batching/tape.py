@@ -13,7 +13,7 @@ from ag.batching.batch import Batch
 from ag.native.memory import address, aligned_bytes
 from ag.runtime import backward, executor, layout
 from ag.runtime.backward import NONE
-from ag.runtime.layout import COLUMN, INSTRUCTION_WORDS
+from ag.runtime.layout import COLUMN
 from ag.runtime.plan import Plan
 from ag.runtime.span import Span
 from ag.runtime.tape import Block, Tape
@@ -165,14 +165,13 @@ class BatchTape(Tape):
             rows[:] = run.order[np.sort(run.places[rows - run.start])]
         return order[::-1].copy(), batches, batch_of
 
-    def _lay_out(self, reached: np.ndarray, lookups: list[int]) -> tuple[np.ndarray, int, list[int]]:
+    def _lay_out(
+        self, schedule: np.ndarray, reached: np.ndarray, lookups: list[int]
+    ) -> tuple[int, int, list[int]]:
         """Members that get no gradient are left out of their batch. Zeros would spread their NaNs, and train rows."""
         order, batches, batch_of = self._in_reverse(reached)
         count = len(self.plans)
-        schedule, found = (
-            np.empty((2 * len(order), INSTRUCTION_WORDS), np.int64),
-            np.empty(len(batches), backward.FoundBatch.dtype),
-        )
+        found = np.empty(len(batches), backward.FoundBatch.dtype)
         first_free, (next_free, members) = np.full(backward.SIZES, NONE), np.empty((2, count), np.int64)
         steps, listed, nbytes = backward.lay_out_natively.call(
             self.rows_at, self.operand_list, order, executor.kernel("clear"), address(schedule), batch_of, members,
@@ -191,4 +190,4 @@ class BatchTape(Tape):
             schedule[position] = batch.backward(self, self._stacked_gradients), batch.first
         batch_of[list(self._running)] = NONE  # A batch of lookups delivers through its first row.
         delivering = np.array(lookups, np.int64)
-        return schedule[:steps], nbytes, delivering[batch_of[delivering] == NONE].tolist()
+        return steps, nbytes, delivering[batch_of[delivering] == NONE].tolist()

@@ -137,7 +137,7 @@ def _schedule(tape: Tape, ir: IR, memory: MemoryPlan) -> Schedule:
         + _instructions(tape, memory.forward, True),
         for_each("borrow", memory.borrowers) + _instructions(tape, memory.backward, False),
         for_each("unpin", tape.params) + [(lookup.release_kernel(), i) for i, lookup in tape.lookups.items()],
-        tape.deliveries((i for i in tape.params if i in memory.gradients), trained),
+        list(tape.deliveries((i for i in tape.params if i in memory.gradients), trained)),
         for_each("give back", memory.borrowers),
     ]
     steps = np.concatenate([np.array(part, np.int64).reshape(-1, INSTRUCTION_WORDS) for part in parts])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ag.batching.tape import BatchTape
-from ag.native.memory import address, aligned_bytes
+from ag.native.memory import BYTE, address, aligned_bytes
 from ag.runtime import anomalies, executor, layout
 from ag.runtime.cell import Pin
 from ag.runtime.host import Pending
@@ -18,7 +18,6 @@ from ag.runtime.span import compute_in_order
 from ag.runtime.tape import BackwardPass, Tape, Timer
 from ag.runtime.template import Template
 
-BYTE = np.dtype(np.uint8)
 _FEWEST_ROWS = 16  # Fewer take less time one by one than it takes to make a schedule of them.
 
 
@@ -174,8 +173,6 @@ class Computation:
         tape.place_gradients(planned, aligned_bytes(planned.nbytes))
         tape.gradient(root)[...] = seed
         schedule = planned.schedule
-        if planned.params or planned.lookups:  # One native call delivers them all, whatever interrupts it.
-            schedule = np.concatenate([schedule, tape.deliveries(planned.params, planned.lookups)])
         tape.checks = bool(anomalies.blocks)
         lenders = [i for i in planned.params if tape.params[i]._cell.is_large and i != root]
         # A host call and a check look for gradients in the pass's own memory, and a timer expects only operators.

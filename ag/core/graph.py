@@ -162,16 +162,16 @@ class Graph:
                 steps are treated as constants; variables and Params get gradients whenever they were made.
             params: A module or Params. No other Param or table gets a gradient.
         """
-        self._recorder.check(node, "backward")
+        recorder = self._recorder
+        recorder.check(node, "backward")
         self._check_idle("backward")
-        if not self._recorder.keeps:
+        if not recorder.keeps:
             raise RuntimeError("backward: this graph was made with grad=False, and keeps nothing for it")
         seed = _output_grad(node, output_grad)
         if truncate is not None and operator.index(truncate) < 1:
             raise ValueError(f"backward: truncate must be at least 1, got {truncate}")
-        recorder = self._recorder
         first_step = 0 if truncate is None else max(recorder.step_of(node.id) + 1 - truncate, 0)
-        recorder.backward(node.id, seed, recorder.step_starts[first_step], chosen(params))
+        recorder.backward(node._id, seed, recorder.step_starts[first_step], chosen(params))
 
     def clear(self) -> None:
         """Drops all nodes and returns to time step 0. Random draws go on with new values."""

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from ag.core.conversions import CAST
 from ag.core.definition import ALIKE, ANY, FLOAT, INDEX, ITEMS, KEYS, MASK, NUMBER, TEXT, Kind
 from ag.core.node import Node
 from ag.core.parameter import NO_GRAPH, Parameter
@@ -30,12 +29,16 @@ def recorder_among(name: str, *inputs: Any) -> Recorder:
 
 def as_nodes(name: str, *inputs: Any) -> list[Node]:
     """Each input as a node of the same graph, for operators that are written with other operators."""
-    if len(inputs) == 1 and isinstance(x := inputs[0], Node):
-        x._recorder.check(x, name)
-        return [x]
+    recorder = None
+    for x in inputs:  # Most often they are that already.
+        if not isinstance(x, Node) or x._tape is not (recorder := recorder or x._recorder).tape:
+            break
+    else:
+        if recorder:
+            return list(inputs)
     recorder = recorder_among(name, *inputs)
     floats = next(
-        (x.dtype for x in inputs if isinstance(x, Node | Parameter) and x.dtype.kind == "f"), FLOAT32
+        (x.dtype for x in inputs if isinstance(x, (Node, Parameter)) and x.dtype.kind == "f"), FLOAT32
     )
     return [_as_node(name, recorder, x, floats) for x in inputs]
 
@@ -55,11 +58,13 @@ def _as_node(name: str, recorder: Recorder, x: Any, floats: np.dtype) -> Node:
 
 
 def holds_strings(x: Any) -> bool:
-    while isinstance(x, list | tuple) and x:
+    if isinstance(x, Node):
+        return x._spec.dtype.hasobject
+    while isinstance(x, (list, tuple)) and x:
         x = x[0]
     if isinstance(x, np.ndarray) and x.dtype == STRING:
         return x.size > 0 and isinstance(x.flat[0], str)
-    return isinstance(x, str) or (isinstance(x, Node | np.ndarray) and x.dtype.kind in "OUT")
+    return isinstance(x, str) or (isinstance(x, np.ndarray) and x.dtype.kind in "OUT")
 
 
 def coerce(
@@ -76,11 +81,11 @@ def coerce(
         if x is None:
             continue
         shared = kind is FLOAT or kind is NUMBER or kind is ANY
-        if shared and isinstance(x, int | float | np.number):
+        if shared and isinstance(x, (int, float, np.number)):
             found = "b" if isinstance(x, bool) else "i" if isinstance(x, int | np.integer) else "f"
         else:
             node = nodes[k] = _as_node(
-                name, recorder, x, _partner(inputs) if isinstance(x, list | tuple) else FLOAT32
+                name, recorder, x, _partner(inputs) if isinstance(x, (list, tuple)) else FLOAT32
             )
             dtype = node.dtype
             found = dtype.kind
@@ -115,7 +120,7 @@ def coerce(
         elif x.dtype != common and x.id in recorder.tape.numbers:
             nodes[k] = recorder.node(recorder.tape.numbers[x.id])
         elif x.dtype != common:
-            nodes[k] = recorder.record(CAST.plan(x._spec, dtype=common), [x])
+            nodes[k] = recorder.cast(x, common, name)
     return recorder, nodes
 
 

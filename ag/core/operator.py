@@ -2,20 +2,23 @@
 
 from typing import Any
 
-from ag.core.definition import ANY, FLOAT, NUMBER, Definition
+from ag.core.definition import ALIKE, ANY, FLOAT, NUMBER, Definition, Kind
 from ag.core.node import Node
 from ag.core.operands import coerce
 from ag.core.parameter import Parameter
 from ag.runtime.spec import Spec
 
 _NUMBERS = frozenset([float, int, bool])
+_CONVERTING = (
+    "converting"  # In `Definition.plans`, it marks the calls whose operands have to be converted first.
+)
 
 
 def apply(definition: Definition, /, *inputs: Any, **settings: Any) -> Node:
     """Records an operator in the graph of its inputs. Settings must be hashable."""
     # The usual case, in which nodes, Params and Python's numbers meet as they have before, needs no checks.
-    specs: list[Spec | type | None] = []
-    recorder, has_others = None, False
+    specs: list[Any] = []
+    recorder, has_params = None, False
     try:
         for x in inputs:
             if isinstance(x, Node):
@@ -23,22 +26,32 @@ def apply(definition: Definition, /, *inputs: Any, **settings: Any) -> Node:
                 specs.append(x._spec)
             elif x is None:
                 specs.append(None)
+            elif type(x) in _NUMBERS:
+                specs.append(type(x))
             else:
-                specs.append(type(x) if type(x) in _NUMBERS else x._plan.spec)
-                has_others = True
-        plan = definition.plans.get((*specs, *settings.values()) if settings else tuple(specs))
+                specs.append(x._plan.spec)
+                has_params = True
+        key = (*specs, *settings.values()) if settings else tuple(specs)
+        exact = definition.plans.get(key)
+        plan: Any = exact or definition.plans.get((_CONVERTING, key))
     except (AttributeError, TypeError):
         plan = None
     if plan is None or recorder is None:
         return _check_and_apply(definition, inputs, specs, settings)
-    if not has_others:
+    if exact and not has_params:
         return recorder.record(plan, inputs)
+    # The rows come in the order of `coerce`, since two recordings of one function must be equal.
     nodes = list(inputs)
-    for k, x in enumerate(inputs):
-        if type(x) in _NUMBERS:
-            nodes[k] = recorder.number(x, plan.specs[k].dtype)  # type: ignore[attr-defined]
-        elif isinstance(x, Parameter):
-            nodes[k] = recorder.operand(x)
+    if has_params:
+        for k, x in enumerate(inputs):
+            if isinstance(x, Parameter):
+                nodes[k] = recorder.operand(x)
+    if not exact:
+        for k, x in enumerate(nodes):
+            if type(x) in _NUMBERS:
+                nodes[k] = recorder.number(x, plan.specs[k].dtype)
+            elif specs[k] is not plan.specs[k] and x.dtype != plan.specs[k].dtype:
+                nodes[k] = recorder.cast(x, plan.specs[k].dtype, plan.name)
     return recorder.record(plan, nodes)
 
 
@@ -48,7 +61,7 @@ def _check_and_apply(
     """`given` has each input's spec, or a number's type, up to the first input that has neither."""
     label = settings.get("label", definition.name)
     for name, setting in settings.items():
-        if isinstance(setting, Node | Parameter):
+        if isinstance(setting, (Node, Parameter)):
             raise TypeError(
                 f"{label}: {name} is a plain setting, which cannot learn or be a node. Pass {name}.item()"
             )
@@ -56,13 +69,16 @@ def _check_and_apply(
     recorder, nodes = coerce(label, inputs, kinds)
     specs = [None if x is None else x._spec for x in nodes]
     plan = definition.plan(*specs, **settings)
-    # If only numbers were converted, the next such call can convert them by itself.
-    if len(given) == len(specs) and all(
-        before is after or (type(before) is type and kind in (FLOAT, NUMBER, ANY))
-        for before, after, (_, kind) in zip(given, specs, kinds, strict=True)
-    ):
-        definition.plans[(*given, *settings.values())] = plan
+    if len(given) == len(specs) and given != specs and all(map(_converts_by_type, given, specs, kinds)):
+        definition.plans[_CONVERTING, (*given, *settings.values())] = plan
     return recorder.record(plan, nodes)
+
+
+def _converts_by_type(before: Any, after: Spec | None, operand: tuple[str, Kind]) -> bool:
+    """Whether the next such call can convert this operand by itself. For a node of floats, see `Tape.numbers`."""
+    if before is after:
+        return True
+    return operand[1] in (FLOAT, NUMBER, ANY, ALIKE) and (before in _NUMBERS or before.dtype.kind in "bi")
 
 
 class Operator(Definition):

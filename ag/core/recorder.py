@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 import numpy as np
 
 from ag.core import callers, cuts, dependencies, dot
-from ag.core.computation import BYTE, Computation
-from ag.core.conversions import CLONE
+from ag.core.computation import Computation
+from ag.core.conversions import CAST, CLONE
 from ag.core.node import Node, TransientNode
 from ag.core.parameter import Parameter
 from ag.core.seeds import check_seed, stream_key
 from ag.kernels import formats
 from ag.native import reads
-from ag.native.memory import address
+from ag.native.memory import BYTE, address
 from ag.runtime import anomalies, layout
 from ag.runtime.arrays import as_array
 from ag.runtime.cell import Pin
@@ -83,10 +83,10 @@ class Recorder(Computation):
         self._rounds = precision == "bfloat16" and formats.BFLOAT16 is not None
         self._node_type = Node if keeps else TransientNode
         self._clears = 0
-        super().__init__(keeps, lazy, batch)
+        Computation.__init__(self, keeps, lazy, batch)
 
     def _start(self) -> None:
-        super()._start()
+        Computation._start(self)
         self.key_row: int | None = None  # The constant that random draws start from.
         self.nested = reads.state.listener is not None  # Whether a function that is being compiled uses it.
         self._wrapped: dict[Parameter, tuple[int, weakref.ref[Node]]] = {}
@@ -125,7 +125,7 @@ class Recorder(Computation):
                 x = self.record(CLONE.plan(x._spec), [x])
             operands.append(x._id)
         if not self.keeps and plan.spec.dtype.hasobject:  # It points into text that its operands' nodes own.
-            tape.strings[len(tape.plans)] = [tape.strings.get(j) for j in operands]
+            tape.strings[len(tape.plans)] = list(map(tape.strings.get, operands))
         if self._immediate and plan.forward and call is None and not anomalies.blocks:
             buffer = np.empty(plan.room, BYTE)
             i = tape.append(plan, operands, buffer, 0)
@@ -213,6 +213,12 @@ class Recorder(Computation):
         for k, i in enumerate(rows[:count].tolist()):
             if last[i] > k and (x := self.node(i)).dtype.kind == "f":
                 rows[k] = self.record(CLONE.plan(x._spec), [x])._id
+
+    def cast(self, x: Node, dtype: np.dtype, name: str) -> Node:
+        """Converts an operand of the operator `name`."""
+        if x._tape is not self.tape:
+            self.check(x, name)
+        return self.record(CAST.plan(x._spec, dtype=dtype), [x])
 
     def _attach(self, i: int, call: HostCall | Lookup) -> None:
         self.tape.attach(i, call)

@@ -192,7 +192,7 @@ def index(x: Operand, key: Any) -> Node:
             items.append((_bound(item.start), _bound(item.stop), _bound(item.step)))
         elif item is None or item is ...:
             items.append(item)
-        elif isinstance(item, int | np.integer) and not isinstance(item, bool):
+        elif isinstance(item, (int, np.integer)) and not isinstance(item, bool):
             items.append(integer(item))
         else:
             arrays.append(array := _index_array(item))

@@ -19,8 +19,10 @@ Sizes = int | Sequence[int]
 
 def integers(name: str, values: Sizes) -> tuple[int, ...]:
     """One integer or several, as a tuple."""
+    if type(values) is int:
+        return (values,)
     try:
-        return tuple(map(integer, values if isinstance(values, Sequence) else [values]))
+        return tuple(map(integer, values if isinstance(values, (tuple, list, Sequence)) else [values]))
     except TypeError:
         raise TypeError(f"{name}: expected integers, got {values!r}") from None
 

@@ -10,8 +10,10 @@ Sizes = int | Sequence[int]
 
 def per_axis(name: str, value: Sizes, axes: int, least: int = 1) -> tuple[int, ...]:
     """A setting as one checked integer for each axis. `name` starts the message of an error."""
+    if type(value) is int and least <= value < 2**31:
+        return (value,) * axes
     try:
-        sizes = tuple(map(operator.index, value if isinstance(value, Sequence) else [value]))
+        sizes = tuple(map(operator.index, value if isinstance(value, (tuple, Sequence)) else [value]))
     except TypeError:
         raise TypeError(f"{name} must be an integer, or one for each axis; got {value!r}") from None
     if len(sizes) not in (1, axes):

@@ -36,16 +36,18 @@ class Spec:
 
     def axis(self, dim: int, extra: int = 0) -> int:
         """`dim`, checked and counted from the front. `extra` allows for axes that are being added."""
-        ndim = max(self.ndim + extra, 1)  # As in PyTorch, a 0-d value takes 0 and -1.
-        if not -ndim <= operator.index(dim) < ndim:
+        ndim = self.ndim + extra or 1  # As in PyTorch, a 0-d value takes 0 and -1.
+        if not -ndim <= (axis := operator.index(dim)) < ndim:
             raise IndexError(f"dim {dim} is out of range for shape {self.shape}")
-        return operator.index(dim) % ndim
+        return axis % ndim
 
     def axes(self, dims: Dims) -> tuple[int, ...]:
         """Several dims, checked and sorted. None stands for all."""
         if dims is None:
             return tuple(range(self.ndim))
-        axes = sorted(map(self.axis, dims if isinstance(dims, Sequence) else [dims]))
+        if type(dims) is int and self.ndim:
+            return (self.axis(dims),)
+        axes = sorted(map(self.axis, dims if isinstance(dims, (tuple, Sequence)) else [dims]))
         if len(set(axes)) < len(axes):
             raise ValueError(f"dims {dims} name an axis twice")
         return tuple(axes) if self.ndim else ()

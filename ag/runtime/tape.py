@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +37,9 @@ def _word(i: int, column: int) -> int:
 
 
 class BackwardPass(NamedTuple):
-    schedule: np.ndarray
+    schedule: (
+        np.ndarray
+    )  # It ends with the deliveries, so one native call makes them all, whatever interrupts it.
     nbytes: int  # The room that the gradients need.
     order: np.ndarray  # The rows that it reaches.
     variables: list[int]
@@ -230,9 +232,8 @@ class Tape:
 
     def gradient(self, i: int) -> Any:
         """Row i's gradient from the last backward pass, not copied, or None."""
-        if i == ABSENT or self._rows[_word(i, COLUMN.last_pass)] != self._passes:
-            return None
-        if not (at := self._rows[_word(i, COLUMN.grad)]):
+        at = self._rows[_word(i, COLUMN.grad)]
+        if i == ABSENT or not at or self._rows[_word(i, COLUMN.last_pass)] != self._passes:
             return None
         spec = self.spec(i)
         return np.ndarray(spec.shape, spec.dtype, self._gradients, at - address(self._gradients))
@@ -261,7 +262,7 @@ class Tape:
     def plan_backward(self, root: int, floor: int, chosen: frozenset[Trainable] | None) -> BackwardPass:
         """The backward pass from `root` through the rows from `floor` on. `place_gradients` completes it."""
         self._passes += 1
-        most = root + 1 - floor + self.operands_between(floor, root)
+        most = root + 1 - floor + (self.operands_between(floor, root) if floor else 0)  # See `reach`.
         order, ends = np.empty(most, INT64), np.empty(most, INT64)
         reached, kept = backward.reach.call(
             self.rows_at, self.operands_at, root, floor, self._passes, order, ends
@@ -277,16 +278,23 @@ class Tape:
                 wanted[self.plans[i].kind].append(i)
                 self._rows[_word(i, COLUMN.grad)] = backward.WANTED
         variables, params, lookups = wanted.values()
-        schedule, nbytes, lookups = self._lay_out(order := order[:reached], lookups)
-        return BackwardPass(schedule, nbytes, order, variables, params, lookups)
+        # A row's gradient may be cleared, passed back and delivered.
+        schedule = np.empty((3 * reached, INSTRUCTION_WORDS), INT64)
+        steps, nbytes, lookups = self._lay_out(schedule, order := order[:reached], lookups)
+        for kernel, i in self.deliveries(params, lookups):
+            schedule[steps, COLUMN.kernel], schedule[steps, COLUMN.row] = kernel, i
+            steps += 1
+        return BackwardPass(schedule[:steps], nbytes, order, variables, params, lookups)
 
-    def _lay_out(self, reached: np.ndarray, lookups: list[int]) -> tuple[np.ndarray, int, list[int]]:
-        """The schedule, the room that its gradients need, and the lookups that will have one to deliver."""
-        schedule, clear = np.empty((2 * len(reached), INSTRUCTION_WORDS), np.int64), executor.kernel("clear")
+    def _lay_out(
+        self, schedule: np.ndarray, reached: np.ndarray, lookups: list[int]
+    ) -> tuple[int, int, list[int]]:
+        """Fills the schedule. Gives its length, the room for its gradients, and the lookups that will have one."""
+        clear = executor.kernel("clear")
         steps, _, nbytes = backward.lay_out_natively.call(
             self.rows_at, self.operand_list, reached, clear, address(schedule), *backward.NO_BATCHES
         )
-        return schedule[:steps], nbytes, lookups
+        return steps, nbytes, lookups
 
     def keeps_gradient(self, i: int) -> bool:
         """Whether row i's gradient can still be read after the backward pass."""
@@ -296,11 +304,12 @@ class Tape:
         self._gradients = memory
         backward.relocate.call(self.rows_at, planned.order, address(memory))
 
-    def deliveries(self, params: Iterable[int], lookups: Iterable[int]) -> np.ndarray:
-        """The schedule that adds the gradients of these rows to their Params and tables."""
-        steps = [(self.lookups[i].delivery_kernel(), i) for i in lookups]
-        steps += [(executor.kernel("deliver", self.plans[i].spec.dtype), i) for i in params]
-        return np.array(steps, np.int64).reshape(-1, INSTRUCTION_WORDS)
+    def deliveries(self, params: Iterable[int], lookups: Iterable[int]) -> Iterator[tuple[int, int]]:
+        """The instructions that add the gradients of these rows to their Params and tables."""
+        for i in lookups:
+            yield self.lookups[i].delivery_kernel(), i
+        for i in params:
+            yield executor.kernel("deliver", self.plans[i].spec.dtype), i
 
     def run(self, schedule: np.ndarray, start: int, stop: int, turn: int, pending: Pending) -> None:
         """Runs part of a schedule. Instructions before position `turn` go forwards, the others backwards."""

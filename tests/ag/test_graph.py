@@ -467,3 +467,17 @@ def test_a_number_is_converted_alike_at_every_call(grad):
     for given, number, result in cases * 3:
         found = (g.constant(np.ones(3, given)) * number).value
         assert found.dtype == result and found.tobytes() == np.full(3, number, result).tobytes()
+
+
+def test_every_call_converts_integers_and_masks_in_the_same_rows():
+    weight, labels, recorded = nn.Param(np.ones((13, 11), np.float32)), np.arange(11), []
+    for _ in range(3):
+        g = ag.Graph()
+        x = g.constant(labels)
+        y, z = ag.linear(x, weight), ag.where(x > 4, 0.5, x)
+        assert_array_equal(y.value, np.full(13, 55, np.float32), strict=True)
+        assert_array_equal(z.value, np.where(labels > 4, 0.5, labels).astype(np.float32), strict=True)
+        recorded.append([node.operator for node in g.nodes()])
+    assert recorded[0] == recorded[1] == recorded[2]
+    with pytest.raises(ValueError, match=r"where: node \d+ belongs to another graph"):
+        ag.where(x > 4, 0.5, ag.Graph().constant(labels))

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -177,3 +178,22 @@ def test_the_rules_for_stored_names(tmp_path):
         param.apply_delta([1])
     with storage.Store(tmp_path) as store, pytest.raises(ValueError, match=r"float32\[2\].*float32\[1\]"):
         nn.Param([1.0, 2.0], name="w", store=store)
+
+
+def test_zero_grad_waits_for_an_update_in_another_thread_and_works_within_one():
+    param = nn.Param([1.0])
+    other = threading.Thread(target=param.zero_grad)
+
+    def meanwhile(value):
+        other.start()
+        other.join(0.05)
+        assert param.has_grad
+        param.zero_grad()
+        assert not param.has_grad
+        param.accumulate_grad([1.0])
+        return value
+
+    param.accumulate_grad([1.0])
+    param.update(meanwhile)
+    other.join()
+    assert not param.has_grad

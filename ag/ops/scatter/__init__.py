@@ -105,7 +105,7 @@ def neutral(reduce: str, dtype: np.dtype) -> float:
 def index_add(x: Operand, dim: int, index: Operand, source: Operand, *, alpha: float = 1) -> Node:
     """Adds `alpha` times slice i of `source` to slice `index[i]` of `x`, along `dim`. Repeated indices add up."""
     x, index, source = as_nodes("index_add", x, index, source)
-    scaled = source if isinstance(alpha, int | float) and alpha == 1 else source * alpha
+    scaled = source if isinstance(alpha, (int, float)) and alpha == 1 else source * alpha
     return COMBINE(x, index, scaled, axis=axis_of("index_add", x, dim), reduce="sum", label="index_add")
 
 
