@@ -8,8 +8,11 @@ import numpy as np
 
 from ag.kernels.summation import SHORT
 from ag.native.structs import Array, Struct, Values
+from ag.runtime.plan import Inlined
 from ag.runtime.spec import Shape
-from ag.symbolic.numbers import surely_equal
+from ag.symbolic.numbers import surely_at_least, surely_equal
+
+_NARROW, _MANY_ROWS = 8, 1024
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -37,6 +40,16 @@ def strides_within(shape: Shape, whole: Shape) -> list[int]:
 def is_repeated(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether a walk with these strides can meet an element so often that the sum of its gradient needs `carry`."""
     return math.prod(n for n, stride in zip(shape, strides, strict=True) if stride == 0) > SHORT
+
+
+def inlined_if_narrow(rows: int, n: int) -> int:
+    """The length of a row, as a kernel's argument. It is `Inlined` for very many very short rows.
+
+    Their loop is then unrolled, and the one over the rows is vectorised.
+    """
+    # In this order, most symbolic sizes need one guard, which nearly always holds.
+    is_narrow = not surely_at_least(n, _NARROW + 1) and rows >= _MANY_ROWS * n and 1 < n <= _NARROW
+    return Inlined(int(n)) if is_narrow else n
 
 
 class OuterAxes(Struct):

@@ -65,7 +65,7 @@ class Definition:
     gradient. Kernels are plain functions, compiled as `ag.native.jit.specialize` describes.
 
     A `backward` that also asks for `unset_x` saves the clearing of `d_x`. Where that is true, `d_x` holds
-    garbage, and the kernel must overwrite all of it.
+    garbage, and the kernel must overwrite all of it. `unset_inputs` has a bit for each operand before `LAST_BIT`.
 
     `reads` says for each gradient which operands it is computed from, if not from all that `backward` asks for. A
     compiled function then frees the others sooner.
@@ -177,7 +177,9 @@ class KernelPlan(Plan):
         )
 
         self._dtypes = tuple([given and given.dtype for given in (result.spec, *specs)])
-        self.sets = self.native.sets = sum(1 << k for k, x in enumerate(names) if f"unset_{x}" in wanted)
+        self.sets = self.native.sets = sum(
+            1 << k for k, x in enumerate(names[: layout.LAST_BIT]) if f"unset_{x}" in wanted
+        )
         self.in_strips = "strip" in _parameters(self._forward)
         self._names, self._asked = names, frozenset(wanted)
         self._reads: dict[int, tuple[int, bool]] = {}
@@ -278,7 +280,7 @@ def _bind(
             ArgumentSource("inputs", 0, seen) if name == "inputs" else ArgumentSource("value", k, seen)
         )
         sources[f"d_{name}"] = ArgumentSource("grad", k, seen)
-        sources[f"unset_{name}"] = ArgumentSource("unset", k)
+        sources[f"unset_{name}"] = ArgumentSource("unset", -1 if name == "inputs" else k)
         sources.setdefault(f"{name}_nbytes", ArgumentSource("nbytes", k))
         sources[f"{name}_is_param"] = ArgumentSource("is_param", k)
     return bind(kernel, tuple(sources[name] for name in _parameters(kernel)), real)

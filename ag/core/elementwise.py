@@ -6,20 +6,21 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from operator import mul, neg, truediv
+from textwrap import indent
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ag.core.broadcast import broadcast_shapes, is_repeated, locate, strides_within, walk
+from ag.core.broadcast import broadcast_shapes, inlined_if_narrow, is_repeated, locate, strides_within, walk
 from ag.core.definition import FLOAT, MASK, Kind
 from ag.core.node import Node
 from ag.core.operator import Operator
 from ag.core.terms import ZERO, Term, Untraceable, as_function, derivative, term, trace, variables
 from ag.core.vjp import Rule, no_rule
-from ag.kernels.summation import carry, finish
+from ag.kernels.summation import carry, finish, set_aside
 from ag.native.jit.intrinsics import plus
 from ag.native.jit.specialize import real
-from ag.runtime.plan import Kernel, Result
+from ag.runtime.plan import Inlined, Kernel, Result
 from ag.runtime.spec import Spec
 
 Scalar = Callable[..., Any]
@@ -35,7 +36,7 @@ class Elementwise(Operator):
     are floats unless `kind` or a keyword says otherwise. The result has their common type, or `dtype`.
 
     A `shortcut` is a condition, and a faster function that gives the same bits where that holds. It serves each run of
-    elements that all meet the condition.
+    elements that all meet the condition. Faster `gradients` may follow.
 
     `ag.grad` traces the gradient functions, and differentiates them symbolically: see `ag.core.terms`.
     """
@@ -48,7 +49,7 @@ class Elementwise(Operator):
         kind: Kind = FLOAT,
         dtype: Any = None,
         registered: bool = True,
-        shortcut: tuple[Scalar, Scalar] | None = None,
+        shortcut: tuple[Scalar, ...] = (),
         **kinds: Kind,
     ) -> None:
         names = function.__code__.co_varnames[: function.__code__.co_argcount]
@@ -65,7 +66,9 @@ class Elementwise(Operator):
                 _Access(operand, bool(step), x.size == math.prod(shape))
                 for operand, step, x in zip(names, steps, specs, strict=True)
             )
-            kernels = _kernels(name, function, shortcut, gradients, accesses, rows == 1)
+            n = inlined_if_narrow(rows, n) if outer.axis_count == 1 else n
+            narrow = tuple(x.size > 1 for x in specs) if type(n) is Inlined else ()
+            kernels = _kernels(name, function, shortcut, gradients, accesses, rows == 1, narrow)
             sizes: dict[str, Any] = {"rows_": rows, "n_": n, "outer_": outer, "repeated_": repeated}
             return Result(shape, dtype or specs[shared].dtype, kernels=kernels, **sizes)
 
@@ -162,14 +165,17 @@ class _Access(NamedTuple):
 def _kernels(
     name: str,
     function: Scalar,
-    shortcut: tuple[Scalar, Scalar] | None,
+    shortcut: tuple[Scalar, ...],
     gradients: tuple[Scalar | None, ...],
     operands: tuple[_Access, ...],
     flat: bool,
+    narrow: tuple[bool, ...],
 ) -> tuple[Kernel, Kernel | None]:
     """Writes the loops for one pattern of broadcasting, so that the compiler can vectorise the inner one.
 
-    With `flat` there is one run. For `x * y` with a y that is fixed in each run:
+    With `flat` there is one run. With `narrow`, which says for each operand whether it has several elements, the runs
+    are the short rows of a matrix, and whole ones get a loop of their own. For `x * y` with a y that is fixed in each
+    run, and neither of those:
 
         at_, stop_ = strip; row_ = at_ // n_
         while at_ < stop_:
@@ -184,56 +190,76 @@ def _kernels(
     # A fixed operand is read before the loop. Read within a branch, it would keep the loop from being vectorised.
     fixed = [x.name for x in operands if not x.is_whole and not x.moves]
     elements = ", ".join(f"fixed_{x}" if x in fixed else f"{x}[{place}]" for x, place in places.items())
-    starts = "".join(
-        f"; at_{x.name} = {0 if flat else f'locate_(outer_, {k}, row_)'}{' + skip_' * x.moves}"
-        for k, x in enumerate(operands)
-        if not x.is_whole
-    )
+    # Of a narrow matrix, these have an element for each row. The others that are broadcast serve every row.
+    by_row = [x.name for x, several in zip(operands, narrow, strict=False) if several and not x.moves]
+    starts = ""
+    for k, (x, moves, is_whole) in enumerate(operands):
+        start = "row_" if x in by_row else "0" if flat or narrow else f"locate_(outer_, {k}, row_)"
+        starts += "" if is_whole else f"; at_{x} = {start}{' + skip_' * moves}"
     each = "for i_ in range(count_):"
 
-    def over(bounds: str, body: str) -> str:
+    def over(bounds: str, body: str, after_block: str = "") -> str:
         body = "".join(f"    fixed_{x} = {x}[at_{x}]\n" for x in fixed) + body
         if flat:
             return f"  at_, stop_ = {bounds}; count_ = stop_ - at_{starts}\n  if count_:\n{body}"
+        if narrow:
+            body = (
+                "    if count_ == n_:\n      for row_ in range(row_, min(stop_ // n_, row_ + 256)):\n"
+                f"        at_ = row_ * n_; skip_ = 0; count_ = n_{starts}\n{indent(body, '    ')}{after_block}"
+                f"    else:\n{indent(body, '  ')}"
+            )
         return (
             f"  at_, stop_ = {bounds}; row_ = at_ // max(n_, 1)\n  while at_ < stop_:\n"
             f"    skip_ = at_ - row_ * n_; count_ = min(n_ - skip_, stop_ - at_){starts}\n"
             f"{body}    at_ += count_; row_ += 1\n"
         )
 
-    scope = {"__name__": __name__, "function_": function, **_HELPERS}
-    source = f"def forward({names}, out, strip, n_, outer_):\n"
-    loop = f"    {each} out[at_ + i_] = function_({elements})\n"
-    if shortcut:
-        scope["holds_"], scope["shortcut_"] = shortcut
-        test = f"    all_ = True\n    {each} all_ &= holds_({elements})\n"
-        loop = f"{test}    if all_:\n      {each} out[at_ + i_] = shortcut_({elements})\n    else:\n  {loop}"
-    source += over("strip", loop)
+    scope = {"__name__": __name__, **_HELPERS}
 
-    whole = broadcast = parameters = wanted = ""
+    def loop(statement: str, name: str, usual: Scalar, faster: tuple[Scalar, ...]) -> str:
+        """Over a run. The `statement` calls `{}`, which is the `faster` function if there is one and it may serve."""
+        scope[name], plain = usual, f"    {each} {statement.format(name)}\n"
+        if not faster:
+            return plain
+        scope["holds_"], scope[f"fast_{name}"] = shortcut[0], faster[0]
+        return (
+            f"    all_ = True\n    {each} all_ &= holds_({elements})\n"
+            f"    if all_:\n      {each} {statement.format(f'fast_{name}')}\n    else:\n  {plain}"
+        )
+
+    source = f"def forward({names}, out, strip, n_, outer_):\n"
+    source += over("strip", loop(f"out[at_ + i_] = {{}}({elements})", "function_", function, shortcut[1:]))
+
+    whole = broadcast = after_block = parameters = wanted = ""
     for k, ((x, moves, is_whole), gradient) in enumerate(zip(operands, gradients, strict=False)):
         if gradient is None:
             continue
-        scope[f"gradient_{x}"] = gradient
-        share, target = f"gradient_{x}(d_out[at_ + i_], out[at_ + i_], {elements})", f"d_{x}[{places[x]}]"
+        share, target = f"{{}}(d_out[at_ + i_], out[at_ + i_], {elements})", f"d_{x}[{places[x]}]"
         parameters += f"d_{x}, " + f"unset_{x}, " * is_whole
         if is_whole:
-            whole += f"    if d_{x}:\n      {each} share_ = real_({share}); "
-            whole += f"{target} = share_ if unset_{x} else {target} + share_\n"
+            statement = f"share_ = real_({share}); {target} = share_ if unset_{x} else {target} + share_"
+            whole += f"    if d_{x}:\n" + indent(
+                loop(statement, f"gradient_{x}", gradient, shortcut[2 + k :]), "  "
+            )
             continue
+        scope[f"gradient_{x}"], share = gradient, share.format(f"gradient_{x}")
         wanted += f" | bool(d_{x})"
         if moves:
             broadcast += f"    if d_{x}:\n      {each} {target} += real_({share})\n"
         else:
             broadcast += f"    if d_{x}:\n      sum_ = double_(0)\n"
             broadcast += f"      {each} sum_ = plus_(sum_, double_({share}))\n      {target} += sum_\n"
-        if not flat:
+        if narrow and x not in by_row:
+            after_block += f"      if d_{x}: totals_ = set_aside_(totals_, d_{x}, {'n_' if moves else 1})\n"
+        elif not (flat or narrow):
             broadcast += f"      if repeated_ & {1 << k}:\n"
             broadcast += f"        totals_ = carry_(totals_, row_, d_{x} + at_{x}, {'n_' if moves else 1})\n"
     source += f"def backward({names}, {parameters}out, d_out, strip, rows_, n_, outer_, repeated_):\n  totals_ = 0\n"
     source += over("strip", whole) if whole else ""
     if broadcast:  # These are sums, which the first strip makes for all.
-        source += f"  if strip[0] or not (False{wanted}): return\n{over('0, rows_ * n_', broadcast)}"
+        source += (
+            f"  if strip[0] or not (False{wanted}): return\n{over('0, rows_ * n_', broadcast, after_block)}"
+        )
         source += "" if flat else "  finish_(totals_)\n"
     exec(compile(source, f"<kernels of {name}>", "exec"), scope)
     return scope["forward"], scope["backward"] if parameters else None
@@ -243,6 +269,7 @@ _HELPERS = {
     "locate_": locate,
     "plus_": plus,
     "carry_": carry,
+    "set_aside_": set_aside,
     "finish_": finish,
     "double_": np.float64,
     "real_": real,

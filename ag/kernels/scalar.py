@@ -65,31 +65,27 @@ def exp(x: float) -> float:
 
 
 def expm1(x: float) -> float:
-    if not SINGLE:
-        return math.expm1(x)
     near, far = _expm1_near_zero(x), exp(x) - 1.0
-    return near if abs(x) < 0.3465 else far
+    return math.copysign(near if abs(x) < 0.3465 else far, x)
+
+
+_LEAST_NORMAL = _by_type(2.0**-126, 2.0**-1022)
+_LOG_TERMS = _by_type((0.666667765, 0.39977527, 0.298721536), tuple(2 / k for k in range(3, 23, 2)))
 
 
 def log(x: float) -> float:
-    if not SINGLE:
-        return math.log(x)
-    denormal = x < 1.17549435e-38
-    m, n = split_exponent(x * (8388608.0 if denormal else 1.0))
-    n -= 23.0 if denormal else 0.0
+    denormal = x < _LEAST_NORMAL
+    m, n = split_exponent(x * (2.0**52 if denormal else 1.0))
+    n -= 52.0 if denormal else 0.0
     s = (m - 1.0) / (m + 1.0)
     z = s * s
-    result = n * _LN2_HIGH + (
-        2.0 * s + (s * z * (0.666667765 + z * (0.39977527 + z * 0.298721536)) + n * _LN2_LOW)
-    )
+    result = n * _LN2_HIGH + (2.0 * s + (s * z * polynomial(z, _LOG_TERMS) + n * _LN2_LOW))
     result = result if x < inf else x
     result = -inf if x == 0.0 else result
     return nan if x < 0.0 else result
 
 
 def log1p(x: float) -> float:
-    if not SINGLE:
-        return math.log1p(x)
     u = 1.0 + x
     result = log(u) * (x / (u - 1.0))  # The ratio undoes the rounding of u.
     return x if (u == 1.0) | (u == inf) else result
@@ -179,27 +175,62 @@ def _sin_near_zero(r: float) -> float:
     )
 
 
-def sin(x: float) -> float:
-    if not SINGLE:
-        return math.sin(x)
-    result = _sin_near_zero(_angle(x, 0.0))
+_SIN_TERMS = tuple(np.float64((-1) ** k / math.factorial(2 * k + 1)) for k in range(1, 9))
+_COS_TERMS = tuple(np.float64((-1) ** k / math.factorial(2 * k)) for k in range(1, 9))
+
+
+@float64_literals
+def _float64_sine(x: Any, quarter_turns: float) -> float:
+    """`sin(x + quarter_turns * pi / 2)` for a modest angle. It takes off multiples of pi / 2, in three parts."""
+    k = np.rint(x * (2.0 / math.pi))
+    r = fused_multiply_add(k, -math.pi / 2.0, np.float64(x))
+    r = fused_multiply_add(k, 1.4973849048591698e-33, fused_multiply_add(k, -6.123233995736766e-17, r))
+    z, quadrant = r * r, k + quarter_turns - 4.0 * np.floor(0.25 * (k + quarter_turns))
+    sine, cosine = r + r * z * polynomial(z, _SIN_TERMS), 1.0 + z * polynomial(z, _COS_TERMS)
+    result = cosine if abs(quadrant - 2.0) == 1.0 else sine
+    return real(-result if quadrant >= 2.0 else result)
+
+
+def is_modest_angle(x: float) -> bool:
+    """Whether `modest_sin` and `modest_cos` can take it. They take any float32."""
+    return SINGLE | (abs(x) < 2.0**30)
+
+
+def modest_sin(x: float) -> float:
+    result = _sin_near_zero(_angle(x, 0.0)) if SINGLE else _float64_sine(x, 0.0)
     return x if x == 0.0 else result
 
 
+def modest_cos(x: float) -> float:
+    return _sin_near_zero(_angle(x, 0.5)) if SINGLE else _float64_sine(x, 1.0)
+
+
+def sin(x: float) -> float:
+    return modest_sin(x) if is_modest_angle(x) else math.sin(x)
+
+
 def cos(x: float) -> float:
-    if not SINGLE:
-        return math.cos(x)
-    return _sin_near_zero(_angle(x, 0.5))
+    return modest_cos(x) if is_modest_angle(x) else math.cos(x)
 
 
 def tan(x: float) -> float:
     return sin(x) / cos(x) if SINGLE else math.tan(x)
 
 
+_SMALL_QUOTIENT = _by_type(2.0**21, 2.0**50)
+
+
 def has_small_quotient(x: Any, y: Any) -> bool:
-    """Whether they are floats that `small_remainder` can take."""
-    is_float = type(x)(0.5) != 0
-    return is_float & (abs(x) < 4194304.0 * abs(y)) & (abs(y) < inf)
+    """Whether `small_quotient` and `small_remainder` can take them. Integers must be exact as floats."""
+    a, b, is_float = abs(real(x)), abs(real(y)), type(x)(0.5) != 0
+    return (a < _SMALL_QUOTIENT * b) & (b < inf) & (is_float | (max(a, b) < 2.0**53))
+
+
+def small_quotient(x: Any, y: Any) -> float:
+    """`x // y`, bit for bit."""
+    a, b = real(x), real(y)
+    whole = np.floor(a / b)
+    return whole - 1.0 if fused_multiply_add(-whole, b, a) * math.copysign(1.0, b) < 0.0 else whole
 
 
 def small_remainder(x: Any, y: Any) -> float:

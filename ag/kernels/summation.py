@@ -105,15 +105,17 @@ def _put_back(totals: int) -> int:
 set_aside, put_back = Linked(_set_aside), Linked(_put_back)
 
 
+def _due_within(term: int) -> int:
+    block = np.uint64(term >> 7)
+    return np.int64(block * block * _GOLDEN >> np.uint64(57))  # type: ignore[return-value]
+
+
 def is_due(term: int) -> bool:
     """Whether a float32 partial sum ends with this term: one of each 128, after the first `SHORT`.
 
     The place within the 128 is scrambled. Targets often take turns, and a fixed place would always miss some.
     """
-    if not SINGLE or term < SHORT:
-        return False
-    block = np.uint64(term >> 7)
-    return term & 127 == np.int64(block * block * _GOLDEN >> np.uint64(57))
+    return SINGLE and term >= SHORT and term & 127 == _due_within(term)
 
 
 def carry(totals: int, term: int, target: Pointer, n: int) -> int:
@@ -122,6 +124,23 @@ def carry(totals: int, term: int, target: Pointer, n: int) -> int:
     Each term may go to another target. Returns the new `totals`.
     """
     return set_aside(totals, target, n) if is_due(term) else totals
+
+
+def add_scattered(totals: int, term: int, target: Pointer, places: Pointer, terms: Pointer, n: int) -> int:
+    """Adds `terms[i]` to `target[places[i]]`, with a `carry` after each. The first is term number `term`."""
+    first = 0
+    while first < n:
+        start = term + first & -128
+        stop = min(start + 128 - term, n)
+        due = start + _due_within(start) - term if SINGLE and start >= SHORT else -1
+        is_due_here = first <= due < stop
+        stop = due + 1 if is_due_here else stop
+        for i in range(first, stop):
+            target[places[i]] += terms[i]
+        if is_due_here:
+            totals = set_aside(totals, target + places[due], 1)
+        first = stop
+    return totals
 
 
 def finish(totals: int) -> None:

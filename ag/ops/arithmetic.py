@@ -9,7 +9,7 @@ from ag.core.definition import NUMBER
 from ag.core.elementwise import Elementwise
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes, coerce
-from ag.kernels.scalar import has_small_quotient, log, power, small_remainder
+from ag.kernels.scalar import has_small_quotient, log, power, small_quotient, small_remainder
 from ag.ops.checks import Check
 from ag.ops.functions import reciprocal, rsqrt, sqrt
 
@@ -128,7 +128,9 @@ def _divide(operator: Elementwise, x: Operand, y: Operand) -> Node:
     return operator(dividend, divisor)
 
 
-_FLOOR_DIVIDE = Elementwise("floor_divide", lambda x, y: x // y, kind=NUMBER)
+_FLOOR_DIVIDE = Elementwise(
+    "floor_divide", lambda x, y: x // y, kind=NUMBER, shortcut=(has_small_quotient, small_quotient)
+)
 
 
 def floor_divide(x: Operand, y: Operand) -> Node:

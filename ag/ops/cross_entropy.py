@@ -4,7 +4,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from math import inf
 
 import numpy as np
 
@@ -13,9 +12,10 @@ from ag.core.node import Node
 from ag.core.operator import Operator
 from ag.core.vjp import by_operand
 from ag.kernels.linalg import fill
+from ag.kernels.maxima import largest_of
 from ag.kernels.scalar import exp, log
 from ag.kernels.summation import sum_of, summing
-from ag.native.jit.intrinsics import Pointer, larger
+from ag.native.jit.intrinsics import Pointer
 from ag.native.jit.specialize import real
 from ag.native.threads.parallel import parallel_for, rows_per_part
 from ag.ops.constructors import arange
@@ -67,9 +67,7 @@ def _losses_of_rows(
     sums: Pointer, n: int, ignored: int, smoothing: float,
 ) -> None:  # fmt: skip
     for row in range(start, stop):
-        x, largest = logits + row * n, -inf
-        for j in range(n):
-            largest = larger(largest, x[j])
+        x, largest = logits + row * n, largest_of(logits + row * n, n, 1.0)
         for j in range(n):
             exps[row * n + j] = x[j] - largest
         sums[row] = largest
@@ -140,11 +138,10 @@ def _add_weight_gradient(
     for j in range(n):
         slopes[j] = 0.0
     for row in range(rows):
-        label, x, largest = target[row], logits + row * n, -inf
+        label, x = target[row], logits + row * n
         if label == ignored:
             continue
-        for j in range(n):
-            largest = larger(largest, x[j])
+        largest = largest_of(x, n, 1.0)
         g, log_sum = d_out[row if reduction == _NONE else 0] / sums[rows], log(sums[row])
         slopes[label] += g * (1.0 - smoothing) * (log_sum - (x[label] - largest))
         if reduction == _MEAN:  # The label's weight is in the divisor too.

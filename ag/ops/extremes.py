@@ -8,23 +8,26 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
+from ag.core.broadcast import inlined_if_narrow
 from ag.core.definition import FLOAT, NUMBER
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.vjp import by_operand
 from ag.kernels.linalg import fill
+from ag.kernels.maxima import column_positions, largest_of, position, position_by_value
 from ag.kernels.radix import radix_order, radix_room
 from ag.kernels.summation import carry, finish
-from ag.native.jit.intrinsics import Pointer, larger
+from ag.native.jit.intrinsics import Pointer
 from ag.native.jit.specialize import real
 from ag.ops.indexing import gather
-from ag.ops.rows import along, axes_of, reduce, reduced_shape, rows_of
-from ag.runtime.plan import Result, Scratch
+from ag.ops.rows import along, axes_of, reduce, reduce_in_place, reduced_shape, rows_of
+from ag.runtime.plan import Inlined, Kernel, Result, Scratch
 from ag.runtime.spec import INT64, Dims, Shape, Spec
+from ag.symbolic.numbers import example
 
 _LEAST_RADIX = 64  # A heap sorts a shorter row faster, and finds a few of many faster too.
-_NARROW = 16  # A shorter row is not vectorised, and `larger` is slow on single numbers.
+_NARROW = 16  # A shorter row is not vectorised.
 
 
 class Found(NamedTuple):
@@ -37,50 +40,44 @@ def _check_length(n: int) -> None:
         raise IndexError("an axis of size 0 has no largest or smallest element")
 
 
-def _plan_position(x: Spec, *, n: int, shape: Shape, largest: bool) -> Result:
+def _plan_position(x: Spec, *, n: int, shape: Shape, largest: bool, width: int = 1) -> Result:
+    """`x` is blocks of n rows of `width`, and each column of a block gives one position."""
     _check_length(n)
-    return Result(shape, INT64, rows=math.prod(shape), n=n, largest=largest)
+    rows, best = math.prod(shape) // width, Scratch(width, x.dtype)
+    kernel: Kernel
+    if width != 1:
+        kernel, width = column_positions, inlined_if_narrow(n, width)
+    elif x.dtype.kind == "f" and example(n) >= 2 * _NARROW:
+        kernel = position_by_value
+    else:
+        kernel, n = position, inlined_if_narrow(rows, n)
+    sizes: dict[str, Any] = {"rows": rows, "n": n, "width": width, "largest": Inlined(largest)}
+    return Result(shape, INT64, kernels=(kernel, None), best=best, **sizes)
 
 
-def _position(out: Pointer, x: Pointer, rows: int, n: int, largest: int) -> None:
-    for row in range(rows):
-        at, best = 0, x[row * n]
-        for j in range(n):
-            value = x[row * n + j]
-            if value != value:
-                at = j
-                break
-            if value > best if largest else value < best:
-                at, best = j, value
-        out[row] = at
-
-
-_ARGMAX = functools.partial(Operator("argmax", _plan_position, _position, x=NUMBER), largest=True)
-_ARGMIN = functools.partial(Operator("argmin", _plan_position, _position, x=NUMBER), largest=False)
+_ARGMAX = functools.partial(Operator("argmax", _plan_position, x=NUMBER), largest=True)
+_ARGMIN = functools.partial(Operator("argmin", _plan_position, x=NUMBER), largest=False)
 
 
 def argmax(x: Operand, dim: int | None = None, keepdim: bool = False) -> Node:
     """The index of the first largest element along `dim`, by default in the flattened `x`."""
-    return reduce("argmax", _ARGMAX, x, dim if dim is None else [dim], keepdim)
+    return reduce_in_place("argmax", _ARGMAX, x, dim if dim is None else [dim], keepdim)
 
 
 def argmin(x: Operand, dim: int | None = None, keepdim: bool = False) -> Node:
     """The index of the first smallest element along `dim`, by default in the flattened `x`."""
-    return reduce("argmin", _ARGMIN, x, dim if dim is None else [dim], keepdim)
+    return reduce_in_place("argmin", _ARGMIN, x, dim if dim is None else [dim], keepdim)
 
 
 def _extreme(out: Pointer, x: Pointer, rows: int, n: int, sign: float) -> None:
     for row in range(rows):
-        best = -inf
-        if n < _NARROW:
-            has_nan = False
+        best = inf if n < _NARROW else largest_of(x + row * n, n, sign)
+        if best == inf:  # It may stand for a NaN.
+            best, has_nan = -inf, False
             for j in range(n):
                 value = sign * x[row * n + j]
                 best, has_nan = value if value > best else best, has_nan | (value != value)
             best = nan if has_nan else best
-        else:
-            for j in range(n):
-                best = larger(best, sign * x[row * n + j])
         out[row] = sign * best
 
 
@@ -93,14 +90,17 @@ def _extreme_integer(out: Pointer, x: Pointer, rows: int, n: int, sign: float) -
         out[row] = best
 
 
-def _share_among_ties(d_out: Pointer, out: Pointer, x: Pointer, d_x: Pointer, rows: int, n: int) -> None:
+def _share_among_ties(
+    d_out: Pointer, out: Pointer, x: Pointer, d_x: Pointer, unset_x: int, rows: int, n: int
+) -> None:
     for row in range(rows):
         best, ties = out[row], 0
         for j in range(n):
             ties += x[row * n + j] == best
         share = d_out[row] / real(ties)
         for j in range(n):
-            d_x[row * n + j] += share * (1.0 if x[row * n + j] == best else 0.0)
+            at = row * n + j
+            d_x[at] = (0.0 if unset_x else d_x[at]) + share * (1.0 if x[at] == best else 0.0)
 
 
 def _column_extremes(out: Pointer, x: Pointer, blocks: int, n: int, width: int, sign: float) -> None:
@@ -110,14 +110,16 @@ def _column_extremes(out: Pointer, x: Pointer, blocks: int, n: int, width: int, 
         for j in range(n):
             row = x + (block * n + j) * width
             for i in range(width):
-                best[i] = larger(best[i], sign * row[i])
+                value = sign * row[i]
+                best[i] = value if (value > best[i]) | (value != value) else best[i]
         for i in range(width):
             best[i] *= sign
 
 
 def _share_in_columns(
-    d_out: Pointer, out: Pointer, x: Pointer, d_x: Pointer, shares: Pointer, blocks: int, n: int, width: int
-) -> None:
+    d_out: Pointer, out: Pointer, x: Pointer, d_x: Pointer, unset_x: int, shares: Pointer, blocks: int, n: int,
+    width: int,
+) -> None:  # fmt: skip
     for block in range(blocks):
         best, start = out + block * width, block * n * width
         fill(shares, 0.0, width)
@@ -132,13 +134,16 @@ def _share_in_columns(
         for j in range(n):
             at = start + j * width
             for i in range(width):
-                d_x[at + i] += shares[i] * (1.0 if x[at + i] == best[i] else 0.0)
+                share = shares[i] * (1.0 if x[at + i] == best[i] else 0.0)
+                d_x[at + i] = (0.0 if unset_x else d_x[at + i]) + share
 
 
 def _plan_columns(x: Spec, *, axis: int, keepdim: bool, sign: float) -> Result:
     blocks, n, width = x.around(axis)
     shape, shares = reduced_shape(x, (axis,), keepdim), Scratch(width, x.dtype)
-    return Result(shape, x.dtype, blocks=blocks, n=n, width=width, sign=sign, shares=shares)
+    return Result(
+        shape, x.dtype, blocks=blocks, n=n, width=inlined_if_narrow(n, width), sign=sign, shares=shares
+    )
 
 
 def _columns_gradient(g: Node, out: Node, x: Node, *, axis: int, **others: Any) -> Node:
@@ -160,7 +165,8 @@ _COLUMNS = Operator(
 def _plan_extreme(x: Spec, *, n: int, shape: Shape, sign: float) -> Result:
     _check_length(n)
     kernels = (_extreme_integer, None) if x.dtype == INT64 else (_extreme, _share_among_ties)
-    return Result(shape, x.dtype, kernels=kernels, rows=math.prod(shape), n=n, sign=sign)
+    rows = math.prod(shape)
+    return Result(shape, x.dtype, kernels=kernels, rows=rows, n=inlined_if_narrow(rows, n), sign=sign)
 
 
 _AMAX = functools.partial(
@@ -201,7 +207,7 @@ def _find(name: str, x: Operand, dim: int | None, keepdim: bool) -> Node | Found
         )
     if any(not x.shape[axis] for axis in axes_of(name, x, dim)):
         raise IndexError(f"{name}: dim {dim} of shape {x.shape} is empty")
-    indices = reduce(name, _ARGMAX if name == "max" else _ARGMIN, x, dim, True)
+    indices = reduce_in_place(name, _ARGMAX if name == "max" else _ARGMIN, x, dim, True)
     found = Found(gather(x, dim, indices) if x.ndim else x, indices)
     return found if keepdim else Found(found.values.squeeze(dim), indices.squeeze(dim))
 

@@ -10,6 +10,7 @@ from ag.kernels.scalar import cos as _cos
 from ag.kernels.scalar import erf as _erf
 from ag.kernels.scalar import exp as _exp
 from ag.kernels.scalar import expm1 as _expm1
+from ag.kernels.scalar import is_modest_angle, modest_cos, modest_sin
 from ag.kernels.scalar import log as _log
 from ag.kernels.scalar import log1p as _log1p
 from ag.kernels.scalar import sin as _sin
@@ -71,7 +72,12 @@ def reciprocal(x: Operand) -> Node:
     return _RECIPROCAL(x)
 
 
-_SIN = Elementwise("sin", _sin, lambda g, out, x: g * _cos(x))
+_SIN = Elementwise(
+    "sin",
+    _sin,
+    lambda g, out, x: g * _cos(x),
+    shortcut=(is_modest_angle, modest_sin, lambda g, out, x: g * modest_cos(x)),
+)
 
 
 def sin(x: Operand) -> Node:
@@ -79,7 +85,12 @@ def sin(x: Operand) -> Node:
     return _SIN(x)
 
 
-_COS = Elementwise("cos", _cos, lambda g, out, x: -g * _sin(x))
+_COS = Elementwise(
+    "cos",
+    _cos,
+    lambda g, out, x: -g * _sin(x),
+    shortcut=(is_modest_angle, modest_cos, lambda g, out, x: -g * modest_sin(x)),
+)
 
 
 def cos(x: Operand) -> Node:

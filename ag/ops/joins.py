@@ -6,16 +6,18 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ag.core.definition import ALIKE
+from ag.core.definition import ALIKE, ITEMS
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
-from ag.kernels.linalg import add_to, copy
+from ag.kernels.linalg import copy, copy_run, pass_on
 from ag.native.jit.intrinsics import Pointer
+from ag.ops.adjoints import linear_in
 from ag.ops.indexing import SLICE, axis_of
 from ag.ops.padding import pad  # noqa: F401 (pickles of earlier releases look for it here)
 from ag.ops.shapes import Sizes, integers
 from ag.runtime.binding import grad_of, value_of
+from ag.runtime.layout import LAST_BIT
 from ag.runtime.plan import Plan, Result
 from ag.runtime.spec import Shape, Spec
 
@@ -23,17 +25,26 @@ from ag.runtime.spec import Shape, Spec
 def _join(out: Pointer, inputs: Any, count: int, rows: int, widths: Pointer, width: int) -> None:
     for k in range(count):
         x, n = value_of(inputs, k), widths[k]
-        for row in range(rows):
-            copy(out + row * width, x + row * n, n)
+        if n == 1:
+            for row in range(rows):
+                out[row * width] = x[row]
+        else:
+            for row in range(rows):
+                copy_run(out + row * width, x + row * n, n)
         out = out + n
 
 
-def _hand_back(d_out: Pointer, inputs: Any, count: int, rows: int, widths: Pointer, width: int) -> None:
+def _hand_back(
+    d_out: Pointer, inputs: Any, unset_inputs: int, count: int, rows: int, widths: Pointer, width: int
+) -> None:
     for k in range(count):
-        d_x, n = grad_of(inputs, k), widths[k]
-        if d_x:
+        d_x, n, unset = grad_of(inputs, k), widths[k], unset_inputs >> min(k, LAST_BIT) & 1
+        if d_x and n == 1:
             for row in range(rows):
-                add_to(d_x + row * n, d_out + row * width, n)
+                d_x[row] = d_out[row * width] if unset else d_x[row] + d_out[row * width]
+        elif d_x:
+            for row in range(rows):
+                pass_on(d_x + row * n, d_out + row * width, n, unset)
         d_out = d_out + n
 
 
@@ -150,6 +161,26 @@ def unbind(x: Operand, dim: int = 0) -> tuple[Node, ...]:
     return tuple(_along(x, axis, i) for i in range(x.shape[axis]))
 
 
+def _roll(out: Pointer, x: Pointer, rows: int, n: int, cut: int) -> None:
+    for row in range(rows):
+        copy(out + row * n, x + (row * n + cut), n - cut)
+        copy(out + (row * n + n - cut), x + row * n, cut)
+
+
+def _roll_back(d_out: Pointer, d_x: Pointer, unset_x: int, rows: int, n: int, cut: int) -> None:
+    for row in range(rows):
+        pass_on(d_x + row * n, d_out + (row * n + n - cut), cut, unset_x)
+        pass_on(d_x + (row * n + cut), d_out + row * n, n - cut, unset_x)
+
+
+def _plan_roll(x: Spec, *, axis: int, cut: int) -> Result:
+    rows, n, inner = x.around(axis)
+    return Result(x.shape, x.dtype, rows=rows if x.size else 0, n=n * inner, cut=cut * inner)
+
+
+_ROLL = Operator("roll", _plan_roll, _roll, _roll_back, vjp=linear_in("x"), x=ITEMS)
+
+
 def roll(x: Operand, shifts: Sizes, dims: Sizes | None = None) -> Node:
     """Shifts elements along `dims`, around the ends. Without `dims`, it shifts as if `x` were flat."""
     (x,) = as_nodes("roll", x)
@@ -161,5 +192,5 @@ def roll(x: Operand, shifts: Sizes, dims: Sizes | None = None) -> Node:
     for shift, dim in zip(shifts, dims, strict=True):
         axis = axis_of("roll", x, dim)
         if cut := -shift % max(x.shape[axis], 1):
-            x = cat([_along(x, axis, slice(cut, None)), _along(x, axis, slice(cut))], axis)
+            x = _ROLL(x, axis=axis, cut=cut)
     return x

@@ -148,8 +148,8 @@ def _triangle(name: str, x: Operand, diagonal: int, lower: bool) -> Node:
 
 
 def _outside(rows: int, columns: int, diagonal: int, lower: bool) -> np.ndarray:
-    above = np.arange(columns) - np.arange(rows)[:, None]
-    return above > diagonal if lower else above < diagonal
+    diagonal = min(max(diagonal, -rows), columns)
+    return ~np.tri(rows, columns, diagonal, bool) if lower else np.tri(rows, columns, diagonal - 1, bool)
 
 
 def tril(x: Operand, diagonal: int = 0) -> Node:

@@ -80,12 +80,12 @@ def _plan_binary(probabilities: Spec, target: Spec) -> Result:
 
 
 def _binary(out: Pointer, probabilities: Pointer, target: Pointer, n: int) -> int:
+    valid = True
     for i in range(n):
         p, t = probabilities[i], target[i]
-        if not (0.0 <= p <= 1.0 and 0.0 <= t <= 1.0):
-            return 1
+        valid &= (p >= 0.0) & (p <= 1.0) & (t >= 0.0) & (t <= 1.0)
         out[i] = (t - 1.0) * max(log1p(-p), -100.0) - t * max(log(p), -100.0)
-    return 0
+    return 0 if valid else 1
 
 
 def _binary_backward(
@@ -96,12 +96,11 @@ def _binary_backward(
     d_target: Pointer,
     n: int,
 ) -> None:
-    for i in range(n):
+    for i in range(n if d_probabilities else 0):
         p = probabilities[i]
-        if d_probabilities:
-            d_probabilities[i] += d_out[i] * (p - target[i]) / max(p * (1.0 - p), 1e-12)
-        if d_target:
-            d_target[i] += d_out[i] * (log1p(-p) - log(p))
+        d_probabilities[i] += d_out[i] * (p - target[i]) / max(p * (1.0 - p), 1e-12)
+    for i in range(n if d_target else 0):
+        d_target[i] += d_out[i] * (log1p(-probabilities[i]) - log(probabilities[i]))
 
 
 def _explain_binary(probabilities: np.ndarray, target: np.ndarray) -> Exception:

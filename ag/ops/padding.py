@@ -11,7 +11,7 @@ from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.vjp import by_operand
-from ag.kernels.linalg import copy, fill
+from ag.kernels.linalg import copy_run, fill
 from ag.kernels.rows import add_row
 from ag.kernels.summation import SHORT, carry, finish, sum_of
 from ag.native.jit.intrinsics import Pointer
@@ -31,6 +31,7 @@ class _Sizes(Struct):
     """The result is `planes` planes of `height` rows. Each row is `left` elements, n of the input's, and `right`."""
 
     mode: int
+    size: int  # Of the input.
     axes: int  # Those before the planes' own two.
     planes: int
     height: int
@@ -66,17 +67,6 @@ def _source_plane(plane: int, outer: Pointer, sizes: _Sizes) -> int:
     return found
 
 
-def _copy_short(target: Pointer, source: Pointer, n: int) -> None:
-    """A compiler's loop would take the end of an image's row one element at a time. Here the last eight overlap."""
-    if (n < 8) | (n > 128):
-        copy(target, source, n)
-        return
-    for j in range(0, n, 8):
-        at = min(j, n - 8)
-        for k in range(8):
-            target[at + k] = source[at + k]
-
-
 def _forward(out: Pointer, x: Pointer, value: Pointer, outer: Pointer, sizes: _Sizes) -> None:
     mode, left, n, right, constant = sizes.mode, sizes.left, sizes.n, sizes.right, value[0]
     width, area = left + n + right, sizes.height * (left + n + right)
@@ -89,14 +79,16 @@ def _forward(out: Pointer, x: Pointer, value: Pointer, outer: Pointer, sizes: _S
             if line < 0:
                 continue
             run, source = out + (plane * area + row * width + left), x + (image * sizes.lines + line) * n
-            _copy_short(run, source, n)
+            copy_run(run, source, n)
             for k in range(0 if mode == _CONSTANT else left + right):
                 j = k - left if k < left else k - left + n
                 run[j] = source[_source(j, n, mode)]
 
 
-def _backward(d_out: Pointer, d_x: Pointer, outer: Pointer, sizes: _Sizes) -> None:
+def _backward(d_out: Pointer, d_x: Pointer, unset_x: int, outer: Pointer, sizes: _Sizes) -> None:
     mode, left, n, right, totals = sizes.mode, sizes.left, sizes.n, sizes.right, 0
+    only_copies = unset_x != 0 and mode == _CONSTANT
+    fill(d_x, 0.0, sizes.size if unset_x != 0 and not only_copies else 0)
     for plane in range(sizes.planes):
         image = _source_plane(plane, outer, sizes)
         for row in range(sizes.height if image >= 0 else 0):
@@ -104,6 +96,9 @@ def _backward(d_out: Pointer, d_x: Pointer, outer: Pointer, sizes: _Sizes) -> No
             if line < 0:
                 continue
             g, target = d_out + (number * (left + n + right) + left), d_x + (image * sizes.lines + line) * n
+            if only_copies:
+                copy_run(target, g, n)
+                continue
             add_row(target, 1.0, g, n)
             if mode == _REPLICATE:
                 _add_sum(target, g + -left, left)
@@ -127,7 +122,8 @@ def _plan(x: Spec, value: Spec, *, edges: Edges, mode: str) -> Result:
     shape = tuple(map(sum, axes))
     *outer, (lines, top, bottom), (n, left, right) = [(1, 0, 0)] * (2 - x.ndim) + axes
     sizes = _Sizes.values(
-        mode=_MODES.index(mode), axes=len(outer), planes=math.prod(shape[:-2]) if all(shape) else 0,
+        mode=_MODES.index(mode), size=x.size, axes=len(outer),
+        planes=math.prod(shape[:-2]) if all(shape) else 0,
         height=top + lines + bottom, top=top, lines=lines, left=left, n=n, right=right,
         repeated=mode == "replicate" and math.prod(1 + sum(edge) for edge in edges[:-1]) > SHORT,
     )  # fmt: skip

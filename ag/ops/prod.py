@@ -6,13 +6,12 @@ import numpy as np
 
 from ag.core.definition import NUMBER
 from ag.core.node import Node, Operand
-from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.vjp import decomposed
 from ag.kernels.linalg import copy, fill
 from ag.native.jit.intrinsics import Pointer, times
 from ag.ops.joins import cat
-from ag.ops.rows import axes_of, reduce, reduced_shape
+from ag.ops.rows import reduce_in_place
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import FLOAT64, INT64, Dims, Shape, Spec
 
@@ -91,9 +90,4 @@ _PROD = Operator("prod", _plan, vjp=decomposed(_by_halves), x=NUMBER)
 
 def prod(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
     """The product over one axis, several, or by default all. With `keepdim` they stay, with size 1."""
-    (x,) = as_nodes("prod", x)
-    axes = axes_of("prod", x, dim)
-    if len(axes) == 1 and x.numel():  # One axis needs no transposition.
-        _, n, width = x._spec.around(axes[0])
-        return _PROD(x, n=n, shape=reduced_shape(x._spec, axes, keepdim), width=width)
-    return reduce("prod", _PROD, x, dim, keepdim)
+    return reduce_in_place("prod", _PROD, x, dim, keepdim)

@@ -114,7 +114,11 @@ def interpolate(
         if n == m and (step == 1 or antialias or "linear" in mode or mode == "area"):
             continue
         if mode.startswith("nearest"):
-            x = x.index_select(2 + k, _nearest(n, m, step, mode != "nearest", real))
+            sources = _nearest(n, m, step, mode != "nearest", real)
+            if np.array_equal(sources, np.arange(n).repeat(m // n)):
+                x = x.repeat_interleave(m // n, 2 + k)
+            else:
+                x = x.index_select(2 + k, sources)
         else:
             x = multiply_along(_weights(n, m, step, mode, bool(align_corners), bool(antialias)), x, 2 + k)
     return x

@@ -43,3 +43,15 @@ def reduce(name: str, by_rows: Callable[..., Node], x: Operand, dims: Dims, keep
     n, shape = math.prod(x.shape[axis] for axis in axes), reduced_shape(x._spec, axes, keepdim)
     order = [axis for axis in range(x.ndim) if axis not in axes] + list(axes)
     return by_rows(x if order == sorted(order) else x.permute(order), n=n, shape=shape)
+
+
+def reduce_in_place(
+    name: str, by_columns: Callable[..., Node], x: Operand, dims: Dims, keepdim: bool
+) -> Node:
+    """`reduce` without a transposition for one axis. The operator then gets `width`, the elements after that axis."""
+    (x,) = as_nodes(name, x)
+    axes = axes_of(name, x, dims)
+    if len(axes) != 1 or not x.numel():
+        return reduce(name, by_columns, x, dims, keepdim)
+    _, n, width = x._spec.around(axes[0])
+    return by_columns(x, n=n, shape=reduced_shape(x._spec, axes, keepdim), width=width)

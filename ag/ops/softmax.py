@@ -12,6 +12,7 @@ from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.vjp import by_operand
 from ag.kernels.linalg import fill
+from ag.kernels.maxima import largest_of
 from ag.kernels.scalar import exp, log
 from ag.kernels.summation import dot, sum_of, summing
 from ag.native.jit.intrinsics import Pointer, larger, plus
@@ -23,13 +24,6 @@ from ag.runtime.spec import FLOAT64, Dims, Shape, Spec
 
 _BLOCK = 2048  # Elements that stay in the nearest cache between passes.
 _LEAST_WIDTH, _BAND = 16, 256  # Of the columns that are worked on where they lie, and of those in one part.
-
-
-def largest_of(x: Pointer, n: int) -> float:
-    largest = -inf
-    for j in range(n):
-        largest = larger(largest, x[j])
-    return largest
 
 
 _sum_of_exps = summing(lambda j, x, shift: exp(x[j] - shift))
@@ -63,7 +57,7 @@ def _softmax(start: int, stop: int, out: Pointer, x: Pointer, n: int) -> None:
     for first in range(start, stop, block):
         last = min(first + block, stop)
         for row in range(first, last):
-            largest = largest_of(x + row * n, n)
+            largest = largest_of(x + row * n, n, 1.0)
             for j in range(n):
                 out[row * n + j] = x[row * n + j] - largest
         # One long loop of exp is vectorised even where rows are short.
@@ -201,7 +195,7 @@ def softmax(x: Operand, dim: int = -1) -> Node:
 @_by_rows
 def _log_softmax(start: int, stop: int, out: Pointer, x: Pointer, n: int) -> None:
     for row in range(start, stop):
-        largest = largest_of(x + row * n, n)
+        largest = largest_of(x + row * n, n, 1.0)
         log_sum = log(_sum_of_exps(n, x + row * n, largest))
         for j in range(n):
             out[row * n + j] = x[row * n + j] - largest - log_sum
@@ -244,7 +238,7 @@ def _plan_logsumexp(x: Spec, *, n: int, shape: Shape) -> Result:
 
 def _logsumexp(out: Pointer, x: Pointer, saved: Pointer, rows: int, n: int) -> None:
     for row in range(rows):
-        largest = largest_of(x + row * n, n)
+        largest = largest_of(x + row * n, n, 1.0)
         shift = largest if abs(largest) < inf else 0.0
         total = _sum_of_exps(n, x + row * n, shift)
         out[row] = shift + log(total)
@@ -280,7 +274,7 @@ def logsumexp(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
 
 def _sparsemax(out: Pointer, x: Pointer, rows: int, n: int) -> None:
     for row in range(rows):
-        z, largest = x + row * n, largest_of(x + row * n, n)
+        z, largest = x + row * n, largest_of(x + row * n, n, 1.0)
         # Michelot's method: raise the threshold from a lower bound until no further element drops out.
         threshold, kept = -1.0 if abs(largest) < inf else nan, n + 1
         while threshold == threshold:

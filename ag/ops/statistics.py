@@ -7,6 +7,7 @@ from ag.core.elementwise import Elementwise
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.ops.rows import axes_of
+from ag.ops.sums import sum_of_squares
 from ag.runtime.spec import BOOL, Dims, spec
 
 # Where a norm or a deviation is 0, its gradient is taken to be 0 too. That is written as a square root, whose own
@@ -20,7 +21,7 @@ def _variance(name: str, x: Operand, dim: Dims, correction: float, keepdim: bool
     (x,) = as_nodes(name, x)
     axes = axes_of(name, x, dim)
     count = math.prod(x.shape[axis] for axis in axes)
-    return (x - x.mean(axes, keepdim=True)).square().sum(axes, keepdim) / max(count - correction, 0)
+    return sum_of_squares(x - x.mean(axes, keepdim=True), axes, keepdim) / max(count - correction, 0)
 
 
 def var(x: Operand, dim: Dims = None, *, correction: float = 1, keepdim: bool = False) -> Node:
@@ -36,7 +37,7 @@ def std(x: Operand, dim: Dims = None, *, correction: float = 1, keepdim: bool = 
 def _norm(name: str, x: Node, p: float, dim: Dims, keepdim: bool) -> Node:
     axes = axes_of(name, x, dim)
     if p == 2:
-        return root(x.square().sum(axes, keepdim))
+        return root(sum_of_squares(x, axes, keepdim))
     if p == 1:
         return x.abs().sum(axes, keepdim)
     if p == math.inf:
@@ -53,7 +54,7 @@ def normalize(x: Operand, p: float = 2, dim: Dims = 1, eps: float = 1e-12) -> No
     """`x / max(norm(x), eps)` along `dim`."""
     (x,) = as_nodes("normalize", x)
     if p == 2 and eps > 1e-18:  # Its square is a float32. Clamping first keeps the root away from 0.
-        return x / root(x.square().sum(axes_of("normalize", x, dim), True).clamp(min=eps * eps))
+        return x / root(sum_of_squares(x, axes_of("normalize", x, dim), True).clamp(min=eps * eps))
     return x / _norm("normalize", x, p, dim, True).clamp(min=eps)
 
 

@@ -3,19 +3,20 @@
 import math
 from collections.abc import Sequence
 
-from ag.core.broadcast import OuterAxes, is_repeated, locate, take_innermost, walk
+from ag.core.broadcast import OuterAxes, inlined_if_narrow, is_repeated, locate, take_innermost, walk
 from ag.core.definition import ITEMS, Definition
-from ag.kernels.linalg import add_to, copy, fill
+from ag.kernels.linalg import add_to, copy, copy_run, fill
 from ag.kernels.rows import add_row, copy_row
-from ag.kernels.summation import carry, finish, sum_of
+from ag.kernels.summation import add_scattered, carry, finish, sum_of
 from ag.kernels.vectors import TILE, transpose_tile
 from ag.native.jit.intrinsics import Pointer
 from ag.native.threads.parallel import parallel_for, rows_per_part
-from ag.runtime.plan import Result
+from ag.runtime.plan import Inlined, Kernel, Result
 from ag.runtime.spec import Shape, Spec
 from ag.runtime.view import View
 
 _BAND = 16  # A transposition goes in strips of so many rows, to use whole cache lines.
+_BAND_BACK = 64  # On the way back it is the writes that jump, and those need longer runs.
 
 
 def _tiled(rows: int, stride: int, n: int) -> tuple[int, int]:
@@ -39,7 +40,7 @@ def _read_rows(
         for i in range(rows):
             run, row = target + i * n, source + i * stride
             if step == 1:
-                copy(run, row, n)
+                copy_run(run, row, n)
             elif step == -1:  # With a known step the loop is vectorised.
                 for j in range(n):
                     run[j] = row[-j]
@@ -64,7 +65,7 @@ def _return_rows(
     while first < stop:
         block, i = first // m, first % m
         target, source = d_x + (locate(outer, 0, block) + i * stride), d_out + first * n
-        rows = min(m - i, stop - first, _BAND)
+        rows = min(m - i, stop - first, _BAND_BACK)
         first += rows
         tall, wide = _tiled(rows, stride, n if step != 1 else 0)
         for j in range(0, wide, TILE):
@@ -117,6 +118,49 @@ def _add_back_repeated(
     finish(totals)
 
 
+def _read_narrow(
+    out: Pointer,
+    x: Pointer,
+    start: int,
+    blocks: int,
+    outer: OuterAxes,
+    m: int,
+    stride: int,
+    n: int,
+    step: int,
+) -> None:
+    for block in range(blocks):
+        source, target = x + (start + locate(outer, 0, block)), out + block * m * n
+        for i in range(m):
+            for j in range(n):
+                target[i * n + j] = source[i * stride + j * step]
+
+
+def _add_back_narrow(
+    d_out: Pointer,
+    d_x: Pointer,
+    start: int,
+    blocks: int,
+    outer: OuterAxes,
+    m: int,
+    stride: int,
+    n: int,
+    step: int,
+) -> None:
+    """It goes by columns, which may overlap in `d_x`, and in bands that stay in the cache."""
+    for block in range(blocks):
+        target, source = d_x + (start + locate(outer, 0, block)), d_out + block * m * n
+        for first in range(0, m, 512):
+            if step == 0:
+                for i in range(first, min(first + 512, m)):
+                    for j in range(n):
+                        target[i * stride] += source[i * n + j]
+                continue
+            for j in range(n):
+                for i in range(first, min(first + 512, m)):
+                    target[i * stride + j * step] += source[i * n + j]
+
+
 def strided(
     x: Spec, sizes: Sequence[int], strides: Sequence[int], start: int = 0, shape: Sequence[int] | None = None
 ) -> Result:
@@ -124,13 +168,17 @@ def strided(
     rows, n, (step,), outer = walk(tuple(sizes), [strides])
     m, stride, outer = take_innermost(outer)  # The kernels take the two innermost axes as one block.
     view = View(tuple(sizes), tuple(strides), start)
-    backward = _put_back if view.covers(x.size) else _add_back
+    kernels: tuple[Kernel, Kernel] = _read, _put_back if view.covers(x.size) else _add_back
     # Parts of a view that repeats elements would add to the same gradients.
-    grain = max(rows_per_part(n), 1 if step == 1 else _BAND) if view.is_disjoint else max(rows, 1)
+    grain = max(rows_per_part(n), 1 if step == 1 else _BAND_BACK) if view.is_disjoint else max(rows, 1)
+    if step in (0, 1) and is_repeated(sizes, strides):
+        kernels = _read, _add_back_repeated
+    elif type(n := inlined_if_narrow(rows, n)) is Inlined:
+        kernels, stride = (_read_narrow, _add_back_narrow), Inlined(1) if stride == 1 else stride
     return Result(
         sizes if shape is None else shape,
         x.dtype,
-        kernels=(_read, _add_back_repeated if step in (0, 1) and is_repeated(sizes, strides) else backward),
+        kernels=kernels,
         view=view,
         start=start,
         blocks=rows // m if rows else 0,
@@ -183,6 +231,8 @@ def _add_to_picked(
             add_to(target + at[0], run, n)
             if repeated:
                 totals = carry(totals, row, target + at[0], n)
+        elif step == 0 and hop == 1 and repeated:
+            totals = add_scattered(totals, row * n, target, at, run, n)
         else:
             for i in range(n):
                 place = target + (i * step + at[i * hop])

@@ -30,8 +30,9 @@ class ArgumentSource(NamedTuple):
     """Where one argument of a kernel comes from.
 
     `kind` is "value" or "grad" (of operand `index`, or of the row itself for -1), "inputs" (all operands),
-    "unset", "nbytes" or "is_param" (of operand `index`), "lookup" (its state, a struct), "strip" or "epilogue" (see
-    `ag.runtime.fusion`), or one that reads argument `index` of the plan: "int", "float", "list" or "scratch".
+    "unset" (of operand `index`, or a bit for each for -1), "nbytes" or "is_param" (of operand `index`), "lookup" (its
+    state, a struct), "strip" or "epilogue" (see `ag.runtime.fusion`), "inlined" (the number `index` itself), or one
+    that reads argument `index` of the plan: "int", "float", "list" or "scratch".
     """
 
     kind: str
@@ -111,6 +112,8 @@ class _InstructionEntry(NamedTuple):
             if source.kind in ("value", "grad"):
                 owner = operand(source.index) if source.index >= 0 else row
                 return builder.inttoptr(of_row(owner, source.kind), llvm_type)
+            if source.kind == "inlined":
+                return _I64(source.index)
             if source.kind == "epilogue":
                 return builder.ptrtoint(fusion, _I64)
             if source.kind == "strip":
@@ -129,7 +132,9 @@ class _InstructionEntry(NamedTuple):
                     return of_plan(own, "nbytes")
                 return builder.zext(builder.icmp_signed("==", of_plan(own, "kind"), _I64(PARAM)), _I64)
             if source.kind == "unset":
-                return builder.and_(of_row(row, "unset"), _I64(1 << source.index))
+                return builder.and_(
+                    of_row(row, "unset"), _I64(1 << source.index if source.index >= 0 else -1)
+                )
             arguments = emit_field(builder, NativePlan, plan, "arguments")
             argument = builder.load(builder.gep(arguments, [_I64(source.index)]))
             if source.kind == "float":

@@ -28,6 +28,10 @@ class Scratch(NamedTuple):
     dtype: Any  # A NumPy type, or a struct.
 
 
+class Inlined(int):
+    """An argument that is compiled into the kernel, so that each value has a kernel of its own."""
+
+
 class Result:
     """What an operator's planning function returns: the shape and dtype of its value, and kernel arguments.
 
@@ -101,6 +105,8 @@ class Plan:
                     argument if type(argument) is Real else _bits(argument),
                     ArgumentSource("float", index),
                 )
+            elif type(argument) is Inlined:
+                word, source = 0, ArgumentSource("inlined", int(argument))
             elif isinstance(argument, Plan):
                 word, source = (
                     argument if argument.symbolic_words else argument.address,

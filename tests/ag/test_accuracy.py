@@ -1,5 +1,7 @@
 """The polynomials against wider floats, over every magnitude, in units in the last place."""
 
+import operator
+
 import numpy as np
 import pytest
 from scipy import special
@@ -55,12 +57,14 @@ def test_gelu_is_accurate_also_in_its_tail(dtype, error):
     assert np.isnan(ag.gelu(g.constant(np.array([np.nan], dtype))).value).all()
 
 
-@pytest.mark.parametrize("name", ["exp", "tanh"])
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "sin", "cos"])
 def test_float64_is_as_accurate(name, rng):
     sizes = [
         2 ** rng.uniform(-1000, 1000, 5000),
         2 ** rng.uniform(-8, 32, 50_000),
         rng.uniform(0, 750, 20_000),
+        np.pi / 2 * rng.integers(2**28, size=5000),
+        [0, 1, 5e-324, 1e-310],
     ]
     x = np.concatenate([*sizes, [np.inf, np.nan]])
     x = np.concatenate([x, -x])
@@ -72,19 +76,31 @@ def test_float64_is_as_accurate(name, rng):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_remainder_is_exact(dtype, rng):
+@pytest.mark.parametrize("divide", [operator.mod, operator.floordiv])
+def test_remainder_and_quotient_are_exact(dtype, divide, rng):
     y = (rng.choice([-1, 1], 60_000) * 2 ** rng.uniform(-20, 20, 60_000)).astype(dtype)
     # Ordered by size, the small quotients fill runs of their own.
-    quotients = rng.choice([-1, 1], len(y)) * 2 ** np.linspace(-30, 40, len(y))
+    quotients = rng.choice([-1, 1], len(y)) * 2 ** np.linspace(-30, 60, len(y))
     quotients[::2] = np.rint(quotients[::2])  # Next to a multiple, the division may round to the wrong side.
     special = np.array([0, -0.0, 1e-30, -1e-30, 1, -1, 3e38, np.inf, -np.inf, np.nan], dtype)
     pairs = [*zip((y * quotients).astype(dtype).reshape(100, -1), y.reshape(100, -1), strict=True)]
     g = ag.Graph(grad=False)
     for x, y in [*pairs, *((a[None], b[None]) for a in special[:, None] for b in special[:, None])]:
         with np.errstate(all="ignore"):
-            found, exact = (g.constant(x) % g.constant(y)).value, x % y
+            found, exact = divide(g.constant(x), g.constant(y)).value, divide(x, y)
         np.testing.assert_array_equal(found, exact)
         np.testing.assert_array_equal(np.signbit(found[exact == 0]), np.signbit(exact[exact == 0]))
+
+
+@pytest.mark.parametrize("divide", [operator.mod, operator.floordiv])
+def test_integers_of_any_size_are_divided_exactly(divide, rng):
+    g = ag.Graph(grad=False)
+    for bits in range(1, 64):
+        for divisor_bits in (1, 3, 30, 52, 53, 54, 63):
+            y = rng.integers(1, 2**divisor_bits, 40) * rng.choice([-1, 1], 40)
+            x = rng.integers(-(2**bits), 2**bits, 40)
+            x[::2] = x[::2] // y[::2] * y[::2] + rng.integers(-1, 2, 20)
+            np.testing.assert_array_equal(divide(g.constant(x), g.constant(y)).value, divide(x, y))
 
 
 def test_pow_is_as_accurate_and_has_the_special_cases_of_c(rng):

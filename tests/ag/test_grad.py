@@ -1,6 +1,7 @@
 """`ag.grad` as a whole. test_operators.py checks each operator's rule."""
 
 import math
+from statistics import NormalDist
 
 import numpy as np
 import pytest
@@ -186,7 +187,10 @@ def test_the_derivative_of_each_function_that_a_user_may_call():
                 {key: vars(math)[key] for key in terms._FUNCTIONS.keys() & vars(math).keys()}
             )
             each.__globals__.update(
-                sigmoid=lambda x: 1 / (1 + math.exp(-x)), soft_relu=lambda x: np.logaddexp(0, x)
+                sigmoid=lambda x: 1 / (1 + math.exp(-x)),
+                soft_relu=lambda x: np.logaddexp(0, x),
+                normal_cdf=NormalDist().cdf,
+                normal_density=NormalDist().pdf,
             )
         assert derived(x, 2) == pytest.approx((function(x + h, 0) - function(x - h, 0)) / h), name
 

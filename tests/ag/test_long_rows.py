@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ag
+import nn
 
 
 def compare(torch, function, x, rng):
@@ -60,6 +61,67 @@ def test_reductions_of_narrow_rows(shape, rng, torch):
         compare(torch, function, x, rng)
     whole = rng.integers(-(2**50), 2**50, shape)
     np.testing.assert_array_equal(ag.Graph().constant(whole).sum(1).value, whole.sum(1))
+
+
+NARROW = {
+    "by-column": lambda x: x * x[0],
+    "by-row": lambda x: (x - x[:, :1]) / 2,
+    "outer": lambda x: x[:, :1] * x[0],
+    "sum": lambda x: x.sum(1),
+    "mean": lambda x: x.mean(1),
+    "norm": lambda x: x.norm(dim=1),
+    "var": lambda x: x.var(0),
+    "amax": lambda x: x.amax(0) + x.amin(1, True),
+    "max": lambda x: x.max(0).values + x.min(1, True).values,
+    "interleave": lambda x: x.repeat_interleave(2, 1),
+    "columns": lambda x: x[:, 1:],
+    "channels-last": lambda x: x.reshape(2, 3, -1).mT,
+}
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_very_many_narrow_rows(name, rng, torch):
+    x = rng.normal(size=(50_002, 3))
+    compare(torch, NARROW[name], x, rng)
+
+
+def test_narrow_rows_give_the_same_bits_when_compiled_for_any_size(rng):
+    def loss(x, w):
+        return ((x * w).tanh() * x.sum(1, True)).norm(dim=1).sum()
+
+    w = nn.Param(rng.normal(size=3).astype(np.float32))
+    compiled = ag.compile(lambda x: loss(x, w))
+    for rows in (5, 6, 7, 8, 3071, 3072, 3073, 3500, 50_000, 9):
+        x, g = rng.normal(size=(rows, 3)).astype(np.float32), ag.Graph()
+        g.backward(expected := loss(g.constant(x), w))
+        gradient = w.grad.copy()
+        w.zero_grad()
+        assert compiled(x) == expected.value
+        np.testing.assert_array_equal(w.grad, gradient)
+        w.zero_grad()
+
+
+@pytest.mark.parametrize("shape", [(40, 50), (12, 5000), (4100, 3)])
+def test_extremes_of_long_rows_with_ties_infinities_and_nan(shape, rng):
+    x = rng.integers(-900, 900, shape).astype(np.float32)
+    for row, special in enumerate([[np.nan], [np.inf], [-np.inf], [np.inf, -np.inf, -np.nan, np.nan]]):
+        x[row, rng.integers(shape[1], size=len(special))] = special
+    x[4], x[5], x[6], x[7, -1], x[8, -1] = -np.inf, np.inf, 0, 1000, -1000
+    for each in (x, x.T, x[9:], x[9:].astype(np.int64)):
+        node = ag.Graph().constant(each)
+        for name in ("argmax", "argmin", "amax", "amin"):
+            for axis in (0, 1, None):
+                np.testing.assert_array_equal(
+                    getattr(ag, name)(node, axis).value, getattr(np, name)(each, axis)
+                )
+
+
+def test_many_joined_inputs_get_their_gradients(rng):
+    g = ag.Graph()
+    leaves = [g.variable(rng.normal(size=(3, 1 + k % 2))) for k in range(70)]
+    weights = rng.normal(size=(3, 105))
+    g.backward((ag.cat(leaves * 2, 1) * np.tile(weights, 2)).sum())
+    np.testing.assert_array_equal(np.concatenate([x.grad for x in leaves], 1), 2 * weights)
 
 
 def test_a_product_does_not_overflow_in_one_lane():

@@ -419,13 +419,14 @@ def polynomial(builder: Any, x: Any, coefficients: Any) -> Any:
 
 @instruction(lambda x: types.UniTuple(x, 2))
 def split_exponent(builder: Any, x: Any) -> Any:
-    """`(m, n)` with `x = m * 2**n` and m between the square roots of 1/2 and 2, for a normal float32."""
-    if x.type != ir.FloatType():
-        return cgutils.pack_array(builder, [x, x])
-    bits = builder.bitcast(x, _I32)
-    n = builder.ashr(builder.sub(bits, _I32(0x3F3504F3)), _I32(23))
-    mantissa = builder.bitcast(builder.sub(bits, builder.shl(n, _I32(23))), x.type)
-    return cgutils.pack_array(builder, [mantissa, builder.sitofp(n, x.type)])
+    """`(m, n)` with `x = m * 2**n` and m between the square roots of 1/2 and 2, for a normal float."""
+    word, digits, root = (
+        (_I32, 23, 0x3F3504F3) if x.type == ir.FloatType() else (_I64, 52, 0x3FE6A09E667F3BCD)
+    )
+    bits = builder.bitcast(x, word)
+    n = builder.ashr(builder.sub(bits, word(root)), word(digits))
+    mantissa = builder.bitcast(builder.sub(bits, builder.shl(n, word(digits))), x.type)
+    return cgutils.pack_array(builder, [mantissa, builder.sitofp(builder.trunc(n, _I32), x.type)])
 
 
 @instruction(_first)

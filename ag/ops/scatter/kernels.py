@@ -4,8 +4,8 @@
 is always the same. Each forward kernel checks the index, and the backward ones rely on that.
 """
 
-from ag.kernels.linalg import add_to, copy, fill
-from ag.kernels.summation import carry, finish
+from ag.kernels.linalg import add_to, copy, fill, pass_on
+from ag.kernels.summation import add_scattered, carry, finish
 from ag.native.jit.intrinsics import Pointer
 
 
@@ -18,13 +18,6 @@ def _start(out: Pointer, x: Pointer, index: Pointer, outer: int, size: int, n: i
     return wrong == 0
 
 
-def _pass_on(target: Pointer, source: Pointer, n: int, unset: int) -> None:
-    if unset:
-        copy(target, source, n)
-    else:
-        add_to(target, source, n)
-
-
 def add(
     out: Pointer, x: Pointer, index: Pointer, source: Pointer, outer: int, size: int, n: int, inner: int
 ) -> int:
@@ -32,13 +25,12 @@ def add(
         return 1
     for block in range(outer):
         targets, terms, totals = out + block * size * inner, source + block * n * inner, 0
-        for i in range(n):
-            target = targets + index[i] * inner
-            if inner == 1:
-                target[0] += terms[i]
-            else:
-                add_to(target, terms + i * inner, inner)
-            totals = carry(totals, i, target, inner)
+        if inner == 1:
+            totals = add_scattered(totals, 0, targets, index, terms, n)
+        else:
+            for i in range(n):
+                add_to(targets + index[i] * inner, terms + i * inner, inner)
+                totals = carry(totals, i, targets + index[i] * inner, inner)
         finish(totals)
     return 0
 
@@ -59,7 +51,7 @@ def add_backward(
     outer: int, size: int, n: int, inner: int,
 ) -> None:  # fmt: skip
     if d_x:
-        _pass_on(d_x, d_out, outer * size * inner, unset_x)
+        pass_on(d_x, d_out, outer * size * inner, unset_x)
     if d_source:
         for block in range(outer):
             g, d_terms = d_out + block * size * inner, d_source + block * n * inner
@@ -68,7 +60,7 @@ def add_backward(
                     d_terms[i] = g[index[i]] + (0.0 if unset_source else d_terms[i])
             else:
                 for i in range(n):
-                    _pass_on(d_terms + i * inner, g + index[i] * inner, inner, unset_source)
+                    pass_on(d_terms + i * inner, g + index[i] * inner, inner, unset_source)
 
 
 def assign(out: Pointer, x: Pointer, index: Pointer, source: Pointer, size: int, n: int) -> int:
