@@ -12,7 +12,7 @@ import numpy as np
 from ag.core.nested import Structure, rebuild
 from ag.native.memory import address, aligned_bytes
 from ag.runtime import executor, series
-from ag.runtime.host import HostCall, Pending
+from ag.runtime.host import NOTHING_PENDING, HostCall, Pending
 from ag.runtime.layout import COLUMN
 from ag.runtime.spec import STRING, Spec, spec
 from ag.runtime.tape import Tape
@@ -187,7 +187,7 @@ class Frame(Tape):
                     stopped = executor.run.call(self._steps_at, 0, self._end, self.rows_at, self.operands_at)
                     if stopped != self._end << executor.STATUS_BITS:
                         steps, backward, *_ = self.code.schedule
-                        self._run_part(self.step_in(steps, stopped, backward, _UNUSED), self._end)
+                        self._run_part(self.step_in(steps, stopped, backward, NOTHING_PENDING), self._end)
             except BaseException:
                 self._let_go()
                 raise
@@ -270,7 +270,4 @@ class Frame(Tape):
         self.is_undelivered = False
 
     def _run_part(self, start: int, stop: int) -> None:
-        self.run(self.code.schedule.steps, start, stop, self.code.schedule.backward, _UNUSED)
-
-
-_UNUSED = Pending()  # For parts of a schedule that have no host call.
+        self.run(self.code.schedule.steps, start, stop, self.code.schedule.backward, NOTHING_PENDING)

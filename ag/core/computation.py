@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ag.batching.tape import BatchTape
-from ag.native.memory import BYTE, address, aligned_bytes
+from ag.native.memory import BYTE, address
 from ag.runtime import anomalies, executor, layout
 from ag.runtime.cell import Pin
-from ag.runtime.host import Pending
+from ag.runtime.host import NOTHING_PENDING, Pending
 from ag.runtime.plan import Plan
 from ag.runtime.span import compute_in_order
 from ag.runtime.tape import BackwardPass, Tape, Timer
@@ -24,9 +24,9 @@ _FEWEST_ROWS = 16  # Fewer take less time one by one than it takes to make a sch
 class Computation:
     """A tape, and how far it has been computed. With `keeps`, values stay for a backward pass."""
 
-    def __init__(self, keeps: bool, lazy: bool, batch: bool) -> None:
-        self.keeps, self.lazy, self.batch = keeps, lazy, batch
-        self._start()
+    keeps: bool
+    lazy: bool
+    batch: bool
 
     def _start(self) -> None:
         self.tape = BatchTape() if self.batch else Tape()
@@ -163,14 +163,14 @@ class Computation:
         for lookup in lookups:
             lookup.load()
         schedule = template.schedule(first)
-        self.tape.run(schedule, 0, len(schedule), len(schedule), Pending())
+        self.tape.run(schedule, 0, len(schedule), len(schedule), NOTHING_PENDING)
         if not self.keeps:
             for lookup in lookups:
                 lookup.release()
 
     def _run_backward(self, planned: BackwardPass, root: int, seed: Any) -> None:
         tape = self.tape
-        tape.place_gradients(planned, aligned_bytes(planned.nbytes))
+        tape.place_gradients(planned)
         tape.gradient(root)[...] = seed
         schedule = planned.schedule
         tape.checks = bool(anomalies.blocks)
@@ -179,7 +179,7 @@ class Computation:
         if lenders and not (tape.hosts or tape.checks or tape.timer):
             self._run_borrowing(schedule, lenders)
         else:
-            tape.run(schedule, 0, len(schedule), 0, Pending())
+            tape.run(schedule, 0, len(schedule), 0, NOTHING_PENDING)
         for i in planned.variables:
             total = self.totals[i] = np.asarray(tape.gradient(i) + self.totals.get(i, 0))
             total.flags.writeable = False
@@ -189,9 +189,9 @@ class Computation:
         borrow, give_back = executor.kernel("borrow"), executor.kernel("give back")
         schedule = np.concatenate([[(borrow, i) for i in lenders], schedule])
         try:
-            self.tape.run(schedule, 0, len(schedule), 0, Pending())
+            self.tape.run(schedule, 0, len(schedule), 0, NOTHING_PENDING)
         except BaseException:
-            self.tape.run(np.array([(give_back, i) for i in lenders]), 0, len(lenders), 0, Pending())
+            self.tape.run(np.array([(give_back, i) for i in lenders]), 0, len(lenders), 0, NOTHING_PENDING)
             raise
 
     def _gradient(self, i: int) -> np.ndarray | None:

@@ -83,7 +83,8 @@ class Recorder(Computation):
         self._rounds = precision == "bfloat16" and formats.BFLOAT16 is not None
         self._node_type = Node if keeps else TransientNode
         self._clears = 0
-        Computation.__init__(self, keeps, lazy, batch)
+        self.keeps, self.lazy, self.batch = keeps, lazy, batch
+        self._start()
 
     def _start(self) -> None:
         Computation._start(self)

@@ -31,6 +31,9 @@ class Pending:
                 effect()
 
 
+NOTHING_PENDING = Pending()  # For a run that calls no `HostCall.forward`, and so adds nothing to it.
+
+
 class HostCall:
     """One row that Python computes. It keeps nothing between runs: `forward` returns what `backward` needs.
 

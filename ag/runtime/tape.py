@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ag.native.memory import address, copy_from
+from ag.native.memory import ALIGNMENT, BYTE, address, copy_from
 from ag.native.threads.signals import deferred
 from ag.runtime import anomalies, backward, executor, layout
+from ag.runtime.cell import Pin
 from ag.runtime.host import HostCall, Pending
 from ag.runtime.layout import ABSENT, COLUMN, INSTRUCTION_WORDS, ROW_WORDS, Row
 from ag.runtime.lookup import Lookup
@@ -26,7 +27,7 @@ _pack_row = Row.packer("plan", "value", "first_operand")
 _ROW_BYTES = Row.SIZE
 _FIRST_ROWS = 64
 _LEAVES = (layout.CONSTANT, layout.VARIABLE)
-_NO_BYTES = np.empty(0, np.uint8)
+_NO_BYTES = np.empty(0, BYTE)
 _ZERO = array("q", [0])
 _NO_ROWS, _NO_OPERANDS = _ZERO * (ROW_WORDS * (_FIRST_ROWS + 1)), _ZERO * (2 * _FIRST_ROWS)
 
@@ -228,7 +229,7 @@ class Tape:
             buffer = copy_from(self._rows[_word(i, COLUMN.value)], spec.nbytes)
         if spec.dtype.hasobject:
             return as_objects(np.ndarray(spec.size, np.int64, buffer), spec.shape)
-        return np.ndarray(spec.shape, spec.dtype, np.asarray(buffer))
+        return np.ndarray(spec.shape, spec.dtype, buffer if type(buffer) is not Pin else np.asarray(buffer))
 
     def gradient(self, i: int) -> Any:
         """Row i's gradient from the last backward pass, not copied, or None."""
@@ -300,9 +301,10 @@ class Tape:
         """Whether row i's gradient can still be read after the backward pass."""
         return True
 
-    def place_gradients(self, planned: BackwardPass, memory: np.ndarray) -> None:
-        self._gradients = memory
-        backward.relocate.call(self.rows_at, planned.order, address(memory))
+    def place_gradients(self, planned: BackwardPass) -> None:
+        memory = self._gradients = np.empty(planned.nbytes, BYTE)
+        # No offset is less than ALIGNMENT, so the base may lie before the memory.
+        backward.relocate.call(self.rows_at, planned.order, address(memory) & -ALIGNMENT)
 
     def deliveries(self, params: Iterable[int], lookups: Iterable[int]) -> Iterator[tuple[int, int]]:
         """The instructions that add the gradients of these rows to their Params and tables."""
