@@ -64,6 +64,7 @@ from ag.ops.convolution import check_padding, margins
 from ag.ops.crf import crf_log_likelihood, viterbi
 from ag.ops.cross_entropy import fused_cross_entropy, label_checker
 from ag.ops.ctc import ctc
+from ag.ops.nll_loss import fused_nll_loss
 from ag.ops.normalization import as_shape, normalize_batch
 from ag.ops.pooling import OutputSizes
 from ag.ops.quantized import Int8Matrix

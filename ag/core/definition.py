@@ -134,13 +134,13 @@ class Definition:
     def plan(self, *specs: Spec | None, **settings: Any) -> Plan:
         key = (*specs, *settings.values())
         label = settings.pop("label", self.name)
-        for given, (name, _) in zip(specs, self.kinds(len(specs)), strict=True):
-            if given is None and "None" not in str(self._plan.__annotations__.get(name)):
-                raise TypeError(f"{label}: {name} must be given, and is None")
         try:
-            plan = self.plans.get(key) or KernelPlan(
-                self, label, self._plan(*specs, **settings), list(specs), settings
-            )
+            if plan := self.plans.get(key):
+                return plan
+            for given, (name, _) in zip(specs, self.kinds(len(specs)), strict=True):
+                if given is None and "None" not in str(self._plan.__annotations__.get(name)):
+                    raise TypeError(f"{name} must be given, and is None")
+            plan = KernelPlan(self, label, self._plan(*specs, **settings), list(specs), settings)
         except (ValueError, TypeError, IndexError, OverflowError) as error:
             kind = next((k for k in (TypeError, IndexError) if isinstance(error, k)), ValueError)
             raise kind(f"{label}: {error}") from None

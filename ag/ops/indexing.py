@@ -1,5 +1,6 @@
 """`x[key]` by NumPy's rules, and the other operators that pick elements by index."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -200,10 +201,15 @@ def index(x: Operand, key: Any) -> Node:
     return _pick(x, tuple(items), arrays) if arrays else SLICE(x, key=tuple(items))
 
 
+@functools.lru_cache(1024)
+def _picked_axes(x: Spec, key: tuple[Any, ...]) -> list[int]:
+    return _select(x.shape, key).picked_axes
+
+
 def _pick(x: Operand, key: tuple[Any, ...], arrays: list[Node | np.ndarray]) -> Node:
     x, *nodes = as_nodes("index", x, *arrays)
     try:
-        axes = _select(x.shape, key).picked_axes
+        axes = _picked_axes(x._spec, key)
     except (IndexError, ValueError) as error:
         raise type(error)(f"index: {error}") from None
     parts = []
@@ -227,6 +233,11 @@ def _pick(x: Operand, key: tuple[Any, ...], arrays: list[Node | np.ndarray]) -> 
     return _PICK(x, offsets, key=key)
 
 
+def take(x: Node, offsets: Node) -> Node:
+    """The elements of the flattened `x` at `offsets`, which must have been checked."""
+    return _PICK(x.flatten(), offsets, key=(_Picker(1),))
+
+
 def places_of(mask: Node) -> Node:
     """The indices at which the flattened `mask` holds."""
     return _MASK_OFFSETS(mask, count=_count(mask), stride=1)
@@ -245,7 +256,7 @@ def _count(mask: Node | np.ndarray) -> int:
 def axis_of(name: str, x: Node, dim: int) -> int:
     """`dim`, checked and counted from the front, for an operator that needs a real axis."""
     try:
-        if not x.ndim:
+        if not x._spec.ndim:
             raise IndexError(f"a 0-d operand has no dim {dim}")
         return x._spec.axis(dim)
     except (IndexError, TypeError) as error:
@@ -282,11 +293,17 @@ def _plan_gather(x: Spec, offsets: Spec, *, axis: int, shape: Shape) -> Result:
 _GATHER = Operator("pick along", _plan_gather, vjp=linear_in("x"), x=ITEMS, offsets=INDEX)
 
 
+@functools.lru_cache(1024)
+def fits_within(index: Spec, x: Spec, axis: int | None) -> bool:
+    """Whether it has as many axes, and none longer but `axis`."""
+    return index.ndim == x.ndim and all(n <= x.shape[k] for k, n in enumerate(index.shape) if k != axis)
+
+
 def gather(x: Operand, dim: int, index: Operand) -> Node:
     """For `dim=1`, `out[i, j, k] = x[i, index[i, j, k], k]`. The result has the shape of `index`."""
     x, index = as_nodes("gather", x, index)
     axis = axis_of("gather", x, dim)
-    if index.ndim != x.ndim or any(n > x.shape[k] for k, n in enumerate(index.shape) if k != axis):
+    if not fits_within(index._spec, x._spec, axis):
         raise ValueError(
             f"gather: an index of shape {index.shape} does not fit shape {x.shape}: "
             f"it needs as many axes, and none longer but dim {dim}"

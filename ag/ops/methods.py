@@ -338,7 +338,7 @@ class Methods(Operators):
             )
         if dtype is None:
             return self
-        return copies.cast(self, dtype.dtype if isinstance(dtype, Node | Parameter) else dtype)
+        return copies.cast(self, dtype.dtype if isinstance(dtype, (Node, Parameter)) else dtype)
 
     def type_as(self: Any, other: Node | Parameter | np.ndarray) -> Node:
         return copies.cast(self, other.dtype)

@@ -1,11 +1,12 @@
 """Lets an operator whose kernel works on rows, the last axis, work along any axes."""
 
+import functools
 import math
 from collections.abc import Callable
 
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
-from ag.ops.shapes import hashable
+from ag.ops.shapes import hashable, permute
 from ag.runtime.spec import Dims, Shape, Spec
 
 
@@ -31,7 +32,7 @@ def along(name: str, by_rows: Callable[[Node], Node], x: Operand, dim: int) -> N
     (x,) = as_nodes(name, x)
     if dim is None:
         raise TypeError(f"{name}: dim must be an integer, got None")
-    if (type(dim) is int and dim == -1) or axes_of(name, x, [dim]) in ((), (x.ndim - 1,)):
+    if (type(dim) is int and dim in (-1, x.ndim - 1)) or axes_of(name, x, [dim]) in ((), (x.ndim - 1,)):
         return by_rows(x)
     return by_rows(x.transpose(dim, -1)).transpose(dim, -1)
 
@@ -39,10 +40,16 @@ def along(name: str, by_rows: Callable[[Node], Node], x: Operand, dim: int) -> N
 def reduce(name: str, by_rows: Callable[..., Node], x: Operand, dims: Dims, keepdim: bool) -> Node:
     """`by_rows(x, n=..., shape=...)`: one element of that shape for each run of n in a reordered `x`."""
     (x,) = as_nodes(name, x)
-    axes = axes_of(name, x, dims)
-    n, shape = math.prod(x.shape[axis] for axis in axes), reduced_shape(x._spec, axes, keepdim)
+    order, n, shape = _as_runs(x._spec, axes_of(name, x, dims), bool(keepdim))
+    return by_rows(permute(x, order) if order else x, n=n, shape=shape)
+
+
+@functools.lru_cache(1024)
+def _as_runs(x: Spec, axes: tuple[int, ...], keepdim: bool) -> tuple[tuple[int, ...] | None, int, Shape]:
+    """The order that puts `axes` last, unless they are already; their number of elements; and the result's shape."""
     order = [axis for axis in range(x.ndim) if axis not in axes] + list(axes)
-    return by_rows(x if order == sorted(order) else x.permute(order), n=n, shape=shape)
+    n = math.prod(x.shape[axis] for axis in axes)
+    return None if order == sorted(order) else tuple(order), n, reduced_shape(x, axes, keepdim)
 
 
 def reduce_in_place(

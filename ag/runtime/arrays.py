@@ -8,6 +8,7 @@ import numpy as np
 from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, STRING
 
 _READY = frozenset([FLOAT32, FLOAT64, INT64, BOOL])
+_SURELY_FINITE = 1e38  # In float32.
 _RAGGED = "the lists have different lengths; pad them, or give bags as flat keys with offsets"
 
 
@@ -18,7 +19,11 @@ def as_array(data: Any, floats: np.dtype = FLOAT32) -> np.ndarray:
     """
     if type(data) is np.ndarray and data.dtype in _READY:
         return data
-    if isinstance(data, list | tuple | range | str | float | int) and not isinstance(data, np.generic):
+    if type(data) is float and abs(data) < _SURELY_FINITE:
+        return np.array(data, floats)
+    if type(data) is int and abs(data) < 2**63:
+        return np.array(data, INT64)
+    if isinstance(data, (list, tuple, range, str, float, int)) and not isinstance(data, np.generic):
         return _from_python(data, floats)
     array = np.asarray(data)
     kind, width = array.dtype.kind, array.dtype.itemsize
@@ -49,9 +54,9 @@ def as_array(data: Any, floats: np.dtype = FLOAT32) -> np.ndarray:
 
 def _from_python(data: Any, floats: np.dtype) -> np.ndarray:
     first = data
-    while isinstance(first, list | tuple | range) and first:
+    while isinstance(first, (list, tuple, range)) and first:
         first = first[0]
-    if isinstance(first, list | tuple | range):
+    if isinstance(first, (list, tuple, range)):
         return _rectangular(data, INT64)  # Empty: integers can serve as keys, and as floats too.
     if isinstance(first, str):
         # NumPy's own string type would drop trailing NULs, and turn numbers into text.

@@ -344,11 +344,12 @@ class Cell:
                 unlock(self.address)
 
     def read(self) -> np.ndarray:
-        return np.asarray(Pin(self)).view(self.dtype).reshape(self.shape)
+        return np.ndarray(self.shape, self.dtype, np.asarray(Pin(self)))
 
     def write(self, value: np.ndarray) -> None:
         """With the mutex held."""
-        self.prepare_write(value)()
+        value = self._dense(value)
+        self._assign(address(value))
 
     def prepare_write(self, value: np.ndarray) -> Callable[[], None]:
         """Allocates all that the write needs, and gives the function that makes it. Both need the mutex."""
@@ -367,4 +368,5 @@ class Cell:
     def _dense(self, array: np.ndarray) -> np.ndarray:
         if array.shape != self.shape:
             raise ValueError(f"expected an array of shape {self.shape}, got {array.shape}")
-        return np.require(array, self.dtype, ("C", "A", "E"))
+        array = np.asarray(array, self.dtype, "C")
+        return array if array.flags.aligned else array.copy()

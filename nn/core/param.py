@@ -228,7 +228,7 @@ class Param(Parameter):
             raise ValueError(
                 f"{action}: {self._label} has shape {self.shape}, but the array has {array.shape}"
             )
-        if not np.can_cast(array.dtype, self.dtype, "same_kind"):
+        if array.dtype != self.dtype and not np.can_cast(array.dtype, self.dtype, "same_kind"):
             raise TypeError(f"{action}: {self._label} holds {self.dtype}, but the array holds {array.dtype}")
         return array
 
@@ -300,7 +300,7 @@ class Param(Parameter):
 
 def numbers_of(value: Any) -> Any:
     """For a call that only copies numbers, and so may take those of a Param or a node."""
-    return value.value if isinstance(value, Param | Node) else value
+    return value.value if isinstance(value, (Param, Node)) else value
 
 
 def restore_payload(param: Param, payload: Payload | None) -> None:

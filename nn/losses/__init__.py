@@ -6,12 +6,12 @@ from typing import Literal
 
 import ag
 from ag import Node, Operand
-from ag.backend import as_nodes, ctc, fused_cross_entropy, label_checker
+from ag.backend import as_nodes, ctc, fused_cross_entropy, fused_nll_loss, label_checker
 from ag.backend import losses as terms
 
 Reduction = Literal["mean", "sum", "none"]
 
-_CHECKERS = {name: label_checker(name) for name in ("nll_loss", "focal_loss", "sparsemax_loss")}
+_CHECKERS = {name: label_checker(name) for name in ("focal_loss", "sparsemax_loss")}
 
 
 def reduce_terms(name: str, losses: Node, reduction: str) -> Node:
@@ -158,11 +158,11 @@ def nll_loss(
     reduction: Reduction = "mean",
 ) -> Node:
     """`-weight[target] * log_probabilities[target]`. Shapes and options are those of `cross_entropy`."""
-
-    def loss(scores: Node, labels: Node, counts: Node) -> Node:
-        return -scores.gather(-1, labels)
-
-    return _over_labels("nll_loss", loss, log_probabilities, target, weight, ignore_index, reduction)
+    scores, target = as_nodes("nll_loss", log_probabilities, target)
+    scores = _labelled("nll_loss", scores, target)
+    if weight is not None:
+        weight = _class_weights("nll_loss", scores, weight)
+    return fused_nll_loss(scores, target, weight, ignore_index=ignore_index, reduction=reduction)
 
 
 def focal_loss(

@@ -7,15 +7,14 @@ from typing import Any, Literal
 import numpy as np
 
 from ag.core.broadcast import OuterAxes, broadcast_shapes, locate, walk
-from ag.core.definition import ANY, INDEX, NUMBER
+from ag.core.definition import ANY, INDEX, MASK, NUMBER
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.vjp import by_operand
 from ag.native.jit.intrinsics import Pointer
 from ag.ops.adjoints import adjoint_rule
-from ag.ops.checks import Check
-from ag.ops.indexing import axis_of, unexpanded
+from ag.ops.indexing import axis_of, fits_within, take, unexpanded
 from ag.ops.logic import masked_fill, where
 from ag.ops.scatter import kernels
 from ag.runtime.plan import Result, Scratch
@@ -138,9 +137,7 @@ def _scatter(
     axis = axis_of(name, x, dim)
     if not source.ndim:
         source = (source.to(x.dtype) if np.isscalar(src) else source).expand(index.shape)
-    if not index.ndim == x.ndim == source.ndim or any(
-        n > source.shape[k] or (k != axis and n > x.shape[k]) for k, n in enumerate(index.shape)
-    ):
+    if not (fits_within(index._spec, x._spec, axis) and fits_within(index._spec, source._spec, None)):
         raise ValueError(
             f"{name}: an index of shape {index.shape} does not fit x of shape {x.shape} and src of shape "
             f"{source.shape}: all need as many axes, and the index none longer than src's, nor than x's but dim {dim}"
@@ -208,7 +205,24 @@ def scatter_reduce(
     return _scatter("scatter_reduce", x, dim, index, src, reduce, include_self)
 
 
-_CHECK_COUNT = Check("masked_scatter")
+def _plan_turns(mask: Spec, *, size: int) -> Result:
+    return Result(mask.shape, INT64, n=mask.size, size=size)
+
+
+def _turns(out: Pointer, mask: Pointer, n: int, size: int) -> int:
+    """For each element that the mask selects, how many it has selected before. The others get a place that exists."""
+    count = 0
+    for i in range(n):
+        count += mask[i]
+        out[i] = max(count - 1, 0)
+    return 1 if count > size else 0
+
+
+def _explain_turns(mask: np.ndarray, *, size: int) -> Exception:
+    return ValueError(f"the mask may select at most the source's {size} elements, got {mask.sum()}")
+
+
+_TURNS = Operator("masked_scatter turns", _plan_turns, _turns, explain=_explain_turns, mask=MASK)
 
 
 def masked_scatter(x: Operand, mask: Operand, source: Operand) -> Node:
@@ -216,13 +230,10 @@ def masked_scatter(x: Operand, mask: Operand, source: Operand) -> Node:
     x, mask, source = as_nodes("masked_scatter", x, mask, source)
     if mask.dtype != BOOL:
         raise TypeError(f"masked_scatter: mask must hold booleans, got {mask.dtype}")
-    try:
-        mask = mask.expand(broadcast_shapes(x.shape, mask.shape))
-    except ValueError as error:
-        raise ValueError(f"masked_scatter: {error}") from None
-    count, size = mask.sum(), source.numel()
-    _CHECK_COUNT.require(count <= size, count, f"the mask may select at most the source's {size} elements")
-    if not size:
-        return x.expand(mask.shape)
-    turns = (mask.flatten().cumsum(0) - 1).clamp(0).reshape(mask.shape)
-    return where(mask, source.flatten()[turns], x)
+    if mask.shape != x.shape:
+        try:
+            mask = mask.expand(broadcast_shapes(x.shape, mask.shape))
+        except ValueError as error:
+            raise ValueError(f"masked_scatter: {error}") from None
+    turns = _TURNS(mask, size=source.numel(), label="masked_scatter")
+    return where(mask, take(source, turns), x) if source.numel() else x.expand(mask.shape)
