@@ -209,10 +209,20 @@ _CLAMP_MAX = Elementwise(
 )
 
 
+_CLAMP = Elementwise(
+    "clamp",
+    lambda x, low, high: _smaller(_larger(x, low), high),
+    lambda g, out, x, low, high: g if (x >= low) & (x <= high) else 0.0,
+    lambda g, out, x, low, high: g if (x < low) & (low <= high) else 0.0,
+    lambda g, out, x, low, high: g if _larger(x, low) > high else 0.0,
+    kind=NUMBER,
+)
+
+
 def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Node:
     """`minimum(maximum(x, min), max)`. One bound may be None. At a bound, the gradient goes to `x`."""
     if max is None:
         if min is None:
             raise ValueError("clamp: give min, max or both")
         return _CLAMP_MIN(x, min)
-    return _CLAMP_MAX(x if min is None else _CLAMP_MIN(x, min), max)
+    return _CLAMP_MAX(x, max) if min is None else _CLAMP(x, min, max)

@@ -1,14 +1,19 @@
 """Comparisons, masks, and choosing between values. All broadcast."""
 
-import numpy as np
+import math
 
 from ag.core.definition import ALIKE, ANY, FLOAT, MASK, NUMBER, TEXT
 from ag.core.elementwise import Elementwise
 from ag.core.node import Node, Operand
-from ag.core.operands import as_nodes, holds_strings
+from ag.core.operands import holds_strings
+from ag.core.operator import Operator
+from ag.native.jit.intrinsics import Pointer
+from ag.ops.adjoints import linear_in
 from ag.ops.shapes import integers
-from ag.runtime.spec import BOOL
+from ag.runtime.plan import Result
+from ag.runtime.spec import BOOL, LARGEST_BYTES, Spec
 from ag.runtime.strings import are_equal
+from ag.symbolic.numbers import is_symbolic
 
 _EQ = Elementwise("eq", lambda x, y: x == y, kind=ANY, dtype=BOOL)
 _EQ_STRINGS = Elementwise("eq of strings", lambda x, y: are_equal(x, y), kind=TEXT, dtype=BOOL)
@@ -140,16 +145,49 @@ def masked_fill(x: Operand, mask: Operand, value: Operand) -> Node:
     return _MASKED_FILL(x, mask, value)
 
 
-def _triangle(name: str, x: Operand, diagonal: int, lower: bool) -> Node:
-    (x,), (diagonal,) = as_nodes(name, x), integers(name, [diagonal])
+def _kept(row: int, n: int, diagonal: int, lower: int) -> tuple[int, int]:
+    """The start and the stop of a row's part of the triangle."""
+    edge = min(max(row + diagonal + lower, 0), n)
+    return (0, edge) if lower else (edge, n)
+
+
+def _keep_triangle(out: Pointer, x: Pointer, blocks: int, m: int, n: int, diagonal: int, lower: int) -> None:
+    for block in range(blocks):
+        for row in range(m):
+            at, (start, stop) = (block * m + row) * n, _kept(row, n, diagonal, lower)
+            for j in range(n):
+                out[at + j] = x[at + j] if (j >= start) & (j < stop) else type(x[0])(0)
+
+
+def _triangle_backward(
+    d_out: Pointer, d_x: Pointer, unset_x: int, blocks: int, m: int, n: int, diagonal: int, lower: int
+) -> None:
+    for block in range(blocks):
+        for row in range(m):
+            at, (start, stop) = (block * m + row) * n, _kept(row, n, diagonal, lower)
+            for j in range(n):
+                share = d_out[at + j] if (j >= start) & (j < stop) else 0.0
+                d_x[at + j] = share if unset_x else d_x[at + j] + share
+
+
+def _plan_triangle(x: Spec, *, diagonal: int, lower: bool) -> Result:
     if x.ndim < 2:
-        raise ValueError(f"{name}: expected a matrix or a batch of them, got shape {x.shape}")
-    return masked_fill(x, x._recorder.computed(x.shape[-2:], _outside, *x.shape[-2:], diagonal, lower), False)
+        raise ValueError(f"expected a matrix or a batch of them, got shape {x.shape}")
+    *batch, m, n = x.shape
+    diagonal = (
+        diagonal if is_symbolic(diagonal) else min(max(diagonal, -LARGEST_BYTES // 2), LARGEST_BYTES // 2)
+    )
+    blocks = math.prod(batch) if x.size else 0
+    return Result(x.shape, x.dtype, blocks=blocks, m=m, n=n, diagonal=diagonal, lower=lower)
 
 
-def _outside(rows: int, columns: int, diagonal: int, lower: bool) -> np.ndarray:
-    diagonal = min(max(diagonal, -rows), columns)
-    return ~np.tri(rows, columns, diagonal, bool) if lower else np.tri(rows, columns, diagonal - 1, bool)
+_TRIANGLE = Operator(
+    "triangle", _plan_triangle, _keep_triangle, _triangle_backward, vjp=linear_in("x"), x=ANY
+)
+
+
+def _triangle(name: str, x: Operand, diagonal: int, lower: bool) -> Node:
+    return _TRIANGLE(x, diagonal=integers(name, [diagonal])[0], lower=lower, label=name)
 
 
 def tril(x: Operand, diagonal: int = 0) -> Node:
