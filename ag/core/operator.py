@@ -2,12 +2,16 @@
 
 from typing import Any
 
+import numpy as np
+
 from ag.core.definition import ALIKE, ANY, FLOAT, NUMBER, Definition, Kind
 from ag.core.node import Node
 from ag.core.operands import coerce
 from ag.core.parameter import Parameter
-from ag.runtime.spec import Spec
+from ag.runtime.arrays import READY
+from ag.runtime.spec import Spec, spec
 
+_ARRAY: Any = np.ndarray
 _NUMBERS = frozenset([float, int, bool])
 _CONVERTING = (
     "converting"  # In `Definition.plans`, it marks the calls whose operands have to be converted first.
@@ -16,9 +20,9 @@ _CONVERTING = (
 
 def apply(definition: Definition, /, *inputs: Any, **settings: Any) -> Node:
     """Records an operator in the graph of its inputs. Settings must be hashable."""
-    # The usual case, in which nodes, Params and Python's numbers meet as they have before, needs no checks.
+    # The usual case, in which nodes, Params, arrays and numbers meet as they have before, needs no checks.
     specs: list[Any] = []
-    recorder, has_params = None, False
+    recorder, has_leaves = None, False
     try:
         for x in inputs:
             if isinstance(x, Node):
@@ -29,8 +33,9 @@ def apply(definition: Definition, /, *inputs: Any, **settings: Any) -> Node:
             elif type(x) in _NUMBERS:
                 specs.append(type(x))
             else:
-                specs.append(x._plan.spec)
-                has_params = True
+                is_ready = type(x) is _ARRAY and x.dtype in READY
+                specs.append(spec(x.shape, x.dtype) if is_ready else x._plan.spec)
+                has_leaves = True
         key = (*specs, *settings.values()) if settings else tuple(specs)
         exact = definition.plans.get(key)
         plan: Any = exact or definition.plans.get((_CONVERTING, key))
@@ -38,14 +43,16 @@ def apply(definition: Definition, /, *inputs: Any, **settings: Any) -> Node:
         plan = None
     if plan is None or recorder is None:
         return _check_and_apply(definition, inputs, specs, settings)
-    if exact and not has_params:
+    if exact and not has_leaves:
         return recorder.record(plan, inputs)
     # The rows come in the order of `coerce`, since two recordings of one function must be equal.
     nodes = list(inputs)
-    if has_params:
+    if has_leaves:
         for k, x in enumerate(inputs):
             if isinstance(x, Parameter):
                 nodes[k] = recorder.operand(x)
+            elif type(x) is _ARRAY:
+                nodes[k] = recorder.constant(x)
     if not exact:
         for k, x in enumerate(nodes):
             if type(x) in _NUMBERS:

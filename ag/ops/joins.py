@@ -83,8 +83,9 @@ def _listed(name: str, inputs: Iterable[Operand]) -> list[Operand]:
     listed = list(inputs)
     if not listed:
         raise ValueError(f"{name}: the list is empty")
-    if any(x is None for x in listed):
-        raise TypeError(f"{name}: the list holds None")
+    for x in listed:
+        if x is None:
+            raise TypeError(f"{name}: the list holds None")
     return listed
 
 

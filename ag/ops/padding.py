@@ -1,5 +1,6 @@
 """Padding of any axes, in one pass over the result."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Literal
@@ -160,6 +161,16 @@ def pad(
         raise TypeError(
             f"pad: the value {value!r} does not suit {'strings' if x.dtype == STRING else x.dtype}"
         )
+    edges, kept = _edges_and_crop(x._spec, pad, mode)
+    if edges:
+        filler = np.array(str(value) if x.dtype == STRING else value, x.dtype)
+        x = _PAD(x, x.graph.constant(filler), edges=edges, mode=mode)
+    return x[kept] if kept else x
+
+
+@functools.lru_cache(1024)
+def _edges_and_crop(x: Spec, pad: tuple[int, ...], mode: str) -> tuple[Edges, tuple[slice, ...]]:
+    """What is added to each axis, and what is then kept of it. Either is empty if it would change nothing."""
     shape, edges, kept = list(x.shape), [(0, 0)] * x.ndim, [slice(None)] * x.ndim
     for axis, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2], strict=False):
         n = x.shape[axis]
@@ -176,7 +187,5 @@ def pad(
         edges[axis] = max(before, 0), max(after, 0)
         shape[axis] += sum(edges[axis])
         kept[axis] = slice(max(-before, 0), shape[axis] + min(after, 0))
-    if any(before or after for before, after in edges):
-        filler = np.array(str(value) if x.dtype == STRING else value, x.dtype)
-        x = _PAD(x, x.graph.constant(filler), edges=tuple(edges), mode=mode)
-    return x[tuple(kept)] if any(size < 0 for size in pad) else x
+    grows, crops = any(before or after for before, after in edges), any(size < 0 for size in pad)
+    return tuple(edges) if grows else (), tuple(kept) if crops else ()

@@ -1,5 +1,6 @@
 """Operators that change the resolution of signals and images. Interpolation works on one axis after another."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -17,6 +18,7 @@ Mode = Literal["nearest", "nearest-exact", "linear", "bilinear", "bicubic", "tri
 Factors = float | Sequence[float]
 
 _AXES = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # The other modes take any of the three.
+_SHORT = 2048  # Up to these sizes, weights are kept for the next call.
 
 
 def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
@@ -54,6 +56,9 @@ def _weights(n: int, m: int, step: float, mode: str, align_corners: bool, antial
     # Consecutive entries go to different rows, so that no addition waits for the one before it.
     taps, rows = np.nonzero(weights.T)
     return Entries(rows, sources[rows, taps].clip(0, n - 1), weights[rows, taps], (m, n))
+
+
+_short_weights = functools.lru_cache(64)(_weights)
 
 
 def _output_sizes(
@@ -120,7 +125,8 @@ def interpolate(
             else:
                 x = x.index_select(2 + k, sources)
         else:
-            x = multiply_along(_weights(n, m, step, mode, bool(align_corners), bool(antialias)), x, 2 + k)
+            weights = _short_weights if n + m <= _SHORT else _weights
+            x = multiply_along(weights(n, m, step, mode, bool(align_corners), bool(antialias)), x, 2 + k)
     return x
 
 

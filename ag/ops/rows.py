@@ -58,7 +58,7 @@ def reduce_in_place(
     """`reduce` without a transposition for one axis. The operator then gets `width`, the elements after that axis."""
     (x,) = as_nodes(name, x)
     axes = axes_of(name, x, dims)
-    if len(axes) != 1 or not x.numel():
+    if len(axes) != 1 or not x._spec.size:
         return reduce(name, by_columns, x, dims, keepdim)
-    _, n, width = x._spec.around(axes[0])
-    return by_columns(x, n=n, shape=reduced_shape(x._spec, axes, keepdim), width=width)
+    _, n, shape = _as_runs(x._spec, axes, bool(keepdim))
+    return by_columns(x, n=n, shape=shape, width=math.prod(x.shape[axes[0] + 1 :]))

@@ -7,7 +7,7 @@ import numpy as np
 
 from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, STRING
 
-_READY = frozenset([FLOAT32, FLOAT64, INT64, BOOL])
+READY = frozenset([FLOAT32, FLOAT64, INT64, BOOL])  # Arrays of these types need no check or conversion.
 _SURELY_FINITE = 1e38  # In float32.
 _RAGGED = "the lists have different lengths; pad them, or give bags as flat keys with offsets"
 
@@ -17,7 +17,7 @@ def as_array(data: Any, floats: np.dtype = FLOAT32) -> np.ndarray:
 
     Python floats have no width of their own, and become `floats`.
     """
-    if type(data) is np.ndarray and data.dtype in _READY:
+    if type(data) is np.ndarray and data.dtype in READY:
         return data
     if type(data) is float and abs(data) < _SURELY_FINITE:
         return np.array(data, floats)

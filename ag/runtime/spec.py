@@ -45,8 +45,8 @@ class Spec:
         """Several dims, checked and sorted. None stands for all."""
         if dims is None:
             return tuple(range(self.ndim))
-        if type(dims) is int and self.ndim:
-            return (self.axis(dims),)
+        if type(dims) is int and -self.ndim <= dims < self.ndim:
+            return (dims % self.ndim,)
         axes = sorted(map(self.axis, dims if isinstance(dims, (tuple, Sequence)) else [dims]))
         if len(set(axes)) < len(axes):
             raise ValueError(f"dims {dims} name an axis twice")
