@@ -139,10 +139,13 @@ class Frame(Tape):
         self._key = views.pop()[1] if views and views[-1][0] < 0 else None
         self._inputs = views
         self._loss_gradient = loss and np.ndarray(loss[0], loss[1], memory, loss[2])
-        self._views = [place and np.ndarray(place[0], place[1], memory, place[2]) for place in results]
+        self._views: list[Any] = [
+            place and np.ndarray(place[0], place[1], memory, place[2]) for place in results
+        ]
         self._has_outside_values = bool(code.external or self._fresh)  # Those that are not in the workspace.
+        self._has_only_views = all(results) and not self._has_outside_values
         # The structure 0 stands for one result that is in no container.
-        self._only_result = self._views[0] if code.structure == 0 and not self._has_outside_values else None
+        self._only_result = self._views[0] if code.structure == 0 and self._has_only_views else None
 
     # What Python reads of the rows
 
@@ -220,6 +223,8 @@ class Frame(Tape):
 
     def _results(self) -> Any:
         code = self.code
+        if self._has_only_views:
+            return rebuild(code.structure, [*map(np.ndarray.copy, self._views), None])
         fresh = {k: np.ndarray(shape, dtype, self.buffers[i]) for k, shape, dtype, i, _ in self._fresh}
         results = [
             fresh[k] if k in fresh else (self.value(code.results[k]) if view is None else view).copy()

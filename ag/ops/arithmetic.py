@@ -108,7 +108,7 @@ _POWERS: dict[float, Callable[[Operand], Node]] = {
 
 def pow(x: Operand, y: Operand) -> Node:
     """`x ** y`, always in floats."""
-    if isinstance(y, int | float) and y in _POWERS:
+    if isinstance(y, (int, float)) and y in _POWERS:
         (x,) = as_nodes("pow", x)
         if x.dtype.kind == "f":
             return _POWERS[y](x)
@@ -120,7 +120,7 @@ _DIVISORS = {name: Check(name, ZeroDivisionError) for name in ("floor_divide", "
 
 def _divide(operator: Elementwise, x: Operand, y: Operand) -> Node:
     """Integers have no infinity or NaN to stand for a division by 0."""
-    if isinstance(y, int | float) and y:
+    if (isinstance(y, (int, float)) and y) or (isinstance(y, Node) and y.dtype.kind == "f"):
         return operator(x, y)
     _, (dividend, divisor) = coerce(operator.name, (x, y), operator.kinds(2))
     if divisor is not None and divisor.dtype.kind != "f":

@@ -52,7 +52,7 @@ def type_of(name: str, dtype: DType, default: np.dtype) -> np.dtype:
 
 def like(name: str, x: Operand, dtype: DType, device: Device) -> tuple[Shape, np.dtype, Device]:
     """The shape, type and device of `x`, where the last two are not given."""
-    model = x if isinstance(x, Node | Parameter) else _array(name, x, None)
+    model = x if isinstance(x, (Node, Parameter)) else _array(name, x, None)
     own = x.graph if isinstance(x, Node) else None
     return model.shape, type_of(name, dtype, model.dtype), own if device is None else device
 
@@ -76,6 +76,9 @@ def placed(name: str, device: Device, shape: Shape, function: Callable[..., np.n
 
 
 def _filled(name: str, value: Any, shape: Shape, dtype: DType, device: Device) -> Any:
+    if isinstance(device, Graph) and type(value) in (int, float) and value in (0, 1):  # These fit any type.
+        dtype = type_of(name, dtype, INT64 if type(value) is int else FLOAT32)
+        return expand(device._recorder.number(value, dtype), shape)
     element = placed(name, device, (), _array, name, value, dtype)
     if element.ndim:
         raise ValueError(f"{name}: fill_value must be one number, got shape {element.shape}")
