@@ -11,7 +11,7 @@ from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.vjp import by_operand
-from ag.kernels.linalg import fill
+from ag.kernels.linalg import add_to, fill
 from ag.kernels.maxima import largest_of
 from ag.kernels.scalar import exp, log
 from ag.kernels.summation import dot, sum_of, summing
@@ -122,7 +122,7 @@ def _bands(
         for at in range(start, start + n * width, width):
             for i in range(count):
                 out[at + i] = exp(x[at + i] - largest[i])
-                totals[i] += out[at + i]
+            add_to(totals, out + at, count)  # In the loop above, float64 would halve the vectors of exp.
         for i in range(count):
             factors[i] = log(real(totals[i])) if logs else 1.0 / real(totals[i])
         for at in range(start, start + n * width, width):
