@@ -91,6 +91,9 @@ def _contract(a: _Term, b: _Term, needed: str, sizes: dict[str, int]) -> _Term:
     batch, inner = _among(a.labels, shared & set(needed)), _among(a.labels, shared - set(needed))
     rows, columns = _among(a.labels, set(a.labels) - shared), _among(b.labels, set(b.labels) - shared)
 
+    if batch and inner and not (rows or columns):  # Many dot products would be as many matrices of one row.
+        return _summed(_Term(a.node * _ordered(b, a.labels), a.labels), batch)
+
     def grouped(term: _Term, *groups: str) -> Node:
         shape = [math.prod(sizes[label] for label in group) for group in (*batch, *groups)]
         return _shaped(_ordered(term, batch + "".join(groups)), shape)

@@ -43,13 +43,23 @@ def _forward(out: Pointer, x: Pointer, partial: Pointer, rows: int, n: int) -> N
 
 
 def _backward(d_out: Pointer, x: Pointer, d_x: Pointer, partial: Pointer, rows: int, n: int) -> None:
-    """It divides by no factor, so it is right for zeros too."""
+    """It divides by no factor, so it is right for zeros too.
+
+    One product runs from each end, so that neither waits for the other. Each finds the other's partial products
+    beyond the middle.
+    """
     for row in range(rows):
-        _multiply_up(partial, x + row * n, n)
-        after = np.float64(d_out[row])
-        for j in range(n - 1, -1, -1):
-            d_x[row * n + j] += partial[j] * after
-            after *= x[row * n + j]
+        factors, d, before, after = x + row * n, d_x + row * n, np.float64(1), np.float64(d_out[row])
+        for j in range(n):
+            k = n - 1 - j
+            if j < k:
+                partial[j], partial[k] = before, after
+            elif j == k:
+                d[j] += before * after
+            else:
+                d[j] += before * partial[j]
+                d[k] += partial[k] * after
+            before, after = before * factors[j], after * factors[k]
 
 
 def _columns(out: Pointer, x: Pointer, partial: Pointer, rows: int, n: int, width: int) -> None:

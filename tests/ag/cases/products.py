@@ -20,6 +20,7 @@ def sums(library, x, y, z):
         library.einsum("bij,bjk->bik", x, y),
         library.einsum("...ij, ...jk, kk -> i...", x, y[:1], z),
         library.einsum("ii", z),
+        library.einsum("bij,jib->i", x, x.permute(2, 1, 0)),
         library.einsum("bij,kl->lbj", [x, z]),
         library.einsum("bJa", x),
     )
