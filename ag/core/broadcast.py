@@ -47,9 +47,10 @@ def inlined_if_narrow(rows: int, n: int) -> int:
 
     Their loop is then unrolled, and the one over the rows is vectorised.
     """
+    if surely_equal(n, 1) or surely_at_least(n, _NARROW + 1) or surely_at_least(_MANY_ROWS, rows):
+        return n
     # In this order, most symbolic sizes need one guard, which nearly always holds.
-    is_narrow = not surely_at_least(n, _NARROW + 1) and rows >= _MANY_ROWS * n and 1 < n <= _NARROW
-    return Inlined(int(n)) if is_narrow else n
+    return Inlined(int(n)) if rows >= _MANY_ROWS * n and 1 < n <= _NARROW else n
 
 
 class OuterAxes(Struct):

@@ -14,6 +14,7 @@ from ag.native.threads.parallel import parallel_for, rows_per_part
 from ag.runtime.plan import Inlined, Kernel, Result
 from ag.runtime.spec import Shape, Spec
 from ag.runtime.view import View
+from ag.symbolic.numbers import example
 
 _BAND = 16  # A transposition goes in strips of so many rows, to use whole cache lines.
 _BAND_BACK = 64  # On the way back it is the writes that jump, and those need longer runs.
@@ -169,8 +170,10 @@ def strided(
     m, stride, outer = take_innermost(outer)  # The kernels take the two innermost axes as one block.
     view = View(tuple(sizes), tuple(strides), start)
     kernels: tuple[Kernel, Kernel] = _read, _put_back if view.covers(x.size) else _add_back
-    # Parts of a view that repeats elements would add to the same gradients.
-    grain = max(rows_per_part(n), 1 if step == 1 else _BAND_BACK) if view.is_disjoint else max(rows, 1)
+    # Parts of a view that repeats elements would add to the same gradients. Otherwise any grain is right.
+    grain = (
+        max(rows_per_part(example(n)), 1 if step == 1 else _BAND_BACK) if view.is_disjoint else max(rows, 1)
+    )
     if step in (0, 1) and is_repeated(sizes, strides):
         kernels = _read, _add_back_repeated
     elif type(n := inlined_if_narrow(rows, n)) is Inlined:
