@@ -25,6 +25,7 @@ def _run(function: Callable[..., Any], dtype: str, *shapes: tuple[int, ...]) -> 
     g = ag.Graph()
     g.backward(loss(g.constant(0)))
     ag.compile(loss)(0)
+    params[0].zero_grad()
 
 
 def _operators(dtype: str) -> None:
