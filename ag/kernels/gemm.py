@@ -47,7 +47,7 @@ check_fits((_PANELS * PANEL_ROW_BYTES + PACKED_A_BYTES) * DEPTH)
 
 def check_sizes(*sizes: int) -> None:
     """For a planning function whose kernels multiply matrices of these sizes."""
-    if max(sizes) >= 2**31:
+    if any(n >= 2**31 for n in sizes):  # `max` would guard on the order of symbolic sizes.
         raise ValueError(f"a matrix can have at most {2**31 - 1} rows or columns, got {max(sizes)}")
 
 
