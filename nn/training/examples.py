@@ -72,7 +72,7 @@ def divisor_of(mean: ag.Node) -> list[ag.Node]:
     inputs: Any = mean.inputs
     if plan.operator.name == "div" and all(map(_is_sum, inputs)):
         return [inputs[1]]
-    if plan.operator.name != "cross_entropy" or plan.settings["reduction"] != "mean":
+    if plan.operator.name not in ("cross_entropy", "nll_loss") or plan.settings["reduction"] != "mean":
         return []
     _, labels, weights = inputs
     counts = labels != plan.settings["ignore_index"]
