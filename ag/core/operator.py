@@ -13,9 +13,8 @@ from ag.runtime.spec import Spec, spec
 
 _ARRAY: Any = np.ndarray
 _NUMBERS = frozenset([float, int, bool])
-_CONVERTING = (
-    "converting"  # In `Definition.plans`, it marks the calls whose operands have to be converted first.
-)
+# In `Definition.plans`, it marks the calls whose operands have to be converted first.
+_CONVERTING = "converting"
 
 
 def apply(definition: Definition, /, *inputs: Any, **settings: Any) -> Node:

@@ -19,6 +19,7 @@ from ag.kernels.gemm import (
     pack_tiles,
     packed_stride,
     place,
+    room_bytes,
 )
 from ag.kernels.gemm_tiles import PANEL_ROW_BYTES, WIDTH, fetch_into_cache, panel_product
 from ag.kernels.vectors import LANES, Vectors, each_vector, vector_instruction
@@ -30,7 +31,7 @@ from ag.native.jit.specialize import from_template
 _AHEAD = 512  # So many words before it pairs them, `pair` fetches rows: they are too short to be foreseen.
 _GROUP = PACKED_A_BYTES // 4
 _PANELS = 1536 // PANEL_ROW_BYTES  # Processors with bfloat16 have a second cache of a megabyte or more.
-_WORDS_AT = (_PANELS * PANEL_ROW_BYTES + PACKED_A_BYTES) * DEPTH // 4  # After the product's own room.
+_WORDS_AT = room_bytes(_PANELS) // 4  # After the product's own room.
 
 check_fits(4 * _WORDS_AT + PACKED_A_BYTES * DEPTH)
 

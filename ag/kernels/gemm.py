@@ -42,7 +42,13 @@ _FAR = 16  # With such a stride, a tile reads a whole line of the cache for each
 _PART = 1 << 19  # The fewest multiplications that are worth another core.
 _MEMORY_BOUND = 8  # With fewer rows than this, a product takes as long as reading B does.
 
-check_fits((_PANELS * PANEL_ROW_BYTES + PACKED_A_BYTES) * DEPTH)
+
+def room_bytes(panels: int) -> int:
+    """The scratch memory of a product that packs so many panels at a time."""
+    return (panels * PANEL_ROW_BYTES + PACKED_A_BYTES) * DEPTH
+
+
+check_fits(room_bytes(_PANELS))
 
 
 def check_sizes(*sizes: int) -> None:

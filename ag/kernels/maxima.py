@@ -29,10 +29,7 @@ def largest_of(builder: Any, x: Any, n: Any, sign: Any) -> Any:
         builder.store(better(">", values, builder.load(largest)), largest)
 
     each_vector(v, n, emit)
-    lanes = builder.load(largest)
-    while half := lanes.type.count // 2:
-        lanes = better(">", *(v.shuffle(lanes, lanes, list(range(i, i + half))) for i in (0, half)))
-    return builder.extract_element(lanes, n.type(0))
+    return v.fold(builder.load(largest), lambda a, b: better(">", a, b))
 
 
 def _beats(value: Any, best: Any, largest: int) -> bool:

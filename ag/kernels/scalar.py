@@ -130,6 +130,7 @@ def normal_density(x: float) -> float:
     """Of the standard normal distribution. Its range is narrower than that of `exp`, which saves half the work."""
     if not SINGLE:
         return 0.3989422804014327 * exp(-0.5 * x * x)
+    # exp(-x * x / 2) is 2**(n + r) for a whole n, and the polynomial is 2**r / sqrt(2 pi).
     square = x * x
     biased = square * -0.7213475204444817 + _ROUNDER
     r = square * -0.7213475204444817 - (biased - _ROUNDER)

@@ -87,11 +87,15 @@ class Vectors:
         for total, y in zip(totals, ys, strict=True):
             self.builder.store(self.multiply_add(x, y, self.builder.load(total)), total)
 
+    def fold(self, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
+        """One vector's lanes, combined by halves into one number."""
+        while (half := x.type.count // 2) > 0:
+            x = combine(*(self.shuffle(x, x, list(range(i, i + half))) for i in (0, half)))
+        return self.builder.extract_element(x, _I32(0))
+
     def total(self, x: Any) -> Any:
         """The sum of one vector's lanes."""
-        while (half := x.type.count // 2) > 0:
-            x = self.builder.fadd(*(self.shuffle(x, x, list(range(i, i + half))) for i in (0, half)))
-        return self.builder.extract_element(x, _I32(0))
+        return self.fold(x, self.builder.fadd)
 
     def sums(self, xs: list[Any]) -> list[Any]:
         """The sum of each vector's lanes. Pairs are folded together, which halves the work at every level."""

@@ -25,6 +25,11 @@ from ag.runtime.spec import Spec
 _NONE, _SUM, _MEAN = range(3)
 
 
+def check_reduction(reduction: str) -> None:
+    if reduction not in ("none", "sum", "mean"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+
+
 def _plan(
     logits: Spec, target: Spec, weight: Spec | None, *, ignore_index: int, reduction: str, smoothing: float
 ) -> Result:
@@ -37,8 +42,7 @@ def _plan(
         )
     if weight and weight.shape != (classes,):
         raise ValueError(f"{classes} classes need a weight of shape {(classes,)}, got {weight.shape}")
-    if reduction not in ("none", "sum", "mean"):
-        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+    check_reduction(reduction)
     if not 0 <= smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, got {smoothing}")
     return Result(
@@ -169,13 +173,19 @@ def _backward(
         )
 
 
+def uncounted(scores: Node, target: Node, ignore_index: int) -> Node:
+    """The mask of all scores but those of the labels that count."""
+    labels = target.unsqueeze(-1)
+    return (labels != arange(scores.shape[-1], device=scores.graph)) | (labels == ignore_index)
+
+
 def _gradient(
     g: Node, out: Node, logits: Node, target: Node, weight: Node | None, *, ignore_index: int, reduction: str,
     smoothing: float,
 ) -> Node:  # fmt: skip
-    n, labels = logits.shape[-1], target.unsqueeze(-1)
-    ignored, weight = labels == ignore_index, g.new_ones(n) if weight is None else weight
-    shares = weight.masked_fill((labels != arange(n, device=g.graph)) | ignored, 0)
+    n, ignored = logits.shape[-1], target.unsqueeze(-1) == ignore_index
+    weight = g.new_ones(n) if weight is None else weight
+    shares = weight.masked_fill(uncounted(logits, target, ignore_index), 0)
     g = g.unsqueeze(-1) / shares.sum() if reduction == "mean" else g.unsqueeze(-1)
     if smoothing:
         shares = (1 - smoothing) * shares + smoothing / n * weight
@@ -186,12 +196,8 @@ def _weight_gradient(
     g: Node, out: Node, logits: Node, target: Node, weight: Node, *, ignore_index: int, reduction: str,
     smoothing: float,
 ) -> Node:  # fmt: skip
-    n, labels = logits.shape[-1], target.unsqueeze(-1)
-    ignored = labels == ignore_index
-    others, losses = (
-        (labels != arange(n, device=g.graph)) | ignored,
-        -logits.masked_fill(ignored, 0).log_softmax(-1),
-    )
+    n, ignored = logits.shape[-1], target.unsqueeze(-1) == ignore_index
+    others, losses = uncounted(logits, target, ignore_index), -logits.masked_fill(ignored, 0).log_softmax(-1)
     slopes = (1 - smoothing) * losses.masked_fill(others, 0)
     if smoothing:
         slopes = slopes + smoothing / n * losses.masked_fill(ignored, 0)
@@ -200,7 +206,7 @@ def _weight_gradient(
     return g.unsqueeze(-1) * slopes
 
 
-def _explain(
+def explain_label(
     logits: np.ndarray, target: np.ndarray, weight: object, *, ignore_index: int, **others: object
 ) -> Exception:
     return _wrong_label(target, classes=logits.shape[-1], ignore_index=ignore_index)
@@ -213,7 +219,7 @@ def _wrong_label(target: np.ndarray, *, classes: int, ignore_index: int) -> Exce
 
 
 fused_cross_entropy = Operator(
-    "cross_entropy", _plan, _forward, _backward, explain=_explain,
+    "cross_entropy", _plan, _forward, _backward, explain=explain_label,
     reads={"logits": ("target", "weight"), "weight": ("out", "logits", "target")},
     vjp=by_operand(logits=_gradient, weight=_weight_gradient),
     logits=FLOAT, target=INDEX, weight=FLOAT,

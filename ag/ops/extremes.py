@@ -21,7 +21,7 @@ from ag.kernels.summation import carry, finish
 from ag.native.jit.intrinsics import Pointer
 from ag.native.jit.specialize import real
 from ag.ops.indexing import gather
-from ag.ops.rows import along, axes_of, reduce, reduce_in_place, reduced_shape, rows_of
+from ag.ops.rows import along, axes_of, reduce, reduce_columns, reduced_shape, rows_of
 from ag.runtime.plan import Inlined, Kernel, Result, Scratch
 from ag.runtime.spec import INT64, Dims, Shape, Spec
 from ag.symbolic.numbers import example
@@ -61,12 +61,12 @@ _ARGMIN = functools.partial(Operator("argmin", _plan_position, x=NUMBER), larges
 
 def argmax(x: Operand, dim: int | None = None, keepdim: bool = False) -> Node:
     """The index of the first largest element along `dim`, by default in the flattened `x`."""
-    return reduce_in_place("argmax", _ARGMAX, x, dim if dim is None else [dim], keepdim)
+    return reduce_columns("argmax", _ARGMAX, x, dim if dim is None else [dim], keepdim)
 
 
 def argmin(x: Operand, dim: int | None = None, keepdim: bool = False) -> Node:
     """The index of the first smallest element along `dim`, by default in the flattened `x`."""
-    return reduce_in_place("argmin", _ARGMIN, x, dim if dim is None else [dim], keepdim)
+    return reduce_columns("argmin", _ARGMIN, x, dim if dim is None else [dim], keepdim)
 
 
 def _extreme(out: Pointer, x: Pointer, rows: int, n: int, sign: float) -> None:
@@ -207,7 +207,7 @@ def _find(name: str, x: Operand, dim: int | None, keepdim: bool) -> Node | Found
         )
     if any(not x.shape[axis] for axis in axes_of(name, x, dim)):
         raise IndexError(f"{name}: dim {dim} of shape {x.shape} is empty")
-    indices = reduce_in_place(name, _ARGMAX if name == "max" else _ARGMIN, x, dim, True)
+    indices = reduce_columns(name, _ARGMAX if name == "max" else _ARGMIN, x, dim, True)
     found = Found(gather(x, dim, indices) if x.ndim else x, indices)
     return found if keepdim else Found(found.values.squeeze(dim), indices.squeeze(dim))
 

@@ -9,8 +9,7 @@ from ag.core.node import Node
 from ag.core.operator import Operator
 from ag.core.vjp import by_operand
 from ag.native.jit.intrinsics import Pointer
-from ag.ops.constructors import arange
-from ag.ops.cross_entropy import _explain
+from ag.ops.cross_entropy import check_reduction, explain_label, uncounted
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import FLOAT64, Spec
 
@@ -19,8 +18,7 @@ def _plan(scores: Spec, target: Spec, weight: Spec | None, *, ignore_index: int,
     """The classes are the last axis of `scores`. `nn.nll_loss` has checked the shapes."""
     n = scores.shape[-1]
     assert target.shape == scores.shape[:-1] and (weight is None or weight.shape == (n,))
-    if reduction not in ("none", "sum", "mean"):
-        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+    check_reduction(reduction)
     return Result(
         target.shape if reduction == "none" else (),
         scores.dtype,
@@ -72,16 +70,10 @@ def _backward(
         d_weight[j] += slopes[j]
 
 
-def _others(scores: Node, target: Node, ignore_index: int) -> Node:
-    """The mask of the scores that do not count."""
-    labels = target.unsqueeze(-1)
-    return (labels != arange(scores.shape[-1], device=scores.graph)) | (labels == ignore_index)
-
-
 def _gradient(
     g: Node, out: Node, scores: Node, target: Node, weight: Node | None, *, ignore_index: int, reduction: str
 ) -> Node:
-    others = _others(scores, target, ignore_index)
+    others = uncounted(scores, target, ignore_index)
     shares = (g.new_ones(()) if weight is None else weight).masked_fill(others, 0)
     g = g / shares.sum() if reduction == "mean" else g
     return (-g.unsqueeze(-1) * shares).masked_fill(others, 0)
@@ -90,14 +82,14 @@ def _gradient(
 def _weight_gradient(
     g: Node, out: Node, scores: Node, target: Node, weight: Node, *, ignore_index: int, reduction: str
 ) -> Node:
-    others = _others(scores, target, ignore_index)
+    others = uncounted(scores, target, ignore_index)
     if reduction == "mean":
         g, scores = g / weight.masked_fill(others, 0).sum(), scores + out
     return (-g.unsqueeze(-1) * scores.masked_fill(others, 0)).masked_fill(others, 0)
 
 
 fused_nll_loss = Operator(
-    "nll_loss", _plan, _forward, _backward, explain=_explain,
+    "nll_loss", _plan, _forward, _backward, explain=explain_label,
     reads={"scores": ("target", "weight"), "weight": ("out", "scores", "target")},
     vjp=by_operand(scores=_gradient, weight=_weight_gradient),
     scores=FLOAT, target=INDEX, weight=FLOAT,

@@ -11,7 +11,7 @@ from ag.core.vjp import decomposed
 from ag.kernels.linalg import copy, fill
 from ag.native.jit.intrinsics import Pointer, times
 from ag.ops.joins import cat
-from ag.ops.rows import reduce_in_place
+from ag.ops.rows import reduce_columns
 from ag.runtime.plan import Result, Scratch
 from ag.runtime.spec import FLOAT64, INT64, Dims, Shape, Spec
 
@@ -100,4 +100,4 @@ _PROD = Operator("prod", _plan, vjp=decomposed(_by_halves), x=NUMBER)
 
 def prod(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
     """The product over one axis, several, or by default all. With `keepdim` they stay, with size 1."""
-    return reduce_in_place("prod", _PROD, x, dim, keepdim)
+    return reduce_columns("prod", _PROD, x, dim, keepdim)

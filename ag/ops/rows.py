@@ -52,9 +52,7 @@ def _as_runs(x: Spec, axes: tuple[int, ...], keepdim: bool) -> tuple[tuple[int, 
     return None if order == sorted(order) else tuple(order), n, reduced_shape(x, axes, keepdim)
 
 
-def reduce_in_place(
-    name: str, by_columns: Callable[..., Node], x: Operand, dims: Dims, keepdim: bool
-) -> Node:
+def reduce_columns(name: str, by_columns: Callable[..., Node], x: Operand, dims: Dims, keepdim: bool) -> Node:
     """`reduce` without a transposition for one axis. The operator then gets `width`, the elements after that axis."""
     (x,) = as_nodes(name, x)
     axes = axes_of(name, x, dims)

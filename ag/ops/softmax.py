@@ -180,9 +180,7 @@ _COLUMNS = Operator(
 
 def _along(name: str, by_rows: Operator, x: Operand, dim: int) -> Node:
     (x,) = as_nodes(name, x)
-    if type(dim) is int and dim in (-1, x.ndim - 1):
-        return by_rows(x)
-    if type(dim) is int and x.ndim:
+    if type(dim) is int and dim not in (-1, x.ndim - 1) and x.ndim:
         (axis,) = axes_of(name, x, dim)
         if math.prod(x.shape[axis + 1 :]) >= _LEAST_WIDTH and x.numel():
             return _COLUMNS(x, axis=axis, logs=by_rows is not _SOFTMAX, label=name)

@@ -38,9 +38,8 @@ def _word(i: int, column: int) -> int:
 
 
 class BackwardPass(NamedTuple):
-    schedule: (
-        np.ndarray
-    )  # It ends with the deliveries, so one native call makes them all, whatever interrupts it.
+    # It ends with the deliveries, so one native call makes them all, whatever interrupts it.
+    schedule: np.ndarray
     nbytes: int  # The room that the gradients need.
     order: np.ndarray  # The rows that it reaches.
     variables: list[int]
