@@ -233,4 +233,4 @@ def cumsum(x: Operand, dim: int) -> Node:
     """The running sum along `dim`."""
     if dim is None:
         raise TypeError("cumsum: dim must be an integer, got None")
-    return _CUMSUM(x, axis=dim)
+    return _CUMSUM(x, axis=hashable(dim))
