@@ -283,10 +283,10 @@ class Cell:
         self.address = self.native.address
         self.size = value.size
         self.is_large = value.size >= 2 * PART and value.dtype.kind == "f"
-        # Their pages cost nothing until a dense gradient arrives.
-        buffers = [aligned_bytes(value.nbytes) for _ in range(1 + self.is_large)]
+        # New pages cost nothing until a dense gradient arrives, but reused ones do. Integers never have a gradient.
+        buffers = [aligned_bytes(value.nbytes) for _ in range((value.dtype.kind == "f") + self.is_large)]
         self._gradients = {address(each): each.view(value.dtype).reshape(value.shape) for each in buffers}
-        self.native.nbytes, self.native.gradient = value.nbytes, address(buffers[0])
+        self.native.nbytes, self.native.gradient = value.nbytes, address(buffers[0]) if buffers else 0
         if self.is_large:
             pool.enable()
             self.native.sum_kernel = part_kernel(_sum_part, value.dtype)

@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -154,6 +155,19 @@ def test_the_floats_are_freed_and_a_file_takes_three_tenths(tmp_path):
     gc.collect()
     assert floats() is None and sum(x.nbytes for x in layer.state_dict().values()) < 0.26 * nbytes
     assert (tmp_path / "int8.safetensors").stat().st_size < 0.3 * nbytes
+
+
+def test_codes_reserve_no_room_for_a_gradient(rng):
+    """The codes lie in native memory, so what NumPy holds would come on top of them."""
+    matrix = normal(rng, 1024, 1024)
+    nn.QuantizedWeight(matrix)  # The first one loads kernels.
+    tracemalloc.start()
+    try:
+        weight = nn.QuantizedWeight(matrix)
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 0.1 * weight.packed.value.nbytes
 
 
 def test_it_saves_loads_pickles_and_is_served_from_a_store(rng, tmp_path):
