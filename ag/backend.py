@@ -19,6 +19,7 @@ from ag.kernels.linalg import add_to, fill
 from ag.kernels.rows import add_row, copy_row, start_or_add_row
 from ag.kernels.summation import SHORT, carry, dot, finish, is_due
 from ag.native import jit, reads
+from ag.native.hashes import text_tag
 from ag.native.jit import Linked, hot, part_kernel
 from ag.native.jit.builtin import Doubles, IntegerMatrix, Integers, Matrix, Native
 from ag.native.jit.entries import CEntry

@@ -7,26 +7,20 @@ from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
 from ag.core.vjp import by_operand
+from ag.native.hashes import mix
 from ag.native.jit.intrinsics import Pointer
 from ag.runtime.plan import Result
 from ag.runtime.spec import Spec
 
 
-def _mix(z: np.uint64) -> np.uint64:
-    """The finaliser of SplitMix64 (Steele, Lea and Flood, 2014)."""
-    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return z ^ z >> np.uint64(31)
-
-
 def stream(key: Pointer, draw: Pointer) -> np.uint64:
     """In a kernel whose operands `key` and `draw` came from `Recorder.draw`: the start of its random numbers."""
-    return _mix(_mix(np.uint64(key[0])) + np.uint64(draw[0]))
+    return mix(mix(np.uint64(key[0])) + np.uint64(draw[0]))
 
 
 def random_bits(start: np.uint64, i: int) -> np.uint64:
     """Word i of a stream."""
-    return _mix(start + np.uint64(i) * np.uint64(0x9E3779B97F4A7C15))
+    return mix(start + np.uint64(i) * np.uint64(0x9E3779B97F4A7C15))
 
 
 def uniform(start: np.uint64, i: int) -> float:

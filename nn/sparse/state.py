@@ -32,9 +32,10 @@ from ag.backend import (
     release,
     remove_repeats,
     row_of,
+    text_tag,
     zero_bytes,
 )
-from storage.backend import NativeTable, close_table, copy_sources, find_rows, text_tag
+from storage.backend import NativeTable, close_table, copy_sources, find_rows
 
 OUT_OF_RANGE, FETCH, BAD_OFFSETS, BAD_WEIGHTS, NEEDS_COPIER = range(MIXED_KEYS + 1, MIXED_KEYS + 6)
 

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ag.native.hashes import mix
 from ag.native.threads.signals import check_interrupt
 from storage.engine import access, history
 from storage.engine.open_table import KEYSPACES, OpenTable
 from storage.engine.session import Session
 from storage.format import keys as key_forms
-from storage.format.keys import HashedKeys, mix
+from storage.format.keys import HashedKeys
 from storage.format.types import Record
 
 _WORDS = 4  # Of uint32, in a fingerprint.

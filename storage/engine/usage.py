@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ag.native.hashes import mix
 from storage.engine import access
 from storage.engine.open_table import KEYSPACES, OpenTable
 from storage.format import keys as key_forms
-from storage.format.keys import HashedKeys, KeyList, mix, pack, unpack
+from storage.format.keys import HashedKeys, KeyList, pack, unpack
 from storage.format.layout import COUNT_BITS, IMPORTED, MAX_COUNT
 from storage.rows.lookups import USAGE_COLUMN
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ag.native.hashes import mix
 from ag.native.jit.builtin import IntegerMatrix, Integers, Native
 from ag.native.jit.intrinsics import address_of, data_of
 from ag.native.memory import address
@@ -16,7 +17,6 @@ from storage.format import layout
 from storage.format.blobs import View, Writer
 from storage.format.checksums import page_checksums
 from storage.format.directory import Directory, is_live
-from storage.format.keys import mix
 from storage.format.layout import (
     BLOCK_CHECKED,
     BLOCK_ENTRIES,

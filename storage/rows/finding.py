@@ -12,6 +12,7 @@ from mmap import MADV_WILLNEED, PAGESIZE
 
 import numpy as np
 
+from ag.native.hashes import mix
 from ag.native.jit import Linked, hot
 from ag.native.jit.intrinsics import (
     Pointer,
@@ -28,7 +29,6 @@ from ag.native.jit.intrinsics import (
 from ag.sparse.requests import ABSENT, IN_FILE, Request, is_text
 from storage.format.checksums import page_checksum, page_of
 from storage.format.directory import is_live
-from storage.format.keys import mix
 from storage.format.layout import (
     ALL_PAGES,
     BLOB_PAGES,

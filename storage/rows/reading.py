@@ -5,12 +5,12 @@ from mmap import PAGESIZE
 
 import numpy as np
 
+from ag.native.hashes import mix
 from ag.native.jit import Linked, hot
 from ag.native.jit.builtin import Flags, Integers, Native
 from ag.native.jit.intrinsics import copy_bytes, pointer, zero_bytes
 from ag.native.threads.spin_rwlock import downgrade, lock, unlock
 from ag.sparse.requests import ABSENT, GROUP, SKIPPED, Request, is_text
-from storage.format.keys import mix
 from storage.format.layout import COUNT_BITS, DELETED
 from storage.format.settings import NORMAL, UNIFORM
 from storage.format.values import SCALE_BYTES

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from ag.native.hashes import mix
 from ag.native.jit.builtin import Integers, Native
 from ag.native.jit.intrinsics import copy_bytes
-from storage.format.keys import mix
 from storage.format.layout import (
     COUNT_BITS,
     DELETED,

@@ -11,6 +11,7 @@ from mmap import MADV_WILLNEED, PAGESIZE
 import numpy as np
 
 from ag.kernels.vectors import LANES
+from ag.native.hashes import text_tag
 from ag.native.jit.builtin import Native
 from ag.native.jit.intrinsics import (
     Pointer,
@@ -25,7 +26,6 @@ from ag.native.jit.intrinsics import (
 )
 from ag.native.jit.specialize import ITEM_BYTES, float64_literals, out_of_line, real
 from ag.native.threads.work_sharing import share
-from storage.format.keys import text_tag
 from storage.rows.finding import blocks_read
 from storage.rows.scan import (
     RowSpan,
