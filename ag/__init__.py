@@ -72,6 +72,9 @@ from ag.ops.extremes import max as max
 from ag.ops.extremes import min as min
 from ag.ops.extremes import sort as sort
 from ag.ops.extremes import topk as topk
+from ag.ops.features import bucketize as bucketize
+from ag.ops.features import cross_keys as cross_keys
+from ag.ops.features import searchsorted as searchsorted
 from ag.ops.functions import ceil as ceil
 from ag.ops.functions import cos as cos
 from ag.ops.functions import erf as erf
@@ -108,6 +111,7 @@ from ag.ops.logic import logical_or as logical_or
 from ag.ops.logic import logical_xor as logical_xor
 from ag.ops.logic import lt as lt
 from ag.ops.logic import masked_fill as masked_fill
+from ag.ops.logic import nan_to_num as nan_to_num
 from ag.ops.logic import ne as ne
 from ag.ops.logic import tril as tril
 from ag.ops.logic import triu as triu

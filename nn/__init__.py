@@ -126,6 +126,8 @@ from nn.losses import sparsemax_loss as sparsemax_loss
 from nn.losses.margin import cosine_embedding_loss as cosine_embedding_loss
 from nn.losses.margin import margin_ranking_loss as margin_ranking_loss
 from nn.losses.margin import triplet_margin_loss as triplet_margin_loss
+from nn.losses.sampled import in_batch_softmax_loss as in_batch_softmax_loss
+from nn.losses.sampled import sampled_softmax_loss as sampled_softmax_loss
 from nn.metrics.ranking import mrr_at_k as mrr_at_k
 from nn.metrics.ranking import ndcg_at_k as ndcg_at_k
 from nn.metrics.ranking import recall_at_k as recall_at_k

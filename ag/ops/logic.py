@@ -2,10 +2,12 @@
 
 import math
 
+import numpy as np
+
 from ag.core.definition import ALIKE, ANY, FLOAT, MASK, NUMBER, TEXT
 from ag.core.elementwise import Elementwise
 from ag.core.node import Node, Operand
-from ag.core.operands import holds_strings
+from ag.core.operands import as_nodes, holds_strings
 from ag.core.operator import Operator
 from ag.native.jit.intrinsics import Pointer
 from ag.ops.adjoints import linear_in
@@ -79,6 +81,35 @@ _ISFINITE = Elementwise("isfinite", lambda x: x - x == 0.0, kind=FLOAT, dtype=BO
 def isfinite(x: Operand) -> Node:
     """Whether each element is neither infinite nor NaN."""
     return _ISFINITE(x)
+
+
+_NAN_TO_NUM = Elementwise(
+    "nan_to_num",
+    lambda x, nan, posinf, neginf: x if x - x == 0.0 else nan if x != x else posinf if x > 0.0 else neginf,
+    lambda g, out, x, nan, posinf, neginf: g if x - x == 0.0 else 0.0,
+    lambda g, out, x, nan, posinf, neginf: g if x != x else 0.0,
+    lambda g, out, x, nan, posinf, neginf: g if x == math.inf else 0.0,
+    lambda g, out, x, nan, posinf, neginf: g if x == -math.inf else 0.0,
+)
+
+
+def nan_to_num(
+    x: Operand, nan: Operand | None = 0.0, posinf: Operand | None = None, neginf: Operand | None = None
+) -> Node:
+    """`x` with numbers in place of NaN and the infinities, by default 0 and the extremes of its type.
+
+    Those broadcast, so each column can have its own, and they may be Params.
+    """
+    (x,) = as_nodes("nan_to_num", x)
+    if x.dtype.kind in "bi":
+        return x
+    most = float(np.finfo(np.float32 if x.dtype == np.float32 else np.float64).max)
+    return _NAN_TO_NUM(
+        x,
+        0.0 if nan is None else nan,
+        most if posinf is None else posinf,
+        -most if neginf is None else neginf,
+    )
 
 
 _AND = Elementwise("logical_and", lambda x, y: x & y, kind=MASK)

@@ -236,6 +236,7 @@ class Methods(Operators):
     sigmoid = activations.sigmoid
     tanh = activations.tanh
     isnan = logic.isnan
+    nan_to_num = logic.nan_to_num
     isfinite = logic.isfinite
     logical_not = logic.logical_not
     masked_fill = logic.masked_fill

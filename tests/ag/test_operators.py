@@ -17,6 +17,7 @@ REGISTERED = dict(OPERATORS)  # Taken before any test runs, since the manual's e
 # A case is a function of arrays of numbers, which these operators are not.
 TESTED_ELSEWHERE = {
     *("eq of strings", "ne of strings"),  # test_strings.py
+    "cross_keys of strings",  # test_features.py
     *("look up rows", "look up bags"),  # tests/nn/test_embedding.py, and test_batching.py
     *("int8 linear", "int8 recurrence"),  # tests/nn/layers/test_quantized.py
     "nonzero",  # It cannot be compiled: see test_methods.py.
