@@ -10,6 +10,7 @@ from nn.optim.constraints import UnitNorm as UnitNorm
 from nn.optim.lbfgs import LBFGS as LBFGS
 from nn.optim.optimizer import Combined as Combined
 from nn.optim.optimizer import Optimizer as Optimizer
+from nn.optim.rules import FTRL as FTRL
 from nn.optim.rules import LAMB as LAMB
 from nn.optim.rules import SGD as SGD
 from nn.optim.rules import Adadelta as Adadelta

@@ -192,6 +192,64 @@ class RowwiseAdagrad(Adagrad):
         return _overflows(value, moved)
 
 
+class FTRL(_Builtin):
+    """FTRL-Proximal, whose `l1` penalty makes weights exactly 0. `lr` is the paper's alpha.
+
+    `z += g - (sqrt(n + g**2) - sqrt(n)) / lr * w; n += g**2`. Then w is 0 if `|z| <= l1`, and otherwise
+    `(sign(z) * l1 - z) / ((beta + sqrt(n)) / lr + l2)`. A weight that does not start at 0 has the z that gives it.
+
+    McMahan et al., "Ad click prediction: a view from the trenches", 2013.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Setting = 0.1,
+        beta: Setting = 1.0,
+        l1: Setting = 0,
+        l2: Setting = 0,
+        weight_decay: Setting = 0,
+        **options: Unpack[Options],
+    ) -> None:
+        self.lr, self.beta, self.l1, self.l2, self.weight_decay = lr, beta, l1, l2, weight_decay
+        super().__init__(params, **options)
+
+    def state(self, width: int) -> State:
+        return {"z": width, "n": width}
+
+    @staticmethod
+    @elementwise
+    def update(
+        value: Row,
+        grad: Row,
+        z: Row,
+        n: Row,
+        lr: float,
+        beta: float,
+        l1: float,
+        l2: float,
+        weight_decay: float,
+    ) -> bool:
+        if lr == 0:  # As at the start of a warm-up.
+            return False
+        real = value.dtype.type
+        per_root, floor, band, decay = real(1 / lr), real(beta / lr + l2), real(l1), real(weight_decay)
+        moved, zero = np.int32(0), real(0)
+        for i in range(len(value)):
+            old = value[i]
+            g = grad[i] + decay * old
+            squares = n[i] + g * g
+            divisor = floor + per_root * np.sqrt(squares)
+            # A weight other than 0 determines z. Taking z from it keeps a first value, and follows a schedule.
+            pull = g + (z[i] if old == zero else -old * divisor - np.copysign(band, old))
+            w = (np.copysign(band, pull) - pull) / divisor if abs(pull) > band else zero
+            w = old if (g == zero) | (divisor == zero) else w
+            fits = _are_finite(w, squares) & _is_finite(pull)
+            z[i], n[i] = _pick(fits, pull, z[i]), _pick(fits, squares, n[i])
+            value[i], moved = _move(fits, w, old, moved)
+        return _overflows(value, moved)
+
+
 class Adadelta(_Builtin):
     """`d = sqrt(u + eps) / sqrt(v + eps) * g; w -= lr * d`, where v and u are running means of g**2 and d**2.
 

@@ -22,6 +22,7 @@ RULES = [
     (optim.RMSprop, {"momentum": 0.5}),
     (optim.Adam, {"clip_grad_norm": 1}),
     (optim.RAdam, {}),
+    (optim.FTRL, {"l1": 0.01}),
 ]
 
 

@@ -95,6 +95,49 @@ def test_lamb_follows_its_paper(rng, clipped):
         assert_allclose(param.value, w, 1e-10)
 
 
+@pytest.mark.parametrize(("beta", "l1", "l2"), [(1, 0, 0), (1, 1.5, 0.5), (0, 0.7, 0)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f8", 1e-11), ("f4", 2e-5)])
+def test_ftrl_follows_its_paper(tmp_path, rng, beta, l1, l2, dtype, tolerance):
+    """Its algorithm 1: logistic regression on sparse features, one example at a time."""
+    alpha, z, n, truth = 0.3, np.zeros(40), np.zeros(40), 2 * rng.normal(size=40) * (np.arange(40) < 20)
+
+    def weights(i):
+        return 0 if abs(z[i]) <= l1 else -(z[i] - np.sign(z[i]) * l1) / ((beta + n[i] ** 0.5) / alpha + l2)
+
+    with Store(tmp_path) as store:
+        layer = nn.StoredEmbedding(store.table("weights", 1, init="zeros", dtype=dtype))
+        step = ag.compile(lambda keys, y: nn.binary_cross_entropy_with_logits(layer(keys).sum(), y))
+        optimizer = optim.FTRL(layer, alpha, beta, l1, l2)
+        for _ in range(400):
+            keys = rng.choice(40, 5, replace=False)
+            y, w = float(truth[keys].sum() > rng.logistic()), np.array([weights(i) for i in keys])
+            g = 1 / (1 + np.exp(-w.sum())) - y
+            z[keys] += g - (np.sqrt(n[keys] + g * g) - np.sqrt(n[keys])) / alpha * w
+            n[keys] += g * g
+            step(keys, np.array(y, dtype))
+            optimizer.step()
+        ours, expected = layer.table.get(range(40))[:, 0], np.array([weights(i) for i in range(40)])
+        state = layer.table.optimizer_state(range(40))
+    assert_allclose(ours, expected, tolerance, tolerance)
+    assert_allclose([state["z"][:, 0], state["n"][:, 0]], [z, n], 10 * tolerance, 10 * tolerance)
+    assert_array_equal(ours == 0, expected == 0)
+    assert (ours == 0).any() == (l1 > 0)
+
+
+@pytest.mark.parametrize("beta", [0, 1])
+def test_ftrl_without_penalties_is_adagrad_from_any_start_and_at_any_rate(rng, beta):
+    start = rng.normal(size=30)
+    ours, theirs = nn.Param(start), nn.Param(start)
+    optimizer = optim.Combined(
+        optim.FTRL([ours], RATE, beta), optim.Adagrad([theirs], RATE, eps=beta + 1e-300)
+    )
+    for gradient in rng.normal(size=(50, 30)) * (rng.random((50, 30)) < 0.5):
+        ours.accumulate_grad(gradient)
+        theirs.accumulate_grad(gradient)
+        optimizer.step()
+    assert_allclose(ours.value, theirs.value, 1e-10)
+
+
 def test_rowwise_adagrad(rng):
     layer, gradient = (
         nn.Embedding.from_pretrained(np.zeros((2, 3), "f4"), freeze=False),
@@ -139,7 +182,7 @@ class Normalized(Lion):
     ("rule", "settings"),
     [
         *((getattr(optim, name), settings) for name, settings in RULES),
-        *((rule, {}) for rule in (optim.LAMB, optim.RowwiseAdagrad, Lion, Normalized)),
+        *((rule, {}) for rule in (optim.LAMB, optim.FTRL, optim.RowwiseAdagrad, Lion, Normalized)),
     ],
 )
 def test_a_row_moves_as_a_dense_param_of_its_own_would(tmp_path, rng, rule, settings):

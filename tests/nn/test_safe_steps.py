@@ -38,6 +38,7 @@ rules = pytest.mark.parametrize(
         (optim.AdamW, {"amsgrad": True}),
         (optim.RAdam, {}),
         (optim.LAMB, {}),
+        (optim.FTRL, {"l1": 0.1}),
         (Momentum, {}),
     ],
     ids=lambda x: getattr(x, "__name__", ""),
