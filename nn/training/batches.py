@@ -1,14 +1,14 @@
 """Shuffles and batches arrays."""
 
-import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from ag.backend import as_array
+from nn.training.ragged import flatten_bags
 
 _POOL = (
     50  # So many batches are sorted by length together. More would make each epoch's batches much the same.
@@ -16,36 +16,52 @@ _POOL = (
 
 
 class Bags:
-    """A column of `Batches` whose examples differ in length. It becomes two arrays: flat keys, and offsets.
+    """A column of `Batches` whose examples differ in length. It becomes flat keys and offsets, and any weights.
 
-    Give one sequence of keys per example, or flat keys with the offset at which each example starts. In place
-    of keys there may be rows, such as the frames of a recording.
+    Give one sequence of keys per example, such as a list column of Arrow or pandas, or flat keys with the offset at
+    which each example starts. In place of keys there may be rows, such as the frames of a recording.
+
+    `weights` have the form of the keys, and become a third array, for `per_sample_weights`. Examples may also be
+    dicts from keys to weights.
     """
 
-    def __init__(self, keys: Any, offsets: npt.ArrayLike | None = None) -> None:
+    _weights: np.ndarray | None = None
+
+    def __init__(self, keys: Any, offsets: npt.ArrayLike | None = None, *, weights: Any = None) -> None:
         if offsets is None:
-            keys = [_bag(k, bag) for k, bag in enumerate(keys)]
-            offsets = np.cumsum([0, *map(len, keys)])[:-1]
-            arrays = len(keys) and all(
-                isinstance(bag, np.ndarray) and bag.dtype == keys[0].dtype for bag in keys
-            )
-            keys = np.concatenate(keys) if arrays else list(itertools.chain.from_iterable(keys))
+            keys, offsets, weights = flatten_bags(keys, weights)
         self._keys, starts = as_array(keys), as_array(offsets)
         if self._keys.ndim == 0 or starts.ndim != 1 or (starts.size and starts.dtype.kind != "i"):
             raise ValueError("Bags takes flat keys, and integer offsets with one axis")
         self._bounds = np.append(starts.astype(np.int64), len(self._keys))
         if self._bounds[0] != 0 or (np.diff(self._bounds) < 0).any():
             raise ValueError(f"offsets must start at 0 and rise to at most the {len(self._keys)} keys")
+        if weights is not None:
+            self._weights = _as_weights(weights, len(self._keys))
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    def _take(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _take(self, examples: np.ndarray) -> tuple[np.ndarray, ...]:
         starts = self._bounds[examples]
         lengths = self._bounds[examples + 1] - starts
         ends = lengths.cumsum()
         offsets = ends - lengths
-        return _rows(self._keys, (starts - offsets).repeat(lengths) + np.arange(ends[-1])), offsets
+        places = (starts - offsets).repeat(lengths) + np.arange(ends[-1])
+        taken = _rows(self._keys, places), offsets
+        return taken if self._weights is None else (*taken, self._weights[places])
+
+
+def _as_weights(weights: Any, count: int) -> np.ndarray:
+    array = as_array(weights)
+    if array.shape != (count,) or (count and array.dtype.hasobject):
+        raise ValueError(
+            f"{count} keys need as many numbers as weights, got {array.dtype} of shape {array.shape}"
+        )
+    array = array.astype(np.float32)
+    if not (finite := np.isfinite(array)).all():
+        raise ValueError(f"weight {finite.argmin()} (from 0) is {array[finite.argmin()]}")
+    return array
 
 
 class Padded(Bags):
@@ -53,6 +69,8 @@ class Padded(Bags):
 
     def __init__(self, keys: Any, offsets: npt.ArrayLike | None = None, *, value: Any = 0) -> None:
         super().__init__(keys, offsets)
+        if self._weights is not None:
+            raise TypeError("Padded takes sequences, not dicts; give the keys and the weights as two columns")
         is_text = self._keys.dtype.kind in "OUST"
         if is_text != isinstance(value, str | bytes) and self._keys.size:
             raise TypeError(
@@ -71,20 +89,6 @@ class Padded(Bags):
         return padded, lengths
 
 
-def _bag(number: int, bag: Any) -> Any:
-    if isinstance(bag, str | bytes):
-        advice = "split it into words"
-    elif isinstance(bag, Mapping):
-        advice = "its values would be lost, so give list(bag), and any weights as another column of Bags"
-    elif not isinstance(bag, Sized):
-        advice = "an empty bag is []"
-    else:
-        return sorted(bag) if isinstance(bag, Set) else bag  # A set's order differs from process to process.
-    raise TypeError(
-        f"Bags takes a sequence of keys for each example, but example {number} (from 0) is {bag!r:.80}; {advice}"
-    )
-
-
 def _rows(x: np.ndarray, places: np.ndarray) -> np.ndarray:
     # `take` is faster, but first copies all of an array that is not in C order, as that of a data frame is not.
     return x.take(places, 0) if x.flags.c_contiguous and x.flags.aligned else np.ascontiguousarray(x[places])
@@ -93,7 +97,7 @@ def _rows(x: np.ndarray, places: np.ndarray) -> np.ndarray:
 class Batches:
     """Tuples of `batch_size` examples from columns of one length: arrays, lists, `Bags` or `Padded`.
 
-    A dict of columns, such as `dict(data_frame)`, gives a dict in its place. There `Bags` gives a pair (keys, offsets).
+    A dict of columns, such as `dict(data_frame)`, gives a dict in its place. There `Bags` gives a tuple of its arrays.
 
     `batches(epoch)` gives one epoch, in an order that depends on `seed` and `epoch` alone, so that a resumed run
     sees what an unbroken one would. A Trainer calls it so. Plain iteration gives epoch 0, then 1, and so on.

@@ -1,6 +1,7 @@
 import tracemalloc
 
 import numpy as np
+import pyarrow as arrow
 import pytest
 
 import nn
@@ -49,8 +50,60 @@ def test_a_dict_of_columns_gives_the_same_examples_by_name():
         assert [x.tolist() for x in (*batch["tags"], batch["n"], last)] == [x.tolist() for x in plain]
 
 
-def test_bags_that_are_all_empty_have_integer_keys():
-    keys, offsets = nn.Batches(nn.Bags([[], []]), batch_size=2)(0)[0]
+def pandas_column(lists, backed_by_arrow):
+    pandas = pytest.importorskip("pandas")
+    column = arrow.table({"x": lists}).to_pandas(types_mapper=pandas.ArrowDtype if backed_by_arrow else None)[
+        "x"
+    ]
+    return column.set_axis(column.index[::-1])
+
+
+COLUMNS = {
+    "lists": list,
+    "arrow": arrow.array,
+    "sliced": lambda lists: arrow.array([lists[-1], *lists, lists[0]])[1:-1],
+    "chunked": lambda lists: arrow.chunked_array([(whole := arrow.array(lists))[:7], whole[7:]]),
+    "large": lambda lists: arrow.array(lists, arrow.large_list(arrow.array(lists).type.value_type)),
+    "view": lambda lists: arrow.array(lists, arrow.list_view(arrow.array(lists).type.value_type)),
+    "pandas": lambda lists: pandas_column(lists, False),
+    "pandas on arrow": lambda lists: pandas_column(lists, True),
+}
+
+
+@pytest.mark.parametrize("key", [lambda k: 2**62 + k, str], ids=["integers", "strings"])
+@pytest.mark.parametrize("form", [*COLUMNS, "dicts", "flat"])
+def test_weights_stay_with_their_keys(rng, form, key):
+    bags = [{key(k): k / 4 for k in rng.integers(99, size=(n + 1) % 4).tolist()} for n in range(30)]
+    keys, weights = [list(bag) for bag in bags], [list(bag.values()) for bag in bags]
+    if form == "flat":
+        column = nn.Bags(
+            np.hstack(list(filter(None, keys))),
+            np.cumsum([0, *map(len, keys)])[:-1],
+            weights=np.hstack(weights),
+        )
+    else:
+        column = (
+            nn.Bags(bags) if form == "dicts" else nn.Bags(COLUMNS[form](keys), weights=COLUMNS[form](weights))
+        )
+    for flat_keys, offsets, flat_weights, examples in nn.Batches(column, np.arange(30), batch_size=7):
+        pairs = zip(np.split(flat_keys, offsets[1:]), np.split(flat_weights, offsets[1:]), strict=True)
+        assert [dict(zip(k.tolist(), w.tolist(), strict=True)) for k, w in pairs] == [
+            bags[k] for k in examples
+        ]
+        assert flat_weights.dtype == np.float32
+
+
+def test_arrow_lists_may_hold_rows_or_categories():
+    frames = arrow.array([[[1.0, 2.0]], [[3.0, 4.0], [5.0, 6.0]]])
+    padded, _ = nn.Batches(nn.Padded(frames), batch_size=2, shuffle=False)(0)[0]
+    assert padded.tolist() == [[[1, 2], [0, 0]], [[3, 4], [5, 6]]]
+    tags = arrow.ListArray.from_arrays([0, 3], arrow.array(["b", "a", "b"]).dictionary_encode())
+    assert nn.Batches(nn.Bags(tags), batch_size=1)(0)[0][0].tolist() == ["b", "a", "b"]
+
+
+@pytest.mark.parametrize("form", [list, arrow.array])
+def test_bags_that_are_all_empty_have_integer_keys(form):
+    keys, offsets = nn.Batches(nn.Bags(form([[], []])), batch_size=2)(0)[0]
     assert keys.dtype == np.int64 and len(keys) == 0 and offsets.tolist() == [0, 0]
 
 
@@ -66,7 +119,18 @@ def test_bags_that_are_all_empty_have_integer_keys():
         (lambda: nn.Bags([["a"], float("nan")]), "example 1 .* is nan"),
         (lambda: nn.Bags(["a text"]), "split it into words"),
         (lambda: nn.Bags([b"a text"]), "split it into words"),
-        (lambda: nn.Bags([["a"], {"b": 2.0}]), "example 1 .* its values would be lost"),
+        (lambda: nn.Bags([["a"], {"b": 2.0}]), "example 0 .* others are dicts of weights"),
+        (lambda: nn.Bags([[1], [2, 3]], weights=[[1, 2], [3]]), r"example 0 .* has 1 keys and 2 weights"),
+        (lambda: nn.Bags([[1], [2]], weights=[[1]]), "keys for 2 examples, and weights for 1"),
+        (lambda: nn.Bags([{1, 2}], weights=[[1, 2]]), "not a set or a dict"),
+        (lambda: nn.Bags([[1, 2]], weights=[{1, 2}]), "not a set or a dict"),
+        (lambda: nn.Bags([1, 2], [0], weights=[1]), "2 keys need as many numbers"),
+        (lambda: nn.Bags([{1: "a"}]), "1 keys need as many numbers"),
+        (lambda: nn.Bags([{1: 2.0}, {3: np.nan}]), r"weight 1 .* is nan"),
+        (lambda: nn.Padded([{1: 2.0}]), "not dicts"),
+        (lambda: nn.Bags(arrow.array([[1], None])), "example 1 .* is None"),
+        (lambda: nn.Bags(arrow.array([[1], [], [None, 2]])), r"example 2 .* \[None, 2\]"),
+        (lambda: nn.Bags(arrow.array(["a text"])), "column of lists, got one of string"),
         (lambda: nn.Bags([1, 2], [0, 3]), "at most the 2 keys"),
         (lambda: nn.Bags([1, 2], [1]), "must start at 0"),
         (lambda: nn.Bags([1, 2], [0.5]), "integer offsets"),
