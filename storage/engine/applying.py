@@ -7,7 +7,7 @@ and moves to the new commit as a reader does. So if anything fails, there is not
 import dataclasses
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -108,18 +108,15 @@ def _second_session(session: Session) -> Iterator[Session]:
 
 
 def _commit(session: Session, second: Session, identity: Identity) -> None:
-    with ExitStack() as stack:
-        moves: list[Callable[[], None]] = []
+    moves: list[Callable[[], None]] = []
 
-        def prepare(manifest: Manifest) -> None:
-            moves.append(prepare_move(session, session.view, manifest, session.manifest, load=True))
-            # The commit deletes parts of directories that a lookup might otherwise just be loading.
-            stack.enter_context(session.view_lock.exclusive)
+    def prepare(manifest: Manifest) -> None:
+        moves.append(prepare_move(session, session.view, manifest, session.manifest, load=True))
 
-        commit(second, identity=identity, prepare=prepare)
-        moves[0]()
-        for name in session.tables.keys() & second.tables.keys():
-            session.tables[name].frozen = second.tables[name].frozen
+    commit(second, identity=identity, prepare=prepare)
+    moves[0]()
+    for name in session.tables.keys() & second.tables.keys():
+        session.tables[name].frozen = second.tables[name].frozen
 
 
 class _Changes:

@@ -1,15 +1,15 @@
-"""How a store's changes become a commit, and how a shard undoes its last one. The store must be quiesced."""
+"""How a store's changes become a commit. The store must be quiesced."""
 
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from storage.engine import history
 from storage.engine.history import Identity
-from storage.engine.moving import move_to_commit, take_over
+from storage.engine.moving import take_over
 from storage.engine.open_table import OpenTable
-from storage.errors import StoreError
-from storage.format import blobs, layout
-from storage.format.blobs import MANIFEST, PREVIOUS, Manifest, encode_manifest, first_untagged, tags_of
+from storage.format import layout
+from storage.format.account import Retired, Writer
+from storage.format.blobs import MANIFEST, PREVIOUS, Manifest, encode_manifest, tags_of
 from storage.format.types import Record
 from storage.rows import writing
 
@@ -66,8 +66,8 @@ def _publish(
     entries: Iterable[Record],
     prepare: Callable[[Manifest], None] | None,
 ) -> None:
-    old, keep, account = session.manifest, bool(session.records.keep_previous), session.blobs
-    retired = list(account.retired)
+    old, keep, account = session.manifest, session.records.keep_previous, session.blobs
+    retired = list(account.replaced)
     if incoming is not None and (outgoing := session.rows(incoming.name)) is not None:
         retired += outgoing.blob_ids()
     roots, records, chunks = dict(session.roots), dict(old["records"]), {}
@@ -82,7 +82,7 @@ def _publish(
             if data is not None:
                 records[name] = writer.add_bytes(data)
         pages, dropped = history.extended(session.view, writer, history.pages_of(old), entries)
-        retired += dropped
+        listed = account.retire(retired + dropped)
         manifest = {
             "format": layout.FORMAT,
             **identity._asdict(),
@@ -92,7 +92,7 @@ def _publish(
             "records": records,
             "tags": tags_of(old),
             "unerased": session.has_unerased,
-            "retained": retired if keep else [],
+            "previous": old["next_blob"] if keep else 0,
             "orphans": [
                 blob for table in session.staged if table is not incoming for blob in table.blob_ids()
             ],
@@ -100,17 +100,10 @@ def _publish(
         if prepare is not None:
             writer.flush()
             prepare(manifest)
-        encoded = encode_manifest(manifest)
-        transaction = writer.transaction(2 * len(encoded))
-        unused, first = old["retained"] + ([] if keep else retired), first_untagged(old)
-        account.delete(transaction, [blob for blob in unused if blob >= first])
-        if keep:
-            transaction.put(PREVIOUS, encode_manifest(old))
-        else:
-            transaction.delete(PREVIOUS)
-        transaction.put(MANIFEST, encoded)
+        put_manifest(session, writer, manifest, listed, previous=old if keep else None)
     session.manifest, session.roots, session.records.pending = manifest, dict(roots), {}
-    account.committed, account.retired, session.logged_bytes.total = account.next_id, [], 0
+    account.committed_as(manifest, listed)
+    session.logged_bytes.total = 0
     for name, table in changed.items():
         table.changed = False
         table.start_log()
@@ -121,30 +114,20 @@ def _publish(
         take_over(session, incoming.name)
 
 
-def undo(session: "Session") -> None:
-    previous = session.view.manifest(PREVIOUS)
+def put_manifest(
+    session: "Session",
+    writer: Writer,
+    manifest: Manifest,
+    retired: Retired,
+    *,
+    previous: Manifest | None = None,
+) -> None:
+    """This is the commit, once the writer's transaction ends."""
+    encoded = encode_manifest(manifest)
+    transaction = writer.transaction(2 * len(encoded) + 32 * sum(map(len, retired.values())))
+    session.blobs.list_retired(transaction, retired)
     if previous is None:
-        raise StoreError(
-            f"the store {session.path} has not kept the commit before {session.manifest['commit']}"
-        )
-    if session.staged:
-        raise StoreError(f"the store {session.path} cannot undo a commit during an import")
-    session.writer.wait()
-    records = session.records
-    newer = {name: records.read(name) for name in records.bound if name not in previous["records"]}
-    kept = {
-        "next_blob": session.blobs.next_id,
-        "tags": tags_of(session.manifest),
-        "unerased": session.has_unerased,
-    }
-    manifest, first = encode_manifest(previous | kept | {"retained": [], "orphans": []}), first_untagged(kept)
-    with session.blobs.transaction(len(manifest)) as transaction:
-        session.blobs.delete(transaction, [blob for blob in previous["orphans"] if blob >= first])
-        blobs.delete_from(transaction, max(previous["next_blob"], first))
         transaction.delete(PREVIOUS)
-        transaction.put(MANIFEST, manifest)
-    move_to_commit(session, session.view, load=True, strict=False, keep_absent=True)
-    # These have no earlier value, and their owners believe that they are stored.
-    for name, record in newer.items():
-        if record is not None:
-            records.write(name, record)
+    else:
+        transaction.put(PREVIOUS, encode_manifest(previous))
+    transaction.put(MANIFEST, encoded)

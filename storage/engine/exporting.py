@@ -38,7 +38,7 @@ def export_changes(session: Session, path: Path, since: int) -> int:
             _write(path, changes)
         else:
             path.resolve().parent.mkdir(parents=True, exist_ok=True)
-            with drafting(path, audience=reader.view.environment.audience()) as draft:
+            with drafting(path, audience=reader.view.file.audience()) as draft:
                 _write(draft, changes)
         return reader.manifest["commit"]
 

@@ -18,7 +18,8 @@ from storage.engine.open_table import OpenTable
 from storage.errors import CorruptStoreError
 from storage.format import codec
 from storage.format import keys as key_forms
-from storage.format.blobs import Manifest, View, Writer
+from storage.format.account import Writer
+from storage.format.blobs import Manifest, View
 from storage.format.keys import HashedKeys
 from storage.format.types import Record
 
@@ -127,7 +128,7 @@ def extended(
         since, count, data = groups.pop() if fits else (entry.meta["commit"], 0, bytearray())
         groups.append((since, count + 1, data + _LENGTH.pack(len(encoded)) + encoded))
     pages += [Page(since, count, len(data), writer.add_bytes(data)) for since, count, data in groups]
-    room = min(max(LEAST_BYTES, view.environment.size() // SHARE_OF_FILE), MOST_BYTES)
+    room = min(max(LEAST_BYTES, view.file.size() // SHARE_OF_FILE), MOST_BYTES)
     count, size = sum(page.entries for page in pages), sum(page.size for page in pages)
     while len(pages) > 1 and (count - pages[0].entries >= COMMITS or size > room):
         oldest = pages.pop(0)

@@ -19,9 +19,8 @@ from storage.engine.history import WHOLE_COPY, Identity
 from storage.engine.open_table import OpenTable
 from storage.engine.session import COMPACTING, Session
 from storage.errors import StoreError
-from storage.file import registry
+from storage.file.data_file import DATA_FILE
 from storage.file.drafts import drafting
-from storage.file.environment import DATA_FILE
 from storage.file.permissions import copy_permissions
 from storage.format import layout, values
 from storage.format.blobs import View, tags_of
@@ -37,7 +36,7 @@ def last_commit(session: Session) -> Iterator[Session]:
     """A reader of its own, which neither holds up the session nor moves with it."""
     with session.lock().shared:
         session.check_open()
-        view = session.view if session.readonly else View(session.view.environment, pinned=True)
+        view = session.view if session.readonly else View.of_commit(session.view.file)
         reader = Session(session.path, readonly=True, cache_bytes=0, view=view)
     try:
         yield reader
@@ -99,7 +98,7 @@ def snapshot(session: Session, path: Path, tables: list[str] | None, dtype: str 
             "dtype": dtype or earlier["dtype"],
         }
         path.parent.mkdir(parents=True, exist_ok=True)
-        with drafting(path, local=True, audience=reader.view.environment.audience()) as draft:
+        with drafting(path, local=True, audience=reader.view.file.audience()) as draft:
             _write_copy(reader, draft, identity._replace(copy=wanted), (), state=state)
         return identity.commit
 
@@ -111,7 +110,8 @@ def compact(session: Session, erase: bool) -> None:
             commit(session)
         # A new file would lose the tags, and what an import has written.
         tags = sorted(tags_of(session.manifest))
-        alone = not (tags or session.staged) and registry.has_one_user(session.view.environment)
+        assert session.environment is not None
+        alone = not (tags or session.staged) and session.environment.is_alone()
         if alone and _compact_to_new_file(session):
             return
         _compact_in_place(session)
@@ -158,9 +158,10 @@ def _compact_in_place(session: Session) -> None:
 
 def verify(session: Session) -> dict[str, int]:
     with last_commit(session) as reader:
-        reader.view.environment.check_pages()
-        for name in tags_of(reader.manifest):
-            reader.view.tagged(reader.manifest, name)
+        file = reader.view.file
+        file.check_length()
+        file.check_pages()
+        file.on_newest(lambda _: _verify_tags(View(file)))  # Only the newest transaction has their manifests.
         tables, names = all_tables(reader), reader.records.names()
         for name in names:
             reader.records.read(name)
@@ -171,6 +172,11 @@ def verify(session: Session) -> dict[str, int]:
                 _verify_keyspace(table, part, keyspace)
         count = sum(table.count for table in tables)
         return {"tables": len(tables), "rows": count, "records": len(names)}
+
+
+def _verify_tags(view: View) -> None:
+    for name in tags_of(manifest := view.commit()):
+        view.tagged(manifest, name)
 
 
 def _verify_keyspace(table: OpenTable, part: str, keyspace: Keyspace) -> None:
@@ -195,22 +201,22 @@ def stats(session: Session) -> dict[str, Any]:
         session.check_open()
         session.writer.wait()
         tables = {open_table.name: _table_stats(open_table) for open_table in all_tables(session)}
-        newest, readers = session.view.environment.readers()
-        oldest = min(readers, default=None)
+        readers = session.view.file.readers()
+        oldest = max(readers, default=None)
         return {
             "format": session.manifest["format"],
             "commit": session.manifest["commit"],
             "tags": {name: tag["commit"] for name, tag in sorted(tags_of(session.manifest).items())},
             "oldest_since": history.oldest_since(session.manifest),
             "uncommitted": session.has_changes(),
-            "file_bytes": session.view.environment.size(),
+            "file_bytes": session.view.file.size(),
             "live_bytes": sum(table["live_bytes"] for table in tables.values()),
             "cache_bytes": session.budget.limit,
             "cache_used_bytes": session.budget.used,
             "spills": session.budget.flushes,
             "written_bytes": session.blobs.bytes_written,
             "readers": len(readers),
-            "oldest_reader": oldest and {"pid": oldest[1], "transactions_behind": newest - oldest[0]},
+            "oldest_reader": oldest and {"pid": oldest[1], "transactions_behind": oldest[0]},
             "records": len(session.records.names()),
             "tables": tables,
         }

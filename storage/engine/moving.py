@@ -1,13 +1,13 @@
 """Moves an open store to another commit, with its open tables and the owners of its records."""
 
-import reprlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from storage.engine.open_table import OpenTable, read_root
 from storage.errors import StoreError
-from storage.format.blobs import Blobs, Manifest, View, tags_of
+from storage.format.account import Blobs
+from storage.format.blobs import Manifest, View
 from storage.format.settings import Settings
 from storage.format.types import Record
 from storage.format.values import read_type
@@ -25,19 +25,7 @@ def move_to_commit(
 
     With `load`, the owners of records move too. With `strict`, a commit that lacks a part of a model is refused.
     """
-    prepare_move(session, view, manifest_of(view), None, load=load, strict=strict, keep_absent=keep_absent)()
-
-
-def manifest_of(view: View) -> Manifest:
-    if (manifest := view.manifest()) is None:
-        raise view.damaged("its manifest is missing")
-    if view.tag is None:
-        return manifest
-    if view.tag not in (tags := tags_of(manifest)):
-        raise StoreError(
-            f"the store {view.environment.path} has no tag {view.tag!r}, only {reprlib.repr(sorted(tags))}"
-        )
-    return {**view.tagged(manifest, view.tag), "tags": tags}
+    prepare_move(session, view, view.commit(), None, load=load, strict=strict, keep_absent=keep_absent)()
 
 
 def prepare_move(
@@ -54,7 +42,7 @@ def prepare_move(
 
     `old` is the commit of the same file that is shown now. What the two have in common stays open.
     """
-    account = Blobs(view, manifest) if old is None else session.blobs
+    account = Blobs(view, manifest, session.environment) if old is None else session.blobs
     stored, before = manifest["tables"], {} if old is None else old["tables"]
     # A departed table comes back if a commit has one like it. The open ones go first, to free their names.
     moving = [
@@ -123,7 +111,7 @@ def _check_layers(table: OpenTable, root: Record | None, view: View) -> None:
     else:
         return
     raise StoreError(
-        f"a layer reads {table.what}, and the new commit of {view.environment.path} {found}. Nothing has moved; "
+        f"a layer reads {table.what}, and the new commit of {view.file.path} {found}. Nothing has moved; "
         "to use that commit, open a new Store and build the model on it"
     )
 

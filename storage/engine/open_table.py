@@ -13,7 +13,8 @@ from storage.engine.descriptor import Descriptor
 from storage.errors import StoreError
 from storage.format import codec, values
 from storage.format import keys as key_forms
-from storage.format.blobs import Blobs, View, Writer
+from storage.format.account import Blobs, Writer
+from storage.format.blobs import View
 from storage.format.keys import HashedKeys, KeyList
 from storage.format.layout import COUNT_BITS
 from storage.format.segments import BATCH_BYTES, KeyedRows, RowFormat
@@ -146,12 +147,6 @@ class OpenTable:
     def publish(self) -> None:
         """Lets kernels read the table. Needs the table's lock."""
         self.descriptor.publish(self.settings, self.keyspaces)
-        try:
-            for keyspace in self.keyspaces.values():
-                keyspace.view.check()
-        except StoreError:
-            self.descriptor.revoke()
-            raise
 
     def save(self, writer: Writer) -> tuple[list[int], dict[str, list[int]]]:
         """Gives the blobs of the new root, and each keyspace's chunks."""

@@ -133,7 +133,7 @@ class Records:
         refusal = "Nothing has moved; to use that commit, open a new Store and build the model on it"
         if strict and (missing := sorted(self._required - manifest["records"].keys())):
             raise StoreError(
-                f"the new commit of {view.environment.path} lacks {reprlib.repr(missing)}, "
+                f"the new commit of {view.file.path} lacks {reprlib.repr(missing)}, "
                 f"which are attached here. {refusal}"
             )
         bound = [
@@ -145,9 +145,7 @@ class Records:
         try:
             return [owner.prepare_load(record) for owner, record in found if record is not None]
         except ValueError as error:
-            raise ValueError(
-                f"the new commit of {view.environment.path} does not fit: {error}. {refusal}"
-            ) from None
+            raise ValueError(f"the new commit of {view.file.path} does not fit: {error}. {refusal}") from None
 
     def undo_commit(self) -> None:
         """Returns durably to the commit before the last, and discards all changes.

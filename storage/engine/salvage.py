@@ -47,7 +47,7 @@ def salvage(session: Session, path: Path) -> list[Loss]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with (
         last_commit(session) as reader,
-        drafting(path, local=True, audience=reader.view.environment.audience()) as draft,
+        drafting(path, local=True, audience=reader.view.file.audience()) as draft,
     ):
         copy = Session(draft, readonly=False, cache_bytes=BUFFER_BYTES)
         try:
@@ -115,7 +115,7 @@ def _rows_of(keyspace: Keyspace, entry: np.ndarray) -> tuple[KeyedRows, np.ndarr
     try:
         payload, is_whole = view.payload(entry, keyspace.what), True
     except CorruptStoreError:
-        payload, is_whole = view.environment.file()[8 * entry[OFFSET] :][:size], False
+        payload, is_whole = view.file.mapped()[8 * entry[OFFSET] :][:size], False
     if len(payload) < size:
         return None
     rows = segments.rows_in(payload, shape, entry, len(shape.columns))

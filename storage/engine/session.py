@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 import warnings
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,29 +15,23 @@ from typing import Any
 
 from ag.native.threads.critical import critical
 from ag.native.threads.rwlock import RWLock
-from storage.engine import commit, unclosed
-from storage.engine.moving import depart, manifest_of, move_to_commit, prepare_move
+from storage.engine import commit, tags, unclosed
+from storage.engine.moving import depart, move_to_commit, prepare_move
 from storage.engine.open_table import OpenTable, read_root
 from storage.engine.records import Records
 from storage.errors import StoreError
-from storage.file import environment, forks, registry, system
-from storage.file.environment import DATA_FILE, Environment
-from storage.file.lockfile import LOCK_FILE
+from storage.file import forks
+from storage.file.data_file import DATA_FILE, DataFile
+from storage.file.environment import LOCK_FILE, Environment
 from storage.file.temporary import TemporaryFolder
-from storage.format.blobs import MANIFEST, Blobs, Manifest, View, encode_manifest
+from storage.format.account import Blobs
+from storage.format.blobs import MANIFEST, Manifest, View, encode_manifest
 from storage.format.settings import Settings
 from storage.rows.background import BackgroundWriter, Prefetcher
 from storage.rows.budget import Budget
 from storage.rows.keylog import LoggedBytes
 
-FIRST_MANIFEST: Manifest = {
-    "commit": 0,
-    "next_blob": 1,
-    "tables": {},
-    "records": {},
-    "retained": [],
-    "orphans": [],
-}
+FIRST_MANIFEST: Manifest = {"commit": 0, "next_blob": 1, "tables": {}, "records": {}, "orphans": []}
 COMPACTING = ".threadgrad-compacting"
 LITTER = {DATA_FILE + ".new", LOCK_FILE, "lost+found", ".DS_Store"}
 _SWAP_SECONDS = 1.0
@@ -92,17 +85,17 @@ class Session:
         # A lookup shares it while it loads a part of a directory, so that the view cannot change meanwhile.
         self.view_lock = RWLock()
         self._forked = self._was_writer = False
-        self._folder_lock: int | None = None
-        self._environment: Environment | None = None
+        self.environment: Environment | None = None  # Only the writer has one.
+        self._file: DataFile | None = None
         try:
             with critical:
-                if view is None:
-                    _check_folder(path, readonly)
-                    if not readonly:
-                        self._become_writer()
+                if view is not None:
+                    self._file = view.file.share()
                 else:
-                    self._environment = registry.share(view.environment)
-                move_to_commit(self, view or self._newest_view())
+                    _check_folder(path, readonly)
+                    view = self._open_to_read(path) if readonly else self._become_writer()
+                    self._file = view.file
+                move_to_commit(self, view)
                 if not readonly:  # A compaction that was killed leaves its draft behind.
                     shutil.rmtree(path / COMPACTING, ignore_errors=True)
                 self.closed = False
@@ -111,19 +104,20 @@ class Session:
             self._disconnect()
             raise
 
-    def _become_writer(self) -> None:
+    def _become_writer(self) -> View:
         self.path.mkdir(parents=True, exist_ok=True)
         files = [self.path / DATA_FILE, self.path / LOCK_FILE]
         if not all(os.access(file if file.exists() else self.path, os.W_OK) for file in files):
             raise PermissionError(f"no permission to write to the store {self.path}; try readonly=True")
-        self._folder_lock = system.lock_folder(self.path)
-        if self._folder_lock is None:
+        first = encode_manifest(FIRST_MANIFEST)
+        self.environment = Environment.take(self.path, MANIFEST, first)
+        if self.environment is None:
             for writer in [other.writer for other in unclosed.sessions if other.path == self.path]:
                 writer.wait()
             gc.collect()  # The holder may be a store that was dropped without closing.
             unclosed.close_dropped(self.path)
-            self._folder_lock = system.lock_folder(self.path)
-        if self._folder_lock is None:
+            self.environment = Environment.take(self.path, MANIFEST, first)
+        if self.environment is None:
             ours = any(
                 s.path == self.path and not s.closed and not s.readonly for s in list(unclosed.sessions)
             )
@@ -133,22 +127,13 @@ class Session:
                 f"the store {self.path} already has a writer in {holder} process; {cure}, "
                 "or open the store with readonly=True"
             )
-        if not (self.path / DATA_FILE).exists():
-            environment.create(self.path, MANIFEST, encode_manifest(FIRST_MANIFEST))
+        return View(self.environment.file)
 
-    def _newest_view(self) -> View:
-        if self._environment is None:
-            self._environment = registry.acquire(self.path, MANIFEST, writable=not self.readonly)
-        return self._view_of(self._environment)
-
-    def _view_of(self, opened: Environment) -> View:
-        return View(
-            opened, pinned=self.readonly, on_loss=weakref.WeakMethod(self._revoke_tables), tag=self.tag
-        )
-
-    def _revoke_tables(self) -> None:
-        for table in [*self.tables.values(), *self.staged]:
-            table.descriptor.revoke()
+    def _open_to_read(self, path: Path) -> View:
+        while True:
+            view = View.of_commit(DataFile(path, MANIFEST), self.tag)
+            if view.file.is_at(path):  # Otherwise a compaction or a swap came before the pin.
+                return view
 
     def lock(self) -> RWLock:
         self.reconnect()
@@ -165,16 +150,14 @@ class Session:
                 self._forked = False
 
     def after_fork(self) -> None:
-        if self._folder_lock is not None:
-            os.close(self._folder_lock)
         if not self.readonly:
             self.readonly, self.copied_into, self._was_writer = True, "a forked process", True
-        self._folder_lock, self._environment, self._forked = None, None, True
+        self.environment, self._file, self._forked = None, None, True
         self.records.native.refuses_steps = 1
         self.writer.forget()
         self.prefetcher.forget()
-        self._revoke_tables()
         for table in [*self.tables.values(), *self.staged]:
+            table.descriptor.revoke()
             table.descriptor.lock.reset()
 
     def check_open(self) -> None:
@@ -258,7 +241,7 @@ class Session:
                     self._check_place()
 
     def _check_place(self) -> None:
-        if not self.view.environment.is_at(self.path):
+        if not self.view.file.is_at(self.path):
             raise StoreError(
                 f"the store {self.path} was moved, removed or replaced while this writer had it open, so the "
                 "commit is not at that path. Before you close it, save it with store.snapshot(new_path)"
@@ -291,13 +274,12 @@ class Session:
                 self.commits_unclosed
                 and not self.closed
                 and not self.readonly
-                and not self.view.environment.is_removed()
+                and not self.view.file.is_removed()
             ):
                 self.commit_changes()
 
     def undo_commit(self) -> None:
-        with self.quiesced("undo a commit"):
-            commit.undo(self)
+        tags.undo_commit(self)
 
     def refresh(self) -> bool:
         forks.notice()
@@ -307,12 +289,11 @@ class Session:
         path = self._wait_for_store()
         with self.records.commit_lock.exclusive, self.lock().exclusive:
             self.check_open()
-            if not self.view.environment.is_at(path):
+            if not self.view.file.is_at(path):
                 self._move_to_store(path)
                 return True
-            view = self._newest_view()
-            manifest, old = manifest_of(view), self.manifest
-            # Even on the same commit, the newer view lets the writer reuse what it has freed since.
+            view = View.of_commit(self.view.file, self.tag)
+            manifest, old = view.commit(), self.manifest
             prepare_move(self, view, manifest, old, load=True)()
             return not _is_same_commit(manifest, old)
 
@@ -329,34 +310,33 @@ class Session:
 
     def _move_to_store(self, path: Path, *, forked: bool = False) -> None:
         """Moves to a store that has taken the place of this one. In a forked child it may be the same one."""
-        old, new = self._environment, registry.acquire(path, MANIFEST, writable=False)
+        view = self._open_to_read(path)
+        # The child of a writer loses what was never committed, and that must not keep it from all the rest.
+        of_writer = forked and self._was_writer
+        load = not forked or of_writer or not _is_same_commit(view.commit(), self.manifest)
+        layers = [table for table in self.changed_tables() if of_writer and table.attachment is not None]
+        trained = {table: table.current_token() for table in layers}
         try:
-            view = self._view_of(new)
-            # The child of a writer loses what was never committed, and that must not keep it from all the rest.
-            of_writer = forked and self._was_writer
-            load = not forked or of_writer or not _is_same_commit(manifest_of(view), self.manifest)
-            layers = [table for table in self.changed_tables() if of_writer and table.attachment is not None]
-            trained = {table: table.current_token() for table in layers}
             move_to_commit(self, view, load=load, strict=not of_writer)
-            for table, version in trained.items():
-                if not table.gone and table.current_token() != version:
-                    depart(self, table, _LEFT_IN_PARENT)
         except BaseException:
-            registry.release(new)
+            view.file.release()
             raise
-        self.path, self._environment = path, new
-        if old is not None:
-            registry.release_after_pins(old)
+        # The old file is not released, so that iterations under way can finish. It closes with the last of them.
+        self.path, self._file = path, view.file
+        for table, version in trained.items():
+            if not table.gone and table.current_token() != version:
+                depart(self, table, _LEFT_IN_PARENT)
 
     def replace_file(self, file: Path) -> bool:
-        """Carries on with a copy of the last commit, if nobody else has the store open. Needs the store quiesced."""
+        """Carries on with a copy of the last commit, if nobody else reads the store. Needs the store quiesced."""
+        assert self.environment is not None
         with self.view_lock.exclusive:
-            if not registry.replace_file(self.view.environment, file):
+            if not self.environment.replace_file(file):
                 return False
-            self._environment, self.has_deleted = None, False
             try:
-                system.sync(self.path)
-                move_to_commit(self, self._newest_view())
+                self.environment.reopen()
+                self._file, self.has_deleted = self.environment.file, False
+                move_to_commit(self, View(self._file))
             except BaseException:
                 self._disconnect()
                 raise
@@ -387,11 +367,11 @@ class Session:
         self.records.bound.clear()
         for name in ("view", "blobs"):
             self.__dict__.pop(name, None)
-        if self._environment is not None:
-            registry.release(self._environment)
-        if self._folder_lock is not None:
-            system.unlock_folder(self._folder_lock)
-        self._environment = self._folder_lock = None
+        if self._file is not None:
+            self._file.release()
+        if self.environment is not None:
+            self.environment.close()
+        self._file = self.environment = None
 
     def __del__(self) -> None:
         if self.closed:

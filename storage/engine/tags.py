@@ -1,21 +1,21 @@
-"""Tags, which keep commits under names, and rolling back to one.
+"""Tags, which keep commits under names, and returning to an earlier commit.
 
-A tag is a copy of a manifest. While there are tags, a commit deletes no blob that is older than the newest of them.
-Those go when a tag is deleted or the store rolls back, which is when it is worked out what the manifests still lead to.
+A tag is a copy of a manifest, and a pin that lasts.
 """
 
 import contextlib
 import reprlib
-from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from storage.engine import history
-from storage.engine.moving import prepare_move
+from storage.engine.commit import put_manifest
+from storage.engine.moving import move_to_commit, prepare_move
 from storage.engine.open_table import OpenTable, read_root
-from storage.engine.session import Session
 from storage.errors import CorruptStoreError, StoreError
 from storage.format import layout, segments
+from storage.format.account import Retired
 from storage.format.blobs import MANIFEST, PREVIOUS, Manifest, encode_manifest, tag_key, tags_of
 from storage.format.directory import live_rows
 from storage.format.layout import DEAD, ID, LIVE
@@ -23,48 +23,45 @@ from storage.format.types import Record
 from storage.rows.keylog import KeyLog, LoggedBytes
 from storage.rows.keyspace import Keyspace
 
+if TYPE_CHECKING:
+    from storage.engine.session import Session
 
-def add(session: Session, name: str) -> None:
+
+def add(session: "Session", name: str) -> None:
     with session.quiesced("add a tag"):
         _check_not_shard(session)
         old = session.manifest
         if name in tags_of(old):
             raise ValueError(f"the store {session.path} already has a tag {name!r}; delete it first")
         tags = {**tags_of(old), name: {"commit": old["commit"], "next_blob": old["next_blob"]}}
-        _set_tags(session, tags, name, {**old, "tags": {}, "retained": [], "orphans": []}, [])
+        _set_tags(session, tags, name, {**old, "tags": {}, "orphans": []})
 
 
-def delete(session: Session, name: str) -> None:
+def delete(session: "Session", name: str) -> None:
     with session.quiesced("delete a tag"):
         _check_known(session, name)
-        old, unused = session.manifest, list[int]()
-        tags = {other: tag for other, tag in tags_of(old).items() if other != name}
-        session.writer.wait()
-        with contextlib.suppress(CorruptStoreError):  # Then nothing tells which blobs may go.
-            used = _blobs_of(session, [old, *(session.view.tagged(old, other) for other in tags)])
-            used.update(old["retained"], old["orphans"])
-            unused = [blob for blob in session.blobs.stored() if blob < old["next_blob"] and blob not in used]
-        _set_tags(session, tags, name, None, unused)
+        tags = {other: tag for other, tag in tags_of(session.manifest).items() if other != name}
+        _set_tags(session, tags, name, None)
 
 
-def _set_tags(session: Session, tags: dict, name: str, tagged: Manifest | None, unused: list[int]) -> None:
+def _set_tags(session: "Session", tags: dict, name: str, tagged: Manifest | None) -> None:
     """The store stays at its commit, and keeps its uncommitted changes."""
     manifest, key = {**session.manifest, "format": layout.FORMAT, "tags": tags}, tag_key(name)
     encoded = encode_manifest(manifest)
     session.writer.wait()
-    session.view.environment.check_before_deleting([key])
-    with session.blobs.transaction(4 * len(encoded) + 64 * len(unused)) as transaction:
-        session.blobs.delete(transaction, unused)
+    session.view.file.check_before_deleting([key])
+    with session.blobs.transaction(4 * len(encoded)) as transaction:
         if tagged is None:
             transaction.delete(key)
         else:
             transaction.put(key, encode_manifest(tagged))
         transaction.put(MANIFEST, encoded)
     session.manifest = manifest
+    session.blobs.keep_for(manifest)
 
 
-def roll_back(session: Session, name: str) -> None:
-    with session.quiesced("roll back"), contextlib.ExitStack() as stack:
+def roll_back(session: "Session", name: str) -> None:
+    with session.quiesced("roll back"):
         _check_known(session, name)
         _check_not_shard(session)
         if session.staged or session.records.active_runs:
@@ -72,39 +69,18 @@ def roll_back(session: Session, name: str) -> None:
             raise StoreError(f"the store {session.path} cannot roll back during {doing}")
         session.writer.wait()
         old, view, account = session.manifest, session.view, session.blobs
-        target = {**view.tagged(old, name), "history": []}
-        used, unused = _blobs_of(session, [target]), list[int]()
+        target = view.tagged(old, name)
         with account.writing() as writer:
             pages, _ = history.extended(view, writer, history.pages_of(old), [_entry(session, old, target)])
-            manifest = {
-                **old,
-                **history.next_identity(old)._asdict(),
-                "unerased": session.has_unerased,
-                "format": layout.FORMAT,
-                "next_blob": account.next_id,
-                "retained": [],
-                "orphans": [],
-                "tables": target["tables"],
-                "records": target["records"],
-                "history": list(map(list, pages)),
-            }
-            used.update(blob for page in pages for blob in page.blobs)
-            with contextlib.suppress(CorruptStoreError):  # Damage to another tag must not stop this.
-                used |= _blobs_of(session, [view.tagged(old, other) for other in tags_of(old)])
-                unused = [blob for blob in account.stored() if blob not in used]
+            identity = history.next_identity(old)._asdict()
+            manifest, retired = _returning(session, {**target, **identity, "history": list(map(list, pages))})
             move = prepare_move(session, view, manifest, None, load=True)
             frozen = {
                 table: root.meta["frozen"]
                 for table in [*session.tables.values(), *session.departed]
                 if (root := read_root(view, target["tables"].get(table.name), table.name)) is not None
             }
-            # The commit deletes parts of directories that a lookup might otherwise just be loading.
-            stack.enter_context(session.view_lock.exclusive)
-            encoded = encode_manifest(manifest)
-            transaction = writer.transaction(2 * len(encoded) + 64 * len(unused))
-            account.delete(transaction, unused)
-            transaction.delete(PREVIOUS)
-            transaction.put(MANIFEST, encoded)
+            put_manifest(session, writer, manifest, retired)
         move()
         for table, is_frozen in frozen.items():
             table.frozen = is_frozen
@@ -112,35 +88,66 @@ def roll_back(session: Session, name: str) -> None:
         session.records.native.stepped = 0
 
 
-def _check_known(session: Session, name: str) -> None:
+def undo_commit(session: "Session") -> None:
+    with session.quiesced("undo a commit"):
+        previous = session.view.manifest(PREVIOUS)
+        if previous is None:
+            raise StoreError(
+                f"the store {session.path} has not kept the commit before {session.manifest['commit']}"
+            )
+        if session.staged:
+            raise StoreError(f"the store {session.path} cannot undo a commit during an import")
+        session.writer.wait()
+        records = session.records
+        newer = {name: records.read(name) for name in records.bound if name not in previous["records"]}
+        with session.blobs.writing() as writer:
+            put_manifest(session, writer, *_returning(session, previous))
+        move_to_commit(session, session.view, load=True, strict=False, keep_absent=True)
+        # These have no earlier value, and their owners believe that they are stored.
+        for name, record in newer.items():
+            if record is not None:
+                records.write(name, record)
+
+
+def _returning(session: "Session", earlier: Manifest) -> tuple[Manifest, Retired]:
+    """The manifest of a commit with the content of an earlier one, and the blobs that it retires."""
+    used = set[int]().union(*earlier["records"].values(), *(page.blobs for page in history.pages_of(earlier)))
+    for name, root in earlier["tables"].items():
+        if (table := _stored_table(session, earlier, name)) is not None:
+            used.update(root, table.blob_ids())
+    retired = session.blobs.retire_all_but(used)
+    manifest = {
+        **earlier,
+        "format": layout.FORMAT,
+        "next_blob": session.blobs.next_id,
+        "tags": tags_of(session.manifest),
+        "unerased": session.has_unerased,
+        "previous": 0,
+        "orphans": [],
+    }
+    manifest.pop("retained", None)
+    return manifest, retired
+
+
+def _check_known(session: "Session", name: str) -> None:
     if name not in (tags := tags_of(session.manifest)):
         raise KeyError(f"the store {session.path} has no tag {name!r}, only {reprlib.repr(sorted(tags))}")
 
 
-def _check_not_shard(session: Session) -> None:
+def _check_not_shard(session: "Session") -> None:
     if session.records.keep_previous:
         raise StoreError(
             f"the shard {session.path} cannot be tagged or rolled back apart from the others; take a snapshot of each"
         )
 
 
-def _stored_table(session: Session, manifest: Manifest, name: str) -> OpenTable | None:
+def _stored_table(session: "Session", manifest: Manifest, name: str) -> OpenTable | None:
     """A table as a commit has it, apart from the one that is open."""
     root = read_root(session.view, manifest["tables"].get(name), name)
     return None if root is None else OpenTable.open(session, name, root)
 
 
-def _blobs_of(session: Session, manifests: Iterable[Manifest]) -> set[int]:
-    found: set[int] = set()
-    for manifest in manifests:
-        for name, root in manifest["tables"].items():
-            if not found.issuperset(root) and (table := _stored_table(session, manifest, name)) is not None:
-                found.update(root, table.blob_ids())
-        found.update(*manifest["records"].values(), *(page.blobs for page in history.pages_of(manifest)))
-    return found
-
-
-def _entry(session: Session, old: Manifest, target: Manifest) -> Record:
+def _entry(session: "Session", old: Manifest, target: Manifest) -> Record:
     """What a rollback changes, for the history."""
 
     def differing(part: str) -> list[str]:

@@ -1,1 +1,1 @@
-"""The files of a store: LMDB's environment, its locks and pages, and the system calls."""
+"""The files of a store: the data file and its pages, the writer's environment, locks and pins, and the system calls."""

@@ -1,4 +1,4 @@
-"""Maps, locks and syncs, as the operating system provides them."""
+"""Maps and syncs, as the operating system provides them."""
 
 import ctypes
 import errno
@@ -47,25 +47,6 @@ def can_map(size: int) -> bool:
     return True
 
 
-def lock_folder(path: Path, *, shared: bool = False) -> int | None:
-    """Takes the lock that makes a writer the only one, and gives its descriptor, or None if it is taken."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except OSError as error:
-        os.close(descriptor)
-        if isinstance(error, BlockingIOError):
-            return None
-        raise
-    return descriptor
-
-
-def unlock_folder(descriptor: int) -> None:
-    # Closing alone would leave the lock held by a child that has just forked.
-    fcntl.flock(descriptor, fcntl.LOCK_UN)
-    os.close(descriptor)
-
-
 def sync(path: Path) -> None:
     """Returns when a file's content, or a folder's list of names, would survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -91,15 +72,3 @@ def is_at(descriptor: int, path: Path) -> bool:
         return os.path.samestat(os.fstat(descriptor), os.stat(path))
     except (FileNotFoundError, NotADirectoryError):
         return False
-
-
-def open_shared(file: Path, *, writable: bool) -> int:
-    """Every process holds a shared lock on the data file, so that compaction can tell when it is alone."""
-    while True:
-        descriptor = os.open(file, os.O_RDWR if writable else os.O_RDONLY)
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
-        if is_at(descriptor, file):
-            if hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-            return descriptor
-        os.close(descriptor)

@@ -6,7 +6,8 @@ import numpy as np
 
 from storage.errors import StoreError
 from storage.format import layout
-from storage.format.blobs import View, Writer
+from storage.format.account import Writer
+from storage.format.blobs import View
 from storage.format.layout import (
     CHECKED,
     DEAD,

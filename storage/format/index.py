@@ -14,7 +14,8 @@ from ag.native.jit.builtin import IntegerMatrix, Integers, Native
 from ag.native.jit.intrinsics import address_of, data_of
 from ag.native.memory import address
 from storage.format import layout
-from storage.format.blobs import View, Writer
+from storage.format.account import Writer
+from storage.format.blobs import View
 from storage.format.checksums import page_checksums
 from storage.format.directory import Directory, is_live
 from storage.format.layout import (

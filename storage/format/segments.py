@@ -17,7 +17,8 @@ from ag.native.structs import Array, Struct, words_of
 from ag.native.text import TextSpan
 from storage.format import keys as key_forms
 from storage.format import layout
-from storage.format.blobs import View, Writer, full_bytes
+from storage.format.account import Writer
+from storage.format.blobs import View, full_bytes
 from storage.format.checksums import page_checksums
 from storage.format.directory import live_rows
 from storage.format.keys import NO_BYTES, NO_SPANS, HashedKeys

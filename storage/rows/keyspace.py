@@ -12,7 +12,8 @@ from ag.native.threads.spin_rwlock import SpinRWLock
 from ag.sparse.requests import ABSENT, Request, RequestHeader
 from storage.errors import CorruptStoreError
 from storage.format import segments
-from storage.format.blobs import Blobs, View, Writer
+from storage.format.account import Blobs, Writer
+from storage.format.blobs import View
 from storage.format.directory import Directory, earlier_chunk_rows, live_rows
 from storage.format.index import Index
 from storage.format.keys import HashedKeys
@@ -71,7 +72,7 @@ class Keyspace:
         self.cache, self.frozen = Cache(shape), Cache(shape)
         self.directory, self.index = Directory(shape.row_bits, [], what), Index.empty(what)
         self.log: KeyLog | None = None  # Without one, every row counts as changed since the last commit.
-        self.file = self.view.environment.file()  # This keeps it mapped.
+        self.file = self.view.file.mapped()  # This keeps it mapped.
         self.native = native = NativeKeyspace.blank()
         native.cold_lookups = native.cold_claims = native.cold_prefetches = UNTRIED
         self.address = native.address
@@ -167,7 +168,7 @@ class Keyspace:
         """Loads or corrects what a kernel could not use, with the lock held. Another thread may have come first."""
         if fault == DAMAGED:
             raise self.view.damaged(f"the directory of {self.what} contradicts its blobs")
-        self.file = self.view.environment.file()  # What passes its check here, kernels must be able to read.
+        self.file = self.view.file.mapped()  # What passes its check here, kernels must be able to read.
         self.describe()
         directory, (number, page) = self.directory, divmod(request.fault_number, BLOB_PAGES)
         if fault == BLOCK_FAULT:

@@ -35,7 +35,7 @@ class Scan:
     """
 
     def __init__(self, keyspace: Keyspace, *, columns: int, writable: bool, first_blob: int = 0) -> None:
-        self.view = View(keyspace.view.environment, pinned=True) if writable else keyspace.view
+        self.view = View.of_blobs(keyspace.view.file, keyspace.blobs.next_id) if writable else keyspace.view
         self.row_format, self.count = keyspace.row_format, len(keyspace)
         self._what, self._columns, self._keyspace = keyspace.what, columns, weakref.ref(keyspace)
         directory = keyspace.loaded_directory()
@@ -59,7 +59,7 @@ class Scan:
         if (self._entries[:, CHECKED] != ALL_PAGES).any() and (keyspace := self._keyspace()) is not None:
             self.view.check_whole(keyspace.directory.entries, self._numbers, CHECKED, self._what)
             self._entries = keyspace.directory.entries[self._numbers]
-        entries, file = self._entries, self.view.environment.file()
+        entries, file = self._entries, self.view.file.mapped()
         sizes, is_earlier = entries[:, SEAL] >> 32, entries[:, STRIDE] == 0
         stride = np.where(is_earlier, self.row_format.earlier_stride, entries[:, STRIDE])
         if (entries[:, ROWS] * stride > sizes).any():

@@ -12,7 +12,7 @@ import numpy as np
 from ag.native.threads.signals import check_interrupt
 from storage.errors import CorruptStoreError
 from storage.format import segments
-from storage.format.blobs import Writer
+from storage.format.account import Writer
 from storage.format.directory import live_rows
 from storage.format.index import index_entries
 from storage.format.layout import DEAD, ID, LIVE, ROWS
@@ -83,7 +83,7 @@ class _Append:
         assert self._keep is not None
         keyspace, count, directory = self.keyspace, len(self._described), self.keyspace.directory
         index, freed = keyspace.index.replaced(self._keep, references[count:], self._run)
-        file = keyspace.view.environment.file()
+        file = keyspace.view.file.mapped()
         dead = np.flatnonzero((directory.entries[:, LIVE] == 0) & (directory.entries[:, ID] > 0))
         removed = np.union1d(dead, self._replacing).tolist()
         freed += directory.entries[removed, ID].tolist()

@@ -26,7 +26,7 @@ REPORT = struct.Struct("q")  # The generation of a commit that has returned.
 def use_small_sizes(monkeypatch):
     """Makes a commit span many blobs and several transactions."""
     use_small_blocks(monkeypatch, 4096)
-    monkeypatch.setattr("storage.format.blobs.TRANSACTION_BYTES", 30_000)
+    monkeypatch.setattr("storage.format.account.TRANSACTION_BYTES", 30_000)
     monkeypatch.setattr("storage.engine.copying.BUFFER_BYTES", 10_000)
 
 

@@ -13,7 +13,7 @@ from ag.sparse.requests import Request
 from storage import Store
 from storage.backend import Column, NativeTable, access, begin_update, end_update, new_request, pack
 from storage.format import layout
-from storage.format.blobs import PREVIOUS, first_untagged
+from storage.format.blobs import PREVIOUS
 
 COUNTER = (Column("steps", 1, np.int64),)
 
@@ -118,23 +118,27 @@ def contents(table):
 
 
 def blob_count(store):
-    return store._session.view.environment._handle.stat()["entries"]
+    return store._session.environment._handle.stat()["entries"]
 
 
 def assert_no_blob_is_leaked(store):
-    """After a commit, LMDB holds the manifests and exactly the blobs that they lead to."""
+    """After a commit and one more transaction, LMDB holds the manifests and exactly the blobs that they lead to."""
     session = store._session
-    named = blobs_named_by(store) | set(session.manifest["retained"])
+    with session.blobs.transaction(0):
+        pass
+    named, previous = blobs_named_by(store), session.view.manifest(PREVIOUS)
     for tag in store.tags():
         with Store(store.path, readonly=True, at=tag) as tagged:
             named |= blobs_named_by(tagged)
-    stored, manifests = (
-        set(session.blobs.stored()),
-        1 + len(store.tags()) + bool(session.view.manifest(PREVIOUS)),
-    )
-    # A blob that is older than a tag may stay until the next tag is deleted.
-    assert named <= stored and all(blob < first_untagged(session.manifest) for blob in stored - named)
-    assert blob_count(store) == len(stored) + manifests
+    stored, retired = set(session.blobs.stored()), session.blobs.retired()
+    # A tag keeps all that is older than itself and was in use later, which a rollback may have made more than it needs.
+    pins = [previous["next_blob"]] if previous else []
+    pins += [tag["next_blob"] for tag in session.manifest.get("tags", {}).values()]
+    kept = {
+        blob for until, blobs in retired.items() for blob in blobs if any(blob < pin <= until for pin in pins)
+    }
+    assert named <= stored <= named | kept
+    assert blob_count(store) == len(stored) + len(retired) + 1 + len(store.tags()) + bool(previous)
 
 
 def blobs_named_by(store):

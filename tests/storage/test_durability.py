@@ -17,7 +17,8 @@ import pytest
 
 from storage import CorruptStoreError, Store, StoreError
 from storage.backend import Record
-from storage.format.blobs import MANIFEST, Writer
+from storage.format.account import Writer
+from storage.format.blobs import MANIFEST
 from storage.rows import writing
 from tests.storage import generations
 from tests.storage.helpers import (
@@ -109,10 +110,10 @@ os.write(1, b"BEFORE"); store.commit(); os.write(1, b"AFTER")
 
 def test_the_environment_has_safe_flags(tmp_path):
     with Store(tmp_path) as store:
-        handle = store._session.view.environment._handle
+        handle = store._session.environment._handle
         flags = handle.flags()
         assert flags["sync"] and flags["metasync"] and not flags["writemap"] and not flags["readahead"]
-        assert handle.max_readers() > 1000 and handle.lib_version()[0] == 0
+        assert handle.lib_version()[0] == 0
 
 
 @pytest.mark.parametrize("room", [0, 50_000, 400_000])
@@ -148,7 +149,7 @@ def test_a_failed_write_keeps_the_last_commit_and_can_be_retried(tmp_path, room)
 @pytest.mark.parametrize("failure", ["full disk", "ctrl-c"])
 def test_a_commit_may_fail_at_any_blob(tmp_path, monkeypatch, failure):
     use_small_blocks(monkeypatch, 4096)
-    monkeypatch.setattr("storage.format.blobs.TRANSACTION_BYTES", 20_000)
+    monkeypatch.setattr("storage.format.account.TRANSACTION_BYTES", 20_000)
     filled(tmp_path, 600)
     original, countdown = Writer.add, [0]
 

@@ -58,7 +58,7 @@ def test_a_flipped_bit_is_reported_or_harmless(tmp_path, monkeypatch, rng):
     use_small_blocks(monkeypatch)
     with Store(tmp_path / "good") as store:
         rewrite(store)
-        commit, size = store.stats()["commit"], store._session.view.environment.page_size
+        commit, size = store.stats()["commit"], store._session.view.file.page_size
     data = (tmp_path / "good/data.mdb").read_bytes()
     groups, expected = structural_bytes(data, size), dict(enumerate(rows_for(range(1500)).tolist()))
 

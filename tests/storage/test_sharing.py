@@ -21,6 +21,7 @@ from storage.rows.keyspace import Keyspace
 from tests.storage.helpers import (
     Owner,
     add,
+    assert_no_blob_is_leaked,
     contents,
     fetch,
     in_child,
@@ -192,6 +193,51 @@ def test_a_killed_reader_pins_nothing(store):
     assert sizes[-1] < 1.3 * sizes[9] and store.stats()["readers"] == 0
 
 
+def test_a_reader_that_stays_behind_costs_only_its_own_commit(store):
+    sizes = []
+    with Store(store.path, readonly=True) as reader:
+        for _ in range(60):
+            add(store.table("t"), KEYS)
+            store.commit()
+            sizes.append((store.path / "data.mdb").stat().st_size)
+        assert level(reader) == 0 and reader.verify()
+        assert store.stats()["oldest_reader"]["transactions_behind"] >= 60
+    assert sizes[-1] < 1.5 * sizes[9]
+    assert_no_blob_is_leaked(store)
+
+
+def test_what_a_reader_kept_goes_under_a_later_writer(store):
+    with Store(store.path, readonly=True) as reader:
+        add(store.table("t"), KEYS)
+        store.close()
+        for _ in range(5):
+            with Store(store.path) as writer:
+                add(writer.table("t"), KEYS)
+        assert level(reader) == 0 and reader.verify()
+    with Store(store.path) as writer:
+        assert_no_blob_is_leaked(writer)
+
+
+def test_readers_open_and_verify_beside_a_busy_writer(store):
+    def write():
+        with Store(store.path) as writer:
+            for number in range(300):
+                add(writer.table("t"), KEYS)
+                writer.commit()
+                writer.tag(str(number))
+                if number:
+                    writer.delete_tag(str(number - 1))
+
+    store.close()
+    _, wait = start_child(write)
+    levels = [0]
+    while levels[-1] < 300 and len(levels) < 2000:
+        with Store(store.path, readonly=True) as reader:
+            assert reader.verify()["rows"] == len(KEYS)
+            levels.append(level(reader))
+    assert wait() is None and levels == sorted(levels)
+
+
 def test_hundreds_of_readers(store):
     with contextlib.ExitStack() as stack:
         readers = [stack.enter_context(Store(store.path, readonly=True)) for _ in range(200)]
@@ -313,8 +359,7 @@ def test_the_map_grows_where_address_space_is_limited(tmp_path):
             for start in range(0, 6000, 2000):
                 store.table("t").put(range(start, start + 2000), rows)
             store.commit()
-            with pytest.raises(StoreError, match="outgrew its address space.*refresh"):
-                stale.table("t").get(-1)
+            assert len(contents(stale.table("t"))) == 1
             return stale.refresh() and len(stale.table("t"))
 
     def read_beside_it():

@@ -2,11 +2,9 @@
 
 import contextlib
 import errno
-import fcntl
 import gc
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +16,7 @@ import pytest
 import storage
 from storage import Store, StoreError
 from storage.backend import Record
+from storage.file.locks import Locks
 from tests.storage.helpers import in_child, load_kernels
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -42,10 +41,7 @@ def level(store):
 
 def is_closed(path):
     gc.collect()
-    with open(path / "data.mdb") as file, contextlib.suppress(BlockingIOError):
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False
+    return Locks(path / "data.mdb", writable=True).take(0, 0)
 
 
 @pytest.fixture
@@ -148,39 +144,58 @@ def test_plain_lmdb_with_the_same_process_id_is_named_and_unharmed(path, interpr
     ours, plain = interpreter(*CONTAINER), interpreter(*CONTAINER)
     assert ours("int(level(reader := Store(path, readonly=True)))") == "0"
     assert plain("(handle := lmdb.open(path)).reader_check(), bool(held := handle.begin())") == "(0, True)"
-    fill(path, 1)
-    assert "same id (1)" in ours("Store(path)")
+    fill(path, 1, 2, 3, 4)
+    assert "same id (1)" in (message := ours("Store(path)")) and "upgrade it" in message
     assert (
         ours("int(level(reader)), reader.refresh(), int(level(reader)), reader.close()")
-        == "(0, True, 1, None)"
+        == "(0, True, 4, None)"
     )
-    assert "same id (1)" in (message := ours("Store(path, readonly=True)")) and "upgrade it" in message
-    with Store(path) as store:
-        assert store.stats()["readers"] == 1
+    assert plain("held.get(b'threadgrad.manifest')[8:].count(b'\"commit\":1,')") == "1"
+    with Store(path) as store, pytest.raises(StoreError, match="end its other readers"):
+        store.table("t").delete(0)
+        store.compact()
+
+
+def test_readers_leave_the_folder_as_it_is(path):
+    (path / "lock.mdb").unlink()
+    with Store(path, readonly=True) as reader:
+        assert level(reader) == 0 and reader.verify() and os.listdir(path) == ["data.mdb"]
+        fill(path, *range(1, 9))
+        assert level(reader) == 0
 
 
 @linux
-def test_a_full_reader_table_is_named_and_does_not_stop_the_writer(path, monkeypatch):
-    (path / "lock.mdb").unlink()
-    monkeypatch.setattr("storage.file.lockfile.MAX_READERS", 6)
+def test_a_reader_on_a_read_only_mount_follows_a_writer(path, tmp_path):
+    (folder := tmp_path / "volume").mkdir()
+    require(["mount", "--bind", "-o", "ro", path, folder])
+    try:
+        with Store(path) as store, Store(folder, readonly=True) as reader:
+            for value in range(1, 9):
+                store.table("t").put(KEYS, np.full((len(KEYS), 16), value))
+                store._session.records.write("r", Record({"value": value}, {}))
+                store.commit()
+            assert level(reader) == 0 and reader.refresh() and level(reader) == 8
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
 
-    def die_with_every_slot():
-        for reader in readers:
-            reader.close()
-        others = [Store(path, readonly=True) for _ in range(4)]
-        os.kill(os.getpid(), signal.SIGKILL)
-        return others
 
-    readers = [Store(path, readonly=True) for _ in range(5)]
-    with pytest.raises(StoreError, match="as many readers as.*close some"):
+def test_a_reader_of_an_earlier_format_and_a_writer_of_an_earlier_release_exclude_each_other(tmp_path):
+    """That writer takes the folder's lock exclusively, and sees no pins."""
+    path = shutil.copytree(Path(__file__).parents[1] / "released/format-1/store", tmp_path / "db")
+    earlier = Locks(path)
+    with Store(path, readonly=True) as reader:
+        assert not earlier.lock_whole(shared=False)
+        with Store(path) as store, Store(path, readonly=True):
+            store.commit()
+        assert reader.verify() and reader.refresh()
+    shutil.copy(Path(__file__).parents[1] / "released/format-1/store/data.mdb", path)
+    assert earlier.lock_whole(shared=False)
+    with pytest.raises(StoreError, match="upgrade the writer first"):
         Store(path, readonly=True)
-    assert in_child(lambda: fill(path, 1)) is None
-    fill(path, 2)
-    while len(readers) > 1:
-        readers.pop().close()
-    assert in_child(die_with_every_slot) == -signal.SIGKILL
-    with readers[0] as old, Store(path, readonly=True) as new:
-        assert (level(old), level(new)) == (0, 2)
+    for shared in (False, True):  # Its reader shares the lock, if it may not write LMDB's list.
+        assert earlier.lock_whole(shared=shared)
+        with pytest.raises(StoreError, match="already has a writer"):
+            Store(path)
 
 
 @pytest.fixture
@@ -220,8 +235,7 @@ def test_a_store_in_an_image_is_copied_only_by_a_writer(layered, tmp_path, run):
 @pytest.mark.parametrize("lock_file", ["whole", "sparse", "absent"])
 def test_opening_on_a_full_disk(path, tmp_path, lock_file):
     def use(copy):
-        with pytest.warns(match="keeps writers out") if lock_file != "whole" else contextlib.nullcontext():
-            readers = [Store(copy, readonly=True) for _ in range(100)]
+        readers = [Store(copy, readonly=True) for _ in range(100)]
         assert level(readers[-1]) == 0
         for reader in readers:
             reader.close()
@@ -277,19 +291,18 @@ def test_a_damaged_replacement_leaves_the_reader_where_it_was(path, tmp_path):
         assert level(reader) == 0
 
 
-@linux
-def test_replacing_the_data_file_alone_is_named(path, tmp_path):
+def test_readers_follow_a_data_file_that_was_replaced_alone_and_no_second_writer_starts(path, tmp_path):
     fill(tmp_path / "new", *range(1, 6))
-    with Store(path, readonly=True) as reader:
+    with Store(path, readonly=True) as reader, Store(path):
         (tmp_path / "new/data.mdb").rename(path / "data.mdb")
 
-        def refused(call):
-            with pytest.raises(StoreError, match="replaced while the store was open.*whole folder"):
-                call()
+        def refused(message):
+            with pytest.raises(StoreError, match=message):
+                Store(path)
 
-        refused(reader.refresh)
-        assert in_child(lambda: refused(lambda: Store(path))) is None
-        assert level(reader) == 0
+        assert in_child(lambda: refused("already has a writer")) is None
+        assert level(reader) == 0 and reader.refresh() and level(reader) == 5
+        assert in_child(lambda: refused("replaced while the store was open.*whole folder")) is None
     with Store(path) as store:
         assert level(store) == 5
 
