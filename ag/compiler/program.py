@@ -71,7 +71,8 @@ class Program:
         draws = any(type(value.source) is Argument and value.source == RANDOM_KEY for value in ir.values)
         # Whether a run does more than compute its results from its arguments, Params and tables.
         self.must_run_every_time = trains or draws or bool(hosts)
-        self.can_run_series = trains and not hosts and not external
+        # A series keeps only each batch's loss, so there must be no other result.
+        self.can_run_series = trains and not hosts and not external and len(ir.results) == 1
         self._stores: tuple[int, list[tuple[Store, bool]]] = (
             -1,
             [],

@@ -83,7 +83,9 @@ class AsyncEpoch(Epoch):
             entry, (arguments for _, arguments in waiting), keys, step.routine
         )
         examples = job.examples.count(waiting[0][1])
-        results: list[BatchResult] = [(waiting[k][0], loss, examples, None) for k, loss in enumerate(losses)]
+        results: list[BatchResult] = [
+            (waiting[k][0], loss, examples, None, None) for k, loss in enumerate(losses)
+        ]
         done = len(results) - bool(status)
         self._count(results[:done])
         if results:

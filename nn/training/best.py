@@ -10,6 +10,7 @@ import storage
 from nn.checkpoint.saving import check_name, save
 from nn.core.module import Module
 from nn.core.table_param import TableParam
+from nn.training.history import PROGRESSIVE
 
 # The names that have one meaning. From any other, such as "score" or "neg_log_loss", no direction is guessed.
 _MINIMIZED = {"loss", "mse", "rmse", "mae", "error", "perplexity"}
@@ -28,7 +29,10 @@ class Monitor:
             raise ValueError(f"patience must be at least 1, got {patience}")
         self.name, self.patience = name, patience
         self.is_needed = bool(patience) or keeps_best or name != "val_loss"
-        if maximize is None and (plain := name.removeprefix("val_")) in _MINIMIZED | _MAXIMIZED:
+        if (
+            maximize is None
+            and (plain := name.removeprefix("val_").removeprefix(PROGRESSIVE)) in _MINIMIZED | _MAXIMIZED
+        ):
             maximize = plain in _MAXIMIZED
         self._maximize = maximize
         self.best: int | None = None

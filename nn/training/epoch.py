@@ -13,6 +13,8 @@ from ag.backend import Barrier, Mutex, Pending, stream_key
 from nn.optim import Optimizer
 from nn.training.examples import ExampleCounter
 from nn.training.feed import Feed, Numbered
+from nn.training.figures import Measured, Outputs
+from nn.training.history import PROGRESSIVE
 from nn.training.position import BatchResult, Position
 from nn.training.resuming import checksum
 from nn.training.workers import Workers
@@ -32,6 +34,8 @@ class Job(NamedTuple):
     store: storage.Store | None
     read_ahead: Callable[[Numbered, object], Numbered]  # It takes batches, and what they come from.
     examples: ExampleCounter
+    measure: Callable[..., Measured | None] | None  # It evaluates each batch before that is trained.
+    outputs: list[Outputs]  # What that has given since the last report, for the metrics that are no means.
 
     def between_commits(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self.store is None else self.store.hold()
@@ -61,17 +65,24 @@ class Epoch:
     def _compute(self, number: int, arguments: tuple[Any, ...], held: Pending | None) -> BatchResult:
         key = functools.partial(stream_key, self.job.seed, self.position.earlier_batches + number)
         try:
+            measured = self.job.measure(*arguments) if self.job.measure else None
             result = self.job.loss._run(arguments, key, held)
         except Exception as error:
             error.add_note(f"in {self._name(number, (self.feed.cursors or {}).get(number))}")
             raise
-        loss, examples = result.item(), self.job.examples.count(arguments)
+        examples = self.job.examples.count(arguments)
+        if measured:
+            measured = measured._replace(sums={PROGRESSIVE + name: x for name, x in measured.sums.items()})
+        if type(result) is tuple:
+            (result, entries), measured = result, measured or Measured({}, {})
+            measured.sums.update({name: [x.item() * examples, examples] for name, x in entries.items()})
+        loss = result.item()
         if self.job.skip_nonfinite and held and examples and not math.isfinite(loss):
             loss, held.gradients, held.effects = None, [], []
         if self.feed.cursors is not None:
-            return number, loss, examples, self.feed.cursors.pop(number)
+            return number, loss, examples, self.feed.cursors.pop(number), measured
         mark = checksum(arguments, self.job.loss._static) if self.position.checksums else None
-        return number, loss, examples, mark
+        return number, loss, examples, mark, measured
 
     def _name(self, number: int, cursor: Any) -> str:
         if self.position.is_stream:
@@ -83,7 +94,7 @@ class Epoch:
         if not isinstance(error, FloatingPointError):
             return
         spoiled = [result for result in results if not math.isfinite(result[1] or 0)]
-        for number, loss, _, cursor in (spoiled or results)[:8]:
+        for number, loss, _, cursor, _ in (spoiled or results)[:8]:
             error.add_note(f"The loss was {loss:.4g} in {self._name(number, cursor)}.")
         error.add_note(
             "Train inside `with ag.detect_anomaly():` to find the cause, or pass skip_nonfinite=True to go on."
@@ -102,7 +113,7 @@ class Epoch:
         """
         job, results, effects = self.job, self._results, self._effects
         self._results, self._effects = [], []
-        skipped = sum(loss is None for _, loss, _, _ in results) if job.skip_nonfinite else 0
+        skipped = sum(loss is None for _, loss, *_ in results) if job.skip_nonfinite else 0
         with self._between_commits:
             steps = job.optimizer.steps
             try:
@@ -112,14 +123,14 @@ class Epoch:
                 job.optimizer.zero_grad()
                 if job.optimizer.steps != steps:  # The weights have moved, as they have after an overflow.
                     self._record(results, effects)
-                    number, _, _, cursor = results[-1]
+                    number, _, _, cursor, _ = results[-1]
                     error.add_note(f"The step was taken, and ended with {self._name(number, cursor)}.")
                     raise
                 if not (job.skip_nonfinite and isinstance(error, FloatingPointError)):
                     self._explain(error, results)
                     raise
                 # The gradients have been added up, so it is not known which batch is the cause.
-                results, effects = [(number, None, 0, mark) for number, _, _, mark in results], []
+                results, effects = [(number, None, 0, mark, None) for number, _, _, mark, _ in results], []
             self._record(results, effects)
 
     def _record(self, results: list[BatchResult], effects: list[Callable[[], None]]) -> None:
@@ -132,6 +143,10 @@ class Epoch:
 
     def _advance(self, results: list[BatchResult], steps: int) -> None:
         self.position.advance(results, steps)
+        if self.job.measure:
+            for _, loss, _, _, measured in results:
+                if loss is not None and measured and measured.outputs:
+                    self.job.outputs.append(measured.outputs)
 
 
 class SerialEpoch(Epoch):

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 import ag
-from ag.backend import Precision, interruptible, nested, unwatched
+from ag.backend import Precision, nested, unwatched
 from nn.training.data import check_batch, takes
 from nn.training.examples import ExampleCounter, divisor_of, is_empty
+from nn.training.figures import Measured, Outputs, Sums, add_sums, entries_of, joined, means_of, score_of
 from nn.training.group import ProcessGroup
 from nn.training.workers import Workers
 
@@ -32,60 +33,65 @@ class Evaluator:
                 "metrics must be a dict of functions by name, other than 'loss', or of pairs (score, outputs); "
                 f"got {metrics!r:.80}"
             )
-        self._metrics: Metrics = {"loss": loss, **metrics}
+        self._metrics = dict(metrics)
         self._loss, self.has_metrics = loss, bool(metrics)
-        self.names = list(self._metrics)
-        self._widths: dict[str, int] = {}  # How many of the compiled function's results each metric has.
-        self._counters = {name: ExampleCounter(static) for name in self._metrics}
+        self.names = ["loss", *metrics]
+        self._counters = dict[str, ExampleCounter]()
         self._compiled = ag.compile(
             self._nodes, training=False, grad=False, seed=0, static=static, precision=precision
         )
         self._static = static
 
-    def _nodes(self, *batch: ag.Node) -> list[ag.Node]:
+    def _nodes(self, *batch: ag.Node) -> dict[str, list[ag.Node]]:
+        """For each figure its outputs, or its terms and perhaps what their mean was divided by."""
         check_batch(self._loss, batch)
-        nodes = []
+        result, nodes = self._loss(*batch), {}
+        terms = {"loss": _node("loss", lambda: result, ())}
+        terms |= {name: x for name, x in entries_of(result).items() if name not in self._metrics}
         for name, metric in self._metrics.items():
             if isinstance(metric, tuple):
-                own = _outputs(f"the outputs of the metric {name!r}", metric[1](*batch))
+                nodes[name] = _outputs(f"the outputs of the metric {name!r}", metric[1](*batch))
             else:
-                own = [_node(name, metric, batch)]
-                with unwatched():
-                    self._counters[name].learn(batch, own[0])
-                    own += divisor_of(own[0])
-            self._widths[name] = len(own)
-            nodes += own
+                terms[name] = _node(name, metric, batch)
+        with unwatched():
+            for name, node in terms.items():
+                self._counters.setdefault(name, ExampleCounter(self._static)).learn(batch, node)
+                nodes[name] = [node, *divisor_of(node)]
         return nodes
 
-    def _measure(self, *arguments: Any) -> dict[str, list[Any]]:
-        """For each metric its outputs, or a sum and the number of its terms."""
+    def measure(self, *arguments: Any) -> Measured | None:
+        """None for an empty batch."""
         if is_empty(arguments, self._static):
-            return {}
-        arrays, found = iter(self._compiled(*arguments)), dict[str, list[Any]]()
-        for name, metric in self._metrics.items():
-            own = [next(arrays) for _ in range(self._widths[name])]
-            if isinstance(metric, tuple):
-                found[name] = own
+            return None
+        sums, outputs = found = Measured({}, {})
+        for name, own in self._compiled(*arguments).items():
+            if isinstance(self._metrics.get(name), tuple):
+                outputs[name] = own
             elif own[0].ndim:
-                found[name] = [own[0].sum(dtype=np.float64).item(), own[0].size]
+                sums[name] = [own[0].sum(dtype=np.float64).item(), own[0].size]
             else:
                 weight = own[1].item() if len(own) > 1 else self._counters[name].count(arguments)
-                found[name] = [weight * own[0].item() if weight else 0.0, weight]  # A mean of nothing is NaN.
+                sums[name] = [weight * own[0].item() if weight else 0.0, weight]  # A mean of nothing is NaN.
         return found
 
-    def run(self, group: ProcessGroup, workers: Workers, batches: Iterable[Any]) -> dict[str, float]:
-        results = list(filter(None, group.map(workers, self._measure, batches, self._static)))
-        if not any(found["loss"][1] for found in results):
-            raise ValueError("there are no examples to evaluate")
-        figures = {}
+    def figures(self, sums: Sums, outputs: list[Outputs]) -> dict[str, float]:
+        """The loss, its entries, and then the metrics in their order."""
+        figures = means_of(sums)
         for name, metric in self._metrics.items():
-            own = [found[name] for found in results]
-            if isinstance(metric, tuple):
-                figures[name] = float(interruptible(metric[0], *_joined(own)))
-            else:
-                total, count = map(sum, zip(*own, strict=True))
-                figures[name] = total / count if count else math.nan
+            figures[name] = (
+                score_of(metric[0], name, outputs)
+                if isinstance(metric, tuple)
+                else figures.pop(name, math.nan)
+            )
         return figures
+
+    def run(self, group: ProcessGroup, workers: Workers, batches: Iterable[Any]) -> dict[str, float]:
+        results, sums = list(filter(None, group.map(workers, self.measure, batches, self._static))), Sums()
+        if not any(found.sums["loss"][1] for found in results):
+            raise ValueError("there are no examples to evaluate")
+        for found in results:
+            add_sums(sums, found.sums)
+        return self.figures(sums, [found.outputs for found in results])
 
 
 def predict(
@@ -113,7 +119,7 @@ def predict(
     )
     if not results:
         raise ValueError("there are no batches to predict")
-    return nested.rebuild(nested.flatten(results[0], []), _joined(list(map(nested.leaves_of, results))))
+    return nested.rebuild(nested.flatten(results[0], []), joined(list(map(nested.leaves_of, results))))
 
 
 def _is_metric(metric: object) -> bool:
@@ -145,7 +151,3 @@ def _outputs(what: str, result: Any) -> list[ag.Node]:
         if not node.shape:
             raise ValueError(f"{what} are joined along their first axis, so none can be a single number")
     return nodes
-
-
-def _joined(batches: Sequence[Sequence[np.ndarray]]) -> tuple[np.ndarray, ...]:
-    return tuple(np.concatenate(parts) for parts in zip(*batches, strict=True))

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 BOOKKEEPING = ("epoch", "steps", "examples", "seconds")
+PROGRESSIVE = "progressive_"
+_KINDS = "training", "validation", "progressive"
 
 
 class History:
@@ -19,8 +21,8 @@ class History:
 
     Attributes:
         epochs: A dict per epoch, those before a resume too: "epoch" (from 1; not in a stream), "steps" (so far),
-            "examples", "seconds" (of training), "loss", "skipped" (batches, with `skip_nonfinite`), and what
-            validation and callbacks added.
+            "examples", "seconds" (of training), "loss", "skipped" (batches, with `skip_nonfinite`), the other
+            entries of a dict that the loss returns, and what validation and callbacks added.
         best_epoch: The epoch with the best monitored figure, from 1, or None if none is monitored.
         stopped_early: Whether `patience` ended the run.
     """
@@ -61,7 +63,7 @@ class History:
         panels: dict[str, list[str]] = {}
         for name in self.keys():
             if name not in BOOKKEEPING:
-                panels.setdefault(name.removeprefix("val_"), []).append(name)
+                panels.setdefault(name.removeprefix("val_").removeprefix(PROGRESSIVE), []).append(name)
         if not panels:
             raise ValueError("the history has no epochs to plot")
         by_epoch = "epoch" in self and self["epoch"] == list(range(1, len(self) + 1))
@@ -71,9 +73,9 @@ class History:
         )
         for axis, (title, names) in zip(axes[0], panels.items(), strict=True):
             for name in names:
-                validation = name.startswith("val_")
-                label = "validation" if validation else "training" if name == "loss" else None
-                axis.plot(places, self[name], ".-", color=f"C{int(validation)}", label=label)
+                kind = name.startswith("val_") + 2 * name.startswith(PROGRESSIVE)
+                label = _KINDS[kind] if kind or name == "loss" or len(names) > 1 else None
+                axis.plot(places, self[name], ".-", color=f"C{kind}", label=label)
             if self.best_epoch is not None:
                 axis.axvline(places[self.best_epoch - 1], color="grey", linestyle=":", label=f"best {unit}")
             axis.set_title(title, parse_math=False)

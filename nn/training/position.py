@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import storage
+from nn.training.figures import Measured, Sums, add_sums
 from storage.backend import Record
 
-# A batch's number, its loss (None if it was skipped), its number of examples, and its cursor or its checksum.
-BatchResult = tuple[int, float | None, int, Any]
+# A batch's number, its loss (None if it was skipped), its number of examples, its cursor or its checksum, and its
+# other figures, if it has any.
+BatchResult = tuple[int, float | None, int, Any, Measured | None]
 
 _PAGE = 256  # The history is stored in pages of this many reports, and a full page is never written again.
 
@@ -22,10 +24,11 @@ class Position:
     batch: int = 0  # The first batch of the current epoch that is not trained yet.
     earlier_batches: int = 0  # In all finished epochs. Random draws depend on a batch's number in the run.
     steps: int = 0  # The optimizer's count of steps, which schedules follow.
-    loss_sum: float = 0.0  # Since the last report, as are the next three.
+    loss_sum: float = 0.0  # Since the last report, as are the next four.
     examples: int = 0
     seconds: float = 0.0
     skipped: int = 0
+    sums: Sums = dataclasses.field(default_factory=dict)
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)  # The reports.
     kept_epoch: int = 0  # The number of the report that `keep_best` holds.
     ahead: list[int] = dataclasses.field(default_factory=list)  # Later batches that async steps have used.
@@ -47,12 +50,14 @@ class Position:
 
     def advance(self, results: Iterable[BatchResult], steps: int) -> None:
         """Counts the batches that a step has used or skipped. Those of a stream must come in their order."""
-        for number, loss, examples, mark in results:
+        for number, loss, examples, mark, measured in results:
             if loss is None:
                 self.skipped += 1
             elif examples:  # An empty batch's mean is NaN.
                 self.loss_sum += loss * examples
                 self.examples += examples
+                if measured:
+                    add_sums(self.sums, measured.sums)
             if self.is_stream:
                 self.cursors[number % len(self.cursors)] = mark
             elif self.checksums:
@@ -85,7 +90,7 @@ class Position:
 
     def add_report(self, figures: dict[str, float], next_report: int) -> None:
         self.history.append(figures)
-        self.loss_sum, self.examples, self.seconds, self.skipped = 0.0, 0, 0.0, 0
+        self.loss_sum, self.examples, self.seconds, self.skipped, self.sums = 0.0, 0, 0.0, 0, {}
         self.reported_batch, self.next_report = self.batch, next_report
 
     def end_epoch(self) -> None:

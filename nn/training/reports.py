@@ -4,15 +4,16 @@ import math
 import numbers
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from ag.backend import interruptible
 from nn.training.best import Monitor
 from nn.training.data import Data, check_data, of_epoch
 from nn.training.epoch import Job
 from nn.training.evaluation import Evaluator
+from nn.training.figures import means_of
 from nn.training.group import ProcessGroup
-from nn.training.history import History
+from nn.training.history import PROGRESSIVE, History
 from nn.training.position import Position
 
 Callback = Callable[[History], Mapping[str, float] | None]
@@ -33,6 +34,7 @@ class Reporter:
         evaluator: Evaluator,
         callbacks: Iterable[Callback],
         monitor: Monitor,
+        progressive: bool = False,
     ) -> None:
         if every is not None and operator.index(every) < 1:
             raise ValueError(f"report_every must be at least 1, got {every}")
@@ -40,22 +42,26 @@ class Reporter:
             raise TypeError(f"callbacks must be functions of the history, in a list; got {callbacks!r:.80}")
         if validation is not None:
             check_data("validation", validation, "report" if every else None)
-        elif evaluator.has_metrics or (monitor.is_needed and monitor.name == "val_loss" and not callbacks):
+        elif (evaluator.has_metrics and not progressive) or (
+            monitor.is_needed and monitor.name == "val_loss" and not callbacks
+        ):
             raise ValueError(
-                "metrics, patience and keep_best need validation=, or another figure to monitor="
+                "metrics, patience and keep_best need validation=, or another figure to monitor=. "
+                "A stream can measure its own batches, with progressive=True"
             )
         self.every = None if every is None else operator.index(every)
-        self.monitor = monitor
+        self.monitor, self.measure = monitor, evaluator.measure if progressive else None
         self._validation, self._evaluator, self._callbacks = validation, evaluator, callbacks
         # The history that callbacks see. It also has the report that is being made.
         self._shown: list[dict[str, float]] = []
 
-    def check_monitor(self, skips: bool) -> None:
-        """Finds a misspelt name before training, unless a callback may add a figure of that name."""
+    def check_monitor(self, skips: bool, entries: Collection[str]) -> None:
+        """Finds a misspelt name before the first step, unless a callback may add a figure of that name."""
         if not self._callbacks:
-            validated = [f"val_{name}" for name in self._evaluator.names if self._validation is not None]
+            prefixes = ["val_"] * (self._validation is not None) + [PROGRESSIVE] * bool(self.measure)
+            evaluated = [prefix + name for prefix in prefixes for name in (*self._evaluator.names, *entries)]
             skipped = ["skipped"] if skips else []
-            self.monitor.check(["epoch", *_TRAINED, *skipped, *validated])
+            self.monitor.check(["epoch", *_TRAINED, *entries, *skipped, *evaluated])
 
     def plan(self, position: Position) -> None:
         """Takes up the run's reports, and sets the step of the next. One that was due at a stop stays due."""
@@ -72,6 +78,11 @@ class Reporter:
         """The figures of the batches since the last report, to be given to `add`."""
         figures: dict[str, float] = {} if position.is_stream else {"epoch": position.epoch + 1}
         figures |= {name: getattr(position, name) for name in _TRAINED}
+        figures |= means_of(
+            {name: x for name, x in position.sums.items() if not name.startswith(PROGRESSIVE)}
+        )
+        if self.measure:
+            figures |= self._progressive_figures(position, job)
         if job.skip_nonfinite:
             figures["skipped"] = position.skipped
             if position.skipped and not position.examples:
@@ -95,6 +106,16 @@ class Reporter:
             message = f"{self.monitor.name} is NaN, which counts as no better for patience and keep_best"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return figures
+
+    def _progressive_figures(self, position: Position, job: Job) -> dict[str, float]:
+        sums = {
+            name.removeprefix(PROGRESSIVE): x
+            for name, x in position.sums.items()
+            if name.startswith(PROGRESSIVE)
+        }
+        figures = {"loss": math.nan} | self._evaluator.figures(sums, job.outputs)
+        job.outputs.clear()
+        return {PROGRESSIVE + name: x for name, x in figures.items()}
 
     def add(self, position: Position, figures: dict[str, float]) -> None:
         position.add_report(figures, self._next_after(position.steps))

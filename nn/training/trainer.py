@@ -6,7 +6,7 @@ import functools
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,6 +34,7 @@ from nn.training.data import Data, check_batch, check_data, of_epoch, takes
 from nn.training.epoch import Job
 from nn.training.evaluation import Evaluator, Metrics
 from nn.training.examples import ExampleCounter
+from nn.training.figures import entries_of
 from nn.training.group import ProcessGroup
 from nn.training.history import History
 from nn.training.loop import Loop
@@ -54,6 +55,7 @@ class Trainer:
 
     Args:
         loss: Takes a batch, with a node for each array, and returns the batch's mean loss. It is compiled.
+            If it returns a dict with a "loss", the means of its other nodes go into the history too.
         optimizer: Only its Params get gradients.
         mode: "sync": each thread takes one batch and one step uses the mean of their gradients. The same seed,
             threads and machine give the same bits. "async": each thread steps by itself and waits for nobody.
@@ -210,6 +212,7 @@ class Trainer:
         patience: int | None = None,
         keep_best: str | os.PathLike[str] | None = None,
         report_every: int | None = None,
+        progressive: bool = False,
     ) -> History:
         """Trains until the source ends, and can be called again for more. Each batch counts once, across crashes.
 
@@ -219,6 +222,8 @@ class Trainer:
             source: `source(cursor)` yields `(batch, cursor)`, where the cursor is any JSON value that says where
                 to go on after that batch. It is committed with the weights. The source is given that of the last
                 trained batch, or None at first. With `comm`, it must be wrapped in `nn.distributed.Own`.
+            progressive: Evaluates each batch before training on it. That gives "progressive_loss", and
+                "progressive_<name>" for each metric, without `validation`.
         """
         if not callable(source) or not takes(source, 1):
             found = "one with other arguments" if callable(source) else type(source).__name__
@@ -226,7 +231,9 @@ class Trainer:
                 f"source must be a function of the cursor that yields (batch, cursor); got {found}"
             )
         watched = best.Monitor(monitor, maximize, patience, bool(keep_best))
-        reporter = Reporter(report_every, validation, self._evaluator(metrics), callbacks, watched)
+        reporter = Reporter(
+            report_every, validation, self._evaluator(metrics), callbacks, watched, progressive
+        )
         start = self._stream or Position(cursors=["null"] * self._group.size)
         earlier = self._earlier_batches - start.batch
         start = dataclasses.replace(start, steps=self._optimizer.steps, earlier_batches=earlier)
@@ -246,7 +253,7 @@ class Trainer:
         return loop.history(loop.has_given_up)
 
     def evaluate(self, batches: Data, metrics: Metrics | None = None) -> dict[str, float]:
-        """The "loss" and each metric, with `training=False`, as means over all the examples.
+        """The "loss", a dict loss's other entries, and each metric, with `training=False`, as means over all examples.
 
         A metric's node may have a value for each example, or be their mean.
         A metric that is not a mean is a pair `(score, outputs)`. `outputs` is a function like the loss, which gives
@@ -307,10 +314,14 @@ class Trainer:
     def _evaluator(self, metrics: Metrics | None) -> Evaluator:
         return Evaluator(self._loss, metrics or {}, self._static, self._precision)
 
-    def _checked_loss(self, of_stream: bool, examples: ExampleCounter) -> Callable[..., Any]:
+    def _checked_loss(
+        self, of_stream: bool, examples: ExampleCounter, reporter: Reporter
+    ) -> Callable[..., Any]:
         loss = self._loss
 
-        def inspect(batch: Sequence[Any], result: ag.Node) -> None:
+        def inspect(batch: Sequence[Any], result: ag.Node, entries: Collection[str]) -> None:
+            if self._group.size == 1:  # Of several ranks, only the first needs the callbacks.
+                reporter.check_monitor(self._skip_nonfinite, entries)
             if result._recorder.tape.trainables().isdisjoint(self._optimizer.parameters()):
                 raise ValueError(
                     "the loss uses none of the optimizer's Params; it takes a batch, and must call the model"
@@ -319,10 +330,16 @@ class Trainer:
 
         def checked(*batch: Any) -> Any:
             check_batch(loss, batch, of_stream)
-            if isinstance(result := nested.loss_of(loss(*batch)), ag.Node):
+            returned = loss(*batch)
+            result, entries = nested.loss_of(returned), entries_of(returned)
+            if isinstance(result, ag.Node):
                 with unwatched():  # A change in the Trainer's own state is no reason to record again.
-                    inspect(batch, result)
-            return result
+                    inspect(batch, result, entries)
+            means = {
+                name: (x if x.dtype.kind == "f" else x.double()).detach().mean()
+                for name, x in entries.items()
+            }
+            return (result, means) if means else result
 
         return checked
 
@@ -369,8 +386,6 @@ class Trainer:
         model, optimizer, store, group = self._model, self._optimizer, self._store, self._group
         if store is not None and store.readonly:
             raise ValueError(f"the store {store.path} is read-only, so a run cannot be kept in it")
-        if group.size == 1:  # Of several ranks, only the first needs the callbacks.
-            reporter.check_monitor(self._skip_nonfinite)
         reporter.monitor.check_direction()
         self._stop_asked = False
         with (
@@ -389,7 +404,7 @@ class Trainer:
             settings |= {"seed": self._seed, "accumulate": self._accumulate, "steps": optimizer.steps}
             self._align(**settings, report_every=reporter.every or 0, skip_nonfinite=self._skip_nonfinite)
             examples = ExampleCounter(self._static)
-            checked = self._checked_loss(start.is_stream, examples)
+            checked = self._checked_loss(start.is_stream, examples, reporter)
             loss = ag.compile(
                 checked, params=optimizer, seed=self._seed, static=self._static, precision=self._precision
             )
@@ -404,6 +419,8 @@ class Trainer:
                 store,
                 ahead,
                 examples,
+                reporter.measure,
+                [],
             )
             loop = Loop(
                 job,

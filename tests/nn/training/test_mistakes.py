@@ -85,7 +85,9 @@ def test_a_series_may_hold_batches_and_a_data_frame_may_not():
         (lambda t: t.fit([{"x": [1.0]}]), r"takes \(x, y\), but the batch gives 1 argument:"),
         (lambda t: t.evaluate([(1.0, 2.0, 3.0)]), r"takes \(x, y\), but the batch gives 3 arguments"),
         (
-            lambda t: t.fit(pairs(), validation=pairs(), metrics={"top": lambda x, y: y}, monitor="top"),
+            lambda t: t.fit(
+                pairs(), validation=pairs(), metrics={"top": lambda x, y: y}, monitor="top", maximize=True
+            ),
             "no 'top' to monitor.*val_top",
         ),
     ],
