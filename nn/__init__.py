@@ -138,6 +138,7 @@ from nn.training.history import History as History
 from nn.training.trainer import Trainer as Trainer
 
 if TYPE_CHECKING:
+    from nn import onnx as onnx
     from nn import pretrained as pretrained
 
 Parameter = Param
@@ -157,5 +158,5 @@ exports.keep_importable(
         "nn.vector": "nn.core.vector",
     }
 )
-globals()["__getattr__"] = backend.module_getattr(__name__, hints.NN, lazy=("pretrained",))
+globals()["__getattr__"] = backend.module_getattr(__name__, hints.NN, lazy=("onnx", "pretrained"))
 exports.publish(__name__, distributed, init, optim, text)

@@ -1,13 +1,23 @@
-"""`python -m nn inspect FILE` lists what a checkpoint holds. `python -m nn precompile` fills the kernel cache."""
+"""`python -m nn inspect FILE` lists a checkpoint or an ONNX file. `python -m nn precompile` fills the kernel cache."""
 
 import argparse
 import os
 import sys
 from collections.abc import Sequence
 
-from nn.checkpoint import CheckpointError, read_checkpoint
+from nn.checkpoint import read_checkpoint
 from nn.checkpoint.listing import listing
 from nn.precompile import PARTS, precompile
+from storage.backend import FileError
+
+
+def _listing(path: str, key: str | None) -> list[str]:
+    if not path.lower().endswith(".onnx"):
+        with read_checkpoint(path, key) as checkpoint:
+            return list(listing(checkpoint))
+    from nn.onnx.listing import listing as onnx_listing  # It needs an extra.
+
+    return list(onnx_listing(path, key))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,7 +25,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     summary = "list a checkpoint's names, shapes, dtypes and sizes, without reading its tensors"
     inspect = commands.add_parser("inspect", help=summary, description=summary)
-    inspect.add_argument("file", help="a safetensors or PyTorch file, a shard index, or a folder with one")
+    inspect.add_argument(
+        "file", help="a safetensors, PyTorch or .onnx file, a shard index, or a folder with one"
+    )
     inspect.add_argument("--key", help="list only what lies below this dotted name")
     summary = "compile the common kernels now and keep them in Numba's cache, as for a container image"
     ahead = commands.add_parser("precompile", help=summary, description=summary)
@@ -28,12 +40,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         precompile(options.parts or PARTS, options.dtype)
         return 0
     try:
-        with read_checkpoint(options.file, options.key) as checkpoint:
-            text, encoding = "\n".join(listing(checkpoint)), sys.stdout.encoding or "utf-8"
+        text, encoding = "\n".join(_listing(options.file, options.key)), sys.stdout.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except BrokenPipeError:  # as in `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (CheckpointError, OSError) as error:
+    except (FileError, OSError, ModuleNotFoundError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     return 0

@@ -17,6 +17,7 @@ MODULES = (
     "nn.optim",
     "nn.optim.schedules",
     "nn.distributed",
+    "nn.onnx",
     "nn.pretrained",
     "nn.text",
     "storage",

@@ -14,7 +14,7 @@ ORDER = {
     "storage": "errors inputs file format rows engine search table loading store backend vectors "
     "__init__ __main__",
     "nn": "packages core init sparse losses metrics layers optim checkpoint distributed training text "
-    "pytorch __init__ pretrained precompile __main__",
+    "pytorch __init__ pretrained onnx precompile __main__",
 }
 # A method that hands its work to a later part imports that when it is called.
 WHEN_CALLED = {("nn.core.module", "nn.checkpoint")}

@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from nn.checkpoint.errors import prefixed, printable, some
 from nn.checkpoint.extras import METADATA_KEY, Extras
@@ -17,21 +17,28 @@ def _size(count: float) -> str:
     return f"{count:.2f} GiB"
 
 
+def tensor_table(tensors: Sequence[tuple[str, tuple[int, ...], str, int]], kind: str) -> Iterator[str]:
+    """A line for each tensor's name, shape, type and bytes, and then the totals of this `kind` of file."""
+    rows = [("name", "shape", "dtype", "size")]
+    rows += [(printable(name) or '""', str(shape), dtype, _size(n)) for name, shape, dtype, n in tensors]
+    widths = [min(80, max(map(len, column))) for column in zip(*rows, strict=True)]
+    for name, sizes, dtype, size in rows:
+        yield f"{name:<{widths[0]}}  {sizes:<{widths[1]}}  {dtype:<{widths[2]}}  {size:>{widths[3]}}"
+    elements = sum(math.prod(shape) for _, shape, _, nbytes in tensors if nbytes)
+    yield ""
+    yield (
+        f"{kind}: {len(tensors):,} tensor{'' if len(tensors) == 1 else 's'}, {elements:,} elements, "
+        f"{_size(sum(nbytes for *_, nbytes in tensors))}"
+    )
+
+
 def listing(checkpoint: Checkpoint) -> Iterator[str]:
     contents = checkpoint._contents
     with prefixed(checkpoint.path):
         extras = Extras.from_metadata(contents.metadata)
     infos = {name: checkpoint.info(name) for name in checkpoint}
-    rows = [("name", "shape", "dtype", "size")]
-    rows += [(printable(n) or '""', str(i.shape), i.dtype, _size(i.nbytes)) for n, i in infos.items()]
-    widths = [min(80, max(map(len, column))) for column in zip(*rows, strict=True)]
-    for name, shape, dtype, size in rows:
-        yield f"{name:<{widths[0]}}  {shape:<{widths[1]}}  {dtype:<{widths[2]}}  {size:>{widths[3]}}"
-    elements = sum(math.prod(info.shape) for info in infos.values() if info.nbytes)
-    yield ""
-    yield (
-        f"{contents.format}: {len(infos):,} tensor{'' if len(infos) == 1 else 's'}, {elements:,} elements, "
-        f"{_size(sum(info.nbytes for info in infos.values()))}"
+    yield from tensor_table(
+        [(name, x.shape, x.dtype, x.nbytes) for name, x in infos.items()], contents.format
     )
     notes = [f"tied: {alias} is {name}" for alias, name in extras.tied.items()]
     notes += [f"stored table: {n} is {t.table!r} at version {t.version}" for n, t in extras.tables.items()]
