@@ -36,14 +36,12 @@ def blocks(rows: int, dim: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         yield np.arange(start, min(start + PERIOD, rows)), values[: rows - start]
 
 
-def build(path: Path, rows: int, dim: int, words: Callable | None = None) -> None:
-    """Makes a store with the table "rows". A row's key is its number, or what `words` makes of that."""
-    with (
-        storage.Store(path) as store,
-        importing(store, "rows", dim, key_type="str" if words else "int") as load,
-    ):
+def build(path: Path, rows: int, dim: int, keys_of: Callable = lambda numbers: numbers) -> None:
+    """Makes a store with the table "rows". A row's key is what `keys_of` makes of its number."""
+    key_type = "str" if isinstance(keys_of(np.arange(1))[0], str) else "int"
+    with storage.Store(path) as store, importing(store, "rows", dim, key_type=key_type) as load:
         for numbers, values in blocks(rows, dim):
-            load.add(words(numbers) if words else numbers, values)
+            load.add(keys_of(numbers), values)
 
 
 def data_file(store: Path) -> Path:

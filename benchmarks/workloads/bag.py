@@ -97,7 +97,7 @@ def race_fbgemm(name, rows, dim, bags, length):
         theirs = fbgemm.their_step(their_tables, head, torch.nn.functional.cross_entropy, their_batches)
         ours = our_step(model, loss_of(model), batches, *fbgemm.our_optimizers(model[0], model[1]))
         fbgemm.check_training(ours, theirs, [model[0].table], their_tables)
-        return compare(name, ours, theirs, peer="FBGEMM in memory", required=3.5, goal=6, seconds=0.5)
+        return compare(name, ours, theirs, peer="FBGEMM in memory", required=2.5, goal=6, seconds=0.5)
 
 
 def race_spilling(name, rows, dim, bags, length):

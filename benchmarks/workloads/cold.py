@@ -78,4 +78,4 @@ def cold():
             rates.append((keys.size / seconds, reads_per_second(tables.data_file(path))))
     ours, theirs = np.transpose(rates[1:])
     text = f"{np.median(ours):,.0f} rows/s; fio {np.median(theirs):,.0f} reads/s"
-    yield judge("cold", (ours / theirs).tolist(), text, required=0.4, goal=0.8)
+    yield judge("cold", (ours / theirs).tolist(), text, required=0.5, goal=0.8)

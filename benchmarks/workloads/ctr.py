@@ -1,5 +1,6 @@
 """A click-through model with many small tables: training it, and looking up one example."""
 
+import contextlib
 import itertools
 import tempfile
 from pathlib import Path
@@ -11,7 +12,7 @@ import nn
 import storage
 from benchmarks import fbgemm
 from benchmarks.harness import compare, workload
-from benchmarks.steps import our_step, with_state
+from benchmarks.steps import check, our_step, with_state
 from benchmarks.workloads.bag import zipf_keys
 
 FIELDS, DIM, BATCH, HIDDEN = 26, 16, 512, 64
@@ -20,13 +21,14 @@ BATCHES = 500
 
 
 class Fields(nn.Module):
-    """Keys of shape (batch, fields) give (batch, fields * dim)."""
+    """Keys of shape (batch, fields), or a dict of columns, give (batch, fields * dim)."""
 
     def __init__(self, tables):
         self.embeddings = [nn.StoredEmbedding(table) for table in tables]
 
     def forward(self, ids):
-        return ag.cat([embedding(ids[:, k]) for k, embedding in enumerate(self.embeddings)], 1)
+        columns = ids.values() if isinstance(ids, dict) else [ids[:, k] for k in range(ids.shape[1])]
+        return ag.cat([embedding(keys) for embedding, keys in zip(self.embeddings, columns, strict=True)], 1)
 
 
 def make_values(fields, dim):
@@ -41,10 +43,10 @@ def make_batches(values, batch, count):
     return list(zip(ids, rng.integers(2, size=(count, batch, 1)).astype(np.float32), strict=True))
 
 
-def stored_tables(store, values):
+def stored_tables(store, values, keys_of=lambda numbers: numbers):
     tables = [store.table(f"field-{k}", rows.shape[1]) for k, rows in enumerate(values)]
     for table, rows in zip(tables, values, strict=True):
-        table.put(np.arange(len(rows)), rows)
+        table.put(keys_of(np.arange(len(rows))), rows)
     store.commit()
     return tables
 
@@ -81,13 +83,44 @@ def race(name, fields, dim, batch):
         theirs = fbgemm.their_step(their_tables, head, criterion, their_batches)
         ours = our_step(model, loss, batches, *optimizers)
         fbgemm.check_training(ours, theirs, tables, their_tables)
-        return compare(name, ours, theirs, peer="FBGEMM in memory", required=2, goal=4, seconds=0.5)
+        return compare(name, ours, theirs, peer="FBGEMM in memory", required=2.5, goal=4, seconds=0.5)
 
 
 @workload
 def ctr():
     yield race("ctr", FIELDS, DIM, BATCH)
     yield race("  21 x 20, batch 400", 21, 20, 400)
+
+
+def hex_ids(numbers):
+    """Eight characters for each number, as in Criteo's logs."""
+    digits = (numbers[..., None] * 2_654_435_761 >> np.arange(0, 32, 4)) & 15
+    return np.array(list("0123456789abcdef"))[digits].view("U8")[..., 0]
+
+
+def race_strings(name, fields, dim, batch, form=lambda ids: ids):
+    """Both sides get their ids in the same `form`."""
+    values = make_values(fields, dim)
+    batches, steps = make_batches(values, batch, BATCHES), []
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        for number, keys_of in enumerate([hex_ids, lambda numbers: numbers]):
+            store = stack.enter_context(storage.Store(Path(folder, str(number))))
+            model, loss, optimizers = stored_model(stored_tables(store, values, keys_of))
+            steps.append(our_step(model, loss, [(form(keys_of(ids)), y) for ids, y in batches], *optimizers))
+        check(*steps, 1e-6)
+        return compare(name, *steps, peer="integer keys", required=0.65, goal=0.85, seconds=0.5)
+
+
+@workload
+def ctr_strings():
+    import pyarrow
+
+    def columns(ids):
+        return {f"field-{k}": pyarrow.array(column.tolist()) for k, column in enumerate(ids.T)}
+
+    yield race_strings("ctr-strings", FIELDS, DIM, BATCH)
+    yield race_strings("  21 x 20, batch 400", 21, 20, 400)
+    yield race_strings("  Arrow columns", FIELDS, DIM, BATCH, columns)
 
 
 @workload

@@ -1,4 +1,4 @@
-"""That writing does not hold up lookups, and that a store's other tables cost nothing."""
+"""That writing does not hold up lookups, and that a commit costs what has changed."""
 
 import contextlib
 import statistics
@@ -7,10 +7,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import lmdb
 import numpy as np
 
 import storage
-from benchmarks.harness import Result, duration, limit, workload
+from benchmarks.harness import Result, compare, duration, limit, workload
 
 ROWS, DIM, ROUNDS = 900_000, 64, 5
 PAUSE = 0.001  # Between lookups, in seconds.
@@ -87,3 +88,51 @@ def many_tables():
         yield Result(
             f"many-tables, {call}", f"{many / few:.2f}x  {text}  [at most 4x]", bool(many <= 4 * few)
         )
+
+
+def race_commit(name, rows):
+    values, rng = np.ones((rows, 16), np.float32), np.random.default_rng(0)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        storage.Store(Path(folder, "db")) as store,
+        lmdb.open(str(Path(folder, "plain")), map_size=1 << 32) as plain,
+    ):
+        table = store.table("rows", 16)
+        table.put(np.arange(rows), values)
+        store.commit()
+        with plain.begin(write=True) as transaction:
+            transaction.cursor().putmulti((key.to_bytes(8), values[0].data) for key in range(rows))
+
+        def ours():
+            table.put(int(rng.integers(rows)), values[0])
+            store.commit()
+
+        def theirs():
+            with plain.begin(write=True) as transaction:
+                transaction.put(int(rng.integers(rows)).to_bytes(8), values[0].data)
+
+        return compare(name, ours, theirs, peer="LMDB", required=0.25)
+
+
+@workload
+def commit_one():
+    yield race_commit("commit-one", 1_000_000)
+    yield race_commit("  1,000 rows", 1000)
+
+
+@workload
+def tag():
+    def seconds_and_bytes(rows):
+        with tempfile.TemporaryDirectory() as folder, storage.Store(Path(folder, "db")) as store:
+            store.table("rows", 16).put(np.arange(rows), np.ones((rows, 16), np.float32))
+            store.commit()
+            before, times = store.stats()["file_bytes"], []
+            for number in range(20):
+                start = time.perf_counter()
+                store.tag(str(number))
+                times.append(time.perf_counter() - start)
+            return statistics.median(times), (store.stats()["file_bytes"] - before) // len(times)
+
+    small, large = seconds_and_bytes(10_000), seconds_and_bytes(5_000_000)
+    text = f"{duration(large[0])} and {large[1]:,} bytes at 5 M rows; {duration(small[0])} and {small[1]:,} at 10,000"
+    yield Result("tag", f"{large[0] / small[0]:.2f}x  {text}  [at most 3x]", large[0] <= 3 * small[0])
