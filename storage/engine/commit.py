@@ -36,14 +36,11 @@ def commit(
     for table in changed.values():
         table.descriptor.close_for_changes()
     keyspaces = [keyspace for table in changed.values() for keyspace in table.keyspaces.values()]
-    session.budget.flush(keyspaces)
+    session.writer.finish()
     for keyspace in keyspaces:
         if keyspace.directory.dirty.any():
-            writing.compact(keyspace, writing.AFTER_COMMIT)
-            writing.merge_index(keyspace, everything=False)
-    if entries is None:
-        gone = dict.fromkeys(session.manifest["tables"].keys() - session.roots.keys())
-        entries = [history.new_entry(session.view, session.manifest, gone | changed, session.records.pending)]
+            writing.compact(keyspace, writing.AFTER_COMMIT, len(keyspace.cache))
+        session.budget.trim(keyspace)
     _publish(
         session, changed, incoming, identity or history.next_identity(session.manifest), entries, prepare
     )
@@ -63,7 +60,7 @@ def _publish(
     changed: dict[str, OpenTable],
     incoming: OpenTable | None,
     identity: Identity,
-    entries: Iterable[Record],
+    entries: Iterable[Record] | None,
     prepare: Callable[[Manifest], None] | None,
 ) -> None:
     old, keep, account = session.manifest, session.records.keep_previous, session.blobs
@@ -72,9 +69,15 @@ def _publish(
         retired += outgoing.blob_ids()
     roots, records, chunks = dict(session.roots), dict(old["records"]), {}
     with account.writing() as writer:
+        keyspaces = [keyspace for table in changed.values() for keyspace in table.keyspaces.values()]
+        updates = writing.write_for_commit(writer, keyspaces)
+        retired += [blob for update in updates.values() for blob in update.freed]
+        if entries is None:
+            gone = dict.fromkeys(old["tables"].keys() - session.roots.keys())
+            entries = [history.new_entry(session.view, old, gone | changed, session.records.pending)]
         for name, table in changed.items():
             retired += roots.get(name, [])
-            roots[name], chunks[name] = table.save(writer)
+            roots[name], chunks[name] = table.save(writer, updates)
             for part, keyspace in table.keyspaces.items():
                 retired += set(keyspace.directory.chunks) - set(chunks[name][part])
         for name, data in session.records.pending.items():
@@ -104,6 +107,9 @@ def _publish(
     session.manifest, session.roots, session.records.pending = manifest, dict(roots), {}
     account.committed_as(manifest, listed)
     session.logged_bytes.total = 0
+    for keyspace, update in updates.items():
+        with keyspace.lock:
+            keyspace.install(update)
     for name, table in changed.items():
         table.changed = False
         table.start_log()

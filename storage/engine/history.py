@@ -75,7 +75,7 @@ def oldest_since(manifest: Manifest) -> int:
 def new_entry(
     view: View, old: Manifest, changed: Mapping[str, OpenTable | None], records: Iterable[str]
 ) -> Record:
-    """`changed` has None for a table that is gone. The others' caches must be empty.
+    """`changed` has None for a table that is gone. The others' caches must have been written.
 
     A table is listed with its count of updates at the old commit, or with None if any row may have changed.
     """

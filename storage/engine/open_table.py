@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import reprlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,7 @@ from storage.format.settings import Settings, whole_number
 from storage.format.types import Column, Record
 from storage.rows.budget import Budget
 from storage.rows.keylog import KeyLog
-from storage.rows.keyspace import Keyspace
+from storage.rows.keyspace import Keyspace, Update
 from storage.rows.scan import Scan
 
 if TYPE_CHECKING:
@@ -148,11 +148,16 @@ class OpenTable:
         """Lets kernels read the table. Needs the table's lock."""
         self.descriptor.publish(self.settings, self.keyspaces)
 
-    def save(self, writer: Writer) -> tuple[list[int], dict[str, list[int]]]:
+    def save(
+        self, writer: Writer, updates: Mapping[Keyspace, Update]
+    ) -> tuple[list[int], dict[str, list[int]]]:
         """Gives the blobs of the new root, and each keyspace's chunks."""
-        meta = {"settings": dataclasses.asdict(self.settings), "frozen": self.frozen, "updates": self.updates}
+        meta = {"settings": vars(self.settings), "frozen": self.frozen, "updates": self.updates}
         root = Record({**meta, "rule": self._rule, "version": self.current_token()}, {})
-        chunks = {name: keyspace.save(writer, root, name) for name, keyspace in self.keyspaces.items()}
+        chunks = {
+            name: keyspace.save(writer, root, name, updates.get(keyspace))
+            for name, keyspace in self.keyspaces.items()
+        }
         return writer.add_bytes(codec.encode(root)), chunks
 
     def blob_ids(self) -> list[int]:

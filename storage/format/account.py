@@ -21,7 +21,7 @@ from storage.format.blobs import (
     seal_of,
     tags_of,
 )
-from storage.format.layout import ID, OFFSET, SEAL
+from storage.format.layout import OFFSET
 
 TRANSACTION_BYTES = 32 << 20  # LMDB holds a transaction's pages in memory.
 _RETIRED = b"threadgrad.retired."
@@ -236,10 +236,15 @@ class Writer:
         """The first `count` blobs are in use, so a later failure must not give them up."""
         del self.written[:count]
 
-    def references(self) -> np.ndarray:
-        """Makes the blobs durable, which settles their places, and gives a row for each."""
-        self.flush()
-        references = np.zeros((len(self.written), 3), np.int64)
-        references[:, [ID, SEAL]] = np.array(self.written, np.int64).reshape(-1, 2)
-        references[:, OFFSET] = self._blobs.view.offsets([blob for blob, _ in self.written], "a new segment")
+    def references(self, *, lazy: bool = False) -> np.ndarray:
+        """Makes the blobs durable, which settles their places, and gives a row for each.
+
+        With `lazy`, a few small ones stay in the open transaction, and get the offset 0. Their first reader finds them.
+        """
+        references = np.array([(blob, 0, seal) for blob, seal in self.written], np.int64).reshape(-1, 3)
+        if not lazy or sum(seal >> 32 for _, seal in self.written) > layout.BLOCK_BYTES // 16:
+            self.flush()
+            references[:, OFFSET] = self._blobs.view.offsets(
+                [blob for blob, _ in self.written], "a new segment"
+            )
         return references

@@ -1,11 +1,11 @@
 """A table's list of segments, with a bit for each row that has died."""
 
 import mmap
+from typing import Any
 
 import numpy as np
 
 from storage.errors import StoreError
-from storage.format import layout
 from storage.format.account import Writer
 from storage.format.blobs import View
 from storage.format.layout import (
@@ -21,6 +21,8 @@ from storage.format.layout import (
 )
 
 CHUNK_BYTES = 1 << 14
+
+Entries = dict[int, Any]  # By a segment's number, its entry, or 0 to free the number.
 
 
 def _dead_words(row_bits: int) -> int:
@@ -115,27 +117,17 @@ class Directory:
         rows = places & (1 << self.row_bits) - 1
         return self.entries[places >> self.row_bits, DEAD + (rows >> 6)] >> (rows & 63) & 1 == 1
 
-    def new_entries(self, references: np.ndarray, described: np.ndarray, dead: np.ndarray) -> np.ndarray:
-        """`described` comes from `segments.write`. `dead` has a flag for each row of each segment."""
-        entries, rows = np.zeros((len(described), self.entries.shape[1]), np.int64), described[:, ROWS]
+    def new_entries(self, references: np.ndarray, described: np.ndarray) -> np.ndarray:
+        """`described` comes from `segments.write`."""
+        entries = np.zeros((len(described), self.entries.shape[1]), np.int64)
         entries[:, :DEAD] = described
         entries[:, :REFERENCE_WORDS] = references
-        if dead.any():
-            bits = np.zeros((len(rows), 64 * (entries.shape[1] - DEAD)), np.bool_)
-            for segment, part in zip(bits, np.split(dead, np.cumsum(rows[:-1], dtype=int)), strict=True):
-                segment[: len(part)] = part
-            entries[:, DEAD:] = np.packbits(bits, axis=1, bitorder="little").view(np.int64)
-            entries[:, LIVE] -= np.count_nonzero(bits, axis=1)
         return entries
 
-    def replace(self, removed: list[int], added: list[int], entries: np.ndarray) -> None:
-        """Frees some numbers, and gives others their entries. Going row by row needs no memory, so it cannot fail."""
-        for segment in removed:
-            self.entries[segment].fill(0)
-        for segment, entry in zip(added, entries, strict=True):
-            self.entries[segment] = entry
-        for segment in removed + added:
-            self.dirty[segment] = True
+    def replace(self, entries: Entries) -> None:
+        """Going row by row needs no memory, so it cannot fail."""
+        for segment, entry in entries.items():
+            self.entries[segment], self.dirty[segment] = entry, True
 
     def kill(self, segment: int, rows: np.ndarray) -> None:
         """Marks live rows as dead."""
@@ -143,18 +135,18 @@ class Directory:
         self.entries[segment, LIVE] -= len(rows)
         self.dirty[segment] = True
 
-    def fullness(self, segments: np.ndarray) -> np.ndarray:
-        """The live share of each segment. A small one counts as mostly empty, so that it gets merged."""
-        size = (self.entries[segments, layout.SEAL] >> 32) / layout.BLOCK_BYTES
-        return self.entries[segments, LIVE] / self.entries[segments, ROWS] * np.where(size < 0.5, size, 1.0)
-
-    def save(self, writer: Writer) -> list[int]:
-        """Writes the chunks that changed, and gives the list that `saved` makes current."""
+    def save(self, writer: Writer, new: Entries) -> list[int]:
+        """Writes the chunks that changed, with some `new` entries. Gives the list that `saved` makes current."""
         chunks = self.chunks + [0] * (len(self.entries) // self.chunk_rows - len(self.chunks))
-        for chunk in np.flatnonzero(self.dirty.reshape(-1, self.chunk_rows).any(axis=1)):
+        changed: dict[int, list[int]] = {n // self.chunk_rows: [] for n in self.dirty.nonzero()[0].tolist()}
+        for segment in new:
+            changed.setdefault(segment // self.chunk_rows, []).append(segment)
+        for chunk, segments in changed.items():
             entries = self.entries[chunk * self.chunk_rows : (chunk + 1) * self.chunk_rows]
             stored = writer.buffer(entries.nbytes).view(np.int64).reshape(entries.shape)
             stored[:] = entries
+            for segment in segments:
+                stored[segment % self.chunk_rows] = new[segment]
             stored[:, CHECKED] = 0
             chunks[chunk] = writer.add()
         return chunks
@@ -162,6 +154,15 @@ class Directory:
     def saved(self, chunks: list[int]) -> None:
         self.chunks = chunks
         self.dirty.fill(False)
+
+
+def mark_dead(entries: list[np.ndarray], dead: np.ndarray) -> None:
+    """For new entries. `dead` has a flag for each row of each."""
+    if dead.any():
+        for entry, end in zip(entries, np.cumsum([entry[ROWS] for entry in entries]), strict=True):
+            bits = np.packbits(flags := dead[end - entry[ROWS] : end], bitorder="little")
+            entry[DEAD:].view(np.uint8)[: len(bits)] = bits
+            entry[LIVE] -= np.count_nonzero(flags)
 
 
 def live_rows(entry: np.ndarray) -> np.ndarray:

@@ -105,7 +105,7 @@ class Index:
     def write_run(self, writer: Writer, sources: list[Iterator[np.ndarray]], count: int) -> tuple[int, int]:
         """Merges `count` sorted entries into blocks, and gives the run's capacity and length."""
         capacity, size = count + count // 3, 1 << self.block_bits
-        block, start, end = np.full(size, EMPTY), 0, 0
+        block, start, end = np.full(min(size, capacity + count), EMPTY), 0, 0
 
         def emit(entries: int) -> None:
             payload = writer.buffer(8 * entries + _CHECKSUMS_BYTES)

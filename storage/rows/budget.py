@@ -127,6 +127,14 @@ class Budget:
                 keyspace.use_caches(keyspace.cache, empty)
         self._count(keyspace)
 
+    def trim(self, keyspace: Keyspace) -> None:
+        """Emptying a cache takes time for all of its room, which each commit of a few rows would pay again."""
+        if (cache := keyspace.cache).native.room > 4096 + 64 * len(cache):
+            smaller = cache.reshaped(cache.row_format)
+            with keyspace.lock:
+                keyspace.use_caches(smaller, keyspace.frozen)
+            self._count(keyspace)
+
     def flush(self, keyspaces: Sequence[Keyspace]) -> None:
         """Returns when all their rows are in the file. Their tables must be closed for changes by kernels."""
         self.writer.finish()

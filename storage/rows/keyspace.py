@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from storage.errors import CorruptStoreError
 from storage.format import segments
 from storage.format.account import Blobs, Writer
 from storage.format.blobs import View
-from storage.format.directory import Directory, earlier_chunk_rows, live_rows
+from storage.format.directory import Directory, Entries, earlier_chunk_rows, live_rows
 from storage.format.index import Index
 from storage.format.keys import HashedKeys
 from storage.format.layout import (
@@ -59,6 +60,16 @@ def _claim(keyspace: NativeKeyspace, request: Integers, create: bool) -> int:
     return claim(keyspace, Request.of(request), create)
 
 
+class Update(NamedTuple):
+    """What a keyspace becomes with some new blobs: they have emptied the `cache`, and left others `freed`."""
+
+    entries: Entries
+    runs: Index
+    file: np.ndarray
+    cache: Cache | None
+    freed: list[int]
+
+
 class Keyspace:
     """A row has exactly one live copy: in `cache`, in `frozen` while that is being written, or in a segment.
 
@@ -101,19 +112,28 @@ class Keyspace:
         self.directory.inherit_checks(earlier.directory)
         self.index.inherit_checks(earlier.index)
 
-    def save(self, writer: Writer, root: Record, name: str) -> list[int]:
-        """Describes a keyspace whose caches are empty in `root`. Gives the directory's new chunks."""
-        chunks = self.directory.save(writer)
+    def save(self, writer: Writer, root: Record, name: str, update: Update | None) -> list[int]:
+        """Describes in `root` what it is after an update that empties its cache. Gives the directory's new chunks."""
+        entries, index = ({}, self.index) if update is None else (update.entries, update.runs)
+        chunks = self.directory.save(writer, entries)
         root.meta[name] = {
             **self.row_format._asdict(),
             "rows": len(self),
-            "block_bits": self.index.block_bits,
+            "block_bits": index.block_bits,
             "chunk_rows": self.directory.chunk_rows,
         }
         root.arrays[f"{name}.chunks"] = np.array(chunks, np.int64)
-        root.arrays[f"{name}.runs"] = self.index.runs
-        root.arrays[f"{name}.blocks"] = self.index.blocks[:, :REFERENCE_WORDS]
+        root.arrays[f"{name}.runs"] = index.runs
+        root.arrays[f"{name}.blocks"] = index.blocks[:, :REFERENCE_WORDS]
         return chunks
+
+    def install(self, update: Update) -> None:
+        """Needs the lock, and cannot fail."""
+        self.directory.replace(update.entries)
+        self.index, self.file = update.runs, update.file
+        if update.cache is not None:
+            update.cache.clear()
+        self.describe(new_slots=True)
 
     @property
     def view(self) -> View:

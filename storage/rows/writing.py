@@ -4,6 +4,7 @@ One thread at a time does this for a store, while lookups and steps go on. It wr
 takes that only to switch to what it wrote. Rows that have moved into the cache meanwhile start out dead.
 """
 
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -11,20 +12,20 @@ import numpy as np
 
 from ag.native.threads.signals import check_interrupt
 from storage.errors import CorruptStoreError
-from storage.format import segments
+from storage.format import layout, segments
 from storage.format.account import Writer
-from storage.format.directory import live_rows
+from storage.format.directory import live_rows, mark_dead
 from storage.format.index import index_entries
-from storage.format.layout import DEAD, ID, LIVE, ROWS
+from storage.format.layout import DEAD, ID, LIVE, ROWS, SEAL
 from storage.format.segments import KeyedRows
 from storage.rows.cache import Cache
 from storage.rows.keylog import first_usage_after
-from storage.rows.keyspace import Keyspace
+from storage.rows.keyspace import Keyspace, Update
 
 # How many times the room of their live rows the segments may take: after a commit, and after a flush. The background
 # writer aims lower, so that a commit seldom has to compact.
 AFTER_COMMIT, AFTER_FLUSH = 1.85, 1.75
-SPARE_SEGMENTS = 4
+SPARE_SEGMENTS, SMALL_SEGMENTS = 4, 32
 
 _NONE = np.empty(0, np.int64)
 
@@ -78,35 +79,40 @@ class _Append:
         self._run = capacity, length, keyspace.blobs.next_id - 1, count
         self.blob_count = len(writer.written) - before
 
-    def install(self, references: np.ndarray) -> None:
-        """Either the keyspace switches to the new blobs, or this raises and nothing has changed."""
+    def update(self, references: np.ndarray) -> Update:
+        """What the keyspace is to become, given the references of the new blobs."""
         assert self._keep is not None
         keyspace, count, directory = self.keyspace, len(self._described), self.keyspace.directory
         index, freed = keyspace.index.replaced(self._keep, references[count:], self._run)
-        file = keyspace.view.file.mapped()
         dead = np.flatnonzero((directory.entries[:, LIVE] == 0) & (directory.entries[:, ID] > 0))
-        removed = np.union1d(dead, self._replacing).tolist()
+        removed = sorted({*dead.tolist(), *self._replacing.tolist()})
+        added = directory.new_entries(references[:count], self._described)
+        entries = dict.fromkeys(removed, 0) | dict(zip(self._numbers.tolist(), added, strict=True))
         freed += directory.entries[removed, ID].tolist()
-        with keyspace.lock:
-            added = directory.new_entries(references[:count], self._described, self._have_died())
-            directory.replace(removed, self._numbers.tolist(), added)
-            keyspace.index, keyspace.file = index, file
-            if self._cache is not None:
-                self._cache.clear()
-            keyspace.describe(new_slots=True)
-        keyspace.blobs.release(freed)
+        return Update(entries, index, keyspace.view.file.mapped(), self._cache, freed)
+
+    def install(self, references: np.ndarray) -> None:
+        """Either the keyspace switches to the new blobs, or this raises and nothing has changed."""
+        update = self.update(references)
+        with self.keyspace.lock:
+            mark_dead([update.entries[number] for number in self._numbers.tolist()], self._have_died())
+            self.keyspace.install(update)
+        self.keyspace.blobs.release(update.freed)
+
+
+def _write(writer: Writer, appends: Sequence[_Append], *, lazy: bool = False) -> list[np.ndarray]:
+    """Gives each one's references. They share transactions, so that many small tables do not each wait for the disk."""
+    for append in appends:
+        append.write(writer)
+    references, ends = writer.references(lazy=lazy), itertools.accumulate(each.blob_count for each in appends)
+    return [references[end - append.blob_count : end] for append, end in zip(appends, ends, strict=True)]
 
 
 def _append(*appends: _Append) -> None:
-    """They share transactions, so that many small tables do not each wait for the disk."""
     with appends[0].keyspace.blobs.writing() as writer:
-        for append in appends:
-            append.write(writer)
-        references, start = writer.references(), 0
-        for append in appends:
-            append.install(references[start : start + append.blob_count])
+        for append, references in zip(appends, _write(writer, appends), strict=True):
+            append.install(references)
             writer.keep(append.blob_count)
-            start += append.blob_count
 
 
 def _from_cache(keyspace: Keyspace, cache: Cache) -> _Append:
@@ -122,6 +128,15 @@ def write_out(caches: Sequence[tuple[Keyspace, Cache]]) -> None:
         _append(*appends)
 
 
+def write_for_commit(writer: Writer, keyspaces: Sequence[Keyspace]) -> dict[Keyspace, Update]:
+    """Writes the caches of closed tables with a new writer. The commit installs the updates, once it has happened."""
+    appends = [
+        _from_cache(each, each.cache) for each in keyspaces if len(each.cache) or each.directory.dirty.any()
+    ]
+    written = zip(appends, _write(writer, appends, lazy=True), strict=True)
+    return {append.keyspace: append.update(references) for append, references in written}
+
+
 def merge_index(keyspace: Keyspace, *, everything: bool) -> None:
     live = keyspace.index.live_counts(keyspace.loaded_directory())
     keep = 0 if everything and len(live) > 1 else keyspace.index.runs_to_keep(live, 0)
@@ -129,17 +144,30 @@ def merge_index(keyspace: Keyspace, *, everything: bool) -> None:
         _append(_Append(keyspace, keep=keep))
 
 
-def compact(keyspace: Keyspace, ratio: float) -> None:
-    """Rewrites the emptiest segments, until all take about `ratio` times the room of their live rows."""
-    directory = keyspace.loaded_directory()
-    numbers = np.flatnonzero(directory.entries[:, ID])
-    fullness = directory.fullness(numbers)
-    if len(numbers) > ratio * fullness.sum() + SPARE_SEGMENTS:
+def compact(keyspace: Keyspace, ratio: float, coming: int = 0) -> None:
+    """Rewrites the emptiest segments, until all take about `ratio` times the room of their live rows.
+
+    So many rows are `coming` in new segments. Small segments are merged once there are many.
+    """
+    entries = keyspace.loaded_directory().entries
+    numbers = np.flatnonzero(entries[:, LIVE])
+    sizes = (entries[numbers, SEAL] >> 32) / layout.BLOCK_BYTES
+    is_small, fullness = sizes < 0.5, entries[numbers, LIVE] / entries[numbers, ROWS]
+    sizes[~is_small] = 1
+    live = sizes @ fullness
+    excess = (
+        sizes.sum()
+        - ratio * live
+        - (ratio - 1) * coming * keyspace.row_format.stored_bytes / layout.BLOCK_BYTES
+    )
+    chosen = is_small & (np.count_nonzero(is_small) > max(SMALL_SEGMENTS, live / 4))
+    if excess > SPARE_SEGMENTS:
         order = np.argsort(fullness, kind="stable")
-        left = len(numbers) - np.cumsum(1 - fullness[order])
-        count = np.searchsorted(-left, -(ratio * fullness.sum() + SPARE_SEGMENTS / 2)) + 1
+        gains = np.cumsum((sizes * (1 - fullness))[order])
+        chosen[order[: np.searchsorted(gains, excess - SPARE_SEGMENTS / 2) + 1]] = True
+    if chosen.any():
         try:
-            rewrite(keyspace, numbers[order[:count]])
+            rewrite(keyspace, numbers[chosen])
         except CorruptStoreError as error:  # Saving the work in hand matters more than space.
             warnings.warn(f"space is not being reclaimed, since {error}", RuntimeWarning, stacklevel=1)
 
