@@ -10,6 +10,7 @@ import numpy as np
 from ag.core.nested import Branch, Structure, flatten, holds_arrays, leaves_of, paths, rebuild
 from ag.core.node import Node
 from ag.runtime.arrays import as_array
+from ag.runtime.strings import packed
 
 Static: TypeAlias = int | str | Iterable[int | str]
 
@@ -79,7 +80,7 @@ def _labels(arguments: Sized, names: tuple[str, ...]) -> list[int | str]:
 def take_apart(
     arguments: Sequence[Any], names: tuple[str, ...], static: frozenset[Hashable]
 ) -> tuple[list[Any], Call | None]:
-    """Gives arrays, Python floats and Nones. There is no `Call` if these are simply the arguments, in order."""
+    """Gives arrays, `Strings`, floats and Nones. There is no `Call` if these are simply the arguments, in order."""
     leaves: list[Any] = []
     labels = _labels(arguments, names)
     parts = [
@@ -89,7 +90,7 @@ def take_apart(
     arrays = []
     try:
         for x in leaves:
-            arrays.append(x if x is None or type(x) is float else as_array(x))
+            arrays.append(x if x is None or type(x) is float else packed(x) or as_array(x))
     except (TypeError, ValueError) as error:
         error.args = (f"compile: in {Call(tuple(parts), names).name_of(len(arrays))}, {error}",)
         if isinstance(error, TypeError) and not isinstance(leaves[len(arrays)], Sized):

@@ -30,6 +30,7 @@ from ag.native import reads
 from ag.native.threads.critical import critical
 from ag.runtime import anomalies, layout, series
 from ag.runtime.host import Pending
+from ag.runtime.strings import Strings
 from ag.runtime.tape import Timer
 from ag.runtime.trainable import Store
 
@@ -124,7 +125,9 @@ class Compiled(Generic[R]):
                 entry = cache.entries.get(signature)
         if entry is None:  # The arguments may have to be converted.
             arrays, call = take_apart(arguments, names, self._static)
-            signature = tuple([(x.shape, x.dtype) if type(x) is _ARRAY else ((), type(x)) for x in arrays])
+            signature = tuple(
+                [((), type(x)) if x is None or type(x) is float else (x.shape, x.dtype) for x in arrays]
+            )
             signature += (((), call),) if call else ()
             entry = cache.entries.get(signature)
         # A caller that is being recorded must see all that this function reads.
@@ -188,6 +191,7 @@ class Compiled(Generic[R]):
             returned = call.apply(self._function, *nodes) if call else self._function(*nodes)
             return results.of_compiled(tracer, returned, grad)
 
+        arrays = [np.asarray(x) if type(x) is Strings else x for x in arrays]
         try:
             traced = trace(
                 "compile", apply, arrays, arrays.__getitem__, self._training, self._precision, symbols

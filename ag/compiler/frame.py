@@ -15,6 +15,7 @@ from ag.runtime import executor, series
 from ag.runtime.host import NOTHING_PENDING, HostCall, Pending
 from ag.runtime.layout import COLUMN
 from ag.runtime.spec import STRING, Spec, spec
+from ag.runtime.strings import Strings
 from ag.runtime.tape import Tape
 from ag.symbolic.numbers import substituted
 from ag.symbolic.scope import Variables
@@ -200,7 +201,8 @@ class Frame(Tape):
         for i, k in self.code.external.items():
             array = arguments[k]
             in_place = is_read_in_place(array) and array.flags.c_contiguous and array.flags.aligned
-            self.set_leaf(i, array if in_place and not self.hosts else np.array(array, order="C"))
+            is_safe = type(array) is Strings or (in_place and not self.hosts)
+            self.set_leaf(i, array if is_safe else np.array(array, order="C"))
         for *_, i, nbytes in self._fresh:
             self.set_leaf(i, aligned_bytes(nbytes))
 

@@ -3,6 +3,8 @@
 import numpy as np
 
 from ag.native.jit.builtin import Bytes, IntegerMatrix, Native
+from ag.native.jit.intrinsics import pointer
+from ag.native.memory import address
 from ag.native.structs import Struct
 
 
@@ -25,6 +27,42 @@ def _split_at_zeros(data: Bytes, spans: IntegerMatrix) -> bool:
             count, start = count + 1, j + 1
     found[count].start, found[count].length = start, len(data) - start
     return True
+
+
+@Native
+def _encode_code_points(codes: int, width: int, data: Bytes, spans: IntegerMatrix) -> bool:
+    """NumPy pads each string to `width` code points with zeros. False if one is no code point."""
+    found, points, bits, at = TextSpan.of(spans), pointer(codes, np.uint32), np.uint32(0), 0
+    for j in range(len(spans) * width):  # Keys are nearly always ASCII, and then this vectorised loop is all.
+        data[j], bits = points[j], np.uint32(bits | points[j])
+    for i in range(len(spans)):
+        length = width
+        while length and points[i * width + length - 1] == 0:
+            length -= 1
+        found[i].start, found[i].length = i * width, length
+        if bits > 0x7F:
+            start = at
+            for j in range(length):
+                code = int(points[i * width + j])
+                if code > 0x10FFFF:
+                    return False
+                more = (code > 0x7F) + (code > 0x7FF) + (code > 0xFFFF)  # The bytes after the first.
+                data[at] = code >> 6 * more | (0xF80 >> more if more else 0)
+                for k in range(more):
+                    data[at + 1 + k] = 0x80 | code >> 6 * (more - 1 - k) & 0x3F
+                at += 1 + more
+            found[i].start, found[i].length = start, at - start
+    return True
+
+
+def encode_array(strings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `encode_all`, for NumPy's strings of a fixed width. It makes no Python object of them."""
+    if not (strings.flags.carray and strings.dtype.isnative):
+        strings = strings.astype(strings.dtype.newbyteorder("="), "C")
+    data, spans = np.empty(strings.nbytes, np.uint8), np.empty((strings.size, 2), np.int64)
+    if not _encode_code_points.call(address(strings), strings.itemsize // 4, data, spans):
+        raise ValueError("an array of strings holds a number that is no code point of Unicode")
+    return data, spans
 
 
 def spans_of(lengths: np.ndarray) -> np.ndarray:

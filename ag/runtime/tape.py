@@ -200,10 +200,10 @@ class Tape:
     def trainable_at(self, i: int) -> Trainable | None:
         return self.lookups[i].trainable if i in self.lookups else self.params.get(i)
 
-    def set_leaf(self, i: int, value: np.ndarray) -> None:
+    def set_leaf(self, i: int, value: np.ndarray | Strings) -> None:
         """`value` is in C order, and nobody else may change it."""
-        if value.dtype.hasobject:
-            strings = Strings(value)
+        if isinstance(value, Strings) or value.dtype.hasobject:
+            strings = value if isinstance(value, Strings) else Strings.of(value)
             at = address(strings.words)
             self._rows[_word(i, COLUMN.value)], self.strings[i], self.buffers[i] = at, strings, value
         else:
@@ -222,7 +222,7 @@ class Tape:
             return None
         buffer, spec = self.buffers[i], self.spec(i)
         if self.plans[i].kind in _LEAVES and type(buffer) is not Block:
-            return buffer
+            return np.asarray(buffer) if type(buffer) is Strings else buffer
         # An alias has no buffer, and neither has a Param that a compiled function pins.
         if buffer is None or type(buffer) is Block:
             buffer = copy_from(self._rows[_word(i, COLUMN.value)], spec.nbytes)

@@ -178,7 +178,9 @@ def _column(name: Any, x: Any) -> Any:
     if isinstance(x, Mapping):
         return {key: _column(key, each) for key, each in x.items()}
     try:
-        return x if isinstance(x, Bags) else as_array(x)
+        # Strings of a fixed width reach the kernels without a Python object for each.
+        is_ready = isinstance(x, Bags) or (type(x) is np.ndarray and x.dtype.kind == "U")
+        return x if is_ready else as_array(x)
     except (TypeError, ValueError) as error:
         error.args = (f"Batches: in column {name!r}, {error}",)
         if "different lengths" in str(error):

@@ -1,7 +1,7 @@
 """Strings can be rearranged and compared in a graph, as NumPy does it with arrays of objects."""
 
 import gc
-import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -76,9 +76,52 @@ def test_a_leaf_can_be_given_other_strings():
 
 
 def test_a_graph_without_gradients_keeps_text_only_while_a_node_needs_it():
-    g, word = ag.Graph(grad=False), "word" * 3
-    before = sys.getrefcount(word)
-    last = g.constant([word, "other"])[::-1][1:]
-    assert sys.getrefcount(word) > before and last.value.tolist() == [word]
+    g = ag.Graph(grad=False)
+    leaf = g.constant(["word", "other"])
+    text = weakref.ref(leaf._tape.strings[leaf.id])
+    last = leaf[::-1][1:]
+    del leaf
+    assert text() is not None and last.value.tolist() == ["word"]
     del last
-    assert sys.getrefcount(word) == before
+    assert text() is None
+
+
+def random_words(rng, count):
+    limits = rng.choice([0x80, 0x800, 0x10000, 0x110000][: rng.integers(1, 5)], count)
+    return ["".join(map(chr, rng.integers(0, limit, rng.integers(6)))) for limit in limits]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_numpys_strings_of_a_fixed_width_equal_pythons(seed):
+    rng = np.random.default_rng(seed)
+    fixed = np.array(random_words(rng, 6 * seed), "U5").reshape(3, -1)
+    fixed = [fixed, fixed.T, fixed[:, ::2], fixed.astype(">U5")][seed % 4]
+    both = ag.compile(lambda x, y: (x, x == y), grad=False)
+    for _ in range(3):
+        found, equal = both(fixed, fixed.astype(object))
+        assert found.tolist() == fixed.tolist() and equal.all()
+
+
+def test_a_number_that_is_no_character_is_refused():
+    with pytest.raises(ValueError, match="argument 0.*no code point"):
+        ag.compile(lambda x: x, grad=False)(np.array([0x110000], np.uint32).view("U1"))
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("form", ["string", "large_string", "sliced", "chunked", "pandas"])
+def test_arrows_strings_equal_pythons(form):
+    import pandas as pd
+    import pyarrow as pa
+
+    words = ["", "é\0", "日本語", "a", "", "long" * 99]
+    column = {
+        "string": pa.array(words),
+        "large_string": pa.array(words, pa.large_string()),
+        "sliced": pa.array(["before", *words, "after"])[1:-1],
+        "chunked": pa.chunked_array([words[:2], words[2:]]),
+        "pandas": pd.Series(words, dtype="string[pyarrow]"),
+    }[form]
+    same = ag.compile(lambda x: x, grad=False)
+    assert [same(column).tolist() for _ in range(3)] == [words] * 3
+    with pytest.raises(TypeError, match="missing"):
+        same(pa.array(["a", None]))
