@@ -239,11 +239,16 @@ class _Weighted(torch.autograd.Function):
 class _Stored(torch.nn.Module):
     def __init__(self, layer: embedding.StoredEmbedding | embedding.StoredEmbeddingBag) -> None:
         super().__init__()
-        self._layer, self.stand_in = layer, _StandIn.of(layer.weight)
+        self._layer = layer
+        self._start()
+
+    def _start(self) -> None:
+        self.stand_in = _StandIn.of(self.weight)
+        self._infer = ag.compile(self._layer, training=False, grad=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.stand_in = _StandIn.of(self.weight)  # Older pickles have none.
+        self._start()
 
     @property
     def weight(self) -> TableParam:
@@ -302,6 +307,8 @@ class _Stored(torch.nn.Module):
                 f"a trace would keep the rows of this one input, and never read table {self.table.name!r} again. "
                 "Trace or export only the layers after the lookup, or use torch.compile"
             )
+        if weights is None and not (self.training or torch.is_grad_enabled()):
+            return torch.from_numpy(self._infer(*[_array(x) for x in indices if x is not None]))
         stand_in = _StandIn.of(self.weight)
         trains_rows = torch.is_grad_enabled() and stand_in.requires_grad
         if trains_rows and self.training:

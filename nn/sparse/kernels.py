@@ -45,6 +45,13 @@ def _found(lookup: LookupState) -> tuple[Words, Words]:
     return request.sources, request.places
 
 
+def _fetch_ahead(sources: Words, places: Words, i: int, count: int, n: int) -> None:
+    """The search has asked for the rows already, but a processor drops such requests when it has too many."""
+    source = sources[places[min(i + _AHEAD, count - 1)]]
+    for line in range(0, min(n * ITEM_BYTES + 56, 512), 64):
+        prefetch(source + line)
+
+
 def rows(out: Pointer, lookup: LookupState, keys: Pointer, count: int, n: int, stride: int) -> int:
     status = open_rows(lookup, keys, count)
     if status:
@@ -52,6 +59,7 @@ def rows(out: Pointer, lookup: LookupState, keys: Pointer, count: int, n: int, s
     sources, places = _found(lookup)
     for i in range(count):
         prefetch(out + (i + _AHEAD) * stride)
+        _fetch_ahead(sources, places, i, count, n)
         source = sources[places[i]]
         if source:
             copy_row(out + i * stride, pointer(source, real), n)
@@ -122,6 +130,7 @@ def sums(
         fill(total, 0.0, n)
         start, end = _bounds(offsets, listed, length, count, bag)
         for i in range(start, end):
+            _fetch_ahead(sources, places, i, count, n)
             source = sources[places[i]]
             if source:
                 present += 1

@@ -54,6 +54,7 @@ from storage.rows.descriptors import (
 from storage.rows.slots import header_of
 
 _READS_FOR_WHOLE_BLOCK = 3  # One read of a whole block costs about as much as a few of single pages.
+_SKIPPED = 8  # So many entries of the index are compared at once.
 _THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
@@ -287,6 +288,20 @@ def _aim(keyspace: NativeKeyspace, run: IndexRun, request: Request, pending: int
             _announce_block(keyspace, block)
 
 
+def _skip_lesser(keyspace: NativeKeyspace, run: IndexRun, request: Request, pending: int) -> None:
+    """Moves each search past the entries with a lesser hash. Their number cannot be predicted, so it is counted."""
+    bits = keyspace.block_bits
+    for p in range(pending):
+        k = request.pending[p]
+        position, least = request.position[k], _hash_of(request.mixed[k]) << PLACE_BITS
+        block, within = keyspace.blocks[run.first_block + (position >> bits)], position & (1 << bits) - 1
+        pages = 1 << page_of(8 * within) | 1 << page_of(8 * (within + _SKIPPED - 1))
+        if (block.checked & pages == pages) & (within + _SKIPPED <= block.entries):
+            for j in range(_SKIPPED):
+                position += words(request.wanted[p])[j] < least
+            request.position[k] = position
+
+
 def _announce_block(keyspace: NativeKeyspace, block: IndexBlock) -> None:
     """Asks the disk for what the check of a page needs, or for all of a block that is in demand."""
     block.reads += 1
@@ -322,10 +337,11 @@ def find_stored(keyspace: NativeKeyspace, request: Request, first: int, pending:
     if request.blocks_read < 0:
         request.blocks_read = blocks_read()
     page, size = request.page if announce else 0, keyspace.cache.columns[0].nbytes + RowHeader.SIZE
-    for number in range(keyspace.run_count - 1, -1, -1):
+    for number in range(keyspace.run_count):  # A key has one live row, and the oldest run has the most.
         run = keyspace.runs[number]
         _aim(keyspace, run, request, pending, page)
         fetch_wanted(request, pending, 16, page)
+        _skip_lesser(keyspace, run, request, pending)
 
         mistaken = True
         while mistaken:  # It takes more than one pass only if another key has the hash of one of ours.
