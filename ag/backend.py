@@ -106,7 +106,7 @@ from ag.sparse.kernels import (
     remove_repeats,
     row_of,
 )
-from ag.sparse.requests import ABSENT, TABLE_STATUSES, Request, RequestHeader, keys_at
+from ag.sparse.requests import ABSENT, OTHER_USE, TABLE_STATUSES, Request, RequestHeader, keys_at
 from ag.sparse.row_gradients import RowGradient, error_for
 from ag.symbolic.numbers import is_symbolic
 from ag.tools import exports

@@ -301,7 +301,7 @@ class _Stored(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, [], unexpected, errors)
 
     @torch.compiler.disable
-    def _look_up(self, *indices: Any, weights: Any = None) -> torch.Tensor:
+    def _look_up(self, *indices: Any, weights: Any = None, count: bool = True) -> torch.Tensor:
         if torch.jit.is_tracing() or torch.compiler.is_exporting() or get_proxy_mode() is not None:
             raise RuntimeError(
                 f"a trace would keep the rows of this one input, and never read table {self.table.name!r} again. "
@@ -320,7 +320,7 @@ class _Stored(torch.nn.Module):
             values = np.asarray(_array(weights), self.weight.dtype)
             # A variable adds up the gradients of all backward passes. Its copy has that of the last one.
             operands.append(g.variable(values).clone() if trains_weights else g.constant(values))
-        found = _Lookup.apply(stand_in if trains_rows else None, rows := self._layer(*operands))
+        found = _Lookup.apply(stand_in if trains_rows else None, rows := self._layer(*operands, count=count))
         return _Weighted.apply(found, weights, rows, operands[-1]) if trains_weights else found
 
 
@@ -332,14 +332,15 @@ class StoredEmbedding(_Stored):
     """`torch.nn.Embedding` over a table: keys (...) give (..., table.dim). Keys are integers or strings.
 
     `backward` leaves the rows' gradients with `weight`, for an optimizer of `nn.optim`. In training mode unknown
-    keys get rows. After `eval()`, and in a frozen table, they read as zeros.
+    keys get rows. After `eval()`, and in a frozen table, they read as zeros, or as the row of its
+    `unknown_key`. With `count=False`, as for sampled negatives, keys get no rows and do not count as seen.
     """
 
     def __init__(self, table: storage.Table) -> None:
         super().__init__(embedding.StoredEmbedding(table))
 
-    def forward(self, input: Any) -> torch.Tensor:
-        return self._look_up(input)
+    def forward(self, input: Any, *, count: bool = True) -> torch.Tensor:
+        return self._look_up(input, count=count)
 
 
 class StoredEmbeddingBag(_Stored):
@@ -350,5 +351,7 @@ class StoredEmbeddingBag(_Stored):
     ) -> None:
         super().__init__(embedding.StoredEmbeddingBag(table, mode, include_last_offset=include_last_offset))
 
-    def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> torch.Tensor:
-        return self._look_up(input, offsets, weights=per_sample_weights)
+    def forward(
+        self, input: Any, offsets: Any = None, per_sample_weights: Any = None, *, count: bool = True
+    ) -> torch.Tensor:
+        return self._look_up(input, offsets, weights=per_sample_weights, count=count)

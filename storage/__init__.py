@@ -1,18 +1,22 @@
 """Embedding tables on disk: larger than memory, shared by threads and processes, and safe from a kill."""
 
+from storage.engine.changed_rows import Changes
 from storage.errors import CorruptStoreError, StoreError
 from storage.inputs.delimited import CsvReader, find_columns
 from storage.inputs.text import open_text
+from storage.search.subset import Subset
 from storage.store import Store
 from storage.table import Table
 from storage.vectors import ImportReport, export_vectors, import_vectors
 
 __all__ = [
+    "Changes",
     "CorruptStoreError",
     "CsvReader",
     "ImportReport",
     "Store",
     "StoreError",
+    "Subset",
     "Table",
     "export_vectors",
     "find_columns",

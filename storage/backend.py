@@ -23,8 +23,16 @@ from storage.inputs.safetensors import read_safetensors
 from storage.inputs.tensors import Computed, InMemory, Strided, Tensor, Unreadable, sizes
 from storage.inputs.zip_archive import Archive
 from storage.loading import Load, building
-from storage.rows.descriptors import DAMAGED, NEEDS_ROOM, NOT_READY, NativeStore, NativeTable, new_request
-from storage.rows.reading import close_table, copy_sources, find_rows
+from storage.rows.descriptors import (
+    DAMAGED,
+    NEEDS_ROOM,
+    NOT_READY,
+    NativeStore,
+    NativeTable,
+    SpecialKey,
+    new_request,
+)
+from storage.rows.reading import close_table, copy_sources, find_rows, is_padding
 from storage.rows.updates import begin_update, column_of, end_update, slot_bytes
 from storage.search.ties import last_ties_of
 from storage.store import Store

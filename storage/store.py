@@ -1,7 +1,6 @@
 """Store: tables and dense parameters in one folder, with one commit."""
 
 import contextlib
-import dataclasses
 import os
 import reprlib
 from collections.abc import Iterable
@@ -82,6 +81,7 @@ class Store:
         seed: int | None = None,
         padding_key: int | str | None = None,
         admit_after: int | None = None,
+        unknown_key: int | str | None = None,
     ) -> Table:
         """Opens a table, or creates it if `dim` is given. The options are stored; None means "as stored".
 
@@ -93,8 +93,10 @@ class Store:
         seed: a new row depends on this and its key alone. By default it comes from the table's name.
         padding_key: a key that never has a row and reads as zeros.
         admit_after: training creates a key's row only once it has seen the key this many times.
+        unknown_key: a key whose row layers read in place of any that is missing. The keys that await admission
+            train it, so `admit_after` is then at least 2.
 
-        `dim`, `key_type`, `dtype` and a padding key must agree with an existing table. The other options
+        `dim`, `key_type`, `dtype` and the two keys must agree with an existing table. The other options
         replace the stored ones, and apply to rows that are created from then on.
         """
         settings.check_name(name)
@@ -107,6 +109,7 @@ class Store:
             seed=seed,
             padding_key=padding_key,
             admit_after=admit_after,
+            unknown_key=unknown_key,
         )
         session = self._session
         with session.lock().exclusive:
@@ -381,13 +384,13 @@ def as_path(path: str | os.PathLike[str]) -> Path:
 
 
 def _reconcile(open_table: OpenTable, given: dict[str, Any]) -> None:
-    for option in ("dim", "dtype", "key_type", "padding_key"):
+    for option in ("dim", "dtype", "key_type", "padding_key", "unknown_key"):
         stored = getattr(open_table.settings, option)
         if stored is not None and given.get(option, stored) != stored:
             raise ValueError(
                 f"{open_table.what} has {option}={stored!r}, but {option}={given[option]!r} was asked for"
             )
-    wanted = dataclasses.replace(open_table.settings, **given)
+    wanted = settings.updated(open_table.settings, given)
     padding = wanted.padding_key
     if (
         padding != open_table.settings.padding_key

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ag.native import reads
-from storage.engine import access, usage
+from storage.engine import access, pruning, usage
+from storage.engine.changed_rows import Changes, changed_keys
 from storage.engine.open_table import OpenTable
 from storage.format import values
 from storage.format.keys import KeyList, pack, unpack
@@ -18,6 +19,8 @@ from storage.format.settings import whole_number
 from storage.rows.scan import resized
 from storage.search.nearest import nearest
 from storage.search.queries import search
+from storage.search.rows import Selection
+from storage.search.subset import Subset
 
 if TYPE_CHECKING:
     from storage.store import Store
@@ -33,6 +36,7 @@ class Table:
 
     def __init__(self, store: "Store", open_table: OpenTable) -> None:
         self._store, self._open_table = store, open_table
+        self._all_rows = Selection(open_table)
 
     @property
     def store(self) -> "Store":
@@ -61,6 +65,12 @@ class Table:
     def padding_key(self) -> int | str | None:
         """A key that never has a row, and always reads as zeros."""
         return self._open_table.settings.padding_key
+
+    @property
+    def unknown_key(self) -> int | str | None:
+        """A key whose row layers read in place of any that is missing. It is never found, drawn or pruned."""
+        reads.report(getattr, self, "unknown_key")
+        return self._open_table.settings.unknown_key
 
     @property
     def frozen(self) -> bool:
@@ -141,7 +151,10 @@ class Table:
         return usage.counts(self._open_table, flat).reshape(shape)
 
     def ages(self, keys: Any) -> np.ndarray:
-        """How many optimizer steps have updated the table since each row changed. A missing key is a KeyError."""
+        """How many optimizer steps have updated the table since each row was put, or trained by a counted lookup.
+
+        A missing key is a KeyError.
+        """
         reads.report(self._open_table.quick_version)
         flat, shape = self._open_table.shaped_keys(keys)
         return usage.ages(self._open_table, flat).reshape(shape)
@@ -164,6 +177,7 @@ class Table:
         A key's chance is proportional to `count ** power`, for a power from 0 to 10: 0 is uniform, and word2vec
         uses 0.75. The keys and counts are read now, so make a new sampler as the table grows. A `seed` is
         whatever `np.random.default_rng` takes, and that of a draw makes it independent of earlier draws.
+        `draw.probabilities(keys)` gives the chance that one draw is each key.
         """
         if not isinstance(power, numbers.Real) or not 0 <= float(power) <= 10:
             raise ValueError(f"power must be a number from 0 to 10, got {reprlib.repr(power)}")
@@ -175,23 +189,36 @@ class Table:
         *,
         min_count: int | None = None,
         max_age: int | None = None,
+        max_rows: int | None = None,
         include_imported: bool = False,
         dry_run: bool = False,
     ) -> int:
         """Removes rare or stale rows, and returns how many.
 
-        A row goes if training has seen its key fewer than `min_count` times, or if more than `max_age`
-        optimizer steps have updated the table since the row last changed. Rows that training did not make,
-        but `put`, `nn.load` or an import, stay unless `include_imported`. The sightings of keys that await
-        admission are forgotten by the same rule. With `dry_run` nothing is removed, and the store may be read-only.
+        A row goes if training has seen its key fewer than `min_count` times, or if its age is above `max_age`
+        optimizer steps. The sightings of keys that await admission are forgotten by the same rule. If more than
+        `max_rows` are left then, the rarest go too, and among equally rare ones the oldest.
+
+        Rows that training did not make, but `put`, `nn.load` or an import, stay unless `include_imported`, and count
+        towards `max_rows`. With `dry_run` nothing is removed, and the store may be read-only.
         """
-        if min_count is None and max_age is None:
-            raise ValueError("prune needs min_count, max_age or both")
+        if min_count is None and max_age is None and max_rows is None:
+            raise ValueError("prune needs min_count, max_age or max_rows")
+        if max_rows is not None:
+            max_rows = whole_number("max_rows", max_rows, 0)
         if min_count is not None:
             min_count = whole_number("min_count", min_count, 0, MAX_COUNT)
         if max_age is not None:
             max_age = whole_number("max_age", max_age, 0)
-        return usage.prune(self._open_table, min_count, max_age, include_imported, dry_run)
+        return pruning.prune(self._open_table, min_count, max_age, max_rows, include_imported, dry_run)
+
+    def changes(self, since: int | None) -> Changes:
+        """The keys that were changed or deleted after the commit `since`, as for updating an index. None gives all.
+
+        A writer commits first, if the table has changes. A reader answers for the commit that it is at.
+        """
+        reads.report(self._open_table.quick_version)
+        return changed_keys(self._open_table, None if since is None else whole_number("since", since, 0))
 
     def keys(self) -> KeyList:
         """All keys, as an int64 array or a list. Iterating over the table streams them instead."""
@@ -238,12 +265,19 @@ class Table:
         -1, or None for strings, and the score -inf, or inf for "l2". A query of zeros has no answer by cosine.
         """
         reads.report(self._open_table.quick_version)
-        return search(self._open_table, queries, k, metric, exclude)
+        return search(self._all_rows, queries, k, metric, exclude)
+
+    def subset(self, keys: Any) -> Subset:
+        """Some keys to `search` among, such as the items in stock. They need not have rows yet.
+
+        Make it once and keep it: it finds their rows at its first search, and again only after the table has changed.
+        """
+        return Subset(self, keys)
 
     def nearest(self, key_or_vector: Any, k: int = 10) -> Any:
         """The `k` rows most similar by cosine to a key's row or to a vector, as (key, similarity) pairs."""
         reads.report(self._open_table.quick_version)
-        return nearest(self._open_table, key_or_vector, k)
+        return nearest(self._all_rows, key_or_vector, k)
 
     def __len__(self) -> int:
         reads.report(len, self)

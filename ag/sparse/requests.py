@@ -18,6 +18,8 @@ TABLE_STATUSES = range(1, 7)
 ABSENT, SKIPPED = -1, -2  # In place of a slot. No search is made for a skipped key.
 # Likewise, `IN_FILE - place` says where a lookup found the row, which saves the step a second search.
 IN_FILE = -3
+# A count has this added for a use outside training. That is no sighting, but it does keep the row from ageing.
+OTHER_USE = 1 << 40
 GROUP = 64  # Kernels take so many keys at a time.
 
 

@@ -1,5 +1,6 @@
 """Exact search by dot product in a table whose file is in memory, beside faiss's flat index."""
 
+import contextlib
 import itertools
 import os
 import tempfile
@@ -28,39 +29,65 @@ def _faiss_at_its_best():
     return faiss
 
 
-def _compare(name: str, count: int, dtype: str, required: float | None, goal: float) -> Result:
+@contextlib.contextmanager
+def _both_sides(rows: int, dtype: str = "float32"):
+    """A table that is opened for serving, and a flat index of its rows."""
     faiss, rng = _faiss_at_its_best(), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         with (
             storage.Store(folder) as store,
             importing(store, "rows", DIM, key_type="int", dtype=dtype) as load,
         ):
-            load.add(np.arange(ROWS), rng.standard_normal((ROWS, DIM), np.float32))
+            load.add(np.arange(rows), rng.standard_normal((rows, DIM), np.float32))
         with storage.Store(folder, readonly=True) as store:
             table, index = store.table("rows"), faiss.IndexFlatIP(DIM)
-            index.add(table.get(np.arange(ROWS)))
-            batches = rng.standard_normal((8, count, DIM), np.float32)
-            ours, theirs = itertools.cycle(batches), itertools.cycle(batches)
+            index.add(table.get(np.arange(rows)))
             read_into_page_cache(Path(folder))
-            (keys, scores), expected = table.search(batches[0], K, metric="dot"), index.search(batches[0], K)
-            np.testing.assert_allclose(scores, expected[0], rtol=1e-5)
-            assert (keys == expected[1]).mean() > 0.999  # In float32, faiss may swap rows that all but tie.
-            return compare(
-                name,
-                lambda: table.search(next(ours), K, metric="dot"),
-                lambda: index.search(next(theirs), K),
-                peer="faiss IndexFlatIP",
-                required=required,
-                goal=goal,
-            )
+            yield table, index
+
+
+def _compare(name: str, count: int, searched, index, params=None, **targets: float) -> Result:
+    batches = list(np.random.default_rng(1).standard_normal((8, count, DIM), np.float32))
+    ours, theirs = itertools.cycle(batches), itertools.cycle(batches)
+    keys, scores = searched.search(batches[0], K, metric="dot")
+    expected = index.search(batches[0], K, params=params)
+    np.testing.assert_allclose(scores, expected[0], rtol=1e-5)
+    assert (keys == expected[1]).mean() > 0.999  # In float32, faiss may swap rows that all but tie.
+    return compare(
+        name,
+        lambda: searched.search(next(ours), K, metric="dot"),
+        lambda: index.search(next(theirs), K, params=params),
+        peer="faiss IndexFlatIP" + " with a bitmap" * (params is not None),
+        **targets,
+    )
 
 
 @workload
 def search_1() -> Iterator[Result]:
-    yield _compare("search-1", 1, "float32", required=0.8, goal=1)
-    yield _compare("search-1-int8", 1, "int8", required=0.8, goal=3)
+    with _both_sides(ROWS) as sides:
+        yield _compare("search-1", 1, *sides, required=1, goal=1.2)
+    with _both_sides(ROWS, "int8") as sides:
+        yield _compare("search-1-int8", 1, *sides, required=1, goal=3)
 
 
 @workload
 def search_256() -> Iterator[Result]:
-    yield _compare("search-256", 256, "float32", required=0.9, goal=1.5)
+    with _both_sides(ROWS) as sides:
+        yield _compare("search-256", 256, *sides, required=0.9, goal=1.5)
+
+
+@workload
+def search_small() -> Iterator[Result]:
+    with _both_sides(1000) as sides:
+        yield _compare("search-small", 1, *sides, required=0.5, goal=1)
+
+
+@workload
+def search_subset() -> Iterator[Result]:
+    """A random tenth of the rows. Each side prepares it once."""
+    faiss, is_chosen = _faiss_at_its_best(), np.random.default_rng(2).permutation(ROWS) < ROWS // 10
+    selector = faiss.IDSelectorBitmap(np.packbits(is_chosen, bitorder="little"))
+    with _both_sides(ROWS) as (table, index):
+        subset, params = table.subset(np.flatnonzero(is_chosen)), faiss.SearchParameters(sel=selector)
+        for count in (1, 16):
+            yield _compare(f"search-subset-{count}", count, subset, index, params, required=1, goal=3)

@@ -135,7 +135,7 @@ class _Stored(Module):
     def embedding_dim(self) -> int:
         return self.table.dim
 
-    def _source(self, name: str, *operands: Operand | None) -> TableRows:
+    def _source(self, name: str, count: bool, *operands: Operand | None) -> TableRows:
         training = recorder_among(name, *operands).training
         if self._pickled_version is not None:
             self._check_pickled_version()
@@ -144,7 +144,7 @@ class _Stored(Module):
             with reads.listening(None):
                 check_attached(self, self.table.store)
             self.weight._checked_layers.add(self)
-        return TableRows(name, self.weight, training)
+        return TableRows(name, self.weight, training, bool(count))
 
     def _check_pickled_version(self) -> None:
         store, table = self.table.store, self.weight
@@ -172,20 +172,24 @@ class StoredEmbedding(_Stored):
     """The rows of a table: integer or string keys (...) give (..., table.dim).
 
     A training graph creates the rows of unknown keys. Any other graph reads them as zeros, as does a table that
-    is frozen or left out of the optimizers.
+    is frozen or left out of the optimizers. If the table has an `unknown_key`, they read as its row.
+
+    With `count=False`, as for sampled negatives, rows are trained, but the keys do not count as seen: no row is
+    created, and `counts` and `ages` stay as if there had been no lookup.
     """
 
     def __init__(self, table: storage.Table) -> None:
         self.weight = TableParam(table)
 
-    def forward(self, keys: Operand) -> Node:
-        return look_up(self._source("StoredEmbedding", keys), keys)
+    def forward(self, keys: Operand, *, count: bool = True) -> Node:
+        return look_up(self._source("StoredEmbedding", count, keys), keys)
 
 
 class StoredEmbeddingBag(_Stored):
     """`EmbeddingBag` over a table: keys (n,) with offsets (bags,), or keys (bags, n), give (bags, table.dim).
 
-    Keys without a row are left out of their bag, also out of a mean.
+    Keys without a row are left out of their bag, also out of a mean, unless the table's `unknown_key` has one.
+    `count` is that of `StoredEmbedding`.
     """
 
     def __init__(
@@ -195,7 +199,12 @@ class StoredEmbeddingBag(_Stored):
         self.mode, self.include_last_offset = _checked(mode), include_last_offset
 
     def forward(
-        self, keys: Operand, offsets: Operand | None = None, per_sample_weights: Operand | None = None
+        self,
+        keys: Operand,
+        offsets: Operand | None = None,
+        per_sample_weights: Operand | None = None,
+        *,
+        count: bool = True,
     ) -> Node:
-        source = self._source("StoredEmbeddingBag", keys, offsets, per_sample_weights)
+        source = self._source("StoredEmbeddingBag", count, keys, offsets, per_sample_weights)
         return look_up_bags(source, self.mode, self.include_last_offset, keys, offsets, per_sample_weights)

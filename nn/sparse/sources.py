@@ -9,6 +9,7 @@ import numpy as np
 
 from ag.backend import (
     NO_MEMORY,
+    OTHER_USE,
     Linked,
     Lookup,
     RequestHeader,
@@ -127,18 +128,23 @@ class ParamRows(RowSource):
 
 
 class TableRows(RowSource):
-    """The rows of a stored table. In `training`, unknown keys get rows, and keys count towards their admission."""
+    """The rows of a stored table. In `training`, unknown keys get rows, and keys count towards their admission.
 
-    def __init__(self, name: str, entry: TableParam, training: bool) -> None:
+    Without `count`, the lookup leaves no trace but its gradient.
+    """
+
+    def __init__(self, name: str, entry: TableParam, training: bool, count: bool) -> None:
         open_table = self._open_table = entry._open_table
         self._router = open_table.session.router
         super().__init__(
             name, entry, entry.table.dim, state.from_python if self._router else state.from_table
         )
         native = self._native
-        creates = training and entry._gains_rows
-        native.table, native.create, native.counts_keys = open_table.descriptor.address, creates, training
-        self.signature = self.trainable, training, creates
+        creates = training and count and entry._gains_rows
+        native.table, native.create = open_table.descriptor.address, creates
+        if count:
+            native.count_mask, native.count_flag = (-1, 0) if training else (0, OTHER_USE)
+        self.signature = self.trainable, training, count, creates
         if not self._router and open_table.settings.dtype != self.dtype:
             self.keep_copies()
 
@@ -149,6 +155,10 @@ class TableRows(RowSource):
         open_table, request = self._open_table, RequestHeader.at(self._native.request).copy()
         if status == state.FETCH:
             assert self._router
+            if not (described := open_table.descriptor.native).ready:
+                access.slow_path(open_table, NOT_READY, request)
+            if described.unknown != self._native.unknown:
+                return  # The kernel makes its request again.
             values, present = self._router(
                 self.trainable, open_table.as_keys(keys_at(request)), bool(self._native.create)
             )

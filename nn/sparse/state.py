@@ -1,6 +1,9 @@
 """The kernels that every lookup shares: finding its rows, and handing over their gradient.
 
 A lookup finds each key once, however often it repeats. It reads the rows where they are, under their lock.
+
+If the table has an unknown key, that is looked up after the others. Keys without a row get its source, and at the end
+of the backward pass it gets their gradients.
 """
 
 from ag.backend import (
@@ -21,9 +24,13 @@ from ag.backend import (
     Words,
     acquire,
     add_gradient,
+    add_to,
+    address_of,
     call,
+    carry,
     complete,
     copy_bytes,
+    finish,
     free,
     malloc,
     new_gradient,
@@ -35,7 +42,15 @@ from ag.backend import (
     text_tag,
     zero_bytes,
 )
-from storage.backend import NativeTable, close_table, copy_sources, find_rows
+from storage.backend import (
+    NOT_READY,
+    NativeTable,
+    SpecialKey,
+    close_table,
+    copy_sources,
+    find_rows,
+    is_padding,
+)
 
 OUT_OF_RANGE, FETCH, BAD_OFFSETS, BAD_WEIGHTS, NEEDS_COPIER = range(MIXED_KEYS + 1, MIXED_KEYS + 6)
 
@@ -52,9 +67,12 @@ class LookupState(Struct):
     row_bytes: int
     decoding: int
     has_text: int
-    counts_keys: int
+    count_mask: int  # A key's count in the gradient is `count & count_mask | count_flag`.
+    count_flag: int
     table: Ref[NativeTable]
     create: int
+    unknown: Ref[SpecialKey]  # The table's, as it was when the request was made.
+    unknown_place: int
     row_count: int  # This and `padding` are for a Param.
     padding: int
     is_supplied: int  # Python has fetched the rows, and given the keys their sources.
@@ -91,6 +109,8 @@ def from_table(lookup: LookupState, request: Request, finding: int) -> int:
     status = find_rows(table, request, lookup.create)
     if status:
         return status
+    if address_of(table.unknown) != address_of(lookup.unknown):
+        return close_table(table) or NOT_READY
     lookup.decoding = table.decoding  # A refresh may have brought rows of another type.
     if lookup.decoding and not lookup.copier:
         return close_table(table) or NEEDS_COPIER
@@ -116,13 +136,33 @@ def keep_copies(lookup: LookupState, request: Request) -> int:
     return 0
 
 
+def _new_request(lookup: LookupState, count: int) -> DistinctKeys:
+    """It has room for the unknown key too."""
+    lookup.request = new_key_list(count + (1 if lookup.unknown and count else 0), lookup.has_text != 0)
+    return lookup.request
+
+
+def _number_keys(lookup: LookupState, count: int) -> None:
+    """Follows the setting of the request's first `count` keys."""
+    request, unknown = lookup.request, lookup.unknown
+    has_unknown = request.key_count > count
+    if has_unknown:
+        request.tags[count] = unknown.tag
+        if lookup.has_text:
+            request.spans[count].start, request.spans[count].length = unknown.text, unknown.length
+    remove_repeats(request)
+    lookup.unknown_place = request.places[count] if has_unknown else -1
+    if has_unknown:
+        request.counts[lookup.unknown_place] -= 1
+
+
 @Linked
 def open_rows(lookup: LookupState, keys: Words, count: int) -> int:
     """Gives the state its request. If it returns 0, the sources hold until `close_rows`."""
     if not lookup.is_supplied:
         free(lookup.request)
-        lookup.request = new_key_list(count, lookup.has_text != 0)
-        request = lookup.request
+        lookup.unknown = lookup.table.unknown if lookup.table else SpecialKey.at(0)
+        request = _new_request(lookup, count)
         if not request:
             return NO_MEMORY
         if not lookup.has_text:
@@ -132,12 +172,17 @@ def open_rows(lookup: LookupState, keys: Words, count: int) -> int:
                 text, length = NativeString.at(keys[i]).text, NativeString.at(keys[i]).length
                 request.spans[i].start, request.spans[i].length = text, length
                 request.tags[i] = text_tag(text, length)
-        remove_repeats(request)
+        _number_keys(lookup, count)
     request = lookup.request
     status = call(lookup.source, lookup, request, 1)
     if status == 0 and lookup.copier:
         status = call(lookup.copier, lookup, request)
         status = call(lookup.source, lookup, request, 0) or status
+    if status == 0 and lookup.unknown_place >= 0:
+        sources = request.sources
+        for i in range(request.key_count):
+            if sources[i] == 0 and not is_padding(lookup.table, request, i):
+                sources[i] = sources[lookup.unknown_place]
     return status
 
 
@@ -145,8 +190,7 @@ def open_rows(lookup: LookupState, keys: Words, count: int) -> int:
 def select_keys(lookup: LookupState, other: LookupState, positions: Integers) -> int:
     """Gives a lookup the keys at some positions of another's, with what that one found for them."""
     whole, count = other.request, len(positions)
-    lookup.request = new_key_list(count, lookup.has_text != 0)
-    request, old_places = lookup.request, whole.places
+    request, old_places = _new_request(lookup, count), whole.places
     if not request:
         return NO_MEMORY
     for i in range(count):
@@ -154,9 +198,9 @@ def select_keys(lookup: LookupState, other: LookupState, positions: Integers) ->
         request.tags[i] = whole.tags[old]
         if lookup.has_text:
             copy_bytes(request.spans[i], whole.spans[old], TextSpan.SIZE)
-    remove_repeats(request)
-    for i in range(count):
-        new, old = request.places[i], old_places[positions[i]]
+    _number_keys(lookup, count)
+    for i in range(count + (lookup.unknown_place >= 0)):
+        new, old = request.places[i], old_places[positions[i]] if i < count else other.unknown_place
         request.sources[new] = whole.sources[old]
         request.slots[new] = whole.slots[old]
     request.epoch = whole.epoch
@@ -187,6 +231,27 @@ def clear_rows(gradient: SparseGradient, first: int) -> None:
     zero_bytes(row_of(gradient, first), (gradient.key_count - first) * gradient.width * ITEM_BYTES)
 
 
+def _credit_unknown(lookup: LookupState) -> None:
+    """Moves the gradients of the keys without a row to the unknown key. They keep their counts, for admission."""
+    gradient, request, place = lookup.gradient, lookup.request, lookup.unknown_place
+    total, n, counts, carried = row_of(gradient, place), gradient.width, gradient.counts, 0
+    if counts[place] == 0:
+        zero_bytes(total, n * ITEM_BYTES)
+    for i in range(gradient.key_count):
+        if (
+            i != place
+            and request.sources[i] == request.sources[place]
+            and not is_padding(lookup.table, request, i)
+        ):
+            add_to(total, row_of(gradient, i), n)
+            zero_bytes(row_of(gradient, i), n * ITEM_BYTES)
+            counts[place] += counts[i]
+            carried = carry(carried, i, total, n)
+    finish(carried)
+    if counts[place] == 0:  # Nothing used it, so it is the last, and must take no step.
+        gradient.key_count -= 1
+
+
 @Linked
 def end_gradient(lookup: LookupState) -> None:
     gradient, tags = lookup.gradient, lookup.gradient.tags
@@ -196,8 +261,11 @@ def end_gradient(lookup: LookupState) -> None:
         tags[padding] = tags[last]
         if padding != last:
             copy_bytes(row_of(gradient, padding), row_of(gradient, last), gradient.width * ITEM_BYTES)
-    if not lookup.counts_keys:
-        zero_bytes(gradient.counts, 8 * gradient.key_count)
+    if lookup.unknown_place >= 0:
+        _credit_unknown(lookup)
+    counts, mask, flag = gradient.counts, lookup.count_mask, lookup.count_flag
+    for i in range(gradient.key_count):
+        counts[i] = counts[i] & mask | flag
     complete(gradient)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ag.native.memory import address
+from ag.native.memory import address, copy_from
 from ag.sparse.requests import ABSENT, RequestHeader
 from storage.engine.open_table import OpenTable
 from storage.engine.room import demand_of, make_room
@@ -76,6 +76,14 @@ def read(table: OpenTable, keys: HashedKeys, part: str = "rows") -> tuple[np.nda
 
 def contains(table: OpenTable, keys: HashedKeys) -> np.ndarray:
     return read_into(table, keys, _NO_COLUMN)
+
+
+def locate(table: OpenTable, keys: HashedKeys) -> tuple[np.ndarray, np.ndarray]:
+    """The address of each key's values, or 0, and its slot as in a `Request`. They hold while the table is settled."""
+    count = len(keys.tags)
+    request = new_request(keys, slots := np.empty(count, np.int64))
+    _run(table, reading.read.call, request, False, 0, 0, 0, np.empty(count, np.bool_))
+    return copy_from(RequestHeader.of(request).sources, 8 * count).view(np.int64), slots
 
 
 def delete(table: OpenTable, keys: HashedKeys) -> int:

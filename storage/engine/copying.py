@@ -52,7 +52,9 @@ def _counterpart(source: OpenTable, session: Session) -> OpenTable:
             target = session.create_table(source.name, source.settings)
             target.frozen = source.frozen
         ours, theirs = (table.settings for table in (source, target))
-        if (ours.dim, ours.dtype, ours.padding_key) != (theirs.dim, theirs.dtype, theirs.padding_key):
+        if any(
+            getattr(ours, x) != getattr(theirs, x) for x in ("dim", "dtype", "padding_key", "unknown_key")
+        ):
             raise ValueError(
                 f"{source.what} has {ours} in {source.session.path}, but {theirs} in {session.path}"
             )

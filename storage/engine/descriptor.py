@@ -9,14 +9,14 @@ import numpy as np
 from ag.native.memory import address
 from ag.native.threads.spin_rwlock import SpinRWLock
 from storage.file import forks
-from storage.format.keys import flatten, pack
+from storage.format.keys import HashedKeys, flatten, pack
 from storage.format.settings import INITIALIZERS, Settings
 from storage.rows.descriptors import (
     INTEGER_KEYS,
     SCALED,
     TEXT_KEYS,
     NativeTable,
-    PaddingKey,
+    SpecialKey,
 )
 from storage.rows.keyspace import Keyspace
 from storage.rows.updates import admit
@@ -44,6 +44,7 @@ class Descriptor:
         self.address = self.native.address
         self.native.lock, self.native.trainable = self.lock.address, 1
         self.native.fork_noticed = address(forks.NOTICED)
+        self._special_keys: dict[int | str, tuple[HashedKeys, SpecialKey]] = {}
         self.new_layout()
 
     def new_layout(self) -> None:
@@ -73,12 +74,18 @@ class Descriptor:
         native.admit_after, native.seed = settings.admit_after, settings.seed
         native.init = INITIALIZERS[settings.init]
         native.init_scale = settings.init_scale
-        native.padding = 0
-        if settings.padding_key is not None:
-            key = pack(flatten(settings.padding_key)[0])
-            self._padding = key, PaddingKey.new(tag=key.tags[0], text=address(key.data), length=len(key.data))
-            native.padding = self._padding[1].address
+        native.padding, native.unknown = map(self.special_key, (settings.padding_key, settings.unknown_key))
         native.ready = 1
+
+    def special_key(self, key: int | str | None) -> int:
+        """The address of its `SpecialKey`, or 0 for None."""
+        if key is None:
+            return 0
+        if key not in self._special_keys:
+            packed = pack(flatten(key)[0])
+            native = SpecialKey.new(tag=packed.tags[0], text=address(packed.data), length=packed.text_bytes())
+            self._special_keys.setdefault(key, (packed, native))  # Another thread may have come first.
+        return self._special_keys[key][1].address
 
     def open_for_changes(self, settings: Settings, keyspaces: Mapping[str, Keyspace]) -> None:
         admission = admit.address() if settings.admit_after > 1 and "sightings" in keyspaces else 0

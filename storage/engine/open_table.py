@@ -17,13 +17,13 @@ from storage.format.account import Blobs, Writer
 from storage.format.blobs import View
 from storage.format.keys import HashedKeys, KeyList
 from storage.format.layout import COUNT_BITS
-from storage.format.segments import BATCH_BYTES, KeyedRows, RowFormat
+from storage.format.segments import KeyedRows, RowFormat
 from storage.format.settings import Settings, whole_number
 from storage.format.types import Column, Record
 from storage.rows.budget import Budget
 from storage.rows.keylog import KeyLog
 from storage.rows.keyspace import Keyspace, Update
-from storage.rows.scan import Scan
+from storage.rows.scan import MOST_COPIED_BYTES, Scan
 
 if TYPE_CHECKING:
     from storage.engine.session import Session
@@ -365,7 +365,7 @@ class OpenTable:
                 return None
             keyspace = self.keyspaces[name]
             self.settle()
-            if keyspace.cache.used_bytes + keyspace.frozen.used_bytes > 4 * BATCH_BYTES:
+            if keyspace.cache.used_bytes + keyspace.frozen.used_bytes > MOST_COPIED_BYTES:
                 self.budget.flush([keyspace])
             columns = len(keyspace.row_format.columns) if whole else columns
             return Scan(keyspace, columns=columns, writable=not self.session.readonly, first_blob=first_blob)

@@ -1,5 +1,6 @@
 """What training has left beside a table's rows: counts, ages and optimizer state, and keys chosen by those."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from storage.engine import access
 from storage.engine.open_table import KEYSPACES, OpenTable
 from storage.format import keys as key_forms
 from storage.format.keys import HashedKeys, KeyList, pack, unpack
-from storage.format.layout import COUNT_BITS, IMPORTED, MAX_COUNT
+from storage.format.layout import COUNT_BITS, MAX_COUNT
 from storage.rows.lookups import USAGE_COLUMN
 
 SAMPLER_KEYS = 1 << 22
@@ -47,28 +48,10 @@ def optimizer_state(table: OpenTable, keys: KeyList) -> dict[str, np.ndarray]:
     return state
 
 
-def prune(
-    table: OpenTable, min_count: int | None, max_age: int | None, include_imported: bool, dry_run: bool
-) -> int:
-    def doomed(usage: np.ndarray) -> np.ndarray:
-        picked = usage & MAX_COUNT < (min_count or 0)
-        if max_age is not None:
-            picked |= usage >> (COUNT_BITS + 1) < table.updates - min(max_age, table.updates)
-        return picked if include_imported else picked & (usage & IMPORTED == 0)
-
-    if dry_run:
-        return sum(int(np.count_nonzero(doomed(batch.usage))) for batch in table.scan(columns=0)[1])
-    with table.session.lock().exclusive:
-        table.check_store_writable()
-        table.descriptor.close_for_changes()
-        table.session.writer.finish()
-        table.changed, before = True, table.count
-        try:
-            for keyspace in table.keyspaces.values():
-                keyspace.prune(doomed)
-        finally:
-            table.descriptor.native.changes += table.count != before
-        return before - table.count
+def is_unknown(table: OpenTable, tags: np.ndarray) -> np.ndarray:
+    """Which tags are that of the table's unknown key."""
+    unknown = table.settings.unknown_key
+    return np.zeros(len(tags), np.bool_) if unknown is None else tags == pack(table.as_keys(unknown)).tags
 
 
 class _Ranked(NamedTuple):
@@ -123,6 +106,9 @@ class Sampler:
     Without a `generator`, each draw has new entropy. So the copies in a data loader's workers do not draw alike.
     """
 
+    # If the keys are only a subset of the table: their shares of the whole, and the mean share of the other keys.
+    _shares: tuple[np.ndarray, float] | None = None
+
     def __init__(
         self,
         table: OpenTable,
@@ -142,20 +128,48 @@ class Sampler:
         drawn = unpack(self._keys.take(places.reshape(-1)), self._has_text, self._where)
         return np.asarray(drawn, object if self._has_text else np.int64).reshape(places.shape)
 
+    def probabilities(self, keys: Any) -> np.ndarray:
+        """The chance that one draw gives each key, as float64 of the keys' shape. It is 0 for one never drawn."""
+        flat, shape = key_forms.flatten(keys)
+        if len(flat) and isinstance(flat, list) != self._has_text:
+            raise TypeError(
+                f"{self._where} has {'str' if self._has_text else 'int'} keys, but got {flat[0]!r:.80}"
+            )
+        (known, chances, otherwise), tags = self._by_tag, pack(flat).tags
+        places = known[:-1].searchsorted(tags)
+        return np.where(known[places] == tags, chances[places], otherwise).reshape(shape)
+
+    @functools.cached_property
+    def _by_tag(self) -> tuple[np.ndarray, np.ndarray, float]:
+        """The sorted tags, their chances, and the chance of any other."""
+        order = self._keys.tags.argsort()
+        ends = np.arange(1, len(order) + 1) if self._ends is None else self._ends
+        chances, otherwise = self._shares or (np.diff(ends, prepend=0) / ends[-1], 0.0)
+        return self._keys.tags[order], chances[order], otherwise
+
 
 def sampler(table: OpenTable, power: float, seed: Any) -> Sampler:
     """A large table is first reduced by priority sampling (Duffield, Lund and Thorup, 2007), which is unbiased."""
     generator = np.random.default_rng(seed)
-    salt = generator.integers(1 << 63)
+    salt, total, eligible = generator.integers(1 << 63), 0.0, 0
 
     def priority(tags: np.ndarray, seen: np.ndarray) -> np.ndarray:
-        return seen**power / (((mix(tags ^ salt) >> np.uint64(11)) + 1.0) / 2.0**53)
+        nonlocal total, eligible
+        weights = np.where(is_unknown(table, tags), 0, seen**power)
+        total, eligible = total + weights.sum(), eligible + int(np.count_nonzero(weights))
+        return weights / (((mix(tags ^ salt) >> np.uint64(11)) + 1.0) / 2.0**53)
 
     kept = _highest((part.take(part.priorities > 0) for part in _ranked(table, priority)), SAMPLER_KEYS + 1)
     if not len(kept.counts):
-        cause = "training has seen none of its keys; pass power=0" if table.count else "it has no rows"
+        cause = (
+            "training has seen none of its keys; pass power=0" if power and table.count else "it has no rows"
+        )
         raise ValueError(f"cannot draw keys from {table.what}: {cause}")
     least = kept.priorities[SAMPLER_KEYS:].sum()  # It is 0 if no key was left out.
     kept = kept.take(slice(SAMPLER_KEYS))
-    ends = np.cumsum(np.maximum(kept.counts**power, least)) if power else None
-    return Sampler(table, kept.keys, ends, None if seed is None else generator)
+    weights = kept.counts**power
+    ends = np.cumsum(np.maximum(weights, least)) if power else None
+    draw = Sampler(table, kept.keys, ends, None if seed is None else generator)
+    if least:
+        draw._shares = weights / total, max(total - weights.sum(), 0) / total / (eligible - len(weights))
+    return draw

@@ -28,6 +28,17 @@ class Settings:
     seed: int
     padding_key: int | str | None
     admit_after: int
+    unknown_key: int | str | None = None
+
+    def __post_init__(self) -> None:
+        if self.unknown_key is None:
+            return
+        if self.unknown_key == self.padding_key:
+            raise ValueError(f"{self.unknown_key!r} cannot be both the padding key and the unknown key")
+        if self.admit_after < 2:
+            raise ValueError(
+                "with an unknown_key, admit_after must be at least 2: the keys that await admission train its row"
+            )
 
 
 def whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:
@@ -74,19 +85,20 @@ def checked(**options: Any) -> dict[str, Any]:
         if not isinstance(scale, numbers.Real) or not 0 <= float(scale) < math.inf:
             raise ValueError(f"init_scale must be a finite number that is not negative, got {scale!r}")
         given["init_scale"] = float(scale)
-    if "padding_key" in given:
-        flat, shape = flatten(given["padding_key"])
-        if shape:
-            raise TypeError(f"padding_key must be one key, got {reprlib.repr(given['padding_key'])}")
-        kind = "str" if isinstance(flat, list) else "int"
-        given["padding_key"] = str(flat[0]) if kind == "str" else int(flat[0])
-        if given.setdefault("key_type", kind) != kind:
-            raise TypeError(f"padding_key {given['padding_key']!r} does not suit {given['key_type']} keys")
+    for name in ("padding_key", "unknown_key"):
+        if name in given:
+            flat, shape = flatten(given[name])
+            if shape:
+                raise TypeError(f"{name} must be one key, got {reprlib.repr(given[name])}")
+            kind = "str" if isinstance(flat, list) else "int"
+            given[name] = str(flat[0]) if kind == "str" else int(flat[0])
+            if given.setdefault("key_type", kind) != kind:
+                raise TypeError(f"{name} {given[name]!r} does not suit {given['key_type']} keys")
     return given
 
 
 def with_defaults(name: str, given: dict[str, Any]) -> Settings:
-    defaults = {
+    defaults: dict[str, Any] = {
         "key_type": None,
         "dtype": "float32",
         "init": "uniform",
@@ -96,4 +108,10 @@ def with_defaults(name: str, given: dict[str, Any]) -> Settings:
         "padding_key": None,
         "admit_after": 1,
     }
-    return Settings(**{**defaults, **given})
+    return updated(Settings(dim=given["dim"], **defaults), given)
+
+
+def updated(stored: Settings, given: dict[str, Any]) -> Settings:
+    """An unknown key brings admission with it, unless that is given too."""
+    least = 2 if "unknown_key" in given else 1
+    return dataclasses.replace(stored, **{"admit_after": max(stored.admit_after, least), **given})

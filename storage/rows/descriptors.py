@@ -85,7 +85,9 @@ class NativeKeyspace(Struct):
     cold_prefetches: int
 
 
-class PaddingKey(Struct):
+class SpecialKey(Struct):
+    """The padding key or the unknown key. It lasts as long as the table's descriptor."""
+
     tag: int
     text: int
     length: int
@@ -111,7 +113,8 @@ class NativeTable(Struct):
     init: int
     seed: int
     init_scale: float
-    padding: Ref[PaddingKey]
+    padding: Ref[SpecialKey]
+    unknown: Ref[SpecialKey]
 
 
 class NativeStore(Struct):

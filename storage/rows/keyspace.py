@@ -31,7 +31,7 @@ from storage.format.layout import (
     SEAL,
     STRIDE,
 )
-from storage.format.segments import RowFormat
+from storage.format.segments import KeyedRows, RowFormat
 from storage.format.types import Column, Record
 from storage.rows import slots as slot_kernels
 from storage.rows.cache import Cache
@@ -259,15 +259,15 @@ class Keyspace:
         self.cache, self.frozen = cache, frozen
         self.describe(new_slots=new_slots)
 
-    def prune(self, doomed: Callable[[np.ndarray], np.ndarray]) -> None:
-        """Deletes the rows whose usage `doomed` picks. The frozen cache must be empty."""
+    def prune(self, doomed: Callable[[KeyedRows], np.ndarray]) -> None:
+        """Deletes the rows that `doomed` picks, by keys and usage. The frozen cache must be empty."""
         directory = self.loaded_directory()
-        usage = self.cache.batch().usage
-        self.discard(np.flatnonzero((usage != DELETED) & doomed(usage)))
+        cached = self.cache.batch()
+        self.discard(np.flatnonzero((cached.usage != DELETED) & doomed(cached)))
         numbers = np.flatnonzero(directory.entries[:, LIVE])
         found = segments.read(self.view, self.row_format, directory.entries[numbers], self.what, columns=0)
         for number, segment in zip(numbers.tolist(), found, strict=True):
-            if len(rows := live_rows(directory.entries[number])[picked := doomed(segment.usage)]):
+            if len(rows := live_rows(directory.entries[number])[picked := doomed(segment)]):
                 if self.log is not None:
                     self.log.add(segment.keys.take(picked))
                 with self.lock:

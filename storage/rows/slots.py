@@ -7,6 +7,7 @@ import numpy as np
 from ag.native.hashes import mix
 from ag.native.jit.builtin import Integers, Native
 from ag.native.jit.intrinsics import copy_bytes
+from ag.sparse.requests import OTHER_USE
 from storage.format.layout import (
     COUNT_BITS,
     DELETED,
@@ -50,9 +51,9 @@ def renew(keyspace: NativeKeyspace, slot: int, stamp: int) -> int:
 
 
 def counted(usage: int, count: int, now: int) -> int:
-    """A row's usage with more sightings, dated `now`."""
-    seen = min((usage & MAX_COUNT) + min(count, MAX_COUNT), MAX_COUNT)
-    return now << (COUNT_BITS + 1) | usage & IMPORTED | seen
+    """A row's usage with a request's count added, dated `now`. Uncounted lookups leave it as it is."""
+    seen = min((usage & MAX_COUNT) + (count & OTHER_USE - 1), MAX_COUNT)
+    return now << (COUNT_BITS + 1) | usage & IMPORTED | seen if count else usage
 
 
 @Native

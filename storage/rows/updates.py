@@ -64,7 +64,7 @@ def _plan_admission(table: NativeTable, request: Request) -> int:
     missing = text = 0
     for i in range(request.key_count):
         sighted[i] = SKIPPED
-        if slots[i] == ABSENT and not is_padding(table, request, i):
+        if slots[i] == ABSENT and request.counts[i] and not is_padding(table, request, i):
             sighted[i], missing = ABSENT, missing + 1
             text += request.spans[i].length if request.spans else 0
     cache = table.rows.cache

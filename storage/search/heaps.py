@@ -1,10 +1,12 @@
 """The kernels that keep the best k rows of each query. A heap has its worst entry first, and a spare one at k."""
 
+import math
+
 import numpy as np
 
 from ag.native.jit.builtin import Native
-from ag.native.jit.intrinsics import pointer
-from storage.search.job import VACANT, SearchJob
+from ag.native.jit.intrinsics import pointer, words
+from storage.search.job import L2, VACANT, SearchJob
 
 
 def heap_of(job: SearchJob, part: int, query: int) -> int:
@@ -22,7 +24,7 @@ def is_worse(job: SearchJob, a: int, b: int) -> bool:
     for j in range(min(x.length, y.length)):
         if pointer(x.key, np.uint8)[j] != pointer(y.key, np.uint8)[j]:
             return pointer(x.key, np.uint8)[j] > pointer(y.key, np.uint8)[j]
-    return x.length > y.length if job.has_text else x.key > y.key
+    return x.length > y.length if job.rows.has_text else x.key > y.key
 
 
 def _move(job: SearchJob, target: int, source: int) -> None:
@@ -44,16 +46,43 @@ def replace_worst(job: SearchJob, heap: int, size: int, entry: int) -> None:
     _move(job, heap + at, entry)
 
 
+def _merge_and_sort(job: SearchJob, query: int) -> None:
+    """Leaves the query's answer in the heap of part 0, best first."""
+    heap = heap_of(job, 0, query)
+    for part in range(1, job.parts):
+        for entry in range(heap_of(job, part, query), heap_of(job, part, query) + job.k):
+            if is_worse(job, heap, entry):
+                replace_worst(job, heap, job.k, entry)
+    for size in range(job.k - 1, 0, -1):
+        _move(job, heap + job.k, heap + size)
+        _move(job, heap + size, heap)
+        replace_worst(job, heap, size, heap + job.k)
+
+
+def _score_at(job: SearchJob, heap: int, place: int) -> float:
+    return job.scores[heap + place] if place < job.k else -math.inf
+
+
 @Native
-def merge_and_sort(job: SearchJob) -> None:
-    """Leaves each query's answer in the heap of part 0, best first."""
+def write_answers(
+    job: SearchJob, first: int, k: int, keys: int, lengths: int, scores: int, is_cut: int
+) -> bool:
+    """Fills the arrays at these addresses, from their row `first` on. Only texts need `lengths`.
+
+    `is_cut` says whether the row after an answer ties with its last. Returns whether any answer ends in a tie.
+    """
+    has_tie = False
     for query in range(job.query_count):
-        heap = heap_of(job, 0, query)
-        for part in range(1, job.parts):
-            for entry in range(heap_of(job, part, query), heap_of(job, part, query) + job.k):
-                if is_worse(job, heap, entry):
-                    replace_worst(job, heap, job.k, entry)
-        for size in range(job.k - 1, 0, -1):
-            _move(job, heap + job.k, heap + size)
-            _move(job, heap + size, heap)
-            replace_worst(job, heap, size, heap + job.k)
+        _merge_and_sort(job, query)
+        heap, at = heap_of(job, 0, query), (first + query) * k
+        for place in range(k):
+            key, score = job.keys[heap + min(place, job.k - 1)], _score_at(job, heap, place)
+            words(keys)[at + place] = key.key
+            pointer(scores, np.float64)[at + place] = -score if job.metric == L2 else score
+            if lengths:
+                words(lengths)[at + place] = key.length
+        if k:
+            last, following = _score_at(job, heap, k - 1), _score_at(job, heap, k)
+            pointer(is_cut, np.uint8)[first + query] = last == following and abs(last) < math.inf
+            has_tie |= last == following or (k > 1 and last == _score_at(job, heap, k - 2))
+    return has_tie

@@ -2,12 +2,37 @@
 
 from ag.native.structs import Ref, Struct
 from ag.native.text import TextSpan
+from storage.rows.descriptors import SpecialKey
 from storage.rows.scan import RowSpan
 
 METRICS = ("cosine", "dot", "l2")
 COSINE, DOT, L2 = range(3)
 
 VACANT = -1  # An entry of a heap whose key has this length is not in use.
+
+
+class NativeRows(Struct):
+    """The rows that are searched."""
+
+    spans: Ref[RowSpan]
+    span_count: int
+    row_count: int
+    dim: int
+    row_bytes: int
+    stored: int  # Their format: see `tiles`.
+    has_text: int
+    is_in_file: int
+    unknown: Ref[SpecialKey]  # It is left out of every answer.
+    rounding: float  # The most that it does to a bound, relative to the lengths.
+
+
+class Exclusions(Struct):
+    """Query q excludes the keys from `starts[q]` to the next start, which are sorted by their tags."""
+
+    starts: Ref[int]
+    tags: Ref[int]
+    spans: Ref[TextSpan]
+    text: int
 
 
 class HeapKey(Struct):
@@ -20,6 +45,7 @@ class Scaling(Struct):
 
     factor: float
     shift: float
+    has_answer: int  # A query of zeros has no cosine with any row.
 
 
 class SearchJob(Struct):
@@ -27,10 +53,8 @@ class SearchJob(Struct):
 
     next_span: int
     last_span: int
-    spans: Ref[RowSpan]
-    dim: int
-    stored: int  # The rows' format: see `tiles`.
-    has_text: int
+    rows: Ref[NativeRows]
+    excluded: Ref[Exclusions]
     metric: int
     k: int
     query_count: int
@@ -41,25 +65,21 @@ class SearchJob(Struct):
     rough_queries: int
     panel_width: int  # 0 for rows.
     scaling: Ref[Scaling]
-    rounding: float  # The most that it does to a bound, relative to the lengths.
 
     # The entries of all the heaps.
     scores: Ref[float]
     keys: Ref[HeapKey]
 
-    # Query q excludes the keys from `excluded_starts[q]` to the next start, which are sorted by their tags.
-    excluded_starts: Ref[int]
-    excluded_tags: Ref[int]
-    excluded_spans: Ref[TextSpan]
-    excluded_text: int
-
     scratch: int  # The address of `scratch_items` floats for each part.
     scratch_items: int
     threshold_items: int
+    starts: Ref[int]  # Each part has room for the addresses of a block's rows, and of `lead` rows after them.
     block_rows: int
+    lead: int  # Memory is asked for a row so many rows before it is used.
 
 
 # A part's scratch floats are four arrays with an item for each row of a block, then thresholds, then widened rows.
-MOST_BLOCK_ROWS = 96
-ROW_ARRAY_ITEMS = MOST_BLOCK_ROWS + 16
+MOST_BLOCK_ROWS, MOST_LEAD = 96, 64
+SPARE_ROWS = 8  # A tile may read so many rows beyond its block.
+ROW_ARRAY_ITEMS, START_ITEMS = MOST_BLOCK_ROWS + 16, MOST_BLOCK_ROWS + SPARE_ROWS + MOST_LEAD
 PRODUCTS, SQUARES, SLOPES, OFFSETS, THRESHOLDS = range(0, 5 * ROW_ARRAY_ITEMS, ROW_ARRAY_ITEMS)

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from storage.engine import access
-from storage.engine.open_table import OpenTable
 from storage.format.keys import pack
 from storage.search.queries import search
+from storage.search.rows import Selection
 
 
-def nearest(table: OpenTable, key_or_vector: Any, k: int) -> list[tuple[Any, float]]:
+def nearest(selection: Selection, key_or_vector: Any, k: int) -> list[tuple[Any, float]]:
     """A key is not its own neighbour. Rows without a direction (zero, or not finite) are left out."""
+    table = selection.table
     if (k := operator.index(k)) < 0:
         raise ValueError(f"k must not be negative, but it is {k}")
     if isinstance(key_or_vector, str | int | np.integer):
@@ -29,6 +30,6 @@ def nearest(table: OpenTable, key_or_vector: Any, k: int) -> list[tuple[Any, flo
     if not (vector.any() and np.isfinite(vector).all()):
         raise ValueError(f"{title} is {'not finite' if vector.any() else 'zero'}, so it has no direction")
     table.session.reconnect()
-    (keys,), (cosines,) = search(table, vector[None], min(k, table.count), "cosine", [key])
+    (keys,), (cosines,) = search(selection, vector[None], min(k, table.count), "cosine", [key])
     found = cosines > -np.inf
     return list(zip(keys[found].tolist(), cosines[found].tolist(), strict=True))

@@ -34,15 +34,10 @@ class LastTies:
                 return keys[:length], scores[:length]
 
 
-def without_last_place(keys: np.ndarray, scores: np.ndarray, make_search: Callable[[], Search]) -> Answers:
-    """The last place was found only to see whether it ties with the one before."""
-    kept_keys, kept_scores = keys[:, :-1].copy(), scores[:, :-1].copy()
-    ends = scores[:, -3:]
-    if (ends[:, 1:] == ends[:, :-1]).any():
-        is_cut = (scores[:, -2] == scores[:, -1]) & np.isfinite(scores[:, -1])
-        _known[id(kept_scores)] = LastTies(make_search(), scores[:, :-1], is_cut)
-        weakref.finalize(kept_scores, _known.pop, id(kept_scores))
-    return kept_keys, kept_scores
+def remember(scores: np.ndarray, is_cut: np.ndarray, search: Search) -> None:
+    """For answers of which some end in a tie."""
+    _known[id(scores)] = LastTies(search, scores.copy(), is_cut)
+    weakref.finalize(scores, _known.pop, id(scores))
 
 
 def last_ties_of(scores: object) -> LastTies | None:

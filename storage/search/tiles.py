@@ -1,12 +1,13 @@
 """The loops of a search that run on whole vector registers. They read rows in any stored type."""
 
+import functools
 from typing import Any
 
 from llvmlite import ir
 
 from ag.kernels.vectors import REGISTERS, Vectors, each_vector, vector_instruction
 from ag.native.jit.intrinsics import call_c
-from ag.native.jit.numba_internals import cgutils
+from ag.native.jit.numba_internals import CPU_FEATURES, cgutils
 from storage.format.values import SCALE_BYTES
 
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
@@ -14,7 +15,10 @@ _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 FLOATS, HALVES, BYTES = range(3)  # Rows are stored in the kernel's type, as float16, or as int8.
 # A tile of so many rows and vectors of queries leaves a few registers free.
 TILE_ROWS, WIDE = 6, REGISTERS // 8
-_AHEAD = 4096  # The processor does not read ahead across a page by itself.
+_FAR_AHEAD = 1 << 16  # Touching a page so early has its address translated by the time that it is read.
+# A prefetch can mark its line as read only once. That is a fifth faster on AMD's Zen 5, and only AMD has SSE4a.
+_ONCE, _KEEP = 0, 2
+_ROW_LOCALITY = _ONCE if "+sse4a" in CPU_FEATURES else _KEEP
 
 
 def _from_halves(v: Vectors, bits: Any) -> Any:
@@ -55,11 +59,21 @@ def _load(v: Vectors, stored: int, p: Any, mask: Any) -> Any:
     return builder.sitofp(raw, v.type) if stored == BYTES else _from_halves(v, raw)
 
 
-def _clamped(v: Vectors, first: Any, count: Any, rows: int) -> list[Any]:
-    """The numbers of some rows. Those from `count` on repeat the last, so that nothing is read past the end."""
-    builder, last = v.builder, v.builder.sub(count, _I64(1))
-    numbers = (builder.add(first, _I64(i)) for i in range(rows))
-    return [builder.select(builder.icmp_signed("<", i, last), i, last) for i in numbers]
+def _row(v: Vectors, stored: int, starts: Any, first: Any, offset: int) -> Any:
+    return _values_at(v, stored, v.builder.load(v.at(starts, first, offset)))
+
+
+def _prefetch(v: Vectors, p: Any, locality: int) -> None:
+    line = v.builder.bitcast(p, cgutils.voidptr_t)
+    call_c(v.builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(locality), _I32(1))
+
+
+def _add_terms(
+    v: Vectors, stored: int, totals: Any, query: Any, row: Any, later: Any, column: Any, mask: Any
+) -> None:
+    _prefetch(v, v.at(later, column), _ROW_LOCALITY)
+    x = _load(v, stored, v.at(row, column), mask)
+    v.add_products(totals, x, [v.load(v.at(query, column), mask), x])
 
 
 def _products(
@@ -68,28 +82,25 @@ def _products(
     products: Any,
     squares: Any,
     query: Any,
-    rows: Any,
-    stride: Any,
+    starts: Any,
+    lead: Any,
     count: Any,
     dim: Any,
 ) -> None:
-    """Each row's product with the query, and with itself. Both results need a vector of room to spare."""
+    """Each row's product with the query, and with itself. Both results need a vector of room to spare.
+
+    `starts` has the rows' addresses. It goes on beyond `count` to fill the last tile, and for `lead` more.
+    """
     builder, height = v.builder, v.lanes // 2
-    ahead = builder.add(builder.mul(stride, _I64(height)), _I64(_AHEAD))
     with cgutils.for_range_slice(builder, _I64(0), count, _I64(height)) as (first, _):
-        offsets = (builder.mul(i, stride) for i in _clamped(v, first, count, height))
-        starts = [_values_at(v, stored, builder.add(rows, offset)) for offset in offsets]
         with_query, with_itself = v.accumulators(2, height)
-
-        def add(column: Any, mask: Any) -> None:
-            part = v.load(v.at(query, column), mask)
-            for start, *totals in zip(starts, with_query, with_itself, strict=True):
-                coming = v.at(builder.bitcast(v.at(start, column), cgutils.voidptr_t), ahead)
-                call_c(builder, "llvm.prefetch.p0", ir.VoidType(), coming, _I32(0), _I32(2), _I32(1))
-                x = _load(v, stored, v.at(start, column), mask)
-                v.add_products(totals, x, [part, x])
-
-        each_vector(v, dim, add)
+        _prefetch(
+            v, v.at(builder.inttoptr(builder.load(v.at(starts, first)), cgutils.voidptr_t), _FAR_AHEAD), _KEEP
+        )
+        # Rows are read one after another. Taking turns between them would defeat the processor's reading ahead.
+        for i, totals in enumerate(zip(with_query, with_itself, strict=True)):
+            row, later = (_row(v, stored, starts, at, i) for at in (first, builder.add(first, lead)))
+            each_vector(v, dim, functools.partial(_add_terms, v, stored, list(totals), query, row, later))
         sums = v.zero
         for lane, total in enumerate(v.sums([builder.load(x) for x in (*with_query, *with_itself)])):
             sums = builder.insert_element(sums, total, _I32(lane))
@@ -123,22 +134,22 @@ def _any_type(emit: Any) -> Any:
 
 def _tile(
     v: Vectors, wide: int, panel: Any, thresholds: Any, passed: Any, slopes: Any, offsets: Any,
-    rows: Any, stride: Any, first: Any, count: Any, dim: Any,
+    starts: Any, first: Any, dim: Any,
 ) -> None:  # fmt: skip
     """Multiplies the rows from `first` on with a panel, which holds `wide` vectors of queries as its columns.
 
     Bit j of `passed[i]` is set unless `slope * product + offset` of row `first + i` is below query j's threshold.
     """
-    builder, numbers = v.builder, _clamped(v, first, count, TILE_ROWS)
+    builder = v.builder
     totals = v.accumulators(TILE_ROWS, wide)
-    starts = [_values_at(v, FLOATS, builder.add(rows, builder.mul(i, stride))) for i in numbers]
+    rows = [_row(v, FLOATS, starts, first, i) for i in range(TILE_ROWS)]
     with cgutils.for_range(builder, dim) as loop:
         line = v.at(panel, builder.mul(loop.index, _I64(wide * v.lanes)))
         queries = [v.load(v.at(line, j * v.lanes)) for j in range(wide)]
-        for row, start in zip(totals, starts, strict=True):
+        for row, start in zip(totals, rows, strict=True):
             v.add_products(row, v.splat(builder.load(v.at(start, loop.index))), queries)
-    for i, (row, number) in enumerate(zip(totals, numbers, strict=True)):
-        slope, offset = (v.splat(builder.load(v.at(each, number))) for each in (slopes, offsets))
+    for i, row in enumerate(totals):
+        slope, offset = (v.splat(builder.load(v.at(each, first, i))) for each in (slopes, offsets))
         bits = _I64(0)
         for j, total in enumerate(row):
             bound = v.multiply_add(builder.load(total), slope, offset)

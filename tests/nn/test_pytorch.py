@@ -329,9 +329,9 @@ def test_public_signatures_are_the_released_ones(layers):
     }
     shared = {"embedding_dim", "extra_repr()", "table", "weight"}
     assert {title: set(members) - shared for title, members in found.items()} == {
-        "nn.pytorch.StoredEmbedding(table)": {"forward(input)"},
+        "nn.pytorch.StoredEmbedding(table)": {"forward(input, *, count=True)"},
         "nn.pytorch.StoredEmbeddingBag(table, mode='mean', *, include_last_offset=False)": {
-            "forward(input, offsets=None, per_sample_weights=None)"
+            "forward(input, offsets=None, per_sample_weights=None, *, count=True)"
         },
     }
     assert all(shared <= set(members) for members in found.values())

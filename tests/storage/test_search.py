@@ -1,4 +1,5 @@
 import contextlib
+import pickle
 import shutil
 import threading
 import tracemalloc
@@ -9,24 +10,26 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import ag
+import nn
 from storage import CorruptStoreError, Store, StoreError
 from storage.rows.scan import Scan
-from tests.storage.helpers import in_child, make_keys, use_small_blocks
+from tests.storage.helpers import add, in_child, make_keys, use_small_blocks
 
 METRICS = ("cosine", "dot", "l2")
 
 
-@pytest.fixture
-def store(tmp_path, monkeypatch):
+@pytest.fixture(params=[0, 1 << 30], ids=["in place", "copied"])
+def store(tmp_path, monkeypatch, request):
+    monkeypatch.setattr("storage.search.rows.SMALL_BYTES", request.param)
     use_small_blocks(monkeypatch, 1 << 14)
     monkeypatch.setattr("storage.search.queries._LEAST_WORK", 1)
     with Store(tmp_path / "store") as store:
         yield store
 
 
-def assert_exact(table, queries, k, metric, exclude=None):
+def assert_exact(table, queries, k, metric, exclude=None, subset=None, among=None):
     """Against SciPy in float64, on the rows as the table gives them."""
-    keys = np.array(sorted(table), object)
+    keys = np.array(sorted(table if subset is None else set(table) & set(among)), object)
     rows, wide = table.get(keys).astype(float), np.asarray(queries, float)
     losses = {
         "cosine": lambda: cdist(wide, rows, "cosine") - 1,
@@ -36,7 +39,7 @@ def assert_exact(table, queries, k, metric, exclude=None):
     for loss, excluded in zip(losses, exclude or (), strict=False):
         loss[[key in set(excluded) for key in keys]] = np.inf
     order = np.argsort(losses, axis=1, kind="stable")[:, :k]
-    found, scores = table.search(queries, k, metric=metric, exclude=exclude)
+    found, scores = (subset or table).search(queries, k, metric=metric, exclude=exclude)
     assert found.tolist() == keys[order].tolist()
     expected = np.take_along_axis(losses, order, 1) * (1 if metric == "l2" else -1)
     np.testing.assert_allclose(scores, expected, rtol=1e-10, atol=1e-14 * (metric == "cosine"))
@@ -244,8 +247,88 @@ def test_a_close_cannot_come_between_the_steps_that_begin_a_search(store, monkey
 
     (table := store.table("t", 1)).put(1, [1.0])
     store.commit()
+    monkeypatch.setattr("storage.search.rows.SMALL_BYTES", 0)
     closer, spans = threading.Thread(target=store.close), Scan.spans
     monkeypatch.setattr(Scan, "spans", spans_after_close)
     with contextlib.suppress(StoreError):
         assert table.search([[1.0]], 1)[0].tolist() == [[1]]
     closer.join()
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("int", "float32"), ("str", "float64"), ("str", "int8"), ("int", "float16")]
+)
+def test_a_table_and_a_subset_stay_right_whatever_happens_between_searches(store, rng, kind, dtype):
+    def keys(count):
+        return np.asarray(make_keys(kind, rng.integers(3000, size=count))).tolist()
+
+    def put():
+        table.put(keys(400), rng.normal(size=(400, 19)))
+
+    def train():
+        if dtype in ("float32", "float64"):
+            add(table, list(set(keys(300))))
+
+    def roll_back():
+        store.roll_back("start")
+
+    table, among = store.table("t", 19, dtype=dtype), keys(2500)
+    subset = table.subset(among)
+    assert len(subset) == 0 and (subset.search(np.ones((1, 19)), 2)[1] == -np.inf).all()
+    put(), put(), store.commit(), store.tag("start")
+    with Store(store.path, readonly=True) as reader:
+        sides = [(table, subset), (reader.table("t"), reader.table("t").subset(among))]
+        changes = [
+            put,
+            put,
+            train,
+            lambda: table.delete(keys(500)),
+            store.commit,
+            store.commit,
+            reader.refresh,
+        ]
+        changes += [
+            lambda: store.compact(erase=False),
+            lambda: table.prune(max_rows=500, include_imported=True),
+            roll_back,
+        ]
+        for change in [*rng.permutation(changes * 3), put, store.commit, reader.refresh]:
+            change()
+            for whole, part in sides:
+                queries, metric = rng.normal(size=(rng.choice([1, 9]), 19)), rng.choice(METRICS).item()
+                assert_exact(whole, queries, 20, metric)
+                assert_exact(whole, queries, 20, metric, [keys(200) for _ in queries], part, among)
+                assert len(part) == len(set(whole) & set(among))
+    store.delete_tag("start")
+    store.compact()  # This writes a new file.
+    assert_exact(table, queries, 20, "dot", None, subset, among)
+    assert_exact(table, queries, 20, "dot", None, pickle.loads(pickle.dumps(subset)), among)
+    assert in_child(lambda: subset.search(queries, 1)[0].tolist()) == subset.search(queries, 1)[0].tolist()
+
+
+def test_a_subset_has_its_own_keys_and_ends_with_its_table(store):
+    table, keys = store.table("t", 1), np.array([3, 1, 3])
+    strings, subset = table.subset(["a"]), table.subset(keys)
+    table.put(range(5), np.arange(5)[:, None])
+    keys[:] = 4
+    assert subset.search([[1]], 3, metric="dot")[0].tolist() == [[3, 1, -1]]
+    assert table.subset([]).search([[1]], 1)[0].tolist() == [[-1]]
+    for wrong in (lambda: table.subset(["a"]), lambda: strings.search([[1]], 1)):
+        with pytest.raises(TypeError, match="has int keys"):
+            wrong()
+    store.delete_table("t")
+    with pytest.raises(StoreError, match="was deleted"):
+        subset.search([[1]], 1)
+
+
+def test_a_tie_at_the_end_of_a_subsets_answer_is_completed_within_the_subset(store):
+    (table := store.table("t", 1)).put(range(100), np.ones((100, 1)))
+    keys, scores = table.subset(range(10)).search([[1]], 2)
+    assert nn.recall_at_k([[9]], keys, 2, scores=scores) == pytest.approx(0.2)
+
+
+def test_a_subset_with_many_uncommitted_rows_writes_them_out(store, rng, monkeypatch):
+    monkeypatch.setattr("storage.search.rows.MOST_COPIED_BYTES", 1000)
+    (table := store.table("t", 8)).put(range(500), rng.normal(size=(500, 8)))
+    assert_exact(table, rng.normal(size=(1, 8)), 5, "dot", None, table.subset(range(100)), range(100))
+    assert store.stats()["tables"]["t"]["cached_rows"] == 0

@@ -114,7 +114,7 @@ def test_missing_keys(store):
         (lambda t: t.put([1], [["a", "b"]]), TypeError, "real numbers"),
         (lambda t: t.put([1], [[1e300, 0]]), ValueError, "1e.300 is too large"),
         (lambda t: t.batches(0), ValueError, "size must be at least 1"),
-        (lambda t: t.prune(), ValueError, "min_count, max_age or both"),
+        (lambda t: t.prune(), ValueError, "min_count, max_age or max_rows"),
         (lambda t: t.store.table("t", 3), ValueError, "dim=2, but dim=3"),
         (lambda t: t.store.table("t", key_type="str"), ValueError, "key_type='int'"),
         (lambda t: t.store.table("t", dtype="float64"), ValueError, "dtype='float32'"),

@@ -88,6 +88,37 @@ def test_the_most_frequent_keys_and_the_preview_of_a_prune(store, kind):
     assert table.prune(min_count=2, max_age=9, include_imported=True) == doomed
 
 
+@pytest.mark.parametrize("kind", ["int", "str"])
+@pytest.mark.parametrize("coarse_lots", [False, True])
+def test_pruning_to_a_number_of_rows_keeps_the_frequent_and_then_the_recent(
+    store, monkeypatch, kind, coarse_lots
+):
+    if coarse_lots:  # Otherwise few rows would tie until the last rank.
+        monkeypatch.setattr(
+            "storage.engine.pruning.mix", lambda tags: tags.astype(np.uint64) << np.uint64(63)
+        )
+    table, counts, ages, _ = trained(store, kind)
+    ranks = dict(
+        zip(np.asarray(make_keys(kind, range(COUNT))).tolist(), zip(counts, -ages, strict=True), strict=True)
+    )
+    assert table.prune(max_rows=0) == 0  # All were put, and so count as imported.
+    for most in (COUNT + 1, COUNT, COUNT - 1, 280, 200, 199, 57, 1, 0):
+        before, preview = len(table), table.prune(max_rows=most, include_imported=True, dry_run=True)
+        assert table.prune(max_rows=most, include_imported=True) == preview == max(before - most, 0)
+        assert sorted(ranks[key] for key in table) == sorted(ranks.values())[max(COUNT - most, 0) :]
+
+
+def test_a_number_of_rows_comes_after_the_other_rules_and_includes_imported_rows(store):
+    table = store.table("t", 1)
+    table.put([100, 101], [[0], [0]])
+    for keys, counts in (([1], [50]), ([2, 3, 4], [3, 1, 2])):
+        fetch(table, keys, create=True)
+        add(table, keys, counts=counts)
+    assert table.prune(max_age=0, max_rows=4) == 2 and sorted(table) == [2, 4, 100, 101]
+    with pytest.raises(ValueError, match="max_rows must be at least 0"):
+        table.prune(max_rows=-1)
+
+
 @pytest.mark.parametrize(("kind", "power"), [("int", 0), ("int", 0.75), ("str", 1)])
 def test_a_sampler_draws_by_count_whatever_the_order_of_the_rows(store, kind, power):
     table, counts, _, _ = trained(store, kind)
@@ -97,6 +128,10 @@ def test_a_sampler_draws_by_count_whatever_the_order_of_the_rows(store, kind, po
     found = np.array([found[key] for key in make_keys(kind, range(COUNT))])
     assert drawn.shape == (1000, 100) and found[weights > 0].sum() == drawn.size
     assert chisquare(found[weights > 0], drawn.size * weights[weights > 0] / weights.sum()).pvalue > 1e-3
+    chances = draw.probabilities(np.reshape(make_keys(kind, range(-2, COUNT)), (2, -1)))
+    np.testing.assert_allclose(chances, np.append([0, 0], weights / weights.sum()).reshape(2, -1), 1e-9)
+    with pytest.raises(TypeError, match=f"has {kind} keys"):
+        draw.probabilities(["a"] if kind == "int" else [1])
     assert (draw(9) != draw(9)).any() and (draw(9, seed=[1, 2]) == draw(9, seed=[1, 2])).all()
     for seed in (None, 3):
         first, second = map(pickle.loads, [pickle.dumps(table.sampler(power, seed))] * 2)
@@ -113,6 +148,10 @@ def test_a_sampler_that_cannot_hold_all_keys_is_unbiased(store, monkeypatch):
     drawn = np.array([table.sampler(1, seed)(1000) for seed in range(100)])
     assert max(len(set(keys)) for keys in drawn.tolist()) <= 100 and len(np.unique(drawn)) == 400
     assert [(drawn == 0).mean(), (drawn >= 300).mean()] == pytest.approx([0.4, 0.3], abs=0.02)
+    draw = table.sampler(1, 0)
+    keys = draw(1000)
+    assert draw.probabilities(keys) == pytest.approx(table.counts(keys) / 999)
+    assert draw.probabilities(range(400)).sum() == pytest.approx(1) and draw.probabilities(range(400)).all()
 
 
 def test_a_sampler_needs_keys_and_counts(store):
