@@ -46,7 +46,8 @@ def _both_sides(rows: int, dtype: str = "float32"):
             yield table, index
 
 
-def _compare(name: str, count: int, searched, index, params=None, **targets: float) -> Result:
+def _compare(name: str, count: int, searched, index, selector=None, **targets: float) -> Result:
+    params = selector and _faiss_at_its_best().SearchParameters(sel=selector)
     batches = list(np.random.default_rng(1).standard_normal((8, count, DIM), np.float32))
     ours, theirs = itertools.cycle(batches), itertools.cycle(batches)
     keys, scores = searched.search(batches[0], K, metric="dot")
@@ -57,7 +58,7 @@ def _compare(name: str, count: int, searched, index, params=None, **targets: flo
         name,
         lambda: searched.search(next(ours), K, metric="dot"),
         lambda: index.search(next(theirs), K, params=params),
-        peer="faiss IndexFlatIP" + " with a bitmap" * (params is not None),
+        peer="faiss IndexFlatIP" + (f" with an {type(selector).__name__}" if selector else ""),
         **targets,
     )
 
@@ -84,10 +85,12 @@ def search_small() -> Iterator[Result]:
 
 @workload
 def search_subset() -> Iterator[Result]:
-    """A random tenth of the rows. Each side prepares it once."""
+    """A random tenth of the rows. Each side prepares it once. faiss is faster with a list of ids than with a bitmap."""
     faiss, is_chosen = _faiss_at_its_best(), np.random.default_rng(2).permutation(ROWS) < ROWS // 10
-    selector = faiss.IDSelectorBitmap(np.packbits(is_chosen, bitorder="little"))
+    keys, bits = np.flatnonzero(is_chosen), np.packbits(is_chosen, bitorder="little")
+    bitmap, listed = faiss.IDSelectorBitmap(bits), faiss.IDSelectorArray(keys)
     with _both_sides(ROWS) as (table, index):
-        subset, params = table.subset(np.flatnonzero(is_chosen)), faiss.SearchParameters(sel=selector)
+        subset = table.subset(keys)
         for count in (1, 16):
-            yield _compare(f"search-subset-{count}", count, subset, index, params, required=1, goal=3)
+            yield _compare(f"search-subset-{count}", count, subset, index, bitmap, required=1, goal=3)
+            yield _compare(f"search-subset-{count}-listed", count, subset, index, listed, required=1, goal=3)
