@@ -1,6 +1,10 @@
-"""Predicts ratings by matrix factorisation (Koren et al., 2009), with users and items in tables on disk.
+"""Recommends items, with users and items in tables on disk.
+
+By default it predicts ratings by matrix factorisation (Koren et al., 2009). With --two-tower it learns instead which
+items a user will rate highly, from in-batch and sampled negatives (Yang et al., 2020), and so ranks better.
 
     python examples/recommend.py
+    python examples/recommend.py --two-tower
     python examples/recommend.py ratings.csv --store ratings.db --user 196
 
 The CSV file has the columns `user`, `item` and `rating`; with --no-header they are the first three, as in
@@ -12,7 +16,9 @@ The same command resumes a run that was stopped.
 """
 
 import argparse
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import chain, filterfalse, islice
 
 import numpy as np
 
@@ -20,9 +26,14 @@ import ag
 import nn
 import storage
 from common import cli, files
+from common.profiles import Profiles
 from common.ratings import Ratings, made_up_ratings, read_ratings
 
 MOST_USERS = 10_000  # To rank for, since each is compared with every item.
+HISTORY, NEGATIVES = (
+    16,
+    128,
+)  # An example has so many of its user's other ratings, and a batch so many sampled items.
 
 
 class Factorisation(nn.Module):
@@ -47,12 +58,50 @@ class Factorisation(nn.Module):
             scores.append(self(*map(g.constant, batch))[0].value)
         return self.mean + self.deviation * np.concatenate(scores, dtype=np.float64)
 
+    def queries(self, users: np.ndarray) -> np.ndarray:
+        queries = self.users.table.get(users, default=0)
+        queries[:, 0] = 1  # This takes in each item's bias. The user's own changes no order.
+        return queries
 
-def table_for(store: storage.Store, name: str, ids: np.ndarray, dim: int) -> storage.Table:
+
+class TwoTowers(nn.Module):
+    """A user's vector comes from their id, the items that they rated, and their habits. An item's is its row."""
+
+    def __init__(self, store: storage.Store, ratings: Ratings, dim: int) -> None:
+        unknown = "" if ratings.users.dtype == object else -(2**63)
+        self.users = nn.StoredEmbedding(table_for(store, "tower users", ratings.users, dim, unknown))
+        self.history = nn.StoredEmbeddingBag(table_for(store, "tower history", ratings.items, dim), "sum")
+        self.habits = nn.StoredEmbedding(store.table("tower habits", dim))
+        self.items = nn.StoredEmbedding(table_for(store, "tower items", ratings.items, dim))
+        self.profiles = Profiles(ratings)
+
+    def forward(
+        self,
+        users: ag.Node,
+        counts: ag.Node,
+        means: ag.Node,
+        rated: ag.Node,
+        offsets: ag.Node,
+        weights: ag.Node,
+    ) -> ag.Node:
+        activity = ag.bucketize(counts, [0, 3, 10, 30, 100, 300])
+        kindness = ag.bucketize(means.nan_to_num(), [-0.5, 0, 0.5])  # A new user has no mean.
+        habits = self.habits(ag.cross_keys(activity, kindness))
+        return self.users(users) + self.history(rated, offsets, weights) + habits
+
+    def queries(self, users: np.ndarray) -> np.ndarray:
+        vectors = ag.compile(self, training=False, grad=False)
+        batches = nn.Batches(*self.profiles.of(users), batch_size=1024, shuffle=False)
+        return np.concatenate([vectors(*batch) for batch in batches])
+
+
+def table_for(
+    store: storage.Store, name: str, ids: np.ndarray, dim: int, unknown_key: int | str | None = None
+) -> storage.Table:
     key_type = "str" if ids.dtype == object else "int"
     if name in store and store.table(name).key_type != key_type:
         raise ValueError(f"the {name} in {store.path} have ids of another kind; choose another --store")
-    return store.table(name, dim, key_type=key_type)
+    return store.table(name, dim, key_type=key_type, unknown_key=unknown_key)
 
 
 def train(store: storage.Store, ratings: Ratings, options: argparse.Namespace) -> Factorisation:
@@ -69,6 +118,47 @@ def train(store: storage.Store, ratings: Ratings, options: argparse.Namespace) -
     trainer = nn.Trainer(model, loss, optimizer, store=store, **cli.training(options, *ratings))
     cli.report(trainer.fit(batches, options.epochs), "ratings")
     return model
+
+
+def train_towers(store: storage.Store, ratings: Ratings, options: argparse.Namespace) -> TwoTowers:
+    model, liked = TwoTowers(store, ratings, 1 + options.factors), is_liked(ratings, ratings)
+    if not len(model.items.table):  # Every item gets a row, so that it can be drawn and found.
+        catalogue = np.unique(ratings.items)
+        model.items.table.put(catalogue, np.zeros((len(catalogue), model.items.table.dim)))
+    draw, items = model.items.table.sampler(seed=options.seed), ratings.items[liked]
+    _, numbers, times = np.unique(items, return_inverse=True, return_counts=True)
+    examples = nn.Batches(
+        items, times[numbers] / len(items), *model.profiles.around(liked, HISTORY, options.seed),
+        batch_size=min(256, max(8, len(items) // 32)), seed=options.seed,
+    )  # fmt: skip
+
+    def batches(epoch: int) -> Iterator[tuple[np.ndarray, ...]]:
+        for number, batch in enumerate(examples(epoch)):
+            negatives = draw(NEGATIVES, seed=[options.seed, epoch, number])
+            yield negatives, draw.probabilities(negatives), *batch
+
+    def loss(
+        drawn: ag.Node, chances: ag.Node, keys: ag.Node, shares: ag.Node, *user: ag.Node
+    ) -> dict[str, ag.Node]:
+        queries, items, negatives = model(*user), model.items(keys), model.items(drawn, count=False)
+        in_batch = nn.in_batch_softmax_loss(queries, items, keys, shares)
+        sampled = nn.sampled_softmax_loss(queries, items, negatives, keys, drawn, chances)
+        size = (queries * queries + items * items).sum(1).mean()
+        return {
+            "loss": (in_batch + sampled) / 2 + options.penalty * size,
+            "in_batch": in_batch,
+            "sampled": sampled,
+        }
+
+    settings = cli.training(options, *ratings)
+    settings["run"] += "-two-tower"
+    trainer = nn.Trainer(model, loss, nn.optim.RowwiseAdagrad(model, lr=options.lr), store=store, **settings)
+    cli.report(trainer.fit(batches, options.epochs), "liked items")
+    return model
+
+
+def is_liked(ratings: Ratings, known: Ratings) -> np.ndarray:
+    return ratings.values >= np.quantile(known.values, 0.75)
 
 
 def item_means(known: Ratings, items: np.ndarray) -> np.ndarray:
@@ -88,31 +178,40 @@ def items_by_user(ratings: Ratings) -> dict[int | str, list[int | str]]:
     return found
 
 
-def measure_rankings(model: Factorisation, known: Ratings, test: Ratings) -> None:
-    rated = items_by_user(known)
-    liked = items_by_user(test.subset(test.values >= np.quantile(known.values, 0.75)))
+def measure_rankings(model: Factorisation | TwoTowers, known: Ratings, test: Ratings) -> None:
+    rated, liked = items_by_user(known), items_by_user(test.subset(is_liked(test, known)))
     if not (users := list(liked)[:MOST_USERS]):
         return
-    queries = model.users.table.get(users, default=0)
-    queries[:, 0] = 1  # This takes in each item's bias. The user's own changes no order.
     exclude, relevant = [rated[user] for user in users], [liked[user] for user in users]
+    queries = model.queries(np.array(users, object if known.users.dtype == object else np.int64))
     ranked, scores = model.items.table.search(queries, 10, metric="dot", exclude=exclude)
     print(
         f"test recall@10: {nn.recall_at_k(relevant, ranked, 10, scores=scores):.4f} for {len(users):,} users"
     )
     print(f"test nDCG@10: {nn.ndcg_at_k(relevant, ranked, 10, scores=scores):.4f}")
+    likes = Counter(chain.from_iterable(items_by_user(known.subset(is_liked(known, known))).values()))
+    popular = [item for item, _ in likes.most_common()]
+    unseen = [list(islice(filterfalse(set(items).__contains__, popular), 10)) for items in exclude]
+    print(f"recall@10 of the most liked items: {nn.recall_at_k(relevant, unseen, 10):.4f}")
     chance = np.mean([10 / max(len(model.items.table) - len(set(items)), 10) for items in exclude])
     print(f"recall@10 by chance: {chance:.4f}")
 
 
-def recommend(model: Factorisation, ratings: Ratings, user: str) -> None:
+def recommend(model: Factorisation | TwoTowers, ratings: Ratings, user: str) -> None:
     theirs = ratings.users.astype(str) == user
-    unseen = np.setdiff1d(ratings.items, ratings.items[theirs])
+    unseen, key = np.setdiff1d(ratings.items, ratings.items[theirs]), ratings.users[theirs][:1]
     print(f"best of the {len(unseen):,} items that user {user} has not rated:")
-    if len(unseen):
-        scores = model.predict(ratings.users[theirs][:1].repeat(len(unseen)), unseen)
-        for place in np.argsort(-scores)[:10]:
-            print(f"{scores[place]:.2f}\t{unseen[place]}")
+    if not len(unseen):
+        return
+    if isinstance(model, Factorisation):
+        scores = model.predict(key.repeat(len(unseen)), unseen)
+        best = np.argsort(-scores)[:10]
+        items, scores = unseen[best], scores[best]
+    else:
+        (items,), (scores,) = model.items.table.subset(unseen).search(model.queries(key), 10, metric="dot")
+    for score, item in zip(scores, items.astype(unseen.dtype), strict=True):
+        if np.isfinite(score):
+            print(f"{score:.2f}\t{item}")
 
 
 def parse_options() -> argparse.Namespace:
@@ -124,6 +223,7 @@ def parse_options() -> argparse.Namespace:
         add(f"--{column}-column", metavar="COLUMN", help=f"a name, or a number from 1 (default: {column})")
     add("--skip-unrated", action="store_true", help="leave out rows whose rating is empty, NA or the like")
     cli.add_csv_options(parser)
+    add("--two-tower", action="store_true", help="train for ranking, and predict no ratings")
     add("--factors", type=cli.count, default=31, help="(default: 31)")
     add("--penalty", type=cli.positive, default=0.05, help="on the size of rows; more for few ratings (0.05)")
     add("--epochs", type=cli.count, default=10, help="(default: 10)")
@@ -154,9 +254,13 @@ def main() -> None:
         return np.sqrt(np.mean((predictions.clip(known.values.min(), known.values.max()) - test.values) ** 2))
 
     with cli.writable_store(options.store) as store:
-        model = train(store, known, options)
-        print(f"test RMSE: {error(model.predict(test.users, test.items)):.4f}")
-        print(f"item-mean baseline: {error(item_means(known, test.items)):.4f}")
+        model: Factorisation | TwoTowers
+        if options.two_tower:
+            model = train_towers(store, known, options)
+        else:
+            model = train(store, known, options)
+            print(f"test RMSE: {error(model.predict(test.users, test.items)):.4f}")
+            print(f"item-mean baseline: {error(item_means(known, test.items)):.4f}")
         measure_rankings(model, known, test)
         if options.user:
             recommend(model, ratings, options.user)

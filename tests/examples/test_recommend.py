@@ -1,7 +1,10 @@
+import numpy as np
 import pytest
 
+import nn
 import storage
-from common.ratings import as_ids
+from common.profiles import Profiles
+from common.ratings import Ratings, as_ids
 
 
 @pytest.fixture
@@ -13,6 +16,9 @@ def test_the_default_ratings_beat_the_baseline(recommend, figure):
     printed = recommend("--threads", 2)
     assert figure(printed, "test RMSE") < 0.8 * figure(printed, "item-mean baseline")
     assert figure(printed, "test recall@10") > 1.5 * figure(printed, "recall@10 by chance")
+    towers = recommend("--two-tower", "--epochs", 2)
+    assert figure(towers, "test recall@10") > 3 * figure(printed, "test recall@10")
+    assert figure(towers, "test recall@10") > figure(towers, "recall@10 of the most liked items")
 
 
 @pytest.mark.parametrize(("user_of", "key_type"), [(lambda n: 2**64 - 1 - n, "int"), ("{:03}".format, "str")])
@@ -27,6 +33,12 @@ def test_raw_ids_on_any_scale(recommend, figure, tmp_path, rng, user_of, key_typ
     films = [int(line.split()[-1]) for line in printed.splitlines() if "\tfilm" in line]
     assert len(films) == 10
     assert all(film % 2 and (1, film) not in pairs for film in films)
+    first, again = (
+        recommend("r.csv", "--store", "db", "--user", user_of(1), "--two-tower") for _ in range(2)
+    )
+    films = [int(line.split()[-1]) for line in first.splitlines() if "\tfilm" in line]
+    assert len(films) == 10 and all(film % 2 and (1, film) not in pairs for film in films)
+    assert figure(first, "test recall@10") == figure(again, "test recall@10") > 0.45
     with storage.Store(tmp_path / "db", readonly=True) as store:
         assert (store.table("users").key_type, len(store.table("users"))) == (key_type, 60)
     with pytest.raises(SystemExit, match="no rating is by the user 'nobody'"):
@@ -51,3 +63,27 @@ def test_faults_are_named(recommend, tmp_path):
         (tmp_path / "r.csv").write_text("user,item,rating\n" + rows)
         with pytest.raises(SystemExit, match=message):
             recommend("r.csv")
+
+
+def test_a_users_history_leaves_out_the_item_to_predict():
+    profiles = Profiles(Ratings(np.array([7, 5, 7, 7]), np.array([10, 11, 12, 13]), np.array([1.0, 3, 1, 3])))
+
+    def batch(columns):
+        _, counts, means, items, offsets, weights = nn.Batches(*columns, batch_size=9, shuffle=False)(0)[0]
+        return counts.tolist(), means, [set(bag) for bag in np.split(items, offsets[1:])], weights
+
+    assert batch(profiles.around(np.array([True, True, True, False]), 50, 0))[2] == [
+        {12, 13},
+        set(),
+        {10, 13},
+    ]
+    counts, means, bags, weights = batch(profiles.of(np.array([9, 7, 5])))
+    assert counts == [0, 3, 1] and bags == [set(), {10, 12, 13}, {11}]
+    np.testing.assert_allclose([*means, *weights], [np.nan, -1 / 3, 1, -1 / 3, -1 / 3, 1 / 3, 1], 1e-6)
+
+
+def test_two_towers_take_few_ratings_and_a_user_who_is_only_in_the_test(recommend, tmp_path):
+    lines = [f"{k},{k % 3},{k % 2}" for k in range(20)]
+    (tmp_path / "r.csv").write_text("\n".join(["user,item,rating", *lines]))
+    held_out = np.random.default_rng(0).permutation(20).argmin()
+    assert recommend("r.csv", "--two-tower", "--user", held_out).count("\t") == 2
