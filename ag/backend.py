@@ -2,9 +2,11 @@
 
 from ag.compiler.arguments import Static, static_arguments
 from ag.compiler.function import Function
+from ag.compiler.ir import IR, Argument, Computed, Value
+from ag.compiler.portable import Portable, trace_plainly, trace_portably
 from ag.core import nested
 from ag.core.broadcast import broadcast_shapes
-from ag.core.definition import FLOAT, INDEX, KEYS, Definition
+from ag.core.definition import FLOAT, INDEX, KEYS, OPERATORS, Definition
 from ag.core.dependencies import REPLAYED
 from ag.core.host_calls import effect, record_host_call
 from ag.core.operands import as_nodes, coerce, recorder_among
@@ -14,7 +16,7 @@ from ag.core.seeds import stream_key
 from ag.core.stacking import Stacked
 from ag.guards.kernels import KernelGuard
 from ag.guards.observer import unwatched
-from ag.kernels.int8 import pack_weight, unpack_weight
+from ag.kernels.int8 import pack_weight, unpack_codes, unpack_weight
 from ag.kernels.linalg import add_to, fill
 from ag.kernels.rows import add_row, copy_row, start_or_add_row
 from ag.kernels.summation import SHORT, carry, dot, finish, is_due
@@ -57,12 +59,12 @@ from ag.native.threads.mutex import Mutex
 from ag.native.threads.signals import deferred
 from ag.native.threads.spin_rwlock import lock, unlock
 from ag.native.threads.work_sharing import PART, cut, help_or_pause, share
-from ag.ops import losses
+from ag.ops import indexing, losses
 from ag.ops.attention import additive_mask, attend
 from ag.ops.checks import Check
 from ag.ops.constructors import Device, placed
 from ag.ops.convolution import check_padding, margins
-from ag.ops.crf import crf_log_likelihood, viterbi
+from ag.ops.crf import PADDING, crf_log_likelihood, viterbi
 from ag.ops.cross_entropy import fused_cross_entropy, label_checker
 from ag.ops.ctc import ctc
 from ag.ops.nll_loss import fused_nll_loss
@@ -71,7 +73,7 @@ from ag.ops.pooling import OutputSizes
 from ag.ops.quantized import Int8Matrix
 from ag.ops.random import check_probability
 from ag.ops.recurrent import GATES, recurrence
-from ag.ops.resampling import Factors, Mode
+from ag.ops.resampling import Factors, Mode, cubic_filter
 from ag.ops.windows import Sizes, per_axis
 from ag.runtime import cell
 from ag.runtime.arrays import as_array
@@ -88,9 +90,10 @@ from ag.runtime.host import HostCall, Pending
 from ag.runtime.lookup import Lookup, state_instruction
 from ag.runtime.plan import Result
 from ag.runtime.series import Routine
-from ag.runtime.spec import FLOAT32, INT64, Spec, float_type, spec
+from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, Spec, float_type, spec
 from ag.runtime.strings import NativeString
 from ag.runtime.trainable import Trainable
+from ag.runtime.view import strides_of
 from ag.sparse import row_gradients
 from ag.sparse.kernels import (
     MIXED_KEYS,
@@ -108,6 +111,8 @@ from ag.sparse.kernels import (
 )
 from ag.sparse.requests import ABSENT, OTHER_USE, TABLE_STATUSES, Request, RequestHeader, keys_at
 from ag.sparse.row_gradients import RowGradient, error_for
-from ag.symbolic.numbers import is_symbolic
+from ag.symbolic.numbers import is_symbolic, surely_equal
+from ag.symbolic.portable import PortableScope
+from ag.symbolic.scope import source_of
 from ag.tools import exports
 from ag.tools.hints import explain_in_class, module_getattr

@@ -78,11 +78,16 @@ def _scales(rows: np.ndarray) -> np.ndarray:
     return largest
 
 
-def unpack_weight(packed: np.ndarray, n: int, k: int) -> np.ndarray:
+def unpack_codes(packed: np.ndarray, n: int, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The codes (n, k), and the scale of each of their rows."""
     lines = packed.view(np.int32)
     codes = np.ascontiguousarray(lines[:, :-2].transpose(0, 2, 1)).view(np.int8)
-    rows = codes[..., :k] * lines[:, -1, :, None].view(np.float32)
-    return rows.reshape(len(lines) * INT8_BLOCK, k)[:n]
+    return codes[..., :k].reshape(len(lines) * INT8_BLOCK, k)[:n], lines[:, -1].view(np.float32).ravel()[:n]
+
+
+def unpack_weight(packed: np.ndarray, n: int, k: int) -> np.ndarray:
+    codes, scales = unpack_codes(packed, n, k)
+    return codes * scales[:, None]
 
 
 def _round_row(v: Vectors, target: Any, row: Any, k: Any, words: Any) -> None:

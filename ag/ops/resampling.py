@@ -21,7 +21,7 @@ _AXES = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # The other 
 _SHORT = 2048  # Up to these sizes, weights are kept for the next call.
 
 
-def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
+def cubic_filter(distance: np.ndarray, a: float) -> np.ndarray:
     """The cubic convolution kernel (Keys, 1981), whose slope at 1 is `a`."""
     near, far = ((a + 2) * distance - (a + 3)) * distance**2 + 1, a * (distance - 1) * (distance - 2) ** 2
     return np.where(distance < 1, near, np.where(distance < 2, far, 0))
@@ -49,7 +49,9 @@ def _weights(n: int, m: int, step: float, mode: str, align_corners: bool, antial
         reach = math.ceil((1 + cubic) * stretch)
         sources = np.floor(centres).astype(INT64) + np.arange(1 - reach, reach + 1)
         distances = np.abs(sources - centres) / stretch
-        weights = _cubic(distances, -0.5 if antialias else -0.75) if cubic else np.maximum(1 - distances, 0)
+        weights = (
+            cubic_filter(distances, -0.5 if antialias else -0.75) if cubic else np.maximum(1 - distances, 0)
+        )
         if antialias:  # The filter is cut off at the border, where otherwise the last element repeats.
             weights *= (sources >= 0) & (sources < n)
             weights /= weights.sum(1, keepdims=True)

@@ -69,7 +69,7 @@ class Scope:
             self._guard_floats(name, a, b, value) if has_floats else self._guard(name, a - b)
             return value
         if type(value) is float and name in _ON_FLOATS:
-            return self._variable(f"{_source(a)} {_ON_FLOATS[name]} {_source(b)}", value, a, b)
+            return self._variable(f"{source_of(a)} {_ON_FLOATS[name]} {source_of(b)}", value, a, b)
         if type(value) is int and (result := self._on_integers(name, a, b)) is not None:
             return result
         return getattr(operator, name)(plain(a), plain(b))
@@ -110,7 +110,7 @@ class Scope:
                 ) // (b // common)
         if surely_at_least(0, a) or a < 0:
             return -((b - 1 - a) // b)
-        return self._variable(f"{_source(a)} // {_source(b)}", example(a) // example(b), a, b)
+        return self._variable(f"{source_of(a)} // {source_of(b)}", example(a) // example(b), a, b)
 
     def _variable(self, source: str, value: Any, *operands: Any) -> Any:
         if source not in self._derived:
@@ -168,7 +168,7 @@ class Scope:
             # Sizes 0 and 1 are special to most code, and the range lets later comparisons do without a guard.
             self._narrow(core, (excluded + 1, math.inf))
         else:
-            self._conditions[f"{_source(core)} != {excluded}"] = None
+            self._conditions[f"{source_of(core)} != {excluded}"] = None
 
     def _narrow(self, core: Size, bound: Range) -> None:
         known = self._range_of_core(core)
@@ -179,16 +179,16 @@ class Scope:
                     self._variable_ranges[variable] = _common(known, bound)
 
     def _guard_floats(self, name: str, a: Any, b: Any, outcome: bool) -> None:
-        self._conditions[f"({_source(a)} {_COMPARISONS[name]} {_source(b)}) is {outcome}"] = None
+        self._conditions[f"({source_of(a)} {_COMPARISONS[name]} {source_of(b)}) is {outcome}"] = None
 
     # Replaying
 
     def guards(self) -> Callable[..., Variables | None]:
         """A function of the symbols. It gives the values of all variables, or None if a guard fails."""
-        conditions = [f"{low} <= {_source(core)} <= {high}" for core, (low, high) in self._ranges.items()]
+        conditions = [f"{low} <= {source_of(core)} <= {high}" for core, (low, high) in self._ranges.items()]
         lines = [
             "try:",
-            *(f" {_source(variable)} = {text}" for text, variable in self._derived.items()),
+            *(f" {source_of(variable)} = {text}" for text, variable in self._derived.items()),
             f" if {' and '.join([*conditions, *self._conditions, 'True'])}: return {_names(len(self.values))}",
             "except ArithmeticError: pass",
         ]
@@ -203,7 +203,7 @@ class Scope:
                 items = "".join(f"{source(each)}, " for each in x)
                 return f"({items})" if type(x) is tuple else f"[{items}]"
             if is_symbolic(x) or type(x) is int:
-                return _source(x)
+                return source_of(x)
             names[name := f"c{len(names)}"] = x
             return name
 
@@ -236,7 +236,7 @@ def _terms(x: Any) -> Polynomial:
     return x.terms if is_symbolic(x) else polynomials.constant(int(x))
 
 
-def _source(x: Any) -> str:
+def source_of(x: Any) -> str:
     return polynomials.source(x.terms) if is_symbolic(x) else f"({x!r})"
 
 

@@ -112,11 +112,11 @@ class MultiheadAttention(Module):
     def _check(self, query: Node, key: Node, value: Node, axis: int) -> tuple[int, ...]:
         """Returns the batch axis, as a shape."""
         given, widths = (query, key, value), (self.embed_dim, self.kdim, self.vdim)
-        batches = {x.shape[:axis] + x.shape[axis + 1 : -1] for x in given}
+        batches = [x.shape[:axis] + x.shape[axis + 1 : -1] for x in given]
         if (
             query.ndim not in (2, 3)
             or any(x.ndim != query.ndim or x.shape[-1] != n for x, n in zip(given, widths, strict=True))
-            or len(batches) > 1
+            or not batches[0] == batches[1] == batches[2]
             or key.shape[axis] != value.shape[axis]
         ):
             form = "([batch,] {}, {})" if self.batch_first else "({}, [batch,] {})"
@@ -125,7 +125,7 @@ class MultiheadAttention(Module):
                 f"MultiheadAttention: with batch_first={self.batch_first}, query, key and value must have shapes "
                 f"{expected}; got {query.shape}, {key.shape}, {value.shape}"
             )
-        return batches.pop()
+        return batches[0]
 
     def _mask(
         self, like: Node, padding: Operand | None, pairs: Operand | None, batch: tuple[int, ...],
@@ -133,23 +133,25 @@ class MultiheadAttention(Module):
     ) -> Node | None:  # fmt: skip
         """Both masks as one, which broadcasts to ([batch,] heads, L, S)."""
 
-        def convert(name: str, mask: Operand, shapes: dict[tuple[int, ...], tuple[int, ...]]) -> Node:
+        def convert(name: str, mask: Operand, *forms: tuple[tuple[int, ...], tuple[int, ...]]) -> Node:
+            """Each form is a shape that the mask may have, and the shape that it then gets."""
             node = additive_mask(name, mask, like, true_hides=True)
-            if node.shape not in shapes:
-                expected = " or ".join(map(str, shapes))
+            fitting = [new for old, new in forms if len(old) == node.ndim and old == node.shape]
+            if not fitting:
+                expected = " or ".join(str(old) for old, _ in forms)
                 raise ValueError(
                     f"MultiheadAttention: {name} must have shape {expected}, got {node.shape} "
                     f"(the layer has batch_first={self.batch_first})"
                 )
-            return node if shapes[node.shape] == node.shape else ag.reshape(node, shapes[node.shape])
+            return node if len(fitting[0]) == node.ndim else ag.reshape(node, fitting[0])
 
         masks = []
         if padding is not None:
-            masks.append(convert("key_padding_mask", padding, {(*batch, sizes[1]): (*batch, 1, 1, sizes[1])}))
+            masks.append(convert("key_padding_mask", padding, ((*batch, sizes[1]), (*batch, 1, 1, sizes[1]))))
         if pairs is not None:
             stacked = (self.num_heads * (batch[0] if batch else 1), *sizes)
             masks.append(
-                convert("attn_mask", pairs, {sizes: sizes, stacked: (*batch, self.num_heads, *sizes)})
+                convert("attn_mask", pairs, (sizes, sizes), (stacked, (*batch, self.num_heads, *sizes)))
             )
         return sum(masks[1:], masks[0]) if masks else None
 

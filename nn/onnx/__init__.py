@@ -1,4 +1,4 @@
-"""Models in ONNX, the format that frameworks exchange: `load` makes a module of a file."""
+"""Models in ONNX, the format that frameworks exchange: `load` makes a module of a file, and `export` a file."""
 
 try:
     import onnx  # noqa: F401
@@ -6,6 +6,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("nn.onnx needs the package onnx: pip install 'threadgrad[onnx]'") from error
 
 from ag.backend import exports
+from nn.onnx.exporter.exporting import export as export
 from nn.onnx.loader.loading import load as load
 from nn.onnx.loader.model import Model as Model
 

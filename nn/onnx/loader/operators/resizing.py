@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from ag import Node
+from ag.backend import cubic_filter
 from nn.onnx.loader.registry import Known, operator
 
 Coordinates = Literal[
@@ -31,11 +32,6 @@ def _centres(n: int, m: int, scale: float, coordinates: str) -> np.ndarray:
         return targets * (n - 1) / (m - 1)
     shift = (n - m / scale) / 2 if coordinates == "half_pixel_symmetric" else 0
     return (targets + 0.5) / scale - 0.5 + shift
-
-
-def cubic_filter(distance: np.ndarray, a: float) -> np.ndarray:
-    near, far = np.polyval([a + 2, -a - 3, 0, 1], distance), a * np.polyval([1, -5, 8, -4], distance)
-    return np.select([distance < 1, distance < 2], [near, far])
 
 
 def _blend(
