@@ -1,7 +1,7 @@
 """Which commit a store is at, and what its recent commits changed.
 
-Each commit leaves an entry about the step from the one before. An entry lists no trained rows, since their usage says
-when they changed. Entries are kept in pages, so that a commit rewrites only the last page.
+Each commit leaves an entry about the step from the one before. An entry lists no row whose usage says that it has
+changed since. Entries are kept in pages, so that a commit rewrites only the last page.
 """
 
 import contextlib

@@ -78,7 +78,7 @@ HASH_BITS, PLACE_BITS = 30, 33
 PLACE_MASK = (1 << PLACE_BITS) - 1
 EMPTY = (1 << 63) - 1
 
-# A row's usage is the table's update count when it last changed, one bit for "imported", and its count.
+# A row's usage is the table's update count at its last put or counted use, one bit for "imported", and its count.
 COUNT_BITS = 23
 MAX_COUNT = (1 << COUNT_BITS) - 1
 IMPORTED = 1 << COUNT_BITS

@@ -1,4 +1,4 @@
-"""The keys of a table that changed since the last commit without an optimizer step: put, created or deleted."""
+"""The keys of a table that changed since the last commit without a new date: put, created, deleted or uncounted."""
 
 import dataclasses
 

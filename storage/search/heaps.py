@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from ag.native.jit.builtin import Native
-from ag.native.jit.intrinsics import pointer, words
+from ag.native.jit.builtin import DoubleMatrix, Flags, IntegerMatrix, Native
+from ag.native.jit.intrinsics import data_of, pointer, words
 from storage.search.job import L2, VACANT, SearchJob
 
 
@@ -65,24 +65,24 @@ def _score_at(job: SearchJob, heap: int, place: int) -> float:
 
 @Native
 def write_answers(
-    job: SearchJob, first: int, k: int, keys: int, lengths: int, scores: int, is_cut: int
+    job: SearchJob, first: int, keys: IntegerMatrix, scores: DoubleMatrix, is_cut: Flags, lengths: int
 ) -> bool:
-    """Fills the arrays at these addresses, from their row `first` on. Only texts need `lengths`.
+    """Fills the arrays from their row `first` on. `lengths` is the address of one more for texts, or 0.
 
     `is_cut` says whether the row after an answer ties with its last. Returns whether any answer ends in a tie.
     """
-    has_tie = False
+    k, has_tie = keys.shape[1], False
     for query in range(job.query_count):
         _merge_and_sort(job, query)
         heap, at = heap_of(job, 0, query), (first + query) * k
         for place in range(k):
             key, score = job.keys[heap + min(place, job.k - 1)], _score_at(job, heap, place)
-            words(keys)[at + place] = key.key
-            pointer(scores, np.float64)[at + place] = -score if job.metric == L2 else score
+            data_of(keys)[at + place] = key.key
+            data_of(scores)[at + place] = -score if job.metric == L2 else score
             if lengths:
                 words(lengths)[at + place] = key.length
         if k:
             last, following = _score_at(job, heap, k - 1), _score_at(job, heap, k)
-            pointer(is_cut, np.uint8)[first + query] = last == following and abs(last) < math.inf
+            is_cut[first + query] = last == following and abs(last) < math.inf
             has_tie |= last == following or (k > 1 and last == _score_at(job, heap, k - 2))
     return has_tie

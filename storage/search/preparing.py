@@ -3,8 +3,8 @@
 import math
 
 from ag.kernels.vectors import LANES
-from ag.native.jit.builtin import Integers, Native, holding_the_gil
-from ag.native.jit.intrinsics import address_of, data_of, plus, pointer, words, zero_bytes
+from ag.native.jit.builtin import DoubleMatrix, Integers, Native, holding_the_gil
+from ag.native.jit.intrinsics import Pointer, address_of, data_of, plus, pointer, words, zero_bytes
 from ag.native.jit.specialize import ITEM_BYTES, float64_literals, real
 from ag.native.memory import ALIGNMENT
 from storage.search.job import (
@@ -57,14 +57,15 @@ def _lay_out(job: SearchJob, at: int, rows: NativeRows, count: int, k: int, part
 
 @holding_the_gil
 def words_needed(rows: NativeRows, count: int, k: int, parts: int) -> int:
+    """They are enough for fewer queries too."""
     return _lay_out(SearchJob.on_stack(), _after(ALIGNMENT, SearchJob.SIZE), rows, count, k, parts) // 8 + 1
 
 
 @float64_literals
-def _take_query(job: SearchJob, number: int, given: int) -> None:
+def _take_query(job: SearchJob, number: int, query: Pointer) -> None:
     """Sets the query for exact scores and the one for bounds, and how a score compares with those."""
     dim, width, scaling = job.rows.dim, job.panel_width, job.scaling[number]
-    query, exact = pointer(given, job.exact_queries), job.exact_queries + number * dim
+    exact = job.exact_queries + number * dim
     largest = squares = 0.0
     for j in range(dim):
         largest = max(largest, abs(query[j]))
@@ -92,16 +93,16 @@ def _take_query(job: SearchJob, number: int, given: int) -> None:
 
 @Native
 def begin(
-    room: Integers, rows: NativeRows, queries: int, count: int, k: int, metric: int, parts: int, excluded: int
+    room: Integers, rows: NativeRows, queries: DoubleMatrix, k: int, metric: int, parts: int, excluded: int
 ) -> int:
-    """Gives the address of the job. `queries` is that of `count` rows of float64, and `excluded` may be 0."""
-    at = _after(address_of(data_of(room)), 0)
+    """Gives the address of the job. `excluded` is that of the `Exclusions`, or 0."""
+    at, count = _after(address_of(data_of(room)), 0), len(queries)
     job = SearchJob.at(at)
     _lay_out(job, _after(at, SearchJob.SIZE), rows, count, k, parts)
     job.metric, job.excluded = metric, Exclusions.at(excluded)
     zero_bytes(job.rough_queries, address_of(job.scaling) - job.rough_queries)
     for number in range(count):
-        _take_query(job, number, queries + 8 * number * rows.dim)
+        _take_query(job, number, data_of(queries) + number * rows.dim)
     for entry in range(parts * count * (job.k + 1)):
         job.scores[entry], job.keys[entry].key, job.keys[entry].length = -math.inf, VACANT, VACANT
     lowest = _BELOW_ANY_COSINE if metric == COSINE else -math.inf

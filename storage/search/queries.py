@@ -39,10 +39,10 @@ def search(
     queries, k = _checked(table, queries), k if type(k) is int and k >= 0 else whole_number("k", k, 0)
     kind = job.METRICS.index(one_of("metric", metric, job.METRICS))
     excluded = None if exclude is None else _exclusions(table, exclude, len(queries))
-    version = table.quick_version()
-    keys, scores, is_cut = _best(selection, queries, k, kind, excluded)
+    rows, view = selection.rows()
+    keys, scores, is_cut = _best(table, rows, view, queries, k, kind, excluded)
     if is_cut is not None:
-        ties.remember(scores, is_cut, _repeater(selection, version, queries, kind, excluded))
+        ties.remember(scores, is_cut, _repeater(selection, rows.version, queries, kind, excluded))
     return keys, scores
 
 
@@ -55,10 +55,9 @@ def _repeater(
 
     def search_again(number: int, k: int) -> ties.Answers:
         if (open_table := table()) is not None:
-            own = slice(number, number + 1)
-            answers = _best(Selection(open_table, keys), queries[own], k, kind, excluded and excluded[own])
-            if open_table.quick_version() == version:
-                return answers[:2]
+            own, (rows, view) = slice(number, number + 1), Selection(open_table, keys).rows()
+            if rows.version == version:
+                return _best(open_table, rows, view, queries[own], k, kind, excluded and excluded[own])[:2]
         raise ValueError(
             "its answer ends inside a tie, and the rest of that cannot be found any more. "
             "Measure the answers before the table changes or is closed"
@@ -68,56 +67,43 @@ def _repeater(
 
 
 def _best(
-    selection: Selection, queries: np.ndarray, k: int, kind: int, excluded: list[KeyList] | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    table: OpenTable, rows: Rows, view: View | None,
+    queries: np.ndarray, k: int, kind: int, excluded: list[KeyList] | None,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:  # fmt: skip
     """The keys and the scores; and if any answer ends in a tie, which of them are cut off within it."""
-    (rows, view), table, (count, dim) = selection.rows(), selection.table, queries.shape
-    words_needed, begin, _ = _kernels(rows.dtype)
+    count, dim = queries.shape
+    words_needed, begin, kernel = _kernels(rows.dtype)
     parts, size = 1 + rows.count * dim * max(count, _MEMORY_BOUND) // _LEAST_WORK, 1
     if parts > 1 and (parts := min(parts, pool.get_num_threads(), len(rows.spans))) > 1:
         pool.enable()
     if count > 1:
         fitting = _HEAP_ENTRIES // ((min(k, rows.count) + 1) * parts)
-        size = max(1, min(fitting, max(_GROUP_VALUES // dim & -64, 64), 1024))
+        size = max(1, min(fitting, max(_GROUP_VALUES // dim & -64, 64), 1024, count))
+    step = (_MOST_WORK // (rows.longest_span * dim * max(size, _MEMORY_BOUND)) or 1) * parts
     keys, scores, is_cut = np.empty((count, k), np.int64), np.empty((count, k)), np.empty(count, np.bool_)
     lengths, has_tie = np.empty_like(keys) if rows.has_text else None, False
-    outputs = address(keys), 0 if lengths is None else address(lengths), address(scores), address(is_cut)
+    room = np.empty(words_needed(rows.address, size, k, parts), np.int64)
     for first in range(0, count, size):  # Each group of queries shares one pass over the rows.
-        group = np.array(queries[first : first + size], np.float64, order="C")
+        group = queries[first : first + size].astype(np.float64, "C")
         left_out = (
             _Excluded(excluded[first : first + size], rows.has_text) if excluded and rows.count else None
         )
-        room = np.empty(words_needed(rows.address, len(group), k, parts), np.int64)
-        at = begin(
-            room,
-            rows.address,
-            address(group),
-            len(group),
-            k,
-            kind,
-            parts,
-            left_out.address if left_out else 0,
+        at = begin(room, rows.address, group, k, kind, parts, left_out.address if left_out else 0)
+        for span in range(0, len(rows.spans), step):
+            is_damaged = kernels.run_parts.call(kernel, at, span, step)
+            if view is not None:
+                table.session.check_open()
+                if is_damaged:
+                    raise view.damaged(f"a key of {table.what} lies outside its blob")
+        has_tie |= heaps.write_answers.call(
+            at, first, keys, scores, is_cut, 0 if lengths is None else address(lengths)
         )
-        _run(table, rows, view, at, len(group), parts)
-        has_tie |= heaps.write_answers.call(at, first, k, *outputs)
     if lengths is not None:
         keys = _texts(table, keys, lengths)
     if view is not None:
         table.session.check_open()
         view.check()
     return keys, scores, is_cut if has_tie else None
-
-
-def _run(table: OpenTable, rows: Rows, view: View | None, at: int, count: int, parts: int) -> None:
-    """Takes the job at an address through all the rows."""
-    work = rows.longest_span * rows.settings.dim * max(count, _MEMORY_BOUND)
-    kernel, step = _kernels(rows.dtype)[2], (_MOST_WORK // work or 1) * parts
-    for first in range(0, len(rows.spans), step):
-        damaged = kernels.run_parts.call(kernel, at, first, step)
-        if view is not None:
-            table.session.check_open()
-            if damaged:
-                raise view.damaged(f"a key of {table.what} lies outside its blob")
 
 
 def _texts(table: OpenTable, addresses: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -42,6 +42,7 @@ class Rows:
         self.count, self.spans, self._kept, self._numbers = count, spans, kept, numbers
         self.dtype, self.has_text = read_type(settings.dtype), settings.key_type == "str"
         self.longest_span = int(spans[:, RowSpan.word_of("row_count")].max(initial=1))
+        self.version = table.current_token()
         self.is_in_file, self._changes = len(numbers) > 0, table.descriptor.native.changes
         if self.is_in_file:
             keyspace = table.keyspaces["rows"]

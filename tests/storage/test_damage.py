@@ -6,6 +6,7 @@ THREADGRAD_FLIPS=2000 is the long form.
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -92,13 +93,21 @@ def reads_of(path, steps):
         assert list(keys[0]) == list(make_keys(kind, LIVE[::-1]))
         assert (scores[0] == (rows_for(LIVE[::-1]) + steps).sum(axis=1)).all()
 
+    @mock.patch("storage.search.rows.SMALL_BYTES", 0)
+    def search_in_place(table, kind):
+        search(table, kind)
+
+    def search_subset(table, kind):
+        search_in_place(table.subset(make_keys(kind, NUMBERS)), kind)
+
     def opened(read):
         with Store(path, readonly=True) as store:
             assert store._session.records.read("r").meta == {"step": 3}
             for kind in KINDS:
                 read(store.table(kind), kind)
 
-    return [is_reported(lambda read=read: opened(read)) for read in (get, state, scan, search)]
+    reads = get, state, scan, search, search_in_place, search_subset
+    return [is_reported(lambda read=read: opened(read)) for read in reads]
 
 
 def train(path):

@@ -17,6 +17,7 @@ from ag.native.threads import gil
 # Annotations for arrays, each with its type and its number of axes. None stands for the kernel's floats.
 Matrix = Annotated[Any, None, 2]
 Doubles = Annotated[Any, "float64", 1]
+DoubleMatrix = Annotated[Any, "float64", 2]
 Integers = Annotated[Any, "int64", 1]
 IntegerMatrix = Annotated[Any, "int64", 2]
 Flags = Annotated[Any, "bool", 1]
