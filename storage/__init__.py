@@ -2,7 +2,9 @@
 
 from storage.engine.changed_rows import Changes
 from storage.errors import CorruptStoreError, StoreError
+from storage.inputs.columns import CsvColumns, find_column, parse_id
 from storage.inputs.delimited import CsvReader, find_columns
+from storage.inputs.labelled import read_labelled
 from storage.inputs.text import open_text
 from storage.search.subset import Subset
 from storage.store import Store
@@ -12,6 +14,7 @@ from storage.vectors import ImportReport, export_vectors, import_vectors
 __all__ = [
     "Changes",
     "CorruptStoreError",
+    "CsvColumns",
     "CsvReader",
     "ImportReport",
     "Store",
@@ -19,7 +22,10 @@ __all__ = [
     "Subset",
     "Table",
     "export_vectors",
+    "find_column",
     "find_columns",
     "import_vectors",
     "open_text",
+    "parse_id",
+    "read_labelled",
 ]

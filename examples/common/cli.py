@@ -44,7 +44,9 @@ def _message(error: Exception) -> str:
         return f"{error.filename}: {error.strerror}"
     message = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
     # The library's messages name its keywords. Here those are options.
-    return re.sub(rf"`({'|'.join(_FILE_OPTIONS)})`", lambda name: "--" + name[1].replace("_", "-"), message)
+    message = message.replace("give `header`", "give --header or --no-header")
+    keywords = "|".join([*_FILE_OPTIONS, r"\w+_column", r"label_\w+"])
+    return re.sub(f"`({keywords})`", lambda name: "--" + name[1].replace("_", "-"), message)
 
 
 def make_parser(doc: str) -> argparse.ArgumentParser:

@@ -123,7 +123,7 @@ class ClickLog:
     ) -> None:
         titles = [title.lower() for title in self._titles]
         try:
-            self._label = files.place_of(self._titles, *label)
+            self._label = storage.find_column(self._titles, *label)
         except ValueError as error:
             raise ValueError(f"{error}; see --label-column and --no-header") from None
         self._ids = self._find(ids or ())
@@ -175,7 +175,7 @@ class ClickLog:
             except ValueError as error:
                 row = first_row + pc.index(cells, cell).as_py()
                 raise ValueError(f"row {row:,}, column {self._titles[place]!r}: {error}") from None
-            return np.array(values, object if parse is files.whole_id else np.float32)[
+            return np.array(values, object if parse is storage.parse_id else np.float32)[
                 encoded.indices.to_numpy()
             ]
 
@@ -188,7 +188,7 @@ class ClickLog:
         for k, (place, cells) in enumerate(zip(self._ids, ids, strict=True)):
             data = cells.buffers()[2].to_pybytes()  # Most columns have nothing that could be a number's mark.
             if not data.isascii() or any(mark in data for mark in b".+, "):
-                ids[k] = pa.array(parsed(place, files.whole_id, cells), pa.string())
+                ids[k] = pa.array(parsed(place, storage.parse_id, cells), pa.string())
                 if mark := files.thousands_mark(ids[k].unique().to_pylist(), self._options.get("decimal")):
                     ids[k] = pc.replace_substring(ids[k], mark, "")
         return Clicks(pa.table(ids, names=self.id_names), counts, labels)

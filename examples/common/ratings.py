@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import storage
 from common import files
 from common.text import open_text
 
@@ -49,7 +50,7 @@ def read_ratings(
         return files.name(user), files.name(item), value
 
     with open_text(path, encoding) as file:
-        columns = files.Columns(file, [user, item, rating], _NAMES, **options)
+        columns = storage.CsvColumns(file, [user, item, rating], _NAMES, **options)
         if not (rows := list(filter(None, columns.read(parse)))):
             raise ValueError("no row has a rating; see --rating-column")
         users, items, values = zip(*rows, strict=True)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+import storage
 from common import files
 from common.text import open_text
 
@@ -15,7 +16,7 @@ _TITLES = (["head", "subject"], ["relation", "predicate"], ["tail", "object"])
 def read_triples(path: str, encoding: str | None = None, **options: Any) -> list[Triple]:
     """Without repeats. Unless a header names the columns, they are the first three. `options` are `CsvReader`'s."""
     with open_text(path, encoding) as file:
-        columns = files.Columns(file, [None] * 3, _TITLES, in_order=True, **options)
+        columns = storage.CsvColumns(file, [None] * 3, _TITLES, in_order=True, **options)
         triples = list(columns.read(lambda *cells: tuple(map(files.name, cells))))
         if not columns.reader.has_header and options.get("header") is None:
             _, relations, tails = zip(*triples, strict=True)

@@ -1,52 +1,67 @@
-"""Texts as bags of hashed n-grams. The hashes are the keys of stored tables, so they must never change."""
+"""Texts as bags of hashed n-grams."""
 
 import operator
-import re
-import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from ag.backend import Integers, Native, address, pointer
+from ag.backend import Integers, Native, address, data_of
+from nn.text import hashing
+from nn.text.characters import LATEST, fold
+from nn.text.hashing import Features, NativeFeatures, first_noise, hash_text
 
-# Punctuation, symbols, emoji, and the scripts that are written without spaces: one token a character.
-_ALONE = re.compile(r"([!-/:-@\[-`{-\xbf\u2010-\u2bff\u2e80-\u9fff\U0001f000-\U0003ffff])")
-_SPACE = ord(" ")
-_WORD, _PAIR, _RUN = np.arange(1, 4, dtype=np.uint64) << np.uint64(56)  # Each kind hashes apart.
+_NO_ROOM = -2
 
 
-def as_texts(texts: Any) -> list[str]:
-    if isinstance(texts, str | bytes):
+def each_text(texts: Any) -> Iterator[Any]:
+    if isinstance(texts, (str, bytes)):
         raise TypeError("expected a list of texts, got one text; put it in a list")
     if getattr(texts, "ndim", 1) != 1:  # Iterating over a data frame would give the names of its columns.
         raise TypeError(f"expected one column of texts, got the shape {texts.shape}")
-    texts = list(texts)
-    for number, text in enumerate(texts):
+    return iter(texts)
+
+
+def as_texts(texts: Any, first: int = 0) -> list[str]:
+    """An error numbers the texts from `first`."""
+    texts = list(each_text(texts))
+    for number, text in enumerate(texts, first):
         if not isinstance(text, str):
             raise TypeError(f"text {number} (from 0) is {text!r:.80}, not a str")
     return texts
 
 
-def _spaced(text: str) -> str:
-    """Its tokens, each between spaces."""
-    folded = unicodedata.normalize("NFKC", text).casefold().replace("’", "'")
-    return " ".join(["", *" ".join(_ALONE.split(folded)).split(), ""])
-
-
 class NGrams:
-    """Texts as bags of keys: a 64-bit hash for each word, pair of words, and run of four characters within a word.
+    """Texts as bags of keys: a 64-bit hash for each word, pair of words, and run of characters within a word.
 
     A table makes a row for each key that it meets, so there is no vocabulary to build and no bucket count to choose.
-    Case, width and Unicode composition are ignored. A punctuation mark, emoji or Chinese character is a word.
-    It holds the texts and hashes a batch when asked, since the keys would take several times the memory.
+    Case, width, Unicode composition and invisible characters are ignored. A punctuation mark, emoji or Chinese
+    character is a word. It holds the texts and hashes a batch when asked, since the keys would take several times
+    the memory.
+
+    Args:
+        version: A version's keys are the same in every release, so name it for a table that you keep.
+        word_ngrams: The most words in an n-gram.
+        char_ngrams: The shortest and the longest run, up to 8, or (0, 0) for none. By default they suit the script.
+        max_repeats: How often a text may have the same key. By default there is no limit.
     """
 
-    def __init__(self, texts: Iterable[str]) -> None:
-        spaced = list(map(_spaced, as_texts(texts)))
-        self._characters = np.frombuffer("".join(spaced).encode("utf-32-le", "surrogatepass"), np.uint32)
-        self._lengths = np.array([len(text) for text in spaced], np.int64)
+    _features = Features(version=1)  # Pickles of earlier releases have none.
+
+    def __init__(
+        self,
+        texts: Iterable[str],
+        *,
+        version: int = LATEST,
+        word_ngrams: int = 2,
+        char_ngrams: tuple[int, int] | None = None,
+        max_repeats: int | None = None,
+    ) -> None:
+        self._features = Features.checked(version, word_ngrams, char_ngrams, max_repeats)
+        folded = [fold(text, version) for text in as_texts(texts)]
+        self._characters = np.frombuffer("".join(folded).encode("utf-32-le", "surrogatepass"), np.uint32)
+        self._lengths = np.fromiter(map(len, folded), np.int64, len(folded))
         self._starts = np.cumsum(self._lengths) - self._lengths
 
     def __len__(self) -> int:
@@ -62,49 +77,33 @@ class NGrams:
         """
         if not 0 <= keep <= 1:
             raise ValueError(f"keep must be a probability from 0 to 1, got {keep}")
-        starts, lengths = (np.ravel(x[which]) for x in (self._starts, self._lengths))  # type: ignore[index]
-        # A token of n characters and its space give n + 1 keys. The last pair takes the room of the first space.
-        keys, offsets = np.empty(lengths.sum(), np.int64), np.empty(len(lengths), np.int64)
-        noise, threshold = operator.index(seed) % 2**63, int(keep * 2**32)
-        count = _hash_texts.call(address(self._characters), starts, lengths, threshold, noise, keys, offsets)
+        starts, lengths = self._starts[which].ravel(), self._lengths[which].ravel()  # type: ignore[index]
+        features, text = hashing.native(self._features).address, address(self._characters)
+        offsets, dropout = np.empty(len(lengths), np.int64), (int(keep * 2**32), operator.index(seed) % 2**63)
+        # Most texts have about one key for each character, though they may have many more.
+        count, room = _NO_ROOM, 2 * int(lengths.sum()) + 4096
+        while count == _NO_ROOM:
+            keys, room = np.empty(room, np.int64), 3 * room
+            count = _hash_texts.call(features, text, starts, lengths, *dropout, keys, offsets)
+        hashing.check_memory(count)
         return keys[:count], offsets
-
-
-def _mix(state: np.uint64, value: Any) -> np.uint64:
-    state = (state ^ np.uint64(value)) * np.uint64(0x9E3779B97F4A7C15)
-    return state ^ (state >> np.uint64(29))
 
 
 @Native
 def _hash_texts(
-    first: int,
-    starts: Integers,
-    lengths: Integers,
-    threshold: int,
-    seed: int,
-    keys: Integers,
-    offsets: Integers,
-) -> int:
+    features: NativeFeatures, first: int, starts: Integers, lengths: Integers,
+    threshold: int, seed: int, keys: Integers, offsets: Integers,
+) -> int:  # fmt: skip
     """`first` is the address of the characters. A key is kept if 32 random bits are below `threshold`."""
-    characters, count, noise = pointer(first, np.uint32), 0, _mix(_WORD, seed)
+    count, noise = 0, first_noise(seed)
     for text in range(len(starts)):
-        offsets[text] = end = count
-        previous = word = _WORD
-        run, length = np.uint64(_SPACE), 1
-        for at in range(starts[text] + 1, starts[text] + lengths[text]):
-            # The last four characters, at 16 bits each. They may start or end with a space, not cross one.
-            character = np.uint64(characters[at])
-            run, length = run << np.uint64(16) | character & np.uint64(0xFFFF), length + 1
-            keys[end] = _mix(_RUN, run)
-            end += length >= 4
-            if character == _SPACE:
-                keys[end], keys[end + 1] = word, _mix(_mix(_PAIR, previous), word)
-                end += 2
-                previous, word, length = word, _WORD, 1
-            else:
-                word = _mix(word, character)
-        keys[end] = _mix(_mix(_PAIR, previous), _WORD)  # The last word, paired with the end.
-        for at in range(count, end + 1):
+        if count + (lengths[text] + 1) * features.most_keys > len(keys):
+            return _NO_ROOM
+        offsets[text] = count
+        added = hash_text(features, first + 4 * starts[text], lengths[text], data_of(keys) + count)
+        if added < 0:
+            return added
+        for at in range(count, count + added):
             noise = noise * np.uint64(6364136223846793005) + np.uint64(1)
             keys[count] = keys[at]
             count += int(noise >> np.uint64(32) < np.uint64(threshold))

@@ -137,3 +137,33 @@ def test_a_guess_is_right_if_it_is_any_of_several_labels(classify, figure, tmp_p
     printed = classify("--train", "train.txt", "--test", "test.txt")
     assert "16 texts with 3 labels, and 3 to test" in printed
     assert figure(printed, "test accuracy") == 0.6667
+
+
+def test_several_labels_in_a_cell_weights_and_the_best_few(classify, tmp_path):
+    rows = "red and blue,r|b,1\nred,r,1\nblue,b,1\nnone,,1\ngreen,g,9\ngreen,r,0\n" * 8
+    (tmp_path / "train.csv").write_text("text,tags,count\n" + rows)
+    columns = (
+        "--label-column tags --label-separator | --weight-column count --char-ngrams 2 3 --word-ngrams 1"
+    )
+    classify("--train", "train.csv", "--store", "db", *columns.split())
+
+    def labels(*arguments):
+        return classify("--store", "db", *arguments).splitlines()[-1].split("\t")[::2]
+
+    assert sorted(labels("--predict", "red and blue", "--threshold", 0.5)) == ["b", "r"]
+    assert (
+        labels("--predict", "green", "--threshold", 0.5)
+        == labels("--predict", "green", "--top", 2)[:1]
+        == ["g"]
+    )
+    with pytest.raises(SystemExit, match="line 2: .*'red and blue'"):
+        classify("--train", "train.csv", "--label-column", "tags", "--text-column", 3, "--weight-column", 1)
+
+
+def test_a_large_file_has_fewer_of_its_texts_held_out(monkeypatch):
+    import classify
+
+    monkeypatch.setattr(classify, "MOST_HELD_OUT", 50)
+    rows, test = [(str(n), "ab"[n % 2]) for n in range(3000)], []
+    train = list(classify.hold_out(rows, test))
+    assert 25 <= len(test) <= 50 and sorted(train + test) == sorted(rows)

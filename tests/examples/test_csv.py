@@ -11,12 +11,16 @@ from hypothesis import strategies as st
 
 import storage
 from common import text
-from common.labelled import read_labelled
 from common.ratings import read_ratings
 from common.triples import read_triples
 
 CLEAN = 'text,label\n"Où, ça?",café\n"two\nlines, ""quoted""",b\n'
 EXPECTED = [["Où, ça?", 'two\nlines, "quoted"'], ["café", "b"]]
+
+
+def read_labelled(path, *columns, **options):
+    rows = storage.read_labelled(path, *columns, max_unpacked=text.MAX_UNPACKED_BYTES, **options)
+    return tuple(map(list, zip(*rows, strict=True)))
 
 
 def with_delimiter(delimiter):
@@ -108,14 +112,14 @@ FAULTS = {
     "more than one column is named 'text'": "text,text,label\n",
     "line 5 .*expected 2 cells .*found 3; put quotes": CLEAN + "one, two,a\n",
     "line 5 .*expected 2 cells .*found 1": CLEAN + "one\n",
-    "line 5: a label or an id is empty": CLEAN + "one,\n",
+    "line 5: a label is empty": CLEAN + "one,\n",
     "line 5 .*a quotation mark is unmatched": CLEAN + '"one,a\ntwo,b\n',
     "a spreadsheet": zipped("[Content_Types].xml"),
     "holds 'train.csv', 'test.csv'": zipped("train.csv", "test.csv"),
     "damaged or cut short": gzip.compress(CLEAN.encode())[:-4],
     "is JSON": '{"text": "a", "label": "b"}\n',
     "a Parquet": b"PAR1\x15\x04",
-    "give --header or --no-header": "ham\tsee you\n",
+    "give `header`": "ham\tsee you\n",
     "binary data": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
 }
 
@@ -176,14 +180,14 @@ def test_texts_without_the_usual_header(saved, content, columns, header):
 
 
 def test_numbered_columns_need_to_be_told_of_a_header(read):
-    with pytest.raises(ValueError, match="give --header or --no-header"):
+    with pytest.raises(ValueError, match="give `header`"):
         read("a,one\nb,two\n", "2", "1")
     assert read("label,text\nb,two\n", "2", "1") == [["two"], ["b"]]
 
 
 def test_labels_that_differ_in_case_need_an_option(read):
     content = "text,label\na,spam\nb,SPAM\n"
-    with pytest.raises(ValueError, match="'SPAM' and 'spam' may be one; give --label-case"):
+    with pytest.raises(ValueError, match="'SPAM' and 'spam' may be one; give `label_case`"):
         read(content)
     assert [read(content, label_case=case)[1] for case in ("keep", "fold")] == [
         ["spam", "SPAM"],

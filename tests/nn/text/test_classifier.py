@@ -2,7 +2,6 @@ import copy
 import gc
 import pickle
 import shutil
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -101,13 +100,13 @@ def test_a_saved_model_trains_further_in_its_store(trained, tmp_path):
 
 def test_a_model_of_the_first_release_predicts_what_it_did(tmp_path):
     """Its example stored the model, and printed these figures. So this also holds the hashes fixed."""
-    shutil.copytree(Path(__file__).parents[1] / "released" / "format-1" / "classifier", tmp_path / "model")
+    shutil.copytree(Path(__file__).parents[2] / "released" / "format-1" / "classifier", tmp_path / "model")
     asked, model = [*ASKED, "卡 CAFE 😀"], TextClassifier.load(tmp_path / "model")
     assert model.predict(asked).tolist() == ["good", "bad", "other"]
     np.testing.assert_allclose(model.predict_proba(asked).max(1), [0.9973, 0.9796, 0.9857], atol=6e-5)
     texts, labels = [*TEXTS, "我的卡 😀 Café"], [*LABELS, "other"]
     with storage.Store(tmp_path / "model") as store:
-        assert set(NGrams(texts).take()[0]) == set(store.table("ngrams"))
+        assert set(NGrams(texts, version=1).take()[0]) == set(store.table("ngrams"))
         history = TextClassifier(epochs=31).fit(texts, labels, store=store).history_
     assert history["steps"][-2:] == [30, 31]
 
@@ -126,6 +125,16 @@ def test_a_model_of_the_first_release_predicts_what_it_did(tmp_path):
         ({}, [], [], "no texts"),
         ({"epochs": 0}, TEXTS, LABELS, "epochs must be a whole number of at least 1"),
         ({"lr": -1}, TEXTS, LABELS, "lr must be a number above 0"),
+        ({"word_ngrams": 0}, TEXTS, LABELS, "word_ngrams must be"),
+        ({"char_ngrams": (5, 3)}, TEXTS, LABELS, "char_ngrams must be"),
+        ({}, ["a", "b"], [["x"], ["y", None]], r"label 1 \(from 0\) is None"),
+        ({}, ["a", "b"], [[], []], "no text has a label"),
+        ({}, ["a", "b"], np.array([[0], [1]]), r"got the shape \(2, 1\)"),
+        ({}, ["a", "b"], np.array([[0, 2], [1, 0]]), "zeros and ones"),
+        ({}, ["ab", "cd"], None, r"item 0 \(from 0\) is 'ab'"),
+        ({}, [("a", 0), ("b", 1, 2.0)], None, r"item 1 \(from 0\)"),
+        ({}, [("a", 0, 1), ("b", 1, -2)], None, r"weight 1 \(from 0\) is -2"),
+        ({}, iter("abc"), [0, 1], "y ends after 2 items"),
     ],
 )
 def test_faults_are_named_and_the_model_stays(trained, settings, texts, labels, message):
@@ -188,34 +197,59 @@ def test_scikit_learn_gets_its_own_error_and_routes_weights():
         model.set_score_request(sample_weight=True)
         pipeline = sklearn.clone(pipeline).fit(texts, [0, 1, 0])
         assert pipeline.score(texts, [0, 1, 1], sample_weight=[1, 2, 5]) == 3 / 8
+        model.set_fit_request(sample_weight=True)
+        pipeline = make_pipeline(sklearn.clone(model)).fit(texts, [0, 1, 1], sample_weight=[1, 1, 20])
+        assert pipeline.predict(["red"]).tolist() == [1]
 
 
-def bags(texts, **options):
-    keys, offsets = NGrams(texts).take(**options)
-    return [bag.tolist() for bag in np.split(keys, offsets[1:])]
+@pytest.mark.parametrize("weights, expected", [([9, 1, 1], "a"), ([1, 9, 1], "b"), ([0, 1e-30, 1e-30], "b")])
+def test_weights_settle_texts_that_disagree(weights, expected):
+    texts, labels = ["same", "same", "other"], ["a", "b", "c"]
+    model = TextClassifier().fit(texts, labels, weights)
+    assert model.classes_.tolist() == labels and model.predict(texts[1:]).tolist() == [expected, "c"]
+    streamed = TextClassifier().fit(zip(texts, labels, weights, strict=True))
+    np.testing.assert_array_equal(streamed.predict_proba(texts), model.predict_proba(texts))
 
 
-def test_keys_are_equal_just_where_ngrams_are(rng):
-    def spelled(text):
-        words = text.split()
-        runs = [f" {word} "[i : i + 4] for word in words for i in range(len(word) - 1)]
-        return [*runs, *((word,) for word in words), *zip(["", *words], [*words, ""], strict=True)]
-
-    texts = ["".join(rng.choice(list("abé "), length)) for length in rng.integers(0, 15, 200)]
-    ours, expected = [Counter(bag) for bag in bags(texts)], [Counter(spelled(text)) for text in texts]
-    assert [[(a & b).total() for a in ours] for b in ours] == [
-        [(a & b).total() for a in expected] for b in expected
-    ]
+def test_a_text_of_weight_zero_might_as_well_be_absent():
+    with_it = TextClassifier(epochs=3).fit([*TEXTS, "lovely"], [*LABELS, "bad"], [2] * 6 + [0])
+    without = TextClassifier(epochs=3).fit(TEXTS, LABELS)
+    np.testing.assert_allclose(with_it.predict_proba(ASKED), without.predict_proba(ASKED), rtol=1e-5)
 
 
-def test_spelling_is_folded_and_every_script_is_split():
-    assert bags(["I’M  at the CAFE\u0301!"]) == bags(["i ' m at the café !"])
-    assert bags(["我的卡"]) == bags(["我 的 卡"])
+def test_top_labels_are_the_probabilities_sorted_and_cut():
+    model = TextClassifier(epochs=8).fit(TEXTS, list("abcabd"))
+    for texts in ASKED, ASKED * 9, []:
+        ranked = [
+            sorted(zip("abcd", row, strict=True), key=lambda pair: -pair[1])
+            for row in model.predict_proba(texts).tolist()
+        ]
+        assert model.top_labels(texts) == model.top_labels(texts, 9) == ranked
+        assert model.top_labels(texts, 2) == [row[:2] for row in ranked]
+        assert model.top_labels(texts, 3, 0.25) == [[x for x in row[:3] if x[1] >= 0.25] for row in ranked]
+    for wrong in {"k": 0}, {"k": 0.5}, {"threshold": 2}, {"threshold": float("nan")}:
+        with pytest.raises(ValueError, match="must be"):
+            model.top_labels(ASKED, **wrong)
 
 
-def test_dropout_keeps_about_its_share_of_the_keys():
-    texts = [f"text number {i}" for i in range(500)]
-    whole, kept = bags(texts), bags(texts, keep=0.3, seed=1)
-    assert all(set(some) <= set(every) for some, every in zip(kept, whole, strict=True))
-    assert sum(map(len, kept)) / sum(map(len, whole)) == pytest.approx(0.3, abs=0.02)
-    assert kept == bags(texts, keep=0.3, seed=1) != bags(texts, keep=0.3, seed=2)
+def test_settings_for_ngrams_are_stored_and_cannot_change(tmp_path):
+    settings = {"word_ngrams": 3, "char_ngrams": (0, 0)}
+    TextClassifier(**settings).fit(["a b c", "c b a"], [0, 1]).save(tmp_path)
+    assert settings.items() <= TextClassifier.load(tmp_path).get_params().items()
+    with storage.Store(tmp_path) as store:
+        with pytest.raises(ValueError, match="holds a model with word_ngrams=3"):
+            TextClassifier(word_ngrams=2).fit(["long words"], [0], store=store)
+        TextClassifier().fit(["long words"], [0], store=store)
+        assert set(store.table("ngrams")) == set(
+            NGrams(["a b c", "c b a", "long words"], **settings).take()[0]
+        )
+
+
+def test_a_model_of_a_later_release_is_refused(trained, tmp_path):
+    trained.save(tmp_path)
+    with storage.Store(tmp_path) as store:
+        record = store._session.records.read("text:settings")
+        record.meta["features"]["version"] = 99
+        store._session.records.write("text:settings", record)
+    with pytest.raises(ValueError, match="of a later release"):
+        TextClassifier.load(tmp_path)
