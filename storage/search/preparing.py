@@ -25,7 +25,7 @@ from storage.search.kernels import HUGE, scratch_of
 from storage.search.tiles import FLOATS, TILE_ROWS, WIDE
 
 _MOST_PANEL_DIM = 1 << 16
-_LEAD_BYTES = 8192  # The processor does not read ahead across a page by itself.
+_LEAD_BYTES = 4096  # The processor does not read ahead across a page by itself.
 _BELOW_ANY_COSINE = -4.0  # Every row passes this threshold, except one of zeros.
 
 

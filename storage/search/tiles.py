@@ -15,10 +15,8 @@ _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 FLOATS, HALVES, BYTES = range(3)  # Rows are stored in the kernel's type, as float16, or as int8.
 # A tile of so many rows and vectors of queries leaves a few registers free.
 TILE_ROWS, WIDE = 6, REGISTERS // 8
-_FAR_AHEAD = 1 << 16  # Touching a page so early has its address translated by the time that it is read.
-# A prefetch can mark its line as read only once. That is a fifth faster on AMD's Zen 5, and only AMD has SSE4a.
-_ONCE, _KEEP = 0, 2
-_ROW_LOCALITY = _ONCE if "+sse4a" in CPU_FEATURES else _KEEP
+# A prefetch can mark its line as read only once. That is faster on AMD's Zen 5. Only AMD has SSE4a.
+_LOCALITY = 0 if "+sse4a" in CPU_FEATURES else 2
 
 
 def _from_halves(v: Vectors, bits: Any) -> Any:
@@ -63,15 +61,15 @@ def _row(v: Vectors, stored: int, starts: Any, first: Any, offset: int) -> Any:
     return _values_at(v, stored, v.builder.load(v.at(starts, first, offset)))
 
 
-def _prefetch(v: Vectors, p: Any, locality: int) -> None:
+def _prefetch(v: Vectors, p: Any) -> None:
     line = v.builder.bitcast(p, cgutils.voidptr_t)
-    call_c(v.builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(locality), _I32(1))
+    call_c(v.builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(_LOCALITY), _I32(1))
 
 
 def _add_terms(
     v: Vectors, stored: int, totals: Any, query: Any, row: Any, later: Any, column: Any, mask: Any
 ) -> None:
-    _prefetch(v, v.at(later, column), _ROW_LOCALITY)
+    _prefetch(v, v.at(later, column))
     x = _load(v, stored, v.at(row, column), mask)
     v.add_products(totals, x, [v.load(v.at(query, column), mask), x])
 
@@ -94,13 +92,11 @@ def _products(
     builder, height = v.builder, v.lanes // 2
     with cgutils.for_range_slice(builder, _I64(0), count, _I64(height)) as (first, _):
         with_query, with_itself = v.accumulators(2, height)
-        _prefetch(
-            v, v.at(builder.inttoptr(builder.load(v.at(starts, first)), cgutils.voidptr_t), _FAR_AHEAD), _KEEP
-        )
         # Rows are read one after another. Taking turns between them would defeat the processor's reading ahead.
         for i, totals in enumerate(zip(with_query, with_itself, strict=True)):
             row, later = (_row(v, stored, starts, at, i) for at in (first, builder.add(first, lead)))
             each_vector(v, dim, functools.partial(_add_terms, v, stored, list(totals), query, row, later))
+            _prefetch(v, v.at(later, dim, -1))  # A row seldom starts on a cache line.
         sums = v.zero
         for lane, total in enumerate(v.sums([builder.load(x) for x in (*with_query, *with_itself)])):
             sums = builder.insert_element(sums, total, _I32(lane))
