@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ag
+import nn
 from tests.ag.harness import assert_close, output_grad, run, run_torch
 
 
@@ -227,3 +228,24 @@ def test_random_pooling_matches_pytorch_with_ties_and_nan(torch, rng, dtype):
 def test_bad_settings_are_named(function, error, message):
     with pytest.raises(error, match=message):
         function(ag.Graph(lazy=True).constant(np.zeros((1, 2, 5, 5))), np.zeros((2, 2, 3, 3)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("channels", "outputs", "kernel", "groups"),
+    [(64, 128, 3, 1), (142, 128, 3, 2), (515, 64, 1, 1), (7, 64, 9, 1), (5, 64, 11, 1), (64, 70, 3, 1)],
+)
+def test_filters_that_are_used_again_give_the_same_bits_until_they_change(
+    rng, dtype, channels, outputs, kernel, groups
+):
+    x = rng.standard_normal((2, channels, 7, 6)).astype(dtype)
+    weight = nn.Param(rng.standard_normal((outputs, channels // groups, kernel, kernel)).astype(dtype))
+
+    def convolved(filters):
+        return ag.conv2d(ag.Graph().constant(x), filters, padding=kernel // 2, groups=groups).value
+
+    for _ in range(2):
+        expected = convolved(weight.value)  # An array gets no packed copy.
+        for _ in range(12):
+            np.testing.assert_array_equal(convolved(weight), expected)
+        weight.update(np.tanh)

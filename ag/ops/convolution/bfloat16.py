@@ -103,7 +103,7 @@ def _contract(
     source_words = words + pairs.factor.number * pairs.factor.half
     _pair(words, factor, pairs.factor, pairs.pair)
     _pair(source_words, source, pairs.source, pairs.pair)
-    contract(target, add, bias, words, source_words, partial, work)
+    contract(target, add, bias, words, source_words, partial, work, 0)
 
 
 def forward(

@@ -6,7 +6,7 @@ result does not depend on how the rows are shared out.
 
 import numpy as np
 
-from ag.kernels.gemm import PLAIN, TRANSPOSED, pack
+from ag.kernels.gemm import PLAIN, TRANSPOSED, pack, packed_stride
 from ag.kernels.gemm_tiles import PANEL_ROW_BYTES, WIDTH
 from ag.kernels.rows import add_row, copy_row, fill_row, sum_row
 from ag.kernels.summation import RUN, SHORT, carry, finish
@@ -37,9 +37,11 @@ from ag.ops.convolution.layout import (
     even,
     inside,
 )
+from ag.runtime.packing import packed_copy
 
 _ENTRIES = MOST_ROWS + MOST_TERMS + BLOCK  # Packing rounds the terms up to whole vectors.
 _FEWEST_ROWS = 128
+_LARGE_FILTER = 512  # A layer whose filters have so many elements does not stay in the cache.
 
 check_fits(_ENTRIES * (PANEL_ROW_BYTES + 16))
 
@@ -186,7 +188,7 @@ def _product(
 
 def _contract_parts(
     start: int, stop: int, target: Pointer, add: int, bias: Pointer, factor: Pointer, source: Pointer,
-    partial: Pointer, work: Contraction, most: int, blocks: int,
+    partial: Pointer, work: Contraction, most: int, blocks: int, copy: int,
 ) -> None:  # fmt: skip
     rows, terms, slices, panel = work.rows, work.terms, work.slices, work.panel
     panels = ceil(work.channels, panel)
@@ -206,7 +208,12 @@ def _contract_parts(
         first = depth * piece // slices
         for number in range(first, depth * (piece + 1) // slices):
             _cut(inner, terms, terms.most, number)
-            _take(packed, factor + _corner(inner, terms, group, lane), lanes, inner, terms)
+            length, taken = inner.items.size * terms.stride * WIDTH, packed
+            if copy:
+                skipped = (group * work.channels + lane) * packed_stride(terms.lane_stride)
+                taken = pointer(copy, factor) + (skipped + inner.items.start * terms.stride * WIDTH)
+            else:
+                _take(packed, factor + _corner(inner, terms, group, lane), lanes, inner, terms)
             # The next block reads the same places in the following channels or images.
             ahead = inner.items.size * terms.source_stride if inner.lines.size == terms.lines else 0
             for i in range(work.down):
@@ -215,10 +222,15 @@ def _contract_parts(
                     continue
                 for j in range(work.across):
                     across = work.classes[work.down + j]
+                    if copy:  # It comes from memory, so each class fetches a share of the next block.
+                        for at in range(
+                            (i * work.across + j) * LANES, length, work.down * work.across * LANES
+                        ):
+                            prefetch(taken + (length + at))
                     if _meets(across, outer.columns, inner.columns):
                         m = _list(row_table, outer, rows.source_stride, down.rows, across.rows, panel)
                         k = _list(term_table, inner, terms.source_stride, down.terms, across.terms, WIDTH)
-                        _product(work, sums, 1, image, row_table, m, lanes, packed, term_table, k, ahead)
+                        _product(work, sums, 1, image, row_table, m, lanes, taken, term_table, k, ahead)
             totals = carry(totals, number - first, sums, used * panel)
         finish(totals)
         own = partial + (piece - 1) * work.groups * rows.group_stride if piece else target
@@ -303,8 +315,9 @@ def contract(
     source: Pointer,
     partial: Pointer,
     work: Contraction,
+    copy: int,
 ) -> None:
-    """Adds to the target, or else sets it, with a `bias` that may be null."""
+    """Adds to the target, or else sets it, with a `bias` that may be null. `copy` is 0, or a packed factor."""
     rows, box = work.rows, _Box.on_stack()
     if work.spreads:
         parts = work.spreads * work.groups
@@ -322,7 +335,7 @@ def contract(
     parts = others * blocks
     grain = max(PART * parts // max(work.cost, 1), 1) if cores > 1 else parts
     parallel_for(
-        parts, grain, _contract_parts, target, add, bias, factor, source, partial, work, most, blocks
+        parts, grain, _contract_parts, target, add, bias, factor, source, partial, work, most, blocks, copy
     )
     size = work.groups * rows.group_stride
     for piece in range(work.slices - 1):
@@ -356,8 +369,15 @@ def forward(
     onward: Contraction,
     back: Contraction,
     transposed: int,
+    weight_is_param: int,
 ) -> None:
-    contract(out, 0, bias, weight, x, pointer(0, x), back if transposed else onward)
+    filters, copy = onward.terms, 0
+    # The blocks are then pieces of the panels that a matrix product would read.
+    fits = (onward.channels % WIDTH == 0) & (filters.stride <= filters.most)
+    if (weight_is_param != 0) & (transposed == 0) & fits & (filters.lane_stride >= _LARGE_FILTER):
+        k = filters.lane_stride
+        copy = packed_copy(weight, onward.groups * onward.channels, k, k, TRANSPOSED, 0, 0)
+    contract(out, 0, bias, weight, x, pointer(0, x), back if transposed else onward, copy)
 
 
 def backward(
@@ -370,6 +390,6 @@ def backward(
         add_bias_gradient(d_bias, d_out, result.batch, result.channels, result.area)
     if d_weight:
         narrow, wide = (x, d_out) if transposed else (d_out, x)
-        contract(d_weight, not unset_weight, null, narrow, wide, partial, sums)
+        contract(d_weight, not unset_weight, null, narrow, wide, partial, sums, 0)
     if d_x:
-        contract(d_x, not unset_x, null, weight, d_out, null, onward if transposed else back)
+        contract(d_x, not unset_x, null, weight, d_out, null, onward if transposed else back, 0)
