@@ -100,7 +100,7 @@ def _row_bytes(table: OpenTable) -> int:
     return segments.row_bytes(column(table.settings.dim, table.settings.dtype))
 
 
-def _is_small(table: OpenTable, count: int, text_bytes: int) -> bool:
+def _is_small(table: OpenTable, count: int, text_bytes: int = 0) -> bool:
     return count * (_row_bytes(table) + 8) + text_bytes <= SMALL_BYTES
 
 
@@ -133,14 +133,12 @@ def _rows_of(table: OpenTable, keyspace: Keyspace, keys: HashedKeys) -> Rows:
         addresses, slots = access.locate(table, keys)
         if np.count_nonzero(addresses[slots > IN_FILE]) * size > MOST_COPIED_BYTES:
             table.budget.flush([keyspace])
-        elif address(keyspace.file) == address(
-            file
-        ):  # Otherwise the file has grown, and was mapped anew meanwhile.
+        elif address(keyspace.file) == address(file):  # A file that has grown may be mapped anew.
             break
     found = np.flatnonzero(addresses)
     found = found[np.unique(addresses[found], return_index=True)[1]]  # A key may have been given twice.
     keys, addresses, slots = keys.take(found), addresses[found], slots[found]
-    is_copied = (slots > IN_FILE) | _is_small(table, len(found), 0)
+    is_copied = (slots > IN_FILE) | _is_small(table, len(found))
     values = aligned_bytes(int(np.count_nonzero(is_copied)) * size).reshape(-1, size)
     _gather.call(address(values), addresses[is_copied], size)
     if is_copied.all():

@@ -12,6 +12,7 @@ from scipy.spatial.distance import cdist
 import ag
 import nn
 from storage import CorruptStoreError, Store, StoreError
+from storage.format.layout import CHECKED, OFFSET
 from storage.rows.scan import Scan
 from tests.storage.helpers import add, in_child, make_keys, use_small_blocks
 
@@ -332,3 +333,31 @@ def test_a_subset_with_many_uncommitted_rows_writes_them_out(store, rng, monkeyp
     (table := store.table("t", 8)).put(range(500), rng.normal(size=(500, 8)))
     assert_exact(table, rng.normal(size=(1, 8)), 5, "dot", None, table.subset(range(100)), range(100))
     assert store.stats()["tables"]["t"]["cached_rows"] == 0
+
+
+def test_rows_that_a_lookup_has_found_damaged_are_not_searched_again(store, rng, monkeypatch):
+    monkeypatch.setattr("storage.search.rows.SMALL_BYTES", 0)
+    (table := store.table("t", 8)).put(range(100), rng.normal(size=(100, 8)))
+    store.commit()
+    searches = table.search, table.subset(range(50)).search
+    for search in searches:
+        search(np.ones((1, 8)), 1)
+    directory = table._open_table.keyspaces["rows"].directory
+    entry = directory.entries[directory.in_order()[0]]
+    with open(store.path / "data.mdb", "r+b") as file:
+        file.seek(8 * entry[OFFSET] + 20)
+        file.write(b"damage")
+    entry[CHECKED] = 0  # A lookup does this when a page that it has read anew fails its check.
+    for search in searches:
+        with pytest.raises(CorruptStoreError):
+            search(np.ones((1, 8)), 1)
+
+
+def test_a_search_leaves_no_pin_behind(store, rng):
+    (table := store.table("t", 8)).put(range(100), rng.normal(size=(100, 8)))
+    store.commit()
+    subset = table.subset(range(50))
+    table.search(np.ones((1, 8)), 1), subset.search(np.ones((1, 8)), 1)
+    table.delete(3)
+    store.compact()  # It would raise if it could not erase.
+    assert len(subset) == 49
