@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ class File:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+        self.path, self._mapped = Path(path), Counter[Path]()
         if self.path.exists() and not self.path.is_file():
             raise FileError("it is not a regular file")
         if (size := self.path.stat().st_size) > MOST_BYTES:
@@ -37,6 +38,8 @@ class File:
             model = onnx.load_model_from_string(data)
         if not model.graph.output or not model.opset_import:
             raise FileError("it is no ONNX file, or it is cut short: it names no outputs or no opset")
+        if max(len(model.graph.node), len(model.graph.initializer)) > MOST_NODES:
+            raise FileError(f"it has more than {MOST_NODES:,} nodes or tensors")
         if any(isinstance(name, bytes) for name in _names(model.graph)):
             raise FileError("it is damaged: a name in it is not UTF-8")
         self.tensors = {tensor.name: tensor for tensor in model.graph.initializer}
@@ -70,6 +73,11 @@ class File:
             nbytes = math.prod(shape) * dtype.itemsize
             if int(place.get("length", nbytes)) != nbytes or not 0 <= offset <= path.stat().st_size - nbytes:
                 raise FileError(f"{path.name} is cut short, or lacks the {nbytes:,} bytes of {tensor.name!r}")
+            self._mapped[path] += nbytes
+            if self._mapped[path] > path.stat().st_size + limits.EXPANSION_BYTES:
+                raise FileError(
+                    f"its tensors repeat more than {limits.EXPANSION_BYTES:,} bytes of {path.name}"
+                )
             return np.memmap(path, dtype, "r", offset, shape) if nbytes else np.empty(shape, dtype)
 
     def _beside(self, location: str) -> Path:
@@ -112,5 +120,5 @@ def _check_node_count(model: onnx.ModelProto) -> None:
     def written_out(key: tuple[str, str, str]) -> int:
         return max(count(functions[key].node), 1) if key in functions else 1
 
-    if len(model.graph.node) > MOST_NODES or count(model.graph.node) > MOST_NODES:
+    if count(model.graph.node) > MOST_NODES:
         raise FileError(f"it has more than {MOST_NODES:,} nodes")

@@ -34,3 +34,11 @@ def test_a_case_agrees_in_onnx_runtime_at_other_sizes(case, path):
     run = session_of(path)
     for arrays in trials:
         assert_agree(eagerly(case.ours, *arrays), run(*arrays))
+    if (first := example[0]).dtype.kind == "f" and first.size:
+        for special in (np.inf, -np.inf, 1e4, 0.0):
+            first.flat[0] = special
+            try:
+                expected = eagerly(case.ours, *example)
+            except ValueError:
+                continue  # Some operators refuse such a value.
+            assert_agree(expected, run(*example), 1e-3)

@@ -100,8 +100,8 @@ def test_arithmetic_on_shapes_serves_every_size_with_one_recording(path, rng):
     text = """(float[n,m] x) => (y, z) <int64 zero = {0}, int64 one = {1}, int64[1] rest = {-1}, int64[1] two = {2}> {
         shape = Shape(x)  m = Gather(shape, one)  first = Shape<end=1>(x)
         twice = Mul(first, two)  half = Div(twice, two)  target = Concat<axis=0>(rest, half)
-        count = Cast<to=1>(m)  scaled = Div(x, count)  y = Reshape(scaled, target)
-        steps = Range(zero, m, one)  z = Expand(steps, shape)
+        whole = Div(m, one)  count = Cast<to=1>(whole)  scaled = Div(x, count)  y = Reshape(scaled, target)
+        steps = Range(zero, whole, one)  z = Expand(steps, shape)
     }"""
     model, recordings = check(write(path, text), *([floats(rng, n, n + 3)] for n in range(1, 6))), []
     compiled = ag.compile(lambda x: recordings.append(1) or model(x), grad=False)
@@ -299,3 +299,15 @@ def test_onnx_is_imported_only_when_it_is_used():
 
 def test_the_manuals_lists_are_current():
     assert manual.current() == manual.PAGE.read_text(), "Run `python -m tests.onnx.manual`."
+
+
+def test_tensors_may_not_repeat_external_data_without_end(path):
+    model = onnx.load(
+        write(path, LOOKUP, saving=EXTERNAL, words=np.ones((1024, 1024), "f4")), load_external_data=False
+    )
+    for k in range(70):
+        model.graph.initializer.append(model.graph.initializer[0])
+        model.graph.initializer[-1].name = f"copy {k}"
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(ValueError, match="repeat more than"):
+        nn.onnx.load(path)

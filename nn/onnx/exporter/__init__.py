@@ -1,1 +1,1 @@
-"""From a function to a file: `exporting` traces it, `translation` applies the `rules`, and `writing` saves it."""
+"""From a function to a file: `exporting` traces it, `assembly` has the `rules` applied, and `writing` saves it."""

@@ -1,33 +1,24 @@
 """`export`, which takes a function through each stage."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnx
-from onnx import helper
-
 from ag import Compiled, Node
-from ag.backend import Portable, as_array, nested, trace_plainly, trace_portably
+from ag.backend import as_array, nested, trace_plainly, trace_portably
 from nn.core.module import Module
-from nn.core.tree import named_state
+from nn.core.tree import named_state, once
 from nn.onnx.exporter import signature
+from nn.onnx.exporter.assembly import assemble
 from nn.onnx.exporter.builder import (
     BUILDER,
-    IR_VERSION,
-    OPSETS,
     Builder,
-    Tensor,
     UnsupportedError,
-    op,
-    value_info,
 )
-from nn.onnx.exporter.signature import DynamicAxes, SizeNames
-from nn.onnx.exporter.translation import check_operators, translate
+from nn.onnx.exporter.signature import DynamicAxes
+from nn.onnx.exporter.translation import check_operators
 from nn.onnx.exporter.writing import writing
-from nn.onnx.files import all_nodes
 
 
 def export(
@@ -79,85 +70,26 @@ def export(
     try:
         check_operators(trace_plainly("export", call, arrays).ir)
         portable = trace_portably("export", call, arrays, list(axes))
-        _check_pins(portable, names)
+        signature.check_varying(portable, names, axes, dynamic_axes or {})
         usual = list(getattr(fn, "output_names", ())) or list(
             signature.leaf_names(portable.trace.structure, "output")
         )
         outputs = signature.chosen_names("output_names", output_names, usual)
         if shared := set(names) & set(output_names or ()):
             raise ValueError(f"export: {shared.pop()!r} names both an input and an output")
-        owner = getattr(fn, "__self__", fn)
-        paths = (
-            {entry: name for name, entry in [*named_state(owner)][::-1]} if isinstance(owner, Module) else {}
-        )
         with writing(Path(path)) as draft:
             token = BUILDER.set(Builder(draft, portable.scope))
             try:
-                model = _model(portable, arrays, names, outputs, axes, paths, rows_as_inputs)
+                model = assemble(portable, arrays, names, outputs, axes, _paths_in(fn), rows_as_inputs)
             finally:
                 BUILDER.reset(token)
-            _check_asked(portable, names, axes, dynamic_axes or {})
             draft.finish(model)
     except UnsupportedError as error:
         raise ValueError(f"export: ONNX cannot hold {error}") from None
     portable.scope.close()
 
 
-def _check_pins(portable: Portable, names: list[str]) -> None:
-    if pinned := portable.scope.fixed:
-        k, axis = portable.axes[min(pinned)]
-        raise ValueError(
-            f"export: axis {axis} of {names[k]!r} cannot vary, since {portable.pinning_line} needs its size as a plain "
-            f"number. Use x.shape[{axis}] for len(x), or fix the axis by leaving it out of dynamic_axes[{names[k]!r}]"
-        )
-
-
-def _check_asked(portable: Portable, names: list[str], axes: Mapping[Any, Any], asked: DynamicAxes) -> None:
-    """A first axis that cannot vary is simply fixed, but not one that the user has named."""
-    labels = dict(zip(portable.axes, SizeNames(portable, names, axes).labels, strict=True))
-    for k, axis in axes:
-        if names[k] in asked and not isinstance(labels.get((k, axis), 1), str):
-            raise ValueError(
-                f"export: axis {axis} of {names[k]!r} cannot vary, since the function takes only that size"
-            )
-
-
-def _model(
-    portable: Portable, arrays: Sequence[np.ndarray], names: list[str], output_names: list[str],
-    axes: Mapping[Any, Any], paths: Mapping[Any, str], rows_as_inputs: bool,
-) -> onnx.ModelProto:  # fmt: skip
-    symbols = dict(zip(portable.axes, portable.scope.symbols, strict=True))
-    for k, (name, x) in enumerate(zip(names, arrays, strict=True)):
-        op.inputs.append(
-            Tensor(op.fresh(name), x.dtype, [symbols.get((k, j), n) for j, n in enumerate(x.shape)])
-        )
-    op.symbols.update({f"v{j}": (op.inputs[k], axis) for j, (k, axis) in enumerate(portable.axes)})
-    output_names = [op.fresh(name) for name in output_names]
-    results = translate(portable.trace.ir, list(op.inputs), paths, rows_as_inputs)
-
-    sizes, (_, pairs, others) = SizeNames(portable, names, axes), portable.scope.requirements()
-    for j, k in pairs:
-        op.require(op.evaluate(f"v{j} == v{k}"), f"all axes named {sizes.labels[j]} must have one size")
-    conditions = list(map(sizes.spelled, others))
-    for source, text in zip(others, conditions, strict=True):
-        op.require(op.evaluate(source), f"the sizes must meet {text}")
-    for result, name in zip(results, output_names, strict=True):
-        # Each result depends on the checks, so that no runtime drops them.
-        checked = op.Reshape(result, sum(op.checks, op.Shape(result)), allowzero=1) if op.checks else result
-        op.nodes.append(helper.make_node("Identity", [checked.name], [name]))
-
-    used = {name for node in all_nodes(op.nodes) for name in node.input}
-    for name, array in op.arrays.items():
-        if name in used:
-            op.draft.add(name, array)
-    outputs = [Tensor(name, x.dtype, x.shape) for name, x in zip(output_names, results, strict=True)]
-    inputs, outputs = (
-        [value_info(x, sizes.declared(x.shape)) for x in each] for each in (op.inputs, outputs)
-    )
-    model = helper.make_model(
-        helper.make_graph(op.nodes, "main", inputs, outputs), functions=op.functions, ir_version=IR_VERSION,
-        opset_imports=OPSETS if op.functions else OPSETS[:1], producer_name="threadgrad",
-    )  # fmt: skip
-    if conditions:
-        helper.set_model_props(model, {"sizes": " and ".join(conditions)})
-    return model
+def _paths_in(fn: Any) -> dict[Any, str]:
+    """Of the Params and tables of a module, or of a method's module."""
+    owner = getattr(fn, "__self__", fn)
+    return {entry: path for path, entry in once(named_state(owner))} if isinstance(owner, Module) else {}

@@ -92,3 +92,21 @@ class SizeNames:
     def declared(self, shape: Sequence[Any]) -> list[int | str]:
         texts = [self.spelled(source_of(n)[1:-1]) if is_symbolic(n) else str(n) for n in shape]
         return [int(text) if text.isdecimal() else text for text in texts]
+
+
+def check_varying(
+    portable: Portable, names: list[str], axes: Mapping[Axis, str | None], asked: DynamicAxes
+) -> None:
+    """A first axis that the function ties to one size is simply fixed, but not an axis that the user has listed."""
+    if pinned := portable.scope.fixed:
+        k, axis = portable.axes[min(pinned)]
+        raise ValueError(
+            f"export: axis {axis} of {names[k]!r} cannot vary, since {portable.pinning_line} needs its size as a plain "
+            f"number. Use x.shape[{axis}] for len(x), or fix the axis by leaving it out of dynamic_axes[{names[k]!r}]"
+        )
+    labels = dict(zip(portable.axes, SizeNames(portable, names, axes).labels, strict=True))
+    for k, axis in axes:
+        if names[k] in asked and not isinstance(labels.get((k, axis), 1), str):
+            raise ValueError(
+                f"export: axis {axis} of {names[k]!r} cannot vary, since the function takes only that size"
+            )

@@ -134,7 +134,8 @@ class Graph:
         if re.search("weight|bias|kernel|gamma|beta", name, re.IGNORECASE) and array.ndim < 3:
             return True
         low, high = array.min(), array.max()
-        return bool(np.isfinite([low, high]).all() and ((low < array) & (array < high)).any())
+        parts = (array.flat[k : k + 2**16] for k in range(0, array.size, 2**16))
+        return bool(np.isfinite([low, high]).all()) and any(((low < x) & (x < high)).any() for x in parts)
 
     def remove_dead_steps(self) -> None:
         live, kept = set(self.outputs), []

@@ -50,11 +50,18 @@ def _cast(x: np.ndarray, *, to: int, **others: Any) -> np.ndarray:
     return x if x.dtype == object and wide_type(to) == INT64 else x.astype(wide_type(to))
 
 
+def _truncated(x: int, y: int) -> int:
+    return abs(x) // abs(y) * (1 if (x < 0) == (y < 0) else -1)
+
+
 def _divide(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    if x.dtype.kind == "f":
-        return x / y
-    quotient = as_sizes(abs(x) // abs(y))
-    return np.where((x < 0) == (y < 0), quotient, as_sizes(-quotient))
+    return x / y if x.dtype.kind == "f" else np.frompyfunc(_truncated, 2, 1)(x, y)
+
+
+def _remainder(x: np.ndarray, y: np.ndarray, *, fmod: int) -> np.ndarray:
+    if not fmod:
+        return x % y
+    return np.fmod(x, y) if x.dtype.kind == "f" else x - as_sizes(as_sizes(_divide(x, y)) * y)
 
 
 def _range(start: np.ndarray, limit: np.ndarray, delta: np.ndarray, **others: Any) -> np.ndarray:
@@ -88,7 +95,7 @@ ON_ARRAYS: dict[str, Callable[..., Any]] = {
     "Gather": lambda x, indices, *, axis: x.take(indices.astype(INT64), axis),
     "Max": lambda *parts: functools.reduce(lambda x, y: np.where(x < y, y, x), parts),
     "Min": lambda *parts: functools.reduce(lambda x, y: np.where(y < x, y, x), parts),
-    "Mod": lambda x, y, *, fmod: np.where(x < 0, -1, 1) * (abs(x) % abs(y)) if fmod else x % y,
+    "Mod": _remainder,
     "Range": _range,
     "ReduceProd": _product,
     "Sqrt": np.sqrt,

@@ -26,7 +26,7 @@ class Weights:
     """
 
     def __init__(self, graph: Graph, store: storage.Store | None) -> None:
-        self._store, known = store, graph.known()
+        self._graph, self._store, known = graph, store, graph.known()
         self._arrays = {
             name: x
             for name, x in graph.arrays.items()
@@ -47,11 +47,12 @@ class Weights:
         for k, step in enumerate(graph.steps):
             step = graph.steps[k] = makers[step.operator](step) if step.operator in makers else step
             for name in step.inputs:
-                self._keep(name, graph)
+                self._keep(name)
         for name in graph.outputs:
-            self._keep(name, graph)
+            self._keep(name)
 
-    def _keep(self, name: str, graph: Graph) -> None:
+    def _keep(self, name: str) -> None:
+        graph = self._graph
         if name not in graph.arrays or name in self.attributes or name in self.constants:
             return
         is_in_layer = any(step.operator.endswith(_LAYERS) and k for step, k in self._uses[name])
@@ -100,11 +101,7 @@ class Weights:
             layer = nn.Linear(0, 0)
             layer.out_features, layer.in_features = shape
             layer.weight, layer.bias = self._param(weight, transposed), self._param(bias[0]) if bias else None
-            # An exporter renames a weight that it transposes, but not its bias.
-            named = bias and bias[0].endswith(".bias") and not weight.endswith(".weight")
-            self._add(
-                value, bias[0].removesuffix(".bias") if named else weight.removesuffix(".weight"), layer
-            )
+            self._add(value, _layer_name(step), layer)
         return step._replace(operator="layer", inputs=(value, x), attributes={})
 
     def _embedding(self, step: Step) -> Step:
@@ -114,6 +111,8 @@ class Weights:
             return step
         matrix, name = self._arrays[weight], weight.removesuffix(".weight")
         if (value := f"embedding of {weight}") not in self.attributes:
+            if not self._graph.looks_trained(weight):
+                return step
             only_looked_up = all(
                 x.operator == "Gather" and x.attributes["axis"] == 0 for x, _ in self._uses[weight]
             )
@@ -149,8 +148,22 @@ class Weights:
         layer.load_state_dict(
             dict(zip(paths, (x for each in directions for x in each if x is not None), strict=True))
         )
-        self._add(value := f"{step.operator} of {w}", step.name.strip("/").replace("/", ".") or w, layer)
+        self._add(value := f"{step.operator} of {w}", _scope_of(step) or step.operator.lower(), layer)
         return step._replace(inputs=(x, value, "", "", *others))
+
+
+def _layer_name(step: Step) -> str:
+    """An exporter renames a weight that it transposes. The bias, or a node such as "/head/fc/MatMul", still tells."""
+    named = (
+        name.removesuffix(end)
+        for name, end in zip(step.inputs[1:], (".weight", ".bias"), strict=False)
+        if name.endswith(end)
+    )
+    return next(named, _scope_of(step) or step.inputs[1])
+
+
+def _scope_of(step: Step) -> str:
+    return ".".join(step.name.split("/")[1:-1]) if step.name.startswith("/") else ""
 
 
 def _table_of(matrix: np.ndarray, name: str, store: storage.Store) -> storage.Table:

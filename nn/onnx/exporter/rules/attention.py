@@ -32,7 +32,7 @@ def _padding(offsets: Tensor, total: Any) -> _Padding:
             longest, sources, is_beyond, numbers * longest + steps(total) - op.Gather(offsets, numbers)
         )
 
-    return op.once(("padding", offsets.name, id(total)), make)
+    return op.once(("padding", offsets.name, total), make)
 
 
 def _padded(x: Tensor, padding: _Padding) -> Tensor:
@@ -100,7 +100,7 @@ def attention(
     for each in hidden:
         scores = op.Where(each, -math.inf, scores)
     shares = op.Softmax(scores)
-    if mask is not None or offsets is not None:  # A query that sees no key gives zeros.
+    if mask is not None or hidden:  # A query that sees no key gives zeros.
         is_blind = op.Equal((~op.Equal(scores, -math.inf)).to(q.dtype).sum(-1, keep=True), 0)
         shares = op.Where(is_blind, 0, shares)
     if weights:

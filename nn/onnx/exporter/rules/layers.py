@@ -9,6 +9,7 @@ import numpy as np
 from ag.backend import FLOAT32, unpack_codes
 from nn.onnx.exporter.builder import Tensor, op
 from nn.onnx.exporter.registry import RULES, rule
+from nn.onnx.exporter.rules.reductions import extreme
 
 RULES["matmul"] = lambda x, y: x @ y
 # Only the norm reads these, and its rule computes them for itself.
@@ -58,8 +59,8 @@ def bilinear(x1: Tensor, x2: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
 def distances(x1: Tensor, x2: Tensor, *, p: float) -> Tensor:
     gaps = op.Abs(x1.unsqueeze(-2) - x2.unsqueeze(-3))
     if p == math.inf:
-        return op.ReduceMax(gaps, [-1], keepdims=0)
-    return op.Sign(gaps).sum(-1) if p == 0 else op.Pow(op.Pow(gaps, p).sum(-1), 1 / p)
+        return extreme(gaps, axis=-1, keepdim=False, sign=1)
+    return (~op.Equal(gaps, 0)).to(x1.dtype).sum(-1) if p == 0 else op.Pow(op.Pow(gaps, p).sum(-1), 1 / p)
 
 
 def _standardized(x: Tensor, axes: Sequence[int], eps: float, centre: bool = True) -> Tensor:

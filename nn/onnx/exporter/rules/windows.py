@@ -7,7 +7,6 @@ from typing import Any
 from ag.backend import Spec, margins
 from nn.onnx.exporter.builder import Tensor, op, steps
 from nn.onnx.exporter.registry import rule
-from nn.onnx.exporter.rules.shapes import swapped
 
 Sizes = tuple[int, ...]
 
@@ -83,15 +82,12 @@ def adaptive_pool(x: Tensor, *, output: Sequence[int | None]) -> Tensor:
         return op.ReduceMean(x, list(range(-len(output), 0)))
     y = x
     for axis, m in enumerate(output, -len(output)):
-        if (
-            m is not None
-        ):  # Along this axis it is a product with the matrix of each element's share in each window.
-            n = x.shape[axis]
-            starts, stops, places = (
-                steps(m) * n / m,
-                ((steps(m) + 1) * n + (m - 1)) / m,
-                steps(n).unsqueeze(1),
+        if m is not None:
+            n, later = x.shape[axis], range(2, 1 - axis)
+            starts, stops = steps(m) * n / m, ((steps(m) + 1) * n + (m - 1)) / m
+            places = starts + steps(op.ReduceMax(stops - starts, keepdims=0)).unsqueeze(1)  # (taps, windows)
+            taps = op.Where(
+                (places < stops).unsqueeze(*later), op.Gather(y, op.Min(places, n - 1), axis=axis), 0
             )
-            shares = ((places >= starts) & (places < stops)).to(x.dtype) / (stops - starts).to(x.dtype)
-            y = swapped(swapped(y, x.ndim, axis) @ shares, x.ndim, axis)
+            y = taps.sum(axis - 1) / (stops - starts).to(x.dtype).unsqueeze(*range(1, -axis))
     return y
