@@ -17,6 +17,7 @@ from nn.text.settings import Task
 # A chunk of a stream ends at so many characters, where a text counts for some more than it has.
 CHUNK_CHARACTERS = 1 << 22
 _OVERHEAD = 64
+_GROUP = 64  # Rows are taken so many at a time.
 _MISSING = object()
 
 
@@ -98,22 +99,26 @@ def _zipped(given: list[Iterable[Any]]) -> Iterator[tuple[Any, ...]]:
 
 
 def _columns_of_rows(rows: Iterable[Any]) -> Iterator[Sequence[Sequence[Any]]]:
-    chunk, size, widths = [], 0, (2, 3)
-    for number, row in enumerate(rows):
-        if not isinstance(row, (tuple, list)) or len(row) not in widths:
-            raise ValueError(
-                "without y, X must be a file's path, or give all (text, label) or all (text, label, weight); "
-                f"item {number} (from 0) is {row!r:.80}"
-            )
-        if not number:
-            widths = len(row), len(row)
-        chunk.append(row)
-        size += _OVERHEAD + (len(row[0]) if isinstance(row[0], str) else 0)
+    rows, count, size, columns = iter(rows), 0, 0, list[list[Any]]()
+    while group := list(itertools.islice(rows, _GROUP)):
+        for number, row in enumerate(group, count):
+            if not number and isinstance(row, (tuple, list)) and len(row) in (2, 3):
+                columns = [[] for _ in row]
+            if not (columns and isinstance(row, (tuple, list)) and len(row) == len(columns)):
+                raise ValueError(
+                    "without y, X must be a file's path, or give all (text, label) or all (text, label, weight); "
+                    f"item {number} (from 0) is {row!r:.80}"
+                )
+        parts = list(zip(*group, strict=True))
+        size += _OVERHEAD * len(group) + sum(map(len, as_texts(parts[0], count)))
+        count += len(group)
+        for column, part in zip(columns, parts, strict=True):
+            column += part
         if size >= CHUNK_CHARACTERS:
-            yield list(zip(*chunk, strict=True))
-            chunk, size = [], 0
-    if chunk:
-        yield list(zip(*chunk, strict=True))
+            yield columns
+            columns, size = [[] for _ in columns], 0
+    if size:
+        yield columns
 
 
 def _as_weights(given: Sequence[Any], first: int, wanted: str = "finite numbers from 0 up") -> np.ndarray:

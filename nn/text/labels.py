@@ -35,11 +35,13 @@ def as_labels(labels: Sequence[Any], owners: Sequence[int] | None = None) -> np.
 def as_tuples(labels: Sequence[Any], first: int = 0) -> tuple[list[tuple[Any, ...]], bool]:
     """The labels of each text, checked, and whether any were given as a collection. The texts count from `first`."""
     if not any(issubclass(kind, _COLLECTIONS) for kind in set(map(type, labels))):
-        return list(zip(as_labels(labels, range(first, first + len(labels))).tolist())), False
+        checked = as_labels(labels, range(first, first + len(labels))).tolist()
+        shared = {label: (label,) for label in set(checked)}  # A tuple for each text would wake the garbage collector.
+        return list(map(shared.__getitem__, checked)), False
     groups = [list(each) if isinstance(each, _COLLECTIONS) else [each] for each in labels]
     owners = [number for number, group in enumerate(groups, first) for _ in group]
-    checked = iter(as_labels([label for group in groups for label in group], owners).tolist())
-    return [tuple(sorted(set(itertools.islice(checked, len(group))))) for group in groups], True
+    flat = iter(as_labels([label for group in groups for label in group], owners).tolist())
+    return [tuple(sorted(set(itertools.islice(flat, len(group))))) for group in groups], True
 
 
 def columns_of(y: Any) -> tuple[Iterable[Any], int | None]:

@@ -1,5 +1,6 @@
 """Texts as bags of hashed n-grams."""
 
+import functools
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,6 +14,8 @@ from nn.text.characters import LATEST, fold
 from nn.text.hashing import Features, NativeFeatures, first_noise, hash_text
 
 _NO_ROOM = -2
+_MOST_KEPT_CHARACTERS = 1 << 21  # The keys of more would take much memory.
+_Bags = tuple[np.ndarray, np.ndarray, np.ndarray]  # Keys, with where each text's start and how many it has.
 
 
 def each_text(texts: Any) -> Iterator[Any]:
@@ -37,8 +40,8 @@ class NGrams:
 
     A table makes a row for each key that it meets, so there is no vocabulary to build and no bucket count to choose.
     Case, width, Unicode composition and invisible characters are ignored. A punctuation mark, emoji or Chinese
-    character is a word. It holds the texts and hashes a batch when asked, since the keys would take several times
-    the memory.
+    character is a word. Of many texts it hashes a batch when asked, since all their keys would take several times
+    their memory.
 
     Args:
         version: A version's keys are the same in every release, so name it for a table that you keep.
@@ -48,6 +51,7 @@ class NGrams:
     """
 
     _features = Features(version=1)  # Pickles of earlier releases have none.
+    _kept: _Bags | None = None
 
     def __init__(
         self,
@@ -77,34 +81,58 @@ class NGrams:
         """
         if not 0 <= keep <= 1:
             raise ValueError(f"keep must be a probability from 0 to 1, got {keep}")
-        starts, lengths = self._starts[which].ravel(), self._lengths[which].ravel()  # type: ignore[index]
+        # Training with dropout takes each text again and again, and hashing would hold up all its threads.
+        if keep < 1 and len(self._characters) <= _MOST_KEPT_CHARACTERS:
+            keys, starts, counts = self._kept = self._kept or self._hashed(slice(None))
+            starts, counts = starts[which].ravel(), counts[which].ravel()  # type: ignore[index]
+        else:
+            keys, starts, counts = self._hashed(which)
+        if keep == 1:
+            return keys, starts
+        kept, offsets = np.empty(counts.sum(), np.int64), np.empty_like(starts)
+        count = _drop_keys.call(keys, starts, counts, int(keep * 2**32), operator.index(seed) % 2**63, kept, offsets)
+        return kept[:count], offsets
+
+    def _hashed(self, which: Any) -> _Bags:
+        starts, lengths = self._starts[which].ravel(), self._lengths[which].ravel()
         features, text = hashing.native(self._features).address, address(self._characters)
-        offsets, dropout = np.empty(len(lengths), np.int64), (int(keep * 2**32), operator.index(seed) % 2**63)
+        offsets, counts = np.empty_like(starts), np.empty_like(starts)
         # Most texts have about one key for each character, though they may have many more.
         count, room = _NO_ROOM, 2 * int(lengths.sum()) + 4096
         while count == _NO_ROOM:
             keys, room = np.empty(room, np.int64), 3 * room
-            count = _hash_texts.call(features, text, starts, lengths, *dropout, keys, offsets)
+            count = _hash_texts.call(features, text, starts, lengths, keys, offsets, counts)
         hashing.check_memory(count)
-        return keys[:count], offsets
+        return keys[:count], offsets, counts
 
 
 @Native
 def _hash_texts(
     features: NativeFeatures, first: int, starts: Integers, lengths: Integers,
-    threshold: int, seed: int, keys: Integers, offsets: Integers,
+    keys: Integers, offsets: Integers, counts: Integers,
 ) -> int:  # fmt: skip
-    """`first` is the address of the characters. A key is kept if 32 random bits are below `threshold`."""
-    count, noise = 0, first_noise(seed)
+    """`first` is the address of the characters."""
+    count = 0
     for text in range(len(starts)):
         if count + (lengths[text] + 1) * features.most_keys > len(keys):
             return _NO_ROOM
-        offsets[text] = count
         added = hash_text(features, first + 4 * starts[text], lengths[text], data_of(keys) + count)
         if added < 0:
             return added
-        for at in range(count, count + added):
+        offsets[text], counts[text], count = count, added, count + added
+    return count
+
+
+@functools.partial(Native, nogil=False)  # Giving up the GIL would cost more than a batch takes.
+def _drop_keys(
+    keys: Integers, starts: Integers, counts: Integers, threshold: int, seed: int, kept: Integers, offsets: Integers
+) -> int:
+    """A key is kept if 32 random bits are below `threshold`."""
+    count, noise = 0, first_noise(seed)
+    for text in range(len(starts)):
+        offsets[text] = count
+        for at in range(starts[text], starts[text] + counts[text]):
             noise = noise * np.uint64(6364136223846793005) + np.uint64(1)
-            keys[count] = keys[at]
+            kept[count] = keys[at]
             count += int(noise >> np.uint64(32) < np.uint64(threshold))
     return count

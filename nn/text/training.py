@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +41,7 @@ def _recipe(version: int, classes: int) -> _Recipe:
 
 
 _DIM, _DENSE_LR, _MAX_REPEATS = 64, 0.01, 2
+_MOST_LISTED = 1 << 21
 _SHARPNESS = 0.5  # It undoes the margin, for a model with too few texts to be calibrated.
 # The last run takes each held-out text so many times, among several times as many others, at a lower rate.
 _LAST_PASSES, _LAST_OTHERS, _LAST_RATE = 4, 3, 0.4
@@ -105,6 +106,7 @@ class _Window(NamedTuple):
     starts: np.ndarray  # Where each text's numbers start, and where the last one's end.
     weights: np.ndarray | None
     trained: np.ndarray  # The texts that are not held out.
+    size: int  # About how many numbers its batches hold.
 
 
 class Training:
@@ -129,10 +131,14 @@ class Training:
         held_out = set(split[0].texts if split else ())
         whole = [self._window(corpus.whole, held_out)] if corpus.whole else None
 
-        def batches(epoch: int) -> Iterator[Batch]:
+        def stream(epoch: int) -> Iterator[Batch]:
             rng = np.random.default_rng([self._seed, epoch])
             for window in whole or (self._window(each, held_out) for each in corpus.windows(rng)):
                 yield from self._batches(window, rng.permutation(window.trained), rng)
+
+        def batches(epoch: int) -> Iterable[Batch]:
+            """The threads wait for each other while a batch is made, so a short epoch is made beforehand."""
+            return list(stream(epoch)) if whole and whole[0].size <= _MOST_LISTED else stream(epoch)
 
         trainer = self._trainer(
             self._run, lambda rate: optim.schedules.by_epoch(optim.schedules.linear(rate, epochs))
@@ -169,7 +175,7 @@ class Training:
         ranks = 1 if self._options["comm"] is None else self._options["comm"].size
         steps = math.ceil(len(order) / (self._batch_size * self._options["threads"] * ranks))
         trainer = self._trainer(run, lambda rate: optim.schedules.linear(_LAST_RATE * rate, steps + 1))
-        trainer.fit(lambda epoch: self._batches(window, order, np.random.default_rng([self._seed, 0, 3])))
+        trainer.fit(list(self._batches(window, order, rng)))
 
     def _trainer(self, run: str, schedule: Callable[[float], Any]) -> Trainer:
         model, margin, classes = self._model, self._recipe.margin, len(self._numbers)
@@ -199,7 +205,8 @@ class Training:
         if weights is not None:
             weights = (weights * (self._corpus.count / self._corpus.total_weight)).astype(np.float32)
         trained = np.flatnonzero([text not in held_out for text in texts])
-        return _Window(self._model.ngrams_of(texts), numbers, starts, weights, trained)
+        size = sum(map(len, texts)) + len(texts) * (len(self._numbers) if self._is_multilabel else 1)
+        return _Window(self._model.ngrams_of(texts), numbers, starts, weights, trained, size)
 
     def _batches(self, window: _Window, order: np.ndarray, rng: np.random.Generator) -> Iterator[Batch]:
         for which in np.array_split(order, math.ceil(len(order) / self._batch_size)) if len(order) else ():
