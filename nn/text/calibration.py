@@ -12,7 +12,7 @@ import numpy as np
 from nn.text.corpus import Corpus
 from nn.text.examples import Examples, joined
 
-_MOST_TEXTS, _FEWEST_TEXTS = 500, 30
+_MOST_TEXTS, _FEWEST_TEXTS = 400, 30
 _MOST_COPIES = 4  # A text that comes more often is worth more to training.
 _FEWEST_OF_A_LABEL = 5  # A rarer label needs all its texts.
 _SHARPNESS, _SHIFT = (1 / 32, 2.0), (-8.0, 8.0)  # The ranges that are searched.

@@ -90,7 +90,9 @@ class NGrams:
         if keep == 1:
             return keys, starts
         kept, offsets = np.empty(counts.sum(), np.int64), np.empty_like(starts)
-        count = _drop_keys.call(keys, starts, counts, int(keep * 2**32), operator.index(seed) % 2**63, kept, offsets)
+        count = _drop_keys.call(
+            keys, starts, counts, int(keep * 2**32), operator.index(seed) % 2**63, kept, offsets
+        )
         return kept[:count], offsets
 
     def _hashed(self, which: Any) -> _Bags:
@@ -125,7 +127,13 @@ def _hash_texts(
 
 @functools.partial(Native, nogil=False)  # Giving up the GIL would cost more than a batch takes.
 def _drop_keys(
-    keys: Integers, starts: Integers, counts: Integers, threshold: int, seed: int, kept: Integers, offsets: Integers
+    keys: Integers,
+    starts: Integers,
+    counts: Integers,
+    threshold: int,
+    seed: int,
+    kept: Integers,
+    offsets: Integers,
 ) -> int:
     """A key is kept if 32 random bits are below `threshold`."""
     count, noise = 0, first_noise(seed)

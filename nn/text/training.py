@@ -41,10 +41,11 @@ def _recipe(version: int, classes: int) -> _Recipe:
 
 
 _DIM, _DENSE_LR, _MAX_REPEATS = 64, 0.01, 2
-_MOST_LISTED = 1 << 21
+_MOST_LISTED = 1 << 21  # In numbers, for an epoch whose batches are made beforehand.
+_TEXTS_PER_COMMIT = 100_000
 _SHARPNESS = 0.5  # It undoes the margin, for a model with too few texts to be calibrated.
 # The last run takes each held-out text so many times, among several times as many others, at a lower rate.
-_LAST_PASSES, _LAST_OTHERS, _LAST_RATE = 4, 3, 0.4
+_LAST_PASSES, _LAST_OTHERS, _LAST_RATE = 4, 5, 0.3
 
 
 def model_for(
@@ -143,6 +144,7 @@ class Training:
         trainer = self._trainer(
             self._run, lambda rate: optim.schedules.by_epoch(optim.schedules.linear(rate, epochs))
         )
+        trainer._epochs_per_commit = math.ceil(_TEXTS_PER_COMMIT / corpus.count)
         history = trainer.fit(batches, epochs)
         if split and len(history) >= epochs:
             last_run = f"{self._run}-held-out-{len(history)}"

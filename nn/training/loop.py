@@ -67,8 +67,11 @@ class Loop:
                 "these options were given. Leave keep_best out, or name a new run"
             )
 
-    def train(self, epoch: Epoch, bar: Any) -> None:
-        """Trains until the batches end, or the run is stopped or gives up. Then it commits."""
+    def train(self, epoch: Epoch, bar: Any, commits: bool = True) -> None:
+        """Trains until the batches end, or the run is stopped or gives up. Then it commits.
+
+        If `commits` is false, a run that goes on leaves that to a later epoch.
+        """
         self._settings.check()
         while self.goes_on():
             if not self.run.position.is_report_due:
@@ -82,7 +85,8 @@ class Loop:
             steps = self.run.position.steps - self._committed_steps
             if self._group.any(steps >= self._commit_every or self._is_time_to_commit()):
                 self._commit()
-        self._commit()
+        if commits or not self.goes_on():
+            self._commit()
         self._keep_if_best()
 
     def _work(self, epoch: Epoch, bar: Any) -> None:

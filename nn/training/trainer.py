@@ -78,6 +78,7 @@ class Trainer:
     """
 
     _precision: Precision = "float32"  # Pickles of earlier releases have none.
+    _epochs_per_commit = 1  # The text classifier's epochs can be quicker than a commit.
 
     def __init__(
         self,
@@ -187,9 +188,8 @@ class Trainer:
                 total = len(batches) if isinstance(batches, Sized) else self._last_length
                 with self._bar(f"epoch {epoch + 1}/{epochs}", position.batch, total) as bar:
                     try:
-                        loop.train(
-                            self._group.epoch(loop.job, position, of_epoch(batches, number), is_iterator), bar
-                        )
+                        work = self._group.epoch(loop.job, position, of_epoch(batches, number), is_iterator)
+                        loop.train(work, bar, epoch % self._epochs_per_commit == 0 or epoch + 1 == epochs)
                     except OtherBatches:
                         raise ValueError(
                             f"run {self._run!r} stopped at batch {position.batch:,} of epoch {epoch + 1}, but these "

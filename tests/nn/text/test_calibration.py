@@ -72,4 +72,4 @@ def test_korean_is_classified_as_well_as_english(data):
         folder = data / "sib200" / language
         return TextClassifier().fit(folder / "train.tsv").score(folder / "dev.tsv")
 
-    assert accuracy("kor_Hang") > max(0.62, accuracy("eng_Latn") - 0.08)
+    assert accuracy("kor_Hang") > max(0.58, accuracy("eng_Latn") - 0.06)

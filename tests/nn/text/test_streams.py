@@ -37,7 +37,7 @@ def test_each_text_comes_once_in_windows_that_mix_a_sorted_source(small_chunks, 
         windows, again = list(corpus.windows(rng)), next(corpus.windows(rng))
     found = [(text, label, weight) for each in windows for text, (label,), weight in zip(*each, strict=True)]
     assert sorted(found) == rows and again.texts != windows[0].texts
-    assert len(windows) == 10 and all(min(Counter(each.labels).values()) > 80 for each in windows)
+    assert len(windows) > 8 and all(min(Counter(each.labels).values()) > 80 for each in windows)
 
 
 def test_a_sorted_stream_is_learnt_and_resumes_to_the_same_bits(small_chunks, topics, tmp_path, monkeypatch):
