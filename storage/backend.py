@@ -12,7 +12,7 @@ from storage.engine.room import Demand, demand_of, make_room
 from storage.file.drafts import drafting
 from storage.file.temporary import TemporaryFolder
 from storage.format.keys import KeyList, pack
-from storage.format.types import RULE, VALUE, Column, PackedKeys, Record
+from storage.format.types import LOCAL, RULE, VALUE, Column, PackedKeys, Record
 from storage.inputs import limits, magic
 from storage.inputs.elements import BY_NAME, BY_STORAGE, Element, convertible
 from storage.inputs.errors import FileError, parsing, prefixed, printable, some

@@ -9,7 +9,7 @@ from typing import Any
 
 import storage
 from nn.training.figures import Measured, Sums, add_sums
-from storage.backend import Record
+from storage.backend import LOCAL, Record, Records
 
 # A batch's number, its loss (None if it was skipped), its number of examples, its cursor or its checksum, and its
 # other figures, if it has any.
@@ -124,6 +124,7 @@ class Run:
         self.resumed = self._was_stored = bool(record)
         self.position = start
         self._pages = 0  # How many full pages of the history the store has.
+        self._last_saved: list[dict[str, float]] = []  # Of a stream's reports.
         if record and self._records:
             self.position, self._pages = _position_in(record)
             pages = [self._records.read(self._page_key(k)) for k in range(self._pages)]
@@ -132,6 +133,9 @@ class Run:
             self.position.history[:0] = [
                 x for page in pages if page for x in json.loads(page.meta["reports"])
             ]
+            if reports := self._records.read(self._page_key("all")):
+                self.position.history = json.loads(reports.meta["reports"])
+                self._last_saved = self.position.history[-1:]
         self._saved = self._text()
 
     def __enter__(self) -> "Run":
@@ -151,27 +155,33 @@ class Run:
             self._key in self._records.pending or self._text() != self._saved
         )
 
-    def _page_key(self, number: int) -> str:
+    def _page_key(self, number: int | str) -> str:
         return f"reports:{number}:{self._key}"
 
     def _full_pages(self) -> int:
-        """A stream's history has no pages, since it drops old reports."""
+        """A stream drops old reports, so its history is one record, which replicas do not need."""
         return 0 if self.position.is_stream else len(self.position.history) // _PAGE
 
     def _text(self) -> str:
         """The position is stored as text, since a figure may be NaN, which JSON proper does not have."""
-        pages = self._full_pages()
-        return json.dumps(
-            vars(self.position) | {"history": self.position.history[pages * _PAGE :], "pages": pages}
-        )
+        pages, position = self._full_pages(), self.position
+        end = [] if position.is_stream else position.history[pages * _PAGE :]
+        return json.dumps(vars(position) | {"history": end, "pages": pages})
 
     def save(self) -> None:
         if self._records and (text := self._text()) != self._saved:
             for k in range(self._pages, self._full_pages()):
                 reports = json.dumps(self.position.history[k * _PAGE : (k + 1) * _PAGE])
                 self._records.write(self._page_key(k), Record({"reports": reports}, {}))
+            self._save_stream_reports(self._records)
             self._records.write(self._key, Record({"position": text}, {}))
             self._saved, self._pages, self._was_stored = text, self._full_pages(), True
+
+    def _save_stream_reports(self, records: Records) -> None:
+        history = self.position.history
+        if self.position.is_stream and history[-1:] != self._last_saved:
+            records.write(self._page_key("all"), Record({"reports": json.dumps(history), LOCAL: True}, {}))
+            self._last_saved = history[-1:]
 
     def prepare_load(self, record: Record) -> Callable[[], None]:
         """The store is moving to another commit. The next `Run` reads that, so this one must only not write again."""

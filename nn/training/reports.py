@@ -18,7 +18,7 @@ from nn.training.position import Position
 
 Callback = Callable[[History], Mapping[str, float] | None]
 
-# Each commit writes the whole history, which an endless stream must not make ever longer.
+# A commit after a report writes the whole history, which an endless stream must not make ever longer.
 STREAM_HISTORY = 1000
 
 _TRAINED = "steps", "examples", "seconds", "loss"

@@ -14,7 +14,7 @@ from storage.file.drafts import drafting, is_special
 from storage.format import change_file
 from storage.format import keys as key_forms
 from storage.format.keys import pack
-from storage.format.types import Record
+from storage.format.types import LOCAL, Record
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".tgz")
 
@@ -55,7 +55,7 @@ def _changes(reader: Session, entries: list[Record]) -> Iterator[Record]:
     for name in sorted({name for entry in entries for name in entry.meta["records"]}):
         if (record := reader.records.read(name)) is None:
             yield Record({"kind": "no record", "name": name}, {})
-        else:
+        elif LOCAL not in record.meta:
             meta, arrays = record.without_state()
             yield Record({"kind": "record", "name": name, "meta": meta}, arrays)
 

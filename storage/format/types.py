@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 
 # A dense parameter's record has the array VALUE. If it has optimizer state too, `meta[RULE]` names the optimizer.
 VALUE, RULE = "value", "label"
+LOCAL = "local"  # Files of changes leave out a record that has this in its `meta`.
 
 
 class Column(NamedTuple):

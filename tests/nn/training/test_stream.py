@@ -177,6 +177,23 @@ def test_a_long_stream_keeps_its_best_and_its_latest_reports(tmp_path, monkeypat
         assert sorted(best.table("events")) == list(range(7))
 
 
+def test_a_streams_history_resumes_but_stays_out_of_files_of_changes(tmp_path):
+    batches, sizes = [(np.array([k % 12]),) for k in range(300)], []
+    for end in (2, 3, 299, 300):
+        with storage.Store(tmp_path / "run") as store:
+            since = store.snapshot(tmp_path / f"copy-{end}")
+            history = trainer_for(store)[1].fit_stream(from_list(batches, end), report_every=1)
+            assert history["steps"] == list(range(1, end + 1))
+            store.export_changes(tmp_path / "changes", since)
+        sizes.append((tmp_path / "changes").stat().st_size)
+    assert sizes[3] < sizes[1] + 100
+    with storage.Store(tmp_path / "copy-300") as copy:
+        copy.apply_changes(tmp_path / "changes")
+        cursors = []
+        trainer_for(copy)[1].fit_stream(lambda cursor: cursors.append(cursor) or ())
+        assert cursors == [300]
+
+
 def test_patience_ends_a_stream_for_good(tmp_path, capsys):
     options = {
         "callbacks": [lambda history: {"score": 0}],
