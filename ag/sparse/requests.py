@@ -5,7 +5,7 @@ from typing import Annotated
 
 import numpy as np
 
-from ag.native.jit.intrinsics import same_bytes
+from ag.native.jit.intrinsics import same_bytes, word_at
 from ag.native.memory import copy_from
 from ag.native.structs import Array, ListItem, Ref
 from ag.native.text import TextSpan
@@ -64,7 +64,10 @@ class Request(RequestHeader):
 def is_text(request: Request, i: int, text: int, length: int) -> bool:
     """Whether key i is the `length` bytes at the address `text`."""
     span = request.spans[i]
-    return length == span.length and same_bytes(request.text + span.start, text, length)
+    own = request.text + span.start
+    if length == span.length and 8 <= length <= 16:  # For most ids, calling the C library would take longer.
+        return (word_at(own) == word_at(text)) & (word_at(own + length - 8) == word_at(text + length - 8))
+    return length == span.length and same_bytes(own, text, length)
 
 
 def spans_of(request: RequestHeader) -> np.ndarray:

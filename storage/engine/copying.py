@@ -142,4 +142,4 @@ def write_whole(table: OpenTable) -> None:
     with table.session.lock().exclusive:
         table.budget.flush(list(table.keyspaces.values()))
         for keyspace in table.keyspaces.values():
-            writing.merge_index(keyspace, everything=True)
+            writing.merge_index(keyspace)

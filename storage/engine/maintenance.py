@@ -152,7 +152,7 @@ def _compact_in_place(session: Session) -> None:
             table.changed = True
             if wasteful.any():  # All later segments are rewritten too, so that the rows keep their order.
                 writing.rewrite(keyspace, numbers[wasteful.argmax() :], interruptible=True)
-            writing.merge_index(keyspace, everything=True)
+            writing.merge_index(keyspace)
     commit_same_content(session)
 
 

@@ -50,8 +50,9 @@ from storage.rows.descriptors import (
     SEGMENT_FAULT,
     NativeCache,
     NativeKeyspace,
+    SlotHeader,
 )
-from storage.rows.slots import header_of
+from storage.rows.slots import header_of, mark_of
 
 _READS_FOR_WHOLE_BLOCK = 3  # One read of a whole block costs about as much as a few of single pages.
 _SKIPPED = 8  # So many entries of the index are compared at once.
@@ -82,18 +83,30 @@ def fetch_wanted(request: Request, count: int, size: int, page: int) -> None:
             prefetch(request.wanted[k] + line)
 
 
-def bucket_of(cache: NativeCache, request: Request, i: int, mixed: int) -> Pointer:
-    """The bucket that holds key i, or the free one where it belongs."""
+def _next_candidate(cache: NativeCache, mixed: int, bucket: int) -> int:
+    """The first bucket from this one on that is free, or has the mark of a hash."""
     buckets, mask = cache.buckets, cache.bucket_mask
-    bucket = mixed & mask
-    while buckets[bucket]:
-        header = header_of(cache, buckets[bucket] - 1)
+    while (buckets[bucket & mask] != 0) & (buckets[bucket & mask] & ~mask != mark_of(mixed, mask)):
+        bucket += 1
+    return bucket & mask
+
+
+def bucket_of(cache: NativeCache, request: Request, i: int, mixed: int, first: int) -> Pointer:
+    """The bucket that holds key i, or the free one where it belongs. The search starts at `first`."""
+    bucket = _next_candidate(cache, mixed, first)
+    while cache.buckets[bucket]:
+        header = header_of(cache, slot_in(cache, cache.buckets + bucket))
         if header.tag == request.tags[i] and (
             not request.spans or is_text(request, i, cache.text + header.span.start, header.span.length)
         ):
             break
-        bucket = (bucket + 1) & mask
-    return buckets + bucket
+        bucket = _next_candidate(cache, mixed, bucket + 1)
+    return cache.buckets + bucket
+
+
+def slot_in(cache: NativeCache, bucket: Pointer) -> int:
+    """It is ABSENT for a free bucket."""
+    return (bucket[0] & cache.bucket_mask) - 1
 
 
 def _find_cached(cache: NativeCache, request: Request, first: int, pending: int, found: Words) -> int:
@@ -102,14 +115,21 @@ def _find_cached(cache: NativeCache, request: Request, first: int, pending: int,
     for p in range(pending):
         prefetch(buckets + (request.mixed[request.pending[p]] & mask))
     for p in range(pending):
-        request.position[p] = max(buckets[request.mixed[request.pending[p]] & mask] - 1, 0)
-        prefetch(header_of(cache, request.position[p]))
+        mixed = request.mixed[request.pending[p]]
+        request.position[p] = _next_candidate(cache, mixed, mixed)
+        request.wanted[p] = address_of(
+            header_of(cache, max(slot_in(cache, buckets + request.position[p]), 0))
+        )
+    for p in range(pending):
+        prefetch(request.wanted[p])
     if request.spans:
         for p in range(pending):
-            prefetch(cache.text + header_of(cache, request.position[p]).span.start)
+            prefetch(cache.text + SlotHeader.at(request.wanted[p]).span.start)
     for p in range(pending):
         k = request.pending[p]
-        found[k] = slot = bucket_of(cache, request, first + k, request.mixed[k])[0] - 1
+        found[k] = slot = slot_in(
+            cache, bucket_of(cache, request, first + k, request.mixed[k], request.position[p])
+        )
         request.pending[left] = k
         left += slot < 0
     return left

@@ -22,8 +22,9 @@ from storage.rows.finding import (
     find,
     payload_of,
     row_of,
+    slot_in,
 )
-from storage.rows.slots import column_at, header_of
+from storage.rows.slots import column_at, header_of, mark_of
 
 FEW_KEYS = 16  # Fewer neither gain from announcing their reads, nor show whether the file is in memory.
 USAGE_COLUMN = -1
@@ -225,11 +226,11 @@ def claim(keyspace: NativeKeyspace, request: Request, create: int) -> int:
                 is_elsewhere = slot == ABSENT and _source(keyspace, request, k, 0) != 0
                 if slot == ABSENT and (create or is_elsewhere):
                     # A key may repeat in the group.
-                    bucket = bucket_of(cache, request, i, request.mixed[k])
-                    slot = bucket[0] - 1 if bucket[0] else _add_key(cache, request, i)
+                    bucket = bucket_of(cache, request, i, request.mixed[k], request.mixed[k])
+                    slot = slot_in(cache, bucket) if bucket[0] else _add_key(cache, request, i)
                     if slot == ABSENT:
                         return NEEDS_ROOM
-                    bucket[0] = slot + 1
+                    bucket[0] = mark_of(request.mixed[k], cache.bucket_mask) | slot + 1
                     if is_elsewhere and header_of(cache, slot).usage == DELETED:
                         _move_to_cache(keyspace, request, k, slot)
                 if slots[i] < 0:

@@ -32,6 +32,14 @@ def column_at(cache: NativeCache, slot: int, column: int) -> int:
     return cache.slots + slot * cache.slot_bytes + cache.columns[column].start
 
 
+def mark_of(mixed: int, mask: int) -> int:
+    """A bucket has its slot + 1 in the bits of the mask, and more of its key's hash in the others.
+
+    So a search passes other keys without reading their slots, each of which would miss the processor's cache.
+    """
+    return mixed >> 32 & 0x7FFFFFFF & ~mask
+
+
 def renew(keyspace: NativeKeyspace, slot: int, stamp: int) -> int:
     """Makes a slot a row with blank state and the usage `stamp`, and returns where its values go.
 
@@ -79,7 +87,8 @@ def discard(keyspace: NativeKeyspace, slots: Integers) -> None:
 def fill_buckets(tags: Integers, buckets: Buckets) -> None:
     mask = len(buckets) - 1
     for slot in range(len(tags)):
-        bucket = np.int64(mix(tags[slot])) & mask
+        mixed = int(np.int64(mix(tags[slot])))
+        bucket = mixed & mask
         while buckets[bucket]:
             bucket = (bucket + 1) & mask
-        buckets[bucket] = slot + 1
+        buckets[bucket] = mark_of(mixed, mask) | slot + 1

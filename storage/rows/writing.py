@@ -137,9 +137,10 @@ def write_for_commit(writer: Writer, keyspaces: Sequence[Keyspace]) -> dict[Keys
     return {append.keyspace: append.update(references) for append, references in written}
 
 
-def merge_index(keyspace: Keyspace, *, everything: bool) -> None:
+def merge_index(keyspace: Keyspace) -> None:
+    """Leaves one run."""
     live = keyspace.index.live_counts(keyspace.loaded_directory())
-    keep = 0 if everything and len(live) > 1 else keyspace.index.runs_to_keep(live, 0)
+    keep = 0 if len(live) > 1 else keyspace.index.runs_to_keep(live, 0)
     if keep < len(live):
         _append(_Append(keyspace, keep=keep))
 

@@ -291,6 +291,12 @@ def getrusage(builder: Any, *values: Any) -> None:
     call_c(builder, "getrusage", _I32, *values)
 
 
+@instruction(types.int64, (types.int64,))
+def word_at(builder: Any, at: Any) -> Any:
+    """The eight bytes at an address that need not be aligned."""
+    return builder.load(builder.inttoptr(at, _I64.as_pointer()), align=1)
+
+
 @instruction(types.boolean, (types.int64, types.int64, types.int64))
 def same_bytes(builder: Any, a: Any, b: Any, size: Any) -> Any:
     """Whether the bytes at two addresses are equal."""
