@@ -91,7 +91,7 @@ from ag.runtime.lookup import Lookup, state_instruction
 from ag.runtime.plan import Result
 from ag.runtime.series import Routine
 from ag.runtime.spec import BOOL, FLOAT32, FLOAT64, INT64, Spec, float_type, spec
-from ag.runtime.strings import NativeString
+from ag.runtime.strings import NativeString, joined, packed
 from ag.runtime.trainable import Trainable
 from ag.runtime.view import strides_of
 from ag.sparse import row_gradients

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -88,6 +89,12 @@ class Code:
     structure: Structure
 
 
+def _status_of(steps: np.ndarray, rows: int, operands: int, position: int) -> int:
+    return executor.run.call(address(steps), position, position + 1, rows, operands) % (
+        1 << executor.STATUS_BITS
+    )
+
+
 class Frame(Tape):
     """A program's tape, filled in for one workspace. One thread at a time uses it."""
 
@@ -105,9 +112,23 @@ class Frame(Tape):
         for i, lookup in code.tape.lookups.items():
             self.attach(i, lookup.copy())
             self.load_lookup(i)
+        if routed := [i for i, lookup in self.lookups.items() if lookup.router]:
+            self._group_lookups(routed)
         self.variables: Variables | None = None
         self.constants: Sequence[np.ndarray] | None = None
         self.is_undelivered = False  # Whether it holds gradients that a `Pending` is yet to deliver.
+
+    def _group_lookups(self, routed: list[int]) -> None:
+        """Each lookup that no earlier one fetches for, fetches for those whose operands are there by its turn."""
+        while routed:
+            router, first = self.lookups[routed[0]].router, routed.pop(0)
+            ready = [i for i in routed if self.lookups[i].router is router and max(self.operands(i)) < first]
+            routed = [i for i in routed if i not in ready]
+            steps = np.array([(self.plans[i].forward, i) for i in ready], np.int64)
+            run = functools.partial(_status_of, steps, self.rows_at, self.operands_at)
+            self.lookups[first].companions = [
+                (self.lookups[i], functools.partial(run, k)) for k, i in enumerate(ready)
+            ]
 
     def bind(
         self, variables: Variables, constants: Sequence[np.ndarray], hosts: Mapping[int, HostCall]

@@ -21,6 +21,10 @@ class Lookup:
     trainable: Trainable
     signature: Hashable  # Lookups that have the same one, and the same plan, can be made as one.
     flat_operands: Sequence[int] = ()  # They have an item for each key of all bags, and not for each example.
+    # If its rows come from other processes, what fetches them. Its kernel then always stops before it writes anything.
+    router: Callable[..., Any] | None = None
+    # Later lookups whose rows can be fetched with its own. Each has a function that runs its kernel, for the status.
+    companions: Sequence[tuple["Lookup", Callable[[], int]]] = ()
 
     def copy(self) -> Self:
         """Another lookup of the same kind, which has not run."""

@@ -18,10 +18,11 @@ import numpy as np
 import nn
 import storage
 from benchmarks.harness import Result, judge, workload
-from benchmarks.launch import mpiexec
+from benchmarks.launch import mpiexec, mpiexec_on_hosts
 from benchmarks.workloads import bag, mlp, threads
 from nn import distributed
 
+PROGRAM = "-m", "benchmarks.workloads.ranks"
 ROUNDS = 11
 WIDE, WIDE_BATCH = (64, 512, 10_000), 32
 
@@ -88,20 +89,24 @@ def measure_split():
         print(json.dumps(found))
 
 
-def on_two_ranks(*arguments):
-    job = mpiexec(2, "-m", "benchmarks.workloads.ranks", *arguments)
+def result_of(job):
     return json.loads(subprocess.run(**job, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
 
 
-def race(name, build, required=None):
-    with tempfile.TemporaryDirectory() as folder:
-        found = on_two_ranks(build.__name__, folder)
+def race(name, build, required=None, goal=None, *, hosts=False):
+    """With `hosts`, the ranks have network namespaces of their own, and talk over TCP."""
+    with tempfile.TemporaryDirectory() as top:
+        folder = Path(top, "job")
+        for suffix in ("", ".0", ".1"):
+            folder.with_suffix(suffix).mkdir()
+        program = *PROGRAM, build.__name__, folder
+        found = result_of(mpiexec_on_hosts(2, folder, *program) if hosts else mpiexec(2, *program))
     one, two = found["one"][1:], found["two"][1:]
     text = (
         f"{statistics.median(two):,.0f} examples/s; one process {statistics.median(one):,.0f}; "
         f"a rank sends {found['bytes']:,.0f} bytes a step"
     )
-    return judge(name, np.divide(two, one).tolist(), text, required)
+    return judge(name, np.divide(two, one).tolist(), text, required, goal)
 
 
 @workload
@@ -111,12 +116,18 @@ def ranks_mlp_medium():
 
 @workload
 def ranks_bag():
-    yield race("bag, 2 ranks", bags)
+    yield race("bag, 2 ranks", bags, required=1, goal=1.6)
+
+
+@workload
+def ranks_tcp():
+    yield race("mlp-medium, 2 hosts", perceptron, hosts=True)
+    yield race("bag, 2 hosts", bags, hosts=True)
 
 
 @workload
 def ranks_split():
-    split, whole = on_two_ranks("split").values()
+    split, whole = result_of(mpiexec(2, *PROGRAM, "split")).values()
     text = f"a rank sends {split['bytes']:,.0f} bytes a step; with a Linear {whole['bytes']:,.0f}"
     yield Result("split layer, bytes", f"{whole['bytes'] / split['bytes']:.1f}x fewer: {text}")
     yield judge(

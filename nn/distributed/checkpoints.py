@@ -75,7 +75,10 @@ def last_whole_commit(folder: Path, stamps: Sequence[Stamp | None]) -> str:
                 f"or make new shards: python -m nn.distributed split {folder} NEW --ranks {len(stamps)}"
             )
         if stamp and stamp.rank != rank:
-            raise storage.StoreError(f"{shard_path(folder, rank)} holds the shard of rank {stamp.rank}")
+            raise storage.StoreError(
+                f"in {folder}, rank {rank} finds the shard of rank {stamp.rank} in place of its own. "
+                "Each rank must run on the machine that has its shard"
+            )
     reachable = [(stamp.commit, stamp.previous) if stamp else ("",) for stamp in stamps]
     for commit in reachable[0]:
         if all(commit in choices for choices in reachable):

@@ -1,6 +1,6 @@
-"""Every MPI call.
+"""The collectives, on MPI.
 
-Each collective opens with the same small all-to-all, in which a rank says what it is about to do. A rank that
+Each opens with a message from every rank to every other, whose tag says what the rank is about to do. A rank that
 has failed or is exiting takes part too, and says so. That is how the others, wherever they have got to, raise
 an error instead of waiting for ever.
 """
@@ -14,14 +14,13 @@ import math
 import operator
 import os
 import pickle
-import struct
 import sys
 import time
 import traceback
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
@@ -29,21 +28,19 @@ import storage
 from ag.backend import ALIGNMENT, Matrix, Native, add_to, data_of, deferred
 from nn.core.param import Param
 from nn.distributed import cores
-from nn.distributed.parcels import Parcel, packed, unpacked
+from nn.distributed.heartbeat import Heartbeat
 
 T = TypeVar("T")
 
 Message = tuple[int, np.ndarray]  # Another rank, and a flat array that goes to it or comes from it.
-# It sends and receives some messages. Given a number of seconds, it returns False if they have taken longer.
-Transfer = Callable[..., bool]
-Serve = Callable[[list[np.ndarray]], Parcel]
+Transfer = Callable[[], None]
+Serve = Callable[[Any], Any]
 
 _FAILED, _EXITING = "failed", "exiting"
 _PATIENCE = 30  # Seconds for which a rank waits to tell the others of its error, before it aborts the job.
 _PIECE_BYTES = 1 << 30  # Open MPI counts a message's items in 32 bits.
-_NOTE_BYTES = 240  # A value of this size travels within the opening all-to-all.
-_OPENING = struct.Struct(f"qq{_NOTE_BYTES}s")  # A hash of the purpose, a size, and a note.
-_DATA_TAG, _OPENING_TAG = range(2)
+_DATA_TAG = 0  # For the messages that follow an opening.
+_TIMEOUT = 300
 _BUSY_SECONDS = 0.005  # Longer waits sleep, so that idle ranks leave their cores to others.
 
 _NO_BYTES = np.empty(0, np.uint8)
@@ -61,12 +58,18 @@ def _mpi() -> Any:
     return MPI
 
 
-def world() -> Any:
+def world(*, timeout: float = _TIMEOUT) -> Any:
     """mpi4py's `COMM_WORLD`. From this call on, an uncaught exception on one rank ends the whole job.
 
     All ranks must call it. It lowers `ag.get_num_threads()` to this rank's share of its machine's cores.
+    The job also ends if a machine cannot be reached for `timeout` seconds. A rank that is only busy does not count.
     """
-    return communicator_of(_mpi().COMM_WORLD).given
+    if not timeout >= 2:
+        raise ValueError(f"timeout must be at least 2 seconds, got {timeout!r}")
+    communicator = communicator_of(_mpi().COMM_WORLD)
+    if communicator.heartbeat:
+        communicator.heartbeat.timeout = timeout
+    return communicator.given
 
 
 def bytes_sent(comm: Any) -> int:
@@ -117,14 +120,6 @@ def known_to_all(error: T) -> T:
     return error
 
 
-class _Openings(NamedTuple):
-    """What each rank has said at the start of a collective."""
-
-    purposes: tuple[int, ...]
-    sizes: tuple[int, ...]
-    notes: tuple[bytes, ...]
-
-
 class OpenedShard:
     """A communicator's note of one of its shards. It does not keep the shard alive."""
 
@@ -151,18 +146,15 @@ class Communicator:
         self.size: int = comm.Get_size()
         self.bytes_sent = 0
         self.shards: list[OpenedShard] = []
-        # What answers other ranks, for each shard and split layer. All ranks make those in one order.
+        # What answers other ranks, for each split layer. All ranks make those in one order.
         self.servers: list[weakref.WeakMethod[Serve]] = []
         # Of these Params, this rank has the current optimizer state only in its own range.
         self.divided: dict[Param, None] = {}
         self._others = [(self.rank + k) % self.size for k in range(1, self.size)]
-        said, heard = np.zeros((2, self.size, _OPENING.size), np.uint8)
-        # MPI's own all-to-all makes its schedule anew in each call, which takes longer than these few bytes do.
-        self._send_openings = self._plan(
-            [(r, said[r]) for r in self._others], [(r, heard[r]) for r in self._others], _OPENING_TAG
-        )
-        self._said = [(heard if r == self.rank else said)[r].data for r in range(self.size)]
-        self._heard = heard.data
+        self._nothing, self._status = [_NO_BYTES] * self.size, self._mpi.Status()
+        self._tags = self._mpi.COMM_WORLD.Get_attr(self._mpi.TAG_UB)
+        can_beat = self.size > 1 and self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE
+        self.heartbeat = Heartbeat(self._mpi, self._comm, _TIMEOUT) if can_beat else None
         self._scratch = np.empty(0, np.uint8)
         machine, allowed = self._comm.Split_type(self._mpi.COMM_TYPE_SHARED), cores.allowed_cores()
         self.cores = cores.share_of_cores(allowed, machine.allgather(allowed))
@@ -185,20 +177,12 @@ class Communicator:
 
     def gather(self, purpose: str, value: T) -> list[T]:
         """Every rank's value. They travel as pickles."""
-        pickled = pickle.dumps(value)
-        with deferred:
-            _, sizes, notes = self._open(purpose, [len(pickled)] * self.size, pickled)
-            if max(sizes) <= _NOTE_BYTES:
-                return list(map(pickle.loads, notes))
-            data = np.frombuffer(pickled, np.uint8)
-            found = [data if rank == self.rank else np.empty(n, np.uint8) for rank, n in enumerate(sizes)]
-            self._transfer([(r, data) for r in self._others], [(r, found[r]) for r in self._others])
-        return [pickle.loads(each.data) for each in found]
+        return [pickle.loads(each.data) for each in self.exchange(purpose, [_pickled(value)] * self.size)]
 
     def broadcast(self, purpose: str, value: T, root: int = 0) -> T:
         data = _pickled(value) if self.rank == root else _NO_BYTES
         with deferred:
-            size = self._open(purpose, [len(data)] * self.size).sizes[root]
+            size = self.gather(purpose, len(data))[root]
             buffer = data if self.rank == root else np.empty(size, np.uint8)
             for piece in _in_pieces(buffer):
                 _wait(self._comm.Ibcast(piece, root).Test)
@@ -206,21 +190,55 @@ class Communicator:
         return value if self.rank == root else pickle.loads(buffer.data)
 
     def meet(self, purpose: str) -> None:
-        with deferred:
-            self._open(purpose)
+        self.exchange(purpose, self._nothing)
 
-    def exchange(self, purpose: str, parcels: Sequence[Parcel]) -> list[list[np.ndarray]]:
-        """Sends `parcels[r]` to rank r, and gives the parcel from each rank. If no rank has any, it gives none."""
-        outgoing = list(map(packed, parcels)) or [_NO_BYTES] * self.size
+    def exchange(
+        self, purpose: str, outgoing: Sequence[np.ndarray], meanwhile: Callable[[], None] | None = None
+    ) -> list[np.ndarray]:
+        """Sends the bytes `outgoing[r]` to rank r, and gives those from each rank. It raises if their purposes differ.
+
+        `meanwhile` is called while they travel.
+        """
         with deferred:
-            coming = self._open(purpose, list(map(len, outgoing))).sizes
-            if not any(coming):
-                return []
-            incoming = [
-                outgoing[r] if r == self.rank else np.empty(n, np.uint8) for r, n in enumerate(coming)
-            ]
-            self._transfer([(r, outgoing[r]) for r in self._others], [(r, incoming[r]) for r in self._others])
-        return [unpacked(data) if len(data) else [] for data in incoming]
+            tag, requests = self._send(purpose, outgoing)
+            try:
+                if meanwhile:
+                    meanwhile()
+            finally:
+                incoming, tags = self._receive(outgoing, requests)
+                if tags.count(tag) < len(tags):
+                    self._explain_mismatch(purpose)
+        return incoming
+
+    def _send(self, purpose: str, outgoing: Sequence[np.ndarray]) -> tuple[int, list[Any]]:
+        """The last piece of a message is shorter than the others, and may be empty."""
+        tag, requests = 1 + zlib.crc32(purpose.encode()) % self._tags, []
+        for rank in self._others:
+            data = outgoing[rank]
+            self.bytes_sent += len(data)
+            for start in range(0, len(data) + 1, _PIECE_BYTES):
+                requests.append(self._comm.Isend(data[start : start + _PIECE_BYTES].data, rank, tag))
+        return tag, requests
+
+    def _receive(
+        self, outgoing: Sequence[np.ndarray], requests: list[Any], patience: float = math.inf
+    ) -> tuple[list[np.ndarray], list[int]]:
+        """Gives each rank's message, and the tags. It raises TimeoutError after `patience` seconds for one."""
+        comm, status, incoming, tags, long = self._comm, self._status, list(outgoing), [], {}
+        for rank in reversed(self._others):
+            pieces: list[np.ndarray] = []
+            while not pieces or len(pieces[-1]) == _PIECE_BYTES:
+                _wait(functools.partial(comm.Iprobe, rank, self._mpi.ANY_TAG, status), patience)
+                pieces.append(np.empty(status.count, np.uint8))
+                requests.append(comm.Irecv(pieces[-1].data, rank, status.tag))
+            incoming[rank] = pieces[0]
+            tags.append(status.tag)
+            if len(pieces) > 1:
+                long[rank] = pieces
+        _wait(functools.partial(self._mpi.Request.Testall, requests), patience)
+        for rank, pieces in long.items():
+            incoming[rank] = np.concatenate(pieces)
+        return incoming, tags
 
     def own_range(self, length: int) -> slice:
         """The part of a flat array that this rank adds up."""
@@ -250,7 +268,7 @@ class Communicator:
 
         def add_up() -> None:
             with deferred:
-                self._open(purpose)
+                self.meet(purpose)
                 scatter()
                 for add in additions:
                     add()
@@ -264,7 +282,7 @@ class Communicator:
 
         def gather() -> None:
             with deferred:
-                self._open(purpose)
+                self.meet(purpose)
                 transfer()
 
         return gather
@@ -287,19 +305,19 @@ class Communicator:
             for array, start in zip(arrays, starts, strict=False)
         ]
 
-    def _plan(self, going: Sequence[Message], coming: Sequence[Message], tag: int = _DATA_TAG) -> Transfer:
+    def _plan(self, going: Sequence[Message], coming: Sequence[Message]) -> Transfer:
         """Two ranks must list what passes between them in the same order."""
         starts = [
-            functools.partial(start, [piece.data, piece.nbytes, self._mpi.BYTE], rank, tag)
+            functools.partial(start, [piece.data, piece.nbytes, self._mpi.BYTE], rank, _DATA_TAG)
             for start, messages in ((self._comm.Irecv, coming), (self._comm.Isend, going))
             for rank, array in messages
             for piece in _in_pieces(array)
         ]
         nbytes, are_done = sum(array.nbytes for _, array in going), self._mpi.Request.Testall
 
-        def transfer(patience: float = math.inf) -> bool:
+        def transfer() -> None:
             self.bytes_sent += nbytes
-            return _wait(functools.partial(are_done, list(map(operator.call, starts))), patience)
+            _wait(functools.partial(are_done, list(map(operator.call, starts))))
 
         return transfer
 
@@ -310,7 +328,7 @@ class Communicator:
         """Passes a value from rank to rank, through each one's `change`. All get the last result."""
         value = first
         with deferred:
-            self._open(purpose)
+            self.meet(purpose)
             if self.rank > 0:
                 self._transfer([], [(self.rank - 1, size := np.empty(1, np.int64))])
                 self._transfer([], [(self.rank - 1, data := np.empty(size.item(), np.uint8))])
@@ -338,9 +356,9 @@ class Communicator:
         if "_known_to_all" in vars(error):
             return
         with deferred:
-            if not self._announce(
-                _FAILED, patience=_PATIENCE
-            ):  # They wait for us in some call that is not ours.
+            try:
+                self._receive(self._nothing, self._send(_FAILED, self._nothing)[1], _PATIENCE)
+            except TimeoutError:  # They wait for us in some call that is not ours.
                 print(
                     f"Rank {self.rank} ends the job:\n{_Failure.of(error).traceback}",
                     file=sys.stderr,
@@ -350,20 +368,7 @@ class Communicator:
                 self._comm.Abort(1)
             self._comm.allgather(_Failure.of(known_to_all(error)))
 
-    def _announce(
-        self, purpose: str, sizes: Sequence[int] = (), note: bytes = b"", patience: float = math.inf
-    ) -> bool:
-        code = zlib.crc32(purpose.encode())
-        for rank, opening in enumerate(self._said):
-            _OPENING.pack_into(opening, 0, code, sizes[rank] if sizes else 0, note)
-        return self._send_openings(patience)
-
-    def _open(self, purpose: str, sizes: Sequence[int] = (), note: bytes = b"") -> _Openings:
-        """Checks that all ranks have the same purpose. Tells each a size and the start of a note, and gives theirs."""
-        self._announce(purpose, sizes, note)
-        heard = _Openings(*zip(*_OPENING.iter_unpack(self._heard), strict=True))
-        if len(set(heard.purposes)) == 1:
-            return heard
+    def _explain_mismatch(self, purpose: str) -> NoReturn:
         doings = self._comm.allgather(purpose)
         for rank, doing in enumerate(doings):
             if isinstance(doing, _Failure):
@@ -387,22 +392,23 @@ class Communicator:
         """Answers the others until they are exiting too. MPI would wait for them in any case."""
         while self._is_usable():
             with contextlib.suppress(Exception):
-                self._open(_EXITING)
-                return
+                self.meet(_EXITING)
+                break
+        if self.heartbeat:
+            self.heartbeat.stop()
 
 
-def _wait(is_done: Callable[[], bool], patience: float = math.inf) -> bool:
+def _wait(is_done: Callable[[], bool], patience: float = math.inf) -> None:
     """MPI's own waiting never gives up its core, which is ruinous where ranks or threads outnumber the cores."""
     start = time.perf_counter()
     while not is_done():
         waited = time.perf_counter() - start
         if waited > patience:
-            return False
+            raise TimeoutError
         if waited < _BUSY_SECONDS:
             os.sched_yield()
         else:
             time.sleep(min(waited / 50, 0.002))
-    return True
 
 
 @Native

@@ -2,43 +2,38 @@
 
 Collectives need one order on all ranks, but threads come to ask at their own pace, and some never do. So the
 threads of a rank wait for each other: when each has asked or has finished, the last to arrive makes one exchange
-for all, and serves what the other ranks ask. They go on so until no thread of any rank has asked.
+for all, and serves what the other ranks ask. A rank whose threads have all finished *concludes*: it sends what it has
+to say at the end, and goes on serving until no rank has asked.
 """
 
 import contextlib
+import functools
+import pickle
 import threading
-from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from ag.backend import Barrier
 from nn.distributed.communicator import Communicator
-from nn.distributed.parcels import Parcel, joined, separated
+from nn.distributed.lookups import Rows
+from nn.distributed.messages import ASKING, CLOSING, IDLE, Message, kind_of, note_of
+from nn.sparse.sources import TableRows
 
 T = TypeVar("T")
 
+_ASKING = "asking for rows or products, or ending a round"
 _here = threading.local()
 
 
-class Order(Protocol):
-    """One question to every rank, on behalf of some requests."""
+class Question(Protocol):
+    """A question to every rank, which Python answers."""
 
     server: int  # Its place in `Communicator.servers`.
+    answers: list[Any]
 
-    def question(self, rank: int) -> Parcel: ...
-
-    def take(self, answers: list[list[np.ndarray]]) -> None:
-        """Gives the requests their results, from the answer of each rank."""
-
-
-class Request(Protocol):
-    @property
-    def group(self) -> Hashable:
-        """Requests of one group go in one order."""
-
-    def order(self, group: list[Any], ranks: int) -> Order: ...
+    def to(self, rank: int) -> Any: ...
 
 
 class _Abandoned(BaseException):
@@ -56,6 +51,13 @@ def current(communicator: Communicator, what: str) -> "Exchange":
     return exchange
 
 
+def fetch(communicator: Communicator, lookups: Sequence[TableRows]) -> None:
+    """Returns once the lookups, which have their requests, have their rows."""
+    exchange = current(communicator, lookups[0].trainable._label)
+    exchange._lookups += lookups
+    exchange._wait()
+
+
 def without_exchange(items: Iterator[T]) -> Iterator[T]:
     """A request while making a batch would wait for threads that are waiting for their own batch."""
     while True:
@@ -70,11 +72,20 @@ def without_exchange(items: Iterator[T]) -> Iterator[T]:
 
 
 class Exchange:
-    """Each of `threads` threads, on every rank, runs its work inside `participating`. That can be done many times."""
+    """Each of `threads` threads, on every rank, runs its work inside `participating`. That can be done many times.
 
-    def __init__(self, communicator: Communicator, threads: int) -> None:
-        self.communicator, self._barrier = communicator, Barrier(threads)
-        self._requests: list[Request] = []
+    With `concludes`, leaving that block concludes. Otherwise the caller has to, after each time.
+    """
+
+    def __init__(self, communicator: Communicator, threads: int, *, concludes: bool = True) -> None:
+        self.communicator, self._barrier, self._concludes = communicator, Barrier(threads), concludes
+        self._rows = Rows(communicator)
+        self._lookups: list[TableRows] = []
+        self._questions: list[Question] = []
+        self._closings: dict[int, np.ndarray] = {}  # From the ranks that have concluded.
+        self._idle = [
+            np.array(Message.values(kind=IDLE, note_bytes=0, section_count=0, may_overflow=0)).view(np.uint8)
+        ] * communicator.size
         self._failed = self._broken = self._over = False
         self._thread = threading.local()
 
@@ -106,9 +117,9 @@ class Exchange:
         finally:
             _here.exchange = outer
 
-    def ask(self, request: Request) -> None:
-        """Returns once the request has its result."""
-        self._requests.append(request)
+    def ask(self, question: Question) -> None:
+        """Returns once the question has its answers."""
+        self._questions.append(question)
         self._wait()
 
     def _wait(self) -> None:
@@ -118,28 +129,56 @@ class Exchange:
             raise _Abandoned
 
     def _exchange(self) -> None:
-        communicator, ranks = self.communicator, range(self.communicator.size)
-        requests, self._requests, self._broken = self._requests, [], True
+        lookups, questions, self._lookups, self._questions = self._lookups, self._questions, [], []
+        self._broken, self._over = True, not (lookups or questions)
         if self._failed:
             return
-        groups = defaultdict(list)
-        for request in requests:
-            groups[request.group].append(request)
-        orders = [group[0].order(group, len(ranks)) for group in groups.values()]
-        questions = [joined([(order.server, order.question(rank)) for order in orders]) for rank in ranks]
-        asked = communicator.exchange("asking for rows or products", questions if orders else [])
-        if asked:
-            replies = communicator.exchange("answering", list(map(self._serve, asked)))
-            for order, *answers in zip(orders, *map(separated, replies), strict=True):
-                order.take([answer for _, answer in answers])
-        self._over, self._broken = not asked, False
+        if not self._over:
+            self._ask(lookups, questions)
+        elif self._concludes:
+            self.conclude(self._idle)
+        self._broken = False
 
-    def _serve(self, parcel: list[np.ndarray]) -> Parcel:
-        answers = []
-        for number, question in separated(parcel):
-            if (serve := self.communicator.servers[number]()) is None:
-                raise RuntimeError(
-                    "another rank is using a store or a SplitLinear that this rank has dropped"
-                )
-            answers.append((number, serve(question)))
-        return joined(answers)
+    def _ask(self, lookups: list[TableRows], questions: list[Question]) -> None:
+        ranks = range(self.communicator.size if questions else 0)
+        notes = [pickle.dumps([(each.server, each.to(rank)) for each in questions]) for rank in ranks]
+        answers = self._turn(self._rows.questions(lookups, notes))
+        self._rows.supply(lookups, answers)
+        if questions:
+            for question, *own in zip(questions, *map(note_of, answers), strict=True):
+                question.answers = own
+
+    def conclude(self, outgoing: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Gives the closing message of each rank that has sent one, in their order."""
+        while self._turn(outgoing):
+            outgoing = self._idle
+        closings, self._closings = self._closings, {}
+        return [closings[rank] for rank in sorted(closings)]
+
+    def _turn(self, outgoing: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Gives each rank's answer, or nothing if no rank has asked."""
+        communicator, rows, asking = self.communicator, self._rows, {}
+        incoming = communicator.exchange(_ASKING, outgoing)
+        for rank, message in enumerate(incoming):
+            if (kind := kind_of(message)) == CLOSING:
+                self._closings[rank] = message
+            elif kind == ASKING:
+                asking[rank] = note_of(message)
+        if not asking:
+            return []
+        notes = []
+        if any(asking.values()):
+            notes = [
+                pickle.dumps(list(map(self._serve, asking.get(rank) or ()))) for rank in range(len(incoming))
+            ]
+        answers, own = rows.blank_answers(incoming, notes), communicator.rank
+        for rank in asking:
+            if rank != own:
+                rows.answer(incoming[rank], answers[rank])
+        meanwhile = functools.partial(rows.answer, incoming[own], answers[own]) if own in asking else None
+        return communicator.exchange("answering", answers, meanwhile)
+
+    def _serve(self, question: tuple[int, Any]) -> Any:
+        if (serve := self.communicator.servers[question[0]]()) is None:
+            raise RuntimeError("another rank is using a SplitLinear that this rank has dropped")
+        return serve(question[1])

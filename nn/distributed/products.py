@@ -1,11 +1,11 @@
-"""The forward and backward pass of a split layer, as requests to all ranks.
+"""The forward and backward pass of a split layer, as questions to all ranks.
 
 A rank that serves a forward pass keeps its input, and gets its own columns of the output's gradient later. So it can
 compute the gradient of its weights without another message.
 """
 
 import itertools
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from nn.core.share import Share
 from nn.core.tree import Entry
 from nn.distributed import exchange
 from nn.distributed.communicator import Communicator
-from nn.distributed.parcels import Parcel
 
 _FORWARD, _BACKWARD, _BACKWARD_TO_INPUT = range(3)
 _NOT_TRAINING = -1  # In place of a batch's number.
@@ -36,18 +35,17 @@ class Server:
         # For each backward call of this round: its batch's number, its input, and its output's gradient.
         self._terms: list[tuple[int, np.ndarray, np.ndarray]] = []
 
-    def _serve(self, question: list[np.ndarray]) -> Parcel:
-        action, batch, call = question[0].view(np.int64).tolist()
-        values, g = question[1].view(self.weight.dtype), ag.Graph(grad=False)
+    def _serve(self, question: tuple[int, int, int, np.ndarray]) -> np.ndarray | None:
+        (action, batch, call, values), g = question, ag.Graph(grad=False)
         if action == _FORWARD:
             x = values.reshape(-1, self.weight.shape[1])
             if batch != _NOT_TRAINING:
                 self._inputs[batch, call] = x
-            return [ag.linear(g.constant(x), self.weight, self.bias).value]
+            return ag.linear(g.constant(x), self.weight, self.bias).value
         d_out = values.reshape(-1, self.weight.shape[0])
         if batch != _NOT_TRAINING:
             self._terms.append((batch, self._inputs[batch, call], d_out))
-        return [(g.constant(d_out) @ self.weight).value] if action == _BACKWARD_TO_INPUT else []
+        return (g.constant(d_out) @ self.weight).value if action == _BACKWARD_TO_INPUT else None
 
     def deliver(self, batches: Collection[int], trained: Collection[Entry]) -> None:
         """After a round: adds the gradients from these batches, in their order, to those Params that are trained."""
@@ -71,25 +69,15 @@ def servers_of(communicator: Communicator) -> list[Server]:
     return [owner for owner in owners if isinstance(owner, Server)]
 
 
-class _Request:
-    """A request that is never joined with others, so that its result does not depend on what other threads ask."""
+class _Question:
+    """It is never joined with others, so that its answers do not depend on what other threads ask."""
 
     def __init__(self, server: Server, head: tuple[int, int, int], values: list[np.ndarray]) -> None:
-        self.server, self._head, self._values = server.number, np.array(head, np.int64), values
-        self.answers: list[list[np.ndarray]] = []
+        self.server, self._head, self._values = server.number, head, values
+        self.answers: list[Any] = []
 
-    @property
-    def group(self) -> Hashable:
-        return self
-
-    def order(self, group: list[Any], ranks: int) -> "_Request":
-        return self
-
-    def question(self, rank: int) -> Parcel:
-        return self._head, self._values[rank]
-
-    def take(self, answers: list[list[np.ndarray]]) -> None:
-        self.answers = answers
+    def to(self, rank: int) -> tuple[Any, ...]:
+        return *self._head, self._values[rank]
 
 
 class Product(HostCall):
@@ -106,10 +94,10 @@ class Product(HostCall):
     def forward(self, out: np.ndarray, inputs: list[Any], pending: Pending) -> tuple[int, int]:
         server, ranks = self._server, self._exchange()
         call = _NOT_TRAINING if ranks.batch is None else ranks.batch, next(server.calls)
-        ranks.ask(request := _Request(server, (_FORWARD, *call), [inputs[0]] * len(server.columns)))
-        for columns, (answer,) in zip(server.columns, request.answers, strict=True):
+        ranks.ask(question := _Question(server, (_FORWARD, *call), [inputs[0]] * len(server.columns)))
+        for columns, answer in zip(server.columns, question.answers, strict=True):
             part = out[..., columns]
-            part[...] = answer.view(out.dtype).reshape(part.shape)
+            part[...] = answer.reshape(part.shape)
         return call
 
     def backward(self, saved: tuple[int, int], d_out: np.ndarray, d_inputs: list[Any]) -> None:
@@ -121,8 +109,8 @@ class Product(HostCall):
                 "For the gradient of its input alone, freeze the layer"
             )
         head = _BACKWARD if d_x is None else _BACKWARD_TO_INPUT, *saved
-        self._exchange().ask(request := _Request(server, head, [d_out[..., own] for own in server.columns]))
+        self._exchange().ask(question := _Question(server, head, [d_out[..., own] for own in server.columns]))
         with np.errstate(all="ignore"):  # The step reports what is not finite.
             if d_x is not None:
-                for (answer,) in request.answers:
-                    d_x += answer.view(d_x.dtype).reshape(d_x.shape)
+                for answer in question.answers:
+                    d_x += answer.reshape(d_x.shape)

@@ -7,15 +7,11 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
-import numpy as np
-
 import storage
-from nn.distributed import checkpoints, lookups
+from nn.distributed import checkpoints, exchange
 from nn.distributed.checkpoints import Stamp
 from nn.distributed.communicator import OpenedShard, communicator_of, known_to_all
 from nn.distributed.dense import gather_state
-from nn.distributed.exchange import Exchange
-from nn.distributed.parcels import Parcel
 
 
 class Shard(storage.Store):
@@ -41,9 +37,11 @@ class Shard(storage.Store):
                     f"python -m nn.distributed split {folder} NEW --ranks {communicator.size}"
                 )
             own = checkpoints.shard_path(folder, communicator.rank)
-            commit = checkpoints.last_whole_commit(
-                folder, communicator.gather("finding shards", checkpoints.peek(own))
-            )
+            stamp = checkpoints.peek(own)
+            other = None if stamp else next(filter(None, map(checkpoints.peek, folder.glob("shard-*"))), None)
+            stamps, others = zip(*communicator.gather("finding shards", (stamp, other)), strict=True)
+            # If every rank is on the wrong machine, the set only seems to be new.
+            commit = checkpoints.last_whole_commit(folder, stamps if any(stamps) else others)
             super().__init__(own, readonly=readonly, cache_bytes=cache_bytes)
             undo.push(self._discard_after_error)
             self._last_commit = commit
@@ -51,9 +49,7 @@ class Shard(storage.Store):
             self._session.records.keep_previous = True
             if not commit:
                 self.commit()  # An empty one, so that a shard that is lost later is not taken for a new one.
-        self._session.router = functools.partial(
-            lookups.ask, communicator, communicator.add_server(self._serve)
-        )
+        self._session.router = functools.partial(exchange.fetch, communicator)
         communicator.shards.append(self._opened)
 
     def commit(self) -> None:
@@ -97,12 +93,9 @@ class Shard(storage.Store):
         """
         with (
             self._communicator.together("serving rows"),
-            Exchange(self._communicator, 1).participating(),
+            exchange.Exchange(self._communicator, 1).participating(),
         ):
             yield
-
-    def _serve(self, question: list[np.ndarray]) -> Parcel:
-        return lookups.serve(self, question)
 
     def _discard_after_error(self, kind: type[BaseException] | None, *error: object) -> None:
         if kind is not None:

@@ -45,10 +45,9 @@ def _found(lookup: LookupState) -> tuple[Words, Words]:
     return request.sources, request.places
 
 
-def _fetch_ahead(sources: Words, places: Words, i: int, count: int, n: int) -> None:
+def fetch_ahead(source: int, size: int) -> None:
     """The search has asked for the rows already, but a processor drops such requests when it has too many."""
-    source = sources[places[min(i + _AHEAD, count - 1)]]
-    for line in range(0, min(n * ITEM_BYTES + 56, 512), 64):
+    for line in range(0, min(size + 56, 512), 64):
         prefetch(source + line)
 
 
@@ -59,7 +58,7 @@ def rows(out: Pointer, lookup: LookupState, keys: Pointer, count: int, n: int, s
     sources, places = _found(lookup)
     for i in range(count):
         prefetch(out + (i + _AHEAD) * stride)
-        _fetch_ahead(sources, places, i, count, n)
+        fetch_ahead(sources[places[min(i + _AHEAD, count - 1)]], n * ITEM_BYTES)
         source = sources[places[i]]
         if source:
             copy_row(out + i * stride, pointer(source, real), n)
@@ -130,7 +129,7 @@ def sums(
         fill(total, 0.0, n)
         start, end = _bounds(offsets, listed, length, count, bag)
         for i in range(start, end):
-            _fetch_ahead(sources, places, i, count, n)
+            fetch_ahead(sources[places[min(i + _AHEAD, count - 1)]], n * ITEM_BYTES)
             source = sources[places[i]]
             if source:
                 present += 1

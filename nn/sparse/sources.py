@@ -1,6 +1,5 @@
 """Where looked-up rows come from, and what Python does when a lookup's kernel stops."""
 
-import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any, Self
@@ -13,10 +12,8 @@ from ag.backend import (
     Linked,
     Lookup,
     RequestHeader,
-    address,
     error_for,
     free_memory,
-    keys_at,
     state_instruction,
 )
 from nn.core.param import Param
@@ -133,40 +130,40 @@ class TableRows(RowSource):
     Without `count`, the lookup leaves no trace but its gradient.
     """
 
+    supplied: object = None  # What the sources point into, if the rows came from other processes.
+
     def __init__(self, name: str, entry: TableParam, training: bool, count: bool) -> None:
         open_table = self._open_table = entry._open_table
-        self._router = open_table.session.router
-        super().__init__(
-            name, entry, entry.table.dim, state.from_python if self._router else state.from_table
-        )
+        self.router = open_table.session.router
+        super().__init__(name, entry, entry.table.dim, state.from_python if self.router else state.from_table)
         native = self._native
         creates = training and count and entry._gains_rows
         native.table, native.create = open_table.descriptor.address, creates
         if count:
             native.count_mask, native.count_flag = (-1, 0) if training else (0, OTHER_USE)
         self.signature = self.trainable, training, count, creates
-        if not self._router and open_table.settings.dtype != self.dtype:
+        if not self.router and open_table.settings.dtype != self.dtype:
             self.keep_copies()
 
     def create_no_rows(self) -> None:
         self._native.create = False
 
+    def _has_current_request(self) -> bool:
+        """Whether its request has the table's unknown key, which is known once the table is ready."""
+        table, native = self._open_table, self._native
+        if not (described := table.descriptor.native).ready:
+            access.slow_path(table, NOT_READY, RequestHeader.at(native.request).copy())
+        return described.unknown == native.unknown
+
     def _find(self, status: int, operand: Callable[[int], Any]) -> None:
-        open_table, request = self._open_table, RequestHeader.at(self._native.request).copy()
         if status == state.FETCH:
-            assert self._router
-            if not (described := open_table.descriptor.native).ready:
-                access.slow_path(open_table, NOT_READY, request)
-            if described.unknown != self._native.unknown:
-                return  # The kernel makes its request again.
-            values, present = self._router(
-                self.trainable, open_table.as_keys(keys_at(request)), bool(self._native.create)
-            )
-            self._supplied = np.ascontiguousarray(values, self.dtype)
-            sources = (address(self._supplied) + self._native.row_bytes * np.arange(len(values))) * present
-            ctypes.memmove(request.sources, address(sources), sources.nbytes)
-            self._native.is_supplied = 1
+            assert self.router
+            lookups = [self, *(other for other, run in self.companions if run() == state.FETCH)]
+            # Otherwise the kernels make their requests again.
+            if sum(map(TableRows._has_current_request, lookups)) == len(lookups):  # type: ignore[arg-type]
+                self.router(lookups)
             return
+        open_table, request = self._open_table, RequestHeader.at(self._native.request).copy()
         if status == state.NEEDS_COPIER:
             self.keep_copies()
             return self.load()

@@ -1,13 +1,14 @@
 """The forms in which a Trainer takes batches."""
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 
-from ag.backend import as_array, interruptible, nested
+from ag.backend import as_array, interruptible, nested, packed
 from nn.core.module import Module
 
 Data = Iterable[Any] | Callable[[int], Iterable[Any]]
@@ -77,7 +78,7 @@ def copied(batch: Any, static: Set[int | str]) -> tuple[Any, ...]:
 def _copy(leaf: Any) -> Any:
     if not isinstance(leaf, float | None):
         with contextlib.suppress(TypeError, ValueError):  # The call raises it again, and names the argument.
-            return as_array(leaf).copy()
+            return copy.copy(leaf) if packed(leaf) else as_array(leaf).copy()
     return leaf
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,9 +11,11 @@ import numpy as np
 from ag.backend import Pending
 from nn.core.param import Buffer, Param
 from nn.distributed import gradients
+from nn.distributed.bucket import LARGE_BYTES
 from nn.distributed.communicator import Communicator
 from nn.distributed.dense import DenseStep, flags_of, gather_state
 from nn.distributed.exchange import Exchange
+from nn.distributed.messages import note_of
 from nn.distributed.products import servers_of
 from nn.optim.stepper import Division
 from nn.training.epoch import Computed, Job, SyncEpoch
@@ -25,7 +28,6 @@ class _Report(NamedTuple):
 
     results: list[BatchResult]
     dense: bytes
-    has_rows: bool
     has_effects: bool
     finished: bool
     stopping: bool
@@ -41,12 +43,18 @@ class RanksEpoch(SyncEpoch):
         self._communicator, self._buffers = communicator, buffers
         self._entries = job.optimizer.parameters()
         params = [entry for entry in self._entries if isinstance(entry, Param)]
-        self._replicated = [param for param in params if param._share is None]
+        replicated = [param for param in params if param._share is None]
+        small = {param for param in replicated if param._cell.nbytes < LARGE_BYTES}
+        if sum(param._cell.nbytes for param in small) * (communicator.size - 1) > LARGE_BYTES:
+            small.clear()  # Sending all of them to every rank would take longer than a sum in ranges.
+        self._summed = [param for param in replicated if param not in small]
+        self._gradients = gradients.Gradients(communicator.size, self._entries, small)
+        self._received: list[np.ndarray] = []  # The messages with the gradients for the next step.
         self._split = [param for param in params if param._share is not None]
         self._layers = servers_of(communicator)
         for layer in self._layers:
             layer.forget()  # An error may have ended an earlier round.
-        self._exchange = Exchange(communicator, job.workers.count)
+        self._exchange = Exchange(communicator, job.workers.count, concludes=False)
         # A layer that was dropped may be collected on one rank sooner than on another, so all ranks decide.
         has_servers = bool(self._layers) or any(shard.is_open for shard in communicator.shards)
         is_needed = any(communicator.gather("starting an epoch", has_servers))
@@ -82,13 +90,21 @@ class RanksEpoch(SyncEpoch):
                     )
         report = _Report(
             [result for result, _ in computed],
-            flags_of(self._replicated, self.job.optimizer._stepper().owners),
-            any(entry._cell.native.sparse_gradients for entry in self._entries),
+            flags_of(self._summed, self.job.optimizer._stepper().owners) if self._summed else b"",
             bool(effects),
             self.feed.finished,
             self.job.workers.stopping or self.position.steps + 1 >= self.last_step,
         )
-        self._reports = list(map(_Report._make, self._communicator.gather("ending a round", tuple(report))))
+        # If a step is sure to follow, its gradients go with the report.
+        notes, is_last = (
+            [pickle.dumps(tuple(report))] * self._communicator.size,
+            self._rounds + 1 >= self.job.accumulate,
+        )
+        received = self._exchange.conclude(
+            (self._gradients.take if is_last else self._gradients.notes_alone)(notes)
+        )
+        self._received = received if is_last else []
+        self._reports = [_Report._make(note_of(message)) for message in received]
         for report in self._reports:
             self._results += report.results
         for layer in self._layers:
@@ -115,25 +131,25 @@ class RanksEpoch(SyncEpoch):
             adopt(self._communicator.relay("updating buffers", {}, advance))
 
     def _update(self, scale: float) -> None:
-        communicator, reports = self._communicator, self._reports
-        flags = [report.dense for report in reports]
+        communicator, optimizer = self._communicator, self.job.optimizer
+        received = self._received or self._exchange.conclude(self._gradients.take([]))
+        flags = [report.dense for report in self._reports]
         if self._dense is None or self._dense.flags != flags:
-            self._dense = DenseStep(communicator, self._replicated, flags)
+            self._dense = DenseStep(communicator, self._summed, flags)
         dense, split = self._dense, [param for param in self._split if param._cell.native.has_gradient]
         parts = dense.add_up() + [(param, param._cell.gradient) for param in split]
-        if has_rows := any(report.has_rows for report in reports):
-            parts += gradients.send_rows(communicator, self._entries)
         is_taken, counted = False, 0.0
         try:
-            drafts = dense.drafts.open()
-            if drafts or self._split or has_rows:
-                counted = gradients.check_parts(communicator, self.job.optimizer, parts)
+            may_overflow, drafts = self._gradients.add(received), dense.drafts.open()
+            if drafts or self._split or may_overflow or optimizer.clip_grad_norm is not None:
+                counted = gradients.check_parts(communicator, optimizer, parts + self._gradients.of_tables())
             ranges = dense.ranges | {param: slice(0, param._cell.size) for param in split}
             self._take_step(
                 scale, Division(ranges, dict(zip(dense.ranges, drafts, strict=True)), counted), dense
             )
             is_taken = True
         finally:
+            self._gradients.discard()
             dense.drafts.close(publish=is_taken)
 
     def _take_step(self, scale: float, division: Division, dense: DenseStep) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from ag.backend import as_array, nested
+from ag.backend import as_array, joined, nested, packed
 from nn.training.data import arguments_of, copied
 from nn.training.feed import Numbered, numbered
 
@@ -38,6 +38,8 @@ def _crc(leaf: Any) -> int:
     """The CRC of the array that the loss would get for this leaf."""
     if leaf is None:
         return 0
+    if strings := packed(leaf):
+        return crc32(joined(strings.words)[0])
     array = leaf if type(leaf) is np.ndarray and leaf.dtype in _READY else as_array(leaf)
     if array.dtype.hasobject:
         try:

@@ -104,18 +104,6 @@ def delete(table: OpenTable, keys: HashedKeys) -> int:
         return before - table.count
 
 
-def fetch(table: OpenTable, keys: KeyList, create: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Like `read`. With `create`, unknown keys get rows as they do in a training graph."""
-    packed = pack(keys)
-    values, present = read(table, packed)
-    if create and np.count_nonzero(present) < len(present):
-        missing = np.flatnonzero(~present)
-        packed = packed.take(missing)
-        _run(table, reading.create.call, new_request(packed))
-        values[missing], present[missing] = read(table, packed)
-    return values, present
-
-
 def prefetch(table: OpenTable, keys: KeyList) -> None:
     """Returns at once. The keys must not be changed afterwards."""
     table.check_open()

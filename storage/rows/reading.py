@@ -175,11 +175,6 @@ def read(
 
 
 @Native
-def create(table: NativeTable, request: Integers) -> int:
-    return find_rows(table, Request.of(request), 1) or close_table(table)
-
-
-@Native
 def read_ahead(table: NativeTable, given: Integers, with_state: bool) -> int:
     """Brings the keys' pages into memory, and checks them. It holds the lock for one group at a time.
 

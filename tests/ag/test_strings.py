@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ag
+from nn.training.resuming import checksum
 
 WORDS = np.array([["a", "", "é\0x"], ["\udc80", "a", "long" * 99]], object)
 
@@ -125,3 +126,9 @@ def test_arrows_strings_equal_pythons(form):
     assert [same(column).tolist() for _ in range(3)] == [words] * 3
     with pytest.raises(TypeError, match="missing"):
         same(pa.array(["a", None]))
+
+
+@pytest.mark.parametrize("words", [["a", "", "日本"], [""], []])
+def test_a_batchs_checksum_does_not_depend_on_how_its_strings_are_held(words):
+    """A run that an earlier release began resumes only if it stays the same."""
+    assert checksum((np.array(words, "U3"),), set()) == checksum((np.array(words, object),), set())

@@ -8,10 +8,20 @@ import traceback
 
 import numpy as np
 
-from ag.backend import Native, address, critical
+from ag.backend import Integers, Native, address, critical
 from ag.sparse.requests import Request
 from storage import Store
-from storage.backend import Column, NativeTable, access, begin_update, end_update, new_request, pack
+from storage.backend import (
+    Column,
+    NativeTable,
+    access,
+    begin_update,
+    close_table,
+    end_update,
+    find_rows,
+    new_request,
+    pack,
+)
 from storage.format import layout
 from storage.format.blobs import PREVIOUS
 
@@ -90,9 +100,19 @@ def lent(table, keys, columns, counts=None):
             end(at, address(request), applied)
 
 
+@Native
+def _create(table: NativeTable, request: Integers) -> int:
+    return find_rows(table, Request.of(request), 1) or close_table(table)
+
+
 def fetch(table, keys, create):
     """The rows and which of them are present, as a lookup in a graph sees them."""
-    return access.fetch(table._open_table, table._open_table.as_keys(keys), create)
+    rows = table._open_table
+    packed = pack(rows.as_keys(keys))
+    if create and not (present := access.contains(rows, packed)).all():
+        missing = packed.take(np.flatnonzero(~present))
+        access._run(rows, _create.call, new_request(missing))
+    return access.read(rows, packed)
 
 
 def read_state(table, keys):

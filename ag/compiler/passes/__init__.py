@@ -4,6 +4,7 @@ from ag.compiler.ir import IR
 from ag.compiler.passes.aliases import alias_contiguous_views
 from ag.compiler.passes.common_subexpressions import merge_common_subexpressions
 from ag.compiler.passes.dead_code import remove_dead_code
+from ag.compiler.passes.early_keys import compute_keys_early
 from ag.compiler.passes.expanded_indices import skip_expansions
 from ag.compiler.passes.joined_lookups import look_up_into_joins
 from ag.compiler.passes.rearrangements import merge_rearrangements
@@ -13,6 +14,7 @@ PASSES = (
     merge_common_subexpressions,
     skip_expansions,
     remove_dead_code,
+    compute_keys_early,
     look_up_into_joins,
     fold_transposes,
     merge_rearrangements,

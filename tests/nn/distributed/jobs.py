@@ -1,9 +1,12 @@
 """Programs for the ranks: `python -m tests.nn.distributed.jobs NAME FOLDER ...`, and what they share with tests."""
 
+import contextlib
 import json
 import os
 import pickle
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -15,29 +18,52 @@ import numpy as np
 import ag
 import nn
 import storage
-from benchmarks.launch import mpiexec
+from benchmarks.launch import mpiexec, mpiexec_on_hosts
 from nn import distributed
 from tests.nn.distributed import split_models
 from tests.nn.training.models import Classifier, linear, regression, state_of, texts
 from tests.released import shards
+
+ON_HOSTS = "THREADGRAD_HOSTS" in os.environ
 
 
 def dense_state(model):
     return {name: x for name, x in model.state_dict().items() if not name.endswith("_version")}
 
 
-def launch(ranks, job, folder, *arguments):
-    options = mpiexec(ranks, "-m", "tests.nn.distributed.jobs", job.__name__, folder, *arguments)
-    with subprocess.Popen(**options, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+@contextlib.contextmanager
+def on_own_disks(folder, ranks):
+    """Each host gets the folder's files, but of the shards only its own. Afterwards the folder has those of all."""
+    folder.mkdir(exist_ok=True)
+    disks = [Path(f"{folder}.{rank}") for rank in range(ranks)]
+    for rank, disk in enumerate(disks):
+        others = [
+            f"{name}-{other}" for other in range(ranks) if other != rank for name in ("shard", "result")
+        ]
+        shutil.copytree(folder, disk, ignore=shutil.ignore_patterns(*others))
+    yield
+    for disk in disks:
+        shutil.copytree(disk, folder, dirs_exist_ok=True)
+        shutil.rmtree(disk)
+
+
+def launch(ranks, job, folder, *arguments, hosts=ON_HOSTS):
+    """With `hosts`, each rank has a network namespace and a folder of its own, and they talk over TCP."""
+    program = "-m", "tests.nn.distributed.jobs", job.__name__, folder, *arguments
+    options = mpiexec_on_hosts(ranks, folder, *program) if hosts else mpiexec(ranks, *program)
+    with (
+        on_own_disks(folder, ranks) if hosts else contextlib.nullcontext(),
+        subprocess.Popen(**options, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process,
+    ):
         try:
             output = process.communicate(timeout=400)[0]
         finally:
-            process.terminate()  # Unlike a kill, this lets mpiexec end its ranks.
+            process.kill() if hosts else process.terminate()  # Either way, the ranks end too.
     return process.returncode, output
 
 
-def results(ranks, job, folder, *arguments):
-    status, output = launch(ranks, job, folder, *arguments)
+def results(ranks, job, folder, *arguments, **options):
+    status, output = launch(ranks, job, folder, *arguments, **options)
     assert status == 0, output
     return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(ranks)]
 
@@ -202,6 +228,47 @@ def one_key(comm, folder):
         return len(model.table), history["steps"]
 
 
+def many_tables(store, comm=None, **options):
+    """Tables of both float types and both kinds of key, and one whose keys come from the rows of another."""
+    nn.manual_seed(0)
+    special = [{}, {"unknown_key": -1, "admit_after": 2}, {"padding_key": 0}, {}, {}]
+    tables = [store.table(f"t{k}", 3, dtype=np.float64, **each) for k, each in enumerate(special)]
+    model = nn.ModuleList([*map(nn.StoredEmbedding, tables), nn.StoredEmbeddingBag(store.table("words", 5))])
+    model.head, model.memory = nn.Linear(5, 1), nn.Embedding(30, 2)
+
+    def loss(ids, words):
+        rows = ag.cat([model[k](ids[:, k] * (k + 1)) for k in range(4)], 1)
+        later = model[4]((rows[:, 0] > 0).long() + ids[:, 0])
+        singles = model.head(model[5](words)).square().mean() + model.memory(ids).square().mean()
+        return (rows - 1).square().mean() + later.sum() / 9 + singles.double()
+
+    rng = np.random.default_rng(0)
+    words = np.array(["", "é", "\udc80", "long" * 9, *(f"word {k:04}" for k in range(20))])
+    batches = [(rng.integers(30, size=(n, 4)), rng.choice(words, (n, 3))) for n in rng.integers(1, 9, 24)]
+    trainer = nn.Trainer(model, loss, nn.optim.Adam(model), store=store, comm=comm, progress=False, **options)
+    return model, trainer, batches
+
+
+def routing(comm, folder):
+    """Gives how many collectives a step takes. Meanwhile a rank is busy for longer than a lost one is waited for."""
+    communicator, purposes = distributed.communicator.communicator_of(comm), []
+    exchange = communicator.exchange
+    communicator.exchange = lambda purpose, *others: purposes.append(purpose) or exchange(purpose, *others)
+    with distributed.Shard(folder / "shards", comm) as store:
+        _, trainer, batches = many_tables(store, comm)
+        trainer.fit(batches)
+    counts = []
+    for steps in (2, 6):
+        with distributed.Shard(folder / f"counted-{steps}", comm) as store:
+            purposes.clear()
+            many_tables(store, comm)[1].fit(batches[: steps * comm.size])
+            counts.append(len(purposes))
+    distributed.world(timeout=2)
+    time.sleep(3 * (comm.rank == 0))
+    communicator.meet("waiting for a busy rank")
+    return (counts[1] - counts[0]) / 4
+
+
 def released(comm, folder):
     return {name: shards.resume(folder / name, comm) for name in shards.MODELS}
 
@@ -270,7 +337,7 @@ def errors(comm, folder):
     with storage.Store(folder / f"plain-{comm.rank}") as store:
         attempt("plain store", lambda: train(nn.Linear(2, 3), store=store))
         attempt("plain table", lambda: train(nn.StoredEmbedding(store.table("t", 2))))
-    attempt("not shards", lambda: distributed.Shard(folder / "plain-0", comm))
+    attempt("not shards", lambda: distributed.Shard(folder / f"plain-{comm.rank}", comm))
     attempt("wrong number", lambda: distributed.Shard(folder / "run", comm.Split(comm.rank)))
 
     layer, x = distributed.SplitLinear(2, 3, comm=comm), np.ones((1, 2), np.float32)
@@ -363,7 +430,10 @@ def once(comm, folder):
 
 
 def resumable(comm, folder, how="never", victim=0, when=0, delay=0):
-    """`how` says where the rank `victim` gets a signal: at a batch, or in a commit that only it has made."""
+    """`how` says where the rank `victim` gets a signal: at a batch, or in a commit that only it has made.
+
+    Among hosts, it may also lose its link or its whole host at a batch.
+    """
     commit, commits = storage.Store.commit, []
 
     def strike(place, count, number=signal.SIGKILL):
@@ -384,14 +454,27 @@ def resumable(comm, folder, how="never", victim=0, when=0, delay=0):
         for k, batch in enumerate(texts(8 * 41)(epoch)):
             strike("batch", 41 * epoch + k)
             strike("ctrl-c", 41 * epoch + k, signal.SIGINT)
+            if how in ("link", "host") and (41 * epoch + k, comm.rank) == (int(when), int(victim)):
+                subprocess.run(["ip", "link", "set", "eth0", "down"], check=True)
+                if how == "host":  # The launcher's agent and this rank are all that runs on it.
+                    os.kill(os.getppid(), signal.SIGKILL)
+                    os.kill(os.getpid(), signal.SIGKILL)
             yield batch
 
+    if how in ("link", "host"):
+        assert socket.gethostname() == f"host{comm.rank}"
+        distributed.world(timeout=5)
     storage.Store.commit = watched_commit
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with distributed.Shard(folder / "run", comm, cache_bytes=1 << 14) as store:
         model, trainer = trainer_for(store, comm, threads=2, commit_every=2, progress=True)
         history = fit(model, trainer, batches, 4)
     return [{name: x for name, x in epoch.items() if name != "seconds"} for epoch in history.epochs]
+
+
+def misplaced(comm, folder):
+    """The hosts are listed in the other order."""
+    distributed.Shard(folder / "run", comm.Split(key=-comm.rank))
 
 
 def resumable_split(comm, folder, when=-1):
@@ -416,3 +499,5 @@ if __name__ == "__main__":
     comm = distributed.world()
     result = globals()[name](comm, Path(folder), *arguments)
     Path(folder, f"result-{comm.rank}").write_bytes(pickle.dumps(result))
+    if name == "one_key":  # A program may finalize MPI by itself.
+        sys.modules["mpi4py.MPI"].Finalize()

@@ -12,7 +12,7 @@ import pytest
 import nn
 import storage
 from ag.backend import usable_cores
-from benchmarks.launch import mpiexec
+from benchmarks.launch import OWN_WORLD, launcher, mpiexec
 from nn import distributed
 from nn.distributed import cores
 from nn.distributed.checkpoints import peek
@@ -20,8 +20,15 @@ from tests.nn.distributed import jobs, split_models
 from tests.nn.training.models import assert_same, contents, state_of
 from tests.released import shards
 from tests.released.test_released import assert_holds
+from tests.storage.test_surroundings import require
 
 pytestmark = pytest.mark.parity
+
+
+def need_hosts():
+    if "-launcher" not in launcher():
+        pytest.skip("needs MPICH")
+    require([*OWN_WORLD, "sh", "-c", "PATH=$PATH:/usr/sbin ip link add type veth"])
 
 
 def merged(folder):
@@ -62,7 +69,7 @@ def test_ranks_train_as_one_process_would(tmp_path, ranks):
     optimizer.constraint = nn.optim.MaxNorm(0.5)
     nn.Trainer(model, loss, optimizer, threads=ranks, progress=False).fit(batches, 2)
     assert_same(found[1]["constrained"], state_of(model), 1e-5)
-    if "OMP_NUM_THREADS" not in os.environ:
+    if "OMP_NUM_THREADS" not in os.environ and not jobs.ON_HOSTS:
         assert {rank["threads per call"] for rank in found} == {max(usable_cores() // ranks, 1)}
 
     history, figures, weights = found[0]["own"]
@@ -114,10 +121,41 @@ def test_a_killed_job_with_split_layers_ends_with_the_same_bits(tmp_path):
     shutil.copytree(tmp_path / "broken", tmp_path / "halfway")
     status, output = jobs.launch(3, jobs.resumable_split, tmp_path)
     assert status == 0, output
-    assert ("has 2 threads but 1 of" in output) == (len(cores.allowed_cores()) < 6)
+    assert ("has 2 threads but 1 of" in output) == (len(cores.allowed_cores()) < (2 if jobs.ON_HOSTS else 6))
     expected = split_models.merged(tmp_path / "unbroken")
     assert_same(split_models.merged(tmp_path / "broken"), expected)
     assert not np.array_equal(split_models.merged(tmp_path / "halfway")["out.weight"], expected["out.weight"])
+
+
+@pytest.mark.parametrize(("ranks", "hosts"), [(2, False), (3, True)])
+def test_all_tables_share_their_exchanges(tmp_path, ranks, hosts):
+    if hosts:
+        need_hosts()
+    # A question and an answer for the keys that are known at the start, the same for the others, and the gradients.
+    assert jobs.results(ranks, jobs.routing, tmp_path / "job", hosts=hosts) == [5] * ranks
+    with storage.Store(tmp_path / "alone") as store:
+        model, trainer, batches = jobs.many_tables(store, threads=ranks)
+        trainer.fit(batches)
+        expected = state_of(model)
+    distributed.merge(tmp_path / "job/shards", tmp_path / "merged")
+    with storage.Store(tmp_path / "merged") as store:
+        assert_same(state_of(jobs.many_tables(store)[0]), expected, 1e-6)
+
+
+def test_a_job_that_loses_a_link_or_a_host_says_so_and_resumes_to_the_same_bits(tmp_path):
+    need_hosts()
+    unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
+    history = jobs.results(2, jobs.resumable, unbroken)[0]
+    for how, victim, when, message in [
+        ("link", 1, 50, "Rank 0 ends the job: it has heard nothing from rank 1 on host1 for 5 s"),
+        ("host", 0, 100, "Rank 1 ends the job: it has heard nothing from rank 0 on host0 for 5 s"),
+    ]:
+        status, output = jobs.launch(2, jobs.resumable, broken, how, victim, when, hosts=True)
+        assert status != 0 and message in output, output
+    assert jobs.results(2, jobs.resumable, broken, hosts=True) == [history, history]
+    status, output = jobs.launch(2, jobs.misplaced, broken, hosts=True)
+    assert status != 0 and "rank 0 finds the shard of rank 1 in place of its own" in output
+    assert_same(merged(broken / "run"), merged(unbroken / "run"))
 
 
 def test_released_shards_resume(tmp_path):
