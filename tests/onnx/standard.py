@@ -11,7 +11,7 @@ import ag
 import nn
 
 TYPES = {onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.INT64, onnx.TensorProto.BOOL}
-RANDOM = ("bernoulli", "training_dropout", "random")
+RANDOM = ("bernoulli", "training_dropout")
 
 
 @functools.cache
