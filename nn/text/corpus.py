@@ -43,6 +43,8 @@ class Corpus:
                 self._add(chunk)
         if not self.count:
             raise ValueError("there are no texts to train on" + ", but for those of weight 0" * bool(seen))
+        if self.total_weight == math.inf:
+            raise ValueError("the sum of sample_weight is too large for a float; scale the weights down")
         if self._starts and self._only:
             self._write(self._only)
             self._only = None
@@ -54,7 +56,7 @@ class Corpus:
             self._write(self._only)
         self._only = chunk
         self.count += len(chunk.texts)
-        self.total_weight += len(chunk.texts) if chunk.weights is None else chunk.weights.sum()
+        self.total_weight += len(chunk.texts) if chunk.weights is None else sum(chunk.weights.tolist())
         self.frequencies.update(itertools.chain.from_iterable(chunk.labels))
 
     def _write(self, chunk: Examples) -> None:

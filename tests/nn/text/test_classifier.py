@@ -134,6 +134,7 @@ def test_a_model_of_the_first_release_predicts_what_it_did(tmp_path):
         ({}, ["ab", "cd"], None, r"item 0 \(from 0\) is 'ab'"),
         ({}, [("a", 0), ("b", 1, 2.0)], None, r"item 1 \(from 0\)"),
         ({}, [("a", 0, 1), ("b", 1, -2)], None, r"weight 1 \(from 0\) is -2"),
+        ({}, [("a", 0, 1e308), ("b", 1, 1e308)], None, "scale the weights down"),
         ({}, iter("abc"), [0, 1], "y ends after 2 items"),
     ],
 )
