@@ -182,6 +182,7 @@ from ag.runtime.anomalies import detect_anomaly as detect_anomaly
 from ag.tools import exports, hints
 from ag.tools.profiling import Profile as Profile
 from ag.tools.profiling import profile as profile
+from ag.version import __version__ as __version__
 
 greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
 

@@ -115,4 +115,4 @@ from ag.symbolic.numbers import is_symbolic, surely_equal
 from ag.symbolic.portable import PortableScope
 from ag.symbolic.scope import source_of
 from ag.tools import exports
-from ag.tools.hints import explain_in_class, module_getattr
+from ag.tools.hints import Hint, explain_in_class, module_getattr

@@ -1,5 +1,6 @@
 """Parameters, layers, losses, optimizers and training, on `ag` and `storage`."""
 
+from ag import __version__ as __version__
 from nn import packages  # noqa: F401 (first, to explain a failure of the imports below)
 
 # isort: split
@@ -160,3 +161,4 @@ exports.keep_importable(
 )
 globals()["__getattr__"] = backend.module_getattr(__name__, hints.NN, lazy=("onnx", "pretrained"))
 exports.publish(__name__, distributed, init, optim, text)
+exports.offer(__name__, "onnx", "pretrained")

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ag.backend import float_type, module_getattr
+from ag.backend import exports, float_type, module_getattr
 from nn.core import hints
 
 __all__ = [
@@ -30,6 +30,7 @@ __all__ = [
 ]
 
 globals()["__getattr__"] = module_getattr(__name__, hints.INIT)
+exports.offer(__name__)
 
 _Shape = int | Sequence[int]
 _Fan = Literal["fan_in", "fan_out"]

@@ -1,5 +1,6 @@
 """Embedding tables on disk: larger than memory, shared by threads and processes, and safe from a kill."""
 
+from ag.version import __version__ as __version__
 from storage.engine.changed_rows import Changes
 from storage.errors import CorruptStoreError, StoreError
 from storage.inputs.columns import CsvColumns, find_column, parse_id
@@ -29,3 +30,7 @@ __all__ = [
     "parse_id",
     "read_labelled",
 ]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]

@@ -59,14 +59,17 @@ class Store:
 
     @property
     def path(self) -> Path:
+        """Its folder."""
         return self._session.path
 
     @property
     def readonly(self) -> bool:
+        """Whether it refuses changes."""
         return self._session.readonly
 
     @property
     def closed(self) -> bool:
+        """Whether it has been closed."""
         return self._session.closed
 
     def table(

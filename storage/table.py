@@ -40,14 +40,17 @@ class Table:
 
     @property
     def store(self) -> "Store":
+        """The store that it belongs to."""
         return self._store
 
     @property
     def name(self) -> str:
+        """Its name in the store."""
         return self._open_table.name
 
     @property
     def dim(self) -> int:
+        """The width of a row."""
         return self._open_table.settings.dim
 
     @property
@@ -304,7 +307,12 @@ class Table:
         return self._store.table, (self.name,)
 
     def __repr__(self) -> str:
-        return f"<Table {self.name!r} of {self._store.path}: {self.key_type} keys, {self.dim} x {self.dtype}>"
+        table = self._open_table
+        if self._store.closed or table.gone:
+            rows = "closed" if self._store.closed else "gone"
+        else:
+            rows = f"{table.count:,} {self.key_type} keys" if self.key_type else "no keys yet"
+        return f"<Table {self.name!r} of {self._store.path}: {rows}, {self.dim} x {self.dtype}>"
 
 
 def stored_form(table: OpenTable, rows: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:

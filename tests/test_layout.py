@@ -10,7 +10,8 @@ from tests.interface import MODULES, PACKAGES, ROOT
 
 # Each part of a package imports only the parts before it, except for type checkers.
 ORDER = {
-    "ag": "native symbolic kernels runtime sparse batching core guards ops autodiff compiler tools backend __init__",
+    "ag": "version native symbolic kernels runtime sparse batching core guards ops autodiff compiler tools "
+    "backend __init__",
     "storage": "errors inputs file format rows engine search table loading store backend vectors "
     "__init__ __main__",
     "nn": "packages core init sparse losses metrics layers optim checkpoint distributed training text "
@@ -97,7 +98,8 @@ def test_packages_meet_only_where_they_are_meant_to():
         "storage.backend",
     }
     assert all(
-        is_in(name, "ag.native", "ag.kernels.vectors", "ag.sparse.requests") for name in used("storage", "ag")
+        is_in(name, "ag.version", "ag.native", "ag.kernels.vectors", "ag.sparse.requests")
+        for name in used("storage", "ag")
     )
     assert not used("ag", "nn") | used("ag", "storage") | used("storage", "nn") | used("nn", "lmdb")
     assert {each.importer for each in IMPORTS if is_in(each.imported, "torch", "nn.pytorch")} == {

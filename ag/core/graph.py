@@ -49,6 +49,7 @@ class Graph:
 
     @property
     def training(self) -> bool:
+        """Whether dropout and batch norm train, and unknown keys get rows."""
         return self._recorder.training
 
     @property

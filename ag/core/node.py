@@ -37,6 +37,7 @@ class Node(Methods):
 
     @property
     def graph(self) -> Graph:
+        """The graph that it belongs to."""
         return self._graph
 
     @property
@@ -57,19 +58,23 @@ class Node(Methods):
 
     @property
     def time_step(self) -> int:
+        """The graph's time step when it was made."""
         self._recorder.check(self, "time_step")
         return self._recorder.step_of(self._id)
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return self._spec.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._spec.ndim
 
     @property
     def dtype(self) -> np.dtype:
+        """float32, float64, int64, bool, or object for strings."""
         return self._spec.dtype
 
     @property

@@ -29,14 +29,17 @@ class Parameter(Trainable, Operators):
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return self._cell.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of its elements."""
         return self._cell.dtype
 
     def _version(self) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ag.core.broadcast import inlined_if_narrow
 from ag.core.definition import FLOAT, NUMBER
+from ag.core.keywords import takes_axis
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
@@ -59,11 +60,13 @@ _ARGMAX = functools.partial(Operator("argmax", _plan_position, x=NUMBER), larges
 _ARGMIN = functools.partial(Operator("argmin", _plan_position, x=NUMBER), largest=False)
 
 
+@takes_axis
 def argmax(x: Operand, dim: int | None = None, keepdim: bool = False) -> Node:
     """The index of the first largest element along `dim`, by default in the flattened `x`."""
     return reduce_columns("argmax", _ARGMAX, x, dim if dim is None else [dim], keepdim)
 
 
+@takes_axis
 def argmin(x: Operand, dim: int | None = None, keepdim: bool = False) -> Node:
     """The index of the first smallest element along `dim`, by default in the flattened `x`."""
     return reduce_columns("argmin", _ARGMIN, x, dim if dim is None else [dim], keepdim)
@@ -186,11 +189,13 @@ def _extremes(name: str, x: Operand, dim: Dims, keepdim: bool) -> Node:
     return reduce(name, _AMAX if largest else _AMIN, x, dim, keepdim)
 
 
+@takes_axis
 def amax(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
     """The largest element over one axis, several, or by default all. Ties share the gradient evenly."""
     return _extremes("amax", x, dim, keepdim)
 
 
+@takes_axis
 def amin(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
     """The smallest element over one axis, several, or by default all. Ties share the gradient evenly."""
     return _extremes("amin", x, dim, keepdim)
@@ -216,6 +221,7 @@ def _find(name: str, x: Operand, dim: int | None, keepdim: bool) -> Node | Found
 def max(x: Operand, dim: None = None, keepdim: bool = False) -> Node: ...
 @overload
 def max(x: Operand, dim: int, keepdim: bool = False) -> Found: ...
+@takes_axis
 def max(x: Operand, dim: int | None = None, keepdim: bool = False) -> Node | Found:
     """The largest of all elements; or with `dim`, `(values, indices)`, where the first of ties wins."""
     return _find("max", x, dim, keepdim)
@@ -225,6 +231,7 @@ def max(x: Operand, dim: int | None = None, keepdim: bool = False) -> Node | Fou
 def min(x: Operand, dim: None = None, keepdim: bool = False) -> Node: ...
 @overload
 def min(x: Operand, dim: int, keepdim: bool = False) -> Found: ...
+@takes_axis
 def min(x: Operand, dim: int | None = None, keepdim: bool = False) -> Node | Found:
     """The smallest of all elements; or with `dim`, `(values, indices)`, where the first of ties wins."""
     return _find("min", x, dim, keepdim)
@@ -288,11 +295,13 @@ _ARGSORT = Operator("argsort", _plan_order, _order, x=NUMBER)
 _TOPK = Operator("topk", _plan_order, _order, x=NUMBER)
 
 
+@takes_axis
 def argsort(x: Operand, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Node:
     """The indices that sort `x` along `dim`. Equal elements keep their order whatever `stable` is. NaN is largest."""
     return along("argsort", functools.partial(_ARGSORT, k=None, descending=bool(descending)), x, dim)
 
 
+@takes_axis
 def sort(x: Operand, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Found:
     """`(values, indices)`, sorted along `dim` as by `argsort`."""
     (x,) = as_nodes("sort", x)
@@ -300,6 +309,7 @@ def sort(x: Operand, dim: int = -1, descending: bool = False, *, stable: bool = 
     return Found(gather(x, dim, indices) if x.ndim else x, indices)
 
 
+@takes_axis
 def topk(x: Operand, k: int, dim: int = -1, largest: bool = True) -> Found:
     """`(values, indices)` of the k largest elements along `dim`, or the k smallest, in order."""
     (x,) = as_nodes("topk", x)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ag.core.broadcast import broadcast_shapes, strides_within
 from ag.core.definition import INDEX, ITEMS, MASK
+from ag.core.keywords import takes_axis
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
@@ -263,6 +264,7 @@ def axis_of(name: str, x: Node, dim: int) -> int:
         raise type(error)(f"{name}: {error}") from None
 
 
+@takes_axis
 def index_select(x: Operand, dim: int, index: Operand) -> Node:
     """The slices along `dim` that a 1-D `index` lists."""
     x, index = as_nodes("index_select", x, index)
@@ -299,6 +301,7 @@ def fits_within(index: Spec, x: Spec, axis: int | None) -> bool:
     return index.ndim == x.ndim and all(n <= x.shape[k] for k, n in enumerate(index.shape) if k != axis)
 
 
+@takes_axis
 def gather(x: Operand, dim: int, index: Operand) -> Node:
     """For `dim=1`, `out[i, j, k] = x[i, index[i, j, k], k]`. The result has the shape of `index`."""
     x, index = as_nodes("gather", x, index)

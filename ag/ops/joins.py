@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ag.core.definition import ALIKE, ITEMS
+from ag.core.keywords import takes_axis
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
@@ -105,6 +106,7 @@ def _stack_vjp(wanted: Sequence[int], g: Node, out: Node, *inputs: Node, dim: in
 _CAT = Operator("cat", _plan_cat, _join, _hand_back, vjp=_cat_vjp, inputs=ALIKE)
 
 
+@takes_axis
 def cat(inputs: Iterable[Operand], dim: int = 0) -> Node:
     """Joins values along an axis that they have. Their other sizes must be equal."""
     return _CAT(*_listed("cat", inputs), dim=dim)
@@ -113,6 +115,7 @@ def cat(inputs: Iterable[Operand], dim: int = 0) -> Node:
 _STACK = Operator("stack", _plan_stack, _join, _hand_back, vjp=_stack_vjp, inputs=ALIKE)
 
 
+@takes_axis
 def stack(inputs: Iterable[Operand], dim: int = 0) -> Node:
     """Joins values of one shape along a new axis."""
     return _STACK(*_listed("stack", inputs), dim=dim)
@@ -133,6 +136,7 @@ def _even(n: int, size: int) -> Shape:
     return (size,) * (n // size) + (n % size,) * (n % size > 0 or n == 0)
 
 
+@takes_axis
 def split(x: Operand, sizes: Sizes, dim: int = 0) -> tuple[Node, ...]:
     """Cuts `x` along `dim` into pieces of the listed sizes, or of one size with a shorter last piece."""
     (x,) = as_nodes("split", x)
@@ -145,6 +149,7 @@ def split(x: Operand, sizes: Sizes, dim: int = 0) -> tuple[Node, ...]:
     return _cut(x, axis, lengths)
 
 
+@takes_axis
 def chunk(x: Operand, chunks: int, dim: int = 0) -> tuple[Node, ...]:
     """Cuts `x` along `dim` into pieces of size `ceil(n / chunks)`. There may be fewer than `chunks`."""
     (x,) = as_nodes("chunk", x)
@@ -155,6 +160,7 @@ def chunk(x: Operand, chunks: int, dim: int = 0) -> tuple[Node, ...]:
     return _cut(x, axis, _even(n, -(-n // chunks)) if n else (0,) * chunks)
 
 
+@takes_axis
 def unbind(x: Operand, dim: int = 0) -> tuple[Node, ...]:
     """All slices along `dim`, each without that axis."""
     (x,) = as_nodes("unbind", x)

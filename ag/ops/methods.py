@@ -121,9 +121,11 @@ class Operators:
         return self.shape if dim is None else self.shape[dim]
 
     def dim(self: Any) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     def numel(self: Any) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
 
@@ -186,6 +188,7 @@ class Methods(Operators):
     unbind = joins.unbind
 
     def reshape_as(self: Any, other: Node) -> Node:
+        """With the shape of `other`."""
         return shapes.reshape(self, other.shape)
 
     view_as = reshape_as
@@ -197,6 +200,7 @@ class Methods(Operators):
         return self.T
 
     def expand_as(self: Any, other: Node) -> Node:
+        """Broadcast to the shape of `other`."""
         return shapes.expand(self, other.shape)
 
     # Elements by index
@@ -267,6 +271,14 @@ class Methods(Operators):
     def sub(self: Any, other: Operand, *, alpha: float = 1) -> Node:
         return arithmetic.sub(self, other, alpha=alpha)
 
+    def clamp_min(self: Any, min: Operand) -> Node:
+        """`maximum(x, min)`. At the bound, the gradient goes to `x`."""
+        return arithmetic.clamp(self, min=min)
+
+    def clamp_max(self: Any, max: Operand) -> Node:
+        """`minimum(x, max)`. At the bound, the gradient goes to `x`."""
+        return arithmetic.clamp(self, max=max)
+
     def where(self: Any, condition: Operand, other: Operand) -> Node:
         """Itself where `condition` holds, and `other` elsewhere."""
         return logic.where(condition, self, other)
@@ -306,25 +318,29 @@ class Methods(Operators):
     def new_zeros(
         self: Any, *sizes: Sizes, size: Sizes | None = None, dtype: DType = None, device: Device = None
     ) -> Node:
+        """Zeros in its graph, by default of its type."""
         return constructors.zeros(*sizes, size=size, **_as_own(self, dtype, device))
 
     def new_ones(
         self: Any, *sizes: Sizes, size: Sizes | None = None, dtype: DType = None, device: Device = None
     ) -> Node:
+        """Ones in its graph, by default of its type."""
         return constructors.ones(*sizes, size=size, **_as_own(self, dtype, device))
 
     def new_full(
         self: Any, size: Sizes, fill_value: float, *, dtype: DType = None, device: Device = None
     ) -> Node:
+        """One number all over, in its graph and by default of its type."""
         return constructors.full(size, fill_value, **_as_own(self, dtype, device))
 
     def new_tensor(self: Any, data: Any, *, dtype: DType = None, device: Device = None) -> Node:
+        """`data` as a constant in its graph, by default of its type."""
         return constructors.tensor(data, **_as_own(self, dtype, device))
 
     bernoulli = sampling.bernoulli
     multinomial = sampling.multinomial
 
-    # Copies. These come last, since two of their names hide built-in types.
+    # Copies. These come last, since three of their names hide built-in types.
 
     clone = copies.clone
     detach = copies.detach
@@ -342,6 +358,7 @@ class Methods(Operators):
         return copies.cast(self, dtype.dtype if isinstance(dtype, (Node, Parameter)) else dtype)
 
     def type_as(self: Any, other: Node | Parameter | np.ndarray) -> Node:
+        """As the type of `other`."""
         return copies.cast(self, other.dtype)
 
     def tolist(self: Any) -> Any:
@@ -349,15 +366,23 @@ class Methods(Operators):
         return self.value.tolist()
 
     def float(self: Any) -> Node:
+        """As float32."""
         return copies.cast(self, "float32")
 
     def double(self: Any) -> Node:
+        """As float64."""
         return copies.cast(self, "float64")
 
     def long(self: Any) -> Node:
+        """As int64. Fractions are dropped."""
+        return copies.cast(self, "int64")
+
+    def int(self: Any) -> Node:
+        """As int64, which is the only type of integers. Fractions are dropped."""
         return copies.cast(self, "int64")
 
     def bool(self: Any) -> Node:
+        """Whether each element differs from 0."""
         return copies.cast(self, "bool")
 
 

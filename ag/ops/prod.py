@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ag.core.definition import NUMBER
+from ag.core.keywords import takes_axis
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
 from ag.core.vjp import decomposed
@@ -98,6 +99,7 @@ def _by_halves(x: Node, *, n: int, shape: Shape, width: int = 1) -> Node:
 _PROD = Operator("prod", _plan, vjp=decomposed(_by_halves), x=NUMBER)
 
 
+@takes_axis
 def prod(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
     """The product over one axis, several, or by default all. With `keepdim` they stay, with size 1."""
     return reduce_columns("prod", _PROD, x, dim, keepdim)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ag.core.broadcast import strides_within
 from ag.core.definition import ITEMS
+from ag.core.keywords import takes_axis
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
 from ag.ops.adjoints import view_vjp
@@ -80,6 +81,7 @@ def _plan_unflatten(x: Spec, *, dim: int, sizes: Shape) -> Result:
 _UNFLATTEN = Operator("unflatten", _plan_unflatten, vjp=view_vjp, x=ITEMS)
 
 
+@takes_axis
 def unflatten(x: Operand, dim: int, sizes: Sequence[int]) -> Node:
     """Splits one axis into several. One size may be -1."""
     return _UNFLATTEN(x, dim=dim, sizes=integers("unflatten", sizes))
@@ -93,6 +95,7 @@ def _plan_squeeze(x: Spec, *, dims: Dims) -> Result:
 _SQUEEZE = Operator("squeeze", _plan_squeeze, vjp=view_vjp, x=ITEMS)
 
 
+@takes_axis
 def squeeze(x: Operand, dim: Dims = None) -> Node:
     """Removes the axes of size 1 among `dim`, by default among all."""
     return _SQUEEZE(x, dims=hashable(dim))
@@ -106,6 +109,7 @@ def _plan_unsqueeze(x: Spec, *, dim: int) -> Result:
 _UNSQUEEZE = Operator("unsqueeze", _plan_unsqueeze, vjp=view_vjp, x=ITEMS)
 
 
+@takes_axis
 def unsqueeze(x: Operand, dim: int) -> Node:
     """Inserts an axis of size 1, which becomes axis `dim`."""
     return _UNSQUEEZE(x, dim=dim)
@@ -189,6 +193,7 @@ def _plan_interleave(x: Spec, *, count: int, dim: int | None) -> Result:
 _INTERLEAVE = Operator("repeat_interleave", _plan_interleave, vjp=view_vjp, x=ITEMS)
 
 
+@takes_axis
 def repeat_interleave(x: Operand, repeats: int, dim: int | None = None) -> Node:
     """Repeats each slice along `dim` in its place. Without `dim`, `x` is flattened first."""
     return _INTERLEAVE(x, count=repeats, dim=dim)

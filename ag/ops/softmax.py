@@ -7,6 +7,7 @@ from math import inf, nan
 import numpy as np
 
 from ag.core.definition import FLOAT
+from ag.core.keywords import takes_axis
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
@@ -187,6 +188,7 @@ def _along(name: str, by_rows: Operator, x: Operand, dim: int) -> Node:
     return along(name, by_rows, x, dim)
 
 
+@takes_axis
 def softmax(x: Operand, dim: int = -1) -> Node:
     """`exp(x) / sum(exp(x))` along `dim`."""
     return _along("softmax", _SOFTMAX, x, dim)
@@ -226,6 +228,7 @@ _LOG_SOFTMAX = Operator(
 )
 
 
+@takes_axis
 def log_softmax(x: Operand, dim: int = -1) -> Node:
     """`x - logsumexp(x)` along `dim`."""
     return _along("log_softmax", _LOG_SOFTMAX, x, dim)
@@ -267,6 +270,7 @@ _LOGSUMEXP = Operator(
 )
 
 
+@takes_axis
 def logsumexp(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
     """`log(sum(exp(x)))` over one axis, several, or by default all."""
     return reduce("logsumexp", _LOGSUMEXP, x, dim, keepdim)
@@ -312,6 +316,7 @@ _SPARSEMAX = Operator(
 )
 
 
+@takes_axis
 def sparsemax(x: Operand, dim: int = -1) -> Node:
     """The probabilities nearest to `x` along `dim`: `max(x - t, 0)`, with t such that they sum to 1.
 

@@ -4,6 +4,7 @@ import math
 
 from ag.core.broadcast import broadcast_shapes
 from ag.core.elementwise import Elementwise
+from ag.core.keywords import takes_axis
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.ops.rows import axes_of
@@ -24,11 +25,13 @@ def _variance(name: str, x: Operand, dim: Dims, correction: float, keepdim: bool
     return sum_of_squares(x - x.mean(axes, keepdim=True), axes, keepdim) / max(count - correction, 0)
 
 
+@takes_axis
 def var(x: Operand, dim: Dims = None, *, correction: float = 1, keepdim: bool = False) -> Node:
     """`sum((x - mean) ** 2) / (count - correction)` over one axis, several, or by default all."""
     return _variance("var", x, dim, correction, keepdim)
 
 
+@takes_axis
 def std(x: Operand, dim: Dims = None, *, correction: float = 1, keepdim: bool = False) -> Node:
     """The square root of `var`."""
     return root(_variance("std", x, dim, correction, keepdim))
@@ -45,11 +48,13 @@ def _norm(name: str, x: Node, p: float, dim: Dims, keepdim: bool) -> Node:
     raise ValueError(f"{name}: p must be 1, 2 or inf, got {p!r}")
 
 
+@takes_axis
 def norm(x: Operand, p: float = 2, dim: Dims = None, keepdim: bool = False) -> Node:
     """The vector norm for p = 1, 2 or inf, over one axis, several, or by default all."""
     return _norm("norm", as_nodes("norm", x)[0], p, dim, keepdim)
 
 
+@takes_axis
 def normalize(x: Operand, p: float = 2, dim: Dims = 1, eps: float = 1e-12) -> Node:
     """`x / max(norm(x), eps)` along `dim`."""
     (x,) = as_nodes("normalize", x)
@@ -58,6 +63,7 @@ def normalize(x: Operand, p: float = 2, dim: Dims = 1, eps: float = 1e-12) -> No
     return x / _norm("normalize", x, p, dim, True).clamp(min=eps)
 
 
+@takes_axis
 def cosine_similarity(x: Operand, y: Operand, dim: int = 1, eps: float = 1e-8) -> Node:
     """The sum along `dim` of `normalize(x) * normalize(y)`. The operands broadcast."""
     x, y = as_nodes("cosine_similarity", x, y)
@@ -74,12 +80,14 @@ def cosine_similarity(x: Operand, y: Operand, dim: int = 1, eps: float = 1e-8) -
     return (unit(x) * unit(y)).sum(axis)
 
 
+@takes_axis
 def any(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
     """Whether any element is true or nonzero, over one axis, several, or by default all."""
     (x,) = as_nodes("any", x)
     return (x if x.dtype == BOOL else x != 0).sum(axes_of("any", x, dim), keepdim) != 0
 
 
+@takes_axis
 def all(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
     """Whether every element is true or nonzero, over one axis, several, or by default all."""
     (x,) = as_nodes("all", x)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ag.core.broadcast import OuterAxes, inlined_if_narrow, locate, strides_within, take_innermost, walk
 from ag.core.definition import ANY, FLOAT, NUMBER
+from ag.core.keywords import takes_axis
 from ag.core.node import Node, Operand
 from ag.core.operator import Operator
 from ag.core.vjp import by_operand
@@ -166,11 +167,13 @@ _MEAN = Operator("mean", _plan, vjp=linear_in("x"), reads={"x": ()}, x=FLOAT)
 _SQUARES = Operator("sum of squares", _plan, vjp=by_operand(x=_squares_gradient), x=FLOAT)
 
 
+@takes_axis
 def sum(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
     """The sum over one axis, several, or by default all. With `keepdim` they stay, with size 1."""
     return _SUM(x, dims=hashable(dim), keepdim=keepdim, mean=False)
 
 
+@takes_axis
 def mean(x: Operand, dim: Dims = None, keepdim: bool = False) -> Node:
     """The mean over one axis, several, or by default all. With `keepdim` they stay, with size 1."""
     return _MEAN(x, dims=hashable(dim), keepdim=keepdim, mean=True)
@@ -229,6 +232,7 @@ def _plan_cumsum(x: Spec, *, axis: int) -> Result:
 _CUMSUM = Operator("cumsum", _plan_cumsum, vjp=linear_in("x"), x=NUMBER)
 
 
+@takes_axis
 def cumsum(x: Operand, dim: int) -> Node:
     """The running sum along `dim`."""
     if dim is None:

@@ -8,6 +8,16 @@ from collections.abc import Mapping
 from types import ModuleType
 
 
+def offer(module: str, *others: str) -> None:
+    """Makes completion at a prompt offer a module's `__all__` and some other names, and none of its internals."""
+    names = vars(sys.modules[module])
+    names["__dir__"] = lambda: [
+        *names["__all__"],
+        *others,
+        *(name for name in names if name.startswith("__")),
+    ]
+
+
 def publish(package: str, *submodules: ModuleType) -> None:
     """Sets `__all__` to what a package has imported. Of modules, only the given ones are public."""
     names = vars(sys.modules[package])
@@ -16,6 +26,7 @@ def publish(package: str, *submodules: ModuleType) -> None:
         for name, value in names.items()
         if not name.startswith("_") and (not isinstance(value, ModuleType) or value in submodules)
     )
+    offer(package)
 
 
 def keep_importable(moves: Mapping[str, str]) -> None:

@@ -1,6 +1,7 @@
 """Names that PyTorch has and threadgrad does not. Asking for one gives an AttributeError that says what to write."""
 
 import importlib
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -13,7 +14,7 @@ def _absent(owner: str, name: str, hint: str) -> AttributeError:
     return AttributeError(f"{owner} has no attribute {name!r}" + (f": {hint}" if hint else ""))
 
 
-class _Hint:
+class Hint:
     """Stands in a class. An instance or a subclass can still have an attribute of its own by that name."""
 
     def __init__(self, name: str, hint: str) -> None:
@@ -30,7 +31,14 @@ def _by_name(hints: Mapping[str, str]) -> dict[str, str]:
 def explain_in_class(owner: type, hints: Mapping[str, str]) -> None:
     """Each key of `hints` is one or more names."""
     for name, hint in _by_name(hints).items():
-        setattr(owner, name, _Hint(name, hint))
+        setattr(owner, name, Hint(name, hint))
+    owner.__dir__ = _without_hints  # type: ignore[method-assign, assignment]
+
+
+def _without_hints(instance: object) -> list[str]:
+    """Completion at a prompt offers these."""
+    names = object.__dir__(instance)
+    return [name for name in names if not isinstance(inspect.getattr_static(instance, name, None), Hint)]
 
 
 def module_getattr(module: str, hints: Mapping[str, str], lazy: tuple[str, ...] = ()) -> Callable[[str], Any]:
@@ -58,7 +66,7 @@ NODE = {
     "requires_grad requires_grad_": (
         "g.variable(x) has a .grad, and g.constant(x) has none. ag.grad(y, x) takes any float node"
     ),
-    "type int half bfloat16": f"use x.to(dtype), where {_TYPES}",
+    "type half bfloat16": f"use x.to(dtype), where {_TYPES}",
     "new_empty": _NO_EMPTY,
     "add_ sub_ mul_ div_ pow_ clamp_ exp_ log_ relu_ squeeze_ unsqueeze_ masked_fill_ masked_scatter_ "
     "index_add_ scatter_ scatter_add_ scatter_reduce_": (
@@ -67,7 +75,7 @@ NODE = {
     "copy_ fill_ zero_ uniform_ normal_ bernoulli_": (
         "nothing changes in place. Make a new node, as with ag.where, ag.full_like or ag.randn_like"
     ),
-    "clamp_min clamp_max clip": "use x.clamp(min, max)",
+    "clip": "use x.clamp(min, max)",
     "equal": _EQUAL,
     "tile": "use x.repeat",
     "narrow select unfold diff": "use slices or an index array, as in x[:, 1:]",

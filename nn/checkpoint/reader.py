@@ -74,6 +74,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
         return f"<Checkpoint {str(self.path)!r}: {self._contents.format}, {len(self)} tensors>"
 
     def close(self) -> None:
+        """Closes its files."""
         for file in self._files:
             file.close()
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, Self, Type
 import numpy as np
 import numpy.typing as npt
 
-from ag.backend import explain_in_class
+from ag.backend import Hint, explain_in_class
 from nn.core import hints, summary, tree
 from nn.core.errors import no_such
 from nn.core.holders import ModuleBase
@@ -186,14 +186,14 @@ class Module(ModuleBase):
         return summary.outline(self)
 
 
-class _NoSwitch:
+class _NoSwitch(Hint):
     """`model.training = False` would otherwise be accepted, and do nothing."""
 
     def __get__(self, *arguments: Any) -> NoReturn:
-        raise AttributeError(f"a Module has no training switch; {hints.MODE}")
+        raise AttributeError(f"a Module has no training switch; {self._hint}")
 
     __set__ = __get__
 
 
 explain_in_class(Module, hints.MODULE)
-setattr(Module, "training", _NoSwitch())  # noqa: B010 (unseen by type checkers, which then report it too)
+setattr(Module, "training", _NoSwitch("training", hints.MODE))  # noqa: B010 (unseen by type checkers, which then report it too)

@@ -77,6 +77,7 @@ class Param(Parameter):
 
     @property
     def name(self) -> str:
+        """Its name in messages."""
         return self._name
 
     @name.setter
@@ -91,6 +92,7 @@ class Param(Parameter):
 
     @property
     def kind(self) -> Kind:
+        """What it is for, such as "weight" or "bias", by which `parameters(kind=)` chooses."""
         return self._kind
 
     @kind.setter
@@ -131,6 +133,7 @@ class Param(Parameter):
         )
 
     def item(self) -> Any:
+        """The value as a Python number. It must have one element."""
         if self.numel() != 1:
             raise ValueError(f"{self._label} of shape {self.shape} is not one number")
         return self.value.item()
@@ -152,6 +155,7 @@ class Param(Parameter):
 
     @property
     def has_grad(self) -> bool:
+        """Whether it has a gradient that no step has used."""
         reads.report(getattr, self, "has_grad")
         return self._cell.has_gradient
 
@@ -197,6 +201,7 @@ class Param(Parameter):
         self._restore(None, payload)
 
     def clear_payload(self) -> None:
+        """Drops the optimizer's state."""
         self.set_payload(None)
 
     def __repr__(self) -> str:

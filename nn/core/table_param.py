@@ -48,6 +48,7 @@ class TableParam(Trainable):
 
     @property
     def name(self) -> str:
+        """The name of its table."""
         return self.table.name
 
     @property
@@ -68,6 +69,7 @@ class TableParam(Trainable):
 
     @property
     def has_grad(self) -> bool:
+        """Whether some rows have a gradient that no step has used."""
         reads.report(getattr, self, "has_grad")
         return self._cell.has_gradient
 
@@ -76,6 +78,7 @@ class TableParam(Trainable):
         return len(self.table) * self.table.dim
 
     def zero_grad(self) -> None:
+        """Discards the rows' gradients."""
         self._cell.discard_gradient()
 
     def clear_payload(self) -> None:

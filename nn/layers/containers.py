@@ -38,20 +38,24 @@ class ModuleList(Module):
         return str(operator.index(index) % self._length)
 
     def append(self, module: Member) -> Self:
+        """Adds a module at the end."""
         return self.extend([module])
 
     def extend(self, modules: Iterable[Member]) -> Self:
+        """Adds modules at the end."""
         for member in [_checked(self, module) for module in modules]:
             setattr(self, str(self._length), member)
             self._length += 1
         return self
 
     def insert(self, index: int, module: Member) -> None:
+        """Adds a module before a position."""
         members = list(self)
         members.insert(index, _checked(self, module))
         self._replace(members)
 
     def pop(self, key: int | slice) -> Any:
+        """Removes a module and returns it."""
         removed = self[key]
         del self[key]
         return removed
@@ -99,20 +103,25 @@ class ModuleDict(Module):
             self[key] = module
 
     def keys(self) -> Iterable[str]:
+        """The names, in order."""
         return self._keys.keys()
 
     def values(self) -> list[Any]:
+        """The modules, in order."""
         return [self[key] for key in self]
 
     def items(self) -> list[tuple[str, Any]]:
+        """The pairs of a name and a module, in order."""
         return [(key, self[key]) for key in self]
 
     def pop(self, key: str) -> Any:
+        """Removes a module and returns it."""
         removed = self[key]
         del self[key]
         return removed
 
     def clear(self) -> None:
+        """Removes all modules."""
         for key in list(self):
             del self[key]
 

@@ -63,10 +63,12 @@ class _InMemory(Module):
 
     @property
     def num_embeddings(self) -> int:
+        """The number of rows."""
         return self.weight.shape[0]
 
     @property
     def embedding_dim(self) -> int:
+        """The width of a row."""
         return self.weight.shape[1]
 
 
@@ -129,10 +131,12 @@ class _Stored(Module):
 
     @property
     def table(self) -> storage.Table:
+        """The table that has its rows."""
         return self.weight.table
 
     @property
     def embedding_dim(self) -> int:
+        """The width of a row."""
         return self.table.dim
 
     def _source(self, name: str, count: bool, *operands: Operand | None) -> TableRows:

@@ -33,6 +33,7 @@ class Sequential(Module):
 
     def append(self, layer: Layer) -> Self:
         # A slice keeps its layers' names, so the next number may be taken.
+        """Adds a layer at the end."""
         self._add(next(str(n) for n in itertools.count(len(self)) if str(n) not in self._names), layer)
         return self
 

@@ -301,6 +301,7 @@ class Combined(Optimizer):
 
     @property
     def lr(self) -> NoReturn:
+        """Only for assigning, which sets it in every part."""
         raise AttributeError("each part of a Combined has its own lr: use optimizer.optimizers[i].lr")
 
     @lr.setter

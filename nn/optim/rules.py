@@ -373,6 +373,7 @@ class _Moments(_Builtin):
 
     @property
     def betas(self) -> tuple[Setting, Setting]:
+        """`(beta1, beta2)`, as PyTorch has them."""
         return self.beta1, self.beta2
 
     @betas.setter

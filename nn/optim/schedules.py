@@ -5,7 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ag.backend import exports
+
 __all__ = ["by_epoch", "cosine", "exponential", "hyperbolic", "linear", "step", "switch", "warm_up"]
+exports.offer(__name__)
 
 Schedule = Callable[[int], float]
 Setting = float | Schedule

@@ -161,6 +161,7 @@ class Model(nn.Module):
 
     @property
     def store(self) -> storage.Store | None:
+        """The store that has its word table, or None."""
         words = self.body.first_stack.embeddings.words
         return words.table.store if isinstance(words, nn.StoredEmbedding) else None
 

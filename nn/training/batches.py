@@ -42,6 +42,10 @@ class Bags:
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
+    def __repr__(self) -> str:
+        weighted = "" if self._weights is None else " with weights"
+        return f"<{type(self).__name__} of {len(self):,} examples and {len(self._keys):,} items{weighted}>"
+
     def _take(self, examples: np.ndarray) -> tuple[np.ndarray, ...]:
         starts = self._bounds[examples]
         lengths = self._bounds[examples + 1] - starts
@@ -143,6 +147,10 @@ class Batches:
 
     def __len__(self) -> int:
         return len(self._starts)
+
+    def __repr__(self) -> str:
+        order = "shuffled" if self._shuffle else "in order"
+        return f"<Batches: {len(self):,} of {self._size:,} from {self._count:,} examples, {order}>"
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         epoch, self._next_epoch = self._next_epoch, self._next_epoch + 1

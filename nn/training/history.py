@@ -33,6 +33,7 @@ class History:
         self.epochs, self.best_epoch, self.stopped_early = epochs, best_epoch, stopped_early
 
     def keys(self) -> list[str]:
+        """The names of its figures."""
         return list(dict.fromkeys(name for epoch in self.epochs for name in epoch))
 
     def __getitem__(self, name: str) -> list[float]:

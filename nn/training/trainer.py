@@ -131,6 +131,11 @@ class Trainer:
         self._read_ahead = ReadAhead(read_ahead)
         self._last_length: int | None = None  # The batches of the last epoch: a guess for the progress bar.
 
+    def __repr__(self) -> str:
+        kept = "no store" if self._store is None else f"run {self._run!r} in {self._store.path}"
+        names = type(self._model).__name__, type(self._optimizer).__name__
+        return f"<Trainer of {names[0]} with {names[1]}: threads={self._threads}, {self._precision}, {kept}>"
+
     def fit(
         self,
         batches: Data,

@@ -28,6 +28,7 @@ class Subset:
 
     @property
     def table(self) -> "Table":
+        """The table that its keys belong to."""
         return self._table
 
     def search(

@@ -8,6 +8,7 @@ import numpy as np
 
 from ag.core.broadcast import OuterAxes, broadcast_shapes, locate, walk
 from ag.core.definition import ANY, INDEX, MASK, NUMBER
+from ag.core.keywords import takes_axis
 from ag.core.node import Node, Operand
 from ag.core.operands import as_nodes
 from ag.core.operator import Operator
@@ -101,6 +102,7 @@ def neutral(reduce: str, dtype: np.dtype) -> float:
     return {"prod": 1, "amax": lowest, "amin": highest}.get(reduce, 0)
 
 
+@takes_axis
 def index_add(x: Operand, dim: int, index: Operand, source: Operand, *, alpha: float = 1) -> Node:
     """Adds `alpha` times slice i of `source` to slice `index[i]` of `x`, along `dim`. Repeated indices add up."""
     x, index, source = as_nodes("index_add", x, index, source)
@@ -173,6 +175,7 @@ def _scatter(
     return sums // counts if sums.dtype == INT64 else sums / counts
 
 
+@takes_axis
 def scatter(
     x: Operand, dim: int, index: Operand, src: Operand | None = None, *, value: float | None = None
 ) -> Node:
@@ -186,11 +189,13 @@ def scatter(
     return _scatter("scatter", x, dim, index, given[0], "assign")
 
 
+@takes_axis
 def scatter_add(x: Operand, dim: int, index: Operand, src: Operand) -> Node:
     """For `dim=1`, `out[i, index[i, j, k], k] += src[i, j, k]`. `index_add` adds whole rows."""
     return _scatter("scatter_add", x, dim, index, src, "sum")
 
 
+@takes_axis
 def scatter_reduce(
     x: Operand, dim: int, index: Operand, src: Operand, reduce: Reduce, *, include_self: bool = True
 ) -> Node:
