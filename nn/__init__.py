@@ -1,11 +1,11 @@
 """Parameters, layers, losses, optimizers and training, on `ag` and `storage`."""
 
-from ag import __version__ as __version__
 from nn import packages  # noqa: F401 (first, to explain a failure of the imports below)
 
 # isort: split
 from typing import TYPE_CHECKING
 
+from ag import __version__ as __version__
 from ag import backend
 from ag.backend import exports
 from nn import distributed as distributed
