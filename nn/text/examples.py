@@ -15,7 +15,7 @@ from nn.text.ngrams import as_texts, each_text
 from nn.text.settings import Task
 
 # A chunk of a stream ends at so many characters, where a text counts for some more than it has.
-CHUNK_CHARACTERS = 1 << 22
+CHUNK_CHARACTERS = 1 << 21
 _OVERHEAD = 64
 _GROUP = 64  # Rows are taken so many at a time.
 _MISSING = object()
