@@ -1,6 +1,7 @@
 """Command-line manners: one-line errors, checked options, and a store that may be temporary."""
 
 import argparse
+import csv
 import hashlib
 import io
 import math
@@ -25,6 +26,7 @@ _FILE_OPTIONS = ("encoding", "header", "delimiter", "quote", "decimal", "skip_li
 def run(main: Callable[[], None]) -> None:
     """Calls `main`, and reports a fault of the input in one line. `python -X dev` shows the traceback."""
     program = Path(sys.argv[0]).name
+    csv.field_size_limit(1 << 20)  # A text may be a whole article.
     warnings.formatwarning = lambda message, *_, **__: f"{program}: warning: {message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):  # A label may be beyond the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,13 +1,11 @@
 """Ids and missing values in the cells of delimited text."""
 
-import csv
 import functools
 import re
 from collections.abc import Sequence
 
 import storage
 
-csv.field_size_limit(1 << 20)  # A text may be a whole article.
 MISSING = {"", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "none", "null", "\\n"}
 _IN_THOUSANDS = re.compile(r"0|[1-9]\d{0,2}([., \xa0\u202f]\d{3})*")
 

@@ -167,3 +167,8 @@ def test_a_large_file_has_fewer_of_its_texts_held_out(monkeypatch):
     rows, test = [(str(n), "ab"[n % 2]) for n in range(3000)], []
     train = list(classify.hold_out(rows, test))
     assert 25 <= len(test) <= 50 and sorted(train + test) == sorted(rows)
+
+
+def test_a_text_may_be_a_whole_article(example, tmp_path):
+    (tmp_path / "long.csv").write_text(TINY + "lovely " * 30_000 + ",good\n")
+    assert "7 texts" in example("classify", "--train", tmp_path / "long.csv", "--epochs", 1)
