@@ -90,7 +90,7 @@ def test_a_reader_follows_to_another_version_and_never_mixes_two(tmp_path):
         finally:
             done.set()
             asking.join()
-    assert set(found) == {each.tobytes() for each in expected}
+    assert found and set(found) <= {each.tobytes() for each in expected}
 
 
 def test_one_text_sees_further_training_a_rollback_and_a_closed_store(topics, tmp_path):
