@@ -18,8 +18,8 @@ from storage.format.layout import ID, STRIDE
 from tests.storage.helpers import in_child
 
 HERE = Path(__file__).parent
-STORES = sorted(str(file.parent.relative_to(HERE)) for file in HERE.glob("*-[12]/*/data.mdb"))
-STORES.remove("training-2/store")  # It has no tables.
+EARLIER = ["format-1", "shards-1", "shards-2", "shipping-1"]  # They have tables in formats 1 and 2.
+STORES = sorted(f"{name}/{file.parent.name}" for name in EARLIER for file in HERE.glob(f"{name}/*/data.mdb"))
 
 
 def everything(path):
