@@ -2,10 +2,13 @@
 
 import re
 import sys
+import tempfile
 import types
 from pathlib import Path
 
 import pytest
+
+from ag.core.definition import OPERATORS, Definition
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,26 +21,31 @@ def blocks(page):
     return ["\n" * text.count("\n", 0, match.start(1)) + match[1] for match in found]
 
 
-def runs_of(page):
-    """A page's blocks that use faiss are left out of one run, so that the others are tested without it."""
-    every = blocks(page)
-    without_faiss = [block for block in every if "import faiss" not in block]
-    runs = {page.name: without_faiss}
-    if every != without_faiss:
-        runs[f"{page.name}-faiss"] = every
-    for name, chosen in runs.items():
-        needs_peers = re.search(r"(import|from) (torch|gensim|mpi4py|faiss)|nn\.pretrained", "".join(chosen))
-        yield pytest.param(page, chosen, id=name, marks=[pytest.mark.parity] if needs_peers else [])
+def needs_peers(code):
+    return re.search(r"(import|from) (torch|gensim|mpi4py|faiss)|nn\.pretrained", "".join(code))
 
 
-@pytest.mark.parametrize(("page", "chosen"), [run for page in PAGES if blocks(page) for run in runs_of(page)])
-def test_the_code_in_a_page_runs(page, chosen, tmp_path, monkeypatch):
-    module = types.ModuleType("page")  # A real module, so that a page's classes can be pickled.
-    monkeypatch.setitem(sys.modules, "page", module)
+def programs(with_peers):
+    """The blocks of each page. Those that use faiss can be left out, so that the others are tested without it."""
+    for page in PAGES:
+        code = [block for block in blocks(page) if with_peers or "import faiss" not in block]
+        if with_peers or not needs_peers(code):
+            yield page, code
+
+
+@pytest.mark.parametrize("with_peers", [False, pytest.param(True, marks=pytest.mark.parity)])
+def test_the_pages_run_in_one_folder_twice(with_peers, tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.chdir(tmp_path)
-    for block in chosen:
-        exec(compile(block, page, "exec"), vars(module))
+    for page, code in 2 * list(programs(with_peers)):
+        module = types.ModuleType("page")  # A real module, so that a page's classes can be pickled.
+        monkeypatch.setitem(sys.modules, "page", module)
+        for block in code:
+            exec(compile(block, page, "exec"), vars(module))
+        for value in vars(module).values():
+            if isinstance(value, Definition):  # Its name is free again, as it would be in a new process.
+                del OPERATORS[value.name]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
