@@ -18,7 +18,7 @@ from ag.guards.kernels import KernelGuard
 from ag.guards.observer import unwatched
 from ag.kernels.int8 import pack_weight, unpack_codes, unpack_weight
 from ag.kernels.linalg import add_to, fill
-from ag.kernels.rows import add_row, copy_row, start_or_add_row
+from ag.kernels.rows import add_four_rows, add_row, copy_row, start_or_add_row
 from ag.kernels.summation import SHORT, carry, dot, finish, is_due
 from ag.native import jit, reads
 from ag.native.hashes import text_tag

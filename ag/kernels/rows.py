@@ -18,6 +18,19 @@ def _add_row(v: Vectors, target: Any, scale: Any, source: Any, n: Any) -> None:
     each_vector(v, n, emit)
 
 
+def _add_four_rows(v: Vectors, target: Any, *values: Any) -> None:
+    """It adds them in order, and spares three of the sum's round trips through memory."""
+    *sources, n = values
+
+    def emit(start: Any, mask: Any) -> None:
+        total = v.load(v.at(target, start), mask)
+        for source in sources:
+            total = v.builder.fadd(total, v.load(v.at(source, start), mask))
+        v.store(v.at(target, start), total, mask)
+
+    each_vector(v, n, emit)
+
+
 def _start_or_add_row(v: Vectors, target: Any, is_first: Any, scale: Any, source: Any, n: Any) -> None:
     """A first term takes the target for zeros, whatever it holds. Nothing branches on that."""
     kept = v.splat(v.builder.sext(v.builder.not_(is_first), ir.IntType(8 * BYTES // v.lanes)))
@@ -56,5 +69,6 @@ def _fill_row(v: Vectors, target: Any, value: Any, n: Any) -> None:
 
 fill_row = vector_instruction(_fill_row)  # (target, value, n)
 add_row = vector_instruction(_add_row)  # (target, scale, source, n)
+add_four_rows = vector_instruction(_add_four_rows)  # (target, four sources, n)
 start_or_add_row = vector_instruction(_start_or_add_row)  # (target, is_first, scale, source, n)
 copy_row = vector_instruction(_copy_row)  # (target, source, n)

@@ -176,9 +176,13 @@ class RowwiseAdagrad(Adagrad):
     ) -> bool:  # fmt: skip
         real = value.dtype.type
         decay, squares = real(weight_decay), 0.0
-        for i in range(len(value)):
-            g = grad[i] + decay * _unmasked(value[i]) if weight_decay else grad[i]
-            squares = plus(squares, np.float64(g * g))
+        if weight_decay:
+            for i in range(len(value)):
+                g = grad[i] + decay * _unmasked(value[i])
+                squares = plus(squares, np.float64(g * g))
+        else:  # The compiler would leave a test of that in the loop.
+            for i in range(len(value)):
+                squares = plus(squares, np.float64(grad[i] * grad[i]))
         # The next row waits for this chain, so both factors are kept out of it.
         share, rate = 1 / max(len(value), 1), real(lr / (1 + (step - 1) * lr_decay) if lr_decay else lr)
         s, moved = real(sum[0] + squares * share), np.int32(0)

@@ -11,6 +11,7 @@ from ag.backend import (
     SHORT,
     Pointer,
     Words,
+    add_four_rows,
     add_row,
     carry,
     copy_row,
@@ -128,6 +129,15 @@ def sums(
         total, present, carried = out + bag * stride, 0, 0
         fill(total, 0.0, n)
         start, end = _bounds(offsets, listed, length, count, bag)
+        while not weights and start + 4 <= end and present + 4 < SHORT:  # So few terms need no `carry`.
+            a, b = pointer(sources[places[start]], real), pointer(sources[places[start + 1]], real)
+            c, d = pointer(sources[places[start + 2]], real), pointer(sources[places[start + 3]], real)
+            if not (a and b and c and d):
+                break
+            for i in range(start, start + 4):
+                fetch_ahead(sources[places[min(i + _AHEAD, count - 1)]], n * ITEM_BYTES)
+            add_four_rows(total, a, b, c, d, n)
+            start, present = start + 4, present + 4
         for i in range(start, end):
             fetch_ahead(sources[places[min(i + _AHEAD, count - 1)]], n * ITEM_BYTES)
             source = sources[places[i]]

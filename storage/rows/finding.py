@@ -83,12 +83,16 @@ def fetch_wanted(request: Request, count: int, size: int, page: int) -> None:
             prefetch(request.wanted[k] + line)
 
 
+def _is_of_another(cache: NativeCache, mixed: int, bucket: int) -> bool:
+    """Whether a bucket is taken, and lacks the mark of a hash."""
+    content = cache.buckets[bucket & cache.bucket_mask]
+    return (content != 0) & (content & ~cache.bucket_mask != mark_of(mixed, cache.bucket_mask))
+
+
 def _next_candidate(cache: NativeCache, mixed: int, bucket: int) -> int:
-    """The first bucket from this one on that is free, or has the mark of a hash."""
-    buckets, mask = cache.buckets, cache.bucket_mask
-    while (buckets[bucket & mask] != 0) & (buckets[bucket & mask] & ~mask != mark_of(mixed, mask)):
+    while _is_of_another(cache, mixed, bucket):
         bucket += 1
-    return bucket & mask
+    return bucket & cache.bucket_mask
 
 
 def bucket_of(cache: NativeCache, request: Request, i: int, mixed: int, first: int) -> Pointer:
@@ -116,7 +120,8 @@ def _find_cached(cache: NativeCache, request: Request, first: int, pending: int,
         prefetch(buckets + (request.mixed[request.pending[p]] & mask))
     for p in range(pending):
         mixed = request.mixed[request.pending[p]]
-        request.position[p] = _next_candidate(cache, mixed, mixed)
+        # Whether the first bucket is the key's cannot be predicted, so nothing branches on that.
+        request.position[p] = _next_candidate(cache, mixed, mixed + _is_of_another(cache, mixed, mixed))
         request.wanted[p] = address_of(
             header_of(cache, max(slot_in(cache, buckets + request.position[p]), 0))
         )
@@ -401,8 +406,10 @@ def find_stored(keyspace: NativeKeyspace, request: Request, first: int, pending:
 def find(keyspace: NativeKeyspace, request: Request, first: int, count: int, announce: int) -> int:
     """Searches for those keys of a group that have no slot, and no place that still holds. Returns 0 or a fault."""
     pending = 0
+    tags, mixed = request.tags + first, request.mixed
+    for k in range(count):  # This loop is vectorised.
+        mixed[k] = np.int64(mix(tags[k]))
     for k in range(count):
-        request.mixed[k] = np.int64(mix(request.tags[first + k]))
         slot = request.slots[first + k]
         request.slot[k] = ABSENT if slot <= IN_FILE else slot
         request.frozen_slot[k] = request.place[k] = ABSENT
