@@ -81,7 +81,6 @@ if __name__ == "__main__":
     with storage.Store(folder / "store", readonly=True) as store:
         everything = model, optimizer, nn.StoredEmbedding(store.table("ids")), nn.Batches(X, batch_size=1)
         text = pickle.dumps(everything, 0).replace(bytes(store.path), STORE.encode())
-    (folder / "store" / "lock.mdb").unlink()
     (folder / "model.pickle").write_bytes(text)
     (folder / "trainer.pickle").write_bytes(pickle.dumps(used_trainer(), 0))
     np.savez_compressed(folder / "unpickled.npz", **evaluate(model))

@@ -1,6 +1,6 @@
 """Writes the shards of two ranks: `mpiexec -n 2 python -m tests.released.shards shards-N`.
 
-The first release wrote shards-1. shards-2 has a split layer. Never run it again for either.
+The first release wrote shards-1. The later ones have a split layer. Never run it again for an old one.
 """
 
 import shutil
@@ -19,6 +19,7 @@ FOLDER = Path(__file__).parent
 MODELS = {
     "shards-1": lambda comm: nn.Linear(4, 5),
     "shards-2": lambda comm: distributed.SplitLinear(4, 5, comm=comm),
+    "shards-3": lambda comm: distributed.SplitLinear(4, 5, comm=comm),
 }
 
 
