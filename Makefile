@@ -19,7 +19,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 wheel:
-	PYTHON=$(PYTHON) tests/wheel/check
+	PYTHON=$(PYTHON) tests/wheel/check newest
+	PYTHON=$(PYTHON) tests/wheel/check lowest
 
 # `make bench ONLY="chain bag"` runs the named workloads. `cold` needs fio from the system's packages.
 bench: $(VENV)/.peers
