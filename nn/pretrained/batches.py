@@ -25,6 +25,14 @@ class Tokens(NamedTuple):
     span: Any  # The positions of the longest sequence: 0, 1, 2 and so on.
 
 
+def check_tokens(tokens: Tokens) -> None:
+    if not isinstance(tokens, Tokens):
+        raise TypeError(
+            f"a pretrained model takes the Tokens that model.tokenize(texts) gives, got {type(tokens).__name__}. "
+            "For texts, call a method such as embed or predict"
+        )
+
+
 def pack(sequences: Sequence[Encoded]) -> Tokens:
     lengths = [len(each.ids) for each in sequences]
     *offsets, total = itertools.accumulate(lengths, initial=0)

@@ -10,7 +10,7 @@ import numpy as np
 import ag
 import nn
 from ag import Node
-from nn.pretrained.batches import Tokens
+from nn.pretrained.batches import Tokens, check_tokens
 
 _tanh_gelu = functools.partial(ag.gelu, approximate="tanh")
 ACTIVATIONS: dict[str, Callable[[Node], Node]] = {
@@ -185,6 +185,7 @@ class Stack(nn.Module):
 
         With `only_first`, an encoder gives just each sequence's first vector, which saves most of its last block.
         """
+        check_tokens(tokens)
         x, kept = self.embeddings(tokens.ids, self.embeddings.places(tokens), tokens.types), []
         mask = None if self.bias is None else self.bias(tokens.span, tokens.span)
         where = {"offsets": tokens.offsets, "attn_mask": mask, "is_causal": self.causal}

@@ -321,7 +321,7 @@ def test_another_size_gives_the_right_result_or_an_error(path, fn):
         (lambda x: x.squeeze(), "squeeze of an axis that varies"),
         (lambda x: x + np.random.default_rng().random(), "recorded different things"),
         (lambda x: (x, 3), "a result: expected a node"),
-        (ag.compile(ag.relu), "not compiled"),
+        (ag.compile(ag.relu), "pass what was given to ag.compile"),
     ],
     ids=range(7),
 )

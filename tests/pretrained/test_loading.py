@@ -66,6 +66,15 @@ def test_wrong_names_and_inputs(model_of, changed, tmp_path):
             kind(name, **options)
 
 
+@pytest.mark.parametrize("family", ["bert", "bart", "gpt2"])
+def test_texts_in_place_of_tokens_are_refused_with_what_to_call(model_of, tmp_path, family):
+    model = pretrained.Classifier(model_of(family, CLASSES, num_labels=3))
+    with pytest.raises(TypeError, match=r"model.tokenize\(texts\)"):
+        model(TEXTS)
+    with pytest.raises(TypeError, match=r"model.tokenize\(texts\)"):
+        nn.onnx.export(model, [TEXTS], tmp_path / "model.onnx")
+
+
 def test_older_and_other_layouts(torch, model_of, tmp_path):
     folder = model_of("bert", CLASSES, num_labels=3)
     theirs, wanted = Reference(folder, CLASSES), pretrained.Classifier(folder).logits(TEXTS)

@@ -36,10 +36,10 @@ def export(
         output_names: By default "output", or with several results their keys, or "output_0" and so on.
         rows_as_inputs: Leaves stored tables out. The rows of each lookup are then an input.
     """
-    if not callable(fn) or isinstance(fn, Compiled):
-        raise TypeError(
-            f"export: expected a module or a function of nodes, not compiled; got {type(fn).__name__}"
-        )
+    if isinstance(fn, Compiled):
+        raise TypeError("export: got a compiled function; pass what was given to ag.compile")
+    if not callable(fn):
+        raise TypeError(f"export: expected a module or a function of nodes, got {type(fn).__name__}")
     if not isinstance(arguments, list | tuple) or hasattr(arguments, "_fields"):
         raise TypeError(
             f"export: arguments must be a list with an example of each, got {type(arguments).__name__}"

@@ -3,7 +3,7 @@
 import ag
 import nn
 from ag import Node
-from nn.pretrained.batches import Tokens
+from nn.pretrained.batches import Tokens, check_tokens
 from nn.pretrained.families.family import Family
 from nn.pretrained.layers import ACTIVATIONS, Attention, Block, Embeddings, FeedForward, Stack, last_rows
 from nn.pretrained.settings import Settings
@@ -63,6 +63,7 @@ class Bart(Family):
     def forward(self, tokens: Tokens) -> Node:
         """The decoder's vectors, when it reads the same text one token late."""
         assert self.encoder and self.decoder
+        check_tokens(tokens)
         is_first = ag.sequence_positions(tokens.offsets, tokens.ids.shape[0]) == 0
         late = tokens._replace(ids=ag.where(is_first, self.start, ag.pad(tokens.ids, (1, 0))[:-1]))
         return self.decoder(late, self.decoder.remember(self.encoder(tokens)), tokens.offsets)
