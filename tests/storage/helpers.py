@@ -152,7 +152,7 @@ def assert_no_blob_is_leaked(store):
             named |= blobs_named_by(tagged)
     stored, retired = set(session.blobs.stored()), session.blobs.retired()
     # A tag keeps all that is older than itself and was in use later, which a rollback may have made more than it needs.
-    pins = [previous["next_blob"]] if previous else []
+    pins = [*session.environment.pinned_ids(), previous["next_blob"] if previous else 0]
     pins += [tag["next_blob"] for tag in session.manifest.get("tags", {}).values()]
     kept = {
         blob for until, blobs in retired.items() for blob in blobs if any(blob < pin <= until for pin in pins)

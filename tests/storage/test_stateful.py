@@ -55,7 +55,7 @@ class Machine(RuleBasedStateMachine):
     def start(self, keys, cache_bytes):
         self.keys, self.cache_bytes, self.path = keys, cache_bytes, Path(tempfile.mkdtemp())
         self.model, self.committed, self.previous, self.value = {}, {}, None, 0
-        self.tags = {}
+        self.tags, self.readers = {}, {}
         self.open()
         self.store.commit()
         self.store.snapshot(self.path / "replica")
@@ -66,7 +66,8 @@ class Machine(RuleBasedStateMachine):
 
     def teardown(self):
         if hasattr(self, "store"):
-            self.store.close()
+            for store in (self.store, *(reader for reader, _ in self.readers.values())):
+                store.close()
             shutil.rmtree(self.path)
 
     def pick(self, numbers):
@@ -134,6 +135,17 @@ class Machine(RuleBasedStateMachine):
             assert_no_blob_is_leaked(self.store)
             self.model, self.committed, self.previous = dict(self.tags[name]), dict(self.tags[name]), None
 
+    @rule(name=st.sampled_from("ab"))
+    def open_or_close_reader(self, name):
+        """It reads nothing until its end, whatever has happened meanwhile, also to the tag that it is at."""
+        if name in self.readers:
+            reader, model = self.readers.pop(name)
+            with reader:
+                assert contents(reader.table("t")) == rows_of(model) and reader.verify()
+        else:
+            reader = Store(self.store.path, readonly=True, at=name if name in self.tags else None)
+            self.readers[name] = reader, self.tags.get(name, self.committed)
+
     @rule()
     def ship(self):
         self.commit(keep=False)
@@ -153,7 +165,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def compact(self, erase=True):
-        self.store.compact(erase=erase and not self.tags)
+        self.store.compact(erase=erase and not (self.tags or self.readers))
         self.committed, self.previous = dict(self.model), None
 
     @rule()
