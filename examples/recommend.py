@@ -11,8 +11,8 @@ The CSV file has the columns `user`, `item` and `rating`; with --no-header they 
 MovieLens's `u.data` and `ratings.dat`. It may be compressed, up to 256 MiB unpacked. A row without a rating is an
 error, unless --skip-unrated. Ids are used as they are, 64-bit integers or any text, with no step that renumbers them.
 With no file, the ratings are synthetic. A tenth is held out to test. For recall and nDCG, all the items that a user
-has not rated in training are ranked, and the relevant ones are that user's held-out ratings in the top quarter.
-The same command resumes a run that was stopped.
+has not rated in training are ranked, and the relevant ones are that user's held-out ratings in the top quarter,
+other than the lowest rating. The same command resumes a run that was stopped.
 """
 
 import argparse
@@ -158,7 +158,8 @@ def train_towers(store: storage.Store, ratings: Ratings, options: argparse.Names
 
 
 def is_liked(ratings: Ratings, known: Ratings) -> np.ndarray:
-    return ratings.values >= np.quantile(known.values, 0.75)
+    """The top quarter. It never has the lowest rating, which in a log of clicks is that of most rows."""
+    return (ratings.values >= np.quantile(known.values, 0.75)) & (ratings.values > known.values.min())
 
 
 def item_means(known: Ratings, items: np.ndarray) -> np.ndarray:

@@ -82,6 +82,15 @@ def test_a_users_history_leaves_out_the_item_to_predict():
     np.testing.assert_allclose([*means, *weights], [np.nan, -1 / 3, 1, -1 / 3, -1 / 3, 1 / 3, 1], 1e-6)
 
 
+def test_the_lowest_rating_is_not_liked_however_common(recommend, figure, tmp_path, rng):
+    """As in a log of clicks, four ratings in five are 0."""
+    pairs = [(user, item) for user in range(100) for item in range(100) if rng.random() < 0.5]
+    lines = [f"{user},{item},{int(user % 5 == item % 5)}" for user, item in pairs]
+    (tmp_path / "r.csv").write_text("\n".join(["user,item,rating", *lines]))
+    printed = recommend("r.csv", "--two-tower")
+    assert figure(printed, "test recall@10") > 3 * figure(printed, "recall@10 by chance")
+
+
 def test_two_towers_take_few_ratings_and_a_user_who_is_only_in_the_test(recommend, tmp_path):
     lines = [f"{k},{k % 3},{k % 2}" for k in range(20)]
     (tmp_path / "r.csv").write_text("\n".join(["user,item,rating", *lines]))
