@@ -120,6 +120,10 @@ def _describe(value: Value) -> str:
     plan, source = value.plan, value.source
     if isinstance(source, Argument):
         return "random key" if source == RANDOM_KEY else f"argument {source.position}"
+    if isinstance(source, Computed):
+        return "constant computed from sizes"
+    if isinstance(source, Varying):
+        return f"varying constant {source.number}"
     if plan.kind == layout.PARAM:
         return f"param {source.name!r}" if source.name else "param"
     if plan.kind in (layout.CONSTANT, layout.VARIABLE):

@@ -242,3 +242,17 @@ def test_buffers_are_reused_within_and_between_the_two_passes(monkeypatch):
 
     ag.compile(function)(x)
     assert plans[0].nbytes < 4 * x.nbytes and (weight.grad == 64).all()
+
+
+def test_an_ir_with_symbolic_sizes_or_changing_constants_can_be_printed(monkeypatch):
+    texts, lower, weights = [], program.lower, [0.5]
+    monkeypatch.setattr(program, "lower", lambda ir, *rest: texts.append(str(ir)) or lower(ir, *rest))
+    scaled, weighted = (
+        ag.compile(lambda x: (x * x.shape[0]).sum()),
+        ag.compile(lambda x: (x * weights[0]).sum()),
+    )
+    for n in range(2, 8):
+        weights[0] = n / 10
+        scaled(np.ones(n, "f4")), weighted(np.ones(3, "f4"))
+    assert any("constant computed from sizes" in text for text in texts)
+    assert any("varying constant 0" in text for text in texts)
