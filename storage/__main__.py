@@ -12,6 +12,7 @@ from pathlib import Path
 from storage import Store, StoreError, Table, export_vectors, import_vectors
 from storage.engine.salvage import salvage
 from storage.format.settings import DTYPES
+from storage.inputs.errors import readable_size
 from storage.store import as_path
 from storage.vectors import FORMATS
 
@@ -21,14 +22,6 @@ _IMPORT_OPTIONS = (
     *("header", "key_column", "value_columns", "encoding", "replace"),
     *("unicode_errors", "delimiter", "quote", "decimal", "skip_lines", "ignore_count"),
 )
-
-
-def _size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if count < 1024 or unit == "TiB":
-            break
-        count /= 1024
-    return f"{count:.{unit != 'B':d}f} {unit}"
 
 
 def _shown(key: str | int) -> str:
@@ -65,14 +58,14 @@ def _info(options: argparse.Namespace) -> None:
         print(json.dumps(stats, indent=2))
         return
     print(
-        f"{options.store}: {_size(stats['file_bytes'])}, commit {stats['commit']}, "
+        f"{options.store}: {readable_size(stats['file_bytes'])}, commit {stats['commit']}, "
         f"tables: {len(stats['tables'])}, other records: {stats['records']}"
     )
     lines = [["table", "rows", "dim", "dtype", "keys", "size", "optimizer"]]
     for name, table in stats["tables"].items():
         training = (table["optimizer"] or "-") + " (frozen)" * table["frozen"]
         shape = [f"{table['rows']:,}", str(table["dim"]), table["dtype"], table["key_type"] or "-"]
-        lines.append([_shown(name), *shape, _size(table["live_bytes"]), training])
+        lines.append([_shown(name), *shape, readable_size(table["live_bytes"]), training])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     if stats["tables"]:
         for line in lines:
@@ -125,7 +118,7 @@ def _compact(options: argparse.Namespace) -> None:
     with _open_to_write(options.store) as store:
         before = store.stats()["file_bytes"]
         store.compact(erase=options.erase)
-        print(f"{_size(before)} before, {_size(store.stats()['file_bytes'])} now")
+        print(f"{readable_size(before)} before, {readable_size(store.stats()['file_bytes'])} now")
 
 
 def _tags(options: argparse.Namespace) -> None:
@@ -155,7 +148,7 @@ def _snapshot(options: argparse.Namespace) -> None:
 def _export_changes(options: argparse.Namespace) -> None:
     with Store(options.store, readonly=True) as store:
         commit = store.export_changes(options.file, options.since)
-    size = _size(options.file.stat().st_size)
+    size = readable_size(options.file.stat().st_size)
     print(f"the changes from commit {options.since} to {commit} written to {options.file}: {size}")
 
 

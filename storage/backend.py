@@ -15,7 +15,7 @@ from storage.format.keys import KeyList, pack
 from storage.format.types import LOCAL, RULE, VALUE, Column, PackedKeys, Record
 from storage.inputs import limits, magic
 from storage.inputs.elements import BY_NAME, BY_STORAGE, Element, convertible
-from storage.inputs.errors import FileError, parsing, prefixed, printable, some
+from storage.inputs.errors import FileError, parsing, prefixed, printable, readable_size, some
 from storage.inputs.files import Blob, File, Region
 from storage.inputs.jsontext import looks_like_json, parse_object, read_json
 from storage.inputs.npy import is_npz, read_npy, read_npz

@@ -7,20 +7,15 @@ from collections.abc import Iterator, Sequence
 from nn.checkpoint.errors import prefixed, printable, some
 from nn.checkpoint.extras import METADATA_KEY, Extras
 from nn.checkpoint.reader import Checkpoint
-
-
-def _size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if count < 1024:
-            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.2f} GiB"
+from storage.backend import readable_size
 
 
 def tensor_table(tensors: Sequence[tuple[str, tuple[int, ...], str, int]], kind: str) -> Iterator[str]:
     """A line for each tensor's name, shape, type and bytes, and then the totals of this `kind` of file."""
     rows = [("name", "shape", "dtype", "size")]
-    rows += [(printable(name) or '""', str(shape), dtype, _size(n)) for name, shape, dtype, n in tensors]
+    rows += [
+        (printable(name) or '""', str(shape), dtype, readable_size(n)) for name, shape, dtype, n in tensors
+    ]
     widths = [min(80, max(map(len, column))) for column in zip(*rows, strict=True)]
     for name, sizes, dtype, size in rows:
         yield f"{name:<{widths[0]}}  {sizes:<{widths[1]}}  {dtype:<{widths[2]}}  {size:>{widths[3]}}"
@@ -28,7 +23,7 @@ def tensor_table(tensors: Sequence[tuple[str, tuple[int, ...], str, int]], kind:
     yield ""
     yield (
         f"{kind}: {len(tensors):,} tensor{'' if len(tensors) == 1 else 's'}, {elements:,} elements, "
-        f"{_size(sum(nbytes for *_, nbytes in tensors))}"
+        f"{readable_size(sum(nbytes for *_, nbytes in tensors))}"
     )
 
 

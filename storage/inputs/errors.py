@@ -38,6 +38,15 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def readable_size(count: float) -> str:
+    """A number of bytes, such as "1.5 MiB"."""
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if count < 1024 or unit == "TiB":
+            break
+        count /= 1024
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
 def some(names: Iterable[str], at_most: int = 8) -> str:
     """The first few names, quoted, and a count of the rest."""
     names = list(names)
