@@ -3,7 +3,7 @@
 from ag.compiler.arguments import Static, static_arguments
 from ag.compiler.function import Function
 from ag.compiler.ir import IR, Argument, Computed, Value
-from ag.compiler.portable import Portable, trace_plainly, trace_portably
+from ag.compiler.portable import Axis, Portable, trace_plainly, trace_portably
 from ag.core import nested
 from ag.core.broadcast import broadcast_shapes
 from ag.core.definition import FLOAT, INDEX, KEYS, OPERATORS, Definition

@@ -30,10 +30,8 @@ from common.profiles import Profiles
 from common.ratings import Ratings, made_up_ratings, read_ratings
 
 MOST_USERS = 10_000  # To rank for, since each is compared with every item.
-HISTORY, NEGATIVES = (
-    16,
-    128,
-)  # An example has so many of its user's other ratings, and a batch so many sampled items.
+# An example has so many of its user's other ratings, and a batch so many sampled items.
+HISTORY, NEGATIVES = 16, 128
 
 
 class Factorisation(nn.Module):

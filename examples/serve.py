@@ -126,9 +126,8 @@ def load(options: argparse.Namespace, store: storage.Store | None) -> dict[str, 
                 raise ValueError(f"a reranker has one label, but {name} has {len(model.labels)}")
             model.progress = False
             tasks[path] = functools.partial(task, model, name)
-            tasks[path](
-                {"input": "a", "query": "a", "documents": "a"}
-            )  # No client should wait for the compiler.
+            # No client should wait for the compiler.
+            tasks[path]({"input": "a", "query": "a", "documents": "a"})
     return tasks
 
 

@@ -196,9 +196,8 @@ def _reuse(earlier: Entry, trace: Trace) -> tuple[Entry | None, set[int], bool]:
     if pairs is None:
         return None, set(), False
     changed = changed_constants(program.trace, trace, pairs)
-    varying = {
-        pairs[i] for i in (*changed, *program.varying) if i in pairs
-    }  # An unused one may have no pair.
+    # An unused constant may have no pair.
+    varying = {pairs[i] for i in (*changed, *program.varying) if i in pairs}
     if not changed.issubset(program.varying):
         return None, varying, False
     constants = [

@@ -48,9 +48,8 @@ _Nested: TypeAlias = (
 )
 
 
-Runner = (
-    SimpleNamespace  # The second release pickled a compiled function's settings in an object of this name.
-)
+# The second release pickled a compiled function's settings in an object of this name.
+Runner = SimpleNamespace
 _SETTINGS = ("function", "static", "training", "grad", "params")
 
 

@@ -39,9 +39,8 @@ class Schedule(NamedTuple):
     backward: int
     unpinning: int
     delivery: int
-    giving_back: (
-        int  # A successful run ends here. The rest returns the gradient buffers that Params have lent.
-    )
+    # A successful run ends here. The rest returns the gradient buffers that Params have lent.
+    giving_back: int
 
 
 class Patches(NamedTuple):
@@ -55,12 +54,11 @@ class Patches(NamedTuple):
     plans: dict[int, int]  # These words point to another plan, which starts at that word.
 
 
-class Sized(NamedTuple):
+class CallSizes(NamedTuple):
     """What Python needs to know of one call's sizes. A place is a shape, a type and an offset in the workspace."""
 
-    inputs: list[
-        tuple[int, tuple[Any, ...]]
-    ]  # Each argument's position and place. The random key has position -1.
+    # Each argument's position and place. The random key has position -1.
+    inputs: list[tuple[int, tuple[Any, ...]]]
     results: list[tuple[Any, ...] | None]
     # For each result in new memory: its position, shape and type, and the row that writes it, with that row's bytes.
     fresh: list[tuple[Any, ...]]
@@ -69,9 +67,8 @@ class Sized(NamedTuple):
     computed: list[tuple[int, Callable[..., np.ndarray], tuple[Any, ...]]]  # For each row, how to compute it.
 
 
-@dataclasses.dataclass(
-    frozen=True, slots=True, eq=False
-)  # Each call reads it, and slots are quicker than a tuple.
+# Each call reads it, and slots are quicker than a tuple.
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Code:
     """What all frames of one program share. Nothing changes it."""
 
@@ -81,7 +78,7 @@ class Code:
     words: np.ndarray
     own_plans: dict[int, int]
     patches: Patches
-    sized: Callable[..., tuple[Any, ...]]  # From the variables to the fields of a `Sized`.
+    sized: Callable[..., tuple[Any, ...]]  # From the variables to the fields of a `CallSizes`.
     placed: frozenset[int]  # The rows whose values lie in the workspace.
     external: dict[int, int]  # The rows of the arguments that do not, each with its position.
     varying: dict[int, int]  # The rows of the constants that a call brings, each with its number.

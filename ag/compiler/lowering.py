@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ag.compiler.frame import Code, Patches, Schedule, Sized, is_read_in_place
+from ag.compiler.frame import CallSizes, Code, Patches, Schedule, is_read_in_place
 from ag.compiler.grouping import Group
 from ag.compiler.ir import IR, Argument, Computed, Varying
 from ag.compiler.memory import MemoryPlan
@@ -39,9 +39,8 @@ def lower(
     tape.rows[list(unset), COLUMN.unset] = list(unset.values())
     schedule = _schedule(tape, ir, memory)
 
-    starts, words, symbolic = _symbolic_plans(
-        tape
-    )  # The kernels are loaded by now, so the words are complete.
+    # The kernels are loaded by now, so the words are complete.
+    starts, words, symbolic = _symbolic_plans(tape)
     integers, floats = ({k: x for k, x in symbolic.items() if type(x) is kind} for kind in (Size, Real))
     pointers = {k: starts[x] for k, x in symbolic.items() if isinstance(x, Plan)}
     addresses = _in_rows("value", memory.values) | _in_rows("grad", memory.gradients)
@@ -99,7 +98,7 @@ def _tape_of(ir: IR) -> Tape:
     return tape
 
 
-def _sized(ir: IR, memory: MemoryPlan, floats: list[Any]) -> Sized:
+def _sized(ir: IR, memory: MemoryPlan, floats: list[Any]) -> CallSizes:
     def place(i: int, offsets: dict[int, int]) -> Any:
         spec = ir.values[i].plan.spec
         return (spec.shape, spec.dtype, offsets[i]) if i in offsets and spec.dtype != STRING else None
@@ -114,7 +113,7 @@ def _sized(ir: IR, memory: MemoryPlan, floats: list[Any]) -> Sized:
         for i, x in sources
         if type(x) is Argument and i in memory.values
     ]
-    return Sized(
+    return CallSizes(
         sorted(inputs, key=lambda each: each[0] < 0),
         [place(i, memory.values) for i in ir.results],
         [fresh(position, i) for position, i in memory.fresh.items()],

@@ -73,10 +73,8 @@ class Program:
         self.must_run_every_time = trains or draws or bool(hosts)
         # A series keeps only each batch's loss, so there must be no other result.
         self.can_run_series = trains and not hosts and not external and len(ir.results) == 1
-        self._stores: tuple[int, list[tuple[Store, bool]]] = (
-            -1,
-            [],
-        )  # With the generation for which they hold.
+        # `stores_that_move` keeps its list here, with the `Trainable._generation` for which it is valid.
+        self._stores: tuple[int, list[tuple[Store, bool]]] = (-1, [])
 
     def entry(self, variables: Variables, validity: Validity) -> Entry:
         nbytes = self._nbytes(*variables)

@@ -27,9 +27,8 @@ def _never() -> bool:
     return False
 
 
-@dataclasses.dataclass(
-    frozen=True, slots=True, eq=False
-)  # Each call reads it, and slots are quicker than a tuple.
+# Each call reads it, and slots are quicker than a tuple.
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Validity:
     """For how long one recording serves."""
 

@@ -36,9 +36,8 @@ _OWNERS = {
 
 @functools.cache
 def owner_of(module: str | None) -> Owner:
-    if (module or "").startswith(
-        "namedtuple_"
-    ):  # Python generates these constructors, and they read nothing.
+    if (module or "").startswith("namedtuple_"):
+        # Python generates these constructors, and they read nothing.
         return Owner.ENGINE
     return _OWNERS.get((module or "").partition(".")[0], Owner.USER)
 

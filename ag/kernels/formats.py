@@ -25,9 +25,8 @@ class Format(NamedTuple):
     rows: int = 6  # Of a tile.
     words: int = 1
     is_int8: bool = False  # Then the totals are int32, and the operands lie as `ag.kernels.int8` says.
-    pair: Callable[[Vectors, Any, Any], Any] | None = (
-        None  # For bfloat16: rounds two vectors into one of words.
-    )
+    # For bfloat16: rounds two vectors into one of words.
+    pair: Callable[[Vectors, Any, Any], Any] | None = None
 
     def __str__(self) -> str:
         """For the keys of kernels in the cache."""

@@ -40,9 +40,8 @@ def _maxima(
             x = v.load(v.at(image, here), inside(column))
             if stride > 1:
                 x = v.shuffle(x, x, [k * stride % v.lanes for k in range(v.lanes)])
-            for start in range(
-                v.lanes, stride * v.lanes, v.lanes
-            ):  # Each further vector fills some more lanes.
+            # Each further vector fills some more lanes.
+            for start in range(v.lanes, stride * v.lanes, v.lanes):
                 more = v.load(v.at(image, here, start), inside(b.add(column, _I64(start))))
                 lanes = [k if k * stride < start else v.lanes + k * stride % v.lanes for k in range(v.lanes)]
                 x = v.shuffle(x, more, lanes)

@@ -21,9 +21,8 @@ from ag.ops.shapes import hashable
 from ag.runtime.plan import Inlined, Result, Scratch
 from ag.runtime.spec import FLOAT64, INT64, Dims, Spec
 
-_WIDE = (
-    128  # Narrow rows that share their totals are taken several at a time, as one row of up to this length.
-)
+# Narrow rows that share their totals are taken several at a time, as one row of up to this length.
+_WIDE = 128
 
 
 class _Sizes(Struct):

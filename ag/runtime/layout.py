@@ -43,16 +43,14 @@ class Row(Struct):
     grad: int  # The address of its gradient, or 0 if the last backward pass that reached it needed none.
     last_pass: int  # The number of that pass.
     unset: int  # One bit per operand: its gradient holds nothing yet, and this row's kernel must set it.
-    batch: Annotated[
-        int, SharedWith("unset")
-    ]  # Of the first member of a batch, whose own kernel does not run.
+    # Of the first member of a batch, whose own kernel does not run.
+    batch: Annotated[int, SharedWith("unset")]
 
     # A row has at most one of these, by its kind.
     lookup: int  # The address of a lookup's state.
     alias_offset: Annotated[int, SharedWith("lookup")]  # Where an alias starts in its operand.
-    own_grad: Annotated[
-        int, SharedWith("lookup")
-    ]  # A Param's `grad`, while it has borrowed the cell's buffer.
+    # A Param's `grad`, while it has borrowed the cell's buffer.
+    own_grad: Annotated[int, SharedWith("lookup")]
 
 
 class Instruction(Struct):

@@ -34,9 +34,8 @@ class _Allocated(Request):
 
 
 class DistinctKeys(_Allocated):
-    places: Annotated[
-        Ref[int], SharedWith("extra")
-    ]  # For each key that was given, its place among the distinct ones.
+    # For each key that was given, its place among the distinct ones.
+    places: Annotated[Ref[int], SharedWith("extra")]
 
 
 class SparseGradient(_Allocated):

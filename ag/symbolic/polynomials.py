@@ -4,9 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-Monomial: TypeAlias = tuple[
-    int, ...
-]  # The variables that are multiplied, in order. With none it stands for 1.
+# The variables that are multiplied, in order. With none it stands for 1.
+Monomial: TypeAlias = tuple[int, ...]
 Polynomial: TypeAlias = Mapping[Monomial, int]  # No coefficient is 0.
 Range: TypeAlias = tuple[float, float]  # Both ends belong to it, and may be infinite.
 

@@ -58,10 +58,8 @@ class Scope:
         """The function of this name in `operator`."""
         try:
             value = getattr(operator, name)(example(a), example(b))
-        except (
-            ArithmeticError,
-            ValueError,
-        ):  # The code may catch it, so other sizes must not take that path.
+        except (ArithmeticError, ValueError):
+            # The code may catch it, so other sizes must not take that path.
             plain(a), plain(b)
             raise
         if type(value) is bool:
@@ -88,9 +86,8 @@ class Scope:
                 return math.prod([a] * b)
             case "lshift" | "rshift" if type(b) is int:
                 return a * (1 << b) if name == "lshift" else a // (1 << b)
-            case "and_" if (
-                type(b) is int and b < 0 and (-b).bit_count() == 1
-            ):  # Rounding down to a power of two.
+            case "and_" if type(b) is int and b < 0 and (-b).bit_count() == 1:
+                # Rounding down to a power of two.
                 return a // -b * -b
         return None
 

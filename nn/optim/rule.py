@@ -26,9 +26,8 @@ _layouts = itertools.count(1)
 _STEPS = Column(state.ROW_STEPS, 1, np.int64)
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 _RESERVED = ("value", "grad", "step", state.ROW_STEPS)
-_guard_of = functools.lru_cache(256)(
-    KernelGuard
-)  # One guard counts the changes over all compilations of a rule.
+# One guard counts the changes over all compilations of a rule.
+_guard_of = functools.lru_cache(256)(KernelGuard)
 
 
 def _rebound(function: Any) -> set[str]:

@@ -75,9 +75,8 @@ class Classifier(Model):
         )
 
     def _encode(self, inputs: Sequence[tuple[str, ...]]) -> list[Encoded]:
-        distinct = list(
-            dict.fromkeys(text for each in inputs for text in each)
-        )  # A query comes with every passage.
+        # A query comes with every passage, and is split only once.
+        distinct = list(dict.fromkeys(text for each in inputs for text in each))
         ids, tokenizer = dict(zip(distinct, self.tokenizer.split(distinct), strict=True)), self.tokenizer
         return [
             tokenizer.single(ids[x[0]]) if len(x) == 1 else tokenizer.pair(ids[x[0]], ids[x[1]])

@@ -10,10 +10,8 @@ from zlib_ng import zlib_ng
 
 _SMALL_FILES = ["*config*.json", "modules.json", "tokenizer.json", "vocab.*", "merges.txt", "*_tokens*.json"]
 _EXPORTS = ["onnx/*", "openvino/*", "coreml/*"]
-_WEIGHTS = (
-    "model.safetensors",
-    "pytorch_model.bin",
-)  # As in transformers, the first that a folder has is used.
+# As in transformers, the first that a folder has is used.
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 def optional_package(name: str) -> Any:

@@ -42,9 +42,8 @@ def hold_out(corpus: Corpus, rng: np.random.Generator) -> tuple[Examples, Exampl
             count += copies[text]
     if len(chosen) < _FEWEST_TEXTS:
         return None
-    return _with_texts(joined(found), chosen.__contains__), _with_texts(
-        sample, lambda text: text not in chosen
-    )
+    held_out = _with_texts(joined(found), chosen.__contains__)
+    return held_out, _with_texts(sample, lambda text: text not in chosen)
 
 
 def _with_texts(examples: Examples, is_wanted: Callable[[str], bool]) -> Examples:
@@ -72,9 +71,8 @@ def fit(logits: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> tuple[f
     targets = np.where(targets, (ones + 1) / (ones + 2), 1 / (targets.size - ones + 2)).astype(np.float32)
 
     def errors(sharpness: float, shift: float) -> np.ndarray:
-        return (
-            0.5 + 0.5 * np.tanh((sharpness * logits + shift) / 2) - targets
-        )  # A sigmoid that cannot overflow.
+        # Written with tanh, the sigmoid cannot overflow.
+        return 0.5 + 0.5 * np.tanh((sharpness * logits + shift) / 2) - targets
 
     def best_shift(sharpness: float) -> float:
         return _root(lambda shift: weights @ errors(sharpness, shift).sum(1), *_SHIFT)
@@ -88,7 +86,7 @@ def _sharpness(slope: Callable[[float], float]) -> float:
 
 
 def _root(rising: Callable[[float], float], low: float, high: float) -> float:
-    """By bisection, and then a straight line through both ends. If there is none between them, the nearer end."""
+    """Where a rising function is zero, by bisection and then interpolation. Without a zero, the nearer end."""
     below = above = None
     for _ in range(10):
         middle = (low + high) / 2

@@ -23,9 +23,8 @@ from nn.text.ngrams import as_texts
 from nn.text.predictor import Predictor
 from storage.backend import TemporaryFolder
 
-_CACHE_BYTES = (
-    64 << 20
-)  # For the temporary store. Frequent n-grams fit, and memory does not grow with the texts.
+# For the temporary store. Frequent n-grams fit, and memory does not grow with the texts.
+_CACHE_BYTES = 64 << 20
 
 
 class TextClassifier(Estimator):
@@ -222,7 +221,7 @@ class TextClassifier(Estimator):
 
     def _fitted(self) -> Predictor:
         if self._predictor is None:
-            # It is a ValueError too, and whoever wants to catch it has imported it.
+            # scikit-learn's error is a ValueError too, and a program that catches it has imported its module.
             raise getattr(sys.modules.get("sklearn.exceptions"), "NotFittedError", ValueError)(
                 "this classifier is not trained; call fit, or get one from TextClassifier.load(path)"
             )

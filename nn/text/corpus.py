@@ -14,7 +14,7 @@ import numpy as np
 from nn.text import labels
 from nn.text.examples import Examples, Source, joined
 
-_BLOCKS = 256  # For each chunk.
+_BLOCKS = 256  # A chunk is written as so many blocks.
 
 
 class Corpus:
@@ -42,7 +42,9 @@ class Corpus:
                 digest.update(_bytes_of(chunk))
                 self._add(chunk)
         if not self.count:
-            raise ValueError("there are no texts to train on" + ", but for those of weight 0" * bool(seen))
+            raise ValueError(
+                "there are no texts to train on" + (", but for those of weight 0" if seen else "")
+            )
         if self.total_weight == math.inf:
             raise ValueError("the sum of sample_weight is too large for a float; scale the weights down")
         if self._starts and self._only:

@@ -24,7 +24,7 @@ class NativeFeatures(Struct):
     kinds: Ref[np.uint8]
     word_ngrams: int
     max_repeats: int  # 0 for no limit.
-    most_keys: int  # That a character can add. The end of a text counts as one too.
+    most_keys: int  # A character, or the end of a text, adds at most so many.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +72,7 @@ def native(features: Features) -> NativeFeatures:
 
 
 def check_memory(count: int) -> None:
-    """For what `hash_text` gave."""
+    """Raises if the count that `hash_text` gave means that it had no memory."""
     if count < 0:
         raise MemoryError("there is no memory to count the keys of a text")
 

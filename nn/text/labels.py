@@ -36,9 +36,8 @@ def as_tuples(labels: Sequence[Any], first: int = 0) -> tuple[list[tuple[Any, ..
     """The labels of each text, checked, and whether any were given as a collection. The texts count from `first`."""
     if not any(issubclass(kind, _COLLECTIONS) for kind in set(map(type, labels))):
         checked = as_labels(labels, range(first, first + len(labels))).tolist()
-        shared = {
-            label: (label,) for label in set(checked)
-        }  # A tuple for each text would wake the garbage collector.
+        # A tuple for each text would wake the garbage collector.
+        shared = {label: (label,) for label in set(checked)}
         return list(map(shared.__getitem__, checked)), False
     groups = [list(each) if isinstance(each, _COLLECTIONS) else [each] for each in labels]
     owners = [number for number, group in enumerate(groups, first) for _ in group]

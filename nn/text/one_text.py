@@ -77,7 +77,7 @@ class Scorer:
 
     @staticmethod
     def can_serve(model: Model) -> bool:
-        """Other ranks have the rows of a shard."""
+        """It cannot serve a shard, since other ranks have some of the rows."""
         return model.store._session.router is None and model.ngrams.weight.dtype == FLOAT32
 
     def probabilities(self, text: str) -> np.ndarray:

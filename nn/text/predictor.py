@@ -33,7 +33,7 @@ class Predictor:
         # Only a graph tells a function that is being recorded what it has read.
         if scorer is None or len(text) > LONGEST or reads.state.listener is not None:
             return next(self.evaluate(self.model.probabilities, [text]))
-        # Holding the store would cost as much as the answer, so that waits until the store has really moved.
+        # Holding the store would cost as much as the answer, so it is held only if it has moved to another commit.
         if scorer.description is self.model.description:
             found = scorer.probabilities(text)
             if scorer.description.moves == self._records.moves:

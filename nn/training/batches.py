@@ -10,9 +10,8 @@ import numpy.typing as npt
 from ag.backend import as_array
 from nn.training.ragged import flatten_bags
 
-_POOL = (
-    50  # So many batches are sorted by length together. More would make each epoch's batches much the same.
-)
+# So many batches are sorted by length together. More would make each epoch's batches much the same.
+_POOL = 50
 
 
 class Bags:
@@ -168,9 +167,8 @@ class Batches:
     def _grouped(self, order: np.ndarray, lengths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         if not self._shuffle:
             return order[np.argsort(lengths[order], kind="stable")]
-        whole = (
-            len(order) - len(order) % self._size
-        )  # The short batch stays last, with examples of any length.
+        # The short batch stays last, with examples of any length.
+        whole = len(order) - len(order) % self._size
         pools = np.arange(whole) // (_POOL * self._size)
         batches = order[np.lexsort((lengths[order[:whole]], pools))].reshape(-1, self._size)
         return np.append(rng.permutation(batches), order[whole:])

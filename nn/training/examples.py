@@ -23,9 +23,8 @@ class ExampleCounter:
 
     def __init__(self, static: Set[int | str]) -> None:
         self._static = static
-        self._paths: frozenset[Path] | None = (
-            None  # The arrays that have had the averaged length in every recording.
-        )
+        # The arrays that have had the averaged length in every recording.
+        self._paths: frozenset[Path] | None = None
         self._lock = threading.Lock()
 
     def learn(self, batch: Sequence[Any], loss: ag.Node) -> None:

@@ -115,9 +115,8 @@ class Run:
                 raise ValueError(f"the run {name!r} is already being trained; choose another name")
             if isinstance(earlier := self._records.bound.get(self._key), Run):
                 earlier.save()
-                if (
-                    earlier._was_stored
-                ):  # If its record is gone, the store has rolled back to before its start.
+                if earlier._was_stored:
+                    # If its record is gone, the store has rolled back to before its start.
                     self._start, start = earlier._start, copy.deepcopy(earlier._start)
                 self._records.unbind(self._key)
             record = self._records.read(self._key)

@@ -13,9 +13,8 @@ from storage.vectors.columns import KEY_NAME
 from storage.vectors.formats import KEY_LINES, Contents, Options, check_dim
 from storage.vectors.keys import with_keys
 
-_KEY_BLOCK_BYTES = (
-    1 << 17
-)  # As Python's objects they take far more, and should stay in the processor's cache.
+# The keys of a block take far more as Python's objects, which should stay in the processor's cache.
+_KEY_BLOCK_BYTES = 1 << 17
 
 
 def read_arrays(format: str, arrays: dict[str, Tensor], options: Options) -> Contents:

@@ -103,9 +103,8 @@ def detach_environments(module: Any) -> None:
             if getattr(lookup_environment(variable.name), "consts", None) == []:
                 variable.name, variable.linkage = f"{_EMPTY}.{k}", "available_externally"
             else:
-                variable.linkage = (
-                    "linkonce_any"  # `bind_global` sets it after loading, if anything reads it.
-                )
+                # `bind_global` sets it after loading, if anything reads it.
+                variable.linkage = "linkonce_any"
 
 
 def process_bound_globals(module: Any) -> list[str]:

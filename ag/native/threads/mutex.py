@@ -1,7 +1,6 @@
 """A mutex for Python code. Its waiters run parts of shared work, without the GIL, before they go to sleep."""
 
 import threading
-from collections.abc import Callable
 
 from ag.native.memory import address, aligned_bytes
 from ag.native.threads.barrier import wait_past
@@ -37,13 +36,3 @@ class Mutex:
         self._lock.release()
         self._releases[0] += 1
         critical.__exit__()
-
-    def if_free(self, action: Callable[[], None]) -> None:
-        """Runs `action` with the lock held, unless that would mean waiting."""
-        critical.__enter__()
-        if not self._lock.acquire(blocking=False):
-            return critical.__exit__()
-        try:
-            action()
-        finally:
-            self.__exit__()

@@ -188,9 +188,8 @@ def _differentiate(
     d_mask = mask_of(job, gradients, queries, keys.column)
     for i in range(m):
         weight, slope = row(weights, i), row(slopes, i)
-        mean = (
-            means[i] if queries.key_blocks > 1 else dot(n, weight, slope)
-        )  # The second cancels more exactly.
+        # With one block of keys, the dot product cancels more exactly than the stored mean.
+        mean = means[i] if queries.key_blocks > 1 else dot(n, weight, slope)
         if gradients[MASK]:
             added = row(d_mask, i)
             for j in range(n):

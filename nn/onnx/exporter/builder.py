@@ -99,14 +99,13 @@ class Builder:
         self.functions: list[onnx.FunctionProto] = []
         self.arrays: dict[str, np.ndarray] = {}  # They become initializers if a node reads them.
         self.checks: list[Tensor] = []  # Each is a zero that can be computed only if all is well.
-        self.symbols: dict[
-            str, tuple[Tensor, int]
-        ] = {}  # For the name of each: the input and the axis that have it.
+        # For each symbolic size, by name: the input and the axis that have it.
+        self.symbols: dict[str, tuple[Tensor, int]] = {}
         self.shared: dict[Any, Any] = {}
         self._names, self._numbers = set[str](), itertools.count()
 
     def fresh(self, name: str) -> str:
-        """This name, or if it is taken one like it."""
+        """The name, with a number after it if it is taken."""
         stem = name
         while name in self._names:
             name = f"{stem}_{next(self._numbers)}"
@@ -114,7 +113,7 @@ class Builder:
         return name
 
     def once(self, key: Any, make: Callable[[], Any]) -> Any:
-        """It is made in the main graph, where every subgraph can see it."""
+        """Calls `make` once for each key, in the main graph, where every subgraph can see its result."""
         if key not in self.shared:
             inner, self.nodes = self.nodes, self._main
             try:

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ag.backend import Portable, is_symbolic, source_of
+from ag.backend import Axis, Portable, is_symbolic, source_of
 
 DynamicAxes = Mapping[str, Iterable[int] | Mapping[int, str]]
-Axis = tuple[int, int]  # The position of an input, and one of its axes.
 
 
 def leaf_names(structure: Any, stem: str) -> Iterator[str]:
@@ -43,7 +42,7 @@ def chosen_names(what: str, given: Sequence[str] | None, usual: list[str]) -> li
 def varying_axes(
     names: list[str], arrays: Sequence[np.ndarray], asked: DynamicAxes
 ) -> dict[Axis, str | None]:
-    """Each with the name that the user has given it."""
+    """The axes that may vary, each with the name that the user has given it, or None."""
     if unknown := asked.keys() - set(names):
         raise ValueError(
             f"export: dynamic_axes names {min(map(repr, unknown))}, but the inputs are {', '.join(names)}"
@@ -97,7 +96,7 @@ class SizeNames:
 def check_varying(
     portable: Portable, names: list[str], axes: Mapping[Axis, str | None], asked: DynamicAxes
 ) -> None:
-    """A first axis that the function ties to one size is simply fixed, but not an axis that the user has listed."""
+    """Raises for an axis that cannot vary. An unlisted first axis that the function ties to one size is just fixed."""
     if pinned := portable.scope.fixed:
         k, axis = portable.axes[min(pinned)]
         raise ValueError(

@@ -20,8 +20,8 @@ from nn.onnx.exporter.writing import too_large
 from nn.onnx.files import MOST_BYTES
 from nn.sparse.sources import ParamRows, RowSource
 
-# It takes the keys, and whether they are in bags. It may give None for keys that all count.
-Rows = Callable[[Tensor, bool], tuple[Tensor, Tensor | None]]
+# Given keys, and whether they are in bags, it gives their rows and which keys count, or None if all do.
+RowFinder = Callable[[Tensor, bool], tuple[Tensor, Tensor | None]]
 _LEAST_KEY_BYTES = 7  # What a key and its number take in a file with very many.
 
 
@@ -29,7 +29,7 @@ def weight_of(param: Param, paths: Mapping[Any, str]) -> Tensor:
     return op.once(param, lambda: op.constant(paths.get(param) or param.name or "weight", param.value))
 
 
-def rows_of(source: RowSource, paths: Mapping[Any, str], as_inputs: bool) -> Rows:
+def rows_of(source: RowSource, paths: Mapping[Any, str], as_inputs: bool) -> RowFinder:
     entry: Any = source.trainable
     if isinstance(source, ParamRows):
         return functools.partial(_from_matrix, weight_of(entry, paths), source.padding)

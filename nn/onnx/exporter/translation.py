@@ -52,9 +52,8 @@ def translate(
             rows = rows_of(source, paths, rows_as_inputs) if source is not None else None
             result = _apply(value, [tensors[j] for j in operands], rows)
         elif isinstance(source, Argument):
-            result = (
-                inputs[source.position] if source.position >= 0 else op.tensor(0)
-            )  # Random draws are refused.
+            # A negative position is the random key, which goes unused, since random draws are refused.
+            result = inputs[source.position] if source.position >= 0 else op.tensor(0)
         elif isinstance(source, Param):
             result = weight_of(source, paths)
         elif isinstance(source, Computed):

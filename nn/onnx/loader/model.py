@@ -33,7 +33,7 @@ class Input(NamedTuple):
 
 
 class Program:
-    """All of a model that never changes."""
+    """The parts of a model that never change: its steps, constants and signature."""
 
     def __init__(
         self, inputs: Sequence[Input], outputs: Sequence[str], steps: Sequence[Step],

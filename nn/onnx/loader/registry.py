@@ -17,7 +17,8 @@ Known = Annotated[Any, "known"]
 AsIs = Annotated[Any, "as is"]
 
 Ranks = list[int | None]  # Of a node's inputs, where the file shows them.
-Limit = Callable[[Mapping[str, Any], Ranks], Any]  # Whether the attributes and the ranks are past it.
+# Given a node's attributes and ranks, it says whether the node asks for something unsupported.
+Limit = Callable[[Mapping[str, Any], Ranks], Any]
 
 
 class Operator(NamedTuple):

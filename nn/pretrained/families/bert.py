@@ -13,9 +13,8 @@ class Bert(Family):
 
     def __init__(self, settings: Settings, weights: Weights, generates: bool) -> None:
         settings.require(position_embedding_type="absolute", is_decoder=False, add_cross_attention=False)
-        settings.allow(
-            "intermediate_size max_position_embeddings type_vocab_size"
-        )  # The tensors have these sizes.
+        # The tensors have these sizes.
+        settings.allow("intermediate_size max_position_embeddings type_vocab_size")
         self.width, self.heads = settings.get("hidden_size"), settings.get("num_attention_heads", 12)
         self.eps, self.activation = (
             settings.get("layer_norm_eps", 1e-12),

@@ -12,9 +12,8 @@ class MPNet(Roberta):
     has_types = False
 
     def __init__(self, settings: Settings, weights: Weights, generates: bool) -> None:
-        settings.require(
-            relative_attention_num_buckets=32, pad_token_id=1
-        )  # transformers has these built in.
+        # transformers ignores other values of these.
+        settings.require(relative_attention_num_buckets=32, pad_token_id=1)
         super().__init__(settings, weights, generates)
         table = weights.embedding("encoder.relative_attention_bias")
         self.first_stack.bias = RelativeBias(table, max_distance=128, causal=False)

@@ -52,7 +52,7 @@ def _by_head(x: Tensor, heads: int | None, batch_first: bool, group: int) -> Ten
 
 
 def _after(past: Tensor, new: Tensor, unused: Tensor, batch: tuple[Any, ...]) -> Tensor:
-    """What the past does not use may hold anything, even NaN."""
+    """Appends the new steps to the past. Its unused places become zeros, since they may hold NaN."""
     parts = [op.Expand(x, [*batch, 1, 1]) for x in (op.Where(unused.unsqueeze(-1), 0, past), new)]
     return op.Concat(*parts, axis=-2).shaped([*batch, past.shape[-2] + new.shape[-2], new.shape[-1]])
 

@@ -8,18 +8,18 @@ import numpy as np
 from nn.onnx.exporter.builder import Tensor, op
 from nn.onnx.exporter.registry import rule
 from nn.onnx.exporter.rules.indexing import combined, runs_of
-from nn.onnx.exporter.tables import Rows
+from nn.onnx.exporter.tables import RowFinder
 
 
 @rule("look up rows")
-def look_up(keys: Tensor, *, dim: int, dtype: np.dtype, rows: Rows) -> Tensor:
+def look_up(keys: Tensor, *, dim: int, dtype: np.dtype, rows: RowFinder) -> Tensor:
     return rows(keys, False)[0]
 
 
 @rule("look up bags")
 def look_up_bags(
     keys: Tensor, offsets: Tensor | None, weights: Tensor | None,
-    *, bags: Any, dim: int, dtype: np.dtype, mode: str, rows: Rows,
+    *, bags: Any, dim: int, dtype: np.dtype, mode: str, rows: RowFinder,
 ) -> Tensor:  # fmt: skip
     found, counted = rows(keys, True)
     ones = op.Expand(op.tensor(1, dtype), keys.shape) if counted is None else counted.to(dtype)

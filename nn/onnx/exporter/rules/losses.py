@@ -11,7 +11,7 @@ from nn.onnx.exporter.rules.indexing import require_below
 
 @rule("weigh")
 def _times(share: Tensor, term: Tensor) -> Tensor:
-    """A share of zero hides an infinite term."""
+    """Their product, in which zero times infinity is zero."""
     return op.Where(op.Equal(share, 0) & ~op.IsNaN(term), 0, share * term)
 
 

@@ -39,7 +39,7 @@ def convolve(
 def _padded(
     x: Tensor, out: Spec, spans: Sequence[int], stride: Sizes, padding: Sizes, value: float
 ) -> Tensor:
-    """As far as the last window reaches. Runtimes differ on `ceil_mode`, and then need none."""
+    """Pads as far as the last window reaches. That avoids `ceil_mode`, on which runtimes differ."""
     axes = list(range(-len(spans), 0))
     reaches = [(out.shape[k] - 1) * stride[k] + spans[k] - x.shape[k] - padding[k] for k in axes]
     return op.Pad(x, op.Max(op.tensor([*padding, *reaches]), 0), value, axes)

@@ -79,7 +79,7 @@ def resize(
         n = int(x.shape[axis])
         centres = _centres(n, int(m), float(scale), coordinate_transformation_mode)
         if mode == "nearest":
-            # Runtimes compute in float32, where a centre that should be whole or half is so.
+            # Rounding to float32, as runtimes compute, makes a centre exact that should be whole or half.
             sources = _ROUNDINGS[nearest_mode](centres.astype(np.float32))
             x = x.index_select(axis, sources.clip(0, n - 1).astype(np.int64))
         else:
