@@ -40,7 +40,6 @@ _FAILED, _EXITING = "failed", "exiting"
 _PATIENCE = 30  # Seconds for which a rank waits to tell the others of its error, before it aborts the job.
 _PIECE_BYTES = 1 << 30  # Open MPI counts a message's items in 32 bits.
 _DATA_TAG = 0  # For the messages that follow an opening.
-_TIMEOUT = 300
 _BUSY_SECONDS = 0.005  # Longer waits sleep, so that idle ranks leave their cores to others.
 
 _NO_BYTES = np.empty(0, np.uint8)
@@ -58,18 +57,18 @@ def _mpi() -> Any:
     return MPI
 
 
-def world(*, timeout: float = _TIMEOUT) -> Any:
+def world(*, timeout: float | None = None) -> Any:
     """mpi4py's `COMM_WORLD`. From this call on, an uncaught exception on one rank ends the whole job.
 
     All ranks must call it. It lowers `ag.get_num_threads()` to this rank's share of its machine's cores.
-    The job also ends if a machine cannot be reached for `timeout` seconds. A rank that is only busy does not count.
+    The job also ends if a rank gives no sign of life for `timeout` seconds, at first 300. A thread gives those signs,
+    so a busy rank does not count, unless one call keeps the GIL for all that time.
     """
-    if not timeout >= 2:
-        raise ValueError(f"timeout must be at least 2 seconds, got {timeout!r}")
-    communicator = communicator_of(_mpi().COMM_WORLD)
-    if communicator.heartbeat:
-        communicator.heartbeat.timeout = timeout
-    return communicator.given
+    if timeout is not None:
+        if not timeout >= 2:
+            raise ValueError(f"timeout must be at least 2 seconds, got {timeout!r}")
+        Heartbeat.timeout = timeout
+    return communicator_of(_mpi().COMM_WORLD).given
 
 
 def bytes_sent(comm: Any) -> int:
@@ -154,7 +153,7 @@ class Communicator:
         self._nothing, self._status = [_NO_BYTES] * self.size, self._mpi.Status()
         self._tags = self._mpi.COMM_WORLD.Get_attr(self._mpi.TAG_UB)
         can_beat = self.size > 1 and self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE
-        self.heartbeat = Heartbeat(self._mpi, self._comm, _TIMEOUT) if can_beat else None
+        self.heartbeat = Heartbeat(self._mpi, self._comm) if can_beat else None
         self._scratch = np.empty(0, np.uint8)
         machine, allowed = self._comm.Split_type(self._mpi.COMM_TYPE_SHARED), cores.allowed_cores()
         self.cores = cores.share_of_cores(allowed, machine.allgather(allowed))

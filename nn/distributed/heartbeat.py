@@ -16,8 +16,9 @@ _BEAT_SECONDS, _POLL_SECONDS = 0.5, 0.001
 
 
 class Heartbeat:
-    def __init__(self, mpi: Any, comm: Any, timeout: float) -> None:
-        self.timeout = timeout
+    timeout: float = 300  # It holds for all communicators.
+
+    def __init__(self, mpi: Any, comm: Any) -> None:
         self._mpi, self._comm = mpi, comm.Dup()
         self._next, self._previous = ((comm.Get_rank() + step) % comm.Get_size() for step in (1, -1))
         self._host = comm.allgather(socket.gethostname())[self._previous]

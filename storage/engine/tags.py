@@ -11,7 +11,7 @@ import numpy as np
 
 from storage.engine import history
 from storage.engine.commit import put_manifest
-from storage.engine.moving import move_to_commit, prepare_move
+from storage.engine.moving import prepare_move
 from storage.engine.open_table import OpenTable, read_root
 from storage.errors import CorruptStoreError, StoreError
 from storage.format import layout, segments
@@ -101,8 +101,12 @@ def undo_commit(session: "Session") -> None:
         records = session.records
         newer = {name: records.read(name) for name in records.bound if name not in previous["records"]}
         with session.blobs.writing() as writer:
-            put_manifest(session, writer, *_returning(session, previous))
-        move_to_commit(session, session.view, load=True, strict=False, keep_absent=True)
+            manifest, retired = _returning(session, previous)
+            move = prepare_move(
+                session, session.view, manifest, None, load=True, strict=False, keep_absent=True
+            )
+            put_manifest(session, writer, manifest, retired)
+        move()
         # These have no earlier value, and their owners believe that they are stored.
         for name, record in newer.items():
             if record is not None:

@@ -23,7 +23,7 @@ _TREE = struct.Struct("<IHHQQQQQ")
 # It has the value's size, flags and the key's size. The key and the value follow.
 _NODE = struct.Struct("<IHH")
 _MAGIC, _VERSION = 0xBEEFC0DE, 1
-_BRANCH, _LEAF, _OVERFLOW = 1, 2, 4
+_BRANCH, _LEAF, _OVERFLOW, _META = 1, 2, 4, 8
 _INTEGER_KEYS, _NO_FOLDER = 0x08, 0x4000
 _BIG = 1  # A node with this flag holds the number of its value's first page.
 _NO_PAGE = 2**64 - 1
@@ -74,7 +74,8 @@ def _read(descriptor: int, start: int, size: int) -> bytes:
 def _parse_meta(data: bytes) -> Meta:
     magic, version, free, values, *rest = META.unpack(data)
     meta = Meta(Tree(*_TREE.unpack(free)), Tree(*_TREE.unpack(values)), *rest)
-    if (magic, version) != (_MAGIC, _VERSION) or meta.page_size not in _PAGE_SIZES:
+    kind = HEADER.unpack_from(data)[1]
+    if (kind, magic, version) != (_META, _MAGIC, _VERSION) or meta.page_size not in _PAGE_SIZES:
         raise PageError("it lacks the header of LMDB 0.9")
     return meta
 
@@ -248,7 +249,7 @@ def check(descriptor: int, *, values: bool = True) -> None:
 
 def _check(descriptor: int, older: Meta, newest: Meta, read_values: bool) -> None:
     """`lmdb.verify` will not do: it rejects the spare pages that LMDB leaves in a value that has shrunk."""
-    if newest.values.flags or newest.free.flags & ~_NO_FOLDER != _INTEGER_KEYS:
+    if newest.values.flags or newest.values.page_size or newest.free.flags & ~_NO_FOLDER != _INTEGER_KEYS:
         raise PageError("its meta page has unknown flags")
     _Walk(descriptor, older, free=True)  # This tells whether it is truly the older one.
     free, values = (

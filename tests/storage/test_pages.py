@@ -82,6 +82,7 @@ def test_a_flipped_bit_is_reported_or_harmless(tmp_path, monkeypatch, rng):
 
     flips = [(int(rng.choice(groups[n % 3])), int(rng.integers(8))) for n in range(FLIPS)]
     numbers = [(start + pages.META.size - 8, bit) for start in (0, size) for bit in range(8)]
+    numbers += [(10, 3), (size + 10, 3)]  # LMDB itself refuses a meta page without its flag.
     reported = in_child(lambda: [is_reported(*flip) for flip in numbers + flips])
     assert isinstance(reported, list), f"the process died of signal {-reported}"
     assert all(reported[: len(numbers)]) and FLIPS // 5 < sum(reported) < len(reported)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -71,3 +73,23 @@ def test_rolling_back_after_reopening(tmp_path):
         late.put(5, [5])
         store.commit()
         assert_no_blob_is_leaked(store)
+
+
+def test_an_undo_that_fails_leaves_the_store_at_its_commit(tmp_path):
+    def refuse(record):
+        raise ValueError("it does not fit")
+
+    with Store(tmp_path) as store:
+        records, table = store._session.records, store.table("t", 1)
+        records.keep_previous = True
+        for key in (1, 2):
+            table.put(key, [key])
+            records.write("r", Record({}, {}))
+            store.commit()
+        records.bind("r", SimpleNamespace(save=lambda: None, prepare_load=refuse))
+        with pytest.raises(ValueError, match="does not fit"):
+            records.undo_commit()
+        store.commit()
+    with Store(tmp_path) as store:
+        store.commit(), store.commit()
+        assert store.table("t").get([1, 2]).tolist() == [[1], [2]] and store.verify()

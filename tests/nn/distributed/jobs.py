@@ -464,6 +464,7 @@ def resumable(comm, folder, how="never", victim=0, when=0, delay=0):
     if how in ("link", "host"):
         assert socket.gethostname() == f"host{comm.rank}"
         distributed.world(timeout=5)
+        distributed.world()  # It leaves that as it is.
     storage.Store.commit = watched_commit
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with distributed.Shard(folder / "run", comm, cache_bytes=1 << 14) as store:
