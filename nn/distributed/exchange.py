@@ -17,7 +17,7 @@ import numpy as np
 
 from ag.backend import Barrier
 from nn.distributed.communicator import Communicator
-from nn.distributed.lookups import Rows
+from nn.distributed.lookups import RowFetcher
 from nn.distributed.messages import ASKING, CLOSING, IDLE, Message, kind_of, note_of
 from nn.sparse.sources import TableRows
 
@@ -79,7 +79,7 @@ class Exchange:
 
     def __init__(self, communicator: Communicator, threads: int, *, concludes: bool = True) -> None:
         self.communicator, self._barrier, self._concludes = communicator, Barrier(threads), concludes
-        self._rows = Rows(communicator)
+        self._rows = RowFetcher(communicator)
         self._lookups: list[TableRows] = []
         self._questions: list[Question] = []
         self._closings: dict[int, np.ndarray] = {}  # From the ranks that have concluded.

@@ -38,9 +38,8 @@ class Message(Struct):
     kind: int
     note_bytes: int
     section_count: int
-    may_overflow: (
-        int  # The sender has gradients of a table that are so large that their sum has to be checked.
-    )
+    # The sender has gradients of a table that are so large that their sum has to be checked.
+    may_overflow: int
 
 
 class Section(Struct):

@@ -66,11 +66,6 @@ class Records:
             self._session.reconnect()
         return self.commit_lock.shared
 
-    @property
-    def commit_id(self) -> int:
-        with self._session.lock().shared:
-            return self._session.manifest["commit"]
-
     def names(self) -> list[str]:
         with self._session.lock().shared:
             self._session.check_open()

@@ -113,9 +113,8 @@ class Environment:
         return cls(path, signature, folder, locks)
 
     def _start(self) -> None:
-        self.file = DataFile(
-            self.path, self._signature
-        )  # Its check leaves nothing in a folder that is not ours.
+        # Its check leaves nothing in a folder that is not ours.
+        self.file = DataFile(self.path, self._signature)
         _allocate(self.path / LOCK_FILE)
         with _translated(self.path):
             self._handle = lmdb.open(

@@ -36,9 +36,8 @@ def locked_blocks(descriptor: int, start: int, stop: int, size: int) -> Iterator
     while ranges:
         low, high = ranges.pop()
         found = _fcntl(descriptor, _GET, fcntl.F_WRLCK, low, high - low)
-        if (
-            found["kind"] != fcntl.F_UNLCK
-        ):  # The system names any one lock, so there may be more on both sides.
+        # The system names any one lock, so there may be more on both sides.
+        if found["kind"] != fcntl.F_UNLCK:
             yield (number := (max(found["start"], low) - start) // size)
             at = start + number * size
             ranges += [(first, end) for first, end in ((low, at), (at + size, high)) if first < end]

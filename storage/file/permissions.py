@@ -43,7 +43,6 @@ def _set(path: Path, mode: int, group: int) -> None:
             os.chown(path, -1, group)
         except OSError:  # This user is not in the group, and another group gets only what everybody has.
             mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
-    if (
-        stat.S_IMODE(path.stat().st_mode) != mode
-    ):  # Some file systems have one mode for all, and refuse others.
+    # Some file systems have one mode for all, and refuse others.
+    if stat.S_IMODE(path.stat().st_mode) != mode:
         path.chmod(mode)

@@ -95,9 +95,8 @@ class Blobs:
         """It also takes up what a writer left behind that was killed, or discarded its changes."""
         assert self._environment is not None
         file, retired = self.view.file, Retired()
-        file.check_pages(
-            values=False
-        )  # LMDB trusts its pages, so a damaged one could make it overwrite rows.
+        # LMDB trusts its pages, so a damaged one could make it overwrite rows.
+        file.check_pages(values=False)
         keys, left = file.keys(_RETIRED, _RETIRED + b"\xff"), self._stored_from(self.committed)
         file.check_before_deleting([MANIFEST, PREVIOUS, *keys, *map(blob_key, left)])
         for key in keys:

@@ -37,9 +37,8 @@ class SegmentEntry(BlobReference):
     rows: int
     live: int
     columns: int  # Of state.
-    stride: (
-        int  # The bytes from one row to the next, or 0 if it lies column by column, as in formats 1 and 2.
-    )
+    # The bytes from one row to the next, or 0 if it lies column by column, as in formats 1 and 2.
+    stride: int
     checked: int  # A bit for each page that has matched its checksum. It is stored as 0.
     checksums: Annotated[Array[np.uint32], BLOB_PAGES]
     dead: Array[int]  # One bit per row.

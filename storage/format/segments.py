@@ -117,9 +117,8 @@ class _Sources(Struct):
     text: int  # The address that the spans of string keys count from.
     has_text: int
     stride: int
-    text_room: (
-        int  # The last bytes of a row's stride, which take the text of the next row's key if that fits.
-    )
+    # The last bytes of a row's stride, which take the text of the next row's key if that fits.
+    text_room: int
     keys: _Source  # Integers, or `TextSpan`s.
     part_count: int
     parts: Array[_Source]  # The usage, the values, and each state column.

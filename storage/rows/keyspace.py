@@ -64,7 +64,7 @@ class Update(NamedTuple):
     """What a keyspace becomes with some new blobs: they have emptied the `cache`, and left others `freed`."""
 
     entries: Entries
-    runs: Index
+    new_index: Index
     file: np.ndarray
     cache: Cache | None
     freed: list[int]
@@ -114,7 +114,7 @@ class Keyspace:
 
     def save(self, writer: Writer, root: Record, name: str, update: Update | None) -> list[int]:
         """Describes in `root` what it is after an update that empties its cache. Gives the directory's new chunks."""
-        entries, index = ({}, self.index) if update is None else (update.entries, update.runs)
+        entries, index = ({}, self.index) if update is None else (update.entries, update.new_index)
         chunks = self.directory.save(writer, entries)
         root.meta[name] = {
             **self.row_format._asdict(),
@@ -130,7 +130,7 @@ class Keyspace:
     def install(self, update: Update) -> None:
         """Needs the lock, and cannot fail."""
         self.directory.replace(update.entries)
-        self.index, self.file = update.runs, update.file
+        self.index, self.file = update.new_index, update.file
         if update.cache is not None:
             update.cache.clear()
         self.describe(new_slots=True)

@@ -46,7 +46,7 @@ def test_binding(tmp_path):
         Owner(store, "q", lambda: Record({"n": 2}, {}))
     with Store(tmp_path) as store:
         records = store._session.records
-        assert [records.read(name).meta["n"] for name in "pq"] == [1, 2] and records.commit_id == 3
+        assert [records.read(name).meta["n"] for name in "pq"] == [1, 2] and store.stats()["commit"] == 3
 
 
 def test_rolling_back_after_reopening(tmp_path):
@@ -64,7 +64,7 @@ def test_rolling_back_after_reopening(tmp_path):
         Owner(store, "p", lambda: None, lambda record: loaded.append(record.meta["n"]))
         table.put(9, [9])
         records.undo_commit()
-        assert (records.commit_id, loaded, len(late)) == (2, [2], 0)
+        assert (store.stats()["commit"], loaded, len(late)) == (2, [2], 0)
         assert contents(table) == {0: [2], 1: [1], 2: [2]}
         with Store(tmp_path, readonly=True) as reader:
             assert contents(reader.table("t")) == contents(table) and reader.tables() == ["t"]

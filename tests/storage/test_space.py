@@ -102,5 +102,5 @@ def test_a_snapshot_is_the_store_as_it_is_now(tmp_path):
         with Store(tmp_path / "deep" / "copy") as copy:
             assert contents(copy.table("t")) == committed and copy.table("empty").frozen
             assert read_state(copy.table("t"), [1, 2, 3])["steps"].tolist() == [[1], [1], [0]]
-            assert copy._session.records.commit_id == store._session.records.commit_id
+            assert copy.stats()["commit"] == store.stats()["commit"]
             assert copy.table("t").prune(min_count=5) == 0
