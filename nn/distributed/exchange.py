@@ -18,7 +18,7 @@ import numpy as np
 from ag.backend import Barrier
 from nn.distributed.communicator import Communicator
 from nn.distributed.lookups import RowFetcher
-from nn.distributed.messages import ASKING, CLOSING, IDLE, Message, kind_of, note_of
+from nn.distributed.messages import ASKING, CLOSING, IDLE, Message, opened
 from nn.sparse.sources import TableRows
 
 T = TypeVar("T")
@@ -82,7 +82,7 @@ class Exchange:
         self._rows = RowFetcher(communicator)
         self._lookups: list[TableRows] = []
         self._questions: list[Question] = []
-        self._closings: dict[int, np.ndarray] = {}  # From the ranks that have concluded.
+        self._closings: dict[int, tuple[np.ndarray, Any]] = {}  # From the ranks that have concluded.
         self._idle = [
             np.array(Message.values(kind=IDLE, note_bytes=0, section_count=0, may_overflow=0)).view(np.uint8)
         ] * communicator.size
@@ -145,11 +145,11 @@ class Exchange:
         answers = self._turn(self._rows.questions(lookups, notes))
         self._rows.supply(lookups, answers)
         if questions:
-            for question, *own in zip(questions, *map(note_of, answers), strict=True):
+            for question, *own in zip(questions, *(opened(each)[1] for each in answers), strict=True):
                 question.answers = own
 
-    def conclude(self, outgoing: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Gives the closing message of each rank that has sent one, in their order."""
+    def conclude(self, outgoing: Sequence[np.ndarray]) -> list[tuple[np.ndarray, Any]]:
+        """Gives the closing message and its note of each rank that has sent one, in their order."""
         while self._turn(outgoing):
             outgoing = self._idle
         closings, self._closings = self._closings, {}
@@ -160,10 +160,11 @@ class Exchange:
         communicator, rows, asking = self.communicator, self._rows, {}
         incoming = communicator.exchange(_ASKING, outgoing)
         for rank, message in enumerate(incoming):
-            if (kind := kind_of(message)) == CLOSING:
-                self._closings[rank] = message
+            kind, note = opened(message)
+            if kind == CLOSING:
+                self._closings[rank] = message, note
             elif kind == ASKING:
-                asking[rank] = note_of(message)
+                asking[rank] = note
         if not asking:
             return []
         notes = []

@@ -5,6 +5,7 @@ something for the rank.
 """
 
 import pickle
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -217,6 +218,7 @@ def write(kind: int, loads: Load, count: int, boxes: Box, ranks: int, out: int, 
 
 
 _START, _SIZE, _NOTE_BYTES = map(Box.word_of, ("start", "size", "note_bytes"))
+_HEAD = struct.Struct("qq")  # A message's `kind` and `note_bytes`.
 
 
 class Outbox:
@@ -224,30 +226,26 @@ class Outbox:
 
     def __init__(self, ranks: int) -> None:
         self._boxes = np.zeros((ranks, len(Box.FIELDS)), np.int64)
-        self._memory = np.empty(0, np.uint8)
+        self._note_bytes, self._places = self._boxes[:, _NOTE_BYTES], self._boxes[:, _START : _SIZE + 1]
+        self._memory, self._at = np.empty(0, np.uint8), 0
 
     def fill(self, kernel: Callable[..., int], notes: Sequence[bytes], *arguments: Any) -> list[np.ndarray]:
         """`kernel(*arguments, boxes, out, room)` acts as `write` does. It has a note for each rank, or none for any."""
-        self._boxes[:, _NOTE_BYTES] = list(map(len, notes)) or 0
-        while (needed := kernel(*arguments, self._boxes, address(self._memory), len(self._memory))) > len(
-            self._memory
-        ):
-            self._memory = np.empty(needed + needed // 4, np.uint8)
-        memory, base = self._memory, address(self._memory)
-        messages = [memory[box[_START] - base :][: box[_SIZE]] for box in self._boxes.tolist()]
+        self._note_bytes[:] = list(map(len, notes)) if notes else 0
+        while (needed := kernel(*arguments, self._boxes, self._at, len(self._memory))) > len(self._memory):
+            memory = np.empty(needed + needed // 4, np.uint8)
+            self._memory, self._at = memory, address(memory)
+        memory, at = self._memory, self._at
+        messages = [memory[start - at : start - at + size] for start, size in self._places.tolist()]
         for message, note in zip(messages, notes, strict=False):
             message.data[Message.SIZE : Message.SIZE + len(note)] = note
         return messages
 
 
-def kind_of(message: np.ndarray) -> int:
-    return message.item(Message.offset_of("kind"))
-
-
-def note_of(message: np.ndarray) -> Any:
-    """None if it has none."""
-    size = Message.of(message).note_bytes
-    return pickle.loads(message.data[Message.SIZE : Message.SIZE + size]) if size else None
+def opened(message: np.ndarray) -> tuple[int, Any]:
+    """Its kind, and its note or None."""
+    kind, size = _HEAD.unpack_from(data := message.data)
+    return kind, pickle.loads(data[Message.SIZE : Message.SIZE + size]) if size else None
 
 
 def addresses_of(messages: Sequence[np.ndarray]) -> np.ndarray:

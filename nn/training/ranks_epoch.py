@@ -15,7 +15,6 @@ from nn.distributed.bucket import LARGE_BYTES
 from nn.distributed.communicator import Communicator
 from nn.distributed.dense import DenseStep, flags_of, gather_state
 from nn.distributed.exchange import Exchange
-from nn.distributed.messages import note_of
 from nn.distributed.products import servers_of
 from nn.optim.stepper import Division
 from nn.training.epoch import Computed, Job, SyncEpoch
@@ -49,7 +48,9 @@ class RanksEpoch(SyncEpoch):
             small.clear()  # Sending all of them to every rank would take longer than a sum in ranges.
         self._summed = [param for param in replicated if param not in small]
         self._gradients = gradients.Gradients(communicator.size, self._entries, small)
-        self._received: list[np.ndarray] = []  # The messages with the gradients for the next step.
+        self._received: list[
+            tuple[np.ndarray, Any]
+        ] = []  # The messages with the gradients for the next step.
         self._split = [param for param in params if param._share is not None]
         self._layers = servers_of(communicator)
         for layer in self._layers:
@@ -104,7 +105,7 @@ class RanksEpoch(SyncEpoch):
             (self._gradients.take if is_last else self._gradients.notes_alone)(notes)
         )
         self._received = received if is_last else []
-        self._reports = [_Report._make(note_of(message)) for message in received]
+        self._reports = [_Report._make(note) for _, note in received]
         for report in self._reports:
             self._results += report.results
         for layer in self._layers:
@@ -138,25 +139,27 @@ class RanksEpoch(SyncEpoch):
             self._dense = DenseStep(communicator, self._summed, flags)
         dense, split = self._dense, [param for param in self._split if param._cell.native.has_gradient]
         parts = dense.add_up() + [(param, param._cell.gradient) for param in split]
-        is_taken, counted = False, 0.0
+        is_taken, division = False, None
         try:
-            may_overflow, drafts = self._gradients.add(received), dense.drafts.open()
-            if drafts or self._split or may_overflow or optimizer.clip_grad_norm is not None:
+            may_overflow = self._gradients.add([message for message, _ in received])
+            if dense.ranges or self._split or may_overflow or optimizer.clip_grad_norm is not None:
+                drafts = dict(zip(dense.ranges, dense.drafts.open(), strict=True))
                 counted = gradients.check_parts(communicator, optimizer, parts + self._gradients.of_tables())
-            ranges = dense.ranges | {param: slice(0, param._cell.size) for param in split}
-            self._take_step(
-                scale, Division(ranges, dict(zip(dense.ranges, drafts, strict=True)), counted), dense
-            )
+                ranges = dense.ranges | {param: slice(0, param._cell.size) for param in split}
+                division = Division(ranges, drafts, counted)
+            self._take_step(scale, division, dense)
             is_taken = True
         finally:
             self._gradients.discard()
-            dense.drafts.close(publish=is_taken)
+            if dense.ranges:
+                dense.drafts.close(publish=is_taken)
 
-    def _take_step(self, scale: float, division: Division, dense: DenseStep) -> None:
-        self._communicator.divided |= dict.fromkeys(division.drafts)
+    def _take_step(self, scale: float, division: Division | None, dense: DenseStep) -> None:
+        if division:
+            self._communicator.divided |= dict.fromkeys(division.drafts)
         try:
             self.job.optimizer._step(scale, division)
-            if division.drafts:
+            if division and division.drafts:
                 dense.share(tuple(division.drafts.values()))
         except FloatingPointError:
             raise  # All ranks have the gradient that is the cause, so none has changed anything.
