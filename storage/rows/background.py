@@ -69,19 +69,25 @@ class BackgroundWriter:
 class Prefetcher:
     """Runs jobs that are only advice. It drops their errors, and the oldest jobs when too many wait."""
 
-    _THREADS = 2  # One keeps the disk busy while the other waits for its last page.
+    _THREADS = (
+        4  # Each waits for pages of the index now and then, and the others keep the disk busy meanwhile.
+    )
     _MOST_JOBS = 1024
 
     def __init__(self) -> None:
-        self._jobs: deque[Job] = deque(maxlen=self._MOST_JOBS)
+        self._jobs: deque[tuple[Job, threading.Event]] = deque(maxlen=self._MOST_JOBS)
         self._threads: list[threading.Thread] = []
+        self.newest: threading.Event | None = (
+            None  # It is set when the last job has run, unless that is dropped.
+        )
 
     def forget(self) -> None:
         self._jobs.clear()
 
     def submit(self, job: Job) -> None:
         with critical:
-            self._jobs.append(job)
+            self._jobs.append((job, done := threading.Event()))
+            self.newest = done
             self._threads = [thread for thread in self._threads if thread.is_alive()]
             if len(self._threads) < self._THREADS:
                 self._threads.append(
@@ -92,4 +98,8 @@ class Prefetcher:
     def _serve(self) -> None:
         while self._jobs:
             with contextlib.suppress(Exception):
-                self._jobs.popleft()()
+                job, done = self._jobs.popleft()
+                try:
+                    job()
+                finally:
+                    done.set()

@@ -32,8 +32,10 @@ from storage.format.directory import is_live
 from storage.format.layout import (
     ALL_PAGES,
     BLOB_PAGES,
+    BYTES_BEFORE_PAYLOAD,
     EMPTY,
     HASH_BITS,
+    PAGE_BITS,
     PLACE_BITS,
     PLACE_MASK,
     REQUESTED,
@@ -56,6 +58,7 @@ from storage.rows.slots import header_of, mark_of
 
 _READS_FOR_WHOLE_BLOCK = 3  # One read of a whole block costs about as much as a few of single pages.
 _SKIPPED = 8  # So many entries of the index are compared at once.
+_LAST_PAGE = (BLOB_PAGES - 1 << PAGE_BITS) - BYTES_BEFORE_PAYLOAD  # Where it starts in a payload.
 _THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
@@ -157,9 +160,10 @@ def _start_of(keyspace: NativeKeyspace, entry: SegmentEntry, row: int) -> int:
     return payload_of(keyspace, entry) + row * (entry.stride or keyspace.earlier_stride)
 
 
-def _request_blob(keyspace: NativeKeyspace, reference: BlobReference) -> None:
-    start = payload_of(keyspace, reference)
-    madvise(start & -PAGESIZE, (start & PAGESIZE - 1) + (reference.seal >> 32), MADV_WILLNEED)
+def _request(payload: int, start: int, stop: int) -> None:
+    """Asks the disk for some bytes of a blob."""
+    first = payload + start & -PAGESIZE
+    madvise(first, payload + stop - first, MADV_WILLNEED)
 
 
 def _is_checked(keyspace: NativeKeyspace, entry: SegmentEntry, address: int, size: int) -> bool:
@@ -331,25 +335,46 @@ def _announce_block(keyspace: NativeKeyspace, block: IndexBlock) -> None:
     """Asks the disk for what the check of a page needs, or for all of a block that is in demand."""
     block.reads += 1
     if block.reads == (_READS_FOR_WHOLE_BLOCK if _has_checksums(block) else 1):
-        _request_blob(keyspace, block)
+        _request(payload_of(keyspace, block), 0, block.seal >> 32)
     elif block.reads == 1:
         madvise(payload_of(keyspace, block) + 8 * block.entries & -PAGESIZE, 1, MADV_WILLNEED)
 
 
-def _announce_rows(keyspace: NativeKeyspace, request: Request, pending: int) -> int:
-    """Asks the disk for the rows at the places that were found. Returns how many keys are still pending."""
+def _announce_row(keyspace: NativeKeyspace, entry: SegmentEntry, start: int) -> None:
+    """Asks the disk for all that the check of a row needs."""
+    payload = payload_of(keyspace, entry)
+    at, end = start - payload, start - payload + entry.stride
+    if entry.stride == 0:
+        if entry.checked == 0:
+            entry.checked = REQUESTED
+            _request(payload, 0, entry.seal >> 32)
+    elif page_of(end - 1) == BLOB_PAGES - 1:  # Its checksum covers two pages of the file.
+        _request(payload, min(at, _LAST_PAGE), entry.seal >> 32)
+    else:
+        _request(payload, at, end)
+
+
+def _announce_rows(
+    keyspace: NativeKeyspace, run: IndexRun, request: Request, pending: int
+) -> tuple[int, int]:
+    """Asks the disk for every live row with the hash of a pending key. Returns 0 or a fault, and how many have none.
+
+    Among a hundred million rows, one key in ten shares its hash.
+    """
     left = 0
     for p in range(pending):
-        k = request.pending[p]
-        if request.place[k] < 0:
-            request.pending[left] = k
-            left += 1
-        elif entry_of(keyspace, request.place[k]).stride == 0:
-            entry = entry_of(keyspace, request.place[k])
-            if entry.checked == 0:
-                entry.checked = REQUESTED
-                _request_blob(keyspace, entry)
-    return left
+        k, is_found = request.pending[p], False
+        while True:
+            fault = _probe(keyspace, run, request, k)
+            if fault:
+                return fault, left
+            if request.place[k] < 0:
+                break
+            _announce_row(keyspace, entry_of(keyspace, request.place[k]), request.start[k])
+            request.place[k], is_found = ABSENT, True
+        request.pending[left] = k
+        left += not is_found
+    return 0, left
 
 
 @Linked
@@ -368,6 +393,12 @@ def find_stored(keyspace: NativeKeyspace, request: Request, first: int, pending:
         fetch_wanted(request, pending, 16, page)
         _skip_lesser(keyspace, run, request, pending)
 
+        if announce:
+            fault, pending = _announce_rows(keyspace, run, request, pending)
+            if fault:
+                return fault
+            continue
+
         mistaken = True
         while mistaken:  # It takes more than one pass only if another key has the hash of one of ours.
             found, unchecked = 0, request.page != 0
@@ -380,10 +411,7 @@ def find_stored(keyspace: NativeKeyspace, request: Request, first: int, pending:
                     unchecked |= entry_of(keyspace, request.place[k]).checked != ALL_PAGES
                     request.wanted[found] = request.start[k]
                     found += 1
-            fetch_wanted(request, found, size, page)
-            if announce:
-                pending = _announce_rows(keyspace, request, pending)
-                break
+            fetch_wanted(request, found, size, 0)
             fault = _check_rows(keyspace, request, pending) if unchecked else 0
             if request.spans and not fault:
                 fault = _fetch_texts(keyspace, request, pending, unchecked)
