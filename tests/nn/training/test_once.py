@@ -232,7 +232,7 @@ def test_a_commit_does_not_write_the_whole_history_again(tmp_path, monkeypatch):
 @pytest.mark.parametrize("replaced", [False, True])
 def test_the_manuals_log_source_notices_a_rotation(tmp_path, monkeypatch, replaced):
     manual = (Path(__file__).parents[3] / "docs" / "training.md").read_text()
-    exec(re.search(r"import csv.*?(?=def loss)", manual, re.S)[0], names := {})
+    exec(re.search(r"import contextlib, csv.*?(?=def loss)", manual, re.S)[0], names := {})
     monkeypatch.chdir(tmp_path)
     (log := Path("clicks.csv")).write_text("user,click\n" + "ann,1\n" * 300)
     *_, (_, cursor) = names["clicks"](None)
