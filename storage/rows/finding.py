@@ -337,7 +337,7 @@ def _announce_block(keyspace: NativeKeyspace, block: IndexBlock) -> None:
     if block.reads == (_READS_FOR_WHOLE_BLOCK if _has_checksums(block) else 1):
         _request(payload_of(keyspace, block), 0, block.seal >> 32)
     elif block.reads == 1:
-        madvise(payload_of(keyspace, block) + 8 * block.entries & -PAGESIZE, 1, MADV_WILLNEED)
+        _request(payload_of(keyspace, block), 8 * block.entries, 8 * block.entries + 1)
 
 
 def _announce_row(keyspace: NativeKeyspace, entry: SegmentEntry, start: int) -> None:
