@@ -238,7 +238,7 @@ def merge(cell: NativeCell) -> int:
     return 0
 
 
-def add_gradient(cell: NativeCell, gradient: SparseGradient) -> None:
+def add_sparse_gradient(cell: NativeCell, gradient: SparseGradient) -> None:
     """The cell takes the gradient over. This cannot fail."""
     nested = is_mine(cell.ref.mutex)
     if not nested:

@@ -11,7 +11,7 @@ from ag.native.memory import address, copy_from, view_of
 from ag.runtime import cell as cells
 from ag.runtime.cell import NativeCell
 from ag.sparse import kernels
-from ag.sparse.kernels import SparseGradient, add_gradient, are_finite, complete, merge, new_gradient
+from ag.sparse.kernels import SparseGradient, add_sparse_gradient, are_finite, complete, merge, new_gradient
 from ag.sparse.requests import KeyList, Request, RequestHeader, keys_at
 
 
@@ -40,7 +40,7 @@ def _add(cell: NativeCell, request: Request, rows: Matrix) -> bool:
     if sparse:
         copy_bytes(sparse.rows, data_of(rows), rows.size * ITEM_BYTES)
         complete(sparse)
-        add_gradient(cell, sparse)
+        add_sparse_gradient(cell, sparse)
     return bool(sparse)
 
 

@@ -32,7 +32,7 @@ from nn.distributed.heartbeat import Heartbeat
 
 T = TypeVar("T")
 
-Message = tuple[int, np.ndarray]  # Another rank, and a flat array that goes to it or comes from it.
+Parcel = tuple[int, np.ndarray]  # Another rank, and a flat array that goes to it or comes from it.
 Transfer = Callable[[], None]
 Serve = Callable[[Any], Any]
 
@@ -304,7 +304,7 @@ class Communicator:
             for array, start in zip(arrays, starts, strict=False)
         ]
 
-    def _plan(self, going: Sequence[Message], coming: Sequence[Message]) -> Transfer:
+    def _plan(self, going: Sequence[Parcel], coming: Sequence[Parcel]) -> Transfer:
         """Two ranks must list what passes between them in the same order."""
         starts = [
             functools.partial(start, [piece.data, piece.nbytes, self._mpi.BYTE], rank, _DATA_TAG)
@@ -320,7 +320,7 @@ class Communicator:
 
         return transfer
 
-    def _transfer(self, going: Sequence[Message], coming: Sequence[Message]) -> None:
+    def _transfer(self, going: Sequence[Parcel], coming: Sequence[Parcel]) -> None:
         self._plan(going, coming)()
 
     def relay(self, purpose: str, first: T, change: Callable[[T], T]) -> T:

@@ -10,9 +10,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from ag.backend import (
-    FINITE,
     ITEM_BYTES,
-    NOT_FINITE,
     IntegerMatrix,
     Integers,
     Native,
@@ -24,10 +22,8 @@ from ag.backend import (
     Struct,
     acquire,
     add_gradient,
-    add_to,
+    add_sparse_gradient,
     address_of,
-    are_finite,
-    copy_bytes,
     discard_rows,
     merge,
     new_gradient,
@@ -131,15 +127,6 @@ def _send(members: IntegerMatrix, loads: IntegerMatrix, boxes: IntegerMatrix, ou
     return total
 
 
-def _add_dense(cell: NativeCell, term: int) -> None:
-    total, size = pointer(cell.gradient, real), cell.nbytes // ITEM_BYTES
-    if cell.has_gradient:
-        add_to(total, pointer(term, real), size)
-    else:
-        copy_bytes(total, term, cell.nbytes)
-    cell.has_gradient = FINITE if are_finite(total, size) else NOT_FINITE
-
-
 @Native
 def _receive(members: IntegerMatrix, received: Integers) -> tuple[bool, bool]:
     """For the members of one float type. Returns whether there was memory, and whether sums may overflow."""
@@ -151,9 +138,7 @@ def _receive(members: IntegerMatrix, received: Integers) -> tuple[bool, bool]:
             member = _Member.of(members)[section.name]
             cell = member.cell
             if member.item_bytes == ITEM_BYTES and section.kind == DENSE:
-                acquire(cell.ref.mutex)
-                _add_dense(cell, rows_of(section))
-                release(cell.ref.mutex)
+                add_gradient(cell, pointer(rows_of(section), real), cell.nbytes // ITEM_BYTES, False)
             elif member.item_bytes == ITEM_BYTES:
                 zero_bytes(request, RequestHeader.SIZE)
                 view_keys(request, section)
@@ -163,7 +148,7 @@ def _receive(members: IntegerMatrix, received: Integers) -> tuple[bool, bool]:
                     return False, may_overflow
                 sparse.rows, sparse.width = rows_of(section), section.row_bytes // ITEM_BYTES
                 sparse.is_finite = section.flag
-                add_gradient(cell, sparse)
+                add_sparse_gradient(cell, sparse)
             section = next_section(section)
     return True, may_overflow
 

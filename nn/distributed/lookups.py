@@ -163,7 +163,7 @@ def _supply(wanted: IntegerMatrix, answers: Integers, boxes: IntegerMatrix) -> N
 
 
 def _name_of(shard: int, table: Table) -> int:
-    """All ranks open their shards in one order. RowFetcher of another size would not fit in the answer."""
+    """All ranks open their shards in one order. Rows of another size would not fit in the answer."""
     text = f"{shard} {table.dim} {table.dtype} {table.name}".encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True)
 

@@ -23,7 +23,7 @@ from ag.backend import (
     TextSpan,
     Words,
     acquire,
-    add_gradient,
+    add_sparse_gradient,
     add_to,
     address_of,
     call,
@@ -272,7 +272,7 @@ def end_gradient(lookup: LookupState) -> None:
 def deliver(lookup: LookupState) -> None:
     gradient, lookup.gradient = lookup.gradient, SparseGradient.at(0)
     if gradient and gradient.key_count:
-        add_gradient(lookup.cell, gradient)
+        add_sparse_gradient(lookup.cell, gradient)
     else:
         free(gradient)
 

@@ -19,7 +19,7 @@ from nn.training.position import BatchResult, Position
 from nn.training.resuming import checksum
 from nn.training.workers import Workers
 
-Computed = tuple[BatchResult, Pending]
+Undelivered = tuple[BatchResult, Pending]
 
 
 class Job(NamedTuple):
@@ -100,7 +100,7 @@ class Epoch:
             "Train inside `with ag.detect_anomaly():` to find the cause, or pass skip_nonfinite=True to go on."
         )
 
-    def _deliver(self, computed: Sequence[Computed]) -> None:
+    def _deliver(self, computed: Sequence[Undelivered]) -> None:
         for result, held in computed:
             held.deliver()
             self._results.append(result)
@@ -183,7 +183,7 @@ class SerialEpoch(Epoch):
                 self._order.notify_all()
             raise
 
-    def _take_turn(self, computed: Sequence[Computed], least: int) -> None:
+    def _take_turn(self, computed: Sequence[Undelivered], least: int) -> None:
         """Delivers the gradients, and steps if at least `least` batches are waiting."""
         with self._turn:
             if self._failed:
@@ -214,7 +214,7 @@ class SyncEpoch(Epoch):
     def __init__(self, job: Job, position: Position, feed: Feed) -> None:
         super().__init__(job, position, feed)
         self._barrier = Barrier(job.workers.count)
-        self._round: list[Computed] = []
+        self._round: list[Undelivered] = []
         self._rounds = 0  # Since the last step.
         self._failed = False
         self._going = True

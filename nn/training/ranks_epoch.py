@@ -17,7 +17,7 @@ from nn.distributed.dense import DenseStep, flags_of, gather_state
 from nn.distributed.exchange import Exchange
 from nn.distributed.products import servers_of
 from nn.optim.stepper import Division
-from nn.training.epoch import Computed, Job, SyncEpoch
+from nn.training.epoch import Job, SyncEpoch, Undelivered
 from nn.training.feed import Feed
 from nn.training.position import BatchResult, Position
 
@@ -48,9 +48,8 @@ class RanksEpoch(SyncEpoch):
             small.clear()  # Sending all of them to every rank would take longer than a sum in ranges.
         self._summed = [param for param in replicated if param not in small]
         self._gradients = gradients.Gradients(communicator.size, self._entries, small)
-        self._received: list[
-            tuple[np.ndarray, Any]
-        ] = []  # The messages with the gradients for the next step.
+        # The messages with the gradients for the next step.
+        self._received: list[tuple[np.ndarray, Any]] = []
         self._split = [param for param in params if param._share is not None]
         self._layers = servers_of(communicator)
         for layer in self._layers:
@@ -78,7 +77,7 @@ class RanksEpoch(SyncEpoch):
         self._exchange.batch = number
         return super()._compute(number, arguments, held)
 
-    def _deliver(self, computed: Sequence[Computed]) -> None:
+    def _deliver(self, computed: Sequence[Undelivered]) -> None:
         effects = [effect for _, held in computed for effect in held.effects]
         for _, held in computed:
             held.deliver()

@@ -2,13 +2,7 @@
 
 Keys are taken in groups. Each pass over a group collects the addresses that the next pass will read, and
 asks for them all in one tight loop. So a group waits for memory a few times, not a few times per key.
-
-Nothing in the file is used before it has matched its checksum. Kernels check the pages of segments themselves. If a
-page fails, or Python has to load or check something, they note which in the request, and return a fault.
 """
-
-import resource
-from mmap import MADV_WILLNEED, PAGESIZE
 
 import numpy as np
 
@@ -16,74 +10,38 @@ from ag.native.hashes import mix
 from ag.native.jit import Linked, hot
 from ag.native.jit.intrinsics import (
     Pointer,
-    ResourceUsage,
     Words,
     address_of,
     call,
-    getrusage,
-    madvise,
-    pointer,
     prefetch,
     words,
 )
 from ag.sparse.requests import ABSENT, IN_FILE, Request, is_text
-from storage.format.checksums import page_checksum, page_of
+from storage.format.checksums import page_of
 from storage.format.directory import is_live
 from storage.format.layout import (
     ALL_PAGES,
     BLOB_PAGES,
-    BYTES_BEFORE_PAYLOAD,
     EMPTY,
     HASH_BITS,
-    PAGE_BITS,
     PLACE_BITS,
     PLACE_MASK,
-    REQUESTED,
-    BlobReference,
-    IndexBlock,
     IndexRun,
     RowHeader,
-    SegmentEntry,
 )
+from storage.rows.announcing import announce_block, announce_row, blocks_read, fetch_wanted
+from storage.rows.checking import check_index_page, check_pages
 from storage.rows.descriptors import (
-    BLOCK_FAULT,
-    DAMAGED,
     NO_SEARCH,
     SEGMENT_FAULT,
     NativeCache,
     NativeKeyspace,
     SlotHeader,
 )
+from storage.rows.places import entry_of, payload_of, row_of, start_of
 from storage.rows.slots import header_of, mark_of
 
-_READS_FOR_WHOLE_BLOCK = 3  # One read of a whole block costs about as much as a few of single pages.
 _SKIPPED = 8  # So many entries of the index are compared at once.
-_LAST_PAGE = (BLOB_PAGES - 1 << PAGE_BITS) - BYTES_BEFORE_PAYLOAD  # Where it starts in a payload.
-_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
-
-
-def blocks_read() -> int:
-    """How many blocks of 512 bytes this thread has read from disks."""
-    usage = ResourceUsage.on_stack()
-    getrusage(_THREAD, usage)
-    return usage.blocks_read
-
-
-@Linked
-@hot
-def fetch_wanted(request: Request, count: int, size: int, page: int) -> None:
-    """Asks for the first `size` bytes at each wanted address: from the disk if `page` is not 0, and from memory.
-
-    Page faults would read from the disk one at a time. And a prefetch that misses the TLB holds up what follows it,
-    so only in a loop this tight do misses overlap.
-    """
-    if page:
-        for k in range(count):
-            start = request.wanted[k] & -page
-            madvise(start, request.wanted[k] + size - start, MADV_WILLNEED)
-    for line in range(0, min(size + 56, 512), 64):
-        for k in range(count):
-            prefetch(request.wanted[k] + line)
 
 
 def _is_of_another(cache: NativeCache, mixed: int, bucket: int) -> bool:
@@ -143,70 +101,6 @@ def _find_cached(cache: NativeCache, request: Request, first: int, pending: int,
     return left
 
 
-def entry_of(keyspace: NativeKeyspace, place: int) -> SegmentEntry:
-    """The directory's entry for the segment that a place lies in."""
-    return SegmentEntry.at(keyspace.directory + (place >> keyspace.row_bits) * keyspace.entry_bytes)
-
-
-def row_of(keyspace: NativeKeyspace, place: int) -> int:
-    return place & (1 << keyspace.row_bits) - 1
-
-
-def payload_of(keyspace: NativeKeyspace, reference: BlobReference) -> int:
-    return keyspace.file + 8 * reference.offset
-
-
-def _start_of(keyspace: NativeKeyspace, entry: SegmentEntry, row: int) -> int:
-    return payload_of(keyspace, entry) + row * (entry.stride or keyspace.earlier_stride)
-
-
-def _request(payload: int, start: int, stop: int) -> None:
-    """Asks the disk for some bytes of a blob."""
-    first = payload + start & -PAGESIZE
-    madvise(first, payload + stop - first, MADV_WILLNEED)
-
-
-def _is_checked(keyspace: NativeKeyspace, entry: SegmentEntry, address: int, size: int) -> bool:
-    """Whether some bytes of a segment lie in pages that have matched their checksums."""
-    if entry.checked == ALL_PAGES:
-        return True
-    at = address - payload_of(keyspace, entry)
-    pages = (2 << page_of(at + size - 1)) - (1 << page_of(at))
-    return (entry.checked & pages == pages) & (entry.stride != 0)
-
-
-def check_pages(keyspace: NativeKeyspace, request: Request, place: int, address: int, size: int) -> int:
-    """Returns 0 if some bytes in the segment of a place are sound, and otherwise a fault.
-
-    A page is checked once. But while pages come from the disk, one that was checked may have been read anew.
-    """
-    if request.page == 0 and _is_checked(keyspace, entry_of(keyspace, place), address, size):
-        return 0
-    return _check_anew(keyspace, request, place, address, size)
-
-
-@Linked
-def _check_anew(keyspace: NativeKeyspace, request: Request, place: int, address: int, size: int) -> int:
-    entry, segment = entry_of(keyspace, place), place >> keyspace.row_bits
-    payload, total = payload_of(keyspace, entry), entry.seal >> 32
-    request.fault_keyspace, request.fault_number = address_of(keyspace), segment * BLOB_PAGES
-    if address + size > payload + total:
-        return DAMAGED
-    if entry.stride == 0:
-        return 0 if entry.checked == ALL_PAGES else SEGMENT_FAULT
-    if not 0 < entry.offset <= keyspace.file_words - (total >> 3):
-        return SEGMENT_FAULT
-    for page in range(page_of(address - payload), page_of(address - payload + size - 1) + 1):
-        if request.page or not entry.checked >> page & 1:
-            if page_checksum(entry.id, payload, total, page) != entry.checksums[page]:
-                entry.checked = 0
-                request.fault_number += page
-                return SEGMENT_FAULT
-            # Pages beyond the end count as checked, so that one comparison tells when all are.
-            entry.checked |= 1 << page | -2 << page_of(total - 1)
-    return 0
-
-
 def _check_rows(keyspace: NativeKeyspace, request: Request, pending: int) -> int:
     """Checks the keys and values at the places that were found."""
     size = keyspace.cache.columns[0].nbytes + RowHeader.SIZE
@@ -236,23 +130,6 @@ def _holds_key(keyspace: NativeKeyspace, request: Request, k: int, i: int) -> bo
     return text + length <= end and is_text(request, i, text, length)
 
 
-def _has_checksums(block: IndexBlock) -> bool:
-    return block.seal >> 32 == 8 * block.entries + 4 * BLOB_PAGES
-
-
-@Linked
-def _check_index_page(keyspace: NativeKeyspace, request: Request, number: int, page: int) -> int:
-    block = keyspace.blocks[number]
-    payload, size = payload_of(keyspace, block), 8 * block.entries
-    request.fault_number = number * BLOB_PAGES + page
-    if not (_has_checksums(block) and 0 < block.offset <= keyspace.file_words - (block.seal >> 35)):
-        return BLOCK_FAULT
-    if page_checksum(block.id, payload, size, page) != pointer(payload + size, np.uint32)[page]:
-        return BLOCK_FAULT
-    block.checked |= 1 << page
-    return 0
-
-
 def _hash_of(mixed: int) -> int:
     return mixed >> (64 - HASH_BITS) & ((1 << HASH_BITS) - 1)
 
@@ -265,7 +142,7 @@ def _probe(keyspace: NativeKeyspace, run: IndexRun, request: Request, k: int) ->
         number = run.first_block + (position >> keyspace.block_bits)
         block, within = keyspace.blocks[number], position & (1 << keyspace.block_bits) - 1
         if not block.checked >> page_of(8 * within) & 1:
-            fault = _check_index_page(keyspace, request, number, page_of(8 * within))
+            fault = check_index_page(keyspace, request, number, page_of(8 * within))
             if fault:
                 return fault
         found = words(keyspace.file)[block.offset + within]
@@ -281,7 +158,7 @@ def _probe(keyspace: NativeKeyspace, run: IndexRun, request: Request, k: int) ->
             return SEGMENT_FAULT
         entry = entry_of(keyspace, place)
         if is_live(entry, row, run.last_id):
-            request.place[k], request.start[k] = place, _start_of(keyspace, entry, row)
+            request.place[k], request.start[k] = place, start_of(keyspace, entry, row)
             request.position[k] = position
             break
     return 0
@@ -314,7 +191,7 @@ def _aim(keyspace: NativeKeyspace, run: IndexRun, request: Request, pending: int
         block = keyspace.blocks[run.first_block + (position >> bits)]
         request.wanted[p] = payload_of(keyspace, block) + 8 * (position & (1 << bits) - 1)
         if page and not block.checked >> page_of(8 * (position & (1 << bits) - 1)) & 1:
-            _announce_block(keyspace, block)
+            announce_block(keyspace, block)
 
 
 def _skip_lesser(keyspace: NativeKeyspace, run: IndexRun, request: Request, pending: int) -> None:
@@ -329,29 +206,6 @@ def _skip_lesser(keyspace: NativeKeyspace, run: IndexRun, request: Request, pend
             for j in range(_SKIPPED):
                 position += words(request.wanted[p])[j] < least
             request.position[k] = position
-
-
-def _announce_block(keyspace: NativeKeyspace, block: IndexBlock) -> None:
-    """Asks the disk for what the check of a page needs, or for all of a block that is in demand."""
-    block.reads += 1
-    if block.reads == (_READS_FOR_WHOLE_BLOCK if _has_checksums(block) else 1):
-        _request(payload_of(keyspace, block), 0, block.seal >> 32)
-    elif block.reads == 1:
-        _request(payload_of(keyspace, block), 8 * block.entries, 8 * block.entries + 1)
-
-
-def _announce_row(keyspace: NativeKeyspace, entry: SegmentEntry, start: int) -> None:
-    """Asks the disk for all that the check of a row needs."""
-    payload = payload_of(keyspace, entry)
-    at, end = start - payload, start - payload + entry.stride
-    if entry.stride == 0:
-        if entry.checked == 0:
-            entry.checked = REQUESTED
-            _request(payload, 0, entry.seal >> 32)
-    elif page_of(end - 1) == BLOB_PAGES - 1:  # Its checksum covers two pages of the file.
-        _request(payload, min(at, _LAST_PAGE), entry.seal >> 32)
-    else:
-        _request(payload, at, end)
 
 
 def _announce_rows(
@@ -370,7 +224,7 @@ def _announce_rows(
                 return fault, left
             if request.place[k] < 0:
                 break
-            _announce_row(keyspace, entry_of(keyspace, request.place[k]), request.start[k])
+            announce_row(keyspace, entry_of(keyspace, request.place[k]), request.start[k])
             request.place[k], is_found = ABSENT, True
         request.pending[left] = k
         left += not is_found
@@ -444,7 +298,7 @@ def find(keyspace: NativeKeyspace, request: Request, first: int, count: int, ann
         if slot <= IN_FILE:
             entry, row = entry_of(keyspace, IN_FILE - slot), row_of(keyspace, IN_FILE - slot)
             if is_live(entry, row, entry.id):
-                request.place[k], request.start[k] = IN_FILE - slot, _start_of(keyspace, entry, row)
+                request.place[k], request.start[k] = IN_FILE - slot, start_of(keyspace, entry, row)
                 cache = keyspace.cache
                 prefetch(cache.buckets + (request.mixed[k] & cache.bucket_mask))
         request.pending[pending] = k

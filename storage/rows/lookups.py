@@ -1,9 +1,7 @@
 """The kernels that find a request's rows, and that move them into the cache. The caller holds the table's lock."""
 
-from mmap import PAGESIZE
-
 from ag.native.jit import Linked, hot
-from ag.native.jit.intrinsics import Words, address_of, call, copy_bytes, prefetch, words
+from ag.native.jit.intrinsics import address_of, call, copy_bytes, prefetch, words
 from ag.sparse.requests import ABSENT, GROUP, IN_FILE, SKIPPED, Request
 from storage.format.layout import (
     DELETED,
@@ -12,38 +10,15 @@ from storage.format.layout import (
     PAGE_BITS,
     RowHeader,
 )
-from storage.rows.descriptors import COLD, NEEDS_ROOM, WARM, NativeCache, NativeKeyspace
-from storage.rows.finding import (
-    blocks_read,
-    bucket_of,
-    check_pages,
-    entry_of,
-    fetch_wanted,
-    find,
-    payload_of,
-    row_of,
-    slot_in,
-)
+from storage.rows.announcing import FEW_KEYS, begin_reads, end_reads, fetch_wanted
+from storage.rows.checking import check_pages
+from storage.rows.descriptors import NEEDS_ROOM, NativeCache, NativeKeyspace
+from storage.rows.finding import bucket_of, find, slot_in
+from storage.rows.places import entry_of, payload_of, row_of
 from storage.rows.slots import column_at, header_of, mark_of
 
-FEW_KEYS = 16  # Fewer neither gain from announcing their reads, nor show whether the file is in memory.
 USAGE_COLUMN = -1
 WINDOW = 32 * GROUP  # The disk is asked for the rows of so many keys before the first of them is waited for.
-
-
-def begin_reads(request: Request, count: int, coldness: Words) -> None:
-    """Announcing a read costs a system call, so it is done only if the last call of this kind met the disk."""
-    request.page = PAGESIZE if (count >= FEW_KEYS) & (coldness[0] != WARM) else 0
-    request.blocks_read = -1 if count >= FEW_KEYS else 0
-
-
-def end_reads(request: Request, count: int, coldness: Words) -> None:
-    """Announcing pays once a page in 64 comes from the disk."""
-    if count >= FEW_KEYS:
-        before = request.blocks_read
-        state = COLD if before >= 0 and blocks_read() - before > count >> 3 else WARM
-        if coldness[0] != state:  # Other cores keep their copies of a word that is not written.
-            coldness[0] = state
 
 
 @Linked

@@ -14,9 +14,10 @@ from ag.sparse.requests import ABSENT, GROUP, SKIPPED, Request, is_text
 from storage.format.layout import COUNT_BITS, DELETED
 from storage.format.settings import NORMAL, UNIFORM
 from storage.format.values import SCALE_BYTES
+from storage.rows.announcing import end_reads
 from storage.rows.descriptors import INTEGER_KEYS, NEEDS_ROOM, NOT_READY, SCALED, TEXT_KEYS, NativeTable
 from storage.rows.finding import find
-from storage.rows.lookups import WINDOW, claim, end_reads, fetch_state, locate
+from storage.rows.lookups import WINDOW, claim, fetch_state, locate
 from storage.rows.slots import column_at, header_of, renew
 
 

@@ -28,7 +28,7 @@ from ag.native.jit.intrinsics import (
 )
 from ag.native.jit.specialize import float64_literals, out_of_line, real
 from ag.native.threads.work_sharing import share
-from storage.rows.finding import blocks_read
+from storage.rows.announcing import blocks_read
 from storage.rows.scan import (
     RowSpan,
 )
