@@ -12,6 +12,7 @@ from storage.format.account import Retired, Writer
 from storage.format.blobs import MANIFEST, PREVIOUS, Manifest, encode_manifest, tags_of
 from storage.format.types import Record
 from storage.rows import writing
+from storage.rows.keyspace import Keyspace, Saved
 
 if TYPE_CHECKING:
     from storage.engine.session import Session
@@ -35,12 +36,14 @@ def commit(
         changed[incoming.name] = incoming
     for table in changed.values():
         table.descriptor.close_for_changes()
-    keyspaces = [keyspace for table in changed.values() for keyspace in table.keyspaces.values()]
     session.writer.finish()
-    for keyspace in keyspaces:
-        if keyspace.directory.dirty.any():
-            writing.compact(keyspace, writing.AFTER_COMMIT, len(keyspace.cache))
-        session.budget.trim(keyspace)
+    for table in changed.values():
+        for keyspace in table.keyspaces.values():
+            table.budget.trim(keyspace)
+    writing.prepare_commit([keyspace for table in changed.values() for keyspace in table.keyspaces.values()])
+    if entries is None:
+        gone = dict.fromkeys(session.manifest["tables"].keys() - session.roots.keys())
+        entries = [history.new_entry(session.view, session.manifest, gone | changed, session.records.pending)]
     _publish(
         session, changed, incoming, identity or history.next_identity(session.manifest), entries, prepare
     )
@@ -60,26 +63,21 @@ def _publish(
     changed: dict[str, OpenTable],
     incoming: OpenTable | None,
     identity: Identity,
-    entries: Iterable[Record] | None,
+    entries: Iterable[Record],
     prepare: Callable[[Manifest], None] | None,
 ) -> None:
     old, keep, account = session.manifest, session.records.keep_previous, session.blobs
     retired = list(account.replaced)
     if incoming is not None and (outgoing := session.rows(incoming.name)) is not None:
         retired += outgoing.blob_ids()
-    roots, records, chunks = dict(session.roots), dict(old["records"]), {}
+    roots, records, saved = dict(session.roots), dict(old["records"]), dict[Keyspace, Saved]()
     with account.writing() as writer:
-        keyspaces = [keyspace for table in changed.values() for keyspace in table.keyspaces.values()]
-        updates = writing.write_for_commit(writer, keyspaces)
-        retired += [blob for update in updates.values() for blob in update.freed]
-        if entries is None:
-            gone = dict.fromkeys(old["tables"].keys() - session.roots.keys())
-            entries = [history.new_entry(session.view, old, gone | changed, session.records.pending)]
         for name, table in changed.items():
             retired += roots.get(name, [])
-            roots[name], chunks[name] = table.save(writer, updates)
-            for part, keyspace in table.keyspaces.items():
-                retired += set(keyspace.directory.chunks) - set(chunks[name][part])
+            roots[name], parts = table.save(writer)
+            saved |= parts
+        for keyspace, part in saved.items():
+            retired += set(keyspace.directory.chunks) - set(part.chunks)
         for name, data in session.records.pending.items():
             retired += records.pop(name, [])
             if data is not None:
@@ -107,14 +105,11 @@ def _publish(
     session.manifest, session.roots, session.records.pending = manifest, dict(roots), {}
     account.committed_as(manifest, listed)
     session.logged_bytes.total = 0
-    for keyspace, update in updates.items():
-        with keyspace.lock:
-            keyspace.install(update)
-    for name, table in changed.items():
+    for keyspace, part in saved.items():
+        keyspace.committed_as(part)
+    for table in changed.values():
         table.changed = False
         table.start_log()
-        for part, keyspace in table.keyspaces.items():
-            keyspace.directory.saved(chunks[name][part])
     if incoming is not None:
         session.staged.remove(incoming)
         take_over(session, incoming.name)

@@ -75,7 +75,7 @@ def oldest_since(manifest: Manifest) -> int:
 def new_entry(
     view: View, old: Manifest, changed: Mapping[str, OpenTable | None], records: Iterable[str]
 ) -> Record:
-    """`changed` has None for a table that is gone. The others' caches must have been written.
+    """`changed` has None for a table that is gone. The others' logs must be complete.
 
     A table is listed with its count of updates at the old commit, or with None if any row may have changed.
     """
@@ -120,7 +120,8 @@ def extended(
     groups: list[tuple[int, int, bytearray]] = []
     if pages and pages[-1].size < PAGE_BYTES:
         with contextlib.suppress(CorruptStoreError):  # Damage to the history must not stop a commit.
-            groups.append((pages[-1].since, pages[-1].entries, view.read(pages[-1].blobs, "the history")))
+            data = view.read(pages[-1].blobs, "the history", writer.transaction(0))
+            groups.append((pages[-1].since, pages[-1].entries, data))
             dropped += pages.pop().blobs
     for entry in new:
         encoded = codec.encode(entry)

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import reprlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,7 @@ from storage.format.settings import Settings, whole_number
 from storage.format.types import Column, Record
 from storage.rows.budget import Budget
 from storage.rows.keylog import KeyLog
-from storage.rows.keyspace import Keyspace, Update
+from storage.rows.keyspace import Keyspace, Saved
 from storage.rows.scan import MOST_COPIED_BYTES, Scan
 
 if TYPE_CHECKING:
@@ -148,17 +148,12 @@ class OpenTable:
         """Lets kernels read the table. Needs the table's lock."""
         self.descriptor.publish(self.settings, self.keyspaces)
 
-    def save(
-        self, writer: Writer, updates: Mapping[Keyspace, Update]
-    ) -> tuple[list[int], dict[str, list[int]]]:
-        """Gives the blobs of the new root, and each keyspace's chunks."""
+    def save(self, writer: Writer) -> tuple[list[int], dict[Keyspace, Saved]]:
+        """Gives the blobs of the new root, and what each keyspace is to take on once that is committed."""
         meta = {"settings": vars(self.settings), "frozen": self.frozen, "updates": self.updates}
         root = Record({**meta, "rule": self._rule, "version": self.current_token()}, {})
-        chunks = {
-            name: keyspace.save(writer, root, name, updates.get(keyspace))
-            for name, keyspace in self.keyspaces.items()
-        }
-        return writer.add_bytes(codec.encode(root)), chunks
+        parts = {keyspace: keyspace.save(writer, root, name) for name, keyspace in self.keyspaces.items()}
+        return writer.add_bytes(codec.encode(root)), parts
 
     def blob_ids(self) -> list[int]:
         return [blob for keyspace in self.keyspaces.values() for blob in keyspace.blob_ids()]
@@ -229,6 +224,7 @@ class OpenTable:
                 self.descriptor.revoke()
                 self.settings = dataclasses.replace(self.settings, key_type="str" if text else "int")
                 self.keyspaces = {**self.keyspaces, name: keyspace}
+        self.keyspaces[name].is_committed = False
         return self.keyspaces[name]
 
     def claim_in_pieces(

@@ -1,5 +1,6 @@
 """Copies all that is intact in a damaged store into a new one."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -85,10 +86,9 @@ def _salvage_table(reader: Session, name: str, copy: Session) -> list[Loss]:
 
 def _salvage_keyspace(source: OpenTable, part: str, target: OpenTable) -> Loss | None:
     keyspace, saved, keys = source.keyspaces[part], 0, list[int | str]()
-    for entry in _readable_entries(keyspace):
-        if (found := _rows_of(keyspace, entry)) is None:
-            continue
-        rows, intact = found
+    stored = filter(None, (_rows_of(keyspace, entry) for entry in _readable_entries(keyspace)))
+    tail = keyspace.cache.live_rows(), np.ones(len(keyspace.cache), np.bool_)
+    for rows, intact in itertools.chain(stored, [tail]):
         keys += _shown(rows.keys.take(~intact))
         if intact.any():
             absorb(target, rows.take(intact), part, keyspace.row_format.columns[1:])

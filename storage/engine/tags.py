@@ -168,7 +168,7 @@ def _entry(session: "Session", old: Manifest, target: Manifest) -> Record:
 
 
 def _with_log(table: OpenTable | None, before: OpenTable | None) -> OpenTable | None:
-    """Logs the keys whose rows are not in the same place in both tables. None if they cannot be compared."""
+    """Logs the keys whose rows are not in the same segment in both tables. None if they cannot be compared."""
     if table is None or before is None or table.settings != before.settings:
         return None
     ours, theirs = table.keyspaces.get("rows"), before.keyspaces.get("rows")
@@ -176,6 +176,7 @@ def _with_log(table: OpenTable | None, before: OpenTable | None) -> OpenTable | 
         return None
     ours.log = log = KeyLog(table.updates, LoggedBytes())
     for one, other in ((ours, theirs), (theirs, ours)):
+        log.add(one.cache.live_rows().keys)
         for rows in segments.read(one.view, one.row_format, _rows_not_in(one, other), one.what, columns=0):
             log.add(rows.keys)
             if log.parts is None:

@@ -235,15 +235,9 @@ class Writer:
         """The first `count` blobs are in use, so a later failure must not give them up."""
         del self.written[:count]
 
-    def references(self, *, lazy: bool = False) -> np.ndarray:
-        """Makes the blobs durable, which settles their places, and gives a row for each.
-
-        With `lazy`, a few small ones stay in the open transaction, and get the offset 0. Their first reader finds them.
-        """
+    def references(self) -> np.ndarray:
+        """Makes the blobs durable, which settles their places, and gives a row for each."""
+        self.flush()
         references = np.array([(blob, 0, seal) for blob, seal in self.written], np.int64).reshape(-1, 3)
-        if not lazy or sum(seal >> 32 for _, seal in self.written) > layout.BLOCK_BYTES // 16:
-            self.flush()
-            references[:, OFFSET] = self._blobs.view.offsets(
-                [blob for blob, _ in self.written], "a new segment"
-            )
+        references[:, OFFSET] = self._blobs.view.offsets([blob for blob, _ in self.written], "a new segment")
         return references

@@ -126,11 +126,11 @@ class View:
             raise self.damaged(f"the manifest of the tag {name!r} is missing")
         return manifest
 
-    def read(self, blobs: Iterable[int], what: str) -> bytearray:
-        """The checked payloads of the blobs, joined."""
+    def read(self, blobs: Iterable[int], what: str, transaction: Any = None) -> bytearray:
+        """The checked payloads of the blobs, joined. A writer's open `transaction` finds them sooner."""
         joined = bytearray()
         for blob in blobs:
-            value = self.file.get_lasting(blob_key(blob))
+            value = (self.file.get_lasting if transaction is None else transaction.get)(blob_key(blob))
             if value is None or len(value) < STAMP.size:
                 raise self.damaged(f"blob {blob} of {what} is missing")
             stamped, seal = STAMP.unpack_from(value)

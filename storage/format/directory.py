@@ -135,18 +135,13 @@ class Directory:
         self.entries[segment, LIVE] -= len(rows)
         self.dirty[segment] = True
 
-    def save(self, writer: Writer, new: Entries) -> list[int]:
-        """Writes the chunks that changed, with some `new` entries. Gives the list that `saved` makes current."""
+    def save(self, writer: Writer) -> list[int]:
+        """Writes the chunks that changed, and gives the list that `saved` makes current."""
         chunks = self.chunks + [0] * (len(self.entries) // self.chunk_rows - len(self.chunks))
-        changed: dict[int, list[int]] = {n // self.chunk_rows: [] for n in self.dirty.nonzero()[0].tolist()}
-        for segment in new:
-            changed.setdefault(segment // self.chunk_rows, []).append(segment)
-        for chunk, segments in changed.items():
+        for chunk in dict.fromkeys((self.dirty.nonzero()[0] // self.chunk_rows).tolist()):
             entries = self.entries[chunk * self.chunk_rows : (chunk + 1) * self.chunk_rows]
             stored = writer.buffer(entries.nbytes).view(np.int64).reshape(entries.shape)
             stored[:] = entries
-            for segment in segments:
-                stored[segment % self.chunk_rows] = new[segment]
             stored[:, CHECKED] = 0
             chunks[chunk] = writer.add()
         return chunks

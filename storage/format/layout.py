@@ -9,6 +9,7 @@ from ag.native.structs import Array, Struct
 FORMAT = 3  # Earlier formats are only read.
 
 BLOCK_BYTES = 1 << 18  # Most blobs have this size, so that the pages of a dead one fit the next.
+TAIL_BYTES = 1 << 13  # A commit keeps so many bytes of changed rows in a table's root, and not in a segment.
 # This limits a key, and a row with its state, since a blob's size must fit in 31 bits.
 MAX_PART_BYTES = 1 << 29
 

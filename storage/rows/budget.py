@@ -90,6 +90,9 @@ class Budget:
         self.writer.finish()
         try:
             for keyspace in list(self._members):
+                if keyspace.is_committed and len(keyspace.cache):
+                    self._set_aside(keyspace)
+                    continue
                 if 4 * keyspace.cache.used_bytes < keyspace.frozen.room_bytes:
                     self._release(keyspace, filling=False)
                 if len(keyspace.cache):
@@ -110,6 +113,13 @@ class Budget:
             self.writer.finish()
             for keyspace in list(self._members):
                 self._release(keyspace, filling=False)
+
+    def _set_aside(self, keyspace: Keyspace) -> None:
+        """Leaves an unchanged keyspace with its tail alone, which does not count, as when it was opened."""
+        caches = keyspace.cache.reshaped(keyspace.row_format), Cache(keyspace.row_format)
+        with keyspace.lock:
+            keyspace.use_caches(*caches)
+        self._set(keyspace, 0, 0)
 
     def _write_frozen(self) -> None:
         writing.write_out([(keyspace, keyspace.frozen) for keyspace in self._unwritten])

@@ -1,6 +1,8 @@
 """The rows that changed since they were last written."""
 
 import copy
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from ag.native.text import TextSpan
 from storage.format.keys import NO_SPANS, HashedKeys
 from storage.format.layout import DELETED
 from storage.format.segments import KeyedRows, RowFormat, row_bytes
+from storage.format.types import Column
 from storage.rows.descriptors import (
     CacheColumn,
     NativeCache,
@@ -20,6 +23,17 @@ from storage.rows.slots import fill_buckets
 MAX_ROWS = 1 << 29  # Slots are int32.
 _HUGE_PAGE = 2 << 20
 _TAG, _USAGE, _SPAN = map(SlotHeader.word_of, ("tag", "usage", "span"))
+_NO_USAGE = DELETED - 1  # No row has it.
+
+
+class Contents(NamedTuple):
+    """A copy of some slots' usage, and of the bytes of their values."""
+
+    usage: np.ndarray
+    values: np.ndarray
+
+
+_NO_CONTENTS = Contents(np.empty(0, np.int64), np.empty((0, 0), np.uint8))
 
 
 class Cache:
@@ -28,6 +42,8 @@ class Cache:
     A slot holds together the key, the usage, the values and the state. Rows lie far apart, so reading one costs
     mostly the translation of its address, and that is paid once. While the cache is frozen, `moved` marks the rows that
     have gone on into the other cache. Only the slots and the text that it was given room for ever take memory.
+
+    If a commit has kept the cache as its tail, `committed` has what the slots held then.
     """
 
     def __init__(self, shape: RowFormat, rows: int = 0, text: int = 0) -> None:
@@ -44,6 +60,8 @@ class Cache:
             slots[:, start : start + blank.nbytes].view(blank.dtype)
             for start, blank in zip(starts, self.blanks, strict=True)
         ]
+        self._values = slots[:, starts[0] : starts[0] + self.blanks[0].nbytes]
+        self.committed = _NO_CONTENTS
         self._buckets, self._text = np.zeros(1, np.int32), np.empty(text, np.uint8)
         self.moved = np.empty(rows, np.bool_)
         columns = [
@@ -58,6 +76,12 @@ class Cache:
         self._use(np.array(words_of(described), np.int64))
         # Buckets take up to 16 bytes and `moved` 1. Writing takes 40 more, for one of a keyspace's two caches.
         self.row_bytes = size + 37
+
+    @classmethod
+    def of_commit(cls, shape: RowFormat, rows: KeyedRows) -> "Cache":
+        cache = cls._holding(shape, rows, shape.columns)
+        cache.committed = cache.contents()
+        return cache
 
     def _use(self, words: np.ndarray) -> None:
         self._words, self.native = words, NativeCache.of(words)
@@ -86,7 +110,8 @@ class Cache:
         if rows > len(self._slots) or text > len(self._text):
             capacity = max(len(self._slots), _step(rows, min(MAX_ROWS, budget // self.row_bytes)))
             cache = Cache(self.row_format, capacity, max(len(self._text), _step(text, budget) if text else 0))
-            cache.copy_rows(self)
+            cache._copy(self.batch(), self.row_format.columns)
+            cache.committed = self.committed
         elif 2 * rows > len(self._buckets):
             cache = copy.copy(self)  # Lookups are using the old buckets.
             cache._use(self._words.copy())
@@ -104,32 +129,61 @@ class Cache:
 
     def reshaped(self, shape: RowFormat) -> "Cache":
         """A copy with other state columns, and no room to spare. Those that it has now keep their content."""
-        cache = Cache(shape, len(self), self.native.text_used)
-        cache.copy_rows(self)
-        cache.set_room(len(self), self.native.text_used)
+        cache = Cache._holding(shape, self.batch(), self.row_format.columns)
+        cache.committed = self.committed
         return cache
 
-    def copy_rows(self, source: "Cache") -> None:
-        """Into a new cache, before `set_room`. They keep their slots."""
-        if not (used := len(source)):
+    @staticmethod
+    def _holding(shape: RowFormat, rows: KeyedRows, columns: Sequence[Column]) -> "Cache":
+        count, text = len(rows.usage), len(rows.keys.data)
+        cache = Cache(shape, count, text)
+        cache._copy(rows, columns)
+        cache.set_room(count, text)
+        return cache
+
+    def _copy(self, rows: KeyedRows, columns: Sequence[Column]) -> None:
+        """Into a new cache, before `set_room`. Row i gets slot i."""
+        (tags, spans, text), usage, arrays = rows
+        if not (used := len(usage)):
             return
-        (tags, spans, text), usage, arrays = source.batch()
         self._tags[:used], self._spans[: len(spans)], self._text[: len(text)] = tags, spans, text
         self.usage[:used], self.moved[:used] = usage, False
-        known = dict(zip(source.row_format.columns, arrays, strict=True))
+        known = dict(zip(columns, arrays, strict=True))
         for column, array in zip(self.row_format.columns, self.arrays, strict=True):
             array[:used] = known.get(column, column.fill)
         self.native.used, self.native.text_used = used, len(text)
 
     def clear(self) -> None:
         self.native.used = self.native.text_used = 0
+        self.committed = _NO_CONTENTS
         self._buckets.fill(0)
+
+    def contents(self) -> Contents:
+        used = len(self)
+        return Contents(self.usage[:used].copy(), self._values[:used].copy())
+
+    def are_changed(self) -> np.ndarray:
+        """For each slot, whether the last commit lacks its row, or has another."""
+        changed, (usage, values) = np.ones(len(self), np.bool_), self.committed
+        if count := len(usage):
+            changed[:count] = (self.usage[:count] != usage) | (self._values[:count] != values).any(axis=1)
+        return changed
+
+    def count_as_changed(self, slots: np.ndarray) -> None:
+        """For rows that are set, perhaps to what they were."""
+        if len(usage := self.committed.usage):
+            usage[slots[(slots >= 0) & (slots < len(usage))]] = _NO_USAGE
 
     def batch(self) -> KeyedRows:
         """Views of the slots in use."""
         used = len(self)
         keys = HashedKeys(self._tags[:used], self._spans[:used], self._text[: self.native.text_used])
         return KeyedRows(keys, self.usage[:used], [array[:used] for array in self.arrays])
+
+    def live_rows(self, columns: int | None = None) -> KeyedRows:
+        """A copy with the first `columns` arrays, or all. Only its keys' text is still the cache's."""
+        batch = self.batch()
+        return batch._replace(arrays=batch.arrays[:columns]).take(self.live_slots())
 
     def live_slots(self) -> np.ndarray:
         return np.flatnonzero((self.usage[: len(self)] != DELETED) & ~self.moved[: len(self)])

@@ -15,7 +15,7 @@ from storage.errors import CorruptStoreError
 from storage.format import segments
 from storage.format.account import Blobs, Writer
 from storage.format.blobs import View
-from storage.format.directory import Directory, Entries, earlier_chunk_rows, live_rows
+from storage.format.directory import Directory, earlier_chunk_rows, live_rows
 from storage.format.index import Index
 from storage.format.keys import HashedKeys
 from storage.format.layout import (
@@ -34,7 +34,8 @@ from storage.format.layout import (
 from storage.format.segments import KeyedRows, RowFormat
 from storage.format.types import Column, Record
 from storage.rows import slots as slot_kernels
-from storage.rows.cache import Cache
+from storage.rows import tail
+from storage.rows.cache import Cache, Contents
 from storage.rows.descriptors import (
     BLOCK_FAULT,
     COLD,
@@ -46,7 +47,7 @@ from storage.rows.descriptors import (
     new_request,
 )
 from storage.rows.finding import find_stored
-from storage.rows.keylog import KeyLog
+from storage.rows.keylog import KeyLog, first_usage_after
 from storage.rows.lookups import claim, fetch_state
 
 # A long change lets go of the lock after so many bytes of rows, so that lookups go on.
@@ -60,14 +61,11 @@ def _claim(keyspace: NativeKeyspace, request: Integers, create: bool) -> int:
     return claim(keyspace, Request.of(request), create)
 
 
-class Update(NamedTuple):
-    """What a keyspace becomes with some new blobs: they have emptied the `cache`, and left others `freed`."""
+class Saved(NamedTuple):
+    """What a new root says of a keyspace: the directory's chunks, and its tail, which is the cache."""
 
-    entries: Entries
-    new_index: Index
-    file: np.ndarray
-    cache: Cache | None
-    freed: list[int]
+    chunks: list[int]
+    tail: Contents
 
 
 class Keyspace:
@@ -83,6 +81,8 @@ class Keyspace:
         self.cache, self.frozen = Cache(shape), Cache(shape)
         self.directory, self.index = Directory(shape.row_bits, [], what), Index.empty(what)
         self.log: KeyLog | None = None  # Without one, every row counts as changed since the last commit.
+        self.is_committed = False  # Its table is unchanged, so no commit would name a new segment of it.
+        self.is_pruned = False  # Since the last commit.
         self.file = self.view.file.mapped()  # This keeps it mapped.
         self.native = native = NativeKeyspace.blank()
         native.cold_lookups = native.cold_claims = native.cold_prefetches = UNTRIED
@@ -104,6 +104,9 @@ class Keyspace:
         keyspace.index = Index(
             root.arrays[f"{name}.runs"], root.arrays[f"{name}.blocks"], meta["block_bits"], what
         )
+        if (rows := tail.read(root, name)) is not None:
+            keyspace.cache = Cache.of_commit(keyspace.row_format, rows)
+        keyspace.is_committed = True
         keyspace.describe()
         return keyspace
 
@@ -112,10 +115,9 @@ class Keyspace:
         self.directory.inherit_checks(earlier.directory)
         self.index.inherit_checks(earlier.index)
 
-    def save(self, writer: Writer, root: Record, name: str, update: Update | None) -> list[int]:
-        """Describes in `root` what it is after an update that empties its cache. Gives the directory's new chunks."""
-        entries, index = ({}, self.index) if update is None else (update.entries, update.new_index)
-        chunks = self.directory.save(writer, entries)
+    def save(self, writer: Writer, root: Record, name: str) -> Saved:
+        """Describes it in `root`. The frozen cache must be empty, and the other one small."""
+        index, chunks = self.index, self.directory.save(writer)
         root.meta[name] = {
             **self.row_format._asdict(),
             "rows": len(self),
@@ -125,15 +127,20 @@ class Keyspace:
         root.arrays[f"{name}.chunks"] = np.array(chunks, np.int64)
         root.arrays[f"{name}.runs"] = index.runs
         root.arrays[f"{name}.blocks"] = index.blocks[:, :REFERENCE_WORDS]
-        return chunks
+        if len(self.cache):
+            tail.write(root, name, self.cache.live_rows())
+        return Saved(chunks, self.cache.contents())
 
-    def install(self, update: Update) -> None:
-        """Needs the lock, and cannot fail."""
-        self.directory.replace(update.entries)
-        self.index, self.file = update.new_index, update.file
-        if update.cache is not None:
-            update.cache.clear()
-        self.describe(new_slots=True)
+    def committed_as(self, saved: Saved) -> None:
+        """It cannot fail."""
+        self.directory.saved(saved.chunks)
+        self.cache.committed, self.is_committed, self.is_pruned = saved.tail, True, False
+
+    def log_changes(self, cache: Cache) -> None:
+        """Lists the keys of the rows that have changed without a new date. A deleted row's usage is negative."""
+        if (log := self.log) is not None:
+            keys, usage, _ = cache.batch()
+            log.add(keys.take(((usage < first_usage_after(log.updates)) & cache.are_changed()).nonzero()[0]))
 
     @property
     def view(self) -> View:
@@ -244,6 +251,8 @@ class Keyspace:
     def fill(self, slots: np.ndarray, values: np.ndarray, stamp: int = 0, *, overwrite: bool = False) -> None:
         """`values` is a C array of the rows' type. See `slots.fill`."""
         kernel = slot_kernels.fill.call
+        if overwrite:
+            self.cache.count_as_changed(slots)
         for turn in self._turns(len(slots)):
             with self.lock:
                 kernel(self.address, slots[turn], address(values[turn]), stamp, overwrite)
@@ -261,7 +270,7 @@ class Keyspace:
 
     def prune(self, doomed: Callable[[KeyedRows], np.ndarray]) -> None:
         """Deletes the rows that `doomed` picks, by keys and usage. The frozen cache must be empty."""
-        directory = self.loaded_directory()
+        directory, self.is_pruned = self.loaded_directory(), True
         cached = self.cache.batch()
         self.discard(np.flatnonzero((cached.usage != DELETED) & doomed(cached)))
         numbers = np.flatnonzero(directory.entries[:, LIVE])

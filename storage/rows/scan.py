@@ -125,8 +125,7 @@ def _spans(count: int, **fields: np.ndarray | int) -> np.ndarray:
 
 
 def _copy(cache: Cache, columns: int) -> KeyedRows:
-    batch = cache.batch()
-    batch = batch._replace(arrays=batch.arrays[:columns]).take(cache.live_slots())
+    batch = cache.live_rows(columns)
     return batch._replace(keys=batch.keys._replace(data=batch.keys.data.copy()))
 
 

@@ -4,7 +4,6 @@ One thread at a time does this for a store, while lookups and steps go on. It wr
 takes that only to switch to what it wrote. Rows that have moved into the cache meanwhile start out dead.
 """
 
-import itertools
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -19,8 +18,7 @@ from storage.format.index import index_entries
 from storage.format.layout import DEAD, ID, LIVE, ROWS, SEAL
 from storage.format.segments import KeyedRows
 from storage.rows.cache import Cache
-from storage.rows.keylog import first_usage_after
-from storage.rows.keyspace import Keyspace, Update
+from storage.rows.keyspace import Keyspace
 
 # How many times the room of their live rows the segments may take: after a commit, and after a flush. The background
 # writer aims lower, so that a commit seldom has to compact.
@@ -79,47 +77,43 @@ class _Append:
         self._run = capacity, length, keyspace.blobs.next_id - 1, count
         self.blob_count = len(writer.written) - before
 
-    def update(self, references: np.ndarray) -> Update:
-        """What the keyspace is to become, given the references of the new blobs."""
+    def install(self, references: np.ndarray) -> None:
+        """Either the keyspace switches to the new blobs, or this raises and nothing has changed."""
         assert self._keep is not None
         keyspace, count, directory = self.keyspace, len(self._described), self.keyspace.directory
         index, freed = keyspace.index.replaced(self._keep, references[count:], self._run)
         dead = np.flatnonzero((directory.entries[:, LIVE] == 0) & (directory.entries[:, ID] > 0))
         removed = sorted({*dead.tolist(), *self._replacing.tolist()})
-        added = directory.new_entries(references[:count], self._described)
+        added = list(directory.new_entries(references[:count], self._described))
         entries = dict.fromkeys(removed, 0) | dict(zip(self._numbers.tolist(), added, strict=True))
         freed += directory.entries[removed, ID].tolist()
-        return Update(entries, index, keyspace.view.file.mapped(), self._cache, freed)
-
-    def install(self, references: np.ndarray) -> None:
-        """Either the keyspace switches to the new blobs, or this raises and nothing has changed."""
-        update = self.update(references)
-        with self.keyspace.lock:
-            mark_dead([update.entries[number] for number in self._numbers.tolist()], self._have_died())
-            self.keyspace.install(update)
-        self.keyspace.blobs.release(update.freed)
-
-
-def _write(writer: Writer, appends: Sequence[_Append], *, lazy: bool = False) -> list[np.ndarray]:
-    """Gives each one's references. They share transactions, so that many small tables do not each wait for the disk."""
-    for append in appends:
-        append.write(writer)
-    references, ends = writer.references(lazy=lazy), itertools.accumulate(each.blob_count for each in appends)
-    return [references[end - append.blob_count : end] for append, end in zip(appends, ends, strict=True)]
+        file = keyspace.view.file.mapped()
+        with keyspace.lock:
+            mark_dead(added, self._have_died())
+            directory.replace(entries)
+            keyspace.index, keyspace.file = index, file
+            if self._cache is not None:
+                self._cache.clear()
+            keyspace.describe(new_slots=True)
+        keyspace.blobs.release(freed)
 
 
 def _append(*appends: _Append) -> None:
+    """They share transactions, so that many small tables do not each wait for the disk."""
     with appends[0].keyspace.blobs.writing() as writer:
-        for append, references in zip(appends, _write(writer, appends), strict=True):
-            append.install(references)
+        for append in appends:
+            append.write(writer)
+        references, start = writer.references(), 0
+        for append in appends:
+            append.install(references[start : start + append.blob_count])
             writer.keep(append.blob_count)
+            start += append.blob_count
 
 
 def _from_cache(keyspace: Keyspace, cache: Cache) -> _Append:
-    batch, slots = cache.batch(), cache.live_slots()
-    if (log := keyspace.log) is not None:  # The usage of a deleted row is negative.
-        log.add(batch.keys.take(np.flatnonzero(batch.usage < first_usage_after(log.updates))))
-    return _Append(keyspace, batch, slots, lambda: cache.moved[slots], cache=cache)
+    keyspace.log_changes(cache)
+    slots = cache.live_slots()
+    return _Append(keyspace, cache.batch(), slots, lambda: cache.moved[slots], cache=cache)
 
 
 def write_out(caches: Sequence[tuple[Keyspace, Cache]]) -> None:
@@ -128,13 +122,23 @@ def write_out(caches: Sequence[tuple[Keyspace, Cache]]) -> None:
         _append(*appends)
 
 
-def write_for_commit(writer: Writer, keyspaces: Sequence[Keyspace]) -> dict[Keyspace, Update]:
-    """Writes the caches of closed tables with a new writer. The commit installs the updates, once it has happened."""
-    appends = [
-        _from_cache(each, each.cache) for each in keyspaces if len(each.cache) or each.directory.dirty.any()
-    ]
-    written = zip(appends, _write(writer, appends, lazy=True), strict=True)
-    return {append.keyspace: append.update(references) for append, references in written}
+def prepare_commit(keyspaces: Sequence[Keyspace]) -> None:
+    """Writes the caches of closed tables, unless they can be tails, and reclaims the room of dead rows.
+
+    A tail's rows have left too few dead ones behind to matter.
+    """
+    due = []
+    for keyspace in keyspaces:
+        cache = keyspace.cache
+        size = len(cache) * keyspace.row_format.stored_bytes + cache.native.text_used
+        if 0 < size <= layout.TAIL_BYTES and not keyspace.is_pruned:
+            keyspace.log_changes(cache)
+        elif size or keyspace.directory.dirty.any():
+            due.append(keyspace)
+    if due:
+        _append(*[_from_cache(keyspace, keyspace.cache) for keyspace in due])
+    for keyspace in due:
+        compact(keyspace, AFTER_COMMIT)
 
 
 def merge_index(keyspace: Keyspace) -> None:
@@ -145,10 +149,10 @@ def merge_index(keyspace: Keyspace) -> None:
         _append(_Append(keyspace, keep=keep))
 
 
-def compact(keyspace: Keyspace, ratio: float, coming: int = 0) -> None:
+def compact(keyspace: Keyspace, ratio: float) -> None:
     """Rewrites the emptiest segments, until all take about `ratio` times the room of their live rows.
 
-    So many rows are `coming` in new segments. Small segments are merged once there are many.
+    Small segments are merged once there are many.
     """
     entries = keyspace.loaded_directory().entries
     numbers = np.flatnonzero(entries[:, LIVE])
@@ -156,11 +160,7 @@ def compact(keyspace: Keyspace, ratio: float, coming: int = 0) -> None:
     is_small, fullness = sizes < 0.5, entries[numbers, LIVE] / entries[numbers, ROWS]
     sizes[~is_small] = 1
     live = sizes @ fullness
-    excess = (
-        sizes.sum()
-        - ratio * live
-        - (ratio - 1) * coming * keyspace.row_format.stored_bytes / layout.BLOCK_BYTES
-    )
+    excess = sizes.sum() - ratio * live
     chosen = is_small & (np.count_nonzero(is_small) > max(SMALL_SEGMENTS, live / 4))
     if excess > SPARE_SEGMENTS:
         order = np.argsort(fullness, kind="stable")

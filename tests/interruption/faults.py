@@ -130,7 +130,7 @@ def failed_write(countdown):
             yield mock.Mock(
                 put=lambda *arguments: write(transaction.put, *arguments),
                 delete=lambda *arguments: write(transaction.delete, *arguments),
-                cursor=transaction.cursor,
+                get=transaction.get,
             )
             write()
 

@@ -87,6 +87,7 @@ class Step(Call):
         self.assert_whole([0, 1, 2], [0, 1, 2, 2])
         self.optimizer.step()  # No gradient was lost, and none is applied twice.
         assert state_of(self.model) == state_after([0, 1, 2, 2])
+        self.store.commit()
 
 
 class Backward(Call):

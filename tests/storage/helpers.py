@@ -44,8 +44,9 @@ class Owner:
 
 
 def use_small_blocks(monkeypatch, size=1024):
-    """Makes a few hundred rows span many segments and index blocks."""
+    """Makes a few hundred rows span many segments and index blocks, and leaves a few in a commit's tail."""
     monkeypatch.setattr(layout, "BLOCK_BYTES", size)
+    monkeypatch.setattr(layout, "TAIL_BYTES", size // 2)
 
 
 def make_keys(kind, numbers):

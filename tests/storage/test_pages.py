@@ -104,7 +104,7 @@ def test_verify_raises_no_false_alarm_beside_a_writer(tmp_path, monkeypatch, jum
 
 def test_a_damaged_key_names_its_table_and_the_cure(tmp_path):
     with Store(tmp_path) as store:
-        store.table("words", 1).put(["apple", "banana"], np.ones((2, 1)))
+        store.table("words", 2000).put(["apple", "banana"], np.ones((2, 2000)))
     data = bytearray((tmp_path / "data.mdb").read_bytes())
     data[data.index(b"banana")] ^= 0x80
     (tmp_path / "data.mdb").write_bytes(data)
@@ -114,7 +114,7 @@ def test_a_damaged_key_names_its_table_and_the_cure(tmp_path):
             table.keys,
             lambda: list(table),
             lambda: list(table.batches()),
-            lambda: table.nearest([1]),
+            lambda: table.nearest(np.ones(2000)),
         ):
             with pytest.raises(CorruptStoreError, match="'words' does not match its checksum; restore it"):
                 call()

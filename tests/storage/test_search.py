@@ -337,7 +337,7 @@ def test_a_subset_with_many_uncommitted_rows_writes_them_out(store, rng, monkeyp
 
 def test_rows_that_a_lookup_has_found_damaged_are_not_searched_again(store, rng, monkeypatch):
     monkeypatch.setattr("storage.search.rows.SMALL_BYTES", 0)
-    (table := store.table("t", 8)).put(range(100), rng.normal(size=(100, 8)))
+    (table := store.table("t", 8)).put(range(500), rng.normal(size=(500, 8)))
     store.commit()
     searches = table.search, table.subset(range(50)).search
     for search in searches:
@@ -354,7 +354,7 @@ def test_rows_that_a_lookup_has_found_damaged_are_not_searched_again(store, rng,
 
 
 def test_a_search_leaves_no_pin_behind(store, rng):
-    (table := store.table("t", 8)).put(range(100), rng.normal(size=(100, 8)))
+    (table := store.table("t", 8)).put(range(500), rng.normal(size=(500, 8)))
     store.commit()
     subset = table.subset(range(50))
     table.search(np.ones((1, 8)), 1), subset.search(np.ones((1, 8)), 1)
