@@ -60,7 +60,7 @@ def fetch_wanted(request: Request, count: int, size: int, page: int) -> None:
             madvise(start, request.wanted[k] + size - start, MADV_WILLNEED)
     for line in range(0, min(size + 56, 512), 64):
         for k in range(count):
-            prefetch(request.wanted[k] + line)
+            prefetch(request.wanted[k] + min(line, size - 1))
 
 
 def _request(payload: int, start: int, stop: int) -> None:

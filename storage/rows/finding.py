@@ -205,7 +205,11 @@ def _skip_lesser(keyspace: NativeKeyspace, run: IndexRun, request: Request, pend
         if (block.checked & pages == pages) & (within + _SKIPPED <= block.entries):
             for j in range(_SKIPPED):
                 position += words(request.wanted[p])[j] < least
+            found = words(request.wanted[p])[min(position - request.position[k], _SKIPPED - 1)]
             request.position[k] = position
+            entry = entry_of(keyspace, found & PLACE_MASK)
+            prefetch(address_of(entry))
+            prefetch(entry.dead + (row_of(keyspace, found) >> 6))
 
 
 def _announce_rows(
@@ -244,7 +248,7 @@ def find_stored(keyspace: NativeKeyspace, request: Request, first: int, pending:
     for number in range(keyspace.run_count):  # A key has one live row, and the oldest run has the most.
         run = keyspace.runs[number]
         _aim(keyspace, run, request, pending, page)
-        fetch_wanted(request, pending, 16, page)
+        fetch_wanted(request, pending, 8 * _SKIPPED, page)
         _skip_lesser(keyspace, run, request, pending)
 
         if announce:
