@@ -41,6 +41,7 @@ from ag.native.jit.intrinsics import (
     plus,
     pointer,
     prefetch,
+    prefetch_to_write,
     set_float_mode,
     words,
     zero_bytes,

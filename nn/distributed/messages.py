@@ -24,6 +24,7 @@ from ag.backend import (
     copy_row,
     hot,
     pointer,
+    prefetch_to_write,
     words,
 )
 from nn.distributed.keys import find_owners
@@ -33,6 +34,9 @@ ASKING, CLOSING, IDLE = range(3)
 
 # A section has keys whose rows are wanted; gradients of rows for their owner, or for every rank; or a dense gradient.
 QUESTION, OWN_ROWS, ALL_ROWS, DENSE = range(4)
+
+# Another rank has read a message's memory since it was last written, so its lines are claimed this far ahead.
+_AHEAD_BYTES = 2048
 
 
 class Message(Struct):
@@ -156,7 +160,9 @@ def _add_keys(load: Load, boxes: Box, owners: Words) -> None:
 
 
 def copy_words(target: int, source: int, size: int) -> None:
-    """For a row of floats of either type. Calling the C library would take longer than the copy."""
+    """Puts a row of floats of either type into a message. Calling the C library would take longer than the copy."""
+    for line in range(0, size, 64):
+        prefetch_to_write(target + _AHEAD_BYTES + line)
     copy_row(pointer(target, np.float32), pointer(source, np.float32), size >> 2)
 
 

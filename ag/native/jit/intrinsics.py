@@ -230,6 +230,12 @@ def prefetch(builder: Any, p: Any) -> None:
     call_c(builder, "llvm.prefetch.p0", ir.VoidType(), _bytes(builder, p), _I32(0), _I32(3), _I32(1))
 
 
+@instruction(types.none)
+def prefetch_to_write(builder: Any, p: Any) -> None:
+    """Also takes the line from the caches of other cores, which a store would otherwise wait for."""
+    call_c(builder, "llvm.prefetch.p0", ir.VoidType(), _bytes(builder, p), _I32(1), _I32(3), _I32(1))
+
+
 # Memory
 
 
