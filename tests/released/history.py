@@ -1,7 +1,7 @@
 """Writes a store with a past: `python -m tests.released.history history-N`.
 
-It has a tag, retired blobs, an int8 table, an unknown key, an erased key in its history, and a stream. Beside it are
-a replica from before the key was erased, and the file of changes since.
+It has a tag, retired blobs, a tail, an int8 table, an unknown key, an erased key in its history, and a stream. Beside
+it are a replica from before the key was erased, and the file of changes since.
 """
 
 import sys
