@@ -5,6 +5,7 @@ It needs Linux, the program fio, and about 10 GB of disk.
 """
 
 import json
+import resource
 import shutil
 import subprocess
 import tempfile
@@ -16,7 +17,7 @@ import numpy as np
 import nn
 import storage
 from benchmarks import tables
-from benchmarks.harness import judge, workload
+from benchmarks.harness import Result, judge, workload
 
 ROWS, DIM, BATCH = 30_000_000, 64, 4096
 STEPS, ROUNDS, FIO_SECONDS = 100, 5, 5
@@ -36,12 +37,15 @@ def fit(path, keys, run):
         return time.perf_counter() - start
 
 
-def our_seconds(path, dim, keys, run):
+def our_round(path, dim, keys, run):
+    """The seconds, and the pages of 4 KiB that all threads have read from the disk."""
     with tempfile.TemporaryDirectory() as folder:  # A small table loads the kernels.
         tables.build(Path(folder, "db"), tables.PERIOD, dim)
         fit(Path(folder, "db"), keys[:3] % tables.PERIOD, run)
     tables.drop_from_page_cache(tables.data_file(path))
-    return fit(path, keys, run)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock  # It counts blocks of 512 bytes.
+    seconds = fit(path, keys, run)
+    return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before) / 8
 
 
 def check_first_round(path, dim, keys):
@@ -72,10 +76,11 @@ def cold():
         tables.apart(tables.build, path, ROWS, DIM)
         for number in range(ROUNDS + 1):
             keys = rng.integers(ROWS, size=(STEPS, BATCH))
-            seconds = tables.apart(our_seconds, path, DIM, keys, f"round-{number}")
+            seconds, pages = tables.apart(our_round, path, DIM, keys, f"round-{number}")
             if number == 0:
                 tables.apart(check_first_round, path, DIM, keys)
-            rates.append((keys.size / seconds, reads_per_second(tables.data_file(path))))
-    ours, theirs = np.transpose(rates[1:])
+            rates.append((keys.size / seconds, reads_per_second(tables.data_file(path)), pages / keys.size))
+    ours, theirs, pages = np.transpose(rates[1:])
     text = f"{np.median(ours):,.0f} rows/s; fio {np.median(theirs):,.0f} reads/s"
     yield judge("cold", (ours / theirs).tolist(), text, required=0.5, goal=0.8)
+    yield Result("  pages", f"{np.median(pages):.2f} read for each row, with those of the index")
