@@ -231,6 +231,7 @@ def _table_stats(table: OpenTable) -> dict[str, Any]:
         live += int((sizes * entries[:, LIVE] // np.maximum(entries[:, ROWS], 1)).sum())
         live += (len(each.cache) + len(each.frozen)) * each.row_format.stored_bytes
         stored += int(sizes.sum() + (each.index.blocks[:, SEAL] >> 32).sum())
+        stored += len(each.cache.committed.usage) * each.row_format.stored_bytes
         segments += int(np.count_nonzero(sizes))
     return {
         "rows": table.count,

@@ -91,7 +91,9 @@ class Budget:
         try:
             for keyspace in list(self._members):
                 if keyspace.is_committed and len(keyspace.cache):
-                    self._set_aside(keyspace)
+                    self._shrink(keyspace)
+                    self._release(keyspace, filling=False)
+                    self._set(keyspace, 0, 0)  # Its tail does not count, as when it was opened.
                     continue
                 if 4 * keyspace.cache.used_bytes < keyspace.frozen.room_bytes:
                     self._release(keyspace, filling=False)
@@ -114,13 +116,6 @@ class Budget:
             for keyspace in list(self._members):
                 self._release(keyspace, filling=False)
 
-    def _set_aside(self, keyspace: Keyspace) -> None:
-        """Leaves an unchanged keyspace with its tail alone, which does not count, as when it was opened."""
-        caches = keyspace.cache.reshaped(keyspace.row_format), Cache(keyspace.row_format)
-        with keyspace.lock:
-            keyspace.use_caches(*caches)
-        self._set(keyspace, 0, 0)
-
     def _write_frozen(self) -> None:
         writing.write_out([(keyspace, keyspace.frozen) for keyspace in self._unwritten])
         for keyspace in self._unwritten:
@@ -139,16 +134,19 @@ class Budget:
 
     def trim(self, keyspace: Keyspace) -> None:
         """Emptying a cache takes time for all of its room, which each commit of a few rows would pay again."""
-        if (cache := keyspace.cache).native.room > 4096 + 64 * len(cache):
-            smaller = cache.reshaped(cache.row_format)
-            with keyspace.lock:
-                keyspace.use_caches(smaller, keyspace.frozen)
-            self._count(keyspace)
+        if keyspace.cache.native.room > 4096 + 64 * len(keyspace.cache):
+            self._shrink(keyspace)
+
+    def _shrink(self, keyspace: Keyspace) -> None:
+        smaller = keyspace.cache.reshaped(keyspace.row_format)
+        with keyspace.lock:
+            keyspace.use_caches(smaller, keyspace.frozen)
+        self._count(keyspace)
 
     def flush(self, keyspaces: Sequence[Keyspace]) -> None:
         """Returns when all their rows are in the file. Their tables must be closed for changes by kernels."""
         self.writer.finish()
-        writing.write_out([(keyspace, keyspace.cache) for keyspace in keyspaces])
+        writing.write_out([(each, each.cache) for each in keyspaces if not each.is_committed])
 
     def pieces(self, keyspace: Keyspace, keys: HashedKeys) -> Iterator[tuple[slice, HashedKeys]]:
         """Cuts keys into pieces that fit the cache."""

@@ -12,7 +12,7 @@ from ag.native.memory import address
 from ag.native.threads.spin_rwlock import SpinRWLock
 from ag.sparse.requests import ABSENT, Request, RequestHeader
 from storage.errors import CorruptStoreError
-from storage.format import segments
+from storage.format import layout, segments
 from storage.format.account import Blobs, Writer
 from storage.format.blobs import View
 from storage.format.directory import Directory, earlier_chunk_rows, live_rows
@@ -62,7 +62,7 @@ def _claim(keyspace: NativeKeyspace, request: Integers, create: bool) -> int:
 
 
 class Saved(NamedTuple):
-    """What a new root says of a keyspace: the directory's chunks, and its tail, which is the cache."""
+    """What a new root has of a keyspace: the directory's chunks, and the cache as its tail."""
 
     chunks: list[int]
     tail: Contents
@@ -81,7 +81,9 @@ class Keyspace:
         self.cache, self.frozen = Cache(shape), Cache(shape)
         self.directory, self.index = Directory(shape.row_bits, [], what), Index.empty(what)
         self.log: KeyLog | None = None  # Without one, every row counts as changed since the last commit.
-        self.is_committed = False  # Its table is unchanged, so no commit would name a new segment of it.
+        # Its cache has at most the last commit's tail. That must not be written out, since the next commit may
+        # pass the table by, and its root would then name blobs that are gone.
+        self.is_committed = False
         self.is_pruned = False  # Since the last commit.
         self.file = self.view.file.mapped()  # This keeps it mapped.
         self.native = native = NativeKeyspace.blank()
@@ -116,7 +118,7 @@ class Keyspace:
         self.index.inherit_checks(earlier.index)
 
     def save(self, writer: Writer, root: Record, name: str) -> Saved:
-        """Describes it in `root`. The frozen cache must be empty, and the other one small."""
+        """Describes it in `root`. The frozen cache must be empty, and the other one empty or fit to be a tail."""
         index, chunks = self.index, self.directory.save(writer)
         root.meta[name] = {
             **self.row_format._asdict(),
@@ -135,6 +137,13 @@ class Keyspace:
         """It cannot fail."""
         self.directory.saved(saved.chunks)
         self.cache.committed, self.is_committed, self.is_pruned = saved.tail, True, False
+
+    @property
+    def fits_in_tail(self) -> bool:
+        """Writing a full tail reclaims the rows that it has replaced. Deletions would never fill it."""
+        cache, count = self.cache, len(self.cache)
+        size = count * self.row_format.stored_bytes + cache.native.text_used
+        return 0 < size <= layout.TAIL_BYTES and not self.is_pruned and DELETED not in cache.usage[:count]
 
     def log_changes(self, cache: Cache) -> None:
         """Lists the keys of the rows that have changed without a new date. A deleted row's usage is negative."""

@@ -10,10 +10,9 @@ from storage.format.types import Record
 
 
 def write(root: Record, keyspace: str, rows: KeyedRows) -> None:
-    if len(rows.usage):
-        columns = {str(number): array for number, array in enumerate(rows.arrays)}
-        arrays = {**key_forms.to_arrays(rows.keys), "usage": rows.usage, **columns}
-        root.arrays.update({f"{keyspace}.tail.{name}": array for name, array in arrays.items()})
+    columns = {str(number): array for number, array in enumerate(rows.arrays)}
+    arrays = {**key_forms.to_arrays(rows.keys), "usage": rows.usage, **columns}
+    root.arrays.update({f"{keyspace}.tail.{name}": array for name, array in arrays.items()})
 
 
 def read(root: Record, keyspace: str) -> KeyedRows | None:

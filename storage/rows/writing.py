@@ -123,17 +123,12 @@ def write_out(caches: Sequence[tuple[Keyspace, Cache]]) -> None:
 
 
 def prepare_commit(keyspaces: Sequence[Keyspace]) -> None:
-    """Writes the caches of closed tables, unless they can be tails, and reclaims the room of dead rows.
-
-    A tail's rows have left too few dead ones behind to matter.
-    """
+    """Writes the caches of closed tables, unless they can be tails, and reclaims the room of dead rows."""
     due = []
     for keyspace in keyspaces:
-        cache = keyspace.cache
-        size = len(cache) * keyspace.row_format.stored_bytes + cache.native.text_used
-        if 0 < size <= layout.TAIL_BYTES and not keyspace.is_pruned:
-            keyspace.log_changes(cache)
-        elif size or keyspace.directory.dirty.any():
+        if keyspace.fits_in_tail:
+            keyspace.log_changes(keyspace.cache)
+        elif len(keyspace.cache) or keyspace.directory.dirty.any():
             due.append(keyspace)
     if due:
         _append(*[_from_cache(keyspace, keyspace.cache) for keyspace in due])

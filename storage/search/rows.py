@@ -131,12 +131,12 @@ def _rows_of(table: OpenTable, keyspace: Keyspace, keys: HashedKeys) -> Rows:
     while True:
         file = keyspace.file
         addresses, slots = access.locate(table, keys)
-        if np.count_nonzero(addresses[slots > IN_FILE]) * size > MOST_COPIED_BYTES:
+        found = np.flatnonzero(addresses)
+        found = found[np.unique(addresses[found], return_index=True)[1]]  # A key may have been given twice.
+        if np.count_nonzero(slots[found] > IN_FILE) * size > MOST_COPIED_BYTES and not keyspace.is_committed:
             table.budget.flush([keyspace])
         elif address(keyspace.file) == address(file):  # A file that has grown may be mapped anew.
             break
-    found = np.flatnonzero(addresses)
-    found = found[np.unique(addresses[found], return_index=True)[1]]  # A key may have been given twice.
     keys, addresses, slots = keys.take(found), addresses[found], slots[found]
     is_copied = (slots > IN_FILE) | _is_small(table, len(found))
     values = aligned_bytes(int(np.count_nonzero(is_copied)) * size).reshape(-1, size)

@@ -30,10 +30,12 @@ def store(tmp_path, kind):
         table = store.table("t", 4)
         table.put(make_keys(kind, range(ROWS)), rows_for(range(ROWS)))
         store.commit()
-        add(table, make_keys(kind, [1]))
-        table.put(make_keys(kind, [2, ROWS]), np.full((2, 4), 0.4321))
         table.delete(make_keys(kind, [3]))
         store.commit()
+        add(table, make_keys(kind, [1]))
+        table.put(make_keys(kind, [2, ROWS]), np.full((2, 4), 0.4321))
+        store.commit()
+        assert store.stats()["tables"]["t"]["cached_rows"] == 3
         yield store
 
 
@@ -98,6 +100,28 @@ def test_the_commit_after_pruning_frees_the_segments(store):
     assert store.table("t").prune(min_count=1, include_imported=True) == ROWS - 1
     store.commit()
     assert store.stats()["tables"]["t"]["segments"] == 1
+
+
+def test_small_deletions_free_the_segments_though_the_store_is_opened_for_each(tmp_path):
+    with Store(tmp_path) as store:
+        store.table("t", 256).put(range(500), np.ones((500, 256)))
+    for start in range(0, 500, 5):
+        with Store(tmp_path) as store:
+            store.table("t").delete(range(start, start + 5))
+    with Store(tmp_path) as store:
+        assert store.stats()["tables"]["t"]["stored_bytes"] == 0
+
+
+@pytest.mark.parametrize("readonly", [False, True])
+def test_no_read_writes_a_tail_out(store, kind, monkeypatch, readonly):
+    for module in ("search.rows", "engine.open_table"):
+        monkeypatch.setattr(f"storage.{module}.MOST_COPIED_BYTES", 0)
+    before = (store.path / "data.mdb").read_bytes()
+    with Store(store.path, readonly=True) as reader:
+        table = (reader if readonly else store).table("t")
+        assert len(table.subset(make_keys(kind, [1, 2] * 100))) == 2 and len(table.keys()) == ROWS
+        assert len(table.search(np.ones((1, 4)), 3)[0][0]) == 3
+    assert (store.path / "data.mdb").read_bytes() == before
 
 
 @pytest.mark.parametrize("seed", range(3))
