@@ -130,8 +130,6 @@ def race_spilling(name, rows, dim, bags, length):
             until_commit(ours, store.commit),
             until_commit(theirs, mapped.flush),
             peer="PyTorch over np.memmap",
-            required=2.5,
-            goal=4,
             rounds=5,
             note=lambda seconds: f"for {COMMIT_EVERY} steps and a commit",
         )

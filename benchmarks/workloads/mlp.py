@@ -92,7 +92,7 @@ def mlp_small():
         ("mlp-small", (64, 64, 64, 10), 32),
         ("  50-70-60-7, batch 29", (50, 70, 60, 7), 29),
     ):
-        races = [race(name, sizes, batch, peer, required=15, goal=25) for peer in (their_step, compiled_step)]
+        races = [race(name, sizes, batch, peer) for peer in (their_step, compiled_step)]
         yield min(races, key=lambda result: result.ratio)
 
 

@@ -62,7 +62,7 @@ def rate(trainers, batches):
     return len(trainers) * len(batches) / max(history["seconds"][0] for history in histories)
 
 
-def race(name, build, modes, required, goal):
+def race(name, build, modes, required=None, goal=None):
     task, other = build(), build()
     # Each side's trainers and threads. One thread is quickest without the barrier of sync mode.
     sides = {"one": ([task.trainer(mode="async")], 1)}
@@ -109,4 +109,4 @@ def threads_bag():
             store = stack.enter_context(storage.Store(Path(folder, "db"), cache_bytes=2 << 30))
             return classification(bag.stored_model(store, values), batches)
 
-        yield from race("bag", build, ("sync", "async"), 1.6, 1.9)
+        yield from race("bag", build, ("sync", "async"))

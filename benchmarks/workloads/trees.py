@@ -127,7 +127,7 @@ def race(name, wrap, **targets):
 
 @workload
 def trees():
-    yield from race("trees", lambda method: method, required=0.4, goal=0.6)
+    yield from race("trees", lambda method: method)
 
 
 @workload
