@@ -18,14 +18,12 @@ if TYPE_CHECKING:
 _REPLACED = "was replaced; open it again"
 
 
-def move_to_commit(
-    session: "Session", view: View, *, load: bool = False, strict: bool = True, keep_absent: bool = False
-) -> None:
+def move_to_commit(session: "Session", view: View, *, load: bool = False, strict: bool = True) -> None:
     """Moves to the commit that a view shows, with every open table. If that fails, nothing moves.
 
     With `load`, the owners of records move too. With `strict`, a commit that lacks a part of a model is refused.
     """
-    prepare_move(session, view, view.commit(), None, load=load, strict=strict, keep_absent=keep_absent)()
+    prepare_move(session, view, view.commit(), None, load=load, strict=strict)()
 
 
 def prepare_move(

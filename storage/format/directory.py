@@ -22,8 +22,6 @@ from storage.format.layout import (
 
 CHUNK_BYTES = 1 << 14
 
-Entries = dict[int, Any]  # By a segment's number, its entry, or 0 to free the number.
-
 
 def _dead_words(row_bits: int) -> int:
     return -(-(1 << row_bits) // 64)
@@ -124,8 +122,8 @@ class Directory:
         entries[:, :REFERENCE_WORDS] = references
         return entries
 
-    def replace(self, entries: Entries) -> None:
-        """Going row by row needs no memory, so it cannot fail."""
+    def replace(self, entries: dict[int, Any]) -> None:
+        """An entry of 0 frees a segment's number. Going row by row needs no memory, so it cannot fail."""
         for segment, entry in entries.items():
             self.entries[segment], self.dirty[segment] = entry, True
 

@@ -69,17 +69,15 @@ class BackgroundWriter:
 class Prefetcher:
     """Runs jobs that are only advice. It drops their errors, and the oldest jobs when too many wait."""
 
-    _THREADS = (
-        4  # Each waits for pages of the index now and then, and the others keep the disk busy meanwhile.
-    )
+    # Each waits for pages of the index now and then, and the others keep the disk busy meanwhile.
+    _THREADS = 4
     _MOST_JOBS = 1024
 
     def __init__(self) -> None:
         self._jobs: deque[tuple[Job, threading.Event]] = deque(maxlen=self._MOST_JOBS)
         self._threads: list[threading.Thread] = []
-        self.newest: threading.Event | None = (
-            None  # It is set when the last job has run, unless that is dropped.
-        )
+        # It is set when the last job has run, unless that is dropped.
+        self.newest: threading.Event | None = None
 
     def forget(self) -> None:
         self._jobs.clear()

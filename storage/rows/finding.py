@@ -207,6 +207,7 @@ def _skip_lesser(keyspace: NativeKeyspace, run: IndexRun, request: Request, pend
                 position += words(request.wanted[p])[j] < least
             found = words(request.wanted[p])[min(position - request.position[k], _SKIPPED - 1)]
             request.position[k] = position
+            # The probe will read this entry of the directory. A gap gives a wild address, which a prefetch ignores.
             entry = entry_of(keyspace, found & PLACE_MASK)
             prefetch(address_of(entry))
             prefetch(entry.dead + (row_of(keyspace, found) >> 6))
